@@ -1,0 +1,206 @@
+//! Every setting, declared once: its meaning, type, default and YAML key.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::*;
+
+macro_rules! settings {
+    ($($(#[doc = $doc:literal])* $name:ident: $ty:ty = $default:expr, $key:literal;)*) => {
+        #[derive(Clone, Debug, PartialEq)]
+        pub(crate) struct Settings {
+            pub(crate) backends: Vec<BackendSpec>,
+            $($(#[doc = $doc])* pub(crate) $name: $ty,)*
+        }
+
+        impl Default for Settings {
+            fn default() -> Self {
+                Self { backends: Vec::new(), $($name: $default,)* }
+            }
+        }
+    };
+}
+
+const fn secs(seconds: u64) -> Duration {
+    Duration::from_secs(seconds)
+}
+
+settings! {
+    /// Address to listen on.
+    host: String = "127.0.0.1".into(), "server.host";
+    /// Port to listen on.
+    port: u16 = 8085, "server.port";
+    /// Listeners that replace `host` and `port`.
+    listen: Vec<Listener> = Vec::new(), "server.listen";
+    /// PEM certificate chain. With `tls_key`, `host` and `port` speak TLS and HTTP/2.
+    tls_cert: Option<PathBuf> = None, "server.tls_cert";
+    /// PEM private key.
+    tls_key: Option<PathBuf> = None, "server.tls_key";
+    /// Accept HTTP/2 without TLS.
+    h2c: bool = false, "server.h2c";
+    /// Address of the dashboard, metrics and debug routes, or `off`. Unset: loopback, the port after the data port.
+    admin_listen: Option<String> = None, "server.admin_listen";
+    /// An address that serves `/metrics` alone, without a key.
+    metrics_listen: Option<String> = None, "server.metrics_listen";
+    /// Worker threads; 0 is one per core.
+    threads: usize = 0, "server.threads";
+    /// Folder for the control socket.
+    runtime_dir: Option<PathBuf> = None, "server.runtime_dir";
+    /// File that keeps learned state across restarts.
+    state_file: Option<PathBuf> = None, "server.state_file";
+    /// Reload when the config file changes.
+    watch: bool = false, "server.watch";
+    /// How long to keep accepting after TERM, with `/readyz` failing.
+    shutdown_delay: Duration = Duration::ZERO, "server.shutdown_delay";
+    /// The longest that a stop or an upgrade waits for open requests.
+    shutdown_grace: Duration = secs(900), "server.shutdown_grace";
+    /// `stderr`, `off` or a file.
+    access_log: String = "stderr".into(), "server.access_log";
+    /// Format of the access log.
+    access_log_format: LogFormat = LogFormat::Text, "server.access_log_format";
+    /// Largest request body; 0 is no limit but `buffered_bytes_cap`.
+    body_size_cap_bytes: usize = 64 << 20, "server.body_size_cap_bytes";
+    /// Longest prompt; 0 is no limit.
+    prompt_chars_cap: usize = 0, "server.prompt_chars_cap";
+    /// Memory for all buffered request bodies together.
+    buffered_bytes_cap: usize = 1 << 30, "server.buffered_bytes_cap";
+    /// Largest output budget that is forwarded; 0 is no limit.
+    max_tokens_cap: u64 = 131_072, "server.max_tokens_cap";
+    /// What happens to a larger output budget.
+    max_tokens_overflow: Overflow = Overflow::Clamp, "server.max_tokens_overflow";
+    /// Time to connect to a backend.
+    connect_timeout: Duration = secs(2), "server.connect_timeout";
+    /// Time until a stream's first token.
+    first_token_timeout: Duration = secs(300), "server.first_token_timeout";
+    /// Longest silence within a stream.
+    stall_timeout: Duration = secs(60), "server.stall_timeout";
+    /// Longest silence within a stream whose request has tools.
+    tool_stall_timeout: Duration = secs(300), "server.tool_stall_timeout";
+    /// Longest that a client may stall while it sends or reads.
+    client_timeout: Duration = secs(60), "server.client_timeout";
+    /// Total time for a reply that is not streamed.
+    request_timeout_s: Duration = secs(900), "server.timeout";
+    /// Try another backend when one fails.
+    retries: bool = true, "server.retries";
+    /// Continue a text stream on another backend when its engine dies.
+    resume: bool = true, "server.resume";
+    /// Send paths that the gateway does not know to a backend.
+    passthrough: bool = true, "server.passthrough";
+    /// Routes that manage an engine and may pass all the same.
+    passthrough_allow: Vec<String> = Vec::new(), "server.passthrough_allow";
+    /// Let `/backends/ID/...` reach one named backend.
+    backend_routes: bool = false, "server.backend_routes";
+    /// Paths to serve, as nginx locations; empty serves all.
+    locations: Locations = Locations::default(), "server.locations";
+    /// Headers to set on forwarded requests; an empty value removes one.
+    set_headers: BTreeMap<String, Template> = BTreeMap::new(), "server.set_headers";
+
+    /// The model meant by `default`, or by no name.
+    default_model: Option<String> = None, "models.default";
+    /// Other names for models.
+    model_aliases: BTreeMap<String, String> = BTreeMap::new(), "models.aliases";
+    /// What happens to a name that no backend lists.
+    unknown_model: UnknownModel = UnknownModel::Reject, "models.unknown";
+
+    /// How a backend is chosen.
+    strategy: Strategy = Strategy::Phased, "scheduler.strategy";
+    /// Whether the learner keeps a slow copy beside the fast one.
+    nlms_mode: NlmsMode = NlmsMode::Dual, "scheduler.nlms_mode";
+    /// A part of the cost to leave out.
+    ablation: Ablation = Ablation::Full, "scheduler.ablation";
+    /// How much more `phased` weighs time before the first token than after it.
+    first_token_weight: f64 = 4.0, "scheduler.first_token_weight";
+    /// A request header that names the conversation.
+    session_header: Option<String> = None, "scheduler.session_header";
+    /// The key of the `sticky` and `hash` strategies, in nginx variables.
+    hash_key: Option<Template> = None, "scheduler.hash_key";
+    /// Size of the prefix index, for all backends together.
+    prefix_index_blocks: usize = 500_000, "scheduler.prefix_index_blocks";
+    /// Scrape the engines' metrics.
+    engine_metrics: bool = true, "scheduler.engine_metrics";
+    /// Pause between scrapes of one backend.
+    metrics_interval_s: Duration = secs(1), "scheduler.metrics_interval_s";
+    /// Pause between probes of a healthy backend.
+    health_interval_s: Duration = secs(5), "scheduler.health_interval_s";
+    /// Cost of a full KV cache.
+    kv_cache_cost_ms: f64 = 800.0, "scheduler.kv_cache_cost_ms";
+    /// Cost of each request that waits in an engine.
+    engine_queue_cost_ms: f64 = 50.0, "scheduler.engine_queue_cost_ms";
+    /// Cost of a small request on a large backend.
+    tier_mismatch_ms: f64 = 500.0, "scheduler.tier_mismatch_ms";
+    /// Free VRAM below which a backend costs more.
+    vram_soft_limit_mb: f64 = 4096.0, "scheduler.vram_soft_limit_mb";
+    /// Free VRAM below which a backend gets no long request.
+    vram_hard_limit_mb: f64 = 2400.0, "scheduler.vram_hard_limit_mb";
+    /// Paper's score: bonus for the backend that last saw the prompt's opening.
+    cache_bonus_ms: f64 = 200.0, "scheduler.cache_bonus_ms";
+    /// Paper's score: openings to remember.
+    affinity_cache_size: usize = 2048, "scheduler.affinity_cache_size";
+    /// Paper's score: bonus at a prefix hit rate of 1.
+    engine_prefix_hit_bonus_ms: f64 = 150.0, "scheduler.engine_prefix_hit_bonus_ms";
+    /// Paper's score: divisor of the wait term.
+    batch_size: f64 = 8.0, "scheduler.batch_size";
+    /// Paper's score: step of the fast slope.
+    mu_fast: f64 = 0.1, "scheduler.mu_fast";
+    /// Paper's score: step of the slow slope.
+    mu_slow: f64 = 0.01, "scheduler.mu_slow";
+    /// Paper's score: step of the intercept.
+    mu_bias: f64 = 0.005, "scheduler.mu_bias";
+    /// Share of the fast copy in a prediction.
+    fast_slow_blend: f64 = 0.8, "scheduler.fast_slow_blend";
+    /// Paper's score: prior ms per token.
+    initial_slope: f64 = 2.0, "scheduler.initial_slope";
+    /// Paper's score: prior ms per request.
+    initial_intercept: f64 = 150.0, "scheduler.initial_intercept";
+    /// The `static` strategy's ms per token.
+    static_slope: f64 = 1.0, "scheduler.static_slope";
+    /// The `static` strategy's ms per request.
+    static_intercept: f64 = 50.0, "scheduler.static_intercept";
+    /// Paper's score: guard against outliers among contended samples.
+    learner_robust: bool = true, "scheduler.learner_robust";
+    /// Paper's score: largest error, in units of typical latency.
+    learner_err_clip: f64 = 2.0, "scheduler.learner_err_clip";
+    /// Paper's score: largest step, as a share of the prediction.
+    learner_step_frac: f64 = 0.05, "scheduler.learner_step_frac";
+    /// Paper's score: largest slope.
+    learner_slope_max: f64 = 200.0, "scheduler.learner_slope_max";
+    /// Paper's score: largest intercept.
+    learner_intercept_max: f64 = 1e6, "scheduler.learner_intercept_max";
+    /// Paper's score: largest token feature; 0 is no limit.
+    token_feature_cap: u64 = 32_768, "scheduler.token_feature_cap";
+    /// Decisions kept for `/debug/metrics` and the dashboard.
+    decision_log_size: usize = 200, "scheduler.decision_log_size";
+    /// Predictions kept for `/debug/predictions`.
+    pred_history_size: usize = 5000, "scheduler.pred_history_size";
+    /// Multiplies the predictions that admission sees, for experiments.
+    prediction_scale: f64 = 1.0, "scheduler.prediction_scale";
+
+    /// Latency budget. Setting it, or a mode, turns shedding on; unset, 5000 is only reported.
+    slo_ms: Option<Duration> = None, "admission.slo_ms";
+    /// Budgets of single models.
+    model_slo_ms: BTreeMap<String, Duration> = BTreeMap::new(), "admission.model_slo_ms";
+    /// What the budget covers.
+    slo_target: SloTarget = SloTarget::FirstToken, "admission.slo_target";
+    /// The rule that sheds; unset, `empirical`.
+    admission_mode: Option<AdmissionMode> = None, "admission.mode";
+    /// Shed nothing, whatever else is set.
+    admission_off: bool = false, "admission.disabled";
+    /// The tail that is held to the budget.
+    admission_percentile: f64 = 95.0, "admission.percentile";
+    /// Samples in each model's window.
+    recent_latency_window: usize = 64, "admission.recent_latency_window";
+    /// Requests that may wait in the gateway.
+    queue_size: usize = 10_000, "admission.queue_size";
+    /// The longest that a request waits in the gateway.
+    queue_timeout: Duration = secs(300), "admission.queue_timeout";
+
+    /// Keys that clients must present.
+    client_keys: Vec<Secret> = Vec::new(), "security.client_keys";
+    /// Key for the debug routes.
+    admin_key: Option<Secret> = None, "security.admin_key";
+    /// Lend the backends' keys to clients without one, beyond loopback.
+    allow_anonymous: bool = false, "security.allow_anonymous";
+    /// Web origins that may call the gateway; `*` is all.
+    allowed_origins: Vec<String> = Vec::new(), "security.allowed_origins";
+}

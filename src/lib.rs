@@ -1,0 +1,5 @@
+//! dio is a load balancer for LLM serving.
+
+mod config;
+mod routing;
+mod wire;

@@ -1,0 +1,62 @@
+//! What watching an engine from outside tells the router.
+
+use serde::{Deserialize, Serialize};
+
+use crate::config::Engine;
+
+/// The result of one health probe.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Probe {
+    Up,
+    /// It answers, but cannot serve yet.
+    Loading,
+    /// Connected, but no answer in time. A long prefill does that too.
+    Slow,
+    /// Refused, reset, unresolvable, or failing its own health check.
+    Down(String),
+    /// It rejects our key, or is no engine.
+    Misconfigured(String),
+}
+
+/// What discovery found.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Facts {
+    pub(crate) engine: Engine,
+    pub(crate) version: Option<String>,
+    /// `None` when the backend refuses to list its models; it then accepts any name.
+    pub(crate) models: Option<Vec<ModelFacts>>,
+    /// Requests that it runs at once, where it says so.
+    pub(crate) slots: Option<usize>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct ModelFacts {
+    pub(crate) name: String,
+    /// Longest prompt and reply together, in tokens.
+    pub(crate) context: Option<u64>,
+    /// Whether it is in memory; `None` on engines that do not load on demand.
+    pub(crate) loaded: Option<bool>,
+    pub(crate) digest: Option<String>,
+    pub(crate) size_bytes: Option<u64>,
+    /// The engine's own entry in its model list.
+    pub(crate) listing: serde_json::Value,
+}
+
+/// One scrape of an engine's metrics, summed over its ranks.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Gauges {
+    pub(crate) running: Option<f64>,
+    pub(crate) waiting: Option<f64>,
+    /// From 0 to 1.
+    pub(crate) kv_usage: Option<f64>,
+    pub(crate) kv_capacity_tokens: Option<f64>,
+    /// Lifetime counters.
+    pub(crate) prefix_hits: Option<f64>,
+    pub(crate) prefix_queries: Option<f64>,
+    /// From engines that export a rate and no counters.
+    pub(crate) prefix_hit_rate: Option<f64>,
+    /// When the engine's process started; a change means a restart.
+    pub(crate) started_at: Option<f64>,
+}
