@@ -1,5 +1,9 @@
 //! dio is a load balancer for LLM serving.
 
+mod cli;
 mod config;
 mod routing;
 mod wire;
+
+#[doc(hidden)]
+pub use cli::main;

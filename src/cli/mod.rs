@@ -1,0 +1,95 @@
+//! The command line: a file per command.
+
+use std::error::Error;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Declares each command's module, its entry in the help and its dispatch.
+macro_rules! commands {
+    ($($(#[$attribute:meta])* $variant:ident => $module:ident,)*) => {
+        #[derive(clap::Subcommand)]
+        enum Command {
+            $($(#[$attribute])* $variant(Box<$module::Args>),)*
+        }
+
+        impl Command {
+            fn run(self) -> Result<(), Box<dyn Error>> {
+                match self {
+                    $(Self::$variant(args) => $module::run(*args),)*
+                }
+            }
+        }
+    };
+}
+
+mod completions;
+mod man;
+mod version;
+
+commands! {
+    /// Print a completion script for a shell
+    Completions => completions,
+    /// Print the version
+    Version => version,
+    /// Write the manual pages
+    #[command(hide = true)]
+    Man => man,
+}
+
+/// A load balancer for LLM serving that learns each backend's speed and cache
+#[derive(Parser)]
+#[command(name = "dio", version, after_help = "DIO_LOG sets the log level: error, warn, info or debug.")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+/// Runs the command that the process's arguments name.
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    start_logging();
+    let Err(error) = cli.command.run() else {
+        return ExitCode::SUCCESS;
+    };
+    // `dio config | head` is not a failure.
+    if error.downcast_ref::<io::Error>().is_some_and(|e| e.kind() == io::ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
+    }
+    let _ = writeln!(io::stderr(), "dio: {}", with_causes(error.as_ref()));
+    ExitCode::FAILURE
+}
+
+/// Libraries log their own routine at `info`, so they start at `warn`.
+fn start_logging() {
+    let filter = match std::env::var("DIO_LOG") {
+        Ok(level) if level.parse::<log::LevelFilter>().is_ok_and(|l| l > log::LevelFilter::Warn) => {
+            format!("warn,dio={level}")
+        }
+        Ok(filter) if !filter.is_empty() => filter,
+        _ => "warn,dio=info".into(),
+    };
+    env_logger::Builder::new().parse_filters(&filter).format_target(false).init();
+}
+
+fn with_causes(error: &dyn Error) -> String {
+    let mut text = error.to_string();
+    for cause in std::iter::successors(error.source(), |&e| e.source()) {
+        let cause = cause.to_string();
+        if !text.contains(&cause) {
+            text = format!("{text}: {cause}");
+        }
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn no_two_flags_collide() {
+        super::Cli::command().debug_assert();
+    }
+}
