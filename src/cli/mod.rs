@@ -40,7 +40,11 @@ commands! {
 
 /// A load balancer for LLM serving that learns each backend's speed and cache
 #[derive(Parser)]
-#[command(name = "dio", version, after_help = "DIO_LOG sets the log level: error, warn, info or debug.")]
+#[command(
+    name = "dio",
+    version,
+    after_help = "DIO_LOG sets the log level: error, warn, info or debug."
+)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -64,7 +68,9 @@ pub fn main() -> ExitCode {
 /// Libraries log their own routine at `info`, so they start at `warn`.
 fn start_logging() {
     let filter = match std::env::var("DIO_LOG") {
-        Ok(level) if level.parse::<log::LevelFilter>().is_ok_and(|l| l > log::LevelFilter::Warn) => {
+        Ok(level)
+            if level.parse::<log::LevelFilter>().is_ok_and(|l| l > log::LevelFilter::Warn) =>
+        {
             format!("warn,dio={level}")
         }
         Ok(filter) if !filter.is_empty() => filter,
