@@ -2,6 +2,8 @@
 
 mod cli;
 mod config;
+#[cfg(test)]
+mod recordings;
 mod routing;
 mod wire;
 
