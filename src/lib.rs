@@ -5,6 +5,7 @@ mod config;
 #[cfg(test)]
 mod recordings;
 mod routing;
+mod telemetry;
 mod wire;
 
 #[doc(hidden)]

@@ -1,0 +1,143 @@
+//! One line of the access log, as `key=value` text or as JSON, with the same fields.
+
+use std::fmt::{Display, Write};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use super::RequestRecord;
+use crate::config::LogFormat;
+use crate::routing::Ms;
+
+/// A client chooses the path, the id and the model, so their length is bounded here.
+const LONGEST_VALUE: usize = 256;
+
+pub(super) fn write(out: &mut String, format: LogFormat, at: SystemTime, r: &RequestRecord<'_>) {
+    let mut line = Line { out, json: format == LogFormat::Json };
+    let time = humantime::format_rfc3339_millis(at.max(UNIX_EPOCH));
+    let _ = match line.json {
+        true => write!(line.out, "{{\"time\":\"{time}\""),
+        false => write!(line.out, "{time}"),
+    };
+    line.text("id", Some(r.id));
+    if let Some(client) = r.client {
+        let quote = if line.json { "\"" } else { "" };
+        line.bare("client", Some(format_args!("{quote}{client}{quote}")));
+    }
+    line.text("method", Some(r.method));
+    line.text("path", r.path.split('?').next());
+    line.bare("status", Some(r.status));
+    line.text("outcome", Some(r.outcome.name()));
+    line.text("model", r.model);
+    line.text("backend", r.backend);
+    line.bare("attempts", Some(r.attempts));
+    line.bare("resumes", (r.resumes > 0).then_some(r.resumes));
+    line.bare("stream", r.stream.then_some(true));
+    line.ms("queue_ms", (r.queue_ms > 0.0).then_some(r.queue_ms));
+    line.ms("first_token_ms", r.first_token_ms);
+    line.ms("total_ms", Some(r.total_ms));
+    line.ms("predicted_ms", r.predicted_ms);
+    line.bare("prompt_tokens", r.prompt_tokens);
+    line.bare("cached_tokens", r.cached_tokens);
+    line.bare("output_tokens", r.output_tokens);
+    line.bare("affinity_hit", r.affinity_hit);
+    line.text("cause", r.cause);
+    line.out.push_str(if line.json { "}\n" } else { "\n" });
+}
+
+struct Line<'a> {
+    out: &'a mut String,
+    json: bool,
+}
+
+impl Line<'_> {
+    fn key(&mut self, key: &str) {
+        let (before, after) = if self.json { (",\"", "\":") } else { (" ", "=") };
+        self.out.extend([before, key, after]);
+    }
+
+    fn bare(&mut self, key: &str, value: Option<impl Display>) {
+        if let Some(value) = value {
+            self.key(key);
+            let _ = write!(self.out, "{value}");
+        }
+    }
+
+    /// Whole tenths print faster than a float, and are never `NaN`.
+    fn ms(&mut self, key: &str, value: Option<Ms>) {
+        if let Some(tenths) = value.map(|ms| (ms * 10.0 + 0.5) as u64) {
+            self.bare(key, Some(format_args!("{}.{}", tenths / 10, tenths % 10)));
+        }
+    }
+
+    fn text(&mut self, key: &str, value: Option<&str>) {
+        let Some(value) = value else { return };
+        self.key(key);
+        let is_plain = |byte: u8| byte.is_ascii_graphic() && !matches!(byte, b'"' | b'\\' | b'=');
+        if (1..=LONGEST_VALUE).contains(&value.len()) && value.bytes().all(is_plain) {
+            let quote = if self.json { "\"" } else { "" };
+            self.out.extend([quote, value, quote]);
+            return;
+        }
+        self.out.push('"');
+        for c in value.chars().take(LONGEST_VALUE) {
+            match c {
+                '"' | '\\' => self.out.extend(['\\', c]),
+                ' '..='~' => self.out.push(c),
+                _ => {
+                    for unit in c.encode_utf16(&mut [0; 2]) {
+                        let _ = write!(self.out, "\\u{unit:04x}");
+                    }
+                }
+            }
+        }
+        self.out.push('"');
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn line(format: LogFormat, record: &RequestRecord<'_>) -> String {
+        let mut out = String::new();
+        write(&mut out, format, UNIX_EPOCH, record);
+        out
+    }
+
+    #[test]
+    fn text_has_no_query_string() {
+        let record = RequestRecord {
+            id: "r1",
+            method: "POST",
+            path: "/v1/completions?api_key=secret",
+            status: 200,
+            backend: Some("gpu 0"),
+            attempts: 1,
+            total_ms: 12.34,
+            ..RequestRecord::default()
+        };
+        assert_eq!(
+            line(LogFormat::Text, &record),
+            "1970-01-01T00:00:00.000Z id=r1 method=POST path=/v1/completions status=200 \
+             outcome=ok backend=\"gpu 0\" attempts=1 total_ms=12.3\n"
+        );
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn any_text_stays_one_printable_line(text in "(?s).{0,40}", ms in any::<f64>()) {
+            let client = Some([127, 0, 0, 1].into());
+            let record = RequestRecord { model: Some(&text), total_ms: ms, client, ..Default::default() };
+            for format in [LogFormat::Text, LogFormat::Json] {
+                prop_assert!(line(format, &record).trim_end().chars().all(|c| matches!(c, ' '..='~')));
+            }
+            let parsed: serde_json::Value = serde_json::from_str(&line(LogFormat::Json, &record)).unwrap();
+            prop_assert_eq!(&parsed["model"], &text);
+        }
+    }
+}

@@ -1,0 +1,236 @@
+//! Prometheus counters and histograms. Labels hold only backend ids, listed models and constants.
+
+use std::collections::HashMap;
+
+use prometheus::core::{Collector, MetricVec, MetricVecBuilder};
+use prometheus::proto::MetricFamily;
+use prometheus::{HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry};
+
+use super::{Outcome, RequestRecord};
+
+const LATENCY_SECONDS: &[f64] = &[
+    0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0, 3.0, 5.0, 10.0, 20.0, 40.0, 80.0, 160.0,
+    320.0, 900.0,
+];
+const TOKEN_SECONDS: &[f64] =
+    &[0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.2, 0.5, 1.0, 2.5];
+const RATIOS: &[f64] = &[0.125, 0.25, 0.5, 0.67, 0.8, 0.9, 1.0, 1.1, 1.25, 1.5, 2.0, 4.0, 8.0];
+
+pub(super) struct Metrics {
+    registry: Registry,
+    requests: IntCounterVec,
+    tokens: IntCounterVec,
+    affinity: IntCounterVec,
+    retries: IntCounterVec,
+    resumes: IntCounterVec,
+    shed: IntCounterVec,
+    changes: IntCounterVec,
+    dropped_lines: IntCounter,
+    first_token: HistogramVec,
+    per_token: HistogramVec,
+    duration: HistogramVec,
+    queue_wait: HistogramVec,
+    prediction: HistogramVec,
+}
+
+impl Metrics {
+    pub(super) fn new() -> prometheus::Result<Self> {
+        let registry = Registry::new();
+        let counter = |name: &str, help: &str, labels: &[&str]| {
+            registered(&registry, IntCounterVec::new(Opts::new(name, help), labels)?)
+        };
+        let histogram = |name: &str, help: &str, buckets: &[f64]| {
+            let opts = HistogramOpts::new(name, help).buckets(buckets.to_vec());
+            registered(&registry, HistogramVec::new(opts, &["backend", "model"])?)
+        };
+        let metrics = Self {
+            requests: counter(
+                "dio_requests_total",
+                "Requests that ended.",
+                &["backend", "model", "route", "outcome"],
+            )?,
+            tokens: counter(
+                "dio_tokens_total",
+                "Prompt, cached and output tokens.",
+                &["backend", "model", "kind"],
+            )?,
+            affinity: counter(
+                "dio_affinity_total",
+                "Requests by whether their backend had seen their prefix.",
+                &["backend", "result"],
+            )?,
+            retries: counter(
+                "dio_retries_total",
+                "Failed attempts that were followed by another.",
+                &["backend", "reason"],
+            )?,
+            resumes: counter(
+                "dio_resumes_total",
+                "Streams continued on another backend.",
+                &["model"],
+            )?,
+            shed: counter(
+                "dio_shed_total",
+                "Requests refused by admission or a full queue.",
+                &["model"],
+            )?,
+            changes: counter("dio_changes_total", "Reloads and upgrades.", &["kind", "result"])?,
+            dropped_lines: registered(
+                &registry,
+                IntCounter::new(
+                    "dio_access_log_dropped_total",
+                    "Lines dropped because the access log could not keep up.",
+                )?,
+            )?,
+            first_token: histogram(
+                "dio_first_token_seconds",
+                "From arrival to a stream's first token.",
+                LATENCY_SECONDS,
+            )?,
+            per_token: histogram(
+                "dio_time_per_token_seconds",
+                "A stream's mean time per token after the first.",
+                TOKEN_SECONDS,
+            )?,
+            duration: histogram(
+                "dio_request_duration_seconds",
+                "From arrival to the end of a successful reply.",
+                LATENCY_SECONDS,
+            )?,
+            queue_wait: histogram(
+                "dio_queue_wait_seconds",
+                "Time in the gateway's queue, of requests that waited.",
+                LATENCY_SECONDS,
+            )?,
+            prediction: histogram(
+                "dio_prediction_ratio",
+                "Observed over predicted latency.",
+                RATIOS,
+            )?,
+            registry,
+        };
+        // `increase()` misses the first step of a series that did not start at zero.
+        for kind in ["reload", "upgrade"] {
+            for result in ["ok", "failed"] {
+                metrics.changes.with_label_values(&[kind, result]);
+            }
+        }
+        Ok(metrics)
+    }
+
+    pub(super) fn record(&self, r: &RequestRecord<'_>) {
+        let backend = r.backend.unwrap_or_default();
+        let model = r.model.map_or("", |name| if r.model_listed { name } else { "other" });
+        let observe = |histogram: &HistogramVec, value: f64| {
+            if value.is_finite() {
+                histogram.with_label_values(&[backend, model]).observe(value);
+            }
+        };
+        self.requests.with_label_values(&[backend, model, r.route, r.outcome.name()]).inc();
+        for (kind, count) in
+            [("prompt", r.prompt_tokens), ("cached", r.cached_tokens), ("output", r.output_tokens)]
+        {
+            if let Some(count) = count {
+                self.tokens.with_label_values(&[backend, model, kind]).inc_by(count);
+            }
+        }
+        if let Some(hit) = r.affinity_hit {
+            self.affinity.with_label_values(&[backend, if hit { "hit" } else { "miss" }]).inc();
+        }
+        if r.resumes > 0 {
+            self.resumes.with_label_values(&[model]).inc_by(r.resumes.into());
+        }
+        if r.outcome == Outcome::Shed {
+            self.shed.with_label_values(&[model]).inc();
+        }
+        if r.queue_ms > 0.0 {
+            observe(&self.queue_wait, r.queue_ms / 1e3);
+        }
+        if let Some(ms) = r.first_token_ms {
+            observe(&self.first_token, ms / 1e3);
+        }
+        if r.outcome != Outcome::Ok || r.backend.is_none() {
+            return;
+        }
+        observe(&self.duration, r.total_ms / 1e3);
+        if let (Some(first), Some(tokens @ 2..)) = (r.first_token_ms, r.output_tokens) {
+            observe(&self.per_token, (r.total_ms - first) / 1e3 / (tokens - 1) as f64);
+        }
+        if let (Some(predicted), 1) = (r.predicted_ms, r.attempts) {
+            let observed = r.first_token_ms.unwrap_or(r.total_ms) - r.queue_ms;
+            observe(&self.prediction, observed / predicted);
+        }
+    }
+
+    pub(super) fn count_retry(&self, backend: &str, reason: &str) {
+        self.retries.with_label_values(&[backend, reason]).inc();
+    }
+
+    pub(super) fn count_change(&self, kind: &str, succeeded: bool) {
+        self.changes.with_label_values(&[kind, if succeeded { "ok" } else { "failed" }]).inc();
+    }
+
+    pub(super) fn count_dropped_line(&self) {
+        self.dropped_lines.inc();
+    }
+
+    pub(super) fn retain_backends(&self, is_current: &dyn Fn(&str) -> bool) {
+        for counters in [&self.requests, &self.tokens, &self.affinity, &self.retries] {
+            retain(counters, is_current);
+        }
+        for histograms in
+            [&self.first_token, &self.per_token, &self.duration, &self.queue_wait, &self.prediction]
+        {
+            retain(histograms, is_current);
+        }
+    }
+
+    pub(super) fn gather(&self) -> Vec<MetricFamily> {
+        self.registry.gather()
+    }
+}
+
+fn registered<C: Collector + Clone + 'static>(registry: &Registry, c: C) -> prometheus::Result<C> {
+    registry.register(Box::new(c.clone()))?;
+    Ok(c)
+}
+
+fn retain<T: MetricVecBuilder>(series: &MetricVec<T>, is_current: &dyn Fn(&str) -> bool) {
+    for metric in series.collect().iter().flat_map(MetricFamily::get_metric) {
+        let labels: HashMap<_, _> =
+            metric.get_label().iter().map(|label| (label.name(), label.value())).collect();
+        if labels.get("backend").is_some_and(|id| !id.is_empty() && !is_current(id)) {
+            // It fails only when a concurrent scrape removed the series first.
+            let _ = series.remove(&labels);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn text(metrics: &Metrics) -> String {
+        prometheus::TextEncoder::new().encode_to_string(&metrics.gather()).unwrap()
+    }
+
+    #[test]
+    fn an_unlisted_model_is_no_label() {
+        let metrics = Metrics::new().unwrap();
+        metrics.record(&RequestRecord { model: Some("made-up"), ..Default::default() });
+        assert!(text(&metrics).contains("model=\"other\""));
+        assert!(!text(&metrics).contains("made-up"));
+    }
+
+    #[test]
+    fn a_removed_backend_takes_its_series_along() {
+        let metrics = Metrics::new().unwrap();
+        for backend in ["stays", "leaves"] {
+            metrics.record(&RequestRecord { backend: Some(backend), ..Default::default() });
+            metrics.count_retry(backend, "connect");
+        }
+        metrics.retain_backends(&|id| id == "stays");
+        assert!(text(&metrics).contains("stays"));
+        assert!(!text(&metrics).contains("leaves"));
+    }
+}
