@@ -26,6 +26,7 @@ macro_rules! commands {
 
 mod completions;
 mod man;
+mod mock;
 mod version;
 
 commands! {
@@ -33,6 +34,8 @@ commands! {
     Completions => completions,
     /// Print the version
     Version => version,
+    /// Run a simulated LLM engine
+    Mock => mock,
     /// Write the manual pages
     #[command(hide = true)]
     Man => man,

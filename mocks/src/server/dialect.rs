@@ -111,7 +111,7 @@ impl Reply {
 
     pub(super) fn whole(&self) -> Value {
         let (text, tokens) = (self.prompt.reply(), self.prompt.tokens());
-        let completion = |object, key, value| {
+        let completion = |object, key: &str, value| {
             json!({"id": self.id, "object": object, "created": self.created, "model": self.model,
                 "choices": [{"index": 0, key: value, "logprobs": null,
                     "finish_reason": self.finish_reason()}],
