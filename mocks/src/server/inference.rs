@@ -36,8 +36,12 @@ pub(super) async fn answer(mut open: Open, api: Api, body: &[u8]) -> io::Result<
         (state.engine.spec().block_tokens, fault)
     };
     let blocks = reply.prompt.blocks(&reply.model, block_tokens);
-    let tokens = open
-        .submit(Job { id: open.id, blocks, prompt_tokens: reply.prompt.tokens(), output_tokens });
+    let tokens = open.submit(Job {
+        id: open.id,
+        blocks,
+        prompt_tokens: reply.prompt.tokens(),
+        output_tokens,
+    });
     let run = Run { open, tokens, reply, fault, first_token_ms: 0.0, phase: Phase::Tokens };
     if !run.reply.streamed {
         return run.whole().await;
@@ -120,8 +124,10 @@ impl Run {
             }
         }
         let mut response = json_reply(200, &self.reply.whole());
-        let timings =
-            [("x-mock-first-token-ms", self.first_token_ms), ("x-mock-total-ms", self.open.age_ms())];
+        let timings = [
+            ("x-mock-first-token-ms", self.first_token_ms),
+            ("x-mock-total-ms", self.open.age_ms()),
+        ];
         for (name, ms) in timings {
             response.headers_mut().insert(name, HeaderValue::from(ms.round() as u64));
         }
