@@ -6,6 +6,8 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
+use crate::config::ConfigErrors;
+
 /// Declares each command's module, its entry in the help and its dispatch.
 macro_rules! commands {
     ($($(#[$attribute:meta])* $variant:ident => $module:ident,)*) => {
@@ -24,12 +26,18 @@ macro_rules! commands {
     };
 }
 
+mod check_config;
 mod completions;
+mod config;
 mod man;
 mod mock;
 mod version;
 
 commands! {
+    /// Print the effective settings, with keys hidden
+    Config => config,
+    /// Check a configuration without contacting a backend
+    CheckConfig => check_config,
     /// Print a completion script for a shell
     Completions => completions,
     /// Print the version
@@ -65,7 +73,7 @@ pub fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     let _ = writeln!(io::stderr(), "dio: {}", with_causes(error.as_ref()));
-    ExitCode::FAILURE
+    error.downcast_ref::<ConfigErrors>().map_or(ExitCode::FAILURE, |e| e.exit_code().into())
 }
 
 /// Libraries log their own routine at `info`, so they start at `warn`.

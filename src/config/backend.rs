@@ -3,95 +3,93 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::{Secret, Tier};
+use serde_json::Value as Json;
 
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct BackendSpec {
-    pub(crate) id: String,
-    pub(crate) address: Address,
-    /// `None` is discovered.
-    pub(crate) engine: Option<Engine>,
-    pub(crate) api_style: ApiStyle,
-    /// Empty is discovered.
-    pub(crate) models: Vec<String>,
-    pub(crate) tier: Tier,
-    pub(crate) total_vram_mb: f64,
-    pub(crate) free_vram_mb: f64,
-    pub(crate) api_key: Option<Secret>,
-    pub(crate) probe_key: Option<Secret>,
-    pub(crate) health_path: Option<String>,
-    pub(crate) metrics_path: Option<String>,
-    pub(crate) weight: u32,
-    /// 0 is no limit.
-    pub(crate) max_conns: usize,
-    /// Requests that the engine runs at once; `None` is read or learned.
-    pub(crate) slots: Option<usize>,
-    /// 0 turns counting off.
-    pub(crate) max_fails: u32,
-    pub(crate) fail_timeout: Duration,
-    pub(crate) backup: bool,
-    pub(crate) down: bool,
-    pub(crate) tls_verify: bool,
-    pub(crate) tls_ca: Option<PathBuf>,
-    pub(crate) tls_name: Option<String>,
-}
+use super::node::Node;
+use super::reader::Reader;
+use super::rules::{amount, host, if_set, scale, url_path, within};
+use super::settings::{Field, field};
+use super::types::not_a_choice;
+use super::value::Value;
+use super::{Address, ApiStyle, Secret, Tier};
 
-impl BackendSpec {
-    pub(crate) fn new(id: impl Into<String>, address: Address) -> Self {
-        Self {
-            id: id.into(),
-            address,
-            engine: None,
-            api_style: ApiStyle::OpenAi,
-            models: Vec::new(),
-            tier: Tier::Small,
-            total_vram_mb: 24_000.0,
-            free_vram_mb: 24_000.0,
-            api_key: None,
-            probe_key: None,
-            health_path: None,
-            metrics_path: None,
-            weight: 1,
-            max_conns: 0,
-            slots: None,
-            max_fails: 3,
-            fail_timeout: Duration::from_secs(10),
-            backup: false,
-            down: false,
-            tls_verify: true,
-            tls_ca: None,
-            tls_name: None,
+macro_rules! backend {
+    ($(
+        $(#[doc = $doc:literal])*
+        $name:ident: $ty:ty = $default:expr, $($key:literal)|+ $(, $rule:expr)?;
+    )*) => {
+        #[derive(Clone, Debug, PartialEq)]
+        pub(crate) struct BackendSpec {
+            pub(crate) id: String,
+            pub(crate) address: Address,
+            $($(#[doc = $doc])* pub(crate) $name: $ty,)*
         }
-    }
+
+        impl BackendSpec {
+            pub(crate) fn new(id: impl Into<String>, address: Address) -> Self {
+                Self { id: id.into(), address, $($name: $default,)* }
+            }
+        }
+
+        pub(super) static BACKEND_FIELDS: &[Field<BackendSpec>] =
+            &[$(field!($name, $ty, [$($doc)*], [$($key)+] $(, $rule)?),)*];
+    };
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Address {
-    pub(crate) target: Target,
-    pub(crate) tls: bool,
-    /// Put before every path: empty, or with a leading and no trailing slash.
-    pub(crate) base_path: String,
+backend! {
+    /// The server's kind. Unset, it is discovered.
+    engine: Option<Engine> = None, "engine" | "type";
+    /// `tgi_generate` translates requests for a TGI that has no OpenAI routes.
+    api_style: ApiStyle = ApiStyle::OpenAi, "api_style";
+    /// The models it serves. Empty, they are discovered.
+    models: Vec<String> = Vec::new(), "models" | "model", without_placeholder;
+    /// The size class that `X-DIO-Tier` asks for.
+    tier: Tier = Tier::Small, "tier";
+    /// Its GPU memory.
+    total_vram_mb: f64 = 24_000.0, "total_vram_mb", scale;
+    /// Its free GPU memory, until a scrape says otherwise.
+    free_vram_mb: f64 = 24_000.0, "free_vram_mb", amount;
+    /// Key sent with every request to it.
+    api_key: Option<Secret> = None, "api_key";
+    /// Key sent with probes and scrapes only.
+    probe_key: Option<Secret> = None, "probe_key";
+    /// Path to probe. Unset, the one that suits the engine.
+    health_path: Option<String> = None, "health_path", if_set(url_path);
+    /// Path to scrape. Unset, the one that suits the engine.
+    metrics_path: Option<String> = None, "metrics_path", if_set(url_path);
+    /// Its relative speed: a prior for learned routing, exact under `round_robin`.
+    weight: u32 = 1, "weight", within(1..=10_000);
+    /// Most requests sent to it at once; 0 is no limit.
+    max_conns: usize = 0, "max_conns", within(0..=1_000_000);
+    /// Requests that the engine runs at once. Unset, it is read or learned.
+    slots: Option<usize> = None, "slots", if_set(within(1..=1_000_000));
+    /// Failures that take it out of use; 0 turns counting off.
+    max_fails: u32 = 3, "max_fails";
+    /// How long it then stays out, unless a probe succeeds first.
+    fail_timeout: Duration = Duration::from_secs(10), "fail_timeout";
+    /// Use it only when no other backend can serve.
+    backup: bool = false, "backup";
+    /// Never use it.
+    down: bool = false, "down";
+    /// Check its certificate.
+    tls_verify: bool = true, "tls_verify";
+    /// PEM file of the authorities to trust, in place of the system's.
+    tls_ca: Option<PathBuf> = None, "tls_ca";
+    /// The name to ask for and to check. Unset, the URL's host.
+    tls_name: Option<String> = None, "tls_name", if_set(host);
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Target {
-    /// `host` is a name or an IP address, without brackets.
-    Tcp {
-        host: String,
-        port: u16,
-    },
-    Unix(PathBuf),
+/// DIO 0.4.2's `init` writes `default` for an engine that listed no model.
+fn without_placeholder(mut models: Vec<String>) -> Result<Vec<String>, String> {
+    models.retain(|model| model != "default");
+    Ok(models)
 }
 
-impl Address {
-    /// The backend's own `Host` header.
-    pub(crate) fn authority(&self) -> String {
-        let Target::Tcp { host, port } = &self.target else {
-            return "localhost".into();
-        };
-        let host = if host.contains(':') { format!("[{host}]") } else { host.clone() };
-        if *port == if self.tls { 443 } else { 80 } { host } else { format!("{host}:{port}") }
-    }
+/// Whether `id` can stand unescaped in a header, a path, a log line and a metric label.
+pub(crate) fn valid_backend_id(id: &str) -> bool {
+    id.len() <= 128
+        && id.bytes().any(|byte| byte.is_ascii_alphanumeric())
+        && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._:-".contains(&byte))
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -108,8 +106,43 @@ pub(crate) enum Engine {
     OpenAi,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum ApiStyle {
-    OpenAi,
-    TgiGenerate,
+impl Engine {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Vllm => "vllm",
+            Self::Sglang => "sglang",
+            Self::Tgi => "tgi",
+            Self::LlamaCpp => "llama.cpp",
+            Self::Ollama => "ollama",
+            Self::OpenAi => "openai",
+        }
+    }
+}
+
+impl Value for Engine {
+    const HINT: &'static str = "NAME";
+    const CHOICES: &'static [&'static str] =
+        &["vllm", "sglang", "tgi", "llama.cpp", "ollama", "openai"];
+
+    /// DIO 0.4.2 takes any label, so an unknown one is only a notice.
+    fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
+        let text = node.scalar(reader)?;
+        Some(match text.to_ascii_lowercase().replace(['.', '-', '_'], "").as_str() {
+            "vllm" => Self::Vllm,
+            "sglang" => Self::Sglang,
+            "tgi" | "textgenerationinference" => Self::Tgi,
+            "llamacpp" | "llamaserver" => Self::LlamaCpp,
+            "ollama" => Self::Ollama,
+            "openai" => Self::OpenAi,
+            _ => {
+                let reason = not_a_choice(text, Self::CHOICES);
+                reader.notice(&node.origin, format!("left to discovery, as {reason}"));
+                return None;
+            }
+        })
+    }
+
+    fn show(&self) -> Json {
+        self.name().into()
+    }
 }

@@ -1,9 +1,52 @@
 //! One validated configuration. YAML, variables, flags and nginx files all lower into it.
+//!
+//! Each source becomes a tree of [`node::Node`]s that know where they were written. A
+//! [`draft::Draft`] reads the trees, weakest source first, through the table in [`settings`].
 
+mod address;
 mod backend;
+mod backend_list;
+mod consistency;
+mod draft;
+mod flags;
+mod locations;
+mod node;
+mod reader;
+mod rules;
+mod secret;
 mod settings;
+mod sources;
+mod template;
+#[cfg(test)]
+mod tests;
+mod text;
 mod types;
+mod value;
 
+use std::path::{Path, PathBuf};
+
+pub(crate) use address::{Address, Listener, Target};
 pub(crate) use backend::*;
+pub(crate) use locations::Locations;
+pub(crate) use reader::ConfigErrors;
+pub(crate) use secret::Secret;
 pub(crate) use settings::Settings;
+pub(crate) use sources::Sources;
+pub(crate) use template::{Template, Variables};
 pub(crate) use types::*;
+
+#[derive(Debug)]
+pub(crate) struct Loaded {
+    pub(crate) settings: Settings,
+    /// What the operator should know, though it stops nothing.
+    pub(crate) notices: Vec<String>,
+    /// Every file that was read, keys and certificates too.
+    pub(crate) files: Vec<PathBuf>,
+}
+
+/// Loads the text of a `dio.yaml` called `name`, with no variables and no flags.
+pub(crate) fn from_yaml(text: &str, name: &str) -> Result<Loaded, ConfigErrors> {
+    let mut draft = draft::Draft::new(reader::Environment::new());
+    draft.add_yaml(&text::decode(text.as_bytes()), Path::new(name));
+    draft.finish()
+}

@@ -1,13 +1,76 @@
-//! Every setting, declared once: its meaning, type, default and YAML key.
+//! Every setting, declared once: its meaning, type, default, YAML keys and rule.
+//!
+//! A field's name also gives its variable and its flag: `slo_ms` is `DIO_SLO_MS` and `--slo-ms`.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use serde_json::Value as Json;
+
+use super::node::Node;
+use super::reader::Reader;
+use super::rules::*;
+use super::value::{Shape, Value};
 use super::*;
 
+/// One declared field of a `T`.
+pub(super) struct Field<T> {
+    pub(super) name: &'static str,
+    /// Its YAML key, then any older ones.
+    pub(super) keys: &'static [&'static str],
+    pub(super) help: &'static str,
+    pub(super) shape: Shape,
+    pub(super) hint: &'static str,
+    pub(super) choices: &'static [&'static str],
+    pub(super) read: fn(&mut T, &Node, &mut Reader) -> Option<()>,
+    pub(super) show: fn(&T) -> Json,
+}
+
+impl<T> Field<T> {
+    pub(super) fn key(&self) -> &'static str {
+        self.keys.first().copied().unwrap_or(self.name)
+    }
+
+    pub(super) fn variable(&self) -> String {
+        format!("DIO_{}", self.name.to_ascii_uppercase())
+    }
+
+    pub(super) fn flag(&self) -> String {
+        self.name.replace('_', "-")
+    }
+
+    /// A bad value is reported and changes nothing.
+    pub(super) fn apply(&self, target: &mut T, node: &Node, reader: &mut Reader) {
+        reader.about(self.key(), |reader| (self.read)(target, node, reader));
+    }
+}
+
+macro_rules! field {
+    ($name:ident, $ty:ty, [$($doc:literal)*], [$($key:literal)+] $(, $rule:expr)?) => {
+        Field {
+            name: stringify!($name),
+            keys: &[$($key),+],
+            help: concat!($($doc),*).trim_ascii(),
+            shape: <$ty>::SHAPE,
+            hint: <$ty>::HINT,
+            choices: <$ty>::CHOICES,
+            read: |target, node, reader| {
+                let value = Ok::<$ty, String>(<$ty>::read(node, reader)?)$(.and_then($rule))?;
+                target.$name = reader.accept(&node.origin, value)?;
+                Some(())
+            },
+            show: |target| target.$name.show(),
+        }
+    };
+}
+pub(super) use field;
+
 macro_rules! settings {
-    ($($(#[doc = $doc:literal])* $name:ident: $ty:ty = $default:expr, $key:literal;)*) => {
+    ($(
+        $(#[doc = $doc:literal])*
+        $name:ident: $ty:ty = $default:expr, $($key:literal)|+ $(, $rule:expr)?;
+    )*) => {
         #[derive(Clone, Debug, PartialEq)]
         pub(crate) struct Settings {
             pub(crate) backends: Vec<BackendSpec>,
@@ -19,6 +82,9 @@ macro_rules! settings {
                 Self { backends: Vec::new(), $($name: $default,)* }
             }
         }
+
+        pub(super) static FIELDS: &[Field<Settings>] =
+            &[$(field!($name, $ty, [$($doc)*], [$($key)+] $(, $rule)?),)*];
     };
 }
 
@@ -28,10 +94,10 @@ const fn secs(seconds: u64) -> Duration {
 
 settings! {
     /// Address to listen on.
-    host: String = "127.0.0.1".into(), "server.host";
+    host: String = "127.0.0.1".into(), "server.host", host;
     /// Port to listen on.
     port: u16 = 8085, "server.port";
-    /// Listeners that replace `host` and `port`.
+    /// Listeners that replace `host` and `port`: `HOST:PORT`, `HOST:PORT tls` or `unix:PATH`.
     listen: Vec<Listener> = Vec::new(), "server.listen";
     /// PEM certificate chain. With `tls_key`, `host` and `port` speak TLS and HTTP/2.
     tls_cert: Option<PathBuf> = None, "server.tls_cert";
@@ -40,11 +106,11 @@ settings! {
     /// Accept HTTP/2 without TLS.
     h2c: bool = false, "server.h2c";
     /// Address of the dashboard, metrics and debug routes, or `off`. Unset: loopback, the port after the data port.
-    admin_listen: Option<String> = None, "server.admin_listen";
+    admin_listen: Option<String> = None, "server.admin_listen", if_set(address_or_off);
     /// An address that serves `/metrics` alone, without a key.
-    metrics_listen: Option<String> = None, "server.metrics_listen";
+    metrics_listen: Option<String> = None, "server.metrics_listen", if_set(address);
     /// Worker threads; 0 is one per core.
-    threads: usize = 0, "server.threads";
+    threads: usize = 0, "server.threads", within(0..=1024);
     /// Folder for the control socket.
     runtime_dir: Option<PathBuf> = None, "server.runtime_dir";
     /// File that keeps learned state across restarts.
@@ -56,31 +122,31 @@ settings! {
     /// The longest that a stop or an upgrade waits for open requests.
     shutdown_grace: Duration = secs(900), "server.shutdown_grace";
     /// `stderr`, `off` or a file.
-    access_log: String = "stderr".into(), "server.access_log";
+    access_log: String = "stderr".into(), "server.access_log", log_target;
     /// Format of the access log.
     access_log_format: LogFormat = LogFormat::Text, "server.access_log_format";
     /// Largest request body; 0 is no limit but `buffered_bytes_cap`.
-    body_size_cap_bytes: usize = 64 << 20, "server.body_size_cap_bytes";
+    body_size_cap_bytes: usize = 64 << 20, "server.body_size_cap_bytes", within(0..=1 << 40);
     /// Longest prompt; 0 is no limit.
     prompt_chars_cap: usize = 0, "server.prompt_chars_cap";
     /// Memory for all buffered request bodies together.
-    buffered_bytes_cap: usize = 1 << 30, "server.buffered_bytes_cap";
+    buffered_bytes_cap: usize = 1 << 30, "server.buffered_bytes_cap", within(1024..=1 << 40);
     /// Largest output budget that is forwarded; 0 is no limit.
     max_tokens_cap: u64 = 131_072, "server.max_tokens_cap";
     /// What happens to a larger output budget.
     max_tokens_overflow: Overflow = Overflow::Clamp, "server.max_tokens_overflow";
     /// Time to connect to a backend.
-    connect_timeout: Duration = secs(2), "server.connect_timeout";
+    connect_timeout: Duration = secs(2), "server.connect_timeout", timeout;
     /// Time until a stream's first token.
-    first_token_timeout: Duration = secs(300), "server.first_token_timeout";
+    first_token_timeout: Duration = secs(300), "server.first_token_timeout", timeout;
     /// Longest silence within a stream.
-    stall_timeout: Duration = secs(60), "server.stall_timeout";
+    stall_timeout: Duration = secs(60), "server.stall_timeout", timeout;
     /// Longest silence within a stream whose request has tools.
-    tool_stall_timeout: Duration = secs(300), "server.tool_stall_timeout";
+    tool_stall_timeout: Duration = secs(300), "server.tool_stall_timeout", timeout;
     /// Longest that a client may stall while it sends or reads.
-    client_timeout: Duration = secs(60), "server.client_timeout";
+    client_timeout: Duration = secs(60), "server.client_timeout", timeout;
     /// Total time for a reply that is not streamed.
-    request_timeout_s: Duration = secs(900), "server.timeout";
+    request_timeout_s: Duration = secs(900), "server.timeout" | "server.request_timeout_s", timeout;
     /// Try another backend when one fails.
     retries: bool = true, "server.retries";
     /// Continue a text stream on another backend when its engine dies.
@@ -88,7 +154,7 @@ settings! {
     /// Send paths that the gateway does not know to a backend.
     passthrough: bool = true, "server.passthrough";
     /// Routes that manage an engine and may pass all the same.
-    passthrough_allow: Vec<String> = Vec::new(), "server.passthrough_allow";
+    passthrough_allow: Vec<String> = Vec::new(), "server.passthrough_allow", each(url_path);
     /// Let `/backends/ID/...` reach one named backend.
     backend_routes: bool = false, "server.backend_routes";
     /// Paths to serve, as nginx locations; empty serves all.
@@ -110,90 +176,90 @@ settings! {
     /// A part of the cost to leave out.
     ablation: Ablation = Ablation::Full, "scheduler.ablation";
     /// How much more `phased` weighs time before the first token than after it.
-    first_token_weight: f64 = 4.0, "scheduler.first_token_weight";
+    first_token_weight: f64 = 4.0, "scheduler.first_token_weight", within(0.01..=1000.0);
     /// A request header that names the conversation.
-    session_header: Option<String> = None, "scheduler.session_header";
+    session_header: Option<String> = None, "scheduler.session_header", if_set(header_name);
     /// The key of the `sticky` and `hash` strategies, in nginx variables.
     hash_key: Option<Template> = None, "scheduler.hash_key";
     /// Size of the prefix index, for all backends together.
-    prefix_index_blocks: usize = 500_000, "scheduler.prefix_index_blocks";
+    prefix_index_blocks: usize = 500_000, "scheduler.prefix_index_blocks", within(16..=100_000_000);
     /// Scrape the engines' metrics.
     engine_metrics: bool = true, "scheduler.engine_metrics";
     /// Pause between scrapes of one backend.
-    metrics_interval_s: Duration = secs(1), "scheduler.metrics_interval_s";
+    metrics_interval_s: Duration = secs(1), "scheduler.metrics_interval_s", interval;
     /// Pause between probes of a healthy backend.
-    health_interval_s: Duration = secs(5), "scheduler.health_interval_s";
+    health_interval_s: Duration = secs(5), "scheduler.health_interval_s", interval;
     /// Cost of a full KV cache.
-    kv_cache_cost_ms: f64 = 800.0, "scheduler.kv_cache_cost_ms";
+    kv_cache_cost_ms: f64 = 800.0, "scheduler.kv_cache_cost_ms", amount;
     /// Cost of each request that waits in an engine.
-    engine_queue_cost_ms: f64 = 50.0, "scheduler.engine_queue_cost_ms";
+    engine_queue_cost_ms: f64 = 50.0, "scheduler.engine_queue_cost_ms", amount;
     /// Cost of a small request on a large backend.
-    tier_mismatch_ms: f64 = 500.0, "scheduler.tier_mismatch_ms";
+    tier_mismatch_ms: f64 = 500.0, "scheduler.tier_mismatch_ms", amount;
     /// Free VRAM below which a backend costs more.
-    vram_soft_limit_mb: f64 = 4096.0, "scheduler.vram_soft_limit_mb";
+    vram_soft_limit_mb: f64 = 4096.0, "scheduler.vram_soft_limit_mb", amount;
     /// Free VRAM below which a backend gets no long request.
-    vram_hard_limit_mb: f64 = 2400.0, "scheduler.vram_hard_limit_mb";
+    vram_hard_limit_mb: f64 = 2400.0, "scheduler.vram_hard_limit_mb", amount;
     /// Paper's score: bonus for the backend that last saw the prompt's opening.
-    cache_bonus_ms: f64 = 200.0, "scheduler.cache_bonus_ms";
+    cache_bonus_ms: f64 = 200.0, "scheduler.cache_bonus_ms", amount;
     /// Paper's score: openings to remember.
-    affinity_cache_size: usize = 2048, "scheduler.affinity_cache_size";
+    affinity_cache_size: usize = 2048, "scheduler.affinity_cache_size", |size| within(0..=10_000_000)(size).map(|size: usize| size.max(16));
     /// Paper's score: bonus at a prefix hit rate of 1.
-    engine_prefix_hit_bonus_ms: f64 = 150.0, "scheduler.engine_prefix_hit_bonus_ms";
+    engine_prefix_hit_bonus_ms: f64 = 150.0, "scheduler.engine_prefix_hit_bonus_ms", amount;
     /// Paper's score: divisor of the wait term.
-    batch_size: f64 = 8.0, "scheduler.batch_size";
+    batch_size: f64 = 8.0, "scheduler.batch_size", scale;
     /// Paper's score: step of the fast slope.
-    mu_fast: f64 = 0.1, "scheduler.mu_fast";
+    mu_fast: f64 = 0.1, "scheduler.mu_fast", share;
     /// Paper's score: step of the slow slope.
-    mu_slow: f64 = 0.01, "scheduler.mu_slow";
+    mu_slow: f64 = 0.01, "scheduler.mu_slow", share;
     /// Paper's score: step of the intercept.
-    mu_bias: f64 = 0.005, "scheduler.mu_bias";
+    mu_bias: f64 = 0.005, "scheduler.mu_bias", share;
     /// Share of the fast copy in a prediction.
-    fast_slow_blend: f64 = 0.8, "scheduler.fast_slow_blend";
+    fast_slow_blend: f64 = 0.8, "scheduler.fast_slow_blend", share;
     /// Paper's score: prior ms per token.
-    initial_slope: f64 = 2.0, "scheduler.initial_slope";
+    initial_slope: f64 = 2.0, "scheduler.initial_slope", amount;
     /// Paper's score: prior ms per request.
-    initial_intercept: f64 = 150.0, "scheduler.initial_intercept";
+    initial_intercept: f64 = 150.0, "scheduler.initial_intercept", amount;
     /// The `static` strategy's ms per token.
-    static_slope: f64 = 1.0, "scheduler.static_slope";
+    static_slope: f64 = 1.0, "scheduler.static_slope", amount;
     /// The `static` strategy's ms per request.
-    static_intercept: f64 = 50.0, "scheduler.static_intercept";
+    static_intercept: f64 = 50.0, "scheduler.static_intercept", amount;
     /// Paper's score: guard against outliers among contended samples.
     learner_robust: bool = true, "scheduler.learner_robust";
     /// Paper's score: largest error, in units of typical latency.
-    learner_err_clip: f64 = 2.0, "scheduler.learner_err_clip";
+    learner_err_clip: f64 = 2.0, "scheduler.learner_err_clip", amount;
     /// Paper's score: largest step, as a share of the prediction.
-    learner_step_frac: f64 = 0.05, "scheduler.learner_step_frac";
+    learner_step_frac: f64 = 0.05, "scheduler.learner_step_frac", amount;
     /// Paper's score: largest slope.
-    learner_slope_max: f64 = 200.0, "scheduler.learner_slope_max";
+    learner_slope_max: f64 = 200.0, "scheduler.learner_slope_max", scale;
     /// Paper's score: largest intercept.
-    learner_intercept_max: f64 = 1e6, "scheduler.learner_intercept_max";
+    learner_intercept_max: f64 = 1e6, "scheduler.learner_intercept_max", scale;
     /// Paper's score: largest token feature; 0 is no limit.
     token_feature_cap: u64 = 32_768, "scheduler.token_feature_cap";
     /// Decisions kept for `/debug/metrics` and the dashboard.
-    decision_log_size: usize = 200, "scheduler.decision_log_size";
+    decision_log_size: usize = 200, "scheduler.decision_log_size", within(0..=1_000_000);
     /// Predictions kept for `/debug/predictions`.
-    pred_history_size: usize = 5000, "scheduler.pred_history_size";
+    pred_history_size: usize = 5000, "scheduler.pred_history_size", within(0..=1_000_000);
     /// Multiplies the predictions that admission sees, for experiments.
-    prediction_scale: f64 = 1.0, "scheduler.prediction_scale";
+    prediction_scale: f64 = 1.0, "scheduler.prediction_scale", within(0.001..=1000.0);
 
     /// Latency budget. Setting it, or a mode, turns shedding on; unset, 5000 is only reported.
-    slo_ms: Option<Duration> = None, "admission.slo_ms";
+    slo_ms: Option<Duration> = None, "admission.slo_ms" | "scheduler.slo_ms", if_set(timeout);
     /// Budgets of single models.
-    model_slo_ms: BTreeMap<String, Duration> = BTreeMap::new(), "admission.model_slo_ms";
+    model_slo_ms: BTreeMap<String, Duration> = BTreeMap::new(), "admission.model_slo_ms", budgets;
     /// What the budget covers.
     slo_target: SloTarget = SloTarget::FirstToken, "admission.slo_target";
     /// The rule that sheds; unset, `empirical`.
     admission_mode: Option<AdmissionMode> = None, "admission.mode";
     /// Shed nothing, whatever else is set.
-    admission_off: bool = false, "admission.disabled";
+    admission_off: bool = false, "admission.disabled" | "admission.off";
     /// The tail that is held to the budget.
-    admission_percentile: f64 = 95.0, "admission.percentile";
+    admission_percentile: f64 = 95.0, "admission.percentile", within(1.0..=100.0);
     /// Samples in each model's window.
-    recent_latency_window: usize = 64, "admission.recent_latency_window";
+    recent_latency_window: usize = 64, "admission.recent_latency_window", within(8..=100_000);
     /// Requests that may wait in the gateway.
-    queue_size: usize = 10_000, "admission.queue_size";
+    queue_size: usize = 10_000, "admission.queue_size", within(0..=10_000_000);
     /// The longest that a request waits in the gateway.
-    queue_timeout: Duration = secs(300), "admission.queue_timeout";
+    queue_timeout: Duration = secs(300), "admission.queue_timeout", timeout;
 
     /// Keys that clients must present.
     client_keys: Vec<Secret> = Vec::new(), "security.client_keys";
@@ -202,5 +268,42 @@ settings! {
     /// Lend the backends' keys to clients without one, beyond loopback.
     allow_anonymous: bool = false, "security.allow_anonymous";
     /// Web origins that may call the gateway; `*` is all.
-    allowed_origins: Vec<String> = Vec::new(), "security.allowed_origins";
+    allowed_origins: Vec<String> = Vec::new(), "security.allowed_origins", each(origin);
+}
+
+impl Settings {
+    /// Where clients connect.
+    pub(crate) fn listeners(&self) -> Vec<Listener> {
+        if self.listen.is_empty() {
+            return vec![Listener::tcp(&self.host, self.port, self.tls_cert.is_some())];
+        }
+        self.listen.clone()
+    }
+
+    /// What differs in `new` and is fixed for the life of a process.
+    pub(crate) fn needs_upgrade(&self, new: &Self) -> Vec<&'static str> {
+        let changes = [
+            ("listen", self.listeners() != new.listeners()),
+            ("h2c", self.h2c != new.h2c),
+            ("admin_listen", self.admin_listen != new.admin_listen),
+            ("metrics_listen", self.metrics_listen != new.metrics_listen),
+            ("threads", self.threads != new.threads),
+            ("runtime_dir", self.runtime_dir != new.runtime_dir),
+        ];
+        changes.into_iter().filter_map(|(name, changed)| changed.then_some(name)).collect()
+    }
+
+    /// The settings as a `dio.yaml` holds them, with keys hidden.
+    pub(crate) fn document(&self, with_defaults: bool) -> Json {
+        let defaults = Self::default();
+        let backends: Json = self.backends.iter().map(backend_list::show).collect();
+        let mut document = serde_json::json!({ "backends": backends });
+        for field in FIELDS {
+            let value = (field.show)(self);
+            if with_defaults || value != (field.show)(&defaults) {
+                *field.key().split('.').fold(&mut document, |at, part| &mut at[part]) = value;
+            }
+        }
+        document
+    }
 }

@@ -1,15 +1,37 @@
-//! The types of single settings.
+//! Settings that are one of a few words.
 
-use std::borrow::Cow;
+use super::node::Node;
+use super::reader::{Reader, nearest, quote};
+use super::value::{Value, parsed};
 
 macro_rules! choices {
-    ($($name:ident { $($variant:ident = $text:literal),* })*) => {$(
+    ($($name:ident { $($variant:ident = $text:literal $(| $alias:literal)*),* })*) => {$(
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub(crate) enum $name { $($variant),* }
 
         impl $name {
             pub(crate) fn name(self) -> &'static str {
                 match self { $(Self::$variant => $text),* }
+            }
+
+            pub(crate) fn parse(text: &str) -> Result<Self, String> {
+                match text.to_ascii_lowercase().replace('-', "_").as_str() {
+                    $($text $(| $alias)* => Ok(Self::$variant),)*
+                    _ => Err(not_a_choice(text, Self::CHOICES)),
+                }
+            }
+        }
+
+        impl Value for $name {
+            const HINT: &'static str = "NAME";
+            const CHOICES: &'static [&'static str] = &[$($text),*];
+
+            fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
+                parsed(node, reader, Self::parse)
+            }
+
+            fn show(&self) -> serde_json::Value {
+                self.name().into()
             }
         }
     )*};
@@ -27,63 +49,11 @@ choices! {
     UnknownModel { Reject = "reject", Forward = "forward" }
     LogFormat { Text = "text", Json = "json" }
     Tier { Small = "small", Large = "large" }
+    ApiStyle { OpenAi = "openai" | "openai_chat" | "openai_completions", TgiGenerate = "tgi_generate" }
 }
 
-/// A key. It never shows in output.
-#[derive(Clone, PartialEq)]
-pub(crate) struct Secret(String);
-
-impl Secret {
-    pub(crate) fn new(key: impl Into<String>) -> Self {
-        Self(key.into())
-    }
-
-    pub(crate) fn expose(&self) -> &str {
-        &self.0
-    }
-}
-
-impl std::fmt::Debug for Secret {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("<hidden>")
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Listener {
-    /// `host:port`, `[v6]:port` or `unix:PATH`.
-    pub(crate) address: String,
-    pub(crate) tls: bool,
-}
-
-/// Text with nginx variables.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Template(String);
-
-/// What a [`Template`] can say about a request.
-pub(crate) struct Variables<'a> {
-    pub(crate) headers: &'a http::HeaderMap,
-    pub(crate) uri: &'a http::Uri,
-    pub(crate) client: Option<std::net::SocketAddr>,
-    pub(crate) server_port: Option<u16>,
-    pub(crate) tls: bool,
-    pub(crate) request_id: &'a str,
-    /// The chosen backend's authority; empty before one is chosen.
-    pub(crate) proxy_host: &'a str,
-}
-
-impl Template {
-    pub(crate) fn render(&self, _variables: &Variables<'_>) -> String {
-        self.0.clone()
-    }
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Locations(Vec<String>);
-
-impl Locations {
-    /// The path that a normalised request path is served as, or `None` for a 404.
-    pub(crate) fn map<'a>(&self, path: &'a str) -> Option<Cow<'a, str>> {
-        Some(Cow::Borrowed(path))
-    }
+pub(super) fn not_a_choice(text: &str, choices: &[&str]) -> String {
+    let guess = nearest(text, choices.iter().copied());
+    let guess = guess.map(|name| format!("; did you mean `{name}`?")).unwrap_or_default();
+    format!("{} is not one of {}{guess}", quote(text), choices.join(", "))
 }

@@ -1,0 +1,209 @@
+//! Where a backend is, and where the gateway listens.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::path::PathBuf;
+
+use super::node::Node;
+use super::reader::Reader;
+use super::value::{Value, parsed};
+
+/// `sun_path` holds 108 bytes with the terminator.
+const LONGEST_SOCKET_PATH: usize = 107;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Address {
+    pub(crate) target: Target,
+    pub(crate) tls: bool,
+    /// Put before every path: empty, or with a leading and no trailing slash.
+    pub(crate) base_path: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Target {
+    /// `host` is a name or an IP address, without brackets.
+    Tcp {
+        host: String,
+        port: u16,
+    },
+    Unix(PathBuf),
+}
+
+impl Address {
+    /// Reads `[http[s]://]HOST[:PORT][/PATH]` or `unix:SOCKET[:/PATH]`. A trailing `/v1`, as client
+    /// libraries want it, is dropped. The error never repeats the text, which may hold a key.
+    pub(crate) fn parse(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        let (scheme, rest) = text.split_once("://").unwrap_or(("http", text));
+        let scheme = scheme.to_ascii_lowercase();
+        let tls = scheme == "https";
+        let socket = if scheme == "unix" { Some(rest) } else { rest.strip_prefix("unix:") };
+        if !matches!(scheme.as_str(), "http" | "https" | "unix") {
+            return Err("the URL must start with http://, https:// or unix:".into());
+        }
+        let (target, path) = match socket {
+            Some(socket) => {
+                let (socket, path) = socket.split_once(':').unwrap_or((socket, ""));
+                let path = if path.is_empty() { "/" } else { path };
+                (Target::Unix(socket_path(socket)?.into()), super::rules::url_path(path.into())?)
+            }
+            None => tcp_target(&scheme, rest)?,
+        };
+        if path.contains(['?', '#']) {
+            return Err("the URL cannot have a `?` or a `#`".into());
+        }
+        Ok(Self { target, tls, base_path: base_path(&path).into() })
+    }
+
+    /// The backend's own `Host` header.
+    pub(crate) fn authority(&self) -> String {
+        let Target::Tcp { host, port } = &self.target else {
+            return "localhost".into();
+        };
+        let is_default = *port == if self.tls { 443 } else { 80 };
+        if is_default { bracketed(host) } else { format!("{}:{port}", bracketed(host)) }
+    }
+}
+
+fn tcp_target(scheme: &str, rest: &str) -> Result<(Target, String), String> {
+    let authority = rest.split('/').next().unwrap_or_default();
+    if rest.contains('@') {
+        return Err("the URL cannot hold a user or a password; set `api_key` instead".into());
+    } else if rest.contains(|c: char| c.is_whitespace() || c.is_control() || "\\?#".contains(c)) {
+        return Err("the URL cannot hold a space, `\\`, `?` or `#`".into());
+    } else if authority.bytes().all(|byte| byte.is_ascii_digit()) || authority.ends_with(':') {
+        return Err("expected a host and a port, as in http://127.0.0.1:8000".into());
+    } else if matches!(authority, "http" | "https") {
+        return Err("the URL lacks the colon of `://`".into());
+    } else if authority.parse::<Ipv6Addr>().is_ok() {
+        return Err("an IPv6 address needs brackets, as in http://[::1]:8000".into());
+    }
+    let url = url::Url::parse(&format!("{scheme}://{rest}"));
+    let url = url.map_err(|error| format!("not a URL: {error}"))?;
+    let host = match url.host() {
+        Some(url::Host::Ipv6(ip)) => ip.to_string(),
+        Some(url::Host::Ipv4(ip)) => ip.to_string(),
+        Some(url::Host::Domain(name)) if is_host(name) => name.into(),
+        _ => return Err("the URL's host is not a name or an IP address".into()),
+    };
+    let port = url.port_or_known_default().filter(|&port| port != 0);
+    let port = port.ok_or("a backend's port cannot be 0")?;
+    Ok((Target::Tcp { host, port }, url.path().into()))
+}
+
+/// People paste the URL that their client uses.
+fn base_path(path: &str) -> &str {
+    let path = path.trim_end_matches('/');
+    let endpoints = ["/v1", "/v1/chat/completions", "/v1/completions", "/v1/models"];
+    endpoints.iter().find_map(|endpoint| path.strip_suffix(endpoint)).map_or(path, base_path)
+}
+
+fn socket_path(path: &str) -> Result<&str, String> {
+    if path.is_empty() || path.len() > LONGEST_SOCKET_PATH || path.contains(char::is_control) {
+        return Err(format!("a socket's path is 1 to {LONGEST_SOCKET_PATH} printable bytes"));
+    }
+    Ok(path)
+}
+
+fn bracketed(host: &str) -> String {
+    if host.contains(':') { format!("[{host}]") } else { host.into() }
+}
+
+pub(super) fn is_host(name: &str) -> bool {
+    (1..=253).contains(&name.len())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte))
+        && !name.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.')
+}
+
+pub(super) fn is_loopback(host: &str) -> bool {
+    host.eq_ignore_ascii_case("localhost") || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let scheme = if self.tls { "https://" } else { "http://" };
+        let Target::Unix(socket) = &self.target else {
+            return write!(f, "{scheme}{}{}", self.authority(), self.base_path);
+        };
+        let scheme = if self.tls { scheme } else { "" };
+        let colon = if self.base_path.is_empty() { "" } else { ":" };
+        write!(f, "{scheme}unix:{}{colon}{}", socket.display(), self.base_path)
+    }
+}
+
+impl Value for Address {
+    const HINT: &'static str = "URL";
+
+    fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
+        let mut address = parsed(node, reader, Self::parse)?;
+        if let Target::Unix(socket) = &mut address.target {
+            *socket = node.origin.resolve(&socket);
+            reader.accept(&node.origin, socket_path(&socket.to_string_lossy()))?;
+        }
+        Some(address)
+    }
+
+    fn show(&self) -> serde_json::Value {
+        self.to_string().into()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Listener {
+    /// `host:port`, `[v6]:port` or `unix:PATH`.
+    pub(crate) address: String,
+    pub(crate) tls: bool,
+}
+
+impl Listener {
+    pub(super) fn tcp(host: &str, port: u16, tls: bool) -> Self {
+        Self { address: format!("{}:{port}", bracketed(host)), tls }
+    }
+
+    /// Whether only this host can connect.
+    pub(super) fn is_local(&self) -> bool {
+        host_and_port(&self.address).is_none_or(|(host, _)| is_loopback(host))
+    }
+}
+
+/// The parts of a listener's address, unless it is a unix socket.
+pub(super) fn host_and_port(address: &str) -> Option<(&str, u16)> {
+    let (host, port) = address.rsplit_once(':').filter(|_| !address.starts_with("unix:"))?;
+    Some((host.trim_matches(['[', ']']), port.parse().ok()?))
+}
+
+/// Spells a listener's address in full. A bare port is on loopback, and `:PORT` on every interface.
+pub(super) fn listen_address(text: &str) -> Result<String, String> {
+    if let Some(path) = text.strip_prefix("unix:") {
+        let path = Some(socket_path(path)?).filter(|path| path.starts_with('/'));
+        return Ok(format!("unix:{}", path.ok_or("a listening socket needs an absolute path")?));
+    }
+    if let Ok(address) = text.parse::<SocketAddr>() {
+        return Ok(address.to_string());
+    }
+    let (host, port) = text.rsplit_once(':').unwrap_or(("127.0.0.1", text));
+    match (host, port.parse::<u16>()) {
+        ("" | "*", Ok(port)) => Ok(format!("0.0.0.0:{port}")),
+        (_, Ok(port)) if host == "127.0.0.1" || is_host(host) => Ok(format!("{host}:{port}")),
+        _ => Err("expected HOST:PORT, [IPV6]:PORT or unix:PATH".into()),
+    }
+}
+
+impl Value for Listener {
+    const HINT: &'static str = "ADDRESS";
+
+    fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
+        parsed(node, reader, |text| {
+            let secured = text.strip_suffix(" tls").or(text.strip_suffix(" ssl"));
+            let address = listen_address(secured.unwrap_or(text).trim_end())?;
+            if secured.is_some() && address.starts_with("unix:") {
+                return Err("a unix socket cannot speak TLS".into());
+            }
+            Ok(Self { address, tls: secured.is_some() })
+        })
+    }
+
+    fn show(&self) -> serde_json::Value {
+        format!("{}{}", self.address, if self.tls { " tls" } else { "" }).into()
+    }
+}

@@ -1,0 +1,129 @@
+//! The rules that span several settings.
+
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+
+use super::address::{host_and_port, is_loopback};
+use super::draft::Draft;
+use super::reader::Origin;
+use super::{Strategy, Target};
+
+pub(super) fn check(draft: &mut Draft) {
+    certificate(draft);
+    distinct_ports(draft);
+    no_loop(draft);
+    lent_keys(draft);
+    if draft.settings.strategy == Strategy::Hash && draft.settings.hash_key.is_none() {
+        draft.reader.error(&origin(draft, &["strategy"]), "the `hash` strategy needs `hash_key`");
+    }
+    if draft.settings.body_size_cap_bytes > draft.settings.buffered_bytes_cap {
+        let origin = origin(draft, &["body_size_cap_bytes", "buffered_bytes_cap"]);
+        draft.reader.notice(&origin, "no body can be larger than `buffered_bytes_cap`");
+    }
+}
+
+/// Where the first of `names` that was set was set.
+fn origin(draft: &Draft, names: &[&str]) -> Origin {
+    let origin = names.iter().find_map(|name| draft.origins.get(name));
+    origin.cloned().unwrap_or_else(|| Origin::Named("settings".into()))
+}
+
+fn certificate(draft: &mut Draft) {
+    let at = origin(draft, &["tls_cert", "tls_key", "listen"]);
+    let key_at = origin(draft, &["tls_key"]);
+    let Draft { settings, reader, .. } = draft;
+    let is_used = settings.listeners().iter().any(|listener| listener.tls);
+    match (&settings.tls_cert, &settings.tls_key) {
+        (None, None) if !is_used => {}
+        (Some(_), Some(_)) if !is_used => {
+            reader.error(&at, "no listener uses the certificate; write `HOST:PORT tls` in `listen`");
+        }
+        (Some(chain), Some(key)) => {
+            if let (Some(chain), Some(key)) =
+                (reader.read_file(chain, &at), reader.read_file(key, &key_at))
+            {
+                reader.accept(&at, key_pair(&chain, &key));
+            }
+        }
+        _ => reader.error(&at, "TLS needs both `tls_cert` and `tls_key`"),
+    }
+}
+
+fn key_pair(chain: &str, key: &str) -> Result<(), String> {
+    let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(chain.as_bytes()).collect();
+    let chain = chain.ok().filter(|chain| !chain.is_empty());
+    let chain = chain.ok_or("`tls_cert` holds no PEM certificate")?;
+    let key = PrivateKeyDer::from_pem_slice(key.as_bytes());
+    let key = key.map_err(|_| "`tls_key` holds no unencrypted PEM key")?;
+    let provider = rustls::crypto::ring::default_provider();
+    match rustls::sign::CertifiedKey::from_der(chain, key, &provider) {
+        Ok(_) => Ok(()),
+        Err(error) => Err(format!("`tls_cert` and `tls_key` are not a usable pair: {error}")),
+    }
+}
+
+fn distinct_ports(draft: &mut Draft) {
+    let settings = &draft.settings;
+    let data = settings.listeners().into_iter().map(|listener| ("listen", Some(listener.address)));
+    let others = [
+        ("admin_listen", settings.admin_listen.clone().filter(|address| address != "off")),
+        ("metrics_listen", settings.metrics_listen.clone()),
+    ];
+    let mut taken: Vec<String> = Vec::new();
+    for (name, address) in data.chain(others) {
+        let Some(address) = address else { continue };
+        if let Some(other) = taken.iter().find(|other| overlap(other, &address)) {
+            let message = format!("cannot listen on both {other} and {address}");
+            draft.reader.error(&origin(draft, &[name]), message);
+        }
+        taken.push(address);
+    }
+}
+
+fn overlap(a: &str, b: &str) -> bool {
+    let (Some((a, a_port)), Some((b, b_port))) = (host_and_port(a), host_and_port(b)) else {
+        return a == b;
+    };
+    let covers = |all: &str, one: &str| all == if one.contains(':') { "::" } else { "0.0.0.0" };
+    a_port == b_port && a_port != 0 && (a == b || covers(a, b) || covers(b, a))
+}
+
+fn no_loop(draft: &mut Draft) {
+    let listeners = draft.settings.listeners();
+    for (backend, origin) in draft.settings.backends.iter().zip(&draft.backend_origins) {
+        let address = match &backend.address.target {
+            Target::Tcp { host, port } if host == "localhost" => format!("127.0.0.1:{port}"),
+            Target::Tcp { host, port } if is_loopback(host) => format!("[{host}]:{port}"),
+            Target::Tcp { .. } => continue,
+            Target::Unix(path) => format!("unix:{}", path.display()),
+        };
+        if listeners.iter().any(|listener| overlap(&listener.address, &address)) {
+            draft.reader.error(origin, format!("{} is the gateway's own address", backend.address));
+        }
+    }
+}
+
+/// A gateway that adds a backend's key to anyone's request undoes that key.
+fn lent_keys(draft: &mut Draft) {
+    let settings = &draft.settings;
+    if settings.allow_anonymous || !settings.client_keys.is_empty() {
+        return;
+    }
+    let Some(open) = settings.listeners().into_iter().find(|listener| !listener.is_local()) else {
+        return;
+    };
+    let keyed = settings.backends.iter().position(|backend| backend.api_key.is_some());
+    let origin = match keyed.and_then(|index| draft.backend_origins.get(index)) {
+        Some(origin) => origin.clone(),
+        None if settings.set_headers.values().any(|value| value.holds_key()) => {
+            origin(draft, &["set_headers"])
+        }
+        None => return,
+    };
+    let message = format!(
+        "anyone who reaches {} would get to use the backend's key; \
+         set `client_keys`, or `allow_anonymous` if that is meant",
+        open.address
+    );
+    draft.reader.error(&origin, message);
+}

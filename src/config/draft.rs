@@ -1,0 +1,225 @@
+//! Settings under construction. Sources are added weakest first, and each overrides the last.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::node::{self, Entry, Kind, Node};
+use super::reader::{ConfigErrors, Environment, Origin, Reader, nearest, unknown_key};
+use super::settings::FIELDS;
+use super::value::{Shape, Value};
+use super::{Loaded, Secret, Settings, backend_list, consistency};
+
+const SECTIONS: [&str; 5] = ["server", "models", "scheduler", "admission", "security"];
+
+/// DIO 0.4.2's settings that have no field here: the name of the variable, and the key.
+const RETIRED: [(&str, &str); 6] = [
+    ("API_KEY", "security.api_key"),
+    ("DATA_PLANE_AUTH", "security.data_plane_auth"),
+    ("PROTECT_DEBUG", "security.protect_debug"),
+    ("TOKENIZER_NAME", "scheduler.tokenizer"),
+    ("USE_TOKENIZER", "scheduler.use_tokenizer"),
+    ("LOG_DECISIONS", "scheduler.log_decisions"),
+];
+
+/// Variables that are read elsewhere.
+const OTHER_VARIABLES: [&str; 2] = ["DIO_CONFIG", "DIO_LOG"];
+
+pub(super) struct Draft {
+    pub(super) settings: Settings,
+    pub(super) reader: Reader,
+    /// Where each field that is not at its default was set.
+    pub(super) origins: HashMap<&'static str, Origin>,
+    pub(super) backend_origins: Vec<Origin>,
+    api_key: Option<Secret>,
+    data_plane_auth: Option<Origin>,
+}
+
+impl Draft {
+    pub(super) fn new(environment: Environment) -> Self {
+        Self {
+            settings: Settings::default(),
+            reader: Reader::new(environment),
+            origins: HashMap::new(),
+            backend_origins: Vec::new(),
+            api_key: None,
+            data_plane_auth: None,
+        }
+    }
+
+    pub(super) fn add_yaml(&mut self, text: &str, path: &Path) {
+        let path: Arc<Path> = path.into();
+        let locate = |line| Origin::Line(path.clone(), line);
+        let Some(document) = node::parse(text, &locate, &mut self.reader) else { return };
+        let mut entries = Vec::new();
+        for top in document.entries(&mut self.reader) {
+            if SECTIONS.contains(&top.key.as_str()) {
+                entries.extend(top.value.entries(&mut self.reader).iter().map(|entry| Entry {
+                    key: format!("{}.{}", top.key, entry.key),
+                    ..entry.clone()
+                }));
+            } else if !top.key.starts_with("x-") {
+                entries.push(top.clone());
+            }
+        }
+        self.add(entries);
+    }
+
+    pub(super) fn add_environment(&mut self) {
+        let mut entries = Vec::new();
+        for (name, text) in self.reader.environment.clone() {
+            if !name.starts_with("DIO_") || is_for_others(&name, &text) {
+                continue;
+            }
+            let origin = Origin::Named(name.clone());
+            match variable_key(&name) {
+                None => self.unknown_variable(&name, &origin),
+                // A template that left it blank must not open the gateway to everyone.
+                Some(("security.client_keys", _)) if text.trim().is_empty() => {
+                    self.reader.error(&origin, "is empty; unset it to serve without keys");
+                }
+                Some(_) if text.trim().is_empty() => {}
+                Some((key, shape)) => {
+                    let value = spelled(shape, &[text], &origin, &mut self.reader);
+                    entries.push(Entry::new(key, value));
+                }
+            }
+        }
+        self.add(entries);
+    }
+
+    fn unknown_variable(&mut self, name: &str, origin: &Origin) {
+        let names = FIELDS.iter().map(|field| field.name).chain(["backends", "config", "log"]);
+        let guess = nearest(name.trim_start_matches("DIO_"), names);
+        let guess = guess.map(|name| format!("; did you mean DIO_{}?", name.to_ascii_uppercase()));
+        self.reader.notice(origin, format!("not a setting, so ignored{}", guess.unwrap_or_default()));
+    }
+
+    /// Adds one source, whose keys include their section.
+    pub(super) fn add(&mut self, mut entries: Vec<Entry>) {
+        // A key beats its own older spelling.
+        entries.sort_by_key(|entry| FIELDS.iter().any(|field| field.key() == entry.key));
+        // Otherwise `--port` would lose to a file's `listen`.
+        let is_address = |e: &Entry| matches!(e.key.as_str(), "server.host" | "server.port");
+        if entries.iter().any(|entry| is_address(entry) && !entry.value.is_null()) {
+            self.settings.listen.clear();
+            self.origins.remove("listen");
+        }
+        for entry in &entries {
+            self.set(entry);
+        }
+    }
+
+    fn set(&mut self, Entry { key, origin, value }: &Entry) {
+        let field = FIELDS.iter().find(|field| field.keys.contains(&key.as_str()));
+        let is_backends = key == "backends" || key == "backend";
+        if field.is_none() && !is_backends && !RETIRED.iter().any(|(_, retired)| retired == key) {
+            let keys = FIELDS.iter().map(|field| field.key());
+            let keys = keys.chain(SECTIONS).chain(["backends", "security.api_key"]);
+            return self.reader.error(origin, unknown_key(key, keys));
+        }
+        if value.is_null() {
+            return;
+        }
+        if let Some(field) = field {
+            field.apply(&mut self.settings, value, &mut self.reader);
+            self.origins.insert(field.name, origin.clone());
+        } else if is_backends {
+            let backends = backend_list::read(value, &mut self.reader);
+            (self.settings.backends, self.backend_origins) = backends.into_iter().unzip();
+            self.origins.insert("backends", origin.clone());
+        } else {
+            self.set_retired(key, origin, value);
+        }
+    }
+
+    fn set_retired(&mut self, key: &str, origin: &Origin, value: &Node) {
+        self.reader.about(key, |reader| match key {
+            "security.api_key" => self.api_key = Value::read(value, reader).flatten(),
+            "security.data_plane_auth" => {
+                let is_on = bool::read(value, reader) == Some(true);
+                self.data_plane_auth = is_on.then(|| origin.clone());
+            }
+            "security.protect_debug" => {
+                if bool::read(value, reader) == Some(false) {
+                    reader.notice(origin, "ignored; debug routes are open on `admin_listen` only");
+                }
+            }
+            _ => reader.notice(origin, "has no use here and is ignored"),
+        });
+    }
+
+    pub(super) fn finish(mut self) -> Result<Loaded, ConfigErrors> {
+        let settings = &mut self.settings;
+        match (self.api_key.take(), &self.data_plane_auth) {
+            (Some(key), Some(_)) => settings.client_keys.push(key),
+            (Some(key), None) => drop(settings.admin_key.get_or_insert(key)),
+            (None, Some(origin)) if settings.client_keys.is_empty() => {
+                self.reader.notice(origin, "`data_plane_auth` guards nothing, as no key is set");
+            }
+            (None, _) => {}
+        }
+        if let Some(origin) = self.origins.get("access_log")
+            && !matches!(settings.access_log.as_str(), "stderr" | "off")
+        {
+            settings.access_log = origin.resolve(&settings.access_log).display().to_string();
+        }
+        consistency::check(&mut self);
+        self.reader.verdict()?;
+        Ok(Loaded { settings: self.settings, notices: self.reader.notices, files: self.reader.files })
+    }
+}
+
+fn variable_key(name: &str) -> Option<(&'static str, Shape)> {
+    if name == "DIO_BACKENDS" {
+        return Some(("backends", Shape::List));
+    }
+    let field = FIELDS.iter().find(|field| field.variable() == name);
+    let retired = || RETIRED.iter().find(|(retired, _)| name.strip_prefix("DIO_") == Some(retired));
+    field.map(|field| (field.key(), field.shape)).or_else(|| Some((retired()?.1, Shape::One)))
+}
+
+/// Kubernetes describes a Service named `dio` to every pod through variables such as
+/// `DIO_PORT=tcp://10.0.0.1:8085`, `DIO_PORT_8085_TCP_ADDR` and `DIO_SERVICE_HOST`.
+fn is_for_others(name: &str, value: &str) -> bool {
+    OTHER_VARIABLES.contains(&name)
+        || name.starts_with("DIO_INTERNAL_")
+        || name.contains("_SERVICE_")
+        || name.contains("_PORT_")
+        || name.ends_with("_PORT") && value.starts_with("tcp://")
+}
+
+/// The tree for a variable or the uses of a flag: `a,b` is a list, `a=1,b=2` a mapping, and either
+/// may be written as inline YAML instead.
+pub(super) fn spelled(shape: Shape, texts: &[String], origin: &Origin, reader: &mut Reader) -> Node {
+    let (mut items, mut entries) = (Vec::new(), Vec::new());
+    for text in texts.iter().map(|text| text.trim()) {
+        let is_yaml = text.starts_with('{') || text.starts_with('[') && text.ends_with(']');
+        let pieces = text.split(',').map(str::trim).filter(|piece| !piece.is_empty());
+        match shape {
+            Shape::List | Shape::Map if is_yaml => {
+                let Some(tree) = node::parse(text, &|_| origin.clone(), reader) else { continue };
+                if shape == Shape::List {
+                    items.extend_from_slice(tree.items());
+                } else {
+                    entries.extend_from_slice(tree.entries(reader));
+                }
+            }
+            Shape::List | Shape::Map if pieces.clone().next().is_none() => {
+                reader.error(origin, "the value is empty");
+            }
+            Shape::List => items.extend(pieces.map(|piece| Node::text(origin, piece))),
+            Shape::Map => entries.extend(pieces.filter_map(|piece| {
+                let pair = piece.split_once('=').ok_or("expected NAME=VALUE");
+                let (key, value) = reader.accept(origin, pair)?;
+                Some(Entry::new(key.trim(), Node::text(origin, value)))
+            })),
+            Shape::One | Shape::Switch => {}
+        }
+    }
+    match shape {
+        Shape::List => Node::new(origin, Kind::List(items)),
+        Shape::Map => Node::new(origin, Kind::Map(entries)),
+        Shape::One | Shape::Switch => Node::text(origin, texts.last().map_or("", String::as_str)),
+    }
+}

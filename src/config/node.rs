@@ -1,0 +1,259 @@
+//! The tree that every source lowers into, and the YAML reader that builds one.
+//!
+//! A scalar stays text until a setting gives it a type, so `off` and `1.10` mean what they say.
+
+use std::collections::{HashMap, HashSet};
+
+use saphyr_parser::{Event, Parser, ScalarStyle, StrInput};
+
+use super::reader::{Origin, Reader};
+
+const DEEPEST: usize = 32;
+/// Aliases of aliases grow exponentially, so what they copy is bounded.
+const MOST_COPIED_BYTES: usize = 32 << 20;
+
+#[derive(Clone, Debug)]
+pub(super) struct Node {
+    pub(super) origin: Origin,
+    pub(super) kind: Kind,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Kind {
+    Null,
+    Text(String),
+    List(Vec<Node>),
+    Map(Vec<Entry>),
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Entry {
+    pub(super) key: String,
+    pub(super) origin: Origin,
+    pub(super) value: Node,
+}
+
+impl Entry {
+    pub(super) fn new(key: &str, value: Node) -> Self {
+        Self { key: key.into(), origin: value.origin.clone(), value }
+    }
+}
+
+impl Node {
+    pub(super) fn new(origin: &Origin, kind: Kind) -> Self {
+        Self { origin: origin.clone(), kind }
+    }
+
+    pub(super) fn text(origin: &Origin, text: impl Into<String>) -> Self {
+        Self::new(origin, Kind::Text(text.into()))
+    }
+
+    pub(super) fn is_null(&self) -> bool {
+        matches!(self.kind, Kind::Null)
+    }
+
+    pub(super) fn scalar(&self, reader: &mut Reader) -> Option<&str> {
+        let text = match &self.kind {
+            Kind::Text(text) => Ok(text.trim()),
+            Kind::Null => Err("the value is missing"),
+            Kind::List(_) => Err("expected one value, not a list"),
+            Kind::Map(_) => Err("expected one value, not a mapping"),
+        };
+        reader.accept(&self.origin, text)
+    }
+
+    /// A lone value is a list of one.
+    pub(super) fn items(&self) -> &[Node] {
+        match &self.kind {
+            Kind::Null => &[],
+            Kind::List(items) => items,
+            _ => std::slice::from_ref(self),
+        }
+    }
+
+    pub(super) fn entries(&self, reader: &mut Reader) -> &[Entry] {
+        match &self.kind {
+            Kind::Map(entries) => return entries,
+            Kind::Null => {}
+            _ => reader.error(&self.origin, "expected `key: value`, with a space after the colon"),
+        }
+        &[]
+    }
+
+    /// Tells the uses of a repeated flag apart in messages.
+    pub(super) fn number_items(&mut self) {
+        if let Kind::List(items) = &mut self.kind {
+            for (index, item) in items.iter_mut().enumerate() {
+                item.origin = Origin::Named(format!("{} #{}", item.origin, index + 1));
+            }
+        }
+    }
+
+    /// Bytes of memory, roughly, and levels of nesting.
+    fn extent(&self) -> (usize, usize) {
+        let add = |sum: (usize, usize), part: (usize, usize)| (sum.0 + part.0, sum.1.max(part.1));
+        let (bytes, depth) = match &self.kind {
+            Kind::Null => (0, 0),
+            Kind::Text(text) => (text.len(), 0),
+            Kind::List(items) => items.iter().map(Self::extent).fold((0, 0), add),
+            Kind::Map(entries) => {
+                entries.iter().map(|e| add(e.value.extent(), (e.key.len(), 0))).fold((0, 0), add)
+            }
+        };
+        (bytes + size_of::<Entry>(), depth + 1)
+    }
+}
+
+/// Reads YAML or JSON. `locate` turns a line number into an origin.
+pub(super) fn parse(
+    text: &str,
+    locate: &dyn Fn(usize) -> Origin,
+    reader: &mut Reader,
+) -> Option<Node> {
+    let text = indent_with_spaces(text, locate, reader)?;
+    let events = Parser::new_from_str(&text);
+    Builder { events, locate, reader, anchors: HashMap::new(), copied_bytes: 0 }.document()
+}
+
+/// YAML forbids tabs, but a file that starts every indent with one has a single meaning.
+fn indent_with_spaces(
+    text: &str,
+    locate: &dyn Fn(usize) -> Origin,
+    reader: &mut Reader,
+) -> Option<String> {
+    let is_content = |line: &str| line.trim_start().chars().next().is_some_and(|c| c != '#');
+    let is_json = text.trim_start().starts_with('{');
+    let uses_spaces = !is_json && text.lines().any(|l| l.starts_with(' ') && is_content(l));
+    let mut spaced = String::with_capacity(text.len());
+    for (index, line) in text.lines().enumerate() {
+        let (indent, rest) = line.split_at(line.len() - line.trim_start().len());
+        if uses_spaces && indent.contains('\t') && is_content(line) {
+            reader.error(&locate(index + 1), "indented with a tab, but other lines use spaces");
+            return None;
+        }
+        spaced.extend(indent.chars().map(|c| if c == '\t' { "  " } else { " " }));
+        spaced.extend([rest, "\n"]);
+    }
+    Some(spaced)
+}
+
+struct Builder<'a> {
+    events: Parser<'a, StrInput<'a>>,
+    locate: &'a dyn Fn(usize) -> Origin,
+    reader: &'a mut Reader,
+    anchors: HashMap<usize, Node>,
+    copied_bytes: usize,
+}
+
+impl<'a> Builder<'a> {
+    fn document(&mut self) -> Option<Node> {
+        let mut document = Node::new(&(self.locate)(1), Kind::Null);
+        loop {
+            match self.next()? {
+                (Event::StreamEnd, _) => return Some(document),
+                (Event::StreamStart | Event::DocumentStart(_) | Event::DocumentEnd, _) => {}
+                (event, origin) => match self.node(event, origin, 0)? {
+                    node if node.is_null() => {}
+                    node if document.is_null() => document = node,
+                    node => return self.fail(&node.origin, "a second document follows `---`"),
+                },
+            }
+        }
+    }
+
+    fn next(&mut self) -> Option<(Event<'a>, Origin)> {
+        match self.events.next_event() {
+            Some(Ok((event, span))) => Some((event, (self.locate)(span.start.line()))),
+            Some(Err(error)) => {
+                let origin = (self.locate)(error.marker().line());
+                self.fail(&origin, &format!("not valid YAML: {}", error.info()))
+            }
+            None => self.fail(&(self.locate)(1), "not valid YAML: it ends too early"),
+        }
+    }
+
+    fn node(&mut self, event: Event<'a>, origin: Origin, depth: usize) -> Option<Node> {
+        if depth > DEEPEST {
+            return self.fail(&origin, "nested too deeply");
+        }
+        let (kind, anchor) = match event {
+            Event::Scalar(_, _, _, Some(tag)) if !tag.is_yaml_core_schema() => {
+                return self.fail(&origin, "a value that starts with `!` needs quotes");
+            }
+            Event::Scalar(text, style, anchor, _) => (self.scalar(&text, style, &origin), anchor),
+            Event::SequenceStart(anchor, _) => (Kind::List(self.children(depth)?), anchor),
+            Event::MappingStart(anchor, _) => {
+                let children = self.children(depth)?;
+                (Kind::Map(self.pair_up(children)), anchor)
+            }
+            Event::Alias(anchor) => return self.alias(anchor, &origin, depth),
+            _ => return self.fail(&origin, "not valid YAML: a value is missing"),
+        };
+        let node = Node { origin, kind };
+        if anchor != 0 {
+            self.anchors.insert(anchor, node.clone());
+        }
+        Some(node)
+    }
+
+    fn scalar(&mut self, text: &str, style: ScalarStyle, origin: &Origin) -> Kind {
+        let plain = style == ScalarStyle::Plain;
+        if text.contains(char::REPLACEMENT_CHARACTER) {
+            self.reader.error(origin, "this line is not UTF-8; save the file as UTF-8");
+        } else if plain && text.starts_with(['“', '”', '‘', '’', '„']) {
+            self.reader.error(origin, "curly quotes; write straight ones");
+        } else if !plain || !matches!(text, "" | "~" | "null" | "Null" | "NULL") {
+            return Kind::Text(text.into());
+        }
+        Kind::Null
+    }
+
+    fn children(&mut self, depth: usize) -> Option<Vec<Node>> {
+        let mut children = Vec::new();
+        loop {
+            match self.next()? {
+                (Event::SequenceEnd | Event::MappingEnd, _) => return Some(children),
+                (event, origin) => children.push(self.node(event, origin, depth + 1)?),
+            }
+        }
+    }
+
+    /// A mapping's own keys beat those that `<<` merges in.
+    fn pair_up(&mut self, children: Vec<Node>) -> Vec<Entry> {
+        let (mut entries, mut merged, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
+        let mut children = children.into_iter();
+        while let (Some(Node { origin, kind }), Some(value)) = (children.next(), children.next()) {
+            match kind {
+                Kind::Text(key) if key == "<<" => {
+                    for source in value.items() {
+                        merged.extend_from_slice(source.entries(self.reader));
+                    }
+                }
+                Kind::Text(key) if seen.insert(key.clone()) => {
+                    entries.push(Entry { key, origin, value });
+                }
+                Kind::Text(_) => self.reader.error(&origin, "this key is given twice"),
+                _ => self.reader.error(&origin, "a key must be plain text"),
+            }
+        }
+        entries.extend(merged.into_iter().filter(|entry| seen.insert(entry.key.clone())));
+        entries
+    }
+
+    fn alias(&mut self, anchor: usize, origin: &Origin, depth: usize) -> Option<Node> {
+        let Some(node) = self.anchors.get(&anchor) else {
+            return self.fail(origin, "an alias inside its own anchor");
+        };
+        let (bytes, levels) = node.extent();
+        self.copied_bytes += bytes;
+        if self.copied_bytes > MOST_COPIED_BYTES || depth + levels > DEEPEST {
+            return self.fail(origin, "the aliases expand to too much");
+        }
+        Some(node.clone())
+    }
+
+    fn fail<T>(&mut self, origin: &Origin, message: &str) -> Option<T> {
+        self.reader.error(origin, message);
+        None
+    }
+}

@@ -1,0 +1,124 @@
+//! What a setting's value must satisfy beyond its type. A rule may also tidy the value.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use super::address::{is_host, listen_address};
+use super::reader::quote;
+use super::value::Value;
+
+type Verdict<T> = Result<T, String>;
+
+pub(super) fn within<T: Value + PartialOrd>(range: RangeInclusive<T>) -> impl Fn(T) -> Verdict<T> {
+    move |value| {
+        if range.contains(&value) {
+            return Ok(value);
+        }
+        let (least, most) = (range.start().show(), range.end().show());
+        Err(format!("{} is not between {least} and {most}", value.show()))
+    }
+}
+
+pub(super) fn if_set<T>(
+    rule: impl Fn(T) -> Verdict<T>,
+) -> impl Fn(Option<T>) -> Verdict<Option<T>> {
+    move |value| value.map(&rule).transpose()
+}
+
+pub(super) fn each<T>(rule: impl Fn(T) -> Verdict<T>) -> impl Fn(Vec<T>) -> Verdict<Vec<T>> {
+    move |values| values.into_iter().map(&rule).collect()
+}
+
+/// A cost, a size or a coefficient: small enough that products of them stay finite.
+pub(super) fn amount(value: f64) -> Verdict<f64> {
+    within(0.0..=1e9)(value)
+}
+
+/// An amount that something is divided by, or clamped to from 0.1.
+pub(super) fn scale(value: f64) -> Verdict<f64> {
+    within(0.1..=1e9)(value)
+}
+
+pub(super) fn share(value: f64) -> Verdict<f64> {
+    within(0.0..=1.0)(value)
+}
+
+pub(super) fn timeout(value: Duration) -> Verdict<Duration> {
+    at_least(1, value)
+}
+
+/// The pause of a polling loop.
+pub(super) fn interval(value: Duration) -> Verdict<Duration> {
+    at_least(10, value)
+}
+
+fn at_least(ms: u64, value: Duration) -> Verdict<Duration> {
+    if value < Duration::from_millis(ms) {
+        return Err(format!("must be at least {ms}ms"));
+    }
+    Ok(value)
+}
+
+pub(super) fn budgets(budgets: BTreeMap<String, Duration>) -> Verdict<BTreeMap<String, Duration>> {
+    budgets.into_iter().map(|(model, budget)| Ok((model, timeout(budget)?))).collect()
+}
+
+pub(super) fn host(text: String) -> Verdict<String> {
+    let bare = text.trim_start_matches('[').trim_end_matches(']');
+    if bare.parse::<IpAddr>().is_ok() || is_host(bare) {
+        return Ok(bare.into());
+    }
+    Err(format!("{} is not an IP address or a host name; the port is set apart", quote(&text)))
+}
+
+pub(super) fn address(text: String) -> Verdict<String> {
+    listen_address(&text)
+}
+
+pub(super) fn address_or_off(text: String) -> Verdict<String> {
+    if means_off(&text) { Ok("off".into()) } else { address(text) }
+}
+
+pub(super) fn log_target(text: String) -> Verdict<String> {
+    match text.to_ascii_lowercase().as_str() {
+        "stdout" | "on" | "true" => Err("expected stderr, off or the path of a file".into()),
+        _ if means_off(&text) => Ok("off".into()),
+        _ => Ok(text),
+    }
+}
+
+/// Tools that rewrite YAML turn `off` into `false`.
+fn means_off(text: &str) -> bool {
+    text.eq_ignore_ascii_case("off") || text.eq_ignore_ascii_case("false")
+}
+
+pub(super) fn header_name(text: String) -> Verdict<String> {
+    match http::HeaderName::try_from(&text) {
+        Ok(name) => Ok(name.as_str().into()),
+        Err(_) => Err(format!("{} is not a header name", quote(&text))),
+    }
+}
+
+pub(super) fn url_path(text: String) -> Verdict<String> {
+    let is_path = text.is_ascii() && http::uri::PathAndQuery::try_from(text.as_str()).is_ok();
+    if !is_path || !text.starts_with('/') {
+        return Err(format!("{} is not a path such as /health", quote(&text)));
+    }
+    Ok(text)
+}
+
+/// An origin as a browser spells it.
+pub(super) fn origin(text: String) -> Verdict<String> {
+    if text == "*" {
+        return Ok(text);
+    }
+    let url = url::Url::parse(&text).ok().filter(|url| matches!(url.path(), "" | "/"));
+    let origin = url.and_then(|url| {
+        let host = url.host_str().filter(|host| !host.contains('*'))?;
+        let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
+        Some(format!("{}://{host}{port}", url.scheme()))
+    });
+    origin.ok_or_else(|| "expected `*` or an origin such as https://chat.example.com".into())
+}

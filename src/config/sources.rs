@@ -1,0 +1,112 @@
+//! Where settings come from. A flag beats a variable, which beats `dio.yaml`, which beats nginx's file.
+
+use std::path::{Path, PathBuf};
+
+use super::draft::{Draft, spelled};
+use super::flags::Flags;
+use super::node::{Entry, Node};
+use super::reader::{ConfigErrors, Environment, Origin};
+use super::value::Shape;
+use super::{Loaded, backend_list};
+
+const FILE_NAMES: [&str; 5] = ["dio.yaml", "dio.yml", "dio.json", ".dio.yaml", ".dio.yml"];
+const FOLDERS_SEARCHED: usize = 10;
+
+#[derive(clap::Args, Clone, Default)]
+pub(crate) struct Sources {
+    /// Settings file [default: the nearest dio.yaml, unless backends are given another way]
+    #[arg(short, long, value_name = "FILE")]
+    pub(crate) config: Option<PathBuf>,
+    /// A backend, as [ID=]URL[;KEY=VALUE]...; repeat for more
+    #[arg(short, long, value_name = "URL")]
+    backend: Vec<String>,
+    /// Take backends, listeners and limits from an nginx configuration
+    #[arg(long, value_name = "FILE")]
+    pub(crate) nginx: Option<PathBuf>,
+    /// Take only this pool, and sit behind the nginx that does the rest
+    #[arg(long, value_name = "NAME", requires = "nginx")]
+    upstream: Option<String>,
+    #[command(flatten)]
+    flags: Flags,
+    /// The tier of each backend, in order
+    #[arg(long, value_name = "NAME", help_heading = "DIO 0.4.2", hide_short_help = true)]
+    tier: Vec<String>,
+    /// The GPU memory of each backend, in order
+    #[arg(long, value_name = "MB", help_heading = "DIO 0.4.2", hide_short_help = true)]
+    vram: Vec<String>,
+    #[arg(long, hide = true)]
+    tokenizer: Option<String>,
+}
+
+impl Sources {
+    /// Reads every source afresh, so a reload is another call.
+    pub(crate) fn load(&self) -> Result<Loaded, ConfigErrors> {
+        let lossy = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+        let environment = std::env::vars_os().map(|(name, value)| (lossy(name), lossy(value)));
+        self.load_in(environment.collect(), &std::env::current_dir().unwrap_or_default())
+    }
+
+    pub(super) fn load_in(
+        &self,
+        environment: Environment,
+        folder: &Path,
+    ) -> Result<Loaded, ConfigErrors> {
+        let variable = |name: &str| environment.get(name).filter(|value| !value.is_empty());
+        let named = self.config.clone().or_else(|| variable("DIO_CONFIG").map(PathBuf::from));
+        let has_backends =
+            !self.backend.is_empty() || self.nginx.is_some() || variable("DIO_BACKENDS").is_some();
+        let found = if named.is_some() || has_backends { None } else { discover(folder) };
+        let is_absent = |path: &&PathBuf| matches!(path.try_exists(), Ok(false));
+        if let Some(path) = named.iter().chain(&self.nginx).find(is_absent) {
+            return Err(ConfigErrors::absent(format!("{}: file not found", path.display())));
+        }
+
+        let mut draft = Draft::new(environment);
+        if let Some(path) = &found {
+            draft.reader.notice(&Origin::whole(path), "found, and used for settings");
+        }
+        if let Some(path) = named.or(found)
+            && let Some(text) = draft.reader.read_file(&path, &Origin::whole(&path))
+        {
+            draft.add_yaml(&text, &path);
+        }
+        draft.add_environment();
+        self.add_flags(&mut draft);
+        if !draft.origins.contains_key("backends") && !draft.reader.failed() {
+            let hint = "name them with -b URL, in a dio.yaml (see `dio init`), or with --nginx FILE";
+            return Err(ConfigErrors::absent(format!("no backends: {hint}")));
+        }
+        draft.finish()
+    }
+
+    fn add_flags(&self, draft: &mut Draft) {
+        let mut entries = self.flags.entries(&mut draft.reader);
+        if !self.backend.is_empty() {
+            let origin = Origin::Named("--backend".into());
+            let mut list = spelled(Shape::List, &self.backend, &origin, &mut draft.reader);
+            list.number_items();
+            entries.push(Entry::new("backends", list));
+        }
+        if let Some(name) = &self.tokenizer {
+            let name = Node::text(&Origin::Named("--tokenizer".into()), name);
+            entries.push(Entry::new("scheduler.tokenizer", name));
+        }
+        draft.add(entries);
+
+        for (key, values) in [("tier", &self.tier), ("vram", &self.vram)] {
+            let origin = Origin::Named(format!("--{key}"));
+            if values.len() > draft.settings.backends.len() && !draft.reader.failed() {
+                draft.reader.error(&origin, "is given more often than there are backends");
+            }
+            for (backend, value) in draft.settings.backends.iter_mut().zip(values) {
+                let entry = Entry::new(key, Node::text(&origin, value));
+                backend_list::set(backend, &entry, &mut draft.reader);
+            }
+        }
+    }
+}
+
+fn discover(folder: &Path) -> Option<PathBuf> {
+    let folders = folder.ancestors().take(FOLDERS_SEARCHED);
+    folders.flat_map(|folder| FILE_NAMES.map(|name| folder.join(name))).find(|path| path.is_file())
+}
