@@ -55,7 +55,7 @@ fn key_pair(chain: &str, key: &str) -> Result<(), String> {
     let chain = chain.ok_or("`tls_cert` holds no PEM certificate")?;
     let key = PrivateKeyDer::from_pem_slice(key.as_bytes());
     let key = key.map_err(|_| "`tls_key` holds no unencrypted PEM key")?;
-    let provider = rustls::crypto::ring::default_provider();
+    let provider = super::crypto();
     match rustls::sign::CertifiedKey::from_der(chain, key, &provider) {
         Ok(_) => Ok(()),
         Err(error) => Err(format!("`tls_cert` and `tls_key` are not a usable pair: {error}")),

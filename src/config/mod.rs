@@ -50,3 +50,9 @@ pub(crate) fn from_yaml(text: &str, name: &str) -> Result<Loaded, ConfigErrors> 
     draft.add_yaml(&text::decode(text.as_bytes()), Path::new(name));
     draft.finish()
 }
+
+/// The cryptography behind all TLS.
+#[expect(deprecated, reason = "Pingora uses ring too, which has no post-quantum key exchange")]
+pub(crate) fn crypto() -> rustls::crypto::CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}

@@ -78,7 +78,7 @@ impl Value for Secret {
 
 fn unguessable() -> Result<String, &'static str> {
     let mut bytes = [0; 16];
-    let random = rustls::crypto::ring::default_provider().secure_random;
+    let random = super::crypto().secure_random;
     random.fill(&mut bytes).map_err(|_| "the system has no source of randomness")?;
     Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
 }
