@@ -19,7 +19,8 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: Args) -> Result<(), Box<dyn Error>> {
     let document = load(&args.sources)?.document(!args.changed);
-    let text = if args.json { format!("{document:#}\n") } else { serde_yaml::to_string(&document)? };
+    let text =
+        if args.json { format!("{document:#}\n") } else { serde_yaml::to_string(&document)? };
     Ok(io::stdout().write_all(text.as_bytes())?)
 }
 

@@ -134,5 +134,8 @@ pub(super) fn show(backend: &BackendSpec) -> Json {
         .iter()
         .filter(|field| (field.show)(backend) != (field.show)(&plain))
         .map(|field| (field.key(), (field.show)(backend)));
-    [("id", backend.id.show()), ("url", backend.address.show())].into_iter().chain(changed).collect()
+    [("id", backend.id.show()), ("url", backend.address.show())]
+        .into_iter()
+        .chain(changed)
+        .collect()
 }

@@ -36,7 +36,8 @@ fn certificate(draft: &mut Draft) {
     match (&settings.tls_cert, &settings.tls_key) {
         (None, None) if !is_used => {}
         (Some(_), Some(_)) if !is_used => {
-            reader.error(&at, "no listener uses the certificate; write `HOST:PORT tls` in `listen`");
+            reader
+                .error(&at, "no listener uses the certificate; write `HOST:PORT tls` in `listen`");
         }
         (Some(chain), Some(key)) => {
             if let (Some(chain), Some(key)) =

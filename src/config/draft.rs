@@ -92,7 +92,8 @@ impl Draft {
         let names = FIELDS.iter().map(|field| field.name).chain(["backends", "config", "log"]);
         let guess = nearest(name.trim_start_matches("DIO_"), names);
         let guess = guess.map(|name| format!("; did you mean DIO_{}?", name.to_ascii_uppercase()));
-        self.reader.notice(origin, format!("not a setting, so ignored{}", guess.unwrap_or_default()));
+        self.reader
+            .notice(origin, format!("not a setting, so ignored{}", guess.unwrap_or_default()));
     }
 
     /// Adds one source, whose keys include their section.
@@ -166,7 +167,11 @@ impl Draft {
         }
         consistency::check(&mut self);
         self.reader.verdict()?;
-        Ok(Loaded { settings: self.settings, notices: self.reader.notices, files: self.reader.files })
+        Ok(Loaded {
+            settings: self.settings,
+            notices: self.reader.notices,
+            files: self.reader.files,
+        })
     }
 }
 
@@ -191,7 +196,12 @@ fn is_for_others(name: &str, value: &str) -> bool {
 
 /// The tree for a variable or the uses of a flag: `a,b` is a list, `a=1,b=2` a mapping, and either
 /// may be written as inline YAML instead.
-pub(super) fn spelled(shape: Shape, texts: &[String], origin: &Origin, reader: &mut Reader) -> Node {
+pub(super) fn spelled(
+    shape: Shape,
+    texts: &[String],
+    origin: &Origin,
+    reader: &mut Reader,
+) -> Node {
     let (mut items, mut entries) = (Vec::new(), Vec::new());
     for text in texts.iter().map(|text| text.trim()) {
         let is_yaml = text.starts_with('{') || text.starts_with('[') && text.ends_with(']');

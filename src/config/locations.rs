@@ -33,7 +33,10 @@ enum Modifier {
     Prefix,
     /// A prefix that, when it is the longest, beats every regular expression.
     FirmPrefix,
-    Regex { regex: Regex, any_case: bool },
+    Regex {
+        regex: Regex,
+        any_case: bool,
+    },
 }
 
 impl Locations {
@@ -66,7 +69,8 @@ impl Locations {
                 _ => {}
             }
         }
-        let by_prefix = longest.map(|location| location.nested.find(path).unwrap_or((location, false)));
+        let by_prefix =
+            longest.map(|location| location.nested.find(path).unwrap_or((location, false)));
         let is_firm = longest.is_some_and(|l| matches!(l.pattern.modifier, Modifier::FirmPrefix));
         if is_firm || by_prefix.is_some_and(|(_, is_final)| is_final) {
             return by_prefix;

@@ -58,7 +58,8 @@ impl Value for Secret {
             (reader.read_file(&path, origin)?, Some(format!("file:{}", path.display())))
         } else if text == HIDDEN {
             // Taken literally, the placeholder would be a key that everybody knows.
-            reader.notice(origin, "`<hidden>` loads as a key that nobody holds; write the real one");
+            reader
+                .notice(origin, "`<hidden>` loads as a key that nobody holds; write the real one");
             (reader.accept(origin, unguessable())?, None)
         } else {
             (text.into(), None)

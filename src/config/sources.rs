@@ -73,7 +73,8 @@ impl Sources {
         draft.add_environment();
         self.add_flags(&mut draft);
         if !draft.origins.contains_key("backends") && !draft.reader.failed() {
-            let hint = "name them with -b URL, in a dio.yaml (see `dio init`), or with --nginx FILE";
+            let hint =
+                "name them with -b URL, in a dio.yaml (see `dio init`), or with --nginx FILE";
             return Err(ConfigErrors::absent(format!("no backends: {hint}")));
         }
         draft.finish()

@@ -57,7 +57,8 @@ static VARIABLES: &[(&str, Lookup)] = &[
 impl Variables<'_> {
     fn header(&self, name: &str) -> String {
         let values = self.headers.get_all(name).iter();
-        let values: Vec<_> = values.map(|value| String::from_utf8_lossy(value.as_bytes())).collect();
+        let values: Vec<_> =
+            values.map(|value| String::from_utf8_lossy(value.as_bytes())).collect();
         match self.uri.authority() {
             // HTTP/2 carries the host in the URI.
             Some(authority) if name == "host" && values.is_empty() => authority.to_string(),
@@ -135,9 +136,9 @@ impl Template {
     fn read_credential(node: &Node, reader: &mut Reader) -> Option<Self> {
         let text = node.scalar(reader)?;
         if text.is_empty() || text.contains('$') {
-            let template = Self::parse(text).map_err(|_| {
-                "unknown variable; to read a key from the environment, write `env:NAME`"
-            });
+            let template = Self::parse(text).map_err(
+                |_| "unknown variable; to read a key from the environment, write `env:NAME`",
+            );
             let mut template = reader.accept(&node.origin, template)?;
             let is_key = |part: &Part| matches!(part, Part::Text(text) if text.trim() != "Bearer");
             template.mask = template.parts.iter().any(is_key).then(|| HIDDEN.into());
@@ -184,7 +185,8 @@ impl Value for Template {
 
 /// Whether a header, in lower case, describes the connection, which is the gateway's own business.
 pub(super) fn is_framing_header(name: &str) -> bool {
-    let names = ["connection", "content-length", "keep-alive", "te", "transfer-encoding", "upgrade"];
+    let names =
+        ["connection", "content-length", "keep-alive", "te", "transfer-encoding", "upgrade"];
     names.contains(&name)
 }
 

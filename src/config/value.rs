@@ -106,7 +106,11 @@ impl Value for f64 {
     }
 
     fn show(&self) -> Json {
-        if self.fract() == 0.0 && self.abs() < 1e15 { (*self as i64).into() } else { (*self).into() }
+        if self.fract() == 0.0 && self.abs() < 1e15 {
+            (*self as i64).into()
+        } else {
+            (*self).into()
+        }
     }
 }
 
