@@ -1,0 +1,29 @@
+#!/usr/bin/env bash
+# Installs llama.cpp, Ollama, a small model and the client packages under
+# $DIO_TEST_CACHE. What is already there is kept.
+set -euo pipefail
+
+here=$(cd "$(dirname "$0")" && pwd)
+cache=${DIO_TEST_CACHE:-$HOME/.cache/dio-tests}
+mkdir -p "$cache"
+
+if [[ ! -x $cache/engines/bin/llama-server || ! -x $cache/engines/bin/ollama ]]; then
+    command -v micromamba >/dev/null || {
+        echo "micromamba is needed to install llama.cpp and Ollama" >&2
+        exit 1
+    }
+    micromamba create -q -y -p "$cache/engines" -c conda-forge 'llama.cpp=*=cpu*' 'ollama=*=cpu*'
+fi
+
+if ! cmp -s "$here/requirements.txt" "$cache/clients/requirements.txt"; then
+    python3 -m venv "$cache/clients"
+    "$cache/clients/bin/pip" install -q -r "$here/requirements.txt"
+    cp "$here/requirements.txt" "$cache/clients/"
+fi
+
+if [[ ! -f $cache/smol.gguf ]]; then
+    HF_HUB_DISABLE_TELEMETRY=1 "$cache/clients/bin/hf" download HuggingFaceTB/SmolLM2-135M-Instruct \
+        --include '*.json' --include '*.safetensors' --include merges.txt --exclude 'onnx/*' \
+        --local-dir "$cache/weights" --quiet
+    "$cache/clients/bin/python" "$here/convert.py"
+fi
