@@ -145,7 +145,8 @@ impl OpenAiRequest {
         let wants_usage = self.body.field("stream_options")["include_usage"] == true;
         if to.style == ApiStyle::TgiGenerate {
             let (body, stops) = tgi_request::from_openai(&mut self)?;
-            let reply = TgiReply::new(self.api, to.client_model, stops, wants_usage, as_ollama, now);
+            let reply =
+                TgiReply::new(self.api, to.client_model, stops, wants_usage, as_ollama, now);
             let path = if streamed { "/generate_stream" } else { "/generate" };
             return Ok(Translated::new(path, body, self.warnings, Some(Box::new(reply))));
         }

@@ -128,7 +128,9 @@ impl OllamaReply {
     fn hold(&mut self, index: u64, fragment: &Value) -> Result<(), String> {
         let call = self.calls.entry(index).or_default();
         let function = &fragment["function"];
-        for (kept, new) in [(&mut call.id, fragment.text("id")), (&mut call.name, function.text("name"))] {
+        for (kept, new) in
+            [(&mut call.id, fragment.text("id")), (&mut call.name, function.text("name"))]
+        {
             if kept.is_empty() {
                 kept.push_str(new);
                 self.held_bytes += new.len();
@@ -193,10 +195,11 @@ impl OllamaReply {
 
     /// The closing fields. What the engine did not say and we could not measure is left out.
     fn summary(&self, elapsed: Duration) -> Object {
-        let reported = |name: &str| Duration::try_from_secs_f64(self.timings[name].as_f64()? / 1e3).ok();
+        let reported =
+            |name: &str| Duration::try_from_secs_f64(self.timings[name].as_f64()? / 1e3).ok();
         let prompt_time = reported("prompt_ms").or(self.first_output);
-        let output_time =
-            reported("predicted_ms").or(self.first_output.map(|first| elapsed.saturating_sub(first)));
+        let output_time = reported("predicted_ms")
+            .or(self.first_output.map(|first| elapsed.saturating_sub(first)));
         let mut summary = object(json!({
             "done": true,
             "done_reason": self.done_reason.unwrap_or("stop"),

@@ -179,7 +179,8 @@ impl OpenCalls {
         // Results come in about the order of their calls, so a short look keeps this linear.
         const LOOK_AHEAD: usize = 256;
         let (id, name) = (result.text("tool_call_id"), result.text("tool_name"));
-        let matches = |call: &(String, String)| if id.is_empty() { call.1 == name } else { call.0 == id };
+        let matches =
+            |call: &(String, String)| if id.is_empty() { call.1 == name } else { call.0 == id };
         let at = self.waiting.iter().take(LOOK_AHEAD).position(matches);
         match self.waiting.remove(at.unwrap_or(0)) {
             _ if !id.is_empty() => id.into(),

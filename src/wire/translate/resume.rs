@@ -22,8 +22,8 @@ pub(super) fn openai(
         return extend_prompt(body, resume.text);
     }
     // These two close a trailing assistant message unless asked; the others go on with it.
-    let turn_was_open = !matches!(engine, Engine::Vllm | Engine::Sglang)
-        || body.flag("continue_final_message");
+    let turn_was_open =
+        !matches!(engine, Engine::Vllm | Engine::Sglang) || body.flag("continue_final_message");
     if !resume.text.is_empty() {
         extend_messages(body, resume.text, turn_was_open)?;
         ask_to_continue(body, engine);
@@ -33,7 +33,9 @@ pub(super) fn openai(
 
 /// Returns the API that `body` is now in: only a chat can hold a partial answer to a template.
 pub(super) fn ollama(api: Api, body: &mut Object, resume: Resume<'_>) -> Result<Api, String> {
-    if let (Some(left), Some(Value::Object(options))) = (resume.tokens_left, body.get_mut("options")) {
+    if let (Some(left), Some(Value::Object(options))) =
+        (resume.tokens_left, body.get_mut("options"))
+    {
         options.insert("num_predict".into(), left.max(1).into());
     }
     if resume.text.is_empty() {

@@ -7,7 +7,13 @@ const SECOND: Duration = Duration::from_secs(1);
 const TGI: ApiStyle = ApiStyle::TgiGenerate;
 
 fn to(engine: Engine) -> Destination<'static> {
-    Destination { engine, style: ApiStyle::OpenAi, client_model: "smol", ask_usage: true, resume: None }
+    Destination {
+        engine,
+        style: ApiStyle::OpenAi,
+        client_model: "smol",
+        ask_usage: true,
+        resume: None,
+    }
 }
 
 fn resuming(engine: Engine) -> Destination<'static> {
@@ -44,7 +50,8 @@ fn relay(mut reply: Box<dyn ReplyTranslator>, stream: &[u8]) -> (Vec<Value>, Opt
         lines.map(|line| line.trim_start_matches("data: ").into()).collect()
     };
     let mut out = Vec::new();
-    let result = payloads(stream).iter().try_for_each(|e| reply.event(e.as_bytes(), SECOND, &mut out));
+    let result =
+        payloads(stream).iter().try_for_each(|e| reply.event(e.as_bytes(), SECOND, &mut out));
     reply.end(SECOND, &mut out);
     let events = payloads(&out).into_iter().map(|e| serde_json::from_str(&e).unwrap_or(e.into()));
     (events.collect(), result.err())
@@ -77,7 +84,8 @@ fn generate_keeps_system_images_format_and_options() {
             "num_ctx": 512, "a\r\nb": 1}});
     let (translated, sent) = translate(Api::OllamaGenerate, body, &to(Engine::Vllm));
     assert_eq!((translated.path, translated.asked_usage), ("/v1/chat/completions", true));
-    let image = json!({"type": "image_url", "image_url": {"url": "data:image/png;base64,iVBORw0K"}});
+    let image =
+        json!({"type": "image_url", "image_url": {"url": "data:image/png;base64,iVBORw0K"}});
     let expected = json!({"model": "m", "stream": true, "stream_options": {"include_usage": true},
         "messages": [{"role": "system", "content": "be brief"},
             {"role": "user", "content": [image, {"type": "text", "text": "what?"}]}],
@@ -94,7 +102,8 @@ fn generate_keeps_system_images_format_and_options() {
 fn usage_is_asked_for_only_on_streams_and_until_refused() {
     let refused = Destination { ask_usage: false, ..to(Engine::Vllm) };
     for (stream, to) in [(false, to(Engine::Vllm)), (true, refused)] {
-        let (translated, sent) = translate(Api::OllamaChat, with(hello(), json!({"stream": stream})), &to);
+        let (translated, sent) =
+            translate(Api::OllamaChat, with(hello(), json!({"stream": stream})), &to);
         assert!(!translated.asked_usage && sent.get("stream_options").is_none());
     }
 }
@@ -168,7 +177,8 @@ fn a_tool_call_arrives_once_and_whole() {
 #[test]
 fn reasoning_becomes_thinking() {
     let delta = |delta: Value| json!({"choices": [{"delta": delta}]});
-    let stream = lines(&[delta(json!({"reasoning": "a"})), delta(json!({"reasoning_content": "b"}))]);
+    let stream =
+        lines(&[delta(json!({"reasoning": "a"})), delta(json!({"reasoning_content": "b"}))]);
     let (events, _) = relay(translator(Api::OllamaChat, &to(Engine::Vllm)), &stream);
     assert_eq!(joined(&events, "/message/thinking"), "ab");
 }
@@ -202,7 +212,10 @@ fn a_trailing_assistant_message_is_continued_as_ollama_would() {
 fn embeddings_come_back_in_both_of_ollamas_shapes() {
     let recorded = recordings::body("llama.cpp/embeddings");
     let reply = whole(translator(Api::OllamaEmbed, &to(Engine::LlamaCpp)), &recorded);
-    assert_eq!((reply["embeddings"][0].as_array().unwrap().len(), &reply["prompt_eval_count"]), (576, &json!(1)));
+    assert_eq!(
+        (reply["embeddings"][0].as_array().unwrap().len(), &reply["prompt_eval_count"]),
+        (576, &json!(1))
+    );
 
     let rows = br#"{"data":[{"index":1,"embedding":[0,2]},{"index":0,"embedding":[3,4]}]}"#;
     let reply = |api| whole(translator(api, &to(Engine::Vllm)), rows);
@@ -215,8 +228,7 @@ fn tgi_stream(tokens: &[&str], finish_reason: &str) -> Vec<u8> {
         .iter()
         .map(|text| json!({"token": {"text": text, "special": *text == "</s>"}, "details": null}))
         .collect();
-    events.last_mut().unwrap()["details"] =
-        json!({"finish_reason": finish_reason, "generated_tokens": tokens.len(), "input_length": 5});
+    events.last_mut().unwrap()["details"] = json!({"finish_reason": finish_reason, "generated_tokens": tokens.len(), "input_length": 5});
     lines(&events)
 }
 
@@ -279,7 +291,8 @@ fn a_chat_is_resumed_in_each_engines_dialect() {
         assert_eq!(sent, with(with(body.clone(), changed), flags));
         assert!(translated.reply.is_none());
     }
-    let (_, sent) = translate(Api::Chat, body, &Destination { style: TGI, ..resuming(Engine::Tgi) });
+    let (_, sent) =
+        translate(Api::Chat, body, &Destination { style: TGI, ..resuming(Engine::Tgi) });
     assert_eq!(sent["inputs"], "user: hi\nassistant: is");
 }
 
@@ -303,7 +316,11 @@ fn a_completion_is_resumed_only_from_one_prompt_of_text() {
     let to = resuming(Engine::OpenAi);
     let (_, sent) = translate(Api::Completions, json!({"prompt": ["It"], "max_tokens": 9}), &to);
     assert_eq!(sent, json!({"prompt": ["It is"], "max_tokens": 7}));
-    for body in [json!({"prompt": [1]}), json!({"prompt": ["a", "b"]}), json!({"prompt": "a", "echo": true})] {
+    for body in [
+        json!({"prompt": [1]}),
+        json!({"prompt": ["a", "b"]}),
+        json!({"prompt": "a", "echo": true}),
+    ] {
         assert!(attempt(Api::Completions, &body, &to).is_err());
     }
 }
@@ -320,7 +337,8 @@ fn generate_is_resumed_on_ollama_as_a_chat_unless_raw() {
     assert_eq!(joined(&events, "/response"), "The capital of France");
     assert_eq!(events.last().unwrap()["eval_count"], 4);
 
-    let (translated, sent) = translate(Api::OllamaGenerate, with(body.clone(), json!({"raw": true})), &to);
+    let (translated, sent) =
+        translate(Api::OllamaGenerate, with(body.clone(), json!({"raw": true})), &to);
     assert_eq!((translated.path, &sent["prompt"]), ("/api/generate", &json!("hi is")));
     assert!(attempt(Api::OllamaGenerate, &with(body, json!({"context": [1]})), &to).is_err());
 }
@@ -343,7 +361,10 @@ fn misshapen() -> impl Strategy<Value = Value> {
     };
     object(
         leaf.prop_recursive(4, 200, 8, move |inner| {
-            prop_oneof![prop::collection::vec(inner.clone(), 0..3).prop_map(Value::from), object(inner)]
+            prop_oneof![
+                prop::collection::vec(inner.clone(), 0..3).prop_map(Value::from),
+                object(inner)
+            ]
         })
         .boxed(),
     )

@@ -82,7 +82,8 @@ impl TgiReply {
 
     /// Takes the held text up to where a stop sequence could begin.
     fn release(&mut self) -> String {
-        let could_stop = |at: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[*at..]));
+        let could_stop =
+            |at: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[*at..]));
         let at = self.held.char_indices().map(|(at, _)| at).find(could_stop);
         self.held.drain(..at.unwrap_or(self.held.len())).collect()
     }

@@ -14,7 +14,8 @@ const MOST_STOPS: usize = 4;
 pub(super) fn from_openai(request: &mut OpenAiRequest) -> Result<(Object, Vec<String>), String> {
     let OpenAiRequest { api, body, warnings } = request;
     let unsupported = |what: &str| format!("{what} cannot be sent to a `tgi_generate` backend");
-    if let Some(field) = ["tools", "functions", "suffix", "echo"].into_iter().find(|f| body.has(f)) {
+    if let Some(field) = ["tools", "functions", "suffix", "echo"].into_iter().find(|f| body.has(f))
+    {
         return Err(unsupported(&format!("`{field}`")));
     }
     if body.field("n").as_u64() > Some(1) {
@@ -51,9 +52,11 @@ fn transcript(messages: &[Value]) -> Option<String> {
     let mut lines = Vec::new();
     for message in messages {
         let content = match &message["content"] {
-            Value::Array(parts) => {
-                parts.iter().map(|part| part["text"].as_str()).collect::<Option<Vec<_>>>()?.join("\n")
-            }
+            Value::Array(parts) => parts
+                .iter()
+                .map(|part| part["text"].as_str())
+                .collect::<Option<Vec<_>>>()?
+                .join("\n"),
             _ => message.text("content").into(),
         };
         let open = lines.len() + 1 == messages.len() && is_open_turn(message);
@@ -76,7 +79,9 @@ fn parameters(body: &Object, stops: &[String]) -> Object {
     let format = body.field("response_format");
     let schema = match format.text("type") {
         "json_schema" => Some(format["json_schema"]["schema"].clone()),
-        "json_object" => Some(json!({"type": "object", "properties": {}, "additionalProperties": true})),
+        "json_object" => {
+            Some(json!({"type": "object", "properties": {}, "additionalProperties": true}))
+        }
         _ => None,
     };
     let mut parameters = object(json!({
