@@ -1,0 +1,377 @@
+//! One backend: what it is, what it is doing, and what was learned about it.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+
+use super::capacity::{SlotGuess, Slots};
+use super::health::{Condition, Health};
+use super::learner::{Learner, Mean};
+use super::paper::Predictors;
+use super::prefix::CacheClock;
+use super::{Facts, Gauges, Ms, Request, ms};
+use crate::config::{BackendSpec, Engine, Settings, Target};
+
+/// Context in flight at which decoding takes twice as long.
+pub(super) const CONTEXT_PER_LOAD: f64 = 200_000.0;
+const HUNG_AFTER: Ms = 10_000.0;
+const COLD_LOAD_GUESS: Ms = 5000.0;
+const ROUTES: usize = 16;
+
+/// A backend with its resolved addresses, the preferred one first.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Member {
+    pub(crate) spec: BackendSpec,
+    pub(crate) addrs: Vec<SocketAddr>,
+}
+
+pub(crate) struct Backend {
+    pub(crate) id: Arc<str>,
+    /// Stable across processes, for rendezvous hashing.
+    pub(super) address_hash: u64,
+    pub(super) host_hash: u64,
+    pub(super) cache: CacheClock,
+    pub(super) state: Mutex<State>,
+}
+
+pub(super) struct State {
+    pub(super) member: Arc<Member>,
+    pub(super) facts: Option<Arc<Facts>>,
+    pub(super) engine: Engine,
+    pub(super) health: Health,
+    pub(super) drained: bool,
+    pub(super) scrape: Option<Scrape>,
+    pub(super) kv_capacity: Option<f64>,
+    pub(super) free_vram_mb: f64,
+    pub(super) slot_guess: SlotGuess,
+    pub(super) refuses_usage: bool,
+    pub(super) lanes: Vec<Lane>,
+
+    loads: Vec<Option<Load>>,
+    vacant: Vec<usize>,
+    pub(super) in_flight: usize,
+    /// Held by the process that this one replaces.
+    pub(super) foreign: usize,
+    pub(super) streaming: usize,
+    pub(super) context_tokens: f64,
+    /// As `context_tokens`, with shared prefixes left out.
+    pub(super) memory_tokens: f64,
+    pub(super) prefill: PrefillClock,
+    pub(super) released_at: Ms,
+    /// How far past due its requests are, while nothing progresses.
+    pub(super) overdue: Ms,
+    /// The age of the oldest stream that has no first token.
+    pub(super) oldest_unstarted: Ms,
+    pub(super) requests: u64,
+    pub(super) affinity_hits: u64,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Scrape {
+    pub(super) gauges: Gauges,
+    pub(super) at: Ms,
+    /// Over recent scrapes, not the engine's lifetime.
+    pub(super) hit_rate: f64,
+    /// Requests there that are not this gateway's.
+    pub(super) others: f64,
+    pub(super) ours: usize,
+}
+
+/// One model on one backend.
+pub(super) struct Lane {
+    pub(super) model: Arc<str>,
+    pub(super) learner: Learner,
+    pub(super) paper: Predictors,
+    pub(super) in_flight: usize,
+    pub(super) loaded: bool,
+    pub(super) cold_load: Mean,
+    /// Ollama runs one request of a model at a time, until it is seen to run more.
+    pub(super) parallel: usize,
+    pub(super) dispatched_at: Ms,
+    pub(super) retest: bool,
+    /// The recent share of 4xx replies, by route.
+    pub(super) client_errors: [Mean; ROUTES],
+    pub(super) absolute_error: Mean,
+    pub(super) relative_error: Mean,
+}
+
+/// A request in flight.
+pub(super) struct Load {
+    pub(super) request: Arc<Request>,
+    pub(super) lane: usize,
+    pub(super) sent_at: Ms,
+    pub(super) started: bool,
+    /// When it should have shown progress, at the latest.
+    pub(super) due: Ms,
+    pub(super) ends_at: Ms,
+    pub(super) context_tokens: f64,
+    pub(super) memory_tokens: f64,
+}
+
+/// Prefill work that was sent and is not yet done, in tokens.
+#[derive(Default)]
+pub(super) struct PrefillClock {
+    backlog: f64,
+    at: Ms,
+    pub(super) sent: f64,
+    done: f64,
+}
+
+impl PrefillClock {
+    pub(super) fn backlog(&self, ms_per_token: f64, now: Ms) -> f64 {
+        (self.backlog - (now - self.at).max(0.0) / ms_per_token).max(0.0)
+    }
+
+    pub(super) fn add(&mut self, tokens: f64, ms_per_token: f64, now: Ms) {
+        (self.backlog, self.at) = (self.backlog(ms_per_token, now) + tokens, now);
+        self.sent += tokens;
+    }
+
+    /// A first token shows that everything up to `sent` is done, and the rest is not.
+    pub(super) fn reached(&mut self, sent: f64, now: Ms) {
+        if sent > self.done {
+            (self.done, self.backlog, self.at) = (sent, self.sent - sent, now);
+        }
+    }
+
+    /// A whole reply shows only that everything up to `sent` is done.
+    pub(super) fn passed(&mut self, sent: f64, ms_per_token: f64, now: Ms) {
+        self.done = self.done.max(sent);
+        (self.backlog, self.at) = (self.backlog(ms_per_token, now).min(self.sent - self.done), now);
+    }
+}
+
+impl Backend {
+    pub(super) fn new(member: Member, cache: CacheClock) -> Self {
+        let hash = |text: &str| xxhash_rust::xxh3::xxh3_64(text.as_bytes());
+        let (host, address) = match (&member.spec.address.target, member.addrs.first()) {
+            (Target::Unix(path), _) => (String::new(), path.display().to_string()),
+            (Target::Tcp { .. }, Some(addr)) => (addr.ip().to_string(), addr.to_string()),
+            (Target::Tcp { host, port }, None) => (host.clone(), format!("{host}:{port}")),
+        };
+        Self {
+            id: member.spec.id.as_str().into(),
+            address_hash: hash(&(address + &member.spec.address.base_path)),
+            host_hash: hash(&host),
+            cache,
+            state: Mutex::new(State::new(member)),
+        }
+    }
+
+    pub(crate) fn member(&self) -> Arc<Member> {
+        self.state.lock().member.clone()
+    }
+
+    pub(crate) fn facts(&self) -> Option<Arc<Facts>> {
+        self.state.lock().facts.clone()
+    }
+
+    pub(crate) fn engine(&self) -> Engine {
+        self.state.lock().engine
+    }
+
+    /// This process's requests alone.
+    pub(crate) fn in_flight(&self) -> usize {
+        self.state.lock().in_flight
+    }
+
+    pub(crate) fn condition(&self, now: Ms) -> Condition {
+        self.state.lock().health.condition(now)
+    }
+
+    /// Whether it may get new work.
+    pub(crate) fn can_serve(&self, now: Ms) -> bool {
+        let state = self.state.lock();
+        !state.is_withdrawn() && state.health.condition(now).can_serve()
+    }
+
+    /// The engine rejects `stream_options`.
+    pub(crate) fn stop_asking_for_usage(&self) {
+        self.state.lock().refuses_usage = true;
+    }
+}
+
+impl State {
+    fn new(member: Member) -> Self {
+        Self {
+            engine: member.spec.engine.unwrap_or_default(),
+            free_vram_mb: member.spec.free_vram_mb,
+            member: Arc::new(member),
+            facts: None,
+            health: Health::default(),
+            drained: false,
+            scrape: None,
+            kv_capacity: None,
+            slot_guess: SlotGuess::default(),
+            refuses_usage: false,
+            lanes: Vec::new(),
+            loads: Vec::new(),
+            vacant: Vec::new(),
+            in_flight: 0,
+            foreign: 0,
+            streaming: 0,
+            context_tokens: 0.0,
+            memory_tokens: 0.0,
+            prefill: PrefillClock::default(),
+            released_at: Ms::NEG_INFINITY,
+            overdue: 0.0,
+            oldest_unstarted: 0.0,
+            requests: 0,
+            affinity_hits: 0,
+        }
+    }
+
+    pub(super) fn spec(&self) -> &BackendSpec {
+        &self.member.spec
+    }
+
+    pub(super) fn is_withdrawn(&self) -> bool {
+        self.drained || self.spec().down
+    }
+
+    /// Lanes are never removed, so the index stays valid.
+    pub(super) fn lane_of(&mut self, model: &str, settings: &Settings) -> usize {
+        self.lanes.iter().position(|lane| &*lane.model == model).unwrap_or_else(|| {
+            self.lanes.push(Lane {
+                model: model.into(),
+                learner: Learner::default(),
+                paper: Predictors::new(settings),
+                in_flight: 0,
+                loaded: true,
+                cold_load: Mean::guess(COLD_LOAD_GUESS),
+                parallel: 1,
+                dispatched_at: Ms::NEG_INFINITY,
+                retest: false,
+                client_errors: [Mean::guess(0.0); ROUTES],
+                absolute_error: Mean::guess(0.0),
+                relative_error: Mean::guess(0.0),
+            });
+            self.lanes.len() - 1
+        })
+    }
+
+    pub(super) fn load(&self) -> f64 {
+        1.0 + self.context_tokens / CONTEXT_PER_LOAD
+    }
+
+    pub(super) fn fresh_scrape(&self, settings: &Settings, now: Ms) -> Option<&Scrape> {
+        let lasts = 3.0 * ms(settings.metrics_interval_s) + 2000.0;
+        self.scrape.as_ref().filter(|scrape| settings.engine_metrics && now - scrape.at < lasts)
+    }
+
+    /// How many requests run at once, and how many of ours compete for that.
+    pub(super) fn slots(&self, lane: usize, now: Ms) -> (Option<Slots>, usize) {
+        let told = self.spec().slots.or_else(|| self.facts.as_ref()?.slots);
+        let told = told.map(|count| Slots { count: count.max(1), guessed: false });
+        if self.engine == Engine::Ollama {
+            let lane = &self.lanes[lane];
+            let guess = Slots { count: lane.parallel, guessed: true };
+            return (told.or(Some(guess)), lane.in_flight + self.foreign);
+        }
+        let guess = || Some(Slots { count: self.slot_guess.slots(now)?, guessed: true });
+        (told.or_else(guess), self.in_flight + self.foreign)
+    }
+
+    pub(super) fn is_at_max_conns(&self) -> bool {
+        self.spec().max_conns > 0 && self.in_flight + self.foreign >= self.spec().max_conns
+    }
+
+    pub(super) fn is_out_of_slots(&self, lane: usize, now: Ms) -> bool {
+        let (slots, busy) = self.slots(lane, now);
+        slots.is_some_and(|slots| busy >= slots.limit())
+    }
+
+    pub(super) fn loads(&self) -> impl Iterator<Item = &Load> {
+        self.loads.iter().flatten()
+    }
+
+    pub(super) fn load_mut(&mut self, key: usize) -> Option<&mut Load> {
+        self.loads.get_mut(key)?.as_mut()
+    }
+
+    pub(super) fn admit(&mut self, load: Load) -> usize {
+        self.in_flight += 1;
+        self.lanes[load.lane].in_flight += 1;
+        self.context_tokens += load.context_tokens;
+        self.memory_tokens += load.memory_tokens;
+        let key = self.vacant.pop().unwrap_or(self.loads.len());
+        match self.loads.get_mut(key) {
+            Some(place) => *place = Some(load),
+            None => self.loads.push(Some(load)),
+        }
+        key
+    }
+
+    pub(super) fn release(&mut self, key: usize) {
+        let Some(load) = self.loads.get_mut(key).and_then(Option::take) else { return };
+        self.vacant.push(key);
+        self.in_flight -= 1;
+        self.lanes[load.lane].in_flight -= 1;
+        self.streaming -= usize::from(load.started);
+        self.context_tokens -= load.context_tokens;
+        self.memory_tokens -= load.memory_tokens;
+        if self.in_flight == 0 {
+            self.loads.clear();
+            self.vacant.clear();
+            self.prefill = PrefillClock::default();
+            (self.context_tokens, self.memory_tokens) = (0.0, 0.0);
+            (self.overdue, self.oldest_unstarted) = (0.0, 0.0);
+        }
+    }
+
+    /// Returns whether the engine has restarted.
+    pub(super) fn scraped(&mut self, gauges: Gauges, now: Ms) -> bool {
+        let before = self.scrape.map(|scrape| scrape.gauges).unwrap_or_default();
+        let gained = |now: Option<f64>, then: Option<f64>| Some(now? - then.unwrap_or(0.0));
+        let queries = gained(gauges.prefix_queries, before.prefix_queries).unwrap_or(0.0);
+        let last_rate = self.scrape.map(|scrape| scrape.hit_rate);
+        let hit_rate = match gained(gauges.prefix_hits, before.prefix_hits) {
+            Some(hits) if queries > 0.0 => {
+                last_rate.map_or(hits / queries, |rate| 0.8 * rate + 0.2 * hits / queries)
+            }
+            _ => gauges.prefix_hit_rate.or(last_rate).unwrap_or(0.0),
+        };
+        let (running, waiting) = (gauges.running.unwrap_or(0.0), gauges.waiting.unwrap_or(0.0));
+        self.slot_guess.saw_running(running as usize);
+        if waiting >= 1.0 && gauges.kv_usage.is_none_or(|usage| usage < 0.9) {
+            self.slot_guess.saw_waiting(running as usize, now);
+        }
+        // Gauges lag, so requests that ended since the last scrape may still be in them.
+        let ours = self.in_flight.max(self.scrape.map_or(0, |scrape| scrape.ours));
+        let others = (running + waiting - (ours + self.foreign) as f64).max(0.0);
+        let hit_rate = hit_rate.clamp(0.0, 1.0);
+        self.scrape = Some(Scrape { gauges, at: now, hit_rate, others, ours: self.in_flight });
+        self.kv_capacity = gauges.kv_capacity_tokens.filter(|&tokens| tokens >= 1.0);
+        queries < 0.0 || before.started_at.zip(gauges.started_at).is_some_and(|(a, b)| (a - b).abs() > 2.0)
+    }
+
+    /// Requests that are far later than predicted, while nothing else progresses, are evidence now.
+    pub(super) fn watch(&mut self, now: Ms) {
+        let (mut due, mut allowed, mut oldest) = (Ms::INFINITY, 0.0, now);
+        for load in self.loads().filter(|load| !load.request.client_slow.load(Relaxed)) {
+            if load.due < due {
+                (due, allowed) = (load.due, if load.started { 0.0 } else { load.due - load.sent_at });
+            }
+            if !load.started && load.request.stream && !load.request.tools {
+                oldest = oldest.min(load.sent_at);
+            }
+        }
+        self.oldest_unstarted = now - oldest;
+        self.overdue = (now - due.max(self.health.progress_at)).max(0.0);
+        if self.overdue > HUNG_AFTER.max(2.0 * allowed) && self.health.condition(now).can_serve() {
+            let reason = format!("its requests are {:.0} s overdue and none progresses", self.overdue / 1e3);
+            self.health.suspect(Condition::Hung, reason, ms(self.spec().fail_timeout), now);
+        }
+        for lane in self.lanes.iter_mut().filter(|lane| lane.in_flight == 0) {
+            lane.learner.fade(now);
+        }
+    }
+}
+
+impl Lane {
+    pub(super) fn client_errors(&mut self, route: u8) -> &mut Mean {
+        &mut self.client_errors[usize::from(route) % ROUTES]
+    }
+}

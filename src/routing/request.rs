@@ -1,0 +1,110 @@
+//! A request, as far as routing cares.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use super::{Backend, Ms};
+use crate::config::{ApiStyle, Engine, Tier};
+
+#[derive(Debug, Default)]
+pub(crate) struct Request {
+    pub(crate) id: String,
+    pub(crate) work: Work,
+    /// Backends' 4xx rates are compared among requests with the same number here.
+    pub(crate) route: u8,
+    pub(crate) prompt: Prompt,
+    pub(crate) max_tokens: Option<u64>,
+    pub(crate) stream: bool,
+    pub(crate) tools: bool,
+    /// Equal for all turns of a conversation, and on every gateway.
+    pub(crate) session: u64,
+    /// What the `sticky`, `hash` and `ip_hash` strategies hash; `session` stands in when unset.
+    pub(crate) hash_key: Option<Vec<u8>>,
+    pub(crate) tier: Option<Tier>,
+    pub(crate) budget: Budget,
+    /// Set once the client reads slower than the engine writes: its timing then says nothing.
+    pub(crate) client_slow: AtomicBool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Work {
+    #[default]
+    Generate,
+    /// A prompt and no reply, as for embeddings.
+    Encode,
+    /// Counts as load, and bypasses the index, the learner and admission.
+    Opaque,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Prompt {
+    pub(crate) blocks: Vec<Block>,
+    /// Its size, with each image at a fixed guess.
+    pub(crate) bytes: u64,
+    /// The paper's affinity key: a hash of the first 256 characters.
+    pub(crate) opening: u64,
+    /// It holds an earlier reply, so some backend has probably seen its start.
+    pub(crate) mid_conversation: bool,
+    pub(crate) has_media: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Block {
+    /// Covers this block and all before it.
+    pub(crate) hash: u64,
+    /// The prompt's size up to the end of this block.
+    pub(crate) end: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Budget {
+    #[default]
+    Configured,
+    Own(Ms),
+    Unlimited,
+}
+
+/// Which backends one attempt may use.
+#[derive(Clone, Default)]
+pub(crate) struct Limits {
+    pub(crate) kinds: Kinds,
+    pub(crate) only: Option<String>,
+    /// A backend with another known digest of the model is ruled out.
+    pub(crate) digest: Option<String>,
+    pub(crate) never: Vec<Arc<Backend>>,
+    /// Used again only when there is no other; so are the others on its host.
+    pub(crate) failed: Option<Arc<Backend>>,
+    /// Set once a backend that looked bad was tried for want of another.
+    pub(crate) healthy_only: bool,
+    /// A further attempt: it is not shed, and waits at the head of the queue.
+    pub(crate) admitted: bool,
+}
+
+/// A set of kinds of backend; all by default.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Kinds {
+    excluded: u16,
+}
+
+impl Kinds {
+    pub(crate) fn matching(accepts: impl Fn(Engine, ApiStyle) -> bool) -> Self {
+        use Engine::*;
+        let mut excluded = 0;
+        for engine in [Vllm, Sglang, Tgi, LlamaCpp, Ollama, OpenAi] {
+            for style in [ApiStyle::OpenAi, ApiStyle::TgiGenerate] {
+                if !accepts(engine, style) {
+                    excluded |= Self::bit(engine, style);
+                }
+            }
+        }
+        Self { excluded }
+    }
+
+    pub(super) fn contains(self, engine: Engine, style: ApiStyle) -> bool {
+        self.excluded & Self::bit(engine, style) == 0
+    }
+
+    fn bit(engine: Engine, style: ApiStyle) -> u16 {
+        1 << (engine as u16 * 2 + style as u16)
+    }
+}

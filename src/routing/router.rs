@@ -1,0 +1,489 @@
+//! The router: takes in what is known about the fleet, and answers where a request goes.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use arc_swap::ArcSwap;
+use fastrand::Rng;
+use hashlink::LruCache;
+use parking_lot::Mutex;
+
+use super::admission::{self, Allowance, Gate};
+use super::cost::{Auction, Bid, UNSUPPORTED};
+use super::learner::Rates;
+use super::ledger::{Decision, Ledger, Offer, count};
+use super::models::{Models, Seating};
+use super::paper::fast_share;
+use super::prefix::{CacheClock, PrefixIndex};
+use super::queue::Queue;
+use super::resend::Resends;
+use super::select::{Selection, apply_policy, shortlist};
+use super::*;
+use crate::config::{AdmissionMode, Settings, Strategy};
+
+const RESPONSES_KEPT: usize = 100_000;
+const RUNNERS_UP: usize = 3;
+
+pub(crate) struct Router {
+    pub(crate) ledger: Ledger,
+    pub(super) settings: ArcSwap<Settings>,
+    pub(super) policy: Policy,
+    pub(super) models: ArcSwap<Models>,
+    pub(super) index: PrefixIndex,
+    pub(super) queue: Arc<Queue>,
+    pub(super) seed: AtomicU64,
+    /// The paper's affinity: a prompt's opening to a backend's slot.
+    pub(super) openings: Mutex<LruCache<u64, usize>>,
+    pub(super) opening_evictions: AtomicU64,
+    /// Which backend made a stored response, by the hash of its id.
+    pub(super) responses: Mutex<LruCache<u64, Arc<str>>>,
+    /// Saved state of backends that have not joined yet.
+    pub(super) inheritance: Mutex<Option<saved::Inheritance>>,
+    backends: ArcSwap<Vec<Arc<Backend>>>,
+    /// Held while the fleet changes. The value is past every stamp of a removed backend.
+    changing: Mutex<u64>,
+    resends: Mutex<Resends>,
+    has_suspects: AtomicBool,
+}
+
+pub(crate) enum Routed {
+    Go(Box<Flight>),
+    Queued(Ticket),
+    Refused(Refusal),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Refusal {
+    NoBackend,
+    /// No engine that has the model serves this route.
+    Unsupported,
+    Shed { predicted: Ms, retry_after: Ms },
+    QueueFull { predicted: Ms },
+    QueueTimeout { waited: Ms },
+}
+
+pub(super) struct Attempt<'a> {
+    pub(super) request: &'a Arc<Request>,
+    pub(super) pool: &'a Arc<Pool>,
+    pub(super) limits: &'a Limits,
+    /// Requests before it in the queue.
+    pub(super) ahead: usize,
+    /// `None` until it has joined the queue.
+    pub(super) waited: Option<Ms>,
+    pub(super) may_launch: bool,
+}
+
+pub(super) struct Waiting {
+    pub(super) all_full: bool,
+    predicted: Ms,
+}
+
+impl Router {
+    /// `seed` keys the prefix hashes.
+    pub(crate) fn new(settings: Arc<Settings>, policy: Policy, seed: u64) -> Self {
+        Self {
+            ledger: Ledger::default(),
+            policy,
+            models: ArcSwap::default(),
+            index: PrefixIndex::new(settings.prefix_index_blocks),
+            queue: Arc::default(),
+            seed: AtomicU64::new(seed),
+            openings: Mutex::new(LruCache::new(settings.affinity_cache_size.max(16))),
+            opening_evictions: AtomicU64::default(),
+            responses: Mutex::new(LruCache::new(RESPONSES_KEPT)),
+            inheritance: Mutex::default(),
+            backends: ArcSwap::default(),
+            changing: Mutex::default(),
+            resends: Mutex::default(),
+            has_suspects: AtomicBool::default(),
+            settings: ArcSwap::new(settings),
+        }
+    }
+
+    pub(crate) fn settings(&self) -> Arc<Settings> {
+        self.settings.load_full()
+    }
+
+    /// Applies all but `backends`, which go through [`Router::set_backends`].
+    pub(crate) fn reconfigure(&self, settings: Arc<Settings>) {
+        self.index.resize(settings.prefix_index_blocks);
+        self.openings.lock().set_capacity(settings.affinity_cache_size.max(16));
+        self.settings.store(settings);
+    }
+
+    pub(crate) fn seed(&self) -> u64 {
+        self.seed.load(Relaxed)
+    }
+
+    pub(crate) fn backends(&self) -> Arc<Vec<Arc<Backend>>> {
+        self.backends.load_full()
+    }
+
+    pub(crate) fn backend(&self, id: &str) -> Option<Arc<Backend>> {
+        self.backends.load().iter().find(|backend| &*backend.id == id).cloned()
+    }
+
+    /// The models that backends list, by name.
+    pub(crate) fn models(&self) -> Vec<Arc<Pool>> {
+        self.models.load().listed.values().cloned().collect()
+    }
+
+    pub(crate) fn resolve(&self, model: Option<&str>) -> Result<Arc<Pool>, ModelError> {
+        self.models.load().resolve(model, &self.settings.load())
+    }
+
+    /// The pool for requests that name no model.
+    pub(crate) fn everyone(&self) -> Arc<Pool> {
+        self.models.load().everyone.clone()
+    }
+
+    pub(crate) fn queue_depth(&self) -> usize {
+        self.queue.depth()
+    }
+
+    /// A backend with the same id and address keeps its state; a removed one finishes its requests.
+    pub(crate) fn set_backends(&self, members: Vec<Member>, now: Ms) {
+        let mut retired_clock = self.changing.lock();
+        let before = self.backends();
+        let kept = |member: &Member| {
+            let same = |backend: &&Arc<Backend>| *backend.id == member.spec.id && backend.member().spec.address == member.spec.address;
+            before.iter().find(same).cloned()
+        };
+        let members: Vec<_> = members.into_iter().map(|member| (kept(&member), member)).collect();
+        *retired_clock = before.iter().map(|backend| backend.cache.now()).fold(*retired_clock, u64::max);
+        let taken: std::collections::HashSet<_> = before.iter().map(|backend| backend.cache.slot()).collect();
+        let mut free_slots = (0..=u16::MAX).filter(|&slot| !taken.contains(&usize::from(slot)));
+        let mut backends = Vec::new();
+        for (kept, member) in members {
+            if let Some(backend) = kept {
+                let mut state = backend.state.lock();
+                if state.spec().free_vram_mb != member.spec.free_vram_mb {
+                    state.free_vram_mb = member.spec.free_vram_mb;
+                }
+                let found = state.facts.as_ref().map(|facts| facts.engine);
+                state.engine = member.spec.engine.or(found).unwrap_or_default();
+                state.member = Arc::new(member);
+                drop(state);
+                backends.push(backend);
+            } else if let Some(slot) = free_slots.next() {
+                backends.push(Arc::new(Backend::new(member, CacheClock::new(slot, *retired_clock))));
+            }
+        }
+        self.backends.store(Arc::new(backends));
+        self.inherit_backends(now);
+        self.rebuild_models();
+        self.assume_rates();
+    }
+
+    pub(super) fn rebuild_models(&self) {
+        self.models.store(Arc::new(self.models.load().rebuilt(&self.backends(), &self.settings.load())));
+        self.inherit_sizes();
+    }
+
+    pub(crate) fn report_probe(&self, backend: &Backend, probe: Probe, now: Ms) {
+        if matches!(probe, Probe::Down(_) | Probe::Loading) {
+            self.note_death(backend, now);
+        }
+        if backend.state.lock().health.probed(probe, now) {
+            backend.cache.forget_all();
+        }
+    }
+
+    pub(crate) fn report_facts(&self, backend: &Backend, facts: Facts) {
+        let _changing = self.changing.lock();
+        let mut state = backend.state.lock();
+        // A request marks its model as loaded, so an unchanged "not loaded" can still be news.
+        let unloaded = |model: &ModelFacts| model.loaded == Some(false);
+        if state.facts.as_deref() == Some(&facts) && !facts.models.iter().flatten().any(unloaded) {
+            return;
+        }
+        state.engine = state.spec().engine.unwrap_or(facts.engine);
+        state.facts = Some(Arc::new(facts));
+        drop(state);
+        self.rebuild_models();
+        self.assume_rates();
+    }
+
+    pub(crate) fn report_gauges(&self, backend: &Backend, gauges: Gauges, now: Ms) {
+        let mut state = backend.state.lock();
+        if state.scraped(gauges, now) {
+            backend.cache.forget_all();
+        }
+        if let Some(tokens) = state.kv_capacity {
+            backend.cache.set_capacity(tokens as u64);
+        }
+    }
+
+    /// Returns whether there is such a backend, as do the next two.
+    pub(crate) fn set_drained(&self, id: &str, drained: bool) -> bool {
+        self.backend(id).map(|backend| backend.state.lock().drained = drained).is_some()
+    }
+
+    /// Requests that the process being replaced still has there.
+    pub(crate) fn set_foreign_load(&self, id: &str, requests: usize) -> bool {
+        self.backend(id).map(|backend| backend.state.lock().foreign = requests).is_some()
+    }
+
+    pub(crate) fn set_free_vram(&self, id: &str, megabytes: f64) -> bool {
+        self.backend(id).map(|backend| backend.state.lock().free_vram_mb = megabytes).is_some()
+    }
+
+    /// Clears counters, histories, affinity and failure streaks. Learned rates stay.
+    pub(crate) fn reset_stats(&self) {
+        self.ledger.reset();
+        self.index.clear();
+        self.openings.lock().clear();
+        self.opening_evictions.store(0, Relaxed);
+        self.backends().iter().for_each(|backend| backend.state.lock().health.failure_streak = 0);
+    }
+
+    /// Call about ten times a second.
+    pub(crate) fn tick(&self, now: Ms, rng: &mut Rng) {
+        self.backends().iter().for_each(|backend| backend.state.lock().watch(now));
+        let settings = self.settings.load();
+        self.models.load().pools().for_each(|pool| pool.window.lock().age(&settings, now));
+        self.assume_rates();
+        let mut resends = self.resends.lock();
+        self.has_suspects.store(resends.age(now), Relaxed);
+        drop(resends);
+        self.expire(now);
+        self.pump(now, rng);
+    }
+
+    /// A backend with no samples takes the median rates of the others, scaled by its weight.
+    fn assume_rates(&self) {
+        let share = fast_share(&self.settings.load());
+        let scaled = |rates: Rates, by: f64| Rates { prefill: rates.prefill * by, decode: rates.decode * by, ..rates };
+        for pool in self.models.load().pools() {
+            let seating = pool.seating.load();
+            let (mut heard, mut unheard) = (Vec::new(), Vec::new());
+            for seat in &seating.seats {
+                let state = seat.backend.state.lock();
+                let (learner, weight) = (&state.lanes[seat.lane].learner, f64::from(state.spec().weight.max(1)));
+                match learner.samples {
+                    0 => unheard.push((seat, weight)),
+                    _ => heard.push(scaled(learner.rates(share), weight)),
+                }
+            }
+            let typical = Rates::median(&heard).unwrap_or(Rates::PRIOR);
+            for (seat, weight) in unheard {
+                seat.backend.state.lock().lanes[seat.lane].learner.assume(scaled(typical, 1.0 / weight));
+            }
+        }
+    }
+
+    pub(crate) fn route(&self, request: &Arc<Request>, pool: &Arc<Pool>, limits: &Limits, now: Ms, rng: &mut Rng) -> Routed {
+        let waiters = self.queue.depth_of(pool);
+        let ahead = if limits.admitted { 0 } else { waiters };
+        // A newcomer must not take the place that a waiter is about to be given.
+        let attempt = Attempt { request, pool, limits, ahead, waited: None, may_launch: waiters == 0 };
+        let waiting = match self.decide(&attempt, now, rng) {
+            Ok(Ok(flight)) => return Routed::Go(Box::new(flight)),
+            Ok(Err(waiting)) => waiting,
+            Err(refusal) => return Routed::Refused(refusal),
+        };
+        let Some(ticket) = self.queue.join(&attempt, self.settings.load().queue_size, now) else {
+            count(&self.ledger.counters.rejected_queue);
+            return Routed::Refused(Refusal::QueueFull { predicted: waiting.predicted });
+        };
+        self.pump(now, rng);
+        match ticket.take() {
+            Some(Ok(flight)) => Routed::Go(Box::new(flight)),
+            Some(Err(refusal)) => Routed::Refused(refusal),
+            None => Routed::Queued(ticket),
+        }
+    }
+
+    pub(super) fn auction<'a>(&self, attempt: &Attempt<'a>, seating: &Seating, settings: &'a Settings, now: Ms) -> Auction<'a> {
+        let (request, pool) = (&**attempt.request, attempt.pool);
+        let slots = seating.seats.iter().map(|seat| seat.backend.cache.slot() + 1).max().unwrap_or(0);
+        let mut oldest = vec![u64::MAX; slots];
+        seating.seats.iter().for_each(|seat| oldest[seat.backend.cache.slot()] = seat.backend.cache.oldest());
+        let matches = self.index.lookup(&request.prompt.blocks, pool.salt, &oldest);
+        let sizes = *pool.sizes.lock();
+        Auction {
+            request,
+            limits: attempt.limits,
+            settings,
+            prompt_tokens: sizes.prompt_tokens(request.prompt.bytes as f64),
+            shared_tokens: sizes.tokens_before(&request.prompt.blocks, matches.shared),
+            output_tokens: sizes.expected_output(request),
+            sizes,
+            matches,
+            opening_owner: uses_openings(settings, request)
+                .then(|| self.openings.lock().peek(&(request.prompt.opening ^ pool.salt)).copied())
+                .flatten(),
+            queued_ahead: attempt.ahead as f64 / seating.seats.len().max(1) as f64,
+            now,
+        }
+    }
+
+    pub(super) fn decide(&self, attempt: &Attempt<'_>, now: Ms, rng: &mut Rng) -> Result<Result<Flight, Waiting>, Refusal> {
+        let (settings, seating) = (self.settings(), attempt.pool.seating.load());
+        let auction = self.auction(attempt, &seating, &settings, now);
+        let mut bids = Vec::with_capacity(seating.seats.len());
+        let mut unsupported = 0;
+        for (index, seat) in seating.seats.iter().enumerate() {
+            match auction.bid(index, seat) {
+                Ok(mut bid) => {
+                    apply_policy(&self.policy, &auction, attempt.pool, &seating, &mut bid);
+                    bids.push(bid);
+                }
+                Err(reason) => unsupported += usize::from(reason == UNSUPPORTED),
+            }
+        }
+        // Another waiter may be free to use a backend that this one is not.
+        let all_full = bids.len() == seating.seats.len() && bids.iter().all(|bid| bid.full);
+        shortlist(&mut bids);
+        if bids.is_empty() {
+            if unsupported > 0 && unsupported == seating.seats.len() {
+                return Err(Refusal::Unsupported);
+            }
+            if !attempt.limits.admitted {
+                count(&self.ledger.counters.rejected_no_worker);
+            }
+            return Err(Refusal::NoBackend);
+        }
+        self.admit(attempt, &settings, &mut bids)?;
+        let predicted = bids.iter().map(|bid| bid.forecast.first_token).fold(Ms::INFINITY, Ms::min);
+        let waiting = Waiting { all_full, predicted };
+        if !attempt.may_launch {
+            return Ok(Err(waiting));
+        }
+        let custom = self.policy.strategy.is_some();
+        let selection = Selection { auction: &auction, pool: attempt.pool, seating: &seating, bids: &bids, custom, dry: false };
+        let Some((bid, reason)) = selection.winner(rng).filter(|(bid, _)| !bid.full) else { return Ok(Err(waiting)) };
+        let handles = (attempt.request, attempt.pool, &settings);
+        let Some(mut flight) = Flight::launch(&auction, handles, &seating.seats[bid.seat], (bid, reason)) else {
+            return Ok(Err(waiting));
+        };
+        flight.queued = attempt.waited.unwrap_or(0.0);
+        if attempt.request.work != Work::Opaque {
+            self.record_dispatch(attempt, &selection, (bid, reason), &flight);
+        }
+        Ok(Ok(flight))
+    }
+
+    /// Refuses the request, or keeps the bids that meet its budget.
+    fn admit(&self, attempt: &Attempt<'_>, settings: &Settings, bids: &mut Vec<Bid>) -> Result<(), Refusal> {
+        let allowance = Allowance::of(attempt.request, attempt.pool, settings);
+        let Some(budget) = allowance.budget.filter(|_| !attempt.limits.admitted && attempt.waited.is_none()) else {
+            return Ok(());
+        };
+        let gate = Gate::new(&attempt.pool.window.lock(), budget, settings);
+        let mode = admission::mode(settings);
+        let least_excess = |mode| bids.iter().try_fold(Ms::INFINITY, |least, bid| Some(gate.excess(mode, bid)?.min(least)));
+        let (excess, absolute) = (least_excess(mode), least_excess(AdmissionMode::Absolute));
+        let counters = &self.ledger.counters;
+        count(if absolute.is_some() { &counters.would_reject_absolute } else { &counters.would_admit_absolute });
+        if absolute.is_some() != (excess.is_some() && allowance.enforced) {
+            count(&counters.absolute_vs_active_disagree);
+        }
+        match excess {
+            Some(retry_after) if allowance.enforced => {
+                self.ledger.count_shed();
+                let predicted = bids.iter().map(|bid| gate.predicted(bid)).fold(Ms::INFINITY, Ms::min);
+                return Err(Refusal::Shed { predicted, retry_after });
+            }
+            Some(_) => count(&counters.rejected_slo_suppressed),
+            None if allowance.enforced => bids.retain(|bid| gate.excess(mode, bid).is_none()),
+            None => {}
+        }
+        Ok(())
+    }
+
+    fn record_dispatch(&self, attempt: &Attempt<'_>, selection: &Selection<'_>, (bid, reason): (&Bid, &'static str), flight: &Flight) {
+        let Selection { auction, pool, seating, bids, .. } = *selection;
+        let (request, settings, cache) = (auction.request, auction.settings, &flight.seat.backend.cache);
+        let gained = auction.prompt_tokens - bid.cached_tokens + auction.output_tokens;
+        self.index.record(&request.prompt.blocks, pool.salt, &auction.matches, cache, gained as u64);
+        if uses_openings(settings, request) {
+            let mut openings = self.openings.lock();
+            let was_full = openings.len() == openings.capacity();
+            let is_new = openings.insert(request.prompt.opening ^ pool.salt, cache.slot()).is_none();
+            self.opening_evictions.fetch_add(u64::from(was_full && is_new), Relaxed);
+        }
+        let counters = &self.ledger.counters;
+        counters.admitted.fetch_add(u64::from(!attempt.limits.admitted), Relaxed);
+        counters.affinity_hits.fetch_add(u64::from(flight.affinity_hit), Relaxed);
+        count(&counters.affinity_decisions);
+        let mut others: Vec<&Bid> = bids.iter().filter(|other| other.seat != bid.seat).collect();
+        if others.len() > RUNNERS_UP {
+            others.select_nth_unstable_by(RUNNERS_UP, |a, b| a.score.total_cmp(&b.score));
+            others.truncate(RUNNERS_UP);
+        }
+        others.sort_by(|a, b| a.score.total_cmp(&b.score));
+        let decision = Decision {
+            at: auction.now,
+            request_id: request.id.clone(),
+            model: pool.name.clone(),
+            strategy: if selection.custom { "custom" } else { settings.strategy.name() },
+            reason,
+            tokens: (auction.prompt_tokens + auction.output_tokens) as u64,
+            affinity_hit: flight.affinity_hit,
+            winner: offer(seating, bid),
+            runners_up: others.into_iter().map(|bid| offer(seating, bid)).collect(),
+        };
+        self.ledger.record_decision(decision, settings);
+    }
+
+    pub(crate) fn remember_response(&self, id: &str, backend: &Backend) {
+        self.responses.lock().insert(xxhash_rust::xxh3::xxh3_64(id.as_bytes()), backend.id.clone());
+    }
+
+    /// The backend that made a stored response, if it is still in the fleet.
+    pub(crate) fn maker_of_response(&self, id: &str) -> Option<Arc<Backend>> {
+        let maker = self.responses.lock().get(&xxhash_rust::xxh3::xxh3_64(id.as_bytes())).cloned();
+        self.backend(&maker?)
+    }
+
+    /// Spends one re-send of the fleet's budget.
+    pub(crate) fn may_resend(&self, now: Ms) -> bool {
+        self.resends.lock().spend(self.ledger.counters.affinity_decisions.load(Relaxed), now)
+    }
+
+    /// An attempt with this body failed after the backend had taken it.
+    pub(crate) fn note_failed_body(&self, body: u64, backend: &Backend, now: Ms) {
+        let already_dead = backend.condition(now) >= health::Condition::Loading;
+        let mut resends = self.resends.lock();
+        resends.body_failed(body, backend.cache.slot(), now);
+        if already_dead {
+            resends.backend_died(backend.cache.slot(), now);
+        }
+        self.has_suspects.store(true, Relaxed);
+    }
+
+    pub(crate) fn note_served_body(&self, body: u64) {
+        self.resends.lock().body_succeeded(body);
+    }
+
+    pub(super) fn note_death(&self, backend: &Backend, now: Ms) {
+        self.resends.lock().backend_died(backend.cache.slot(), now);
+    }
+
+    /// Whether any body is under suspicion, so that hashing one is worth it.
+    pub(crate) fn has_suspect_bodies(&self) -> bool {
+        self.has_suspects.load(Relaxed)
+    }
+
+    /// Whether this body was in flight at two engines' deaths.
+    pub(crate) fn is_poison(&self, body: u64, now: Ms) -> bool {
+        self.resends.lock().is_poison(body, now)
+    }
+}
+
+fn uses_openings(settings: &Settings, request: &Request) -> bool {
+    matches!(settings.strategy, Strategy::Nlms | Strategy::Rls | Strategy::Static) && request.work != Work::Opaque
+}
+
+pub(super) fn offer(seating: &Seating, bid: &Bid) -> Offer {
+    Offer {
+        worker_id: seating.seats[bid.seat].backend.id.clone(),
+        pending: bid.in_flight,
+        cached_tokens: bid.cached_tokens as u64,
+        predicted_first_token_ms: bid.forecast.first_token,
+        predicted_total_ms: bid.forecast.total(),
+        terms: bid.terms,
+    }
+}
