@@ -4,6 +4,7 @@ mod cli;
 mod config;
 #[cfg(test)]
 mod recordings;
+mod gateway;
 mod routing;
 mod telemetry;
 mod wire;

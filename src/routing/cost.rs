@@ -222,6 +222,8 @@ impl Auction<'_> {
             Err("already tried")
         } else if limits.digest.as_deref().zip(seat.digest.as_deref()).is_some_and(|(a, b)| a != b) {
             Err("another build of the model")
+        } else if limits.resuming && seat.cannot_continue {
+            Err("its model cannot continue a reply")
         } else if limits.healthy_only && !state.health.condition(self.now).can_serve() {
             Err("unhealthy")
         } else {

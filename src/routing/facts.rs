@@ -39,6 +39,8 @@ pub(crate) struct ModelFacts {
     /// Whether it is in memory; `None` on engines that do not load on demand.
     pub(crate) loaded: Option<bool>,
     pub(crate) digest: Option<String>,
+    /// Its template cannot go on from a partial reply.
+    pub(crate) cannot_continue: bool,
     pub(crate) size_bytes: Option<u64>,
     /// The engine's own entry in its model list.
     pub(crate) listing: serde_json::Value,

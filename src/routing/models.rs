@@ -44,6 +44,7 @@ pub(crate) struct Seat {
     pub(crate) model: Option<Arc<str>>,
     pub(crate) context: Option<u64>,
     pub(crate) digest: Option<Arc<str>>,
+    pub(super) cannot_continue: bool,
     pub(super) lane: usize,
     folds_case: bool,
 }
@@ -89,7 +90,7 @@ impl Models {
             let found = facts.as_ref().and_then(|facts| facts.models.as_deref());
             let folds_case = state.engine == Engine::Ollama;
             let lane = state.lane_of("", settings);
-            let any = Seat { backend: backend.clone(), model: None, context: None, digest: None, lane, folds_case };
+            let any = Seat { backend: backend.clone(), model: None, context: None, digest: None, cannot_continue: false, lane, folds_case };
             let names: Vec<&String> = match found {
                 _ if !member.spec.models.is_empty() => member.spec.models.iter().collect(),
                 Some(models) => models.iter().map(|model| &model.name).collect(),
@@ -113,6 +114,7 @@ impl Models {
                         model: Some(name.as_str().into()),
                         context: model.and_then(|model| model.context).filter(|&tokens| tokens > 0),
                         digest: model.and_then(|model| model.digest.as_deref()).map(Arc::from),
+                        cannot_continue: model.is_some_and(|model| model.cannot_continue),
                         lane,
                         ..any.clone()
                     });

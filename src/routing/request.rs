@@ -71,6 +71,8 @@ pub(crate) struct Limits {
     pub(crate) only: Option<String>,
     /// A backend with another known digest of the model is ruled out.
     pub(crate) digest: Option<String>,
+    /// The attempt goes on from a partial reply.
+    pub(crate) resuming: bool,
     pub(crate) never: Vec<Arc<Backend>>,
     /// Used again only when there is no other; so are the others on its host.
     pub(crate) failed: Option<Arc<Backend>>,
