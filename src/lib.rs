@@ -2,9 +2,9 @@
 
 mod cli;
 mod config;
+mod gateway;
 #[cfg(test)]
 mod recordings;
-mod gateway;
 mod routing;
 mod telemetry;
 mod wire;

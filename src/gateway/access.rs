@@ -11,7 +11,10 @@ use crate::config::{Secret, Settings};
 pub(crate) const KEY_HEADERS: [&str; 3] = ["authorization", "x-api-key", "x-dio-api-key"];
 
 /// Whether the request carries one of `keys`. The time taken does not depend on their contents.
-pub(crate) fn presents_key<'a>(headers: &HeaderMap, keys: impl IntoIterator<Item = &'a Secret>) -> bool {
+pub(crate) fn presents_key<'a>(
+    headers: &HeaderMap,
+    keys: impl IntoIterator<Item = &'a Secret>,
+) -> bool {
     let bearer = headers.get(AUTHORIZATION).and_then(|value| {
         let (scheme, token) = value.as_bytes().split_at_checked("bearer ".len())?;
         scheme.eq_ignore_ascii_case(b"bearer ").then_some(token.trim_ascii())
@@ -34,9 +37,12 @@ pub(crate) fn authority(request: &Parts) -> Option<&str> {
 
 /// A page that had its own name resolved to loopback still sends that name.
 pub(crate) fn has_loopback_host(request: &Parts) -> bool {
-    let Some(Ok(authority)) = authority(request).map(str::parse::<http::uri::Authority>) else { return false };
+    let Some(Ok(authority)) = authority(request).map(str::parse::<http::uri::Authority>) else {
+        return false;
+    };
     let host = authority.host().trim_matches(['[', ']']);
-    host.eq_ignore_ascii_case("localhost") || host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback())
+    host.eq_ignore_ascii_case("localhost")
+        || host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback())
 }
 
 #[derive(Debug, PartialEq)]
@@ -50,7 +56,9 @@ pub(crate) enum Origin<'a> {
 pub(crate) fn origin<'a>(request: &'a Parts, settings: &Settings) -> Origin<'a> {
     let Some(value) = request.headers.get(ORIGIN) else { return Origin::Own };
     let origin = value.to_str().unwrap_or_default();
-    let listed = |allowed: &String| allowed == "*" || allowed.trim_end_matches('/').eq_ignore_ascii_case(origin);
+    let listed = |allowed: &String| {
+        allowed == "*" || allowed.trim_end_matches('/').eq_ignore_ascii_case(origin)
+    };
     if settings.allowed_origins.iter().any(listed) {
         return Origin::Allowed(value);
     }

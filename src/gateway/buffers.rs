@@ -32,13 +32,19 @@ impl Buffers {
     }
 
     fn take(&self, bytes: usize, cap: usize) -> bool {
-        self.used.fetch_update(SeqCst, SeqCst, |used| used.checked_add(bytes).filter(|&sum| sum <= cap)).is_ok()
+        self.used
+            .fetch_update(SeqCst, SeqCst, |used| used.checked_add(bytes).filter(|&sum| sum <= cap))
+            .is_ok()
     }
 }
 
 impl Reservation {
     pub(crate) fn new(buffers: &Arc<Buffers>) -> Self {
-        Self(Arc::new(Held { buffers: buffers.clone(), bytes: AtomicUsize::new(0), body: Mutex::default() }))
+        Self(Arc::new(Held {
+            buffers: buffers.clone(),
+            bytes: AtomicUsize::new(0),
+            body: Mutex::default(),
+        }))
     }
 
     /// Takes more of the budget, at the expense of replay copies if need be.

@@ -38,8 +38,17 @@ enum Socket {
 
 impl Watchdog {
     /// `socket` must be open during this call.
-    pub(crate) fn watch(&self, socket: RawFd, request: Arc<Request>, deadline: Ms, now: Ms) -> std::io::Result<Arc<Watch>> {
-        #[allow(unsafe_code, reason = "Pingora passes only the raw descriptor, and holds it open over the hook")]
+    pub(crate) fn watch(
+        &self,
+        socket: RawFd,
+        request: Arc<Request>,
+        deadline: Ms,
+        now: Ms,
+    ) -> std::io::Result<Arc<Watch>> {
+        #[allow(
+            unsafe_code,
+            reason = "Pingora passes only the raw descriptor, and holds it open over the hook"
+        )]
         let socket = unsafe { BorrowedFd::borrow_raw(socket) }.try_clone_to_owned()?;
         let watch = Arc::new(Watch {
             socket: Mutex::new(Socket::Watched(socket)),
@@ -86,7 +95,9 @@ impl Watch {
         }
         let mut socket = self.socket.lock();
         let Socket::Watched(fd) = &*socket else { return false };
-        if silent_for >= BEHIND_AFTER && rustix::io::ioctl_fionread(fd).is_ok_and(|unread| unread > 0) {
+        if silent_for >= BEHIND_AFTER
+            && rustix::io::ioctl_fionread(fd).is_ok_and(|unread| unread > 0)
+        {
             // The engine is not at fault, and the write timeout deals with the client.
             self.request.client_slow.store(true, Relaxed);
         } else if expired {

@@ -70,16 +70,21 @@ pub(crate) struct Allowance {
 
 impl Allowance {
     pub(crate) fn of(request: &Request, pool: &Pool, settings: &Settings) -> Self {
-        let configured = settings.model_slo_ms.get(&*pool.name).copied().or(settings.slo_ms).map(ms);
+        let configured =
+            settings.model_slo_ms.get(&*pool.name).copied().or(settings.slo_ms).map(ms);
         let (budget, asked) = match request.budget {
             _ if request.work == Work::Opaque => (None, false),
             Budget::Unlimited => (None, false),
             Budget::Own(budget) => (Some(budget), true),
-            Budget::Configured => {
-                (configured.or(Some(DEFAULT_BUDGET)), configured.is_some() || settings.admission_mode.is_some())
-            }
+            Budget::Configured => (
+                configured.or(Some(DEFAULT_BUDGET)),
+                configured.is_some() || settings.admission_mode.is_some(),
+            ),
         };
-        Self { budget, enforced: asked && !settings.admission_off && mode(settings) != AdmissionMode::RankOnly }
+        Self {
+            budget,
+            enforced: asked && !settings.admission_off && mode(settings) != AdmissionMode::RankOnly,
+        }
     }
 }
 
@@ -102,7 +107,12 @@ pub(super) struct Gate<'a> {
 impl<'a> Gate<'a> {
     /// `budget` is what is left of it.
     pub(super) fn new(window: &Window, budget: Ms, settings: &'a Settings) -> Self {
-        Self { settings, budget, error_ratio: window.ratios.tail.unwrap_or(1.0), latency_tail: window.latencies.tail }
+        Self {
+            settings,
+            budget,
+            error_ratio: window.ratios.tail.unwrap_or(1.0),
+            latency_tail: window.latencies.tail,
+        }
     }
 
     /// The raw prediction of what the budget covers.

@@ -344,7 +344,8 @@ impl State {
         let hit_rate = hit_rate.clamp(0.0, 1.0);
         self.scrape = Some(Scrape { gauges, at: now, hit_rate, others, ours: self.in_flight });
         self.kv_capacity = gauges.kv_capacity_tokens.filter(|&tokens| tokens >= 1.0);
-        queries < 0.0 || before.started_at.zip(gauges.started_at).is_some_and(|(a, b)| (a - b).abs() > 2.0)
+        queries < 0.0
+            || before.started_at.zip(gauges.started_at).is_some_and(|(a, b)| (a - b).abs() > 2.0)
     }
 
     /// Requests that are far later than predicted, while nothing else progresses, are evidence now.
@@ -352,7 +353,8 @@ impl State {
         let (mut due, mut allowed, mut oldest) = (Ms::INFINITY, 0.0, now);
         for load in self.loads().filter(|load| !load.request.client_slow.load(Relaxed)) {
             if load.due < due {
-                (due, allowed) = (load.due, if load.started { 0.0 } else { load.due - load.sent_at });
+                (due, allowed) =
+                    (load.due, if load.started { 0.0 } else { load.due - load.sent_at });
             }
             if !load.started && load.request.stream && !load.request.tools {
                 oldest = oldest.min(load.sent_at);
@@ -361,7 +363,8 @@ impl State {
         self.oldest_unstarted = now - oldest;
         self.overdue = (now - due.max(self.health.progress_at)).max(0.0);
         if self.overdue > HUNG_AFTER.max(2.0 * allowed) && self.health.condition(now).can_serve() {
-            let reason = format!("its requests are {:.0} s overdue and none progresses", self.overdue / 1e3);
+            let reason =
+                format!("its requests are {:.0} s overdue and none progresses", self.overdue / 1e3);
             self.health.suspect(Condition::Hung, reason, ms(self.spec().fail_timeout), now);
         }
         for lane in self.lanes.iter_mut().filter(|lane| lane.in_flight == 0) {

@@ -50,7 +50,8 @@ impl Terms {
     fn summed(mut self) -> Self {
         let work = self.wait_ms + self.exec_ms + self.caused_ms + self.cold_load_ms;
         let engine = self.engine_kv_cost_ms + self.engine_queue_cost_ms;
-        self.total_ms = (work + engine + self.tier_cost_ms + self.vram_cost_ms - self.cache_bonus_ms).max(0.0);
+        self.total_ms =
+            (work + engine + self.tier_cost_ms + self.vram_cost_ms - self.cache_bonus_ms).max(0.0);
         self
     }
 }
@@ -154,7 +155,8 @@ impl Auction<'_> {
         let lane = &state.lanes[seat.lane];
         let rates = lane.learner.rates(fast_share(settings));
         let depth = self.matches.depth(&backend.cache);
-        let cached_tokens = if lane.loaded { self.sizes.tokens_before(&request.prompt.blocks, depth) } else { 0.0 };
+        let cached_tokens =
+            if lane.loaded { self.sizes.tokens_before(&request.prompt.blocks, depth) } else { 0.0 };
         let queued_tokens = state.prefill.backlog(rates.prefill, now);
 
         let own = rates.prefill * (self.prompt_tokens - cached_tokens).max(0.0);
@@ -171,7 +173,11 @@ impl Auction<'_> {
         let mut bid = Bid {
             seat: index,
             standing: Standing {
-                condition: if condition.can_serve() || on_trial { Condition::Up } else { condition },
+                condition: if condition.can_serve() || on_trial {
+                    Condition::Up
+                } else {
+                    condition
+                },
                 just_failed: failed.is_some_and(|failed| std::ptr::eq(failed, &**backend)),
                 too_small: seat.context.is_some_and(|context| self.prompt_tokens >= context as f64),
                 blocked: self.is_blocked(&state),
@@ -196,7 +202,9 @@ impl Auction<'_> {
             score: 0.0,
         };
         bid.terms = match settings.strategy {
-            Strategy::Nlms | Strategy::Rls | Strategy::Static => self.paper_terms(&state, seat, &bid),
+            Strategy::Nlms | Strategy::Rls | Strategy::Static => {
+                self.paper_terms(&state, seat, &bid)
+            }
             Strategy::Ewma => self.ewma_terms(lane.paper.ewma, bid.in_flight),
             _ => self.phased_terms(&state, &bid, cold_load),
         };
@@ -220,7 +228,8 @@ impl Auction<'_> {
             Err(if state.drained { "drained" } else { "marked down" })
         } else if limits.never.iter().any(|tried| std::sync::Arc::ptr_eq(tried, &seat.backend)) {
             Err("already tried")
-        } else if limits.digest.as_deref().zip(seat.digest.as_deref()).is_some_and(|(a, b)| a != b) {
+        } else if limits.digest.as_deref().zip(seat.digest.as_deref()).is_some_and(|(a, b)| a != b)
+        {
             Err("another build of the model")
         } else if limits.resuming && seat.cannot_continue {
             Err("its model cannot continue a reply")
@@ -247,7 +256,9 @@ impl Auction<'_> {
         let excess = excess.unwrap_or(0);
         let running = busy.saturating_sub(excess).max(1) as f64;
         // A reply that has outlived its forecast is likely to go on for a while yet.
-        let left = |load: &super::backend::Load| (load.ends_at - self.now).max(0.3 * (load.ends_at - load.sent_at));
+        let left = |load: &super::backend::Load| {
+            (load.ends_at - self.now).max(0.3 * (load.ends_at - load.sent_at))
+        };
         let mean_left = match state.in_flight {
             1..=8 => state.loads().map(left).sum::<Ms>() / state.in_flight as f64,
             _ => service,
@@ -269,7 +280,11 @@ impl Auction<'_> {
         let (settings, rates) = (self.settings, bid.rates);
         let uncached = match settings.ablation {
             Ablation::NoCache => self.prompt_tokens,
-            _ => self.prompt_tokens - bid.cached_tokens - self.sizes.prompt_tokens(self.matches.excused_bytes(bid.depth)),
+            _ => {
+                self.prompt_tokens
+                    - bid.cached_tokens
+                    - self.sizes.prompt_tokens(self.matches.excused_bytes(bid.depth))
+            }
         };
         let own = rates.prefill * uncached.max(0.0);
         // The gauges count only for load that this gateway cannot see for itself.
@@ -317,7 +332,12 @@ impl Auction<'_> {
 
     fn ewma_terms(&self, mean: Option<Ms>, in_flight: usize) -> Terms {
         let exec_ms = mean.unwrap_or(5000.0);
-        Terms { exec_ms, wait_ms: exec_ms * in_flight as f64 / self.batch_size(), ..Terms::default() }.summed()
+        Terms {
+            exec_ms,
+            wait_ms: exec_ms * in_flight as f64 / self.batch_size(),
+            ..Terms::default()
+        }
+        .summed()
     }
 
     fn batch_size(&self) -> f64 {
@@ -337,8 +357,12 @@ impl Auction<'_> {
         Terms {
             tier_cost_ms: f64::from(mismatched) * settings.tier_mismatch_ms,
             vram_cost_ms: f64::from(tight) * 1000.0 * used,
-            engine_kv_cost_ms: share * settings.kv_cache_cost_ms * gauges.and_then(|g| g.kv_usage).unwrap_or(0.0),
-            engine_queue_cost_ms: share * settings.engine_queue_cost_ms * gauges.and_then(|g| g.waiting).unwrap_or(0.0),
+            engine_kv_cost_ms: share
+                * settings.kv_cache_cost_ms
+                * gauges.and_then(|g| g.kv_usage).unwrap_or(0.0),
+            engine_queue_cost_ms: share
+                * settings.engine_queue_cost_ms
+                * gauges.and_then(|g| g.waiting).unwrap_or(0.0),
             ..Terms::default()
         }
     }
@@ -361,7 +385,9 @@ impl Auction<'_> {
         let settings = self.settings;
         let tokens = match settings.strategy {
             Strategy::Phased => self.prompt_tokens + self.output_tokens,
-            Strategy::Nlms | Strategy::Rls | Strategy::Static => token_feature(self.request, settings),
+            Strategy::Nlms | Strategy::Rls | Strategy::Static => {
+                token_feature(self.request, settings)
+            }
             _ => return false,
         };
         let free = self.free_vram(state);

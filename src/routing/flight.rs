@@ -85,7 +85,10 @@ pub(crate) struct Usage {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Ending {
     /// `output_bytes` is the length of the generated text.
-    Done { usage: Usage, output_bytes: usize },
+    Done {
+        usage: Usage,
+        output_bytes: usize,
+    },
     /// A 4xx: the client's fault, unless only this backend says so.
     Rejected(u16),
     /// A 429 or 503.
@@ -111,13 +114,17 @@ impl Flight {
         if state.is_at_max_conns() || (learns && state.is_out_of_slots(seat.lane, now)) {
             return None;
         }
-        let uncached_tokens = if learns { (auction.prompt_tokens - bid.cached_tokens).max(0.0) } else { 0.0 };
+        let uncached_tokens =
+            if learns { (auction.prompt_tokens - bid.cached_tokens).max(0.0) } else { 0.0 };
         let queued_tokens = state.prefill.backlog(bid.rates.prefill, now);
         state.prefill.add(uncached_tokens, bid.rates.prefill, now);
         let silent_for = match request.work {
             Work::Opaque => Ms::INFINITY,
             _ if request.stream && !request.tools => bid.forecast.first_token,
-            _ => bid.forecast.first_token + longest_reply(request, auction.output_tokens, bid.forecast.reply),
+            _ => {
+                bid.forecast.first_token
+                    + longest_reply(request, auction.output_tokens, bid.forecast.reply)
+            }
         };
         let contended = state.in_flight > 0;
         let key = state.admit(Load {
@@ -131,7 +138,9 @@ impl Flight {
             memory_tokens: auction.prompt_tokens - auction.shared_tokens,
         });
         let affinity_hit = match settings.strategy {
-            Strategy::Nlms | Strategy::Rls | Strategy::Static => auction.opening_owner == Some(seat.backend.cache.slot()),
+            Strategy::Nlms | Strategy::Rls | Strategy::Static => {
+                auction.opening_owner == Some(seat.backend.cache.slot())
+            }
             _ => bid.depth > auction.matches.shared,
         };
         state.health.dispatched(now);
@@ -215,7 +224,8 @@ impl Flight {
             load.memory_tokens += gained;
             load.ends_at = now + (self.plan.output_tokens - tokens).max(0.0) * per_token;
             // A tool parser can hold output back for minutes.
-            load.due = if self.request.tools { Ms::INFINITY } else { now + 1000.0 + 10.0 * per_token };
+            load.due =
+                if self.request.tools { Ms::INFINITY } else { now + 1000.0 + 10.0 * per_token };
         }
     }
 
@@ -232,7 +242,9 @@ impl Flight {
         }
         state.health.answered();
         state.slot_guess.saw_running(state.streaming);
-        let own = plan.rates.fixed + plan.rates.prefill * plan.uncached_tokens + plan.rates.decode * plan.load;
+        let own = plan.rates.fixed
+            + plan.rates.prefill * plan.uncached_tokens
+            + plan.rates.decode * plan.load;
         let computing = own + plan.rates.prefill * plan.queued_tokens;
         // Far too late, and just after another reply ended: it waited for that one's place.
         let waited_for_a_slot = elapsed > PATIENCE * computing + 200.0
@@ -254,7 +266,8 @@ impl Flight {
         if plan.cold {
             lane.cold_load.add((elapsed - computing).max(0.0), 4);
         } else if !plan.crowded && !waited_for_a_slot {
-            lane.learner.observe([1.0, plan.uncached_tokens + plan.queued_tokens, plan.load], elapsed);
+            lane.learner
+                .observe([1.0, plan.uncached_tokens + plan.queued_tokens, plan.load], elapsed);
         }
         if self.settings.slo_target == SloTarget::FirstToken {
             self.feed_admission(elapsed, self.forecast.first_token, now);
@@ -278,7 +291,8 @@ impl Flight {
         let since = std::mem::replace(&mut self.observed, Mark { at: now, tokens, prefill_sent });
         // Events that arrive in one piece were made at times unknown.
         if self.is_timed() && now > since.at {
-            let x = [0.0, prefill_sent - since.prefill_sent, (tokens - since.tokens) * state.load()];
+            let x =
+                [0.0, prefill_sent - since.prefill_sent, (tokens - since.tokens) * state.load()];
             state.lanes[self.seat.lane].learner.observe(x, now - since.at);
         }
     }
@@ -286,7 +300,9 @@ impl Flight {
     fn succeeded(&mut self, state: &mut State, usage: Usage, output_bytes: usize, now: Ms) {
         let elapsed = now - self.sent_at;
         let output_tokens = match self.request.work {
-            Work::Generate => usage.output_tokens.map_or(output_bytes as f64 / self.bytes_per_token, |n| n as f64),
+            Work::Generate => {
+                usage.output_tokens.map_or(output_bytes as f64 / self.bytes_per_token, |n| n as f64)
+            }
             _ => 0.0,
         };
         self.count_parallel(state);
@@ -306,7 +322,12 @@ impl Flight {
         let (plan, settings) = (&self.plan, &*self.settings);
         let lane = &mut state.lanes[self.seat.lane];
         lane.loaded = true;
-        lane.paper.observe(token_feature(&self.request, settings), elapsed, plan.contended, settings);
+        lane.paper.observe(
+            token_feature(&self.request, settings),
+            elapsed,
+            plan.contended,
+            settings,
+        );
         lane.absolute_error.add((plan.predicted - elapsed).abs(), u32::MAX);
         lane.relative_error.add((plan.predicted - elapsed).abs() / elapsed.max(1.0), u32::MAX);
         let expected = self.forecast.first_token + output_tokens * plan.rates.decode * plan.load;
@@ -325,9 +346,15 @@ impl Flight {
     fn observe_whole(&self, state: &mut State, usage: Usage, output_tokens: f64, now: Ms) {
         let plan = &self.plan;
         let reported = usage.prompt_tokens.zip(usage.cached_tokens);
-        let own = reported.map_or(plan.uncached_tokens, |(all, cached)| all.saturating_sub(cached) as f64);
-        let meanwhile = state.prefill.sent - state.prefill.backlog(plan.rates.prefill, now) - plan.prefill_sent;
-        let x = [1.0, own + plan.queued_tokens + meanwhile.max(0.0), output_tokens * (plan.load + state.load()) / 2.0];
+        let own = reported
+            .map_or(plan.uncached_tokens, |(all, cached)| all.saturating_sub(cached) as f64);
+        let meanwhile =
+            state.prefill.sent - state.prefill.backlog(plan.rates.prefill, now) - plan.prefill_sent;
+        let x = [
+            1.0,
+            own + plan.queued_tokens + meanwhile.max(0.0),
+            output_tokens * (plan.load + state.load()) / 2.0,
+        ];
         let lane = &mut state.lanes[self.seat.lane];
         let elapsed = now - self.sent_at;
         if plan.cold {
@@ -335,7 +362,11 @@ impl Flight {
             lane.cold_load.add(usage.load_ms.unwrap_or((elapsed - computing).max(0.0)), 4);
         }
         // With minutes between requests every one is cold, so a cold one must teach speed too.
-        let loading = usage.load_ms.unwrap_or(if plan.cold { lane.cold_load.value.min(elapsed / 2.0) } else { 0.0 });
+        let loading = usage.load_ms.unwrap_or(if plan.cold {
+            lane.cold_load.value.min(elapsed / 2.0)
+        } else {
+            0.0
+        });
         if !plan.crowded && elapsed > loading {
             lane.learner.observe(x, elapsed - loading);
         }
@@ -354,7 +385,8 @@ impl Flight {
         if state.engine != Engine::Ollama {
             return;
         }
-        let beside = |load: &&Load| load.lane == self.seat.lane && load.sent_at + 100.0 < self.sent_at;
+        let beside =
+            |load: &&Load| load.lane == self.seat.lane && load.sent_at + 100.0 < self.sent_at;
         let earlier = state.loads().filter(beside).count();
         let lane = &mut state.lanes[self.seat.lane];
         lane.parallel = lane.parallel.max(earlier + 1);
@@ -365,21 +397,27 @@ impl Flight {
         let ratio = |bytes: f64, tokens: u64| (bytes / tokens as f64).clamp(0.5, 16.0);
         let mut sizes = self.pool.sizes.lock();
         // Short prompts are mostly chat template.
-        if let Some(tokens) = usage.prompt_tokens.filter(|&n| n > 0 && prompt.bytes >= 512 && !prompt.has_media) {
+        if let Some(tokens) =
+            usage.prompt_tokens.filter(|&n| n > 0 && prompt.bytes >= 512 && !prompt.has_media)
+        {
             sizes.prompt_bytes_per_token.add(ratio(prompt.bytes as f64, tokens), SIZE_MEMORY);
         }
         if self.request.work == Work::Generate {
             if let Some(tokens) = usage.output_tokens.filter(|&n| n >= 8 && output_bytes > 0) {
                 sizes.output_bytes_per_token.add(ratio(output_bytes as f64, tokens), SIZE_MEMORY);
             }
-            let tokens = usage.output_tokens.map_or(output_bytes as f64 / self.bytes_per_token, |n| n as f64);
+            let tokens = usage
+                .output_tokens
+                .map_or(output_bytes as f64 / self.bytes_per_token, |n| n as f64);
             sizes.output_tokens.add(tokens.clamp(1.0, 1e6), SIZE_MEMORY);
         }
     }
 
     /// A backend that gives far more 4xx than its peers for the same model and route is sick.
     fn judge_rejections(&self, status: u16, now: Ms) {
-        let errors = |seat: &Seat| *seat.backend.state.lock().lanes[seat.lane].client_errors(self.request.route);
+        let errors = |seat: &Seat| {
+            *seat.backend.state.lock().lanes[seat.lane].client_errors(self.request.route)
+        };
         let own = errors(&self.seat);
         if own.samples < 5 || own.value < 0.7 {
             return;
@@ -388,7 +426,12 @@ impl Flight {
         if seating.seats.iter().map(errors).any(|peer| peer.samples >= 3 && peer.value < 0.2) {
             let reason = format!("it answers {status} to requests that its peers serve");
             let rest = ms(self.member.spec.fail_timeout);
-            self.seat.backend.state.lock().health.suspect(Condition::Misconfigured, reason, rest, now);
+            self.seat.backend.state.lock().health.suspect(
+                Condition::Misconfigured,
+                reason,
+                rest,
+                now,
+            );
         }
     }
 }
@@ -425,7 +468,9 @@ impl Router {
             }
             Ending::Busy => state.health.refused(now),
             Ending::Unreachable(reason) if max_fails > 0 => state.health.unreachable(reason),
-            Ending::Failed(reason) if learns => state.health.failed(reason, max_fails, fail_timeout, now),
+            Ending::Failed(reason) if learns => {
+                state.health.failed(reason, max_fails, fail_timeout, now)
+            }
             Ending::TimedOut(reason) if learns && now - state.health.progress_at > 1000.0 => {
                 state.health.suspect(Condition::Hung, reason.clone(), fail_timeout, now);
             }
@@ -452,7 +497,8 @@ impl Router {
         };
         flight.learn_sizes(usage, output_bytes);
         if let Some((all, cached)) = usage.prompt_tokens.zip(usage.cached_tokens) {
-            let share = flight.plan.cached_tokens / (flight.plan.cached_tokens + flight.plan.uncached_tokens).max(1.0);
+            let share = flight.plan.cached_tokens
+                / (flight.plan.cached_tokens + flight.plan.uncached_tokens).max(1.0);
             backend.cache.correct(share * all as f64, cached as f64);
         }
         let settings = &*flight.settings;

@@ -25,10 +25,19 @@ impl Ring {
         for (index, seat) in seats.iter().enumerate() {
             let member = seat.backend.member();
             // Ketama knows only IP addresses, and each once.
-            let made_up = (Ipv6Addr::from(u128::from(seat.backend.address_hash) + index as u128), 1).into();
-            let address = member.addrs.first().copied().filter(|a| !by_address.contains_key(a)).unwrap_or(made_up);
+            let made_up =
+                (Ipv6Addr::from(u128::from(seat.backend.address_hash) + index as u128), 1).into();
+            let address = member
+                .addrs
+                .first()
+                .copied()
+                .filter(|a| !by_address.contains_key(a))
+                .unwrap_or(made_up);
             let weight = member.spec.weight.clamp(1, 100) as usize;
-            points.extend(pingora_load_balancing::Backend::new_with_weight(&address.to_string(), weight));
+            points.extend(pingora_load_balancing::Backend::new_with_weight(
+                &address.to_string(),
+                weight,
+            ));
             by_address.insert(address, index);
         }
         Self { ketama: Arc::new(KetamaHashing::build(&points)), seats: by_address }
@@ -71,7 +80,9 @@ pub(super) fn ip(key: &[u8], weights: &[u32], usable: impl Fn(usize) -> bool) ->
 
 fn by_weight(hash: u64, weights: &[u32]) -> Option<usize> {
     let mut left = hash.checked_rem(weights.iter().copied().map(u64::from).sum())?;
-    weights.iter().position(|&weight| left.checked_sub(weight.into()).map(|rest| left = rest).is_none())
+    weights
+        .iter()
+        .position(|&weight| left.checked_sub(weight.into()).map(|rest| left = rest).is_none())
 }
 
 /// The backend with the highest rank is a session's home, on every gateway.

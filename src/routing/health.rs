@@ -114,7 +114,8 @@ impl Health {
     /// Returns whether the engine has probably restarted.
     pub(super) fn probed(&mut self, probe: Probe, now: Ms) -> bool {
         let before = self.probed;
-        self.slow_probes = if probe == Probe::Slow { self.slow_probes.saturating_add(1) } else { 0 };
+        self.slow_probes =
+            if probe == Probe::Slow { self.slow_probes.saturating_add(1) } else { 0 };
         (self.probed, self.probe_reason) = match probe {
             Probe::Up => (Condition::Up, String::new()),
             Probe::Loading => (Condition::Loading, "it is loading its model".into()),
@@ -184,7 +185,13 @@ impl Health {
         }
     }
 
-    pub(super) fn suspect(&mut self, condition: Condition, reason: String, fail_timeout: Ms, now: Ms) {
+    pub(super) fn suspect(
+        &mut self,
+        condition: Condition,
+        reason: String,
+        fail_timeout: Ms,
+        now: Ms,
+    ) {
         let rest = self.suspicion.as_ref().map_or(FIRST_REST, |s| s.rest * 2.0);
         let rest = rest.min(LONGEST_REST).min(fail_timeout);
         self.suspicion = Some(Suspicion { condition, reason, rest, trial_at: now + rest });

@@ -63,7 +63,8 @@ impl Rates {
         let norm: f64 = shares.iter().map(|share| share * share).sum();
         let ratio = (observed / predicted).clamp(1.0 / MAX_RATIO, MAX_RATIO);
         if ratio.is_finite() && norm.is_finite() {
-            *self = Self::from_array([0, 1, 2].map(|i| rates[i] * ratio.powf(step * shares[i] / norm)));
+            *self =
+                Self::from_array([0, 1, 2].map(|i| rates[i] * ratio.powf(step * shares[i] / norm)));
         }
     }
 }

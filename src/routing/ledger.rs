@@ -102,7 +102,11 @@ impl Ledger {
         match completion {
             Completion::Failed => count(&counters.failed_total),
             Completion::Served { total, over_budget } => {
-                count(if over_budget { &counters.completed_over_slo } else { &counters.completed_under_slo });
+                count(if over_budget {
+                    &counters.completed_over_slo
+                } else {
+                    &counters.completed_under_slo
+                });
                 counters.completed_micros.fetch_add((total * 1e3) as u64, Relaxed);
             }
         }

@@ -61,9 +61,13 @@ pub(super) struct Sizes {
 pub(crate) enum ModelError {
     /// A backend has not told its models yet.
     Undiscovered,
-    Unknown { on_offer: Vec<String> },
+    Unknown {
+        on_offer: Vec<String>,
+    },
     /// No name was given, and there are several models.
-    Ambiguous { on_offer: Vec<String> },
+    Ambiguous {
+        on_offer: Vec<String>,
+    },
 }
 
 pub(super) struct Models {
@@ -76,7 +80,12 @@ pub(super) struct Models {
 
 impl Default for Models {
     fn default() -> Self {
-        Self { listed: BTreeMap::new(), unlisted: Pool::new(OTHER), everyone: Pool::new(OTHER), undiscovered: false }
+        Self {
+            listed: BTreeMap::new(),
+            unlisted: Pool::new(OTHER),
+            everyone: Pool::new(OTHER),
+            undiscovered: false,
+        }
     }
 }
 
@@ -90,7 +99,15 @@ impl Models {
             let found = facts.as_ref().and_then(|facts| facts.models.as_deref());
             let folds_case = state.engine == Engine::Ollama;
             let lane = state.lane_of("", settings);
-            let any = Seat { backend: backend.clone(), model: None, context: None, digest: None, cannot_continue: false, lane, folds_case };
+            let any = Seat {
+                backend: backend.clone(),
+                model: None,
+                context: None,
+                digest: None,
+                cannot_continue: false,
+                lane,
+                folds_case,
+            };
             let names: Vec<&String> = match found {
                 _ if !member.spec.models.is_empty() => member.spec.models.iter().collect(),
                 Some(models) => models.iter().map(|model| &model.name).collect(),
@@ -105,7 +122,8 @@ impl Models {
             };
             for name in names {
                 let key = untagged(name);
-                let model = found.unwrap_or_default().iter().find(|model| untagged(&model.name) == key);
+                let model =
+                    found.unwrap_or_default().iter().find(|model| untagged(&model.name) == key);
                 let lane = state.lane_of(key, settings);
                 state.lanes[lane].loaded = model.and_then(|model| model.loaded).unwrap_or(true);
                 let seats = seats.entry(key.into()).or_default();
@@ -137,10 +155,19 @@ impl Models {
         let listed = listed.collect();
         self.unlisted.seat(unlisted);
         self.everyone.seat(everyone);
-        Self { listed, unlisted: self.unlisted.clone(), everyone: self.everyone.clone(), undiscovered }
+        Self {
+            listed,
+            unlisted: self.unlisted.clone(),
+            everyone: self.everyone.clone(),
+            undiscovered,
+        }
     }
 
-    pub(super) fn resolve(&self, name: Option<&str>, settings: &Settings) -> Result<Arc<Pool>, ModelError> {
+    pub(super) fn resolve(
+        &self,
+        name: Option<&str>,
+        settings: &Settings,
+    ) -> Result<Arc<Pool>, ModelError> {
         let name = match name {
             Some(name) if !is_default(name) || self.listed.contains_key(name) => name,
             _ => match &settings.default_model {
@@ -232,9 +259,14 @@ impl Pool {
     fn seat(&self, seats: Vec<Seat>) {
         let same = |a: &Seat, b: &Seat| Arc::ptr_eq(&a.backend, &b.backend);
         let before = self.seating.load();
-        let unchanged = before.seats.len() == seats.len() && before.seats.iter().zip(&seats).all(|(a, b)| same(a, b));
+        let unchanged = before.seats.len() == seats.len()
+            && before.seats.iter().zip(&seats).all(|(a, b)| same(a, b));
         let turns = if unchanged { before.turns.lock().clone() } else { vec![0; seats.len()] };
-        self.seating.store(Arc::new(Seating { seats, turns: Mutex::new(turns), ring: Default::default() }));
+        self.seating.store(Arc::new(Seating {
+            seats,
+            turns: Mutex::new(turns),
+            ring: Default::default(),
+        }));
     }
 }
 
@@ -250,7 +282,9 @@ impl Sizes {
     pub(super) fn expected_output(&self, request: &Request) -> f64 {
         match request.work {
             Work::Encode => 0.0,
-            _ => self.output_tokens.value.min(request.max_tokens.map_or(f64::MAX, |cap| cap as f64)),
+            _ => {
+                self.output_tokens.value.min(request.max_tokens.map_or(f64::MAX, |cap| cap as f64))
+            }
         }
     }
 

@@ -75,7 +75,13 @@ impl Predictors {
         (share * self.fast_slope + (1.0 - share) * self.slow_slope) * tokens + self.intercept
     }
 
-    pub(super) fn observe(&mut self, tokens: f64, latency: Ms, contended: bool, settings: &Settings) {
+    pub(super) fn observe(
+        &mut self,
+        tokens: f64,
+        latency: Ms,
+        contended: bool,
+        settings: &Settings,
+    ) {
         self.update_nlms(tokens, latency, contended, settings);
         self.update_rls(tokens, latency);
         self.average = Some(self.average.map_or(latency, |mean| 0.9 * mean + 0.1 * latency));
@@ -101,10 +107,14 @@ impl Predictors {
             (slope + step).min(settings.learner_slope_max).max(FLOOR)
         };
         self.fast_slope = stepped(self.fast_slope, settings.mu_fast);
-        self.slow_slope =
-            if is_dual(settings) { stepped(self.slow_slope, settings.mu_slow) } else { self.fast_slope };
-        self.intercept =
-            (self.intercept + settings.mu_bias * error).min(settings.learner_intercept_max).max(FLOOR);
+        self.slow_slope = if is_dual(settings) {
+            stepped(self.slow_slope, settings.mu_slow)
+        } else {
+            self.fast_slope
+        };
+        self.intercept = (self.intercept + settings.mu_bias * error)
+            .min(settings.learner_intercept_max)
+            .max(FLOOR);
     }
 
     /// The lower quartile of recent latencies, which queueing does not inflate.
@@ -125,7 +135,8 @@ impl Predictors {
         let error = latency - (self.rls[0] * tokens + self.rls[1]);
         self.rls = [0, 1].map(|i| (self.rls[i] + gain[i] * error).max(FLOOR));
         // With a constant feature, forgetting would grow the covariance without bound.
-        let forgetting = if p[0][0] + p[1][1] > 1e3 * RLS_COVARIANCE { 1.0 } else { RLS_FORGETTING };
+        let forgetting =
+            if p[0][0] + p[1][1] > 1e3 * RLS_COVARIANCE { 1.0 } else { RLS_FORGETTING };
         self.covariance = [0, 1].map(|i| [0, 1].map(|j| (p[i][j] - gain[i] * xp[j]) / forgetting));
     }
 }
@@ -134,7 +145,10 @@ impl Predictors {
 mod tests {
     use super::*;
 
-    fn trained(samples: impl IntoIterator<Item = (f64, f64)>, contended: bool) -> (Predictors, f64) {
+    fn trained(
+        samples: impl IntoIterator<Item = (f64, f64)>,
+        contended: bool,
+    ) -> (Predictors, f64) {
         let settings = Settings::default();
         let mut predictors = Predictors::new(&settings);
         for (tokens, latency) in samples {
@@ -168,7 +182,8 @@ mod tests {
 
     #[test]
     fn serial_samples_are_never_clipped() {
-        let (p, predicted) = trained((0..50).map(|i| (100.0, if i < 30 { 250.0 } else { 2000.0 })), false);
+        let (p, predicted) =
+            trained((0..50).map(|i| (100.0, if i < 30 { 250.0 } else { 2000.0 })), false);
         assert!(p.clipped_updates == 0 && predicted > 500.0);
         let line = (0..60).map(|i| f64::from(40 + i % 40)).map(|n| (n, 4.0 * n + 120.0));
         let (p, _) = trained(line, false);

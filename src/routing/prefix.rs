@@ -118,7 +118,14 @@ impl PrefixIndex {
     }
 
     /// Called at dispatch, so that a burst sees itself. `tokens` is what the cache gains.
-    pub(super) fn record(&self, blocks: &[Block], salt: u64, matches: &Matches, cache: &CacheClock, tokens: u64) {
+    pub(super) fn record(
+        &self,
+        blocks: &[Block],
+        salt: u64,
+        matches: &Matches,
+        cache: &CacheClock,
+        tokens: u64,
+    ) {
         let holder = cache.holder(cache.advance(tokens));
         for (depth, block) in blocks.iter().enumerate() {
             self.update(block.hash ^ salt, |entry| {
@@ -157,18 +164,29 @@ impl PrefixIndex {
     }
 
     /// Visits each block, older ones first: its key, successor, forks and (slot, stamp) holders.
-    pub(super) fn export(&self, mut visit: impl FnMut(u64, u32, u32, &mut dyn Iterator<Item = (usize, u64)>)) {
+    pub(super) fn export(
+        &self,
+        mut visit: impl FnMut(u64, u32, u32, &mut dyn Iterator<Item = (usize, u64)>),
+    ) {
         for shard in &self.shards {
             let shard = shard.lock();
             for (&key, entry) in shard.old.iter().chain(&shard.young) {
-                let mut holders = entry.holders.iter().map(|&holder| (slot_of(holder), stamp_of(holder)));
+                let mut holders =
+                    entry.holders.iter().map(|&holder| (slot_of(holder), stamp_of(holder)));
                 visit(key, entry.successor, entry.forks, &mut holders);
             }
         }
     }
 
     /// `age` is in tokens, on a clock that the caller has advanced by at least as much.
-    pub(super) fn import(&self, key: u64, successor: u32, forks: u32, cache: &CacheClock, age: u64) {
+    pub(super) fn import(
+        &self,
+        key: u64,
+        successor: u32,
+        forks: u32,
+        cache: &CacheClock,
+        age: u64,
+    ) {
         self.update(key, |entry| {
             entry.hold(cache.holder(cache.now().saturating_sub(age)));
             (entry.successor, entry.forks) = (successor, forks);
@@ -215,7 +233,8 @@ impl Matches {
         self.excused = vec![0.0; forks.len()];
         let (mut busiest, mut excused) = (1, 0.0);
         for (depth, &here) in forks.iter().enumerate().rev() {
-            let forks = here.saturating_add(u32::from(self.forks_at_longest && depth + 1 == forks.len()));
+            let forks =
+                here.saturating_add(u32::from(self.forks_at_longest && depth + 1 == forks.len()));
             busiest = busiest.max(forks);
             if busiest > 1 && self.shared == 0 {
                 self.shared = depth + 1;

@@ -87,11 +87,20 @@ impl Queue {
             return 0;
         }
         let lines = self.lines.lock();
-        lines.by_pool.iter().find(|(other, _)| Arc::ptr_eq(other, pool)).map_or(0, |(_, line)| line.len())
+        lines
+            .by_pool
+            .iter()
+            .find(|(other, _)| Arc::ptr_eq(other, pool))
+            .map_or(0, |(_, line)| line.len())
     }
 
     /// `None` when `size` requests wait already.
-    pub(super) fn join(self: &Arc<Self>, attempt: &Attempt<'_>, size: usize, now: Ms) -> Option<Ticket> {
+    pub(super) fn join(
+        self: &Arc<Self>,
+        attempt: &Attempt<'_>,
+        size: usize,
+        now: Ms,
+    ) -> Option<Ticket> {
         let mut lines = self.lines.lock();
         if self.depth() >= size && !attempt.limits.admitted {
             return None;
@@ -169,7 +178,8 @@ impl Router {
             line.retain(|_, waiter| {
                 let waited = now - waiter.since;
                 let allowance = Allowance::of(&waiter.request, pool, &settings);
-                let budget = allowance.budget.filter(|_| allowance.enforced && !waiter.limits.admitted);
+                let budget =
+                    allowance.budget.filter(|_| allowance.enforced && !waiter.limits.admitted);
                 let refusal = if budget.is_some_and(|budget| waited > budget) {
                     self.ledger.count_shed();
                     Refusal::Shed { predicted: waited, retry_after: waited }

@@ -37,8 +37,10 @@ impl Default for Resends {
 impl Resends {
     /// Spends one re-send of the fleet's budget. `requests` is the count of all requests so far.
     pub(super) fn spend(&mut self, requests: u64, now: Ms) -> bool {
-        let earned = requests.saturating_sub(self.requests) as f64 * PER_REQUEST + (now - self.at) / 1e3 * PER_SECOND;
-        (self.saved, self.at, self.requests) = ((self.saved + earned).min(MOST_SAVED), now, requests);
+        let earned = requests.saturating_sub(self.requests) as f64 * PER_REQUEST
+            + (now - self.at) / 1e3 * PER_SECOND;
+        (self.saved, self.at, self.requests) =
+            ((self.saved + earned).min(MOST_SAVED), now, requests);
         let allowed = self.saved >= 1.0;
         self.saved -= f64::from(allowed);
         allowed
@@ -48,7 +50,10 @@ impl Resends {
         let mut incidents = self.suspects.remove(&body).unwrap_or_default();
         incidents.retain(|incident| incident.fatal || now - incident.at < DEATH_WINDOW);
         // The same body, several times in flight at one death, is one incident.
-        if !incidents.iter().any(|incident| incident.backend == backend && now - incident.at < DEATH_WINDOW) {
+        if !incidents
+            .iter()
+            .any(|incident| incident.backend == backend && now - incident.at < DEATH_WINDOW)
+        {
             incidents.push(Incident { at: now, backend, fatal: false });
         }
         self.suspects.insert(body, incidents);
@@ -65,7 +70,9 @@ impl Resends {
     }
 
     pub(super) fn is_poison(&self, body: u64, now: Ms) -> bool {
-        let deaths = |incidents: &Vec<Incident>| incidents.iter().filter(|i| i.fatal && now - i.at < POISON_LASTS).count();
+        let deaths = |incidents: &Vec<Incident>| {
+            incidents.iter().filter(|i| i.fatal && now - i.at < POISON_LASTS).count()
+        };
         self.suspects.peek(&body).is_some_and(|incidents| deaths(incidents) >= 2)
     }
 

@@ -58,9 +58,16 @@ pub(crate) enum Refusal {
     NoBackend,
     /// No engine that has the model serves this route.
     Unsupported,
-    Shed { predicted: Ms, retry_after: Ms },
-    QueueFull { predicted: Ms },
-    QueueTimeout { waited: Ms },
+    Shed {
+        predicted: Ms,
+        retry_after: Ms,
+    },
+    QueueFull {
+        predicted: Ms,
+    },
+    QueueTimeout {
+        waited: Ms,
+    },
 }
 
 pub(super) struct Attempt<'a> {
@@ -147,12 +154,17 @@ impl Router {
         let mut retired_clock = self.changing.lock();
         let before = self.backends();
         let kept = |member: &Member| {
-            let same = |backend: &&Arc<Backend>| *backend.id == member.spec.id && backend.member().spec.address == member.spec.address;
+            let same = |backend: &&Arc<Backend>| {
+                *backend.id == member.spec.id
+                    && backend.member().spec.address == member.spec.address
+            };
             before.iter().find(same).cloned()
         };
         let members: Vec<_> = members.into_iter().map(|member| (kept(&member), member)).collect();
-        *retired_clock = before.iter().map(|backend| backend.cache.now()).fold(*retired_clock, u64::max);
-        let taken: std::collections::HashSet<_> = before.iter().map(|backend| backend.cache.slot()).collect();
+        *retired_clock =
+            before.iter().map(|backend| backend.cache.now()).fold(*retired_clock, u64::max);
+        let taken: std::collections::HashSet<_> =
+            before.iter().map(|backend| backend.cache.slot()).collect();
         let mut free_slots = (0..=u16::MAX).filter(|&slot| !taken.contains(&usize::from(slot)));
         let mut backends = Vec::new();
         for (kept, member) in members {
@@ -167,7 +179,8 @@ impl Router {
                 drop(state);
                 backends.push(backend);
             } else if let Some(slot) = free_slots.next() {
-                backends.push(Arc::new(Backend::new(member, CacheClock::new(slot, *retired_clock))));
+                backends
+                    .push(Arc::new(Backend::new(member, CacheClock::new(slot, *retired_clock))));
             }
         }
         self.backends.store(Arc::new(backends));
@@ -177,7 +190,8 @@ impl Router {
     }
 
     pub(super) fn rebuild_models(&self) {
-        self.models.store(Arc::new(self.models.load().rebuilt(&self.backends(), &self.settings.load())));
+        self.models
+            .store(Arc::new(self.models.load().rebuilt(&self.backends(), &self.settings.load())));
         self.inherit_sizes();
     }
 
@@ -254,13 +268,18 @@ impl Router {
     /// A backend with no samples takes the median rates of the others, scaled by its weight.
     fn assume_rates(&self) {
         let share = fast_share(&self.settings.load());
-        let scaled = |rates: Rates, by: f64| Rates { prefill: rates.prefill * by, decode: rates.decode * by, ..rates };
+        let scaled = |rates: Rates, by: f64| Rates {
+            prefill: rates.prefill * by,
+            decode: rates.decode * by,
+            ..rates
+        };
         for pool in self.models.load().pools() {
             let seating = pool.seating.load();
             let (mut heard, mut unheard) = (Vec::new(), Vec::new());
             for seat in &seating.seats {
                 let state = seat.backend.state.lock();
-                let (learner, weight) = (&state.lanes[seat.lane].learner, f64::from(state.spec().weight.max(1)));
+                let (learner, weight) =
+                    (&state.lanes[seat.lane].learner, f64::from(state.spec().weight.max(1)));
                 match learner.samples {
                     0 => unheard.push((seat, weight)),
                     _ => heard.push(scaled(learner.rates(share), weight)),
@@ -268,16 +287,26 @@ impl Router {
             }
             let typical = Rates::median(&heard).unwrap_or(Rates::PRIOR);
             for (seat, weight) in unheard {
-                seat.backend.state.lock().lanes[seat.lane].learner.assume(scaled(typical, 1.0 / weight));
+                seat.backend.state.lock().lanes[seat.lane]
+                    .learner
+                    .assume(scaled(typical, 1.0 / weight));
             }
         }
     }
 
-    pub(crate) fn route(&self, request: &Arc<Request>, pool: &Arc<Pool>, limits: &Limits, now: Ms, rng: &mut Rng) -> Routed {
+    pub(crate) fn route(
+        &self,
+        request: &Arc<Request>,
+        pool: &Arc<Pool>,
+        limits: &Limits,
+        now: Ms,
+        rng: &mut Rng,
+    ) -> Routed {
         let waiters = self.queue.depth_of(pool);
         let ahead = if limits.admitted { 0 } else { waiters };
         // A newcomer must not take the place that a waiter is about to be given.
-        let attempt = Attempt { request, pool, limits, ahead, waited: None, may_launch: waiters == 0 };
+        let attempt =
+            Attempt { request, pool, limits, ahead, waited: None, may_launch: waiters == 0 };
         let waiting = match self.decide(&attempt, now, rng) {
             Ok(Ok(flight)) => return Routed::Go(Box::new(flight)),
             Ok(Err(waiting)) => waiting,
@@ -295,11 +324,21 @@ impl Router {
         }
     }
 
-    pub(super) fn auction<'a>(&self, attempt: &Attempt<'a>, seating: &Seating, settings: &'a Settings, now: Ms) -> Auction<'a> {
+    pub(super) fn auction<'a>(
+        &self,
+        attempt: &Attempt<'a>,
+        seating: &Seating,
+        settings: &'a Settings,
+        now: Ms,
+    ) -> Auction<'a> {
         let (request, pool) = (&**attempt.request, attempt.pool);
-        let slots = seating.seats.iter().map(|seat| seat.backend.cache.slot() + 1).max().unwrap_or(0);
+        let slots =
+            seating.seats.iter().map(|seat| seat.backend.cache.slot() + 1).max().unwrap_or(0);
         let mut oldest = vec![u64::MAX; slots];
-        seating.seats.iter().for_each(|seat| oldest[seat.backend.cache.slot()] = seat.backend.cache.oldest());
+        seating
+            .seats
+            .iter()
+            .for_each(|seat| oldest[seat.backend.cache.slot()] = seat.backend.cache.oldest());
         let matches = self.index.lookup(&request.prompt.blocks, pool.salt, &oldest);
         let sizes = *pool.sizes.lock();
         Auction {
@@ -319,7 +358,12 @@ impl Router {
         }
     }
 
-    pub(super) fn decide(&self, attempt: &Attempt<'_>, now: Ms, rng: &mut Rng) -> Result<Result<Flight, Waiting>, Refusal> {
+    pub(super) fn decide(
+        &self,
+        attempt: &Attempt<'_>,
+        now: Ms,
+        rng: &mut Rng,
+    ) -> Result<Result<Flight, Waiting>, Refusal> {
         let (settings, seating) = (self.settings(), attempt.pool.seating.load());
         let auction = self.auction(attempt, &seating, &settings, now);
         let mut bids = Vec::with_capacity(seating.seats.len());
@@ -352,10 +396,21 @@ impl Router {
             return Ok(Err(waiting));
         }
         let custom = self.policy.strategy.is_some();
-        let selection = Selection { auction: &auction, pool: attempt.pool, seating: &seating, bids: &bids, custom, dry: false };
-        let Some((bid, reason)) = selection.winner(rng).filter(|(bid, _)| !bid.full) else { return Ok(Err(waiting)) };
+        let selection = Selection {
+            auction: &auction,
+            pool: attempt.pool,
+            seating: &seating,
+            bids: &bids,
+            custom,
+            dry: false,
+        };
+        let Some((bid, reason)) = selection.winner(rng).filter(|(bid, _)| !bid.full) else {
+            return Ok(Err(waiting));
+        };
         let handles = (attempt.request, attempt.pool, &settings);
-        let Some(mut flight) = Flight::launch(&auction, handles, &seating.seats[bid.seat], (bid, reason)) else {
+        let Some(mut flight) =
+            Flight::launch(&auction, handles, &seating.seats[bid.seat], (bid, reason))
+        else {
             return Ok(Err(waiting));
         };
         flight.queued = attempt.waited.unwrap_or(0.0);
@@ -366,24 +421,39 @@ impl Router {
     }
 
     /// Refuses the request, or keeps the bids that meet its budget.
-    fn admit(&self, attempt: &Attempt<'_>, settings: &Settings, bids: &mut Vec<Bid>) -> Result<(), Refusal> {
+    fn admit(
+        &self,
+        attempt: &Attempt<'_>,
+        settings: &Settings,
+        bids: &mut Vec<Bid>,
+    ) -> Result<(), Refusal> {
         let allowance = Allowance::of(attempt.request, attempt.pool, settings);
-        let Some(budget) = allowance.budget.filter(|_| !attempt.limits.admitted && attempt.waited.is_none()) else {
+        let Some(budget) =
+            allowance.budget.filter(|_| !attempt.limits.admitted && attempt.waited.is_none())
+        else {
             return Ok(());
         };
         let gate = Gate::new(&attempt.pool.window.lock(), budget, settings);
         let mode = admission::mode(settings);
-        let least_excess = |mode| bids.iter().try_fold(Ms::INFINITY, |least, bid| Some(gate.excess(mode, bid)?.min(least)));
+        let least_excess = |mode| {
+            bids.iter()
+                .try_fold(Ms::INFINITY, |least, bid| Some(gate.excess(mode, bid)?.min(least)))
+        };
         let (excess, absolute) = (least_excess(mode), least_excess(AdmissionMode::Absolute));
         let counters = &self.ledger.counters;
-        count(if absolute.is_some() { &counters.would_reject_absolute } else { &counters.would_admit_absolute });
+        count(if absolute.is_some() {
+            &counters.would_reject_absolute
+        } else {
+            &counters.would_admit_absolute
+        });
         if absolute.is_some() != (excess.is_some() && allowance.enforced) {
             count(&counters.absolute_vs_active_disagree);
         }
         match excess {
             Some(retry_after) if allowance.enforced => {
                 self.ledger.count_shed();
-                let predicted = bids.iter().map(|bid| gate.predicted(bid)).fold(Ms::INFINITY, Ms::min);
+                let predicted =
+                    bids.iter().map(|bid| gate.predicted(bid)).fold(Ms::INFINITY, Ms::min);
                 return Err(Refusal::Shed { predicted, retry_after });
             }
             Some(_) => count(&counters.rejected_slo_suppressed),
@@ -393,15 +463,29 @@ impl Router {
         Ok(())
     }
 
-    fn record_dispatch(&self, attempt: &Attempt<'_>, selection: &Selection<'_>, (bid, reason): (&Bid, &'static str), flight: &Flight) {
+    fn record_dispatch(
+        &self,
+        attempt: &Attempt<'_>,
+        selection: &Selection<'_>,
+        (bid, reason): (&Bid, &'static str),
+        flight: &Flight,
+    ) {
         let Selection { auction, pool, seating, bids, .. } = *selection;
-        let (request, settings, cache) = (auction.request, auction.settings, &flight.seat.backend.cache);
+        let (request, settings, cache) =
+            (auction.request, auction.settings, &flight.seat.backend.cache);
         let gained = auction.prompt_tokens - bid.cached_tokens + auction.output_tokens;
-        self.index.record(&request.prompt.blocks, pool.salt, &auction.matches, cache, gained as u64);
+        self.index.record(
+            &request.prompt.blocks,
+            pool.salt,
+            &auction.matches,
+            cache,
+            gained as u64,
+        );
         if uses_openings(settings, request) {
             let mut openings = self.openings.lock();
             let was_full = openings.len() == openings.capacity();
-            let is_new = openings.insert(request.prompt.opening ^ pool.salt, cache.slot()).is_none();
+            let is_new =
+                openings.insert(request.prompt.opening ^ pool.salt, cache.slot()).is_none();
             self.opening_evictions.fetch_add(u64::from(was_full && is_new), Relaxed);
         }
         let counters = &self.ledger.counters;
@@ -474,7 +558,8 @@ impl Router {
 }
 
 fn uses_openings(settings: &Settings, request: &Request) -> bool {
-    matches!(settings.strategy, Strategy::Nlms | Strategy::Rls | Strategy::Static) && request.work != Work::Opaque
+    matches!(settings.strategy, Strategy::Nlms | Strategy::Rls | Strategy::Static)
+        && request.work != Work::Opaque
 }
 
 pub(super) fn offer(seating: &Seating, bid: &Bid) -> Offer {

@@ -59,8 +59,10 @@ pub(super) type Inheritance = Saved;
 impl Router {
     pub(crate) fn save(&self, now: Ms) -> Saved {
         let backends = self.backends();
-        let mut blocks: HashMap<usize, (&Backend, Vec<u8>)> =
-            backends.iter().map(|backend| (backend.cache.slot(), (&**backend, Vec::new()))).collect();
+        let mut blocks: HashMap<usize, (&Backend, Vec<u8>)> = backends
+            .iter()
+            .map(|backend| (backend.cache.slot(), (&**backend, Vec::new())))
+            .collect();
         self.index.export(|key, successor, forks, holders| {
             for (slot, stamp) in holders {
                 let Some((backend, records)) = blocks.get_mut(&slot) else { continue };
@@ -71,25 +73,49 @@ impl Router {
                 }
             }
         });
-        let records = |backend: &Backend| blocks.get(&backend.cache.slot()).map_or(&[][..], |(_, records)| records);
+        let records = |backend: &Backend| {
+            blocks.get(&backend.cache.slot()).map_or(&[][..], |(_, records)| records)
+        };
         let models = self.models.load();
         Saved {
             index_scheme: INDEX_SCHEME,
             seed: self.seed(),
-            backends: backends.iter().map(|backend| self.save_backend(backend, records(backend), now)).collect(),
-            models: models.listed.iter().map(|(name, pool)| (name.clone(), *pool.sizes.lock())).collect(),
+            backends: backends
+                .iter()
+                .map(|backend| self.save_backend(backend, records(backend), now))
+                .collect(),
+            models: models
+                .listed
+                .iter()
+                .map(|(name, pool)| (name.clone(), *pool.sizes.lock()))
+                .collect(),
         }
     }
 
     fn save_backend(&self, backend: &Backend, records: &[u8], now: Ms) -> SavedBackend {
         let slot = backend.cache.slot();
-        let openings = self.openings.lock().iter().filter(|(_, owner)| **owner == slot).map(|(&key, _)| key).collect();
-        let responses = self.responses.lock().iter().filter(|(_, id)| **id == backend.id).map(|(&key, _)| key).collect();
+        let openings = self
+            .openings
+            .lock()
+            .iter()
+            .filter(|(_, owner)| **owner == slot)
+            .map(|(&key, _)| key)
+            .collect();
+        let responses = self
+            .responses
+            .lock()
+            .iter()
+            .filter(|(_, id)| **id == backend.id)
+            .map(|(&key, _)| key)
+            .collect();
         let blocks = BASE64_STANDARD.encode(records);
         let state = backend.state.lock();
         let lanes = state.lanes.iter().map(|lane| {
             let (learner, paper) = (lane.learner.clone(), lane.paper.clone());
-            (lane.model.to_string(), SavedLane { learner, paper, cold_load: lane.cold_load, parallel: lane.parallel })
+            (
+                lane.model.to_string(),
+                SavedLane { learner, paper, cold_load: lane.cold_load, parallel: lane.parallel },
+            )
         });
         SavedBackend {
             id: backend.id.to_string(),
@@ -112,13 +138,19 @@ impl Router {
         if saved.index_scheme == INDEX_SCHEME {
             self.seed.store(saved.seed, Relaxed);
         } else {
-            notices.push("the saved prefix index has another scheme and is dropped; the rest is loaded".into());
+            notices.push(
+                "the saved prefix index has another scheme and is dropped; the rest is loaded"
+                    .into(),
+            );
             for backend in &mut saved.backends {
                 (backend.blocks, backend.openings) = Default::default();
             }
         }
         *self.inheritance.lock() = Some(saved);
-        self.set_backends(self.backends().iter().map(|backend| (*backend.member()).clone()).collect(), now);
+        self.set_backends(
+            self.backends().iter().map(|backend| (*backend.member()).clone()).collect(),
+            now,
+        );
         notices
     }
 
@@ -155,7 +187,8 @@ impl Router {
             let lane = state.lane_of(&model, &settings);
             let lane = &mut state.lanes[lane];
             (lane.learner, lane.paper) = (saved.learner.bounded(), saved.paper);
-            lane.cold_load = Mean { value: saved.cold_load.value.clamp(0.0, 1e7), ..saved.cold_load };
+            lane.cold_load =
+                Mean { value: saved.cold_load.value.clamp(0.0, 1e7), ..saved.cold_load };
             lane.parallel = saved.parallel.clamp(1, 1 << 16);
         }
         drop(state);
@@ -165,19 +198,27 @@ impl Router {
         backend.cache.advance(backend.cache.size() + 1);
         let records = BASE64_STANDARD.decode(saved.blocks).unwrap_or_default();
         for record in records.as_chunks::<RECORD_BYTES>().0 {
-            let word = |at: usize| u32::from_le_bytes([record[at], record[at + 1], record[at + 2], record[at + 3]]);
+            let word = |at: usize| {
+                u32::from_le_bytes([record[at], record[at + 1], record[at + 2], record[at + 3]])
+            };
             let key = u64::from(word(0)) | u64::from(word(4)) << 32;
             self.index.import(key, word(8), word(12), &backend.cache, word(16).into());
         }
-        self.openings.lock().extend(saved.openings.into_iter().map(|key| (key, backend.cache.slot())));
-        self.responses.lock().extend(saved.responses.into_iter().map(|key| (key, backend.id.clone())));
+        self.openings
+            .lock()
+            .extend(saved.openings.into_iter().map(|key| (key, backend.cache.slot())));
+        self.responses
+            .lock()
+            .extend(saved.responses.into_iter().map(|key| (key, backend.id.clone())));
     }
 }
 
 fn address_of(member: &super::Member) -> String {
     let address = &member.spec.address;
     match &address.target {
-        crate::config::Target::Unix(path) => format!("unix:{}{}", path.display(), address.base_path),
+        crate::config::Target::Unix(path) => {
+            format!("unix:{}{}", path.display(), address.base_path)
+        }
         crate::config::Target::Tcp { host, port } => format!("{host}:{port}{}", address.base_path),
     }
 }

@@ -24,7 +24,13 @@ pub(super) fn shortlist(bids: &mut Vec<Bid>) {
     }
 }
 
-pub(super) fn apply_policy(policy: &Policy, auction: &Auction<'_>, pool: &Pool, seating: &Seating, bid: &mut Bid) {
+pub(super) fn apply_policy(
+    policy: &Policy,
+    auction: &Auction<'_>,
+    pool: &Pool,
+    seating: &Seating,
+    bid: &mut Bid,
+) {
     if policy.terms.is_empty() && policy.strategy.is_none() {
         return;
     }
@@ -81,7 +87,9 @@ impl<'a> Selection<'a> {
                 None => Some((self.next_in_turn()?, "its turn")),
             },
             Strategy::Phased if request.work != Work::Opaque => self.phased(rng),
-            Strategy::Phased | Strategy::LeastLoaded => Some((cheapest(open(), rng)?, "fewest in flight")),
+            Strategy::Phased | Strategy::LeastLoaded => {
+                Some((cheapest(open(), rng)?, "fewest in flight"))
+            }
             // The paper gives ties to the earliest.
             _ => Some((open().min_by(|a, b| a.score.total_cmp(&b.score))?, "lowest cost")),
         }
@@ -97,21 +105,36 @@ impl<'a> Selection<'a> {
         let unheard = |bid: &&Bid| {
             bid.seat != best.seat
                 && bid.unheard_for.is_finite()
-                && (bid.retest || (since_retest >= REQUESTS_PER_RETEST && bid.unheard_for > RETEST_AFTER))
+                && (bid.retest
+                    || (since_retest >= REQUESTS_PER_RETEST && bid.unheard_for > RETEST_AFTER))
         };
-        if let Some(bid) = open().filter(unheard).max_by(|a, b| a.unheard_for.total_cmp(&b.unheard_for)) {
+        if let Some(bid) =
+            open().filter(unheard).max_by(|a, b| a.unheard_for.total_cmp(&b.unheard_for))
+        {
             if !self.dry {
                 self.pool.since_retest.store(0, Relaxed);
             }
             return Some((bid, RETEST));
         }
         let request = self.auction.request;
-        let rank = |bid: &&Bid| hashing::rendezvous_rank(request.session, self.seating.seats[bid.seat].backend.address_hash);
+        let rank = |bid: &&Bid| {
+            hashing::rendezvous_rank(
+                request.session,
+                self.seating.seats[bid.seat].backend.address_hash,
+            )
+        };
         let home = self.bids.iter().max_by_key(rank)?;
         // A conversation that began through another gateway is probably cached at its home.
-        let probably_saved = if request.prompt.mid_conversation { home.terms.first_token_ms } else { 0.0 };
-        if request.session != 0 && !home.full && home.score - probably_saved <= best.score * HOME_MARGIN {
-            return Some((home, if home.seat == best.seat { "lowest cost" } else { "the session's home" }));
+        let probably_saved =
+            if request.prompt.mid_conversation { home.terms.first_token_ms } else { 0.0 };
+        if request.session != 0
+            && !home.full
+            && home.score - probably_saved <= best.score * HOME_MARGIN
+        {
+            return Some((
+                home,
+                if home.seat == best.seat { "lowest cost" } else { "the session's home" },
+            ));
         }
         Some((best, "lowest cost"))
     }

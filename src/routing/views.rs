@@ -127,9 +127,15 @@ impl Router {
             _ if state.spec().down => "marked down in the config",
             reason => reason,
         };
-        let shown = |lane: &&super::backend::Lane| listed.listed.contains_key(&*lane.model) || lane.paper.updates > 0;
+        let shown = |lane: &&super::backend::Lane| {
+            listed.listed.contains_key(&*lane.model) || lane.paper.updates > 0
+        };
         let models = state.lanes.iter().filter(shown).map(|lane| ModelView {
-            name: if lane.model.is_empty() { listed.everyone.name.clone() } else { lane.model.clone() },
+            name: if lane.model.is_empty() {
+                listed.everyone.name.clone()
+            } else {
+                lane.model.clone()
+            },
             loaded: lane.loaded,
             rates: lane.learner.rates(fast_share(&settings)),
             samples: lane.learner.samples,
@@ -156,7 +162,9 @@ impl Router {
             warming: state.health.is_warming(now),
             in_flight: state.in_flight,
             foreign: state.foreign,
-            slots: (0..state.lanes.len()).filter_map(|lane| Some(state.slots(lane, now).0?.count)).max(),
+            slots: (0..state.lanes.len())
+                .filter_map(|lane| Some(state.slots(lane, now).0?.count))
+                .max(),
             requests: state.requests,
             affinity_hits: state.affinity_hits,
             free_vram_mb: state.free_vram_mb,
@@ -176,9 +184,17 @@ impl Router {
         if matches!(settings.strategy, Strategy::Nlms | Strategy::Rls | Strategy::Static) {
             let openings = self.openings.lock();
             let evictions = self.opening_evictions.load(std::sync::atomic::Ordering::Relaxed);
-            return AffinityView { entries: openings.len(), capacity: openings.capacity(), evictions };
+            return AffinityView {
+                entries: openings.len(),
+                capacity: openings.capacity(),
+                evictions,
+            };
         }
-        AffinityView { entries: self.index.len(), capacity: settings.prefix_index_blocks, evictions: self.index.evictions() }
+        AffinityView {
+            entries: self.index.len(),
+            capacity: settings.prefix_index_blocks,
+            evictions: self.index.evictions(),
+        }
     }
 
     pub(crate) fn admission(&self) -> AdmissionView {
@@ -201,7 +217,14 @@ impl Router {
     }
 
     /// Every backend's cost terms for a request, which is not sent and changes nothing.
-    pub(crate) fn explain(&self, request: &Arc<Request>, pool: &Arc<Pool>, limits: &Limits, now: Ms, rng: &mut Rng) -> Explanation {
+    pub(crate) fn explain(
+        &self,
+        request: &Arc<Request>,
+        pool: &Arc<Pool>,
+        limits: &Limits,
+        now: Ms,
+        rng: &mut Rng,
+    ) -> Explanation {
         let (settings, seating) = (self.settings(), pool.seating.load());
         let ahead = self.queue.depth_of(pool);
         let attempt = Attempt { request, pool, limits, ahead, waited: None, may_launch: false };
@@ -210,7 +233,9 @@ impl Router {
         for (index, seat) in seating.seats.iter().enumerate() {
             match auction.bid(index, seat) {
                 Ok(bid) => bids.push(bid),
-                Err(reason) => excluded.push(Exclusion { worker_id: seat.backend.id.clone(), reason }),
+                Err(reason) => {
+                    excluded.push(Exclusion { worker_id: seat.backend.id.clone(), reason })
+                }
             }
         }
         bids.iter_mut().for_each(|bid| apply_policy(&self.policy, &auction, pool, &seating, bid));
@@ -225,9 +250,18 @@ impl Router {
         candidates.sort_by(|a, b| a.offer.terms.total_ms.total_cmp(&b.offer.terms.total_ms));
         shortlist(&mut bids);
         let allowance = Allowance::of(request, pool, &settings);
-        let gate = Gate::new(&pool.window.lock(), allowance.budget.unwrap_or(Ms::INFINITY), &settings);
+        let gate =
+            Gate::new(&pool.window.lock(), allowance.budget.unwrap_or(Ms::INFINITY), &settings);
         let custom = self.policy.strategy.is_some();
-        let winner = Selection { auction: &auction, pool, seating: &seating, bids: &bids, custom, dry: true }.winner(rng);
+        let winner = Selection {
+            auction: &auction,
+            pool,
+            seating: &seating,
+            bids: &bids,
+            custom,
+            dry: true,
+        }
+        .winner(rng);
         Explanation {
             model: pool.name.clone(),
             strategy: settings.strategy.name(),
@@ -237,7 +271,9 @@ impl Router {
             reason: winner.map(|(_, reason)| reason),
             would_queue: winner.is_some_and(|(bid, _)| bid.full),
             budget_ms: allowance.budget,
-            admissible: bids.iter().any(|bid| gate.excess(admission::mode(&settings), bid).is_none()),
+            admissible: bids
+                .iter()
+                .any(|bid| gate.excess(admission::mode(&settings), bid).is_none()),
             enforced: allowance.enforced,
             candidates,
             excluded,
