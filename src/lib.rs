@@ -1,5 +1,6 @@
 //! dio is a load balancer for LLM serving.
 
+mod bench;
 mod cli;
 mod config;
 mod gateway;

@@ -27,7 +27,10 @@ macro_rules! commands {
 }
 
 mod check_config;
+mod bench;
+mod bench_smoke;
 mod completions;
+mod demo;
 mod config;
 mod man;
 mod mock;
@@ -42,6 +45,12 @@ commands! {
     Completions => completions,
     /// Print the version
     Version => version,
+    /// Compare strategies side by side on simulated engines
+    Demo => demo,
+    /// Benchmark routing, in virtual time or against a URL
+    Bench => bench,
+    /// Run a benchmark of a few seconds
+    BenchSmoke => bench_smoke,
     /// Run a simulated LLM engine
     Mock => mock,
     /// Write the manual pages

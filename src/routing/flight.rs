@@ -229,6 +229,11 @@ impl Flight {
         }
     }
 
+    /// The strategy's own prediction of the whole attempt.
+    pub(crate) fn predicted(&self) -> Ms {
+        self.plan.predicted
+    }
+
     fn is_timed(&self) -> bool {
         !self.request.tools && !self.request.client_slow.load(Relaxed)
     }

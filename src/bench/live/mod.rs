@@ -1,0 +1,133 @@
+//! Runs a scenario over HTTP, in real time.
+
+mod client;
+mod process;
+mod stack;
+
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use indicatif::ProgressBar;
+use tokio::task::{JoinSet, LocalSet};
+
+use super::contender::{Contender, Kind};
+use super::measure::{Sample, Summary};
+use super::scenario::{Becomes, Scenario};
+use crate::routing::Ms;
+use client::{Client, since};
+pub(crate) use stack::{MODEL, Stack};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Live {
+    /// Arrivals and simulated engines run this many times faster, and figures are scaled back.
+    pub(crate) speed: f64,
+    pub(crate) model: Option<String>,
+    pub(crate) key: Option<String>,
+}
+
+impl Live {
+    pub(crate) fn at_speed(speed: f64) -> Live {
+        Live { speed, model: None, key: None }
+    }
+
+    pub(crate) fn run(
+        &self,
+        scenario: &Scenario,
+        contender: &Contender,
+        budget: Ms,
+        progress: &ProgressBar,
+    ) -> Result<Summary, String> {
+        if let Kind::Url(url) = &contender.kind {
+            let mut client = Client::new(url, self.key.clone(), self.model.as_deref().unwrap_or(""))?;
+            if self.model.is_none() {
+                client.model = block_on(client.first_model())??;
+            }
+            return Ok(Summary::of(&self.drive(scenario, client, None, progress)?, budget));
+        }
+        let stack = Stack::start(scenario, &contender.kind, self.speed, 0)?;
+        let samples = self.run_on(&stack, scenario, progress)?;
+        let engine_lateness_ms = Some(stack.lateness() * self.speed);
+        Ok(Summary { engine_lateness_ms, ..Summary::of(&samples, budget) })
+    }
+
+    pub(crate) fn run_on(
+        &self,
+        stack: &Stack,
+        scenario: &Scenario,
+        progress: &ProgressBar,
+    ) -> Result<Vec<Sample>, String> {
+        self.drive(scenario, stack.client()?, Some(stack), progress)
+    }
+
+    fn drive(
+        &self,
+        scenario: &Scenario,
+        client: Client,
+        stack: Option<&Stack>,
+        progress: &ProgressBar,
+    ) -> Result<Vec<Sample>, String> {
+        let (speed, start, progress) = (self.speed, Instant::now(), progress.clone());
+        let run = Rc::new(Run { scenario: scenario.clone(), client, speed, start, progress });
+        let changes = async {
+            for change in &scenario.changes {
+                run.sleep_until(change.at).await;
+                if let (Some(stack), Becomes::Slower(factor)) = (stack, change.to) {
+                    stack.throttle(change.engine, factor);
+                }
+            }
+            std::future::pending().await
+        };
+        let conversations = async {
+            let mut tasks = JoinSet::new();
+            for index in 0..scenario.conversations.len() {
+                tasks.spawn_local(run.clone().converse(index));
+            }
+            tasks.join_all().await.concat()
+        };
+        block_on(async {
+            tokio::select! {
+                samples = conversations => samples,
+                never = changes => never,
+            }
+        })
+    }
+}
+
+struct Run {
+    scenario: Scenario,
+    client: Client,
+    speed: f64,
+    start: Instant,
+    progress: ProgressBar,
+}
+
+impl Run {
+    async fn converse(self: Rc<Run>, conversation: usize) -> Vec<Sample> {
+        let talk = &self.scenario.conversations[conversation];
+        let (mut samples, mut at) = (Vec::new(), 0.0);
+        for (index, turn) in talk.turns.iter().enumerate() {
+            self.sleep_until(at + turn.pause).await;
+            let body = self.client.body(&self.scenario, talk, index);
+            let sent = since(self.start) * self.speed;
+            let sample = self.client.ask(body).await;
+            let first_token = sample.first_token.map(|ms| ms * self.speed);
+            let total = sample.total * self.speed;
+            samples.push(Sample { conversation, sent, first_token, total, ..sample });
+            at = sent + total;
+            self.progress.inc(1);
+        }
+        samples
+    }
+
+    async fn sleep_until(&self, at: Ms) {
+        let seconds = (at / self.speed - since(self.start)) / 1e3;
+        if let Ok(left) = Duration::try_from_secs_f64(seconds) {
+            tokio::time::sleep(left).await;
+        }
+    }
+}
+
+fn block_on<T>(future: impl Future<Output = T>) -> Result<T, String> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    Ok(LocalSet::new().block_on(&runtime.map_err(|error| error.to_string())?, future))
+}

@@ -1,0 +1,99 @@
+//! Benchmarks: one set of seeded workloads, run in virtual time ([`sim`]) or over HTTP ([`live`]).
+
+pub(crate) mod chart;
+#[cfg(test)]
+mod claims;
+pub(crate) mod contender;
+pub(crate) mod live;
+mod measure;
+pub(crate) mod report;
+pub(crate) mod scenario;
+mod sim;
+pub(crate) mod suite;
+pub(crate) mod trace;
+pub(crate) mod traffic;
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::routing::Ms;
+use contender::Contender;
+use live::Live;
+use measure::Summary;
+use report::Cell;
+use scenario::Scenario;
+
+/// A line of the report: a scenario for each seed, and the routers that each get all of them.
+pub(crate) struct Row {
+    pub(crate) label: String,
+    pub(crate) scenarios: Vec<Scenario>,
+    pub(crate) contenders: Vec<Contender>,
+}
+
+pub(crate) struct Runner {
+    /// `None` is virtual time.
+    pub(crate) live: Option<Live>,
+    /// Runs at once.
+    pub(crate) parallel: usize,
+    /// For the first token; goodput counts the requests within it.
+    pub(crate) budget: Ms,
+}
+
+impl Runner {
+    pub(crate) fn run(&self, rows: &[Row], progress: &ProgressBar) -> Result<Vec<Cell>, String> {
+        let mut runs = Vec::new();
+        for row in rows {
+            for scenario in &row.scenarios {
+                runs.extend(row.contenders.iter().map(|contender| (row, scenario, contender)));
+            }
+        }
+        progress.set_length(runs.iter().map(|(_, scenario, _)| scenario.requests() as u64).sum());
+        let next = AtomicUsize::new(0);
+        let work = || {
+            let mut cells = Vec::new();
+            loop {
+                let index = next.fetch_add(1, Ordering::Relaxed);
+                let Some((row, scenario, contender)) = runs.get(index) else { return Ok(cells) };
+                progress.set_message(row.label.clone());
+                let summary = self.run_one(scenario, contender, progress).map_err(|cause| {
+                    next.store(runs.len(), Ordering::Relaxed);
+                    format!("{}: {cause}", contender.name)
+                })?;
+                let (row, router) = (row.label.clone(), contender.name.clone());
+                cells.push((index, Cell { row, router, seed: scenario.seed, summary }));
+            }
+        };
+        let cells = std::thread::scope(|scope| {
+            let workers: Vec<_> = (0..self.parallel.min(runs.len())).map(|_| scope.spawn(work)).collect();
+            let join = |worker: std::thread::ScopedJoinHandle<'_, _>| {
+                worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            };
+            workers.into_iter().map(join).collect::<Result<Vec<_>, String>>()
+        });
+        progress.finish_and_clear();
+        let mut cells = cells?.concat();
+        cells.sort_by_key(|(index, _)| *index);
+        Ok(cells.into_iter().map(|(_, cell)| cell).collect())
+    }
+
+    fn run_one(
+        &self,
+        scenario: &Scenario,
+        contender: &Contender,
+        progress: &ProgressBar,
+    ) -> Result<Summary, String> {
+        if let Some(live) = &self.live {
+            return live.run(scenario, contender, self.budget, progress);
+        }
+        let samples = sim::run(scenario, &contender.kind)?;
+        progress.inc(samples.len() as u64);
+        Ok(Summary::of(&samples, self.budget))
+    }
+}
+
+/// Drawn on stderr, if that is a terminal.
+pub(crate) fn progress_bar() -> ProgressBar {
+    let style = ProgressStyle::with_template("{bar:32} {pos}/{len} requests {elapsed} {msg}");
+    ProgressBar::new(0).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
+}
