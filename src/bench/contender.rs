@@ -87,7 +87,8 @@ fn settings_file(text: &str) -> Result<String, String> {
         .map_err(|error| format!("{error} (virtual time also has lmetric and cache_aware)"))?;
     let mut file = json!({"backends": [], "scheduler": {"strategy": strategy.name()}});
     for part in parts {
-        let setting = part.split_once('=').and_then(|(key, value)| Some((key.split_once('.')?, value)));
+        let setting =
+            part.split_once('=').and_then(|(key, value)| Some((key.split_once('.')?, value)));
         let Some(((section @ ("server" | "scheduler" | "admission"), key), value)) = setting else {
             return Err(format!("{part:?} is not a setting such as admission.slo_ms=2000"));
         };

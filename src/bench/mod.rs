@@ -65,7 +65,8 @@ impl Runner {
             }
         };
         let cells = std::thread::scope(|scope| {
-            let workers: Vec<_> = (0..self.parallel.min(runs.len())).map(|_| scope.spawn(work)).collect();
+            let workers: Vec<_> =
+                (0..self.parallel.min(runs.len())).map(|_| scope.spawn(work)).collect();
             let join = |worker: std::thread::ScopedJoinHandle<'_, _>| {
                 worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
             };

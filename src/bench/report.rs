@@ -192,7 +192,8 @@ mod tests {
     #[test]
     fn the_ratio_is_to_the_best_other_on_each_seed() {
         let mut report = Report::default();
-        for (router, means) in [("a", [1.0, 2.0, 9.0]), ("b", [2.0, 8.0, 1.0]), ("c", [4.0, 2.5, 3.0])]
+        for (router, means) in
+            [("a", [1.0, 2.0, 9.0]), ("b", [2.0, 8.0, 1.0]), ("c", [4.0, 2.5, 3.0])]
         {
             for (seed, mean) in (1..).zip(means) {
                 let total_ms = Some(Spread { mean, ..Spread::default() });

@@ -126,7 +126,8 @@ impl Workload {
         };
         let engines = (0..count).map(|index| self.engine(variant.spec, index)).collect();
         let mut scenario = Scenario::new(variant.seed, conversations, engines);
-        scenario.stream = !matches!(self, Workload::AgentsMixedJson | Workload::PrefillOverloadJson);
+        scenario.stream =
+            !matches!(self, Workload::AgentsMixedJson | Workload::PrefillOverloadJson);
         if self == Workload::AgentsThrottled {
             for (at, factor) in [(10_000.0, 8.0), (30_000.0, 1.0)] {
                 let at = at * duration / DURATION;
@@ -184,7 +185,15 @@ impl Scenario {
     /// Streamed, on a fleet that does not change.
     pub(crate) fn new(seed: u64, conversations: Vec<Conversation>, engines: Vec<Spec>) -> Scenario {
         let (changes, ollama) = (Vec::new(), false);
-        Scenario { seed, conversations, stream: true, max_tokens: MAX_TOKENS, engines, ollama, changes }
+        Scenario {
+            seed,
+            conversations,
+            stream: true,
+            max_tokens: MAX_TOKENS,
+            engines,
+            ollama,
+            changes,
+        }
     }
 
     pub(crate) fn requests(&self) -> usize {

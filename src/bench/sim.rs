@@ -22,18 +22,26 @@ const MODEL: &str = "model";
 /// One sample a request, in the order in which they were sent.
 pub(super) fn run(scenario: &Scenario, kind: &Kind) -> Result<Vec<Sample>, String> {
     let (settings, policy, gateways) = match kind {
-        Kind::Dio { settings, gateways } => (contender::load(settings)?, Policy::default(), *gateways),
+        Kind::Dio { settings, gateways } => {
+            (contender::load(settings)?, Policy::default(), *gateways)
+        }
         Kind::Custom(policy) => (Settings::default(), policy.clone(), 1),
         _ => return Err("it runs live only".into()),
     };
     let settings = Arc::new(settings);
     let is_late = |engine| {
-        scenario.changes.iter().any(|change| change.engine == engine && change.to == Becomes::Joined)
+        scenario
+            .changes
+            .iter()
+            .any(|change| change.engine == engine && change.to == Becomes::Joined)
     };
     let node = |(index, spec): (usize, &dio_mock::Spec)| {
         let address = Address::parse(&format!("http://engine-{index}:8000"))?;
         Ok(Node {
-            member: Member { spec: BackendSpec::new(format!("e{index}"), address), addrs: Vec::new() },
+            member: Member {
+                spec: BackendSpec::new(format!("e{index}"), address),
+                addrs: Vec::new(),
+            },
             engine: Engine::new(*spec),
             joined: !is_late(index),
             stepping: false,
@@ -122,7 +130,11 @@ impl World<'_> {
     fn announce_fleet(&self) {
         let members = self.nodes.iter().filter(|node| node.joined).map(|node| node.member.clone());
         let facts = Facts {
-            engine: if self.scenario.ollama { config::Engine::Ollama } else { config::Engine::Vllm },
+            engine: if self.scenario.ollama {
+                config::Engine::Ollama
+            } else {
+                config::Engine::Vllm
+            },
             models: Some(vec![ModelFacts { name: MODEL.into(), ..ModelFacts::default() }]),
             ..Facts::default()
         };
@@ -196,7 +208,8 @@ impl World<'_> {
             ..Request::default()
         });
         let router = &self.routers[id % self.routers.len()];
-        let route = |pool| router.route(&request, &pool, &Limits::default(), self.now, &mut self.rng);
+        let route =
+            |pool| router.route(&request, &pool, &Limits::default(), self.now, &mut self.rng);
         match router.resolve(Some(MODEL)).map_or(Routed::Refused(Refusal::NoBackend), route) {
             Routed::Go(flight) => self.dispatch(id, flight),
             Routed::Queued(ticket) => self.queued.push((id, ticket)),

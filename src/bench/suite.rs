@@ -143,13 +143,20 @@ fn admission(plan: &Plan, budget_ms: f64) -> Result<Vec<Row>, String> {
         for workload in OVERLOADS {
             let label = format!("{}, 0.7 of capacity", workload.name());
             rows.push(plan.row(&label, &modes[..1], |seed| {
-                workload.scenario(Variant { seed, load: 0.7 * workload.capacity(), ..plan.variant }, None)
+                workload.scenario(
+                    Variant { seed, load: 0.7 * workload.capacity(), ..plan.variant },
+                    None,
+                )
             }));
         }
-        rows.push(plan.row("long replies", &modes[..1], |seed| long_replies(seed, plan.variant.spec)));
+        rows.push(
+            plan.row("long replies", &modes[..1], |seed| long_replies(seed, plan.variant.spec)),
+        );
         let doubled = |mode| gate(mode, ",scheduler.prediction_scale=2");
         let modes = [doubled("empirical")?, doubled("absolute")?, doubled("rank_only")?];
-        rows.push(plan.row("predictions doubled", &modes, |seed| near_budget(seed, plan.variant.spec)));
+        rows.push(
+            plan.row("predictions doubled", &modes, |seed| near_budget(seed, plan.variant.spec)),
+        );
     }
     Ok(rows)
 }
@@ -190,16 +197,29 @@ fn extra(plan: &Plan) -> Result<Vec<Row>, String> {
 
 /// 2,000 JSON requests within a second on two engines; two more join after 5 and 10 s.
 pub(crate) fn burst(seed: u64, spec: Spec) -> Scenario {
-    let mut traffic = Shape::unrelated(2000.0, 400.0, 100.0).draw(0.0..2e3, &mut Rng::with_seed(seed));
+    let mut traffic =
+        Shape::unrelated(2000.0, 400.0, 100.0).draw(0.0..2e3, &mut Rng::with_seed(seed));
     traffic.truncate(2000);
-    let changes = [(5e3, 2), (10e3, 3)].map(|(at, engine)| Change { at, engine, to: Becomes::Joined });
-    Scenario { stream: false, changes: changes.into(), ..Scenario::new(seed, traffic, vec![spec; 4]) }
+    let changes =
+        [(5e3, 2), (10e3, 3)].map(|(at, engine)| Change { at, engine, to: Becomes::Joined });
+    Scenario {
+        stream: false,
+        changes: changes.into(),
+        ..Scenario::new(seed, traffic, vec![spec; 4])
+    }
 }
 
 /// A GPU, a laptop and a CPU that run one request at a time, with minutes between messages.
 pub(crate) fn unlike_boxes(seed: u64) -> Scenario {
-    let serial = |step_ms, prefill_ms| Spec { step_ms, prefill_ms, max_seqs: 1, kv_tokens: 16_000, ..Spec::GPU };
-    let shape = Shape { most_turns: 8, pause: 180e3, ..Shape::unrelated(1.0 / 600.0, 200.0, 300.0) };
+    let serial = |step_ms, prefill_ms| Spec {
+        step_ms,
+        prefill_ms,
+        max_seqs: 1,
+        kv_tokens: 16_000,
+        ..Spec::GPU
+    };
+    let shape =
+        Shape { most_turns: 8, pause: 180e3, ..Shape::unrelated(1.0 / 600.0, 200.0, 300.0) };
     let traffic = shape.draw(0.0..12.0 * 3600e3, &mut Rng::with_seed(seed));
     let boxes = vec![serial(15.0, 0.3), serial(45.0, 3.0), serial(160.0, 20.0)];
     Scenario { ollama: true, ..Scenario::new(seed, traffic, boxes) }
@@ -217,7 +237,8 @@ fn paper(plan: &Plan) -> Result<Vec<Row>, String> {
     let serial = |seed, count| sessions(seed, 1, count, 0);
     let learners = parse(&["nlms", "phased", "rls", "least_loaded", "round_robin"])?;
     let arm = |name: &str, scrape: bool, bonus: u32| {
-        let settings = format!("scheduler.engine_metrics={scrape},scheduler.cache_bonus_ms={bonus}");
+        let settings =
+            format!("scheduler.engine_metrics={scrape},scheduler.cache_bonus_ms={bonus}");
         Contender::parse(&format!("nlms,{settings}")).map(|contender| contender.named(name))
     };
     let mut sticky = vec![arm("nlms, bonus 400", true, 400)?];
@@ -234,7 +255,8 @@ fn paper(plan: &Plan) -> Result<Vec<Row>, String> {
         ("phased, cache", false, "full"),
         ("phased, neither", false, "no_cache"),
     ] {
-        let text = format!("phased,scheduler.engine_metrics={scrape},scheduler.ablation={ablation}");
+        let text =
+            format!("phased,scheduler.engine_metrics={scrape},scheduler.ablation={ablation}");
         factorial.push(Contender::parse(&text)?.named(name));
     }
     factorial.extend(parse(&["round_robin"])?);

@@ -30,15 +30,20 @@ pub(crate) struct Conversation {
 
 impl Conversation {
     pub(crate) fn single(at: Ms, question: Vec<Piece>, reply: Piece) -> Conversation {
-        Conversation { system: None, turns: vec![Turn { pause: at, question, reply }], history: true }
+        Conversation {
+            system: None,
+            turns: vec![Turn { pause: at, question, reply }],
+            history: true,
+        }
     }
 
     /// The prompt of a turn, as roles and their text.
     pub(crate) fn messages(&self, turn: usize) -> impl Iterator<Item = (&'static str, &[Piece])> {
         let system = self.system.iter().map(|piece| ("system", std::slice::from_ref(piece)));
-        let earlier = self.turns.iter().take(if self.history { turn } else { 0 }).flat_map(|turn| {
-            [("user", &turn.question[..]), ("assistant", std::slice::from_ref(&turn.reply))]
-        });
+        let earlier =
+            self.turns.iter().take(if self.history { turn } else { 0 }).flat_map(|turn| {
+                [("user", &turn.question[..]), ("assistant", std::slice::from_ref(&turn.reply))]
+            });
         system.chain(earlier).chain(self.turns.get(turn).map(|turn| ("user", &turn.question[..])))
     }
 

@@ -112,7 +112,8 @@ pub(crate) fn run(args: Args) -> Result<(), Box<dyn Error>> {
     let out = args.out.or(own_fleet.then(|| "dio-bench".into()));
     // Found out before the run, not after it.
     if let Some(folder) = out.as_deref().and_then(Path::parent) {
-        std::fs::create_dir_all(folder).map_err(|error| format!("{}: {error}", folder.display()))?;
+        std::fs::create_dir_all(folder)
+            .map_err(|error| format!("{}: {error}", folder.display()))?;
     }
     let cells = runner.run(&rows, &progress_bar())?;
     let report = Report { method, budget_ms: args.budget_ms, cells };

@@ -26,12 +26,12 @@ macro_rules! commands {
     };
 }
 
-mod check_config;
 mod bench;
 mod bench_smoke;
+mod check_config;
 mod completions;
-mod demo;
 mod config;
+mod demo;
 mod man;
 mod mock;
 mod version;

@@ -38,7 +38,8 @@ impl Live {
         progress: &ProgressBar,
     ) -> Result<Summary, String> {
         if let Kind::Url(url) = &contender.kind {
-            let mut client = Client::new(url, self.key.clone(), self.model.as_deref().unwrap_or(""))?;
+            let mut client =
+                Client::new(url, self.key.clone(), self.model.as_deref().unwrap_or(""))?;
             if self.model.is_none() {
                 client.model = block_on(client.first_model())??;
             }

@@ -54,7 +54,10 @@ impl Stack {
             Kind::Command(command) => {
                 let port = free_port(0).ok_or("no port is free")?;
                 let variables = [("PORT", port.to_string()), ("BACKENDS", urls.join(" "))];
-                (Process::start(command, &[], &variables)?, Some(format!("http://127.0.0.1:{port}")))
+                (
+                    Process::start(command, &[], &variables)?,
+                    Some(format!("http://127.0.0.1:{port}")),
+                )
             }
             _ => return Err("it runs in virtual time only".into()),
         };
@@ -122,8 +125,10 @@ impl Stack {
 
 fn start_gateway(settings: &str, urls: &[String], port: u16) -> Result<Process, String> {
     let binary = std::env::current_exe().map_err(|error| format!("cannot find dio: {error}"))?;
-    let mut arguments = vec![binary.display().to_string(), "serve".into(), format!("--port={port}")];
-    arguments.extend(urls.iter().enumerate().map(|(index, url)| format!("--backend=e{index}={url}")));
+    let mut arguments =
+        vec![binary.display().to_string(), "serve".into(), format!("--port={port}")];
+    arguments
+        .extend(urls.iter().enumerate().map(|(index, url)| format!("--backend=e{index}={url}")));
     Process::start(SERVE, &arguments, &[("SETTINGS", settings.into())])
 }
 
