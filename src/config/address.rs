@@ -167,9 +167,18 @@ impl Listener {
 }
 
 /// The parts of a listener's address, unless it is a unix socket.
-pub(super) fn host_and_port(address: &str) -> Option<(&str, u16)> {
+fn host_and_port(address: &str) -> Option<(&str, u16)> {
     let (host, port) = address.rsplit_once(':').filter(|_| !address.starts_with("unix:"))?;
     Some((host.trim_matches(['[', ']']), port.parse().ok()?))
+}
+
+/// Whether two listeners' addresses would take each other's connections.
+pub(super) fn overlap(a: &str, b: &str) -> bool {
+    let (Some((a, a_port)), Some((b, b_port))) = (host_and_port(a), host_and_port(b)) else {
+        return a == b;
+    };
+    let covers = |all: &str, one: &str| all == if one.contains(':') { "::" } else { "0.0.0.0" };
+    a_port == b_port && a_port != 0 && (a == b || covers(a, b) || covers(b, a))
 }
 
 /// Spells a listener's address in full. A bare port is on loopback, and `:PORT` on every interface.

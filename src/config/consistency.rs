@@ -3,7 +3,7 @@
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-use super::address::{host_and_port, is_loopback};
+use super::address::{is_loopback, overlap};
 use super::draft::Draft;
 use super::reader::Origin;
 use super::{Strategy, Target};
@@ -79,14 +79,6 @@ fn distinct_ports(draft: &mut Draft) {
         }
         taken.push(address);
     }
-}
-
-fn overlap(a: &str, b: &str) -> bool {
-    let (Some((a, a_port)), Some((b, b_port))) = (host_and_port(a), host_and_port(b)) else {
-        return a == b;
-    };
-    let covers = |all: &str, one: &str| all == if one.contains(':') { "::" } else { "0.0.0.0" };
-    a_port == b_port && a_port != 0 && (a == b || covers(a, b) || covers(b, a))
 }
 
 fn no_loop(draft: &mut Draft) {

@@ -10,6 +10,7 @@ mod consistency;
 mod draft;
 mod flags;
 mod locations;
+mod nginx;
 mod node;
 mod reader;
 mod rules;

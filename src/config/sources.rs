@@ -7,7 +7,7 @@ use super::flags::Flags;
 use super::node::{Entry, Node};
 use super::reader::{ConfigErrors, Environment, Origin};
 use super::value::Shape;
-use super::{Loaded, backend_list};
+use super::{Loaded, backend_list, nginx};
 
 const FILE_NAMES: [&str; 5] = ["dio.yaml", "dio.yml", "dio.json", ".dio.yaml", ".dio.yml"];
 const FOLDERS_SEARCHED: usize = 10;
@@ -62,6 +62,14 @@ impl Sources {
         }
 
         let mut draft = Draft::new(environment);
+        let mut handover = None;
+        if let Some(path) = &self.nginx {
+            let import = nginx::import(path, self.upstream.as_deref(), &mut draft.reader);
+            // Half an import would only add errors that follow from these.
+            draft.reader.verdict()?;
+            handover = import.handover;
+            draft.add(import.entries);
+        }
         if let Some(path) = &found {
             draft.reader.notice(&Origin::whole(path), "found, and used for settings");
         }
@@ -77,7 +85,9 @@ impl Sources {
                 "name them with -b URL, in a dio.yaml (see `dio init`), or with --nginx FILE";
             return Err(ConfigErrors::absent(format!("no backends: {hint}")));
         }
-        draft.finish()
+        let mut loaded = draft.finish()?;
+        loaded.notices.extend(handover.iter().flat_map(|it| it.lines(&loaded.settings)));
+        Ok(loaded)
     }
 
     fn add_flags(&self, draft: &mut Draft) {

@@ -1,0 +1,49 @@
+# Settings of the dio gateway. Only `backends` is required.
+#
+# `dio check-config FILE` checks this file, `dio reload` applies it, and
+# `dio config` prints every setting. A flag or a DIO_* variable beats the file.
+
+backends:
+  # The engine and its models are discovered.
+  - id: local
+    url: http://127.0.0.1:8000
+  #- id: gpu-b
+  #  url: https://gpu-b.internal:8443
+  #  # A key is written in place, or as env:NAME, or as file:PATH.
+  #  api_key: env:GPU_KEY
+  #  max_conns: 64
+  #- id: spare
+  #  url: unix:/run/llama/llama.sock
+  #  backup: true
+
+server:
+  # 0.0.0.0 serves the network. Set `client_keys` first.
+  host: 127.0.0.1
+  port: 8085
+  #tls_cert: /etc/dio/fullchain.pem
+  #tls_key: /etc/dio/privkey.pem
+  ## Reload when this file, a key or a certificate changes.
+  #watch: true
+  #first_token_timeout: 5m
+  #stall_timeout: 60s
+  #body_size_cap_bytes: 64m
+
+models:
+  #default: meta-llama/Llama-3.2-3B-Instruct
+  #aliases:
+  #  small: meta-llama/Llama-3.2-3B-Instruct
+
+scheduler:
+  strategy: phased
+  ## A header that names the conversation, if clients send one.
+  #session_header: x-session-id
+
+admission:
+  ## Shed requests whose first token would come later than this.
+  #slo_ms: 2s
+
+security:
+  #client_keys:
+  #  - file:/etc/dio/client.key
+  #admin_key: file:/etc/dio/admin.key
+  #allowed_origins: [https://chat.example.com]
