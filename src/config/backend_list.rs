@@ -60,7 +60,12 @@ fn shorthand(text: &str, origin: &Origin) -> Vec<Entry> {
     };
     for part in parts.filter(|part| !part.trim().is_empty()) {
         let (key, value) = part.split_once('=').unwrap_or((part, "true"));
-        entries.push(entry(key, value));
+        entries.push(if key.trim().starts_with("model") {
+            let names = value.split(',').map(|name| Node::text(origin, name));
+            Entry::new(key.trim(), Node::new(origin, Kind::List(names.collect())))
+        } else {
+            entry(key, value)
+        });
     }
     entries
 }
@@ -70,10 +75,9 @@ fn read_one(default_id: String, node: &Node, reader: &mut Reader) -> Option<Back
         Kind::Text(text) => shorthand(text, &node.origin),
         _ => node.entries(reader).to_vec(),
     };
-    entries.retain(|entry| !entry.value.is_null());
     // `vram` sets both figures, and either of them beats it.
     entries.sort_by_key(|entry| entry.key != "vram");
-    let find = |keys: &[&str]| keys.iter().find_map(|key| entries.iter().find(|e| e.key == *key));
+    let find = |keys: &[&str]| keys.iter().find_map(|key| entries.iter().find(|e| e.key == *key && !e.value.is_null()));
 
     let id = find(&ID_KEYS).map_or(Some(default_id), |entry| String::read(&entry.value, reader));
     if id.as_ref().is_some_and(|id| !valid_backend_id(id)) {
@@ -107,6 +111,7 @@ pub(super) fn set(backend: &mut BackendSpec, entry: &Entry, reader: &mut Reader)
         _ if UNUSED_KEYS.contains(&key) => {
             reader.notice(&entry.origin, format!("`{key}` has no use here and is ignored"));
         }
+        ("vram", Kind::Null) => {}
         ("vram", _) => {
             set(backend, &Entry::new("total_vram_mb", entry.value.clone()), reader);
             backend.free_vram_mb = backend.total_vram_mb;
@@ -117,6 +122,7 @@ pub(super) fn set(backend: &mut BackendSpec, entry: &Entry, reader: &mut Reader)
             reader.notice(&entry.origin, message);
         }
         _ => match BACKEND_FIELDS.iter().find(|field| field.keys.contains(&key)) {
+            Some(_) if entry.value.is_null() => {}
             Some(field) => field.apply(backend, &entry.value, reader),
             None => {
                 let keys = BACKEND_FIELDS.iter().map(|field| field.key()).chain(["id", "url"]);

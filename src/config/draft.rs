@@ -218,6 +218,8 @@ pub(super) fn spelled(
             Shape::List | Shape::Map if pieces.clone().next().is_none() => {
                 reader.error(origin, "the value is empty");
             }
+            // In `URL;models=a,b` the commas belong to the models.
+            Shape::List if text.contains(";model") => items.push(Node::text(origin, text)),
             Shape::List => items.extend(pieces.map(|piece| Node::text(origin, piece))),
             Shape::Map => entries.extend(pieces.filter_map(|piece| {
                 let pair = piece.split_once('=').ok_or("expected NAME=VALUE");

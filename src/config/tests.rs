@@ -207,6 +207,8 @@ fn each_way_to_list_backends_means_the_same() {
     }
     let flags = ["-b", "a:1", "-b", "b:2;vram=8", "--tier", "large"];
     assert_eq!(load_file("backends: [c]", &flags, &[]).unwrap().settings, expected);
+    let listed = load_file("", &["-b", "b0=a:1;models=x,y:7b"], &[]).unwrap().settings;
+    assert_eq!(listed, settings("backends: [{id: b0, url: 'a:1', models: [x, 'y:7b']}]"));
 }
 
 #[test]

@@ -127,8 +127,9 @@ impl Lowering<'_> {
                 let mut directives = route.all(name);
                 let directive = directives.next()?;
                 directives.for_each(|further| this.ignore(further));
-                let path = this.path(directive.argument(this.reader)?);
-                if path.contains('$') {
+                let written = directive.argument(this.reader)?;
+ let path = this.path(written);
+                if written.contains('$') {
                     this.refuse(directive, "needs a fixed path here");
                 }
                 this.set(&format!("server.{key}"), &directive.origin, &path);
