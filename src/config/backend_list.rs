@@ -77,7 +77,9 @@ fn read_one(default_id: String, node: &Node, reader: &mut Reader) -> Option<Back
     };
     // `vram` sets both figures, and either of them beats it.
     entries.sort_by_key(|entry| entry.key != "vram");
-    let find = |keys: &[&str]| keys.iter().find_map(|key| entries.iter().find(|e| e.key == *key && !e.value.is_null()));
+    let find = |keys: &[&str]| {
+        keys.iter().find_map(|key| entries.iter().find(|e| e.key == *key && !e.value.is_null()))
+    };
 
     let id = find(&ID_KEYS).map_or(Some(default_id), |entry| String::read(&entry.value, reader));
     if id.as_ref().is_some_and(|id| !valid_backend_id(id)) {

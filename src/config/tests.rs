@@ -36,7 +36,11 @@ pub(super) fn load(
     command.sources.load_in(variables.collect(), folder)
 }
 
-fn load_file(text: &str, flags: &[&str], variables: &[(&str, &str)]) -> Result<Loaded, ConfigErrors> {
+fn load_file(
+    text: &str,
+    flags: &[&str],
+    variables: &[(&str, &str)],
+) -> Result<Loaded, ConfigErrors> {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("dio.yaml");
     fs::write(&path, text).unwrap();
@@ -103,7 +107,14 @@ fn every_setting_is_a_key_a_variable_and_a_flag() {
 
 #[test]
 fn lists_and_maps_come_from_flags_and_variables() {
-    let flags = ["--model-aliases", "a=x,b=y", "--model-aliases", "c=z", "--locations", "[{match: /a/, to: /}]"];
+    let flags = [
+        "--model-aliases",
+        "a=x,b=y",
+        "--model-aliases",
+        "c=z",
+        "--locations",
+        "[{match: /a/, to: /}]",
+    ];
     let variables = [("DIO_BACKENDS", "a:1, [::1]:2"), ("DIO_MODEL_SLO_MS", "{m: 2s, n: 300}")];
     let got = load(Path::new(""), &flags, &variables).unwrap().settings;
     assert_eq!(got.model_aliases.show().to_string(), r#"{"a":"x","b":"y","c":"z"}"#);
@@ -183,13 +194,19 @@ security: {api_key: k, protect_debug: true, data_plane_auth: false}",
     .unwrap();
     let got = &loaded.settings;
     let [big, other] = &got.backends[..] else { panic!() };
-    assert_eq!((big.id.as_str(), big.engine, big.api_style), ("big", Some(Engine::Tgi), ApiStyle::OpenAi));
+    assert_eq!(
+        (big.id.as_str(), big.engine, big.api_style),
+        ("big", Some(Engine::Tgi), ApiStyle::OpenAi)
+    );
     assert_eq!((big.tier, big.total_vram_mb, big.free_vram_mb), (Tier::Large, 80_000.0, 80_000.0));
     assert_eq!((other.id.as_str(), other.engine, other.models.len()), ("backend-1", None, 0));
     assert_eq!((got.slo_ms, got.admission_off), (Some(Duration::from_secs(30)), true));
     assert_eq!((got.request_timeout_s.as_secs(), got.affinity_cache_size), (300, 16));
     assert_eq!((&got.admin_key, got.client_keys.len()), (&Some(Secret::new("k")), 0));
-    assert_has(&loaded.notices.join("\n"), &["dio.yaml:4: scheduler.tokenizer", "lmstudio", "medium"]);
+    assert_has(
+        &loaded.notices.join("\n"),
+        &["dio.yaml:4: scheduler.tokenizer", "lmstudio", "medium"],
+    );
 
     let guarded = settings("security: {api_key: k, data_plane_auth: true}");
     assert_eq!((guarded.client_keys, guarded.admin_key), (vec![Secret::new("k")], None));
@@ -197,7 +214,8 @@ security: {api_key: k, protect_debug: true, data_plane_auth: false}",
 
 #[test]
 fn each_way_to_list_backends_means_the_same() {
-    let expected = settings("backends: [{id: b0, url: 'a:1', tier: large}, {id: b1, url: 'b:2', vram: 8}]");
+    let expected =
+        settings("backends: [{id: b0, url: 'a:1', tier: large}, {id: b1, url: 'b:2', vram: 8}]");
     for text in [
         "backends: ['a:1;tier=large', 'b1=b:2;vram=8']",
         "backends: {b0: 'a:1;tier=large', b1: {url: 'b:2', total_vram_mb: 8}}",
@@ -216,7 +234,8 @@ fn a_file_is_found_upwards_unless_backends_are_given() {
     let root = tempfile::tempdir().unwrap();
     let inner = root.path().join("a/b");
     fs::create_dir_all(&inner).unwrap();
-    fs::write(root.path().join(".dio.yml"), "backends: [a]\nserver: {port: 7, state_file: s}").unwrap();
+    fs::write(root.path().join(".dio.yml"), "backends: [a]\nserver: {port: 7, state_file: s}")
+        .unwrap();
     let found = load(&inner, &[], &[]).unwrap();
     assert_eq!((found.settings.port, found.files), (7, vec![root.path().join(".dio.yml")]));
     assert_eq!(found.settings.state_file, Some(root.path().join("s")));
@@ -271,7 +290,9 @@ fn urls_load_as_people_write_them() {
     ] {
         assert_eq!(Address::parse(written).unwrap().to_string(), meant);
     }
-    for bad in ["", "8000", "a:", "a:0", "a:99999", "::1", "a b", "http//a", "http:/a", "a/?k", "unix:"] {
+    for bad in
+        ["", "8000", "a:", "a:0", "a:99999", "::1", "a b", "http//a", "http:/a", "a/?k", "unix:"]
+    {
         assert!(Address::parse(bad).is_err(), "{bad}");
     }
 }
@@ -317,8 +338,14 @@ fn no_error_repeats_a_key() {
 #[test]
 fn a_backends_key_is_not_lent_to_the_network_by_accident() {
     let keyed = "backends: [{url: a, api_key: k}]\n";
-    assert_has(&errors(&format!("{keyed}server: {{host: 0.0.0.0}}")), &["dio.yaml:1", "allow_anonymous"]);
-    assert_has(&errors("server: {host: '::', set_headers: {authorization: k}}"), &["allow_anonymous"]);
+    assert_has(
+        &errors(&format!("{keyed}server: {{host: 0.0.0.0}}")),
+        &["dio.yaml:1", "allow_anonymous"],
+    );
+    assert_has(
+        &errors("server: {host: '::', set_headers: {authorization: k}}"),
+        &["allow_anonymous"],
+    );
     for rest in [
         "server: {listen: ['[::1]:1', 'unix:/a', 'localhost:2']}",
         "server: {host: 0.0.0.0}\nsecurity: {allow_anonymous: true}",
@@ -334,7 +361,8 @@ fn a_certificate_must_match_its_key() {
     for name in ["a", "b"] {
         let pair = rcgen::generate_simple_self_signed(["localhost".into()]).unwrap();
         fs::write(folder.path().join(format!("{name}.crt")), pair.cert.pem()).unwrap();
-        fs::write(folder.path().join(format!("{name}.key")), pair.signing_key.serialize_pem()).unwrap();
+        fs::write(folder.path().join(format!("{name}.key")), pair.signing_key.serialize_pem())
+            .unwrap();
     }
     let with_key = |key: &str| {
         let text = format!("server: {{tls_cert: a.crt, tls_key: {key}}}");
@@ -385,7 +413,8 @@ fn a_replaced_prefix_cannot_be_climbed_out_of() {
 fn table<T>(fields: &[settings::Field<T>], defaults: &T, section: &str) -> String {
     let row = |field: &settings::Field<T>| {
         let key = field.key().strip_prefix(section)?;
-        let flag = if key == field.name { String::new() } else { format!(" (`--{}`)", field.flag()) };
+        let flag =
+            if key == field.name { String::new() } else { format!(" (`--{}`)", field.flag()) };
         let default = (field.show)(defaults).to_string().replace('"', "");
         let is_empty = matches!(default.as_str(), "null" | "[]" | "{}");
         let default = if is_empty { String::new() } else { format!("`{default}` ") };
@@ -393,7 +422,10 @@ fn table<T>(fields: &[settings::Field<T>], defaults: &T, section: &str) -> Strin
         let choices = if choices.is_empty() { choices } else { format!(" One of `{choices}`.") };
         Some(format!("| `{key}`{flag} | {default}| {}{choices} |\n", field.help))
     };
-    format!("| Key | Default | Meaning |\n|---|---|---|\n{}", fields.iter().filter_map(row).collect::<String>())
+    format!(
+        "| Key | Default | Meaning |\n|---|---|---|\n{}",
+        fields.iter().filter_map(row).collect::<String>()
+    )
 }
 
 /// `UPDATE_DOCS=1 cargo test --lib the_manual` rewrites the tables.
@@ -427,8 +459,32 @@ fn the_example_loads_with_and_without_its_comments() {
 
 fn awkward_value() -> impl proptest::strategy::Strategy<Value = String> {
     let known = [
-        "0", "1", "-1", "0.1", "17", "1e9", "1e400", "NaN", "18446744073709551616", "5s", "99y", "1ns", "64m",
-        "off", "null", "true", "a", "a:1", "/a", "~ a+", "$host", "*", "1.10", "unix:/a", "'", "nlms",
+        "0",
+        "1",
+        "-1",
+        "0.1",
+        "17",
+        "1e9",
+        "1e400",
+        "NaN",
+        "18446744073709551616",
+        "5s",
+        "99y",
+        "1ns",
+        "64m",
+        "off",
+        "null",
+        "true",
+        "a",
+        "a:1",
+        "/a",
+        "~ a+",
+        "$host",
+        "*",
+        "1.10",
+        "unix:/a",
+        "'",
+        "nlms",
     ];
     prop_oneof![4 => select(known.to_vec()).prop_map(String::from), 1 => "\\PC{0,12}"]
 }

@@ -49,7 +49,8 @@ const SWITCHED_OFF: [(&str, &str); 7] = [
 ];
 
 fn is_in(list: &str, name: &str) -> bool {
-    list.split(' ').any(|entry| entry.strip_suffix('*').map_or(entry == name, |p| name.starts_with(p)))
+    list.split(' ')
+        .any(|entry| entry.strip_suffix('*').map_or(entry == name, |p| name.starts_with(p)))
 }
 
 fn is_harmless(directive: &Directive) -> bool {

@@ -17,7 +17,8 @@ impl Handover {
     /// The pool's own block stays as it is, so the gateway can go on reading its backends there.
     pub(super) fn new(pool: &Pool<'_>, routes: &[Route<'_>]) -> Option<Self> {
         let upstream = pool.gateway_name();
-        let pending: Vec<_> = routes.iter().filter(|route| route.target != Some(&upstream)).collect();
+        let pending: Vec<_> =
+            routes.iter().filter(|route| route.target != Some(&upstream)).collect();
         if pending.is_empty() {
             return None;
         }
@@ -31,7 +32,9 @@ impl Handover {
         }
         edits.extend(pending.iter().map(|Route { pass, target, uri, .. }| match target {
             Some(_) => format!("{}: change to: proxy_pass http://{upstream}{uri};", pass.origin),
-            None => format!("{}: what goes to {} must go to http://{upstream}", pass.origin, pool.name),
+            None => {
+                format!("{}: what goes to {} must go to http://{upstream}", pass.origin, pool.name)
+            }
         }));
         Some(Self { upstream, origin: pool.origin.clone(), edits })
     }
@@ -42,7 +45,8 @@ impl Handover {
         let address = listeners.first().map_or("", |listener| &listener.address);
         let address = address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:");
         // The gateway's 503 is about one request, and must not take the gateway out of use.
-        let block = format!("upstream {upstream} {{ server {address} max_fails=0; keepalive 64; }}");
+        let block =
+            format!("upstream {upstream} {{ server {address} max_fails=0; keepalive 64; }}");
         let add = format!("{origin}: to put the gateway behind nginx, add to `http`: {block}");
         [&add].into_iter().chain(edits).map(|line| printable(line)).collect()
     }

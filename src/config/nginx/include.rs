@@ -67,7 +67,8 @@ impl Includer<'_> {
         }
         let prefix = PathBuf::from(glob::Pattern::escape(&self.prefix.to_string_lossy()));
         // As in a shell, `*` does not match an editor's hidden files.
-        let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
+        let options =
+            glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
         let matches = glob::glob_with(&prefix.join(written).to_string_lossy(), options);
         let matches = self.reader.accept(&include.origin, matches)?;
         self.reader.accept(&include.origin, matches.collect::<Result<_, _>>())

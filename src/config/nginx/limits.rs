@@ -34,7 +34,9 @@ impl Lowering<'_> {
                 self.set(&format!("server.{key}"), &origin, format!("{ms}ms"));
             }
         }
-        if let Some((size, origin)) = self.largest(routes, &["client_max_body_size"], bytes, 1 << 20) {
+        if let Some((size, origin)) =
+            self.largest(routes, &["client_max_body_size"], bytes, 1 << 20)
+        {
             let size = if size >= UNLIMITED_BYTES { 0 } else { size };
             self.set("server.body_size_cap_bytes", &origin, size.to_string());
         }
@@ -72,7 +74,9 @@ impl Lowering<'_> {
     fn retries(&mut self, routes: &[Route<'_>]) {
         for route in routes {
             let conditions = route.all("proxy_next_upstream").map(|d| (d, "off"));
-            for (directive, off) in conditions.chain(route.all("proxy_next_upstream_tries").map(|d| (d, "1"))) {
+            for (directive, off) in
+                conditions.chain(route.all("proxy_next_upstream_tries").map(|d| (d, "1")))
+            {
                 if directive.args.iter().any(|argument| argument.eq_ignore_ascii_case(off)) {
                     self.set("server.retries", &directive.origin, "false");
                     self.set("server.resume", &directive.origin, "false");

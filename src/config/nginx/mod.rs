@@ -64,7 +64,8 @@ pub(super) fn import(path: &Path, upstream: Option<&str>, reader: &mut Reader) -
     // nginx passes on any model's name.
     lowering.set("models.unknown", pool.origin, "forward");
     if lowering.refused && upstream.is_none() {
-        let hint = format!("with --upstream {}, nginx stays in front and keeps doing this", pool.name);
+        let hint =
+            format!("with --upstream {}, nginx stays in front and keeps doing this", pool.name);
         lowering.reader.error(&Origin::whole(path), hint);
     }
     Import { entries: lowering.finish(), handover }

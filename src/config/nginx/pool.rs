@@ -56,7 +56,10 @@ pub(super) fn collect<'a>(
     pools
 }
 
-pub(super) fn choose<'a>(mut pools: Vec<Pool<'a>>, wanted: Option<&str>) -> Result<Pool<'a>, String> {
+pub(super) fn choose<'a>(
+    mut pools: Vec<Pool<'a>>,
+    wanted: Option<&str>,
+) -> Result<Pool<'a>, String> {
     let names: Vec<&str> = pools.iter().map(|pool| pool.name).collect();
     pools.retain(|pool| wanted.is_none_or(|name| pool.is_called(name)));
     match (pools.pop(), wanted) {
@@ -161,14 +164,21 @@ impl Lowering<'_> {
             }
             let verify = route.is_on("proxy_ssl_verify", this.reader);
             let mut fields = vec![("tls_verify", verify.to_string())];
-            match route.one("proxy_ssl_name", this.reader).filter(|(_, name)| *name != "$proxy_host") {
+            match route
+                .one("proxy_ssl_name", this.reader)
+                .filter(|(_, name)| *name != "$proxy_host")
+            {
                 Some((_, name)) if !name.contains('$') => fields.push(("tls_name", name.into())),
                 Some((directive, _)) => this.refuse(directive, "needs a fixed name here"),
-                None if verify && pool.block.is_some() => fields.push(("tls_name", pool.name.into())),
+                None if verify && pool.block.is_some() => {
+                    fields.push(("tls_name", pool.name.into()))
+                }
                 None => {}
             }
             let authorities = route.one("proxy_ssl_trusted_certificate", this.reader);
-            fields.extend(authorities.filter(|_| verify).map(|(_, path)| ("tls_ca", this.path(path))));
+            fields.extend(
+                authorities.filter(|_| verify).map(|(_, path)| ("tls_ca", this.path(path))),
+            );
             for directive in route.all("proxy_ssl_certificate").chain(route.all("proxy_ssl_crl")) {
                 this.refuse(directive, "has no equal in the gateway");
             }
@@ -221,7 +231,9 @@ impl Lowering<'_> {
     fn queue(&mut self, queue: &Directive) {
         for argument in &queue.args {
             let setting = match argument.strip_prefix("timeout=") {
-                Some(time) => units::time(time).map(|t| ("timeout", format!("{}ms", t.as_millis()))),
+                Some(time) => {
+                    units::time(time).map(|t| ("timeout", format!("{}ms", t.as_millis())))
+                }
                 None => units::count(argument).map(|count| ("size", count.to_string())),
             };
             if let Some((key, value)) = self.reader.accept(&queue.origin, setting) {

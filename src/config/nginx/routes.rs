@@ -37,7 +37,14 @@ fn descend<'a>(
         }
         let url = pass.argument(reader).and_then(|url| reader.accept(&pass.origin, split(url)));
         let levels = levels.clone();
-        routes.extend(url.map(|(tls, target, uri)| Route { server, levels, pass, tls, target, uri }));
+        routes.extend(url.map(|(tls, target, uri)| Route {
+            server,
+            levels,
+            pass,
+            tls,
+            target,
+            uri,
+        }));
     }
     for child in block.children() {
         if matches!(child.name.as_str(), "location" | "if" | "limit_except") {
@@ -48,9 +55,10 @@ fn descend<'a>(
 
 fn split(url: &str) -> Result<(bool, Option<&str>, &str), &'static str> {
     // The whole of the client's URI is what is sent anyway.
-    let url = ["$request_uri", "$uri$is_args$args"].iter().find_map(|whole| {
-        url.strip_suffix(whole).filter(|base| base.matches('/').count() == 2)
-    }).unwrap_or(url);
+    let url = ["$request_uri", "$uri$is_args$args"]
+        .iter()
+        .find_map(|whole| url.strip_suffix(whole).filter(|base| base.matches('/').count() == 2))
+        .unwrap_or(url);
     let (tls, rest) = match url.split_once("://") {
         Some((scheme, rest)) if scheme.eq_ignore_ascii_case("http") => (false, rest),
         Some((scheme, rest)) if scheme.eq_ignore_ascii_case("https") => (true, rest),

@@ -6,15 +6,16 @@ use std::ptr;
 use super::routes::Route;
 use super::syntax::{Directive, named};
 use super::{Lowering, units};
+use crate::config::Locations;
 use crate::config::address::{listen_address, overlap};
 use crate::config::node::{Entry, Kind, Node};
 use crate::config::reader::quote;
 use crate::config::template::is_framing_header;
 use crate::config::value::Value;
-use crate::config::Locations;
 
 /// Headers that only describe the client, and so do no harm on a path that did not set them.
-const DESCRIPTIVE_HEADERS: [&str; 5] = ["host", "x-forwarded-", "x-real-ip", "x-request-id", "forwarded"];
+const DESCRIPTIVE_HEADERS: [&str; 5] =
+    ["host", "x-forwarded-", "x-real-ip", "x-request-id", "forwarded"];
 
 /// Parameters of `listen` that only tune the socket.
 const SOCKET_OPTIONS: [&str; 12] = [
@@ -73,7 +74,8 @@ impl Lowering<'_> {
             }
         }
         for server in others {
-            let is_shared = |address: &String| listeners.iter().any(|(ours, ..)| overlap(ours, address));
+            let is_shared =
+                |address: &String| listeners.iter().any(|(ours, ..)| overlap(ours, address));
             if addresses(server).iter().any(|(address, _)| address.as_ref().is_ok_and(is_shared)) {
                 self.refuse(server, "shares the gateway's port, which does not route by host name");
             } else {
@@ -94,7 +96,10 @@ impl Lowering<'_> {
         });
         match listeners.first() {
             Some((.., first)) => {
-                self.set_node("server.listen", Node::new(&first.origin, Kind::List(items.collect())));
+                self.set_node(
+                    "server.listen",
+                    Node::new(&first.origin, Kind::List(items.collect())),
+                );
             }
             None => ours.iter().for_each(|server| self.refuse(server, "has no usable `listen`")),
         }
@@ -102,7 +107,8 @@ impl Lowering<'_> {
 
     /// Whether the listener speaks TLS, unless it is left out.
     fn listen_parameters(&mut self, listen: &Directive) -> Option<bool> {
-        let parameters = listen.args.get(1..).filter(|_| listen.name == "listen").unwrap_or_default();
+        let parameters =
+            listen.args.get(1..).filter(|_| listen.name == "listen").unwrap_or_default();
         let tls = parameters.iter().any(|parameter| parameter == "ssl");
         for parameter in parameters {
             match parameter.split('=').next().unwrap_or_default() {
@@ -128,7 +134,7 @@ impl Lowering<'_> {
                 let directive = directives.next()?;
                 directives.for_each(|further| this.ignore(further));
                 let written = directive.argument(this.reader)?;
- let path = this.path(written);
+                let path = this.path(written);
                 if written.contains('$') {
                     this.refuse(directive, "needs a fixed path here");
                 }
@@ -157,8 +163,10 @@ impl Lowering<'_> {
         }
         let mut entries = Vec::new();
         for (name, (value, directive)) in headers {
-            let sets_it = |d: &Directive| d.args.first().is_some_and(|n| n.eq_ignore_ascii_case(&name));
-            let is_everywhere = routes.iter().all(|route| route.all("proxy_set_header").any(sets_it));
+            let sets_it =
+                |d: &Directive| d.args.first().is_some_and(|n| n.eq_ignore_ascii_case(&name));
+            let is_everywhere =
+                routes.iter().all(|route| route.all("proxy_set_header").any(sets_it));
             let is_descriptive = DESCRIPTIVE_HEADERS.iter().any(|known| name.starts_with(known));
             if !is_everywhere && is_descriptive {
                 self.reader.notice(&directive.origin, format!("`{name}` is set on every path"));
@@ -189,11 +197,14 @@ impl Lowering<'_> {
                 || matches!(location.args.as_slice(), [modifier, _] if is_modifier(modifier));
             if !is_valid || location.block.is_none() {
                 self.reader.error(origin, "expected `location [= | ^~ | ~ | ~*] PATH { ... }`");
-            } else if !pattern.starts_with('~') && !seen.insert(pattern.trim_start_matches("^~ ").to_owned()) {
+            } else if !pattern.starts_with('~')
+                && !seen.insert(pattern.trim_start_matches("^~ ").to_owned())
+            {
                 self.reader.error(origin, "this location is given twice");
             }
             let mut fields = vec![Entry::new("match", Node::text(origin, pattern))];
-            let is_here = |route: &&Route<'_>| location.children().iter().any(|d| ptr::eq(d, route.pass));
+            let is_here =
+                |route: &&Route<'_>| location.children().iter().any(|d| ptr::eq(d, route.pass));
             match routes.iter().find(is_here) {
                 Some(route) if route.uri.is_empty() => {}
                 Some(route) => fields.push(Entry::new("to", Node::text(origin, route.uri))),
@@ -217,7 +228,8 @@ fn addresses(server: &Directive) -> Vec<(Result<String, String>, &Directive)> {
         Err(_) => listen_address(&units::with_port(written, 80)),
     };
     let listens = named(server.children(), "listen");
-    let addresses: Vec<_> = listens.map(|l| (spell(l.args.first().map_or("?", String::as_str)), l)).collect();
+    let addresses: Vec<_> =
+        listens.map(|l| (spell(l.args.first().map_or("?", String::as_str)), l)).collect();
     if !addresses.is_empty() {
         return addresses;
     }

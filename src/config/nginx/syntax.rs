@@ -96,7 +96,8 @@ impl Parser<'_> {
                 Some('{') => {
                     let mut directive = open.take().ok_or("unexpected `{`")?;
                     let is_lua = directive.name.ends_with("_by_lua_block");
-                    directive.block = Some(if is_lua { self.lua()? } else { self.block(depth + 1)? });
+                    directive.block =
+                        Some(if is_lua { self.lua()? } else { self.block(depth + 1)? });
                     directives.push(directive);
                 }
                 Some('}') | None if open.is_some() => return Err("a `;` is missing before here"),
@@ -109,7 +110,8 @@ impl Parser<'_> {
                     match &mut open {
                         Some(directive) => directive.args.push(word),
                         None => {
-                            open = Some(Directive { name: word, args: vec![], block: None, origin });
+                            open =
+                                Some(Directive { name: word, args: vec![], block: None, origin });
                         }
                     }
                 }
@@ -127,7 +129,9 @@ impl Parser<'_> {
                 }
             }
             return match self.chars.peek() {
-                Some(&c) if !is_space(c) && !";{)".contains(c) => Err("text follows a closing quote"),
+                Some(&c) if !is_space(c) && !";{)".contains(c) => {
+                    Err("text follows a closing quote")
+                }
                 _ => Ok(word),
             };
         }

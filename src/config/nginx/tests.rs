@@ -28,7 +28,9 @@ fn snippet(text: &str, flags: &[&str]) -> Result<Loaded, ConfigErrors> {
 
 /// A pool, and on line 2 a server with `body`.
 fn site(body: &str) -> String {
-    format!("upstream p {{ server 127.0.0.1:18001; }}\nserver {{ listen 127.0.0.1:18000; {body} }}\n")
+    format!(
+        "upstream p {{ server 127.0.0.1:18001; }}\nserver {{ listen 127.0.0.1:18000; {body} }}\n"
+    )
 }
 
 #[test]
@@ -160,9 +162,15 @@ fn what_the_gateway_has_only_one_of_must_not_differ() {
     let root = "location / { proxy_pass http://p; }";
     for (text, cause) in [
         (site(root) + "server { listen 18000; server_name b; }", "host name"),
-        (site(root) + "server { listen 9; location /v1 { proxy_pass http://p; } }", "set of locations"),
+        (
+            site(root) + "server { listen 9; location /v1 { proxy_pass http://p; } }",
+            "set of locations",
+        ),
         (site(&format!("{root} location /a {{ proxy_pass https://p; }}")), "TLS towards"),
-        (site(&format!("{root} location /a {{ proxy_pass http://p; proxy_set_header A b; }}")), "some locations"),
+        (
+            site(&format!("{root} location /a {{ proxy_pass http://p; proxy_set_header A b; }}")),
+            "some locations",
+        ),
         (site(&format!("{root} location /a {{ return 302 /b; }}")), "routing"),
         (site("location / { proxy_pass http://$pool; }"), "variable"),
         (site(&format!("listen 9 proxy_protocol; {root}")), "proxy_protocol"),
@@ -200,11 +208,15 @@ fn locations_match_in_nginx_order() {
 
 #[test]
 fn a_key_in_a_header_becomes_the_backends_key() {
-    let text = site("location / { proxy_pass http://p; proxy_set_header Authorization 'Bearer sk-1'; }");
+    let text =
+        site("location / { proxy_pass http://p; proxy_set_header Authorization 'Bearer sk-1'; }");
     let loaded = snippet(&text, &[]).unwrap();
     assert_eq!(loaded.settings.backends[0].api_key, Some(Secret::new("sk-1")));
     assert!(!format!("{loaded:?}{}", loaded.settings.document(true)).contains("sk-1"));
-    assert_has(&snippet(&text, &["--host", "0.0.0.0"]).unwrap_err().to_string(), &["allow_anonymous"]);
+    assert_has(
+        &snippet(&text, &["--host", "0.0.0.0"]).unwrap_err().to_string(),
+        &["allow_anonymous"],
+    );
 }
 
 #[test]
@@ -215,7 +227,10 @@ fn a_whole_configuration_follows_its_includes() {
     fs::create_dir(folder.path().join("conf.d")).unwrap();
     write("a.pem", &(pair.cert.pem() + &pair.signing_key.serialize_pem()));
     write("servers", "server a:1; server a:1;");
-    write("nginx.conf", "events {} stream { upstream t { server b:1; } } http { include conf.d/*; }");
+    write(
+        "nginx.conf",
+        "events {} stream { upstream t { server b:1; } } http { include conf.d/*; }",
+    );
     write("conf.d/.swap", "}");
     write(
         "conf.d/llm.conf",
@@ -229,7 +244,10 @@ fn a_whole_configuration_follows_its_includes() {
     assert_eq!(document["server"]["listen"], json!(["0.0.0.0:443 tls", "[::]:443 tls"]));
     assert_eq!(document["backends"][1]["id"], "a:1-2");
     assert_eq!((whole.settings.retries, whole.files.len()), (false, 4));
-    assert_eq!(import(&folder.path().join("conf.d/llm.conf"), &[]).unwrap().settings, whole.settings);
+    assert_eq!(
+        import(&folder.path().join("conf.d/llm.conf"), &[]).unwrap().settings,
+        whole.settings
+    );
 
     write("servers", "\ninclude servers;");
     let cycle = import(&folder.path().join("nginx.conf"), &[]).unwrap_err();
@@ -239,8 +257,12 @@ fn a_whole_configuration_follows_its_includes() {
 /// Whether `nginx -t` accepts `text` inside `http`; `None` without nginx.
 fn nginx_accepts(text: &str) -> Option<bool> {
     let folder = tempfile::tempdir().unwrap();
-    let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|n| format!("{n}_temp_path t;"));
-    let main = format!("pid pid; events {{}} http {{ access_log off; {} include a; }}", temporary.concat());
+    let temporary =
+        ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|n| format!("{n}_temp_path t;"));
+    let main = format!(
+        "pid pid; events {{}} http {{ access_log off; {} include a; }}",
+        temporary.concat()
+    );
     fs::write(folder.path().join("nginx.conf"), main).unwrap();
     fs::write(folder.path().join("a"), text).unwrap();
     let run = |program| {
@@ -255,27 +277,67 @@ fn nginx_accepts(text: &str) -> Option<bool> {
 #[test]
 fn accepts_and_rejects_what_nginx_does() {
     let servers = [
-        "127.0.0.1", "[::1]", "::1", "127.0.0.1:0", "127.0.0.1:65536", "http://127.0.0.1", "127.0.0.1/a",
-        "unix:/a.sock", "$a", "", "127.0.0.1 backup", "127.0.0.1 down", "127.0.0.1 weight=0",
-        "127.0.0.1 weight=1 weight=2", "127.0.0.1 Weight=2", "127.0.0.1 \"weight=2\"", "127.0.0.1 weight=\"2\"",
-        "127.0.0.1 weight=1.5", "127.0.0.1 max_conns=-1", "127.0.0.1 fail_timeout=500ms",
-        "127.0.0.1 fail_timeout=1y", "127.0.0.1 'fail_timeout=1m 30s'", "127.0.0.1 fail_timeout=1s1m",
-        "127.0.0.1;", "127.0.0.1;#}\nserver 127.0.0.2", "'127.0.0.1'a", "127.0.0.1\nserver 127.0.0.2",
-        "127.0.0.1; hash a#b}c", "127.0.0.1; hash ${host}a consistent", "127.0.0.1; hash a b",
+        "127.0.0.1",
+        "[::1]",
+        "::1",
+        "127.0.0.1:0",
+        "127.0.0.1:65536",
+        "http://127.0.0.1",
+        "127.0.0.1/a",
+        "unix:/a.sock",
+        "$a",
+        "",
+        "127.0.0.1 backup",
+        "127.0.0.1 down",
+        "127.0.0.1 weight=0",
+        "127.0.0.1 weight=1 weight=2",
+        "127.0.0.1 Weight=2",
+        "127.0.0.1 \"weight=2\"",
+        "127.0.0.1 weight=\"2\"",
+        "127.0.0.1 weight=1.5",
+        "127.0.0.1 max_conns=-1",
+        "127.0.0.1 fail_timeout=500ms",
+        "127.0.0.1 fail_timeout=1y",
+        "127.0.0.1 'fail_timeout=1m 30s'",
+        "127.0.0.1 fail_timeout=1s1m",
+        "127.0.0.1;",
+        "127.0.0.1;#}\nserver 127.0.0.2",
+        "'127.0.0.1'a",
+        "127.0.0.1\nserver 127.0.0.2",
+        "127.0.0.1; hash a#b}c",
+        "127.0.0.1; hash ${host}a consistent",
+        "127.0.0.1; hash a b",
     ];
     let locations = [
-        "client_max_body_size 1G;", "client_max_body_size 10MB;", "client_max_body_size 1m; client_max_body_size 2m;",
-        "proxy_read_timeout 1h30m;", "proxy_read_timeout 1.5s;", "proxy_read_timeout 5 6;", "proxy_set_header A;",
-        r#"proxy_set_header A "\"b\\";"#, "proxy_set_header A $nope;", "proxy_pass http://p;", "nonsense;", "};",
-        "proxy_buffering off", "include absent;", "include absent/*;",
+        "client_max_body_size 1G;",
+        "client_max_body_size 10MB;",
+        "client_max_body_size 1m; client_max_body_size 2m;",
+        "proxy_read_timeout 1h30m;",
+        "proxy_read_timeout 1.5s;",
+        "proxy_read_timeout 5 6;",
+        "proxy_set_header A;",
+        r#"proxy_set_header A "\"b\\";"#,
+        "proxy_set_header A $nope;",
+        "proxy_pass http://p;",
+        "nonsense;",
+        "};",
+        "proxy_buffering off",
+        "include absent;",
+        "include absent/*;",
     ];
     let bodies = [
-        "location ~ a { proxy_pass http://p/b; }", "location ~ a{2} { proxy_pass http://p; }",
-        "location ~ 'a{2}' { proxy_pass http://p; }", "location =/a { proxy_pass http://p/b; }",
-        "location / { proxy_pass http://p:80; }", "location / { proxy_pass p; }", "proxy_pass http://p;",
-        "location / { proxy_pass http://p; } location / {}", "location / { proxy_pass http://P; ",
+        "location ~ a { proxy_pass http://p/b; }",
+        "location ~ a{2} { proxy_pass http://p; }",
+        "location ~ 'a{2}' { proxy_pass http://p; }",
+        "location =/a { proxy_pass http://p/b; }",
+        "location / { proxy_pass http://p:80; }",
+        "location / { proxy_pass p; }",
+        "proxy_pass http://p;",
+        "location / { proxy_pass http://p; } location / {}",
+        "location / { proxy_pass http://P; ",
     ];
-    let others = ["upstream p {}", "upstream p { server 127.0.0.1; } upstream P { server 127.0.0.1; }"];
+    let others =
+        ["upstream p {}", "upstream p { server 127.0.0.1; } upstream P { server 127.0.0.1; }"];
     let cases = (servers.iter().map(|server| format!("upstream p {{ server {server}; }}")))
         .chain(locations.map(|line| site(&format!("location / {{ proxy_pass http://p; {line} }}"))))
         .chain(bodies.map(site))

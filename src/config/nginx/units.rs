@@ -28,8 +28,10 @@ pub(super) fn time(text: &str) -> Result<Duration, String> {
     let invalid = || format!("{} is not an nginx time, such as 30s or 1m30s", quote(text));
     let (mut rest, mut units, mut ms) = (text.trim(), TIME_UNITS.iter(), 0_u64);
     loop {
-        let (digits, tail) = rest.split_at(rest.find(|c: char| !c.is_ascii_digit()).unwrap_or(rest.len()));
-        let (unit, tail) = tail.split_at(tail.find(|c: char| !c.is_alphabetic()).unwrap_or(tail.len()));
+        let (digits, tail) =
+            rest.split_at(rest.find(|c: char| !c.is_ascii_digit()).unwrap_or(rest.len()));
+        let (unit, tail) =
+            tail.split_at(tail.find(|c: char| !c.is_alphabetic()).unwrap_or(tail.len()));
         let unit = if unit.is_empty() { "s" } else { unit };
         let (_, scale) = units.find(|(name, _)| *name == unit).ok_or_else(invalid)?;
         ms = ms.saturating_add(count(digits).map_err(|_| invalid())?.saturating_mul(*scale));
