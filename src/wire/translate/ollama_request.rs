@@ -26,8 +26,10 @@ pub(super) fn to_openai(
         request.body.insert("stream".into(), json!(from.field("stream") != false));
         ollama_options::apply(from, &mut request, to)?;
     }
-    if request.api == Api::Completions && !request.body.contains_key("max_tokens") {
-        lift_default_length(&mut request, to.engine);
+    // Ollama generates until the model stops. Most `/v1/completions` stop at 16 tokens.
+    let unbounded = request.api == Api::Completions && !request.body.has("max_tokens");
+    if unbounded && to.engine != Engine::LlamaCpp {
+        request.warnings.add("without num_predict, this backend's default length applies");
     }
     Ok(request)
 }
@@ -82,15 +84,6 @@ pub(super) fn generate_as_messages(from: &Object) -> Result<Vec<Value>, String> 
         user["images"] = from.field("images").clone();
     }
     Ok(system.into_iter().chain([user]).collect())
-}
-
-/// Ollama generates until the model stops; `/v1/completions` stops at 16 tokens unless told.
-fn lift_default_length(request: &mut OpenAiRequest, engine: Engine) {
-    match engine {
-        Engine::LlamaCpp => {}
-        Engine::Vllm => _ = request.body.insert("max_tokens".into(), Value::Null),
-        _ => request.warnings.add("without num_predict, this backend's default length applies"),
-    }
 }
 
 fn embeddings(api: Api, from: &Object, engine: Engine) -> OpenAiRequest {
