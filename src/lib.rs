@@ -3,6 +3,7 @@
 mod bench;
 mod cli;
 mod config;
+mod fleet;
 mod gateway;
 #[cfg(test)]
 mod recordings;

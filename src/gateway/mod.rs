@@ -19,6 +19,7 @@ use crate::telemetry::Telemetry;
 
 pub(crate) struct Gateway {
     pub(crate) router: Router,
+    pub(crate) fleet: crate::fleet::Fleet,
     pub(crate) telemetry: Telemetry,
     pub(crate) buffers: Arc<Buffers>,
     pub(crate) watchdog: watchdog::Watchdog,
@@ -35,6 +36,7 @@ impl Gateway {
         Ok(Arc::new(Self {
             telemetry: Telemetry::new(&settings)?,
             router: Router::new(settings, policy, fastrand::u64(..)),
+            fleet: Default::default(),
             buffers: Arc::default(),
             watchdog: watchdog::Watchdog::default(),
             ready: AtomicBool::new(false),

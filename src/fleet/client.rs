@@ -1,0 +1,250 @@
+//! Calls to one backend, outside the data path.
+//!
+//! They use Pingora's connector, so a probe meets the same TLS rules as a request, follows no
+//! redirect and ignores proxy variables. The pool is their own: load cannot starve a probe.
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use bytes::{Bytes, BytesMut};
+use http::{HeaderMap, Method, header};
+use pingora::connectors::http::v1::Connector;
+use pingora::http::RequestHeader;
+use pingora::protocols::http::v1::client::HttpSession;
+use pingora::protocols::tls::CaType;
+use pingora::upstreams::peer::HttpPeer;
+use pingora::utils::tls::WrappedX509;
+use pingora::{Error, ErrorType};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use x509_parser::parse_x509_certificate;
+
+use crate::config::{BackendSpec, Target};
+
+pub(crate) type Reply = http::Response<Bytes>;
+
+const MOST_REPLY_BYTES: usize = 8 << 20;
+const REPLY_TIMEOUT: Duration = Duration::from_secs(4);
+/// Engines close an idle connection after 5 s.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(3);
+
+static CONNECTOR: LazyLock<Connector> = LazyLock::new(|| Connector::new(None));
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub(crate) enum CallError {
+    #[error("{0}")]
+    Unreachable(String),
+    /// No call can work until the operator changes something.
+    #[error("{0}")]
+    Misconfigured(String),
+    #[error("connected, but gave no answer in time")]
+    TimedOut,
+    #[error("its reply is over 8 MiB")]
+    TooLarge,
+}
+
+pub(crate) struct Client {
+    spec: BackendSpec,
+    /// One for each address of the engine.
+    peers: Result<Vec<HttpPeer>, CallError>,
+    answered_last: AtomicUsize,
+}
+
+pub(crate) struct Call<'a> {
+    pub(crate) method: Method,
+    pub(crate) path: &'a str,
+    /// JSON, or empty.
+    pub(crate) body: &'a [u8],
+    /// The client on whose behalf it is made. Its credentials stand in for a missing `api_key`.
+    pub(crate) client: Option<&'a HeaderMap>,
+    pub(crate) timeout: Duration,
+}
+
+impl<'a> Call<'a> {
+    pub(crate) fn get(path: &'a str) -> Self {
+        Self { method: Method::GET, path, body: &[], client: None, timeout: REPLY_TIMEOUT }
+    }
+
+    pub(crate) fn post(path: &'a str, body: &'a [u8]) -> Self {
+        Self { method: Method::POST, body, ..Self::get(path) }
+    }
+}
+
+impl Client {
+    pub(super) fn new(
+        spec: BackendSpec,
+        addrs: Result<&[SocketAddr], CallError>,
+        connect_timeout: Duration,
+    ) -> Self {
+        let peers = addrs.and_then(|addrs| {
+            let mut peers = peers(&spec, addrs).map_err(CallError::Misconfigured)?;
+            for peer in &mut peers {
+                peer.options.total_connection_timeout = Some(connect_timeout);
+            }
+            Ok(peers)
+        });
+        Self { spec, peers, answered_last: AtomicUsize::new(0) }
+    }
+
+    pub(crate) fn spec(&self) -> &BackendSpec {
+        &self.spec
+    }
+
+    pub(super) fn has_key(&self) -> bool {
+        self.spec.probe_key.is_some() || self.spec.api_key.is_some()
+    }
+
+    /// Which of its addresses took the last connection.
+    pub(super) fn answered_last(&self) -> usize {
+        self.answered_last.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn peer(&self) -> Result<&HttpPeer, CallError> {
+        let peers = self.peers.as_ref().map_err(Clone::clone)?;
+        peers.get(self.answered_last()).ok_or_else(no_address)
+    }
+
+    pub(crate) async fn get(&self, path: &str) -> Result<Reply, CallError> {
+        self.call(&Call::get(path)).await
+    }
+
+    pub(crate) async fn call(&self, call: &Call<'_>) -> Result<Reply, CallError> {
+        let head = self.head(call).map_err(|_| {
+            CallError::Misconfigured("its key or path cannot be put in an HTTP request".into())
+        })?;
+        loop {
+            let (mut session, reused, peer) = self.connect().await?;
+            let exchange = exchange(&mut session, head.clone(), call.body);
+            match tokio::time::timeout(call.timeout, exchange).await {
+                Err(_) => return Err(CallError::TimedOut),
+                // The engine closed a pooled connection just as we took it.
+                Ok(Err(CallError::Unreachable(_))) if reused => {}
+                Ok(Err(error)) => return Err(error),
+                Ok(Ok(reply)) => {
+                    CONNECTOR.release_http_session(session, peer, Some(IDLE_TIMEOUT)).await;
+                    return Ok(reply);
+                }
+            }
+        }
+    }
+
+    async fn connect(&self) -> Result<(HttpSession, bool, &HttpPeer), CallError> {
+        let peers = self.peers.as_ref().map_err(Clone::clone)?;
+        let in_turn = peers.iter().enumerate().cycle().skip(self.answered_last());
+        let mut first_error = None;
+        for (index, peer) in in_turn.take(peers.len()) {
+            match CONNECTOR.get_http_session(peer).await {
+                Ok((session, reused)) => {
+                    self.answered_last.store(index, Ordering::Relaxed);
+                    return Ok((session, reused, peer));
+                }
+                Err(error) => _ = first_error.get_or_insert_with(|| CallError::from(error)),
+            }
+        }
+        Err(first_error.unwrap_or_else(no_address))
+    }
+
+    fn head(&self, call: &Call<'_>) -> pingora::Result<RequestHeader> {
+        let BackendSpec { address, api_key, probe_key, .. } = &self.spec;
+        let path = format!("{}{}", address.base_path, call.path);
+        let mut head = RequestHeader::build(call.method.clone(), path.as_bytes(), None)?;
+        head.insert_header(header::HOST, address.authority())?;
+        head.insert_header(header::USER_AGENT, concat!("dio/", env!("CARGO_PKG_VERSION")))?;
+        let key = probe_key.as_ref().filter(|_| call.client.is_none()).or(api_key.as_ref());
+        if let Some(key) = key {
+            head.insert_header(header::AUTHORIZATION, format!("Bearer {}", key.expose()))?;
+        } else if let Some(own) = call.client.and_then(|client| client.get(header::AUTHORIZATION)) {
+            head.insert_header(header::AUTHORIZATION, own)?;
+        }
+        if !call.body.is_empty() {
+            head.insert_header(header::CONTENT_TYPE, "application/json")?;
+            head.insert_header(header::CONTENT_LENGTH, call.body.len())?;
+        }
+        Ok(head)
+    }
+}
+
+async fn exchange(
+    session: &mut HttpSession,
+    head: RequestHeader,
+    body: &[u8],
+) -> Result<Reply, CallError> {
+    session.write_request_header(Box::new(head)).await?;
+    if !body.is_empty() {
+        session.write_body(body).await?;
+    }
+    session.finish_body().await?;
+    let mut head = session.read_resp_header_parts().await?;
+    while head.status.is_informational() {
+        head = session.read_resp_header_parts().await?;
+    }
+    let mut body = BytesMut::new();
+    while let Some(piece) = session.read_body_ref().await? {
+        if body.len() + piece.len() > MOST_REPLY_BYTES {
+            return Err(CallError::TooLarge);
+        }
+        body.extend_from_slice(piece);
+    }
+    Ok(Reply::from_parts(head.as_owned_parts(), body.freeze()))
+}
+
+impl From<Box<Error>> for CallError {
+    fn from(error: Box<Error>) -> Self {
+        let unreachable = |reason: &str| Self::Unreachable(reason.into());
+        match error.root_etype() {
+            ErrorType::ConnectRefused => unreachable("connection refused"),
+            ErrorType::ConnectTimedout => unreachable("connecting timed out"),
+            ErrorType::ConnectionClosed => unreachable("it closed the connection"),
+            ErrorType::InvalidHTTPHeader => Self::Misconfigured("its reply is not HTTP".into()),
+            kind => match error.root_cause().to_string() {
+                cause if cause.contains("certificate") => Self::Misconfigured(cause),
+                cause => Self::Unreachable(format!("{}: {}", kind.as_str(), cause.trim())),
+            },
+        }
+    }
+}
+
+fn no_address() -> CallError {
+    CallError::Unreachable("it has no address".into())
+}
+
+fn peers(spec: &BackendSpec, addrs: &[SocketAddr]) -> Result<Vec<HttpPeer>, String> {
+    let tls = spec.address.tls;
+    let name = |host: &str| spec.tls_name.as_deref().unwrap_or(host).to_owned();
+    let mut peers = match &spec.address.target {
+        Target::Tcp { host, .. } => {
+            addrs.iter().map(|addr| HttpPeer::new(addr, tls, name(host))).collect()
+        }
+        Target::Unix(path) => {
+            let peer = HttpPeer::new_uds(&path.to_string_lossy(), tls, name("localhost"));
+            vec![peer.map_err(|_| format!("{} cannot name a unix socket", path.display()))?]
+        }
+    };
+    let ca = spec.tls_ca.as_deref().filter(|_| tls).map(authorities).transpose()?;
+    for peer in &mut peers {
+        peer.options.verify_cert = spec.tls_verify;
+        peer.options.verify_hostname = spec.tls_verify;
+        peer.options.ca = ca.clone();
+        // Pingora's pool would share a connection between peers that trust different authorities.
+        let ca_file = spec.tls_ca.as_deref().map(|path| path.as_os_str().as_encoded_bytes());
+        peer.group_key = ca_file.map_or(0, xxhash_rust::xxh3::xxh3_64);
+    }
+    Ok(peers)
+}
+
+fn authorities(path: &Path) -> Result<Arc<CaType>, String> {
+    let bad = |cause: &dyn std::fmt::Display| format!("tls_ca {}: {cause}", path.display());
+    let mut certificates = Vec::new();
+    for der in CertificateDer::pem_file_iter(path).map_err(|e| bad(&e))? {
+        let der = der.map_err(|e| bad(&e))?.to_vec();
+        let parsed = WrappedX509::try_new(der, |der| parse_x509_certificate(der).map(|cert| cert.1));
+        certificates.push(parsed.map_err(|e| bad(&e))?);
+    }
+    if certificates.is_empty() {
+        return Err(bad(&"it holds no PEM certificate"));
+    }
+    Ok(certificates.into())
+}

@@ -1,0 +1,32 @@
+//! SGLang. It exports metrics only with `--enable-metrics`.
+
+use super::Page;
+use crate::fleet::prometheus::{Sample, sum};
+use crate::routing::Gauges;
+
+pub(super) fn gauges(page: &Page<'_>) -> Gauges {
+    let values = |name| page.series(name).filter(|s| is_whole(s)).map(|sample| sample.value);
+    let total = |name| sum(values(name));
+    let mean = |name| Some(total(name)? / values(name).count() as f64);
+    let prefix_queries = page.sum("sglang:prompt_tokens_total");
+    Gauges {
+        running: total("sglang:num_running_reqs"),
+        waiting: total("sglang:num_queue_reqs"),
+        kv_usage: mean("sglang:token_usage"),
+        kv_capacity_tokens: total("sglang:max_total_num_tokens").filter(|tokens| *tokens > 0.0),
+        // The counter of hits appears with the first hit.
+        prefix_hits: page.sum("sglang:cached_tokens_total").or(prefix_queries.map(|_| 0.0)),
+        prefix_queries,
+        prefix_hit_rate: mean("sglang:cache_hit_rate").filter(|_| prefix_queries.is_none()),
+        started_at: None,
+    }
+}
+
+/// A priority's series is a part of the total, and the ranks of one replica repeat each other.
+fn is_whole(sample: &Sample<'_>) -> bool {
+    let first = |rank| sample.label(rank).is_none_or(|rank| rank == "0");
+    sample.label("priority").is_none_or(str::is_empty)
+        && first("pp_rank")
+        // With data-parallel attention, a replica's leader has a `tp_rank` of its own.
+        && (first("tp_rank") || sample.label("dp_rank").is_some())
+}

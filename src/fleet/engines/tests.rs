@@ -1,0 +1,152 @@
+use proptest::prelude::*;
+use serde_json::json;
+
+use super::*;
+use crate::recordings::response;
+
+fn recorded(name: &str) -> Value {
+    json(&response(name))
+}
+
+fn scraped(text: &str) -> Gauges {
+    gauges(&Reply::new(text.to_owned().into())).unwrap()
+}
+
+#[test]
+fn real_model_lists_give_engine_name_and_context() {
+    for (name, engine, model, context) in [
+        ("vllm/v1-models", Some(Engine::Vllm), "smol", Some(2048)),
+        ("llama.cpp/v1-models", Some(Engine::LlamaCpp), "smol", Some(2048)),
+        ("llama.cpp/v1-models-without-alias", Some(Engine::LlamaCpp), "smol135-f16.gguf", Some(256)),
+        ("ollama/v1-models", None, "smol:latest", None),
+    ] {
+        let models = openai::models(&recorded(name)).unwrap();
+        assert_eq!(signature(&response(name), Some(&models)), engine, "{name}");
+        assert_eq!((models[0].name.as_str(), models[0].context), (model, context));
+    }
+    assert_eq!(openai::models(&recorded("vllm/error-no-api-key")), None);
+    assert_eq!(signature(&response("llama.cpp/error-no-api-key"), None), Some(Engine::LlamaCpp));
+}
+
+#[test]
+fn an_adapter_has_its_parents_context_and_odd_names_are_left_out() {
+    let list = json!({"data": [{"id": "sql", "parent": "base", "max_model_len": null},
+        {"id": "base", "max_model_len": 4096}, {"id": "\u{1b}[2J"}, {"id": ""}, {"id": 1}, 7]});
+    let models = openai::models(&list).unwrap();
+    assert_eq!(models.iter().map(|model| model.context).collect::<Vec<_>>(), [Some(4096); 2]);
+}
+
+#[test]
+fn props_and_info_fill_in_the_rest() {
+    let mut facts = Facts::default();
+    llama_cpp::describe(&mut facts, &recorded("llama.cpp/props"));
+    assert_eq!((facts.slots, facts.version.as_deref()), (Some(2), Some("b1-3c585b3")));
+
+    tgi::describe(&mut facts, &json!({"model_id": "org/m", "max_total_tokens": 4096}));
+    let models = facts.models.unwrap();
+    assert_eq!((models[0].name.as_str(), models[0].context), ("org/m", Some(4096)));
+}
+
+#[test]
+fn ollama_tells_what_is_loaded() {
+    let mut models = ollama::models(&recorded("ollama/api-tags")).unwrap();
+    let mut loaded = |name| {
+        ollama::mark_loaded(&mut models, &recorded(name));
+        models.iter().map(|model| model.loaded).collect::<Vec<_>>()
+    };
+    assert_eq!(loaded("ollama/api-ps-loaded"), [Some(true), Some(false)]);
+    assert_eq!(loaded("ollama/api-ps-nothing-loaded"), [Some(false); 2]);
+    assert_eq!((models[0].size_bytes, models[0].context), (Some(271_082_925), None));
+    assert!(models[0].digest.as_ref().unwrap().starts_with("a8b389f0"));
+}
+
+#[test]
+fn only_a_template_that_leaves_the_last_turn_open_can_continue() {
+    let open = |template: &str| ollama::leaves_last_turn_open(&json!({"template": template}));
+    assert!(!ollama::leaves_last_turn_open(&recorded("ollama/api-show")));
+    assert!(open("{{ range .Messages }}{{ .Content }}{{ if not $last }}<end>{{ end }}{{ end }}"));
+    assert!(open("[INST] {{ .Prompt }} [/INST] {{ .Response }}"));
+    let rendered = json!({"template": "{{ .Prompt }}", "modelfile": "FROM x\nRENDERER y\n"});
+    assert!(!open("") && !ollama::leaves_last_turn_open(&rendered));
+}
+
+#[test]
+fn real_health_replies_are_told_apart() {
+    let read = |name, has_key| health(&response(name), "/health", Engine::OpenAi, has_key);
+    assert_eq!(read("vllm/health", false), Some(Probe::Up));
+    assert_eq!(read("llama.cpp/health-while-loading", false), Some(Probe::Loading));
+    assert_eq!(read("vllm/health-after-engine-death", false), Some(Probe::Down("/health answers 503".into())));
+    assert_eq!(read("ollama/health", false), None);
+    assert_eq!(read("vllm/error-no-api-key", false), Some(Probe::Up));
+    assert!(matches!(read("vllm/error-wrong-api-key", true), Some(Probe::Misconfigured(_))));
+}
+
+#[test]
+fn real_metrics_are_summed_over_ranks() {
+    let two_ranks = gauges(&response("vllm/metrics-data-parallel-2-under-load")).unwrap();
+    assert_eq!((two_ranks.running, two_ranks.waiting), (Some(3.0), Some(0.0)));
+    assert_eq!((two_ranks.prefix_hits, two_ranks.prefix_queries), (Some(0.0), Some(173.0)));
+    assert_eq!(two_ranks.kv_capacity_tokens, Some(46_592.0));
+    assert!((two_ranks.kv_usage.unwrap() - 0.008_287).abs() < 1e-6);
+
+    for name in ["vllm/metrics-under-load", "llama.cpp/metrics-under-load"] {
+        let busy = gauges(&response(name)).unwrap();
+        assert_eq!((busy.running, busy.waiting), (Some(2.0), Some(2.0)), "{name}");
+        assert!(busy.started_at.is_some(), "{name}");
+    }
+    for name in ["llama.cpp/metrics-without-flag", "llama.cpp/metrics-while-loading", "ollama/metrics-404"] {
+        assert_eq!(gauges(&response(name)), None);
+    }
+}
+
+#[test]
+fn old_vllm_names_count_once() {
+    let old = "vllm:gpu_cache_usage_perc 0.5\nvllm:gpu_prefix_cache_hits_total 3\n\
+        vllm:cache_config_info{block_size=\"16\",num_gpu_blocks=\"10\"} 1\n";
+    let both = format!("{old}vllm:kv_cache_usage_perc 0.5\nvllm:prefix_cache_hits_total 3\n");
+    for gauges in [scraped(old), scraped(&both)] {
+        let read = (gauges.kv_usage, gauges.prefix_hits, gauges.kv_capacity_tokens);
+        assert_eq!(read, (Some(0.5), Some(3.0), Some(160.0)));
+    }
+}
+
+#[test]
+fn sglang_totals_leave_out_their_parts() {
+    let gauges = scraped(
+        r#"sglang:num_queue_reqs{tp_rank="0",priority=""} 5
+        sglang:num_queue_reqs{tp_rank="0",priority="1"} 5
+        sglang:num_queue_reqs{tp_rank="1",priority=""} 5
+        sglang:token_usage{tp_rank="0",dp_rank="0"} 0.25
+        sglang:token_usage{tp_rank="1",dp_rank="1"} 0.75
+        sglang:prompt_tokens_total{is_streaming="true"} 30
+        sglang:prompt_tokens_total{is_streaming="false"} 10
+        sglang:cached_tokens_total{cache_source="device"} 8"#,
+    );
+    assert_eq!((gauges.waiting, gauges.kv_usage), (Some(5.0), Some(0.5)));
+    assert_eq!((gauges.prefix_hits, gauges.prefix_queries), (Some(8.0), Some(40.0)));
+}
+
+#[test]
+fn tgi_reports_its_batch() {
+    let gauges = scraped(
+        "tgi_queue_size 4\ntgi_batch_current_size 2\n\
+        tgi_batch_current_max_tokens 500\ntgi_batch_max_total_tokens 2000",
+    );
+    assert_eq!((gauges.running, gauges.waiting, gauges.kv_usage), (Some(2.0), Some(4.0), Some(0.25)));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: prop::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn a_listed_name_is_kept_exactly_or_not_at_all(names in prop::collection::vec(r"(?s).{0,6}", 0..6)) {
+        let entries: Vec<_> = names.iter().map(|name| json!({"id": name, "name": name})).collect();
+        let list = json!({"data": entries, "models": entries});
+        let fit = || names.iter().filter(|name| !name.is_empty() && !name.contains(char::is_control));
+        for models in [openai::models(&list), ollama::models(&list)] {
+            prop_assert!(models.unwrap().iter().map(|model| &model.name).eq(fit()));
+        }
+    }
+}

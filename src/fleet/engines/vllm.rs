@@ -1,0 +1,33 @@
+//! vLLM, from 0.8 on. Data parallelism gives each rank its own series.
+
+use super::Page;
+use crate::fleet::prometheus::sum;
+use crate::routing::Gauges;
+
+pub(super) fn gauges(page: &Page<'_>) -> Gauges {
+    // Some releases export the old and the new name together, so the first one found counts.
+    let counter = |name: &str| {
+        let names = [format!("vllm:{name}_total"), format!("vllm:gpu_{name}_total"), format!("vllm:{name}")];
+        names.iter().find_map(|name| page.sum(name))
+    };
+    let mean = |names: [&str; 2]| names.iter().find_map(|name| page.mean(name));
+    Gauges {
+        running: page.sum("vllm:num_requests_running"),
+        waiting: page.sum("vllm:num_requests_waiting"),
+        kv_usage: mean(["vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"]),
+        kv_capacity_tokens: capacity(page),
+        prefix_hits: counter("prefix_cache_hits"),
+        prefix_queries: counter("prefix_cache_queries"),
+        prefix_hit_rate: mean(["vllm:prefix_cache_hit_rate", "vllm:gpu_prefix_cache_hit_rate"]),
+        started_at: None,
+    }
+}
+
+fn capacity(page: &Page<'_>) -> Option<f64> {
+    let ranks = || page.series("vllm:cache_config_info");
+    let tokens = sum(ranks().filter_map(|rank| rank.number("kv_cache_size_tokens"))).or_else(|| {
+        // Every rank reports the blocks of all ranks together.
+        ranks().find_map(|rank| Some(rank.number("num_gpu_blocks")? * rank.number("block_size")?))
+    });
+    tokens.filter(|tokens| *tokens > 0.0)
+}

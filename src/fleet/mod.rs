@@ -1,0 +1,202 @@
+//! Who is in the fleet, and what each backend says about itself.
+//!
+//! pingora-load-balancing checks and updates a whole set in rounds, and knows only healthy or
+//! not. Here each backend has tasks of its own, and the router hears why one is out.
+
+mod addresses;
+pub(crate) mod client;
+mod engines;
+mod group;
+mod observer;
+mod prometheus;
+mod watcher;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::future::{join, join_all};
+use parking_lot::Mutex;
+use pingora::upstreams::peer::HttpPeer;
+use tokio::sync::Notify;
+use tokio::time::timeout;
+
+use self::client::{Call, CallError, Reply};
+pub(crate) use self::engines::json;
+pub(crate) use self::engines::ollama::GREETING as OLLAMA_GREETING;
+use self::group::Group;
+use self::observer::Observer;
+pub(crate) use self::watcher::Watcher;
+use crate::config::{Address, BackendSpec, Secret, Settings};
+use crate::gateway::Gateway;
+use crate::routing::{Facts, Probe};
+
+/// How long a change of members waits for DNS, and then for the newcomers. The watcher does the rest.
+const PATIENCE: Duration = Duration::from_secs(2);
+const REFRESH_EVERY: Duration = Duration::from_secs(1);
+const REFRESH_LIMIT: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub(crate) struct Fleet {
+    groups: Mutex<Vec<Group>>,
+    /// Saved additions that the next `apply` takes in.
+    restored: Mutex<Vec<BackendSpec>>,
+    members_changed: Notify,
+    refreshed_at: tokio::sync::Mutex<Option<Instant>>,
+}
+
+impl Fleet {
+    /// Makes the backends of `settings` the members, beside those added over HTTP.
+    pub(crate) async fn apply(&self, gateway: &Gateway, settings: &Settings) {
+        let before = self.groups.lock().clone();
+        let is_configured = |id: &str| settings.backends.iter().any(|spec| spec.id == id);
+        let restored = std::mem::take(&mut *self.restored.lock());
+        let restored = restored.into_iter().filter(|spec| !is_configured(&spec.id));
+        let configured = settings.backends.iter().map(|spec| Group::new(spec.clone(), false));
+        let groups = configured.chain(restored.map(|spec| Group::new(spec, true))).map(async |group| {
+            let mut group = group.succeeding(&before);
+            // A reload also picks up a new file of authorities under the old name.
+            let renew = group.spec.tls_ca.is_some() || !before.iter().any(|old| old.spec == group.spec);
+            let answer = addresses::resolve(&group.spec.address, PATIENCE).await;
+            group.update(answer, settings.connect_timeout, renew);
+            group
+        });
+        let groups = join_all(groups).await;
+        // At the start nothing serves yet, so waiting for a slow backend would help nobody.
+        let newcomers = observers(&groups).filter(|new| {
+            !before.is_empty() && !observers(&before).any(|old| Arc::ptr_eq(old, new))
+        });
+        let looks = first_looks(newcomers.cloned().collect()).await;
+        self.change(gateway, looks, |current| {
+            current.retain(|old| old.added && groups.iter().all(|new| new.spec.id != old.spec.id));
+            current.splice(..0, groups);
+        });
+    }
+
+    /// Adds a backend, in place of any with the same id.
+    pub(crate) async fn add(&self, gateway: &Gateway, spec: BackendSpec) -> Result<(), String> {
+        let addrs = addresses::resolve(&spec.address, PATIENCE).await.map_err(|e| e.to_string())?;
+        let mut group = Group::new(spec, true);
+        group.update(Ok(addrs), gateway.settings().connect_timeout, true);
+        let looks = first_looks(group.observers.clone()).await;
+        self.change(gateway, looks, |current| {
+            current.retain(|old| old.spec.id != group.spec.id);
+            current.push(group);
+        });
+        Ok(())
+    }
+
+    /// A configured backend comes back at the next reload.
+    pub(crate) fn remove(&self, gateway: &Gateway, id: &str) -> bool {
+        self.change(gateway, Vec::new(), |current| {
+            current.extract_if(.., |group| group.spec.id == id).count() > 0
+        })
+    }
+
+    pub(crate) fn added(&self) -> Vec<BackendSpec> {
+        let groups = self.groups.lock();
+        let added = groups.iter().filter(|group| group.added).map(|group| group.spec.clone());
+        added.chain(self.restored.lock().iter().cloned()).collect()
+    }
+
+    pub(crate) fn restore_added(&self, specs: Vec<BackendSpec>) {
+        *self.restored.lock() = specs;
+    }
+
+    /// Lists every backend's models now. Callers that come together share one round.
+    pub(crate) async fn refresh_models(&self, gateway: &Gateway) {
+        let mut refreshed_at = self.refreshed_at.lock().await;
+        if refreshed_at.is_some_and(|at| at.elapsed() < REFRESH_EVERY) {
+            return;
+        }
+        // Also set beforehand, because the caller may hang up halfway.
+        *refreshed_at = Some(Instant::now());
+        let refresh = async |observer: Arc<Observer>| {
+            if observer.discover().await.is_ok() {
+                self.report(gateway, &observer, None);
+            }
+        };
+        let _ = timeout(REFRESH_LIMIT, join_all(self.watched().into_iter().map(refresh))).await;
+        *refreshed_at = Some(Instant::now());
+    }
+
+    /// Where the proxy reaches a backend.
+    pub(crate) fn peer(&self, id: &str) -> Option<HttpPeer> {
+        self.observer(id)?.client.peer().ok().cloned()
+    }
+
+    /// One call to one backend.
+    pub(crate) async fn call(&self, id: &str, call: &Call<'_>) -> Result<Reply, CallError> {
+        let gone = || CallError::Unreachable("it has left the fleet".into());
+        self.observer(id).ok_or_else(gone)?.client.call(call).await
+    }
+
+    fn observer(&self, id: &str) -> Option<Arc<Observer>> {
+        observers(&self.groups.lock()).find(|observer| observer.id() == id).cloned()
+    }
+
+    fn watched(&self) -> Vec<Arc<Observer>> {
+        observers(&self.groups.lock()).filter(|o| !o.client.spec().down).cloned().collect()
+    }
+
+    /// Edits the members, and hands them to the router with what is known of the newcomers.
+    fn change<T>(&self, gateway: &Gateway, looks: Vec<Look>, edit: impl FnOnce(&mut Vec<Group>) -> T) -> T {
+        let mut groups = self.groups.lock();
+        let result = edit(&mut groups);
+        gateway.router.set_backends(observers(&groups).map(|o| o.member()).collect(), gateway.now());
+        for (observer, probe) in looks {
+            tell_router(gateway, &observer, probe);
+        }
+        self.members_changed.notify_one();
+        result
+    }
+
+    /// Passes on a probe, or else the facts, unless the backend was replaced in the meantime.
+    fn report(&self, gateway: &Gateway, observer: &Arc<Observer>, probe: Option<Probe>) {
+        let groups = self.groups.lock();
+        if observers(&groups).any(|member| Arc::ptr_eq(member, observer)) {
+            tell_router(gateway, observer, probe);
+        }
+    }
+}
+
+type Look = (Arc<Observer>, Option<Probe>);
+
+fn observers(groups: &[Group]) -> impl Iterator<Item = &Arc<Observer>> {
+    groups.iter().flat_map(|group| &group.observers)
+}
+
+async fn first_looks(newcomers: Vec<Arc<Observer>>) -> Vec<Look> {
+    let look = async |observer: Arc<Observer>| {
+        let asked = join(timeout(PATIENCE, observer.probe()), timeout(PATIENCE, observer.discover()));
+        let probe = match asked.await {
+            (Ok(Probe::Up), Ok(Err(error @ CallError::Misconfigured(_)))) => Some(error.into()),
+            (probe, _) => probe.ok(),
+        };
+        (observer, probe)
+    };
+    join_all(newcomers.into_iter().filter(|o| !o.client.spec().down).map(look)).await
+}
+
+fn tell_router(gateway: &Gateway, observer: &Observer, probe: Option<Probe>) {
+    let Some(backend) = gateway.router.backend(observer.id()) else { return };
+    if let Some(facts) = observer.facts() {
+        gateway.router.report_facts(&backend, facts);
+    }
+    if let Some(probe) = probe {
+        gateway.router.report_probe(&backend, probe, gateway.now());
+    }
+}
+
+/// What runs at `address`, for `dio init`. An engine that is still loading has no models yet.
+pub(crate) async fn identify(address: Address, key: Option<Secret>) -> Result<Facts, String> {
+    let addrs = addresses::resolve(&address, PATIENCE).await.map_err(|e| e.to_string())?;
+    let spec = BackendSpec { api_key: key, ..BackendSpec::new("", address) };
+    let observer = Observer::new(&spec, addresses::Host { id: String::new(), addrs }, None, PATIENCE);
+    let discovered = observer.discover().await;
+    match (observer.facts(), discovered) {
+        (Some(facts), _) if facts.models.is_some() || facts.engine != Default::default() => Ok(facts),
+        (_, Err(_)) if observer.probe().await == Probe::Loading => Ok(Facts::default()),
+        (_, Err(error)) => Err(error.to_string()),
+        (_, Ok(())) => Err("it answers, but lists no models and is no engine that dio knows".into()),
+    }
+}

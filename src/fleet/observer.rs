@@ -1,0 +1,151 @@
+//! Everything that is asked of one backend, and what it last answered.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::addresses::Host;
+use super::client::{Call, CallError, Client};
+use super::engines::{self, ollama};
+use crate::config::{BackendSpec, Engine};
+use crate::routing::{Facts, Gauges, Member, Probe};
+
+/// llama-server answers a scrape only between batches, and a prefill can be long.
+const SCRAPE_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub(super) struct Observer {
+    pub(super) client: Client,
+    pub(super) host: Host,
+    /// Why it has no address.
+    pub(super) unresolved: Option<CallError>,
+    seen: Mutex<Seen>,
+}
+
+#[derive(Default)]
+struct Seen {
+    facts: Option<Facts>,
+    /// It went away since `facts`, so another kind of engine may have the port now.
+    stale: bool,
+    /// Health routes are open, so a wrong key shows only in discovery.
+    misconfigured: Option<String>,
+    /// Whether an Ollama model can continue a reply, by digest.
+    continues: HashMap<String, bool>,
+}
+
+pub(super) enum Scrape {
+    Read(Gauges),
+    Failed,
+    /// It exports nothing that we know.
+    Unsupported,
+}
+
+impl Observer {
+    pub(super) fn new(
+        spec: &BackendSpec,
+        host: Host,
+        unresolved: Option<CallError>,
+        connect_timeout: Duration,
+    ) -> Self {
+        let spec = BackendSpec { id: host.id.clone(), ..spec.clone() };
+        let addrs = unresolved.clone().map_or(Ok(host.addrs.as_slice()), Err);
+        let client = Client::new(spec, addrs, connect_timeout);
+        Self { client, host, unresolved, seen: Mutex::default() }
+    }
+
+    pub(super) fn id(&self) -> &str {
+        &self.host.id
+    }
+
+    pub(super) fn member(&self) -> Member {
+        let mut addrs = self.host.addrs.clone();
+        let answering = self.client.answered_last().min(addrs.len());
+        addrs.rotate_left(answering);
+        Member { spec: self.client.spec().clone(), addrs }
+    }
+
+    /// `None` until it is configured or found.
+    pub(super) fn engine(&self) -> Option<Engine> {
+        self.client.spec().engine.or(self.seen.lock().facts.as_ref().map(|facts| facts.engine))
+    }
+
+    pub(super) fn facts(&self) -> Option<Facts> {
+        let seen = self.seen.lock();
+        let mut facts = seen.facts.clone()?;
+        if facts.engine == Engine::Ollama {
+            for model in facts.models.iter_mut().flatten() {
+                let continues = model.digest.as_ref().and_then(|digest| seen.continues.get(digest));
+                model.cannot_continue = continues != Some(&true);
+            }
+        }
+        Some(facts)
+    }
+
+    pub(super) async fn probe(&self) -> Probe {
+        let probe = engines::probe(&self.client, self.engine().unwrap_or_default()).await;
+        let mut seen = self.seen.lock();
+        seen.stale |= matches!(probe, Probe::Down(_) | Probe::Misconfigured(_));
+        match (probe, &seen.misconfigured) {
+            (Probe::Up, Some(reason)) => Probe::Misconfigured(reason.clone()),
+            (probe, _) => probe,
+        }
+    }
+
+    /// On an error, the last facts stand.
+    pub(super) async fn discover(&self) -> Result<(), CallError> {
+        let before = {
+            let seen = self.seen.lock();
+            seen.facts.clone().filter(|_| !seen.stale)
+        };
+        let found = engines::discover(&self.client, before.as_ref()).await;
+        let mut seen = self.seen.lock();
+        seen.misconfigured = match &found {
+            Err(CallError::Misconfigured(reason)) => Some(reason.clone()),
+            _ => None,
+        };
+        (seen.facts, seen.stale) = (Some(found?), false);
+        Ok(())
+    }
+
+    /// Asks Ollama what is loaded now.
+    pub(super) async fn refresh_loaded(&self) -> Result<(), CallError> {
+        let running = ollama::running(&self.client).await?;
+        if let Some(models) = self.seen.lock().facts.as_mut().and_then(|f| f.models.as_mut()) {
+            ollama::mark_loaded(models, &running);
+        }
+        Ok(())
+    }
+
+    /// Reads the templates of a few Ollama models that are new to us, loaded ones first.
+    pub(super) async fn inspect_templates(&self) -> Result<(), CallError> {
+        const AT_A_TIME: usize = 4;
+        let mut models = self.facts().and_then(|facts| facts.models).unwrap_or_default();
+        {
+            let continues = &mut self.seen.lock().continues;
+            continues.retain(|digest, _| models.iter().any(|m| m.digest.as_ref() == Some(digest)));
+            models.retain(|m| m.digest.as_ref().is_some_and(|digest| !continues.contains_key(digest)));
+        }
+        models.sort_by_key(|model| model.loaded != Some(true));
+        for model in models.into_iter().take(AT_A_TIME) {
+            let continues = ollama::continues(&self.client, &model.name).await?;
+            self.seen.lock().continues.extend(model.digest.map(|digest| (digest, continues)));
+        }
+        Ok(())
+    }
+
+    pub(super) async fn scrape(&self) -> Scrape {
+        let path = match (&self.client.spec().metrics_path, self.engine()) {
+            (Some(path), _) => path,
+            (None, Some(Engine::Ollama)) => return Scrape::Unsupported,
+            (None, _) => "/metrics",
+        };
+        match self.client.call(&Call { timeout: SCRAPE_TIMEOUT, ..Call::get(path) }).await {
+            Ok(reply) if reply.status().is_success() => {
+                engines::gauges(&reply).map_or(Scrape::Unsupported, Scrape::Read)
+            }
+            Ok(reply) if reply.status().as_u16() <= 501 => Scrape::Unsupported,
+            Err(CallError::TooLarge) => Scrape::Unsupported,
+            _ => Scrape::Failed,
+        }
+    }
+}

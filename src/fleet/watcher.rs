@@ -1,0 +1,195 @@
+//! The background service. Each backend's probes, discovery and scrapes run side by side, so one
+//! that hangs delays nothing else.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures_util::future::{join, join_all, join3};
+use pingora::server::ShutdownWatch;
+use pingora::services::background::BackgroundService;
+use tokio::sync::Notify;
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::addresses;
+use super::group::Group;
+use super::observer::{Observer, Scrape};
+use crate::config::{Engine, Target};
+use crate::gateway::Gateway;
+use crate::routing::Probe;
+
+const PROBE_WHILE_OUT: Duration = Duration::from_millis(500);
+/// Also how often Ollama is asked what it has loaded.
+const DISCOVERY_STEP: Duration = Duration::from_secs(1);
+/// Scraped every 0.1 s, llama-server stops noticing that a client has left.
+const FASTEST_LLAMA_CPP_SCRAPE: Duration = Duration::from_millis(500);
+const SCRAPE_WHILE_UNSUPPORTED: Duration = Duration::from_secs(30);
+const RESOLVE_LIMIT: Duration = Duration::from_secs(15);
+
+pub(crate) struct Watcher {
+    gateway: Arc<Gateway>,
+}
+
+impl Watcher {
+    pub(crate) fn new(gateway: Arc<Gateway>) -> Self {
+        Self { gateway }
+    }
+
+    async fn watch_members(&self) {
+        let fleet = &self.gateway.fleet;
+        // A task holds its observer, so that address is not reused while it is a key.
+        let mut tasks: HashMap<usize, JoinHandle<()>> = HashMap::new();
+        loop {
+            let mut left = std::mem::take(&mut tasks);
+            for observer in fleet.watched() {
+                let key = Arc::as_ptr(&observer).addr();
+                let start = || tokio::spawn(Watch::new(self.gateway.clone(), observer).run());
+                tasks.insert(key, left.remove(&key).unwrap_or_else(start));
+            }
+            left.values().for_each(JoinHandle::abort);
+            fleet.members_changed.notified().await;
+        }
+    }
+
+    async fn resolve_names(&self) {
+        let has_name = |group: &Group| match &group.spec.address.target {
+            Target::Tcp { host, .. } => host.parse::<IpAddr>().is_err(),
+            Target::Unix(_) => false,
+        };
+        let mut resolved_all_at = Instant::now();
+        loop {
+            sleep(DISCOVERY_STEP).await;
+            let all_due = resolved_all_at.elapsed() >= self.gateway.settings().health_interval_s;
+            let mut groups = self.gateway.fleet.groups.lock().clone();
+            groups.retain(|group| has_name(group) && (all_due || !group.is_resolved()));
+            join_all(groups.into_iter().map(|group| self.resolve(group))).await;
+            if all_due {
+                resolved_all_at = Instant::now();
+            }
+        }
+    }
+
+    async fn resolve(&self, mut group: Group) {
+        let gateway = &self.gateway;
+        let before = group.observers.clone();
+        let answer = addresses::resolve(&group.spec.address, RESOLVE_LIMIT).await;
+        if !group.update(answer, gateway.settings().connect_timeout, false) {
+            return;
+        }
+        log::info!("backend {} now has {} member(s)", group.spec.id, group.observers.len());
+        let is_new = |new: &&Arc<Observer>| !before.iter().any(|old| Arc::ptr_eq(old, new));
+        let looks = super::first_looks(group.observers.iter().filter(is_new).cloned().collect()).await;
+        gateway.fleet.change(gateway, looks, |current| {
+            if let Some(same) = current.iter_mut().find(|old| old.spec == group.spec) {
+                same.observers = group.observers;
+            }
+        });
+    }
+}
+
+#[async_trait]
+impl BackgroundService for Watcher {
+    /// Runs past a shutdown: requests that are still draining need a true picture of the fleet.
+    async fn start(&self, _shutdown: ShutdownWatch) {
+        let gateway = &self.gateway;
+        if gateway.fleet.groups.lock().is_empty() {
+            gateway.fleet.apply(gateway, &gateway.settings()).await;
+        }
+        join(self.watch_members(), self.resolve_names()).await;
+    }
+}
+
+/// The three loops of one backend.
+struct Watch {
+    gateway: Arc<Gateway>,
+    observer: Arc<Observer>,
+    discover_now: Notify,
+    scrape_now: Notify,
+}
+
+impl Watch {
+    fn new(gateway: Arc<Gateway>, observer: Arc<Observer>) -> Self {
+        Self { gateway, observer, discover_now: Notify::new(), scrape_now: Notify::new() }
+    }
+
+    async fn run(self) {
+        join3(self.probes(), self.discovery(), self.scrapes()).await;
+    }
+
+    async fn probes(&self) {
+        let (gateway, observer) = (&self.gateway, &self.observer);
+        let (mut was_up, mut answering) = (true, 0);
+        loop {
+            let probe = observer.probe().await;
+            let up = probe == Probe::Up;
+            if up && !was_up {
+                self.discover_now.notify_one();
+                self.scrape_now.notify_one();
+            }
+            was_up = up;
+            if std::mem::replace(&mut answering, observer.client.answered_last()) != answering {
+                gateway.fleet.change(gateway, Vec::new(), |_| {});
+            }
+            gateway.fleet.report(gateway, observer, Some(probe));
+            let probed_at = Instant::now();
+            loop {
+                let interval = gateway.settings().health_interval_s;
+                sleep(interval.min(PROBE_WHILE_OUT)).await;
+                if !up || probed_at.elapsed() >= interval || self.is_out() {
+                    break;
+                }
+            }
+        }
+    }
+
+    /// Failed requests take a backend out too, between two probes.
+    fn is_out(&self) -> bool {
+        let backend = self.gateway.router.backend(self.observer.id());
+        backend.is_some_and(|backend| !backend.condition(self.gateway.now()).can_serve())
+    }
+
+    async fn discovery(&self) {
+        let (gateway, observer) = (&self.gateway, &self.observer);
+        let mut listed_at: Option<Instant> = None;
+        loop {
+            let interval = gateway.settings().health_interval_s;
+            let due = listed_at.is_none_or(|at| at.elapsed() >= interval);
+            if due {
+                listed_at = observer.discover().await.ok().map(|()| Instant::now());
+                gateway.fleet.report(gateway, observer, None);
+            }
+            if listed_at.is_some() && observer.engine() == Some(Engine::Ollama) {
+                // A failure here is the probes' to judge.
+                let _ = join(observer.refresh_loaded(), observer.inspect_templates()).await;
+                gateway.fleet.report(gateway, observer, None);
+            }
+            if timeout(interval.min(DISCOVERY_STEP), self.discover_now.notified()).await.is_ok() {
+                listed_at = None;
+            }
+        }
+    }
+
+    async fn scrapes(&self) {
+        let (gateway, observer) = (&self.gateway, &self.observer);
+        loop {
+            let settings = gateway.settings();
+            let mut pause = settings.metrics_interval_s;
+            if settings.engine_metrics {
+                match (observer.scrape().await, gateway.router.backend(observer.id())) {
+                    (Scrape::Read(gauges), Some(backend)) => {
+                        gateway.router.report_gauges(&backend, gauges, gateway.now());
+                    }
+                    (Scrape::Unsupported, _) => pause = pause.max(SCRAPE_WHILE_UNSUPPORTED),
+                    _ => {}
+                }
+            }
+            if observer.engine() == Some(Engine::LlamaCpp) {
+                pause = pause.max(FASTEST_LLAMA_CPP_SCRAPE);
+            }
+            let _ = timeout(pause, self.scrape_now.notified()).await;
+        }
+    }
+}
