@@ -32,11 +32,14 @@ mod check_config;
 mod completions;
 mod config;
 mod demo;
+mod init;
 mod man;
 mod mock;
 mod version;
 
 commands! {
+    /// Find engines and write a dio.yaml for them
+    Init => init,
     /// Print the effective settings, with keys hidden
     Config => config,
     /// Check a configuration without contacting a backend

@@ -22,7 +22,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use x509_parser::parse_x509_certificate;
 
-use crate::config::{BackendSpec, Target};
+use crate::config::{Address, BackendSpec, Secret, Target};
 
 pub(crate) type Reply = http::Response<Bytes>;
 
@@ -87,6 +87,13 @@ impl Client {
             Ok(peers)
         });
         Self { spec, peers, answered_last: AtomicUsize::new(0) }
+    }
+
+    /// For a server outside the fleet.
+    pub(crate) async fn to(address: Address, key: Option<Secret>) -> Result<Self, CallError> {
+        let addrs = super::addresses::resolve(&address, REPLY_TIMEOUT).await?;
+        let spec = BackendSpec { api_key: key, ..BackendSpec::new("", address) };
+        Ok(Self::new(spec, Ok(&addrs), REPLY_TIMEOUT))
     }
 
     pub(crate) fn spec(&self) -> &BackendSpec {

@@ -20,13 +20,13 @@ use pingora::upstreams::peer::HttpPeer;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
-use self::client::{Call, CallError, Reply};
+use self::client::{Call, CallError, Client, Reply};
 pub(crate) use self::engines::json;
 pub(crate) use self::engines::ollama::GREETING as OLLAMA_GREETING;
 use self::group::Group;
 use self::observer::Observer;
 pub(crate) use self::watcher::Watcher;
-use crate::config::{Address, BackendSpec, Secret, Settings};
+use crate::config::{Address, BackendSpec, Engine, Secret, Settings};
 use crate::gateway::Gateway;
 use crate::routing::{Facts, Probe};
 
@@ -189,14 +189,14 @@ fn tell_router(gateway: &Gateway, observer: &Observer, probe: Option<Probe>) {
 
 /// What runs at `address`, for `dio init`. An engine that is still loading has no models yet.
 pub(crate) async fn identify(address: Address, key: Option<Secret>) -> Result<Facts, String> {
-    let addrs = addresses::resolve(&address, PATIENCE).await.map_err(|e| e.to_string())?;
-    let spec = BackendSpec { api_key: key, ..BackendSpec::new("", address) };
-    let observer = Observer::new(&spec, addresses::Host { id: String::new(), addrs }, None, PATIENCE);
-    let discovered = observer.discover().await;
-    match (observer.facts(), discovered) {
-        (Some(facts), _) if facts.models.is_some() || facts.engine != Default::default() => Ok(facts),
-        (_, Err(_)) if observer.probe().await == Probe::Loading => Ok(Facts::default()),
-        (_, Err(error)) => Err(error.to_string()),
-        (_, Ok(())) => Err("it answers, but lists no models and is no engine that dio knows".into()),
+    let client = Client::to(address, key).await.map_err(|e| e.to_string())?;
+    let unknown = Engine::default();
+    match engines::discover(&client, None).await {
+        Ok(facts) if facts.models.is_some() || facts.engine != unknown => Ok(facts),
+        Ok(_) => Err("it answers, but lists no models and is no engine that dio knows".into()),
+        Err(CallError::Unreachable(_)) if engines::probe(&client, unknown).await == Probe::Loading => {
+            Ok(Facts::default())
+        }
+        Err(error) => Err(error.to_string()),
     }
 }
