@@ -56,7 +56,10 @@ pub(crate) fn run(args: Args) -> Result<(), Box<dyn Error>> {
         writeln!(out, "{}: {}", engine.address, describe(&engine.facts))?;
     }
     if found.is_empty() {
-        writeln!(out, "No engine found, so {file} has a placeholder: put your engine's URL there.")?;
+        writeln!(
+            out,
+            "No engine found, so {file} has a placeholder: put your engine's URL there."
+        )?;
     }
     writeln!(out, "Wrote {file}. Start the gateway with: dio serve -c {file}")?;
     Ok(())
@@ -147,6 +150,7 @@ fn write(path: &Path, text: &str, replace: bool) -> io::Result<()> {
     }
     let draft = old.with_extension(format!("{}.tmp", std::process::id()));
     let mut file = create(&draft)?;
-    let written = file.write_all(text.as_bytes()).and_then(|()| file.set_permissions(kept.permissions()));
+    let written =
+        file.write_all(text.as_bytes()).and_then(|()| file.set_permissions(kept.permissions()));
     written.and_then(|()| fs::rename(&draft, old)).inspect_err(|_| _ = fs::remove_file(&draft))
 }

@@ -14,7 +14,10 @@ pub(super) struct Host {
 }
 
 /// A unix socket has no addresses.
-pub(super) async fn resolve(address: &Address, limit: Duration) -> Result<Vec<SocketAddr>, CallError> {
+pub(super) async fn resolve(
+    address: &Address,
+    limit: Duration,
+) -> Result<Vec<SocketAddr>, CallError> {
     let Target::Tcp { host, port } = &address.target else {
         return Ok(Vec::new());
     };

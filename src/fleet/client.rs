@@ -247,7 +247,8 @@ fn authorities(path: &Path) -> Result<Arc<CaType>, String> {
     let mut certificates = Vec::new();
     for der in CertificateDer::pem_file_iter(path).map_err(|e| bad(&e))? {
         let der = der.map_err(|e| bad(&e))?.to_vec();
-        let parsed = WrappedX509::try_new(der, |der| parse_x509_certificate(der).map(|cert| cert.1));
+        let parsed =
+            WrappedX509::try_new(der, |der| parse_x509_certificate(der).map(|cert| cert.1));
         certificates.push(parsed.map_err(|e| bad(&e))?);
     }
     if certificates.is_empty() {

@@ -26,8 +26,10 @@ impl Group {
 
     /// Carries over the addresses and ids of `before`, if it stands for the same name.
     pub(super) fn succeeding(mut self, before: &[Self]) -> Self {
-        let same = |old: &&Self| old.spec.id == self.spec.id && old.spec.address == self.spec.address;
-        self.observers = before.iter().find(same).map(|old| old.observers.clone()).unwrap_or_default();
+        let same =
+            |old: &&Self| old.spec.id == self.spec.id && old.spec.address == self.spec.address;
+        self.observers =
+            before.iter().find(same).map(|old| old.observers.clone()).unwrap_or_default();
         self
     }
 
@@ -36,7 +38,12 @@ impl Group {
     }
 
     /// Takes a DNS answer, and returns whether anything changed. An error keeps the last set.
-    pub(super) fn update(&mut self, answer: Answer, connect_timeout: Duration, renew: bool) -> bool {
+    pub(super) fn update(
+        &mut self,
+        answer: Answer,
+        connect_timeout: Duration,
+        renew: bool,
+    ) -> bool {
         let before: Vec<_> = self.observers.iter().map(|observer| observer.host.clone()).collect();
         let (hosts, unresolved) = match answer {
             Ok(addrs) => (addresses::hosts(&self.spec.id, &addrs, &before), None),

@@ -52,14 +52,16 @@ impl Fleet {
         let restored = std::mem::take(&mut *self.restored.lock());
         let restored = restored.into_iter().filter(|spec| !is_configured(&spec.id));
         let configured = settings.backends.iter().map(|spec| Group::new(spec.clone(), false));
-        let groups = configured.chain(restored.map(|spec| Group::new(spec, true))).map(async |group| {
-            let mut group = group.succeeding(&before);
-            // A reload also picks up a new file of authorities under the old name.
-            let renew = group.spec.tls_ca.is_some() || !before.iter().any(|old| old.spec == group.spec);
-            let answer = addresses::resolve(&group.spec.address, PATIENCE).await;
-            group.update(answer, settings.connect_timeout, renew);
-            group
-        });
+        let groups =
+            configured.chain(restored.map(|spec| Group::new(spec, true))).map(async |group| {
+                let mut group = group.succeeding(&before);
+                // A reload also picks up a new file of authorities under the old name.
+                let renew =
+                    group.spec.tls_ca.is_some() || !before.iter().any(|old| old.spec == group.spec);
+                let answer = addresses::resolve(&group.spec.address, PATIENCE).await;
+                group.update(answer, settings.connect_timeout, renew);
+                group
+            });
         let groups = join_all(groups).await;
         // At the start nothing serves yet, so waiting for a slow backend would help nobody.
         let newcomers = observers(&groups).filter(|new| {
@@ -139,10 +141,17 @@ impl Fleet {
     }
 
     /// Edits the members, and hands them to the router with what is known of the newcomers.
-    fn change<T>(&self, gateway: &Gateway, looks: Vec<Look>, edit: impl FnOnce(&mut Vec<Group>) -> T) -> T {
+    fn change<T>(
+        &self,
+        gateway: &Gateway,
+        looks: Vec<Look>,
+        edit: impl FnOnce(&mut Vec<Group>) -> T,
+    ) -> T {
         let mut groups = self.groups.lock();
         let result = edit(&mut groups);
-        gateway.router.set_backends(observers(&groups).map(|o| o.member()).collect(), gateway.now());
+        gateway
+            .router
+            .set_backends(observers(&groups).map(|o| o.member()).collect(), gateway.now());
         for (observer, probe) in looks {
             tell_router(gateway, &observer, probe);
         }
@@ -167,7 +176,8 @@ fn observers(groups: &[Group]) -> impl Iterator<Item = &Arc<Observer>> {
 
 async fn first_looks(newcomers: Vec<Arc<Observer>>) -> Vec<Look> {
     let look = async |observer: Arc<Observer>| {
-        let asked = join(timeout(PATIENCE, observer.probe()), timeout(PATIENCE, observer.discover()));
+        let asked =
+            join(timeout(PATIENCE, observer.probe()), timeout(PATIENCE, observer.discover()));
         let probe = match asked.await {
             (Ok(Probe::Up), Ok(Err(error @ CallError::Misconfigured(_)))) => Some(error.into()),
             (probe, _) => probe.ok(),
@@ -194,7 +204,9 @@ pub(crate) async fn identify(address: Address, key: Option<Secret>) -> Result<Fa
     match engines::discover(&client, None).await {
         Ok(facts) if facts.models.is_some() || facts.engine != unknown => Ok(facts),
         Ok(_) => Err("it answers, but lists no models and is no engine that dio knows".into()),
-        Err(CallError::Unreachable(_)) if engines::probe(&client, unknown).await == Probe::Loading => {
+        Err(CallError::Unreachable(_))
+            if engines::probe(&client, unknown).await == Probe::Loading =>
+        {
             Ok(Facts::default())
         }
         Err(error) => Err(error.to_string()),

@@ -123,7 +123,9 @@ impl Observer {
         {
             let continues = &mut self.seen.lock().continues;
             continues.retain(|digest, _| models.iter().any(|m| m.digest.as_ref() == Some(digest)));
-            models.retain(|m| m.digest.as_ref().is_some_and(|digest| !continues.contains_key(digest)));
+            models.retain(|m| {
+                m.digest.as_ref().is_some_and(|digest| !continues.contains_key(digest))
+            });
         }
         models.sort_by_key(|model| model.loaded != Some(true));
         for model in models.into_iter().take(AT_A_TIME) {

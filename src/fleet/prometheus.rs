@@ -93,7 +93,8 @@ mod tests {
 
     #[test]
     fn comments_timestamps_and_nonsense_do_not_count() {
-        let page = Page::parse("# a 9\na 1 1700000000\r\n a {x=\"1\",} 2e0\na NaN\na -1\na{ 4\nab 8\na");
+        let page =
+            Page::parse("# a 9\na 1 1700000000\r\n a {x=\"1\",} 2e0\na NaN\na -1\na{ 4\nab 8\na");
         assert_eq!((page.sum("a"), page.mean("a"), page.sum("b")), (Some(3.0), Some(1.5), None));
     }
 

@@ -81,7 +81,8 @@ impl Watcher {
         }
         log::info!("backend {} now has {} member(s)", group.spec.id, group.observers.len());
         let is_new = |new: &&Arc<Observer>| !before.iter().any(|old| Arc::ptr_eq(old, new));
-        let looks = super::first_looks(group.observers.iter().filter(is_new).cloned().collect()).await;
+        let looks =
+            super::first_looks(group.observers.iter().filter(is_new).cloned().collect()).await;
         gateway.fleet.change(gateway, looks, |current| {
             if let Some(same) = current.iter_mut().find(|old| old.spec == group.spec) {
                 same.observers = group.observers;

@@ -66,7 +66,9 @@ impl From<CallError> for Probe {
         match error {
             CallError::TimedOut => Self::Slow,
             CallError::Unreachable(reason) => Self::Down(reason),
-            CallError::Misconfigured(_) | CallError::TooLarge => Self::Misconfigured(error.to_string()),
+            CallError::Misconfigured(_) | CallError::TooLarge => {
+                Self::Misconfigured(error.to_string())
+            }
         }
     }
 }
@@ -113,7 +115,9 @@ fn signature(reply: &Reply, models: Option<&[ModelFacts]>) -> Option<Engine> {
         "llamacpp" => Some(Engine::LlamaCpp),
         // Another gateway, which also answers as Ollama does.
         owner if owner.starts_with("dio/") => Some(Engine::OpenAi),
-        _ if reply.headers().get("server").is_some_and(|s| s == "llama.cpp") => Some(Engine::LlamaCpp),
+        _ if reply.headers().get("server").is_some_and(|s| s == "llama.cpp") => {
+            Some(Engine::LlamaCpp)
+        }
         _ => None,
     }
 }
@@ -174,7 +178,8 @@ fn text(reply: &Reply) -> &str {
 
 /// Text from an engine that is fit to show: short, and on one line.
 fn label(value: &Value, most_bytes: usize) -> Option<String> {
-    let fits = |text: &&str| (1..=most_bytes).contains(&text.len()) && !text.contains(char::is_control);
+    let fits =
+        |text: &&str| (1..=most_bytes).contains(&text.len()) && !text.contains(char::is_control);
     value.as_str().filter(fits).map(String::from)
 }
 

@@ -68,7 +68,8 @@ pub(super) fn leaves_last_turn_open(shown: &Value) -> bool {
     if shown["modelfile"].as_str().is_some_and(|file| file.contains("\nRENDERER ")) {
         return false;
     }
-    let template: String = shown["template"].as_str().unwrap_or_default().split_whitespace().collect();
+    let template: String =
+        shown["template"].as_str().unwrap_or_default().split_whitespace().collect();
     if template.contains(".Messages") {
         ["not$last", "not(eq(len(slice$.Messages"].iter().any(|test| template.contains(test))
     } else {

@@ -17,7 +17,12 @@ fn real_model_lists_give_engine_name_and_context() {
     for (name, engine, model, context) in [
         ("vllm/v1-models", Some(Engine::Vllm), "smol", Some(2048)),
         ("llama.cpp/v1-models", Some(Engine::LlamaCpp), "smol", Some(2048)),
-        ("llama.cpp/v1-models-without-alias", Some(Engine::LlamaCpp), "smol135-f16.gguf", Some(256)),
+        (
+            "llama.cpp/v1-models-without-alias",
+            Some(Engine::LlamaCpp),
+            "smol135-f16.gguf",
+            Some(256),
+        ),
         ("ollama/v1-models", None, "smol:latest", None),
     ] {
         let models = openai::models(&recorded(name)).unwrap();
@@ -75,7 +80,10 @@ fn real_health_replies_are_told_apart() {
     let read = |name, has_key| health(&response(name), "/health", Engine::OpenAi, has_key);
     assert_eq!(read("vllm/health", false), Some(Probe::Up));
     assert_eq!(read("llama.cpp/health-while-loading", false), Some(Probe::Loading));
-    assert_eq!(read("vllm/health-after-engine-death", false), Some(Probe::Down("/health answers 503".into())));
+    assert_eq!(
+        read("vllm/health-after-engine-death", false),
+        Some(Probe::Down("/health answers 503".into()))
+    );
     assert_eq!(read("ollama/health", false), None);
     assert_eq!(read("vllm/error-no-api-key", false), Some(Probe::Up));
     assert!(matches!(read("vllm/error-wrong-api-key", true), Some(Probe::Misconfigured(_))));
@@ -94,7 +102,9 @@ fn real_metrics_are_summed_over_ranks() {
         assert_eq!((busy.running, busy.waiting), (Some(2.0), Some(2.0)), "{name}");
         assert!(busy.started_at.is_some(), "{name}");
     }
-    for name in ["llama.cpp/metrics-without-flag", "llama.cpp/metrics-while-loading", "ollama/metrics-404"] {
+    for name in
+        ["llama.cpp/metrics-without-flag", "llama.cpp/metrics-while-loading", "ollama/metrics-404"]
+    {
         assert_eq!(gauges(&response(name)), None);
     }
 }
@@ -132,7 +142,10 @@ fn tgi_reports_its_batch() {
         "tgi_queue_size 4\ntgi_batch_current_size 2\n\
         tgi_batch_current_max_tokens 500\ntgi_batch_max_total_tokens 2000",
     );
-    assert_eq!((gauges.running, gauges.waiting, gauges.kv_usage), (Some(2.0), Some(4.0), Some(0.25)));
+    assert_eq!(
+        (gauges.running, gauges.waiting, gauges.kv_usage),
+        (Some(2.0), Some(4.0), Some(0.25))
+    );
 }
 
 proptest! {

@@ -7,7 +7,11 @@ use crate::routing::Gauges;
 pub(super) fn gauges(page: &Page<'_>) -> Gauges {
     // Some releases export the old and the new name together, so the first one found counts.
     let counter = |name: &str| {
-        let names = [format!("vllm:{name}_total"), format!("vllm:gpu_{name}_total"), format!("vllm:{name}")];
+        let names = [
+            format!("vllm:{name}_total"),
+            format!("vllm:gpu_{name}_total"),
+            format!("vllm:{name}"),
+        ];
         names.iter().find_map(|name| page.sum(name))
     };
     let mean = |names: [&str; 2]| names.iter().find_map(|name| page.mean(name));
@@ -25,9 +29,11 @@ pub(super) fn gauges(page: &Page<'_>) -> Gauges {
 
 fn capacity(page: &Page<'_>) -> Option<f64> {
     let ranks = || page.series("vllm:cache_config_info");
-    let tokens = sum(ranks().filter_map(|rank| rank.number("kv_cache_size_tokens"))).or_else(|| {
-        // Every rank reports the blocks of all ranks together.
-        ranks().find_map(|rank| Some(rank.number("num_gpu_blocks")? * rank.number("block_size")?))
-    });
+    let tokens =
+        sum(ranks().filter_map(|rank| rank.number("kv_cache_size_tokens"))).or_else(|| {
+            // Every rank reports the blocks of all ranks together.
+            ranks()
+                .find_map(|rank| Some(rank.number("num_gpu_blocks")? * rank.number("block_size")?))
+        });
     tokens.filter(|tokens| *tokens > 0.0)
 }
