@@ -1,10 +1,13 @@
 //! dio is a load balancer for LLM serving.
 
+mod admin;
 mod bench;
 mod cli;
 mod config;
 mod fleet;
 mod gateway;
+mod lifecycle;
+mod proxy;
 #[cfg(test)]
 mod recordings;
 mod routing;

@@ -32,14 +32,29 @@ mod check_config;
 mod completions;
 mod config;
 mod demo;
+mod drain;
 mod init;
 mod man;
 mod mock;
+mod reload;
+mod serve;
+mod status;
+mod upgrade;
 mod version;
 
 commands! {
     /// Find engines and write a dio.yaml for them
     Init => init,
+    /// Run the gateway in the foreground
+    Serve => serve,
+    /// Show the backends of the running gateway
+    Status => status,
+    /// Apply the config files to the running gateway
+    Reload => reload,
+    /// Replace the running gateway with the binary now on disk
+    Upgrade => upgrade,
+    /// Take a backend out for maintenance, and wait until it is idle
+    Drain => drain,
     /// Print the effective settings, with keys hidden
     Config => config,
     /// Check a configuration without contacting a backend
@@ -99,6 +114,8 @@ fn start_logging() {
         Ok(filter) if !filter.is_empty() => filter,
         _ => "warn,dio=info".into(),
     };
+    // It logs each second of an upgrade's ordinary wait as an error; real ones are returned too.
+    let filter = format!("pingora_core::server::transfer_fd=off,{filter}");
     env_logger::Builder::new().parse_filters(&filter).format_target(false).init();
 }
 

@@ -27,6 +27,8 @@ pub(crate) struct Gateway {
     pub(crate) ready: AtomicBool,
     /// Once set, replies close their connections, so that clients move to the next process.
     pub(crate) closing: AtomicBool,
+    /// Set once an upgrade has begun to pass on the state, which must then stay as it is.
+    pub(crate) handing_over: AtomicBool,
     open_requests: AtomicUsize,
     started: Instant,
 }
@@ -41,6 +43,7 @@ impl Gateway {
             watchdog: watchdog::Watchdog::default(),
             ready: AtomicBool::new(false),
             closing: AtomicBool::new(false),
+            handing_over: AtomicBool::new(false),
             open_requests: AtomicUsize::new(0),
             started: Instant::now(),
         }))

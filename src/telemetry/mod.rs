@@ -4,8 +4,10 @@ mod access_line;
 mod log_writer;
 mod metrics;
 mod record;
+mod totals;
 
 use std::cell::RefCell;
+use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -17,6 +19,7 @@ use crate::config::{LogFormat, Settings};
 use log_writer::LogWriter;
 use metrics::Metrics;
 pub(crate) use record::{Outcome, RequestRecord};
+pub(crate) use totals::Totals;
 
 pub(crate) struct Telemetry {
     metrics: Metrics,
@@ -94,6 +97,11 @@ impl Telemetry {
     /// The counters and histograms. Gauges are read from the router when they are asked for.
     pub(crate) fn gather(&self) -> Vec<MetricFamily> {
         self.metrics.gather()
+    }
+
+    /// The totals of the whole gateway, and of each backend.
+    pub(crate) fn totals(&self) -> (Totals, HashMap<String, Totals>) {
+        totals::sum(&self.gather())
     }
 }
 

@@ -1,0 +1,63 @@
+//! `/metrics`: the telemetry's counters, and gauges that are read from the router on the spot.
+
+use prometheus::{GaugeVec, Opts, Registry, TextEncoder};
+
+use super::status::state_of;
+use crate::gateway::Gateway;
+
+pub(super) fn render(gateway: &Gateway) -> prometheus::Result<String> {
+    gateway.telemetry.retain_backends(|id| gateway.router.backend(id).is_some());
+    let mut families = gateway.telemetry.gather();
+    families.extend(gauges(gateway)?.gather());
+    TextEncoder::new().encode_to_string(&families)
+}
+
+#[rustfmt::skip]
+fn gauges(gateway: &Gateway) -> prometheus::Result<Registry> {
+    let registry = Registry::new();
+    let gauge = |name: &str, help: &str, labels: &[&str]| {
+        let gauge = GaugeVec::new(Opts::new(name, help), labels)?;
+        registry.register(Box::new(gauge.clone())).map(|()| gauge)
+    };
+    let set = |gauge: &GaugeVec, labels: &[&str], value: f64| gauge.with_label_values(labels).set(value);
+    let (router, by_backend, by_model) = (&gateway.router, &["backend"], &["backend", "model"]);
+
+    set(&gauge("dio_build_info", "Always 1.", &["version"])?, &[env!("CARGO_PKG_VERSION")], 1.0);
+    for (name, help, value) in [
+        ("dio_uptime_seconds", "Age of this process.", gateway.now() / 1e3),
+        ("dio_open_requests", "Requests that have begun and not ended.", gateway.open_requests() as f64),
+        ("dio_queue_depth", "Requests that wait in the gateway.", router.queue_depth() as f64),
+        ("dio_prefix_index_entries", "Entries in the prefix index.", router.affinity().entries as f64),
+    ] {
+        set(&gauge(name, help, &[])?, &[], value);
+    }
+
+    let up = gauge("dio_backend_up", "1 when the backend may get new requests.", by_backend)?;
+    let state = gauge("dio_backend_state", "1 for the state that the backend is in.", &["backend", "state"])?;
+    let in_flight = gauge("dio_in_flight", "Requests that the backend is serving.", by_backend)?;
+    let kv_usage = gauge("dio_engine_kv_usage_ratio", "KV cache in use, as the engine reports it.", by_backend)?;
+    let waiting = gauge("dio_engine_waiting", "Requests that wait inside the engine.", by_backend)?;
+    let fixed = gauge("dio_learned_fixed_seconds", "Learned time per request.", by_model)?;
+    let prefill = gauge("dio_learned_prefill_seconds", "Learned time per uncached prompt token.", by_model)?;
+    let decode = gauge("dio_learned_decode_seconds", "Learned time per output token.", by_model)?;
+    let error = gauge("dio_prediction_error_ratio", "Mean relative error of the predictions.", by_model)?;
+
+    for view in router.views(gateway.now()) {
+        let id = &*view.id;
+        set(&up, &[id], f64::from(view.can_serve));
+        set(&state, &[id, state_of(&view)], 1.0);
+        set(&in_flight, &[id], (view.in_flight + view.foreign) as f64);
+        if let Some(scrape) = view.scrape.as_ref().filter(|scrape| scrape.fresh) {
+            scrape.gauges.kv_usage.inspect(|&value| set(&kv_usage, &[id], value));
+            scrape.gauges.waiting.inspect(|&value| set(&waiting, &[id], value));
+        }
+        for model in view.models.iter().filter(|model| model.samples > 0) {
+            let labels = [id, &model.name];
+            set(&fixed, &labels, model.rates.fixed / 1e3);
+            set(&prefill, &labels, model.rates.prefill / 1e3);
+            set(&decode, &labels, model.rates.decode / 1e3);
+            set(&error, &labels, model.mape_pct / 100.0);
+        }
+    }
+    Ok(registry)
+}

@@ -1,0 +1,225 @@
+//! The gateway's own routes: health, metrics, the dashboard and `/debug`.
+
+mod app;
+mod changes;
+mod dashboard;
+mod dry_run;
+mod exposition;
+mod reports;
+mod status;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bytes::Bytes;
+use http::header::{self, HeaderValue};
+use http::request::Parts;
+use http::{Method, Response, StatusCode};
+use serde_json::{Value, json};
+
+use crate::config::Settings;
+use crate::gateway::Gateway;
+use crate::gateway::access::{self, Origin};
+pub(crate) use app::App;
+pub(crate) use changes::AddedBackend;
+use reports::Reports;
+pub(crate) use status::{BackendStatus, Status};
+
+/// The listener on which a request arrived.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Port {
+    Data,
+    Admin,
+    Metrics,
+}
+
+/// Whether a normalised path is answered here and never by a backend.
+pub(crate) fn owns(path: &str) -> bool {
+    is_health(path)
+        || matches!(path, "/metrics" | "/dashboard" | "/debug")
+        || path.starts_with("/debug/")
+}
+
+fn is_health(path: &str) -> bool {
+    matches!(path, "/health" | "/healthz" | "/livez" | "/readyz")
+}
+
+/// Checks who asks, and answers. `path` is the normalised one.
+pub(crate) async fn answer(
+    gateway: &Arc<Gateway>,
+    port: Port,
+    request: &Parts,
+    path: &str,
+    body: Bytes,
+) -> Response<Bytes> {
+    let answered = match authorize(&gateway.settings(), port, request, path) {
+        Ok(()) => route(gateway, request, path, body).await,
+        Err(rejection) => Err(rejection),
+    };
+    answered.unwrap_or_else(Rejection::into_response)
+}
+
+fn authorize(
+    settings: &Settings,
+    port: Port,
+    request: &Parts,
+    path: &str,
+) -> Result<(), Rejection> {
+    if access::origin(request, settings) == Origin::Foreign {
+        return Err(Rejection::new(StatusCode::FORBIDDEN, "this Origin is not in allowed_origins"));
+    }
+    let only_reads = matches!(request.method, Method::GET | Method::HEAD);
+    let why = match port {
+        Port::Metrics if path == "/metrics" => return Ok(()),
+        Port::Metrics => {
+            return Err(Rejection::new(StatusCode::NOT_FOUND, "this port serves /metrics alone"));
+        }
+        _ if is_health(path) => return Ok(()),
+        _ if !only_reads => "this method needs the admin key",
+        Port::Admin if access::has_loopback_host(request) => return Ok(()),
+        Port::Admin => "a Host other than loopback needs the admin key",
+        // Behind a local nginx, every client looks like loopback.
+        Port::Data => "this route needs the admin key here, and is open on admin_listen",
+    };
+    match &settings.admin_key {
+        Some(key) if access::presents_key(&request.headers, [key]) => Ok(()),
+        Some(_) => Err(Rejection::new(StatusCode::UNAUTHORIZED, why)),
+        None => {
+            Err(Rejection::new(StatusCode::UNAUTHORIZED, format!("{why}; no admin_key is set")))
+        }
+    }
+}
+
+async fn route(
+    gateway: &Arc<Gateway>,
+    request: &Parts,
+    path: &str,
+    body: Bytes,
+) -> Result<Response<Bytes>, Rejection> {
+    let Some(allowed) = methods_of(path) else {
+        return Err(Rejection::new(StatusCode::NOT_FOUND, "no such route"));
+    };
+    if !allowed.split(", ").any(|method| method == request.method) {
+        let rejection = Rejection::new(StatusCode::METHOD_NOT_ALLOWED, format!("use {allowed}"));
+        let mut response = rejection.into_response();
+        response.headers_mut().insert(header::ALLOW, HeaderValue::from_static(allowed));
+        return Ok(response);
+    }
+    let (query, reports) =
+        (Query(request.uri.query().unwrap_or_default()), || Reports::of(gateway));
+    let report = match path {
+        "/health" | "/healthz" => {
+            let reports = reports();
+            return Ok(verdict(reports.can_serve(), &reports.health()));
+        }
+        "/readyz" => {
+            let ready = gateway.ready.load(Relaxed);
+            return Ok(verdict(ready, &json!({"status": if ready { "ok" } else { "stopping" }})));
+        }
+        "/livez" => json!({"status": "ok"}),
+        "/" | "/dashboard" => return Ok(dashboard::page()),
+        "/metrics" => {
+            let text = exposition::render(gateway).map_err(|error| {
+                Rejection::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string())
+            })?;
+            return Ok(respond(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text));
+        }
+        "/debug/status" => json!(Status::of(gateway)),
+        "/debug/metrics" => reports().metrics(),
+        "/debug/workers" => reports().workers(),
+        "/debug/engine" => reports().engine(),
+        "/debug/affinity" => reports().affinity(),
+        "/debug/admission" => reports().admission(),
+        "/debug/predictions" => reports().predictions(query.number("limit")?.unwrap_or(usize::MAX)),
+        "/debug/explain" => dry_run::of_size(gateway, &query)?,
+        "/debug/reset_stats" => {
+            gateway.router.reset_stats();
+            json!({"status": "ok"})
+        }
+        "/debug/chaos/vram" => changes::set_free_vram(gateway, &body)?,
+        "/debug/backends" => changes::add_backend(gateway, &body).await?,
+        _ => {
+            changes::remove_backend(gateway, path.strip_prefix("/debug/backends/").unwrap_or(path))?
+        }
+    };
+    Ok(verdict(true, &report))
+}
+
+fn methods_of(path: &str) -> Option<&'static str> {
+    match path.strip_prefix("/debug/") {
+        Some(
+            "status" | "metrics" | "workers" | "engine" | "affinity" | "admission" | "predictions",
+        ) => Some("GET, HEAD"),
+        Some("explain") => Some("GET, HEAD"),
+        Some("reset_stats" | "chaos/vram" | "backends") => Some("POST"),
+        Some(rest) => rest.starts_with("backends/").then_some("DELETE"),
+        None => (is_health(path) || matches!(path, "/" | "/metrics" | "/dashboard"))
+            .then_some("GET, HEAD"),
+    }
+}
+
+struct Query<'a>(&'a str);
+
+impl Query<'_> {
+    fn text(&self, name: &str) -> Option<String> {
+        let mut pairs = url::form_urlencoded::parse(self.0.as_bytes());
+        pairs.find(|(key, _)| key == name).map(|(_, value)| value.into_owned())
+    }
+
+    fn number<T: std::str::FromStr>(&self, name: &str) -> Result<Option<T>, Rejection> {
+        let parsed = self.text(name).map(|text| text.parse()).transpose();
+        parsed.map_err(|_| {
+            Rejection::bad(format!("{name} must be a whole number, 0 or more and not huge"))
+        })
+    }
+}
+
+struct Rejection {
+    status: StatusCode,
+    message: String,
+}
+
+impl Rejection {
+    fn new(status: StatusCode, message: impl Into<String>) -> Self {
+        Self { status, message: message.into() }
+    }
+
+    fn bad(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    fn into_response(self) -> Response<Bytes> {
+        let (kind, code) = match self.status {
+            StatusCode::BAD_REQUEST => ("dio_bad_request", None),
+            StatusCode::UNAUTHORIZED => ("dio_unauthorized", Some("unauthorized")),
+            status if status.is_server_error() => ("server_error", None),
+            _ => ("invalid_request_error", None),
+        };
+        let body = json!({"error": {"message": self.message, "type": kind, "code": code}});
+        let mut response = respond(self.status, "application/json", body.to_string());
+        if self.status == StatusCode::UNAUTHORIZED {
+            response
+                .headers_mut()
+                .insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        }
+        response
+    }
+}
+
+fn verdict(is_good: bool, body: &Value) -> Response<Bytes> {
+    let status = if is_good { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+    respond(status, "application/json", body.to_string())
+}
+
+fn respond(status: StatusCode, content_type: &'static str, body: String) -> Response<Bytes> {
+    let length = HeaderValue::from(body.len());
+    let mut response = Response::new(Bytes::from(body));
+    *response.status_mut() = status;
+    response.headers_mut().extend([
+        (header::CONTENT_TYPE, HeaderValue::from_static(content_type)),
+        (header::CONTENT_LENGTH, length),
+        (header::CACHE_CONTROL, HeaderValue::from_static("no-store")),
+        (header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff")),
+    ]);
+    response
+}

@@ -1,0 +1,150 @@
+//! The gateway at a glance: what `dio status` prints and the dashboard plots.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use serde::{Deserialize, Serialize};
+
+use crate::gateway::Gateway;
+use crate::routing::{BackendView, Decision, Ms};
+use crate::telemetry::Totals;
+
+const RECENT_DECISIONS: usize = 8;
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+pub(crate) struct Status {
+    pub(crate) version: String,
+    pub(crate) pid: u32,
+    pub(crate) uptime_s: f64,
+    pub(crate) ready: bool,
+    pub(crate) strategy: String,
+    /// `None` while nothing is shed.
+    pub(crate) budget_ms: Option<Ms>,
+    pub(crate) queue_depth: usize,
+    pub(crate) totals: Totals,
+    pub(crate) backends: Vec<BackendStatus>,
+    /// The newest first.
+    decisions: Vec<Choice>,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+pub(crate) struct BackendStatus {
+    pub(crate) id: String,
+    pub(crate) url: String,
+    pub(crate) engine: String,
+    pub(crate) state: String,
+    /// Why it gets no new work.
+    pub(crate) reason: Option<String>,
+    pub(crate) serving: bool,
+    pub(crate) drained: bool,
+    pub(crate) models: Vec<String>,
+    /// With those of a process that still drains after an upgrade.
+    pub(crate) in_flight: usize,
+    pub(crate) capacity: Option<usize>,
+    pub(crate) kv_usage: Option<f64>,
+    /// Per token, for the model that it served most; `None` until something was learned.
+    pub(crate) prefill_ms: Option<Ms>,
+    pub(crate) decode_ms: Option<Ms>,
+    pub(crate) totals: Totals,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Choice {
+    backend: String,
+    model: String,
+    tokens: u64,
+    affinity_hit: bool,
+    cost_ms: Ms,
+    terms: Vec<(String, Ms)>,
+}
+
+impl Status {
+    pub(crate) fn of(gateway: &Gateway) -> Self {
+        let (router, now) = (&gateway.router, gateway.now());
+        let (totals, mut by_backend) = gateway.telemetry.totals();
+        let backends = router.views(now).into_iter().map(|view| {
+            let totals = by_backend.remove(&*view.id).unwrap_or_default();
+            BackendStatus::of(&view, Totals { sent: view.requests, ..totals })
+        });
+        let backends: Vec<_> = backends.collect();
+        let admission = router.admission();
+        let decisions = router.ledger.decisions();
+        Self {
+            version: env!("CARGO_PKG_VERSION").into(),
+            pid: std::process::id(),
+            uptime_s: now / 1e3,
+            ready: gateway.ready.load(Relaxed),
+            strategy: gateway.settings().strategy.name().into(),
+            budget_ms: admission.enforced.then_some(admission.budget),
+            queue_depth: router.queue_depth(),
+            totals: Totals { sent: backends.iter().map(|b| b.totals.sent).sum(), ..totals },
+            backends,
+            decisions: decisions.iter().rev().take(RECENT_DECISIONS).map(Choice::of).collect(),
+        }
+    }
+}
+
+/// A backend's condition, unless the operator has taken it out.
+pub(super) fn state_of(view: &BackendView) -> &'static str {
+    match view {
+        _ if view.drained => "drained",
+        _ if view.member.spec.down => "disabled",
+        _ => view.condition.name(),
+    }
+}
+
+impl BackendStatus {
+    fn of(view: &BackendView, totals: Totals) -> Self {
+        let spec = &view.member.spec;
+        let rates = view.models.iter().find(|model| model.samples > 0).map(|model| model.rates);
+        let scrape = view.scrape.as_ref().filter(|scrape| scrape.fresh);
+        Self {
+            id: view.id.to_string(),
+            url: spec.address.to_string(),
+            engine: view.engine.name().into(),
+            state: state_of(view).into(),
+            reason: Some(view.reason.clone()).filter(|reason| !reason.is_empty()),
+            serving: view.can_serve,
+            drained: view.drained,
+            models: view.models.iter().map(|model| model.name.to_string()).collect(),
+            in_flight: view.in_flight + view.foreign,
+            capacity: view
+                .slots
+                .into_iter()
+                .chain((spec.max_conns > 0).then_some(spec.max_conns))
+                .min(),
+            kv_usage: scrape.and_then(|scrape| scrape.gauges.kv_usage),
+            prefill_ms: rates.map(|rates| rates.prefill),
+            decode_ms: rates.map(|rates| rates.decode),
+            totals,
+        }
+    }
+}
+
+impl Choice {
+    fn of(decision: &Decision) -> Self {
+        let t = &decision.winner.terms;
+        let terms = [
+            ("wait", t.wait_ms),
+            ("first token", t.first_token_ms),
+            ("reply", t.reply_ms),
+            ("delay to others", t.caused_ms),
+            ("engine load", t.engine_kv_cost_ms + t.engine_queue_cost_ms),
+            ("model load", t.cold_load_ms),
+            ("tier and memory", t.tier_cost_ms + t.vram_cost_ms),
+            // The paper's strategies do not split it.
+            ("execution", if t.first_token_ms + t.reply_ms > 0.0 { 0.0 } else { t.exec_ms }),
+            ("custom", t.custom_ms),
+            ("cache bonus", -t.cache_bonus_ms),
+        ];
+        Self {
+            backend: decision.winner.worker_id.to_string(),
+            model: decision.model.to_string(),
+            tokens: decision.tokens,
+            affinity_hit: decision.affinity_hit,
+            cost_ms: t.total_ms,
+            terms: terms.map(|(name, ms)| (name.into(), ms)).into(),
+        }
+    }
+}

@@ -1,0 +1,20 @@
+//! `dio reload`
+
+use std::io::{Write, stderr, stdout};
+
+use crate::lifecycle::{Reloaded, Request, Target};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    target: Target,
+}
+
+pub(crate) fn run(args: Args) -> Result<(), Box<dyn std::error::Error>> {
+    let reply = args.target.find()?.ask(&Request::Reload);
+    let Reloaded { summary, notices } = reply.map_err(|why| format!("not reloaded: {why}"))?;
+    for notice in notices {
+        writeln!(stderr(), "notice: {notice}")?;
+    }
+    Ok(writeln!(stdout(), "reloaded: {summary}")?)
+}

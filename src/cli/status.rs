@@ -1,0 +1,124 @@
+//! `dio status`
+
+use std::io::{Write, stdout};
+use std::time::Duration;
+
+use crate::admin::{BackendStatus, Status};
+use crate::lifecycle::{Request, Target};
+
+const COLUMNS: [&str; 11] = [
+    "BACKEND",
+    "STATE",
+    "ENGINE",
+    "IN FLIGHT",
+    "SERVED",
+    "FAILED",
+    "PREFILL/S",
+    "DECODE/S",
+    "KV",
+    "MODELS",
+    "ADDRESS",
+];
+const MODELS_SHOWN: usize = 2;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Print JSON, as /debug/status does
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    target: Target,
+}
+
+pub(crate) fn run(args: Args) -> Result<(), Box<dyn std::error::Error>> {
+    let status: Status = args.target.find()?.ask(&Request::Status)?;
+    let text = if args.json { serde_json::to_string_pretty(&status)? } else { describe(&status) };
+    Ok(writeln!(stdout(), "{text}")?)
+}
+
+fn describe(status: &Status) -> String {
+    let Status { version, pid, strategy, queue_depth, totals, backends, .. } = status;
+    let uptime = humantime::format_duration(Duration::from_secs(status.uptime_s as u64));
+    let budget = status.budget_ms.map_or("no shedding".into(), |ms| format!("budget {ms} ms"));
+    let stopping = if status.ready { "" } else { ", stopping" };
+    let mut lines = vec![
+        format!("dio {version}, pid {pid}, up {uptime}, {strategy} routing, {budget}{stopping}"),
+        format!(
+            "{} requests, {} failed, {} shed, {queue_depth} queued",
+            totals.requests, totals.failed, totals.shed
+        ),
+        String::new(),
+    ];
+    let rows: Vec<_> =
+        [COLUMNS.map(String::from)].into_iter().chain(backends.iter().map(row)).collect();
+    let widths: [usize; COLUMNS.len()] = std::array::from_fn(|column| {
+        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
+    });
+    for row in &rows {
+        let cells: Vec<_> =
+            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        lines.push(cells.join("  ").trim_end().into());
+    }
+    let reasons = backends
+        .iter()
+        .filter_map(|b| Some(format!("{}: {}", b.id, printable(b.reason.as_ref()?, 300))));
+    let reasons: Vec<_> = reasons.collect();
+    if !reasons.is_empty() {
+        lines.push(String::new());
+        lines.extend(reasons);
+    }
+    lines.join("\n")
+}
+
+fn row(backend: &BackendStatus) -> [String; COLUMNS.len()] {
+    let per_second = |ms: Option<f64>| ms.map_or("-".into(), |ms| format!("{:.0}", 1e3 / ms));
+    let mut models: Vec<_> =
+        backend.models.iter().take(MODELS_SHOWN).map(|name| printable(name, 48)).collect();
+    if let more @ 1.. = backend.models.len().saturating_sub(MODELS_SHOWN) {
+        models.push(format!("+{more}"));
+    }
+    [
+        backend.id.clone(),
+        backend.state.clone(),
+        backend.engine.clone(),
+        backend.in_flight.to_string()
+            + &backend.capacity.map(|most| format!("/{most}")).unwrap_or_default(),
+        backend.totals.replies.to_string(),
+        backend.totals.failed.to_string(),
+        per_second(backend.prefill_ms),
+        per_second(backend.decode_ms),
+        backend.kv_usage.map_or("-".into(), |usage| format!("{:.0}%", usage * 100.0)),
+        if models.is_empty() { "-".into() } else { models.join(",") },
+        printable(&backend.url, 200),
+    ]
+}
+
+/// An engine's text, without the control characters that a terminal would obey.
+fn printable(text: &str, longest: usize) -> String {
+    let escaped = |c: char| {
+        if matches!(c, '"' | '\'' | '\\') { c.into() } else { c.escape_debug().to_string() }
+    };
+    let cut = if text.chars().count() > longest { "…" } else { "" };
+    text.chars().take(longest).map(escaped).collect::<String>() + cut
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_engine_cannot_write_to_the_terminal() {
+        let mut status = Status::default();
+        status.backends.push(BackendStatus {
+            id: "gpu0".into(),
+            models: vec!["\x1b[2Jmodel".into()],
+            reason: Some("bad\r\nnews\u{202e}".into()),
+            ..BackendStatus::default()
+        });
+        let text = describe(&status);
+        assert!(
+            text.contains(r"\u{1b}[2Jmodel") && text.contains(r"gpu0: bad\r\nnews\u{202e}"),
+            "{text}"
+        );
+    }
+}

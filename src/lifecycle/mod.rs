@@ -1,0 +1,191 @@
+//! The life of a gateway process: start, reload, upgrade and drain.
+//!
+//! Pingora's own signal handling dies on HUP and leaves no listener when an upgrade fails, so its
+//! server only runs the services here, and the [`Supervisor`] decides when the process ends.
+
+mod channel;
+mod client;
+mod control;
+mod overlap;
+mod reload;
+mod runtime_dir;
+mod services;
+mod sockets;
+mod state;
+mod supervisor;
+mod systemd;
+mod tls;
+mod upgrade;
+mod watch;
+
+use std::error::Error;
+use std::io::Write;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use pingora::server::{RunArgs, Server, ShutdownSignal, ShutdownSignalWatch};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::sync::Notify;
+
+use crate::admin::Port;
+use crate::config::{Settings, Sources};
+use crate::gateway::Gateway;
+use crate::routing::Policy;
+pub(crate) use client::Target;
+use control::ControlSocket;
+pub(crate) use control::{Reloaded, Request, Upgraded};
+use services::Listening;
+pub(crate) use services::mount;
+use sockets::{Socket, Source};
+use supervisor::{Signals, Supervisor};
+use tls::Certificate;
+use upgrade::{Inheritance, Predecessor};
+
+/// A request holds two descriptors, and the queue alone may hold 10,000 requests.
+const ENOUGH_FILES: u64 = 16_384;
+
+/// Runs a gateway until a signal ends the process. It returns only when the gateway cannot start.
+pub(crate) fn serve(sources: Sources) -> Result<(), Box<dyn Error>> {
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    let runtime = runtime.worker_threads(1).thread_name("dio lifecycle").enable_all().build()?;
+    let (server, supervised, running) = runtime.block_on(async {
+        let signals = Signals::catch()?;
+        let mut predecessor = Predecessor::from_env()?;
+        let (server, supervisor) = match prepare(sources, predecessor.as_mut()).await {
+            Ok(prepared) => prepared,
+            Err(error) => {
+                if let Some(predecessor) = &mut predecessor {
+                    predecessor.report_failure(&error.to_string()).await;
+                }
+                return Err(error);
+            }
+        };
+        let running = Arc::new(Notify::new());
+        let services_run = running.clone();
+        let supervised = tokio::spawn(async move {
+            services_run.notified().await;
+            supervisor.run(signals, predecessor).await
+        });
+        Ok((server, supervised, running))
+    })?;
+    let run = move || server.run(RunArgs { shutdown_signal: Box::new(NeverStop(running)) });
+    let server = runtime.spawn_blocking(run);
+    let ended = runtime.block_on(async {
+        tokio::select! {
+            ended = supervised => ended.map_err(Into::into).and_then(|ended| ended),
+            _ = server => Err(std::io::Error::other("the server stopped by itself")),
+        }
+    });
+    runtime.shutdown_background();
+    Ok(ended?)
+}
+
+async fn prepare(
+    sources: Sources,
+    mut predecessor: Option<&mut Predecessor>,
+) -> Result<(Server, Arc<Supervisor>), Box<dyn Error>> {
+    let loaded = sources.load()?;
+    for notice in &loaded.notices {
+        log::warn!("{notice}");
+    }
+    let (settings, files) = (Arc::new(loaded.settings), loaded.files);
+    let certificate = Arc::new(Certificate::default());
+    certificate.replace(Certificate::read(&settings)?);
+    raise_open_file_limit();
+
+    let inheritance = match &mut predecessor {
+        Some(predecessor) => predecessor.inherit().await?,
+        None => Inheritance::default(),
+    };
+    let sockets = sockets::open(&settings, Source::Bind(inheritance.sockets.clone()))?;
+    inheritance.close_unused(&sockets);
+    warn_of_open_access(&settings, &sockets);
+    let control = ControlSocket::prepare(&settings, &sockets)?;
+
+    let mut server = Server::new_with_opt_and_conf(None, services::server_conf(&settings));
+    let gateway = Gateway::new(settings.clone(), Policy::default())?;
+    let (stop, stopped) = tokio::sync::watch::channel(false);
+    let listening =
+        Listening { sockets, certificate, stop: Some(stopped), workers: Arc::default() };
+    services::assemble(&mut server, &gateway, &listening)?;
+    let supervisor = Supervisor::new(gateway.clone(), sources, files, listening, control, stop);
+
+    if let Some(predecessor) = predecessor {
+        // Resolving names can take a while, so the learned state is asked for after it, as fresh as can be.
+        state::start_fleet(&gateway, &inheritance.added).await;
+        let (state, loads) = predecessor.state().await?;
+        state.restore(&gateway);
+        gateway.telemetry.change("upgrade", true);
+        for (pid, load) in loads {
+            supervisor.note_load(pid, load);
+        }
+    } else {
+        let state = settings.state_file.as_deref().map(state::read).transpose()?.flatten();
+        let added = state.as_ref().map(|state| state.added.as_slice());
+        state::start_fleet(&gateway, added.unwrap_or_default()).await;
+        if let Some(state) = state {
+            state.restore(&gateway);
+        }
+    }
+    Ok((server, supervisor))
+}
+
+/// Pingora asks for the shutdown signal once its services run.
+struct NeverStop(Arc<Notify>);
+
+#[async_trait]
+impl ShutdownSignalWatch for NeverStop {
+    async fn recv(&self) -> ShutdownSignal {
+        self.0.notify_one();
+        std::future::pending().await
+    }
+}
+
+fn raise_open_file_limit() {
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    // The warning below covers a failure.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    if let Some(limit) = getrlimit(Resource::Nofile).current.filter(|&limit| limit < ENOUGH_FILES) {
+        log::warn!(
+            "the limit of {limit} open files allows only about {} requests at once",
+            limit / 2
+        );
+    }
+}
+
+fn warn_of_open_access(settings: &Settings, sockets: &[Socket]) {
+    for socket in sockets.iter().filter(|socket| socket.is_beyond_loopback()) {
+        let url = socket.url();
+        match socket.port {
+            Port::Data if settings.client_keys.is_empty() => {
+                log::warn!(
+                    "{url} is beyond loopback and client_keys is not set: anyone who reaches it can use the backends"
+                );
+            }
+            Port::Admin => {
+                log::warn!(
+                    "admin_listen {url} is beyond loopback: anyone who reaches it can read the dashboard and metrics"
+                );
+            }
+            Port::Data | Port::Metrics => {}
+        }
+    }
+}
+
+/// Scripts read these lines, so their form stays.
+fn announce(sockets: &[Socket], control: Option<&ControlSocket>) {
+    let mut text = String::new();
+    for socket in sockets {
+        let role = match socket.port {
+            Port::Data => "listening",
+            Port::Admin => "admin",
+            Port::Metrics => "metrics",
+        };
+        text += &format!("{role} on {}\n", socket.url());
+    }
+    if let Some(control) = control {
+        text += &format!("control on {}\n", control.path().display());
+    }
+    // A closed standard output is no reason not to serve.
+    let _ = writeln!(std::io::stdout(), "{text}ready, pid {}", std::process::id());
+}

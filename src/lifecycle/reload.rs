@@ -1,0 +1,84 @@
+//! Applies the config files to the running process: all of the change, or none of it.
+
+use std::sync::Arc;
+
+use super::control::Reloaded;
+use super::supervisor::Supervisor;
+use super::tls::Certificate;
+use crate::admin::Port;
+use crate::config::{BackendSpec, Loaded, Settings};
+
+pub(super) async fn run(supervisor: &Supervisor) -> Result<Reloaded, String> {
+    let _turn = supervisor.turn().await?;
+    let result = apply(supervisor).await;
+    supervisor.gateway.telemetry.change("reload", result.is_ok());
+    match &result {
+        Ok(Reloaded { summary, notices }) => {
+            notices.iter().for_each(|notice| log::warn!("{notice}"));
+            log::info!("reloaded: {summary}");
+        }
+        Err(reason) => log::error!("reload failed, nothing changed: {reason}"),
+    }
+    result
+}
+
+async fn apply(supervisor: &Supervisor) -> Result<Reloaded, String> {
+    let gateway = &supervisor.gateway;
+    let old = gateway.settings();
+    let (settings, notices) = tokio::task::block_in_place(|| {
+        supervisor.watched.lock().mark_tried();
+        let Loaded { settings, mut notices, files } =
+            supervisor.sources.load().map_err(|errors| errors.to_string())?;
+        supervisor.watched.lock().set_files(files);
+        for key in supervisor.started_with.needs_upgrade(&settings) {
+            notices.push(format!("{key} changes only with `dio upgrade` or a restart"));
+        }
+        if opens_old_listeners(supervisor, &old, &settings) {
+            return Err(
+                "the running listeners are beyond loopback and would have no client_keys; \
+                        change listeners and keys together with `dio upgrade` or a restart"
+                    .into(),
+            );
+        }
+        let pair = Certificate::read(&settings).map_err(|error| error.to_string())?;
+        // The last step that can fail.
+        gateway.telemetry.reconfigure(&settings).map_err(|error| error.to_string())?;
+        supervisor.listening.certificate.replace(pair);
+        Ok::<_, String>((Arc::new(settings), notices))
+    })?;
+    gateway.fleet.apply(gateway, &settings).await;
+    gateway.set_settings(settings.clone());
+    if settings.client_keys != old.client_keys {
+        super::warn_of_open_access(&settings, &supervisor.listening.sockets);
+    }
+    Ok(Reloaded { summary: summary(&old.backends, &settings.backends), notices })
+}
+
+/// The new settings were checked against listeners that a reload does not open. Their keys may not
+/// be safe on those that stay.
+fn opens_old_listeners(supervisor: &Supervisor, old: &Settings, new: &Settings) -> bool {
+    let lends_keys = new.backends.iter().any(|backend| backend.api_key.is_some())
+        || new.set_headers != old.set_headers;
+    supervisor.started_with.listeners() != new.listeners()
+        && supervisor
+            .listening
+            .sockets
+            .iter()
+            .any(|s| s.port == Port::Data && s.is_beyond_loopback())
+        && new.client_keys.is_empty()
+        && (!old.client_keys.is_empty() || lends_keys && !new.allow_anonymous)
+}
+
+fn summary(old: &[BackendSpec], new: &[BackendSpec]) -> String {
+    let only_in = |these: &[BackendSpec], those: &[BackendSpec]| {
+        let missing = these.iter().filter(|spec| those.iter().all(|other| other.id != spec.id));
+        missing.map(|spec| spec.id.as_str()).collect::<Vec<_>>().join(", ")
+    };
+    let mut text = format!("{} backend{}", new.len(), if new.len() == 1 { "" } else { "s" });
+    for (verb, ids) in [("added", only_in(new, old)), ("removed", only_in(old, new))] {
+        if !ids.is_empty() {
+            text += &format!("; {verb} {ids}");
+        }
+    }
+    text
+}

@@ -1,0 +1,127 @@
+//! What a gateway has learned, in the form that outlives its process.
+//!
+//! The first line is `dio-state VERSION CRC32`, and the rest is the JSON that the checksum covers.
+//! New fields with defaults keep the version.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::admin::AddedBackend;
+use crate::gateway::Gateway;
+use crate::routing::Saved;
+
+const MAGIC: &str = "dio-state";
+const VERSION: &str = "1";
+
+#[derive(Deserialize, Serialize)]
+pub(super) struct State {
+    #[serde(default)]
+    pub(super) added: Vec<AddedBackend>,
+    router: Saved,
+}
+
+impl State {
+    pub(super) fn of(gateway: &Gateway) -> Self {
+        Self { added: added(gateway), router: gateway.router.save(gateway.now()) }
+    }
+
+    pub(super) fn restore(self, gateway: &Gateway) {
+        for notice in gateway.router.restore(self.router, gateway.now()) {
+            log::warn!("{notice}");
+        }
+    }
+
+    pub(super) fn encode(&self) -> io::Result<String> {
+        let body = serde_json::to_string(self)? + "\n";
+        Ok(format!("{MAGIC} {VERSION} {:08x}\n{body}", crc32fast::hash(body.as_bytes())))
+    }
+
+    pub(super) fn decode(bytes: &[u8]) -> Result<Self, String> {
+        let text = std::str::from_utf8(bytes).unwrap_or_default();
+        let (header, body) = text.split_once('\n').unwrap_or_default();
+        match header.split(' ').collect::<Vec<_>>()[..] {
+            [MAGIC, VERSION, sum] if sum == format!("{:08x}", crc32fast::hash(body.as_bytes())) => {
+                serde_json::from_str(body).map_err(|error| error.to_string())
+            }
+            [MAGIC, VERSION, ..] => Err("its checksum is wrong".into()),
+            [MAGIC, version, ..] => {
+                Err(format!("it has version {version:?}, and this dio reads {VERSION}"))
+            }
+            _ => Err("it is not a state file".into()),
+        }
+    }
+}
+
+pub(super) fn added(gateway: &Gateway) -> Vec<AddedBackend> {
+    gateway.fleet.added().iter().map(AddedBackend::from).collect()
+}
+
+/// Resolves the configured backends, and those that were added over HTTP.
+pub(super) async fn start_fleet(gateway: &Gateway, added: &[AddedBackend]) {
+    let specs = added.iter().filter_map(|backend| {
+        backend.spec().inspect_err(|why| log::warn!("dropping a saved backend: {why}")).ok()
+    });
+    gateway.fleet.restore_added(specs.collect());
+    gateway.fleet.apply(gateway, &gateway.settings()).await;
+}
+
+/// `None` when there is no file yet, or when a damaged one was set aside.
+pub(super) fn read(path: &Path) -> io::Result<Option<State>> {
+    let failed =
+        |error: io::Error| io::Error::other(format!("state_file {}: {error}", path.display()));
+    // Better now than at the end, when what was learned would be lost.
+    create_temporary(path).and_then(|(_, temporary)| fs::remove_file(temporary)).map_err(failed)?;
+    let bytes = match fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        read => read.map_err(failed)?,
+    };
+    let reason = match State::decode(&bytes) {
+        Ok(state) => return Ok(Some(state)),
+        Err(reason) => reason,
+    };
+    let mut names = (1_u32..).map(|n| with_suffix(path, &format!("damaged.{n}")));
+    let aside = names.find(|name| !name.exists()).unwrap_or_default();
+    fs::rename(path, &aside).map_err(failed)?;
+    log::warn!(
+        "starting afresh: {} was set aside as {}, because {reason}",
+        path.display(),
+        aside.display()
+    );
+    Ok(None)
+}
+
+/// Writes the state file, if there is one. A failure is logged and leaves the old file.
+pub(super) async fn save(gateway: &Arc<Gateway>) {
+    let Some(path) = gateway.settings().state_file.clone() else { return };
+    let gateway = gateway.clone();
+    let save = move || {
+        if let Err(error) = State::of(&gateway).encode().and_then(|text| write(&path, &text)) {
+            log::error!("cannot write state_file {}: {error}", path.display());
+        }
+    };
+    let _ = tokio::task::spawn_blocking(save).await;
+}
+
+fn write(path: &Path, text: &str) -> io::Result<()> {
+    let (mut file, temporary) = create_temporary(path)?;
+    let written = file.write_all(text.as_bytes()).and_then(|()| file.sync_all());
+    written.and_then(|()| fs::rename(&temporary, path)).inspect_err(|_| {
+        let _ = fs::remove_file(&temporary);
+    })
+}
+
+fn create_temporary(path: &Path) -> io::Result<(File, PathBuf)> {
+    let temporary = with_suffix(path, &format!("{:08x}.tmp", fastrand::u32(..)));
+    Ok((File::options().write(true).create_new(true).mode(0o600).open(&temporary)?, temporary))
+}
+
+fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
+    let mut name = path.as_os_str().to_owned();
+    name.push(format!(".{suffix}"));
+    name.into()
+}

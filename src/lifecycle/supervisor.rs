@@ -1,0 +1,291 @@
+//! Answers signals and commands while the gateway runs, and drains it at the end.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::{Notify, watch};
+use tokio::time::{sleep, timeout};
+
+use super::control::{self, ControlSocket, Request};
+use super::overlap::{Load, Overlap};
+use super::services::Listening;
+use super::upgrade::{self, Predecessor, Program};
+use super::watch::Watched;
+use super::{client, reload, state, systemd};
+use crate::config::{Settings, Sources};
+use crate::gateway::Gateway;
+
+const LOOK_INTERVAL: Duration = Duration::from_millis(500);
+const SAVE_INTERVAL: Duration = Duration::from_secs(300);
+const LOAD_INTERVAL: Duration = Duration::from_millis(50);
+/// A client that has just been answered is the one most likely to reuse its connection.
+const QUIET_BEFORE_EXIT: Duration = Duration::from_millis(250);
+/// Time for busy clients to be told `Connection: close` after an upgrade.
+const LINGER: Duration = Duration::from_secs(1);
+
+pub(super) struct Supervisor {
+    pub(super) gateway: Arc<Gateway>,
+    pub(super) sources: Sources,
+    pub(super) started_with: Arc<Settings>,
+    pub(super) program: Program,
+    pub(super) listening: Listening,
+    pub(super) control: Option<ControlSocket>,
+    pub(super) watched: Mutex<Watched>,
+    pub(super) overlap: Mutex<Overlap>,
+    /// Held by a reload, an upgrade, a drain mark or a save, so that they take turns.
+    phase: tokio::sync::Mutex<Phase>,
+    replaced: Notify,
+    stop_accepting: watch::Sender<bool>,
+}
+
+#[derive(Clone, PartialEq)]
+pub(super) enum Phase {
+    Serving,
+    Stopping,
+    /// With the control socket of the process that took over.
+    Replaced(Option<PathBuf>),
+}
+
+/// Signals that would otherwise kill a process that is still starting.
+pub(super) struct Signals {
+    reload: Signal,
+    reopen: Signal,
+    upgrade: Signal,
+}
+
+impl Signals {
+    pub(super) fn catch() -> io::Result<Self> {
+        Ok(Self {
+            reload: signal(SignalKind::hangup())?,
+            reopen: signal(SignalKind::user_defined1())?,
+            upgrade: signal(SignalKind::user_defined2())?,
+        })
+    }
+}
+
+impl Supervisor {
+    pub(super) fn new(
+        gateway: Arc<Gateway>,
+        sources: Sources,
+        files: Vec<PathBuf>,
+        listening: Listening,
+        control: Option<ControlSocket>,
+        stop_accepting: watch::Sender<bool>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            started_with: gateway.settings(),
+            gateway,
+            sources,
+            program: Program::of_this_process(),
+            listening,
+            control,
+            watched: Mutex::new(Watched::new(files)),
+            overlap: Mutex::default(),
+            phase: tokio::sync::Mutex::new(Phase::Serving),
+            replaced: Notify::new(),
+            stop_accepting,
+        })
+    }
+
+    /// Returns when the process should exit.
+    pub(super) async fn run(
+        self: Arc<Self>,
+        signals: Signals,
+        predecessor: Option<Predecessor>,
+    ) -> io::Result<()> {
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let (mut terminate, mut quit) =
+            (signal(SignalKind::terminate())?, signal(SignalKind::quit())?);
+        self.gateway.ready.store(true, Relaxed);
+        if let Some(socket) = &self.control {
+            tokio::spawn(control::serve(self.clone(), socket.publish()?));
+        }
+        super::announce(&self.listening.sockets, self.control.as_ref());
+        match predecessor {
+            Some(predecessor) => predecessor.take_over(self.control.as_ref()).await,
+            None => systemd::ready(),
+        }
+        let workers = self.listening.workers.clone();
+        let watchdog = tokio::spawn(systemd::feed_watchdog(self.gateway.clone(), workers));
+        tokio::spawn(self.clone().answer_signals(signals));
+        tokio::spawn(self.clone().look_around());
+        tokio::spawn(self.clone().save_regularly());
+
+        let orderly = async {
+            tokio::select! {
+                _ = terminate.recv() => self.stop().await,
+                _ = quit.recv() => self.stop().await,
+                () = self.replaced.notified() => watchdog.abort(),
+            }
+            self.drain().await;
+        };
+        tokio::select! {
+            () = orderly => {}
+            _ = interrupt.recv() => log::info!("interrupted"),
+        }
+        self.finish().await;
+        Ok(())
+    }
+
+    /// The turn to change something, which a process on its way out no longer gives.
+    pub(super) async fn turn(&self) -> Result<tokio::sync::MutexGuard<'_, Phase>, String> {
+        let phase = self.phase.lock().await;
+        match *phase {
+            Phase::Serving => Ok(phase),
+            Phase::Stopping => Err("the gateway is stopping".into()),
+            Phase::Replaced(_) => Err("this process has just been replaced; try again".into()),
+        }
+    }
+
+    /// Leaves new connections to the process that took over.
+    pub(super) fn step_down(&self) {
+        self.close_listeners();
+        self.replaced.notify_one();
+    }
+
+    fn close_listeners(&self) {
+        self.gateway.closing.store(true, Relaxed);
+        self.stop_accepting.send_replace(true);
+    }
+
+    async fn answer_signals(self: Arc<Self>, mut signals: Signals) {
+        loop {
+            // Both log their own results.
+            tokio::select! {
+                _ = signals.reload.recv() => drop(reload::run(&self).await),
+                _ = signals.upgrade.recv() => drop(upgrade::run(&self).await),
+                _ = signals.reopen.recv() => {
+                    if let Err(error) = self.gateway.telemetry.reopen_logs() {
+                        log::error!("cannot reopen the {error}");
+                    }
+                }
+            }
+        }
+    }
+
+    async fn look_around(self: Arc<Self>) {
+        loop {
+            sleep(LOOK_INTERVAL).await;
+            self.overlap.lock().expire(Instant::now());
+            self.apply_foreign_load();
+            if self.gateway.settings().watch && !*self.stop_accepting.borrow() {
+                let changed = tokio::task::block_in_place(|| self.watched.lock().has_changed());
+                if changed {
+                    let _ = reload::run(&self).await;
+                }
+            }
+        }
+    }
+
+    async fn save_regularly(self: Arc<Self>) {
+        loop {
+            sleep(SAVE_INTERVAL).await;
+            // A scrape does this too, but there may be none.
+            self.gateway.telemetry.retain_backends(|id| self.gateway.router.backend(id).is_some());
+            if let Ok(_turn) = self.turn().await {
+                state::save(&self.gateway).await;
+            }
+        }
+    }
+
+    async fn stop(&self) {
+        self.gateway.ready.store(false, Relaxed);
+        match self.turn().await {
+            Ok(mut phase) => *phase = Phase::Stopping,
+            Err(_) => return,
+        }
+        systemd::stopping();
+        // In case the drain ends in a KILL.
+        tokio::join!(state::save(&self.gateway), sleep(self.gateway.settings().shutdown_delay));
+        self.remove_socket_files();
+        self.close_listeners();
+    }
+
+    async fn drain(&self) {
+        let phase = self.phase.lock().await.clone();
+        log::info!("draining {} open requests", self.gateway.open_requests());
+        let linger = if phase == Phase::Stopping { Duration::ZERO } else { LINGER };
+        let quiet = async {
+            let (start, mut last_busy) = (Instant::now(), Instant::now());
+            while last_busy.elapsed() < QUIET_BEFORE_EXIT || start.elapsed() < linger {
+                sleep(Duration::from_millis(10)).await;
+                if self.gateway.open_requests() > 0 {
+                    last_busy = Instant::now();
+                }
+            }
+        };
+        let grace = self.gateway.settings().shutdown_grace;
+        let drained = tokio::select! {
+            drained = timeout(grace, quiet) => drained.is_ok(),
+            () = self.share_load(phase) => true,
+        };
+        if let (false, open @ 1..) = (drained, self.gateway.open_requests()) {
+            log::warn!("shutdown_grace is over; cutting {open} open requests");
+        }
+    }
+
+    /// Trades in-flight counts with whichever process now answers on the control socket.
+    async fn share_load(&self, phase: Phase) {
+        let Phase::Replaced(Some(socket)) = phase else {
+            return std::future::pending().await;
+        };
+        // The successor's answer covers every other process.
+        *self.overlap.lock() = Overlap::default();
+        loop {
+            let request = Request::Load { pid: std::process::id(), in_flight: self.own_load() };
+            if let Ok(others) = client::ask(&socket, &request, LINGER).await {
+                self.note_load(0, others);
+            }
+            sleep(LOAD_INTERVAL).await;
+        }
+    }
+
+    async fn finish(&self) {
+        // Busy means an upgrade under way, whose new process may own the files by now.
+        let phase = timeout(LINGER, self.phase.lock()).await;
+        match phase.as_deref() {
+            Ok(Phase::Serving) => {
+                self.remove_socket_files();
+                state::save(&self.gateway).await;
+            }
+            Ok(Phase::Stopping) => state::save(&self.gateway).await,
+            Ok(Phase::Replaced(_)) | Err(_) => {}
+        }
+        self.gateway.telemetry.flush();
+    }
+
+    fn remove_socket_files(&self) {
+        let listeners = self.listening.sockets.iter().filter_map(|socket| socket.unix_path());
+        let control = self.control.as_ref().map(ControlSocket::path);
+        for path in listeners.map(std::path::Path::new).chain(control) {
+            let _ = std::fs::remove_file(path);
+        }
+    }
+
+    pub(super) fn own_load(&self) -> Load {
+        let views = self.gateway.router.views(self.gateway.now());
+        views
+            .into_iter()
+            .map(|view| (view.id.to_string(), view.in_flight))
+            .filter(|(_, n)| *n > 0)
+            .collect()
+    }
+
+    pub(super) fn note_load(&self, pid: u32, load: Load) {
+        self.overlap.lock().report(pid, load, Instant::now());
+        self.apply_foreign_load();
+    }
+
+    fn apply_foreign_load(&self) {
+        let load = self.overlap.lock().sum(Load::new(), None);
+        for backend in self.gateway.router.backends().iter() {
+            let id = &*backend.id;
+            self.gateway.router.set_foreign_load(id, load.get(id).copied().unwrap_or(0));
+        }
+    }
+}
