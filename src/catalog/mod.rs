@@ -1,0 +1,189 @@
+//! Routes that describe the fleet's models, as one engine would describe its own.
+
+mod ollama;
+mod openai;
+mod problem;
+mod residency;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::CONTENT_TYPE;
+use http::request::Parts;
+use http::{HeaderMap, HeaderValue, Method, Response, StatusCode};
+use serde_json::Value;
+
+pub(crate) use self::residency::residency;
+use crate::config::{Engine, Settings};
+use crate::fleet::client::Call;
+use crate::fleet::{self, OLLAMA_GREETING};
+use crate::gateway::{Gateway, access};
+use crate::routing::{Backend, ModelError, ModelFacts, Pool, Seat};
+use crate::wire::Envelope;
+use self::problem::Problem;
+
+/// The longest that a list waits for one backend's part of it.
+const LIST_TIMEOUT: Duration = Duration::from_secs(2);
+
+enum Route<'a> {
+    Greeting,
+    Models,
+    Model(&'a str),
+    Tags,
+    Show,
+    Running,
+    Version,
+}
+
+fn route<'a>(method: &Method, path: &'a str) -> Option<Route<'a>> {
+    if !matches!(*method, Method::GET | Method::HEAD) {
+        return (method == Method::POST && path == "/api/show").then_some(Route::Show);
+    }
+    Some(match path {
+        "/" => Route::Greeting,
+        "/v1/models" | "/v1/models/" | "/models" => Route::Models,
+        "/api/tags" => Route::Tags,
+        "/api/ps" => Route::Running,
+        "/api/version" => Route::Version,
+        _ => Route::Model(path.strip_prefix("/v1/models/")?),
+    })
+}
+
+pub(crate) fn owns(method: &Method, path: &str) -> bool {
+    route(method, path).is_some()
+}
+
+/// `path` is decoded and normalised.
+pub(crate) async fn answer(gateway: &Gateway, request: &Parts, path: &str, body: Bytes) -> Response<Bytes> {
+    let none = HeaderMap::new();
+    let passes = credentials_pass(&request.headers, &gateway.settings());
+    let asker = Asker { gateway, credentials: if passes { &request.headers } else { &none } };
+    let answered = match route(&request.method, path) {
+        Some(Route::Greeting) => return greeting(gateway),
+        Some(Route::Models) => Ok(openai::list(asker).await),
+        Some(Route::Model(name)) => openai::one(asker, name).await,
+        Some(Route::Tags) => Ok(ollama::tags(gateway).await),
+        Some(Route::Show) => ollama::show(asker, &body).await,
+        Some(Route::Running) => Ok(ollama::running(asker).await),
+        Some(Route::Version) => Ok(ollama::version(gateway)),
+        None => Err(Problem::new(StatusCode::NOT_FOUND, "not_found", "no such route")),
+    };
+    let envelope = if path.starts_with("/api/") { Envelope::Ollama } else { Envelope::OpenAi };
+    answered.map_or_else(|problem| problem.response(envelope), |value| json_response(&value))
+}
+
+/// The gateway's own keys never reach an engine.
+fn credentials_pass(headers: &HeaderMap, settings: &Settings) -> bool {
+    settings.client_keys.is_empty() && !access::presents_key(headers, &settings.admin_key)
+}
+
+/// Asks backends on a client's behalf.
+#[derive(Clone, Copy)]
+struct Asker<'a> {
+    gateway: &'a Gateway,
+    credentials: &'a HeaderMap,
+}
+
+impl Asker<'_> {
+    async fn ask(self, backend: &Backend, call: Call<'_>) -> Result<Value, String> {
+        let call = Call { client: Some(self.credentials), ..call };
+        let failed = |cause: String| format!("backend {}: {cause}", backend.id);
+        let reply = self.gateway.fleet.call(&backend.id, &call).await;
+        let reply = reply.map_err(|e| failed(e.to_string()))?;
+        let answer = Some(fleet::json(&reply)).filter(|answer| !answer.is_null());
+        answer.ok_or_else(|| failed(format!("{} answers {}", call.path, reply.status())))
+    }
+
+    /// The entries under `key`, or none if the backend does not give them in time.
+    async fn list(self, backend: &Backend, path: &str, key: &str) -> Vec<Value> {
+        let answer = self.ask(backend, Call { timeout: LIST_TIMEOUT, ..Call::get(path) }).await;
+        answer.ok().and_then(|answer| answer[key].as_array().cloned()).unwrap_or_default()
+    }
+}
+
+/// A model, and the backends that list it.
+struct Model {
+    /// As its first backend spells it.
+    name: Arc<str>,
+    seats: Vec<Seat>,
+}
+
+impl Model {
+    fn of(pool: &Pool) -> Option<Self> {
+        let mut seats = pool.seats();
+        seats.retain(|seat| seat.model.is_some());
+        seats.sort_by_key(|seat| !is_ollama(&seat.backend));
+        Some(Self { name: seats.first()?.model.clone()?, seats })
+    }
+
+    /// Every model, and again under each of its aliases.
+    async fn all(gateway: &Gateway) -> Vec<Self> {
+        if gateway.router.models().is_empty() {
+            gateway.fleet.refresh_models(gateway).await;
+        }
+        let mut models: Vec<_> = gateway.router.models().iter().filter_map(|p| Self::of(p)).collect();
+        for alias in gateway.settings().model_aliases.keys() {
+            let model = gateway.router.resolve(Some(alias)).ok().and_then(|pool| Self::of(&pool));
+            let model = model.filter(|_| models.iter().all(|other| *other.name != **alias));
+            models.extend(model.map(|model| Self { name: alias.as_str().into(), ..model }));
+        }
+        models
+    }
+
+    /// What its first backend says about it.
+    fn facts(&self) -> ModelFacts {
+        let of = |seat: &Seat| {
+            let facts = seat.backend.facts()?;
+            let mut models = facts.models.iter().flatten();
+            let name = seat.model.as_deref()?;
+            let is_it = |listed: &str| listed == name || listed.strip_suffix(":latest") == Some(name);
+            models.find(|model| is_it(&model.name)).cloned()
+        };
+        self.seats.iter().find_map(of).unwrap_or_default()
+    }
+
+    /// The context that every backend which states one has.
+    fn context(&self) -> Option<u64> {
+        self.seats.iter().filter_map(|seat| seat.context).min()
+    }
+}
+
+async fn resolve(gateway: &Gateway, name: &str) -> Result<Arc<Pool>, Problem> {
+    if gateway.router.resolve(Some(name)).is_err() {
+        gateway.fleet.refresh_models(gateway).await;
+    }
+    gateway.router.resolve(Some(name)).map_err(|error| match error {
+        ModelError::Undiscovered => Problem::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            "service_unavailable",
+            "a backend has not listed its models yet",
+        ),
+        ModelError::Unknown { .. } | ModelError::Ambiguous { .. } => not_found(name),
+    })
+}
+
+fn not_found(name: &str) -> Problem {
+    Problem::new(StatusCode::NOT_FOUND, "model_not_found", format!("model '{name:.200}' not found"))
+}
+
+fn is_ollama(backend: &Backend) -> bool {
+    backend.engine() == Engine::Ollama
+}
+
+/// Some Ollama clients check the very words.
+fn greeting(gateway: &Gateway) -> Response<Bytes> {
+    let any_ollama = gateway.router.backends().iter().any(|backend| is_ollama(backend));
+    let text = if any_ollama { OLLAMA_GREETING } else { "dio is running" };
+    response("text/plain; charset=utf-8", text.into())
+}
+
+fn json_response(value: &Value) -> Response<Bytes> {
+    response("application/json", value.to_string().into())
+}
+
+fn response(content_type: &'static str, body: Bytes) -> Response<Bytes> {
+    let mut response = Response::new(body);
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+}

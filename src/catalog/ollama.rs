@@ -1,0 +1,114 @@
+//! `/api/tags`, `/api/show`, `/api/ps` and `/api/version`.
+//!
+//! A model on an Ollama host is described in that host's words. For any other, what its engine
+//! does not say is left out, or empty where Ollama's clients need the field.
+
+use std::collections::HashSet;
+
+use futures_util::future::join_all;
+use http::StatusCode;
+use serde_json::{Map, Value, json};
+
+use super::{Asker, Model, is_ollama, not_found, resolve};
+use crate::fleet::client::Call;
+use crate::gateway::Gateway;
+use super::Problem;
+
+pub(super) async fn tags(gateway: &Gateway) -> Value {
+    json!({"models": Model::all(gateway).await.iter().map(tag).collect::<Vec<_>>()})
+}
+
+pub(super) async fn running(asker: Asker<'_>) -> Value {
+    let (router, now) = (&asker.gateway.router, asker.gateway.now());
+    let backends = router.backends();
+    let hosts = backends.iter().filter(|b| is_ollama(b) && b.condition(now).can_serve());
+    let mut entries = join_all(hosts.map(|host| asker.list(host, "/api/ps", "models"))).await.concat();
+    // A host's `models` setting may hide some of what it runs.
+    entries.retain(|entry| entry["name"].as_str().is_some_and(|name| router.resolve(Some(name)).is_ok()));
+    for mut model in router.models().iter().filter_map(|pool| Model::of(pool)) {
+        model.seats.retain(|seat| !is_ollama(&seat.backend) && seat.backend.can_serve(now));
+        if !model.seats.is_empty() && model.facts().loaded != Some(false) {
+            let mut entry = tag(&model);
+            if let Some(context) = model.context() {
+                entry["context_length"] = context.into();
+            }
+            entries.push(entry);
+        }
+    }
+    let mut seen = HashSet::new();
+    entries.retain(|entry| seen.insert(entry["name"].to_string()));
+    json!({"models": entries})
+}
+
+pub(super) async fn show(asker: Asker<'_>, body: &[u8]) -> Result<Value, Problem> {
+    let invalid = |message: String| Problem::new(StatusCode::BAD_REQUEST, "invalid_body", message);
+    let request: Map<String, Value> =
+        serde_json::from_slice(body).map_err(|e| invalid(format!("invalid JSON: {e}")))?;
+    // The `ollama` command sends both, and one is empty.
+    let named = |key| request.get(key)?.as_str().filter(|name| !name.is_empty());
+    let name = named("model").or(named("name")).ok_or_else(|| invalid("model is required".into()))?;
+    let pool = resolve(asker.gateway, name).await?;
+    let takes_any_name = || pool.seats().iter().any(|seat| !is_ollama(&seat.backend));
+    let Some(model) = Model::of(&pool) else {
+        let unknown = Model { name: name.into(), seats: Vec::new() };
+        return if takes_any_name() { Ok(description(&unknown)) } else { Err(not_found(name)) };
+    };
+    let mut hosts: Vec<_> = model.seats.iter().filter(|seat| is_ollama(&seat.backend)).collect();
+    let only_on_ollama = hosts.len() == model.seats.len();
+    let now = asker.gateway.now();
+    hosts.retain(|host| host.backend.condition(now).can_serve());
+    let mut failure = format!("no backend with model '{}' is up", model.name);
+    for host in hosts {
+        let body = json!({"model": host.model, "verbose": request.get("verbose")}).to_string();
+        match asker.ask(&host.backend, Call::post("/api/show", body.as_bytes())).await {
+            Ok(shown) => return Ok(shown),
+            Err(cause) => failure = cause,
+        }
+    }
+    if only_on_ollama {
+        return Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, "service_unavailable", failure));
+    }
+    Ok(description(&model))
+}
+
+/// The oldest Ollama's, since clients choose features by it. With none, the gateway's own.
+pub(super) fn version(gateway: &Gateway) -> Value {
+    let numbers = |version: &String| -> Vec<u64> {
+        version.split(['.', '-']).map_while(|part| part.parse().ok()).collect()
+    };
+    let backends = gateway.router.backends();
+    let hosts = backends.iter().filter(|backend| is_ollama(backend));
+    let oldest = hosts.filter_map(|host| host.facts()?.version.clone()).min_by_key(numbers);
+    json!({"version": oldest.as_deref().unwrap_or(env!("CARGO_PKG_VERSION"))})
+}
+
+fn tag(model: &Model) -> Value {
+    let facts = model.facts();
+    let mut tag = match facts.digest {
+        Some(_) => facts.listing,
+        // `ollama list` crashes on a digest shorter than 12 characters.
+        None => json!({"size": facts.size_bytes.unwrap_or(0), "digest": "0".repeat(64), "details": no_details()}),
+    };
+    tag["name"] = model.name.as_ref().into();
+    tag["model"] = model.name.as_ref().into();
+    tag
+}
+
+fn description(model: &Model) -> Value {
+    let meta = &model.facts().listing["meta"];
+    // Clients look a model's figures up under the name of its architecture.
+    let figures = [
+        ("general.parameter_count", meta["n_params"].as_u64()),
+        ("unknown.context_length", model.context()),
+        ("unknown.embedding_length", meta["n_embd"].as_u64()),
+    ];
+    let mut info = json!({"general.architecture": "unknown"});
+    for (name, figure) in figures.into_iter().filter(|(_, figure)| figure.is_some()) {
+        info[name] = figure.into();
+    }
+    json!({"details": no_details(), "model_info": info})
+}
+
+fn no_details() -> Value {
+    json!({"parent_model": "", "format": "", "family": "", "families": [], "parameter_size": "", "quantization_level": ""})
+}

@@ -1,0 +1,61 @@
+//! `/v1/models`.
+
+use std::collections::HashSet;
+
+use futures_util::future::join_all;
+use serde_json::{Value, json};
+
+use super::{Asker, Model, is_ollama, not_found, resolve};
+use super::Problem;
+
+pub(super) async fn list(asker: Asker<'_>) -> Value {
+    let mut entries: Vec<_> = Model::all(asker.gateway).await.iter().map(entry).collect();
+    entries.extend(behind_the_clients_key(asker).await);
+    let mut seen = HashSet::new();
+    entries.retain(|entry| entry["id"].as_str().is_some_and(|id| seen.insert(id.to_owned())));
+    json!({"object": "list", "data": entries})
+}
+
+pub(super) async fn one(asker: Asker<'_>, name: &str) -> Result<Value, Problem> {
+    let pool = resolve(asker.gateway, name).await?;
+    match Model::of(&pool) {
+        Some(model) => Ok(entry(&model)),
+        None => {
+            let mut entries = behind_the_clients_key(asker).await.into_iter();
+            entries.find(|entry| entry["id"] == name).ok_or_else(|| not_found(name))
+        }
+    }
+}
+
+/// The models of backends that would not list them for the gateway.
+async fn behind_the_clients_key(asker: Asker<'_>) -> Vec<Value> {
+    let (backends, now) = (asker.gateway.router.backends(), asker.gateway.now());
+    let silent = backends.iter().filter(|backend| {
+        backend.can_serve(now)
+            && backend.member().spec.models.is_empty()
+            && backend.facts().is_some_and(|facts| facts.models.is_none())
+    });
+    join_all(silent.map(|backend| asker.list(backend, "/v1/models", "data"))).await.concat()
+}
+
+/// The engine's own entry, with what is true of the whole fleet put over it.
+fn entry(model: &Model) -> Value {
+    let listing = model.facts().listing;
+    let modified = listing["modified_at"].as_str().and_then(|at| humantime::parse_rfc3339(at).ok());
+    let modified = modified.and_then(|at| at.duration_since(std::time::UNIX_EPOCH).ok());
+    let created = listing["created"].as_u64().or(modified.map(|at| at.as_secs()));
+    let in_openai_form = listing["id"].is_string() && !model.seats.iter().any(|s| is_ollama(&s.backend));
+    let mut entry = if in_openai_form { listing } else { json!({}) };
+    entry["id"] = model.name.as_ref().into();
+    entry["object"] = "model".into();
+    // Typed clients insist on a number.
+    entry["created"] = created.unwrap_or(0).into();
+    entry["owned_by"] = match model.seats.as_slice() {
+        [only] => format!("dio/{}", only.backend.id).into(),
+        _ => "dio/config".into(),
+    };
+    if let Some(context) = model.context() {
+        entry["max_model_len"] = context.into();
+    }
+    entry
+}

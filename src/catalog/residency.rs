@@ -1,0 +1,82 @@
+//! Ollama requests with nothing to answer, which load or unload a model.
+
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use futures_util::future::join_all;
+use http::{HeaderMap, Response, StatusCode};
+use serde_json::{Value, json};
+
+use super::{Asker, is_ollama, json_response};
+use crate::fleet::client::Call;
+use crate::gateway::Gateway;
+use crate::routing::{Pool, Seat};
+use crate::wire::{Api, Envelope};
+use super::Problem;
+
+const UNLOAD_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Takes a request with no prompt, messages or input. `None` leaves it to an Ollama host.
+pub(crate) async fn residency(
+    gateway: &Gateway,
+    api: Api,
+    pool: &Pool,
+    client_model: &str,
+    body: &[u8],
+) -> Option<Response<Bytes>> {
+    let request: Value = serde_json::from_slice(body).ok()?;
+    let (hosts, others): (Vec<_>, Vec<_>) =
+        pool.seats().into_iter().partition(|seat| is_ollama(&seat.backend));
+    let unloads = is_zero(&request["keep_alive"]);
+    if unloads {
+        if let Err(cause) = unload(gateway, &hosts, client_model).await {
+            let problem = Problem::new(StatusCode::BAD_GATEWAY, "bad_gateway", cause);
+            return Some(problem.response(Envelope::Ollama));
+        }
+    } else if !others.iter().any(|seat| seat.backend.can_serve(gateway.now())) {
+        return None;
+    }
+    let mut answer = json!({
+        "model": client_model,
+        "created_at": humantime::format_rfc3339_nanos(SystemTime::now()).to_string(),
+        "done": true,
+        "done_reason": if unloads { "unload" } else { "load" },
+    });
+    match api {
+        Api::OllamaChat => answer["message"] = json!({"role": "assistant", "content": ""}),
+        Api::OllamaGenerate => answer["response"] = "".into(),
+        Api::OllamaEmbed => answer = json!({"model": client_model, "embeddings": []}),
+        _ => answer = json!({"embedding": []}),
+    }
+    Some(json_response(&answer))
+}
+
+/// Goes to every live host with the model: one may have loaded it since it was last polled, and
+/// on the others this does nothing.
+async fn unload(gateway: &Gateway, hosts: &[Seat], client_model: &str) -> Result<(), String> {
+    let asker = Asker { gateway, credentials: &HeaderMap::new() };
+    let unload = async |host: &Seat| {
+        let model = host.model.as_deref().unwrap_or(client_model);
+        let body = json!({"model": model, "keep_alive": 0, "stream": false}).to_string();
+        let call = Call { timeout: UNLOAD_TIMEOUT, ..Call::post("/api/generate", body.as_bytes()) };
+        asker.ask(&host.backend, call).await.err()
+    };
+    let now = gateway.now();
+    let live: Vec<_> = hosts.iter().filter(|host| host.backend.condition(now).can_serve()).map(unload).collect();
+    let failures: Vec<_> = join_all(live).await.into_iter().flatten().collect();
+    if failures.is_empty() { Ok(()) } else { Err(format!("cannot unload: {}", failures.join("; "))) }
+}
+
+/// A number of seconds, or one of Go's durations.
+fn is_zero(keep_alive: &Value) -> bool {
+    let Some(text) = keep_alive.as_str() else {
+        return keep_alive.as_f64() == Some(0.0);
+    };
+    text.contains('0') && text.chars().all(|c| "0.+-hmnsuµ".contains(c))
+}
+
+#[test]
+fn only_a_zero_keep_alive_unloads() {
+    assert!([json!(0), json!(0.0), json!("0"), json!("0s"), json!("0h0m0s")].iter().all(is_zero));
+    assert!(![json!(null), json!(-1), json!(""), json!("10m"), json!("0.5s")].iter().any(is_zero));
+}
