@@ -2,12 +2,14 @@
 
 mod admin;
 mod bench;
+mod catalog;
 mod cli;
 mod config;
 mod fleet;
 mod gateway;
 mod lifecycle;
 mod proxy;
+mod mcp;
 #[cfg(test)]
 mod recordings;
 mod routing;

@@ -35,6 +35,7 @@ mod demo;
 mod drain;
 mod init;
 mod man;
+mod mcp;
 mod mock;
 mod reload;
 mod serve;
@@ -59,6 +60,8 @@ commands! {
     Config => config,
     /// Check a configuration without contacting a backend
     CheckConfig => check_config,
+    /// Serve the Model Context Protocol on stdio, for a running gateway
+    Mcp => mcp,
     /// Print a completion script for a shell
     Completions => completions,
     /// Print the version
