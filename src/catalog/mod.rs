@@ -14,6 +14,7 @@ use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Method, Response, StatusCode};
 use serde_json::Value;
 
+use self::problem::Problem;
 pub(crate) use self::residency::residency;
 use crate::config::{Engine, Settings};
 use crate::fleet::client::Call;
@@ -21,7 +22,6 @@ use crate::fleet::{self, OLLAMA_GREETING};
 use crate::gateway::{Gateway, access};
 use crate::routing::{Backend, ModelError, ModelFacts, Pool, Seat};
 use crate::wire::Envelope;
-use self::problem::Problem;
 
 /// The longest that a list waits for one backend's part of it.
 const LIST_TIMEOUT: Duration = Duration::from_secs(2);
@@ -55,7 +55,12 @@ pub(crate) fn owns(method: &Method, path: &str) -> bool {
 }
 
 /// `path` is decoded and normalised.
-pub(crate) async fn answer(gateway: &Gateway, request: &Parts, path: &str, body: Bytes) -> Response<Bytes> {
+pub(crate) async fn answer(
+    gateway: &Gateway,
+    request: &Parts,
+    path: &str,
+    body: Bytes,
+) -> Response<Bytes> {
     let none = HeaderMap::new();
     let passes = credentials_pass(&request.headers, &gateway.settings());
     let asker = Asker { gateway, credentials: if passes { &request.headers } else { &none } };
@@ -122,7 +127,8 @@ impl Model {
         if gateway.router.models().is_empty() {
             gateway.fleet.refresh_models(gateway).await;
         }
-        let mut models: Vec<_> = gateway.router.models().iter().filter_map(|p| Self::of(p)).collect();
+        let mut models: Vec<_> =
+            gateway.router.models().iter().filter_map(|p| Self::of(p)).collect();
         for alias in gateway.settings().model_aliases.keys() {
             let model = gateway.router.resolve(Some(alias)).ok().and_then(|pool| Self::of(&pool));
             let model = model.filter(|_| models.iter().all(|other| *other.name != **alias));
@@ -137,7 +143,8 @@ impl Model {
             let facts = seat.backend.facts()?;
             let mut models = facts.models.iter().flatten();
             let name = seat.model.as_deref()?;
-            let is_it = |listed: &str| listed == name || listed.strip_suffix(":latest") == Some(name);
+            let is_it =
+                |listed: &str| listed == name || listed.strip_suffix(":latest") == Some(name);
             models.find(|model| is_it(&model.name)).cloned()
         };
         self.seats.iter().find_map(of).unwrap_or_default()

@@ -9,10 +9,10 @@ use futures_util::future::join_all;
 use http::StatusCode;
 use serde_json::{Map, Value, json};
 
+use super::Problem;
 use super::{Asker, Model, is_ollama, not_found, resolve};
 use crate::fleet::client::Call;
 use crate::gateway::Gateway;
-use super::Problem;
 
 pub(super) async fn tags(gateway: &Gateway) -> Value {
     json!({"models": Model::all(gateway).await.iter().map(tag).collect::<Vec<_>>()})
@@ -22,9 +22,12 @@ pub(super) async fn running(asker: Asker<'_>) -> Value {
     let (router, now) = (&asker.gateway.router, asker.gateway.now());
     let backends = router.backends();
     let hosts = backends.iter().filter(|b| is_ollama(b) && b.condition(now).can_serve());
-    let mut entries = join_all(hosts.map(|host| asker.list(host, "/api/ps", "models"))).await.concat();
+    let mut entries =
+        join_all(hosts.map(|host| asker.list(host, "/api/ps", "models"))).await.concat();
     // A host's `models` setting may hide some of what it runs.
-    entries.retain(|entry| entry["name"].as_str().is_some_and(|name| router.resolve(Some(name)).is_ok()));
+    entries.retain(|entry| {
+        entry["name"].as_str().is_some_and(|name| router.resolve(Some(name)).is_ok())
+    });
     for mut model in router.models().iter().filter_map(|pool| Model::of(pool)) {
         model.seats.retain(|seat| !is_ollama(&seat.backend) && seat.backend.can_serve(now));
         if !model.seats.is_empty() && model.facts().loaded != Some(false) {
@@ -46,7 +49,8 @@ pub(super) async fn show(asker: Asker<'_>, body: &[u8]) -> Result<Value, Problem
         serde_json::from_slice(body).map_err(|e| invalid(format!("invalid JSON: {e}")))?;
     // The `ollama` command sends both, and one is empty.
     let named = |key| request.get(key)?.as_str().filter(|name| !name.is_empty());
-    let name = named("model").or(named("name")).ok_or_else(|| invalid("model is required".into()))?;
+    let name =
+        named("model").or(named("name")).ok_or_else(|| invalid("model is required".into()))?;
     let pool = resolve(asker.gateway, name).await?;
     let takes_any_name = || pool.seats().iter().any(|seat| !is_ollama(&seat.backend));
     let Some(model) = Model::of(&pool) else {
@@ -87,7 +91,9 @@ fn tag(model: &Model) -> Value {
     let mut tag = match facts.digest {
         Some(_) => facts.listing,
         // `ollama list` crashes on a digest shorter than 12 characters.
-        None => json!({"size": facts.size_bytes.unwrap_or(0), "digest": "0".repeat(64), "details": no_details()}),
+        None => {
+            json!({"size": facts.size_bytes.unwrap_or(0), "digest": "0".repeat(64), "details": no_details()})
+        }
     };
     tag["name"] = model.name.as_ref().into();
     tag["model"] = model.name.as_ref().into();

@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use futures_util::future::join_all;
 use serde_json::{Value, json};
 
-use super::{Asker, Model, is_ollama, not_found, resolve};
 use super::Problem;
+use super::{Asker, Model, is_ollama, not_found, resolve};
 
 pub(super) async fn list(asker: Asker<'_>) -> Value {
     let mut entries: Vec<_> = Model::all(asker.gateway).await.iter().map(entry).collect();
@@ -44,7 +44,8 @@ fn entry(model: &Model) -> Value {
     let modified = listing["modified_at"].as_str().and_then(|at| humantime::parse_rfc3339(at).ok());
     let modified = modified.and_then(|at| at.duration_since(std::time::UNIX_EPOCH).ok());
     let created = listing["created"].as_u64().or(modified.map(|at| at.as_secs()));
-    let in_openai_form = listing["id"].is_string() && !model.seats.iter().any(|s| is_ollama(&s.backend));
+    let in_openai_form =
+        listing["id"].is_string() && !model.seats.iter().any(|s| is_ollama(&s.backend));
     let mut entry = if in_openai_form { listing } else { json!({}) };
     entry["id"] = model.name.as_ref().into();
     entry["object"] = "model".into();

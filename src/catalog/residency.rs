@@ -7,12 +7,12 @@ use futures_util::future::join_all;
 use http::{HeaderMap, Response, StatusCode};
 use serde_json::{Value, json};
 
+use super::Problem;
 use super::{Asker, is_ollama, json_response};
 use crate::fleet::client::Call;
 use crate::gateway::Gateway;
 use crate::routing::{Pool, Seat};
 use crate::wire::{Api, Envelope};
-use super::Problem;
 
 const UNLOAD_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -62,9 +62,14 @@ async fn unload(gateway: &Gateway, hosts: &[Seat], client_model: &str) -> Result
         asker.ask(&host.backend, call).await.err()
     };
     let now = gateway.now();
-    let live: Vec<_> = hosts.iter().filter(|host| host.backend.condition(now).can_serve()).map(unload).collect();
+    let live: Vec<_> =
+        hosts.iter().filter(|host| host.backend.condition(now).can_serve()).map(unload).collect();
     let failures: Vec<_> = join_all(live).await.into_iter().flatten().collect();
-    if failures.is_empty() { Ok(()) } else { Err(format!("cannot unload: {}", failures.join("; "))) }
+    if failures.is_empty() {
+        Ok(())
+    } else {
+        Err(format!("cannot unload: {}", failures.join("; ")))
+    }
 }
 
 /// A number of seconds, or one of Go's durations.

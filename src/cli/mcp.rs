@@ -25,7 +25,8 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: Args) -> Result<(), Box<dyn Error>> {
     let secret = |key: Option<String>| key.filter(|key| !key.is_empty()).map(Secret::new);
-    let remote = Remote::new(args.gateway_url, args.admin_url, secret(args.api_key), secret(args.admin_key));
+    let remote =
+        Remote::new(args.gateway_url, args.admin_url, secret(args.api_key), secret(args.admin_key));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let served = runtime.block_on(async {
         Tools::new(remote).serve(rmcp::transport::stdio()).await?.waiting().await?;

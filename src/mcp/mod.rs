@@ -56,13 +56,19 @@ impl Tools {
 
     /// Predict a prompt's latency on each backend, and say where it would go. Sends nothing.
     #[tool(annotations(read_only_hint = true))]
-    async fn dio_predict_latency(&self, Parameters(ask): Parameters<Prediction>) -> Result<String, String> {
+    async fn dio_predict_latency(
+        &self,
+        Parameters(ask): Parameters<Prediction>,
+    ) -> Result<String, String> {
         shown(self.predict(ask).await)
     }
 
     /// Send a prompt through the gateway, and return the reply and the backend that made it.
     #[tool(annotations(destructive_hint = false))]
-    async fn dio_route_prompt(&self, Parameters(ask): Parameters<Prompt>) -> Result<String, String> {
+    async fn dio_route_prompt(
+        &self,
+        Parameters(ask): Parameters<Prompt>,
+    ) -> Result<String, String> {
         shown(self.route(ask).await)
     }
 
@@ -88,7 +94,8 @@ impl Tools {
 
     async fn models(&self) -> Result<Value, Failure> {
         let list = self.remote.data.json(&Call::get("/v1/models")).await?;
-        let names: Vec<_> = list["data"].as_array().into_iter().flatten().map(|m| &m["id"]).collect();
+        let names: Vec<_> =
+            list["data"].as_array().into_iter().flatten().map(|m| &m["id"]).collect();
         Ok(json!({
             "status": "online",
             "gateway_url": self.remote.data.address.to_string(),
@@ -106,7 +113,8 @@ impl Tools {
             let body = chat(model, &ask.prompt, ask.max_tokens).to_string();
             admin.json(&Call::post("/debug/explain", body.as_bytes())).await?
         } else {
-            let bytes = ask.tokens.map_or(ask.prompt.len() as u64, |n| n.saturating_mul(BYTES_PER_TOKEN));
+            let bytes =
+                ask.tokens.map_or(ask.prompt.len() as u64, |n| n.saturating_mul(BYTES_PER_TOKEN));
             let path = {
                 let mut query = url::form_urlencoded::Serializer::new(String::new());
                 query.append_pair("model", model).append_pair("prompt_bytes", &bytes.to_string());
@@ -116,7 +124,8 @@ impl Tools {
             admin.json(&Call::get(&path)).await?
         };
         let quotes = || dry_run["candidates"].as_array().into_iter().flatten();
-        let chosen = quotes().find(|quote| quote["worker_id"] == dry_run["chosen"]).unwrap_or(&Value::Null);
+        let chosen =
+            quotes().find(|quote| quote["worker_id"] == dry_run["chosen"]).unwrap_or(&Value::Null);
         Ok(json!({
             "status": "ok",
             "estimated_tokens": dry_run["prompt_tokens"],
@@ -135,7 +144,8 @@ impl Tools {
         let mut body = chat(model, &ask.prompt, ask.max_tokens.or(Some(256)));
         body["temperature"] = ask.temperature.unwrap_or(0.7).into();
         let body = body.to_string();
-        let call = Call { timeout: REPLY_TIMEOUT, ..Call::post("/v1/chat/completions", body.as_bytes()) };
+        let call =
+            Call { timeout: REPLY_TIMEOUT, ..Call::post("/v1/chat/completions", body.as_bytes()) };
         let sent_at = Instant::now();
         let reply = self.remote.data.send(&call).await?;
         let answer = self.remote.data.success(&reply)?;
@@ -159,7 +169,9 @@ impl Tools {
             prediction.shift_remove("samples");
         }
         let engines = self.remote.admin.json(&Call::get("/debug/engine")).await?;
-        Ok(json!({"status": "online", "gateway": gateway, "scheduler": scheduler, "engine_metrics": engines}))
+        Ok(
+            json!({"status": "online", "gateway": gateway, "scheduler": scheduler, "engine_metrics": engines}),
+        )
     }
 
     /// Its body is the answer even when the status is 503.

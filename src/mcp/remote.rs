@@ -40,8 +40,9 @@ impl Remote {
 
 /// The admin listener is on loopback, so a gateway elsewhere can only be asked on its data port.
 fn default_admin(gateway: &Address) -> Address {
-    let is_loopback =
-        |host: &str| host == "localhost" || host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback());
+    let is_loopback = |host: &str| {
+        host == "localhost" || host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback())
+    };
     match &gateway.target {
         Target::Tcp { host, port } if is_loopback(host) => Address {
             target: Target::Tcp { host: "127.0.0.1".into(), port: port.saturating_add(1) },
@@ -55,7 +56,8 @@ fn default_admin(gateway: &Address) -> Address {
 impl Port {
     /// Any reply, whatever its status.
     pub(super) async fn send(&self, call: &Call<'_>) -> Result<Reply, Failure> {
-        let sent = async { Client::to(self.address.clone(), self.key.clone()).await?.call(call).await };
+        let sent =
+            async { Client::to(self.address.clone(), self.key.clone()).await?.call(call).await };
         sent.await.map_err(|cause| {
             json!({
                 "status": "offline",
@@ -74,7 +76,8 @@ impl Port {
         if status.is_success() && body.is_object() {
             return Ok(body);
         }
-        let mut failure = json!({"error": format!("{} answers {status}", self.address), "details": body});
+        let mut failure =
+            json!({"error": format!("{} answers {status}", self.address), "details": body});
         if matches!(status.as_u16(), 401 | 403) {
             failure["hint"] = format!("start `dio mcp` with {}", self.key_flag).into();
         }
