@@ -8,8 +8,8 @@ mod config;
 mod fleet;
 mod gateway;
 mod lifecycle;
-mod proxy;
 mod mcp;
+mod proxy;
 #[cfg(test)]
 mod recordings;
 mod routing;
