@@ -24,6 +24,8 @@ server:
   #tls_key: /etc/dio/privkey.pem
   ## Reload when this file, a key or a certificate changes.
   #watch: true
+  ## Keep what was learned across restarts.
+  #state_file: /var/lib/dio/state
   #first_token_timeout: 5m
   #stall_timeout: 60s
   #body_size_cap_bytes: 64m

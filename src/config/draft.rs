@@ -48,6 +48,9 @@ impl Draft {
     }
 
     pub(super) fn add_yaml(&mut self, text: &str, path: &Path) {
+        if text.lines().any(is_nginx_directive) {
+            return self.reader.error(&Origin::whole(path), "an nginx file needs --nginx, not -c");
+        }
         let path: Arc<Path> = path.into();
         let locate = |line| Origin::Line(path.clone(), line);
         let Some(document) = node::parse(text, &locate, &mut self.reader) else { return };
@@ -102,9 +105,11 @@ impl Draft {
         entries.sort_by_key(|entry| FIELDS.iter().any(|field| field.key() == entry.key));
         // Otherwise `--port` would lose to a file's `listen`.
         let is_address = |e: &Entry| matches!(e.key.as_str(), "server.host" | "server.port");
-        if entries.iter().any(|entry| is_address(entry) && !entry.value.is_null()) {
-            self.settings.listen.clear();
-            self.origins.remove("listen");
+        if let Some(entry) = entries.iter().find(|e| is_address(e) && !e.value.is_null())
+            && let Some(listen) = self.origins.remove("listen")
+            && !std::mem::take(&mut self.settings.listen).is_empty()
+        {
+            self.reader.notice(&entry.origin, format!("replaces the listeners of {listen}"));
         }
         for entry in &entries {
             self.set(entry);
@@ -173,6 +178,11 @@ impl Draft {
             files: self.reader.files,
         })
     }
+}
+
+fn is_nginx_directive(line: &str) -> bool {
+    matches!(line.split_whitespace().next(), Some("upstream" | "proxy_pass" | "http" | "events"))
+        && line.contains(['{', ';'])
 }
 
 fn variable_key(name: &str) -> Option<(&'static str, Shape)> {

@@ -166,6 +166,7 @@ fn what_cannot_work_is_an_error() {
         ("models: {default: “a”}", "curly"),
         ("backends: [a\nserver:", "not valid YAML"),
         ("backends: &a [*a]", "its own anchor"),
+        ("upstream a {\n server b; }", "needs --nginx"),
     ] {
         assert_has(&errors(text), &[cause]);
     }
@@ -268,7 +269,7 @@ fn files_load_as_editors_save_them() {
         format!("\u{feff}{}\x1a", clean.replace('\n', "\r\n")).into_bytes(),
         clean.replace('\n', "\r").into_bytes(),
         clean.replace("  ", "\t").into_bytes(),
-        clean.replace("  ", "\u{a0}\u{a0}").into_bytes(),
+        clean.replace(' ', "\u{a0}").into_bytes(),
         clean.chars().map(|c| c as u8).collect(),
         utf16("\u{feff}", u16::to_le_bytes),
         utf16("\u{feff}", u16::to_be_bytes),
@@ -455,6 +456,27 @@ fn the_example_loads_with_and_without_its_comments() {
     let all = text.replace("  # ", "  ## ").replace("  ##  ", "  #  ").replace("\n  #", "\n  ");
     let complaints = load_file(&all, &[], &[("GPU_KEY", "k")]).unwrap_err().to_string();
     assert!(complaints.lines().skip(1).all(|line| line.contains("cannot read")), "{complaints}");
+}
+
+#[test]
+fn the_container_examples_load() {
+    let documents = |name: &str| -> Vec<serde_json::Value> {
+        let text = fs::read_to_string(repository(name)).unwrap();
+        text.split("\n---\n").map(|document| serde_yaml::from_str(document).unwrap()).collect()
+    };
+    let compose = documents("deploy/compose.yaml");
+    let variables = compose[0]["services"]["dio"]["environment"].as_object().unwrap();
+    let variables: Vec<_> = variables.iter().map(|(k, v)| (k.as_str(), v.as_str().unwrap())).collect();
+    assert_eq!(load(Path::new(""), &[], &variables).unwrap().notices, [""; 0]);
+
+    let objects = documents("deploy/kubernetes.yaml");
+    let object = |kind: &str| objects.iter().find(|object| object["kind"] == kind).unwrap();
+    let text = object("ConfigMap")["data"]["dio.yaml"].as_str().unwrap();
+    let settings = load_file(text, &[], &[("CLIENT_KEY", "k")]).unwrap().settings;
+    let pod = &object("Deployment")["spec"]["template"]["spec"];
+    assert_eq!(pod["containers"][0]["ports"][0]["containerPort"], settings.port);
+    let stopping = settings.shutdown_delay + settings.shutdown_grace;
+    assert!(pod["terminationGracePeriodSeconds"].as_u64().unwrap() > stopping.as_secs());
 }
 
 fn awkward_value() -> impl proptest::strategy::Strategy<Value = String> {

@@ -27,5 +27,6 @@ pub(super) fn decode(bytes: &[u8]) -> String {
     };
     // Files joined with `cat` have a byte order mark in the middle; DOS ends a file with Ctrl-Z.
     let text = text.trim_end_matches(['\0', '\x1a']).replace('\u{feff}', "");
-    text.replace("\r\n", "\n").replace('\r', "\n")
+    // A web page's spaces are often no-break ones.
+    text.replace("\r\n", "\n").replace('\r', "\n").replace('\u{a0}', " ")
 }
