@@ -57,6 +57,11 @@ pub(super) fn import(path: &Path, upstream: Option<&str>, reader: &mut Reader) -
     } else {
         let outside = tree.directives.iter().filter(|d| main.is_some() && d.name != "http");
         outside.for_each(|directive| lowering.ignore(directive));
+        let including = tree.prefix.join("nginx.conf");
+        if main.is_none() && !routes.is_empty() && including.is_file() {
+            let message = "is not read, so any access rule in it does not apply";
+            lowering.reader.notice(&Origin::whole(&including), message);
+        }
         lowering.site(http, &routes);
     }
     lowering.limits(&routes);

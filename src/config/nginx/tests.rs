@@ -244,10 +244,9 @@ fn a_whole_configuration_follows_its_includes() {
     assert_eq!(document["server"]["listen"], json!(["0.0.0.0:443 tls", "[::]:443 tls"]));
     assert_eq!(document["backends"][1]["id"], "a:1-2");
     assert_eq!((whole.settings.retries, whole.files.len()), (false, 4));
-    assert_eq!(
-        import(&folder.path().join("conf.d/llm.conf"), &[]).unwrap().settings,
-        whole.settings
-    );
+    let part = import(&folder.path().join("conf.d/llm.conf"), &[]).unwrap();
+    assert_eq!(part.settings, whole.settings);
+    assert_has(&part.notices.concat(), &["nginx.conf: is not read"]);
 
     write("servers", "\ninclude servers;");
     let cycle = import(&folder.path().join("nginx.conf"), &[]).unwrap_err();
