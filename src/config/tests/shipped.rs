@@ -58,7 +58,8 @@ fn the_container_examples_load() {
     };
     let compose = documents("deploy/compose.yaml");
     let variables = compose[0]["services"]["dio"]["environment"].as_object().unwrap();
-    let variables: Vec<_> = variables.iter().map(|(k, v)| (k.as_str(), v.as_str().unwrap())).collect();
+    let variables: Vec<_> =
+        variables.iter().map(|(k, v)| (k.as_str(), v.as_str().unwrap())).collect();
     assert_eq!(load(Path::new(""), &[], &variables).unwrap().notices, [""; 0]);
 
     let objects = documents("deploy/kubernetes.yaml");
@@ -70,4 +71,3 @@ fn the_container_examples_load() {
     let stopping = settings.shutdown_delay + settings.shutdown_grace;
     assert!(pod["terminationGracePeriodSeconds"].as_u64().unwrap() > stopping.as_secs());
 }
-
