@@ -26,3 +26,37 @@ pub(crate) enum Envelope {
     Anthropic,
     Ollama,
 }
+
+impl Api {
+    pub(crate) fn label(self) -> &'static str {
+        match self {
+            Self::Chat => "chat",
+            Self::Completions => "completions",
+            Self::Embeddings => "embeddings",
+            Self::Rerank => "rerank",
+            Self::Responses => "responses",
+            Self::Messages => "messages",
+            Self::CountTokens => "count_tokens",
+            Self::Native => "native",
+            Self::OllamaChat => "ollama_chat",
+            Self::OllamaGenerate => "ollama_generate",
+            Self::OllamaEmbed | Self::OllamaEmbeddings => "ollama_embed",
+        }
+    }
+
+    pub(crate) fn is_ollama_text(self) -> bool {
+        matches!(self, Self::OllamaChat | Self::OllamaGenerate)
+    }
+}
+
+impl Envelope {
+    pub(crate) fn of_path(path: &str) -> Self {
+        if path.starts_with("/api/") {
+            Self::Ollama
+        } else if path.starts_with("/v1/messages") {
+            Self::Anthropic
+        } else {
+            Self::OpenAi
+        }
+    }
+}

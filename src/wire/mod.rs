@@ -1,6 +1,30 @@
 //! What requests and replies say. No I/O.
 
 mod api;
+mod edit;
+mod events;
+mod frames;
+mod json;
+mod problem;
+mod prompt;
+mod relay;
+mod route;
+mod scan;
+mod seam;
 pub(crate) mod translate;
 
 pub(crate) use api::*;
+pub(crate) use edit::{Edited, Edits};
+pub(crate) use events::{EngineError, read_whole};
+pub(crate) use frames::Framing;
+pub(crate) use problem::Problem;
+pub(crate) use prompt::PromptHasher;
+pub(crate) use relay::{Leg, Relay};
+pub(crate) use route::{Route, encode_path, normalise_path};
+pub(crate) use scan::{Scan, scan};
+
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }
+}
