@@ -1,39 +1,121 @@
-//! The data port. So far it answers the gateway's own routes and forwards nothing.
+//! The Pingora hooks. Each one translates, asks `wire` or `routing`, and applies the answer.
 
+mod dispatch;
+mod exchange;
+mod failure;
+mod headers;
+mod held_header;
+mod inference;
+mod intake;
+mod recovery;
+mod replay;
+mod reply;
+
+use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::time::Duration;
 
-use pingora::prelude::*;
+use async_trait::async_trait;
+use bytes::Bytes;
+use pingora::http::{RequestHeader, ResponseHeader};
+use pingora::modules::http::HttpModules;
+use pingora::protocols::Digest;
+use pingora::upstreams::peer::HttpPeer;
+use pingora::{Error, Result};
+use pingora_proxy::{FailToProxy, ProxyHttp, ProxyWarnLogContext, Session};
 
-use crate::admin;
+use self::exchange::Exchange;
+pub(crate) use self::inference::explain;
 use crate::gateway::Gateway;
 
-pub(crate) struct Proxy(Arc<Gateway>);
+pub(crate) struct Proxy {
+    gateway: Arc<Gateway>,
+}
 
 impl Proxy {
     pub(crate) fn new(gateway: Arc<Gateway>) -> Self {
-        Self(gateway)
+        Self { gateway }
     }
 }
 
-#[async_trait::async_trait]
+#[async_trait]
 impl ProxyHttp for Proxy {
-    type CTX = ();
+    type CTX = Box<Exchange>;
 
-    fn new_ctx(&self) {}
-
-    async fn request_filter(&self, session: &mut Session, _: &mut ()) -> Result<bool> {
-        let request = session.req_header().as_owned_parts();
-        let path = request.uri.path();
-        if !admin::owns(path) {
-            return Ok(false);
-        }
-        let answer = admin::answer(&self.0, admin::Port::Data, &request, path, Default::default());
-        let (head, body) = answer.await.into_parts();
-        session.write_response_header(Box::new(head.into()), false).await?;
-        session.write_response_body(Some(body), true).await.map(|()| true)
+    fn new_ctx(&self) -> Self::CTX {
+        Box::new(Exchange::new(&self.gateway))
     }
 
-    async fn upstream_peer(&self, _: &mut Session, _: &mut ()) -> Result<Box<HttpPeer>> {
-        Err(Error::new(HTTPStatus(503)))
+    /// Leaves out Pingora's compression module.
+    fn init_downstream_modules(&self, _modules: &mut HttpModules) {}
+
+    async fn request_filter(&self, session: &mut Session, exchange: &mut Self::CTX) -> Result<bool> {
+        exchange.receive(session).await
+    }
+
+    async fn upstream_peer(&self, session: &mut Session, exchange: &mut Self::CTX) -> Result<Box<HttpPeer>> {
+        exchange.dispatch(session).await
+    }
+
+    async fn connected_to_upstream(
+        &self,
+        _session: &mut Session,
+        _reused: bool,
+        _peer: &HttpPeer,
+        socket: RawFd,
+        _digest: Option<&Digest>,
+        exchange: &mut Self::CTX,
+    ) -> Result<()> {
+        exchange.connected(socket)
+    }
+
+    async fn upstream_request_filter(&self, session: &mut Session, request: &mut RequestHeader, exchange: &mut Self::CTX) -> Result<()> {
+        exchange.address_request(session, request)
+    }
+
+    async fn request_body_filter(&self, session: &mut Session, body: &mut Option<Bytes>, _end: bool, exchange: &mut Self::CTX) -> Result<()> {
+        if !session.was_upgraded() {
+            *body = exchange.take_outgoing_body();
+        }
+        Ok(())
+    }
+
+    async fn response_filter(&self, session: &mut Session, response: &mut ResponseHeader, exchange: &mut Self::CTX) -> Result<()> {
+        exchange.reply_header(session, response)
+    }
+
+    fn response_body_filter(&self, session: &mut Session, body: &mut Option<Bytes>, end: bool, exchange: &mut Self::CTX) -> Result<Option<Duration>> {
+        exchange.reply_body(session, body, end).map(|()| None)
+    }
+
+    fn fail_to_connect(&self, session: &mut Session, _peer: &HttpPeer, exchange: &mut Self::CTX, mut error: Box<Error>) -> Box<Error> {
+        let retry = exchange.attempt_failed(session, failure::Failure::of_connect(&error));
+        error.set_retry(retry);
+        error
+    }
+
+    fn error_while_proxy(&self, _peer: &HttpPeer, session: &mut Session, mut error: Box<Error>, exchange: &mut Self::CTX, reused: bool) -> Box<Error> {
+        let failure = exchange.diagnose(&error, reused);
+        let retry = exchange.attempt_failed(session, failure);
+        error.set_retry(retry);
+        error
+    }
+
+    async fn fail_to_proxy(&self, session: &mut Session, _error: &Error, exchange: &mut Self::CTX) -> FailToProxy {
+        exchange.give_up(session).await;
+        FailToProxy { error_code: 0, can_reuse_downstream: false }
+    }
+
+    async fn logging(&self, session: &mut Session, _error: Option<&Error>, exchange: &mut Self::CTX) {
+        exchange.conclude(session);
+    }
+
+    /// The access log tells the same, without the query string.
+    fn suppress_error_log(&self, _session: &Session, _exchange: &Self::CTX, _error: &Error) -> bool {
+        true
+    }
+
+    fn suppress_proxy_warn_log(&self, _: &Session, _: &Self::CTX, _: &Error, _: ProxyWarnLogContext) -> bool {
+        true
     }
 }

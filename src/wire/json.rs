@@ -207,9 +207,9 @@ fn special_bytes(bytes: &[u8]) -> u64 {
     let mut mask = 0;
     for (index, &lane) in block.as_chunks::<16>().0.iter().enumerate() {
         let lane = u8x16::new(lane);
-        let control = lane.min(u8x16::splat(0x1f)).simd_eq(lane);
-        let special = lane.simd_eq(u8x16::splat(b'"')) | lane.simd_eq(u8x16::splat(b'\\')) | control;
-        mask |= u64::from(special.to_bitmask()) << (16 * index);
+        let control = lane.min(u8x16::splat(0x1f)).cmp_eq(lane);
+        let special = lane.cmp_eq(u8x16::splat(b'"')) | lane.cmp_eq(u8x16::splat(b'\\')) | control;
+        mask |= u64::from(special.move_mask() as u16) << (16 * index);
     }
     mask
 }

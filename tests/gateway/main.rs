@@ -1,0 +1,6 @@
+//! Runs the real `dio` binary against simulated engines. One binary, since each links slowly.
+
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, unreachable_pub)]
+
+mod proxying;
+mod support;
