@@ -20,14 +20,18 @@ use crate::wire::Problem;
 const POOLED_FOR: Duration = Duration::from_secs(3);
 
 impl Exchange {
-    pub(super) async fn dispatch(&mut self, session: &mut Session) -> pingora::Result<Box<HttpPeer>> {
+    pub(super) async fn dispatch(
+        &mut self,
+        session: &mut Session,
+    ) -> pingora::Result<Box<HttpPeer>> {
         loop {
             let flight = self.choose(session).await?;
             let peer = self.gateway.fleet.peer(&flight.seat.backend.id);
             self.begin_attempt(flight).await?;
             match peer {
                 Some(peer) => return Ok(self.tuned(session, peer)),
-                None if self.attempt_failed(session, Failure::Unreachable("it has no address".into())) => {}
+                None if self
+                    .attempt_failed(session, Failure::Unreachable("it has no address".into())) => {}
                 None => return Err(interruption()),
             }
         }
@@ -36,7 +40,13 @@ impl Exchange {
     async fn choose(&mut self, session: &mut Session) -> pingora::Result<Box<Flight>> {
         let job = self.job.as_ref().ok_or_else(interruption)?;
         let now = self.gateway.now();
-        let routed = match self.gateway.router.route(&job.request, &job.pool, &job.limits, now, &mut fastrand::Rng::new()) {
+        let routed = match self.gateway.router.route(
+            &job.request,
+            &job.pool,
+            &job.limits,
+            now,
+            &mut fastrand::Rng::new(),
+        ) {
             Routed::Go(flight) => Ok(flight),
             Routed::Refused(refusal) => Err(refusal),
             Routed::Queued(ticket) => {
@@ -69,7 +79,9 @@ impl Exchange {
         job.limits.healthy_only |= flight.last_resort;
         let outgoing = match job.inference.clone() {
             None => Ok(Outgoing { body, ..Outgoing::default() }),
-            Some(inference) => inference.outgoing(body, job.target(&flight), self.settings.clone()).await,
+            Some(inference) => {
+                inference.outgoing(body, job.target(&flight), self.settings.clone()).await
+            }
         };
         let outgoing = outgoing.map_err(|problem| {
             self.verdict.get_or_insert(Verdict::Problem(problem, Outcome::ClientError));
@@ -80,7 +92,8 @@ impl Exchange {
         tally.backend = Some(flight.seat.backend.id.clone());
         if job.request.work != Work::Opaque {
             tally.affinity_hit.get_or_insert(flight.affinity_hit);
-            tally.forecast = Some(if job.request.stream { forecast.first_token } else { forecast.total() });
+            tally.forecast =
+                Some(if job.request.stream { forecast.first_token } else { forecast.total() });
         }
         let sent_at = self.gateway.now();
         tally.predicted = Some(match (self.settings.strategy, self.settings.slo_target) {
@@ -88,7 +101,14 @@ impl Exchange {
             (_, SloTarget::Total) => sent_at - self.arrived + forecast.total(),
             (_, SloTarget::FirstToken) => sent_at - self.arrived + forecast.first_token,
         });
-        self.attempt = Some(Attempt { flight, outgoing, sent_at, watch: None, reply: Reply::Awaited, ending: None });
+        self.attempt = Some(Attempt {
+            flight,
+            outgoing,
+            sent_at,
+            watch: None,
+            reply: Reply::Awaited,
+            ending: None,
+        });
         Ok(())
     }
 
@@ -100,7 +120,11 @@ impl Exchange {
         options.idle_timeout = Some(POOLED_FOR);
         // What cannot be sent twice must not meet a pooled connection that has just died, and after
         // one such, the others are likely dead too.
-        if self.job.as_ref().is_some_and(|job| !job.is_repeatable(session) || job.retries.met_stale_connection()) {
+        if self
+            .job
+            .as_ref()
+            .is_some_and(|job| !job.is_repeatable(session) || job.retries.met_stale_connection())
+        {
             peer.group_key = fastrand::u64(..);
             peer.options.idle_timeout = Some(Duration::from_millis(1));
         }
@@ -108,16 +132,26 @@ impl Exchange {
     }
 
     pub(super) fn connected(&mut self, socket: RawFd) -> pingora::Result<()> {
-        let (Some(job), Some(attempt)) = (&self.job, &mut self.attempt) else { return Err(interruption()) };
-        let limit = if job.request.stream { self.settings.first_token_timeout } else { self.settings.request_timeout_s };
+        let (Some(job), Some(attempt)) = (&self.job, &mut self.attempt) else {
+            return Err(interruption());
+        };
+        let limit = if job.request.stream {
+            self.settings.first_token_timeout
+        } else {
+            self.settings.request_timeout_s
+        };
         let now: Ms = self.gateway.now();
         let watch = self.gateway.watchdog.watch(socket, job.request.clone(), now + ms(limit), now);
-        attempt.watch = Some(watch.map_err(|error| pingora::Error::because(pingora::ErrorType::SocketError, "watching the socket", error).into_in())?);
+        attempt.watch = Some(watch.map_err(|error| {
+            pingora::Error::because(pingora::ErrorType::SocketError, "watching the socket", error)
+                .into_in()
+        })?);
         Ok(())
     }
 
     pub(super) fn take_outgoing_body(&mut self) -> Option<Bytes> {
-        Some(std::mem::take(&mut self.attempt.as_mut()?.outgoing.body)).filter(|body| !body.is_empty())
+        Some(std::mem::take(&mut self.attempt.as_mut()?.outgoing.body))
+            .filter(|body| !body.is_empty())
     }
 }
 
@@ -127,8 +161,13 @@ impl Job {
     }
 
     fn target(&self, flight: &Flight) -> Target {
-        let text = self.relay.as_ref().and_then(|relay| relay.resumable_text()).filter(|text| !text.is_empty());
-        let refused_usage = self.without_usage.as_ref().is_some_and(|backend| backend.id == flight.seat.backend.id);
+        let text = self
+            .relay
+            .as_ref()
+            .and_then(|relay| relay.resumable_text())
+            .filter(|text| !text.is_empty());
+        let refused_usage =
+            self.without_usage.as_ref().is_some_and(|backend| backend.id == flight.seat.backend.id);
         Target {
             seat: flight.seat.clone(),
             engine: flight.engine,
@@ -141,18 +180,35 @@ impl Job {
 
 fn refused(refusal: &Refusal, model: &str) -> Verdict {
     let (problem, outcome) = match *refusal {
-        Refusal::NoBackend => (Problem::unavailable(format!("no backend of `{model}` can take requests"), 2000.0), Outcome::NoBackend),
-        Refusal::Unsupported => {
-            (Problem::new(404, "route_not_served", format!("no engine that has `{model}` serves this route")), Outcome::ClientError)
-        }
+        Refusal::NoBackend => (
+            Problem::unavailable(format!("no backend of `{model}` can take requests"), 2000.0),
+            Outcome::NoBackend,
+        ),
+        Refusal::Unsupported => (
+            Problem::new(
+                404,
+                "route_not_served",
+                format!("no engine that has `{model}` serves this route"),
+            ),
+            Outcome::ClientError,
+        ),
         Refusal::Shed { predicted, retry_after } => {
-            let message = format!("overloaded: the request would miss its latency budget (predicted {predicted:.0} ms)");
+            let message = format!(
+                "overloaded: the request would miss its latency budget (predicted {predicted:.0} ms)"
+            );
             (Problem::unavailable(message, retry_after), Outcome::Shed)
         }
-        Refusal::QueueFull { predicted } => (Problem::unavailable("overloaded: the gateway's queue is full", predicted), Outcome::Shed),
-        Refusal::QueueTimeout { waited } => {
-            (Problem::unavailable(format!("overloaded: no backend had room within {:.1} s", waited / 1e3), waited), Outcome::Shed)
-        }
+        Refusal::QueueFull { predicted } => (
+            Problem::unavailable("overloaded: the gateway's queue is full", predicted),
+            Outcome::Shed,
+        ),
+        Refusal::QueueTimeout { waited } => (
+            Problem::unavailable(
+                format!("overloaded: no backend had room within {:.1} s", waited / 1e3),
+                waited,
+            ),
+            Outcome::Shed,
+        ),
     };
     Verdict::Problem(problem, outcome)
 }

@@ -15,7 +15,9 @@ use super::reply::Reply;
 use crate::config::{Settings, SloTarget, Variables};
 use crate::gateway::watchdog::Watch;
 use crate::gateway::{Gateway, OpenRequest, Reservation};
-use crate::routing::{Allowance, Backend, Completion, Ending, Flight, Limits, Ms, Pool, Request, Usage, Work};
+use crate::routing::{
+    Allowance, Backend, Completion, Ending, Flight, Limits, Ms, Pool, Request, Usage, Work,
+};
 use crate::telemetry::{Outcome, RequestRecord};
 use crate::wire::translate::ReplyTranslator;
 use crate::wire::{Envelope, Problem, Relay};
@@ -127,12 +129,19 @@ impl Exchange {
         }
     }
 
-    pub(super) fn variables<'a>(&'a self, session: &'a Session, proxy_host: &'a str) -> Variables<'a> {
+    pub(super) fn variables<'a>(
+        &'a self,
+        session: &'a Session,
+        proxy_host: &'a str,
+    ) -> Variables<'a> {
         Variables {
             headers: &session.req_header().headers,
             uri: &session.req_header().uri,
             client: client_address(session),
-            server_port: session.server_addr().and_then(|address| address.as_inet()).map(SocketAddr::port),
+            server_port: session
+                .server_addr()
+                .and_then(|address| address.as_inet())
+                .map(SocketAddr::port),
             tls: session.digest().is_some_and(|digest| digest.ssl_digest.is_some()),
             request_id: &self.id,
             proxy_host,
@@ -155,17 +164,25 @@ impl Exchange {
     pub(super) fn conclude(&mut self, session: &Session) {
         let (gateway, now) = (&self.gateway, self.gateway.now());
         if let Some(attempt) = self.attempt.take() {
-            gateway.router.finish(*attempt.flight, &attempt.ending.unwrap_or(Ending::Abandoned), now);
+            gateway.router.finish(
+                *attempt.flight,
+                &attempt.ending.unwrap_or(Ending::Abandoned),
+                now,
+            );
         }
         let Some(route) = self.tally.route else { return };
         let (tally, job) = (&self.tally, self.job.as_ref());
         let stream = job.is_some_and(|job| job.request.stream);
-        if let Some(job) = job.filter(|job| job.request.work != Work::Opaque && tally.attempts > 0) {
+        if let Some(job) = job.filter(|job| job.request.work != Work::Opaque && tally.attempts > 0)
+        {
             let budget = self.allowance().and_then(|allowance| allowance.budget);
             gateway.router.ledger.record_completion(match tally.outcome {
                 Outcome::Ok => Completion::Served {
                     total: now - self.arrived,
-                    over_budget: self.spent(now).zip(budget).is_some_and(|(spent, budget)| spent > budget),
+                    over_budget: self
+                        .spent(now)
+                        .zip(budget)
+                        .is_some_and(|(spent, budget)| spent > budget),
                 },
                 _ => Completion::Failed,
             });
@@ -185,7 +202,11 @@ impl Exchange {
             attempts: tally.attempts,
             resumes: tally.resumes,
             stream,
-            status: session.response_written().map(|header| header.status.as_u16()).filter(|&s| s != 100).unwrap_or(0),
+            status: session
+                .response_written()
+                .map(|header| header.status.as_u16())
+                .filter(|&s| s != 100)
+                .unwrap_or(0),
             outcome: tally.outcome,
             queue_ms: tally.queued,
             first_token_ms: tally.first_token.filter(|_| stream),

@@ -62,7 +62,9 @@ impl Failure {
     pub(super) fn of_connect(error: &Error) -> Self {
         let cause = error.root_cause().to_string();
         match error.etype() {
-            ErrorType::SocketError | ErrorType::BindError | ErrorType::InternalError => Self::Internal(cause),
+            ErrorType::SocketError | ErrorType::BindError | ErrorType::InternalError => {
+                Self::Internal(cause)
+            }
             ErrorType::ConnectRefused => Self::Unreachable("connection refused".into()),
             ErrorType::ConnectTimedout => Self::Unreachable("connecting timed out".into()),
             kind => Self::Unreachable(format!("{}: {}", kind.as_str(), cause.trim())),
@@ -84,7 +86,10 @@ impl Failure {
             Self::Stale => "the connection closed".into(),
             Self::Status(response) => format!("it answered {}", response.status().as_u16()),
             Self::InBand(_) => "its stream failed or ended unfinished".into(),
-            Self::Internal(cause) | Self::Unreachable(cause) | Self::Broken(cause) | Self::TimedOut(cause) => cause.clone(),
+            Self::Internal(cause)
+            | Self::Unreachable(cause)
+            | Self::Broken(cause)
+            | Self::TimedOut(cause) => cause.clone(),
         }
     }
 
@@ -107,9 +112,15 @@ impl Failure {
             _ if !request.repeatable => Remedy::None,
             (Self::Stale, _) => Remedy::Reconnect,
             (_, Some(429 | 503)) => Remedy::Elsewhere,
-            (Self::Status(response), Some(400 | 422)) if request.asked_usage && blames_usage(response.body()) => Remedy::WithoutUsage,
+            (Self::Status(response), Some(400 | 422))
+                if request.asked_usage && blames_usage(response.body()) =>
+            {
+                Remedy::WithoutUsage
+            }
             (_, Some(404 | 405 | 501)) if request.api.is_some() => Remedy::Detour,
-            (_, Some(401 | 403)) if request.api.is_some() && request.has_backend_key => Remedy::Detour,
+            (_, Some(401 | 403)) if request.api.is_some() && request.has_backend_key => {
+                Remedy::Detour
+            }
             (_, Some(400..500)) => Remedy::None,
             (Self::Status(_), _) if request.api.is_none() => Remedy::None,
             (Self::TimedOut(_), _) if !request.stream => Remedy::None,
@@ -124,7 +135,11 @@ impl Failure {
             _ if self.remedy(request) == Remedy::WithoutUsage => Ending::Abandoned,
             (_, Some(429 | 503)) if request.api.is_some() => Ending::Busy,
             // An engine that lacks a side route is not sick.
-            (_, Some(404 | 405 | 501)) if !matches!(request.api, Some(Api::Chat | Api::OllamaChat)) => Ending::Abandoned,
+            (_, Some(404 | 405 | 501))
+                if !matches!(request.api, Some(Api::Chat | Api::OllamaChat)) =>
+            {
+                Ending::Abandoned
+            }
             (_, Some(status @ 400..500)) => Ending::Rejected(status),
             (Self::Unreachable(cause), _) => Ending::Unreachable(cause.clone()),
             (Self::TimedOut(cause), _) => Ending::TimedOut(cause.clone()),
@@ -136,11 +151,21 @@ impl Failure {
     pub(super) fn problem(&self, backend: &str) -> Problem {
         let failed = |cause: &str| format!("backend `{backend}` failed: {cause}");
         match self {
-            Self::Unreachable(cause) => Problem::unavailable(format!("no backend can be reached; `{backend}`: {cause}"), 2000.0),
-            Self::Internal(cause) => Problem::unavailable(format!("the gateway could not send the request: {cause}"), 1000.0),
+            Self::Unreachable(cause) => Problem::unavailable(
+                format!("no backend can be reached; `{backend}`: {cause}"),
+                2000.0,
+            ),
+            Self::Internal(cause) => Problem::unavailable(
+                format!("the gateway could not send the request: {cause}"),
+                1000.0,
+            ),
             Self::TimedOut(cause) => Problem::new(504, "backend_timeout", failed(cause)),
-            Self::InBand(EngineError { message, status: Some(429 | 503) }) => Problem::unavailable(failed(message), 1000.0),
-            Self::InBand(EngineError { message, status: Some(status @ 400..500) }) => Problem::new(*status, "backend_rejected", message),
+            Self::InBand(EngineError { message, status: Some(429 | 503) }) => {
+                Problem::unavailable(failed(message), 1000.0)
+            }
+            Self::InBand(EngineError { message, status: Some(status @ 400..500) }) => {
+                Problem::new(*status, "backend_rejected", message)
+            }
             Self::InBand(error) => Problem::new(502, "backend_failed", failed(&error.message)),
             _ => Problem::new(502, "backend_failed", failed(&self.describe())),
         }
@@ -150,7 +175,8 @@ impl Failure {
 impl Retries {
     /// Whether the request may still take this remedy.
     pub(super) fn spend(&mut self, remedy: Remedy) -> bool {
-        let within = |used: &mut u8, most: u8| std::mem::replace(used, used.saturating_add(1)) < most;
+        let within =
+            |used: &mut u8, most: u8| std::mem::replace(used, used.saturating_add(1)) < most;
         match remedy {
             Remedy::None => false,
             Remedy::Elsewhere | Remedy::WithoutUsage => true,
@@ -166,11 +192,14 @@ impl Retries {
 }
 
 pub(super) fn poisoned() -> Problem {
-    let message = "this request was in flight when two engines died, so it is refused for five minutes";
+    let message =
+        "this request was in flight when two engines died, so it is refused for five minutes";
     Problem::new(400, "request_kills_engines", message)
 }
 
 fn blames_usage(error: &[u8]) -> bool {
     let error = String::from_utf8_lossy(error).to_ascii_lowercase();
-    ["stream_options", "include_usage", "stream options", "unknown field", "extra", "unrecognized"].iter().any(|word| error.contains(word))
+    ["stream_options", "include_usage", "stream options", "unknown field", "extra", "unrecognized"]
+        .iter()
+        .any(|word| error.contains(word))
 }

@@ -30,7 +30,8 @@ const WARNING: HeaderName = HeaderName::from_static("x-dio-warning");
 const LINGER: Duration = Duration::from_secs(2);
 
 pub(super) fn request_id(headers: &HeaderMap) -> String {
-    let is_plain = |id: &&str| (1..=128).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_graphic());
+    let is_plain =
+        |id: &&str| (1..=128).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_graphic());
     let given = headers.get(REQUEST_ID).and_then(|id| id.to_str().ok()).filter(is_plain);
     given.map_or_else(|| format!("{:032x}", fastrand::u128(..)), Into::into)
 }
@@ -52,20 +53,36 @@ pub(super) async fn linger(session: &mut Session) {
 }
 
 impl Exchange {
-    pub(super) fn address_request(&self, session: &Session, request: &mut RequestHeader) -> Result<()> {
-        let (Some(job), Some(Attempt { flight, outgoing, .. })) = (&self.job, &self.attempt) else { return Err(interruption()) };
+    pub(super) fn address_request(
+        &self,
+        session: &Session,
+        request: &mut RequestHeader,
+    ) -> Result<()> {
+        let (Some(job), Some(Attempt { flight, outgoing, .. })) = (&self.job, &self.attempt) else {
+            return Err(interruption());
+        };
         let (spec, client) = (&flight.member.spec, session.req_header());
         // The client's own spelling of a path goes on, unless it could be read in two ways.
         let raw = client.uri.path();
-        let keeps_spelling = job.inference.is_none() && !raw.contains('.') && normalise_path(raw).is_some_and(|path| path == job.path);
+        let keeps_spelling = job.inference.is_none()
+            && !raw.contains('.')
+            && normalise_path(raw).is_some_and(|path| path == job.path);
         let path = match outgoing.path {
             Some(path) => path.into(),
             None if keeps_spelling => raw.into(),
-            None if job.inference.is_some() && job.path != "/" => encode_path(job.path.trim_end_matches('/')),
+            None if job.inference.is_some() && job.path != "/" => {
+                encode_path(job.path.trim_end_matches('/'))
+            }
             None => encode_path(&job.path),
         };
         let query = client.uri.query();
-        let target = [spec.address.base_path.as_str(), &*path, query.map_or("", |_| "?"), query.unwrap_or("")].concat();
+        let target = [
+            spec.address.base_path.as_str(),
+            &*path,
+            query.map_or("", |_| "?"),
+            query.unwrap_or(""),
+        ]
+        .concat();
         request.set_uri(target.try_into().map_err(|_| interruption())?);
 
         let authority = spec.address.authority();
@@ -74,14 +91,25 @@ impl Exchange {
         request.insert_header(REQUEST_ID, &self.id)?;
         if let Some(address) = variables.client {
             let ip = address.ip().to_canonical().to_string();
-            let chain: Vec<&[u8]> = client.headers.get_all(FORWARDED_FOR).iter().map(HeaderValue::as_bytes).chain([ip.as_bytes()]).collect();
+            let chain: Vec<&[u8]> = client
+                .headers
+                .get_all(FORWARDED_FOR)
+                .iter()
+                .map(HeaderValue::as_bytes)
+                .chain([ip.as_bytes()])
+                .collect();
             request.insert_header(FORWARDED_FOR, chain.join(&b", "[..]))?;
         }
-        if let Some(host) = crate::gateway::access::authority(client).filter(|_| !client.headers.contains_key(FORWARDED_HOST)) {
+        if let Some(host) = crate::gateway::access::authority(client)
+            .filter(|_| !client.headers.contains_key(FORWARDED_HOST))
+        {
             request.insert_header(FORWARDED_HOST, host)?;
         }
         if !client.headers.contains_key(FORWARDED_PROTO) {
-            request.insert_header(FORWARDED_PROTO, HeaderValue::from_static(if variables.tls { "https" } else { "http" }))?;
+            request.insert_header(
+                FORWARDED_PROTO,
+                HeaderValue::from_static(if variables.tls { "https" } else { "http" }),
+            )?;
         }
         // Ollama refuses a foreign `Origin`, and the gateway has judged it already.
         for name in [header::EXPECT, header::TRANSFER_ENCODING, header::ORIGIN] {
@@ -89,7 +117,10 @@ impl Exchange {
         }
         if job.inference.is_some() {
             request.remove_header(&header::ACCEPT_ENCODING);
-            request.insert_header(header::CONTENT_TYPE, HeaderValue::from_static("application/json"))?;
+            request.insert_header(
+                header::CONTENT_TYPE,
+                HeaderValue::from_static("application/json"),
+            )?;
         }
         self.set_credentials(request, spec.api_key.as_ref().map(|key| key.expose()))?;
         for (name, template) in &self.settings.set_headers {
@@ -108,13 +139,23 @@ impl Exchange {
     }
 
     /// The gateway's own keys never reach an engine. Other credentials do, if it has no key.
-    fn set_credentials(&self, request: &mut RequestHeader, backend_key: Option<&str>) -> Result<()> {
+    fn set_credentials(
+        &self,
+        request: &mut RequestHeader,
+        backend_key: Option<&str>,
+    ) -> Result<()> {
         let settings = &self.settings;
-        let is_ours = !settings.client_keys.is_empty() || (settings.admin_key.is_some() && presents_key(&request.headers, &settings.admin_key));
+        let is_ours = !settings.client_keys.is_empty()
+            || (settings.admin_key.is_some()
+                && presents_key(&request.headers, &settings.admin_key));
         if is_ours || backend_key.is_some() {
             KEY_HEADERS.iter().for_each(|name| drop(request.remove_header(*name)));
         }
-        let is_anthropic = self.job.as_ref().and_then(|job| job.inference.as_ref()).is_some_and(|i| matches!(i.api, Api::Messages | Api::CountTokens));
+        let is_anthropic = self
+            .job
+            .as_ref()
+            .and_then(|job| job.inference.as_ref())
+            .is_some_and(|i| matches!(i.api, Api::Messages | Api::CountTokens));
         let token = match backend_key {
             Some(key) => key.as_bytes(),
             // vLLM reads only the bearer token, and Anthropic's clients send only `x-api-key`.
@@ -131,12 +172,33 @@ impl Exchange {
     }
 
     /// Adds the gateway's headers to a reply. `length` is `None` for one that is still arriving.
-    pub(super) fn dress(&self, session: &mut Session, response: &mut ResponseHeader, length: Option<usize>) -> Result<()> {
+    pub(super) fn dress(
+        &self,
+        session: &mut Session,
+        response: &mut ResponseHeader,
+        length: Option<usize>,
+    ) -> Result<()> {
         let is_upgrade = response.status == 101;
-        let nominated = response.headers.get_all(header::CONNECTION).iter().filter_map(|value| value.to_str().ok());
-        let is_hop = |name: &&str| !name.eq_ignore_ascii_case("close") && !name.eq_ignore_ascii_case("keep-alive") && !is_upgrade;
-        let nominated: Vec<String> = nominated.flat_map(|names| names.split(',').map(str::trim)).filter(is_hop).map(Into::into).collect();
-        for name in nominated.iter().map(String::as_str).chain(["keep-alive", "access-control-allow-origin"]) {
+        let nominated = response
+            .headers
+            .get_all(header::CONNECTION)
+            .iter()
+            .filter_map(|value| value.to_str().ok());
+        let is_hop = |name: &&str| {
+            !name.eq_ignore_ascii_case("close")
+                && !name.eq_ignore_ascii_case("keep-alive")
+                && !is_upgrade
+        };
+        let nominated: Vec<String> = nominated
+            .flat_map(|names| names.split(',').map(str::trim))
+            .filter(is_hop)
+            .map(Into::into)
+            .collect();
+        for name in nominated
+            .iter()
+            .map(String::as_str)
+            .chain(["keep-alive", "access-control-allow-origin"])
+        {
             response.remove_header(name);
         }
         response.set_version(Version::HTTP_11);
@@ -144,8 +206,14 @@ impl Exchange {
         let has_body = !is_upgrade && !matches!(response.status.as_u16(), 204 | 304);
         match length {
             Some(length) if has_body => response.insert_header(header::CONTENT_LENGTH, length)?,
-            None if has_body && session.req_header().version == Version::HTTP_11 && !response.headers.contains_key(header::CONTENT_LENGTH) => {
-                response.insert_header(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"))?;
+            None if has_body
+                && session.req_header().version == Version::HTTP_11
+                && !response.headers.contains_key(header::CONTENT_LENGTH) =>
+            {
+                response.insert_header(
+                    header::TRANSFER_ENCODING,
+                    HeaderValue::from_static("chunked"),
+                )?;
             }
             _ => {}
         }
@@ -175,20 +243,40 @@ impl Exchange {
             }
             if !outgoing.warnings.is_empty() {
                 let printable = |c: char| if c.is_ascii_graphic() { c } else { ' ' };
-                response.insert_header(WARNING, outgoing.warnings.join("; ").chars().map(printable).take(1000).collect::<String>())?;
+                response.insert_header(
+                    WARNING,
+                    outgoing
+                        .warnings
+                        .join("; ")
+                        .chars()
+                        .map(printable)
+                        .take(1000)
+                        .collect::<String>(),
+                )?;
             }
         }
         let Some(predicted) = self.tally.predicted else { return Ok(()) };
         let budget = self.allowance().and_then(|allowance| allowance.budget);
-        let latency = self.spent(now).filter(|_| is_whole && self.attempt.is_some()).unwrap_or(predicted);
-        let over = self.tally.outcome == Outcome::Shed || budget.is_some_and(|budget| latency > budget);
-        response.insert_header(BUDGET, budget.map_or(HeaderValue::from_static("none"), |budget| (budget.round() as u64).into()))?;
-        response.insert_header(OVER_BUDGET, HeaderValue::from_static(if over { "1" } else { "0" }))?;
+        let latency =
+            self.spent(now).filter(|_| is_whole && self.attempt.is_some()).unwrap_or(predicted);
+        let over =
+            self.tally.outcome == Outcome::Shed || budget.is_some_and(|budget| latency > budget);
+        response.insert_header(
+            BUDGET,
+            budget
+                .map_or(HeaderValue::from_static("none"), |budget| (budget.round() as u64).into()),
+        )?;
+        response
+            .insert_header(OVER_BUDGET, HeaderValue::from_static(if over { "1" } else { "0" }))?;
         response.insert_header(PREDICTED, tenths(predicted))
     }
 
     /// Writes a whole reply.
-    pub(super) async fn answer(&self, session: &mut Session, response: Response<Bytes>) -> Result<()> {
+    pub(super) async fn answer(
+        &self,
+        session: &mut Session,
+        response: Response<Bytes>,
+    ) -> Result<()> {
         let (parts, body) = response.into_parts();
         let mut header = ResponseHeader::from(parts);
         self.dress(session, &mut header, Some(body.len()))?;

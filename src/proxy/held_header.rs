@@ -23,11 +23,15 @@ pub(super) fn hold(session: &mut Session, response: &mut ResponseHeader) -> Resu
 pub(super) fn release(session: &mut Session, header: ResponseHeader) -> Result<()> {
     let writing = session.downstream_session.write_response_header(Box::new(header));
     let written = tokio::task::unconstrained(writing).now_or_never();
-    written.unwrap_or_else(|| Err(Error::new(ErrorType::WriteTimedout))).map_err(|error| error.into_down())
+    written
+        .unwrap_or_else(|| Err(Error::new(ErrorType::WriteTimedout)))
+        .map_err(|error| error.into_down())
 }
 
 pub(super) fn is_released(session: &Session) -> bool {
-    session.response_written().is_some_and(|header| header.status == 101 || !header.status.is_informational())
+    session
+        .response_written()
+        .is_some_and(|header| header.status == 101 || !header.status.is_informational())
 }
 
 /// When an attempt fails, Pingora drops the chunks that it has filtered and not yet written. They
@@ -43,7 +47,11 @@ impl Outbox {
     /// Puts what an earlier attempt left unsent before `bytes`.
     pub(super) fn send(&mut self, session: &Session, bytes: Vec<u8>) -> Option<Bytes> {
         self.confirm(session);
-        let bytes = Bytes::from(if self.owed.is_empty() { bytes } else { [std::mem::take(&mut self.owed), bytes].concat() });
+        let bytes = Bytes::from(if self.owed.is_empty() {
+            bytes
+        } else {
+            [std::mem::take(&mut self.owed), bytes].concat()
+        });
         if bytes.is_empty() {
             return None;
         }

@@ -41,19 +41,36 @@ pub(super) struct Target {
 }
 
 /// A dry run of a request.
-pub(crate) async fn explain(gateway: &Gateway, path: &str, headers: &HeaderMap, body: Bytes) -> Result<Explanation, Problem> {
+pub(crate) async fn explain(
+    gateway: &Gateway,
+    path: &str,
+    headers: &HeaderMap,
+    body: Bytes,
+) -> Result<Explanation, Problem> {
     let Route::Inference(api) = Route::of(&Method::POST, path) else {
         return Err(Problem::invalid(format!("{path} is not an inference route")));
     };
     let Prepared { request, pool, limits, .. } = prepare(gateway, api, headers, body).await?;
-    Ok(gateway.router.explain(&Arc::new(request), &pool, &limits, gateway.now(), &mut fastrand::Rng::new()))
+    Ok(gateway.router.explain(
+        &Arc::new(request),
+        &pool,
+        &limits,
+        gateway.now(),
+        &mut fastrand::Rng::new(),
+    ))
 }
 
-pub(super) async fn prepare(gateway: &Gateway, api: Api, headers: &HeaderMap, body: Bytes) -> Result<Prepared, Problem> {
+pub(super) async fn prepare(
+    gateway: &Gateway,
+    api: Api,
+    headers: &HeaderMap,
+    body: Bytes,
+) -> Result<Prepared, Problem> {
     let (settings, seed) = (gateway.settings(), gateway.router.seed());
     let mut scan = sized(body.len(), move || wire::scan(api, &body, seed)).await?;
     if settings.prompt_chars_cap > 0 && scan.prompt.bytes > settings.prompt_chars_cap as u64 {
-        let message = format!("the prompt is longer than the limit of {}", settings.prompt_chars_cap);
+        let message =
+            format!("the prompt is longer than the limit of {}", settings.prompt_chars_cap);
         return Err(Problem::new(413, "request_too_large", message));
     }
     if settings.max_tokens_overflow == Overflow::Reject && settings.max_tokens_cap > 0 {
@@ -80,15 +97,21 @@ pub(super) async fn prepare(gateway: &Gateway, api: Api, headers: &HeaderMap, bo
         stream: scan.stream,
         tools: scan.tools,
         session: session.map_or(scan.session, |key| xxhash_rust::xxh3::xxh3_64(key.as_bytes())),
-        tier: parsed_header(headers, "x-dio-tier", "`small` or `large`", |tier| Tier::parse(&tier.to_ascii_lowercase()).ok())?,
-        budget: parsed_header(headers, "x-dio-budget-ms", "milliseconds, or `none`", parse_budget)?.unwrap_or_default(),
+        tier: parsed_header(headers, "x-dio-tier", "`small` or `large`", |tier| {
+            Tier::parse(&tier.to_ascii_lowercase()).ok()
+        })?,
+        budget: parsed_header(headers, "x-dio-budget-ms", "milliseconds, or `none`", parse_budget)?
+            .unwrap_or_default(),
         ..Request::default()
     };
-    let maker = scan.previous_response_id.as_deref().and_then(|id| gateway.router.maker_of_response(id));
+    let maker =
+        scan.previous_response_id.as_deref().and_then(|id| gateway.router.maker_of_response(id));
     // Only Ollama loads a model on request.
     let loads = is_ollama(api) && !scan.has_prompt;
     let limits = Limits {
-        kinds: Kinds::matching(|engine, style| translate::serves(api, engine, style) && (!loads || engine == Engine::Ollama)),
+        kinds: Kinds::matching(|engine, style| {
+            translate::serves(api, engine, style) && (!loads || engine == Engine::Ollama)
+        }),
         only: maker.map(|backend| backend.id.to_string()),
         ..Limits::default()
     };
@@ -97,12 +120,23 @@ pub(super) async fn prepare(gateway: &Gateway, api: Api, headers: &HeaderMap, bo
 
 impl Prepared {
     /// Answers Ollama's orders to load and unload, where routing them to one host would be wrong.
-    pub(super) async fn residency(&self, gateway: &Gateway, body: &[u8]) -> Option<Response<Bytes>> {
+    pub(super) async fn residency(
+        &self,
+        gateway: &Gateway,
+        body: &[u8],
+    ) -> Option<Response<Bytes>> {
         let Inference { api, scan } = &self.inference;
         if !is_ollama(*api) || scan.has_prompt {
             return None;
         }
-        Box::pin(catalog::residency(gateway, *api, &self.pool, scan.model.as_deref().unwrap_or(&self.pool.name), body)).await
+        Box::pin(catalog::residency(
+            gateway,
+            *api,
+            &self.pool,
+            scan.model.as_deref().unwrap_or(&self.pool.name),
+            body,
+        ))
+        .await
     }
 }
 
@@ -113,23 +147,47 @@ impl Inference {
 
     /// The output budget as a backend gets it.
     pub(super) fn output_budget(&self, settings: &Settings) -> Option<u64> {
-        self.scan.max_tokens.map(|asked| if settings.max_tokens_cap > 0 { asked.min(settings.max_tokens_cap) } else { asked })
+        self.scan.max_tokens.map(|asked| {
+            if settings.max_tokens_cap > 0 { asked.min(settings.max_tokens_cap) } else { asked }
+        })
     }
 
-    pub(super) async fn outgoing(self: Arc<Self>, body: Bytes, target: Target, settings: Arc<Settings>) -> Result<Outgoing, Problem> {
+    pub(super) async fn outgoing(
+        self: Arc<Self>,
+        body: Bytes,
+        target: Target,
+        settings: Arc<Settings>,
+    ) -> Result<Outgoing, Problem> {
         sized(body.len(), move || self.build(body, &target, &settings)).await
     }
 
-    fn build(&self, body: Bytes, target: &Target, settings: &Settings) -> Result<Outgoing, Problem> {
+    fn build(
+        &self,
+        body: Bytes,
+        target: &Target,
+        settings: &Settings,
+    ) -> Result<Outgoing, Problem> {
         let Self { api, scan } = self;
-        let context = target.seat.context.filter(|_| settings.max_tokens_overflow == Overflow::Clamp);
-        let cap = Some(settings.max_tokens_cap).filter(|&cap| cap > 0).map(|cap| context.map_or(cap, |context| cap.min(context)));
+        let context =
+            target.seat.context.filter(|_| settings.max_tokens_overflow == Overflow::Clamp);
+        let cap = Some(settings.max_tokens_cap)
+            .filter(|&cap| cap > 0)
+            .map(|cap| context.map_or(cap, |context| cap.min(context)));
         // A backend that lists no models gets the name that the operator's settings give.
-        let named = scan.model.as_deref().filter(|name| !crate::routing::is_default(name)).or(settings.default_model.as_deref());
+        let named = scan
+            .model
+            .as_deref()
+            .filter(|name| !crate::routing::is_default(name))
+            .or(settings.default_model.as_deref());
         let named = named.map(|name| settings.model_aliases.get(name).map_or(name, String::as_str));
         let as_it_is = target.style == ApiStyle::OpenAi && target.resume.is_none();
         let edits = Edits {
-            model: target.seat.model.as_deref().filter(|served| !is_same_on_ollama(target, served, scan)).or(named),
+            model: target
+                .seat
+                .model
+                .as_deref()
+                .filter(|served| !is_same_on_ollama(target, served, scan))
+                .or(named),
             add_model: !matches!(api, Api::Native | Api::CountTokens),
             max_tokens: cap,
             ask_usage: target.ask_usage && as_it_is && matches!(api, Api::Chat | Api::Completions),
@@ -147,40 +205,49 @@ impl Inference {
             }),
         };
         let clamped_to = edited.clamped_to;
-        Ok(match translate::request(*api, &edited.body, &destination, SystemTime::now()).map_err(Problem::invalid)? {
-            None => Outgoing {
-                path: match api {
-                    Api::Chat => Some("/v1/chat/completions"),
-                    Api::Responses => Some("/v1/responses"),
-                    _ => None,
+        Ok(
+            match translate::request(*api, &edited.body, &destination, SystemTime::now())
+                .map_err(Problem::invalid)?
+            {
+                None => Outgoing {
+                    path: match api {
+                        Api::Chat => Some("/v1/chat/completions"),
+                        Api::Responses => Some("/v1/responses"),
+                        _ => None,
+                    },
+                    body: edited.body,
+                    clamped_to,
+                    asked_usage: edited.asked_usage,
+                    ..Outgoing::default()
                 },
-                body: edited.body,
-                clamped_to,
-                asked_usage: edited.asked_usage,
-                ..Outgoing::default()
+                Some(translated) => Outgoing {
+                    path: Some(translated.path),
+                    body: translated.body.into(),
+                    clamped_to,
+                    asked_usage: translated.asked_usage,
+                    warnings: translated.warnings,
+                    translator: translated.reply,
+                },
             },
-            Some(translated) => Outgoing {
-                path: Some(translated.path),
-                body: translated.body.into(),
-                clamped_to,
-                asked_usage: translated.asked_usage,
-                warnings: translated.warnings,
-                translator: translated.reply,
-            },
-        })
+        )
     }
 }
 
 /// Ollama adds `:latest` itself, and echoes the name as the client wrote it.
 fn is_same_on_ollama(target: &Target, served: &str, scan: &Scan) -> bool {
-    target.engine == Engine::Ollama && scan.model.is_some() && served.strip_suffix(":latest") == scan.model.as_deref()
+    target.engine == Engine::Ollama
+        && scan.model.is_some()
+        && served.strip_suffix(":latest") == scan.model.as_deref()
 }
 
 fn is_ollama(api: Api) -> bool {
     api.is_ollama_text() || matches!(api, Api::OllamaEmbed | Api::OllamaEmbeddings)
 }
 
-async fn sized<T: Send + 'static>(bytes: usize, work: impl FnOnce() -> Result<T, Problem> + Send + 'static) -> Result<T, Problem> {
+async fn sized<T: Send + 'static>(
+    bytes: usize,
+    work: impl FnOnce() -> Result<T, Problem> + Send + 'static,
+) -> Result<T, Problem> {
     if bytes <= LARGEST_INLINE {
         return work();
     }
@@ -202,22 +269,37 @@ async fn find_pool(gateway: &Gateway, model: Option<&str>) -> Result<Arc<Pool>, 
     }
     let name = || model.unwrap_or("default").chars().take(200).collect::<String>();
     found.map_err(|error| match error {
-        ModelError::Undiscovered => {
-            Problem::unavailable(format!("no backend has listed the model `{}` yet, and some have not answered", name()), 2000.0)
+        ModelError::Undiscovered => Problem::unavailable(
+            format!("no backend has listed the model `{}` yet, and some have not answered", name()),
+            2000.0,
+        ),
+        ModelError::Unknown { .. } if gateway.router.backends().is_empty() => {
+            Problem::unavailable("the gateway has no backends", 5000.0)
         }
-        ModelError::Unknown { .. } if gateway.router.backends().is_empty() => Problem::unavailable("the gateway has no backends", 5000.0),
-        ModelError::Unknown { on_offer } => {
-            Problem::new(404, "model_not_found", format!("model `{}` not found; on offer: {}", name(), on_offer.join(", ")))
-        }
-        ModelError::Ambiguous { on_offer } => {
-            Problem::new(400, "model_required", format!("name a model, as no default is set; on offer: {}", on_offer.join(", ")))
-        }
+        ModelError::Unknown { on_offer } => Problem::new(
+            404,
+            "model_not_found",
+            format!("model `{}` not found; on offer: {}", name(), on_offer.join(", ")),
+        ),
+        ModelError::Ambiguous { on_offer } => Problem::new(
+            400,
+            "model_required",
+            format!("name a model, as no default is set; on offer: {}", on_offer.join(", ")),
+        ),
     })
 }
 
-fn parsed_header<T>(headers: &HeaderMap, name: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>, Problem> {
+fn parsed_header<T>(
+    headers: &HeaderMap,
+    name: &str,
+    expected: &str,
+    parse: impl Fn(&str) -> Option<T>,
+) -> Result<Option<T>, Problem> {
     let invalid = || Problem::new(400, "invalid_header", format!("{name} must be {expected}"));
-    headers.get(name).map(|value| value.to_str().ok().and_then(|text| parse(text.trim())).ok_or_else(invalid)).transpose()
+    headers
+        .get(name)
+        .map(|value| value.to_str().ok().and_then(|text| parse(text.trim())).ok_or_else(invalid))
+        .transpose()
 }
 
 fn parse_budget(text: &str) -> Option<Budget> {

@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::header::{ACCESS_CONTROL_ALLOW_HEADERS, ACCESS_CONTROL_ALLOW_METHODS, ACCESS_CONTROL_MAX_AGE, ACCESS_CONTROL_REQUEST_HEADERS};
+use http::header::{
+    ACCESS_CONTROL_ALLOW_HEADERS, ACCESS_CONTROL_ALLOW_METHODS, ACCESS_CONTROL_MAX_AGE,
+    ACCESS_CONTROL_REQUEST_HEADERS,
+};
 use http::request::Parts;
 use http::{HeaderValue, Method, Response, StatusCode};
 use pingora_proxy::Session;
@@ -49,7 +52,9 @@ impl Exchange {
                 self.tally.outcome = headers::outcome_of(response.status().as_u16());
                 response
             }
-            Err(Unread::Refused(problem)) => self.refusal(&problem, headers::outcome_of(problem.status)),
+            Err(Unread::Refused(problem)) => {
+                self.refusal(&problem, headers::outcome_of(problem.status))
+            }
             Err(Unread::ClientLeft) => {
                 self.verdict = Some(Verdict::ClientLeft);
                 return Err(interruption());
@@ -66,29 +71,43 @@ impl Exchange {
     async fn take_in(&mut self, session: &mut Session) -> Result<Intake, Unread> {
         let (gateway, settings) = (self.gateway.clone(), self.settings.clone());
         let uri = session.req_header().uri.clone();
-        let path = normalise_path(uri.path()).ok_or_else(|| Problem::new(400, "invalid_path", "the path cannot be decoded"))?;
+        let path = normalise_path(uri.path())
+            .ok_or_else(|| Problem::new(400, "invalid_path", "the path cannot be decoded"))?;
         self.envelope = Envelope::of_path(&path);
         if let Some(preflight) = self.check_origin(session.req_header())? {
             return Ok(Intake::Answer(preflight));
         }
         if admin::owns(&path) {
             self.tally.route = None;
-            let may_send_body = access::presents_key(&session.req_header().headers, &settings.admin_key);
-            let body = if may_send_body { read_body(session, &settings, &self.body).await? } else { Bytes::new() };
-            return Ok(Intake::Answer(admin::answer(&gateway, admin::Port::Data, session.req_header(), &path, body).await));
+            let may_send_body =
+                access::presents_key(&session.req_header().headers, &settings.admin_key);
+            let body = if may_send_body {
+                read_body(session, &settings, &self.body).await?
+            } else {
+                Bytes::new()
+            };
+            return Ok(Intake::Answer(
+                admin::answer(&gateway, admin::Port::Data, session.req_header(), &path, body).await,
+            ));
         }
-        if !settings.client_keys.is_empty() && !access::presents_key(&session.req_header().headers, &settings.client_keys) {
+        if !settings.client_keys.is_empty()
+            && !access::presents_key(&session.req_header().headers, &settings.client_keys)
+        {
             return Err(Problem::new(401, "unauthorized", "the API key is missing or wrong").into());
         }
         let mapped = settings.locations.map(&path).ok_or_else(|| not_found(&path))?;
-        let mapped = normalise_path(&crate::wire::encode_path(&mapped)).ok_or_else(|| not_found(&path))?.into_owned();
+        let mapped = normalise_path(&crate::wire::encode_path(&mapped))
+            .ok_or_else(|| not_found(&path))?
+            .into_owned();
         let (only, path) = self.split_backend_prefix(&mapped)?;
         self.envelope = Envelope::of_path(path);
         let method = session.req_header().method.clone();
         if only.is_none() && catalog::owns(&method, path) {
             self.tally.route = Some("catalog");
             let body = read_body(session, &settings, &self.body).await?;
-            return Ok(Intake::Answer(catalog::answer(&gateway, session.req_header(), path, body).await));
+            return Ok(Intake::Answer(
+                catalog::answer(&gateway, session.req_header(), path, body).await,
+            ));
         }
         let api = self.permit(&method, path, only.is_some())?;
         self.tally.route = Some(api.map_or("passthrough", Api::label));
@@ -97,7 +116,9 @@ impl Exchange {
         self.arrived = gateway.now();
         let mut job = match api {
             Some(api) => {
-                let prepared = inference::prepare(&gateway, api, &session.req_header().headers, body.clone()).await?;
+                let prepared =
+                    inference::prepare(&gateway, api, &session.req_header().headers, body.clone())
+                        .await?;
                 if only.is_none()
                     && let Some(response) = prepared.residency(&gateway, &body).await
                 {
@@ -116,7 +137,13 @@ impl Exchange {
         match access::origin(request, &self.settings) {
             Origin::Own => return Ok(None),
             Origin::Allowed(origin) => self.allowed_origin = Some(origin.clone()),
-            Origin::Foreign => return Err(Problem::new(403, "forbidden_origin", "this web origin is not in allowed_origins")),
+            Origin::Foreign => {
+                return Err(Problem::new(
+                    403,
+                    "forbidden_origin",
+                    "this web origin is not in allowed_origins",
+                ));
+            }
         }
         if request.method != Method::OPTIONS {
             return Ok(None);
@@ -124,16 +151,31 @@ impl Exchange {
         let mut response = Response::new(Bytes::new());
         *response.status_mut() = StatusCode::NO_CONTENT;
         let headers = response.headers_mut();
-        headers.insert(ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, HEAD, POST, PUT, DELETE"));
+        headers.insert(
+            ACCESS_CONTROL_ALLOW_METHODS,
+            HeaderValue::from_static("GET, HEAD, POST, PUT, DELETE"),
+        );
         headers.insert(ACCESS_CONTROL_MAX_AGE, HeaderValue::from(600));
-        headers.extend(request.headers.get(ACCESS_CONTROL_REQUEST_HEADERS).map(|asked| (ACCESS_CONTROL_ALLOW_HEADERS, asked.clone())));
+        headers.extend(
+            request
+                .headers
+                .get(ACCESS_CONTROL_REQUEST_HEADERS)
+                .map(|asked| (ACCESS_CONTROL_ALLOW_HEADERS, asked.clone())),
+        );
         Ok(Some(response))
     }
 
-    fn split_backend_prefix<'a>(&self, path: &'a str) -> Result<(Option<String>, &'a str), Problem> {
+    fn split_backend_prefix<'a>(
+        &self,
+        path: &'a str,
+    ) -> Result<(Option<String>, &'a str), Problem> {
         let Some(rest) = path.strip_prefix("/backends/") else { return Ok((None, path)) };
         if !self.settings.backend_routes {
-            return Err(Problem::new(404, "not_found", "/backends/ID/ is off; turn it on with backend_routes"));
+            return Err(Problem::new(
+                404,
+                "not_found",
+                "/backends/ID/ is off; turn it on with backend_routes",
+            ));
         }
         let (id, path) = rest.find('/').map_or((rest, "/"), |at| rest.split_at(at));
         match self.gateway.router.backend(id) {
@@ -143,25 +185,45 @@ impl Exchange {
     }
 
     /// The API of an inference route, or `None` for a path that may pass through.
-    fn permit(&self, method: &Method, path: &str, names_backend: bool) -> Result<Option<Api>, Problem> {
+    fn permit(
+        &self,
+        method: &Method,
+        path: &str,
+        names_backend: bool,
+    ) -> Result<Option<Api>, Problem> {
         let is_under = |allowed: &String| {
-            path.strip_prefix(allowed.trim_end_matches('/')).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+            path.strip_prefix(allowed.trim_end_matches('/'))
+                .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
         };
         match Route::of(method, path) {
             Route::Inference(api) => Ok(Some(api)),
             _ if names_backend || self.settings.passthrough_allow.iter().any(is_under) => Ok(None),
-            Route::WrongMethod => Err(Problem::new(405, "method_not_allowed", format!("{path} takes POST"))),
+            Route::WrongMethod => {
+                Err(Problem::new(405, "method_not_allowed", format!("{path} takes POST")))
+            }
             Route::Management => Err(Problem::new(
                 403,
                 "management_route",
-                format!("{path} manages one engine, and this is a fleet: turn on backend_routes and call /backends/ID{path}, or list it in passthrough_allow"),
+                format!(
+                    "{path} manages one engine, and this is a fleet: turn on backend_routes and call /backends/ID{path}, or list it in passthrough_allow"
+                ),
             )),
-            Route::Passthrough if self.settings.passthrough || stored_response_id(path).is_some() => Ok(None),
+            Route::Passthrough
+                if self.settings.passthrough || stored_response_id(path).is_some() =>
+            {
+                Ok(None)
+            }
             Route::Passthrough => Err(not_found(path)),
         }
     }
 
-    fn inference_job(&self, session: &Session, prepared: Prepared, path: &str, body: &[u8]) -> Result<Job, Problem> {
+    fn inference_job(
+        &self,
+        session: &Session,
+        prepared: Prepared,
+        path: &str,
+        body: &[u8],
+    ) -> Result<Job, Problem> {
         let Prepared { request, pool, limits, inference } = prepared;
         let router = &self.gateway.router;
         let body_hash = router.has_suspect_bodies().then(|| xxhash_rust::xxh3::xxh3_64(body));
@@ -180,14 +242,27 @@ impl Exchange {
     fn passthrough_job(&self, session: &Session, path: &str) -> Job {
         let router = &self.gateway.router;
         let maker = stored_response_id(path).and_then(|id| router.maker_of_response(id));
-        let limits = Limits { only: maker.map(|backend| backend.id.to_string()), ..Limits::default() };
-        let request = Request { work: Work::Opaque, session: fastrand::u64(..), ..Request::default() };
+        let limits =
+            Limits { only: maker.map(|backend| backend.id.to_string()), ..Limits::default() };
+        let request =
+            Request { work: Work::Opaque, session: fastrand::u64(..), ..Request::default() };
         self.job_for(session, request, router.everyone(), limits, path)
     }
 
-    fn job_for(&self, session: &Session, request: Request, pool: Arc<Pool>, limits: Limits, path: &str) -> Job {
+    fn job_for(
+        &self,
+        session: &Session,
+        request: Request,
+        pool: Arc<Pool>,
+        limits: Limits,
+        path: &str,
+    ) -> Job {
         Job {
-            request: Arc::new(Request { id: self.id.clone(), hash_key: self.hash_key(session), ..request }),
+            request: Arc::new(Request {
+                id: self.id.clone(),
+                hash_key: self.hash_key(session),
+                ..request
+            }),
             pool,
             limits,
             path: path.into(),
@@ -203,12 +278,16 @@ impl Exchange {
     fn hash_key(&self, session: &Session) -> Option<Vec<u8>> {
         let variables = || self.variables(session, "");
         match self.settings.strategy {
-            Strategy::Sticky | Strategy::Hash => Some(self.settings.hash_key.as_ref()?.render(&variables()).into_bytes()),
-            Strategy::IpHash => Some(match variables().client.map(|client| client.ip().to_canonical()) {
-                Some(std::net::IpAddr::V4(ip)) => ip.octets()[..3].to_vec(),
-                Some(std::net::IpAddr::V6(ip)) => ip.octets().to_vec(),
-                None => vec![0; 3],
-            }),
+            Strategy::Sticky | Strategy::Hash => {
+                Some(self.settings.hash_key.as_ref()?.render(&variables()).into_bytes())
+            }
+            Strategy::IpHash => {
+                Some(match variables().client.map(|client| client.ip().to_canonical()) {
+                    Some(std::net::IpAddr::V4(ip)) => ip.octets()[..3].to_vec(),
+                    Some(std::net::IpAddr::V6(ip)) => ip.octets().to_vec(),
+                    None => vec![0; 3],
+                })
+            }
             _ => None,
         }
     }
@@ -216,7 +295,9 @@ impl Exchange {
     pub(super) fn refusal(&mut self, problem: &Problem, outcome: Outcome) -> Response<Bytes> {
         self.tally.outcome = outcome;
         // A 4xx message can quote the request.
-        self.tally.cause.get_or_insert_with(|| if problem.status < 500 { problem.code.into() } else { problem.message.clone() });
+        self.tally.cause.get_or_insert_with(|| {
+            if problem.status < 500 { problem.code.into() } else { problem.message.clone() }
+        });
         problem.response(self.envelope)
     }
 }

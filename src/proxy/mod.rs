@@ -49,11 +49,19 @@ impl ProxyHttp for Proxy {
     /// Leaves out Pingora's compression module.
     fn init_downstream_modules(&self, _modules: &mut HttpModules) {}
 
-    async fn request_filter(&self, session: &mut Session, exchange: &mut Self::CTX) -> Result<bool> {
+    async fn request_filter(
+        &self,
+        session: &mut Session,
+        exchange: &mut Self::CTX,
+    ) -> Result<bool> {
         exchange.receive(session).await
     }
 
-    async fn upstream_peer(&self, session: &mut Session, exchange: &mut Self::CTX) -> Result<Box<HttpPeer>> {
+    async fn upstream_peer(
+        &self,
+        session: &mut Session,
+        exchange: &mut Self::CTX,
+    ) -> Result<Box<HttpPeer>> {
         exchange.dispatch(session).await
     }
 
@@ -69,53 +77,109 @@ impl ProxyHttp for Proxy {
         exchange.connected(socket)
     }
 
-    async fn upstream_request_filter(&self, session: &mut Session, request: &mut RequestHeader, exchange: &mut Self::CTX) -> Result<()> {
+    async fn upstream_request_filter(
+        &self,
+        session: &mut Session,
+        request: &mut RequestHeader,
+        exchange: &mut Self::CTX,
+    ) -> Result<()> {
         exchange.address_request(session, request)
     }
 
-    async fn request_body_filter(&self, session: &mut Session, body: &mut Option<Bytes>, _end: bool, exchange: &mut Self::CTX) -> Result<()> {
+    async fn request_body_filter(
+        &self,
+        session: &mut Session,
+        body: &mut Option<Bytes>,
+        _end: bool,
+        exchange: &mut Self::CTX,
+    ) -> Result<()> {
         if !session.was_upgraded() {
             *body = exchange.take_outgoing_body();
         }
         Ok(())
     }
 
-    async fn response_filter(&self, session: &mut Session, response: &mut ResponseHeader, exchange: &mut Self::CTX) -> Result<()> {
+    async fn response_filter(
+        &self,
+        session: &mut Session,
+        response: &mut ResponseHeader,
+        exchange: &mut Self::CTX,
+    ) -> Result<()> {
         exchange.reply_header(session, response)
     }
 
-    fn response_body_filter(&self, session: &mut Session, body: &mut Option<Bytes>, end: bool, exchange: &mut Self::CTX) -> Result<Option<Duration>> {
+    fn response_body_filter(
+        &self,
+        session: &mut Session,
+        body: &mut Option<Bytes>,
+        end: bool,
+        exchange: &mut Self::CTX,
+    ) -> Result<Option<Duration>> {
         exchange.reply_body(session, body, end).map(|()| None)
     }
 
-    fn fail_to_connect(&self, session: &mut Session, _peer: &HttpPeer, exchange: &mut Self::CTX, mut error: Box<Error>) -> Box<Error> {
+    fn fail_to_connect(
+        &self,
+        session: &mut Session,
+        _peer: &HttpPeer,
+        exchange: &mut Self::CTX,
+        mut error: Box<Error>,
+    ) -> Box<Error> {
         let retry = exchange.attempt_failed(session, failure::Failure::of_connect(&error));
         error.set_retry(retry);
         error
     }
 
-    fn error_while_proxy(&self, _peer: &HttpPeer, session: &mut Session, mut error: Box<Error>, exchange: &mut Self::CTX, reused: bool) -> Box<Error> {
+    fn error_while_proxy(
+        &self,
+        _peer: &HttpPeer,
+        session: &mut Session,
+        mut error: Box<Error>,
+        exchange: &mut Self::CTX,
+        reused: bool,
+    ) -> Box<Error> {
         let failure = exchange.diagnose(&error, reused);
         let retry = exchange.attempt_failed(session, failure);
         error.set_retry(retry);
         error
     }
 
-    async fn fail_to_proxy(&self, session: &mut Session, _error: &Error, exchange: &mut Self::CTX) -> FailToProxy {
+    async fn fail_to_proxy(
+        &self,
+        session: &mut Session,
+        _error: &Error,
+        exchange: &mut Self::CTX,
+    ) -> FailToProxy {
         exchange.give_up(session).await;
         FailToProxy { error_code: 0, can_reuse_downstream: false }
     }
 
-    async fn logging(&self, session: &mut Session, _error: Option<&Error>, exchange: &mut Self::CTX) {
+    async fn logging(
+        &self,
+        session: &mut Session,
+        _error: Option<&Error>,
+        exchange: &mut Self::CTX,
+    ) {
         exchange.conclude(session);
     }
 
     /// The access log tells the same, without the query string.
-    fn suppress_error_log(&self, _session: &Session, _exchange: &Self::CTX, _error: &Error) -> bool {
+    fn suppress_error_log(
+        &self,
+        _session: &Session,
+        _exchange: &Self::CTX,
+        _error: &Error,
+    ) -> bool {
         true
     }
 
-    fn suppress_proxy_warn_log(&self, _: &Session, _: &Self::CTX, _: &Error, _: ProxyWarnLogContext) -> bool {
+    fn suppress_proxy_warn_log(
+        &self,
+        _: &Session,
+        _: &Self::CTX,
+        _: &Error,
+        _: ProxyWarnLogContext,
+    ) -> bool {
         true
     }
 }

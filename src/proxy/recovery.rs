@@ -23,7 +23,9 @@ const STALE_WITHIN: Ms = 1000.0;
 impl Exchange {
     pub(super) fn diagnose(&mut self, error: &Error, reused: bool) -> Failure {
         let now = self.gateway.now();
-        let (Some(job), Some(attempt)) = (&mut self.job, &mut self.attempt) else { return Failure::Internal(error.etype().as_str().into()) };
+        let (Some(job), Some(attempt)) = (&mut self.job, &mut self.attempt) else {
+            return Failure::Internal(error.etype().as_str().into());
+        };
         let was_cut = attempt.watch.take().is_some_and(|watch| watch.release());
         let has_tokens = job.relay.as_ref().is_some_and(|relay| relay.output_bytes > 0);
         match std::mem::replace(&mut attempt.reply, Reply::Raw) {
@@ -32,18 +34,38 @@ impl Exchange {
             reply => {
                 let is_streaming = matches!(reply, Reply::Stream(..)) && has_tokens;
                 let is_awaited = matches!(reply, Reply::Awaited);
-                if let (Reply::Stream(_, mut leg), Some(relay)) = (reply, job.relay.as_mut().filter(|relay| relay.is_started())) {
+                if let (Reply::Stream(_, mut leg), Some(relay)) =
+                    (reply, job.relay.as_mut().filter(|relay| relay.is_started()))
+                {
                     relay.end_translation(&mut leg, elapsed(attempt.sent_at, now));
                 }
-                let is_closed = matches!(error.etype(), ErrorType::ConnectionClosed | ErrorType::ReadError | ErrorType::WriteError);
+                let is_closed = matches!(
+                    error.etype(),
+                    ErrorType::ConnectionClosed | ErrorType::ReadError | ErrorType::WriteError
+                );
                 match () {
                     () if was_cut && is_streaming => Failure::TimedOut("its stream stalled".into()),
-                    () if was_cut && job.request.stream => Failure::TimedOut("it sent no first token in time".into()),
+                    () if was_cut && job.request.stream => {
+                        Failure::TimedOut("it sent no first token in time".into())
+                    }
                     () if was_cut => Failure::TimedOut("it sent no reply in time".into()),
-                    () if attempt.is_unsent(error) => Failure::Internal(error.etype().as_str().into()),
-                    () if is_closed && reused && is_awaited && now - attempt.sent_at < STALE_WITHIN => Failure::Stale,
-                    () if is_closed => Failure::Broken("the connection closed before the reply was complete".into()),
-                    () => Failure::Broken(format!("its reply is not valid HTTP ({})", error.etype().as_str())),
+                    () if attempt.is_unsent(error) => {
+                        Failure::Internal(error.etype().as_str().into())
+                    }
+                    () if is_closed
+                        && reused
+                        && is_awaited
+                        && now - attempt.sent_at < STALE_WITHIN =>
+                    {
+                        Failure::Stale
+                    }
+                    () if is_closed => Failure::Broken(
+                        "the connection closed before the reply was complete".into(),
+                    ),
+                    () => Failure::Broken(format!(
+                        "its reply is not valid HTTP ({})",
+                        error.etype().as_str()
+                    )),
                 }
             }
         }
@@ -52,18 +74,28 @@ impl Exchange {
     /// Returns whether to make another attempt.
     pub(super) fn attempt_failed(&mut self, session: &mut Session, failure: Failure) -> bool {
         self.outbox.recover(session);
-        let finished = self.job.as_ref().and_then(|job| job.relay.as_ref()).filter(|relay| relay.is_started() && relay.is_finished());
-        if let Some((usage, output_bytes)) = finished.map(|relay| (relay.usage, relay.output_bytes)) {
+        let finished = self
+            .job
+            .as_ref()
+            .and_then(|job| job.relay.as_ref())
+            .filter(|relay| relay.is_started() && relay.is_finished());
+        if let Some((usage, output_bytes)) = finished.map(|relay| (relay.usage, relay.output_bytes))
+        {
             // Clients hang up at `[DONE]`, and an engine may die right after its last token.
             self.complete(usage, output_bytes);
             self.verdict = Some(Verdict::Complete);
             return false;
         }
-        let (Some(request), Some(attempt)) = (self.circumstances(session), self.attempt.take()) else { return false };
+        let (Some(request), Some(attempt)) = (self.circumstances(session), self.attempt.take())
+        else {
+            return false;
+        };
         let now = self.gateway.now();
         let backend = attempt.flight.seat.backend.clone();
         let (ending, mut remedy) = (failure.ending(request), failure.remedy(request));
-        let may_have_killed = matches!(failure, Failure::Stale | Failure::Broken(_) | Failure::InBand(_)) || matches!(ending, Ending::Failed(_));
+        let may_have_killed =
+            matches!(failure, Failure::Stale | Failure::Broken(_) | Failure::InBand(_))
+                || matches!(ending, Ending::Failed(_));
         if may_have_killed {
             self.note_suspect_body(&backend, now);
         }
@@ -72,11 +104,20 @@ impl Exchange {
         }
         self.gateway.router.finish(*attempt.flight, &ending, now);
         self.gateway.pump();
-        let is_poison = self.job.as_ref().and_then(|job| job.body_hash).is_some_and(|hash| self.gateway.router.is_poison(hash, now));
+        let is_poison = self
+            .job
+            .as_ref()
+            .and_then(|job| job.body_hash)
+            .is_some_and(|hash| self.gateway.router.is_poison(hash, now));
         let retry = !is_poison && self.take_remedy(remedy, &backend, now);
         if retry {
             self.gateway.telemetry.retry(&backend.id, failure.label());
-            log::debug!("request {}: backend {} failed ({}); trying again", self.id, backend.id, failure.describe());
+            log::debug!(
+                "request {}: backend {} failed ({}); trying again",
+                self.id,
+                backend.id,
+                failure.describe()
+            );
         }
         self.record_failure(failure, &backend, is_poison);
         retry
@@ -94,22 +135,38 @@ impl Exchange {
     }
 
     fn note_suspect_body(&mut self, backend: &Backend, now: Ms) {
-        let (Some(job @ Job { inference: Some(_), .. }), Some(body)) = (&mut self.job, self.body.body()) else { return };
+        let (Some(job @ Job { inference: Some(_), .. }), Some(body)) =
+            (&mut self.job, self.body.body())
+        else {
+            return;
+        };
         let hash = *job.body_hash.get_or_insert_with(|| xxhash_rust::xxh3::xxh3_64(&body));
         self.gateway.router.note_failed_body(hash, backend, now);
     }
 
     /// Returns whether another backend can go on from what the client has.
     fn prepare_resume(&mut self, flight: &Flight) -> bool {
-        let Some(Job { relay: Some(relay), inference: Some(inference), limits, pool, resumed_after, .. }) = &mut self.job else {
+        let Some(Job {
+            relay: Some(relay),
+            inference: Some(inference),
+            limits,
+            pool,
+            resumed_after,
+            ..
+        }) = &mut self.job
+        else {
             return false;
         };
         if !relay.is_started() || relay.resumable_text().is_none() {
             return false;
         }
         if resumed_after.is_none() {
-            *resumed_after = Some(relay.prepare_resume(inference.output_budget(&self.settings), |bytes| pool.output_tokens(bytes)));
-            limits.kinds = Kinds::matching(|engine, style| translate::continues(inference.api, engine, style));
+            *resumed_after =
+                Some(relay.prepare_resume(inference.output_budget(&self.settings), |bytes| {
+                    pool.output_tokens(bytes)
+                }));
+            limits.kinds =
+                Kinds::matching(|engine, style| translate::continues(inference.api, engine, style));
             limits.digest = flight.seat.digest.as_deref().map(Into::into);
             limits.resuming = true;
         }
@@ -119,7 +176,10 @@ impl Exchange {
     fn take_remedy(&mut self, remedy: Remedy, backend: &Arc<Backend>, now: Ms) -> bool {
         let Some(job) = &mut self.job else { return false };
         let is_retry = !matches!(remedy, Remedy::Reconnect | Remedy::WithoutUsage);
-        if (is_retry && !self.settings.retries) || self.body.body().is_none() || !job.retries.spend(remedy) {
+        if (is_retry && !self.settings.retries)
+            || self.body.body().is_none()
+            || !job.retries.spend(remedy)
+        {
             return false;
         }
         match remedy {
@@ -127,7 +187,8 @@ impl Exchange {
             Remedy::Elsewhere | Remedy::Detour => job.limits.never.push(backend.clone()),
             Remedy::WithoutUsage => {
                 // Once is enough, if backends keep refusing for some other reason.
-                return job.without_usage.replace(backend.clone()).is_none() || job.retries.spend(Remedy::Detour);
+                return job.without_usage.replace(backend.clone()).is_none()
+                    || job.retries.spend(Remedy::Detour);
             }
             Remedy::Reconnect | Remedy::None => {}
         }
@@ -136,7 +197,11 @@ impl Exchange {
 
     fn record_failure(&mut self, failure: Failure, backend: &Backend, is_poison: bool) {
         // That a later backend is down too does not explain why the first one failed.
-        let is_news = !matches!(failure, Failure::Unreachable(_)) || self.verdict.is_none() || self.job.as_ref().is_some_and(|job| job.retries.met_stale_connection() && job.limits.failed.is_none());
+        let is_news = !matches!(failure, Failure::Unreachable(_))
+            || self.verdict.is_none()
+            || self.job.as_ref().is_some_and(|job| {
+                job.retries.met_stale_connection() && job.limits.failed.is_none()
+            });
         if !is_news && !is_poison {
             return;
         }
@@ -147,21 +212,35 @@ impl Exchange {
             Failure::Status(response) => Verdict::Relayed(response),
             _ => {
                 let problem = failure.problem(&backend.id);
-                let outcome = if problem.status == 504 { Outcome::Timeout } else { outcome_of(problem.status) };
+                let outcome = if problem.status == 504 {
+                    Outcome::Timeout
+                } else {
+                    outcome_of(problem.status)
+                };
                 Verdict::Problem(problem, outcome)
             }
         });
     }
 
     /// Returns a backend's error reply if it is the last word, which keeps both connections open.
-    pub(super) fn error_reply(&mut self, session: &Session, response: Response<Bytes>, is_whole: bool) -> pingora::Result<Response<Bytes>> {
+    pub(super) fn error_reply(
+        &mut self,
+        session: &Session,
+        response: Response<Bytes>,
+        is_whole: bool,
+    ) -> pingora::Result<Response<Bytes>> {
         let failure = Failure::Status(Box::new(response));
-        let is_final = |request: &Circumstances| is_whole && !is_released(session) && failure.remedy(*request) == Remedy::None;
-        let (Some(request), Some(attempt)) = (self.circumstances(session).filter(is_final), &mut self.attempt) else {
+        let is_final = |request: &Circumstances| {
+            is_whole && !is_released(session) && failure.remedy(*request) == Remedy::None
+        };
+        let (Some(request), Some(attempt)) =
+            (self.circumstances(session).filter(is_final), &mut self.attempt)
+        else {
             return self.fail(failure);
         };
         attempt.ending = Some(failure.ending(request));
-        self.tally.cause = Some(format!("{}: {}", attempt.flight.seat.backend.id, failure.describe()));
+        self.tally.cause =
+            Some(format!("{}: {}", attempt.flight.seat.backend.id, failure.describe()));
         match failure {
             Failure::Status(response) => Ok(self.relayed(*response)),
             failure => self.fail(failure),
@@ -182,10 +261,17 @@ impl Exchange {
             Envelope::OpenAi => body.is_object(),
         };
         if !is_readable {
-            let message = Some(EngineError::parse(response.body()).message).filter(|message| !message.is_empty());
-            let problem = Problem::new(status, "backend_error", message.unwrap_or_else(|| format!("the backend answered {status}")));
+            let message = Some(EngineError::parse(response.body()).message)
+                .filter(|message| !message.is_empty());
+            let problem = Problem::new(
+                status,
+                "backend_error",
+                message.unwrap_or_else(|| format!("the backend answered {status}")),
+            );
             *response.body_mut() = problem.response(self.envelope).into_body();
-            response.headers_mut().insert(CONTENT_TYPE, http::HeaderValue::from_static("application/json"));
+            response
+                .headers_mut()
+                .insert(CONTENT_TYPE, http::HeaderValue::from_static("application/json"));
             response.headers_mut().remove(CONTENT_LENGTH);
         }
         if matches!(status, 429 | 503) {
@@ -198,17 +284,27 @@ impl Exchange {
     pub(super) async fn give_up(&mut self, session: &mut Session) {
         // Pingora closes the connection after an error, whatever the reply says.
         session.set_keepalive(None);
-        let unexplained = || Verdict::Problem(Problem::new(502, "backend_failed", "the request could not be forwarded"), Outcome::Failed);
+        let unexplained = || {
+            Verdict::Problem(
+                Problem::new(502, "backend_failed", "the request could not be forwarded"),
+                Outcome::Failed,
+            )
+        };
         let problem = match self.verdict.take().unwrap_or_else(unexplained) {
             Verdict::ClientLeft => return self.tally.outcome = Outcome::ClientLeft,
             Verdict::Complete => None,
             Verdict::Relayed(response) if is_released(session) => {
                 self.tally.outcome = Outcome::Failed;
                 let cause = EngineError::parse(response.body()).message;
-                Some(Problem::new(502, "backend_failed", format!("the reply was cut, and the next backend refused to go on: {cause}")))
+                Some(Problem::new(
+                    502,
+                    "backend_failed",
+                    format!("the reply was cut, and the next backend refused to go on: {cause}"),
+                ))
             }
             Verdict::Problem(problem, outcome) if is_released(session) => {
-                self.tally.outcome = if outcome == Outcome::Timeout { outcome } else { Outcome::Failed };
+                self.tally.outcome =
+                    if outcome == Outcome::Timeout { outcome } else { Outcome::Failed };
                 Some(problem)
             }
             verdict => {
@@ -223,7 +319,11 @@ impl Exchange {
             }
         };
         // A reply that is not made of events is left unterminated, which the client can see.
-        let Some(relay) = self.job.as_mut().and_then(|job| job.relay.as_mut()).filter(|relay| relay.is_started()) else { return };
+        let Some(relay) =
+            self.job.as_mut().and_then(|job| job.relay.as_mut()).filter(|relay| relay.is_started())
+        else {
+            return;
+        };
         let last = self.outbox.send(session, relay.close(problem.as_ref()));
         if last.is_some() {
             let _ = session.write_response_body(last, true).await;

@@ -38,13 +38,25 @@ impl From<Problem> for Unread {
     }
 }
 
-pub(super) async fn read_body(session: &mut Session, settings: &Settings, reservation: &Reservation) -> Result<Bytes, Unread> {
+pub(super) async fn read_body(
+    session: &mut Session,
+    settings: &Settings,
+    reservation: &Reservation,
+) -> Result<Bytes, Unread> {
     let limit = match settings.body_size_cap_bytes {
         0 => settings.buffered_bytes_cap,
         cap => cap.min(settings.buffered_bytes_cap),
     };
-    let too_large = || Problem::new(413, "request_too_large", format!("the body is larger than the limit of {limit} bytes"));
-    let declared = session.get_header(CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse::<usize>().ok());
+    let too_large = || {
+        Problem::new(
+            413,
+            "request_too_large",
+            format!("the body is larger than the limit of {limit} bytes"),
+        )
+    };
+    let declared = session
+        .get_header(CONTENT_LENGTH)
+        .and_then(|value| value.to_str().ok()?.parse::<usize>().ok());
     if declared.is_some_and(|length| length > limit) {
         return Err(too_large().into());
     }
@@ -54,13 +66,22 @@ pub(super) async fn read_body(session: &mut Session, settings: &Settings, reserv
     let mut began = Instant::now();
     let mut body = Vec::new();
     while !session.is_body_done() {
-        if session.is_http2() || declared.is_some_and(|length| length.saturating_sub(body.len()) <= RETRY_BUFFER) {
+        if session.is_http2()
+            || declared.is_some_and(|length| length.saturating_sub(body.len()) <= RETRY_BUFFER)
+        {
             session.enable_retry_buffering();
         }
-        let earned = Duration::from_secs_f64(body.len() as f64 / f64::from(SLOWEST_BYTES_PER_SECOND));
-        let patience = (settings.client_timeout + earned).saturating_sub(began.elapsed()).min(settings.client_timeout);
+        let earned =
+            Duration::from_secs_f64(body.len() as f64 / f64::from(SLOWEST_BYTES_PER_SECOND));
+        let patience = (settings.client_timeout + earned)
+            .saturating_sub(began.elapsed())
+            .min(settings.client_timeout);
         let too_slow = |_| Problem::new(408, "request_timeout", "the body arrived too slowly");
-        let Some(chunk) = timeout(patience, next_chunk(session, body.is_empty())).await.map_err(too_slow)?? else { break };
+        let Some(chunk) =
+            timeout(patience, next_chunk(session, body.is_empty())).await.map_err(too_slow)??
+        else {
+            break;
+        };
         if body.len() + chunk.len() > limit {
             return Err(too_large().into());
         }
@@ -68,7 +89,11 @@ pub(super) async fn read_body(session: &mut Session, settings: &Settings, reserv
         if body.is_empty() && declared == Some(chunk.len()) {
             body = chunk.into();
         } else {
-            body.reserve(if body.is_empty() { declared.unwrap_or(0).min(MOST_RESERVED_ON_TRUST) } else { 0 });
+            body.reserve(if body.is_empty() {
+                declared.unwrap_or(0).min(MOST_RESERVED_ON_TRUST)
+            } else {
+                0
+            });
             body.extend_from_slice(&chunk);
         }
     }
@@ -90,22 +115,32 @@ async fn invite_body(session: &mut Session) -> pingora::Result<()> {
 async fn next_chunk(session: &mut Session, is_first: bool) -> Result<Option<Bytes>, Unread> {
     match &mut *session.downstream_session {
         // On HTTP/2 the first frame is the token, and this way of reading skips the retry buffer.
-        ServerSession::H2(h2) if !is_first => {
-            poll_fn(|context| h2.poll_read_body_bytes(context)).await.transpose().map_err(|_| Unread::ClientLeft)
-        }
+        ServerSession::H2(h2) if !is_first => poll_fn(|context| h2.poll_read_body_bytes(context))
+            .await
+            .transpose()
+            .map_err(|_| Unread::ClientLeft),
         session => session.read_request_body().await.map_err(|error| match error.etype() {
-            pingora::ErrorType::Custom("InvalidChunk") => Problem::invalid("the body's chunked encoding is broken").into(),
+            pingora::ErrorType::Custom("InvalidChunk") => {
+                Problem::invalid("the body's chunked encoding is broken").into()
+            }
             _ => Unread::ClientLeft,
         }),
     }
 }
 
 /// Returns how long it had to wait.
-async fn reserve(reservation: &Reservation, bytes: usize, settings: &Settings) -> Result<Duration, Problem> {
+async fn reserve(
+    reservation: &Reservation,
+    bytes: usize,
+    settings: &Settings,
+) -> Result<Duration, Problem> {
     let (step, mut waited) = (Duration::from_millis(20), Duration::ZERO);
     while !reservation.grow(bytes, settings.buffered_bytes_cap) {
         if waited >= LONGEST_PAUSE.min(settings.client_timeout) {
-            return Err(Problem::unavailable("the gateway's memory for request bodies (buffered_bytes_cap) is full", 1000.0));
+            return Err(Problem::unavailable(
+                "the gateway's memory for request bodies (buffered_bytes_cap) is full",
+                1000.0,
+            ));
         }
         sleep(step).await;
         waited += step;
@@ -117,15 +152,20 @@ async fn reserve(reservation: &Reservation, bytes: usize, settings: &Settings) -
 /// to a fresh session that has read a made-up one-byte body, under the real header.
 async fn reseat(session: &mut Session) -> pingora::Result<()> {
     let (header, keepalive) = (session.req_header().clone(), session.get_keepalive());
-    let placeholder = session_that_read(Box::new(Cursor::new(Vec::new())), "GET / HTTP/1.1\r\nHost: dio\r\n\r\n").await?;
+    let placeholder =
+        session_that_read(Box::new(Cursor::new(Vec::new())), "GET / HTTP/1.1\r\nHost: dio\r\n\r\n")
+            .await?;
     let mut old = std::mem::replace(&mut *session.downstream_session, placeholder);
     *session.req_header_mut() = header.clone();
     old.req_header_mut().remove_header(&CONNECTION);
     old.set_keepalive(Some(0));
     old.set_pipelining_enabled(true);
     let ServerSession::H1(old) = old else { return Err(super::exchange::interruption()) };
-    let (stream, pipelined) = old.reuse().await?.ok_or_else(super::exchange::interruption)?.into_parts();
-    let mut new = session_that_read(stream, "POST / HTTP/1.1\r\nHost: dio\r\nContent-Length: 1\r\n\r\n.").await?;
+    let (stream, pipelined) =
+        old.reuse().await?.ok_or_else(super::exchange::interruption)?.into_parts();
+    let mut new =
+        session_that_read(stream, "POST / HTTP/1.1\r\nHost: dio\r\nContent-Length: 1\r\n\r\n.")
+            .await?;
     new.enable_retry_buffering();
     new.read_request_body().await?;
     *new.req_header_mut() = header;

@@ -11,8 +11,8 @@ use pingora_proxy::Session;
 
 use super::exchange::{Attempt, Exchange, Job, interruption};
 use super::failure::Failure;
-use super::held_header::{hold, release};
 use super::headers::outcome_of;
+use super::held_header::{hold, release};
 use crate::routing::{Ending, Ms, Usage, ms};
 use crate::wire::{Api, Framing, Leg, read_whole};
 
@@ -37,8 +37,14 @@ pub(super) enum Reply {
 }
 
 impl Exchange {
-    pub(super) fn reply_header(&mut self, session: &mut Session, response: &mut ResponseHeader) -> Result<()> {
-        let (Some(job), Some(attempt)) = (&mut self.job, &mut self.attempt) else { return Err(interruption()) };
+    pub(super) fn reply_header(
+        &mut self,
+        session: &mut Session,
+        response: &mut ResponseHeader,
+    ) -> Result<()> {
+        let (Some(job), Some(attempt)) = (&mut self.job, &mut self.attempt) else {
+            return Err(interruption());
+        };
         let status = response.status;
         if status.is_informational() && status != 101 {
             return Ok(());
@@ -47,15 +53,28 @@ impl Exchange {
         let is_empty = session.req_header().method == Method::HEAD
             || matches!(status.as_u16(), 204 | 304)
             || response.headers.get(CONTENT_LENGTH).is_some_and(|length| length == "0");
-        let framing = response.headers.get(CONTENT_TYPE).and_then(|kind| Framing::of_content_type(kind.as_bytes()));
+        let framing = response
+            .headers
+            .get(CONTENT_TYPE)
+            .and_then(|kind| Framing::of_content_type(kind.as_bytes()));
         let is_native_stream = job.request.stream && job.api() == Some(Api::Native);
         let is_error = status.is_client_error() || status.is_server_error();
         match (&mut job.relay, framing) {
             // The body filter is never called for an empty reply.
-            _ if is_empty && is_error && (job.inference.is_some() || status.as_u16() == 429 || status.is_server_error()) => {
-                return self.fail(Failure::Status(Box::new(Response::from_parts(response.as_owned_parts(), Bytes::new()))));
+            _ if is_empty
+                && is_error
+                && (job.inference.is_some()
+                    || status.as_u16() == 429
+                    || status.is_server_error()) =>
+            {
+                return self.fail(Failure::Status(Box::new(Response::from_parts(
+                    response.as_owned_parts(),
+                    Bytes::new(),
+                ))));
             }
-            (Some(_), _) if is_empty && status == 200 => return self.fail(Failure::Broken("it sent an empty reply".into())),
+            (Some(_), _) if is_empty && status == 200 => {
+                return self.fail(Failure::Broken("it sent an empty reply".into()));
+            }
             _ if is_empty => {}
             (Some(relay), Some(framing)) if status.is_success() => {
                 let Attempt { outgoing, .. } = attempt;
@@ -64,10 +83,16 @@ impl Exchange {
                 return Ok(());
             }
             (Some(relay), None) if relay.is_started() && !is_error => {
-                return self.fail(Failure::Broken("it answered a continuation with no stream".into()));
+                return self
+                    .fail(Failure::Broken("it answered a continuation with no stream".into()));
             }
-            (relay, _) if is_error || (relay.is_some() && !is_native_stream && status.is_success()) => {
-                let expected = response.headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
+            (relay, _)
+                if is_error || (relay.is_some() && !is_native_stream && status.is_success()) =>
+            {
+                let expected = response
+                    .headers
+                    .get(CONTENT_LENGTH)
+                    .and_then(|length| length.to_str().ok()?.parse().ok());
                 let body = Vec::with_capacity(expected.unwrap_or(0).min(LARGEST_READ));
                 attempt.reply = Reply::Whole(Box::new(hold(session, response)?), body);
                 return Ok(());
@@ -85,7 +110,12 @@ impl Exchange {
         self.dress(session, response, None)
     }
 
-    pub(super) fn reply_body(&mut self, session: &mut Session, body: &mut Option<Bytes>, end: bool) -> Result<()> {
+    pub(super) fn reply_body(
+        &mut self,
+        session: &mut Session,
+        body: &mut Option<Bytes>,
+        end: bool,
+    ) -> Result<()> {
         let now = self.gateway.now();
         let attempt = self.attempt.as_mut().ok_or_else(interruption)?;
         if let Some(watch) = &attempt.watch {
@@ -96,16 +126,28 @@ impl Exchange {
             }
         }
         match &mut attempt.reply {
-            Reply::Stream(..) => *body = self.stream_chunk(session, body.as_deref().unwrap_or_default(), end, now)?,
-            Reply::Whole(..) => *body = self.whole_chunk(session, body.as_deref().unwrap_or_default(), end)?,
+            Reply::Stream(..) => {
+                *body = self.stream_chunk(session, body.as_deref().unwrap_or_default(), end, now)?
+            }
+            Reply::Whole(..) => {
+                *body = self.whole_chunk(session, body.as_deref().unwrap_or_default(), end)?
+            }
             _ if end => self.complete(Usage::default(), 0),
             _ => attempt.extend_deadline(now + ms(self.settings.request_timeout_s)),
         }
         Ok(())
     }
 
-    fn stream_chunk(&mut self, session: &mut Session, chunk: &[u8], end: bool, now: Ms) -> Result<Option<Bytes>> {
-        let (Some(Job { relay: Some(relay), request, .. }), Some(attempt)) = (&mut self.job, &mut self.attempt) else {
+    fn stream_chunk(
+        &mut self,
+        session: &mut Session,
+        chunk: &[u8],
+        end: bool,
+        now: Ms,
+    ) -> Result<Option<Bytes>> {
+        let (Some(Job { relay: Some(relay), request, .. }), Some(attempt)) =
+            (&mut self.job, &mut self.attempt)
+        else {
             return Err(interruption());
         };
         let Reply::Stream(held, leg) = &mut attempt.reply else { return Err(interruption()) };
@@ -116,7 +158,13 @@ impl Exchange {
         if relay.is_finished() {
             attempt.extend_deadline(now + CLOSING_PATIENCE);
         } else if relay.output_bytes > 0 && relay.events > events {
-            attempt.extend_deadline(now + ms(if request.tools { self.settings.tool_stall_timeout } else { self.settings.stall_timeout }));
+            attempt.extend_deadline(
+                now + ms(if request.tools {
+                    self.settings.tool_stall_timeout
+                } else {
+                    self.settings.stall_timeout
+                }),
+            );
         }
         let (usage, output_bytes, framing) = (relay.usage, relay.output_bytes, relay.framing());
         let bytes = if end && pushed.is_ok() { relay.close(None) } else { relay.take() };
@@ -132,7 +180,13 @@ impl Exchange {
         Ok(bytes)
     }
 
-    fn begin_stream(&mut self, session: &mut Session, mut header: ResponseHeader, framing: Framing, now: Ms) -> Result<()> {
+    fn begin_stream(
+        &mut self,
+        session: &mut Session,
+        mut header: ResponseHeader,
+        framing: Framing,
+        now: Ms,
+    ) -> Result<()> {
         if self.tally.first_token.is_some() {
             self.tally.resumes += 1;
             return Ok(());
@@ -141,7 +195,12 @@ impl Exchange {
         let response_id = self.job.as_mut().and_then(|job| job.relay.as_mut()?.response_id.clone());
         self.remember(response_id);
         header.remove_header(&CONTENT_LENGTH);
-        if header.headers.get(CONTENT_TYPE).and_then(|kind| Framing::of_content_type(kind.as_bytes())) != Some(framing) {
+        if header
+            .headers
+            .get(CONTENT_TYPE)
+            .and_then(|kind| Framing::of_content_type(kind.as_bytes()))
+            != Some(framing)
+        {
             header.insert_header(CONTENT_TYPE, framing.content_type())?;
         }
         header.insert_header(CACHE_CONTROL, HeaderValue::from_static("no-cache"))?;
@@ -150,19 +209,37 @@ impl Exchange {
         release(session, header)
     }
 
-    fn whole_chunk(&mut self, session: &mut Session, chunk: &[u8], end: bool) -> Result<Option<Bytes>> {
+    fn whole_chunk(
+        &mut self,
+        session: &mut Session,
+        chunk: &[u8],
+        end: bool,
+    ) -> Result<Option<Bytes>> {
         let attempt = self.attempt.as_mut().ok_or_else(interruption)?;
         let Reply::Whole(header, body) = &mut attempt.reply else { return Err(interruption()) };
         body.extend_from_slice(chunk);
         let is_error = !header.status.is_success();
         let is_translated = attempt.outgoing.translator.is_some();
-        let limit = if is_error { LARGEST_ERROR } else if is_translated { LARGEST_TRANSLATED } else { LARGEST_HELD };
+        let limit = if is_error {
+            LARGEST_ERROR
+        } else if is_translated {
+            LARGEST_TRANSLATED
+        } else {
+            LARGEST_HELD
+        };
         if !end && body.len() <= limit {
             return Ok(None);
         }
-        let Reply::Whole(mut header, mut body) = std::mem::replace(&mut attempt.reply, Reply::Raw) else { return Ok(None) };
+        let Reply::Whole(mut header, mut body) = std::mem::replace(&mut attempt.reply, Reply::Raw)
+        else {
+            return Ok(None);
+        };
         if is_error {
-            let response = self.error_reply(session, Response::from_parts(header.as_owned_parts(), body.into()), end)?;
+            let response = self.error_reply(
+                session,
+                Response::from_parts(header.as_owned_parts(), body.into()),
+                end,
+            )?;
             let (parts, bytes) = response.into_parts();
             (*header, body) = (parts.into(), bytes.into());
         } else if end {
@@ -175,23 +252,37 @@ impl Exchange {
         Ok(Some(body.into()))
     }
 
-    fn read_reply(&mut self, header: &mut ResponseHeader, mut body: Vec<u8>) -> Result<Vec<u8>, Failure> {
+    fn read_reply(
+        &mut self,
+        header: &mut ResponseHeader,
+        mut body: Vec<u8>,
+    ) -> Result<Vec<u8>, Failure> {
         let now = self.gateway.now();
-        let (Some(api), Some(attempt)) = (self.job.as_ref().and_then(Job::api), &mut self.attempt) else { return Ok(body) };
+        let (Some(api), Some(attempt)) = (self.job.as_ref().and_then(Job::api), &mut self.attempt)
+        else {
+            return Ok(body);
+        };
         if let Some(translator) = &mut attempt.outgoing.translator {
-            body = translator.whole(&body, elapsed(attempt.sent_at, now)).map_err(Failure::Broken)?;
+            body =
+                translator.whole(&body, elapsed(attempt.sent_at, now)).map_err(Failure::Broken)?;
         }
-        let is_json = header.headers.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/json"));
+        let is_json = header
+            .headers
+            .get(CONTENT_TYPE)
+            .is_some_and(|kind| kind.as_bytes().starts_with(b"application/json"));
         let reading = if is_json && body.len() <= LARGEST_READ {
-            read_whole(api, &body).map_err(|error| Failure::Broken(format!("its reply is not whole JSON: {error}")))?
+            read_whole(api, &body)
+                .map_err(|error| Failure::Broken(format!("its reply is not whole JSON: {error}")))?
         } else {
             Default::default()
         };
         if let Some(error) = reading.error {
             return Err(Failure::InBand(error));
         }
-        let (usage, output_bytes, response_id) = (reading.usage, reading.output_bytes, reading.response_id);
-        let first_token = attempt.flight.inferred_first_token(usage.output_tokens.unwrap_or(0) as f64, now);
+        let (usage, output_bytes, response_id) =
+            (reading.usage, reading.output_bytes, reading.response_id);
+        let first_token =
+            attempt.flight.inferred_first_token(usage.output_tokens.unwrap_or(0) as f64, now);
         self.tally.first_token = Some(attempt.sent_at - self.arrived + first_token);
         self.remember(response_id);
         self.complete(usage, output_bytes);
@@ -209,7 +300,11 @@ impl Exchange {
         let (Some(job), Some(attempt)) = (&self.job, &mut self.attempt) else { return };
         attempt.watch.take().inspect(|watch| _ = watch.release());
         attempt.ending = Some(Ending::Done { usage, output_bytes });
-        if let Some(backend) = job.without_usage.as_ref().filter(|backend| backend.id == attempt.flight.seat.backend.id) {
+        if let Some(backend) = job
+            .without_usage
+            .as_ref()
+            .filter(|backend| backend.id == attempt.flight.seat.backend.id)
+        {
             backend.stop_asking_for_usage();
         }
         let streamed = || Some(job.pool.output_tokens(output_bytes)).filter(|&tokens| tokens > 0);

@@ -24,7 +24,10 @@ pub(crate) struct Edited {
 impl Scan {
     pub(crate) fn reject_budget_over(&self, cap: u64) -> Result<(), Problem> {
         match self.budgets.iter().find(|budget| budget.tokens > Some(cap)) {
-            Some(budget) => Err(Problem::invalid(format!("`{}` is over this gateway's cap of {cap}", budget.key))),
+            Some(budget) => Err(Problem::invalid(format!(
+                "`{}` is over this gateway's cap of {cap}",
+                budget.key
+            ))),
             None => Ok(()),
         }
     }
@@ -35,7 +38,9 @@ impl Scan {
         let mut changes = Vec::new();
         let mut added = Vec::new();
         match edits.model.or(self.model.as_deref()) {
-            Some(name) if self.model_spans.is_empty() && edits.add_model => added.push(format!(r#""model":{}"#, quoted(name))),
+            Some(name) if self.model_spans.is_empty() && edits.add_model => {
+                added.push(format!(r#""model":{}"#, quoted(name)))
+            }
             Some(name) if self.model_spans.len() > 1 || self.model.as_deref() != Some(name) => {
                 changes.extend(self.model_spans.iter().map(|span| (span.clone(), quoted(name))));
             }
@@ -43,7 +48,9 @@ impl Scan {
         }
         let mut clamped_to = None;
         if let Some(cap) = edits.max_tokens {
-            for budget in self.budgets.iter().filter(|budget| budget.tokens.is_none_or(|tokens| tokens > cap)) {
+            for budget in
+                self.budgets.iter().filter(|budget| budget.tokens.is_none_or(|tokens| tokens > cap))
+            {
                 changes.push((budget.span.clone(), cap.to_string()));
                 clamped_to = Some(cap);
             }
@@ -60,7 +67,9 @@ impl Scan {
             return Edited { body, clamped_to, asked_usage };
         }
         changes.sort_by_key(|(span, _)| span.start);
-        let mut edited = Vec::with_capacity(body.len() + changes.iter().map(|(_, text)| text.len()).sum::<usize>());
+        let mut edited = Vec::with_capacity(
+            body.len() + changes.iter().map(|(_, text)| text.len()).sum::<usize>(),
+        );
         let mut copied = 0;
         for (span, text) in changes {
             edited.extend_from_slice(&body[copied..span.start]);

@@ -112,11 +112,16 @@ pub(super) fn read_event(api: Api, payload: &[u8]) -> Option<Reading<'_>> {
     if event.error.is_some() || is_error(&event.object) || is_error(&event.kind) {
         return Some(Reading { error: Some(EngineError::parse(payload)), ..Reading::default() });
     }
-    let mut reading = Reading { usage: event.usage.as_ref().map(Counts::usage).unwrap_or_default(), ..Reading::default() };
+    let mut reading = Reading {
+        usage: event.usage.as_ref().map(Counts::usage).unwrap_or_default(),
+        ..Reading::default()
+    };
     match api {
         Api::Responses => reading.responses(&event),
         Api::Messages => reading.messages(&event),
-        Api::OllamaChat | Api::OllamaGenerate | Api::OllamaEmbed | Api::OllamaEmbeddings => reading.ollama(event)?,
+        Api::OllamaChat | Api::OllamaGenerate | Api::OllamaEmbed | Api::OllamaEmbeddings => {
+            reading.ollama(event)?
+        }
         _ => reading.openai(event),
     }
     Some(reading)
@@ -143,7 +148,10 @@ impl<'a> Reading<'a> {
             match choice.finish_reason.as_ref().map(|reason| &*reason.0) {
                 None | Some("") => {}
                 Some(reason @ ("abort" | "error")) => {
-                    self.error = Some(EngineError { message: format!("the reply ended with `{reason}`"), status: None });
+                    self.error = Some(EngineError {
+                        message: format!("the reply ended with `{reason}`"),
+                        status: None,
+                    });
                 }
                 Some(_) => self.finishes += 1,
             }
@@ -153,7 +161,9 @@ impl<'a> Reading<'a> {
     fn ollama(&mut self, event: Event<'a>) -> Option<()> {
         self.take(match (event.message, event.response) {
             (None, None) => Delta::default(),
-            (None, text) => Delta { content: Some(nested(text)?), thinking: event.thinking, ..Delta::default() },
+            (None, text) => {
+                Delta { content: Some(nested(text)?), thinking: event.thinking, ..Delta::default() }
+            }
             (message, _) => nested(message)?,
         });
         self.last = event.done == Some(true);
@@ -169,7 +179,12 @@ impl<'a> Reading<'a> {
 
     fn messages(&mut self, event: &Event<'a>) {
         match event.kind.as_ref().map_or("", |kind| &kind.0) {
-            "message_start" => self.usage = nested::<Event<'_>>(event.message).and_then(|m| m.usage).unwrap_or_default().usage(),
+            "message_start" => {
+                self.usage = nested::<Event<'_>>(event.message)
+                    .and_then(|m| m.usage)
+                    .unwrap_or_default()
+                    .usage()
+            }
             "content_block_delta" => self.take(nested(event.delta).unwrap_or_default()),
             "message_stop" => (self.finishes, self.last) = (1, true),
             _ => {}
@@ -184,19 +199,31 @@ impl<'a> Reading<'a> {
         }
         match event.kind.as_ref().map_or("", |kind| &kind.0) {
             "response.completed" | "response.incomplete" => (self.finishes, self.last) = (1, true),
-            "response.failed" => self.error = Some(EngineError::parse(event.response.map_or("", RawValue::get).as_bytes())),
-            kind if kind.ends_with(".delta") => self.output_bytes = nested::<Text<'_>>(event.delta).map_or(0, |text| text.0.len()),
+            "response.failed" => {
+                self.error =
+                    Some(EngineError::parse(event.response.map_or("", RawValue::get).as_bytes()))
+            }
+            kind if kind.ends_with(".delta") => {
+                self.output_bytes = nested::<Text<'_>>(event.delta).map_or(0, |text| text.0.len())
+            }
             _ => {}
         }
     }
 
     fn take(&mut self, delta: Delta<'a>) {
         let length = |text: &Option<Text<'_>>| text.as_ref().map_or(0, |text| text.0.len());
-        let reasoning = [&delta.reasoning, &delta.reasoning_content, &delta.thinking].map(length).into_iter().max();
+        let reasoning = [&delta.reasoning, &delta.reasoning_content, &delta.thinking]
+            .map(length)
+            .into_iter()
+            .max();
         let structured = [delta.tool_calls, delta.function_call, delta.audio].into_iter().flatten();
         // Most of a tool call's fragment is JSON around a token or two.
-        let structured: usize = structured.filter(|raw| raw.get() != "[]").map(|raw| raw.get().len().saturating_sub(48).max(1)).sum();
-        self.output_bytes += [&delta.content, &delta.partial_json, &delta.refusal].map(length).iter().sum::<usize>();
+        let structured: usize = structured
+            .filter(|raw| raw.get() != "[]")
+            .map(|raw| raw.get().len().saturating_sub(48).max(1))
+            .sum();
+        self.output_bytes +=
+            [&delta.content, &delta.partial_json, &delta.refusal].map(length).iter().sum::<usize>();
         self.output_bytes += reasoning.unwrap_or(0) + structured;
         if let Some(Text(text)) = delta.content {
             self.text = text;
@@ -208,11 +235,18 @@ impl Counts {
     fn usage(&self) -> Usage {
         let details = self.prompt_tokens_details.as_ref().or(self.input_tokens_details.as_ref());
         // Anthropic's `input_tokens` leaves out what came from the cache.
-        let input = self.input_tokens.map(|tokens| tokens.saturating_add(self.cache_read_input_tokens.unwrap_or(0)));
+        let input = self
+            .input_tokens
+            .map(|tokens| tokens.saturating_add(self.cache_read_input_tokens.unwrap_or(0)));
         Usage {
             prompt_tokens: self.prompt_tokens.or(input).filter(|&tokens| tokens > 0),
-            cached_tokens: details.and_then(|details| details.cached_tokens).or(self.cache_read_input_tokens),
-            output_tokens: self.completion_tokens.or(self.output_tokens).filter(|&tokens| tokens > 0),
+            cached_tokens: details
+                .and_then(|details| details.cached_tokens)
+                .or(self.cache_read_input_tokens),
+            output_tokens: self
+                .completion_tokens
+                .or(self.output_tokens)
+                .filter(|&tokens| tokens > 0),
             load_ms: None,
         }
     }
@@ -223,13 +257,19 @@ impl EngineError {
     pub(crate) fn parse(body: &[u8]) -> Self {
         let json: Value = serde_json::from_slice(body).unwrap_or_default();
         let error = if json["error"].is_object() { &json["error"] } else { &json };
-        let message = [&error["message"], &error["error"], &error["detail"]].into_iter().find_map(Value::as_str);
+        let message = [&error["message"], &error["error"], &error["detail"]]
+            .into_iter()
+            .find_map(Value::as_str);
         let message = message.map_or_else(|| String::from_utf8_lossy(body), Cow::from);
         let code = [&error["http_status_code"], &error["code"]].into_iter().find_map(Value::as_u64);
         let status = match (code, error["error_type"].as_str().or(error["type"].as_str())) {
             // TGI gives 422 for overload too.
             _ if message.contains("overloaded") => Some(429),
-            (Some(code @ 400..600), _) if !message.starts_with("Request failed during generation") => Some(code as u16),
+            (Some(code @ 400..600), _)
+                if !message.starts_with("Request failed during generation") =>
+            {
+                Some(code as u16)
+            }
             (_, Some("validation")) => Some(422),
             (_, Some("invalid_request_error" | "BadRequestError")) => Some(400),
             _ => None,

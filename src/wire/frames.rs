@@ -23,8 +23,14 @@ pub(super) struct Framer {
 
 impl Framing {
     pub(crate) fn of_content_type(content_type: &[u8]) -> Option<Self> {
-        let is = |name: &[u8]| content_type.get(..name.len()).is_some_and(|head| head.eq_ignore_ascii_case(name));
-        if is(b"text/event-stream") { Some(Self::Sse) } else { is(b"application/x-ndjson").then_some(Self::Ndjson) }
+        let is = |name: &[u8]| {
+            content_type.get(..name.len()).is_some_and(|head| head.eq_ignore_ascii_case(name))
+        };
+        if is(b"text/event-stream") {
+            Some(Self::Sse)
+        } else {
+            is(b"application/x-ndjson").then_some(Self::Ndjson)
+        }
     }
 
     pub(crate) fn content_type(self) -> &'static str {
@@ -46,7 +52,9 @@ impl Framing {
             let data = match line.strip_prefix(b"data:") {
                 Some(data) => data.trim_ascii(),
                 // Older llama.cpp names its error field so.
-                None if line.starts_with(b"error:") => return Some([br#"{"error":"#, &line[6..], b"}"].concat().into()),
+                None if line.starts_with(b"error:") => {
+                    return Some([br#"{"error":"#, &line[6..], b"}"].concat().into());
+                }
                 None => continue,
             };
             match &mut payload {
@@ -75,7 +83,11 @@ impl Framer {
     }
 
     /// Calls `event` with each one that `chunk` completes, terminator included.
-    pub(super) fn push(&mut self, chunk: &[u8], mut event: impl FnMut(&[u8])) -> Result<(), EndlessEvent> {
+    pub(super) fn push(
+        &mut self,
+        chunk: &[u8],
+        mut event: impl FnMut(&[u8]),
+    ) -> Result<(), EndlessEvent> {
         let mut start = 0;
         for newline in memchr::memchr_iter(b'\n', chunk) {
             let mut before = self.partial.iter().chain(&chunk[start..newline]).rev().copied();
@@ -106,7 +118,9 @@ impl Framer {
         let mut event = std::mem::take(&mut self.partial).trim_ascii_end().to_vec();
         event.extend_from_slice(if self.framing == Framing::Sse { b"\n\n" } else { b"\n" });
         let payload = self.framing.payload(&event)?;
-        (*payload == *b"[DONE]" || serde_json::from_slice::<serde::de::IgnoredAny>(&payload).is_ok()).then_some(event)
+        (*payload == *b"[DONE]"
+            || serde_json::from_slice::<serde::de::IgnoredAny>(&payload).is_ok())
+        .then_some(event)
     }
 }
 

@@ -46,7 +46,11 @@ impl<'a> Cursor<'a> {
     pub(super) fn decoded(&self, span: &Span) -> Option<Cow<'a, str>> {
         let raw = self.raw(span);
         let inner = raw.strip_prefix('"')?.strip_suffix('"')?;
-        if inner.contains('\\') { serde_json::from_str(raw).ok().map(Cow::Owned) } else { Some(inner.into()) }
+        if inner.contains('\\') {
+            serde_json::from_str(raw).ok().map(Cow::Owned)
+        } else {
+            Some(inner.into())
+        }
     }
 
     /// The first byte of the next token.
@@ -144,12 +148,17 @@ impl<'a> Cursor<'a> {
 
     fn escape_length(&self) -> Parsed<usize> {
         let bytes = self.text.as_bytes();
-        if matches!(bytes.get(self.at + 1), Some(b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't')) {
+        if matches!(
+            bytes.get(self.at + 1),
+            Some(b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't')
+        ) {
             return Ok(2);
         }
         let unit = |at: usize| {
             let digits = bytes.get(at..at + 6)?.strip_prefix(b"\\u")?;
-            digits.iter().try_fold(0, |unit, &digit| Some(unit * 16 + char::from(digit).to_digit(16)?))
+            digits
+                .iter()
+                .try_fold(0, |unit, &digit| Some(unit * 16 + char::from(digit).to_digit(16)?))
         };
         match unit(self.at) {
             None => self.fail("an invalid escape"),
@@ -163,7 +172,8 @@ impl<'a> Cursor<'a> {
         let start = self.at;
         let rest = &self.text.as_bytes()[start..];
         let digits = rest.iter().take_while(|byte| byte.is_ascii_digit()).count();
-        let length = digits + rest[digits..].iter().take_while(|byte| b"0123456789+-.eE".contains(byte)).count();
+        let length = digits
+            + rest[digits..].iter().take_while(|byte| b"0123456789+-.eE".contains(byte)).count();
         let plain = digits == length && length < 20 && (length == 1 || rest[0] != b'0');
         if !plain && serde_json::from_slice::<f64>(&rest[..length]).is_err() {
             return self.fail("an invalid number");

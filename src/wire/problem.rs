@@ -32,8 +32,10 @@ impl Problem {
     }
 
     pub(crate) fn response(&self, envelope: Envelope) -> Response<Bytes> {
-        let mut response = Response::new(Bytes::from(self.json(envelope, self.openai_type()).to_string()));
-        *response.status_mut() = StatusCode::from_u16(self.status).unwrap_or(StatusCode::BAD_GATEWAY);
+        let mut response =
+            Response::new(Bytes::from(self.json(envelope, self.openai_type()).to_string()));
+        *response.status_mut() =
+            StatusCode::from_u16(self.status).unwrap_or(StatusCode::BAD_GATEWAY);
         let headers = response.headers_mut();
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         if let Some(seconds) = self.retry_after {
@@ -63,8 +65,12 @@ impl Problem {
 
     fn json(&self, envelope: Envelope, openai_type: &str) -> Value {
         match envelope {
-            Envelope::OpenAi => json!({"error": {"message": self.message, "type": openai_type, "code": self.code}}),
-            Envelope::Anthropic => json!({"type": "error", "error": {"type": self.anthropic_type(), "message": self.message}}),
+            Envelope::OpenAi => {
+                json!({"error": {"message": self.message, "type": openai_type, "code": self.code}})
+            }
+            Envelope::Anthropic => {
+                json!({"type": "error", "error": {"type": self.anthropic_type(), "message": self.message}})
+            }
             Envelope::Ollama => json!({"error": self.message}),
         }
     }

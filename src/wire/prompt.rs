@@ -136,7 +136,11 @@ impl Section {
                 // A list of token ids is one piece.
                 let span = cursor.value()?;
                 match self.pieces.last_mut() {
-                    Some(Piece::Other(run)) if span.start.checked_sub(run.end).is_some_and(|gap| gap <= 2) => run.end = span.end,
+                    Some(Piece::Other(run))
+                        if span.start.checked_sub(run.end).is_some_and(|gap| gap <= 2) =>
+                    {
+                        run.end = span.end
+                    }
                     _ => self.pieces.push(Piece::Other(span)),
                 }
             }
@@ -151,7 +155,8 @@ impl Section {
             let name = cursor.raw(&(key.start + 1..key.end - 1));
             match name {
                 "content" | "text" | "output" => return self.content(cursor),
-                "image_url" | "images" | "source" | "input_audio" | "audio_url" | "video_url" | "file" | "file_data" => {
+                "image_url" | "images" | "source" | "input_audio" | "audio_url" | "video_url"
+                | "file" | "file_data" => {
                     return self.media(cursor);
                 }
                 _ => {}
@@ -159,7 +164,8 @@ impl Section {
             let value = cursor.value()?;
             match (name, cursor.raw(&value)) {
                 ("cache_control", _) | (_, "null") => {}
-                ("type", r#""text""# | r#""input_text""# | r#""output_text""# | r#""message""#) => {}
+                ("type", r#""text""# | r#""input_text""# | r#""output_text""# | r#""message""#) => {
+                }
                 _ if fields.len() == 64 => self.uncut_bytes += value.len(),
                 ("role", _) => fields.push(("", Piece::Role(value))),
                 _ => fields.push((name, Piece::Other(value))),
@@ -211,17 +217,25 @@ pub(super) fn digest(cursor: &Cursor<'_>, sections: &[&Section], seed: u64) -> (
             hasher.end_message();
         }
     }
-    let mut prompt = Prompt { opening: hash(opening.as_bytes(), seed), mid_conversation, has_media, ..hasher.finish() };
+    let mut prompt = Prompt {
+        opening: hash(opening.as_bytes(), seed),
+        mid_conversation,
+        has_media,
+        ..hasher.finish()
+    };
     prompt.bytes += sections.iter().map(|section| section.uncut_bytes as u64).sum::<u64>();
     (prompt, sections.last().map_or(0, |conversation| session_key(cursor, &conversation.pieces)))
 }
 
 fn session_key(cursor: &Cursor<'_>, pieces: &[Piece]) -> u64 {
-    let is_user = |piece: &Piece| matches!(piece, Piece::Role(role) if cursor.raw(role) == r#""user""#);
+    let is_user =
+        |piece: &Piece| matches!(piece, Piece::Role(role) if cursor.raw(role) == r#""user""#);
     let message = &pieces[pieces.iter().position(is_user).unwrap_or(0)..];
     let message = message.iter().take_while(|piece| !matches!(piece, Piece::EndOfMessage));
     message.fold(0, |key, piece| match piece {
-        Piece::Text(span) => hash(&cursor.raw(span).as_bytes()[..span.len().min(SESSION_BYTES)], key),
+        Piece::Text(span) => {
+            hash(&cursor.raw(span).as_bytes()[..span.len().min(SESSION_BYTES)], key)
+        }
         _ => key,
     })
 }

@@ -83,33 +83,60 @@ impl Relay {
 
     /// The text to go on from. Templates trim trailing whitespace, so it is left to come again.
     pub(crate) fn resumable_text(&self) -> Option<&str> {
-        self.transcript.as_deref().map(|text| if self.api == Api::Completions { text } else { text.trim_end() })
+        self.transcript
+            .as_deref()
+            .map(|text| if self.api == Api::Completions { text } else { text.trim_end() })
     }
 
     /// Prepares for a continuation, and returns the tokens so far. Most engines send one an event;
     /// `estimate` gives the count from the text's size, for those that pack several.
-    pub(crate) fn prepare_resume(&mut self, budget: Option<u64>, estimate: impl Fn(usize) -> u64) -> u64 {
-        let (whole, given) = (self.transcript.as_deref().unwrap_or_default(), self.resumable_text().unwrap_or_default());
+    pub(crate) fn prepare_resume(
+        &mut self,
+        budget: Option<u64>,
+        estimate: impl Fn(usize) -> u64,
+    ) -> u64 {
+        let (whole, given) = (
+            self.transcript.as_deref().unwrap_or_default(),
+            self.resumable_text().unwrap_or_default(),
+        );
         let by_size = estimate(whole.len());
         let tokens = if by_size > 2 * self.text_events { by_size } else { self.text_events };
         let tokens = tokens.min(budget.unwrap_or(u64::MAX));
-        self.seam = Some(Seam::new(&self.first_event, &whole[given.len()..], tokens, budget == Some(tokens)));
+        self.seam = Some(Seam::new(
+            &self.first_event,
+            &whole[given.len()..],
+            tokens,
+            budget == Some(tokens),
+        ));
         tokens
     }
 
-    pub(crate) fn begin(&mut self, framing: Framing, translator: Option<Box<dyn ReplyTranslator>>, hide_usage: bool) -> Leg {
+    pub(crate) fn begin(
+        &mut self,
+        framing: Framing,
+        translator: Option<Box<dyn ReplyTranslator>>,
+        hide_usage: bool,
+    ) -> Leg {
         if !self.started {
             *self = Self::new(self.api, self.transcript.is_some());
         }
-        (self.hide_usage, self.error, self.usage, self.output_bytes) = (hide_usage, None, Usage::default(), 0);
+        (self.hide_usage, self.error, self.usage, self.output_bytes) =
+            (hide_usage, None, Usage::default(), 0);
         Leg { framer: Framer::new(framing), translator }
     }
 
     /// An error means that this backend's part is over and the reply is unfinished.
-    pub(crate) fn push(&mut self, leg: &mut Leg, chunk: &[u8], end: bool, elapsed: Duration) -> Result<(), EngineError> {
+    pub(crate) fn push(
+        &mut self,
+        leg: &mut Leg,
+        chunk: &[u8],
+        end: bool,
+        elapsed: Duration,
+    ) -> Result<(), EngineError> {
         let Leg { framer, translator } = leg;
         let framing = framer.framing();
-        let framed = framer.push(chunk, |event| self.upstream_event(event, framing, translator, elapsed));
+        let framed =
+            framer.push(chunk, |event| self.upstream_event(event, framing, translator, elapsed));
         if end {
             if let Some(event) = framer.remainder() {
                 self.upstream_event(&event, framing, translator, elapsed);
@@ -148,14 +175,22 @@ impl Relay {
     /// The last bytes of a stream whose backend is gone.
     pub(crate) fn close(&mut self, problem: Option<&Problem>) -> Vec<u8> {
         match problem {
-            Some(problem) => self.out.extend_from_slice(problem.closing_events(self.api).as_bytes()),
+            Some(problem) => {
+                self.out.extend_from_slice(problem.closing_events(self.api).as_bytes())
+            }
             None if !self.ended => self.out.extend_from_slice(b"data: [DONE]\n\n"),
             None => {}
         }
         self.take()
     }
 
-    fn upstream_event(&mut self, event: &[u8], framing: Framing, translator: &mut Option<Box<dyn ReplyTranslator>>, elapsed: Duration) {
+    fn upstream_event(
+        &mut self,
+        event: &[u8],
+        framing: Framing,
+        translator: &mut Option<Box<dyn ReplyTranslator>>,
+        elapsed: Duration,
+    ) {
         let Some(translator) = translator else { return self.client_event(event, framing) };
         let Some(payload) = framing.payload(event).filter(|_| self.error.is_none()) else { return };
         self.events += 1;
@@ -192,7 +227,9 @@ impl Relay {
         self.events += 1;
         let sewn = self.seam.as_mut().and_then(|seam| seam.sew(&payload));
         let unknown = || Reading { output_bytes: 4, ..Reading::default() };
-        let mut reading = read_event(self.api, sewn.as_ref().map_or(&payload, |sewn| sewn.as_bytes())).unwrap_or_else(unknown);
+        let mut reading =
+            read_event(self.api, sewn.as_ref().map_or(&payload, |sewn| sewn.as_bytes()))
+                .unwrap_or_else(unknown);
         if reading.error.is_some() {
             self.error = reading.error;
             return;
@@ -210,7 +247,8 @@ impl Relay {
             Some(sewn) => self.out.extend_from_slice(framing.frame(sewn).as_bytes()),
             None => self.out.extend_from_slice(event),
         }
-        self.started |= reading.output_bytes > 0 || self.is_finished() || self.out.len() > LONGEST_PREAMBLE;
+        self.started |=
+            reading.output_bytes > 0 || self.is_finished() || self.out.len() > LONGEST_PREAMBLE;
     }
 
     fn note(&mut self, reading: &mut Reading<'_>, payload: &[u8]) {
@@ -225,9 +263,15 @@ impl Relay {
             output_tokens: new.output_tokens.or(old.output_tokens),
             load_ms: new.load_ms.or(old.load_ms),
         };
-        let Some(transcript) = self.transcript.as_mut().filter(|_| reading.output_bytes > 0) else { return };
-        let opens_thinking = transcript.len() < 16 && (transcript.clone() + &reading.text).trim_start().starts_with("<think");
-        if reading.output_bytes > reading.text.len() || opens_thinking || transcript.len() > LONGEST_TRANSCRIPT {
+        let Some(transcript) = self.transcript.as_mut().filter(|_| reading.output_bytes > 0) else {
+            return;
+        };
+        let opens_thinking = transcript.len() < 16
+            && (transcript.clone() + &reading.text).trim_start().starts_with("<think");
+        if reading.output_bytes > reading.text.len()
+            || opens_thinking
+            || transcript.len() > LONGEST_TRANSCRIPT
+        {
             self.transcript = None;
             return;
         }

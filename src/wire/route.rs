@@ -8,21 +8,68 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_enco
 use super::Api;
 
 const ESCAPED_IN_PATH: &AsciiSet = &CONTROLS
-    .add(b' ').add(b'"').add(b'#').add(b'%').add(b'<').add(b'>').add(b'?').add(b'`').add(b'{').add(b'}').add(b'\\').add(b'^');
+    .add(b' ')
+    .add(b'"')
+    .add(b'#')
+    .add(b'%')
+    .add(b'<')
+    .add(b'>')
+    .add(b'?')
+    .add(b'`')
+    .add(b'{')
+    .add(b'}')
+    .add(b'\\')
+    .add(b'^');
 
 /// The starts of paths that manage an engine, whatever the method.
 const MANAGEMENT: &[&str] = &[
     // Ollama
-    "/api/pull", "/api/push", "/api/create", "/api/copy", "/api/delete", "/api/blobs", "/api/signout", "/api/user", "/api/me",
+    "/api/pull",
+    "/api/push",
+    "/api/create",
+    "/api/copy",
+    "/api/delete",
+    "/api/blobs",
+    "/api/signout",
+    "/api/user",
+    "/api/me",
     // vLLM
-    "/sleep", "/wake_up", "/reset_", "/v1/load_lora", "/v1/unload_lora", "/collective_rpc", "/scale_elastic_ep",
-    "/start_", "/stop_", "/pause", "/resume", "/abort_", "/adapters",
+    "/sleep",
+    "/wake_up",
+    "/reset_",
+    "/v1/load_lora",
+    "/v1/unload_lora",
+    "/collective_rpc",
+    "/scale_elastic_ep",
+    "/start_",
+    "/stop_",
+    "/pause",
+    "/resume",
+    "/abort_",
+    "/adapters",
     // SGLang
-    "/flush_cache", "/update_weight", "/init_weight", "/destroy_weight", "/send_weights", "/get_weights", "/load_lora",
-    "/unload_lora", "/release_memory", "/continue_generation", "/configure_logging", "/set_", "/slow_down", "/freeze_gc",
-    "/clear_hicache", "/hicache", "/dump_", "/shutdown",
+    "/flush_cache",
+    "/update_weight",
+    "/init_weight",
+    "/destroy_weight",
+    "/send_weights",
+    "/get_weights",
+    "/load_lora",
+    "/unload_lora",
+    "/release_memory",
+    "/continue_generation",
+    "/configure_logging",
+    "/set_",
+    "/slow_down",
+    "/freeze_gc",
+    "/clear_hicache",
+    "/hicache",
+    "/dump_",
+    "/shutdown",
     // llama.cpp
-    "/models/load", "/models/unload", "/tools",
+    "/models/load",
+    "/models/unload",
+    "/tools",
 ];
 /// Paths that can be read, and manage an engine when written to.
 const MANAGED_BY_WRITING: &[&str] = &["/slots", "/props", "/lora-adapters"];
@@ -42,7 +89,9 @@ impl Route {
         let path = path.strip_suffix('/').unwrap_or(path);
         let reads = matches!(*method, Method::GET | Method::HEAD | Method::OPTIONS);
         let among = |starts: &[&str]| {
-            starts.iter().any(|start| path.get(..start.len()).is_some_and(|head| head.eq_ignore_ascii_case(start)))
+            starts.iter().any(|start| {
+                path.get(..start.len()).is_some_and(|head| head.eq_ignore_ascii_case(start))
+            })
         };
         match api_at(path) {
             Some(api) if method == Method::POST => Self::Inference(api),
@@ -64,9 +113,22 @@ fn api_at(path: &str) -> Option<Api> {
         "/v1/responses" | "/responses" => Api::Responses,
         "/v1/messages" => Api::Messages,
         "/v1/messages/count_tokens" | "/tokenize" | "/detokenize" => Api::CountTokens,
-        "" | "/completion" | "/completions" | "/infill" | "/invocations" | "/generate" | "/generate_stream"
-        | "/inference/v1/generate" | "/v1/chat/completions/batch" | "/embedding" | "/embeddings" | "/encode"
-        | "/pooling" | "/classify" | "/score" | "/v1/score" => Api::Native,
+        ""
+        | "/completion"
+        | "/completions"
+        | "/infill"
+        | "/invocations"
+        | "/generate"
+        | "/generate_stream"
+        | "/inference/v1/generate"
+        | "/v1/chat/completions/batch"
+        | "/embedding"
+        | "/embeddings"
+        | "/encode"
+        | "/pooling"
+        | "/classify"
+        | "/score"
+        | "/v1/score" => Api::Native,
         "/api/chat" => Api::OllamaChat,
         "/api/generate" => Api::OllamaGenerate,
         "/api/embed" => Api::OllamaEmbed,
@@ -83,7 +145,10 @@ pub(crate) fn normalise_path(raw: &str) -> Option<Cow<'_, str>> {
     if !raw.contains('%') && !raw.contains("//") && !raw.contains("/.") {
         return Some(raw.into());
     }
-    let decoded = percent_decode_str(raw).decode_utf8().ok().filter(|path| !path.contains(char::is_control))?;
+    let decoded = percent_decode_str(raw)
+        .decode_utf8()
+        .ok()
+        .filter(|path| !path.contains(char::is_control))?;
     let mut segments = Vec::new();
     for segment in decoded.split('/') {
         match segment {
@@ -109,7 +174,9 @@ mod tests {
     #[test]
     fn no_spelling_hides_a_route() {
         let route = |raw| Route::of(&Method::POST, &normalise_path(raw).unwrap());
-        for raw in ["//v1/chat/completions", "/v1/x/../chat/%63ompletions/", "/v1%2Fchat/./completions"] {
+        for raw in
+            ["//v1/chat/completions", "/v1/x/../chat/%63ompletions/", "/v1%2Fchat/./completions"]
+        {
             assert_eq!(route(raw), Route::Inference(Api::Chat), "{raw}");
         }
         for raw in ["/api/%70ull", "/v1/../sleep", "/slots/0", "/Reset_prefix_cache"] {

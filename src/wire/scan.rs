@@ -10,17 +10,41 @@ use super::{Api, Problem};
 use crate::routing::Prompt;
 
 /// Most specific first.
-const BUDGET_KEYS: [&str; 6] =
-    ["max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens", "n_predict", "num_predict"];
+const BUDGET_KEYS: [&str; 6] = [
+    "max_completion_tokens",
+    "max_tokens",
+    "max_output_tokens",
+    "max_new_tokens",
+    "n_predict",
+    "num_predict",
+];
 /// Objects whose members may be budgets: Ollama's, TGI's and SGLang's.
 const OPTION_KEYS: [&str; 3] = ["options", "parameters", "sampling_params"];
 /// In the order in which an engine renders them; the conversation comes after.
 const CONTEXT_KEYS: [&str; 6] = ["tools", "functions", "system", "instructions", "images", "query"];
 /// With any of these set, a second engine could not faithfully go on from the text so far.
 const UNRESUMABLE_KEYS: [&str; 21] = [
-    "logprobs", "top_logprobs", "prompt_logprobs", "n_probs", "response_format", "format", "structured_outputs",
-    "guided_json", "guided_regex", "guided_choice", "guided_grammar", "grammar", "json_schema", "regex", "ebnf",
-    "tool_choice", "echo", "use_beam_search", "n", "best_of", "return_token_ids",
+    "logprobs",
+    "top_logprobs",
+    "prompt_logprobs",
+    "n_probs",
+    "response_format",
+    "format",
+    "structured_outputs",
+    "guided_json",
+    "guided_regex",
+    "guided_choice",
+    "guided_grammar",
+    "grammar",
+    "json_schema",
+    "regex",
+    "ebnf",
+    "tool_choice",
+    "echo",
+    "use_beam_search",
+    "n",
+    "best_of",
+    "return_token_ids",
 ];
 const MOST_REPEATS: usize = 64;
 
@@ -65,7 +89,8 @@ struct Fields {
 }
 
 pub(crate) fn scan(api: Api, body: &[u8], seed: u64) -> Result<Scan, Problem> {
-    let malformed = |error: Malformed| Problem::invalid(format!("the body is not valid JSON: {error}"));
+    let malformed =
+        |error: Malformed| Problem::invalid(format!("the body is not valid JSON: {error}"));
     let mut cursor = Cursor::new(body).map_err(malformed)?;
     if cursor.peek() != Some(b'{') {
         cursor.value().and_then(|_| cursor.end()).map_err(malformed)?;
@@ -73,7 +98,10 @@ pub(crate) fn scan(api: Api, body: &[u8], seed: u64) -> Result<Scan, Problem> {
     }
     let mut fields = Fields::default();
     fields.scan.first_member.0 = cursor.position() + 1;
-    cursor.object(|cursor, key| fields.member(api, cursor, &key)).and_then(|()| cursor.end()).map_err(malformed)?;
+    cursor
+        .object(|cursor, key| fields.member(api, cursor, &key))
+        .and_then(|()| cursor.end())
+        .map_err(malformed)?;
     fields.finish(api, &cursor, seed).map_err(Problem::invalid)
 }
 
@@ -109,13 +137,20 @@ impl Fields {
                     self.scan.model_spans.push(value);
                 }
             }
-            "stream" => self.stream = (raw != "null").then_some(matches!(raw, "true" | "1" | r#""true""#)),
+            "stream" => {
+                self.stream = (raw != "null").then_some(matches!(raw, "true" | "1" | r#""true""#))
+            }
             "stream_options" => {
                 self.scan.has_stream_options = true;
-                self.scan.wants_usage = serde_json::from_str::<StreamOptions>(raw).is_ok_and(|o| o.include_usage);
+                self.scan.wants_usage =
+                    serde_json::from_str::<StreamOptions>(raw).is_ok_and(|o| o.include_usage);
             }
-            "previous_response_id" => self.scan.previous_response_id = cursor.decoded(&value).map(Into::into),
-            "prompt_cache_key" => self.cache_key = cursor.decoded(&value).map(|key| xxh3_64(key.as_bytes())),
+            "previous_response_id" => {
+                self.scan.previous_response_id = cursor.decoded(&value).map(Into::into)
+            }
+            "prompt_cache_key" => {
+                self.cache_key = cursor.decoded(&value).map(|key| xxh3_64(key.as_bytes()))
+            }
             key if UNRESUMABLE_KEYS.contains(&key) => self.unresumable |= !is_neutral(key, raw),
             key => self.budget(key, value),
         }
@@ -152,10 +187,13 @@ impl Fields {
             scan.budgets.push(Budget { key, span: span.clone(), tokens });
         }
         let last_given = |key: &&str| self.budgets.iter().rfind(|(name, _)| name == key);
-        let budget_at = |(_, span): &(_, Span)| scan.budgets.iter().find(|budget| budget.span == *span);
-        scan.max_tokens = BUDGET_KEYS.iter().filter_map(last_given).find_map(budget_at).and_then(|b| b.tokens);
+        let budget_at =
+            |(_, span): &(_, Span)| scan.budgets.iter().find(|budget| budget.span == *span);
+        scan.max_tokens =
+            BUDGET_KEYS.iter().filter_map(last_given).find_map(budget_at).and_then(|b| b.tokens);
         scan.stream = self.stream.unwrap_or(api.is_ollama_text());
-        scan.tools = context[..2].iter().flatten().any(|tools| tools.items.is_some_and(|count| count > 0));
+        scan.tools =
+            context[..2].iter().flatten().any(|tools| tools.items.is_some_and(|count| count > 0));
         let conversation = conversation.unwrap_or_default();
         let several_prompts = api == Api::Completions && conversation.items.is_some();
         scan.resumable = scan.stream && !self.unresumable && !several_prompts;
@@ -184,16 +222,26 @@ fn holds_conversation(api: Api, key: &str) -> bool {
     }
 }
 
-fn check_conversation(api: Api, conversation: Option<&Section>, cursor: &Cursor<'_>) -> Result<(), String> {
+fn check_conversation(
+    api: Api,
+    conversation: Option<&Section>,
+    cursor: &Cursor<'_>,
+) -> Result<(), String> {
     let is_blank = |prompt: &Section| {
         let raw = cursor.raw(&prompt.span);
-        raw == "null" || (raw.len() < 4096 && cursor.decoded(&prompt.span).is_some_and(|text| text.trim().is_empty()))
+        raw == "null"
+            || (raw.len() < 4096
+                && cursor.decoded(&prompt.span).is_some_and(|text| text.trim().is_empty()))
     };
     match api {
-        Api::Chat | Api::Messages if conversation.and_then(|messages| messages.items).unwrap_or(0) == 0 => {
+        Api::Chat | Api::Messages
+            if conversation.and_then(|messages| messages.items).unwrap_or(0) == 0 =>
+        {
             Err("`messages` must be a list with at least one message".into())
         }
-        Api::Completions if conversation.is_none_or(is_blank) => Err("`prompt` is missing or blank".into()),
+        Api::Completions if conversation.is_none_or(is_blank) => {
+            Err("`prompt` is missing or blank".into())
+        }
         _ => Ok(()),
     }
 }
@@ -201,12 +249,18 @@ fn check_conversation(api: Api, conversation: Option<&Section>, cursor: &Cursor<
 fn budget_tokens(api: Api, key: &str, raw: &str) -> Result<Option<u64>, String> {
     let digits = raw.strip_prefix('-').unwrap_or(raw);
     match raw {
-        _ if !digits.bytes().all(|byte| byte.is_ascii_digit()) => Err(format!("`{key}` must be a whole number")),
+        _ if !digits.bytes().all(|byte| byte.is_ascii_digit()) => {
+            Err(format!("`{key}` must be a whole number"))
+        }
         "-1" => Ok(None),
         "-2" if key == "num_predict" => Ok(None),
         // Scoring a prompt, or warming a cache, generates nothing.
-        "0" if api == Api::Completions || key.ends_with("_predict") || api == Api::Native => Ok(Some(0)),
-        _ if raw == "0" || raw.starts_with('-') => Err(format!("`{key}` must be positive, or -1 for no limit")),
+        "0" if api == Api::Completions || key.ends_with("_predict") || api == Api::Native => {
+            Ok(Some(0))
+        }
+        _ if raw == "0" || raw.starts_with('-') => {
+            Err(format!("`{key}` must be positive, or -1 for no limit"))
+        }
         _ => Ok(Some(raw.parse().unwrap_or(u64::MAX))),
     }
 }
@@ -217,7 +271,9 @@ fn is_neutral(key: &str, raw: &str) -> bool {
         "n" | "best_of" => raw == "1",
         "n_probs" | "top_logprobs" => raw == "0",
         "tool_choice" => matches!(raw, r#""auto""# | r#""none""#),
-        "response_format" => raw.len() < 64 && raw.split_whitespace().collect::<String>() == r#"{"type":"text"}"#,
+        "response_format" => {
+            raw.len() < 64 && raw.split_whitespace().collect::<String>() == r#"{"type":"text"}"#
+        }
         _ => false,
     }
 }

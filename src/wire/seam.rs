@@ -15,7 +15,9 @@ pub(super) struct Seam {
 impl Seam {
     pub(super) fn new(first_event: &[u8], overlap: &str, earlier_tokens: u64, muted: bool) -> Self {
         let first: Value = serde_json::from_slice(first_event).unwrap_or_default();
-        let identity = ["id", "created", "model"].into_iter().filter_map(|key| Some((key, first.get(key)?.clone())));
+        let identity = ["id", "created", "model"]
+            .into_iter()
+            .filter_map(|key| Some((key, first.get(key)?.clone())));
         Self { identity: identity.collect(), overlap: overlap.into(), earlier_tokens, muted }
     }
 
@@ -28,7 +30,9 @@ impl Seam {
         if let Some(Value::Object(delta)) = event.pointer_mut("/choices/0/delta") {
             delta.shift_remove("role");
         }
-        for place in ["/choices/0/delta/content", "/choices/0/text", "/message/content", "/response"] {
+        for place in
+            ["/choices/0/delta/content", "/choices/0/text", "/message/content", "/response"]
+        {
             if let Some(Value::String(text)) = event.pointer_mut(place) {
                 self.trim(text);
             }
@@ -49,14 +53,23 @@ impl Seam {
         if self.muted {
             return text.clear();
         }
-        let repeated: usize = self.overlap.chars().zip(text.chars()).take_while(|(a, b)| a == b).map(|(c, _)| c.len_utf8()).sum();
+        let repeated: usize = self
+            .overlap
+            .chars()
+            .zip(text.chars())
+            .take_while(|(a, b)| a == b)
+            .map(|(c, _)| c.len_utf8())
+            .sum();
         text.drain(..repeated);
         self.overlap.drain(..if text.is_empty() { repeated } else { self.overlap.len() });
     }
 
     /// The new engine counted the earlier text as prompt.
     fn recount(&self, counts: &mut Value, prompt_key: &str, output_key: &str) {
-        let Some((prompt, output)) = counts[prompt_key].as_u64().zip(counts[output_key].as_u64()) else { return };
+        let Some((prompt, output)) = counts[prompt_key].as_u64().zip(counts[output_key].as_u64())
+        else {
+            return;
+        };
         if prompt == 0 && output == 0 {
             return;
         }

@@ -47,7 +47,8 @@ impl Dio {
     /// Serves `backends` as b0, b1... and waits until all are up.
     pub async fn start(backends: &[&Mock], flags: &[&str]) -> Self {
         let urls: Vec<_> = backends.iter().map(|mock| mock.url()).collect();
-        let args: Vec<_> = urls.iter().flat_map(|url| ["-b", url]).chain(flags.iter().copied()).collect();
+        let args: Vec<_> =
+            urls.iter().flat_map(|url| ["-b", url]).chain(flags.iter().copied()).collect();
         Self::with_args(&args).await
     }
 
@@ -78,8 +79,16 @@ impl Dio {
         let banner: Vec<_> = lines.by_ref().take_while(|line| !line.starts_with("ready")).collect();
         // A successor prints its own banner here.
         std::thread::spawn(move || lines.count());
-        let after = |start| banner.iter().find_map(|line| line.strip_prefix(start)).unwrap_or_default().to_owned();
-        let gateway = Self { child, url: after("listening on "), admin_url: after("admin on "), dir, client: client().build().unwrap() };
+        let after = |start| {
+            banner.iter().find_map(|line| line.strip_prefix(start)).unwrap_or_default().to_owned()
+        };
+        let gateway = Self {
+            child,
+            url: after("listening on "),
+            admin_url: after("admin on "),
+            dir,
+            client: client().build().unwrap(),
+        };
         assert!(!gateway.url.is_empty(), "it did not start");
         gateway
     }
@@ -133,19 +142,27 @@ impl Dio {
     }
 
     pub async fn until_idle(&self) {
-        until("nothing is in flight", async || self.in_flight().await.iter().all(|&count| count == 0)).await;
+        until("nothing is in flight", async || {
+            self.in_flight().await.iter().all(|&count| count == 0)
+        })
+        .await;
     }
 
     /// The sum of a metric's series whose labels contain `labels`.
     pub async fn metric(&self, name: &str, labels: &str) -> f64 {
         let page = self.admin("/metrics").await.body;
-        let series = page.lines().filter(|line| line.split(['{', ' ']).next() == Some(name) && line.contains(labels));
+        let series = page
+            .lines()
+            .filter(|line| line.split(['{', ' ']).next() == Some(name) && line.contains(labels));
         series.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
     }
 
     pub fn resident_kb(&self) -> u64 {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
-        status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.trim().strip_suffix(" kB")?.parse().ok()).unwrap()
+        status
+            .lines()
+            .find_map(|line| line.strip_prefix("VmRSS:")?.trim().strip_suffix(" kB")?.parse().ok())
+            .unwrap()
     }
 }
 
@@ -156,7 +173,10 @@ impl Drop for Dio {
         if std::thread::panicking() {
             let log = self.log();
             let lines: Vec<_> = log.lines().collect();
-            eprintln!("--- the gateway's log ends:\n{}", lines[lines.len().saturating_sub(25)..].join("\n"));
+            eprintln!(
+                "--- the gateway's log ends:\n{}",
+                lines[lines.len().saturating_sub(25)..].join("\n")
+            );
         }
     }
 }
@@ -195,7 +215,11 @@ impl Reply {
     }
 
     pub async fn read(response: Response) -> Self {
-        Self { status: response.status().as_u16(), headers: response.headers().clone(), body: response.text().await.unwrap() }
+        Self {
+            status: response.status().as_u16(),
+            headers: response.headers().clone(),
+            body: response.text().await.unwrap(),
+        }
     }
 
     /// Empty if it is absent.
@@ -214,19 +238,40 @@ impl Reply {
     /// The JSON of each event or line. Half an event fails the test.
     pub fn events(&self) -> Vec<Value> {
         let is_sse = self.header("content-type").starts_with("text/event-stream");
-        let payloads = self.body.lines().filter_map(|line| if is_sse { line.strip_prefix("data: ") } else { Some(line) });
-        payloads.filter(|data| *data != "[DONE]").map(|data| serde_json::from_str(data).expect(data)).collect()
+        let payloads = self
+            .body
+            .lines()
+            .filter_map(|line| if is_sse { line.strip_prefix("data: ") } else { Some(line) });
+        payloads
+            .filter(|data| *data != "[DONE]")
+            .map(|data| serde_json::from_str(data).expect(data))
+            .collect()
     }
 
     /// The generated text, in any API, streamed or not.
     pub fn text(&self) -> String {
-        let places = ["/choices/0/delta/content", "/choices/0/message/content", "/choices/0/text", "/message/content", "/response", "/delta/text", "/delta"];
-        self.events().iter().filter_map(|event| places.iter().find_map(|place| event.pointer(place)?.as_str())).collect()
+        let places = [
+            "/choices/0/delta/content",
+            "/choices/0/message/content",
+            "/choices/0/text",
+            "/message/content",
+            "/response",
+            "/delta/text",
+            "/delta",
+        ];
+        self.events()
+            .iter()
+            .filter_map(|event| places.iter().find_map(|place| event.pointer(place)?.as_str()))
+            .collect()
     }
 
     /// Whether it is the whole, undamaged answer to a chat request.
     pub fn answers(&self, request: &Value) -> bool {
-        let finishes = self.events().iter().filter(|event| event["choices"][0]["finish_reason"].is_string()).count();
+        let finishes = self
+            .events()
+            .iter()
+            .filter(|event| event["choices"][0]["finish_reason"].is_string())
+            .count();
         let is_closed = request["stream"] != true || self.body.ends_with("data: [DONE]\n\n");
         self.status == 200 && finishes == 1 && is_closed && self.text() == expected_text(request)
     }
