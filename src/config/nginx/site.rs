@@ -156,6 +156,11 @@ impl Lowering<'_> {
                 self.reader.notice(&directive.origin, format!("the gateway sets `{name}` itself"));
                 continue;
             }
+            // These pass anyway. Copied, they would also hand `client_keys` to the backends.
+            let copies = [("authorization", "$http_authorization"), ("x-api-key", "$http_x_api_key")];
+            if copies.contains(&(&name, value)) {
+                continue;
+            }
             let (known, first) = headers.entry(name).or_insert((value, directive));
             if known != value {
                 self.refuse(directive, &format!("differs from the one at {}", first.origin));
@@ -164,7 +169,7 @@ impl Lowering<'_> {
         let mut entries = Vec::new();
         for (name, (value, directive)) in headers {
             let sets_it =
-                |d: &Directive| d.args.first().is_some_and(|n| n.eq_ignore_ascii_case(&name));
+                |d: &Directive| matches!(&d.args[..], [n, v] if n.eq_ignore_ascii_case(&name) && v == value);
             let is_everywhere =
                 routes.iter().all(|route| route.all("proxy_set_header").any(sets_it));
             let is_descriptive = DESCRIPTIVE_HEADERS.iter().any(|known| name.starts_with(known));
