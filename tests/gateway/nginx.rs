@@ -30,12 +30,17 @@ impl Server {
     /// `None` where nginx is not installed.
     async fn nginx(text: &str) -> Option<Self> {
         let folder = site(text);
-        let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|kind| format!("{kind}_temp_path t;"));
+        let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+            .map(|kind| format!("{kind}_temp_path t;"));
         let http = format!("access_log off; {} include site.conf;", temporary.concat());
-        let main = format!("daemon off; master_process off; pid pid; events {{}} http {{ {http} }}");
+        let main =
+            format!("daemon off; master_process off; pid pid; events {{}} http {{ {http} }}");
         fs::write(folder.path().join("nginx.conf"), main).unwrap();
         let spawn = |program| {
-            Command::new(program).args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(folder.path()).spawn()
+            Command::new(program)
+                .args(["-e", "stderr", "-c", "nginx.conf", "-p"])
+                .arg(folder.path())
+                .spawn()
         };
         let Ok(child) = spawn("nginx").or_else(|_| spawn("/usr/sbin/nginx")) else {
             assert!(std::env::var_os("CI").is_none(), "CI needs nginx");
@@ -48,8 +53,17 @@ impl Server {
     async fn gateway(text: &str) -> Self {
         let folder = site(text);
         let mut command = dio();
-        command.args(["serve", "--nginx", "site.conf", "--admin-listen", "off", "--runtime-dir", "."]);
-        let child = command.current_dir(&folder).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+        command.args([
+            "serve",
+            "--nginx",
+            "site.conf",
+            "--admin-listen",
+            "off",
+            "--runtime-dir",
+            ".",
+        ]);
+        let child =
+            command.current_dir(&folder).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
         Self::listening(child.unwrap(), folder).await
     }
 
@@ -148,7 +162,8 @@ async fn a_backend_sees_the_paths_and_headers_that_nginx_gives_it() {
 #[tokio::test]
 async fn a_backup_serves_only_when_the_socket_backend_is_gone_and_a_down_one_never() {
     let folder = tempfile::tempdir().unwrap();
-    let mut primary = Mock::start_unix(Config::instant().named("primary"), &socket(folder.path())).unwrap();
+    let mut primary =
+        Mock::start_unix(Config::instant().named("primary"), &socket(folder.path())).unwrap();
     let [backup, down] = mocks(Config::instant());
     let text = format!(
         "upstream pool {{ server {} down; server {} backup; server {}; }}",
@@ -175,7 +190,8 @@ async fn a_backup_serves_only_when_the_socket_backend_is_gone_and_a_down_one_nev
 #[tokio::test]
 async fn round_robin_on_request_follows_the_weights() {
     let [heavy, light] = mocks(Config::instant());
-    let text = format!("upstream pool {{ server {} weight=3; server {}; }}", heavy.addr(), light.addr());
+    let text =
+        format!("upstream pool {{ server {} weight=3; server {}; }}", heavy.addr(), light.addr());
     let (gateway, _file) = serve(&text, &["--strategy", "round_robin"]);
     let gateway = gateway.all_up().await;
     for _ in 0..12 {
@@ -199,7 +215,9 @@ async fn a_kept_hash_method_picks_the_backend_that_nginx_picks() {
         for user in 0..24 {
             let mut picks = Vec::new();
             for request in [nginx.post(CHAT), gateway.post(CHAT)] {
-                let reply = Reply::of(request.header("x-user", format!("user-{user}")).json(&chat("hi"))).await;
+                let reply =
+                    Reply::of(request.header("x-user", format!("user-{user}")).json(&chat("hi")))
+                        .await;
                 assert_eq!(reply.status, 200);
                 picks.push(reply.header("x-mock-name").to_owned());
             }
@@ -218,8 +236,14 @@ async fn a_reload_reads_the_nginx_file_again() {
         gateway.command(&["reload"])
     };
 
-    let refused = reload(&format!("{}\nserver {{ deny all; location / {{ proxy_pass http://pool; }} }}", pool(&new)));
-    assert!(String::from_utf8_lossy(&refused.stderr).contains("site.conf:2: `deny`"), "{refused:?}");
+    let refused = reload(&format!(
+        "{}\nserver {{ deny all; location / {{ proxy_pass http://pool; }} }}",
+        pool(&new)
+    ));
+    assert!(
+        String::from_utf8_lossy(&refused.stderr).contains("site.conf:2: `deny`"),
+        "{refused:?}"
+    );
     assert_eq!(gateway.chat(&chat("hi")).await.backend(), old.addr().to_string());
 
     assert!(reload(&pool(&new)).status.success());
@@ -250,7 +274,8 @@ async fn a_stream_flows_through_a_buffering_nginx_edited_as_advised() {
     let log = gateway.log();
     let advice = |start: &str| log.lines().find_map(|line| line.split_once(start)).expect(&log).1;
     // The advice was written before the OS chose the port.
-    let upstream = advice("add to `http`: ").replace("127.0.0.1:0", &gateway.url["http://".len()..]);
+    let upstream =
+        advice("add to `http`: ").replace("127.0.0.1:0", &gateway.url["http://".len()..]);
     let edited = upstream + &text.replace("proxy_pass http://pool;", advice("change to: "));
     let Some(nginx) = Server::nginx(&edited).await else { return };
 

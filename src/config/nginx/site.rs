@@ -157,7 +157,8 @@ impl Lowering<'_> {
                 continue;
             }
             // These pass anyway. Copied, they would also hand `client_keys` to the backends.
-            let copies = [("authorization", "$http_authorization"), ("x-api-key", "$http_x_api_key")];
+            let copies =
+                [("authorization", "$http_authorization"), ("x-api-key", "$http_x_api_key")];
             if copies.contains(&(&name, value)) {
                 continue;
             }
@@ -168,8 +169,7 @@ impl Lowering<'_> {
         }
         let mut entries = Vec::new();
         for (name, (value, directive)) in headers {
-            let sets_it =
-                |d: &Directive| matches!(&d.args[..], [n, v] if n.eq_ignore_ascii_case(&name) && v == value);
+            let sets_it = |d: &Directive| matches!(&d.args[..], [n, v] if n.eq_ignore_ascii_case(&name) && v == value);
             let is_everywhere =
                 routes.iter().all(|route| route.all("proxy_set_header").any(sets_it));
             let is_descriptive = DESCRIPTIVE_HEADERS.iter().any(|known| name.starts_with(known));
