@@ -11,10 +11,10 @@ use super::exchange::{Attempt, Exchange, Job, Outgoing, Verdict, interruption};
 use super::failure::Failure;
 use super::inference::Target;
 use super::reply::Reply;
-use crate::config::{SloTarget, Strategy};
+use crate::config::{Engine, SloTarget, Strategy};
 use crate::routing::{Flight, Ms, Refusal, Routed, Work, ms};
 use crate::telemetry::Outcome;
-use crate::wire::Problem;
+use crate::wire::{Api, Problem};
 
 /// Engines close idle connections after five seconds.
 const POOLED_FOR: Duration = Duration::from_secs(3);
@@ -77,6 +77,9 @@ impl Exchange {
         let body = self.body.body().ok_or_else(interruption)?;
         job.limits.admitted = true;
         job.limits.healthy_only |= flight.last_resort;
+        if let (Some(api), Some(relay)) = (job.api(), &mut job.relay) {
+            relay.set_engine_trims(flight.engine == Engine::Tgi && api != Api::Completions);
+        }
         let outgoing = match job.inference.clone() {
             None => Ok(Outgoing { body, ..Outgoing::default() }),
             Some(inference) => {

@@ -81,11 +81,15 @@ impl Relay {
         self.finishes >= self.choices
     }
 
-    /// The text to go on from. Templates trim trailing whitespace, so it is left to come again.
     pub(crate) fn resumable_text(&self) -> Option<&str> {
-        self.transcript
-            .as_deref()
-            .map(|text| if self.api == Api::Completions { text } else { text.trim_end() })
+        self.transcript.as_deref()
+    }
+
+    /// An engine that trims the partial reply will generate its trailing whitespace again.
+    pub(crate) fn set_engine_trims(&mut self, trims: bool) {
+        if let (Some(seam), Some(text)) = (&mut self.seam, &self.transcript) {
+            seam.overlap = if trims { text[text.trim_end().len()..].into() } else { String::new() };
+        }
     }
 
     /// Prepares for a continuation, and returns the tokens so far. Most engines send one an event;
@@ -95,16 +99,11 @@ impl Relay {
         budget: Option<u64>,
         estimate: impl Fn(usize) -> u64,
     ) -> u64 {
-        let (whole, given) = (
-            self.transcript.as_deref().unwrap_or_default(),
-            self.resumable_text().unwrap_or_default(),
-        );
-        let by_size = estimate(whole.len());
+        let by_size = estimate(self.resumable_text().map_or(0, str::len));
         let tokens = if by_size > 2 * self.text_events { by_size } else { self.text_events };
         let tokens = tokens.min(budget.unwrap_or(u64::MAX));
         self.seam = Some(Seam::new(
             &self.first_event,
-            &whole[given.len()..],
             tokens,
             budget == Some(tokens),
         ));

@@ -6,19 +6,19 @@ pub(super) struct Seam {
     /// The `id` and `created` that the client knows.
     identity: Vec<(&'static str, Value)>,
     /// Whitespace that the client has and the new engine was not given, so it may come again.
-    overlap: String,
+    pub(super) overlap: String,
     earlier_tokens: u64,
     /// The budget was spent: the continuation serves only to end the reply properly.
     muted: bool,
 }
 
 impl Seam {
-    pub(super) fn new(first_event: &[u8], overlap: &str, earlier_tokens: u64, muted: bool) -> Self {
+    pub(super) fn new(first_event: &[u8], earlier_tokens: u64, muted: bool) -> Self {
         let first: Value = serde_json::from_slice(first_event).unwrap_or_default();
         let identity = ["id", "created", "model"]
             .into_iter()
             .filter_map(|key| Some((key, first.get(key)?.clone())));
-        Self { identity: identity.collect(), overlap: overlap.into(), earlier_tokens, muted }
+        Self { identity: identity.collect(), overlap: String::new(), earlier_tokens, muted }
     }
 
     /// `None` if the payload is no JSON object.

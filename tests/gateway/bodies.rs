@@ -81,8 +81,7 @@ async fn read_reply(stream: &mut BufReader<TcpStream>) -> u16 {
 #[tokio::test]
 async fn the_replay_matrix() {
     let [mut refusing, flaky, good] = mocks(Config::instant());
-    // Round robin over one primary makes every request try it first; a 503 would rest it, but then
-    // the backup is rested too.
+    // With a backup, and failures not counted, every request tries the primary first.
     let primary = |mock: &Mock| format!("primary={};max_fails=0", mock.url());
     let flags = ["--h2c", "--max-tokens-cap", "9", "--model-aliases", "m=mock-model", "--health-interval-s", "1h", "--no-engine-metrics"];
     let backup = format!("backup={};backup", good.url());

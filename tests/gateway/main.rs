@@ -5,3 +5,8 @@
 mod nginx;
 mod proxying;
 mod support;
+mod access;
+mod bodies;
+mod failures;
+mod load;
+mod soak;

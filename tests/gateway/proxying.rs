@@ -154,7 +154,7 @@ async fn every_strategy_and_ablation_serves() {
     let strategies = ["nlms", "rls", "ewma", "static", "round_robin", "least_loaded", "sticky", "hash", "ip_hash"].map(|name| ["--strategy", name]);
     let ablations = ["no_queue", "no_vram", "no_vram_hard", "no_tier", "no_cache", "no_dual"].map(|name| ["--ablation", name]);
     for flags in strategies.iter().chain(&ablations) {
-        let dio = Dio::start(&[&a, &b], flags).await;
+        let dio = Dio::start(&[&a, &b], &[&flags[..], &["--hash-key", "$uri"]].concat()).await;
         let mut backends = Vec::new();
         for _ in 0..4 {
             let reply = dio.chat(&chat("the same")).await;

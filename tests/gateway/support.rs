@@ -151,6 +151,7 @@ impl Dio {
     /// The sum of a metric's series whose labels contain `labels`.
     pub async fn metric(&self, name: &str, labels: &str) -> f64 {
         let page = self.admin("/metrics").await.body;
+        assert!(name.ends_with("_total") || page.contains(name), "there is no {name}");
         let series = page
             .lines()
             .filter(|line| line.split(['{', ' ']).next() == Some(name) && line.contains(labels));

@@ -117,8 +117,9 @@ fn a_continuation_reads_as_the_same_stream() {
         let mut relay = Relay::new(Api::Chat, true);
         let words = |id, words: &[&str]| words.iter().map(|word| chunk(id, json!({"role": "assistant", "content": word}), None)).collect::<String>();
         let (mut out, _) = feed(&mut relay, (words("a", &["One", " two", "\n"]) + "data: {\"half").as_bytes(), 5, false);
-        assert_eq!(relay.resumable_text(), Some("One two"));
+        assert_eq!(relay.resumable_text(), Some("One two\n"));
         assert_eq!(relay.prepare_resume(budget, |bytes| bytes as u64 / 4), 3);
+        relay.set_engine_trims(true);
         let usage = r#"data: {"id":"b","choices":[],"usage":{"prompt_tokens":13,"completion_tokens":3,"total_tokens":16}}"#;
         let rest = words("b", &["", "\n\n", "three"]) + &chunk("b", json!({}), Some("length")) + usage + "\n\ndata: [DONE]\n\n";
         out.extend(feed(&mut relay, rest.as_bytes(), 5, false).0);
