@@ -102,11 +102,7 @@ impl Relay {
         let by_size = estimate(self.resumable_text().map_or(0, str::len));
         let tokens = if by_size > 2 * self.text_events { by_size } else { self.text_events };
         let tokens = tokens.min(budget.unwrap_or(u64::MAX));
-        self.seam = Some(Seam::new(
-            &self.first_event,
-            tokens,
-            budget == Some(tokens),
-        ));
+        self.seam = Some(Seam::new(&self.first_event, tokens, budget == Some(tokens)));
         tokens
     }
 

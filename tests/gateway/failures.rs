@@ -2,31 +2,62 @@
 
 use crate::support::*;
 
-const DEATHS: [Break; 6] = [Break::Cut, Break::Stall, Break::Error, Break::CleanEnd, Break::HalfEvent, Break::EndlessEvent];
+const DEATHS: [Break; 6] = [
+    Break::Cut,
+    Break::Stall,
+    Break::Error,
+    Break::CleanEnd,
+    Break::HalfEvent,
+    Break::EndlessEvent,
+];
 
 /// Every request goes to the first mock, and to the second only if that fails.
 async fn with_a_spare(flags: &[&str]) -> (Mock, Mock, Dio) {
     let [first, spare] = mocks(Config::instant());
-    let backends = ["-b", &format!("b0={};max_fails=0", first.url()), "-b", &format!("b1={};backup", spare.url())];
+    let backends = [
+        "-b",
+        &format!("b0={};max_fails=0", first.url()),
+        "-b",
+        &format!("b1={};backup", spare.url()),
+    ];
     let dio = Dio::with_args(&[&backends[..], flags].concat()).await;
     (first, spare, dio)
 }
 
 async fn state_of(dio: &Dio, index: usize) -> (String, String) {
     let backend = &dio.backends().await[index];
-    (backend["state"].as_str().unwrap().into(), backend["reason"].as_str().unwrap_or_default().into())
+    (
+        backend["state"].as_str().unwrap().into(),
+        backend["reason"].as_str().unwrap_or_default().into(),
+    )
 }
 
 #[tokio::test]
 async fn a_failure_before_the_first_token_is_unseen() {
-    let faults = [Fault::Status(500), Fault::Status(503), Fault::Status(429), Fault::Status(404), Fault::Reset];
-    for fault in faults.into_iter().chain([Break::Cut, Break::Error, Break::CleanEnd, Break::HalfEvent].map(|how| Fault::AtToken(0, how))) {
+    let faults = [
+        Fault::Status(500),
+        Fault::Status(503),
+        Fault::Status(429),
+        Fault::Status(404),
+        Fault::Reset,
+    ];
+    for fault in faults.into_iter().chain(
+        [Break::Cut, Break::Error, Break::CleanEnd, Break::HalfEvent]
+            .map(|how| Fault::AtToken(0, how)),
+    ) {
         for request in [streamed("a", 9), chat("a")] {
             let (first, _spare, dio) = with_a_spare(&[]).await;
             first.inject(fault);
             let reply = dio.chat(&request).await;
             assert!(reply.answers(&request) && reply.backend() == "b1", "{fault:?}: {reply:?}");
-            assert_eq!(reply.events().iter().filter(|event| event["choices"][0]["delta"]["role"].is_string()).count(), usize::from(request["stream"] == true));
+            assert_eq!(
+                reply
+                    .events()
+                    .iter()
+                    .filter(|event| event["choices"][0]["delta"]["role"].is_string())
+                    .count(),
+                usize::from(request["stream"] == true)
+            );
             assert!(first.stats().requests > 0);
         }
     }
@@ -35,16 +66,23 @@ async fn a_failure_before_the_first_token_is_unseen() {
 #[tokio::test]
 async fn a_stream_whose_engine_dies_goes_on_elsewhere() {
     for (how, at) in DEATHS.into_iter().zip([5, 1, 39, 17, 8, 3]) {
-        let (first, spare, dio) = with_a_spare(if how == Break::Stall { &["--stall-timeout", "2s"] } else { &[] }).await;
+        let (first, spare, dio) =
+            with_a_spare(if how == Break::Stall { &["--stall-timeout", "2s"] } else { &[] }).await;
         first.inject(Fault::AtToken(at, how));
-        let request = with(streamed("Tell me", 40), json!({"max_tokens": 100, "stream_options": {"include_usage": true}}));
+        let request = with(
+            streamed("Tell me", 40),
+            json!({"max_tokens": 100, "stream_options": {"include_usage": true}}),
+        );
         let reply = dio.chat(&request).await;
         assert!(reply.answers(&request), "{how:?}: {reply:?}");
         let events = reply.events();
         assert!(events.iter().all(|event| event["id"] == events[0]["id"]), "{how:?}");
         assert_eq!(events.last().unwrap()["usage"]["completion_tokens"], 40, "{how:?}");
         let continuation = spare.requests().pop().unwrap().json();
-        assert_eq!((&continuation["max_tokens"], &continuation["continue_final_message"]), (&json!(100 - at), &json!(true)));
+        assert_eq!(
+            (&continuation["max_tokens"], &continuation["continue_final_message"]),
+            (&json!(100 - at), &json!(true))
+        );
         until("it is counted", async || dio.metric("dio_resumes_total", "").await == 1.0).await;
     }
 }
@@ -52,26 +90,46 @@ async fn a_stream_whose_engine_dies_goes_on_elsewhere() {
 #[tokio::test]
 async fn the_seam_is_clean_at_every_token_and_in_every_api() {
     let (first, _spare, dio) = with_a_spare(&[]).await;
-    let completion = json!({"model": "mock-model", "prompt": "Once. Reply in 30 words.", "stream": true});
-    for (path, request) in [(CHAT, streamed("Once", 30)), ("/v1/completions", completion.clone()), ("/api/chat", chat("Reply in 30 words.")), ("/api/generate", completion)] {
+    let completion =
+        json!({"model": "mock-model", "prompt": "Once. Reply in 30 words.", "stream": true});
+    for (path, request) in [
+        (CHAT, streamed("Once", 30)),
+        ("/v1/completions", completion.clone()),
+        ("/api/chat", chat("Reply in 30 words.")),
+        ("/api/generate", completion),
+    ] {
         let whole = dio.send(path, &request).await;
         for at in 1..30 {
             first.inject_times(Fault::AtToken(at, [Break::Cut, Break::Error][at % 2]), 1);
             let reply = dio.send(path, &request).await;
             assert_eq!(reply.text(), whole.text(), "{path} at {at}");
-            assert_eq!(reply.events().last().unwrap()["eval_count"], whole.events().last().unwrap()["eval_count"]);
+            assert_eq!(
+                reply.events().last().unwrap()["eval_count"],
+                whole.events().last().unwrap()["eval_count"]
+            );
             assert!(!reply.body.contains("\"error\""), "{reply:?}");
         }
     }
-    until("all were resumed", async || dio.metric("dio_resumes_total", "").await == 4.0 * 29.0).await;
+    until("all were resumed", async || dio.metric("dio_resumes_total", "").await == 4.0 * 29.0)
+        .await;
 }
 
 #[tokio::test]
 async fn where_resuming_is_unsound_the_stream_ends_with_an_error_event() {
     let (first, spare, dio) = with_a_spare(&[]).await;
     first.inject(Fault::AtToken(5, Break::HalfEvent));
-    let unsound = [json!({"mock_output": "tool_call"}), json!({"mock_output": "reasoning"}), json!({"n": 2}), json!({"logprobs": true}), json!({"response_format": {"type": "json_object"}})];
-    let others = [("/v1/messages", json!({"max_tokens": 99})), ("/v1/responses", json!({"input": "a"})), ("/api/chat", json!({"format": "json"}))];
+    let unsound = [
+        json!({"mock_output": "tool_call"}),
+        json!({"mock_output": "reasoning"}),
+        json!({"n": 2}),
+        json!({"logprobs": true}),
+        json!({"response_format": {"type": "json_object"}}),
+    ];
+    let others = [
+        ("/v1/messages", json!({"max_tokens": 99})),
+        ("/v1/responses", json!({"input": "a"})),
+        ("/api/chat", json!({"format": "json"})),
+    ];
     for (path, fields) in unsound.map(|fields| (CHAT, fields)).into_iter().chain(others) {
         let reply = dio.send(path, &with(streamed("Reply in 30 words.", 30), fields)).await;
         let last = reply.events().pop().unwrap();
@@ -79,7 +137,10 @@ async fn where_resuming_is_unsound_the_stream_ends_with_an_error_event() {
         assert_eq!(reply.body.ends_with("data: [DONE]\n\n"), path == CHAT);
     }
     assert_eq!(spare.stats().requests, 0);
-    until("they count as failures", async || dio.metric("dio_requests_total", "failed").await == 8.0).await;
+    until("they count as failures", async || {
+        dio.metric("dio_requests_total", "failed").await == 8.0
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -107,7 +168,15 @@ async fn a_backend_that_started_no_work_costs_no_re_send() {
 
 #[tokio::test]
 async fn each_kind_of_wait_has_its_own_timeout() {
-    let (first, spare, dio) = with_a_spare(&["--stall-timeout", "1s", "--first-token-timeout", "3s", "--request-timeout-s", "1s"]).await;
+    let (first, spare, dio) = with_a_spare(&[
+        "--stall-timeout",
+        "1s",
+        "--first-token-timeout",
+        "3s",
+        "--request-timeout-s",
+        "1s",
+    ])
+    .await;
     first.inject_times(Fault::DelayHeaders(1500), 1);
     assert_eq!(dio.chat(&streamed("a long prefill", 3)).await.backend(), "b0");
     first.inject(Fault::Hang);
@@ -122,10 +191,12 @@ async fn each_kind_of_wait_has_its_own_timeout() {
 async fn a_client_that_stops_reading_frees_its_backend_and_is_not_held_against_it() {
     let [a] = mocks(Config::instant());
     let dio = Dio::start(&[&a], &["--client-timeout", "3s", "--stall-timeout", "1s"]).await;
-    let event = format!("data: {}\n\n", json!({"choices": [{"delta": {"content": "x".repeat(100_000)}}]}));
+    let event =
+        format!("data: {}\n\n", json!({"choices": [{"delta": {"content": "x".repeat(100_000)}}]}));
     a.stub(CHAT, 200, "text/event-stream", event.repeat(400));
     let _unread = dio.post(CHAT).json(&streamed("a", 1)).send().await.unwrap();
-    until("it is dropped", async || dio.metric("dio_requests_total", "client_left").await == 1.0).await;
+    until("it is dropped", async || dio.metric("dio_requests_total", "client_left").await == 1.0)
+        .await;
     assert_eq!((a.stats().requests, state_of(&dio, 0).await.0), (1, "up".into()));
 }
 
@@ -151,15 +222,20 @@ async fn a_body_that_was_in_flight_at_two_deaths_is_refused() {
     let client = tokio::spawn(Reply::of(dio.post(CHAT).json(&streamed("poison", 3))));
     let mut alive = vec![0, 1, 2];
     for _ in 0..2 {
-        until("an engine has it", async || alive.iter().any(|&at| fleet[at].stats().running == 1)).await;
-        let victim = alive.remove(alive.iter().position(|&at| fleet[at].stats().running == 1).unwrap());
+        until("an engine has it", async || alive.iter().any(|&at| fleet[at].stats().running == 1))
+            .await;
+        let victim =
+            alive.remove(alive.iter().position(|&at| fleet[at].stats().running == 1).unwrap());
         fleet[victim].kill();
         until("its death is seen", async || state_of(&dio, victim).await.0 == "dead").await;
     }
     assert_ne!(client.await.unwrap().status, 200);
     fleet[alive[0]].heal();
     let reply = dio.chat(&streamed("poison", 3)).await;
-    assert_eq!((reply.status, &reply.json()["error"]["code"]), (400, &json!("request_kills_engines")));
+    assert_eq!(
+        (reply.status, &reply.json()["error"]["code"]),
+        (400, &json!("request_kills_engines"))
+    );
     assert_eq!((fleet[alive[0]].stats().requests, dio.chat(&chat("other")).await.status), (0, 200));
 }
 
@@ -173,7 +249,17 @@ async fn each_sickness_is_named_and_a_healed_backend_returns() {
     ] {
         let [a, b] = mocks(Config::instant());
         let sick = format!("b0={};fail_timeout=10000s", a.url());
-        let dio = Dio::with_args(&["-b", &sick, "-b", &b.url(), "--strategy", "round_robin", "--health-interval-s", "200ms"]).await;
+        let dio = Dio::with_args(&[
+            "-b",
+            &sick,
+            "-b",
+            &b.url(),
+            "--strategy",
+            "round_robin",
+            "--health-interval-s",
+            "200ms",
+        ])
+        .await;
         a.inject(fault);
         until(state, async || {
             assert!(dio.chat(&chat("a")).await.status == 200 || fault == Fault::Status(401));
@@ -182,7 +268,10 @@ async fn each_sickness_is_named_and_a_healed_backend_returns() {
         })
         .await;
         a.heal();
-        until("it serves again", async || dio.chat(&chat("a")).await.backend() == "b0" && state_of(&dio, 0).await.0 == "up").await;
+        until("it serves again", async || {
+            dio.chat(&chat("a")).await.backend() == "b0" && state_of(&dio, 0).await.0 == "up"
+        })
+        .await;
     }
 }
 
@@ -204,19 +293,30 @@ async fn a_hung_engine_with_a_good_health_check_is_taken_out() {
 #[tokio::test]
 async fn slow_probes_and_endless_metrics_do_not_eject_a_working_engine() {
     let [a, frozen] = mocks(Config::paced(5.0));
-    let dio = Dio::start(&[&a, &frozen], &["--health-interval-s", "50ms", "--metrics-interval-s", "250ms"]).await;
+    let dio = Dio::start(
+        &[&a, &frozen],
+        &["--health-interval-s", "50ms", "--metrics-interval-s", "250ms"],
+    )
+    .await;
     frozen.inject(Fault::Frozen);
     a.inject(Fault::EndlessMetrics);
     a.inject(Fault::SlowProbes(3_600_000));
     let mut stuck = Vec::new();
     until("only the frozen one is out", async || {
-        stuck.push(tokio::spawn(Reply::of(dio.post(CHAT).json(&streamed(&stuck.len().to_string(), 20)))));
+        stuck.push(tokio::spawn(Reply::of(
+            dio.post(CHAT).json(&streamed(&stuck.len().to_string(), 20)),
+        )));
         tokio::time::sleep(std::time::Duration::from_millis(200)).await;
         assert_eq!(state_of(&dio, 0).await.0, "up");
         state_of(&dio, 1).await.0 != "up"
     })
     .await;
-    assert!(stuck.len() > 10 && frozen.stats().running < 5, "{} of {}", frozen.stats().running, stuck.len());
+    assert!(
+        stuck.len() > 10 && frozen.stats().running < 5,
+        "{} of {}",
+        frozen.stats().running,
+        stuck.len()
+    );
     assert_eq!(dio.chat(&chat("a")).await.backend(), "b0");
 }
 

@@ -11,20 +11,30 @@ fn burst(dio: &Dio, path: &str, requests: impl IntoIterator<Item = Value>) -> Jo
 }
 
 async fn until_running(fleet: &[&Mock], total: u64) {
-    until("all have arrived", async || fleet.iter().map(|mock| mock.stats().running).sum::<u64>() == total).await;
+    until("all have arrived", async || {
+        fleet.iter().map(|mock| mock.stats().running).sum::<u64>() == total
+    })
+    .await;
 }
 
 async fn until_queued(dio: &Dio, depth: f64) {
-    until("the queue has its depth", async || dio.metric("dio_queue_depth", "").await == depth).await;
+    until("the queue has its depth", async || dio.metric("dio_queue_depth", "").await == depth)
+        .await;
 }
 
 #[tokio::test]
 async fn load_counts_from_dispatch_and_survives_probes_and_a_reload() {
     let [a, b] = mocks(Config::instant());
-    let dio = Dio::with_yaml(&format!("backends: [{}, {}]\nscheduler: {{health_interval_s: 20ms}}", a.url(), b.url())).await;
+    let dio = Dio::with_yaml(&format!(
+        "backends: [{}, {}]\nscheduler: {{health_interval_s: 20ms}}",
+        a.url(),
+        b.url()
+    ))
+    .await;
     for path in [CHAT, "/unknown/path"] {
         [&a, &b].map(|mock| mock.inject(Fault::DelayHeaders(3_600_000)));
-        let held = burst(&dio, path, (0..32).map(|index| streamed(&format!("{index} a question"), 5)));
+        let held =
+            burst(&dio, path, (0..32).map(|index| streamed(&format!("{index} a question"), 5)));
         until_running(&[&a, &b], 32).await;
         let probes = a.stats().probes;
         until("probes have run", async || a.stats().probes > probes + 10).await;
@@ -51,7 +61,11 @@ async fn ties_split_evenly() {
 #[tokio::test]
 async fn max_conns_is_never_overshot_and_the_rest_wait() {
     let [a, b] = mocks(Config::paced(1.0));
-    let yaml = |mocks: &[&Mock]| mocks.iter().fold("backends:\n".to_owned(), |yaml, mock| format!("{yaml}- {{url: '{}', max_conns: 4}}\n", mock.url()));
+    let yaml = |mocks: &[&Mock]| {
+        mocks.iter().fold("backends:\n".to_owned(), |yaml, mock| {
+            format!("{yaml}- {{url: '{}', max_conns: 4}}\n", mock.url())
+        })
+    };
     let dio = Dio::with_yaml(&yaml(&[&a])).await;
     a.inject(Fault::Hang);
     let clients = burst(&dio, CHAT, (0..100).map(|_| streamed("a", 5)));
@@ -67,28 +81,41 @@ async fn max_conns_is_never_overshot_and_the_rest_wait() {
     until_queued(&dio, 0.0).await;
     a.heal();
     assert!(clients.join_all().await.iter().all(|reply| reply.answers(&streamed("a", 5))));
-    assert_eq!([&a, &b].map(|mock| (mock.stats().requests, mock.stats().peak_running)), [(4, 4), (96, 4)]);
+    assert_eq!(
+        [&a, &b].map(|mock| (mock.stats().requests, mock.stats().peak_running)),
+        [(4, 4), (96, 4)]
+    );
 }
 
 #[tokio::test]
 async fn a_full_queue_and_a_spent_budget_are_refused_in_the_callers_envelope() {
     let [a] = mocks(Config::instant());
-    let dio = Dio::with_args(&["-b", &format!("{};max_conns=1", a.url()), "--queue-size", "1"]).await;
+    let dio =
+        Dio::with_args(&["-b", &format!("{};max_conns=1", a.url()), "--queue-size", "1"]).await;
     a.inject(Fault::Hang);
     let mut held = burst(&dio, CHAT, [streamed("a", 5)]);
     until_running(&[&a], 1).await;
-    let hurried = Reply::of(dio.post(CHAT).header("x-dio-budget-ms", "50").json(&streamed("a", 5))).await;
+    let hurried =
+        Reply::of(dio.post(CHAT).header("x-dio-budget-ms", "50").json(&streamed("a", 5))).await;
     assert_eq!((hurried.status, hurried.header("x-dio-budget-ms")), (503, "50"));
     assert_eq!(hurried.json()["error"]["type"], "dio_admission_rejected");
 
     held.spawn(Reply::of(dio.post(CHAT).json(&chat("waits"))));
     until_queued(&dio, 1.0).await;
-    for (path, place) in [(CHAT, "/error/message"), ("/v1/messages", "/error/message"), ("/api/chat", "/error")] {
+    for (path, place) in
+        [(CHAT, "/error/message"), ("/v1/messages", "/error/message"), ("/api/chat", "/error")]
+    {
         let reply = dio.send(path, &streamed("a", 5)).await;
-        assert!(reply.json().pointer(place).unwrap().as_str().unwrap().contains("queue is full"), "{reply:?}");
+        assert!(
+            reply.json().pointer(place).unwrap().as_str().unwrap().contains("queue is full"),
+            "{reply:?}"
+        );
         assert_eq!(reply.json()["type"] == "error", path == "/v1/messages");
         assert!(reply.status == 503 && reply.header("retry-after").parse::<u32>().unwrap() >= 1);
-        assert!(reply.header("x-dio-over-budget") == "1" && !reply.header("x-dio-predicted-ms").is_empty());
+        assert!(
+            reply.header("x-dio-over-budget") == "1"
+                && !reply.header("x-dio-predicted-ms").is_empty()
+        );
     }
     a.heal();
     assert!(held.join_all().await.iter().all(|reply| reply.status == 200));
@@ -102,9 +129,17 @@ async fn nothing_is_shed_until_a_budget_is_set_and_each_model_has_its_own() {
     let reply = unset.chat(&long("strict")).await;
     assert_eq!((reply.status, reply.header("x-dio-over-budget")), (200, "1"));
 
-    let dio = Dio::start(&[&a], &["--admission-mode", "absolute", "--slo-ms", "1h", "--model-slo-ms", "strict=100"]).await;
-    assert_eq!((dio.chat(&long("strict")).await.status, dio.chat(&long("lenient")).await.status), (503, 200));
-    let reply = Reply::of(dio.post(CHAT).header("x-dio-budget-ms", "none").json(&long("strict"))).await;
+    let dio = Dio::start(
+        &[&a],
+        &["--admission-mode", "absolute", "--slo-ms", "1h", "--model-slo-ms", "strict=100"],
+    )
+    .await;
+    assert_eq!(
+        (dio.chat(&long("strict")).await.status, dio.chat(&long("lenient")).await.status),
+        (503, 200)
+    );
+    let reply =
+        Reply::of(dio.post(CHAT).header("x-dio-budget-ms", "none").json(&long("strict"))).await;
     assert_eq!((reply.status, reply.header("x-dio-budget-ms")), (200, "none"));
 }
 
@@ -112,7 +147,8 @@ async fn nothing_is_shed_until_a_budget_is_set_and_each_model_has_its_own() {
 async fn conversations_keep_their_backends_whatever_heads_the_system_prompt() {
     let fleet: [Mock; 4] = mocks(Config::new(dio_mock::Spec::GPU));
     let dio = Dio::start(&fleet.each_ref(), &[]).await;
-    let mut conversations = [(); 2].map(|()| (vec![json!({"role": "user", "content": "The same opener"})], HashSet::new()));
+    let mut conversations = [(); 2]
+        .map(|()| (vec![json!({"role": "user", "content": "The same opener"})], HashSet::new()));
     for turn in 0..10 {
         for (index, (messages, backends)) in conversations.iter_mut().enumerate() {
             messages.push(json!({"role": "assistant", "content": "Go on"}));
@@ -122,7 +158,9 @@ async fn conversations_keep_their_backends_whatever_heads_the_system_prompt() {
             backends.insert(dio.send("/v1/messages", &request).await.backend().to_owned());
         }
     }
-    assert!(conversations.iter().all(|(_, backends)| backends.len() == 1 && !backends.contains("")));
+    assert!(
+        conversations.iter().all(|(_, backends)| backends.len() == 1 && !backends.contains(""))
+    );
 }
 
 #[tokio::test]
@@ -134,8 +172,16 @@ async fn a_stored_response_is_followed_to_its_backend() {
         let event = first.events().remove(0);
         let id = event.get("response").unwrap_or(&event)["id"].as_str().unwrap();
         for _ in 0..2 {
-            assert_eq!(dio.send("/v1/responses", &json!({"input": "b", "previous_response_id": id})).await.backend(), first.backend());
-            assert_eq!(Reply::of(dio.get(&format!("/v1/responses/{id}"))).await.backend(), first.backend());
+            assert_eq!(
+                dio.send("/v1/responses", &json!({"input": "b", "previous_response_id": id}))
+                    .await
+                    .backend(),
+                first.backend()
+            );
+            assert_eq!(
+                Reply::of(dio.get(&format!("/v1/responses/{id}"))).await.backend(),
+                first.backend()
+            );
         }
     }
 }

@@ -2,11 +2,11 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, unreachable_pub)]
 
-mod nginx;
-mod proxying;
-mod support;
 mod access;
 mod bodies;
 mod failures;
 mod load;
+mod nginx;
+mod proxying;
 mod soak;
+mod support;

@@ -20,7 +20,9 @@ async fn short() {
 #[ignore = "takes minutes; run it with --release"]
 async fn full() {
     let memory = soak(100_000).await;
-    let quarter = |index: usize| *memory.chunks(memory.len().div_ceil(4)).nth(index).unwrap().iter().max().unwrap();
+    let quarter = |index: usize| {
+        *memory.chunks(memory.len().div_ceil(4)).nth(index).unwrap().iter().max().unwrap()
+    };
     println!("peak resident KB by quarter: {:?}", [0, 1, 2, 3].map(quarter));
     assert!(quarter(3) < quarter(1) * 11 / 10);
 }
@@ -28,14 +30,21 @@ async fn full() {
 /// Returns the gateway's memory after each fault.
 async fn soak(requests: u64) -> Vec<u64> {
     let mut fleet: [Mock; 4] = mocks(Config { record: false, ..Config::paced(0.5) });
-    let urls = fleet.each_ref().map(|mock| format!("{{id: 'p{}', url: '{}'}}", mock.addr().port(), mock.url()));
+    let urls = fleet
+        .each_ref()
+        .map(|mock| format!("{{id: 'p{}', url: '{}'}}", mock.addr().port(), mock.url()));
     let yaml = |backends: &[String]| {
         let server = "{stall_timeout: 3s, first_token_timeout: 20s, access_log: 'off'}";
-        format!("backends: [{}]\nserver: {server}\nscheduler: {{prefix_index_blocks: 20000}}", backends.join(", "))
+        format!(
+            "backends: [{}]\nserver: {server}\nscheduler: {{prefix_index_blocks: 20000}}",
+            backends.join(", ")
+        )
     };
     let dio = Arc::new(Dio::with_yaml(&yaml(&urls)).await);
     let sent = Arc::new(AtomicU64::new(0));
-    let clients: Vec<_> = (0..CLIENTS).map(|_| tokio::spawn(client_loop(dio.clone(), sent.clone(), requests))).collect();
+    let clients: Vec<_> = (0..CLIENTS)
+        .map(|_| tokio::spawn(client_loop(dio.clone(), sent.clone(), requests)))
+        .collect();
 
     // One fault at a time, so that a healthy backend exists and one re-send is enough.
     let (mut rng, mut memory) = (fastrand::Rng::with_seed(1), Vec::new());
@@ -49,7 +58,11 @@ async fn soak(requests: u64) -> Vec<u64> {
                 mock.restart().unwrap();
             }
             1 => {
-                let backends: Vec<_> = urls.iter().filter(|url| round % 16 > 8 || **url != urls[victim]).cloned().collect();
+                let backends: Vec<_> = urls
+                    .iter()
+                    .filter(|url| round % 16 > 8 || **url != urls[victim])
+                    .cloned()
+                    .collect();
                 std::fs::write(dio.path("dio.yaml"), yaml(&backends)).unwrap();
                 assert!(tokio::task::block_in_place(|| dio.command(&["reload"])).status.success());
             }
@@ -58,7 +71,10 @@ async fn soak(requests: u64) -> Vec<u64> {
                 sleep(Duration::from_millis(if round % 24 == 2 { 4000 } else { 300 })).await;
             }
             3 => mock.inject(Fault::Status([500, 503, 429][round / 8 % 3])),
-            kind => mock.inject(Fault::AtToken(rng.usize(..12), [Break::Cut, Break::Error, Break::CleanEnd, Break::HalfEvent][kind - 4])),
+            kind => mock.inject(Fault::AtToken(
+                rng.usize(..12),
+                [Break::Cut, Break::Error, Break::CleanEnd, Break::HalfEvent][kind - 4],
+            )),
         }
         sleep(Duration::from_millis(200)).await;
         mock.heal();
@@ -74,8 +90,10 @@ async fn soak(requests: u64) -> Vec<u64> {
     for gauge in ["dio_queue_depth", "dio_buffered_bytes", "dio_open_requests"] {
         until(gauge, async || dio.metric(gauge, "").await == 0.0).await;
     }
-    until("the engines are idle", async || fleet.iter().all(|mock| mock.stats().running == 0)).await;
-    let (retries, resumes) = (dio.metric("dio_retries_total", "").await, dio.metric("dio_resumes_total", "").await);
+    until("the engines are idle", async || fleet.iter().all(|mock| mock.stats().running == 0))
+        .await;
+    let (retries, resumes) =
+        (dio.metric("dio_retries_total", "").await, dio.metric("dio_resumes_total", "").await);
     println!("{requests} requests, {} faults, {retries} retries, {resumes} resumes", memory.len());
     assert!(retries > 0.0);
     memory
@@ -89,15 +107,28 @@ async fn client_loop(dio: Arc<Dio>, sent: Arc<AtomicU64>, requests: u64) {
         }
         let mut rng = fastrand::Rng::with_seed(number);
         let size = if rng.u8(..50) == 0 { 20_000 } else { rng.usize(1..200) };
-        let prompt = format!("{}{number}. Reply in {} words.", format!("{} ", rng.u16(..500)).repeat(size), rng.usize(1..40));
+        let prompt = format!(
+            "{}{number}. Reply in {} words.",
+            format!("{} ", rng.u16(..500)).repeat(size),
+            rng.usize(1..40)
+        );
         let request = with(chat(&prompt), json!({"stream": rng.bool()}));
         match rng.u8(..20) {
-            0 => drop(tokio::time::timeout(Duration::from_millis(rng.u64(..20)), dio.chat(&request)).await),
+            0 => drop(
+                tokio::time::timeout(Duration::from_millis(rng.u64(..20)), dio.chat(&request))
+                    .await,
+            ),
             1 => assert_eq!(Reply::of(dio.post(CHAT).body("{")).await.status, 400),
-            2 => assert_eq!(dio.send("/v1/embeddings", &json!({"input": prompt})).await.status, 200),
+            2 => {
+                assert_eq!(dio.send("/v1/embeddings", &json!({"input": prompt})).await.status, 200)
+            }
             3..6 => {
                 let reply = dio.send("/api/chat", &request).await;
-                assert!(reply.text() == expected_text(&request) && reply.events().pop().unwrap()["done"] == true, "{reply:?}");
+                assert!(
+                    reply.text() == expected_text(&request)
+                        && reply.events().pop().unwrap()["done"] == true,
+                    "{reply:?}"
+                );
             }
             _ => {
                 let reply = dio.chat(&request).await;

@@ -25,7 +25,10 @@ fn leads_to(a: &Scan, b: &Scan) -> bool {
 fn a_conversation_hashes_alike_however_it_is_spelled() {
     let (system, question) = ("rules ".repeat(100), "question ".repeat(50));
     let tools = json!([{"name": "search", "input_schema": {"type": "object"}}]);
-    let first = scanned(Api::Messages, json!({"tools": tools, "system": system, "messages": [{"role": "user", "content": question}]}));
+    let first = scanned(
+        Api::Messages,
+        json!({"tools": tools, "system": system, "messages": [{"role": "user", "content": question}]}),
+    );
     let mark = json!({"type": "ephemeral"});
     let next = json!({
         "messages": [
@@ -35,7 +38,12 @@ fn a_conversation_hashes_alike_however_it_is_spelled() {
         "system": [{"type": "text", "text": "x-anthropic-billing-header: cch=1f2e3;"}, {"type": "text", "text": system}],
         "tools": [{"input_schema": {"type": "object"}, "cache_control": mark, "name": "search"}],
     });
-    let next = scanned(Api::Messages, serde_json::to_string_pretty(&next).unwrap().replace("{\n        \"type\": \"object\"\n      }", r#"{"type":"object"}"#));
+    let next = scanned(
+        Api::Messages,
+        serde_json::to_string_pretty(&next)
+            .unwrap()
+            .replace("{\n        \"type\": \"object\"\n      }", r#"{"type":"object"}"#),
+    );
     assert!(leads_to(&first, &next));
     assert_eq!(first.session, next.session);
     assert!(next.prompt.mid_conversation && !first.prompt.mid_conversation && next.tools);
@@ -48,11 +56,18 @@ fn tools_tool_calls_and_images_are_part_of_the_prefix() {
             {"role": "user", "content": [{"type": "image_url", "image_url": {"url": image.repeat(100_000)}}]},
             {"role": "assistant", "tool_calls": [{"function": {"name": call}}]},
         ]);
-        scanned(Api::Chat, json!({"messages": messages, "tools": [{"type": "function", "function": {"name": tool}}]}))
+        scanned(
+            Api::Chat,
+            json!({"messages": messages, "tools": [{"type": "function", "function": {"name": tool}}]}),
+        )
     };
     let base = with("a", "a", "a");
     assert!(leads_to(&base, &with("a", "a", "a")));
-    assert!([with("b", "a", "a"), with("a", "b", "a"), with("a", "a", "b")].iter().all(|other| !leads_to(&base, other)));
+    assert!(
+        [with("b", "a", "a"), with("a", "b", "a"), with("a", "a", "b")]
+            .iter()
+            .all(|other| !leads_to(&base, other))
+    );
     assert!(base.prompt.has_media && base.prompt.bytes < 4000);
 }
 
@@ -66,7 +81,8 @@ fn a_growing_prompt_keeps_its_blocks_and_a_long_one_has_few() {
 #[test]
 fn only_the_edited_values_change() {
     let body = r#"{ "z":12345678901234567890123, "model" : "alias","options":{"num_predict":-2},"stream":true,"max_tokens":99,"messages":[{}] }"#;
-    let edits = Edits { model: Some("real\"name"), add_model: true, max_tokens: Some(50), ask_usage: true };
+    let edits =
+        Edits { model: Some("real\"name"), add_model: true, max_tokens: Some(50), ask_usage: true };
     let expected = r#"{"stream_options":{"include_usage":true}, "z":12345678901234567890123, "model" : "real\"name","options":{"num_predict":50},"stream":true,"max_tokens":50,"messages":[{}] }"#;
     assert_eq!(edited(Api::Chat, body, &edits), expected);
     assert_eq!(edited(Api::Chat, body, &Edits::default()), body);
@@ -90,18 +106,32 @@ fn bad_requests_name_their_cause() {
     ] {
         assert!(refusal(Api::Chat, body).contains(cause), "{body}: {}", refusal(Api::Chat, body));
     }
-    let nested = |depth: usize| format!(r#"{{"messages":{}1{}}}"#, "[".repeat(depth - 1), "]".repeat(depth - 1));
+    let nested = |depth: usize| {
+        format!(r#"{{"messages":{}1{}}}"#, "[".repeat(depth - 1), "]".repeat(depth - 1))
+    };
     assert!(scan(Api::Chat, nested(128).as_bytes(), 0).is_ok());
     assert!(refusal(Api::Chat, &nested(129)).contains("128 deep"));
 }
 
 #[test]
 fn only_plain_text_streams_are_resumable() {
-    let is_resumable = |field: &str| scanned(Api::Chat, format!(r#"{{"messages":[1],"stream":true,{field}}}"#)).resumable;
-    for field in [r#""n":1"#, r#""logprobs":false"#, r#""response_format":{"type": "text"}"#, r#""tool_choice":"auto""#] {
+    let is_resumable = |field: &str| {
+        scanned(Api::Chat, format!(r#"{{"messages":[1],"stream":true,{field}}}"#)).resumable
+    };
+    for field in [
+        r#""n":1"#,
+        r#""logprobs":false"#,
+        r#""response_format":{"type": "text"}"#,
+        r#""tool_choice":"auto""#,
+    ] {
         assert!(is_resumable(field), "{field}");
     }
-    for field in [r#""n":2"#, r#""logprobs":true"#, r#""response_format":{"type":"json_object"}"#, r#""grammar":"x""#] {
+    for field in [
+        r#""n":2"#,
+        r#""logprobs":true"#,
+        r#""response_format":{"type":"json_object"}"#,
+        r#""grammar":"x""#,
+    ] {
         assert!(!is_resumable(field), "{field}");
     }
 }
@@ -109,19 +139,27 @@ fn only_plain_text_streams_are_resumable() {
 /// `name`, with some of its letters escaped.
 fn spelling(name: &'static str) -> impl Strategy<Value = String> {
     any::<u32>().prop_map(move |escapes| {
-        let letter = |(at, c): (usize, char)| if escapes >> at & 9 == 9 { format!("\\u{:04x}", c as u32) } else { c.into() };
+        let letter = |(at, c): (usize, char)| {
+            if escapes >> at & 9 == 9 { format!("\\u{:04x}", c as u32) } else { c.into() }
+        };
         format!("\"{}\"", name.chars().enumerate().map(letter).collect::<String>())
     })
 }
 
 fn json_text() -> impl Strategy<Value = String> {
     let string = r#""([a-zé ]{0,70}|\\[n"\\/]|\\u00e9|\\ud83d\\ude00){0,4}""#;
-    let scalar = prop_oneof![string, "-?(0|[1-9][0-9]{0,22})(\\.[0-9]+)?([eE][-+]?[0-9]{1,3})?", "true|false|null"];
+    let scalar = prop_oneof![
+        string,
+        "-?(0|[1-9][0-9]{0,22})(\\.[0-9]+)?([eE][-+]?[0-9]{1,3})?",
+        "true|false|null"
+    ];
     scalar.prop_recursive(3, 12, 3, |inner| {
-        let member = ("\"(content|text|role|type|image_url|k)\"", inner.clone()).prop_map(|(key, value)| format!("{key}: {value}"));
+        let member = ("\"(content|text|role|type|image_url|k)\"", inner.clone())
+            .prop_map(|(key, value)| format!("{key}: {value}"));
         prop_oneof![
             prop::collection::vec(inner, 0..3).prop_map(|items| format!("[{}]", items.join(" ,"))),
-            prop::collection::vec(member, 0..3).prop_map(|members| format!("{{{}}}", members.join(",\n"))),
+            prop::collection::vec(member, 0..3)
+                .prop_map(|members| format!("{{{}}}", members.join(",\n"))),
         ]
     })
 }
@@ -132,7 +170,11 @@ fn request_text() -> impl Strategy<Value = String> {
         (spelling("model"), r#""[a-c]\\u0078"|null"#.prop_map(String::from)).boxed(),
         (spelling("max_tokens"), budget().prop_map(String::from)).boxed(),
         (spelling("stream"), "true|false".prop_map(String::from)).boxed(),
-        (spelling("options"), (spelling("num_predict"), budget()).prop_map(|(k, v)| format!("{{{k}:{v}}}"))).boxed(),
+        (
+            spelling("options"),
+            (spelling("num_predict"), budget()).prop_map(|(k, v)| format!("{{{k}:{v}}}"))
+        )
+            .boxed(),
         (prop_oneof![spelling("input"), spelling("tools"), spelling("other")], json_text()).boxed(),
     ];
     let member = member.prop_map(|(key, value)| format!("{key}:{value}"));
