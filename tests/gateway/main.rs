@@ -10,3 +10,4 @@ mod nginx;
 mod proxying;
 mod soak;
 mod support;
+mod embedding;
