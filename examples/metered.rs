@@ -24,7 +24,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let Some(config) = std::env::args_os().nth(1) else {
         for (name, policy) in [("default", &Policy::default()), ("metered", &policy)] {
             let run = dio::simulate(policy, "agents", 1)?;
-            println!("{name}: mean {:.0} ms, p99 {:.0} ms (simulated engines)", run.total_mean_ms, run.total_p99_ms);
+            println!(
+                "{name}: mean {:.0} ms, p99 {:.0} ms (simulated engines)",
+                run.total_mean_ms, run.total_p99_ms
+            );
         }
         return Ok(());
     };

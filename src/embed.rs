@@ -50,8 +50,11 @@ pub struct Simulation {
 
 /// Runs a workload of `dio bench`, such as `agents` or `agents-mixed`, in virtual time.
 pub fn simulate(policy: &Policy, workload: &str, seed: u32) -> Result<Simulation, Error> {
-    let known = Workload::from_str(workload, true).ok().filter(|&workload| workload != Workload::Trace);
-    let known = known.ok_or_else(|| error(format!("there is no workload {workload:?} that runs without a file")))?;
+    let known =
+        Workload::from_str(workload, true).ok().filter(|&workload| workload != Workload::Trace);
+    let known = known.ok_or_else(|| {
+        error(format!("there is no workload {workload:?} that runs without a file"))
+    })?;
     let row = Row {
         label: workload.into(),
         scenarios: vec![known.scenario(Variant { seed: seed.into(), ..Variant::default() }, None)],
@@ -59,7 +62,8 @@ pub fn simulate(policy: &Policy, workload: &str, seed: u32) -> Result<Simulation
     };
     let runner = Runner { live: None, parallel: 1, budget: f64::INFINITY };
     let cells = runner.run(&[row], &indicatif::ProgressBar::hidden()).map_err(error)?;
-    let spreads = cells.first().and_then(|cell| cell.summary.first_token_ms.zip(cell.summary.total_ms));
+    let spreads =
+        cells.first().and_then(|cell| cell.summary.first_token_ms.zip(cell.summary.total_ms));
     let (first_token, total) = spreads.ok_or_else(|| error("no request was served"))?;
     Ok(Simulation {
         first_token_mean_ms: first_token.mean,

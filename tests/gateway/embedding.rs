@@ -25,16 +25,27 @@ async fn a_mounted_gateway_routes_by_an_added_term() {
     let [a, b] = mocks(Config::instant());
     let dir = tempfile::tempdir().unwrap();
     let socket = dir.path().join("dio.sock");
-    let server_settings = format!("{{listen: ['unix:{}'], admin_listen: 'off', access_log: 'off'}}", socket.display());
-    let config = format!("backends: {{a: '{}', b: '{}'}}\nserver: {server_settings}", a.url(), b.url());
+    let server_settings = format!(
+        "{{listen: ['unix:{}'], admin_listen: 'off', access_log: 'off'}}",
+        socket.display()
+    );
+    let config =
+        format!("backends: {{a: '{}', b: '{}'}}\nserver: {server_settings}", a.url(), b.url());
     let mut server = pingora::server::Server::new(None).unwrap();
     server.bootstrap();
     dio::mount(&mut server, &config, Policy::default().with_term(Avoid("a"))).unwrap();
-    std::thread::spawn(move || server.run(pingora::server::RunArgs { shutdown_signal: Box::new(NoSignals) }));
+    std::thread::spawn(move || {
+        server.run(pingora::server::RunArgs { shutdown_signal: Box::new(NoSignals) })
+    });
 
     let client = client().unix_socket(socket).build().unwrap();
-    until("both are up", async || Reply::of(client.get("http://dio/health")).await.json()["status"] == "ok").await;
-    let ask = async |prompt: &str| Reply::of(client.post(format!("http://dio{CHAT}")).json(&chat(prompt))).await;
+    until("both are up", async || {
+        Reply::of(client.get("http://dio/health")).await.json()["status"] == "ok"
+    })
+    .await;
+    let ask = async |prompt: &str| {
+        Reply::of(client.post(format!("http://dio{CHAT}")).json(&chat(prompt))).await
+    };
     until("b serves", async || ask("first").await.backend() == "b").await;
     for index in 0..20 {
         assert_eq!(ask(&index.to_string()).await.backend(), "b");

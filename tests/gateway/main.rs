@@ -4,10 +4,10 @@
 
 mod access;
 mod bodies;
+mod embedding;
 mod failures;
 mod load;
 mod nginx;
 mod proxying;
 mod soak;
 mod support;
-mod embedding;
