@@ -13,6 +13,9 @@ mod cli;
 mod config;
 mod embed;
 mod fleet;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
 mod gateway;
 mod lifecycle;
 mod mcp;

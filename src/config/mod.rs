@@ -29,6 +29,8 @@ use std::path::{Path, PathBuf};
 pub(crate) use address::{Address, Listener, Target};
 pub(crate) use backend::*;
 pub(crate) use locations::Locations;
+#[cfg(any(test, fuzzing))]
+pub(crate) use nginx::lower_text;
 pub(crate) use reader::ConfigErrors;
 pub(crate) use secret::Secret;
 pub(crate) use settings::Settings;

@@ -21,6 +21,8 @@ use tokio::sync::Notify;
 use tokio::time::timeout;
 
 use self::client::{Call, CallError, Client, Reply};
+#[cfg(any(test, fuzzing))]
+pub(crate) use self::engines::gauges;
 pub(crate) use self::engines::json;
 pub(crate) use self::engines::ollama::GREETING as OLLAMA_GREETING;
 use self::group::Group;

@@ -33,6 +33,20 @@ pub(super) struct Import {
 
 pub(super) fn import(path: &Path, upstream: Option<&str>, reader: &mut Reader) -> Import {
     let Some(tree) = include::read(path, reader) else { return Import::default() };
+    lower(&tree, path, upstream, reader)
+}
+
+/// Parses and lowers one file's text, without following its `include`s.
+#[cfg(any(test, fuzzing))]
+pub(crate) fn lower_text(text: &str, upstream: Option<&str>) -> bool {
+    let (path, mut reader) = (Path::new("fuzzed/nginx.conf"), Reader::default());
+    if let Some(directives) = syntax::parse(text, path, &mut reader) {
+        lower(&include::Tree { directives, prefix: "fuzzed".into() }, path, upstream, &mut reader);
+    }
+    !reader.failed()
+}
+
+fn lower(tree: &include::Tree, path: &Path, upstream: Option<&str>, reader: &mut Reader) -> Import {
     let main = named(&tree.directives, "http").next();
     let http = main.map_or(&tree.directives[..], Directive::children);
     let mut routes = routes::collect(http, reader);

@@ -142,7 +142,7 @@ async fn fingerprint(client: &Client, lists_models: bool) -> Result<Engine, Call
 }
 
 /// The gauges on a metrics page, by whichever engine's names it uses.
-pub(super) fn gauges(reply: &Reply) -> Option<Gauges> {
+pub(crate) fn gauges(reply: &Reply) -> Option<Gauges> {
     let page = Page::parse(text(reply));
     let dialects = [vllm::gauges, sglang::gauges, tgi::gauges, llama_cpp::gauges];
     let mut gauges = dialects.iter().map(|read| read(&page)).find(|g| *g != Gauges::default())?;
