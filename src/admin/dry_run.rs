@@ -2,12 +2,30 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use http::StatusCode;
+use http::request::Parts;
 use serde_json::{Value, json};
 
 use super::{Query, Rejection};
 use crate::gateway::Gateway;
 use crate::routing::{Limits, ModelError, Prompt, Request};
+
+pub(super) async fn of_body(
+    gateway: &Gateway,
+    request: &Parts,
+    query: &Query<'_>,
+    body: Bytes,
+) -> Result<Value, Rejection> {
+    let path = query.text("path").unwrap_or_else(|| "/v1/chat/completions".into());
+    match crate::proxy::explain(gateway, &path, &request.headers, body).await {
+        Ok(explanation) => Ok(json!(explanation)),
+        Err(problem) => {
+            let status = StatusCode::from_u16(problem.status).unwrap_or(StatusCode::BAD_REQUEST);
+            Err(Rejection::new(status, problem.message))
+        }
+    }
+}
 
 /// For a prompt that no backend has seen. Unlike a real one, it tells nothing about the prompts of
 /// others, so it needs no key.

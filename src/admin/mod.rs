@@ -131,6 +131,9 @@ async fn route(
         "/debug/affinity" => reports().affinity(),
         "/debug/admission" => reports().admission(),
         "/debug/predictions" => reports().predictions(query.number("limit")?.unwrap_or(usize::MAX)),
+        "/debug/explain" if request.method == Method::POST => {
+            dry_run::of_body(gateway, request, &query, body).await?
+        }
         "/debug/explain" => dry_run::of_size(gateway, &query)?,
         "/debug/reset_stats" => {
             gateway.router.reset_stats();
@@ -150,7 +153,7 @@ fn methods_of(path: &str) -> Option<&'static str> {
         Some(
             "status" | "metrics" | "workers" | "engine" | "affinity" | "admission" | "predictions",
         ) => Some("GET, HEAD"),
-        Some("explain") => Some("GET, HEAD"),
+        Some("explain") => Some("GET, HEAD, POST"),
         Some("reset_stats" | "chaos/vram" | "backends") => Some("POST"),
         Some(rest) => rest.starts_with("backends/").then_some("DELETE"),
         None => (is_health(path) || matches!(path, "/" | "/metrics" | "/dashboard"))
