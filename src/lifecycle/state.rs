@@ -125,3 +125,53 @@ fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
     name.push(format!(".{suffix}"));
     name.into()
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::config::from_yaml;
+
+    /// Written by dio 0.5.0. Every later release must load it.
+    const VERSION_1: &str = include_str!("../../tests/fixtures/state-v1");
+
+    async fn restored(state: State) -> (Arc<Gateway>, Vec<String>) {
+        let loaded = from_yaml("backends: [{id: a, url: 'http://127.0.0.1:19301'}]", "dio.yaml");
+        let gateway = Gateway::new(Arc::new(loaded.unwrap().settings), Default::default()).unwrap();
+        start_fleet(&gateway, &state.added).await;
+        let notices = gateway.router.restore(state.router, 0.0);
+        let views = gateway.router.views(0.0);
+        assert!((views[0].models[0].rates.decode - 10.26).abs() < 0.1);
+        assert_eq!((&*views[1].id, views[1].drained), ("late", true));
+        (gateway, notices)
+    }
+
+    #[tokio::test]
+    async fn version_1_loads() {
+        let (gateway, notices) = restored(State::decode(VERSION_1.as_bytes()).unwrap()).await;
+        assert_eq!((gateway.router.affinity().entries, notices), (7, vec![]));
+    }
+
+    #[tokio::test]
+    async fn an_index_of_another_scheme_is_dropped_with_a_notice() {
+        let body = VERSION_1.split_once('\n').unwrap().1;
+        let body = body.replace("\"index_scheme\":1", "\"index_scheme\":999");
+        let (gateway, notices) = restored(serde_json::from_str(&body).unwrap()).await;
+        assert_eq!((gateway.router.affinity().entries, notices.len()), (0, 1));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn any_cut_or_changed_byte_is_noticed(at in 0..VERSION_1.len(), flip in 1..=u8::MAX) {
+            let mut bytes = VERSION_1.as_bytes().to_vec();
+            prop_assert!(State::decode(&bytes[..at]).is_err());
+            bytes[at] ^= flip;
+            prop_assert!(State::decode(&bytes).is_err());
+        }
+    }
+}

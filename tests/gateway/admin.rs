@@ -1,0 +1,456 @@
+//! The gateway's own routes, and who may ask them.
+
+use std::collections::BTreeSet;
+
+use reqwest::{Method, RequestBuilder};
+
+use crate::support::*;
+
+pub const ADMIN_KEY: &str = "admin-secret";
+const READS: [&str; 10] = [
+    "/metrics",
+    "/dashboard",
+    "/debug/status",
+    "/debug/metrics",
+    "/debug/workers",
+    "/debug/engine",
+    "/debug/affinity",
+    "/debug/admission",
+    "/debug/predictions",
+    "/debug/explain",
+];
+const CHANGES: [(Method, &str); 5] = [
+    (Method::POST, "/debug/reset_stats"),
+    (Method::POST, "/debug/chaos/vram"),
+    (Method::POST, "/debug/backends"),
+    (Method::POST, "/debug/explain"),
+    (Method::DELETE, "/debug/backends/b0"),
+];
+
+fn on_admin_port(gateway: &Dio, method: Method, path: &str) -> RequestBuilder {
+    gateway.client.request(method, format!("{}{path}", gateway.admin_url))
+}
+
+pub async fn post_as_admin(gateway: &Dio, path: &str, body: &Value) -> Reply {
+    Reply::of(on_admin_port(gateway, Method::POST, path).bearer_auth(ADMIN_KEY).json(body)).await
+}
+
+async fn status(request: RequestBuilder) -> u16 {
+    Reply::of(request).await.status
+}
+
+async fn until_recorded(gateway: &Dio, requests: f64) {
+    until("they are recorded", async || {
+        gateway.metric("dio_requests_total", "route=\"chat\"").await >= requests
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn reads_are_open_on_the_admin_port_and_need_the_admin_key_on_the_data_port() {
+    let [mock] = mocks(Config::instant());
+    let gateway =
+        Dio::start(&[&mock], &["--admin-key", ADMIN_KEY, "--client-keys", "client"]).await;
+    for path in READS {
+        let local = || on_admin_port(&gateway, Method::GET, path);
+        assert_eq!(status(local()).await, 200, "{path}");
+        assert_eq!(status(local().header("host", "localhost:1")).await, 200, "{path}");
+        assert_eq!(status(local().header("host", "localhost.example")).await, 401, "{path}");
+        assert_eq!(status(local().header("host", "gpu.example").bearer_auth(ADMIN_KEY)).await, 200);
+
+        let refused = Reply::of(gateway.get(path)).await;
+        assert_eq!((refused.status, refused.header("www-authenticate")), (401, "Bearer"), "{path}");
+        assert_eq!(status(gateway.get(path).bearer_auth("client")).await, 401, "{path}");
+        assert_eq!(status(gateway.get(path).bearer_auth(ADMIN_KEY)).await, 200, "{path}");
+    }
+    for path in ["/%6detrics", "//debug//workers", "/debug/unknown"] {
+        assert_eq!(status(gateway.get(path).bearer_auth("client")).await, 401, "{path}");
+    }
+    for path in ["/health", "/healthz", "/livez", "/readyz"] {
+        assert_eq!(status(gateway.get(path)).await, 200, "{path}");
+    }
+    assert_eq!(mock.stats().requests, 0);
+}
+
+#[tokio::test]
+async fn changes_always_need_the_admin_key() {
+    let [mock] = mocks(Config::instant());
+    for flags in [&["--admin-key", ADMIN_KEY][..], &[]] {
+        let gateway = Dio::start(&[&mock], flags).await;
+        for (method, path) in CHANGES {
+            for base in [&gateway.url, &gateway.admin_url] {
+                let request = || gateway.client.request(method.clone(), format!("{base}{path}"));
+                assert_eq!(status(request()).await, 401, "{path}");
+                assert_eq!(status(request().header("x-api-key", "")).await, 401, "{path}");
+                assert_eq!(status(request().bearer_auth("admin-secreT")).await, 401, "{path}");
+            }
+            assert_ne!(gateway.admin("/debug/reset_stats").await.status, 200);
+        }
+        assert_eq!(gateway.backends().await.len(), 1);
+    }
+}
+
+#[tokio::test]
+async fn a_foreign_origin_is_refused_even_with_the_key() {
+    let [mock] = mocks(Config::instant());
+    let gateway = Dio::start(
+        &[&mock],
+        &["--admin-key", ADMIN_KEY, "--allowed-origins", "https://ok.example"],
+    )
+    .await;
+    for base in [&gateway.url, &gateway.admin_url] {
+        for (origin, expected) in [
+            ("https://other.example", 403),
+            ("null", 403),
+            ("https://ok.example", 200),
+            (base, 200),
+        ] {
+            let request = gateway.client.get(format!("{base}/debug/status")).bearer_auth(ADMIN_KEY);
+            assert_eq!(status(request.header("origin", origin)).await, expected, "{origin}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn the_metrics_listener_serves_metrics_alone() {
+    let [mock] = mocks(Config::instant());
+    let dir = tempfile::tempdir().unwrap();
+    let socket = dir.path().join("metrics");
+    let address = format!("unix:{}", socket.display());
+    let _gateway =
+        Dio::start(&[&mock], &["--metrics-listen", &address, "--admin-key", ADMIN_KEY]).await;
+    let client = client().unix_socket(socket).build().unwrap();
+    for path in READS {
+        let expected = if path == "/metrics" { 200 } else { 404 };
+        assert_eq!(status(client.get(format!("http://gpu.example{path}"))).await, expected);
+    }
+}
+
+#[tokio::test]
+async fn nothing_shows_a_prompt_or_a_key() {
+    let [mock] = mocks(Config::instant().with_key("engine-secret"));
+    let backend = format!("{};api_key=engine-secret", mock.url());
+    let gateway = Dio::with_args(&[
+        "-b",
+        &backend,
+        "--admin-key",
+        ADMIN_KEY,
+        "--client-keys",
+        "client-secret",
+    ])
+    .await;
+    let send = || gateway.post(&format!("{CHAT}?token=query-secret")).bearer_auth("client-secret");
+    assert_eq!(status(send().json(&streamed("prompt-secret", 5))).await, 200);
+    mock.stub(CHAT, 500, "application/json", r#"{"error":{"message":"bad input: prompt-secret"}}"#);
+    for _ in 0..4 {
+        assert!(status(send().json(&chat("prompt-secret"))).await >= 500);
+    }
+    until("all are logged", async || {
+        gateway.log().matches(" path=/v1/chat/completions ").count() == 5
+    })
+    .await;
+    assert!(!gateway.log().contains("-secret"), "{}", gateway.log());
+    for path in READS {
+        let body = gateway.admin(path).await.body;
+        assert!(!body.contains("-secret"), "{path}: {body}");
+    }
+}
+
+#[tokio::test]
+async fn an_added_backend_serves_without_a_key_and_can_be_removed() {
+    let [keyed, added] = mocks(Config::instant());
+    let backend = format!("b0={};api_key=engine-secret", keyed.url());
+    let gateway =
+        Dio::with_args(&["-b", &backend, "--admin-key", ADMIN_KEY, "--client-keys", "client"])
+            .await;
+    for bad in [
+        json!([]),
+        json!({"id": "a"}),
+        json!({"id": "a b", "base_url": added.url()}),
+        json!({"id": "a", "base_url": "ftp://127.0.0.1"}),
+        json!({"id": "a", "base_url": added.url(), "tier": "huge"}),
+        json!({"id": "a", "base_url": added.url(), "api_key": "k"}),
+    ] {
+        let reply = post_as_admin(&gateway, "/debug/backends", &bad).await;
+        assert_eq!(
+            (reply.status, &reply.json()["error"]["type"]),
+            (400, &json!("dio_bad_request")),
+            "{bad}"
+        );
+    }
+    // Under the id of the backend that has a key.
+    let reply =
+        post_as_admin(&gateway, "/debug/backends", &json!({"id": "b0", "base_url": added.url()}))
+            .await;
+    assert_eq!(reply.json(), json!({"status": "ok", "id": "b0"}));
+    assert_eq!(status(gateway.post(CHAT).bearer_auth("client").json(&chat("hi"))).await, 200);
+    assert_eq!(added.stats().requests, 1);
+    assert!(
+        added
+            .requests()
+            .iter()
+            .chain(&added.probes())
+            .all(|seen| !seen.headers.contains_key("authorization"))
+    );
+
+    let remove =
+        || on_admin_port(&gateway, Method::DELETE, "/debug/backends/b0").bearer_auth(ADMIN_KEY);
+    assert_eq!([status(remove()).await, status(remove()).await], [200, 404]);
+    assert!(!gateway.admin("/metrics").await.body.contains("backend=\"b0\""));
+}
+
+#[tokio::test]
+async fn health_follows_the_backends_and_readiness_does_not() {
+    let [mut first, mut second] = mocks(Config::instant());
+    let gateway = Dio::start(&[&first, &second], &["--health-interval-s", "50ms"]).await;
+    let health = async || Reply::of(gateway.get("/health")).await;
+    assert_eq!(health().await.json()["status"], "ok");
+    second.kill();
+    until("b1 is out", async || health().await.json()["backends_unhealthy"] == json!(["b1"])).await;
+    assert_eq!(
+        (health().await.status, &health().await.json()["status"]),
+        (200, &json!("degraded"))
+    );
+    let table = String::from_utf8(gateway.command(&["status"]).stdout).unwrap();
+    assert!(table.contains("\nb1: ") && !table.contains("\nb0: "), "{table}");
+    first.kill();
+    until("health fails", async || health().await.status == 503).await;
+    assert_eq!(
+        [status(gateway.get("/readyz")).await, status(gateway.get("/livez")).await],
+        [200, 200]
+    );
+}
+
+#[tokio::test]
+async fn the_debug_routes_have_the_fields_of_dio_0_4() {
+    let [mock] = mocks(Config::instant());
+    let gateway = Dio::start(&[&mock], &["--admin-key", ADMIN_KEY]).await;
+    assert_eq!(gateway.chat(&chat("hi")).await.status, 200);
+    until_recorded(&gateway, 1.0).await;
+    until("it is scraped", async || {
+        gateway.admin("/debug/engine").await.json()["snapshots"]["b0"].is_object()
+    })
+    .await;
+    for (path, pointer, fields) in [
+        (
+            "/health",
+            "",
+            "status service backends backends_registered backends_unhealthy strategy engine_metrics",
+        ),
+        (
+            "/health",
+            "/slo",
+            "slo_ms avg_e2e_ms goodput_fraction rejected_slo rejected_slo_suppressed",
+        ),
+        (
+            "/debug/metrics",
+            "",
+            "strategy nlms_mode ablation workers engine_metrics use_engine_metrics affinity admission decisions prediction",
+        ),
+        (
+            "/debug/metrics",
+            "/last_decision",
+            "worker_id exec_ms wait_ms tier_cost_ms vram_cost_ms cache_bonus_ms total_ms tokens strategy \
+            engine_kv_cost_ms engine_queue_cost_ms engine_prefix_bonus_ms bonus_clamped_ms affinity_hit",
+        ),
+        ("/debug/workers", "", "worker_count workers strategy engine"),
+        (
+            "/debug/workers",
+            "/detail/b0",
+            "fast_slope slow_slope intercept avg_latency_ms updates clipped_updates contended_updates \
+            robust mode mae_ms mape_pct pending free_vram_mb tier healthy frozen",
+        ),
+        ("/debug/engine", "", "enabled interval_s affinity"),
+        (
+            "/debug/engine",
+            "/snapshots/b0",
+            "kv_cache_usage num_waiting num_running prefix_hit_rate prefix_hits prefix_queries scraped_at ok source",
+        ),
+        ("/debug/affinity", "", "decisions hits hit_rate evictions cache_size capacity"),
+        (
+            "/debug/admission",
+            "",
+            "admitted rejected_slo rejected_vram rejected_no_worker rejected_slo_suppressed completed_under_slo \
+            completed_over_slo completed_total failed_total attempts failure_rate goodput_fraction avg_e2e_ms slo_ms admission_enabled \
+            would_reject_absolute would_admit_absolute absolute_vs_active_disagree absolute_disagree_frac admission_mode empirical_p_ms recent_e2e_n",
+        ),
+        ("/debug/predictions", "", "count mae_ms mape_pct"),
+        (
+            "/debug/predictions",
+            "/samples/0",
+            "unix_ms worker_id tokens predicted actual abs_err rel_err fast_slope slow_slope mode",
+        ),
+    ] {
+        let report = gateway.admin(path).await.json();
+        for field in fields.split_whitespace() {
+            assert!(
+                report.pointer(&format!("{pointer}/{field}")).is_some(),
+                "{path} lacks {pointer}/{field}"
+            );
+        }
+    }
+    assert_eq!(gateway.admin("/debug/predictions?limit=0").await.json()["samples"], json!([]));
+    assert_eq!(gateway.admin("/debug/predictions?limit=-1").await.status, 400);
+    post_as_admin(&gateway, "/debug/chaos/vram", &json!({"worker_id": "b0"})).await;
+    post_as_admin(&gateway, "/debug/reset_stats", &json!({})).await;
+    let after = gateway.admin("/debug/metrics").await.json();
+    assert_eq!(
+        (&after["admission"]["admitted"], &after["workers"]["b0"]["updates"]),
+        (&json!(0), &json!(1))
+    );
+}
+
+#[tokio::test]
+async fn a_failed_request_is_not_goodput() {
+    let [mock] = mocks(Config::instant());
+    let gateway = Dio::start(&[&mock], &["--no-retries", "--slo-ms", "600000"]).await;
+    assert_eq!(gateway.chat(&chat("one")).await.status, 200);
+    mock.inject(Fault::Status(500));
+    assert!(gateway.chat(&chat("two")).await.status >= 500);
+    until_recorded(&gateway, 2.0).await;
+    let admission = gateway.admin("/debug/admission").await.json();
+    assert_eq!(
+        (&admission["goodput_fraction"], &admission["failed_total"]),
+        (&json!(0.5), &json!(1))
+    );
+    assert_eq!(gateway.admin("/debug/status").await.json()["totals"]["failed"], 1);
+}
+
+#[tokio::test]
+async fn a_dry_run_prices_every_backend_and_sends_nothing() {
+    let [first, second] = mocks(Config::instant());
+    let gateway = Dio::start(&[&first, &second], &["--admin-key", ADMIN_KEY]).await;
+    let request = chat(&"a long prompt ".repeat(2000));
+    let holder = gateway.chat(&request).await.backend().to_owned();
+    let explanation = post_as_admin(&gateway, "/debug/explain", &request).await.json();
+    let candidates = explanation["candidates"].as_array().unwrap();
+    assert_eq!(candidates.len(), 2);
+    for candidate in candidates {
+        assert_eq!(candidate["cached_tokens"].as_u64() > Some(0), candidate["worker_id"] == holder);
+    }
+    let by_size = gateway.admin("/debug/explain?model=mock-model&prompt_bytes=28000").await.json();
+    assert!(by_size["candidates"][0]["total_ms"].as_f64() > Some(0.0));
+    assert_eq!(gateway.admin("/debug/explain?model=absent").await.status, 404);
+    assert_eq!(post_as_admin(&gateway, "/debug/explain?path=/other", &request).await.status, 400);
+    assert_eq!(first.stats().requests + second.stats().requests, 1);
+}
+
+#[tokio::test]
+async fn a_client_cannot_create_label_values() {
+    let [mock] = mocks(Config::instant());
+    for flags in [&["--unknown-model", "forward"][..], &[]] {
+        let gateway = Dio::start(&[&mock], flags).await;
+        gateway.get("/invented-path").send().await.unwrap();
+        gateway.chat(&with(chat("hi"), json!({"model": "invented-model"}))).await;
+        until_recorded(&gateway, 1.0).await;
+        assert!(!gateway.admin("/metrics").await.body.contains("invented"));
+    }
+}
+
+#[tokio::test]
+async fn the_access_log_has_a_json_line_for_a_request() {
+    let [mock] = mocks(Config::instant());
+    let gateway =
+        Dio::start(&[&mock], &["--access-log", "access", "--access-log-format", "json"]).await;
+    let reply = gateway.chat(&streamed("hi", 7)).await;
+    let read = || std::fs::read_to_string(gateway.path("access")).unwrap();
+    until("it is written", async || read().ends_with('\n')).await;
+    let line: Value = serde_json::from_str(&read()).unwrap();
+    let expected = json!({"id": reply.header("x-request-id"), "backend": "b0", "attempts": 1, "outcome": "ok", "output_tokens": 7});
+    assert_eq!(with(line.clone(), expected), line);
+    assert!(
+        line["first_token_ms"].is_number()
+            && line["first_token_ms"].as_f64() <= line["total_ms"].as_f64()
+    );
+}
+
+#[tokio::test]
+async fn the_shipped_dashboard_alerts_and_manual_name_real_metrics() {
+    let [first, second] = mocks(Config::instant());
+    let backends = [&first, &second].map(|mock| format!("{};max_conns=1", mock.url()));
+    let gateway =
+        Dio::with_args(&["-b", &backends[0], "-b", &backends[1], "--queue-size", "1"]).await;
+    // A retry or a resume, a success, a wait and a refusal, so that every family has a series.
+    let request = streamed("hi", 100);
+    for fault in [Fault::Status(503), Fault::AtToken(5, Break::Cut)] {
+        first.inject_times(fault, 1);
+        let before = first.stats().requests;
+        until("the fault is met", async || {
+            gateway.chat(&streamed(&fastrand::u64(..).to_string(), 100)).await;
+            first.stats().requests > before
+        })
+        .await;
+    }
+    [&first, &second].iter().for_each(|mock| mock.inject(Fault::Hang));
+    let crowd = futures_util::future::join_all((0..4).map(|_| gateway.chat(&request)));
+    tokio::join!(crowd, async {
+        until("one is shed", async || gateway.metric("dio_shed_total", "").await > 0.0).await;
+        [&first, &second].iter().for_each(|mock| mock.heal());
+    });
+    until("the wait is recorded", async || {
+        gateway.metric("dio_queue_wait_seconds_count", "").await > 0.0
+    })
+    .await;
+    until("an engine is scraped", async || {
+        gateway.admin("/metrics").await.body.contains("dio_engine_waiting")
+    })
+    .await;
+
+    let page = gateway.admin("/metrics").await.body;
+    let name = regex::Regex::new(r"\bdio_[a-z_]+").unwrap();
+    let names = |text: &str| {
+        name.find_iter(text).map(|found| found.as_str().to_owned()).collect::<BTreeSet<_>>()
+    };
+    let manual = names(include_str!("../../docs/observability.md"));
+    let alerts = names(include_str!("../../deploy/monitoring/alerts.yml"));
+    let grafana: Value =
+        serde_json::from_str(include_str!("../../deploy/monitoring/grafana.json")).unwrap();
+    for used in [&alerts, &names(&grafana.to_string()), &manual] {
+        assert!(!used.is_empty());
+        assert_eq!(used.difference(&names(&page)).collect::<Vec<_>>(), [""; 0]);
+    }
+    for family in page.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()) {
+        assert!(manual.contains(family), "{family} is not in the manual");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs chromium on PATH"]
+async fn the_dashboard_draws_in_a_browser_and_shows_engine_text_as_text() {
+    let model = "<img src=x onerror=document.body.remove()>";
+    let [mock] = mocks(Config::instant().serving(&[model]));
+    let gateway = Dio::start(&[&mock], &[]).await;
+    assert_eq!(gateway.chat(&with(streamed("hi", 50), json!({"model": model}))).await.status, 200);
+    let mut browser = tokio::process::Command::new("chromium");
+    browser
+        .args(["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"])
+        .args([
+            "--disable-background-networking",
+            "--disable-component-update",
+            "--no-proxy-server",
+        ])
+        .args(rustix::process::geteuid().is_root().then_some("--no-sandbox"))
+        .arg(format!("--user-data-dir={}", gateway.path("browser").display()))
+        .args([
+            "--virtual-time-budget=3500",
+            "--dump-dom",
+            &format!("{}/dashboard", gateway.admin_url),
+        ]);
+    let output =
+        tokio::time::timeout(PATIENCE, browser.kill_on_drop(true).output()).await.unwrap().unwrap();
+    let page = String::from_utf8(output.stdout).unwrap();
+    let body =
+        page.split_once("<body>").and_then(|(_, rest)| rest.split("<script").next()).unwrap();
+    assert!(
+        body.contains("● live")
+            && body.contains("class=\"series\"")
+            && body.contains("class=\"bar\""),
+        "{body}"
+    );
+    assert_eq!(body.matches("<svg").count(), 6);
+    assert_eq!(
+        body.matches(">&lt;img src=x onerror=document.body.remove()&gt;</td>").count(),
+        2,
+        "{body}"
+    );
+}
