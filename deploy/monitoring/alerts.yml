@@ -8,11 +8,11 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has no backend that can serve"
       - alert: DioBackendOut
-        expr: dio_backend_state{state!~"up|drained|disabled"} == 1
+        expr: dio_backend_up == 0 unless ignoring (state) dio_backend_state{state=~"drained|disabled"}
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.backend }} is {{ $labels.state }}; `dio status` gives the reason"
+          summary: "{{ $labels.backend }} is out; `dio status` gives the reason"
       - alert: DioRequestsFail
         expr: >
           sum by (job, instance) (rate(dio_requests_total{outcome=~"failed|timeout|no_backend"}[5m]))

@@ -147,8 +147,8 @@ function showTiles(status, latest) {
   const serving = status.backends.filter((b) => b.serving).length;
   const tiles = [
     ["Backends serving", `${serving} of ${status.backends.length}`, serving ? serving < status.backends.length && "warn" : "bad"],
-    ["Requests a second", count(latest.rate)],
-    ["Output tokens a second", count(latest.output)],
+    ["Requests/s", count(latest.rate)],
+    ["Output tokens/s", count(latest.output)],
     ["First token, mean", time(latest.firstToken)],
     ["Queued", count(latest.queue), latest.queue > 0 && "warn"],
     ["Shed", percent(latest.shed), latest.shed > 0 && "warn"],
