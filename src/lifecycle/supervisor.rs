@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use rustix::process::{Pid, kill_process};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
@@ -47,8 +48,8 @@ pub(super) struct Supervisor {
 pub(super) enum Phase {
     Serving,
     Stopping,
-    /// With the control socket of the process that took over.
-    Replaced(Option<PathBuf>),
+    /// By this process, which has this control socket.
+    Replaced(u32, Option<PathBuf>),
 }
 
 /// Signals that would otherwise kill a process that is still starting.
@@ -118,9 +119,10 @@ impl Supervisor {
 
         let orderly = async {
             tokio::select! {
+                biased;
+                () = self.replaced.notified() => watchdog.abort(),
                 _ = terminate.recv() => self.stop().await,
                 _ = quit.recv() => self.stop().await,
-                () = self.replaced.notified() => watchdog.abort(),
             }
             self.drain().await;
         };
@@ -138,7 +140,7 @@ impl Supervisor {
         match *phase {
             Phase::Serving => Ok(phase),
             Phase::Stopping => Err("the gateway is stopping".into()),
-            Phase::Replaced(_) => Err("this process has just been replaced; try again".into()),
+            Phase::Replaced(..) => Err("this process has just been replaced; try again".into()),
         }
     }
 
@@ -195,9 +197,14 @@ impl Supervisor {
 
     async fn stop(&self) {
         self.gateway.ready.store(false, Relaxed);
-        match self.turn().await {
-            Ok(mut phase) => *phase = Phase::Stopping,
-            Err(_) => return,
+        match &mut *self.phase.lock().await {
+            // The signal came during an upgrade, and meant the gateway as a whole.
+            Phase::Replaced(successor, _) => {
+                let pid = i32::try_from(*successor).ok().and_then(Pid::from_raw);
+                let _ = pid.map(|pid| kill_process(pid, rustix::process::Signal::TERM));
+                return;
+            }
+            phase => *phase = Phase::Stopping,
         }
         systemd::stopping();
         // In case the drain ends in a KILL.
@@ -231,7 +238,7 @@ impl Supervisor {
 
     /// Trades in-flight counts with whichever process now answers on the control socket.
     async fn share_load(&self, phase: Phase) {
-        let Phase::Replaced(Some(socket)) = phase else {
+        let Phase::Replaced(_, Some(socket)) = phase else {
             return std::future::pending().await;
         };
         // The successor's answer covers every other process.
@@ -254,7 +261,7 @@ impl Supervisor {
                 state::save(&self.gateway).await;
             }
             Ok(Phase::Stopping) => state::save(&self.gateway).await,
-            Ok(Phase::Replaced(_)) | Err(_) => {}
+            Ok(Phase::Replaced(..)) | Err(_) => {}
         }
         self.gateway.telemetry.flush();
     }

@@ -71,7 +71,7 @@ pub(super) async fn run(supervisor: &Supervisor) -> Result<Upgraded, String> {
     gateway.handing_over.store(true, Relaxed);
     match replace(supervisor).await {
         Ok((upgraded, control)) => {
-            *phase = Phase::Replaced(control);
+            *phase = Phase::Replaced(upgraded.pid, control);
             supervisor.step_down();
             systemd::succeeded_by(upgraded.pid);
             log::info!("upgraded: pid {} runs dio {}", upgraded.pid, upgraded.version);

@@ -174,6 +174,26 @@ async fn an_upgrade_runs_what_the_link_now_names_and_tells_systemd() {
     until("it is gone", async || pid_in(dir.path()).is_none()).await;
 }
 
+#[tokio::test]
+async fn term_during_an_upgrade_stops_both_processes() {
+    let mocks = mocks::<1>(Config::instant());
+    let mut gateway = Dio::with_yaml(&yaml(&mocks, &[0], "")).await;
+    let _successors = gateway.successors();
+    // The new process cannot read its config, and so cannot finish, until this pipe is closed.
+    let config = gateway.path("dio.yaml");
+    std::fs::remove_file(&config).unwrap();
+    rustix::fs::mkfifoat(rustix::fs::CWD, &config, rustix::fs::Mode::RWXU).unwrap();
+    signal(gateway.child.id(), Signal::USR2);
+    let mut pipe = std::fs::File::options().write(true).open(config).unwrap();
+    signal(gateway.child.id(), Signal::TERM);
+    until("it is not ready", async || Reply::of(gateway.get("/readyz")).await.status == 503).await;
+    std::io::Write::write_all(&mut pipe, yaml(&mocks, &[0], "").as_bytes()).unwrap();
+    drop(pipe);
+    gateway.exits_cleanly().await;
+    assert!(gateway.log().contains("upgraded: pid"));
+    until("the successor stops", async || pid_in(gateway.dir.path()).is_none()).await;
+}
+
 /// A conversation with a long prefix of its own, after `turns` replies.
 fn conversation(number: usize, turns: usize) -> Value {
     let opening = json!({"role": "user", "content": format!("story {number} ").repeat(4000)});
