@@ -1,0 +1,132 @@
+"""What takes several engines: discovery, embeddings, unloading, and engines that die."""
+
+import re
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import ollama
+import openai
+import pytest
+from servers import Fleet, dio, get, ollama_cli, wait_for
+from test_clients import chat, openai_at
+
+COUNT = "Count from 1 to 500, separated by commas: 1, 2, 3, 4, 5, 6, 7, 8, 9, 10,"
+MESSAGES: Any = [{"role": "user", "content": COUNT}]
+BEGUN: Any = [*MESSAGES, {"role": "assistant", "content": "1, 2, 3, 4, 5, 6, 7, 8, 9, 10,"}]
+# Long enough that no engine finishes between its first tokens and its death.
+BUDGET = 120
+CUT_AFTER = 9
+
+
+def resumes(fleet: Fleet) -> float:
+    page = get(f"{fleet.gateway.admin_url}/metrics").decode()
+    return sum(map(float, re.findall(r"^dio_\w*resume\w*(?:\{.*\})? (\S+)$", page, re.MULTILINE)))
+
+
+def assert_counts_without_a_seam(text: str) -> None:
+    listed = re.search(r"\d+(, \d+){15,}.*", text, re.DOTALL)
+    assert listed, text
+    first = int(listed[0].split(",")[0])
+    assert ", ".join(map(str, range(first, 500))).startswith(listed[0]), text
+    assert not re.search(r"\d+, \d+", text[: listed.start()]), text
+
+
+@pytest.fixture
+def mortal(fleet: Fleet) -> Iterator[Fleet]:
+    """The fleet, whole again after the test."""
+    yield fleet
+    for engine in fleet.engines.values():
+        if not engine.process:
+            engine.start()
+    fleet.gateway.wait_until_all_serve()
+
+
+def test_init_tells_the_engines_apart(fleet: Fleet, tmp_path: Path) -> None:
+    urls = [fleet.engines[name].url for name in ("llama-1", "ollama-1")]
+    said = subprocess.check_output([dio(), "init", *urls], cwd=tmp_path, text=True).splitlines()
+    assert "llama.cpp" in said[0] and "smol-llama" in said[0]
+    assert ": ollama " in said[1] and "smol-ollama:latest" in said[1]
+    subprocess.check_output([dio(), "check-config", "dio.yaml"], cwd=tmp_path)
+
+
+@pytest.mark.parametrize(("engine", "model"), [("embed", "smol-embed"), ("ollama-1", "smol-ollama")])
+def test_embeddings(fleet: Fleet, engine: str, model: str) -> None:
+    def embed(url: str) -> list[float]:
+        return openai_at(url).embeddings.create(model=model, input="Paris").data[0].embedding
+
+    direct = pytest.approx(embed(fleet.engines[engine].url), abs=1e-2)
+    client = ollama.Client(fleet.gateway.url)
+    assert embed(fleet.gateway.url) == direct
+    assert list(client.embed(model, ["Paris", "Rome"]).embeddings[0]) == direct
+    assert len(client.embeddings(model, "Paris").embedding) == 576
+
+
+def test_an_unload_reaches_every_host(fleet: Fleet) -> None:
+    hosts = [ollama.Client(fleet.engines[name].url) for name in ("ollama-1", "ollama-2")]
+
+    def loaded() -> list[bool]:
+        return [any(m.model == "smol-ollama:latest" for m in host.ps().models) for host in hosts]
+
+    for host in hosts:
+        host.generate("smol-ollama")
+    assert all(loaded())
+    ollama_cli(fleet.gateway, "stop", "smol-ollama")
+    wait_for(lambda: not any(loaded()), "both hosts to unload", 30)
+    for model in ("smol-ollama", "smol-llama"):
+        assert ollama.Client(fleet.gateway.url).generate(model).done_reason == "load"
+    assert sorted(loaded()) == [False, True]
+
+
+def test_a_killed_server_is_avoided_and_used_again(mortal: Fleet) -> None:
+    expected = chat(mortal.engines["llama-2"].url, "smol-llama")
+    mortal.engines["llama-1"].kill()
+    assert [chat(mortal.gateway.url, "smol-llama") for _ in range(4)] == [expected] * 4
+    mortal.engines["llama-1"].start()
+    mortal.gateway.wait_until_all_serve()
+    mortal.engines["llama-2"].kill()
+    assert chat(mortal.gateway.url, "smol-llama") == expected
+
+
+def stream_and_kill(fleet: Fleet, model: str, messages: Any = MESSAGES) -> list[Any]:
+    stream = openai_at(fleet.gateway.url).chat.completions.create(
+        model=model, messages=messages, temperature=0, max_tokens=BUDGET, stream=True,
+        stream_options={"include_usage": True},
+    )
+    chunks = [next(stream) for _ in range(CUT_AFTER)]
+    fleet.engines[stream.response.headers["x-dio-backend"]].kill()
+    return [*chunks, *stream]
+
+
+@pytest.mark.parametrize("model", ["smol-llama", "smol-ollama"])
+@pytest.mark.parametrize("messages", [MESSAGES, BEGUN], ids=["fresh", "begun"])
+def test_an_openai_stream_outlives_its_engine(mortal: Fleet, model: str, messages: Any) -> None:
+    before = resumes(mortal)
+    chunks = stream_and_kill(mortal, model, messages)
+    choices = [choice for chunk in chunks for choice in chunk.choices]
+    assert_counts_without_a_seam("".join(choice.delta.content or "" for choice in choices))
+    assert len({chunk.id for chunk in chunks}) == 1
+    assert [choice.finish_reason for choice in choices if choice.finish_reason] == ["length"]
+    assert [chunk.usage.completion_tokens for chunk in chunks if chunk.usage] == [BUDGET]
+    wait_for(lambda: resumes(mortal) == before + 1, "the resume to be counted", 10)
+
+
+@pytest.mark.parametrize("model", ["smol-llama", "smol-ollama"])
+def test_an_ollama_stream_outlives_its_engine(mortal: Fleet, model: str) -> None:
+    backends: list[str] = []
+    hooks = {"response": [lambda reply: backends.append(reply.headers["x-dio-backend"])]}
+    client = ollama.Client(mortal.gateway.url, event_hooks=hooks)
+    before = resumes(mortal)
+    stream = client.generate(model, COUNT, options={"temperature": 0, "num_predict": BUDGET}, stream=True)
+    parts = [next(stream) for _ in range(CUT_AFTER)]
+    mortal.engines[backends[0]].kill()
+    parts.extend(stream)
+    assert_counts_without_a_seam("".join(part.response or "" for part in parts))
+    assert [(part.done_reason, part.eval_count) for part in parts if part.done] == [("length", BUDGET)]
+    wait_for(lambda: resumes(mortal) == before + 1, "the resume to be counted", 10)
+
+
+def test_a_template_that_would_start_again_gives_an_error(mortal: Fleet) -> None:
+    with pytest.raises(openai.APIError):
+        stream_and_kill(mortal, "smol-closing")
