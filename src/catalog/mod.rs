@@ -2,7 +2,6 @@
 
 mod ollama;
 mod openai;
-mod problem;
 mod residency;
 
 use std::sync::Arc;
@@ -11,17 +10,16 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::request::Parts;
-use http::{HeaderMap, HeaderValue, Method, Response, StatusCode};
+use http::{HeaderMap, HeaderValue, Method, Response};
 use serde_json::Value;
 
-use self::problem::Problem;
 pub(crate) use self::residency::residency;
 use crate::config::{Engine, Settings};
 use crate::fleet::client::Call;
 use crate::fleet::{self, OLLAMA_GREETING};
 use crate::gateway::{Gateway, access};
 use crate::routing::{Backend, ModelError, ModelFacts, Pool, Seat};
-use crate::wire::Envelope;
+use crate::wire::{Envelope, Problem};
 
 /// The longest that a list waits for one backend's part of it.
 const LIST_TIMEOUT: Duration = Duration::from_secs(2);
@@ -72,9 +70,9 @@ pub(crate) async fn answer(
         Some(Route::Show) => ollama::show(asker, &body).await,
         Some(Route::Running) => Ok(ollama::running(asker).await),
         Some(Route::Version) => Ok(ollama::version(gateway)),
-        None => Err(Problem::new(StatusCode::NOT_FOUND, "not_found", "no such route")),
+        None => Err(Problem::new(404, "not_found", "no such route")),
     };
-    let envelope = if path.starts_with("/api/") { Envelope::Ollama } else { Envelope::OpenAi };
+    let envelope = Envelope::of_path(path);
     answered.map_or_else(|problem| problem.response(envelope), |value| json_response(&value))
 }
 
@@ -161,17 +159,13 @@ async fn resolve(gateway: &Gateway, name: &str) -> Result<Arc<Pool>, Problem> {
         gateway.fleet.refresh_models(gateway).await;
     }
     gateway.router.resolve(Some(name)).map_err(|error| match error {
-        ModelError::Undiscovered => Problem::new(
-            StatusCode::SERVICE_UNAVAILABLE,
-            "service_unavailable",
-            "a backend has not listed its models yet",
-        ),
+        ModelError::Undiscovered => Problem::unavailable("a backend has not listed its models yet", 0.0),
         ModelError::Unknown { .. } | ModelError::Ambiguous { .. } => not_found(name),
     })
 }
 
 fn not_found(name: &str) -> Problem {
-    Problem::new(StatusCode::NOT_FOUND, "model_not_found", format!("model '{name:.200}' not found"))
+    Problem::new(404, "model_not_found", format!("model '{name:.200}' not found"))
 }
 
 fn is_ollama(backend: &Backend) -> bool {

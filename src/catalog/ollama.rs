@@ -6,10 +6,9 @@
 use std::collections::HashSet;
 
 use futures_util::future::join_all;
-use http::StatusCode;
 use serde_json::{Map, Value, json};
 
-use super::Problem;
+use crate::wire::Problem;
 use super::{Asker, Model, is_ollama, not_found, resolve};
 use crate::fleet::client::Call;
 use crate::gateway::Gateway;
@@ -44,13 +43,12 @@ pub(super) async fn running(asker: Asker<'_>) -> Value {
 }
 
 pub(super) async fn show(asker: Asker<'_>, body: &[u8]) -> Result<Value, Problem> {
-    let invalid = |message: String| Problem::new(StatusCode::BAD_REQUEST, "invalid_body", message);
     let request: Map<String, Value> =
-        serde_json::from_slice(body).map_err(|e| invalid(format!("invalid JSON: {e}")))?;
+        serde_json::from_slice(body).map_err(|e| Problem::invalid(format!("invalid JSON: {e}")))?;
     // The `ollama` command sends both, and one is empty.
     let named = |key| request.get(key)?.as_str().filter(|name| !name.is_empty());
     let name =
-        named("model").or(named("name")).ok_or_else(|| invalid("model is required".into()))?;
+        named("model").or(named("name")).ok_or_else(|| Problem::invalid("model is required"))?;
     let pool = resolve(asker.gateway, name).await?;
     let takes_any_name = || pool.seats().iter().any(|seat| !is_ollama(&seat.backend));
     let Some(model) = Model::of(&pool) else {
@@ -70,7 +68,7 @@ pub(super) async fn show(asker: Asker<'_>, body: &[u8]) -> Result<Value, Problem
         }
     }
     if only_on_ollama {
-        return Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, "service_unavailable", failure));
+        return Err(Problem::unavailable(failure, 0.0));
     }
     Ok(description(&model))
 }

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use futures_util::future::join_all;
 use serde_json::{Value, json};
 
-use super::Problem;
+use crate::wire::Problem;
 use super::{Asker, Model, is_ollama, not_found, resolve};
 
 pub(super) async fn list(asker: Asker<'_>) -> Value {

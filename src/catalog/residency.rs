@@ -4,15 +4,14 @@ use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use futures_util::future::join_all;
-use http::{HeaderMap, Response, StatusCode};
+use http::{HeaderMap, Response};
 use serde_json::{Value, json};
 
-use super::Problem;
 use super::{Asker, is_ollama, json_response};
 use crate::fleet::client::Call;
 use crate::gateway::Gateway;
 use crate::routing::{Pool, Seat};
-use crate::wire::{Api, Envelope};
+use crate::wire::{Api, Envelope, Problem};
 
 const UNLOAD_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -30,7 +29,7 @@ pub(crate) async fn residency(
     let unloads = is_zero(&request["keep_alive"]);
     if unloads {
         if let Err(cause) = unload(gateway, &hosts, client_model).await {
-            let problem = Problem::new(StatusCode::BAD_GATEWAY, "bad_gateway", cause);
+            let problem = Problem::new(502, "bad_gateway", cause);
             return Some(problem.response(Envelope::Ollama));
         }
     } else if !others.iter().any(|seat| seat.backend.can_serve(gateway.now())) {

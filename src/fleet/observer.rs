@@ -29,8 +29,8 @@ struct Seen {
     stale: bool,
     /// Health routes are open, so a wrong key shows only in discovery.
     misconfigured: Option<String>,
-    /// Whether an Ollama model can continue a reply, by digest.
-    continues: HashMap<String, bool>,
+    /// Of Ollama's models, by their listed digest.
+    builds: HashMap<String, ollama::Build>,
 }
 
 pub(super) enum Scrape {
@@ -74,8 +74,9 @@ impl Observer {
         let mut facts = seen.facts.clone()?;
         if facts.engine == Engine::Ollama {
             for model in facts.models.iter_mut().flatten() {
-                let continues = model.digest.as_ref().and_then(|digest| seen.continues.get(digest));
-                model.cannot_continue = continues != Some(&true);
+                let build = model.digest.as_ref().and_then(|digest| seen.builds.get(digest));
+model.cannot_continue = !build.is_some_and(|build| build.continues);
+model.digest = build.and_then(|build| build.digest.clone()).or(model.digest.take());
             }
         }
         Some(facts)
@@ -119,18 +120,17 @@ impl Observer {
     /// Reads the templates of a few Ollama models that are new to us, loaded ones first.
     pub(super) async fn inspect_templates(&self) -> Result<(), CallError> {
         const AT_A_TIME: usize = 4;
-        let mut models = self.facts().and_then(|facts| facts.models).unwrap_or_default();
-        {
-            let continues = &mut self.seen.lock().continues;
-            continues.retain(|digest, _| models.iter().any(|m| m.digest.as_ref() == Some(digest)));
-            models.retain(|m| {
-                m.digest.as_ref().is_some_and(|digest| !continues.contains_key(digest))
-            });
-        }
+        let mut models = {
+            let Seen { facts, builds, .. } = &mut *self.seen.lock();
+            let models = || facts.iter().flat_map(|facts| facts.models.iter().flatten());
+            builds.retain(|digest, _| models().any(|m| m.digest.as_ref() == Some(digest)));
+            let is_new = |digest: &String| !builds.contains_key(digest);
+            models().filter(|m| m.digest.as_ref().is_some_and(is_new)).cloned().collect::<Vec<_>>()
+        };
         models.sort_by_key(|model| model.loaded != Some(true));
         for model in models.into_iter().take(AT_A_TIME) {
-            let continues = ollama::continues(&self.client, &model.name).await?;
-            self.seen.lock().continues.extend(model.digest.map(|digest| (digest, continues)));
+            let build = ollama::inspect(&self.client, &model.name).await?;
+self.seen.lock().builds.extend(model.digest.map(|digest| (digest, build)));
         }
         Ok(())
     }

@@ -45,6 +45,7 @@ def test_openai_chat_stream(served: Served, usage: bool) -> None:
     assert reported == ([counts] if usage else [])
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_openai_completions(served: Served) -> None:
     ask: dict[str, Any] = {"model": served.model, "prompt": "1, 2, 3,", "temperature": 0, "max_tokens": 6}
     direct = openai_at(served.direct_url).completions.create(**ask).choices[0].text

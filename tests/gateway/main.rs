@@ -15,4 +15,8 @@ mod listeners;
 mod operator;
 mod proxying;
 mod soak;
+mod dialects;
+mod discovery;
+mod init;
+mod mcp;
 mod support;

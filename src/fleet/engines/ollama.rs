@@ -30,14 +30,32 @@ pub(crate) async fn running(client: &Client) -> Result<Value, CallError> {
     fetch(client, "/api/ps").await
 }
 
-/// Whether the model goes on with a trailing assistant message.
-pub(crate) async fn continues(client: &Client, model: &str) -> Result<bool, CallError> {
+/// What decides whether a model can take over a reply.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Build {
+    /// Of its weights and prompts. The digest in `/api/tags` also covers local paths, so it
+    /// differs between hosts that ran `ollama create` on the same files.
+    pub(crate) digest: Option<String>,
+    /// Whether it goes on with a trailing assistant message.
+    pub(crate) continues: bool,
+}
+
+pub(crate) async fn inspect(client: &Client, model: &str) -> Result<Build, CallError> {
     let body = json!({"model": model}).to_string();
     let shown = client.call(&Call::post("/api/show", body.as_bytes())).await?;
     if shown.status().is_server_error() {
         return Err(CallError::Unreachable(format!("/api/show answers {}", shown.status())));
     }
-    Ok(leaves_last_turn_open(&super::json(&shown)))
+    Ok(build(&super::json(&shown)))
+}
+
+pub(super) fn build(shown: &Value) -> Build {
+    let modelfile = shown["modelfile"].as_str().unwrap_or_default().lines();
+    let files = modelfile.filter(|line| line.starts_with("FROM ") || line.starts_with("ADAPTER "));
+    let blobs: Vec<_> = files.filter_map(|line| Some(line.rsplit_once("sha256-")?.1)).collect();
+    let contents = json!([blobs, shown["template"], shown["system"]]).to_string();
+    let digest = format!("{:032x}", xxhash_rust::xxh3::xxh3_128(contents.as_bytes()));
+    Build { digest: (!blobs.is_empty()).then_some(digest), continues: leaves_last_turn_open(shown) }
 }
 
 pub(super) fn models(tags: &Value) -> Option<Vec<ModelFacts>> {
@@ -63,7 +81,7 @@ pub(crate) fn mark_loaded(models: &mut [ModelFacts], running: &Value) {
 }
 
 /// A template that closes every turn would start the answer again, and repeat it to the client.
-pub(super) fn leaves_last_turn_open(shown: &Value) -> bool {
+fn leaves_last_turn_open(shown: &Value) -> bool {
     // A built-in renderer replaces the template, and cannot be read from here.
     if shown["modelfile"].as_str().is_some_and(|file| file.contains("\nRENDERER ")) {
         return false;

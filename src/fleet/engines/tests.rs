@@ -67,12 +67,20 @@ fn ollama_tells_what_is_loaded() {
 
 #[test]
 fn only_a_template_that_leaves_the_last_turn_open_can_continue() {
-    let open = |template: &str| ollama::leaves_last_turn_open(&json!({"template": template}));
-    assert!(!ollama::leaves_last_turn_open(&recorded("ollama/api-show")));
+    let open = |template: &str| ollama::build(&json!({"template": template})).continues;
+    assert!(!ollama::build(&recorded("ollama/api-show")).continues);
     assert!(open("{{ range .Messages }}{{ .Content }}{{ if not $last }}<end>{{ end }}{{ end }}"));
     assert!(open("[INST] {{ .Prompt }} [/INST] {{ .Response }}"));
     let rendered = json!({"template": "{{ .Prompt }}", "modelfile": "FROM x\nRENDERER y\n"});
-    assert!(!open("") && !ollama::leaves_last_turn_open(&rendered));
+    assert!(!open("") && !ollama::build(&rendered).continues);
+}
+
+#[test]
+fn a_build_is_known_by_its_contents_and_not_its_folder() {
+    let shown = recorded("ollama/api-show").to_string();
+    let digest = |from, to| ollama::build(&shown.replace(from, to).parse().unwrap()).digest.unwrap();
+    assert_eq!(digest("/srv/example", "/home/a"), digest("/srv/example", "/home/b"));
+    assert_ne!(digest("sha256-94", "sha256-00"), digest("/srv/example", "/home/a"));
 }
 
 #[test]

@@ -64,9 +64,9 @@ pub(crate) trait ReplyTranslator: Send + Sync {
 pub(crate) fn serves(api: Api, engine: Engine, style: ApiStyle) -> bool {
     match api {
         Api::Chat | Api::Completions | Api::OllamaChat | Api::OllamaGenerate => true,
-        Api::Native => engine != Engine::Ollama,
+        Api::Native | Api::CountTokens => engine != Engine::Ollama,
         _ if engine == Engine::Tgi || style == ApiStyle::TgiGenerate => false,
-        Api::Rerank | Api::CountTokens => engine != Engine::Ollama,
+        Api::Rerank => engine != Engine::Ollama,
         _ => true,
     }
 }
