@@ -54,21 +54,25 @@ pub(crate) async fn residency(
 /// on the others this does nothing.
 async fn unload(gateway: &Gateway, hosts: &[Seat], client_model: &str) -> Result<(), String> {
     let asker = Asker { gateway, credentials: &HeaderMap::new() };
-    let unload = async |host: &Seat| {
-        let model = host.model.as_deref().unwrap_or(client_model);
-        let body = json!({"model": model, "keep_alive": 0, "stream": false}).to_string();
-        let call = Call { timeout: UNLOAD_TIMEOUT, ..Call::post("/api/generate", body.as_bytes()) };
-        asker.ask(&host.backend, call).await.err()
-    };
-    let now = gateway.now();
-    let live: Vec<_> =
-        hosts.iter().filter(|host| host.backend.condition(now).can_serve()).map(unload).collect();
+    let mut live = Vec::new();
+    for host in hosts {
+        if host.backend.condition(gateway.now()).can_serve() {
+            live.push(unload_from(asker, host, host.model.as_deref().unwrap_or(client_model)));
+        }
+    }
     let failures: Vec<_> = join_all(live).await.into_iter().flatten().collect();
     if failures.is_empty() {
         Ok(())
     } else {
         Err(format!("cannot unload: {}", failures.join("; ")))
     }
+}
+
+/// Returns why it failed.
+async fn unload_from(asker: Asker<'_>, host: &Seat, model: &str) -> Option<String> {
+    let body = json!({"model": model, "keep_alive": 0, "stream": false}).to_string();
+    let call = Call { timeout: UNLOAD_TIMEOUT, ..Call::post("/api/generate", body.as_bytes()) };
+    asker.ask(&host.backend, call).await.err()
 }
 
 /// A number of seconds, or one of Go's durations.

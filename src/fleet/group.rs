@@ -24,12 +24,14 @@ impl Group {
         Self { spec, added, observers: Vec::new() }
     }
 
-    /// Carries over the addresses and ids of `before`, if it stands for the same name.
-    pub(super) fn succeeding(mut self, before: &[Self]) -> Self {
-        let same =
-            |old: &&Self| old.spec.id == self.spec.id && old.spec.address == self.spec.address;
-        self.observers =
-            before.iter().find(same).map(|old| old.observers.clone()).unwrap_or_default();
+    /// Looks its name up. If `before` has the same id and name, ids and addresses carry over.
+    pub(super) async fn resolved(mut self, before: &[Self], connect_timeout: Duration) -> Self {
+        let answer = addresses::resolve(&self.spec.address, super::PATIENCE).await;
+        let old = before.iter().find(|old| old.spec.id == self.spec.id && old.spec.address == self.spec.address);
+        self.observers = old.map(|old| old.observers.clone()).unwrap_or_default();
+        // A reload also picks up a new file of authorities under the old name.
+        let renew = self.spec.tls_ca.is_some() || old.is_none_or(|old| old.spec != self.spec);
+        self.update(answer, connect_timeout, renew);
         self
     }
 

@@ -54,17 +54,11 @@ impl Fleet {
         let restored = std::mem::take(&mut *self.restored.lock());
         let restored = restored.into_iter().filter(|spec| !is_configured(&spec.id));
         let configured = settings.backends.iter().map(|spec| Group::new(spec.clone(), false));
-        let groups =
-            configured.chain(restored.map(|spec| Group::new(spec, true))).map(async |group| {
-                let mut group = group.succeeding(&before);
-                // A reload also picks up a new file of authorities under the old name.
-                let renew =
-                    group.spec.tls_ca.is_some() || !before.iter().any(|old| old.spec == group.spec);
-                let answer = addresses::resolve(&group.spec.address, PATIENCE).await;
-                group.update(answer, settings.connect_timeout, renew);
-                group
-            });
-        let groups = join_all(groups).await;
+        let mut resolving = Vec::new();
+        for group in configured.chain(restored.map(|spec| Group::new(spec, true))) {
+            resolving.push(group.resolved(&before, settings.connect_timeout));
+        }
+        let groups = join_all(resolving).await;
         // At the start nothing serves yet, so waiting for a slow backend would help nobody.
         let newcomers = observers(&groups).filter(|new| {
             !before.is_empty() && !observers(&before).any(|old| Arc::ptr_eq(old, new))
@@ -114,13 +108,18 @@ impl Fleet {
         }
         // Also set beforehand, because the caller may hang up halfway.
         *refreshed_at = Some(Instant::now());
-        let refresh = async |observer: Arc<Observer>| {
-            if observer.discover().await.is_ok() {
-                self.report(gateway, &observer, None);
-            }
-        };
-        let _ = timeout(REFRESH_LIMIT, join_all(self.watched().into_iter().map(refresh))).await;
+        let mut refreshes = Vec::new();
+        for observer in self.watched() {
+            refreshes.push(self.refresh(gateway, observer));
+        }
+        let _ = timeout(REFRESH_LIMIT, join_all(refreshes)).await;
         *refreshed_at = Some(Instant::now());
+    }
+
+    async fn refresh(&self, gateway: &Gateway, observer: Arc<Observer>) {
+        if observer.discover().await.is_ok() {
+            self.report(gateway, &observer, None);
+        }
     }
 
     /// Where the proxy reaches a backend.
@@ -177,16 +176,22 @@ fn observers(groups: &[Group]) -> impl Iterator<Item = &Arc<Observer>> {
 }
 
 async fn first_looks(newcomers: Vec<Arc<Observer>>) -> Vec<Look> {
-    let look = async |observer: Arc<Observer>| {
-        let asked =
-            join(timeout(PATIENCE, observer.probe()), timeout(PATIENCE, observer.discover()));
-        let probe = match asked.await {
-            (Ok(Probe::Up), Ok(Err(error @ CallError::Misconfigured(_)))) => Some(error.into()),
-            (probe, _) => probe.ok(),
-        };
-        (observer, probe)
+    let mut looks = Vec::new();
+    for observer in newcomers {
+        if !observer.client.spec().down {
+            looks.push(first_look(observer));
+        }
+    }
+    join_all(looks).await
+}
+
+async fn first_look(observer: Arc<Observer>) -> Look {
+    let asked = join(timeout(PATIENCE, observer.probe()), timeout(PATIENCE, observer.discover()));
+    let probe = match asked.await {
+        (Ok(Probe::Up), Ok(Err(error @ CallError::Misconfigured(_)))) => Some(error.into()),
+        (probe, _) => probe.ok(),
     };
-    join_all(newcomers.into_iter().filter(|o| !o.client.spec().down).map(look)).await
+    (observer, probe)
 }
 
 fn tell_router(gateway: &Gateway, observer: &Observer, probe: Option<Probe>) {

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 import pytest
+
 from servers import Fleet, Gateway, LlamaServer, Ollama, Served, Server, get_json
 
 # It closes the last assistant turn and opens a new one, so it cannot continue a reply.
@@ -14,17 +15,23 @@ CLOSING_TEMPLATE = """{{- range .Messages }}<|im_start|>{{ .Role }}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--engine", metavar="URL", help="run the client checks on this engine alone")
+    parser.addoption(
+        "--engine", metavar="URL", help="run the client checks on this engine alone"
+    )
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "served" in metafunc.fixturenames:
-        kinds = ["given"] if metafunc.config.getoption("engine") else ["llama", "ollama"]
+        kinds = (
+            ["given"] if metafunc.config.getoption("engine") else ["llama", "ollama"]
+        )
         metafunc.parametrize("served", kinds, indirect=True, scope="session")
 
 
 @pytest.fixture(scope="session")
-def fleet(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Fleet]:
+def fleet(
+    request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
+) -> Iterator[Fleet]:
     if request.config.getoption("engine"):
         pytest.skip("needs the suite's own engines")
     folder = tmp_path_factory.mktemp("fleet")
@@ -34,7 +41,9 @@ def fleet(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFacto
             # A cache hit changes the arithmetic a little, and with it the odd token.
             llama = LlamaServer(folder / name, "smol-llama", "--no-cache-prompt")
             engines[name] = running.enter_context(llama)
-        embedder = LlamaServer(folder / "embed", "smol-embed", "--embeddings", "--pooling", "mean")
+        embedder = LlamaServer(
+            folder / "embed", "smol-embed", "--embeddings", "--pooling", "mean"
+        )
         engines["embed"] = running.enter_context(embedder)
         for name in ("ollama-1", "ollama-2"):
             engines[name] = ollama = running.enter_context(Ollama(folder / name))
@@ -47,7 +56,9 @@ def fleet(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFacto
 
 
 @pytest.fixture(scope="session")
-def served(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Served]:
+def served(
+    request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
+) -> Iterator[Served]:
     if url := request.config.getoption("engine"):
         model = get_json(f"{url}/v1/models")["data"][0]["id"]
         with Gateway(tmp_path_factory.mktemp("dio"), {"given": url}) as gateway:
@@ -55,4 +66,6 @@ def served(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFact
             yield Served(gateway, url, model)
     else:
         own: Fleet = request.getfixturevalue("fleet")
-        yield Served(own.gateway, own.engines[f"{request.param}-1"].url, f"smol-{request.param}")
+        yield Served(
+            own.gateway, own.engines[f"{request.param}-1"].url, f"smol-{request.param}"
+        )

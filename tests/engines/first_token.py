@@ -18,10 +18,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import openai
+
 from servers import Gateway, LlamaServer, Server
 
 TARGET = 0.6
-WORDS = "river stone market window garden letter engine winter bridge doctor music paper".split()
+WORDS = ["river", "stone", "market", "window", "garden", "letter", "engine", "winter", "bridge", "doctor", "music", "paper"]
 
 
 class Turn(NamedTuple):
@@ -33,7 +34,9 @@ class Turn(NamedTuple):
 class Nginx(Server):
     def __init__(self, folder: Path, backends: Mapping[str, str]) -> None:
         super().__init__(folder)
-        servers = " ".join(f"server {url.removeprefix('http://')};" for url in backends.values())
+        servers = " ".join(
+            f"server {url.removeprefix('http://')};" for url in backends.values()
+        )
         kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
         temporary = " ".join(f"{kind}_temp_path {folder}/{kind};" for kind in kinds)
         (folder / "nginx.conf").write_text(f"""
@@ -61,14 +64,22 @@ def converse(url: str, seed: int, options: argparse.Namespace) -> list[Turn]:
     def passage(words: int) -> str:
         return " ".join(rng.choices(WORDS, k=words))
 
-    messages: Any = [{"role": "system", "content": f"Notes {seed}: {passage(options.opening_words)}"}]
+    messages: Any = [
+        {"role": "system", "content": f"Notes {seed}: {passage(options.opening_words)}"}
+    ]
     turns = []
     for _ in range(options.turns):
         time.sleep(rng.uniform(0, 2 * options.pause))
-        messages.append({"role": "user", "content": f"{passage(options.turn_words)}. Sum this up."})
+        messages.append(
+            {"role": "user", "content": f"{passage(options.turn_words)}. Sum this up."}
+        )
         sent_at, first_token_s, text, usage = time.monotonic(), None, "", None
         for chunk in client.chat.completions.create(
-            model="smol", messages=messages, temperature=0, max_tokens=16, stream=True,
+            model="smol",
+            messages=messages,
+            temperature=0,
+            max_tokens=16,
+            stream=True,
             stream_options={"include_usage": True},
         ):
             if chunk.choices and first_token_s is None:
@@ -76,28 +87,45 @@ def converse(url: str, seed: int, options: argparse.Namespace) -> list[Turn]:
             text += "".join(choice.delta.content or "" for choice in chunk.choices)
             usage = chunk.usage or usage
         assert first_token_s and usage and usage.prompt_tokens_details
-        turns.append(Turn(first_token_s, usage.prompt_tokens, usage.prompt_tokens_details.cached_tokens or 0))
+        turns.append(
+            Turn(
+                first_token_s,
+                usage.prompt_tokens,
+                usage.prompt_tokens_details.cached_tokens or 0,
+            )
+        )
         messages.append({"role": "assistant", "content": text})
     return turns
 
 
-def measure(name: str, balancer: Callable[[Path, dict[str, str]], Server], options: argparse.Namespace) -> float:
+def measure(
+    name: str,
+    balancer: Callable[[Path, dict[str, str]], Server],
+    options: argparse.Namespace,
+) -> float:
     with contextlib.ExitStack() as running:
         folder = Path(running.enter_context(tempfile.TemporaryDirectory()))
-        engines = {n: running.enter_context(LlamaServer(folder / n, "smol")).url for n in "ab"}
+        engines = {
+            n: running.enter_context(LlamaServer(folder / n, "smol")).url for n in "ab"
+        }
         front = running.enter_context(balancer(folder / name, engines))
         if isinstance(front, Gateway):
             front.wait_until_all_serve("smol")
         seeds = range(options.conversations)
         with ThreadPoolExecutor(len(seeds)) as pool:
-            talks = list(pool.map(lambda seed: converse(front.url, seed, options), seeds))
+            talks = list(
+                pool.map(lambda seed: converse(front.url, seed, options), seeds)
+            )
     turns = [turn for talk in talks for turn in talk]
     waits = [turn.first_token_s for turn in turns]
-    cached = sum(turn.cached_tokens for turn in turns) / sum(turn.prompt_tokens for turn in turns)
+    cached = sum(turn.cached_tokens for turn in turns) / sum(
+        turn.prompt_tokens for turn in turns
+    )
     print(
         f"{name:6} {len(turns)} turns: first token mean {statistics.mean(waits):.2f} s, "
         f"median {statistics.median(waits):.2f} s, slowest {max(waits):.2f} s; "
-        f"{cached:.0%} of prompt tokens cached", flush=True
+        f"{cached:.0%} of prompt tokens cached",
+        flush=True,
     )
     return statistics.mean(waits)
 
@@ -108,7 +136,9 @@ def main() -> int:
     parser.add_argument("--turns", type=int, default=6)
     parser.add_argument("--opening-words", type=int, default=600)
     parser.add_argument("--turn-words", type=int, default=30)
-    parser.add_argument("--pause", type=float, default=1.0, help="mean seconds between turns")
+    parser.add_argument(
+        "--pause", type=float, default=1.0, help="mean seconds between turns"
+    )
     options = parser.parse_args()
     baseline = measure("nginx", Nginx, options)
     ratio = measure("dio", Gateway, options) / baseline

@@ -65,20 +65,30 @@ class Server:
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.command: Sequence[str | Path] = ()
-        self.env = {"PATH": os.environ["PATH"], "HOME": str(folder), "OMP_NUM_THREADS": "1"}
+        self.env = {
+            "PATH": os.environ["PATH"],
+            "HOME": str(folder),
+            "OMP_NUM_THREADS": "1",
+        }
         self.process: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
         log_path = self.folder / "log"
         with log_path.open("ab") as log:
             process = self.process = subprocess.Popen(
-                self.command, env=self.env, stdout=log, stderr=log, start_new_session=True
+                self.command,
+                env=self.env,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
             )
 
         def ready() -> bool:
             if process.poll() is not None:
                 self.process = None
-                raise RuntimeError(f"{self.command[0]} exited:\n{log_path.read_text()[-2000:]}")
+                raise RuntimeError(
+                    f"{self.command[0]} exited:\n{log_path.read_text()[-2000:]}"
+                )
             get(self.url + self.ready_path)
             return True
 
@@ -122,7 +132,9 @@ class Ollama(Server):
         # Else its CPU plug-in links llama.cpp's copy of this library, and the runner crashes.
         self.env["LD_PRELOAD"] = str(CACHE / "engines/lib/ollama/libggml-base.so.0")
 
-    def create(self, model: str, source: Path = MODEL, template: str = TEMPLATE) -> None:
+    def create(
+        self, model: str, source: Path = MODEL, template: str = TEMPLATE
+    ) -> None:
         modelfile = self.folder / "Modelfile"
         modelfile.write_text(
             f'FROM {source}\nTEMPLATE """{template}"""\nSYSTEM {SYSTEM}\n'
@@ -136,7 +148,14 @@ class Gateway(Server):
         super().__init__(folder)
         self.admin_url = f"http://127.0.0.1:{free_port()}"
         self.command = [
-            *(dio(), "serve", "--port", str(self.port), "--runtime-dir", folder / "run"),
+            *(
+                dio(),
+                "serve",
+                "--port",
+                str(self.port),
+                "--runtime-dir",
+                folder / "run",
+            ),
             *("--admin-listen", self.admin_url.removeprefix("http://")),
             *(f"--backend={name}={url}" for name, url in backends.items()),
             *flags,
@@ -144,8 +163,13 @@ class Gateway(Server):
 
     def wait_until_all_serve(self, *models: str) -> None:
         def ready() -> bool:
-            listed = {model["id"] for model in get_json(f"{self.url}/v1/models")["data"]}
-            return listed >= set(models) and get_json(f"{self.url}/health")["status"] == "ok"
+            listed = {
+                model["id"] for model in get_json(f"{self.url}/v1/models")["data"]
+            }
+            return (
+                listed >= set(models)
+                and get_json(f"{self.url}/health")["status"] == "ok"
+            )
 
         wait_for(ready, "every backend to be in use")
 

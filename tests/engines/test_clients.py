@@ -9,6 +9,7 @@ import mcp
 import ollama
 import openai
 import pytest
+
 from servers import Served, dio, ollama_cli
 
 QUESTION = "What is the capital of France?"
@@ -21,9 +22,15 @@ def openai_at(url: str) -> openai.OpenAI:
 
 
 def chat(url: str, model: str, messages: Any = MESSAGES) -> tuple[str, int, int]:
-    reply = openai_at(url).chat.completions.create(model=model, messages=messages, temperature=0, max_tokens=8)
+    reply = openai_at(url).chat.completions.create(
+        model=model, messages=messages, temperature=0, max_tokens=8
+    )
     assert reply.usage and reply.choices[0].message.content
-    return reply.choices[0].message.content, reply.usage.prompt_tokens, reply.usage.completion_tokens
+    return (
+        reply.choices[0].message.content,
+        reply.usage.prompt_tokens,
+        reply.usage.completion_tokens,
+    )
 
 
 def test_openai_chat(served: Served) -> None:
@@ -35,38 +42,64 @@ def test_openai_chat(served: Served) -> None:
 @pytest.mark.parametrize("usage", [False, True])
 def test_openai_chat_stream(served: Served, usage: bool) -> None:
     stream = openai_at(served.gateway.url).chat.completions.create(
-        model=served.model, messages=MESSAGES, temperature=0, max_tokens=8, stream=True,
+        model=served.model,
+        messages=MESSAGES,
+        temperature=0,
+        max_tokens=8,
+        stream=True,
         stream_options={"include_usage": True} if usage else openai.omit,
     )
     chunks = list(stream)
     text, *counts = chat(served.direct_url, served.model)
-    assert "".join(choice.delta.content or "" for c in chunks for choice in c.choices) == text
-    reported = [[c.usage.prompt_tokens, c.usage.completion_tokens] for c in chunks if c.usage]
+    assert (
+        "".join(choice.delta.content or "" for c in chunks for choice in c.choices)
+        == text
+    )
+    reported = [
+        [c.usage.prompt_tokens, c.usage.completion_tokens] for c in chunks if c.usage
+    ]
     assert reported == ([counts] if usage else [])
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_openai_completions(served: Served) -> None:
-    ask: dict[str, Any] = {"model": served.model, "prompt": "1, 2, 3,", "temperature": 0, "max_tokens": 6}
+    ask: dict[str, Any] = {
+        "model": served.model,
+        "prompt": "1, 2, 3,",
+        "temperature": 0,
+        "max_tokens": 6,
+    }
     direct = openai_at(served.direct_url).completions.create(**ask).choices[0].text
     completions = openai_at(served.gateway.url).completions
     assert direct and completions.create(**ask).choices[0].text == direct
     stream = completions.create(**ask, stream=True)
-    assert "".join(choice.text for chunk in stream for choice in chunk.choices) == direct
+    assert (
+        "".join(choice.text for chunk in stream for choice in chunk.choices) == direct
+    )
 
 
 def test_openai_responses(served: Served) -> None:
-    ask: dict[str, Any] = {"model": served.model, "input": QUESTION, "temperature": 0, "max_output_tokens": 8}
+    ask: dict[str, Any] = {
+        "model": served.model,
+        "input": QUESTION,
+        "temperature": 0,
+        "max_output_tokens": 8,
+    }
     direct = openai_at(served.direct_url).responses.create(**ask).output_text
     responses = openai_at(served.gateway.url).responses
     assert direct and responses.create(**ask).output_text == direct
     events = responses.create(**ask, stream=True)
-    assert "".join(e.delta for e in events if e.type == "response.output_text.delta") == direct
+    assert (
+        "".join(e.delta for e in events if e.type == "response.output_text.delta")
+        == direct
+    )
 
 
 def test_openai_models(served: Served) -> None:
     client = openai_at(served.gateway.url)
-    assert client.models.retrieve(served.model).id in {model.id for model in client.models.list()}
+    assert client.models.retrieve(served.model).id in {
+        model.id for model in client.models.list()
+    }
     with pytest.raises(openai.NotFoundError, match=served.model):
         chat(served.gateway.url, "no-such-model")
 
@@ -104,25 +137,40 @@ def test_ollama_chat(served: Served) -> None:
 
 def test_ollama_generate_keeps_the_system_prompt(served: Served) -> None:
     client = ollama.Client(served.gateway.url)
-    direct = chat(served.direct_url, served.model, [{"role": "system", "content": "Be brief."}, *MESSAGES])
+    direct = chat(
+        served.direct_url,
+        served.model,
+        [{"role": "system", "content": "Be brief."}, *MESSAGES],
+    )
     whole = client.generate(served.model, QUESTION, system="Be brief.", options=GREEDY)
     assert (whole.response, whole.prompt_eval_count, whole.eval_count) == direct
-    parts = client.generate(served.model, QUESTION, system="Be brief.", options=GREEDY, stream=True)
+    parts = client.generate(
+        served.model, QUESTION, system="Be brief.", options=GREEDY, stream=True
+    )
     assert "".join(part.response or "" for part in parts) == direct[0]
 
 
 def test_ollama_raw_prompt_and_partial_answer(served: Served) -> None:
     client = ollama.Client(served.gateway.url)
     raw = client.generate(served.model, "1, 2, 3,", raw=True, options=GREEDY)
-    assert (raw.response or "").strip().startswith("4, 5") and raw.done_reason == "length"
+    assert (raw.response or "").strip().startswith(
+        "4, 5"
+    ) and raw.done_reason == "length"
     begun = [*MESSAGES, {"role": "assistant", "content": "The capital of France is"}]
     rest = client.chat(served.model, begun, options=GREEDY).message.content or ""
     assert rest.strip().startswith("Paris")
 
 
 def test_ollama_format(served: Served) -> None:
-    schema = {"type": "object", "properties": {"city": {"enum": ["Paris"]}}, "required": ["city"], "additionalProperties": False}
-    reply = ollama.Client(served.gateway.url).chat(served.model, MESSAGES, format=schema, options=GREEDY | {"num_predict": 40})
+    schema = {
+        "type": "object",
+        "properties": {"city": {"enum": ["Paris"]}},
+        "required": ["city"],
+        "additionalProperties": False,
+    }
+    reply = ollama.Client(served.gateway.url).chat(
+        served.model, MESSAGES, format=schema, options=GREEDY | {"num_predict": 40}
+    )
     assert json.loads(reply.message.content or "") == {"city": "Paris"}
 
 
@@ -139,7 +187,9 @@ def test_ollama_errors(served: Served) -> None:
 def test_ollama_command(served: Served) -> None:
     assert served.model in ollama_cli(served.gateway, "list")
     assert "context length" in ollama_cli(served.gateway, "show", served.model)
-    assert ollama_cli(served.gateway, "run", served.model, f"{QUESTION} One word.").strip()
+    assert ollama_cli(
+        served.gateway, "run", served.model, f"{QUESTION} One word."
+    ).strip()
     assert served.model in ollama_cli(served.gateway, "ps")
 
 
@@ -149,7 +199,9 @@ def test_mcp(served: Served) -> None:
     ask = {"prompt": QUESTION, "model": served.model, "max_tokens": 8}
 
     async def session() -> list[Any]:
-        async with mcp.Client(mcp.StdioServerParameters(command=dio(), args=arguments)) as client:
+        async with mcp.Client(
+            mcp.StdioServerParameters(command=dio(), args=arguments)
+        ) as client:
             assert len((await client.list_tools()).tools) == 4
             results: list[Any] = [
                 await client.call_tool("dio_get_models", {}),

@@ -9,12 +9,16 @@ from typing import Any
 import ollama
 import openai
 import pytest
+
 from servers import Fleet, dio, get, ollama_cli, wait_for
 from test_clients import chat, openai_at
 
 COUNT = "Count from 1 to 500, separated by commas: 1, 2, 3, 4, 5, 6, 7, 8, 9, 10,"
 MESSAGES: Any = [{"role": "user", "content": COUNT}]
-BEGUN: Any = [*MESSAGES, {"role": "assistant", "content": "1, 2, 3, 4, 5, 6, 7, 8, 9, 10,"}]
+BEGUN: Any = [
+    *MESSAGES,
+    {"role": "assistant", "content": "1, 2, 3, 4, 5, 6, 7, 8, 9, 10,"},
+]
 # Long enough that no engine finishes between its first tokens and its death.
 BUDGET = 120
 CUT_AFTER = 9
@@ -22,7 +26,12 @@ CUT_AFTER = 9
 
 def resumes(fleet: Fleet) -> float:
     page = get(f"{fleet.gateway.admin_url}/metrics").decode()
-    return sum(map(float, re.findall(r"^dio_\w*resume\w*(?:\{.*\})? (\S+)$", page, re.MULTILINE)))
+    return sum(
+        map(
+            float,
+            re.findall(r"^dio_\w*resume\w*(?:\{.*\})? (\S+)$", page, re.MULTILINE),
+        )
+    )
 
 
 def assert_counts_without_a_seam(text: str) -> None:
@@ -45,16 +54,25 @@ def mortal(fleet: Fleet) -> Iterator[Fleet]:
 
 def test_init_tells_the_engines_apart(fleet: Fleet, tmp_path: Path) -> None:
     urls = [fleet.engines[name].url for name in ("llama-1", "ollama-1")]
-    said = subprocess.check_output([dio(), "init", *urls], cwd=tmp_path, text=True).splitlines()
+    said = subprocess.check_output(
+        [dio(), "init", *urls], cwd=tmp_path, text=True
+    ).splitlines()
     assert "llama.cpp" in said[0] and "smol-llama" in said[0]
     assert ": ollama " in said[1] and "smol-ollama:latest" in said[1]
     subprocess.check_output([dio(), "check-config", "dio.yaml"], cwd=tmp_path)
 
 
-@pytest.mark.parametrize(("engine", "model"), [("embed", "smol-embed"), ("ollama-1", "smol-ollama")])
+@pytest.mark.parametrize(
+    ("engine", "model"), [("embed", "smol-embed"), ("ollama-1", "smol-ollama")]
+)
 def test_embeddings(fleet: Fleet, engine: str, model: str) -> None:
     def embed(url: str) -> list[float]:
-        return openai_at(url).embeddings.create(model=model, input="Paris").data[0].embedding
+        return (
+            openai_at(url)
+            .embeddings.create(model=model, input="Paris")
+            .data[0]
+            .embedding
+        )
 
     direct = pytest.approx(embed(fleet.engines[engine].url), abs=1e-2)
     client = ollama.Client(fleet.gateway.url)
@@ -64,10 +82,15 @@ def test_embeddings(fleet: Fleet, engine: str, model: str) -> None:
 
 
 def test_an_unload_reaches_every_host(fleet: Fleet) -> None:
-    hosts = [ollama.Client(fleet.engines[name].url) for name in ("ollama-1", "ollama-2")]
+    hosts = [
+        ollama.Client(fleet.engines[name].url) for name in ("ollama-1", "ollama-2")
+    ]
 
     def loaded() -> list[bool]:
-        return [any(m.model == "smol-ollama:latest" for m in host.ps().models) for host in hosts]
+        return [
+            any(m.model == "smol-ollama:latest" for m in host.ps().models)
+            for host in hosts
+        ]
 
     for host in hosts:
         host.generate("smol-ollama")
@@ -91,7 +114,11 @@ def test_a_killed_server_is_avoided_and_used_again(mortal: Fleet) -> None:
 
 def stream_and_kill(fleet: Fleet, model: str, messages: Any = MESSAGES) -> list[Any]:
     stream = openai_at(fleet.gateway.url).chat.completions.create(
-        model=model, messages=messages, temperature=0, max_tokens=BUDGET, stream=True,
+        model=model,
+        messages=messages,
+        temperature=0,
+        max_tokens=BUDGET,
+        stream=True,
         stream_options={"include_usage": True},
     )
     chunks = [next(stream) for _ in range(CUT_AFTER)]
@@ -101,29 +128,43 @@ def stream_and_kill(fleet: Fleet, model: str, messages: Any = MESSAGES) -> list[
 
 @pytest.mark.parametrize("model", ["smol-llama", "smol-ollama"])
 @pytest.mark.parametrize("messages", [MESSAGES, BEGUN], ids=["fresh", "begun"])
-def test_an_openai_stream_outlives_its_engine(mortal: Fleet, model: str, messages: Any) -> None:
+def test_an_openai_stream_outlives_its_engine(
+    mortal: Fleet, model: str, messages: Any
+) -> None:
     before = resumes(mortal)
     chunks = stream_and_kill(mortal, model, messages)
     choices = [choice for chunk in chunks for choice in chunk.choices]
-    assert_counts_without_a_seam("".join(choice.delta.content or "" for choice in choices))
+    assert_counts_without_a_seam(
+        "".join(choice.delta.content or "" for choice in choices)
+    )
     assert len({chunk.id for chunk in chunks}) == 1
-    assert [choice.finish_reason for choice in choices if choice.finish_reason] == ["length"]
-    assert [chunk.usage.completion_tokens for chunk in chunks if chunk.usage] == [BUDGET]
+    assert [choice.finish_reason for choice in choices if choice.finish_reason] == [
+        "length"
+    ]
+    assert [chunk.usage.completion_tokens for chunk in chunks if chunk.usage] == [
+        BUDGET
+    ]
     wait_for(lambda: resumes(mortal) == before + 1, "the resume to be counted", 10)
 
 
 @pytest.mark.parametrize("model", ["smol-llama", "smol-ollama"])
 def test_an_ollama_stream_outlives_its_engine(mortal: Fleet, model: str) -> None:
     backends: list[str] = []
-    hooks = {"response": [lambda reply: backends.append(reply.headers["x-dio-backend"])]}
+    hooks = {
+        "response": [lambda reply: backends.append(reply.headers["x-dio-backend"])]
+    }
     client = ollama.Client(mortal.gateway.url, event_hooks=hooks)
     before = resumes(mortal)
-    stream = client.generate(model, COUNT, options={"temperature": 0, "num_predict": BUDGET}, stream=True)
+    stream = client.generate(
+        model, COUNT, options={"temperature": 0, "num_predict": BUDGET}, stream=True
+    )
     parts = [next(stream) for _ in range(CUT_AFTER)]
     mortal.engines[backends[0]].kill()
     parts.extend(stream)
     assert_counts_without_a_seam("".join(part.response or "" for part in parts))
-    assert [(part.done_reason, part.eval_count) for part in parts if part.done] == [("length", BUDGET)]
+    assert [(part.done_reason, part.eval_count) for part in parts if part.done] == [
+        ("length", BUDGET)
+    ]
     wait_for(lambda: resumes(mortal) == before + 1, "the resume to be counted", 10)
 
 
