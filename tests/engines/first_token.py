@@ -22,7 +22,20 @@ import openai
 from servers import Gateway, LlamaServer, Server
 
 TARGET = 0.6
-WORDS = ["river", "stone", "market", "window", "garden", "letter", "engine", "winter", "bridge", "doctor", "music", "paper"]
+WORDS = [
+    "river",
+    "stone",
+    "market",
+    "window",
+    "garden",
+    "letter",
+    "engine",
+    "winter",
+    "bridge",
+    "doctor",
+    "music",
+    "paper",
+]
 
 
 class Turn(NamedTuple):

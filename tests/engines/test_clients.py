@@ -109,7 +109,7 @@ def test_anthropic_messages(served: Served) -> None:
         return anthropic.Anthropic(base_url=url, api_key="none", max_retries=0).messages
 
     ask: dict[str, Any] = {"model": served.model, "messages": MESSAGES}
-    greedy = ask | {"max_tokens": 8, "extra_body": {"temperature": 0}}
+    greedy: dict[str, Any] = ask | {"max_tokens": 8, "extra_body": {"temperature": 0}}
     direct, through = messages(served.direct_url), messages(served.gateway.url)
     text = direct.create(**greedy).content[0].text
     assert text and through.create(**greedy).content[0].text == text

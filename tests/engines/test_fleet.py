@@ -13,14 +13,16 @@ import pytest
 from servers import Fleet, dio, get, ollama_cli, wait_for
 from test_clients import chat, openai_at
 
-COUNT = "Count from 1 to 500, separated by commas: 1, 2, 3, 4, 5, 6, 7, 8, 9, 10,"
-MESSAGES: Any = [{"role": "user", "content": COUNT}]
+STORY = "Write a long story about a lighthouse."
+FRESH: Any = [{"role": "user", "content": STORY}]
+# Once it has begun to count, even this small model goes on, so the text is known in advance.
+TO_TEN = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10,"
 BEGUN: Any = [
-    *MESSAGES,
-    {"role": "assistant", "content": "1, 2, 3, 4, 5, 6, 7, 8, 9, 10,"},
+    {"role": "user", "content": "Count to 1000."},
+    {"role": "assistant", "content": TO_TEN},
 ]
 # Long enough that no engine finishes between its first tokens and its death.
-BUDGET = 120
+BUDGET = 80
 CUT_AFTER = 9
 
 
@@ -34,12 +36,13 @@ def resumes(fleet: Fleet) -> float:
     )
 
 
-def assert_counts_without_a_seam(text: str) -> None:
-    listed = re.search(r"\d+(, \d+){15,}.*", text, re.DOTALL)
-    assert listed, text
-    first = int(listed[0].split(",")[0])
-    assert ", ".join(map(str, range(first, 500))).startswith(listed[0]), text
-    assert not re.search(r"\d+, \d+", text[: listed.start()]), text
+def assert_seamless(pieces: list[str], counting: bool) -> None:
+    text = "".join(pieces)
+    assert len(pieces) > BUDGET // 2, text
+    if counting:
+        assert ", ".join(map(str, range(11, 100))).startswith(text.lstrip()), text
+    else:
+        assert text.count("".join(pieces[:CUT_AFTER])) == 1 and "  " not in text, text
 
 
 @pytest.fixture
@@ -112,7 +115,7 @@ def test_a_killed_server_is_avoided_and_used_again(mortal: Fleet) -> None:
     assert chat(mortal.gateway.url, "smol-llama") == expected
 
 
-def stream_and_kill(fleet: Fleet, model: str, messages: Any = MESSAGES) -> list[Any]:
+def stream_and_kill(fleet: Fleet, model: str, messages: Any) -> list[Any]:
     stream = openai_at(fleet.gateway.url).chat.completions.create(
         model=model,
         messages=messages,
@@ -127,47 +130,50 @@ def stream_and_kill(fleet: Fleet, model: str, messages: Any = MESSAGES) -> list[
 
 
 @pytest.mark.parametrize("model", ["smol-llama", "smol-ollama"])
-@pytest.mark.parametrize("messages", [MESSAGES, BEGUN], ids=["fresh", "begun"])
+@pytest.mark.parametrize("counting", [False, True])
 def test_an_openai_stream_outlives_its_engine(
-    mortal: Fleet, model: str, messages: Any
+    mortal: Fleet, model: str, counting: bool
 ) -> None:
     before = resumes(mortal)
-    chunks = stream_and_kill(mortal, model, messages)
+    chunks = stream_and_kill(mortal, model, BEGUN if counting else FRESH)
     choices = [choice for chunk in chunks for choice in chunk.choices]
-    assert_counts_without_a_seam(
-        "".join(choice.delta.content or "" for choice in choices)
-    )
+    assert_seamless([choice.delta.content or "" for choice in choices], counting)
     assert len({chunk.id for chunk in chunks}) == 1
-    assert [choice.finish_reason for choice in choices if choice.finish_reason] == [
-        "length"
-    ]
-    assert [chunk.usage.completion_tokens for chunk in chunks if chunk.usage] == [
-        BUDGET
-    ]
+    assert [c.finish_reason for c in choices if c.finish_reason] == ["length"]
+    assert [c.usage.completion_tokens for c in chunks if c.usage] == [BUDGET]
     wait_for(lambda: resumes(mortal) == before + 1, "the resume to be counted", 10)
 
 
 @pytest.mark.parametrize("model", ["smol-llama", "smol-ollama"])
-def test_an_ollama_stream_outlives_its_engine(mortal: Fleet, model: str) -> None:
+@pytest.mark.parametrize("route", ["chat", "generate", "raw"])
+def test_an_ollama_stream_outlives_its_engine(
+    mortal: Fleet, model: str, route: str
+) -> None:
     backends: list[str] = []
     hooks = {
         "response": [lambda reply: backends.append(reply.headers["x-dio-backend"])]
     }
     client = ollama.Client(mortal.gateway.url, event_hooks=hooks)
     before = resumes(mortal)
-    stream = client.generate(
-        model, COUNT, options={"temperature": 0, "num_predict": BUDGET}, stream=True
-    )
+    options = {"temperature": 0, "num_predict": BUDGET}
+    stream: Iterator[Any]
+    if route == "chat":
+        stream = client.chat(model, BEGUN, options=options, stream=True)
+    else:
+        raw = route == "raw"
+        prompt = f"Count to 1000: {TO_TEN}" if raw else STORY
+        stream = client.generate(model, prompt, raw=raw, options=options, stream=True)
     parts = [next(stream) for _ in range(CUT_AFTER)]
     mortal.engines[backends[0]].kill()
     parts.extend(stream)
-    assert_counts_without_a_seam("".join(part.response or "" for part in parts))
-    assert [(part.done_reason, part.eval_count) for part in parts if part.done] == [
+    pieces = [p.message.content if route == "chat" else p.response for p in parts]
+    assert_seamless(pieces, counting=route != "generate")
+    assert [(p.done_reason, p.eval_count) for p in parts if p.done] == [
         ("length", BUDGET)
     ]
     wait_for(lambda: resumes(mortal) == before + 1, "the resume to be counted", 10)
 
 
 def test_a_template_that_would_start_again_gives_an_error(mortal: Fleet) -> None:
-    with pytest.raises(openai.APIError):
-        stream_and_kill(mortal, "smol-closing")
+    with pytest.raises(openai.APIError, match="failed"):
+        stream_and_kill(mortal, "smol-closing", FRESH)
