@@ -71,6 +71,13 @@ impl Contender {
         Ok(Contender { name, kind: Kind::Url(full) })
     }
 
+    pub(crate) fn gateways(mut self, count: usize) -> Contender {
+        if let Kind::Dio { gateways, .. } = &mut self.kind {
+            *gateways = count;
+        }
+        self
+    }
+
     pub(crate) fn named(self, name: &str) -> Contender {
         Contender { name: name.into(), ..self }
     }

@@ -4,7 +4,7 @@ use dio_mock::Spec;
 use fastrand::Rng;
 
 use super::Row;
-use super::contender::{Contender, Kind};
+use super::contender::Contender;
 use super::report::{self, Column};
 use super::scenario::{Becomes, Change, Scenario, Variant, Workload};
 use super::trace::Trace;
@@ -45,7 +45,7 @@ const MAIN: [Workload; 6] = [
     Workload::Trace,
 ];
 
-const OVERLOADS: [Workload; 3] =
+pub(super) const OVERLOADS: [Workload; 3] =
     [Workload::PrefillOverload, Workload::PrefillOverloadJson, Workload::MemoryOverload];
 
 impl Suite {
@@ -184,11 +184,8 @@ fn extra(plan: &Plan) -> Result<Vec<Row>, String> {
     if plan.workloads.is_empty() && !plan.live {
         rows.push(plan.row("burst, engines join", &with, |seed| burst(seed, plan.variant.spec)));
         rows.push(plan.row("three unlike boxes", &with, unlike_boxes));
-        let mut pair = parse(&["phased", "phased"])?;
-        if let Kind::Dio { gateways, .. } = &mut pair[0].kind {
-            *gateways = 2;
-        }
-        (pair[0].name, pair[1].name) = ("two gateways".into(), "one gateway".into());
+        let one = Contender::parse("phased")?.named("one gateway");
+        let pair = [one.clone().gateways(2).named("two gateways"), one];
         let shared = [Workload::Agents, Workload::AgentsMixed, Workload::Short];
         rows.extend(plan.rows(&shared, "", plan.variant, &pair));
     }

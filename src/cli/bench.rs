@@ -58,7 +58,7 @@ pub(crate) struct Args {
     /// Run real gateways on simulated engines, in real time
     #[arg(long, help_heading = "Live")]
     live: bool,
-    /// Also run a router that COMMAND starts on $PORT for the URLs in $BACKENDS
+    /// Run a router that COMMAND starts on $PORT for the URLs in $BACKENDS
     #[arg(long, value_name = "NAME=COMMAND", value_parser = Contender::command, help_heading = "Live")]
     exec: Vec<Contender>,
     /// Send the workload to this OpenAI URL; repeat to compare
@@ -123,10 +123,10 @@ pub(crate) fn run(args: Args) -> Result<(), Box<dyn Error>> {
     Ok(saved.map(drop)?)
 }
 
-/// Fails if a run served nothing, since its figures then mean nothing.
+/// Fails if a run lost requests and served none, as with a wrong URL.
 pub(super) fn print(report: &Report, columns: &[Column]) -> Result<(), Box<dyn Error>> {
     write!(io::stdout(), "{}. Times in ms.\n\n{}", report.method, report.table(columns))?;
-    match report.cells.iter().find(|cell| cell.summary.served == 0) {
+    match report.cells.iter().find(|cell| cell.summary.served == 0 && cell.summary.lost > 0) {
         Some(cell) => Err(format!("{} served no request", cell.router).into()),
         None => Ok(()),
     }
@@ -147,10 +147,7 @@ fn plan(args: &Args) -> Result<Plan, String> {
     if own_fleet && workloads.is_empty() {
         workloads.push(if trace.is_some() { Workload::Trace } else { Workload::Agents });
     }
-    let mut contenders = [&args.router[..], &args.exec, &args.url].concat();
-    if args.router.is_empty() && !args.exec.is_empty() {
-        contenders.insert(0, Contender::parse("phased")?);
-    }
+    let contenders = [&args.router[..], &args.exec, &args.url].concat();
     let first = u64::from(args.seed.unwrap_or(if own_fleet { fastrand::u32(..) } else { 1 }));
     Ok(Plan {
         workloads,

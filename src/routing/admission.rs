@@ -14,6 +14,11 @@ const FEWEST_SAMPLES: usize = 8;
 /// Samples age out, so that no gate locks shut.
 const LATENCY_LASTS: Ms = 4000.0;
 const RATIO_LASTS: Ms = 30_000.0;
+/// The error that is assumed where whole replies hide their first token, and no stream shows it.
+const UNSEEN_ERROR: f64 = 1.6;
+/// Every prompt is taken to need this share of the budget. Otherwise short prompts would keep the
+/// backlog just too long for any long one.
+const ROOM_FOR_LONG_PROMPTS: f64 = 0.12;
 
 /// One model's recent latencies, and ratios of observed to predicted first token.
 #[derive(Default)]
@@ -106,11 +111,12 @@ pub(super) struct Gate<'a> {
 
 impl<'a> Gate<'a> {
     /// `budget` is what is left of it.
-    pub(super) fn new(window: &Window, budget: Ms, settings: &'a Settings) -> Self {
+    pub(super) fn new(window: &Window, request: &Request, budget: Ms, settings: &'a Settings) -> Self {
+        let unseen = !request.stream && settings.slo_target == SloTarget::FirstToken;
         Self {
             settings,
             budget,
-            error_ratio: window.ratios.tail.unwrap_or(1.0),
+            error_ratio: window.ratios.tail.unwrap_or(if unseen { UNSEEN_ERROR } else { 1.0 }),
             latency_tail: window.latencies.tail,
         }
     }
@@ -133,7 +139,10 @@ impl<'a> Gate<'a> {
             AdmissionMode::Strict => self.latency_tail?,
             // A long prompt is late on any backend: only a backlog is a reason to refuse it.
             AdmissionMode::Empirical if bid.forecast.wait <= self.budget / 4.0 => return None,
-            AdmissionMode::Empirical => self.predicted(bid) * self.error_ratio,
+            AdmissionMode::Empirical => {
+                let wait = self.settings.prediction_scale * bid.forecast.wait;
+                self.predicted(bid).max(wait + ROOM_FOR_LONG_PROMPTS * self.budget) * self.error_ratio
+            }
         };
         (expected > self.budget).then_some(expected - self.budget)
     }

@@ -10,15 +10,25 @@ use super::capacity::{SlotGuess, Slots};
 use super::health::{Condition, Health};
 use super::learner::{Learner, Mean};
 use super::paper::Predictors;
+use super::prefill::PrefillClock;
 use super::prefix::CacheClock;
-use super::{Facts, Gauges, Ms, Request, ms};
+use super::{Facts, Gauges, Ms, Request, Work, ms};
 use crate::config::{BackendSpec, Engine, Settings, Target};
 
 /// Context in flight at which decoding takes twice as long.
-pub(super) const CONTEXT_PER_LOAD: f64 = 200_000.0;
+const CONTEXT_PER_LOAD: f64 = 200_000.0;
+/// A sequence slows decoding by itself, as much as this much more context would.
+const CONTEXT_PER_SEQUENCE: f64 = 1000.0;
+/// Fewer waiting requests than this are a passing moment, not a queue.
+const SHORTEST_QUEUE: usize = 3;
 const HUNG_AFTER: Ms = 10_000.0;
 const COLD_LOAD_GUESS: Ms = 5000.0;
 const ROUTES: usize = 16;
+
+/// What `sequences` with this much context in all add to a backend's load.
+pub(super) fn added_load(sequences: usize, context_tokens: f64) -> f64 {
+    (context_tokens + CONTEXT_PER_SEQUENCE * sequences as f64) / CONTEXT_PER_LOAD
+}
 
 /// A backend with its resolved addresses, the preferred one first.
 #[derive(Clone, Debug, PartialEq)]
@@ -108,39 +118,8 @@ pub(super) struct Load {
     pub(super) ends_at: Ms,
     pub(super) context_tokens: f64,
     pub(super) memory_tokens: f64,
-}
-
-/// Prefill work that was sent and is not yet done, in tokens.
-#[derive(Default)]
-pub(super) struct PrefillClock {
-    backlog: f64,
-    at: Ms,
-    pub(super) sent: f64,
-    done: f64,
-}
-
-impl PrefillClock {
-    pub(super) fn backlog(&self, ms_per_token: f64, now: Ms) -> f64 {
-        (self.backlog - (now - self.at).max(0.0) / ms_per_token).max(0.0)
-    }
-
-    pub(super) fn add(&mut self, tokens: f64, ms_per_token: f64, now: Ms) {
-        (self.backlog, self.at) = (self.backlog(ms_per_token, now) + tokens, now);
-        self.sent += tokens;
-    }
-
-    /// A first token shows that everything up to `sent` is done, and the rest is not.
-    pub(super) fn reached(&mut self, sent: f64, now: Ms) {
-        if sent > self.done {
-            (self.done, self.backlog, self.at) = (sent, self.sent - sent, now);
-        }
-    }
-
-    /// A whole reply shows only that everything up to `sent` is done.
-    pub(super) fn passed(&mut self, sent: f64, ms_per_token: f64, now: Ms) {
-        self.done = self.done.max(sent);
-        (self.backlog, self.at) = (self.backlog(ms_per_token, now).min(self.sent - self.done), now);
-    }
+    /// Where its prompt begins on the prefill clock.
+    pub(super) prefill_from: f64,
 }
 
 impl Backend {
@@ -253,7 +232,7 @@ impl State {
     }
 
     pub(super) fn load(&self) -> f64 {
-        1.0 + self.context_tokens / CONTEXT_PER_LOAD
+        1.0 + added_load(self.in_flight, self.context_tokens)
     }
 
     pub(super) fn fresh_scrape(&self, settings: &Settings, now: Ms) -> Option<&Scrape> {
@@ -271,7 +250,11 @@ impl State {
             return (told.or(Some(guess)), lane.in_flight + self.foreign);
         }
         let guess = || Some(Slots { count: self.slot_guess.slots(now)?, guessed: true });
-        (told.or_else(guess), self.in_flight + self.foreign)
+        let proven = || {
+            let running = self.scrape.filter(|scrape| now - scrape.at < 5000.0)?.gauges.running?;
+            Some(Slots::beyond(self.streaming.max(running as usize)))
+        };
+        (told.or_else(guess).or_else(proven), self.in_flight + self.foreign)
     }
 
     pub(super) fn is_at_max_conns(&self) -> bool {
@@ -341,11 +324,26 @@ impl State {
         // Gauges lag, so requests that ended since the last scrape may still be in them.
         let ours = self.in_flight.max(self.scrape.map_or(0, |scrape| scrape.ours));
         let others = (running + waiting - (ours + self.foreign) as f64).max(0.0);
+        self.locate_queue(waiting * (1.0 - others / (running + waiting).max(1.0)), now);
         let hit_rate = hit_rate.clamp(0.0, 1.0);
         self.scrape = Some(Scrape { gauges, at: now, hit_rate, others, ours: self.in_flight });
         self.kv_capacity = gauges.kv_capacity_tokens.filter(|&tokens| tokens >= 1.0);
         queries < 0.0
             || before.started_at.zip(gauges.started_at).is_some_and(|(a, b)| (a - b).abs() > 2.0)
+    }
+
+    /// Whole replies hide their first token, but the requests that wait in an engine are its newest.
+    fn locate_queue(&mut self, waiting: f64, now: Ms) {
+        let waits = |load: &&Load| !load.started && load.request.work != Work::Opaque;
+        let mut newest: Vec<&Load> = self.loads().filter(waits).collect();
+        newest.sort_unstable_by(|a, b| b.prefill_from.total_cmp(&a.prefill_from));
+        newest.truncate(waiting as usize);
+        if newest.len() >= SHORTEST_QUEUE
+            && newest.iter().any(|load| !load.request.stream || load.request.tools)
+            && let Some(front) = newest.last().map(|load| load.prefill_from)
+        {
+            self.prefill.saw_queue(front, now);
+        }
     }
 
     /// Requests that are far later than predicted, while nothing else progresses, are evidence now.

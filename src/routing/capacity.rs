@@ -6,6 +6,7 @@
 use super::Ms;
 
 const GUESS_LASTS: Ms = 60_000.0;
+const SLOTS_ON_TRUST: usize = 256;
 const SIGHTINGS_UNTIL_BELIEVED: u32 = 3;
 
 #[derive(Default)]
@@ -47,6 +48,12 @@ pub(super) struct Slots {
 }
 
 impl Slots {
+    /// For an engine of unknown size that is seen to run `running` requests. The rest of a burst
+    /// stays in the gateway, where a backend that frees up or joins can still take it.
+    pub(super) fn beyond(running: usize) -> Self {
+        Self { count: running.saturating_mul(2).max(SLOTS_ON_TRUST), guessed: false }
+    }
+
     /// The requests in flight at which further ones wait in the gateway.
     pub(super) fn limit(self) -> usize {
         if self.guessed { self.count + 1 + self.count / 16 } else { self.count }

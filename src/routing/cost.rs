@@ -3,15 +3,16 @@
 //! ```text
 //! own    = prefill × uncached tokens
 //! wait   = prefill work already there, or the time until a slot frees
-//! reply  = expected output × decode × load with this request
-//! caused = requests in flight × (own + expected output × decode × prompt / 200,000)
+//! reply  = expected output × decode × load with this request × (1 + share of time in prefill)
+//! caused = requests in flight × (2 × own + ½ × expected output × decode × added load)
+//!          + 8 × (weight + requests in flight) × own × (share of KV memory in use)²
 //! phased = weight × (fixed + wait + own) + reply + caused + cold load + the paper's penalties
 //! paper  = wait + ŷ + penalties − bonuses
 //! ```
 
 use serde::Serialize;
 
-use super::backend::{CONTEXT_PER_LOAD, State};
+use super::backend::{State, added_load};
 use super::health::Condition;
 use super::learner::Rates;
 use super::models::{Seat, Sizes};
@@ -22,6 +23,12 @@ use crate::config::{Ablation, Settings, Strategy, Tier};
 
 /// A backend that was never tried looks a little better than the median, so that it is tried.
 const UNTRIED_DISCOUNT: f64 = 0.9;
+/// A request that is stalled stays longer, and so meets more stalls and slows others for longer.
+const STALL_WEIGHT: f64 = 2.0;
+/// The share of a new reply for which the requests now in flight are still there.
+const OVERLAP: f64 = 0.5;
+/// When memory is tight, a token written evicts one that another conversation must compute again.
+const EVICTION_WEIGHT: f64 = 8.0;
 
 /// The parts of a cost, under DIO's field names where it has them. They add up to `total_ms`,
 /// with `cache_bonus_ms` subtracted.
@@ -117,6 +124,8 @@ pub(super) struct Bid {
     pub(super) retest: bool,
     pub(super) unheard_for: Ms,
     pub(super) in_flight: usize,
+    /// Requests there that are not this gateway's.
+    pub(super) others: f64,
     pub(super) weight: u32,
     pub(super) depth: usize,
     pub(super) cached_tokens: f64,
@@ -160,10 +169,12 @@ impl Auction<'_> {
         let queued_tokens = state.prefill.backlog(rates.prefill, now);
 
         let own = rates.prefill * (self.prompt_tokens - cached_tokens).max(0.0);
-        let load = state.load() + self.prompt_tokens / CONTEXT_PER_LOAD;
-        let reply = self.output_tokens * rates.decode * load;
+        let load = state.load() + added_load(1, self.prompt_tokens);
+        let stalls = state.prefill.duty(rates.prefill, now);
+        let reply = self.output_tokens * rates.decode * load * (1.0 + stalls);
         let (full, slot_wait) = self.wait_for_room(&state, seat.lane, own + reply);
-        let wait = (queued_tokens * rates.prefill).max(slot_wait.unwrap_or(0.0)) + state.overdue;
+        let pace = state.prefill.pace(rates.prefill, now);
+        let wait = (queued_tokens * pace).max(slot_wait.unwrap_or(0.0)) + state.overdue;
         let cold_load = if lane.loaded || lane.in_flight > 0 { 0.0 } else { lane.cold_load.value };
         let first_token = wait + cold_load + rates.fixed + own + rates.decode * load;
 
@@ -192,6 +203,7 @@ impl Auction<'_> {
             retest: lane.retest,
             unheard_for: if lane.in_flight == 0 { now - lane.dispatched_at } else { 0.0 },
             in_flight: state.in_flight + state.foreign,
+            others: state.fresh_scrape(settings, now).map_or(0.0, |scrape| scrape.others),
             weight: state.spec().weight.max(1),
             depth,
             cached_tokens,
@@ -267,12 +279,15 @@ impl Auction<'_> {
         (full, Some(((mean_left + ahead * service) / running).max(state.oldest_unstarted)))
     }
 
+    fn memory_needed(&self, state: &State) -> f64 {
+        state.memory_tokens + self.prompt_tokens - self.shared_tokens
+    }
+
     fn lacks_memory(&self, state: &State) -> bool {
-        let needed = state.memory_tokens + self.prompt_tokens - self.shared_tokens;
         let usage = || state.fresh_scrape(self.settings, self.now)?.gauges.kv_usage;
         // Our count misses what the engine shares between requests, so its gauge has a veto.
         state.in_flight > 0
-            && state.kv_capacity.is_some_and(|capacity| needed > capacity)
+            && state.kv_capacity.is_some_and(|capacity| self.memory_needed(state) > capacity)
             && usage().is_none_or(|usage| usage > 0.7)
     }
 
@@ -288,9 +303,13 @@ impl Auction<'_> {
         };
         let own = rates.prefill * uncached.max(0.0);
         // The gauges count only for load that this gateway cannot see for itself.
-        let others = state.fresh_scrape(settings, self.now).map_or(0.0, |scrape| scrape.others);
+        let others = bid.others;
         let in_flight = bid.in_flight as f64 + others;
-        let slowdown = self.output_tokens * rates.decode * self.prompt_tokens / CONTEXT_PER_LOAD;
+        let slowdown = self.output_tokens * rates.decode * added_load(1, self.prompt_tokens);
+        let delays = in_flight * (STALL_WEIGHT * own + OVERLAP * slowdown);
+        let pressure = state.kv_capacity.map_or(0.0, |all| self.memory_needed(state) / all).min(1.5);
+        let evictions =
+            EVICTION_WEIGHT * (settings.first_token_weight + in_flight) * own * pressure.powi(2);
         let queueing = f64::from(settings.ablation != Ablation::NoQueue);
         let first_token_ms = settings.first_token_weight * (rates.fixed + own);
         Terms {
@@ -298,7 +317,7 @@ impl Auction<'_> {
             first_token_ms,
             reply_ms: bid.forecast.reply,
             exec_ms: first_token_ms + bid.forecast.reply,
-            caused_ms: queueing * in_flight * (own + slowdown),
+            caused_ms: queueing * (delays + evictions),
             cold_load_ms,
             ..self.penalties(state, others / in_flight.max(1.0))
         }
@@ -391,8 +410,12 @@ impl Auction<'_> {
             _ => return false,
         };
         let free = self.free_vram(state);
+        // `phased` prices a full cache, where it knows the size and the load is its own.
+        let counts_memory = settings.strategy == Strategy::Phased
+            && state.kv_capacity.is_some_and(|all| state.memory_tokens > all / 2.0);
         let short_of_memory = (free > 0.0 && free < settings.vram_hard_limit_mb && tokens > 1000.0)
-            || (self.kv_usage(state).is_some_and(|usage| usage > 0.95) && tokens > 500.0);
+            || (self.kv_usage(state).is_some_and(|usage| usage > 0.95)
+ && tokens > 500.0 && !counts_memory);
         let too_weak = self.request.tier == Some(Tier::Large) && state.spec().tier != Tier::Large;
         (short_of_memory && !matches!(settings.ablation, Ablation::NoVram | Ablation::NoVramHard))
             || (too_weak && settings.ablation != Ablation::NoTier)

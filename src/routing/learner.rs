@@ -3,12 +3,19 @@
 //! The update is NLMS on the logarithms, so that one rule fits a CPU and a large GPU and no rate
 //! goes negative: `rate *= ratio ^ (step · share / Σ share²)`, where `share` is the rate's part of
 //! the prediction and `ratio` is observed over predicted.
+//!
+//! The fast copy's step is small while errors cancel out, so that equal engines look equal, and
+//! grows when they lean one way, so that a throttled engine is noticed within a few samples.
 
 use serde::{Deserialize, Serialize};
 
 use super::Ms;
 
-const FAST_STEP: f64 = 0.25;
+const FAST_STEP: f64 = 0.05;
+const LARGEST_STEP: f64 = 0.6;
+/// Times the square of the drift, added to the fast step.
+const DRIFT_GAIN: f64 = 4.0;
+const DRIFT_MEMORY: f64 = 0.4;
 const SLOW_STEP: f64 = 0.025;
 const MAX_RATIO: f64 = 4.0;
 const FADE_HALF_LIFE: Ms = 20_000.0;
@@ -55,13 +62,18 @@ impl Rates {
         }
     }
 
+    fn ratio(self, x: [f64; 3], observed: Ms) -> f64 {
+        let predicted = self.fixed * x[0] + self.prefill * x[1] + self.decode * x[2];
+        (observed / predicted).clamp(1.0 / MAX_RATIO, MAX_RATIO)
+    }
+
     fn update(&mut self, x: [f64; 3], observed: Ms, step: f64) {
         let rates = self.to_array();
         let terms = [0, 1, 2].map(|i| rates[i] * x[i]);
         let predicted: f64 = terms.iter().sum();
         let shares = terms.map(|term| term / predicted);
         let norm: f64 = shares.iter().map(|share| share * share).sum();
-        let ratio = (observed / predicted).clamp(1.0 / MAX_RATIO, MAX_RATIO);
+        let ratio = self.ratio(x, observed);
         if ratio.is_finite() && norm.is_finite() {
             *self =
                 Self::from_array([0, 1, 2].map(|i| rates[i] * ratio.powf(step * shares[i] / norm)));
@@ -74,13 +86,16 @@ pub(super) struct Learner {
     fast: Rates,
     slow: Rates,
     pub(super) samples: u64,
+    /// The running mean of the fast copy's log error.
+    #[serde(skip)]
+    drift: f64,
     #[serde(skip)]
     faded_at: Option<Ms>,
 }
 
 impl Default for Learner {
     fn default() -> Self {
-        Self { fast: Rates::PRIOR, slow: Rates::PRIOR, samples: 0, faded_at: None }
+        Self { fast: Rates::PRIOR, slow: Rates::PRIOR, samples: 0, drift: 0.0, faded_at: None }
     }
 }
 
@@ -100,7 +115,12 @@ impl Learner {
     pub(super) fn observe(&mut self, x: [f64; 3], observed: Ms) {
         self.samples = self.samples.saturating_add(1);
         let early = 1.0 / self.samples as f64;
-        self.fast.update(x, observed, FAST_STEP.max(early));
+        let error = self.fast.ratio(x, observed).ln();
+        if error.is_finite() {
+            self.drift += DRIFT_MEMORY * (error - self.drift);
+        }
+        let step = (FAST_STEP + DRIFT_GAIN * self.drift.powi(2)).min(LARGEST_STEP);
+        self.fast.update(x, observed, step.max(early));
         self.slow.update(x, observed, SLOW_STEP.max(early));
         self.faded_at = None;
     }

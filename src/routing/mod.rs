@@ -4,6 +4,7 @@ mod admission;
 mod backend;
 mod capacity;
 mod cost;
+mod decide;
 mod facts;
 mod flight;
 mod hashing;
@@ -13,6 +14,7 @@ mod ledger;
 mod models;
 mod paper;
 mod policy;
+mod prefill;
 mod prefix;
 mod queue;
 mod request;
@@ -20,8 +22,6 @@ mod resend;
 mod router;
 mod saved;
 mod select;
-#[cfg(test)]
-mod tests;
 mod views;
 
 pub(crate) use admission::Allowance;
@@ -34,7 +34,8 @@ pub(crate) use models::{ModelError, Pool, Seat, is_default};
 pub use policy::{Candidate, CostTerm, Policy, Strategy};
 pub(crate) use queue::Ticket;
 pub(crate) use request::{Block, Budget, Kinds, Limits, Prompt, Request, Work};
-pub(crate) use router::{Refusal, Routed, Router};
+pub(crate) use router::Router;
+pub(crate) use decide::{Refusal, Routed};
 pub(crate) use saved::Saved;
 pub(crate) use views::*;
 

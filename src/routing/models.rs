@@ -26,6 +26,8 @@ pub(crate) struct Pool {
     pub(super) window: Mutex<Window>,
     /// Requests since a long-unheard backend was last tested.
     pub(super) since_retest: AtomicU64,
+    /// The recent share of requests that go on with a conversation which this gateway never saw.
+    pub(super) strangers: Mutex<Mean>,
 }
 
 #[derive(Default)]
@@ -243,6 +245,7 @@ impl Pool {
                 output_tokens: Mean::guess(128.0),
             }),
             window: Mutex::default(),
+            strangers: Mutex::new(Mean::guess(0.0)),
             since_retest: AtomicU64::new(u64::from(u32::MAX)),
         })
     }

@@ -16,6 +16,8 @@ use smallvec::SmallVec;
 use super::Block;
 
 const SHARDS: usize = 64;
+/// Future uses of a prefix, over the whole fleet, that each fork so far promises.
+const REUSES_PER_FORK: f64 = 0.5;
 const STAMP_BITS: u32 = 48;
 /// Assumed of a cache whose size is not known, until reported cached tokens say otherwise.
 const DEFAULT_CACHE_TOKENS: u64 = 2_000_000;
@@ -113,7 +115,8 @@ impl PrefixIndex {
         matches.longest = forks.len();
         matches.forks_at_longest =
             successor != 0 && blocks.get(forks.len()).is_some_and(|next| tag(next) != successor);
-        matches.discount(blocks, &forks);
+        let backends = oldest.iter().filter(|&&stamp| stamp != u64::MAX).count();
+        matches.discount(blocks, &forks, backends);
         matches
     }
 
@@ -227,9 +230,10 @@ impl Matches {
         self.excused.get(depth).copied().unwrap_or(0.0)
     }
 
-    /// A block is charged `1 / forks`, by the busiest fork at or after it. Summing forks along the
-    /// path would mistake one conversation that keeps editing its tail for a shared prefix.
-    fn discount(&mut self, blocks: &[Block], forks: &[u32]) {
+    /// A copy is charged `1 / (1 + reuses)`, where it can expect its backend's share of the
+    /// future uses, by the busiest fork at or after it. Summing forks along the path would
+    /// mistake one conversation that keeps editing its tail for a shared prefix.
+    fn discount(&mut self, blocks: &[Block], forks: &[u32], backends: usize) {
         self.excused = vec![0.0; forks.len()];
         let (mut busiest, mut excused) = (1, 0.0);
         for (depth, &here) in forks.iter().enumerate().rev() {
@@ -240,7 +244,8 @@ impl Matches {
                 self.shared = depth + 1;
             }
             let bytes = bytes_before(blocks, depth + 1) - bytes_before(blocks, depth);
-            excused += bytes * (1.0 - 1.0 / f64::from(busiest));
+            let reuses = f64::from(busiest - 1) * REUSES_PER_FORK / backends.max(1) as f64;
+            excused += bytes * reuses / (1.0 + reuses);
             self.excused[depth] = excused;
         }
     }
@@ -305,7 +310,7 @@ impl CacheClock {
         let size = self.size();
         let slack = 256.0 + 0.25 * expected_tokens.max(reported_tokens);
         if reported_tokens < expected_tokens - slack {
-            self.set_size(size - size / 10);
+            self.set_size(size - size / 50);
         } else if reported_tokens > expected_tokens + slack {
             self.set_size(size + size / 10 + reported_tokens as u64);
         }

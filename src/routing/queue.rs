@@ -10,7 +10,7 @@ use fastrand::Rng;
 use parking_lot::Mutex;
 
 use super::admission::Allowance;
-use super::router::Attempt;
+use super::decide::Attempt;
 use super::{Flight, Limits, Ms, Pool, Refusal, Request, Router, ms};
 
 /// Waiters that may decline a free backend, in one pass, before the rest are left for later.

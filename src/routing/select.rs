@@ -14,6 +14,8 @@ const RETEST_AFTER: Ms = 20_000.0;
 const REQUESTS_PER_RETEST: u64 = 200;
 /// A session goes to its home backend unless that costs this much more.
 const HOME_MARGIN: f64 = 1.03;
+/// The same when other gateways take turns with this one, and only a common rule keeps a cache.
+const SHARED_HOME_MARGIN: f64 = 2.5;
 
 /// Keeps the bids of the best standing. A backup, say, comes in only once the others are full.
 pub(super) fn shortlist(bids: &mut Vec<Bid>) {
@@ -98,8 +100,12 @@ impl<'a> Selection<'a> {
     fn phased(&self, rng: &mut Rng) -> Option<(&'a Bid, &'static str)> {
         let best = cheapest(self.bids.iter(), rng)?;
         let since_retest = self.pool.since_retest.fetch_add(u64::from(!self.dry), Relaxed);
-        if !self.has_no_cache_to_lose() || self.auction.limits.admitted {
+        if self.auction.limits.admitted {
             return Some((best, "lowest cost"));
+        }
+        let shared = self.shares_conversations();
+        if !self.has_no_cache_to_lose() {
+            return Some(if shared { self.first_home(best) } else { (best, "lowest cost") });
         }
         let open = || self.bids.iter().filter(|bid| !bid.full && !bid.crowded);
         let unheard = |bid: &&Bid| {
@@ -116,14 +122,11 @@ impl<'a> Selection<'a> {
             }
             return Some((bid, RETEST));
         }
+        if shared {
+            return Some(self.first_home(best));
+        }
         let request = self.auction.request;
-        let rank = |bid: &&Bid| {
-            hashing::rendezvous_rank(
-                request.session,
-                self.seating.seats[bid.seat].backend.address_hash,
-            )
-        };
-        let home = self.bids.iter().max_by_key(rank)?;
+        let home = self.bids.iter().max_by_key(|bid| self.home_rank(bid))?;
         // A conversation that began through another gateway is probably cached at its home.
         let probably_saved =
             if request.prompt.mid_conversation { home.terms.first_token_ms } else { 0.0 };
@@ -131,12 +134,33 @@ impl<'a> Selection<'a> {
             && !home.full
             && home.score - probably_saved <= best.score * HOME_MARGIN
         {
-            return Some((
-                home,
-                if home.seat == best.seat { "lowest cost" } else { "the session's home" },
-            ));
+            return Some(at_home(home, best));
         }
         Some((best, "lowest cost"))
+    }
+
+    /// Whether conversations come to this gateway midway, while the engines run others' requests.
+    fn shares_conversations(&self) -> bool {
+        let request = self.auction.request;
+        let mut strangers = self.pool.strangers.lock();
+        if request.prompt.mid_conversation && !self.dry {
+            strangers.add(f64::from(self.has_no_cache_to_lose()), 64);
+        }
+        let others: f64 = self.bids.iter().map(|bid| bid.others).sum();
+        let ours: usize = self.bids.iter().map(|bid| bid.in_flight).sum();
+        request.session != 0 && strangers.value > 0.03 && others > 0.1 * ours as f64
+    }
+
+    /// Of the backends that cost little more than the best, the one that every gateway prefers.
+    fn first_home(&self, best: &'a Bid) -> (&'a Bid, &'static str) {
+        let near = |bid: &&Bid| !bid.full && bid.score <= best.score * SHARED_HOME_MARGIN;
+        let home = self.bids.iter().filter(near).max_by_key(|bid| self.home_rank(bid));
+        at_home(home.unwrap_or(best), best)
+    }
+
+    fn home_rank(&self, bid: &Bid) -> u64 {
+        let address = self.seating.seats[bid.seat].backend.address_hash;
+        hashing::rendezvous_rank(self.auction.request.session, address)
     }
 
     fn has_no_cache_to_lose(&self) -> bool {
@@ -178,6 +202,10 @@ impl<'a> Selection<'a> {
 }
 
 pub(super) const RETEST: &str = "re-test of an unheard backend";
+
+fn at_home<'a>(home: &'a Bid, best: &Bid) -> (&'a Bid, &'static str) {
+    (home, if home.seat == best.seat { "lowest cost" } else { "the session's home" })
+}
 
 fn cheapest<'a>(bids: impl Iterator<Item = &'a Bid>, rng: &mut Rng) -> Option<&'a Bid> {
     let (mut best, mut ties): (Option<&Bid>, u32) = (None, 0);

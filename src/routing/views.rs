@@ -10,7 +10,7 @@ use super::health::Condition;
 use super::learner::Rates;
 use super::ledger::Offer;
 use super::paper::fast_share;
-use super::router::{Attempt, offer};
+use super::decide::{Attempt, offer};
 use super::select::{Selection, apply_policy, shortlist};
 use super::{Backend, Gauges, Limits, Member, Ms, Pool, Request, Router};
 use crate::config::{AdmissionMode, Engine, Strategy};
@@ -251,7 +251,7 @@ impl Router {
         shortlist(&mut bids);
         let allowance = Allowance::of(request, pool, &settings);
         let gate =
-            Gate::new(&pool.window.lock(), allowance.budget.unwrap_or(Ms::INFINITY), &settings);
+            Gate::new(&pool.window.lock(), request, allowance.budget.unwrap_or(Ms::INFINITY), &settings);
         let custom = self.policy.strategy.is_some();
         let winner = Selection {
             auction: &auction,

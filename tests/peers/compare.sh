@@ -1,0 +1,75 @@
+#!/bin/sh
+# Benchmarks dio beside nginx, smg and vllm-router, each on its defaults and on a fresh simulated
+# fleet, with every listener on loopback. Needs nginx, and python3 with venv.
+#
+#   cargo build --release && tests/peers/compare.sh [ARGUMENTS OF dio bench]
+set -eu
+
+venv=${XDG_CACHE_HOME:-$HOME/.cache}/dio-tests/peers
+PATH=$PATH:/usr/sbin
+
+# `dio bench` sets PORT, BACKENDS and SCRATCH for the commands that it runs.
+start_nginx() {
+    servers=
+    for url in $BACKENDS; do servers="$servers server ${url#http://};"; done
+    # Beyond the defaults, only what any LLM upstream needs: streaming, and room for long prompts.
+    cat >"$SCRATCH/nginx.conf" <<CONF
+daemon off;
+master_process off;
+pid $SCRATCH/nginx.pid;
+events { worker_connections 8192; }
+http {
+    access_log off;
+    client_body_temp_path $SCRATCH/body;
+    proxy_temp_path $SCRATCH/proxy;
+    fastcgi_temp_path $SCRATCH/fastcgi;
+    uwsgi_temp_path $SCRATCH/uwsgi;
+    scgi_temp_path $SCRATCH/scgi;
+    upstream engines { $1 $servers }
+    server {
+        listen 127.0.0.1:$PORT;
+        client_max_body_size 64m;
+        location / {
+            proxy_pass http://engines;
+            proxy_http_version 1.1;
+            proxy_buffering off;
+            proxy_read_timeout 900s;
+        }
+    }
+}
+CONF
+    exec nginx -e stderr -c "$SCRATCH/nginx.conf"
+}
+
+start_router() {
+    metrics=$(python3 -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')
+    cd "$SCRATCH"
+    # shellcheck disable=SC2086 # BACKENDS is a list of words.
+    exec "$@" --host 127.0.0.1 --port "$PORT" \
+        --prometheus-host 127.0.0.1 --prometheus-port "$metrics" --worker-urls $BACKENDS
+}
+
+case ${1:-} in
+start-round-robin) start_nginx '' ;;
+start-least-conn) start_nginx 'least_conn;' ;;
+start-smg) start_router "$venv/bin/smg" launch ;;
+start-vllm-router) start_router "$venv/bin/vllm-router" ;;
+esac
+
+if ! command -v nginx >/dev/null; then
+    echo "nginx is not installed" >&2
+    exit 1
+fi
+if [ ! -x "$venv/bin/smg" ] || [ ! -x "$venv/bin/vllm-router" ]; then
+    python3 -m venv "$venv"
+    "$venv/bin/pip" install --quiet smg==1.13.0 vllm-router==0.1.17
+fi
+
+here=$(cd "$(dirname "$0")" && pwd)
+export COMPARE="$here/compare.sh"
+# shellcheck disable=SC2016 # The shell that runs each command expands COMPARE.
+exec "${BINARY:-$here/../../target/release/dio}" bench --router phased \
+    --exec 'nginx round-robin="$COMPARE" start-round-robin' \
+    --exec 'nginx least_conn="$COMPARE" start-least-conn' \
+    --exec 'smg="$COMPARE" start-smg' \
+    --exec 'vllm-router="$COMPARE" start-vllm-router' "$@"
