@@ -13,10 +13,23 @@ use crate::routing::{Ending, Limits, Member, Policy, Request, Routed, Router, Us
 use crate::wire::translate::{self, Destination, Resume};
 use crate::wire::{self, Api, Edits, Framing, Relay};
 
-const APIS: [Api; 8] = [Api::Chat, Api::Completions, Api::OllamaChat, Api::OllamaGenerate, Api::Responses, Api::Messages, Api::Native, Api::OllamaEmbed];
+const APIS: [Api; 8] = [
+    Api::Chat,
+    Api::Completions,
+    Api::OllamaChat,
+    Api::OllamaGenerate,
+    Api::Responses,
+    Api::Messages,
+    Api::Native,
+    Api::OllamaEmbed,
+];
 
 fn destination(choice: usize, resume: Option<Resume<'_>>) -> Destination<'_> {
-    let kinds = [(Engine::Vllm, ApiStyle::OpenAi), (Engine::Ollama, ApiStyle::OpenAi), (Engine::Tgi, ApiStyle::TgiGenerate)];
+    let kinds = [
+        (Engine::Vllm, ApiStyle::OpenAi),
+        (Engine::Ollama, ApiStyle::OpenAi),
+        (Engine::Tgi, ApiStyle::TgiGenerate),
+    ];
     let (engine, style) = kinds[choice % kinds.len()];
     Destination { engine, style, client_model: "m", ask_usage: true, resume }
 }
@@ -46,7 +59,8 @@ pub fn request(body: &[u8]) -> bool {
     }
     for choice in 0..6 {
         let resume = Some(Resume { text: "so far", tokens_left: Some(3) }).filter(|_| choice >= 3);
-        let _ = translate::request(api, &edited, &destination(choice, resume), SystemTime::UNIX_EPOCH);
+        let _ =
+            translate::request(api, &edited, &destination(choice, resume), SystemTime::UNIX_EPOCH);
     }
     true
 }
@@ -54,16 +68,23 @@ pub fn request(body: &[u8]) -> bool {
 /// Relays an SSE or NDJSON stream, and again as its own continuation. How it is split must not matter.
 pub fn stream(data: &[u8]) -> bool {
     let (api, choice) = (APIS[data.len() % 7], data.len() / 7);
-    let body = br#"{"model":"m","stream":true,"prompt":"a","messages":[{"role":"user","content":"a"}]}"#;
+    let body =
+        br#"{"model":"m","stream":true,"prompt":"a","messages":[{"role":"user","content":"a"}]}"#;
     let relayed = |size: usize| {
         let (mut relay, mut out) = (Relay::new(api, true), Vec::new());
         for _ in 0..2 {
-            let translated = translate::request(api, body, &destination(choice, None), SystemTime::UNIX_EPOCH);
+            let translated =
+                translate::request(api, body, &destination(choice, None), SystemTime::UNIX_EPOCH);
             let translator = translated.ok().flatten().and_then(|translated| translated.reply);
             let is_translated = translator.is_some();
-            let mut leg = relay.begin(if is_translated { Framing::Sse } else { relay.framing() }, translator, true);
+            let mut leg = relay.begin(
+                if is_translated { Framing::Sse } else { relay.framing() },
+                translator,
+                true,
+            );
             let mut chunks = data.chunks(size).map(|chunk| (chunk, false)).chain([(&[][..], true)]);
-            let outcome = chunks.try_for_each(|(chunk, end)| relay.push(&mut leg, chunk, end, Duration::ZERO));
+            let outcome = chunks
+                .try_for_each(|(chunk, end)| relay.push(&mut leg, chunk, end, Duration::ZERO));
             out.extend(relay.take());
             if outcome.is_ok() {
                 // A translator makes up ids, so only its length can be compared.
@@ -82,7 +103,9 @@ pub fn stream(data: &[u8]) -> bool {
 
 /// Reads a metrics page.
 pub fn prometheus(page: &[u8]) -> bool {
-    let Some(gauges) = crate::fleet::gauges(&http::Response::new(page.to_vec().into())) else { return false };
+    let Some(gauges) = crate::fleet::gauges(&http::Response::new(page.to_vec().into())) else {
+        return false;
+    };
     let router = router_of_one();
     router.report_gauges(&router.backends()[0], gauges, 0.0);
     route_finitely(&router);
@@ -106,17 +129,29 @@ pub fn state(json: &[u8]) -> bool {
 
 fn router_of_one() -> Router {
     let router = Router::new(Arc::new(Settings::default()), Policy::default(), 0);
-    let spec = BackendSpec { models: vec!["m".into()], ..BackendSpec::new("b0", Address::parse("127.0.0.1:1").unwrap()) };
-    router.set_backends(vec![Member { spec, addrs: vec![SocketAddr::from((Ipv4Addr::LOCALHOST, 1))] }], 0.0);
+    let spec = BackendSpec {
+        models: vec!["m".into()],
+        ..BackendSpec::new("b0", Address::parse("127.0.0.1:1").unwrap())
+    };
+    router.set_backends(
+        vec![Member { spec, addrs: vec![SocketAddr::from((Ipv4Addr::LOCALHOST, 1))] }],
+        0.0,
+    );
     router
 }
 
 fn route_finitely(router: &Router) {
     let (pool, mut rng) = (router.resolve(Some("m")).unwrap(), fastrand::Rng::with_seed(0));
     for now in [1.0, 100.0] {
-        if let Routed::Go(flight) = router.route(&Arc::new(Request::default()), &pool, &Limits::default(), now, &mut rng) {
+        if let Routed::Go(flight) =
+            router.route(&Arc::new(Request::default()), &pool, &Limits::default(), now, &mut rng)
+        {
             assert!(flight.forecast.total().is_finite());
-            router.finish(*flight, &Ending::Done { usage: Usage::default(), output_bytes: 40 }, now + 50.0);
+            router.finish(
+                *flight,
+                &Ending::Done { usage: Usage::default(), output_bytes: 40 },
+                now + 50.0,
+            );
         }
         router.tick(now + 60.0, &mut rng);
     }

@@ -48,7 +48,8 @@ fn ratio(other: &str, seeds: u64, scenario: impl Fn(u64) -> Scenario) -> f64 {
 fn assert_holds_against_lmetric(variant: Variant, seeds: u64) {
     use Workload::*;
     for workload in [Agents, AgentsMixed, AgentsMixedJson, AgentsThrottled, Short, Documents] {
-        let ratio = ratio("lmetric", seeds, |seed| workload.scenario(Variant { seed, ..variant }, None));
+        let ratio =
+            ratio("lmetric", seeds, |seed| workload.scenario(Variant { seed, ..variant }, None));
         assert!(ratio <= 1.03, "{workload:?}: {ratio:.3} of LMetric's mean");
     }
 }
@@ -84,8 +85,10 @@ fn matches_lmetric_on_engines_that_run_one_request_at_a_time() {
 
 #[test]
 fn matches_lmetric_on_other_engine_constants() {
-    let large = Spec { step_ms: 25.0, prefill_ms: 0.03, context_ms: 2e-5, batch_tokens: 8192, ..Spec::GPU };
-    let small = Spec { step_ms: 5.0, decode_ms: 0.3, context_ms: 1.2e-4, batch_tokens: 512, ..Spec::GPU };
+    let large =
+        Spec { step_ms: 25.0, prefill_ms: 0.03, context_ms: 2e-5, batch_tokens: 8192, ..Spec::GPU };
+    let small =
+        Spec { step_ms: 5.0, decode_ms: 0.3, context_ms: 1.2e-4, batch_tokens: 512, ..Spec::GPU };
     for spec in [large, small] {
         assert_holds_against_lmetric(Variant { spec, load: 0.7, ..Variant::default() }, 2);
     }
@@ -178,7 +181,8 @@ fn engines_that_join_take_their_share_with_no_spike() {
     let after = within(&grown, 80e3..120e3);
     assert!(share(&after, 2) + share(&after, 3) > 0.4, "{after:?}");
     let [grown, unchanged] = [grown, unchanged].map(|samples| within(&samples, 50e3..80e3));
-    let tails = |summary: &Summary| [summary.first_token_ms, summary.total_ms].map(|s| s.unwrap().p99);
+    let tails =
+        |summary: &Summary| [summary.first_token_ms, summary.total_ms].map(|s| s.unwrap().p99);
     let (grown, unchanged) = (tails(&grown), tails(&unchanged));
     assert!(grown[0] < 1.1 * unchanged[0] && grown[1] < unchanged[1], "{grown:?} {unchanged:?}");
 }
@@ -224,7 +228,8 @@ fn admission_does_not_starve_long_prompts() {
     let samples = play(&scenario, GATED);
     let admitted = |tokens: std::ops::Range<usize>| {
         let sized = |s: &&Sample| {
-            s.sent > 5e3 && tokens.contains(&scenario.conversations[s.conversation].blocks(0, 1 << 20).0)
+            s.sent > 5e3
+                && tokens.contains(&scenario.conversations[s.conversation].blocks(0, 1 << 20).0)
         };
         let served = samples.iter().filter(sized).filter(|sample| sample.fate == Fate::Served);
         served.count() as f64 / samples.iter().filter(sized).count() as f64
@@ -236,7 +241,8 @@ fn admission_does_not_starve_long_prompts() {
 #[test]
 fn healthy_load_is_not_shed() {
     let near_capacity = |workload: Workload| {
-        let variant = Variant { load: 0.7 * workload.capacity(), length: 2.0, ..Variant::default() };
+        let variant =
+            Variant { load: 0.7 * workload.capacity(), length: 2.0, ..Variant::default() };
         workload.scenario(variant, None)
     };
     let scenarios = suite::OVERLOADS.map(near_capacity);
@@ -258,7 +264,8 @@ fn shedding_stops_and_traffic_evens_out_after_an_overload() {
             let (rate, mut rng) = (flood.rate * engines as f64, Rng::with_seed(1));
             let mut traffic = Shape { rate, ..flood }.draw(0.0..END, &mut rng);
             traffic.extend(Shape { rate: rate / 5.0, ..flood }.draw(END..END + 100e3, &mut rng));
-            let scenario = Scenario { stream, ..Scenario::new(1, traffic, vec![Spec::GPU; engines]) };
+            let scenario =
+                Scenario { stream, ..Scenario::new(1, traffic, vec![Spec::GPU; engines]) };
             let samples = play(&scenario, &format!("{GATED},admission.mode={mode}"));
             let case = format!("{flood:?}, stream {stream}, {engines} engines, {mode}");
             let started = |sample: &Sample| Some(sample.sent + sample.first_token?);
@@ -285,7 +292,8 @@ fn only_the_absolute_mode_sheds_on_predictions_that_are_twice_too_high() {
 
 #[test]
 fn a_seed_gives_the_same_run_every_time() {
-    let scenario = Workload::AgentsMixed.scenario(Variant { length: 0.3, ..Variant::default() }, None);
+    let scenario =
+        Workload::AgentsMixed.scenario(Variant { length: 0.3, ..Variant::default() }, None);
     let totals = || Vec::from_iter(play(&scenario, "phased").iter().map(|sample| sample.total));
     assert_eq!(totals(), totals());
 }

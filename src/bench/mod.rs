@@ -4,6 +4,7 @@ pub(crate) mod chart;
 #[cfg(test)]
 mod claims;
 pub(crate) mod contender;
+pub(crate) mod decisions;
 pub(crate) mod live;
 mod measure;
 pub(crate) mod report;

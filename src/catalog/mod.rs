@@ -159,7 +159,9 @@ async fn resolve(gateway: &Gateway, name: &str) -> Result<Arc<Pool>, Problem> {
         gateway.fleet.refresh_models(gateway).await;
     }
     gateway.router.resolve(Some(name)).map_err(|error| match error {
-        ModelError::Undiscovered => Problem::unavailable("a backend has not listed its models yet", 0.0),
+        ModelError::Undiscovered => {
+            Problem::unavailable("a backend has not listed its models yet", 0.0)
+        }
         ModelError::Unknown { .. } | ModelError::Ambiguous { .. } => not_found(name),
     })
 }

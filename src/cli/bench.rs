@@ -14,7 +14,7 @@ use crate::bench::report::{self, Column, Report};
 use crate::bench::scenario::{Variant, Workload};
 use crate::bench::suite::{Plan, Suite};
 use crate::bench::trace::Trace;
-use crate::bench::{Runner, chart, progress_bar};
+use crate::bench::{Runner, chart, decisions, progress_bar};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  \
@@ -54,6 +54,9 @@ pub(crate) struct Args {
     /// Runs at once [default: one a core; live, one for each router; with --url, one]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=256))]
     parallel: Option<u32>,
+    /// Only time how long the router takes to choose among many backends
+    #[arg(long, exclusive = true)]
+    decisions: bool,
 
     /// Run real gateways on simulated engines, in real time
     #[arg(long, help_heading = "Live")]
@@ -82,6 +85,9 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<(), Box<dyn Error>> {
+    if args.decisions {
+        return Ok(write!(io::stdout(), "{}", decisions::table()?)?);
+    }
     let own_fleet = !args.url.is_empty();
     let plan = plan(&args)?;
     let rows = args.suite.rows(&plan, args.budget_ms)?;

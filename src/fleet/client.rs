@@ -209,10 +209,16 @@ impl From<Box<Error>> for CallError {
             ErrorType::TLSHandshakeFailure => {
                 // Pingora keeps rustls's error only as text.
                 let text = error.to_string();
-                let cause = text.split_once("tls connect error cause: ").map_or("", |parts| parts.1);
+                let cause =
+                    text.split_once("tls connect error cause: ").map_or("", |parts| parts.1);
                 let cause = cause.split_once(", SNI: ").map_or(cause, |parts| parts.0);
-                let reason = format!("TLS handshake failed: {}", cause.replace(char::is_control, " "));
-                if cause.contains("certificate") { Self::Misconfigured(reason) } else { Self::Unreachable(reason) }
+                let reason =
+                    format!("TLS handshake failed: {}", cause.replace(char::is_control, " "));
+                if cause.contains("certificate") {
+                    Self::Misconfigured(reason)
+                } else {
+                    Self::Unreachable(reason)
+                }
             }
             kind => match error.root_cause().downcast_ref::<std::io::Error>() {
                 Some(cause) => unreachable(&cause.to_string()),

@@ -27,7 +27,9 @@ impl Group {
     /// Looks its name up. If `before` has the same id and name, ids and addresses carry over.
     pub(super) async fn resolved(mut self, before: &[Self], connect_timeout: Duration) -> Self {
         let answer = addresses::resolve(&self.spec.address, super::PATIENCE).await;
-        let old = before.iter().find(|old| old.spec.id == self.spec.id && old.spec.address == self.spec.address);
+        let old = before
+            .iter()
+            .find(|old| old.spec.id == self.spec.id && old.spec.address == self.spec.address);
         self.observers = old.map(|old| old.observers.clone()).unwrap_or_default();
         // A reload also picks up a new file of authorities under the old name.
         let renew = self.spec.tls_ca.is_some() || old.is_none_or(|old| old.spec != self.spec);

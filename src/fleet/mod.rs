@@ -11,9 +11,11 @@ mod observer;
 mod prometheus;
 mod watcher;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use arc_swap::ArcSwap;
 use futures_util::future::{join, join_all};
 use parking_lot::Mutex;
 use pingora::upstreams::peer::HttpPeer;
@@ -40,6 +42,8 @@ const REFRESH_LIMIT: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub(crate) struct Fleet {
     groups: Mutex<Vec<Group>>,
+    /// The groups' observers by id, for the proxy to read without a lock.
+    by_id: ArcSwap<HashMap<String, Arc<Observer>>>,
     /// Saved additions that the next `apply` takes in.
     restored: Mutex<Vec<BackendSpec>>,
     members_changed: Notify,
@@ -134,7 +138,7 @@ impl Fleet {
     }
 
     fn observer(&self, id: &str) -> Option<Arc<Observer>> {
-        observers(&self.groups.lock()).find(|observer| observer.id() == id).cloned()
+        self.by_id.load().get(id).cloned()
     }
 
     fn watched(&self) -> Vec<Arc<Observer>> {
@@ -150,6 +154,8 @@ impl Fleet {
     ) -> T {
         let mut groups = self.groups.lock();
         let result = edit(&mut groups);
+        self.by_id
+            .store(Arc::new(observers(&groups).map(|o| (o.id().into(), o.clone())).collect()));
         gateway
             .router
             .set_backends(observers(&groups).map(|o| o.member()).collect(), gateway.now());

@@ -75,8 +75,8 @@ impl Observer {
         if facts.engine == Engine::Ollama {
             for model in facts.models.iter_mut().flatten() {
                 let build = model.digest.as_ref().and_then(|digest| seen.builds.get(digest));
-model.cannot_continue = !build.is_some_and(|build| build.continues);
-model.digest = build.and_then(|build| build.digest.clone()).or(model.digest.take());
+                model.cannot_continue = !build.is_some_and(|build| build.continues);
+                model.digest = build.and_then(|build| build.digest.clone()).or(model.digest.take());
             }
         }
         Some(facts)
@@ -130,7 +130,7 @@ model.digest = build.and_then(|build| build.digest.clone()).or(model.digest.take
         models.sort_by_key(|model| model.loaded != Some(true));
         for model in models.into_iter().take(AT_A_TIME) {
             let build = ollama::inspect(&self.client, &model.name).await?;
-self.seen.lock().builds.extend(model.digest.map(|digest| (digest, build)));
+            self.seen.lock().builds.extend(model.digest.map(|digest| (digest, build)));
         }
         Ok(())
     }

@@ -111,7 +111,12 @@ pub(super) struct Gate<'a> {
 
 impl<'a> Gate<'a> {
     /// `budget` is what is left of it.
-    pub(super) fn new(window: &Window, request: &Request, budget: Ms, settings: &'a Settings) -> Self {
+    pub(super) fn new(
+        window: &Window,
+        request: &Request,
+        budget: Ms,
+        settings: &'a Settings,
+    ) -> Self {
         let unseen = !request.stream && settings.slo_target == SloTarget::FirstToken;
         Self {
             settings,
@@ -141,7 +146,8 @@ impl<'a> Gate<'a> {
             AdmissionMode::Empirical if bid.forecast.wait <= self.budget / 4.0 => return None,
             AdmissionMode::Empirical => {
                 let wait = self.settings.prediction_scale * bid.forecast.wait;
-                self.predicted(bid).max(wait + ROOM_FOR_LONG_PROMPTS * self.budget) * self.error_ratio
+                self.predicted(bid).max(wait + ROOM_FOR_LONG_PROMPTS * self.budget)
+                    * self.error_ratio
             }
         };
         (expected > self.budget).then_some(expected - self.budget)

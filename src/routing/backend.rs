@@ -42,8 +42,8 @@ pub(crate) struct Backend {
     /// Stable across processes, for rendezvous hashing.
     pub(super) address_hash: u64,
     pub(super) host_hash: u64,
-    pub(super) cache: CacheClock,
-    pub(super) state: Mutex<State>,
+    pub(super) cache: Arc<CacheClock>,
+    pub(super) state: Arc<Mutex<State>>,
 }
 
 pub(super) struct State {
@@ -134,9 +134,14 @@ impl Backend {
             id: member.spec.id.as_str().into(),
             address_hash: hash(&(address + &member.spec.address.base_path)),
             host_hash: hash(&host),
-            cache,
-            state: Mutex::new(State::new(member)),
+            cache: Arc::new(cache),
+            state: Arc::new(Mutex::new(State::new(member))),
         }
+    }
+
+    /// The same backend under another id. Requests in flight under the old one still count.
+    pub(super) fn renamed(&self, id: &str) -> Self {
+        Self { id: id.into(), cache: self.cache.clone(), state: self.state.clone(), ..*self }
     }
 
     pub(crate) fn member(&self) -> Arc<Member> {

@@ -307,7 +307,8 @@ impl Auction<'_> {
         let in_flight = bid.in_flight as f64 + others;
         let slowdown = self.output_tokens * rates.decode * added_load(1, self.prompt_tokens);
         let delays = in_flight * (STALL_WEIGHT * own + OVERLAP * slowdown);
-        let pressure = state.kv_capacity.map_or(0.0, |all| self.memory_needed(state) / all).min(1.5);
+        let pressure =
+            state.kv_capacity.map_or(0.0, |all| self.memory_needed(state) / all).min(1.5);
         let evictions =
             EVICTION_WEIGHT * (settings.first_token_weight + in_flight) * own * pressure.powi(2);
         let queueing = f64::from(settings.ablation != Ablation::NoQueue);
@@ -415,7 +416,8 @@ impl Auction<'_> {
             && state.kv_capacity.is_some_and(|all| state.memory_tokens > all / 2.0);
         let short_of_memory = (free > 0.0 && free < settings.vram_hard_limit_mb && tokens > 1000.0)
             || (self.kv_usage(state).is_some_and(|usage| usage > 0.95)
- && tokens > 500.0 && !counts_memory);
+                && tokens > 500.0
+                && !counts_memory);
         let too_weak = self.request.tier == Some(Tier::Large) && state.spec().tier != Tier::Large;
         (short_of_memory && !matches!(settings.ablation, Ablation::NoVram | Ablation::NoVramHard))
             || (too_weak && settings.ablation != Ablation::NoTier)

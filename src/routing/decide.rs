@@ -272,7 +272,6 @@ impl Router {
         };
         self.ledger.record_decision(decision, settings);
     }
-
 }
 
 fn uses_openings(settings: &Settings, request: &Request) -> bool {

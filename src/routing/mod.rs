@@ -9,6 +9,7 @@ mod facts;
 mod flight;
 mod hashing;
 mod health;
+mod identity;
 mod learner;
 mod ledger;
 mod models;
@@ -22,10 +23,13 @@ mod resend;
 mod router;
 mod saved;
 mod select;
+#[cfg(test)]
+mod tests;
 mod views;
 
 pub(crate) use admission::Allowance;
 pub(crate) use backend::{Backend, Member};
+pub(crate) use decide::{Refusal, Routed};
 pub(crate) use facts::*;
 pub(crate) use flight::{Ending, Flight, Usage};
 pub(crate) use health::Condition;
@@ -35,7 +39,6 @@ pub use policy::{Candidate, CostTerm, Policy, Strategy};
 pub(crate) use queue::Ticket;
 pub(crate) use request::{Block, Budget, Kinds, Limits, Prompt, Request, Work};
 pub(crate) use router::Router;
-pub(crate) use decide::{Refusal, Routed};
 pub(crate) use saved::Saved;
 pub(crate) use views::*;
 

@@ -9,6 +9,7 @@ use fastrand::Rng;
 use hashlink::LruCache;
 use parking_lot::Mutex;
 
+use super::identity::Identity;
 use super::learner::Rates;
 use super::ledger::Ledger;
 use super::models::Models;
@@ -32,8 +33,8 @@ pub(crate) struct Router {
     /// The paper's affinity: a prompt's opening to a backend's slot.
     pub(super) openings: Mutex<LruCache<u64, usize>>,
     pub(super) opening_evictions: AtomicU64,
-    /// Which backend made a stored response, by the hash of its id.
-    pub(super) responses: Mutex<LruCache<u64, Arc<str>>>,
+    /// The hash of a stored response's id, to the address hash of the backend that made it.
+    pub(super) responses: Mutex<LruCache<u64, u64>>,
     /// Saved state of backends that have not joined yet.
     pub(super) inheritance: Mutex<Option<saved::Inheritance>>,
     backends: ArcSwap<Vec<Arc<Backend>>>,
@@ -106,26 +107,27 @@ impl Router {
         self.queue.depth()
     }
 
-    /// A backend with the same id and address keeps its state; a removed one finishes its requests.
+    /// A backend with the same address keeps its state; a removed one finishes its requests.
     pub(crate) fn set_backends(&self, members: Vec<Member>, now: Ms) {
         let mut retired_clock = self.changing.lock();
         let before = self.backends();
-        let kept = |member: &Member| {
-            let same = |backend: &&Arc<Backend>| {
-                *backend.id == member.spec.id
-                    && backend.member().spec.address == member.spec.address
-            };
-            before.iter().find(same).cloned()
-        };
-        let members: Vec<_> = members.into_iter().map(|member| (kept(&member), member)).collect();
+        let places = identity::pair(
+            &Vec::from_iter(members.iter().map(Identity::of)),
+            &Vec::from_iter(before.iter().map(|backend| Identity::of(&backend.member()))),
+        );
         *retired_clock =
             before.iter().map(|backend| backend.cache.now()).fold(*retired_clock, u64::max);
         let taken: std::collections::HashSet<_> =
             before.iter().map(|backend| backend.cache.slot()).collect();
         let mut free_slots = (0..=u16::MAX).filter(|&slot| !taken.contains(&usize::from(slot)));
         let mut backends = Vec::new();
-        for (kept, member) in members {
-            if let Some(backend) = kept {
+        for (member, place) in members.into_iter().zip(places) {
+            if let Some(old) = place.map(|at| &before[at]) {
+                let backend = if *old.id == member.spec.id {
+                    old.clone()
+                } else {
+                    Arc::new(old.renamed(&member.spec.id))
+                };
                 let mut state = backend.state.lock();
                 if state.spec().free_vram_mb != member.spec.free_vram_mb {
                     state.free_vram_mb = member.spec.free_vram_mb;
@@ -252,13 +254,15 @@ impl Router {
     }
 
     pub(crate) fn remember_response(&self, id: &str, backend: &Backend) {
-        self.responses.lock().insert(xxhash_rust::xxh3::xxh3_64(id.as_bytes()), backend.id.clone());
+        self.responses
+            .lock()
+            .insert(xxhash_rust::xxh3::xxh3_64(id.as_bytes()), backend.address_hash);
     }
 
     /// The backend that made a stored response, if it is still in the fleet.
     pub(crate) fn maker_of_response(&self, id: &str) -> Option<Arc<Backend>> {
-        let maker = self.responses.lock().get(&xxhash_rust::xxh3::xxh3_64(id.as_bytes())).cloned();
-        self.backend(&maker?)
+        let maker = *self.responses.lock().get(&xxhash_rust::xxh3::xxh3_64(id.as_bytes()))?;
+        self.backends.load().iter().find(|backend| backend.address_hash == maker).cloned()
     }
 
     /// Spends one re-send of the fleet's budget.
@@ -295,4 +299,3 @@ impl Router {
         self.resends.lock().is_poison(body, now)
     }
 }
-

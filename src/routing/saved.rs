@@ -9,6 +9,7 @@ use base64::prelude::BASE64_STANDARD;
 use serde::{Deserialize, Serialize};
 
 use super::health::Condition;
+use super::identity::{self, Identity};
 use super::learner::{Learner, Mean};
 use super::models::Sizes;
 use super::paper::Predictors;
@@ -105,7 +106,7 @@ impl Router {
             .responses
             .lock()
             .iter()
-            .filter(|(_, id)| **id == backend.id)
+            .filter(|(_, maker)| **maker == backend.address_hash)
             .map(|(&key, _)| key)
             .collect();
         let blocks = BASE64_STANDARD.encode(records);
@@ -119,7 +120,7 @@ impl Router {
         });
         SavedBackend {
             id: backend.id.to_string(),
-            address: address_of(&state.member),
+            address: Identity::of(&state.member).address,
             drained: state.drained,
             condition: state.health.condition(now).name().into(),
             reason: state.health.reason(now).into(),
@@ -156,11 +157,19 @@ impl Router {
 
     pub(super) fn inherit_backends(&self, now: Ms) {
         let Some(saved) = &mut *self.inheritance.lock() else { return };
-        for backend in self.backends().iter() {
-            let address = address_of(&backend.member());
-            let same = |saved: &SavedBackend| *saved.id == *backend.id && saved.address == address;
-            if let Some(at) = saved.backends.iter().position(same) {
-                self.inherit(backend, saved.backends.swap_remove(at), now);
+        let backends = self.backends();
+        let known = |saved: &SavedBackend| Identity {
+            id: saved.id.clone(),
+            address: saved.address.clone(),
+        };
+        let places = identity::pair(
+            &Vec::from_iter(saved.backends.iter().map(known)),
+            &Vec::from_iter(backends.iter().map(|backend| Identity::of(&backend.member()))),
+        );
+        for (one, place) in std::mem::take(&mut saved.backends).into_iter().zip(places) {
+            match place {
+                Some(at) => self.inherit(&backends[at], one, now),
+                None => saved.backends.push(one),
             }
         }
     }
@@ -209,17 +218,7 @@ impl Router {
             .extend(saved.openings.into_iter().map(|key| (key, backend.cache.slot())));
         self.responses
             .lock()
-            .extend(saved.responses.into_iter().map(|key| (key, backend.id.clone())));
-    }
-}
-
-fn address_of(member: &super::Member) -> String {
-    let address = &member.spec.address;
-    match &address.target {
-        crate::config::Target::Unix(path) => {
-            format!("unix:{}{}", path.display(), address.base_path)
-        }
-        crate::config::Target::Tcp { host, port } => format!("{host}:{port}{}", address.base_path),
+            .extend(saved.responses.into_iter().map(|key| (key, backend.address_hash)));
     }
 }
 

@@ -6,11 +6,11 @@ use fastrand::Rng;
 use serde::Serialize;
 
 use super::admission::{self, Allowance, Gate};
+use super::decide::{Attempt, offer};
 use super::health::Condition;
 use super::learner::Rates;
 use super::ledger::Offer;
 use super::paper::fast_share;
-use super::decide::{Attempt, offer};
 use super::select::{Selection, apply_policy, shortlist};
 use super::{Backend, Gauges, Limits, Member, Ms, Pool, Request, Router};
 use crate::config::{AdmissionMode, Engine, Strategy};
@@ -250,8 +250,12 @@ impl Router {
         candidates.sort_by(|a, b| a.offer.terms.total_ms.total_cmp(&b.offer.terms.total_ms));
         shortlist(&mut bids);
         let allowance = Allowance::of(request, pool, &settings);
-        let gate =
-            Gate::new(&pool.window.lock(), request, allowance.budget.unwrap_or(Ms::INFINITY), &settings);
+        let gate = Gate::new(
+            &pool.window.lock(),
+            request,
+            allowance.budget.unwrap_or(Ms::INFINITY),
+            &settings,
+        );
         let custom = self.policy.strategy.is_some();
         let winner = Selection {
             auction: &auction,

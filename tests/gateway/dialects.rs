@@ -45,7 +45,8 @@ async fn an_engine_that_refuses_the_usage_request_is_asked_again_without() {
     let [mock] = mocks(Config::instant());
     mock.inject(Fault::RefuseStreamOptions);
     let gateway = Dio::start(&[&mock], &[]).await;
-    let reply = gateway.send("/api/generate", &json!({"model": "mock-model", "prompt": "hi"})).await;
+    let reply =
+        gateway.send("/api/generate", &json!({"model": "mock-model", "prompt": "hi"})).await;
     assert_eq!(reply.text(), expected_text(&chat("hi")));
     assert_eq!(reply.events().last().unwrap()["done"], true);
 }
@@ -60,7 +61,10 @@ async fn the_catalog_merges_engines_and_invents_nothing() {
     assert_eq!(get("/api/version").await.json(), json!({"version": "0.9.1"}));
     let tags = get("/api/tags").await.json()["models"].take();
     assert_eq!((&tags[0]["name"], &tags[0]["size"]), (&json!("mock-model"), &json!(0)));
-    assert_eq!((&tags[1]["name"], &tags[1]["digest"], &tags[2]), (&json!("smol:latest"), &json!("abc"), &Value::Null));
+    assert_eq!(
+        (&tags[1]["name"], &tags[1]["digest"], &tags[2]),
+        (&json!("smol:latest"), &json!("abc"), &Value::Null)
+    );
     assert_eq!(get("/api/ps").await.json()["models"].as_array().unwrap().len(), 2);
 
     let show = async |name| gateway.send("/api/show", &json!({"model": "", "name": name})).await;
@@ -77,7 +81,8 @@ async fn an_unload_reaches_every_host_and_a_load_spares_other_engines() {
     let gateway = Dio::start(&[&vllm, &hosts[0], &hosts[1]], &[]).await;
     let unload = json!({"model": "smol", "prompt": "", "keep_alive": "0s"});
     assert_eq!(gateway.send("/api/generate", &unload).await.json()["done_reason"], "unload");
-    let unloads = |seen: &dio_mock::Seen| seen.path == "/api/generate" && seen.json()["keep_alive"] == 0;
+    let unloads =
+        |seen: &dio_mock::Seen| seen.path == "/api/generate" && seen.json()["keep_alive"] == 0;
     assert!(hosts.iter().all(|host| host.requests().iter().any(unloads)));
 
     hosts[1].stub("/api/generate", 500, JSON, "{}");
@@ -93,13 +98,28 @@ async fn an_unload_reaches_every_host_and_a_load_spares_other_engines() {
 async fn tgi_generate_serves_openai_and_ollama_clients() {
     let [tgi] = mocks(Config::instant());
     let details = json!({"finish_reason": "length", "generated_tokens": 2, "input_length": 3});
-    tgi.stub("/generate", 200, JSON, json!({"generated_text": "ab", "details": details}).to_string());
-    let events = [json!({"token": {"text": "a"}}), json!({"token": {"text": "b"}, "details": details})];
-    tgi.stub("/generate_stream", 200, "text/event-stream", events.map(|e| format!("data:{e}\n\n")).concat());
-    let gateway = Dio::with_yaml(&format!("backends: [{{url: '{}', api_style: tgi_generate}}]", tgi.url())).await;
+    tgi.stub(
+        "/generate",
+        200,
+        JSON,
+        json!({"generated_text": "ab", "details": details}).to_string(),
+    );
+    let events =
+        [json!({"token": {"text": "a"}}), json!({"token": {"text": "b"}, "details": details})];
+    tgi.stub(
+        "/generate_stream",
+        200,
+        "text/event-stream",
+        events.map(|e| format!("data:{e}\n\n")).concat(),
+    );
+    let gateway =
+        Dio::with_yaml(&format!("backends: [{{url: '{}', api_style: tgi_generate}}]", tgi.url()))
+            .await;
     for path in [CHAT, "/v1/completions", "/api/chat", "/api/generate"] {
         for stream in [false, true] {
-            let reply = gateway.send(path, &with(chat("hi"), json!({"prompt": "hi", "stream": stream}))).await;
+            let reply = gateway
+                .send(path, &with(chat("hi"), json!({"prompt": "hi", "stream": stream})))
+                .await;
             assert!(reply.text() == "ab" && reply.body.contains("\"length\""), "{path}: {reply:?}");
         }
     }

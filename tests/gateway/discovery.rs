@@ -23,7 +23,8 @@ async fn each_backend_is_polled_with_its_own_key() {
     let _gateway = Dio::with_yaml(&yaml).await;
     for (mock, key) in [(a, "Bearer a"), (b, "Bearer b")] {
         let has = |path| mock.probes().iter().any(|seen| seen.path == path);
-        until("it was polled", async || ["/health", "/v1/models", "/metrics"].into_iter().all(has)).await;
+        until("it was polled", async || ["/health", "/v1/models", "/metrics"].into_iter().all(has))
+            .await;
         assert!(mock.probes().iter().all(|seen| seen.header("authorization") == Some(key)));
     }
 }
@@ -32,7 +33,8 @@ async fn each_backend_is_polled_with_its_own_key() {
 async fn a_stale_key_shows_although_the_health_route_is_open() {
     let [mock] = mocks(Config::instant());
     mock.stub("/v1/models", 401, "application/json", "{}");
-    let gateway = Dio::spawn(Some(&format!("backends: [{{url: '{}', api_key: old}}]", mock.url())), &[]);
+    let gateway =
+        Dio::spawn(Some(&format!("backends: [{{url: '{}', api_key: old}}]", mock.url())), &[]);
     let backend = until_state(&gateway, 0, "misconfigured").await;
     assert_eq!(backend["reason"], "it rejects the configured key");
 }
@@ -81,13 +83,17 @@ async fn a_new_model_is_found_when_it_is_asked_for_and_kept_when_its_backend_die
 #[tokio::test]
 async fn a_host_name_and_a_unix_socket_are_one_backend_each() {
     let folder = tempfile::tempdir().unwrap();
-    let socket = Mock::start_unix(Config::instant().serving(&["a"]), &folder.path().join("s")).unwrap();
+    let socket =
+        Mock::start_unix(Config::instant().serving(&["a"]), &folder.path().join("s")).unwrap();
     let named = Mock::start(Config::instant().serving(&["b"])).unwrap();
     let name = format!("localhost:{}", named.addr().port());
     let gateway = Dio::with_args(&["-b", &socket.url(), "-b", &name]).await;
     assert_eq!(gateway.backends().await.len(), 2);
     for (model, backend) in [("a", "b0"), ("b", "b1")] {
-        assert_eq!(gateway.chat(&with(chat("hi"), json!({"model": model}))).await.backend(), backend);
+        assert_eq!(
+            gateway.chat(&with(chat("hi"), json!({"model": model}))).await.backend(),
+            backend
+        );
     }
     assert_eq!(named.probes()[0].header("host"), Some(name.as_str()));
 }
@@ -119,7 +125,10 @@ async fn a_tls_backend_is_checked_against_its_own_authority_and_name() {
 async fn a_backend_added_over_http_is_ready_at_once_and_outlives_a_reload() {
     let [configured] = mocks(Config::instant().with_key("secret"));
     let [added] = mocks(Config::instant().serving(&["new"]));
-    let yaml = format!("backends: [{{url: '{}', api_key: secret}}]\nsecurity: {{admin_key: k}}", configured.url());
+    let yaml = format!(
+        "backends: [{{url: '{}', api_key: secret}}]\nsecurity: {{admin_key: k}}",
+        configured.url()
+    );
     let gateway = Dio::with_yaml(&yaml).await;
     let add = gateway.post("/debug/backends").json(&json!({"id": "x", "base_url": added.url()}));
     assert_eq!(Reply::of(add.bearer_auth("k")).await.status, 200);

@@ -22,7 +22,10 @@ async fn it_describes_each_engine_and_writes_a_file_that_serves() {
     loading.inject(Fault::Loading);
     let output = init(folder.path(), &[&plain.url(), &format!("{}/v1", odd.url()), &loading.url()]);
     let said = String::from_utf8(output.stdout).unwrap();
-    assert!(said.starts_with(&format!("{}: vllm 0.32.0; models: mock-model\n", plain.url())), "{said}");
+    assert!(
+        said.starts_with(&format!("{}: vllm 0.32.0; models: mock-model\n", plain.url())),
+        "{said}"
+    );
     assert!(said.contains("it is loading"), "{said}");
     loading.heal();
     let gateway = Dio::with_yaml(&written(folder.path())).await;
@@ -34,14 +37,18 @@ async fn it_describes_each_engine_and_writes_a_file_that_serves() {
 fn it_tells_sglang_and_tgi_by_their_own_signs() {
     let folder = tempfile::tempdir().unwrap();
     let [sglang, tgi] = mocks(Config::instant());
-    let stub = |mock: &Mock, path, body: Value| mock.stub(path, 200, "application/json", body.to_string());
+    let stub =
+        |mock: &Mock, path, body: Value| mock.stub(path, 200, "application/json", body.to_string());
     stub(&sglang, "/v1/models", json!({"data": [{"id": "a", "owned_by": "sglang"}]}));
     stub(&sglang, "/api/tags", json!({"models": []}));
     stub(&tgi, "/v1/models", json!({"data": [{"id": "b", "owned_by": "b"}]}));
     stub(&tgi, "/info", json!({"router": "text-generation-router", "version": "3.3.6"}));
     assert!(init(folder.path(), &[&sglang.url(), &tgi.url()]).status.success());
     let file = written(folder.path());
-    assert!(file.contains("# sglang; models: a\n") && file.contains("# tgi 3.3.6; models: b\n"), "{file}");
+    assert!(
+        file.contains("# sglang; models: a\n") && file.contains("# tgi 3.3.6; models: b\n"),
+        "{file}"
+    );
 }
 
 #[test]
@@ -50,7 +57,9 @@ fn a_key_is_used_but_not_written() {
     let mock = Mock::start(Config::instant().with_key("s3cret")).unwrap();
     assert!(init(folder.path(), &[&mock.url(), "--api-key-env", "ENGINE_KEY"]).status.success());
     let file = written(folder.path());
-    assert!(file.contains("mock-model") && file.contains("env:ENGINE_KEY") && !file.contains("s3cret"));
+    assert!(
+        file.contains("mock-model") && file.contains("env:ENGINE_KEY") && !file.contains("s3cret")
+    );
 }
 
 #[test]

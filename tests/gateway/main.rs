@@ -3,20 +3,20 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, unreachable_pub)]
 
 mod access;
+mod admin;
 mod bodies;
+mod churn;
+mod dialects;
+mod discovery;
 mod embedding;
 mod failures;
-mod load;
-mod nginx;
-mod admin;
-mod churn;
+mod init;
 mod lifecycle;
 mod listeners;
+mod load;
+mod mcp;
+mod nginx;
 mod operator;
 mod proxying;
 mod soak;
-mod dialects;
-mod discovery;
-mod init;
-mod mcp;
 mod support;

@@ -13,11 +13,18 @@ struct Mcp {
 
 impl Mcp {
     fn start(args: &[&str]) -> Self {
-        let mut child = dio().arg("mcp").args(args).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut child = dio()
+            .arg("mcp")
+            .args(args)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
         let replies = BufReader::new(child.stdout.take().unwrap()).lines();
         let mut mcp = Self { child, replies, last_id: 0 };
         let client = json!({"name": "test", "version": "1"});
-        let hello = json!({"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client});
+        let hello =
+            json!({"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client});
         assert_eq!(mcp.ask("initialize", hello)["serverInfo"]["name"], "dio-mcp");
         mcp.send(json!({"jsonrpc": "2.0", "method": "notifications/initialized"}));
         mcp
@@ -29,7 +36,9 @@ impl Mcp {
 
     fn ask(&mut self, method: &str, params: Value) -> Value {
         self.last_id += 1;
-        self.send(json!({"jsonrpc": "2.0", "id": self.last_id, "method": method, "params": params}));
+        self.send(
+            json!({"jsonrpc": "2.0", "id": self.last_id, "method": method, "params": params}),
+        );
         self.replies.next().unwrap().unwrap().parse::<Value>().unwrap()["result"].take()
     }
 
@@ -56,10 +65,15 @@ async fn the_four_tools_work_with_keys() {
     assert_eq!(mcp.tool("dio_get_models", json!({})).unwrap()["models"], json!(["mock-model"]));
     let prediction = mcp.tool("dio_predict_latency", json!({"prompt": "hi"})).unwrap();
     assert_eq!(prediction["recommended_backend"], "b0");
-    assert!(prediction["candidate_backends"][0].as_object().unwrap().values().all(|v| !v.is_null()));
+    assert!(
+        prediction["candidate_backends"][0].as_object().unwrap().values().all(|v| !v.is_null())
+    );
     assert!(mock.requests().is_empty());
     let reply = mcp.tool("dio_route_prompt", json!({"prompt": "hi"})).unwrap();
-    assert_eq!((&reply["content"], &reply["backend_used"]), (&json!(expected_text(&chat("hi"))), &json!("b0")));
+    assert_eq!(
+        (&reply["content"], &reply["backend_used"]),
+        (&json!(expected_text(&chat("hi"))), &json!("b0"))
+    );
     let status = mcp.tool("dio_cluster_status", json!({})).unwrap();
     assert_eq!(status["scheduler"]["workers"]["b0"]["healthy"], true);
 

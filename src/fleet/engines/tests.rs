@@ -78,7 +78,8 @@ fn only_a_template_that_leaves_the_last_turn_open_can_continue() {
 #[test]
 fn a_build_is_known_by_its_contents_and_not_its_folder() {
     let shown = recorded("ollama/api-show").to_string();
-    let digest = |from, to| ollama::build(&shown.replace(from, to).parse().unwrap()).digest.unwrap();
+    let digest =
+        |from, to| ollama::build(&shown.replace(from, to).parse().unwrap()).digest.unwrap();
     assert_eq!(digest("/srv/example", "/home/a"), digest("/srv/example", "/home/b"));
     assert_ne!(digest("sha256-94", "sha256-00"), digest("/srv/example", "/home/a"));
 }

@@ -310,7 +310,6 @@ impl Flight {
         let share = self.forecast.first_token / (self.forecast.first_token + decoding);
         self.first_token_at.map_or(elapsed * share, |at| at - self.sent_at)
     }
-
 }
 
 /// A reply that is not streamed may run to its whole budget before it says anything.
@@ -324,4 +323,3 @@ impl Drop for Flight {
         self.seat.backend.state.lock().release(self.key);
     }
 }
-

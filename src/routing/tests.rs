@@ -1,0 +1,215 @@
+//! The router's own rules. Its latencies are tested in `bench::claims`.
+
+use std::sync::Arc;
+
+use fastrand::Rng;
+
+use super::*;
+use crate::config::{Address, BackendSpec, Settings, Strategy};
+use crate::wire::PromptHasher;
+
+struct Rig {
+    router: Router,
+    rng: Rng,
+    now: Ms,
+}
+
+fn member(id: &str, host: &str) -> Member {
+    let spec = BackendSpec::new(id, Address::parse(&format!("{host}:8000")).unwrap());
+    Member { spec, addrs: Vec::new() }
+}
+
+fn members(count: usize) -> Vec<Member> {
+    (0..count).map(|index| member(&format!("b{index}"), &format!("host{index}"))).collect()
+}
+
+/// Turns of 2 KB, each named by a number.
+fn conversation(turns: &[u64]) -> Request {
+    let mut hasher = PromptHasher::new(0);
+    for turn in turns {
+        hasher.text(&turn.to_le_bytes().repeat(256));
+        hasher.end_message();
+    }
+    Request { prompt: hasher.finish(), stream: true, ..Request::default() }
+}
+
+impl Rig {
+    fn new(settings: Settings, members: Vec<Member>) -> Self {
+        let router = Router::new(Arc::new(settings), Policy::default(), 0);
+        let rig = Self { router, rng: Rng::with_seed(1), now: 0.0 };
+        rig.announce(members);
+        Self { now: 60e3, ..rig }
+    }
+
+    fn announce(&self, members: Vec<Member>) {
+        self.router.set_backends(members, self.now);
+        for backend in self.router.backends().iter() {
+            self.describe(backend, ModelFacts::default());
+            self.router.report_probe(backend, Probe::Up, self.now);
+        }
+    }
+
+    fn describe(&self, backend: &Backend, model: ModelFacts) {
+        let models = Some(vec![ModelFacts { name: "m".into(), ..model }]);
+        self.router.report_facts(backend, Facts { models, ..Facts::default() });
+    }
+
+    fn route(&mut self, request: Request, limits: &Limits) -> Routed {
+        let pool = self.router.resolve(Some("m")).unwrap();
+        self.router.route(&Arc::new(request), &pool, limits, self.now, &mut self.rng)
+    }
+
+    fn send(&mut self, request: Request) -> Flight {
+        let Routed::Go(flight) = self.route(request, &Limits::default()) else {
+            panic!("not sent")
+        };
+        *flight
+    }
+
+    /// Returns the backend's id, and whether it had the prefix.
+    fn serve(&mut self, request: Request) -> (String, bool) {
+        let flight = self.send(request);
+        let served = (flight.seat.backend.id.to_string(), flight.affinity_hit);
+        self.now += flight.forecast.total();
+        let done = Ending::Done { usage: Usage::default(), output_bytes: 400 };
+        self.router.finish(flight, &done, self.now);
+        served
+    }
+}
+
+#[test]
+fn the_index_has_one_ceiling_whatever_the_number_of_backends() {
+    for backends in [2, 200] {
+        let settings = Settings { prefix_index_blocks: 2048, ..Settings::default() };
+        let mut rig = Rig::new(settings, members(backends));
+        for prompt in 0..2000 {
+            rig.send(conversation(&[prompt]));
+        }
+        assert!((1024..=2048).contains(&rig.router.index.len()), "{backends} backends");
+        assert!(rig.router.index.evictions() > 10_000);
+    }
+}
+
+#[test]
+fn conversations_with_one_opener_each_keep_their_backend() {
+    let mut rig = Rig::new(Settings::default(), members(2));
+    let mut chats = [vec![0, 100, 101, 102], vec![0, 200, 201, 202]];
+    let first = chats.clone().map(|turns| rig.send(conversation(&turns)));
+    let homes = first.map(|flight| flight.seat.backend.id.to_string());
+    assert_ne!(homes[0], homes[1]);
+    for _ in 0..10 {
+        for (turns, home) in chats.iter_mut().zip(&homes) {
+            turns.push(turns[turns.len() - 1] + 1);
+            assert_eq!(rig.serve(conversation(turns)), (home.clone(), true));
+        }
+    }
+}
+
+#[test]
+fn a_failed_request_and_a_restarted_engine_leave_no_prefix_behind() {
+    let mut rig = Rig::new(Settings::default(), members(1));
+    let flight = rig.send(conversation(&[1]));
+    rig.router.finish(flight, &Ending::Failed("it broke".into()), rig.now);
+    assert!(!rig.serve(conversation(&[1, 2])).1);
+    assert!(rig.serve(conversation(&[1, 2, 3])).1);
+    let backend = rig.router.backend("b0").unwrap();
+    rig.router.report_probe(&backend, Probe::Down("refused".into()), rig.now);
+    rig.router.report_probe(&backend, Probe::Up, rig.now + 1.0);
+    assert!(!rig.serve(conversation(&[1, 2, 3, 4])).1);
+}
+
+#[test]
+fn scores_stay_finite_with_no_samples_no_tokens_and_a_huge_budget() {
+    use Strategy::*;
+    for strategy in [Phased, Nlms, Rls, Ewma, Static, LeastLoaded, RoundRobin] {
+        let mut rig = Rig::new(Settings { strategy, ..Settings::default() }, members(2));
+        for max_tokens in [None, Some(0), Some(1_000_000_000), Some(u64::MAX), None] {
+            let flight = rig.send(Request { max_tokens, ..Request::default() });
+            assert!((flight.cost + flight.forecast.total()).is_finite(), "{strategy:?}");
+            let zero = Some(0);
+            let usage = Usage { prompt_tokens: zero, output_tokens: zero, ..Usage::default() };
+            rig.router.finish(flight, &Ending::Done { usage, output_bytes: 0 }, rig.now);
+        }
+    }
+}
+
+#[test]
+fn a_backend_that_is_renamed_keeps_its_load_its_mark_and_its_prefixes() {
+    let mut rig = Rig::new(Settings::default(), members(3));
+    rig.router.set_drained("b0", true);
+    rig.router.set_drained("b2", true);
+    let open = rig.send(conversation(&[1]));
+    let saved = rig.router.save(rig.now);
+    let shortened = || vec![member("b0", "host1"), member("b1", "host2")];
+    rig.announce(shortened());
+    assert_eq!(rig.router.backend("b0").unwrap().in_flight(), 1);
+    drop(open);
+    assert_eq!(rig.router.backend("b0").unwrap().in_flight(), 0);
+
+    let restarted = Rig::new(Settings::default(), shortened());
+    assert!(restarted.router.restore(saved, rig.now).is_empty());
+    for mut rig in [rig, restarted] {
+        assert!(!rig.router.backend("b1").unwrap().can_serve(rig.now));
+        assert_eq!(rig.serve(conversation(&[1, 2])), ("b0".into(), true));
+    }
+}
+
+#[test]
+fn a_context_that_is_too_small_is_avoided_unless_all_are() {
+    let mut rig = Rig::new(Settings::default(), members(2));
+    for (id, context) in [("b0", 100), ("b1", 1000)] {
+        let model = ModelFacts { context: Some(context), ..ModelFacts::default() };
+        rig.describe(&rig.router.backend(id).unwrap(), model);
+    }
+    let open: Vec<_> = (0..20).map(|prompt| rig.send(conversation(&[prompt]))).collect();
+    assert!(open.iter().all(|flight| &*flight.seat.backend.id == "b1"));
+    assert_eq!(rig.serve(conversation(&[30, 31, 32, 33])).0, "b0");
+}
+
+#[test]
+fn a_host_that_has_the_model_loaded_is_preferred() {
+    let mut rig = Rig::new(Settings::default(), members(3));
+    for (id, loaded) in [("b0", false), ("b1", true), ("b2", false)] {
+        let model = ModelFacts { loaded: Some(loaded), ..ModelFacts::default() };
+        rig.describe(&rig.router.backend(id).unwrap(), model);
+    }
+    assert!((0..10).all(|prompt| rig.serve(conversation(&[prompt])).0 == "b1"));
+}
+
+#[test]
+fn a_resumed_reply_stays_with_its_build_of_the_model() {
+    let mut rig = Rig::new(Settings::default(), members(2));
+    for (id, digest) in [("b0", "old"), ("b1", "new")] {
+        let model = ModelFacts { digest: Some(digest.into()), ..ModelFacts::default() };
+        rig.describe(&rig.router.backend(id).unwrap(), model);
+    }
+    let never = vec![rig.router.backend("b0").unwrap()];
+    let limits = Limits { digest: Some("old".into()), never, ..Limits::default() };
+    assert!(matches!(rig.route(conversation(&[1]), &limits), Routed::Refused(Refusal::NoBackend)));
+}
+
+#[test]
+fn the_queue_holds_ten_thousand_and_serves_them_in_order() {
+    let mut only = member("b0", "host0");
+    only.spec.max_conns = 1;
+    let mut rig = Rig::new(Settings::default(), vec![only]);
+    let open = rig.send(Request::default());
+    let mut wait = || match rig.route(Request::default(), &Limits::default()) {
+        Routed::Queued(ticket) => Some(ticket),
+        _ => None,
+    };
+    let mut tickets: Vec<_> = std::iter::from_fn(&mut wait).take(20_000).collect();
+    assert_eq!(tickets.len(), 10_000);
+    drop((tickets.remove(0), open));
+    rig.router.pump(rig.now, &mut rig.rng);
+    assert!(tickets[1].take().is_none());
+    assert!(matches!(tickets[0].take(), Some(Ok(_))));
+    assert_eq!(rig.router.queue_depth(), 9998);
+}
+
+#[test]
+fn re_sends_run_out_and_are_earned_again() {
+    let rig = Rig::new(Settings::default(), members(1));
+    let spent = |now| (0..5000).take_while(|_| rig.router.may_resend(now)).count();
+    assert_eq!([spent(0.0), spent(0.0), spent(1000.0)], [1000, 0, 10]);
+}
