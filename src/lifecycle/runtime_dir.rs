@@ -16,9 +16,7 @@ const EXTENSION: &str = "sock";
 pub(super) fn control_path(configured: Option<&Path>, first: &Socket) -> io::Result<PathBuf> {
     let dir = match configured {
         Some(dir) => create(dir).map(|()| dir.to_owned()),
-        None => own_dirs().into_iter().fold(Err(io::ErrorKind::NotFound.into()), |found, dir| {
-            found.or_else(|_| create(&dir).and_then(|()| check_private(&dir)).map(|()| dir))
-        }),
+        None => first_usable(own_dirs()),
     }?;
     remove_abandoned(&dir);
     let name = match first.inet() {
@@ -26,6 +24,17 @@ pub(super) fn control_path(configured: Option<&Path>, first: &Socket) -> io::Res
         None => format!("unix-{:08x}", crc32fast::hash(first.name.bound.as_bytes())),
     };
     Ok(dir.join(format!("{name}.{EXTENSION}")))
+}
+
+fn first_usable(dirs: Vec<PathBuf>) -> io::Result<PathBuf> {
+    let mut last_error = io::ErrorKind::NotFound.into();
+    for dir in dirs {
+        match create(&dir).and_then(|()| check_private(&dir)) {
+            Ok(()) => return Ok(dir),
+            Err(error) => last_error = error,
+        }
+    }
+    Err(last_error)
 }
 
 /// The folders in which a command looks for gateways.

@@ -21,7 +21,7 @@ use crate::admin::{self, Port};
 use crate::config::Settings;
 use crate::fleet::Watcher;
 use crate::gateway::{Gateway, Ticker};
-use crate::proxy::Proxy;
+use crate::proxy::{Proxy, with_rescue};
 
 /// The gateway's own retry rules end a request long before this.
 const MAX_ATTEMPTS: usize = 100_000;
@@ -158,6 +158,6 @@ struct KeepIdle<A>(Arc<A>);
 #[async_trait]
 impl<A: ServerApp + Send + Sync + 'static> ServerApp for KeepIdle<A> {
     async fn process_new(self: &Arc<Self>, stream: Stream, stop: &ShutdownWatch) -> Option<Stream> {
-        self.0.process_new(stream, stop).await
+        with_rescue(self.0.process_new(stream, stop)).await
     }
 }

@@ -37,6 +37,8 @@ pub(crate) struct Exchange {
     /// What the client gets if no further attempt works.
     pub(super) verdict: Option<Verdict>,
     pub(super) tally: Tally,
+    /// The last attempt failed, and the gateway wrote the stream's end.
+    pub(super) ended_stream_itself: bool,
     /// Last, so that the queue is served after the attempt has freed its place.
     _open: OpenRequest,
 }
@@ -125,6 +127,7 @@ impl Exchange {
             outbox: Outbox::default(),
             verdict: None,
             tally: Tally::default(),
+            ended_stream_itself: false,
             _open: OpenRequest::new(gateway),
         }
     }

@@ -121,7 +121,7 @@ impl Failure {
             (_, Some(401 | 403)) if request.api.is_some() && request.has_backend_key => {
                 Remedy::Detour
             }
-            (_, Some(400..500)) => Remedy::None,
+            (_, Some(400..=499)) => Remedy::None,
             (Self::Status(_), _) if request.api.is_none() => Remedy::None,
             (Self::TimedOut(_), _) if !request.stream => Remedy::None,
             _ => Remedy::Resend,
@@ -140,7 +140,7 @@ impl Failure {
             {
                 Ending::Abandoned
             }
-            (_, Some(status @ 400..500)) => Ending::Rejected(status),
+            (_, Some(status @ 400..=499)) => Ending::Rejected(status),
             (Self::Unreachable(cause), _) => Ending::Unreachable(cause.clone()),
             (Self::TimedOut(cause), _) => Ending::TimedOut(cause.clone()),
             _ => Ending::Failed(self.describe()),
@@ -163,7 +163,7 @@ impl Failure {
             Self::InBand(EngineError { message, status: Some(429 | 503) }) => {
                 Problem::unavailable(failed(message), 1000.0)
             }
-            Self::InBand(EngineError { message, status: Some(status @ 400..500) }) => {
+            Self::InBand(EngineError { message, status: Some(status @ 400..=499) }) => {
                 Problem::new(*status, "backend_rejected", message)
             }
             Self::InBand(error) => Problem::new(502, "backend_failed", failed(&error.message)),

@@ -10,6 +10,7 @@ mod intake;
 mod recovery;
 mod replay;
 mod reply;
+mod rescue;
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
@@ -26,6 +27,7 @@ use pingora_proxy::{FailToProxy, ProxyHttp, ProxyWarnLogContext, Session};
 
 use self::exchange::Exchange;
 pub(crate) use self::inference::explain;
+pub(crate) use self::rescue::with_rescue;
 use crate::gateway::Gateway;
 
 pub(crate) struct Proxy {
@@ -161,6 +163,9 @@ impl ProxyHttp for Proxy {
         exchange: &mut Self::CTX,
     ) {
         exchange.conclude(session);
+        if exchange.ended_stream_itself {
+            rescue::rescue(session).await;
+        }
     }
 
     /// The access log tells the same, without the query string.

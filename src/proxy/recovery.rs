@@ -282,8 +282,10 @@ impl Exchange {
 
     /// No attempt is left: tells the client why, in the only way that is still open.
     pub(super) async fn give_up(&mut self, session: &mut Session) {
-        // Pingora closes the connection after an error, whatever the reply says.
-        session.set_keepalive(None);
+        if !is_released(session) {
+            // Pingora closes the connection after an error, so the reply must say so.
+            session.set_keepalive(None);
+        }
         let unexplained = || {
             Verdict::Problem(
                 Problem::new(502, "backend_failed", "the request could not be forwarded"),
@@ -325,10 +327,8 @@ impl Exchange {
             return;
         };
         let last = self.outbox.send(session, relay.close(problem.as_ref()));
-        if last.is_some() {
-            let _ = session.write_response_body(last, true).await;
-        }
-        let _ = session.finish_body().await;
+        let written = last.is_none() || session.write_response_body(last, true).await.is_ok();
+        self.ended_stream_itself = written && session.finish_body().await.is_ok();
     }
 }
 

@@ -152,10 +152,7 @@ async fn reserve(
 /// to a fresh session that has read a made-up one-byte body, under the real header.
 async fn reseat(session: &mut Session) -> pingora::Result<()> {
     let (header, keepalive) = (session.req_header().clone(), session.get_keepalive());
-    let placeholder =
-        session_that_read(Box::new(Cursor::new(Vec::new())), "GET / HTTP/1.1\r\nHost: dio\r\n\r\n")
-            .await?;
-    let mut old = std::mem::replace(&mut *session.downstream_session, placeholder);
+    let mut old = std::mem::replace(&mut *session.downstream_session, placeholder().await?);
     *session.req_header_mut() = header.clone();
     old.req_header_mut().remove_header(&CONNECTION);
     old.set_keepalive(Some(0));
@@ -173,6 +170,11 @@ async fn reseat(session: &mut Session) -> pingora::Result<()> {
     new.set_keepalive(keepalive.filter(|_| pipelined.is_none()));
     *session.downstream_session = new;
     Ok(())
+}
+
+/// A session with no connection, to stand in for one that is taken from Pingora.
+pub(super) async fn placeholder() -> pingora::Result<ServerSession> {
+    session_that_read(Box::new(Cursor::new(Vec::new())), "GET / HTTP/1.0\r\n\r\n").await
 }
 
 async fn session_that_read(stream: Stream, request: &str) -> pingora::Result<ServerSession> {

@@ -156,11 +156,6 @@ impl Backend {
         self.state.lock().engine
     }
 
-    /// This process's requests alone.
-    pub(crate) fn in_flight(&self) -> usize {
-        self.state.lock().in_flight
-    }
-
     pub(crate) fn condition(&self, now: Ms) -> Condition {
         self.state.lock().health.condition(now)
     }

@@ -142,9 +142,9 @@ fn a_backend_that_is_renamed_keeps_its_load_its_mark_and_its_prefixes() {
     let saved = rig.router.save(rig.now);
     let shortened = || vec![member("b0", "host1"), member("b1", "host2")];
     rig.announce(shortened());
-    assert_eq!(rig.router.backend("b0").unwrap().in_flight(), 1);
+    assert_eq!(rig.router.backend("b0").unwrap().state.lock().in_flight, 1);
     drop(open);
-    assert_eq!(rig.router.backend("b0").unwrap().in_flight(), 0);
+    assert_eq!(rig.router.backend("b0").unwrap().state.lock().in_flight, 0);
 
     let restarted = Rig::new(Settings::default(), shortened());
     assert!(restarted.router.restore(saved, rig.now).is_empty());

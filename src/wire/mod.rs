@@ -14,7 +14,7 @@ mod seam;
 pub(crate) mod translate;
 
 pub(crate) use api::*;
-pub(crate) use edit::{Edited, Edits};
+pub(crate) use edit::Edits;
 pub(crate) use events::{EngineError, read_whole};
 pub(crate) use frames::Framing;
 pub(crate) use problem::Problem;

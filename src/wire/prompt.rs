@@ -123,7 +123,7 @@ impl Section {
             _ if self.pieces.len() >= MOST_PIECES => self.uncut_bytes += cursor.value()?.len(),
             Some(b'[') => cursor.array(|cursor| self.content(cursor))?,
             Some(b'{') => self.object(cursor)?,
-            Some(b'n') => drop(cursor.value()?),
+            Some(b'n') => _ = cursor.value()?,
             Some(b'"') => {
                 let quoted = cursor.value()?;
                 let mut text = quoted.start + 1..quoted.end - 1;

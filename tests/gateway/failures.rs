@@ -1,5 +1,8 @@
 //! What a client sees when a backend fails, and what becomes of the backend.
 
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
 use crate::support::*;
 
 const DEATHS: [Break; 6] = [
@@ -141,6 +144,26 @@ async fn where_resuming_is_unsound_the_stream_ends_with_an_error_event() {
         dio.metric("dio_requests_total", "failed").await == 8.0
     })
     .await;
+}
+
+#[tokio::test]
+async fn a_connection_stays_usable_after_a_stream_that_ends_with_an_error() {
+    let (first, _spare, dio) = with_a_spare(&["--no-resume"]).await;
+    first.inject(Fault::AtToken(3, Break::Cut));
+    let mut connection = TcpStream::connect(dio.url.trim_start_matches("http://")).await.unwrap();
+    let body = streamed("a", 30).to_string();
+    let request = format!(
+        "POST {CHAT} HTTP/1.1\r\nHost: dio\r\nContent-Length: {}\r\n\r\n{body}",
+        body.len()
+    );
+    for _ in 0..3 {
+        connection.write_all(request.as_bytes()).await.unwrap();
+        let mut reply = Vec::new();
+        while !reply.ends_with(b"\r\n0\r\n\r\n") {
+            reply.push(connection.read_u8().await.unwrap());
+        }
+        assert!(String::from_utf8(reply).unwrap().contains("dio_stream_error"));
+    }
 }
 
 #[tokio::test]

@@ -127,6 +127,19 @@ async fn serve_tls(mock: &Mock, dir: &Path) -> Dio {
 }
 
 #[tokio::test]
+async fn tls_holds_no_event_back() {
+    let ([mock], dir) = (mocks(Config::instant()), tempfile::tempdir().unwrap());
+    let trusted = Certificate::from_der(issue(dir.path()).der()).unwrap();
+    let gateway = serve_tls(&mock, dir.path()).await;
+    mock.inject(Fault::AtToken(1, Break::Stall));
+    let request =
+        client().tls_certs_only([trusted]).build().unwrap().post(format!("{}{CHAT}", gateway.url));
+    let mut response = request.json(&streamed("a", 9)).send().await.unwrap();
+    assert!(response.chunk().await.unwrap().unwrap().ends_with(b"\n\n"));
+    assert_eq!(mock.stats().running, 1);
+}
+
+#[tokio::test]
 async fn a_reload_swaps_the_certificate_unless_it_does_not_match_its_key() {
     let [mock] = mocks(Config::instant());
     let dir = tempfile::tempdir().unwrap();
@@ -186,6 +199,7 @@ async fn tls_offers_http2() {
     let mut roots = rustls::RootCertStore::empty();
     roots.add(issue(dir.path()).der().clone()).unwrap();
     let gateway = serve_tls(&mock, dir.path()).await;
+    #[expect(deprecated, reason = "the client above has installed the provider")]
     let mut config =
         rustls::ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];

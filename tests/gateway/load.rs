@@ -32,7 +32,7 @@ async fn load_counts_from_dispatch_and_survives_probes_and_a_reload() {
     ))
     .await;
     for path in [CHAT, "/unknown/path"] {
-        [&a, &b].map(|mock| mock.inject(Fault::DelayHeaders(3_600_000)));
+        [&a, &b].iter().for_each(|mock| mock.inject(Fault::DelayHeaders(3_600_000)));
         let held =
             burst(&dio, path, (0..32).map(|index| streamed(&format!("{index} a question"), 5)));
         until_running(&[&a, &b], 32).await;

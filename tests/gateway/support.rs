@@ -33,6 +33,7 @@ pub fn dio() -> Command {
     command
 }
 
+#[expect(deprecated, reason = "the gateway has ring alone")]
 pub fn client() -> reqwest::ClientBuilder {
     let _ = rustls::crypto::ring::default_provider().install_default();
     // Loading the system's certificates is slow, and no test needs them.
