@@ -74,6 +74,14 @@ fn matches_lmetric_on_64_engines() {
 }
 
 #[test]
+fn matches_lmetric_where_only_a_sample_of_the_fleet_bids() {
+    let variant = Variant { engines: Some(128), length: 0.1, ..Variant::default() };
+    for workload in [Workload::AgentsMixed, Workload::Documents] {
+        assert!(ratio("lmetric", 1, |_| workload.scenario(variant, None)) <= 1.03, "{workload:?}");
+    }
+}
+
+#[test]
 fn matches_lmetric_with_a_small_cache() {
     assert_holds_against_lmetric(fleet_variant(2), 3);
 }

@@ -16,15 +16,19 @@ const LATENCY_LASTS: Ms = 4000.0;
 const RATIO_LASTS: Ms = 30_000.0;
 /// The error that is assumed where whole replies hide their first token, and no stream shows it.
 const UNSEEN_ERROR: f64 = 1.6;
-/// Every prompt is taken to need this share of the budget. Otherwise short prompts would keep the
-/// backlog just too long for any long one.
-const ROOM_FOR_LONG_PROMPTS: f64 = 0.12;
+/// Short prompts would keep the backlog just too long for any long one. So under overload there
+/// are turns in which every prompt is taken to need this share of the budget.
+const ROOM_FOR_LONG_PROMPTS: f64 = 0.25;
+/// The length of such a turn, and the time from one to the next, in budgets.
+const TURN: f64 = 2.0;
+const ROUND: f64 = 5.0;
 
 /// One model's recent latencies, and ratios of observed to predicted first token.
 #[derive(Default)]
 pub(super) struct Window {
     pub(super) latencies: Samples,
     pub(super) ratios: Samples,
+    pub(super) shed_at: Option<Ms>,
 }
 
 #[derive(Default)]
@@ -107,20 +111,25 @@ pub(super) struct Gate<'a> {
     /// How much later than predicted first tokens have been, at the tail.
     error_ratio: f64,
     latency_tail: Option<Ms>,
+    /// The least that a prompt is taken to need beyond the wait.
+    room: Ms,
 }
 
 impl<'a> Gate<'a> {
-    /// `budget` is what is left of it.
     pub(super) fn new(
         window: &Window,
         request: &Request,
         budget: Ms,
         settings: &'a Settings,
+        now: Ms,
     ) -> Self {
         let unseen = !request.stream && settings.slo_target == SloTarget::FirstToken;
+        let overloaded = window.shed_at.is_some_and(|at| now - at < budget);
+        let is_turn = overloaded && (now / budget) % ROUND >= ROUND - TURN;
         Self {
             settings,
             budget,
+            room: if is_turn { ROOM_FOR_LONG_PROMPTS * budget } else { 0.0 },
             error_ratio: window.ratios.tail.unwrap_or(if unseen { UNSEEN_ERROR } else { 1.0 }),
             latency_tail: window.latencies.tail,
         }
@@ -146,8 +155,7 @@ impl<'a> Gate<'a> {
             AdmissionMode::Empirical if bid.forecast.wait <= self.budget / 4.0 => return None,
             AdmissionMode::Empirical => {
                 let wait = self.settings.prediction_scale * bid.forecast.wait;
-                self.predicted(bid).max(wait + ROOM_FOR_LONG_PROMPTS * self.budget)
-                    * self.error_ratio
+                self.predicted(bid).max(wait + self.room) * self.error_ratio
             }
         };
         (expected > self.budget).then_some(expected - self.budget)

@@ -318,7 +318,11 @@ impl State {
         };
         let (running, waiting) = (gauges.running.unwrap_or(0.0), gauges.waiting.unwrap_or(0.0));
         self.slot_guess.saw_running(running as usize);
-        if waiting >= 1.0 && gauges.kv_usage.is_none_or(|usage| usage < 0.9) {
+        // Requests also wait for memory, and for prefill.
+        if waiting >= 1.0
+            && gauges.kv_usage.is_none_or(|usage| usage < 0.9)
+            && !self.is_busy_with_prefill(now)
+        {
             self.slot_guess.saw_waiting(running as usize, now);
         }
         // Gauges lag, so requests that ended since the last scrape may still be in them.
@@ -330,6 +334,11 @@ impl State {
         self.kv_capacity = gauges.kv_capacity_tokens.filter(|&tokens| tokens >= 1.0);
         queries < 0.0
             || before.started_at.zip(gauges.started_at).is_some_and(|(a, b)| (a - b).abs() > 2.0)
+    }
+
+    fn is_busy_with_prefill(&self, now: Ms) -> bool {
+        let mut lanes = self.lanes.iter().filter(|lane| lane.in_flight > 0);
+        lanes.any(|lane| self.prefill.duty(lane.learner.rates(1.0).prefill, now) > 0.6)
     }
 
     /// Whole replies hide their first token, but the requests that wait in an engine are its newest.

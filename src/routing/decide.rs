@@ -10,7 +10,7 @@ use super::cost::{Auction, Bid, UNSUPPORTED};
 use super::ledger::{Decision, Offer, count};
 use super::models::Seating;
 use super::select::{Selection, apply_policy, shortlist};
-use super::{Flight, Limits, Ms, Pool, Request, Router, Ticket, Work};
+use super::{Flight, Limits, Ms, Pool, Request, Router, Ticket, Work, sample};
 use crate::config::{AdmissionMode, Settings, Strategy};
 
 const RUNNERS_UP: usize = 3;
@@ -127,17 +127,11 @@ impl Router {
     ) -> Result<Result<Flight, Waiting>, Refusal> {
         let (settings, seating) = (self.settings(), attempt.pool.seating.load());
         let auction = self.auction(attempt, &seating, &settings, now);
-        let mut bids = Vec::with_capacity(seating.seats.len());
-        let mut unsupported = 0;
-        for (index, seat) in seating.seats.iter().enumerate() {
-            match auction.bid(index, seat) {
-                Ok(mut bid) => {
-                    apply_policy(&self.policy, &auction, attempt.pool, &seating, &mut bid);
-                    bids.push(bid);
-                }
-                Err(reason) => unsupported += usize::from(reason == UNSUPPORTED),
-            }
-        }
+        let (mut bids, unsupported) =
+            self.sampled_bids(attempt, &auction, &seating, rng).map_or_else(
+                || self.bids(attempt, &auction, &seating, 0..seating.seats.len()),
+                |bids| (bids, 0),
+            );
         // Another waiter may be free to use a backend that this one is not.
         let all_full = bids.len() == seating.seats.len() && bids.iter().all(|bid| bid.full);
         shortlist(&mut bids);
@@ -150,7 +144,7 @@ impl Router {
             }
             return Err(Refusal::NoBackend);
         }
-        self.admit(attempt, &settings, &mut bids)?;
+        self.admit(attempt, &settings, &mut bids, now)?;
         let predicted = bids.iter().map(|bid| bid.forecast.first_token).fold(Ms::INFINITY, Ms::min);
         let waiting = Waiting { all_full, predicted };
         if !attempt.may_launch {
@@ -181,38 +175,99 @@ impl Router {
         Ok(Ok(flight))
     }
 
+    /// Also counts the backends that do not serve the route.
+    fn bids(
+        &self,
+        attempt: &Attempt<'_>,
+        auction: &Auction<'_>,
+        seating: &Seating,
+        seats: impl ExactSizeIterator<Item = usize>,
+    ) -> (Vec<Bid>, usize) {
+        let (mut bids, mut unsupported) = (Vec::with_capacity(seats.len()), 0);
+        for index in seats {
+            match auction.bid(index, &seating.seats[index]) {
+                Ok(mut bid) => {
+                    apply_policy(&self.policy, auction, attempt.pool, seating, &mut bid);
+                    bids.push(bid);
+                }
+                Err(reason) => unsupported += usize::from(reason == UNSUPPORTED),
+            }
+        }
+        (bids, unsupported)
+    }
+
+    /// Bids from part of a large fleet, if one of them can take the request at once.
+    fn sampled_bids(
+        &self,
+        attempt: &Attempt<'_>,
+        auction: &Auction<'_>,
+        seating: &Seating,
+        rng: &mut Rng,
+    ) -> Option<Vec<Bid>> {
+        let settings = auction.settings;
+        // A custom ranking may want one backend in particular.
+        if settings.strategy != Strategy::Phased
+            || self.policy.strategy.is_some()
+            || !self.policy.terms.is_empty()
+        {
+            return None;
+        }
+        let seats = sample::draw(auction, &seating.seats, rng)?;
+        let (bids, _) = self.bids(attempt, auction, seating, seats.into_iter());
+        let allowance = Allowance::of(attempt.request, attempt.pool, settings);
+        let gate = allowance.budget.filter(|_| allowance.enforced).map(|budget| {
+            Gate::new(&attempt.pool.window.lock(), attempt.request, budget, settings, auction.now)
+        });
+        let would_do = |bid: &Bid| {
+            bid.standing.reason().is_none()
+                && !bid.full
+                && !bid.crowded
+                && gate
+                    .as_ref()
+                    .is_none_or(|gate| gate.excess(admission::mode(settings), bid).is_none())
+        };
+        bids.iter().any(would_do).then_some(bids)
+    }
+
     /// Refuses the request, or keeps the bids that meet its budget.
     fn admit(
         &self,
         attempt: &Attempt<'_>,
         settings: &Settings,
         bids: &mut Vec<Bid>,
+        now: Ms,
     ) -> Result<(), Refusal> {
         let allowance = Allowance::of(attempt.request, attempt.pool, settings);
-        let Some(budget) =
-            allowance.budget.filter(|_| !attempt.limits.admitted && attempt.waited.is_none())
-        else {
+        let Some(budget) = allowance.budget.filter(|_| !attempt.limits.admitted) else {
             return Ok(());
         };
-        let gate = Gate::new(&attempt.pool.window.lock(), attempt.request, budget, settings);
         let mode = admission::mode(settings);
+        // A waiter is judged again on what is left of its budget, but counted once.
+        if attempt.waited.is_some() && !(allowance.enforced && mode == AdmissionMode::Empirical) {
+            return Ok(());
+        }
+        let left = (budget - attempt.waited.unwrap_or(0.0)).max(1.0);
+        let gate = Gate::new(&attempt.pool.window.lock(), attempt.request, left, settings, now);
         let least_excess = |mode| {
             bids.iter()
                 .try_fold(Ms::INFINITY, |least, bid| Some(gate.excess(mode, bid)?.min(least)))
         };
-        let (excess, absolute) = (least_excess(mode), least_excess(AdmissionMode::Absolute));
-        let counters = &self.ledger.counters;
-        count(if absolute.is_some() {
-            &counters.would_reject_absolute
-        } else {
-            &counters.would_admit_absolute
-        });
-        if absolute.is_some() != (excess.is_some() && allowance.enforced) {
-            count(&counters.absolute_vs_active_disagree);
+        let (excess, counters) = (least_excess(mode), &self.ledger.counters);
+        if attempt.waited.is_none() {
+            let absolute = least_excess(AdmissionMode::Absolute).is_some();
+            count(if absolute {
+                &counters.would_reject_absolute
+            } else {
+                &counters.would_admit_absolute
+            });
+            if absolute != (excess.is_some() && allowance.enforced) {
+                count(&counters.absolute_vs_active_disagree);
+            }
         }
         match excess {
             Some(retry_after) if allowance.enforced => {
                 self.ledger.count_shed();
+                attempt.pool.window.lock().shed_at = Some(now);
                 let predicted =
                     bids.iter().map(|bid| gate.predicted(bid)).fold(Ms::INFINITY, Ms::min);
                 return Err(Refusal::Shed { predicted, retry_after });

@@ -21,6 +21,7 @@ mod queue;
 mod request;
 mod resend;
 mod router;
+mod sample;
 mod saved;
 mod select;
 #[cfg(test)]

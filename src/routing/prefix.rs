@@ -92,25 +92,35 @@ impl PrefixIndex {
     /// `salt` keeps models apart. `oldest` has each slot's oldest live stamp.
     pub(super) fn lookup(&self, blocks: &[Block], salt: u64, oldest: &[u64]) -> Matches {
         let mut matches = Matches { depths: vec![0; oldest.len()], ..Matches::default() };
-        let mut forks = Vec::new();
-        let mut successor = 0;
-        for (depth, block) in (0u32..).zip(blocks) {
-            let key = block.hash ^ salt;
+        let is_live = |holder: &u64| {
+            oldest.get(slot_of(*holder)).is_some_and(|&oldest| stamp_of(*holder) >= oldest)
+        };
+        let (mut forks, mut holder_counts, mut successor) = (Vec::new(), Vec::new(), 0);
+        for block in blocks {
+            let shard = self.shard(block.hash ^ salt).lock();
+            let entry = shard.get(block.hash ^ salt);
+            let Some(entry) = entry.filter(|entry| entry.holders.iter().any(is_live)) else {
+                break;
+            };
+            forks.push(entry.forks);
+            holder_counts.push(entry.holders.len());
+            successor = entry.successor;
+        }
+        // Who holds a block holds those before it. So from the end, a block that has no more
+        // holders than were found tells nothing new, as with most of a system prompt.
+        let mut found = 0;
+        for (at, &count) in holder_counts.iter().enumerate().rev() {
+            if count <= found {
+                continue;
+            }
+            let key = blocks[at].hash ^ salt;
             let shard = self.shard(key).lock();
-            let Some(entry) = shard.young.get(&key).or_else(|| shard.old.get(&key)) else { break };
-            let mut held = false;
-            for &holder in &entry.holders {
-                let slot = slot_of(holder);
-                if oldest.get(slot).is_some_and(|&oldest| stamp_of(holder) >= oldest) {
-                    matches.depths[slot] = depth + 1;
-                    held = true;
+            for &holder in shard.get(key).iter().flat_map(|entry| &entry.holders) {
+                if is_live(&holder) && matches.depths[slot_of(holder)] == 0 {
+                    matches.depths[slot_of(holder)] = at as u32 + 1;
+                    found += 1;
                 }
             }
-            if !held {
-                break;
-            }
-            forks.push(entry.forks);
-            successor = entry.successor;
         }
         matches.longest = forks.len();
         matches.forks_at_longest =
@@ -220,7 +230,21 @@ impl PrefixIndex {
     }
 }
 
+impl Shard {
+    fn get(&self, key: u64) -> Option<&Entry> {
+        self.young.get(&key).or_else(|| self.old.get(&key))
+    }
+}
+
 impl Matches {
+    /// A depth that at most `rank` backends exceed.
+    pub(super) fn depth_at_rank(&self, rank: usize) -> usize {
+        if rank >= self.depths.len() {
+            return 0;
+        }
+        *self.depths.clone().select_nth_unstable_by(rank, |a, b| b.cmp(a)).1 as usize
+    }
+
     pub(super) fn depth(&self, cache: &CacheClock) -> usize {
         self.depths.get(usize::from(cache.slot)).map_or(0, |&depth| depth as usize)
     }

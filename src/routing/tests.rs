@@ -208,6 +208,21 @@ fn the_queue_holds_ten_thousand_and_serves_them_in_order() {
 }
 
 #[test]
+fn a_large_fleet_finds_a_conversations_backend_and_the_last_one_with_room() {
+    let mut fleet = members(300);
+    fleet.iter_mut().for_each(|member| member.spec.max_conns = 1);
+    let mut rig = Rig::new(Settings::default(), fleet);
+    for chat in (0..200).step_by(10) {
+        let turns = Vec::from_iter(chat..chat + 10);
+        let (home, _) = rig.serve(conversation(&turns[..9]));
+        assert_eq!(rig.serve(conversation(&turns)), (home, true));
+    }
+    let open: Vec<_> = (0..300).map(|_| rig.send(Request::default())).collect();
+    assert!(matches!(rig.route(Request::default(), &Limits::default()), Routed::Queued(_)));
+    drop(open);
+}
+
+#[test]
 fn re_sends_run_out_and_are_earned_again() {
     let rig = Rig::new(Settings::default(), members(1));
     let spent = |now| (0..5000).take_while(|_| rig.router.may_resend(now)).count();

@@ -255,6 +255,7 @@ impl Router {
             request,
             allowance.budget.unwrap_or(Ms::INFINITY),
             &settings,
+            now,
         );
         let custom = self.policy.strategy.is_some();
         let winner = Selection {

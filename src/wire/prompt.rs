@@ -202,7 +202,9 @@ pub(super) fn digest(cursor: &Cursor<'_>, sections: &[&Section], seed: u64) -> (
                     let text = cursor.raw(span);
                     hasher.text(text.as_bytes());
                     mid_conversation |= matches!(piece, Piece::Role(_)) && text == r#""assistant""#;
-                    opening.extend(text.chars().take(opening_room).inspect(|_| opening_room -= 1));
+                    let head = leading_chars(text, opening_room);
+                    opening_room -= head.chars().count();
+                    opening.push_str(head);
                 }
                 Piece::Other(span) => hasher.text(cursor.raw(span).as_bytes()),
                 Piece::Media(span) => {
@@ -225,6 +227,11 @@ pub(super) fn digest(cursor: &Cursor<'_>, sections: &[&Section], seed: u64) -> (
     };
     prompt.bytes += sections.iter().map(|section| section.uncut_bytes as u64).sum::<u64>();
     (prompt, sections.last().map_or(0, |conversation| session_key(cursor, &conversation.pieces)))
+}
+
+fn leading_chars(text: &str, count: usize) -> &str {
+    let ascii = text.get(..count.min(text.len())).filter(|head| head.is_ascii());
+    ascii.unwrap_or_else(|| text.char_indices().nth(count).map_or(text, |(at, _)| &text[..at]))
 }
 
 fn session_key(cursor: &Cursor<'_>, pieces: &[Piece]) -> u64 {
