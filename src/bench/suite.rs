@@ -261,6 +261,9 @@ fn paper(plan: &Plan) -> Result<Vec<Row>, String> {
     Ok(vec![
         plan.row("equal backends", &learners, |seed| pair(seed, serial(seed, 30), T4, 1.0)),
         plan.row("one 2x slower", &learners, |seed| pair(seed, serial(seed, 30), T4, 2.0)),
+        plan.row("one 2x slower, 200 requests", &learners, |seed| {
+            pair(seed, serial(seed, 200), T4, 2.0)
+        }),
         plan.row("one 4x slower, 200 requests", &learners, |seed| {
             pair(seed, serial(seed, 200), Spec::GPU, 4.0)
         }),

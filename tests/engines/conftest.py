@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Iterator
 
 import pytest
-
 from servers import Fleet, Gateway, LlamaServer, Ollama, Served, Server, get_json
 
 # It closes the last assistant turn and opens a new one, so it cannot continue a reply.
@@ -15,16 +14,12 @@ CLOSING_TEMPLATE = """{{- range .Messages }}<|im_start|>{{ .Role }}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption(
-        "--engine", metavar="URL", help="run the client checks on this engine alone"
-    )
+    parser.addoption("--engine", metavar="URL", help="run the client checks on this engine alone")
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "served" in metafunc.fixturenames:
-        kinds = (
-            ["given"] if metafunc.config.getoption("engine") else ["llama", "ollama"]
-        )
+        kinds = ["given"] if metafunc.config.getoption("engine") else ["llama", "ollama"]
         metafunc.parametrize("served", kinds, indirect=True, scope="session")
 
 
@@ -41,9 +36,7 @@ def fleet(
             # A cache hit changes the arithmetic a little, and with it the odd token.
             llama = LlamaServer(folder / name, "smol-llama", "--no-cache-prompt")
             engines[name] = running.enter_context(llama)
-        embedder = LlamaServer(
-            folder / "embed", "smol-embed", "--embeddings", "--pooling", "mean"
-        )
+        embedder = LlamaServer(folder / "embed", "smol-embed", "--embeddings", "--pooling", "mean")
         engines["embed"] = running.enter_context(embedder)
         for name in ("ollama-1", "ollama-2"):
             engines[name] = ollama = running.enter_context(Ollama(folder / name))
@@ -66,6 +59,4 @@ def served(
             yield Served(gateway, url, model)
     else:
         own: Fleet = request.getfixturevalue("fleet")
-        yield Served(
-            own.gateway, own.engines[f"{request.param}-1"].url, f"smol-{request.param}"
-        )
+        yield Served(own.gateway, own.engines[f"{request.param}-1"].url, f"smol-{request.param}")

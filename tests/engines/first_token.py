@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import openai
-
 from servers import Gateway, LlamaServer, Server
 
 TARGET = 0.6
@@ -47,9 +46,7 @@ class Turn(NamedTuple):
 class Nginx(Server):
     def __init__(self, folder: Path, backends: Mapping[str, str]) -> None:
         super().__init__(folder)
-        servers = " ".join(
-            f"server {url.removeprefix('http://')};" for url in backends.values()
-        )
+        servers = " ".join(f"server {url.removeprefix('http://')};" for url in backends.values())
         kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
         temporary = " ".join(f"{kind}_temp_path {folder}/{kind};" for kind in kinds)
         (folder / "nginx.conf").write_text(f"""
@@ -83,9 +80,7 @@ def converse(url: str, seed: int, options: argparse.Namespace) -> list[Turn]:
     turns = []
     for _ in range(options.turns):
         time.sleep(rng.uniform(0, 2 * options.pause))
-        messages.append(
-            {"role": "user", "content": f"{passage(options.turn_words)}. Sum this up."}
-        )
+        messages.append({"role": "user", "content": f"{passage(options.turn_words)}. Sum this up."})
         sent_at, first_token_s, text, usage = time.monotonic(), None, "", None
         for chunk in client.chat.completions.create(
             model="smol",
@@ -118,22 +113,16 @@ def measure(
 ) -> float:
     with contextlib.ExitStack() as running:
         folder = Path(running.enter_context(tempfile.TemporaryDirectory()))
-        engines = {
-            n: running.enter_context(LlamaServer(folder / n, "smol")).url for n in "ab"
-        }
+        engines = {n: running.enter_context(LlamaServer(folder / n, "smol")).url for n in "ab"}
         front = running.enter_context(balancer(folder / name, engines))
         if isinstance(front, Gateway):
             front.wait_until_all_serve("smol")
         seeds = range(options.conversations)
         with ThreadPoolExecutor(len(seeds)) as pool:
-            talks = list(
-                pool.map(lambda seed: converse(front.url, seed, options), seeds)
-            )
+            talks = list(pool.map(lambda seed: converse(front.url, seed, options), seeds))
     turns = [turn for talk in talks for turn in talk]
     waits = [turn.first_token_s for turn in turns]
-    cached = sum(turn.cached_tokens for turn in turns) / sum(
-        turn.prompt_tokens for turn in turns
-    )
+    cached = sum(turn.cached_tokens for turn in turns) / sum(turn.prompt_tokens for turn in turns)
     print(
         f"{name:6} {len(turns)} turns: first token mean {statistics.mean(waits):.2f} s, "
         f"median {statistics.median(waits):.2f} s, slowest {max(waits):.2f} s; "
@@ -149,9 +138,7 @@ def main() -> int:
     parser.add_argument("--turns", type=int, default=6)
     parser.add_argument("--opening-words", type=int, default=600)
     parser.add_argument("--turn-words", type=int, default=30)
-    parser.add_argument(
-        "--pause", type=float, default=1.0, help="mean seconds between turns"
-    )
+    parser.add_argument("--pause", type=float, default=1.0, help="mean seconds between turns")
     options = parser.parse_args()
     baseline = measure("nginx", Nginx, options)
     ratio = measure("dio", Gateway, options) / baseline

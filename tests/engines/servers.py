@@ -86,9 +86,7 @@ class Server:
         def ready() -> bool:
             if process.poll() is not None:
                 self.process = None
-                raise RuntimeError(
-                    f"{self.command[0]} exited:\n{log_path.read_text()[-2000:]}"
-                )
+                raise RuntimeError(f"{self.command[0]} exited:\n{log_path.read_text()[-2000:]}")
             get(self.url + self.ready_path)
             return True
 
@@ -132,9 +130,7 @@ class Ollama(Server):
         # Else its CPU plug-in links llama.cpp's copy of this library, and the runner crashes.
         self.env["LD_PRELOAD"] = str(CACHE / "engines/lib/ollama/libggml-base.so.0")
 
-    def create(
-        self, model: str, source: Path = MODEL, template: str = TEMPLATE
-    ) -> None:
+    def create(self, model: str, source: Path = MODEL, template: str = TEMPLATE) -> None:
         modelfile = self.folder / "Modelfile"
         modelfile.write_text(
             f'FROM {source}\nTEMPLATE """{template}"""\nSYSTEM {SYSTEM}\n'
@@ -163,13 +159,8 @@ class Gateway(Server):
 
     def wait_until_all_serve(self, *models: str) -> None:
         def ready() -> bool:
-            listed = {
-                model["id"] for model in get_json(f"{self.url}/v1/models")["data"]
-            }
-            return (
-                listed >= set(models)
-                and get_json(f"{self.url}/health")["status"] == "ok"
-            )
+            listed = {model["id"] for model in get_json(f"{self.url}/v1/models")["data"]}
+            return listed >= set(models) and get_json(f"{self.url}/health")["status"] == "ok"
 
         wait_for(ready, "every backend to be in use")
 

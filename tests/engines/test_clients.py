@@ -5,12 +5,12 @@ import json
 from typing import Any
 
 import anthropic
-import mcp
 import ollama
 import openai
 import pytest
-
 from servers import Served, dio, ollama_cli
+
+import mcp
 
 QUESTION = "What is the capital of France?"
 MESSAGES: Any = [{"role": "user", "content": QUESTION}]
@@ -51,13 +51,8 @@ def test_openai_chat_stream(served: Served, usage: bool) -> None:
     )
     chunks = list(stream)
     text, *counts = chat(served.direct_url, served.model)
-    assert (
-        "".join(choice.delta.content or "" for c in chunks for choice in c.choices)
-        == text
-    )
-    reported = [
-        [c.usage.prompt_tokens, c.usage.completion_tokens] for c in chunks if c.usage
-    ]
+    assert "".join(choice.delta.content or "" for c in chunks for choice in c.choices) == text
+    reported = [[c.usage.prompt_tokens, c.usage.completion_tokens] for c in chunks if c.usage]
     assert reported == ([counts] if usage else [])
 
 
@@ -73,9 +68,7 @@ def test_openai_completions(served: Served) -> None:
     completions = openai_at(served.gateway.url).completions
     assert direct and completions.create(**ask).choices[0].text == direct
     stream = completions.create(**ask, stream=True)
-    assert (
-        "".join(choice.text for chunk in stream for choice in chunk.choices) == direct
-    )
+    assert "".join(choice.text for chunk in stream for choice in chunk.choices) == direct
 
 
 def test_openai_responses(served: Served) -> None:
@@ -89,17 +82,12 @@ def test_openai_responses(served: Served) -> None:
     responses = openai_at(served.gateway.url).responses
     assert direct and responses.create(**ask).output_text == direct
     events = responses.create(**ask, stream=True)
-    assert (
-        "".join(e.delta for e in events if e.type == "response.output_text.delta")
-        == direct
-    )
+    assert "".join(e.delta for e in events if e.type == "response.output_text.delta") == direct
 
 
 def test_openai_models(served: Served) -> None:
     client = openai_at(served.gateway.url)
-    assert client.models.retrieve(served.model).id in {
-        model.id for model in client.models.list()
-    }
+    assert client.models.retrieve(served.model).id in {model.id for model in client.models.list()}
     with pytest.raises(openai.NotFoundError, match=served.model):
         chat(served.gateway.url, "no-such-model")
 
@@ -144,18 +132,14 @@ def test_ollama_generate_keeps_the_system_prompt(served: Served) -> None:
     )
     whole = client.generate(served.model, QUESTION, system="Be brief.", options=GREEDY)
     assert (whole.response, whole.prompt_eval_count, whole.eval_count) == direct
-    parts = client.generate(
-        served.model, QUESTION, system="Be brief.", options=GREEDY, stream=True
-    )
+    parts = client.generate(served.model, QUESTION, system="Be brief.", options=GREEDY, stream=True)
     assert "".join(part.response or "" for part in parts) == direct[0]
 
 
 def test_ollama_raw_prompt_and_partial_answer(served: Served) -> None:
     client = ollama.Client(served.gateway.url)
     raw = client.generate(served.model, "1, 2, 3,", raw=True, options=GREEDY)
-    assert (raw.response or "").strip().startswith(
-        "4, 5"
-    ) and raw.done_reason == "length"
+    assert (raw.response or "").strip().startswith("4, 5") and raw.done_reason == "length"
     begun = [*MESSAGES, {"role": "assistant", "content": "The capital of France is"}]
     rest = client.chat(served.model, begun, options=GREEDY).message.content or ""
     assert rest.strip().startswith("Paris")
@@ -187,9 +171,7 @@ def test_ollama_errors(served: Served) -> None:
 def test_ollama_command(served: Served) -> None:
     assert served.model in ollama_cli(served.gateway, "list")
     assert "context length" in ollama_cli(served.gateway, "show", served.model)
-    assert ollama_cli(
-        served.gateway, "run", served.model, f"{QUESTION} One word."
-    ).strip()
+    assert ollama_cli(served.gateway, "run", served.model, f"{QUESTION} One word.").strip()
     assert served.model in ollama_cli(served.gateway, "ps")
 
 
@@ -199,9 +181,7 @@ def test_mcp(served: Served) -> None:
     ask = {"prompt": QUESTION, "model": served.model, "max_tokens": 8}
 
     async def session() -> list[Any]:
-        async with mcp.Client(
-            mcp.StdioServerParameters(command=dio(), args=arguments)
-        ) as client:
+        async with mcp.Client(mcp.StdioServerParameters(command=dio(), args=arguments)) as client:
             assert len((await client.list_tools()).tools) == 4
             results: list[Any] = [
                 await client.call_tool("dio_get_models", {}),

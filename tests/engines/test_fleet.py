@@ -9,7 +9,6 @@ from typing import Any
 import ollama
 import openai
 import pytest
-
 from servers import Fleet, dio, get, ollama_cli, wait_for
 from test_clients import chat, openai_at
 
@@ -57,9 +56,7 @@ def mortal(fleet: Fleet) -> Iterator[Fleet]:
 
 def test_init_tells_the_engines_apart(fleet: Fleet, tmp_path: Path) -> None:
     urls = [fleet.engines[name].url for name in ("llama-1", "ollama-1")]
-    said = subprocess.check_output(
-        [dio(), "init", *urls], cwd=tmp_path, text=True
-    ).splitlines()
+    said = subprocess.check_output([dio(), "init", *urls], cwd=tmp_path, text=True).splitlines()
     assert "llama.cpp" in said[0] and "smol-llama" in said[0]
     assert ": ollama " in said[1] and "smol-ollama:latest" in said[1]
     subprocess.check_output([dio(), "check-config", "dio.yaml"], cwd=tmp_path)
@@ -70,12 +67,7 @@ def test_init_tells_the_engines_apart(fleet: Fleet, tmp_path: Path) -> None:
 )
 def test_embeddings(fleet: Fleet, engine: str, model: str) -> None:
     def embed(url: str) -> list[float]:
-        return (
-            openai_at(url)
-            .embeddings.create(model=model, input="Paris")
-            .data[0]
-            .embedding
-        )
+        return openai_at(url).embeddings.create(model=model, input="Paris").data[0].embedding
 
     direct = pytest.approx(embed(fleet.engines[engine].url), abs=1e-2)
     client = ollama.Client(fleet.gateway.url)
@@ -85,15 +77,10 @@ def test_embeddings(fleet: Fleet, engine: str, model: str) -> None:
 
 
 def test_an_unload_reaches_every_host(fleet: Fleet) -> None:
-    hosts = [
-        ollama.Client(fleet.engines[name].url) for name in ("ollama-1", "ollama-2")
-    ]
+    hosts = [ollama.Client(fleet.engines[name].url) for name in ("ollama-1", "ollama-2")]
 
     def loaded() -> list[bool]:
-        return [
-            any(m.model == "smol-ollama:latest" for m in host.ps().models)
-            for host in hosts
-        ]
+        return [any(m.model == "smol-ollama:latest" for m in host.ps().models) for host in hosts]
 
     for host in hosts:
         host.generate("smol-ollama")
@@ -131,9 +118,7 @@ def stream_and_kill(fleet: Fleet, model: str, messages: Any) -> list[Any]:
 
 @pytest.mark.parametrize("model", ["smol-llama", "smol-ollama"])
 @pytest.mark.parametrize("counting", [False, True])
-def test_an_openai_stream_outlives_its_engine(
-    mortal: Fleet, model: str, counting: bool
-) -> None:
+def test_an_openai_stream_outlives_its_engine(mortal: Fleet, model: str, counting: bool) -> None:
     before = resumes(mortal)
     chunks = stream_and_kill(mortal, model, BEGUN if counting else FRESH)
     choices = [choice for chunk in chunks for choice in chunk.choices]
@@ -146,13 +131,9 @@ def test_an_openai_stream_outlives_its_engine(
 
 @pytest.mark.parametrize("model", ["smol-llama", "smol-ollama"])
 @pytest.mark.parametrize("route", ["chat", "generate", "raw"])
-def test_an_ollama_stream_outlives_its_engine(
-    mortal: Fleet, model: str, route: str
-) -> None:
+def test_an_ollama_stream_outlives_its_engine(mortal: Fleet, model: str, route: str) -> None:
     backends: list[str] = []
-    hooks = {
-        "response": [lambda reply: backends.append(reply.headers["x-dio-backend"])]
-    }
+    hooks = {"response": [lambda reply: backends.append(reply.headers["x-dio-backend"])]}
     client = ollama.Client(mortal.gateway.url, event_hooks=hooks)
     before = resumes(mortal)
     options = {"temperature": 0, "num_predict": BUDGET}
@@ -163,14 +144,12 @@ def test_an_ollama_stream_outlives_its_engine(
         raw = route == "raw"
         prompt = f"Count to 1000: {TO_TEN}" if raw else STORY
         stream = client.generate(model, prompt, raw=raw, options=options, stream=True)
-    parts = [next(stream) for _ in range(CUT_AFTER)]
+    parts: list[Any] = [next(stream) for _ in range(CUT_AFTER)]
     mortal.engines[backends[0]].kill()
     parts.extend(stream)
     pieces = [p.message.content if route == "chat" else p.response for p in parts]
     assert_seamless(pieces, counting=route != "generate")
-    assert [(p.done_reason, p.eval_count) for p in parts if p.done] == [
-        ("length", BUDGET)
-    ]
+    assert [(p.done_reason, p.eval_count) for p in parts if p.done] == [("length", BUDGET)]
     wait_for(lambda: resumes(mortal) == before + 1, "the resume to be counted", 10)
 
 

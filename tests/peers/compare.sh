@@ -5,7 +5,7 @@
 #   cargo build --release && tests/peers/compare.sh [ARGUMENTS OF dio bench]
 set -eu
 
-venv=${XDG_CACHE_HOME:-$HOME/.cache}/dio-tests/peers
+venv=${DIO_TEST_CACHE:-$HOME/.cache/dio-tests}/peers
 PATH=$PATH:/usr/sbin
 
 # `dio bench` sets PORT, BACKENDS and SCRATCH for the commands that it runs.

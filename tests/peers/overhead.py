@@ -24,9 +24,10 @@ import urllib.request
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
-CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "dio-tests"
+CACHE = Path(os.environ.get("DIO_TEST_CACHE", Path.home() / ".cache/dio-tests"))
 SMG = CACHE / "peers/bin/smg"
 NGINX = shutil.which("nginx") or "/usr/sbin/nginx"
 DIO = os.environ.get("BINARY", str(Path(__file__).parents[2] / "target/release/dio"))
@@ -245,7 +246,7 @@ async def longest_gap(server: Server) -> float:
         await reader.readuntil(b"\n\n")
         arrivals.append(time.monotonic())
     writer.close()
-    return max(b - a for a, b in zip(arrivals[5:], arrivals[6:], strict=False)) * 1e3
+    return max(b - a for a, b in pairwise(arrivals[5:])) * 1e3
 
 
 def report(label: str, figures: dict[str, list[float]]) -> None:
