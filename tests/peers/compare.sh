@@ -42,7 +42,8 @@ CONF
 }
 
 start_router() {
-    metrics=$(python3 -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')
+    # Like PORT, below the range from which the kernel gives ports to other sockets.
+    metrics=$((26000 + PORT % 6000))
     cd "$SCRATCH"
     # shellcheck disable=SC2086 # BACKENDS is a list of words.
     exec "$@" --host 127.0.0.1 --port "$PORT" \

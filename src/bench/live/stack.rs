@@ -1,6 +1,8 @@
 //! A fresh simulated fleet with a real router in front of it, all on loopback.
 
 use std::net::TcpListener;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use dio_mock::{Config, Mock, Spec};
@@ -19,6 +21,8 @@ pub(crate) const MODEL: &str = "mock-model";
 const START_LIMIT: Duration = Duration::from_secs(120);
 /// Some routers answer as soon as they know one engine.
 const SETTLE: Duration = Duration::from_secs(3);
+/// Below the ports that the kernel hands out, one of which could be taken while a router starts.
+const COMMAND_PORTS: Range<u16> = 20_000..26_000;
 
 const SERVE: &str = r#"printf %s "$SETTINGS" >"$SCRATCH/dio.yaml" &&
 exec "$@" -c "$SCRATCH/dio.yaml" --runtime-dir "$SCRATCH" --access-log off"#;
@@ -52,7 +56,7 @@ impl Stack {
         let (router, url) = match kind {
             Kind::Dio { settings, gateways: 1 } => (start_gateway(settings, &urls, port)?, None),
             Kind::Command(command) => {
-                let port = free_port(0).ok_or("no port is free")?;
+                let port = port_for_command().ok_or("no port is free")?;
                 let variables = [("PORT", port.to_string()), ("BACKENDS", urls.join(" "))];
                 (
                     Process::start(command, &[], &variables)?,
@@ -130,6 +134,17 @@ fn start_gateway(settings: &str, urls: &[String], port: u16) -> Result<Process, 
     arguments
         .extend(urls.iter().enumerate().map(|(index, url)| format!("--backend=e{index}={url}")));
     Process::start(SERVE, &arguments, &[("SETTINGS", settings.into())])
+}
+
+/// Ports are taken in turn, so that routers which start together never get the same one.
+fn port_for_command() -> Option<u16> {
+    static TAKEN: AtomicU32 = AtomicU32::new(0);
+    let count = COMMAND_PORTS.len() as u32;
+    (0..count).find_map(|_| {
+        let turn =
+            std::process::id().wrapping_mul(97).wrapping_add(TAKEN.fetch_add(1, Ordering::Relaxed));
+        free_port(COMMAND_PORTS.start + (turn % count) as u16)
+    })
 }
 
 fn free_port(wanted: u16) -> Option<u16> {
