@@ -167,8 +167,6 @@ mod tests {
         assert!(stream(include_bytes!("../tests/fuzz/seeds/stream/chat.sse")));
         assert!(prometheus(include_bytes!("../tests/fuzz/seeds/prometheus/vllm.txt")));
         assert!(nginx(include_bytes!("../tests/nginx/confd-least-conn.conf")));
-        let router = router_of_one();
-        route_finitely(&router);
-        assert!(state(&serde_json::to_vec(&router.save(0.0)).unwrap()));
+        assert!(state(include_bytes!("../tests/fuzz/seeds/state/router.json")));
     }
 }
