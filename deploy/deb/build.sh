@@ -28,7 +28,7 @@ install -D -m 755 --strip "$binary" "$dio"
 ln -s dio "$root/usr/bin/dio-serve"
 add "$repository/deploy/dio.service" usr/lib/systemd/system/dio.service
 add "$repository/LICENSE" usr/share/doc/dio/copyright
-for page in "$repository"/docs/*.md; do
+for page in "$repository"/docs/*; do
     add "$page" "usr/share/doc/dio/${page##*/}"
 done
 sed 's/#state_file:/state_file:/' "$repository/conf/dio.yaml" >"$work/dio.yaml"
