@@ -135,6 +135,8 @@ class Ollama(Server):
         modelfile.write_text(
             f'FROM {source}\nTEMPLATE """{template}"""\nSYSTEM {SYSTEM}\n'
             "PARAMETER num_thread 1\nPARAMETER stop <|im_end|>\n"
+            # As on llama.cpp. Ollama's default penalty makes the model give up counting.
+            "PARAMETER repeat_penalty 1\n"
         )
         ollama_cli(self, "create", model, "-f", str(modelfile))
 
