@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
@@ -24,6 +24,8 @@ pub(crate) struct Pool {
     pub(super) seating: ArcSwap<Seating>,
     pub(super) sizes: Mutex<Sizes>,
     pub(super) window: Mutex<Window>,
+    /// Some backend has taught its speed, so forecasts are more than a guess.
+    pub(super) measured: AtomicBool,
     /// Requests since a long-unheard backend was last tested.
     pub(super) since_retest: AtomicU64,
     /// The recent share of requests that go on with a conversation which this gateway never saw.
@@ -246,6 +248,7 @@ impl Pool {
             }),
             window: Mutex::default(),
             strangers: Mutex::new(Mean::guess(0.0)),
+            measured: AtomicBool::new(false),
             since_retest: AtomicU64::new(u64::from(u32::MAX)),
         })
     }

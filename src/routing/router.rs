@@ -244,6 +244,7 @@ impl Router {
                     _ => heard.push(scaled(learner.rates(share), weight)),
                 }
             }
+            pool.measured.store(!heard.is_empty(), Relaxed);
             let typical = Rates::median(&heard).unwrap_or(Rates::PRIOR);
             for (seat, weight) in unheard {
                 seat.backend.state.lock().lanes[seat.lane]

@@ -106,6 +106,29 @@ fn conversations_with_one_opener_each_keep_their_backend() {
 }
 
 #[test]
+fn slow_engines_share_the_first_requests_evenly() {
+    let mut rig = Rig::new(Settings::default(), members(2));
+    let open = [0.0, 2000.0, 500.0, 500.0].map(|pause| {
+        rig.now += pause;
+        rig.router.tick(rig.now, &mut rig.rng);
+        rig.send(conversation(&[rig.now as u64]))
+    });
+    assert_eq!(open.iter().filter(|flight| &*flight.seat.backend.id == "b0").count(), 2);
+}
+
+#[test]
+fn a_silent_backend_is_avoided_once_speeds_are_known() {
+    let mut rig = Rig::new(Settings::default(), members(2));
+    rig.serve(conversation(&[0]));
+    rig.router.tick(rig.now, &mut rig.rng);
+    let silent = rig.send(conversation(&[1]));
+    rig.now += 2000.0;
+    rig.router.tick(rig.now, &mut rig.rng);
+    let open = [2, 3].map(|prompt| rig.send(conversation(&[prompt])));
+    assert!(open.iter().all(|flight| flight.seat.backend.id != silent.seat.backend.id));
+}
+
+#[test]
 fn a_failed_request_and_a_restarted_engine_leave_no_prefix_behind() {
     let mut rig = Rig::new(Settings::default(), members(1));
     let flight = rig.send(conversation(&[1]));

@@ -19,6 +19,8 @@ const TOKENS_PER_OBSERVATION: f64 = 32.0;
 const HEARTBEAT: Ms = 250.0;
 /// A request that says nothing for this many times its forecast is overdue.
 const PATIENCE: f64 = 3.0;
+/// The first forecasts guess at a GPU, and a healthy CPU can take this many times as long.
+const PATIENCE_WITH_A_GUESS: f64 = 100.0;
 
 pub(crate) struct Flight {
     pub(crate) seat: Seat,
@@ -126,13 +128,14 @@ impl Flight {
                     + longest_reply(request, auction.output_tokens, bid.forecast.reply)
             }
         };
+        let patience = if pool.measured.load(Relaxed) { PATIENCE } else { PATIENCE_WITH_A_GUESS };
         let contended = state.in_flight > 0;
         let key = state.admit(Load {
             request: request.clone(),
             lane: seat.lane,
             sent_at: now,
             started: false,
-            due: now + PATIENCE * silent_for,
+            due: now + patience * silent_for,
             ends_at: now + bid.forecast.total(),
             context_tokens: auction.prompt_tokens,
             prefill_from,
