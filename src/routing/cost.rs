@@ -84,6 +84,8 @@ pub(super) struct Standing {
     /// `Up` for any backend that can serve.
     pub(super) condition: Condition,
     pub(super) just_failed: bool,
+    /// Out for failures, which may be over: a better bet for a re-send than the one that just failed.
+    pub(super) resting: bool,
     pub(super) too_small: bool,
     pub(super) blocked: bool,
     /// The rest only count among backends with room.
@@ -102,6 +104,7 @@ impl Standing {
         let reasons = [
             (self.condition != Condition::Up, self.condition.name()),
             (self.just_failed, "just failed this request"),
+            (self.resting, Condition::Failing.name()),
             (self.too_small, "context too small"),
             (self.blocked, "blocked by tier or memory"),
             (self.refusing, "full"),
@@ -181,15 +184,17 @@ impl Auction<'_> {
         let condition = state.health.condition(now);
         let on_trial = state.health.is_due_a_trial(now) && state.in_flight == 0;
         let failed = limits.failed.as_deref();
+        let resting = failed.is_some() && condition == Condition::Failing && !on_trial;
         let mut bid = Bid {
             seat: index,
             standing: Standing {
-                condition: if condition.can_serve() || on_trial {
+                condition: if condition.can_serve() || on_trial || resting {
                     Condition::Up
                 } else {
                     condition
                 },
                 just_failed: failed.is_some_and(|failed| std::ptr::eq(failed, &**backend)),
+                resting,
                 too_small: seat.context.is_some_and(|context| self.prompt_tokens >= context as f64),
                 blocked: self.is_blocked(&state),
                 refusing: condition == Condition::Full,

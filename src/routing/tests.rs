@@ -142,6 +142,19 @@ fn a_failed_request_and_a_restarted_engine_leave_no_prefix_behind() {
 }
 
 #[test]
+fn a_re_send_prefers_a_healthy_backend_then_a_resting_one_then_the_one_that_failed() {
+    let mut rig = Rig::new(Settings::default(), members(3));
+    let resting = rig.router.backend("b1").unwrap();
+    resting.state.lock().health.suspect(Condition::Failing, "it broke".into(), 10e3, rig.now);
+    let limits = Limits { failed: rig.router.backend("b0"), ..Limits::default() };
+    for expected in ["b2", "b1", "b0"] {
+        let Routed::Go(flight) = rig.route(conversation(&[1]), &limits) else { panic!("not sent") };
+        assert_eq!(&*flight.seat.backend.id, expected);
+        rig.router.report_probe(&flight.seat.backend, Probe::Down("refused".into()), rig.now);
+    }
+}
+
+#[test]
 fn scores_stay_finite_with_no_samples_no_tokens_and_a_huge_budget() {
     use Strategy::*;
     for strategy in [Phased, Nlms, Rls, Ewma, Static, LeastLoaded, RoundRobin] {
