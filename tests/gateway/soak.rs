@@ -5,11 +5,13 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+use tokio::sync::RwLock;
 use tokio::time::sleep;
 
 use crate::support::*;
 
 const CLIENTS: u64 = 32;
+const KINDS_OF_FAULT: usize = 8;
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn short() {
@@ -27,7 +29,7 @@ async fn full() {
     assert!(quarter(3) < quarter(1) * 11 / 10);
 }
 
-/// Returns the gateway's memory after each fault.
+/// Goes on until every kind of fault has struck. Returns the gateway's memory after each fault.
 async fn soak(requests: u64) -> Vec<u64> {
     let mut fleet: [Mock; 4] = mocks(Config { record: false, ..Config::paced(0.5) });
     let urls = fleet
@@ -41,17 +43,19 @@ async fn soak(requests: u64) -> Vec<u64> {
         )
     };
     let dio = Arc::new(Dio::with_yaml(&yaml(&urls)).await);
-    let sent = Arc::new(AtomicU64::new(0));
+    let (sent, stop) = (Arc::new(AtomicU64::new(0)), Arc::new(RwLock::new(false)));
     let clients: Vec<_> = (0..CLIENTS)
-        .map(|_| tokio::spawn(client_loop(dio.clone(), sent.clone(), requests)))
+        .map(|_| tokio::spawn(client_loop(dio.clone(), sent.clone(), stop.clone())))
         .collect();
 
     // One fault at a time, so that a healthy backend exists and one re-send is enough.
     let (mut rng, mut memory) = (fastrand::Rng::with_seed(1), Vec::new());
-    while sent.load(SeqCst) < requests {
-        let (victim, round) = (rng.usize(..fleet.len()), memory.len());
+    while sent.load(SeqCst) < requests || memory.len() < KINDS_OF_FAULT {
+        // A fault on an idle engine would test nothing.
+        let busiest = (0..fleet.len()).max_by_key(|&i| (fleet[i].stats().running, rng.u8(..)));
+        let (victim, round) = (busiest.unwrap(), memory.len());
         let mock = &mut fleet[victim];
-        match round % 8 {
+        match round % KINDS_OF_FAULT {
             0 => {
                 mock.kill();
                 sleep(Duration::from_millis(200)).await;
@@ -79,10 +83,12 @@ async fn soak(requests: u64) -> Vec<u64> {
         sleep(Duration::from_millis(200)).await;
         mock.heal();
         // Requests that spent their re-send on this fault end before the next.
+        drop(stop.write().await);
         let settled = sent.load(SeqCst) + 6 * CLIENTS;
-        until("traffic has moved on", async || sent.load(SeqCst) >= settled.min(requests)).await;
+        until("traffic has moved on", async || sent.load(SeqCst) >= settled).await;
         memory.push(dio.resident_kb());
     }
+    *stop.write().await = true;
     for client in clients {
         client.await.unwrap();
     }
@@ -94,17 +100,20 @@ async fn soak(requests: u64) -> Vec<u64> {
         .await;
     let (retries, resumes) =
         (dio.metric("dio_retries_total", "").await, dio.metric("dio_resumes_total", "").await);
+    let requests = sent.load(SeqCst);
     println!("{requests} requests, {} faults, {retries} retries, {resumes} resumes", memory.len());
-    assert!(retries > 0.0);
+    assert!(retries > 0.0 && resumes > 0.0);
     memory
 }
 
-async fn client_loop(dio: Arc<Dio>, sent: Arc<AtomicU64>, requests: u64) {
+/// A client holds `stop` for the length of each request.
+async fn client_loop(dio: Arc<Dio>, sent: Arc<AtomicU64>, stop: Arc<RwLock<bool>>) {
     loop {
-        let number = sent.fetch_add(1, SeqCst);
-        if number >= requests {
+        let stopped = stop.read().await;
+        if *stopped {
             return;
         }
+        let number = sent.fetch_add(1, SeqCst);
         let mut rng = fastrand::Rng::with_seed(number);
         let size = if rng.u8(..50) == 0 { 20_000 } else { rng.usize(1..200) };
         let prompt = format!(
