@@ -43,6 +43,11 @@ impl Condition {
     pub(crate) fn can_serve(self) -> bool {
         self <= Self::Full
     }
+
+    /// One that is out for failures may have recovered, and it takes no time to find out.
+    pub(super) fn may_answer(self) -> bool {
+        self.can_serve() || self == Self::Failing
+    }
 }
 
 pub(super) struct Health {

@@ -76,7 +76,7 @@ pub(crate) struct Limits {
     pub(crate) never: Vec<Arc<Backend>>,
     /// Used again only when there is no other; so are the others on its host.
     pub(crate) failed: Option<Arc<Backend>>,
-    /// Set once a backend that looked bad was tried for want of another.
+    /// A backend that looked bad was tried for want of another; the dead and the hung are now out.
     pub(crate) healthy_only: bool,
     /// A further attempt: it is not shed, and waits at the head of the queue.
     pub(crate) admitted: bool,
