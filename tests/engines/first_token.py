@@ -137,7 +137,8 @@ def main() -> int:
     parser.add_argument("--conversations", type=int, default=4)
     parser.add_argument("--turns", type=int, default=6)
     parser.add_argument("--opening-words", type=int, default=600)
-    parser.add_argument("--turn-words", type=int, default=30)
+    # Under 64 new tokens, llama.cpp on a CPU takes a slow path on which a cache hit saves nothing.
+    parser.add_argument("--turn-words", type=int, default=60)
     parser.add_argument("--pause", type=float, default=1.0, help="mean seconds between turns")
     options = parser.parse_args()
     baseline = measure("nginx", Nginx, options)
