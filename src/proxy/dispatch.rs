@@ -76,7 +76,7 @@ impl Exchange {
         let job = self.job.as_mut().ok_or_else(interruption)?;
         let body = self.body.body().ok_or_else(interruption)?;
         job.limits.admitted = true;
-        job.limits.healthy_only |= flight.last_resort;
+        job.limits.used_last_resort |= flight.last_resort;
         if let (Some(api), Some(relay)) = (job.api(), &mut job.relay) {
             relay.set_engine_trims(flight.engine == Engine::Tgi && api != Api::Completions);
         }

@@ -250,7 +250,7 @@ impl Auction<'_> {
             Err("another build of the model")
         } else if limits.resuming && seat.cannot_continue {
             Err("its model cannot continue a reply")
-        } else if limits.healthy_only && !state.health.condition(self.now).may_answer() {
+        } else if limits.used_last_resort && !state.health.condition(self.now).may_answer() {
             Err("unhealthy")
         } else {
             Ok(())

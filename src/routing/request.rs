@@ -77,7 +77,7 @@ pub(crate) struct Limits {
     /// Used again only when there is no other; so are the others on its host.
     pub(crate) failed: Option<Arc<Backend>>,
     /// A backend that looked bad was tried for want of another; the dead and the hung are now out.
-    pub(crate) healthy_only: bool,
+    pub(crate) used_last_resort: bool,
     /// A further attempt: it is not shed, and waits at the head of the queue.
     pub(crate) admitted: bool,
 }

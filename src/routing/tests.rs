@@ -147,7 +147,7 @@ fn a_re_send_prefers_a_healthy_backend_then_a_resting_one_then_the_one_that_fail
     let resting = rig.router.backend("b1").unwrap();
     resting.state.lock().health.suspect(Condition::Failing, "it broke".into(), 10e3, rig.now);
     let failed = rig.router.backend("b0");
-    let limits = Limits { failed, healthy_only: true, ..Limits::default() };
+    let limits = Limits { failed, used_last_resort: true, ..Limits::default() };
     for expected in ["b2", "b1", "b0"] {
         let Routed::Go(flight) = rig.route(conversation(&[1]), &limits) else { panic!("not sent") };
         assert_eq!(&*flight.seat.backend.id, expected);

@@ -55,6 +55,7 @@ async fn soak(requests: u64) -> Vec<u64> {
         let busiest = (0..fleet.len()).max_by_key(|&i| (fleet[i].stats().running, rng.u8(..)));
         let (victim, round) = (busiest.unwrap(), memory.len());
         let mock = &mut fleet[victim];
+        let cycle = round / KINDS_OF_FAULT;
         match round % KINDS_OF_FAULT {
             0 => {
                 mock.kill();
@@ -64,7 +65,7 @@ async fn soak(requests: u64) -> Vec<u64> {
             1 => {
                 let backends: Vec<_> = urls
                     .iter()
-                    .filter(|url| round % 16 > 8 || **url != urls[victim])
+                    .filter(|url| cycle % 2 == 1 || **url != urls[victim])
                     .cloned()
                     .collect();
                 std::fs::write(dio.path("dio.yaml"), yaml(&backends)).unwrap();
@@ -72,9 +73,10 @@ async fn soak(requests: u64) -> Vec<u64> {
             }
             2 => {
                 mock.inject(Fault::Hang);
-                sleep(Duration::from_millis(if round % 24 == 2 { 4000 } else { 300 })).await;
+                sleep(Duration::from_millis(if cycle.is_multiple_of(3) { 4000 } else { 300 }))
+                    .await;
             }
-            3 => mock.inject(Fault::Status([500, 503, 429][round / 8 % 3])),
+            3 => mock.inject(Fault::Status([500, 503, 429][cycle % 3])),
             kind => mock.inject(Fault::AtToken(
                 rng.usize(..12),
                 [Break::Cut, Break::Error, Break::CleanEnd, Break::HalfEvent][kind - 4],
