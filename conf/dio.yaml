@@ -46,6 +46,15 @@ admission:
   ## Shed requests whose first token would come later than this.
   #slo_ms: 2s
 
+# Teams, each with its own key from `dio key NAME`.
+clients:
+  #- name: desk
+  #  keys: [file:/etc/dio/desk.key]
+  #- name: night
+  #  keys: [file:/etc/dio/night.key]
+  #  priority: batch
+  #  tokens_per_minute: 2000000
+
 security:
   #client_keys:
   #  - file:/etc/dio/client.key

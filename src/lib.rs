@@ -14,6 +14,7 @@ mod admin;
 mod api;
 mod catalog;
 mod cli;
+mod clients;
 mod clock;
 mod config;
 mod disk;

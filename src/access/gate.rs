@@ -7,7 +7,7 @@ use http::{Method, Response, StatusCode};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use super::evaluation::{Evaluation, Values};
-use super::keys::presents_key;
+use super::keys::{identify, unauthorized};
 use super::pass::{Pass, header_value};
 use super::walk::{End, walk};
 use super::web::{WebOrigin, web_origin};
@@ -73,13 +73,14 @@ pub(crate) fn check(
         (_, Some(preflight @ Decision::Answer(_))) if asks_for_key(&end) => preflight,
         (Some(decision), _) | (None, Some(decision)) => decision,
         _ if is_own_route => Decision::OwnRoute,
-        _ if !settings.client_keys.is_empty()
-            && !presents_key(&request.headers, &settings.client_keys) =>
-        {
-            Decision::Refuse(unauthorized())
-        }
-        _ if !is_served => Decision::Refuse(not_found(path)),
-        _ => check_equivalents(settings, variables, path, &mut pass),
+        _ => match identify(settings, variables) {
+            Err(problem) => Decision::Refuse(problem),
+            Ok(_) if !is_served => Decision::Refuse(not_found(path)),
+            Ok(client) => {
+                pass.client = client;
+                check_equivalents(settings, variables, path, &mut pass)
+            }
+        },
     };
     (decision, pass)
 }
@@ -196,10 +197,6 @@ fn empty(status: StatusCode) -> Response<Bytes> {
 fn forbidden() -> Decision {
     let message = "this request is not allowed from this address";
     Decision::Refuse(Problem::new(403, "forbidden_address", message))
-}
-
-fn unauthorized() -> Problem {
-    Problem::new(401, "unauthorized", "the API key is missing or wrong")
 }
 
 fn not_found(path: &str) -> Problem {

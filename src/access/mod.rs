@@ -6,6 +6,7 @@ mod evaluation;
 mod gate;
 mod keys;
 mod pass;
+mod proxies;
 #[cfg(test)]
 pub(crate) mod tests;
 mod walk;
@@ -14,4 +15,5 @@ mod web;
 pub(crate) use gate::{Decision, check};
 pub(crate) use keys::{KEY_HEADERS, presents_key};
 pub(crate) use pass::{HeaderEdit, Pass};
+pub(crate) use proxies::{is_trusted_proxy, origin};
 pub(crate) use web::{WebOrigin, authority, has_loopback_host, web_origin};

@@ -8,7 +8,7 @@ use http::header::{self, HeaderName, HeaderValue};
 
 use super::evaluation::{Evaluation, Values};
 use super::walk::Scope;
-use crate::config::{Settings, Template, Variables};
+use crate::config::{ClientSpec, Settings, Template, Variables};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum HeaderEdit {
@@ -19,6 +19,8 @@ pub(crate) enum HeaderEdit {
 
 #[derive(Default)]
 pub(crate) struct Pass {
+    /// `None` is the unnamed one.
+    pub(crate) client: Option<Arc<ClientSpec>>,
     values: Values,
     /// By a location's `to`, which leaves `$uri` as it was.
     pub(super) replaced_path: Option<String>,
@@ -49,6 +51,7 @@ impl Pass {
         Self {
             reply_edits: hidden.chain(added).collect(),
             values: evaluation.values,
+            client: None,
             replaced_path: None,
             set_headers: scope.set_headers.cloned(),
             engine_judges_origin: !scope.check_origin,

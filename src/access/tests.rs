@@ -21,6 +21,7 @@ fn ask(settings: &Settings, line: &str, headers: &[(&str, &str)]) -> (Decision, 
 
 fn variables(parts: &http::request::Parts) -> Variables<'_> {
     Variables {
+        is_from_trusted_proxy: false,
         method: &parts.method,
         headers: &parts.headers,
         uri: &parts.uri,

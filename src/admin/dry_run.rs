@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::{Query, Rejection};
 use crate::api::{Problem, Route};
-use crate::gateway::{Gateway, Prepared};
+use crate::gateway::{Asker, Gateway, Prepared};
 use crate::model::{ByteCount, Prompt, Tokens};
 use crate::routing::{self, Constraints, Inquiry, ModelError, Request};
 
@@ -28,7 +28,8 @@ pub(super) async fn of_body(
         let status = StatusCode::from_u16(problem.status).unwrap_or(StatusCode::BAD_REQUEST);
         Rejection::new(status, problem.message)
     };
-    let prepared = Prepared::inference(gateway, &settings, api, &request.headers, &body).await;
+    let asker = Asker { gateway, settings: &settings, client: None };
+    let prepared = Prepared::inference(asker, api, &request.headers, &body).await;
     let Prepared { request, pool, constraints, .. } = prepared.map_err(refused)?;
     Ok(explain(gateway, &Inquiry { request: Arc::new(request), pool, settings, constraints }))
 }

@@ -3,6 +3,7 @@
 use prometheus::{GaugeVec, Opts, Registry, TextEncoder};
 
 use super::status::state_of;
+use crate::config::Priority;
 use crate::gateway::Gateway;
 use crate::routing::{HoldReason, WorkingSetView};
 
@@ -33,6 +34,10 @@ fn gauges(gateway: &Gateway) -> prometheus::Result<Registry> {
     ] {
         set(&gauge(name, help, &[])?, &[], value);
     }
+
+    gateway.telemetry.by_client.register(&registry)?;
+    let waiting = router.queue_depth_of(Priority::Batch) as f64;
+    set(&gauge("dio_batch_queue_depth", "The part of the queue that is batch work.", &[])?, &[], waiting);
 
     let up = gauge("dio_backend_up", "1 when the backend may get new requests.", by_backend)?;
     let state = gauge("dio_backend_state", "1 for the state that the backend is in.", &["backend", "state"])?;
@@ -75,7 +80,7 @@ fn gauges(gateway: &Gateway) -> prometheus::Result<Registry> {
     for reason in HoldReason::ALL {
         set(&held, &[reason.name()], working_set.held.iter().filter(|one| one.reason == reason).count() as f64);
     }
-    let longest = working_set.held.first().map_or(0.0, |one| one.waited.as_seconds());
+    let longest = working_set.held.iter().map(|one| one.waited.as_seconds()).fold(0.0, f64::max);
     set(&gauge("dio_longest_hold_seconds", "How long the oldest of them has waited.", &[])?, &[], longest);
     let shortfall = gauge("dio_kv_shortfall_tokens", "The further KV memory in which they would fit.", &[])?;
     set(&shortfall, &[], working_set.shortfall.0.round());

@@ -2,6 +2,7 @@
 
 mod app;
 mod changes;
+mod clients;
 mod dashboard;
 mod dry_run;
 mod exposition;
@@ -19,6 +20,7 @@ use http::{Method, Response, StatusCode};
 use serde_json::{Value, json};
 
 use crate::access::{self, WebOrigin};
+use crate::clients::Day;
 pub(crate) use crate::config::Port;
 use crate::config::Settings;
 use crate::gateway::Gateway;
@@ -115,6 +117,7 @@ async fn route(
             return Ok(respond(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text));
         }
         Endpoint::Status => json!(Status::of(gateway)),
+        Endpoint::Usage => json!(gateway.clients.usage.rows(query.day("from")?, query.day("to")?)),
         Endpoint::DebugMetrics => reports().metrics(),
         Endpoint::Workers => reports().workers(),
         Endpoint::Engine => reports().engine(),
@@ -148,6 +151,11 @@ impl Query<'_> {
     fn text(&self, name: &str) -> Option<String> {
         let mut pairs = url::form_urlencoded::parse(self.0.as_bytes());
         pairs.find(|(key, _)| key == name).map(|(_, value)| value.into_owned())
+    }
+
+    fn day(&self, name: &str) -> Result<Option<Day>, Rejection> {
+        let parsed = self.text(name).map(|text| text.parse()).transpose();
+        parsed.map_err(|error| Rejection::bad(format!("{name}: {error}")))
     }
 
     fn number<T: std::str::FromStr>(&self, name: &str) -> Result<Option<T>, Rejection> {

@@ -4,9 +4,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 
+use super::clients::ClientsStatus;
 use crate::gateway::Gateway;
 use crate::model::{Millis, Pace};
-use crate::routing::{AdmissionView, BackendView, DecisionRecord, WorkingSetView};
+use crate::routing::{AdmissionView, BackendView, DecisionRecord, WorkingSetView, untagged};
 use crate::telemetry::Totals;
 
 const RECENT_DECISIONS: usize = 8;
@@ -24,6 +25,7 @@ pub(crate) struct Status {
     pub(crate) budget_ms: Option<Millis>,
     pub(crate) queue_depth: usize,
     pub(crate) holding: Holding,
+    pub(crate) clients: ClientsStatus,
     pub(crate) totals: Totals,
     pub(crate) backends: Vec<BackendStatus>,
     /// The newest first.
@@ -42,6 +44,8 @@ pub(crate) struct BackendStatus {
     pub(crate) serving: bool,
     pub(crate) drained: bool,
     pub(crate) models: Vec<String>,
+    /// The part of new conversations that it gets, if it is a canary.
+    pub(crate) traffic_share: Option<f64>,
     /// With those of a process that still drains after an upgrade.
     pub(crate) in_flight: usize,
     pub(crate) capacity: Option<usize>,
@@ -120,6 +124,7 @@ impl Status {
             budget_ms: admission.enforced.then_some(admission.budget),
             queue_depth: router.queue_depth(),
             holding: Holding::of(&working_set),
+            clients: ClientsStatus::of(gateway),
             totals: Totals { sent: backends.iter().map(|b| b.totals.sent).sum(), ..totals },
             backends,
             decisions: decisions
@@ -145,6 +150,10 @@ impl BackendStatus {
     fn of(view: &BackendView, residents: Option<Residents>, totals: Totals) -> Self {
         let spec = &view.member.spec;
         let rates = view.models.iter().find(|model| model.samples > 0).map(|model| model.rates);
+        let pool_name = |own: &str| {
+            let renamed = spec.model_names.iter().find(|(_, name)| untagged(name) == own);
+            renamed.map_or(own, |(pool, _)| pool).to_owned()
+        };
         let scrape = view.scrape.as_ref().filter(|scrape| scrape.fresh);
         Self {
             id: view.id.to_string(),
@@ -154,7 +163,8 @@ impl BackendStatus {
             reason: Some(view.reason.clone()).filter(|reason| !reason.is_empty()),
             serving: view.can_serve,
             drained: view.drained,
-            models: view.models.iter().map(|model| model.name.to_string()).collect(),
+            models: view.models.iter().map(|model| pool_name(&model.name)).collect(),
+            traffic_share: spec.traffic_share.map(|share| share.0),
             in_flight: view.in_flight + view.foreign,
             capacity: view
                 .slots

@@ -22,7 +22,7 @@ const REFERRING_KEYS: [&str; 10] = [
     "session_id",
     "id",
 ];
-/// Bounds the look-ups for one request.
+/// Bounds the look-ups for a path, and for a query.
 const MOST_IDS: usize = 8;
 
 /// The id in the successful reply to a write.
@@ -41,7 +41,14 @@ pub(crate) fn mentioned_ids(path: &str, query: Option<&str>, body: &[u8]) -> Vec
         .filter(|(key, _)| REFERRING_KEYS.contains(&&**key))
         .map(|(_, id)| id.into_owned());
     let in_body = Json::parse(body).unwrap_or_default().pick(REFERRING_KEYS);
-    in_path.chain(in_query).chain(in_body.into_iter().filter_map(id)).take(MOST_IDS).collect()
+    let in_url = in_path.take(MOST_IDS).chain(in_query.take(MOST_IDS));
+    in_url.chain(in_body.into_iter().filter_map(id)).collect()
+}
+
+/// The stored response that a normalised path is about.
+pub(crate) fn response_in_path(path: &str) -> Option<&str> {
+    let mut segments = path.split('/').skip_while(|it| !it.eq_ignore_ascii_case("responses"));
+    segments.nth(1).filter(|id| !matches!(*id, "" | "compact" | "input_tokens"))
 }
 
 fn id(value: Json<'_>) -> Option<String> {

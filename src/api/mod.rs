@@ -1,9 +1,11 @@
 //! What requests and replies say. No I/O.
 
+mod allowance;
 mod choices;
 mod dialects;
 mod edit;
 mod encoding;
+mod engine_controls;
 mod engine_error;
 mod events;
 mod frames;
@@ -18,13 +20,15 @@ mod route;
 mod scan;
 pub(crate) mod translate;
 
+pub(crate) use allowance::{Allowance, Quota};
 pub(crate) use choices::Choices;
 pub(crate) use dialects::{Api, Envelope};
 pub(crate) use encoding::{Encoding, UnknownEncoding};
+pub(crate) use engine_controls::{ENGINE_CONTROL_HEADERS, without_engine_controls};
 pub(crate) use engine_error::EngineError;
 pub(crate) use events::read_whole;
 pub(crate) use frames::Framing;
-pub(crate) use held::{created_id, mentioned_ids};
+pub(crate) use held::{created_id, mentioned_ids, response_in_path};
 pub(crate) use json::Json;
 pub(crate) use named_model::{NamedModel, named_model};
 pub(crate) use outgoing::{Outgoing, Target, outgoing};

@@ -18,11 +18,13 @@ pub(crate) struct Problem {
     pub(crate) message: String,
     /// In seconds.
     pub(crate) retry_after: Option<u64>,
+    /// Its status invites a retry, which would be no use.
+    pub(crate) is_hopeless: bool,
 }
 
 impl Problem {
     pub(crate) fn new(status: u16, code: &'static str, message: impl Into<String>) -> Self {
-        Self { status, code, message: message.into(), retry_after: None }
+        Self { status, code, message: message.into(), retry_after: None, is_hopeless: false }
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -33,6 +35,11 @@ impl Problem {
         let retry_after =
             Some(retry_after.as_seconds().ceil().clamp(1.0, LONGEST_RETRY_AFTER_S) as u64);
         Self { retry_after, ..Self::new(503, "service_unavailable", message) }
+    }
+
+    /// One of the client's own limits refuses it.
+    pub(crate) fn limited(message: String, retry_after: Millis) -> Self {
+        Self { status: 429, code: "rate_limit_exceeded", ..Self::unavailable(message, retry_after) }
     }
 
     /// For the access log. A 4xx message can quote the request, so it gives only the code.
@@ -48,6 +55,9 @@ impl Problem {
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         if let Some(seconds) = self.retry_after {
             headers.insert(RETRY_AFTER, seconds.into());
+        }
+        if self.is_hopeless {
+            headers.insert("x-should-retry", HeaderValue::from_static("false"));
         }
         if self.status == 401 {
             headers.insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));

@@ -22,7 +22,7 @@ use crate::api::{Envelope, Problem};
 use crate::config::Settings;
 use crate::engines::{self, ModelFacts, OLLAMA_GREETING};
 use crate::fleet::client::{Call, CallError};
-use crate::gateway::Gateway;
+use crate::gateway::{Asker, Gateway};
 use crate::model::Millis;
 use crate::routing::{Backend, ModelError, Pool, Replica};
 
@@ -59,21 +59,21 @@ pub(crate) fn owns(method: &Method, path: &str) -> bool {
 
 /// `path` is decoded and normalised.
 pub(crate) async fn answer(
-    gateway: &Gateway,
+    asker: Asker<'_>,
     request: &Parts,
     path: &str,
     body: Bytes,
 ) -> Response<Bytes> {
-    let none = HeaderMap::new();
-    let passes = credentials_pass(&request.headers, &gateway.settings());
-    let asker = Asker { gateway, credentials: if passes { &request.headers } else { &none } };
+    let (gateway, none) = (asker.gateway, HeaderMap::new());
+    let passes = credentials_pass(&request.headers, asker.settings);
+    let caller = Caller { gateway, credentials: if passes { &request.headers } else { &none } };
     let answered = match route(&request.method, path) {
         Some(Route::Greeting) => return greeting(gateway),
-        Some(Route::Models) => Ok(openai::list(asker).await),
-        Some(Route::Model(name)) => openai::one(asker, name).await,
-        Some(Route::Tags) => Ok(ollama::tags(gateway).await),
-        Some(Route::Show) => ollama::show(asker, &body).await,
-        Some(Route::Running) => Ok(ollama::running(asker).await),
+        Some(Route::Models) => Ok(openai::list(asker, caller).await),
+        Some(Route::Model(name)) => openai::one(asker, caller, name).await,
+        Some(Route::Tags) => Ok(ollama::tags(asker).await),
+        Some(Route::Show) => ollama::show(asker, caller, &body).await,
+        Some(Route::Running) => Ok(ollama::running(asker, caller).await),
         Some(Route::Version) => Ok(ollama::version(gateway)),
         None => Err(Problem::new(404, "not_found", "no such route")),
     };
@@ -83,7 +83,7 @@ pub(crate) async fn answer(
 
 /// The gateway's own keys never reach an engine.
 fn credentials_pass(headers: &HeaderMap, settings: &Settings) -> bool {
-    settings.client_keys.is_empty() && !access::presents_key(headers, &settings.admin_key)
+    !settings.asks_for_keys() && !access::presents_key(headers, &settings.admin_key)
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -96,12 +96,12 @@ enum Unanswered {
 
 /// Asks backends on a client's behalf.
 #[derive(Clone, Copy)]
-struct Asker<'a> {
+struct Caller<'a> {
     gateway: &'a Gateway,
     credentials: &'a HeaderMap,
 }
 
-impl Asker<'_> {
+impl Caller<'_> {
     async fn ask(self, backend: &Backend, call: Call<'_>) -> Result<Value, Unanswered> {
         let call = Call { client: Some(self.credentials), ..call };
         let reply = self.gateway.fleet.call(&backend.id, &call).await;
@@ -120,7 +120,7 @@ impl Asker<'_> {
 
 /// A model, and the backends that list it.
 struct Model {
-    /// As its first backend spells it.
+    /// As its first backend spells it, or as `model_names` does.
     name: Arc<str>,
     replicas: Vec<Replica>,
 }
@@ -130,21 +130,33 @@ impl Model {
         let mut replicas = pool.replicas();
         replicas.retain(|replica| replica.model.is_some());
         replicas.sort_by_key(|replica| !is_ollama(&replica.backend));
-        Some(Self { name: replicas.first()?.model.clone()?, replicas })
+        let first = replicas.first()?;
+        let name = if first.is_renamed { pool.name.clone() } else { first.model.clone()? };
+        Some(Self { name, replicas })
     }
 
-    /// Every model, and again under each of its aliases.
-    async fn all(gateway: &Gateway) -> Vec<Self> {
+    /// The models that the client sees.
+    fn listed(asker: Asker<'_>) -> Vec<Self> {
+        let pools = asker.gateway.router.models().into_iter();
+        pools
+            .filter(|pool| asker.sees(&pool.name, pool))
+            .filter_map(|pool| Self::of(&pool))
+            .collect()
+    }
+
+    /// The same, and again under each of their aliases.
+    async fn all(asker: Asker<'_>) -> Vec<Self> {
+        let gateway = asker.gateway;
         if gateway.router.models().is_empty() {
             gateway.fleet.refresh_models().await;
         }
-        let mut models: Vec<_> =
-            gateway.router.models().iter().filter_map(|p| Self::of(p)).collect();
+        let mut models = Self::listed(asker);
         let listed: HashSet<_> = models.iter().map(|model| model.name.clone()).collect();
         for alias in
             gateway.settings().model_aliases.keys().filter(|a| !listed.contains(a.as_str()))
         {
-            let model = gateway.resolve(Some(alias)).ok().and_then(|pool| Self::of(&pool));
+            let pool = gateway.resolve(Some(alias)).ok().filter(|pool| asker.sees(alias, pool));
+            let model = pool.and_then(|pool| Self::of(&pool));
             models.extend(model.map(|model| Self { name: alias.as_str().into(), ..model }));
         }
         models
@@ -161,16 +173,18 @@ impl Model {
     }
 }
 
-async fn resolve(gateway: &Gateway, name: &str) -> Result<Arc<Pool>, Problem> {
+async fn resolve(asker: Asker<'_>, name: &str) -> Result<Arc<Pool>, Problem> {
+    let gateway = asker.gateway;
     if gateway.resolve(Some(name)).is_err() {
         gateway.fleet.refresh_models().await;
     }
-    gateway.resolve(Some(name)).map_err(|error| match error {
+    let pool = gateway.resolve(Some(name)).map_err(|error| match error {
         ModelError::Undiscovered => {
             Problem::unavailable("a backend has not listed its models yet", Millis::ZERO)
         }
         ModelError::Unknown { .. } | ModelError::Ambiguous { .. } => not_found(name),
-    })
+    })?;
+    if asker.sees(name, &pool) { Ok(pool) } else { Err(not_found(name)) }
 }
 
 fn not_found(name: &str) -> Problem {

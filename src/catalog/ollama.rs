@@ -8,33 +8,33 @@ use std::collections::HashSet;
 use futures_util::future::join_all;
 use serde_json::{Value, json};
 
-use super::{Asker, FactsIndex, Model, is_ollama, not_found, resolve};
+use super::{Caller, FactsIndex, Model, is_ollama, not_found, resolve};
 use crate::api::{Json, Problem};
 use crate::fleet::client::Call;
-use crate::gateway::Gateway;
+use crate::gateway::{Asker, Gateway};
 use crate::model::Millis;
 use crate::routing::Replica;
 
 /// The release whose API is translated for other engines, and tested against.
 const TRANSLATED_VERSION: &str = "0.24.0";
 
-pub(super) async fn tags(gateway: &Gateway) -> Value {
-    let (models, mut index) = (Model::all(gateway).await, FactsIndex::default());
+pub(super) async fn tags(asker: Asker<'_>) -> Value {
+    let (models, mut index) = (Model::all(asker).await, FactsIndex::default());
     json!({"models": models.iter().map(|model| tag(model, &mut index)).collect::<Value>()})
 }
 
-pub(super) async fn running(asker: Asker<'_>) -> Value {
-    let (router, now) = (&asker.gateway.router, asker.gateway.now());
+pub(super) async fn running(asker: Asker<'_>, caller: Caller<'_>) -> Value {
+    let (router, now) = (&caller.gateway.router, caller.gateway.now());
     let backends = router.backends();
     let hosts = backends.iter().filter(|b| is_ollama(b) && b.condition(now).can_serve());
     let mut entries =
-        join_all(hosts.map(|host| asker.list(host, "/api/ps", "models"))).await.concat();
-    // A host's `models` setting may hide some of what it runs.
-    entries.retain(|entry| {
-        entry["name"].as_str().is_some_and(|name| asker.gateway.resolve(Some(name)).is_ok())
-    });
+        join_all(hosts.map(|host| caller.list(host, "/api/ps", "models"))).await.concat();
+    // A host's `models` setting may hide some of what it runs, and so may the client's.
+    let is_seen =
+        |name: &str| asker.gateway.resolve(Some(name)).is_ok_and(|it| asker.sees(name, &it));
+    entries.retain(|entry| entry["name"].as_str().is_some_and(is_seen));
     let index = &mut FactsIndex::default();
-    for mut model in router.models().iter().filter_map(|pool| Model::of(pool)) {
+    for mut model in Model::listed(asker) {
         model
             .replicas
             .retain(|replica| !is_ollama(&replica.backend) && replica.backend.can_serve(now));
@@ -51,13 +51,17 @@ pub(super) async fn running(asker: Asker<'_>) -> Value {
     json!({"models": entries})
 }
 
-pub(super) async fn show(asker: Asker<'_>, body: &[u8]) -> Result<Value, Problem> {
+pub(super) async fn show(
+    asker: Asker<'_>,
+    caller: Caller<'_>,
+    body: &[u8],
+) -> Result<Value, Problem> {
     let request = Json::parse(body).map_err(|e| Problem::invalid(format!("invalid JSON: {e}")))?;
     let [model, name, verbose] = request.pick_in_any_case(["model", "name", "verbose"]);
     // The `ollama` command sends both, and one is empty.
     let name = [model, name].into_iter().find(|name| name.is_set()).and_then(Json::text);
     let name = &*name.ok_or_else(|| Problem::invalid("model is required"))?;
-    let pool = resolve(asker.gateway, name).await?;
+    let pool = resolve(asker, name).await?;
     let takes_any_name = || pool.replicas().iter().any(|replica| !is_ollama(&replica.backend));
     let Some(model) = Model::of(&pool) else {
         let unknown = Model { name: name.into(), replicas: Vec::new() };
@@ -66,12 +70,12 @@ pub(super) async fn show(asker: Asker<'_>, body: &[u8]) -> Result<Value, Problem
     let mut hosts: Vec<_> =
         model.replicas.iter().filter(|replica| is_ollama(&replica.backend)).collect();
     let only_on_ollama = hosts.len() == model.replicas.len();
-    let now = asker.gateway.now();
+    let now = caller.gateway.now();
     hosts.retain(|host| host.backend.condition(now).can_serve());
     let mut failure = format!("no backend with model '{}' is up", model.name);
     for host in hosts {
         let body = json!({"model": host.model, "verbose": verbose.as_bool()}).to_string();
-        match asker.ask(&host.backend, Call::post("/api/show", body.as_bytes())).await {
+        match caller.ask(&host.backend, Call::post("/api/show", body.as_bytes())).await {
             Ok(shown) => return Ok(shown),
             Err(cause) => failure = cause.to_string(),
         }

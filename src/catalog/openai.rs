@@ -6,16 +6,18 @@ use std::time::{Duration, UNIX_EPOCH};
 use futures_util::future::join_all;
 use serde_json::{Value, json};
 
-use super::{Asker, FactsIndex, Model, is_ollama, not_found, resolve};
+use super::{Caller, FactsIndex, Model, is_ollama, not_found, resolve};
 use crate::api::Problem;
+use crate::gateway::Asker;
 
 /// The end of the year 9999.
 const LAST_RFC_3339_SECOND: u64 = 253_402_300_799;
 
-pub(super) async fn list(asker: Asker<'_>) -> Value {
-    let (models, mut index) = (Model::all(asker.gateway).await, FactsIndex::default());
+pub(super) async fn list(asker: Asker<'_>, caller: Caller<'_>) -> Value {
+    let (models, mut index) = (Model::all(asker).await, FactsIndex::default());
     let mut entries: Vec<_> = models.iter().map(|model| entry(model, &mut index)).collect();
-    entries.extend(behind_the_clients_key(asker).await);
+    let unlisted = behind_the_clients_key(caller).await.into_iter();
+    entries.extend(unlisted.filter(|entry| asker.may_use(entry["id"].as_str(), None)));
     let mut seen = HashSet::new();
     entries.retain(|entry| entry["id"].as_str().is_some_and(|id| seen.insert(id.to_owned())));
     // The last three are Anthropic's, whose clients call the same path.
@@ -25,26 +27,31 @@ pub(super) async fn list(asker: Asker<'_>) -> Value {
     list
 }
 
-pub(super) async fn one(asker: Asker<'_>, name: &str) -> Result<Value, Problem> {
-    let pool = resolve(asker.gateway, name).await?;
+pub(super) async fn one(
+    asker: Asker<'_>,
+    caller: Caller<'_>,
+    name: &str,
+) -> Result<Value, Problem> {
+    let pool = resolve(asker, name).await?;
     match Model::of(&pool) {
         Some(model) => Ok(entry(&model, &mut FactsIndex::default())),
         None => {
-            let mut entries = behind_the_clients_key(asker).await.into_iter();
+            let mut entries = behind_the_clients_key(caller).await.into_iter();
             entries.find(|entry| entry["id"] == name).ok_or_else(|| not_found(name))
         }
     }
 }
 
 /// The models of backends that would not list them for the gateway.
-async fn behind_the_clients_key(asker: Asker<'_>) -> Vec<Value> {
-    let (backends, now) = (asker.gateway.router.backends(), asker.gateway.now());
+async fn behind_the_clients_key(caller: Caller<'_>) -> Vec<Value> {
+    let (backends, now) = (caller.gateway.router.backends(), caller.gateway.now());
     let silent = backends.iter().filter(|backend| {
         backend.can_serve(now)
             && backend.member().spec.models.is_empty()
+            && backend.member().spec.model_names.is_empty()
             && backend.facts().is_some_and(|facts| facts.models.is_none())
     });
-    join_all(silent.map(|backend| asker.list(backend, "/v1/models", "data"))).await.concat()
+    join_all(silent.map(|backend| caller.list(backend, "/v1/models", "data"))).await.concat()
 }
 
 /// The engine's own entry, with what is true of the whole fleet put over it.

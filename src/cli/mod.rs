@@ -34,11 +34,14 @@ mod completions;
 mod config;
 mod drain;
 mod init;
+mod key;
 mod man;
 mod reload;
 mod serve;
 mod status;
+mod table;
 mod upgrade;
+mod usage;
 mod version;
 
 commands! {
@@ -54,6 +57,10 @@ commands! {
     Upgrade => upgrade,
     /// Take a backend out for maintenance, and wait until it is idle
     Drain => drain,
+    /// Make a key for a client
+    Key => key,
+    /// Print requests and tokens by day, client and model
+    Usage => usage,
     /// Print the effective settings, with keys hidden
     Config => config,
     /// Check a configuration without contacting a backend

@@ -3,6 +3,7 @@
 use std::io::{Write, stdout};
 use std::time::Duration;
 
+use super::table::{printable, table};
 use crate::admin::{BackendStatus, Status};
 use crate::server::{GatewayChoice, Request};
 
@@ -50,16 +51,8 @@ fn describe(status: &Status) -> String {
         ),
         String::new(),
     ];
-    let rows: Vec<_> =
-        [COLUMNS.map(String::from)].into_iter().chain(backends.iter().map(row)).collect();
-    let widths: [usize; COLUMNS.len()] = std::array::from_fn(|column| {
-        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
-    });
-    for row in &rows {
-        let cells: Vec<_> =
-            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
-        lines.push(cells.join("  ").trim_end().into());
-    }
+    let rows = [COLUMNS.map(String::from)].into_iter().chain(backends.iter().map(row));
+    lines.extend(table(&Vec::from_iter(rows.map(Vec::from)), COLUMNS.len()));
     let reasons = backends
         .iter()
         .filter_map(|b| Some(format!("{}: {}", b.id, printable(b.reason.as_ref()?, 300))));
@@ -99,7 +92,7 @@ fn row(backend: &BackendStatus) -> [String; COLUMNS.len()] {
         backend.engine.clone(),
         backend.in_flight.to_string()
             + &backend.capacity.map(|most| format!("/{most}")).unwrap_or_default(),
-        backend.totals.replies.to_string(),
+        backend.totals.served.max(backend.totals.replies).to_string(),
         backend.totals.failed.to_string(),
         per_second(backend.prefill_ms.map(|pace| pace.0)),
         per_second(backend.decode_ms.map(|pace| pace.0)),
@@ -108,15 +101,6 @@ fn row(backend: &BackendStatus) -> [String; COLUMNS.len()] {
         if models.is_empty() { "-".into() } else { models.join(",") },
         printable(&backend.url, 200),
     ]
-}
-
-/// An engine's text, without the control characters that a terminal would obey.
-fn printable(text: &str, longest: usize) -> String {
-    let escaped = |c: char| {
-        if matches!(c, '"' | '\'' | '\\') { c.into() } else { c.escape_debug().to_string() }
-    };
-    let cut = if text.chars().count() > longest { "…" } else { "" };
-    text.chars().take(longest).map(escaped).collect::<String>() + cut
 }
 
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! A backend as the operator describes it.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use super::reader::Reader;
 use super::rules::{amount, host, if_set, scale, url_path, within};
 use super::settings::{Field, field};
 use super::types::not_a_choice;
-use super::value::Value;
+use super::value::{Fraction, Value};
 use super::{Address, ApiStyle, Secret, Tier};
 use crate::engines::Engine;
 
@@ -44,6 +45,8 @@ backend! {
     api_style: ApiStyle = ApiStyle::OpenAi, "api_style";
     /// The models it serves. Empty, they are discovered.
     models: Vec<String> = Vec::new(), "models" | "model", without_placeholder;
+    /// For a model, this backend's own name for it.
+    model_names: BTreeMap<String, String> = BTreeMap::new(), "model_names";
     /// What `/api/show` says that its models can do: `completion`, `tools`, `vision`, `thinking`, `embedding`.
     capabilities: Vec<String> = Vec::new(), "capabilities";
     /// The size class that `X-DIO-Tier` asks for.
@@ -72,6 +75,12 @@ backend! {
     fail_timeout: Duration = Duration::from_secs(10), "fail_timeout";
     /// Use it only when the others are out or full.
     backup: bool = false, "backup";
+    /// Makes it a canary, which gets this part of new conversations, such as `5%`.
+    traffic_share: Option<Fraction> = None, "traffic_share";
+    /// It is a paid API: a last resort, for clients with `allow_paid` only.
+    paid: Option<bool> = None, "paid";
+    /// Most requests sent to it in any 60 seconds; 0 is no limit. Unset, 60 if it is `paid`.
+    requests_per_minute: Option<u64> = None, "requests_per_minute";
     /// Never use it.
     down: bool = false, "down";
     /// Check its certificate.
@@ -80,6 +89,20 @@ backend! {
     tls_ca: Option<PathBuf> = None, "tls_ca";
     /// The name to ask for and to check. Unset, the URL's host.
     tls_name: Option<String> = None, "tls_name", if_set(host);
+}
+
+/// An outage must not run up a bill without bounds. A judgement.
+const PAID_REQUESTS_PER_MINUTE: u64 = 60;
+
+impl BackendSpec {
+    pub(crate) fn is_marked_paid(&self) -> bool {
+        self.paid == Some(true)
+    }
+
+    pub(crate) fn most_requests_a_minute(&self) -> Option<u64> {
+        let if_paid = self.is_marked_paid().then_some(PAID_REQUESTS_PER_MINUTE);
+        self.requests_per_minute.or(if_paid).filter(|&most| most > 0)
+    }
 }
 
 /// DIO 0.4.2's `init` writes `default` for an engine that listed no model.

@@ -60,7 +60,11 @@ fn shorthand(text: &str, origin: &Origin) -> Vec<Entry> {
     };
     for part in parts.filter(|part| !part.trim().is_empty()) {
         let (key, value) = part.split_once('=').unwrap_or((part, "true"));
-        entries.push(if key.trim().starts_with("model") {
+        entries.push(if key.trim() == "model_names" {
+            let pairs = value.split(',').map(|pair| pair.split_once('=').unwrap_or((pair, "")));
+            let names = pairs.map(|(name, own)| entry(name, own)).collect();
+            Entry::new(key.trim(), Node::new(origin, Kind::Map(names)))
+        } else if key.trim().starts_with("model") {
             let names = value.split(',').map(|name| Node::text(origin, name));
             Entry::new(key.trim(), Node::new(origin, Kind::List(names.collect())))
         } else {

@@ -2,6 +2,7 @@
 
 use super::address::{is_loopback, overlap};
 use super::certificate::parse_pair;
+use super::client_key::HASH_PREFIX;
 use super::draft::Draft;
 use super::reader::Origin;
 use super::{AdminListen, Location, StrategyName, Target, Template};
@@ -11,6 +12,8 @@ pub(super) fn check(draft: &mut Draft) {
     distinct_ports(draft);
     no_loop(draft);
     lent_keys(draft);
+    clients(draft);
+    paid_backends(draft);
     if draft.settings.strategy == StrategyName::Hash && draft.settings.hash_key.is_none() {
         draft.reader.error(&origin(draft, &["strategy"]), "the `hash` strategy needs `hash_key`");
     }
@@ -78,6 +81,40 @@ fn no_loop(draft: &mut Draft) {
         };
         if listeners.iter().any(|listener| overlap(&listener.address, &address)) {
             draft.reader.error(origin, format!("{} is the gateway's own address", backend.address));
+        }
+    }
+}
+
+fn clients(draft: &mut Draft) {
+    let settings = &draft.settings;
+    if settings.client_header.is_some()
+        && (settings.trusted_proxies.is_empty() || settings.clients.is_empty())
+    {
+        let message =
+            "`client_header` needs `clients`, and `trusted_proxies` to say who may send it";
+        draft.reader.error(&origin(draft, &["client_header"]), message);
+    }
+    if settings.client_keys.iter().any(|key| key.expose().starts_with(HASH_PREFIX)) {
+        let message =
+            "`client_keys` takes `sha256:...` as the key itself; only `clients` has hashes";
+        draft.reader.notice(&origin(draft, &["client_keys"]), message);
+    }
+    if !settings.clients.is_empty() && settings.state_file.is_none() {
+        let message = "usage is lost at a restart, since `state_file` is not set";
+        draft.reader.notice(&origin(draft, &["clients"]), message);
+    }
+}
+
+fn paid_backends(draft: &mut Draft) {
+    let settings = &draft.settings;
+    let is_allowed = settings.allow_paid || settings.clients.all().iter().any(|it| it.allow_paid);
+    let backends = settings.backends.iter().zip(&draft.backend_origins);
+    for (backend, origin) in backends.filter(|(backend, _)| backend.is_marked_paid()) {
+        if backend.models.is_empty() && backend.model_names.is_empty() {
+            draft.reader.error(origin, "a paid backend needs `models` or `model_names`");
+        }
+        if !is_allowed {
+            draft.reader.notice(origin, "nobody has `allow_paid`, so this backend is never used");
         }
     }
 }

@@ -78,7 +78,7 @@ impl Draft {
             match variable_key(&name) {
                 None => self.unknown_variable(&name, &origin),
                 // A template that left it blank must not open the gateway to everyone.
-                Some(("security.client_keys", _)) if text.trim().is_empty() => {
+                Some(("security.client_keys" | "clients", _)) if text.trim().is_empty() => {
                     self.reader.error(&origin, "is empty; unset it to serve without keys");
                 }
                 Some(_) if text.trim().is_empty() => {}
@@ -160,7 +160,7 @@ impl Draft {
         match (self.api_key.take(), &self.data_plane_auth) {
             (Some(key), Some(_)) => settings.client_keys.push(key),
             (Some(key), None) => drop(settings.admin_key.get_or_insert(key)),
-            (None, Some(origin)) if settings.client_keys.is_empty() => {
+            (None, Some(origin)) if !settings.asks_for_keys() => {
                 self.reader.notice(origin, "`data_plane_auth` guards nothing, as no key is set");
             }
             (None, _) => {}

@@ -22,6 +22,8 @@ pub(crate) enum BadValue {
     NotWhole { text: String, most: u64 },
     #[error("{} is not a time from 0 to 30 days, such as 250ms or 5s", quote(.0))]
     NotTime(String),
+    #[error("{} is not a part from 0% to 100%, such as 5%", quote(.0))]
+    NotPart(String),
     #[error("{value} is not between {least} and {most}")]
     OutOfRange { value: Box<Json>, least: Box<Json>, most: Box<Json> },
     #[error("must be at least {ms}ms")]

@@ -7,7 +7,9 @@ pub(crate) struct Variables<'a> {
     pub(crate) method: &'a http::Method,
     pub(crate) headers: &'a http::HeaderMap,
     pub(crate) uri: &'a http::Uri,
+    /// As a trusted proxy tells it, if the request came through one.
     pub(crate) client: Option<SocketAddr>,
+    pub(crate) is_from_trusted_proxy: bool,
     pub(crate) server_port: Option<u16>,
     pub(crate) tls: bool,
     pub(crate) request_id: &'a str,

@@ -77,9 +77,10 @@ impl Value for Secret {
     }
 }
 
-fn unguessable() -> Result<String, &'static str> {
-    let mut bytes = [0; 16];
+/// 192 random bits, in hexadecimal.
+pub(crate) fn unguessable() -> Result<String, &'static str> {
+    let mut bytes = [0; 24];
     let random = super::crypto().secure_random;
     random.fill(&mut bytes).map_err(|_| "the system has no source of randomness")?;
-    Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
+    Ok(hex::encode(bytes))
 }

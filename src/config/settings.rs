@@ -179,6 +179,8 @@ settings! {
     model_aliases: BTreeMap<String, String> = BTreeMap::new(), "models.aliases";
     /// What happens to a name that no backend lists.
     unknown_model: UnknownModel = UnknownModel::Reject, "models.unknown";
+    /// For a model, the others to try in order when it has no backend or would shed the request.
+    model_fallbacks: BTreeMap<String, Vec<String>> = BTreeMap::new(), "models.fallbacks";
 
     /// How a backend is chosen.
     strategy: StrategyName = StrategyName::Phased, "scheduler.strategy";
@@ -271,13 +273,24 @@ settings! {
     admission_percentile: f64 = 95.0, "admission.percentile", within(1.0..=100.0);
     /// Samples in each model's window.
     recent_latency_window: usize = 64, "admission.recent_latency_window", within(8..=100_000);
-    /// Requests that may wait in the gateway.
+    /// Requests of each priority that may wait in the gateway.
     queue_size: usize = 10_000, "admission.queue_size", within(0..=10_000_000);
     /// The longest that a request waits in the gateway.
     queue_timeout: Duration = secs(300), "admission.queue_timeout", timeout;
+    /// The same for batch work.
+    batch_queue_timeout: Duration = secs(3600), "admission.batch_queue_timeout", timeout;
 
-    /// Keys that clients must present.
+    /// Named clients, each with its keys, priority, share and limits.
+    clients: Clients = Clients::default(), "clients";
+
+    /// Keys of the unnamed client, which has no limits.
     client_keys: Vec<Secret> = Vec::new(), "security.client_keys";
+    /// Let the unnamed client's requests go to paid backends.
+    allow_paid: bool = false, "security.allow_paid";
+    /// Proxies in front, whose `X-Forwarded-For` and `client_header` are believed.
+    trusted_proxies: Vec<Addresses> = Vec::new(), "security.trusted_proxies";
+    /// A request header in which a trusted proxy names the client, in place of a key.
+    client_header: Option<String> = None, "security.client_header", if_set(header_name);
     /// Key for the debug routes.
     admin_key: Option<Secret> = None, "security.admin_key";
     /// Lend the backends' keys to clients without one, beyond loopback.
@@ -295,6 +308,13 @@ impl Settings {
             return vec![Listener::tcp(&self.host, self.port, self.tls_cert.is_some())];
         }
         self.listen.clone()
+    }
+
+    pub(crate) fn queue_timeout_of(&self, priority: Priority) -> Duration {
+        match priority {
+            Priority::Interactive => self.queue_timeout,
+            Priority::Batch => self.batch_queue_timeout,
+        }
     }
 
     /// What differs in `new` and is fixed for the life of a process.

@@ -7,7 +7,7 @@ use super::value::{Value, parsed};
 
 macro_rules! choices {
     ($($name:ident { $($variant:ident = $text:literal $(| $alias:literal)*),* })*) => {$(
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
         pub(crate) enum $name { $($variant),* }
 
         impl $name {
@@ -49,6 +49,7 @@ choices! {
     Overflow { Clamp = "clamp", Reject = "reject" }
     UnknownModel { Reject = "reject", Forward = "forward" }
     LogFormat { Text = "text", Json = "json" }
+    Priority { Interactive = "interactive", Batch = "batch" }
     Tier { Small = "small", Large = "large" }
     ApiStyle { OpenAi = "openai" | "openai_chat" | "openai_completions", TgiGenerate = "tgi_generate" }
 }

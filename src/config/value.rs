@@ -227,7 +227,30 @@ macro_rules! maps {
     )*};
 }
 
-maps!(String = "NAME=TEXT", Duration = "NAME=TIME");
+maps!(String = "NAME=TEXT", Duration = "NAME=TIME", Vec<String> = "NAME=TEXT");
+
+/// A part of a whole, written as `5%` or `0.05`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Fraction(pub(crate) f64);
+
+impl Value for Fraction {
+    const HINT: &'static str = "PERCENT";
+
+    fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
+        parsed(node, reader, |text| {
+            let part = match text.strip_suffix('%') {
+                Some(percent) => number(percent.trim_end())? / 100.0,
+                // A bare 1 could be meant as 1%.
+                None => Some(number(text)?).filter(|&part| part < 1.0).unwrap_or(f64::NAN),
+            };
+            (0.0..=1.0).contains(&part).then_some(Self(part)).ok_or(BadValue::NotPart(text.into()))
+        })
+    }
+
+    fn show(&self) -> Json {
+        format!("{}%", (self.0 * 1e8).round() / 1e6).into()
+    }
+}
 
 impl Value for http::Method {
     const HINT: &'static str = "METHOD";

@@ -58,7 +58,8 @@ impl ExchangeError {
     pub(crate) fn outcome(&self) -> Outcome {
         match self {
             Self::Refused(Refusal::NoBackend) => Outcome::NoBackend,
-            Self::Refused(Refusal::RouteNotServed) | Self::KillsEngines => Outcome::ClientError,
+            Self::Refused(Refusal::RouteNotServed | Refusal::PaidNotAllowed)
+            | Self::KillsEngines => Outcome::ClientError,
             Self::Refused(_) => Outcome::Shed,
             Self::Attempt { failure, .. } => match (failure, failure.status()) {
                 (Failure::Unreachable(_) | Failure::Shortage(_), _) => Outcome::NoBackend,
@@ -90,6 +91,15 @@ fn refused(refusal: &Refusal, model: &str) -> Problem {
             let message = format!("no engine that has `{model}` serves this route");
             Problem::new(404, "route_not_served", message)
         }
+        Refusal::PaidNotAllowed => {
+            let message =
+                format!("`{model}` is on paid backends, and this client has no allow_paid");
+            Problem::new(403, "paid_not_allowed", message)
+        }
+        Refusal::AtRateLimit => Problem::unavailable(
+            format!("overloaded: the backends of `{model}` are at their requests_per_minute"),
+            RETRY_WHEN_DOWN,
+        ),
         Refusal::Shed { predicted: Millis(predicted), retry_after } => {
             let message = format!(
                 "overloaded: the request would miss its latency budget (predicted {predicted:.0} ms)"

@@ -14,6 +14,7 @@ mod attempt;
 mod blame;
 mod error;
 mod failure;
+mod fallback;
 mod http;
 mod report;
 mod retry;
@@ -29,6 +30,7 @@ use self::blame::{Blame, FailedAttempt};
 pub(crate) use self::error::ExchangeError;
 pub(crate) use self::failure::Failure;
 use self::failure::Kind;
+pub(crate) use self::fallback::Fallbacks;
 pub(crate) use self::http::{Flow, Head, HttpExchange, Incoming, Inference, Payload, Write};
 use self::report::AttemptRecord;
 pub(crate) use self::report::Report;
@@ -101,6 +103,7 @@ pub(crate) struct Exchange {
     delivered: Delivered,
     retries: Retries,
     blame: Blame,
+    fallbacks: Fallbacks,
     /// What the client is told if no further attempt works, and whether the backend that said it
     /// was serving others.
     error: Option<(ExchangeError, bool)>,
@@ -120,9 +123,14 @@ impl Exchange {
             delivered: Delivered::Nothing,
             retries: Retries::new(route),
             blame: Blame::new(route),
+            fallbacks: Fallbacks::default(),
             error: None,
             lesson: None,
         }
+    }
+
+    pub(crate) fn with_fallbacks(self, fallbacks: Fallbacks) -> Self {
+        Self { fallbacks, ..self }
     }
 
     pub(crate) fn inquiry(&self) -> &Inquiry {
@@ -141,6 +149,14 @@ impl Exchange {
         }
     }
 
+    /// Whether the engines have done all their work for it, though the reply may still be on its way.
+    pub(crate) fn has_finished_work(&self) -> bool {
+        match &self.state {
+            State::Attempting(attempt) => attempt.finished_reply().is_some(),
+            state => matches!(state, State::Ended(_)),
+        }
+    }
+
     pub(crate) fn end(&self) -> Option<&End> {
         match &self.state {
             State::Ended(end) => Some(end),
@@ -151,6 +167,16 @@ impl Exchange {
     /// Finds a backend if one is needed. While the request is queued, `waker` is woken when it is
     /// worth calling again.
     pub(crate) fn poll(&mut self, env: &mut Env<'_>, waker: &Waker) -> Action {
+        loop {
+            let action = self.find_backend(env, waker);
+            // It has fallen back to another model.
+            if !matches!(self.state, State::Arrived) {
+                return action;
+            }
+        }
+    }
+
+    fn find_backend(&mut self, env: &mut Env<'_>, waker: &Waker) -> Action {
         if let State::Arrived = self.state {
             self.turn = env.router.begin_turn(&mut self.inquiry, env.now);
             let until = self.turn.as_ref().and_then(|turn| turn.held_until);
@@ -165,6 +191,8 @@ impl Exchange {
             if self.report.attempts.is_empty() {
                 env.router.retry_budget.count_request();
             }
+            self.inquiry.constraints.has_fallback = self.delivered == Delivered::Nothing
+                && self.fallbacks.stand_ready(&self.inquiry, env.now);
             match env.router.route(&self.inquiry, env.now, env.rng) {
                 Routed::Go(assignment) => return self.begin_attempt(assignment, env.now),
                 Routed::Refused(refusal) => self.refuse(refusal, env),
@@ -237,6 +265,8 @@ impl Exchange {
         if is_first_output {
             self.report.note_first_output(env.now);
             self.blame.served(&attempt.assignment.backend, &self.inquiry, env);
+            let backend = &attempt.assignment.backend.replica.backend;
+            env.router.serve_batch(backend, env.now, &mut env.rng.clone());
         }
     }
 
@@ -258,6 +288,8 @@ impl Exchange {
         if self.retries.was_refused_usage_by(&backend) {
             backend.stop_asking_for_usage();
         }
+        let (prompt, _) = attempt.assignment.tokens_so_far(env.now);
+        self.report.bill_reply(usage, prompt, self.inquiry.pool.output_tokens(output));
         let lesson = attempt.assignment.finish(usage, output, env.now);
         let streamed = || Some(self.inquiry.pool.output_tokens(output)).filter(|n| n.0 > 0.0);
         self.report.usage = Usage { output_tokens: usage.output_tokens.or_else(streamed), ..usage };
@@ -281,6 +313,10 @@ impl Exchange {
         }
         let Some(attempt) = self.take_attempt(State::NeedsBackend) else { return };
         let (on, had_output) = (attempt.assignment.backend.clone(), attempt.has_output());
+        // The client pays for what it was given, and not for what an engine lost.
+        if had_output {
+            self.report.bill_part(attempt.assignment.tokens_so_far(env.now));
+        }
         let why =
             if failure.kind() == Kind::TimedOut { Dropped::TimedOut } else { Dropped::Failed };
         env.router.drop_attempt(*attempt.assignment, why, env.now);
@@ -321,6 +357,7 @@ impl Exchange {
             if attempt.assignment.has_stalled(env.now) {
                 self.blame.lost_by(&attempt.assignment.backend, env);
             }
+            self.report.bill_part(attempt.assignment.tokens_so_far(env.now));
             env.router.drop_attempt(*attempt.assignment, Dropped::ClientLeft, env.now);
         }
         self.blame.conclude(&self.inquiry, env);
@@ -381,8 +418,9 @@ impl Exchange {
     fn end_hold(&mut self, now: Instant) {
         if let (State::Held { .. }, Some(turn)) = (&self.state, &self.turn) {
             turn.let_through();
-            self.report.held = now - self.report.arrived;
-            self.report.queued += self.report.held;
+            let held = now - turn.began;
+            self.report.held += held;
+            self.report.queued += held;
             self.state = State::NeedsBackend;
         }
     }
@@ -406,7 +444,24 @@ impl Exchange {
     fn give_up(&mut self, error: ExchangeError, env: &Env<'_>) {
         let is_the_requests = self.blame.conclude(&self.inquiry, env);
         self.report.is_hopeless = is_the_requests && error.backends_answer().is_some();
-        self.state = State::Ended(End::Failed(error));
+        let may_fall_back = self.delivered == Delivered::Nothing && !self.report.is_hopeless;
+        let fallen_back = match may_fall_back && self.retries.has_body() {
+            true => self.fallbacks.next(error, &mut self.inquiry),
+            false => Err(error),
+        };
+        match fallen_back {
+            Ok(()) => self.begin_again(),
+            Err(error) => self.state = State::Ended(End::Failed(error)),
+        }
+    }
+
+    /// On another model, which owes nothing to what happened on the last.
+    fn begin_again(&mut self) {
+        let Inquiry { request, pool, settings, .. } = &self.inquiry;
+        self.report.budget = LatencyBudget::of(request, &pool.name, settings);
+        let route = self.retries.route();
+        (self.retries, self.blame) = (Retries::new(route), Blame::new(route));
+        (self.state, self.turn, self.error) = (State::Arrived, None, None);
     }
 
     /// A reply whose finish reason has come is whole, whatever becomes of its last framing.
@@ -437,7 +492,8 @@ impl Exchange {
     }
 
     fn longest_wait(&self) -> Millis {
-        let timeout = Millis::from(self.inquiry.settings.queue_timeout);
+        let Inquiry { request, settings, .. } = &self.inquiry;
+        let timeout = Millis::from(settings.queue_timeout_of(request.priority()));
         self.budget_in_queue().map_or(timeout, |budget| budget.min(timeout))
     }
 }

@@ -84,6 +84,14 @@ impl Retries {
         self.body_is_gone = true;
     }
 
+    pub(super) fn has_body(&self) -> bool {
+        !self.body_is_gone
+    }
+
+    pub(super) fn route(&self) -> RouteKind {
+        self.route
+    }
+
     /// What cannot be sent twice must not meet a pooled connection that has just died, and after
     /// one such, the others are likely dead too.
     pub(super) fn needs_fresh_connection(&self) -> bool {

@@ -11,6 +11,10 @@ use crate::engines::{
 /// Finds the engine and its models. `before` saves asking again what kind of engine it is.
 pub(super) async fn discover(client: &Client, before: Option<&Facts>) -> Result<Facts, CallError> {
     let configured = client.spec().engine;
+    // It has hundreds of models, of which only the configured ones are wanted.
+    if client.spec().is_marked_paid() {
+        return Ok(Facts { engine: configured.unwrap_or_default(), ..Facts::default() });
+    }
     let known = configured.or(before.map(|facts| facts.engine));
     if let Some(engine) = known
         && let Some(facts) = by_own_list(client, engine).await?

@@ -25,6 +25,9 @@ const PROBE_WHILE_OUT: Duration = Duration::from_millis(500);
 /// Also how often an engine that loads on demand is asked what it has loaded.
 const DISCOVERY_STEP: Duration = Duration::from_secs(1);
 const SCRAPE_WHILE_UNSUPPORTED: Duration = Duration::from_secs(30);
+/// A paid API counts every call. Judgements.
+const PROBE_OF_PAID: Duration = Duration::from_secs(300);
+const PROBE_OF_PAID_WHILE_OUT: Duration = Duration::from_secs(30);
 const RESOLVE_LIMIT: Duration = Duration::from_secs(15);
 
 pub(crate) struct Watcher {
@@ -116,7 +119,22 @@ impl Watch {
     }
 
     async fn run(self) {
-        join3(self.probes(), self.discovery(), self.scrapes()).await;
+        match self.observer.client.spec().is_marked_paid() {
+            true => self.rare_probes().await,
+            false => _ = join3(self.probes(), self.discovery(), self.scrapes()).await,
+        }
+    }
+
+    /// It counts as up until a request or a probe finds otherwise.
+    async fn rare_probes(&self) {
+        let mut probed_at = Instant::now();
+        loop {
+            sleep(PROBE_OF_PAID_WHILE_OUT).await;
+            if probed_at.elapsed() >= PROBE_OF_PAID || self.is_in_doubt() {
+                probed_at = Instant::now();
+                self.fleet.report(&self.observer, self.observer.probe().await);
+            }
+        }
     }
 
     async fn probes(&self) {

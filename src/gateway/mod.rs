@@ -1,5 +1,6 @@
 //! The state that every part of a running gateway shares.
 
+mod asker;
 mod passed;
 mod prepare;
 mod ticker;
@@ -10,10 +11,12 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::SystemTime;
 
+pub(crate) use asker::Asker;
 pub(crate) use passed::{KeyUse, Passed, PassedPlan};
 pub(crate) use prepare::{Prepared, off_thread_if_large};
 pub(crate) use ticker::Ticker;
 
+use crate::clients::{Accounts, UNNAMED};
 use crate::clock::Clock;
 use crate::config::Settings;
 use crate::fleet::Fleet;
@@ -25,6 +28,7 @@ use crate::telemetry::Telemetry;
 pub(crate) struct Gateway {
     pub(crate) router: Arc<Router>,
     pub(crate) fleet: Arc<Fleet>,
+    pub(crate) clients: Accounts,
     pub(crate) telemetry: Telemetry,
     pub(crate) memory: Arc<MemoryBudget>,
     pub(crate) clock: Clock,
@@ -45,6 +49,7 @@ impl Gateway {
             telemetry,
             fleet: Arc::new(Fleet::new(router.clone(), clock)),
             router,
+            clients: Accounts::default(),
             memory: Arc::default(),
             ready: AtomicBool::new(false),
             closing: AtomicBool::new(false),
@@ -67,12 +72,16 @@ impl Gateway {
         self.router.resolve(model, &self.settings())
     }
 
-    /// Drops the metric series of backends and models that are gone.
+    /// Drops the metric series of backends, models and clients that are gone.
     pub(crate) fn drop_stale_series(&self) {
         let mut pools = self.router.models();
         pools.push(self.router.everyone());
         let models: HashSet<&str> = pools.iter().map(|pool| &*pool.name).collect();
         self.telemetry.retain(|id| self.router.backend(id).is_some(), |name| models.contains(name));
+        let settings = self.settings();
+        let is_client = |name: &str| name == UNNAMED || settings.clients.named(name).is_some();
+        self.telemetry.by_client.retain(is_client, |name| models.contains(name));
+        self.clients.limits.forget_idle(self.now());
     }
 
     pub(crate) fn backend_views(&self) -> Vec<BackendView> {

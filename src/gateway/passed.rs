@@ -8,14 +8,16 @@ use http::Method;
 use http::header::{CONTENT_TYPE, UPGRADE};
 use http::request::Parts;
 
-use super::Gateway;
+use super::Asker;
 use super::prepare::{Prepared, find_pool, off_thread_if_large};
 use crate::api::{
     NamedModel, Problem, Route, is_inference_on_no_object, mentioned_ids, named_model,
+    response_in_path,
 };
 use crate::config::{BackendSpec, Settings};
 use crate::engines::Engine;
-use crate::model::Work;
+use crate::exchange::Fallbacks;
+use crate::model::{Instant, Work};
 use crate::routing::{Backend, Constraints, Pool, Replica, Request, is_default};
 
 /// A request that the gateway does not read as inference.
@@ -60,17 +62,22 @@ impl KeyUse {
 }
 
 impl Passed<'_> {
-    pub(crate) async fn plan(
-        self,
-        gateway: &Gateway,
-        settings: &Settings,
-    ) -> Result<PassedPlan, Problem> {
+    pub(crate) async fn plan(self, asker: Asker<'_>) -> Result<PassedPlan, Problem> {
+        let Asker { gateway, settings, .. } = asker;
         let (model, ids) = self.read().await?;
+        response_in_path(self.path).map_or(Ok(()), |id| asker.check_own_response(id))?;
+        if !is_inference_on_no_object(self.path) || self.path.contains("/responses/") {
+            ids.iter().try_for_each(|id| asker.check_not_anothers(id))?;
+        }
         let model_pool = match &model {
             // An engine may know names that it does not list, so it judges an unknown one itself.
-            Some(model) => find_pool(gateway, settings, Some(&model.name)).await.ok(),
+            Some(model) => find_pool(asker, Some(&model.name)).await.ok(),
             None => None,
         };
+        let name = model.as_ref().map(|model| model.name.as_str());
+        if name.is_some() && !asker.may_use(name, model_pool.as_ref()) {
+            return Err(asker.forbidden_model(name));
+        }
         let has = |pool: &Pool, id: &str| pool.replicas().iter().any(|it| &*it.backend.id == id);
         let model_pool = model_pool.filter(|pool| self.only.is_none_or(|id| has(pool, id)));
         let model = model.filter(|_| model_pool.is_some());
@@ -86,16 +93,21 @@ impl Passed<'_> {
 
         let mut replicas = pool.replicas();
         replicas.retain(|it| only.as_ref().is_none_or(|id| it.backend.id == *id));
+        let mut never = left_without_key(&replicas, key_use);
+        if only.is_none() {
+            never.extend(without_allowed_model(&replicas, asker).filter(|_| model.is_none()));
+            never.extend(take_otherwise_named(&mut replicas, gateway.now()));
+        }
         // To a route that pulls or deletes, a like name is another model.
         let renaming = model.filter(|_| self.route != Route::Management).and_then(|model| {
             let name = name_on(&replicas, &model.name, settings);
             (name != model.name).then_some((model, name))
         });
-        let constraints =
-            Constraints { only, never: left_without_key(&replicas, key_use), ..Default::default() };
-        let request =
-            Request { work: Work::Opaque, session: fastrand::u64(..), ..Request::default() };
-        let prepared = Prepared { request, pool, constraints, inference: None };
+        let constraints = Constraints { only, never, ..Default::default() };
+        let (sender, session) = (asker.sender(&self.head.headers)?, fastrand::u64(..));
+        let request = Request { sender, work: Work::Opaque, session, ..Request::default() };
+        let fallbacks = Fallbacks::default();
+        let prepared = Prepared { request, pool, fallbacks, constraints, inference: None };
         Ok(PassedPlan { prepared, renaming, key_use })
     }
 
@@ -149,6 +161,32 @@ fn name_on(replicas: &[Replica], named: &str, settings: &Settings) -> String {
         settings.model_aliases.get(named).map_or(named, String::as_str)
     };
     as_listed.or_else(with_optional_tag).unwrap_or_else(unlisted).into()
+}
+
+/// An engine answers a request that names no model with its own.
+fn without_allowed_model(
+    replicas: &[Replica],
+    asker: Asker<'_>,
+) -> impl Iterator<Item = Arc<Backend>> {
+    let pool = |name: &String| asker.gateway.router.resolve(Some(name), asker.settings).ok();
+    let allowed: Option<Vec<_>> = (asker.allowed_models())
+        .map(|names| names.iter().filter_map(pool).flat_map(|pool| pool.replicas()).collect());
+    let is_barred = move |backend: &Arc<Backend>| {
+        allowed.as_ref().is_some_and(|allowed| !allowed.iter().any(|it| it.backend.is(backend)))
+    };
+    replicas.iter().map(|it| it.backend.clone()).filter(is_barred)
+}
+
+/// The request is renamed once for all its attempts, so where `model_names` gives the model several
+/// names, only the backends with one of them stay: that of a working backend that costs nothing.
+fn take_otherwise_named(replicas: &mut Vec<Replica>, now: Instant) -> Vec<Arc<Backend>> {
+    if !replicas.iter().any(|it| it.is_renamed) {
+        return Vec::new();
+    }
+    let drawback =
+        |it: &&Replica| (!it.backend.can_serve(now), it.backend.is_paid(), fastrand::u32(..));
+    let name = replicas.iter().min_by_key(drawback).and_then(|it| it.model.clone());
+    replicas.extract_if(.., |it| it.model != name).map(|it| it.backend).collect()
 }
 
 /// The backends that could only answer 401, unless there is no other.

@@ -6,23 +6,23 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName};
 
-use super::Gateway;
+use super::Asker;
 use crate::api::{self, Api, Problem};
-use crate::config::{Overflow, Settings, Tier};
-use crate::exchange::Inference;
+use crate::config::{Overflow, Tier};
+use crate::exchange::{Fallbacks, Inference};
 use crate::model::{Millis, Tokens, Work};
-use crate::routing::{Constraints, EngineSet, ModelError, Pool, Request, RequestedBudget};
+use crate::routing::{Constraints, EngineSet, ModelError, Pool, Request};
 
 /// Work on a larger body would hold up the other streams on its thread: this takes about 0.1 ms.
 const LARGEST_INLINE: usize = 256 << 10;
 /// How long a request for an unknown model waits for a backend that has yet to list its models.
 const DISCOVERY_WAIT: Duration = Duration::from_secs(2);
 const TIER: HeaderName = HeaderName::from_static("x-dio-tier");
-const BUDGET: HeaderName = HeaderName::from_static("x-dio-budget-ms");
 
 pub(crate) struct Prepared {
     pub(crate) request: Request,
     pub(crate) pool: Arc<Pool>,
+    pub(crate) fallbacks: Fallbacks,
     pub(crate) constraints: Constraints,
     /// `None` for a request that is passed through.
     pub(crate) inference: Option<Inference>,
@@ -30,12 +30,12 @@ pub(crate) struct Prepared {
 
 impl Prepared {
     pub(crate) async fn inference(
-        gateway: &Gateway,
-        settings: &Settings,
+        asker: Asker<'_>,
         api: Api,
         headers: &HeaderMap,
         body: &Bytes,
     ) -> Result<Self, Problem> {
+        let Asker { gateway, settings, .. } = asker;
         let (body, seed) = (body.clone(), gateway.router.seed());
         let mut scan = off_thread_if_large(body.len(), move || api::scan(api, &body, seed)).await?;
         if settings.prompt_chars_cap > 0 && scan.prompt.bytes.0 > settings.prompt_chars_cap as u64 {
@@ -46,15 +46,22 @@ impl Prepared {
         if settings.max_tokens_overflow == Overflow::Reject && settings.max_tokens_cap > 0 {
             scan.reject_limit_over(settings.max_tokens_cap)?;
         }
-        let pool = find_pool(gateway, settings, scan.model.as_deref()).await?;
         let session = settings.session_header.as_ref().and_then(|name| headers.get(name));
         let work = api.work(scan.has_prompt);
+        let previous = scan.previous_response_id.as_deref().filter(|id| !id.is_empty());
+        previous.map_or(Ok(()), |id| asker.check_own_response(id))?;
+        // Another model's embeddings mean something else, and it has no stored response.
+        let may_fall_back = work == Work::Generate && previous.is_none();
+        let Pools { pool, fallbacks, is_fallback } =
+            Pools::of(asker, scan.model.as_deref(), may_fall_back).await?;
+        let sender = asker.sender(headers)?;
         let mut prompt = std::mem::take(&mut scan.prompt);
         if work != Work::Generate {
             // Engines keep no cache of these.
             prompt.blocks = Vec::new();
         }
         let request = Request {
+            sender,
             work,
             prompt,
             max_tokens: scan.max_tokens.map(Tokens::from),
@@ -65,8 +72,7 @@ impl Prepared {
             tier: parsed_header(headers, &TIER, "`small` or `large`", |tier| {
                 Tier::parse(&tier.to_ascii_lowercase()).ok()
             })?,
-            budget: parsed_header(headers, &BUDGET, "milliseconds, or `none`", parse_budget)?
-                .unwrap_or_default(),
+            budget: asker.budget(headers, sender)?,
             ..Request::default()
         };
         let holder =
@@ -77,10 +83,42 @@ impl Prepared {
                 api.is_served_by(engine, style) && (!loads || engine.quirks().loads_on_request)
             }),
             only: holder.map(|backend| backend.id.clone()),
+            is_fallback,
             ..Constraints::default()
         };
         let inference = Some(Inference { api, scan: Arc::new(scan) });
-        Ok(Self { request, pool, constraints, inference })
+        Ok(Self { request, pool, fallbacks, constraints, inference })
+    }
+}
+
+/// The models that a request may go to.
+struct Pools {
+    pool: Arc<Pool>,
+    fallbacks: Fallbacks,
+    /// No backend lists the one that was asked for.
+    is_fallback: bool,
+}
+
+impl Pools {
+    async fn of(
+        asker: Asker<'_>,
+        model: Option<&str>,
+        may_fall_back: bool,
+    ) -> Result<Self, Problem> {
+        let Asker { gateway, settings, .. } = asker;
+        let fallbacks =
+            |pool| if may_fall_back { asker.fallbacks(model, pool) } else { Vec::new() };
+        let known = gateway.router.resolve(model, settings).ok();
+        if !asker.may_use(model, known.as_ref()) {
+            return Err(asker.forbidden_model(model));
+        }
+        let mut pools = fallbacks(known.as_ref());
+        let (pool, is_fallback) = match known {
+            Some(pool) => (pool, false),
+            None if pools.is_empty() => (find_pool(asker, model).await?, false),
+            None => (pools.remove(0), true),
+        };
+        Ok(Self { pool, fallbacks: Fallbacks::new(pools), is_fallback })
     }
 }
 
@@ -96,11 +134,8 @@ pub(crate) async fn off_thread_if_large<T: Send + 'static>(
     tokio::task::spawn_blocking(work).await.map_err(stopped)?
 }
 
-pub(super) async fn find_pool(
-    gateway: &Gateway,
-    settings: &Settings,
-    model: Option<&str>,
-) -> Result<Arc<Pool>, Problem> {
+pub(super) async fn find_pool(asker: Asker<'_>, model: Option<&str>) -> Result<Arc<Pool>, Problem> {
+    let Asker { gateway, settings, .. } = asker;
     let mut found = gateway.router.resolve(model, settings);
     if let Err(ModelError::Unknown { .. }) = found {
         Box::pin(gateway.fleet.refresh_models()).await;
@@ -113,6 +148,11 @@ pub(super) async fn find_pool(
         found = gateway.router.resolve(model, settings);
     }
     let name = || model.unwrap_or("default").chars().take(200).collect::<String>();
+    let listed = |mut names: Vec<String>| {
+        let pool = |name: &str| gateway.router.resolve(Some(name), settings);
+        names.retain(|name| pool(name).is_ok_and(|pool| asker.sees(name, &pool)));
+        names.join(", ")
+    };
     found.map_err(|error| match error {
         ModelError::Undiscovered => Problem::unavailable(
             format!("no backend has listed the model `{}` yet, and some have not answered", name()),
@@ -124,17 +164,17 @@ pub(super) async fn find_pool(
         ModelError::Unknown { on_offer } => Problem::new(
             404,
             "model_not_found",
-            format!("model `{}` not found; on offer: {}", name(), on_offer.join(", ")),
+            format!("model `{}` not found; on offer: {}", name(), listed(on_offer)),
         ),
         ModelError::Ambiguous { on_offer } => Problem::new(
             400,
             "model_required",
-            format!("name a model, as no default is set; on offer: {}", on_offer.join(", ")),
+            format!("name a model, as no default is set; on offer: {}", listed(on_offer)),
         ),
     })
 }
 
-fn parsed_header<T>(
+pub(super) fn parsed_header<T>(
     headers: &HeaderMap,
     name: &HeaderName,
     expected: &str,
@@ -145,14 +185,4 @@ fn parsed_header<T>(
         .get(name)
         .map(|value| value.to_str().ok().and_then(|text| parse(text.trim())).ok_or_else(invalid))
         .transpose()
-}
-
-fn parse_budget(text: &str) -> Option<RequestedBudget> {
-    if text == "0" || text.eq_ignore_ascii_case("none") {
-        return Some(RequestedBudget::Unlimited);
-    }
-    text.parse()
-        .ok()
-        .filter(|ms: &f64| *ms > 0.0 && ms.is_finite())
-        .map(|ms| RequestedBudget::Own(Millis(ms)))
 }

@@ -9,6 +9,8 @@ pub(crate) enum Outcome {
     ClientLeft,
     /// Refused by admission or by a full queue.
     Shed,
+    /// Refused by one of its client's limits.
+    Limited,
     NoBackend,
     Failed,
     Timeout,
@@ -32,6 +34,7 @@ impl Outcome {
             Self::ClientError => "client_error",
             Self::ClientLeft => "client_left",
             Self::Shed => "shed",
+            Self::Limited => "limited",
             Self::NoBackend => "no_backend",
             Self::Failed => "failed",
             Self::Timeout => "timeout",

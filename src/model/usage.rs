@@ -10,3 +10,43 @@ pub(crate) struct Usage {
     /// Time spent loading the model, where the engine tells.
     pub(crate) load_ms: Option<Millis>,
 }
+
+/// The tokens that a request's client is charged for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Bill {
+    pub(crate) prompt: u64,
+    /// The part of `prompt` that the engine says it had.
+    pub(crate) cached: u64,
+    pub(crate) output: u64,
+    /// The parts of `prompt` and `output` that no engine reported.
+    pub(crate) estimated_prompt: u64,
+    pub(crate) estimated_output: u64,
+}
+
+impl Bill {
+    pub(crate) fn total(self) -> u64 {
+        self.prompt.saturating_add(self.output)
+    }
+
+    pub(crate) fn is_estimated(self) -> bool {
+        self.estimated_prompt > 0 || self.estimated_output > 0
+    }
+
+    /// The prompt counts once, however many engines read it.
+    pub(crate) fn set_prompt(&mut self, reported: Option<Tokens>, estimate: Tokens) {
+        (self.prompt, self.estimated_prompt) = (0, 0);
+        add(&mut self.prompt, &mut self.estimated_prompt, reported, estimate);
+    }
+
+    pub(crate) fn add_output(&mut self, reported: Option<Tokens>, estimate: Tokens) {
+        add(&mut self.output, &mut self.estimated_output, reported, estimate);
+    }
+}
+
+fn add(total: &mut u64, estimated: &mut u64, reported: Option<Tokens>, estimate: Tokens) {
+    let count = reported.unwrap_or(Tokens(estimate.0.ceil())).whole();
+    *total = total.saturating_add(count);
+    if reported.is_none() {
+        *estimated = estimated.saturating_add(count);
+    }
+}

@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::pingora::BodyReader;
 use crate::api::Problem;
-use crate::config::Settings;
+use crate::config::{Priority, Settings};
 use crate::memory::{Charge, MemoryBudget};
 use crate::model::Millis;
 
@@ -36,13 +36,18 @@ impl From<Problem> for Unread {
     }
 }
 
-/// The bytes count in `memory` for as long as they live.
-pub(super) async fn read_body(
-    session: &mut Session,
-    settings: &Settings,
-    memory: &Arc<MemoryBudget>,
-) -> Result<Bytes, Unread> {
-    let limit = size_limit(settings);
+/// The memory that one request's body may take.
+#[derive(Clone, Copy)]
+pub(super) struct Room<'a> {
+    pub(super) memory: &'a Arc<MemoryBudget>,
+    /// It grows only while all that is held stays under this.
+    pub(super) cap: usize,
+    settings: &'a Settings,
+}
+
+/// The bytes count in the memory budget for as long as they live.
+pub(super) async fn read_body(session: &mut Session, room: Room<'_>) -> Result<Bytes, Unread> {
+    let (Room { memory, settings, .. }, limit) = (room, room.size_limit());
     let declared = session
         .get_header(CONTENT_LENGTH)
         .and_then(|value| value.to_str().ok()?.parse::<usize>().ok());
@@ -73,7 +78,7 @@ pub(super) async fn read_body(
             return Err(too_large(limit).into());
         }
         if body.len() > before {
-            began += reserve(&mut charge, body.len() - before, settings).await?;
+            began += room.reserve(&mut charge, body.len() - before).await?;
         }
     }
     body.shrink_to_fit();
@@ -87,13 +92,6 @@ fn room_for(needed: usize, largest: usize) -> usize {
         room /= GROWTH;
     }
     room
-}
-
-pub(super) fn size_limit(settings: &Settings) -> usize {
-    match settings.body_size_cap_bytes {
-        0 => settings.buffered_bytes_cap,
-        cap => cap.min(settings.buffered_bytes_cap),
-    }
 }
 
 pub(super) fn too_large(limit: usize) -> Problem {
@@ -118,22 +116,42 @@ fn unread(error: &pingora::Error) -> Unread {
     }
 }
 
-/// Returns how long it had to wait.
-pub(super) async fn reserve(
-    charge: &mut Charge,
-    bytes: usize,
-    settings: &Settings,
-) -> Result<Duration, Problem> {
-    let (step, mut waited) = (Duration::from_millis(20), Duration::ZERO);
-    while !charge.grow(bytes, settings.buffered_bytes_cap) {
-        if waited >= LONGEST_PAUSE.min(settings.client_timeout) {
-            let message = "the gateway's memory for request bodies (buffered_bytes_cap) is full";
-            return Err(Problem::unavailable(message, Millis::seconds(1.0)));
-        }
-        sleep(step).await;
-        waited += step;
+impl<'a> Room<'a> {
+    /// Batch work may wait for an hour, so it leaves half of the budget to the rest.
+    pub(super) fn new(
+        memory: &'a Arc<MemoryBudget>,
+        settings: &'a Settings,
+        priority: Priority,
+    ) -> Self {
+        let cap = settings.buffered_bytes_cap / if priority == Priority::Batch { 2 } else { 1 };
+        Self { memory, cap, settings }
     }
-    Ok(waited)
+
+    pub(super) fn size_limit(self) -> usize {
+        match self.settings.body_size_cap_bytes {
+            0 => self.cap,
+            limit => limit.min(self.cap),
+        }
+    }
+
+    /// Returns how long it had to wait.
+    pub(super) async fn reserve(
+        self,
+        charge: &mut Charge,
+        bytes: usize,
+    ) -> Result<Duration, Problem> {
+        let (step, mut waited) = (Duration::from_millis(20), Duration::ZERO);
+        while !charge.grow(bytes, self.cap) {
+            if waited >= LONGEST_PAUSE.min(self.settings.client_timeout) {
+                let message =
+                    "the gateway's memory for request bodies (buffered_bytes_cap) is full";
+                return Err(Problem::unavailable(message, Millis::seconds(1.0)));
+            }
+            sleep(step).await;
+            waited += step;
+        }
+        Ok(waited)
+    }
 }
 
 #[cfg(test)]

@@ -8,10 +8,11 @@ use pingora_proxy::Session;
 
 use super::preparation::Alterations;
 use super::request_headers::REQUEST_ID;
-use crate::access::Pass;
-use crate::api::Envelope;
+use crate::access::{self, Pass};
+use crate::api::{Allowance, Envelope};
+use crate::clients::Permit;
 use crate::config::{Settings, Variables};
-use crate::gateway::Gateway;
+use crate::gateway::{Asker, Gateway};
 use crate::model::Instant;
 
 const LONGEST_ID: usize = 128;
@@ -23,6 +24,12 @@ pub(super) struct Caller {
     pub(super) arrived: Instant,
     /// What the access rules left to do to the request and its reply.
     pub(super) pass: Pass,
+    /// As trusted proxies tell it.
+    pub(super) address: Option<SocketAddr>,
+    /// A named client's, once its limits have let the request in.
+    pub(super) permit: Option<Permit>,
+    /// What was left of those limits then.
+    pub(super) allowance: Option<Allowance>,
     pub(super) alterations: Alterations,
     pub(super) envelope: Envelope,
     /// A metric label. `None` for the gateway's own routes, which are not logged.
@@ -33,10 +40,13 @@ pub(super) struct Caller {
 
 impl Caller {
     pub(super) fn new(gateway: &Gateway, session: &Session) -> Self {
-        let request = session.req_header();
+        let (request, settings) = (session.req_header(), gateway.settings());
         Self {
             request_id: request_id(&request.headers),
-            settings: gateway.settings(),
+            address: access::origin(peer_address(session), &request.headers, &settings),
+            settings,
+            permit: None,
+            allowance: None,
             arrived: gateway.now(),
             pass: Pass::default(),
             alterations: Alterations::default(),
@@ -45,6 +55,10 @@ impl Caller {
             is_head_request: request.method == Method::HEAD,
             takes_chunks: request.version == Version::HTTP_11,
         }
+    }
+
+    pub(super) fn asker<'a>(&'a self, gateway: &'a Gateway) -> Asker<'a> {
+        Asker { gateway, settings: &self.settings, client: self.pass.client.as_deref() }
     }
 
     pub(super) fn variables<'a>(
@@ -57,7 +71,11 @@ impl Caller {
             method: &request.method,
             headers: &request.headers,
             uri: &request.uri,
-            client: client_address(session),
+            client: self.address,
+            is_from_trusted_proxy: access::is_trusted_proxy(
+                peer_address(session).map(|peer| peer.ip()),
+                &self.settings,
+            ),
             server_port: session
                 .server_addr()
                 .and_then(|address| address.as_inet())
@@ -69,7 +87,7 @@ impl Caller {
     }
 }
 
-pub(super) fn client_address(session: &Session) -> Option<SocketAddr> {
+pub(super) fn peer_address(session: &Session) -> Option<SocketAddr> {
     session.client_addr()?.as_inet().copied()
 }
 

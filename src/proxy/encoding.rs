@@ -1,16 +1,13 @@
 //! Decodes a compressed request body, under the same limits as a plain one.
 
 use std::io::{self, Read};
-use std::sync::Arc;
 
 use bytes::Bytes;
 use http::HeaderMap;
 use tokio::sync::Semaphore;
 
-use super::body::{reserve, size_limit, too_large};
+use super::body::{Room, too_large};
 use crate::api::{Encoding, Problem, UnknownEncoding};
-use crate::config::Settings;
-use crate::memory::MemoryBudget;
 
 /// A decoder's window is outside the memory budget: at most 16 MiB for Brotli, and for zstd no more
 /// than it has decoded. So only a few run at once. A judgement.
@@ -36,18 +33,17 @@ impl From<Undecoded> for Problem {
     }
 }
 
-/// `None` if the body is plain. The result counts in `memory` for as long as it lives.
+/// `None` if the body is plain. The result counts in the memory budget for as long as it lives.
 pub(super) async fn decode(
     headers: &HeaderMap,
     body: &Bytes,
-    settings: &Settings,
-    memory: &Arc<MemoryBudget>,
+    room: Room<'_>,
 ) -> Result<Option<Bytes>, Undecoded> {
     if body.is_empty() {
         return Ok(None);
     }
     let Some(encoding) = Encoding::of(headers)? else { return Ok(None) };
-    let limit = size_limit(settings).min(settings.buffered_bytes_cap.saturating_sub(body.len()));
+    let limit = room.size_limit().min(room.cap.saturating_sub(body.len()));
     // It is measured first, so that a body that is too large is never held.
     let measure =
         move |reader: &mut dyn Read| io::copy(&mut reader.take(limit as u64 + 1), &mut io::sink());
@@ -55,8 +51,8 @@ pub(super) async fn decode(
     if size > limit {
         return Err(too_large(limit).into());
     }
-    let mut charge = memory.empty_charge();
-    reserve(&mut charge, size, settings).await?;
+    let mut charge = room.memory.empty_charge();
+    room.reserve(&mut charge, size).await?;
     let fill = move |reader: &mut dyn Read| {
         let mut decoded = vec![0; size];
         reader.read_exact(&mut decoded)?;

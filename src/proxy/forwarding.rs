@@ -126,6 +126,11 @@ impl Forwarding {
             Parts { exchange, backend_head },
             &mut Env { router: &self.gateway.router, now, rng },
         );
+        if let Some(permit) = &self.caller.permit
+            && exchange.exchange().has_finished_work()
+        {
+            permit.release(now);
+        }
         while let Some(write) = exchange.next_write() {
             ready.push_back(match write {
                 Write::Body(bytes) => HttpTask::Body(Some(bytes), false),

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use pingora::protocols::http::HttpTask;
 use pingora_proxy::Session;
 
-use super::body::{Unread, read_body};
+use super::body::{Room, Unread, read_body};
 use super::caller::Caller;
 use super::encoding::decode;
 use super::forwarding::Forwarding;
@@ -25,11 +25,10 @@ use super::redirect::Prefixes;
 use super::{reply_headers, request_headers};
 use crate::access::{self, Decision};
 use crate::api::{Envelope, Problem, Route, normalise_path};
-use crate::config::{Passthrough, Settings, StrategyName};
+use crate::config::{Passthrough, Priority, Settings, StrategyName};
 use crate::exchange::Incoming;
 use crate::gateway::{Gateway, Prepared};
-use crate::memory::MemoryBudget;
-use crate::model::Outcome;
+use crate::model::{Outcome, Work};
 use crate::routing::{EngineSet, Inquiry};
 use crate::{admin, catalog};
 
@@ -79,6 +78,9 @@ pub(super) async fn receive(gateway: &Arc<Gateway>, session: &mut Session) -> Re
     let intake = take_in(gateway, session, &mut caller).await;
     session.set_read_timeout(Some(caller.settings.client_timeout));
     session.set_write_timeout(Some(caller.settings.client_timeout));
+    if let Some(client) = &caller.pass.client {
+        caller.allowance = gateway.clients.limits.allowance(client, gateway.now());
+    }
     let (response, cause) = match intake {
         Ok(Intake::Forward(path, incoming)) => {
             let forwarding = Arc::new(Forwarding::new(gateway, caller, path, *incoming));
@@ -91,8 +93,13 @@ pub(super) async fn receive(gateway: &Arc<Gateway>, session: &mut Session) -> Re
         }
         Err(Unread::ClientLeft) => (None, None),
     };
-    let outcome =
-        response.as_ref().map_or(Outcome::ClientLeft, |r| Outcome::of_status(r.status().as_u16()));
+    let outcome = match response.as_ref().map(|response| response.status().as_u16()) {
+        Some(429) if caller.pass.client.is_some() => Outcome::Limited,
+        Some(status) => Outcome::of_status(status),
+        None => Outcome::ClientLeft,
+    };
+    // Reading the rest of a refused body takes no place of the client's.
+    caller.permit = None;
     answer(gateway, session, &caller, response).await;
     Received::Answered(Box::new(Answered { caller, outcome, cause }))
 }
@@ -151,7 +158,7 @@ async fn take_in(
             caller.route = None;
             let body =
                 match access::presents_key(&session.req_header().headers, &settings.admin_key) {
-                    true => read_decoded(session, &settings, &gateway.memory).await?,
+                    true => read_decoded(session, &settings, gateway).await?,
                     false => Bytes::new(),
                 };
             let answer =
@@ -173,16 +180,21 @@ async fn serve(
     caller.envelope = Envelope::of_path(&passage.path);
     if is_for_catalog(session.req_header(), &passage, &settings) {
         caller.route = Some("catalog");
-        let body = read_decoded(session, &settings, &gateway.memory).await?;
-        let answer = catalog::answer(gateway, session.req_header(), &passage.path, body);
+        let body = read_decoded(session, &settings, gateway).await?;
+        let answer =
+            catalog::answer(caller.asker(gateway), session.req_header(), &passage.path, body);
         return Ok(Intake::Answer(Box::pin(answer).await));
     }
-    let route = passage.permit(&method, &settings)?;
+    let route = passage.permit(&method, caller.asker(gateway))?;
     caller.route =
         Some(if let Route::Inference(api) = route { api.label() } else { "passthrough" });
-    let body = read_body(session, &settings, &gateway.memory).await?;
+    let priority = caller.asker(gateway).sender(&session.req_header().headers)?.priority;
+    let admit = |client| gateway.clients.limits.admit(client, gateway.now());
+    caller.permit = caller.pass.client.as_ref().map(admit).transpose()?;
+    let room = Room::new(&gateway.memory, &settings, priority);
+    let body = read_body(session, room).await?;
     let head = session.req_header();
-    let preparation = Preparation { gateway, settings: &settings, head, passage: &passage };
+    let preparation = Preparation { asker: caller.asker(gateway), room, head, passage: &passage };
     let Ready { prepared, path, body, alterations } = match route {
         Route::Inference(api) => preparation.inference(api, body).await?,
         _ => Box::pin(preparation.passed(route, body)).await?,
@@ -190,7 +202,7 @@ async fn serve(
     request_headers::check_path(head.uri.path(), &path)?;
     caller.alterations = alterations;
     caller.alterations.prefixes = Prefixes::between(client_path, &path);
-    let (Prepared { mut request, pool, mut constraints, inference }, only) =
+    let (Prepared { mut request, pool, fallbacks, mut constraints, inference }, only) =
         (prepared, passage.only);
     if let Some(inference) = inference.as_ref().filter(|_| only.is_none())
         && inference.api.is_load_order(inference.scan.has_prompt)
@@ -202,6 +214,10 @@ async fn serve(
             return Ok(Intake::Answer(response));
         }
     }
+    if let Some(permit) = caller.permit.as_mut().filter(|_| request.work != Work::Opaque) {
+        let (prompt, output) = pool.expected_tokens(&request);
+        permit.reserve(prompt, output, gateway.now())?;
+    }
     (request.id, request.hash_key) = (caller.request_id.clone(), hash_key(caller, session));
     if caller.pass.forbids_translation {
         constraints.engines = EngineSet::matching(|engine, _| engine.quirks().speaks_ollama);
@@ -211,7 +227,14 @@ async fn serve(
     let body = gateway.memory.keep(body);
     Ok(Intake::Forward(
         path,
-        Box::new(Incoming { inquiry, method, body, envelope: caller.envelope, inference }),
+        Box::new(Incoming {
+            inquiry,
+            fallbacks,
+            method,
+            body,
+            envelope: caller.envelope,
+            inference,
+        }),
     ))
 }
 
@@ -231,10 +254,11 @@ fn is_for_catalog(request: &Parts, passage: &Passage, settings: &Settings) -> bo
 async fn read_decoded(
     session: &mut Session,
     settings: &Settings,
-    memory: &Arc<MemoryBudget>,
+    gateway: &Gateway,
 ) -> Result<Bytes, Unread> {
-    let body = read_body(session, settings, memory).await?;
-    let decoded = decode(&session.req_header().headers, &body, settings, memory).await;
+    let room = Room::new(&gateway.memory, settings, Priority::Interactive);
+    let body = read_body(session, room).await?;
+    let decoded = decode(&session.req_header().headers, &body, room).await;
     Ok(decoded.map_err(Problem::from)?.unwrap_or(body))
 }
 

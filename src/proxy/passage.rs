@@ -6,6 +6,7 @@ use http::Method;
 
 use crate::api::{Problem, Route};
 use crate::config::{Passthrough, Settings};
+use crate::gateway::Asker;
 use crate::routing::Router;
 
 /// A normalised path, with any `/backends/ID` taken off its front.
@@ -38,8 +39,12 @@ impl Passage {
     }
 
     /// The kind of route, if it may reach a backend.
-    pub(super) fn permit(&self, method: &Method, settings: &Settings) -> Result<Route, Problem> {
-        let path = &self.path;
+    pub(super) fn permit(&self, method: &Method, asker: Asker<'_>) -> Result<Route, Problem> {
+        let (path, settings) = (&self.path, asker.settings);
+        if self.only.is_some() && !asker.controls_engines() {
+            let message = "/backends/ID/ is for clients with allow_engine_control";
+            return Err(Problem::new(403, "engine_control_not_allowed", message));
+        }
         let route = Route::of(method, path);
         match (route, settings.passthrough) {
             (Route::Inference(_), _) => Ok(route),

@@ -1,9 +1,13 @@
 //! The end of a request: learning from it, counting it and logging it.
 
+use std::sync::{Arc, LazyLock};
+use std::time::SystemTime;
+
 use pingora_proxy::Session;
 
-use super::caller::{Caller, client_address};
+use super::caller::Caller;
 use super::intake::Received;
+use crate::clients::{Counts, Day, UNNAMED, UsageRow};
 use crate::exchange::HttpExchange;
 use crate::gateway::Gateway;
 use crate::model::{Instant, Outcome, Tokens, Work};
@@ -13,6 +17,10 @@ pub(super) fn conclude(gateway: &Gateway, session: &Session, received: &Received
     match received {
         Received::Answered(answered) => {
             let Some(record) = basics(&answered.caller, session, answered.outcome) else { return };
+            if answered.outcome == Outcome::Limited {
+                let counts = Counts { limited: 1, ..Counts::default() };
+                count_usage(gateway, &answered.caller, Arc::default(), counts);
+            }
             let total_ms = gateway.now() - answered.caller.arrived;
             gateway.telemetry.record(&RequestRecord {
                 total_ms,
@@ -22,11 +30,32 @@ pub(super) fn conclude(gateway: &Gateway, session: &Session, received: &Received
         }
         Received::Forwarded(forwarding) => forwarding.drive(|exchange, env| {
             let outcome = exchange.finish(env);
+            charge(gateway, &forwarding.caller, exchange, env.now);
             if let Some(record) = basics(&forwarding.caller, session, outcome) {
                 record_forwarded(gateway, exchange, record, env.now);
             }
         }),
     }
+}
+
+fn charge(gateway: &Gateway, caller: &Caller, http: &HttpExchange, now: Instant) {
+    let (inquiry, report) = (http.exchange().inquiry(), http.exchange().report());
+    caller.permit.iter().for_each(|permit| permit.settle(report.bill.total(), now));
+    if !report.attempts.is_empty() {
+        let has_model = http.inference().is_some() || gateway.router.is_listed(&inquiry.pool);
+        let model = if has_model { inquiry.pool.name.clone() } else { Arc::default() };
+        count_usage(gateway, caller, model, Counts::of_request(report.bill));
+    }
+}
+
+fn count_usage(gateway: &Gateway, caller: &Caller, model: Arc<str>, counts: Counts) {
+    static NO_NAME: LazyLock<Arc<str>> = LazyLock::new(|| UNNAMED.into());
+    let client = caller.pass.client.as_ref().map_or(&*NO_NAME, |client| &client.name).clone();
+    let row = UsageRow { day: Day::of(SystemTime::now()), client, model, counts };
+    if !caller.settings.clients.is_empty() {
+        gateway.telemetry.by_client.add(&row);
+    }
+    gateway.clients.usage.add(row);
 }
 
 /// `None` for a request that is not logged.
@@ -38,7 +67,8 @@ fn basics<'a>(
     let status = session.response_written().map(|header| header.status.as_u16());
     Some(RequestRecord {
         id: &caller.request_id,
-        client: client_address(session).map(|address| address.ip()),
+        client: caller.address.map(|address| address.ip()),
+        client_name: caller.pass.client.as_ref().map(|client| &*client.name),
         method: session.req_header().method.as_str(),
         path: session.req_header().uri.path(),
         route: caller.route?,
@@ -70,6 +100,9 @@ fn record_forwarded(
         backend: last.map(|attempt| &*attempt.backend.replica.backend.id),
         attempts: report.attempts.len() as u32,
         resumes: report.resumes,
+        is_batch: inquiry.request.is_batch(),
+        is_fallback: inquiry.constraints.is_fallback,
+        bill: report.bill,
         stream,
         queue_ms: report.queued,
         held_ms: report.held,

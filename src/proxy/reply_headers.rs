@@ -1,8 +1,11 @@
 //! The headers that go to the client.
 
+use std::time::SystemTime;
+
 use http::header::{self, HeaderName};
 use http::response::Parts;
 use http::{HeaderValue, Response, Version};
+use percent_encoding::{CONTROLS, utf8_percent_encode};
 use pingora::http::ResponseHeader;
 use pingora::{Error, ErrorType, Result};
 
@@ -22,6 +25,7 @@ const OVER_BUDGET: HeaderName = HeaderName::from_static("x-dio-over-budget");
 const PREDICTED: HeaderName = HeaderName::from_static("x-dio-predicted-ms");
 const END_TO_END: HeaderName = HeaderName::from_static("x-dio-e2e-ms");
 const MAX_TOKENS: HeaderName = HeaderName::from_static("x-dio-max-tokens");
+const FALLBACK: HeaderName = HeaderName::from_static("x-dio-fallback");
 const WARNING: HeaderName = HeaderName::from_static("x-dio-warning");
 /// Tells an nginx in front not to hold a stream back.
 const BUFFERING: HeaderName = HeaderName::from_static("x-accel-buffering");
@@ -133,6 +137,11 @@ fn for_client(response: &mut Parts, length: Option<usize>, caller: &Caller) -> R
         }
         _ => {}
     }
+    if let Some(allowance) = caller.allowance {
+        for (name, value) in allowance.headers(caller.envelope, SystemTime::now()) {
+            set(response, name.try_into().map_err(unwritable)?, value)?;
+        }
+    }
     set(response, REQUEST_ID, &*caller.request_id)
 }
 
@@ -161,6 +170,13 @@ fn add_routing(
         if is_whole {
             set(response, END_TO_END, tenths(now - attempt.sent_at))?;
         }
+    }
+    if exchange.inquiry().constraints.is_fallback {
+        set(
+            response,
+            FALLBACK,
+            utf8_percent_encode(&exchange.inquiry().pool.name, CONTROLS).to_string(),
+        )?;
     }
     if let Some(tokens) = sent.clamped_to {
         set(response, MAX_TOKENS, tokens)?;

@@ -7,10 +7,11 @@ use pingora::{ErrorType, OrErr, Result};
 use pingora_proxy::Session;
 use smallvec::SmallVec;
 
-use super::caller::Caller;
+use super::caller::{Caller, peer_address};
 use crate::access::{self, HeaderEdit, KEY_HEADERS, presents_key};
-use crate::api::{Api, Problem, encode_path, has_dot_segments, normalise_path};
-use crate::config::Variables;
+use crate::api::{
+    Api, ENGINE_CONTROL_HEADERS, Problem, encode_path, has_dot_segments, normalise_path,
+};
 use crate::exchange::Payload;
 use crate::routing::AssignedBackend;
 use crate::telemetry::push_ip;
@@ -43,7 +44,7 @@ pub(super) fn address(
     let variables = caller.variables(session, &authority);
     request.insert_header(header::HOST, &authority)?;
     request.insert_header(REQUEST_ID, &*caller.request_id)?;
-    add_forwarded(request, client, &variables)?;
+    add_forwarded(request, session, variables.tls)?;
     for name in [header::EXPECT, header::TRANSFER_ENCODING] {
         request.remove_header(&name);
     }
@@ -56,6 +57,9 @@ pub(super) fn address(
     }
     if caller.alterations.is_decoded {
         request.remove_header(&header::CONTENT_ENCODING);
+    }
+    if caller.pass.client.as_ref().is_some_and(|client| !client.allow_engine_control) {
+        ENGINE_CONTROL_HEADERS.iter().for_each(|name| drop(request.remove_header(*name)));
     }
     set_credentials(to, request)?;
     for edit in caller.pass.request_edits(&caller.settings, &variables) {
@@ -117,12 +121,9 @@ fn target(to: &Addressing<'_>, client: &Uri) -> Result<Uri> {
     target.try_into().or_err(ErrorType::InvalidHTTPHeader, "the path cannot be sent")
 }
 
-fn add_forwarded(
-    request: &mut RequestHeader,
-    client: &RequestHeader,
-    variables: &Variables<'_>,
-) -> Result<()> {
-    if let Some(address) = variables.client {
+fn add_forwarded(request: &mut RequestHeader, session: &Session, is_tls: bool) -> Result<()> {
+    let client = session.req_header();
+    if let Some(address) = peer_address(session) {
         let mut ip = String::new();
         push_ip(&mut ip, address.ip().to_canonical());
         let earlier = client.headers.get_all(FORWARDED_FOR).iter().map(HeaderValue::as_bytes);
@@ -135,7 +136,7 @@ fn add_forwarded(
         request.insert_header(FORWARDED_HOST, host)?;
     }
     if !client.headers.contains_key(FORWARDED_PROTO) {
-        let scheme = if variables.tls { "https" } else { "http" };
+        let scheme = if is_tls { "https" } else { "http" };
         request.insert_header(FORWARDED_PROTO, HeaderValue::from_static(scheme))?;
     }
     Ok(())
@@ -144,7 +145,7 @@ fn add_forwarded(
 /// The gateway's own keys never reach an engine. Other credentials do, if it has no key.
 fn set_credentials(to: &Addressing<'_>, request: &mut RequestHeader) -> Result<()> {
     let (settings, backend_key) = (&to.caller.settings, to.backend.member.spec.api_key.as_ref());
-    let is_ours = !settings.client_keys.is_empty()
+    let is_ours = settings.asks_for_keys()
         || (settings.admin_key.is_some() && presents_key(&request.headers, &settings.admin_key));
     if is_ours || backend_key.is_some() {
         KEY_HEADERS.iter().for_each(|name| drop(request.remove_header(*name)));

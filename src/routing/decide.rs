@@ -17,6 +17,10 @@ pub(crate) enum Refusal {
     NoBackend,
     /// No engine that has the model serves this route.
     RouteNotServed,
+    /// Only paid backends have the model, and the client may use none.
+    PaidNotAllowed,
+    /// The backends that are left have had all the requests that they may in a minute.
+    AtRateLimit,
     Shed {
         predicted: Millis,
         retry_after: Millis,
@@ -74,11 +78,7 @@ pub(super) fn decide<'a>(
         .unwrap_or_else(|| Decision::priced(question, ranking, 0..question.replicas.all.len()));
     decision.shortlist();
     if decision.options.is_empty() {
-        let lacks_route = |(_, why): &(usize, Exclusion)| *why == Exclusion::RouteNotServed;
-        let none_has_it =
-            !decision.excluded.is_empty() && decision.excluded.iter().all(lacks_route);
-        decision.refusal =
-            Some(if none_has_it { Refusal::RouteNotServed } else { Refusal::NoBackend });
+        decision.refusal = Some(decision.why_none_is_left());
         return decision;
     }
     decision.admit(question, standing);
@@ -99,6 +99,17 @@ impl<'a> Decision<'a> {
     /// Whether no other request could start either. One that is only ruled out here might serve it.
     pub(super) fn whole_pool_is_full(&self) -> bool {
         self.excluded.is_empty() && self.options.iter().chain(&self.passed_over).all(|one| one.full)
+    }
+
+    fn why_none_is_left(&self) -> Refusal {
+        let count = |reason| self.excluded.iter().filter(|(_, why)| *why == reason).count();
+        match self.excluded.len() {
+            0 => Refusal::NoBackend,
+            all if all == count(Exclusion::RouteNotServed) => Refusal::RouteNotServed,
+            all if all == count(Exclusion::PaidNotAllowed) => Refusal::PaidNotAllowed,
+            _ if count(Exclusion::AtRateLimit) > 0 => Refusal::AtRateLimit,
+            _ => Refusal::NoBackend,
+        }
     }
 
     pub(super) fn has_healthy_option(&self) -> bool {

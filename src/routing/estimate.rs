@@ -9,11 +9,12 @@
 
 use super::backend::Snapshot;
 use super::cache::CacheView;
+use super::canary::Side;
 use super::pool::Replicas;
 use super::sizes::Sizes;
 use super::strategy::Price;
 use super::working_set::{Prompted, Prospect, WorkingSet};
-use super::{Condition, Constraints, Pool, Replica, Request};
+use super::{Condition, Constraints, Pool, Replica, Request, pacing};
 use crate::config::Settings;
 use crate::model::{Instant, Millis, Tokens, Work};
 
@@ -28,6 +29,7 @@ pub(super) struct Question<'a> {
     pub(super) settings: &'a Settings,
     pub(super) pool: &'a Pool,
     pub(super) replicas: &'a Replicas,
+    pub(super) canary: Side,
     pub(super) sizes: Sizes,
     pub(super) cache: CacheView<'a>,
     pub(super) working_set: &'a WorkingSet,
@@ -85,6 +87,8 @@ pub(super) enum Exclusion {
     CannotContinue,
     Unhealthy,
     Paid,
+    PaidNotAllowed,
+    AtRateLimit,
     TooSmall,
 }
 
@@ -100,6 +104,8 @@ impl Exclusion {
             Self::CannotContinue => "its model cannot continue a reply",
             Self::Unhealthy => "unhealthy",
             Self::Paid => "paid, and the request may be at fault",
+            Self::PaidNotAllowed => "paid, and the client has no allow_paid",
+            Self::AtRateLimit => "at its requests_per_minute",
             Self::TooSmall => "context too small",
         }
     }
@@ -125,6 +131,10 @@ pub(super) struct Serious {
     /// Out for failures that may be over: a better bet for a re-send than the one that just failed.
     resting: bool,
     pub(super) blocked: bool,
+    /// It is a canary and the conversation is not its own, or the other way round.
+    off_side: bool,
+    /// It is a backup, and the request is batch work, which can wait for the others.
+    kept_in_reserve: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -150,6 +160,8 @@ impl Drawbacks {
             (serious.just_failed, "just failed this request"),
             (serious.resting, Condition::Failing.name()),
             (serious.blocked, "blocked by tier or memory"),
+            (serious.off_side, "the conversation is on the other side of a traffic_share"),
+            (serious.kept_in_reserve, "backup"),
             (minor.silent, "silent"),
             (minor.loses_replies, "loses more replies than others"),
             (minor.unproven, "not yet seen to work again"),
@@ -189,12 +201,15 @@ impl<'a> Question<'a> {
         let own = speed.prefill_time(self.prompt - cached, cached);
         let load_factor = load.factor + speed.context_cost.added_load(1, self.prompt);
         let reply = rates.decode * self.expected_output * load_factor * (1.0 + load.prefill_duty);
-        let room = self.room(&snapshot, own + reply);
-        let wait =
-            (load.backlog_pace * load.backlog).max(room.wait.unwrap_or_default()) + load.overdue;
+        let mut room = self.room(&snapshot, own + reply);
+        let is_paced = pacing::must_wait(self, &snapshot, own);
+        room.full |= is_paced;
+        let backlog =
+            load.backlog_pace * load.backlog + own * if is_paced { self.queued_ahead } else { 0.0 };
+        let wait = backlog.max(room.wait.unwrap_or_default()) + load.overdue;
         let first_token =
             wait + speed.cold_load + rates.fixed + own + rates.decode * Tokens(load_factor);
-        let mut drawbacks = self.drawbacks(replica, &snapshot);
+        let mut drawbacks = self.drawbacks(index, &snapshot);
         drawbacks.minor.thrashing = self.settings.hold && prospect.is_some_and(|one| one.closed);
         Ok(Estimate {
             replica,
@@ -231,7 +246,11 @@ impl<'a> Question<'a> {
     fn check(&self, replica: &Replica, snapshot: &Snapshot) -> Result<(), Exclusion> {
         let (wanted, setup) = (self.constraints, &snapshot.setup);
         let digests = wanted.digest.as_ref().zip(replica.digest.as_ref());
+        // A client that names a model knows where its prompt goes, but a fallback is our choice.
+        let needs_leave = setup.marked_paid || (setup.paid && wanted.is_fallback);
+        let is_out = !snapshot.condition.can_serve() && !snapshot.due_a_trial;
         let exclusions = [
+            (needs_leave && !self.request.sender.allow_paid, Exclusion::PaidNotAllowed),
             (
                 wanted.only.as_ref().is_some_and(|id| *id != replica.backend.id),
                 Exclusion::AnotherIsRequired,
@@ -244,13 +263,16 @@ impl<'a> Question<'a> {
             (wanted.resuming && replica.cannot_continue, Exclusion::CannotContinue),
             (wanted.used_last_resort && !snapshot.condition.may_answer(), Exclusion::Unhealthy),
             (wanted.comparing && !snapshot.condition.can_serve(), Exclusion::Unhealthy),
+            (wanted.has_fallback && is_out, Exclusion::Unhealthy),
+            (snapshot.load.at_rate_limit, Exclusion::AtRateLimit),
             (wanted.comparing && setup.paid, Exclusion::Paid),
             (wanted.is_retry && !self.fits(replica) && self.fits_somewhere(), Exclusion::TooSmall),
         ];
         exclusions.into_iter().find(|(applies, _)| *applies).map_or(Ok(()), |(_, why)| Err(why))
     }
 
-    fn drawbacks(&self, replica: &Replica, snapshot: &Snapshot) -> Drawbacks {
+    fn drawbacks(&self, index: usize, snapshot: &Snapshot) -> Drawbacks {
+        let replica = &self.replicas.all[index];
         let (failed, condition) = (self.constraints.just_failed.as_deref(), snapshot.condition);
         let resting = failed.is_some() && condition == Condition::Failing && !snapshot.due_a_trial;
         let usable = condition.can_serve() || snapshot.due_a_trial || resting;
@@ -261,6 +283,8 @@ impl<'a> Question<'a> {
                 resting,
                 too_small: !self.fits(replica),
                 blocked: false,
+                off_side: self.replicas.canaries.is_off_side(index, self.canary),
+                kept_in_reserve: snapshot.setup.backup && self.request.is_batch(),
             },
             minor: Minor {
                 silent: snapshot.is_silent,

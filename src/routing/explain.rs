@@ -55,7 +55,7 @@ pub(crate) fn explain(
     let inquiry = &mut inquiry.clone();
     inquiry.constraints.conversation = router.working_set.recognise(inquiry);
     let (replicas, ranking) = (inquiry.pool.replicas.load(), router.ranking(&inquiry.settings));
-    let question = router.question(inquiry, &replicas, inquiry.pool.line.len(), now);
+    let question = router.question(inquiry, &replicas, inquiry.pool.waiting_before(inquiry), now);
     let decision = decide(&question, &ranking, Standing::DryRun, rng);
     let priced = decision.options.iter().chain(&decision.passed_over).map(|one| PricedBackend {
         cost: CostRecord::of(one),

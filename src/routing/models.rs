@@ -58,6 +58,7 @@ impl Models {
             let any = Replica {
                 backend: backend.clone(),
                 model: None,
+                is_renamed: false,
                 send_as: None,
                 context: None,
                 digest: None,
@@ -92,6 +93,7 @@ impl Models {
             (name, pool)
         });
         let listed = listed.collect();
+        join_shares(&listed);
         self.unlisted.set_replicas(unlisted);
         self.everyone.set_replicas(everyone);
         Self {
@@ -125,6 +127,11 @@ impl Models {
             None if self.undiscovered => Err(ModelError::Undiscovered),
             None => Err(ModelError::Unknown { on_offer: self.names() }),
         }
+    }
+
+    /// Whether the pool is one model's, and not the one for any name that no backend lists.
+    pub(super) fn is_listed(&self, pool: &Arc<Pool>) -> bool {
+        !Arc::ptr_eq(pool, &self.unlisted) && !Arc::ptr_eq(pool, &self.everyone)
     }
 
     pub(super) fn pools(&self) -> impl Iterator<Item = &Arc<Pool>> {
@@ -166,25 +173,51 @@ pub(crate) fn is_default(name: &str) -> bool {
     matches!(name, "" | "default" | "dio-default")
 }
 
-pub(super) fn untagged(name: &str) -> &str {
+pub(crate) fn untagged(name: &str) -> &str {
     match name.rsplit_once(':') {
         Some((model, tag)) if tag.eq_ignore_ascii_case("latest") => model,
         _ => name,
     }
 }
 
+/// Pools that have a backend in common, be it by way of others, count clients' shares together.
+fn join_shares(pools: &BTreeMap<String, Arc<Pool>>) {
+    let mut groups: Vec<(HashSet<usize>, Vec<&Pool>)> = Vec::new();
+    for pool in pools.values() {
+        let slots: HashSet<_> =
+            pool.replicas.load().all.iter().map(|it| it.backend.slot()).collect();
+        let touched = groups.extract_if(.., |(others, _)| !others.is_disjoint(&slots));
+        let joined = touched.reduce(|mut all, (slots, pools)| {
+            all.0.extend(slots);
+            all.1.extend(pools);
+            all
+        });
+        let mut group = joined.unwrap_or_default();
+        group.0.extend(slots);
+        group.1.push(pool);
+        groups.push(group);
+    }
+    let mut kept = HashSet::new();
+    for (_, pools) in groups {
+        let before = pools.first().map(|pool| pool.shares.load_full());
+        let shares = before.filter(|shares| kept.insert(Arc::as_ptr(shares))).unwrap_or_default();
+        pools.iter().for_each(|pool| pool.shares.store(shares.clone()));
+    }
+}
+
 /// A name that means different models on different backends is left out.
 fn engine_aliases(backends: &[Arc<Backend>]) -> HashMap<String, String> {
     let mut meanings: HashMap<String, Option<String>> = HashMap::new();
-    for facts in backends.iter().filter_map(|backend| backend.facts()) {
-        for model in facts.models.iter().flatten() {
-            let name = untagged(&model.name);
-            for alias in model.aliases.iter().chain(&model.send_as) {
-                let meaning =
-                    meanings.entry(untagged(alias).into()).or_insert_with(|| Some(name.into()));
-                meaning.take_if(|other| other != name);
-            }
+    let mut add = |alias: &str, name: &str| {
+        let meaning = meanings.entry(untagged(alias).into()).or_insert_with(|| Some(name.into()));
+        meaning.take_if(|other| other != name);
+    };
+    for backend in backends {
+        for model in backend.facts().iter().flat_map(|facts| facts.models.iter().flatten()) {
+            let aliases = model.aliases.iter().chain(&model.send_as);
+            aliases.for_each(|alias| add(alias, untagged(&model.name)));
         }
+        backend.member().spec.model_names.iter().for_each(|(name, own)| add(own, untagged(name)));
     }
     meanings.into_iter().filter_map(|(alias, name)| Some((alias, name?))).collect()
 }
@@ -198,9 +231,14 @@ fn named_replicas(
 ) -> Option<Vec<(String, Replica)>> {
     let (member, facts) = (state.member().clone(), state.facts().cloned());
     let found = facts.as_ref().and_then(|facts| facts.models.as_deref());
-    let names: Vec<&String> = match member.spec.models.as_slice() {
-        [] => found?.iter().map(|model| &model.name).collect(),
-        configured => configured.iter().collect(),
+    let renamed = &member.spec.model_names;
+    let names: Vec<&String> = match (member.spec.models.as_slice(), found) {
+        ([], Some(found)) => found.iter().map(|model| &model.name).collect(),
+        ([], None) if renamed.is_empty() => return None,
+        ([], None) => renamed.values().collect(),
+        (configured, _) => {
+            configured.iter().map(|name| renamed.get(name).unwrap_or(name)).collect()
+        }
     };
     // In reverse, so that the first of two spellings counts.
     let described: HashMap<&str, &ModelFacts> =
@@ -219,7 +257,12 @@ fn named_replicas(
             ..any.clone()
         };
         replica.state.lock().loaded = facts.and_then(|model| model.loaded).unwrap_or(true);
-        replicas.push((key.to_owned(), replica));
+        let mut pools = renamed.iter().filter(|(_, own)| untagged(own) == key).peekable();
+        if pools.peek().is_none() && !renamed.contains_key(key) {
+            replicas.push((key.to_owned(), replica.clone()));
+        }
+        let replica = Replica { is_renamed: true, ..replica };
+        replicas.extend(pools.map(|(pool, _)| (untagged(pool).to_owned(), replica.clone())));
     }
     state.retain_models(|name| name == UNNAMED || seen.contains(name));
     Some(replicas)

@@ -7,14 +7,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use arc_swap::ArcSwap;
 use parking_lot::{Mutex, MutexGuard};
 
-use super::Backend;
-use super::admission::RecentLatencies;
+use super::admission::{RecentLatencies, Shares};
 use super::backend::{Rates, SharedModel, Snapshot, fast_share};
+use super::canary::Canaries;
 use super::faults::Unserved;
 use super::sizes::Sizes;
 use super::strategy::{PhasedMemory, Rotation};
 use super::waiting::ModelLine;
-use crate::config::Settings;
+use super::{Backend, Inquiry, Request};
+use crate::config::{Priority, Settings};
 use crate::model::{ByteCount, Instant, Tokens};
 
 /// It outlives changes to its backends.
@@ -25,7 +26,9 @@ pub(crate) struct Pool {
     pub(super) replicas: ArcSwap<Replicas>,
     pub(super) sizes: Mutex<Sizes>,
     pub(super) latencies: Mutex<RecentLatencies>,
-    pub(super) line: Arc<ModelLine>,
+    lines: [Arc<ModelLine>; 2],
+    /// Common to the pools that share backends.
+    pub(super) shares: ArcSwap<Shares>,
     pub(super) phased: PhasedMemory,
     unserved: Mutex<Unserved>,
     /// Some backend has taught its speed, so forecasts are more than a guess.
@@ -39,6 +42,7 @@ pub(crate) struct Pool {
 pub(super) struct Replicas {
     pub(super) all: Vec<Replica>,
     pub(super) rotation: Rotation,
+    pub(super) canaries: Canaries,
 }
 
 /// One model on one backend.
@@ -47,6 +51,8 @@ pub(crate) struct Replica {
     pub(crate) backend: Arc<Backend>,
     /// The model's name on this backend, if it lists one.
     pub(crate) model: Option<Arc<str>>,
+    /// The backend's `model_names` put it into a pool of another name.
+    pub(crate) is_renamed: bool,
     /// The name to put in a request, if that is not `model`.
     pub(super) send_as: Option<Arc<str>>,
     /// Longest prompt and reply together, in tokens.
@@ -76,7 +82,8 @@ impl Pool {
             replicas: ArcSwap::default(),
             sizes: Mutex::default(),
             latencies: Mutex::default(),
-            line: Arc::default(),
+            lines: Default::default(),
+            shares: ArcSwap::default(),
             phased: PhasedMemory::default(),
             unserved: Mutex::default(),
             measured: AtomicBool::new(false),
@@ -107,6 +114,29 @@ impl Pool {
         Tokens(self.sizes.lock().output_tokens(text).0.ceil())
     }
 
+    /// Estimates the tokens of a request's prompt, and of its reply.
+    pub(crate) fn expected_tokens(&self, request: &Request) -> (Tokens, Tokens) {
+        let sizes = self.sizes.lock();
+        (sizes.prompt_tokens(request.prompt.bytes), sizes.expected_output(request))
+    }
+
+    pub(super) fn line(&self, priority: Priority) -> &Arc<ModelLine> {
+        &self.lines[priority as usize]
+    }
+
+    pub(super) fn waiting(&self) -> usize {
+        self.lines.iter().map(|line| line.len()).sum()
+    }
+
+    /// About how many waiters would go before a request that joined now. While its client's own are
+    /// served, each other client gets about as many turns.
+    pub(super) fn waiting_before(&self, Inquiry { request, .. }: &Inquiry) -> usize {
+        let line = self.line(request.priority());
+        let more_urgent =
+            if request.is_batch() { self.line(Priority::Interactive).len() } else { 0 };
+        more_urgent + if line.len() == 0 { 0 } else { line.waiting_before(request.sender.client) }
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.replicas.load().all.is_empty()
     }
@@ -135,7 +165,7 @@ impl Pool {
         let same = |(a, b): (&Replica, &Replica)| Arc::ptr_eq(&a.backend, &b.backend);
         let unchanged = before.all.len() == all.len() && before.all.iter().zip(&all).all(same);
         let rotation = if unchanged { before.rotation.carried_on() } else { Rotation::default() };
-        self.replicas.store(Arc::new(Replicas { all, rotation }));
+        self.replicas.store(Arc::new(Replicas { canaries: Canaries::among(&all), all, rotation }));
     }
 
     /// A backend with no samples takes the median rates of the others, scaled by its weight.

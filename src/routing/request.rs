@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use super::working_set::ConversationId;
 use super::{Backend, Pool};
-use crate::config::{ApiStyle, Settings, Tier};
+use crate::config::{ApiStyle, ClientId, ClientSpec, Priority, Settings, Tier};
 use crate::engines::Engine;
 use crate::model::{Millis, Prompt, Tokens, Work};
 
 #[derive(Debug, Default)]
 pub(crate) struct Request {
     pub(crate) id: Arc<str>,
+    pub(crate) sender: Sender,
     pub(crate) work: Work,
     pub(crate) prompt: Prompt,
     pub(crate) max_tokens: Option<Tokens>,
@@ -31,6 +32,43 @@ impl Request {
     pub(crate) fn shows_first_token(&self) -> bool {
         self.stream && !self.tools
     }
+
+    /// What has no prompt is over in a moment, or of unknown size, so it never waits as batch work.
+    pub(crate) fn priority(&self) -> Priority {
+        if self.work == Work::Opaque { Priority::Interactive } else { self.sender.priority }
+    }
+
+    pub(crate) fn is_batch(&self) -> bool {
+        self.priority() == Priority::Batch
+    }
+}
+
+/// Whose request it is.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Sender {
+    pub(crate) client: ClientId,
+    pub(crate) priority: Priority,
+    pub(crate) share: f64,
+    pub(crate) allow_paid: bool,
+}
+
+impl Sender {
+    /// `None` is the unnamed client.
+    pub(crate) fn of(client: Option<&ClientSpec>, settings: &Settings) -> Self {
+        match client {
+            Some(&ClientSpec { id, priority, share, allow_paid, .. }) => {
+                Self { client: id, priority, share, allow_paid }
+            }
+            None => Self { allow_paid: settings.allow_paid, ..Self::default() },
+        }
+    }
+}
+
+impl Default for Sender {
+    fn default() -> Self {
+        let (client, priority) = (ClientId::UNNAMED, Priority::Interactive);
+        Self { client, priority, share: 1.0, allow_paid: false }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -38,6 +76,8 @@ pub(crate) enum RequestedBudget {
     #[default]
     Configured,
     Own(Millis),
+    /// This, or the configured one if that is less.
+    AtMost(Millis),
     Unlimited,
 }
 
@@ -75,6 +115,10 @@ pub(crate) struct Constraints {
     pub(crate) conversation: Option<ConversationId>,
     /// It has waited for a place in KV memory, and is not shed after that.
     pub(crate) was_held: bool,
+    /// Another model stands ready, so a backend that is out is no last resort.
+    pub(crate) has_fallback: bool,
+    /// The pool is not the one that the client asked for.
+    pub(crate) is_fallback: bool,
 }
 
 /// A set of kinds of backend; all by default.

@@ -3,12 +3,10 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::Waker;
 
 use arc_swap::ArcSwap;
 use fastrand::Rng;
 
-use super::admission::Served;
 use super::assignment::Order;
 use super::cache::{Caches, TableUse};
 use super::decide::{Standing, decide};
@@ -21,16 +19,12 @@ use super::pool::Replicas;
 use super::saved::Unclaimed;
 use super::stored::StoredObjects;
 use super::strategy::{self, Customised, Ranking, Reason};
-use super::waiting::{Queue, Waiter};
+use super::waiting::Queue;
 use super::working_set::{Prompted, WorkingSet};
 use super::*;
-use crate::config::Settings;
+use crate::config::{Priority, Settings};
 use crate::engines::{Facts, Gauges, Probe};
 use crate::model::{Instant, Millis, Work};
-
-/// Waiters that may decline a free backend, in one pass, before the rest are left for later. It
-/// bounds the time for which a line is locked.
-const MOST_DECLINING: usize = 64;
 
 pub(crate) struct Router {
     pub(crate) history: History,
@@ -46,17 +40,11 @@ pub(crate) struct Router {
     pub(super) seed: AtomicU64,
     settings: ArcSwap<Settings>,
     policy: Policy,
-    queue: Queue,
-}
-
-pub(crate) enum Routed {
-    Go(Box<Assignment>),
-    Queued(QueuePlace),
-    Refused(Refusal),
+    pub(super) queue: Queue,
 }
 
 /// What came of one decision.
-enum Decided {
+pub(super) enum Decided {
     Assigned(Box<Assignment>),
     Refused(Refusal),
     MustWait { whole_pool_is_full: bool, predicted: Millis },
@@ -110,7 +98,7 @@ impl Router {
 
     /// The backend that holds a stored thing, if it is still in the fleet.
     pub(crate) fn holder_of(&self, id: &str) -> Option<Arc<Backend>> {
-        let address = self.stored.holder(id)?;
+        let address = self.stored.find(id)?.holder;
         self.backends().iter().find(|backend| backend.address_hash == address).cloned()
     }
 
@@ -127,6 +115,10 @@ impl Router {
         self.fleet.models().resolve(model, settings)
     }
 
+    pub(crate) fn is_listed(&self, pool: &Arc<Pool>) -> bool {
+        self.fleet.models().is_listed(pool)
+    }
+
     /// The pool for requests that name no model.
     pub(crate) fn everyone(&self) -> Arc<Pool> {
         self.fleet.models().everyone.clone()
@@ -134,6 +126,10 @@ impl Router {
 
     pub(crate) fn queue_depth(&self) -> usize {
         self.queue.depth()
+    }
+
+    pub(crate) fn queue_depth_of(&self, priority: Priority) -> usize {
+        self.queue.depth_of(priority)
     }
 
     /// The table that the active strategy uses.
@@ -211,6 +207,9 @@ impl Router {
         for pool in self.fleet.models().pools().filter(|pool| pool.is_used()) {
             pool.latencies.lock().tick(&settings, now);
             pool.assume_rates(&settings);
+            if self.queue.depth() == 0 {
+                pool.shares.load().forget();
+            }
         }
         self.killers.tick(now);
         self.tick_working_set(&settings, now);
@@ -223,70 +222,15 @@ impl Router {
     }
 }
 
-/// Requests.
+/// Decisions.
 impl Router {
-    pub(crate) fn route(&self, inquiry: &Inquiry, now: Instant, rng: &mut Rng) -> Routed {
-        let pool = &inquiry.pool;
-        pool.mark_used();
-        let waiters = pool.line.len();
-        let standing =
-            if waiters == 0 { Standing::Arriving } else { Standing::ArrivingBehindOthers };
-        let ahead = if inquiry.constraints.is_retry { 0 } else { waiters };
-        let predicted = match self.decide_and_commit(inquiry, standing, ahead, now, rng) {
-            Decided::Assigned(assignment) => return Routed::Go(assignment),
-            Decided::Refused(refusal) => return Routed::Refused(refusal),
-            Decided::MustWait { predicted, .. } => predicted,
-        };
-        let has_rivals = self.fleet.models().listed.len() > 1;
-        let Some(place) = self.queue.join(inquiry, has_rivals, now) else {
-            self.history.count_full_queue();
-            return Routed::Refused(Refusal::QueueFull { predicted });
-        };
-        // A place may have come free since the decision, with nobody in line to be given it.
-        self.serve_line(pool, now, rng);
-        match place.poll(Waker::noop()) {
-            Some(Ok(assignment)) => Routed::Go(assignment),
-            Some(Err(refusal)) => Routed::Refused(refusal),
-            None => Routed::Queued(place),
-        }
-    }
-
     /// Frees the place of an attempt that gave no whole reply.
     pub(crate) fn drop_attempt(&self, assignment: Assignment, why: Dropped, now: Instant) {
         assignment.abandon(why, &self.caches, now);
     }
 
-    /// Hands free places to waiting requests: those on `backend`, or on all.
-    pub(crate) fn serve_waiters(&self, backend: Option<&Backend>, now: Instant, rng: &mut Rng) {
-        for pool in self.queue.pools_waiting_for(backend) {
-            self.serve_line(&pool, now, rng);
-        }
-    }
-
-    fn serve_line(&self, pool: &Pool, now: Instant, rng: &mut Rng) {
-        let mut declined = 0;
-        pool.line.serve(|Waiter { inquiry, since }| {
-            match self.decide_and_commit(
-                inquiry,
-                Standing::Waiting(now - *since),
-                declined,
-                now,
-                rng,
-            ) {
-                Decided::Assigned(assignment) => Served::Answered(Ok(assignment)),
-                Decided::Refused(refusal) => Served::Answered(Err(refusal)),
-                Decided::MustWait { whole_pool_is_full: true, .. } => Served::Stop,
-                Decided::MustWait { .. } if declined == MOST_DECLINING => Served::Stop,
-                Decided::MustWait { .. } => {
-                    declined += 1;
-                    Served::Skipped
-                }
-            }
-        });
-    }
-
     /// `ahead` is the number of requests before this one in its line.
-    fn decide_and_commit(
+    pub(super) fn decide_and_commit(
         &self,
         inquiry: &Inquiry,
         standing: Standing,
@@ -313,7 +257,7 @@ impl Router {
             let queued =
                 if let Standing::Waiting(waited) = standing { waited } else { Millis::ZERO };
             let uses_slopes = ranking.uses_slopes();
-            let has_alternative = decision.has_healthy_option();
+            let has_alternative = decision.has_healthy_option() || inquiry.constraints.has_fallback;
             let order = Order {
                 inquiry,
                 question: &question,
@@ -321,6 +265,8 @@ impl Router {
                 reason,
                 has_alternative,
                 queued,
+                is_from_line: matches!(standing, Standing::Waiting(_)),
+                batch_waits: self.queue.depth_of(Priority::Batch) > 0,
                 uses_slopes,
             };
             let assignment = Assignment::start(&order)?;
@@ -367,7 +313,9 @@ impl Router {
         {
             cache.ignore_fork();
         }
+        let shared = sizes.prompt_tokens(cache.shared());
         Question {
+            canary: replicas.canaries.for_request(request, &replicas.all, &cache),
             request,
             constraints,
             settings,
@@ -375,7 +323,7 @@ impl Router {
             replicas,
             sizes,
             prompt: sizes.prompt_tokens(request.prompt.bytes),
-            shared: sizes.prompt_tokens(cache.shared()),
+            shared,
             expected_output: sizes.expected_output(request),
             cache,
             working_set: &self.working_set,

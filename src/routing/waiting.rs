@@ -1,7 +1,7 @@
 //! Requests that wait in the gateway, and choose their backend when one has room.
 //!
-//! Each model has its own line and lock. When a backend frees a place, only the lines of the
-//! models on that backend are looked at.
+//! Each model has a line for each priority, with its own lock. When a backend frees a place, only
+//! the lines of the models on that backend are looked at.
 
 use std::sync::Arc;
 
@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use super::admission::{Line, SharedRoom, Ticket};
 use super::{Assignment, Backend, Inquiry, Pool, Refusal};
+use crate::config::Priority;
 use crate::model::Instant;
 
 pub(crate) struct Waiter {
@@ -21,31 +22,46 @@ pub(crate) type QueuePlace = Ticket<Waiter, Result<Box<Assignment>, Refusal>>;
 
 #[derive(Default)]
 pub(super) struct Queue {
-    room: Arc<SharedRoom>,
+    /// One for each priority, so that batch work cannot take the places of interactive work.
+    rooms: [Arc<SharedRoom>; 2],
     /// The pools that may have waiters. No other lock is taken while this one is held.
     pools: Mutex<Vec<Arc<Pool>>>,
 }
 
 impl Queue {
     pub(super) fn depth(&self) -> usize {
-        self.room.waiting()
+        self.rooms.iter().map(|room| room.waiting()).sum()
     }
 
-    /// `None` if there is no room. `has_rivals` says that the fleet has other models.
+    pub(super) fn depth_of(&self, priority: Priority) -> usize {
+        self.rooms[priority as usize].waiting()
+    }
+
+    /// `None` if there is no room. `has_other_models` is said of the fleet.
     pub(super) fn join(
         &self,
         inquiry: &Inquiry,
-        has_rivals: bool,
+        has_other_models: bool,
         now: Instant,
     ) -> Option<QueuePlace> {
-        let Inquiry { pool, settings, constraints, .. } = inquiry;
-        let room = self.room.take(
-            pool.line.len(),
-            settings.queue_size,
-            has_rivals,
-            constraints.is_retry || constraints.was_held,
-        )?;
-        let place = pool.line.join(Waiter { inquiry: inquiry.clone(), since: now }, room);
+        let Inquiry { request, pool, settings, constraints } = inquiry;
+        let (client, priority) = (request.sender.client, request.priority());
+        let line = pool.line(priority);
+        let own = line.waiting_of(client);
+        let take = |holds| {
+            let is_let_in = constraints.is_retry || constraints.was_held;
+            self.rooms[priority as usize].take(holds, settings.queue_size, is_let_in)
+        };
+        // Each client leaves room for the others, and without clients each model does.
+        let room = take(match settings.clients.is_empty() {
+            false => own,
+            true if has_other_models => line.len(),
+            true => 0,
+        })?;
+        if own == 0 {
+            pool.shares.load().begin_waiting(client, priority);
+        }
+        let place = line.join(client, Waiter { inquiry: inquiry.clone(), since: now }, room);
         let mut pools = self.pools.lock();
         if !pools.iter().any(|other| Arc::ptr_eq(other, pool)) {
             pools.push(pool.clone());
@@ -53,19 +69,23 @@ impl Queue {
         Some(place)
     }
 
-    /// The pools with waiters, on `backend` or on any. Models that share a backend take turns by
-    /// who has waited longest, so that one comes first.
-    pub(super) fn pools_waiting_for(&self, backend: Option<&Backend>) -> Vec<Arc<Pool>> {
-        if self.depth() == 0 {
+    /// The pools with waiters of this priority, on `backend` or on any.
+    pub(super) fn pools_waiting_for(
+        &self,
+        backend: Option<&Backend>,
+        priority: Priority,
+    ) -> Vec<Arc<Pool>> {
+        if self.depth_of(priority) == 0 {
             return Vec::new();
         }
         let mut pools = {
             let mut pools = self.pools.lock();
-            pools.retain(|pool| pool.line.len() > 0);
+            pools.retain(|pool| pool.waiting() > 0);
             pools.clone()
         };
-        pools.retain(|pool| backend.is_none_or(|backend| pool.has(backend)));
-        pools.sort_by_cached_key(|pool| pool.line.front());
+        pools.retain(|pool| {
+            pool.line(priority).len() > 0 && backend.is_none_or(|backend| pool.has(backend))
+        });
         pools
     }
 }

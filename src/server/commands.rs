@@ -46,6 +46,13 @@ async fn converse(supervisor: Arc<Supervisor>, mut channel: Channel) -> io::Resu
         Request::Drain { id, drained } => {
             reply(channel, mark(&supervisor, id, drained).await).await
         }
+        Request::Usage { from, to } => {
+            reply(channel, Ok(supervisor.gateway.clients.usage.rows(from, to))).await
+        }
+        Request::Leftovers(leftovers) => {
+            supervisor.leftovers.receive(&supervisor.gateway, leftovers);
+            reply(channel, Ok(())).await
+        }
         Request::Load { pid, in_flight, drained } => {
             let marks = drained.is_some().then(|| supervisor.marks());
             supervisor.note_load(pid, in_flight, drained);

@@ -37,8 +37,9 @@ use listen::tls::Certificate;
 use listen::workers::Workers;
 use services::Listening;
 pub(crate) use services::mount;
+use state::{Format, SavedState};
 use supervisor::{Signals, Supervisor};
-use upgrade::{Inheritance, Predecessor};
+use upgrade::{Inheritance, Legacy, Predecessor};
 
 /// Runs a gateway until a signal ends the process. It returns only when the gateway cannot start.
 pub(crate) fn serve(sources: Sources) -> Result<(), Box<dyn Error>> {
@@ -109,15 +110,23 @@ async fn prepare(
     if let Some(predecessor) = predecessor {
         // Resolving names can take a while, so the learned state is asked for after it, as fresh as can be.
         state::start_fleet(&gateway, &inheritance.added).await;
-        let (state, loads) = predecessor.state().await?;
+        let Legacy { state, loads, clients } = predecessor.state().await?;
         state.restore(&gateway);
+        match clients {
+            Some(clients) => {
+                supervisor.usage.take_over(clients.usage);
+                gateway.clients.limits.restore(clients.recent, gateway.now());
+            }
+            None => supervisor.usage.load()?,
+        }
         gateway.telemetry.change("upgrade", true);
         for (pid, load) in loads {
             // The marks came from them.
             supervisor.note_load(pid, load, Some(supervisor.drained()));
         }
     } else {
-        let state = settings.state_file.as_deref().map(state::read).transpose()?.flatten();
+        let state = settings.state_file.as_deref().map(SavedState::read).transpose()?.flatten();
+        supervisor.usage.load()?;
         let added = state.as_ref().map(|state| state.added.as_slice());
         state::start_fleet(&gateway, added.unwrap_or_default()).await;
         if let Some(state) = state {
@@ -144,7 +153,7 @@ fn warn_of_open_access(settings: &Settings, sockets: &[Socket]) {
         match socket.port {
             Port::Data if !settings.checks_clients() => {
                 log::warn!(
-                    "{url} is beyond loopback and client_keys is not set: anyone who reaches it can use the backends"
+                    "{url} is beyond loopback and client_keys is not set, nor clients: anyone who reaches it can use the backends"
                 );
             }
             Port::Admin => {

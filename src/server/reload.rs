@@ -45,6 +45,9 @@ async fn apply(supervisor: &Arc<Supervisor>) -> Result<Reloaded, ChangeError> {
     for key in supervisor.started_with.needs_upgrade(&settings) {
         notices.push(format!("{key} changes only with `dio upgrade` or a restart"));
     }
+    if old.asks_for_keys() && !settings.asks_for_keys() {
+        notices.push("no client and no key is left, so requests now need no key".into());
+    }
     gateway.telemetry.use_log(log);
     supervisor.listening.certificate.replace(pair);
     gateway.fleet.apply(&settings).await;

@@ -16,7 +16,8 @@ use tokio::time::{sleep, timeout};
 use super::change_error::ChangeError;
 use super::control::{self, ControlSocket, Load, LoadReply, Request};
 use super::services::Listening;
-use super::upgrade::{Overlap, Predecessor, Program};
+use super::state::UsageFile;
+use super::upgrade::{LeftoverPost, Overlap, Predecessor, Program};
 use super::watch::ConfigWatcher;
 use super::{commands, reload, replace, state, systemd};
 use crate::config::{Inputs, Settings, Sources};
@@ -25,6 +26,10 @@ use crate::gateway::Gateway;
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 const SAVE_INTERVAL: Duration = Duration::from_secs(300);
+/// A crash loses the usage of this long. A large file is written less often, so that writing takes
+/// at most one part in so many of the time.
+const USAGE_INTERVAL: Duration = Duration::from_secs(2);
+const USAGE_REST: u32 = 50;
 const LOAD_INTERVAL: Duration = Duration::from_millis(50);
 /// A client that has just been answered is the one most likely to reuse its connection.
 const QUIET_BEFORE_EXIT: Duration = Duration::from_millis(250);
@@ -40,6 +45,8 @@ pub(super) struct Supervisor {
     pub(super) control: Option<ControlSocket>,
     pub(super) config_watcher: Mutex<ConfigWatcher>,
     pub(super) overlap: Mutex<Overlap>,
+    pub(super) usage: Arc<UsageFile>,
+    pub(super) leftovers: LeftoverPost,
     /// Held by a reload, an upgrade, a drain mark or a save, so that they take turns.
     phase: tokio::sync::Mutex<Phase>,
     replaced: Notify,
@@ -82,6 +89,8 @@ impl Supervisor {
     ) -> Arc<Self> {
         Arc::new(Self {
             started_with: gateway.settings(),
+            usage: UsageFile::new(&gateway),
+            leftovers: LeftoverPost::default(),
             gateway,
             sources,
             program: Program::of_this_process(),
@@ -119,6 +128,7 @@ impl Supervisor {
         tokio::spawn(self.clone().expire_loads());
         tokio::spawn(self.clone().watch_files());
         tokio::spawn(self.clone().save_regularly());
+        tokio::spawn(self.clone().save_usage_regularly());
 
         let orderly = async {
             tokio::select! {
@@ -208,6 +218,23 @@ impl Supervisor {
         }
     }
 
+    async fn save_usage_regularly(self: Arc<Self>) {
+        let (mut pause, mut has_failed) = (USAGE_INTERVAL, false);
+        loop {
+            sleep(pause).await;
+            // It takes no turn, since a slow disk must not hold up a reload. A successor's later
+            // write makes up for one that comes too late.
+            if self.gateway.handing_over.load(Relaxed) {
+                continue;
+            }
+            let began = Instant::now();
+            let failure = self.usage.clone().save().await.err();
+            pause = USAGE_INTERVAL.max(began.elapsed() * USAGE_REST).min(SAVE_INTERVAL);
+            failure.iter().filter(|_| !has_failed).for_each(|error| log::error!("{error}"));
+            has_failed = failure.is_some();
+        }
+    }
+
     async fn stop(&self) {
         self.gateway.ready.store(false, Relaxed);
         match &mut *self.phase.lock().await {
@@ -272,6 +299,8 @@ impl Supervisor {
                 Ok(LoadReply::Plain(others)) => self.note_load(0, others, Some(self.drained())),
                 Err(_) => {}
             }
+            // What does not get through is sent again.
+            let _ = self.leftovers.send(&self.gateway, &socket).await;
             sleep(LOAD_INTERVAL).await;
         }
     }
@@ -285,6 +314,12 @@ impl Supervisor {
         if let Ok(Phase::Serving | Phase::Stopping) = phase.as_deref() {
             // A failure is logged.
             let _ = state::save(self.gateway.clone()).await;
+            let _ = self.usage.clone().save().await.inspect_err(|error| log::error!("{error}"));
+        }
+        if let Ok(Phase::Replaced(_, Some(socket))) = phase.as_deref()
+            && let Err(error) = self.leftovers.send(&self.gateway, socket).await
+        {
+            log::warn!("the usage of the last requests did not reach the new process: {error}");
         }
         self.gateway.telemetry.flush();
     }

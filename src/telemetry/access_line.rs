@@ -29,11 +29,14 @@ pub(super) fn write(out: &mut String, format: LogFormat, at: SystemTime, r: &Req
         push_ip(line.out, client);
         line.out.push_str(quote);
     }
+    line.text("client_name", r.client_name);
+    line.text("priority", r.is_batch.then_some("batch"));
     line.text("method", Some(r.method));
     line.text("path", r.path.split('?').next());
     line.number("status", Some(r.status));
     line.text("outcome", Some(r.outcome.name()));
     line.text("model", r.model);
+    line.flag("fallback", r.is_fallback.then_some(true));
     line.text("backend", r.backend);
     line.number("attempts", Some(r.attempts));
     line.number("resumes", (r.resumes > 0).then_some(r.resumes));
@@ -43,9 +46,11 @@ pub(super) fn write(out: &mut String, format: LogFormat, at: SystemTime, r: &Req
     line.ms("first_token_ms", r.first_token_ms);
     line.ms("total_ms", Some(r.total_ms));
     line.ms("predicted_ms", r.predicted_ms);
-    line.number("prompt_tokens", r.prompt_tokens);
+    let billed = |count: u64| (count > 0).then_some(count);
+    line.number("prompt_tokens", billed(r.bill.prompt).or(r.prompt_tokens));
     line.number("cached_tokens", r.cached_tokens);
-    line.number("output_tokens", r.output_tokens);
+    line.number("output_tokens", billed(r.bill.output).or(r.output_tokens));
+    line.flag("estimated", r.bill.is_estimated().then_some(true));
     line.flag("affinity_hit", r.affinity_hit);
     line.text("cause", r.cause);
     line.out.push_str(if line.json { "}\n" } else { "\n" });

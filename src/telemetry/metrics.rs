@@ -28,6 +28,7 @@ pub(super) struct Metrics {
     retries: IntCounterVec,
     resumes: IntCounterVec,
     shed: IntCounterVec,
+    fallbacks: IntCounterVec,
     changes: IntCounterVec,
     dropped_lines: IntCounter,
     first_token: HistogramVec,
@@ -77,6 +78,11 @@ impl Metrics {
             shed: counter(
                 "dio_shed_total",
                 "Requests refused by admission or a full queue.",
+                &["model"],
+            )?,
+            fallbacks: counter(
+                "dio_fallbacks_total",
+                "Requests that went to this model for want of another.",
                 &["model"],
             )?,
             changes: counter("dio_changes_total", "Reloads and upgrades.", &["kind", "result"])?,
@@ -145,8 +151,15 @@ impl Metrics {
         if r.resumes > 0 {
             self.resumes.with_label_values(&[model]).inc_by(r.resumes.into());
         }
+        if r.is_fallback {
+            self.fallbacks.with_label_values(&[model]).inc();
+        }
         if r.outcome == Outcome::Shed {
             self.shed.with_label_values(&[model]).inc();
+        }
+        // The histograms show what people wait for, and batch work is meant to wait.
+        if r.is_batch {
+            return;
         }
         if r.queue_ms > Millis::ZERO {
             observe(&self.queue_wait, r.queue_ms.as_seconds());
@@ -180,9 +193,15 @@ impl Metrics {
     }
 
     pub(super) fn retain(&self, is_current: &[LabelTest<'_>]) {
-        for counters in
-            [&self.requests, &self.tokens, &self.affinity, &self.retries, &self.resumes, &self.shed]
-        {
+        for counters in [
+            &self.requests,
+            &self.tokens,
+            &self.affinity,
+            &self.retries,
+            &self.resumes,
+            &self.shed,
+            &self.fallbacks,
+        ] {
             retain(counters, is_current);
         }
         for histograms in

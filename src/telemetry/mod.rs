@@ -2,6 +2,7 @@
 
 mod access_line;
 mod access_log;
+mod by_client;
 pub(crate) mod console;
 mod log_writer;
 mod metrics;
@@ -17,11 +18,13 @@ use prometheus::proto::MetricFamily;
 use crate::config::Settings;
 pub(crate) use access_line::push_ip;
 use access_log::AccessLog;
+use by_client::ByClient;
 use metrics::Metrics;
 pub(crate) use record::RequestRecord;
 pub(crate) use totals::Totals;
 
 pub(crate) struct Telemetry {
+    pub(crate) by_client: ByClient,
     metrics: Metrics,
     access_log: ArcSwap<AccessLog>,
 }
@@ -31,7 +34,11 @@ impl Telemetry {
     pub(crate) fn new(settings: &Settings) -> io::Result<Self> {
         let metrics = Metrics::new().map_err(io::Error::other)?;
         let access_log = AccessLog::open(settings, None, metrics.dropped_lines())?;
-        Ok(Self { metrics, access_log: ArcSwap::from_pointee(access_log) })
+        Ok(Self {
+            by_client: ByClient::default(),
+            metrics,
+            access_log: ArcSwap::from_pointee(access_log),
+        })
     }
 
     /// Counts and logs a request that has ended. It never waits for I/O.

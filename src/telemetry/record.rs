@@ -2,12 +2,14 @@
 
 use std::net::IpAddr;
 
-use crate::model::{Millis, Outcome};
+use crate::model::{Bill, Millis, Outcome};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct RequestRecord<'a> {
     pub(crate) id: &'a str,
     pub(crate) client: Option<IpAddr>,
+    pub(crate) client_name: Option<&'a str>,
+    pub(crate) is_batch: bool,
     pub(crate) method: &'a str,
     /// For the log alone, which cuts it at a `?`.
     pub(crate) path: &'a str,
@@ -15,6 +17,8 @@ pub(crate) struct RequestRecord<'a> {
     pub(crate) route: &'static str,
     /// The pool's name, never a client's own text, since it becomes a label.
     pub(crate) model: Option<&'a str>,
+    /// `model` is not the one that was asked for.
+    pub(crate) is_fallback: bool,
     /// The backend of the last attempt.
     pub(crate) backend: Option<&'a str>,
     pub(crate) attempts: u32,
@@ -33,6 +37,7 @@ pub(crate) struct RequestRecord<'a> {
     pub(crate) prompt_tokens: Option<u64>,
     pub(crate) cached_tokens: Option<u64>,
     pub(crate) output_tokens: Option<u64>,
+    pub(crate) bill: Bill,
     /// The time predicted at dispatch: to the first token of a stream, else to the end.
     pub(crate) predicted_ms: Option<Millis>,
     /// `None` for a request that bypasses the prefix index.

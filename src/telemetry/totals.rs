@@ -16,7 +16,11 @@ pub(crate) struct Totals {
     pub(crate) requests: u64,
     pub(crate) failed: u64,
     pub(crate) shed: u64,
-    /// Successful replies, and the sum of their times.
+    /// Attempts that failed and were followed by another.
+    pub(crate) retried: u64,
+    /// Requests that ended well.
+    pub(crate) served: u64,
+    /// Successful replies to interactive requests, and the sum of their times.
     pub(crate) replies: u64,
     pub(crate) reply_ms: Millis,
     pub(crate) first_tokens: u64,
@@ -54,11 +58,13 @@ impl Totals {
             ("dio_requests_total", _) => {
                 add_count(&mut self.requests);
                 match label(metric, "outcome") {
+                    "ok" => add_count(&mut self.served),
                     "shed" => add_count(&mut self.shed),
                     "failed" | "timeout" | "no_backend" => add_count(&mut self.failed),
                     _ => {}
                 }
             }
+            ("dio_retries_total", _) => add_count(&mut self.retried),
             ("dio_request_duration_seconds", _) => add_times(&mut self.replies, &mut self.reply_ms),
             ("dio_first_token_seconds", _) => {
                 add_times(&mut self.first_tokens, &mut self.first_token_ms)

@@ -368,8 +368,17 @@ async fn the_access_log_has_a_json_line_for_a_request() {
 async fn the_shipped_dashboard_alerts_and_manual_name_real_metrics() {
     let [first, second] = mocks(Config::instant());
     let backends = [&first, &second].map(|mock| format!("{};max_conns=1", mock.url()));
-    let gateway =
-        Dio::with_args(&["-b", &backends[0], "-b", &backends[1], "--queue-size", "1"]).await;
+    let config = "security: {client_keys: [old]}\nmodels: {fallbacks: {gone: [mock-model]}}\n\
+        clients: [{name: few, keys: [few], requests_per_minute: 1}]";
+    let flags = ["-b", &backends[0], "-b", &backends[1], "--queue-size", "1"];
+    let mut gateway = Dio::spawn(Some(config), &flags);
+    let key = [(http::header::AUTHORIZATION, http::HeaderValue::from_static("Bearer old"))];
+    gateway.client = client().default_headers(key.into_iter().collect()).build().unwrap();
+    let gateway = gateway.all_up().await;
+    for status in [200, 429] {
+        let request = with(chat("a"), json!({"model": "gone"}));
+        assert_eq!(gateway.send_as("few", CHAT, &request).await.status, status);
+    }
     // A retry or a resume, a success, a wait and a refusal, so that every family has a series.
     let request = streamed("hi", 100);
     for fault in [Fault::Status(503), Fault::AtToken(5, Break::Cut)] {

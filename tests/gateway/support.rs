@@ -129,6 +129,16 @@ impl Dio {
         self.send(CHAT, body).await
     }
 
+    pub async fn send_as(&self, key: &str, path: &str, body: &Value) -> Reply {
+        // An idle connection may close under a request as an upgraded process exits.
+        Reply::of(self.post(path).header("connection", "close").bearer_auth(key).json(body)).await
+    }
+
+    pub async fn until_queued(&self, count: usize) {
+        let is_so = async || self.metric("dio_queue_depth", "").await == count as f64;
+        until("they wait in the gateway", is_so).await;
+    }
+
     /// A GET on the admin port.
     pub async fn admin(&self, path: &str) -> Reply {
         Reply::of(self.client.get(format!("{}{path}", self.admin_url))).await

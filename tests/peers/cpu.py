@@ -19,8 +19,8 @@ from table import Row
 CONNECTIONS = 32
 
 
-def load(server: Server, body: str, connections: int, seconds: int) -> int:
-    """Returns how many requests were answered."""
+def load(server: Server, body: str, connections: int, seconds: int, keys: int = 0) -> int:
+    """Returns how many requests were answered. They take turns with so many keys."""
     head, tail = body.split("MARK")
     with tempfile.NamedTemporaryFile("w", suffix=".lua") as script:
         script.write(f"""
@@ -28,6 +28,7 @@ def load(server: Server, body: str, connections: int, seconds: int) -> int:
             local headers = {{["Content-Type"] = "application/json"}}
             function request()
                 number = number + 1
+                if {keys} > 0 then headers["X-Api-Key"] = "key-" .. number % {keys} end
                 return wrk.format("POST", nil, headers, head .. number .. tail)
             end""")
         script.flush()

@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+import clients
 import cpu
 import isolation
 from processes import NGINX, Failed
@@ -42,6 +43,8 @@ ROWS: dict[str, Callable[[Setup], Iterator[Row]]] = {
     "peak-translated": partial(memory.peak, translated=True),
     "stall": cpu.stall,
     "isolation": isolation.rows,
+    "clients": clients.cost,
+    "limit": clients.limit,
 }
 
 

@@ -59,7 +59,8 @@ class Server:
     def fetch(self, path: str, body: str | None = None) -> str:
         """Raises OSError unless the status is a success."""
         url, data = f"http://127.0.0.1:{self.port}{path}", body.encode() if body else None
-        request = urllib.request.Request(url, data, {"content-type": "application/json"})
+        headers = {"content-type": "application/json", "x-api-key": "key-0"}
+        request = urllib.request.Request(url, data, headers)
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with opener.open(request, timeout=120) as reply:
             return str(reply.read().decode())

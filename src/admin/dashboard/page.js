@@ -173,9 +173,45 @@ function showBackends(status, latest) {
       number(count(ratio(1000, b.decode_ms))),
       number(percent(b.kv_usage)),
       number(b.residents ? `${b.residents.count} · ${percent(ratio(b.residents.tokens, b.residents.capacity_tokens))}` : "–"),
-      number(count(b.totals.replies)));
+      number(count(b.totals.served)));
   });
   $("backends").replaceChildren(...(rows.length ? rows : [emptyRow("No backends")]));
+}
+
+function showCanaries(backends) {
+  const canaries = backends.filter((b) => b.traffic_share != null);
+  const row = (group, ...name) => {
+    const total = (key) => sum(group.map((b) => b.totals[key]));
+    // A failed attempt counts even if another backend then served the request.
+    const errors = ratio(total("failed") + total("retried"), total("sent"));
+    return element("tr", {},
+      cell(...name),
+      number(count(total("sent"))),
+      number(known(errors) ? `${count(100 * Math.min(1, errors))}%` : "–"),
+      number(time(ratio(total("first_token_ms"), total("first_tokens")))),
+      number(time(ratio(total("reply_ms"), total("replies")))));
+  };
+  $("canaries").hidden = canaries.length === 0;
+  $("canary-rows").replaceChildren(...canaries.flatMap((canary) => {
+    const rest = backends.filter((b) => b.traffic_share == null && b.models.some((name) => canary.models.includes(name)));
+    const share = element("small", {}, `${count(100 * canary.traffic_share)}% of new conversations`);
+    return [row([canary], swatch(backendColour(canary.id)), canary.id, share), row(rest, `the other ${rest.length}`)];
+  }));
+}
+
+function showClients({ configured, busiest, batch_queue_depth }) {
+  $("clients").hidden = configured === 0;
+  $("clients-note").textContent = `the busiest today (UTC), of ${count(configured)}; ${count(batch_queue_depth)} batch requests wait`;
+  const rows = busiest.flatMap((client) => {
+    const models = Object.entries(client.today);
+    return (models.length ? models : [["", {}]]).map(([model, used], i) => element("tr", {},
+      i ? cell() : element("td", { title: client.name }, client.name, element("small", {}, client.priority ?? "")),
+      number(i || !client.priority ? "" : count(client.open)),
+      element("td", { title: model }, model || "–"),
+      ...["requests", "limited", "prompt_tokens", "cached_tokens", "output_tokens"].map((key) => number(count(used[key]))),
+      number(count(used.estimated_prompt_tokens + used.estimated_output_tokens))));
+  });
+  $("client-rows").replaceChildren(...(rows.length ? rows : [emptyRow("No requests today")]));
 }
 
 function showHolding(holding) {
@@ -233,6 +269,8 @@ function render() {
   $("about").textContent = `${status.version} · ${status.strategy} routing · ${budget}`;
   showTiles(status, points.at(-1));
   showBackends(status, points.at(-1));
+  showCanaries(status.backends);
+  showClients(status.clients);
   showHolding(status.holding);
   CHARTS.forEach((chart) => draw(chart, points));
   showDecisions(status.decisions);

@@ -5,13 +5,18 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::{Dialect, Endpoint, Envelope};
+use crate::api::allowance::ANTHROPIC_HEADERS;
 use crate::api::events::{Counts, Reading, Text, nested, parsed};
 use crate::api::frames::SSE_COMMENT;
 use crate::api::{Framing, Problem};
 
 const DIALECT: Dialect = Dialect {
     path_prefix: Some("/v1/messages"),
-    envelope: Envelope { write: error, fits: |error| error["type"] == "error" },
+    envelope: Envelope {
+        write: error,
+        fits: |error| error["type"] == "error",
+        quota_headers: ANTHROPIC_HEADERS,
+    },
     framing: Framing::Sse,
     read,
     marks_its_end: true,

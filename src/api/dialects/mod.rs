@@ -231,6 +231,7 @@ pub(crate) struct Envelope {
     pub(super) write: fn(&Problem) -> Value,
     /// Whether an engine's error already has this shape.
     fits: fn(&Value) -> bool,
+    pub(super) quota_headers: super::allowance::QuotaHeaders,
 }
 
 impl Envelope {

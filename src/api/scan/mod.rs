@@ -15,6 +15,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 #[cfg(any(test, feature = "tools"))]
 pub(crate) use self::prompt::PromptHasher;
 use self::prompt::{Section, digest};
+use super::engine_controls::is_engine_control;
 use super::json::{Cursor, Json, Malformed, Span};
 use super::{Api, Choices, Problem};
 use crate::model::Prompt;
@@ -50,6 +51,7 @@ pub(crate) struct Scan {
     /// Ollama takes a request with no prompt as an order to load or unload.
     pub(crate) has_prompt: bool,
     pub(crate) previous_response_id: Option<String>,
+    pub(crate) has_engine_controls: bool,
     pub(crate) session: u64,
     pub(crate) prompt: Prompt,
     /// The same as `prompt.bytes`, and kept when `prompt` is moved out.
@@ -133,6 +135,7 @@ impl<'a> Fields<'a> {
         let span = cursor.value()?;
         let value = cursor.json(&span);
         self.unresumable |= resumable::prevents_resume(&key, value);
+        self.scan.has_engine_controls |= is_engine_control(&key, api == Api::Responses);
         let count = || value.lenient_number().map(|count| count as u32);
         match &*key {
             "model" => self.model(value, span, written == "model"),

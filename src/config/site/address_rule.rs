@@ -10,15 +10,15 @@ use crate::config::node::Node;
 use crate::config::reader::Reader;
 use crate::config::value::{Shape, Value};
 
-/// A set of clients.
+/// A set of addresses that requests come from.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Clients {
+pub(crate) enum Addresses {
     All,
     UnixSocket,
     Network(IpNet),
 }
 
-impl Clients {
+impl Addresses {
     pub(super) fn parse(text: &str) -> Option<Self> {
         Some(match text {
             "all" => Self::All,
@@ -37,7 +37,7 @@ impl Clients {
     }
 }
 
-impl fmt::Display for Clients {
+impl fmt::Display for Addresses {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::All => f.write_str("all"),
@@ -47,10 +47,23 @@ impl fmt::Display for Clients {
     }
 }
 
+impl Value for Addresses {
+    const HINT: &'static str = "NETWORK";
+
+    fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
+        let addresses = Self::parse(node.scalar(reader)?);
+        reader.accept(&node.origin, addresses.ok_or("expected an address, a network or `unix:`"))
+    }
+
+    fn show(&self) -> Json {
+        self.to_string().into()
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 struct AddressRule {
     allows: bool,
-    clients: Clients,
+    clients: Addresses,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -73,7 +86,7 @@ impl Value for AddressRule {
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
         let rule = node.scalar(reader)?.split_once(' ').and_then(|(verb, clients)| {
             let allows = ["allow", "deny"].contains(&verb).then_some(verb == "allow")?;
-            Some(Self { allows, clients: Clients::parse(clients.trim())? })
+            Some(Self { allows, clients: Addresses::parse(clients.trim())? })
         });
         let expected = "expected `allow` or `deny`, then an address, a network, `unix:` or `all`";
         reader.accept(&node.origin, rule.ok_or(expected))

@@ -5,7 +5,7 @@ use std::fmt;
 use regex::Regex;
 use serde_json::Value as Json;
 
-use super::address_rule::Clients;
+use super::address_rule::Addresses;
 use super::fields::Fields;
 use super::pcre::from_pcre;
 use crate::config::Template;
@@ -104,7 +104,7 @@ pub(crate) enum Test {
     Matches(Expression),
     MatchesNot(Expression),
     /// The text is an address among these.
-    Within(Clients),
+    Within(Addresses),
 }
 
 impl Test {
@@ -127,7 +127,7 @@ impl Test {
             "matches" => Self::Matches(Expression::read_for(subject, node, reader)?),
             "matches_not" => Self::MatchesNot(Expression::read_for(subject, node, reader)?),
             _ => {
-                let clients = Clients::parse(node.scalar(reader)?);
+                let clients = Addresses::parse(node.scalar(reader)?);
                 let clients = clients.ok_or("expected an address or a network");
                 Self::Within(reader.accept(&node.origin, clients)?)
             }

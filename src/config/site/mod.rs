@@ -14,7 +14,7 @@ mod rule;
 mod tests;
 mod variable;
 
-pub(crate) use address_rule::AddressRules;
+pub(crate) use address_rule::{AddressRules, Addresses};
 pub(crate) use condition::{Condition, Expression, Test};
 pub(crate) use locations::{Location, Locations};
 pub(crate) use reply_headers::ReplyHeaders;
@@ -24,10 +24,15 @@ pub(crate) use variable::Lookups;
 use super::Settings;
 
 impl Settings {
+    /// Whether a request must say which client it is from.
+    pub(crate) fn asks_for_keys(&self) -> bool {
+        !self.client_keys.is_empty() || !self.clients.is_empty()
+    }
+
     /// Whether whatever reaches a backend has passed a check of its key or its address.
     pub(crate) fn checks_clients(&self) -> bool {
         let limits_addresses = self.address_rules.denies_any();
-        !self.client_keys.is_empty()
+        self.asks_for_keys()
             || self.rules.iter().any(|rule| rule.checks_key(self.compares_keys()))
             || self.locations.all_check_clients(limits_addresses, self.compares_keys())
     }

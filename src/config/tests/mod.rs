@@ -388,6 +388,7 @@ fn templates_render_nginx_variables() {
         .header("x-chat-id", "c");
     let (parts, ()) = request.body(()).unwrap().into_parts();
     let variables = Variables {
+        is_from_trusted_proxy: false,
         method: &parts.method,
         headers: &parts.headers,
         uri: &parts.uri,

@@ -32,6 +32,10 @@ fn table<T>(fields: &[settings::Field<T>], defaults: &T, section: &str, of_paper
 fn the_manual_lists_every_setting() {
     let backend = BackendSpec::new("", Address::parse("a").unwrap());
     let mut expected = format!("### `backends`\n\n{}", table(BACKEND_FIELDS, &backend, "", false));
+    let client = table(client::CLIENT_FIELDS, &ClientSpec::new(""), "", false);
+    expected += &format!(
+        "\n### `clients`\n\nEach has a `name`. [Teams](teams.md) explains them.\n\n{client}"
+    );
     for section in ["server", "models", "scheduler", "admission", "security"] {
         let table = table(FIELDS, &Settings::default(), &format!("{section}."), false);
         expected += &format!("\n### `{section}`\n\n{table}");

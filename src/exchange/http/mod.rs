@@ -24,7 +24,7 @@ pub(crate) use self::output::{Head, Write};
 use self::reply::Reply;
 pub(crate) use self::request::Payload;
 use self::request::Sent;
-use super::{Action, Env, Exchange, Failure, RouteKind};
+use super::{Action, Env, Exchange, Failure, Fallbacks, RouteKind};
 use crate::api::{Api, Envelope, Relay, Scan};
 use crate::memory::KeptBody;
 use crate::model::{Instant, Millis, Outcome};
@@ -33,6 +33,7 @@ use crate::routing::{EngineSet, Inquiry};
 /// A request that has been read, and is to go to a backend.
 pub(crate) struct Incoming {
     pub(crate) inquiry: Inquiry,
+    pub(crate) fallbacks: Fallbacks,
     pub(crate) method: http::Method,
     pub(crate) body: KeptBody,
     pub(crate) envelope: Envelope,
@@ -75,7 +76,7 @@ pub(crate) struct HttpExchange {
 
 impl HttpExchange {
     pub(crate) fn new(incoming: Incoming, env: &Env<'_>) -> Self {
-        let Incoming { inquiry, method, body, envelope, inference } = incoming;
+        let Incoming { inquiry, fallbacks, method, body, envelope, inference } = incoming;
         let route = match &inference {
             Some(inference) if inference.api.is_universal() => RouteKind::Main,
             Some(_) => RouteKind::Side,
@@ -90,7 +91,7 @@ impl HttpExchange {
             .filter(|_| inquiry.request.stream);
         let holdings = Holdings::new(body, inquiry.settings.buffered_bytes_cap);
         let mut this = Self {
-            exchange: Exchange::new(inquiry, route, env.now),
+            exchange: Exchange::new(inquiry, route, env.now).with_fallbacks(fallbacks),
             holdings,
             is_head_request: method == http::Method::HEAD,
             created: CreatedId::new(inference.is_none() && !method.is_safe()),

@@ -205,7 +205,8 @@ impl HttpExchange {
     /// Notes that the backend holds the thing with this id.
     pub(super) fn remember(&self, id: Option<String>, env: &Env<'_>) {
         if let (Some(id), Some(backend)) = (id, self.exchange.backend()) {
-            env.router.stored.remember(&id, &backend.replica.backend);
+            let owner = self.exchange.inquiry().request.sender.client;
+            env.router.stored.remember(&id, &backend.replica.backend, owner);
         }
     }
 

@@ -18,14 +18,15 @@ pub(crate) struct LatencyBudget {
 impl LatencyBudget {
     pub(crate) fn of(request: &Request, model: &str, settings: &Settings) -> Self {
         let configured = settings.model_slo_ms.get(model).copied().or(settings.slo_ms);
+        let usual = configured.map_or(DEFAULT_BUDGET, Millis::from);
+        let is_set = configured.is_some() || settings.admission_mode.is_some();
         let (limit, asked) = match request.budget {
             _ if request.work == Work::Opaque => (None, false),
             RequestedBudget::Unlimited => (None, false),
             RequestedBudget::Own(budget) => (Some(budget), true),
-            RequestedBudget::Configured => (
-                Some(configured.map_or(DEFAULT_BUDGET, Millis::from)),
-                configured.is_some() || settings.admission_mode.is_some(),
-            ),
+            RequestedBudget::AtMost(budget) if is_set => (Some(budget.min(usual)), true),
+            RequestedBudget::AtMost(budget) => (Some(budget), true),
+            RequestedBudget::Configured => (Some(usual), is_set),
         };
         let sheds = !settings.admission_off && mode(settings) != AdmissionMode::RankOnly;
         Self { limit, enforced: asked && sheds }

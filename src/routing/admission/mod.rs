@@ -7,9 +7,11 @@ mod budget;
 mod check;
 mod latencies;
 mod queue;
+mod shares;
 
 pub(crate) use self::budget::LatencyBudget;
 pub(super) use self::budget::{configured_budget, mode};
 pub(super) use self::check::BudgetCheck;
 pub(super) use self::latencies::RecentLatencies;
 pub(super) use self::queue::{Line, Served, SharedRoom, Ticket};
+pub(super) use self::shares::{Charge, Shares};

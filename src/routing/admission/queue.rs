@@ -1,6 +1,9 @@
-//! A line of waiters for each model, under one limit for all of them.
+//! Lines of waiters under one limit for all of them. In a line each client has a lane, and the
+//! lane of the client that has been served least goes first.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap};
+use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -8,9 +11,14 @@ use std::task::Waker;
 
 use parking_lot::Mutex;
 
-/// Where there are several models, one line may be this many times as long as the room that is
+use crate::config::ClientId;
+
+/// Where there are several models or clients, one may have this many times the places that are
 /// left: nine tenths of the whole when it is alone. A judgement.
 const LONGEST_LINE_PER_FREE_PLACE: usize = 9;
+/// After this many of a lane's waiters have declined in one pass, the other lanes go first.
+/// A judgement.
+const SKIPS_IN_A_ROW: usize = 8;
 
 /// What all lines share. It has no lock.
 #[derive(Default)]
@@ -27,15 +35,27 @@ pub(crate) struct Position {
     arrival: u64,
 }
 
+/// A waiter's standing among all lanes. The lowest is served first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Rank {
+    is_first_attempt: bool,
+    /// What its client has been served, over its share.
+    served: u64,
+    position: Position,
+}
+
 /// One of the shared places, given back when dropped.
 pub(crate) struct Taken(Arc<SharedRoom>);
 
 /// Waiters of type `W`, each of which gets one answer `A`.
 pub(crate) struct Line<W, A> {
     /// Taken before any backend's lock.
-    entries: Mutex<BTreeMap<Position, Entry<W, A>>>,
+    lanes: Mutex<BTreeMap<ClientId, Lane<W, A>>>,
     length: AtomicUsize,
 }
+
+/// Never empty.
+type Lane<W, A> = BTreeMap<Position, Entry<W, A>>;
 
 struct Entry<W, A> {
     waiter: W,
@@ -51,6 +71,7 @@ struct Mailbox<A> {
 /// A waiter's end of its entry. Dropping it leaves the line.
 pub(crate) struct Ticket<W, A> {
     line: Arc<Line<W, A>>,
+    client: ClientId,
     position: Position,
     mailbox: Arc<Mutex<Mailbox<A>>>,
 }
@@ -68,19 +89,18 @@ impl SharedRoom {
         self.waiting.load(SeqCst)
     }
 
-    /// A place for a line of `length`, out of `size` in all. `has_rivals` says that other lines may
+    /// A place out of `size` in all, for a model or client that `holds` so many while others may
     /// want some. A retry always gets one, since its request was let in already.
     pub(crate) fn take(
         self: &Arc<Self>,
-        length: usize,
+        holds: usize,
         size: usize,
-        has_rivals: bool,
         is_retry: bool,
     ) -> Option<(Taken, Position)> {
         let fits = |waiting: usize| {
             let free = size.saturating_sub(waiting);
-            let leaves_room = free > 1 && length < free * LONGEST_LINE_PER_FREE_PLACE;
-            is_retry || (free > 0 && (!has_rivals || length == 0 || leaves_room))
+            let leaves_room = free > 1 && holds < free * LONGEST_LINE_PER_FREE_PLACE;
+            is_retry || (free > 0 && (holds == 0 || leaves_room))
         };
         self.waiting.fetch_update(SeqCst, SeqCst, |n| fits(n).then_some(n + 1)).ok()?;
         let arrival = self.arrivals.fetch_add(1, SeqCst);
@@ -96,7 +116,7 @@ impl Drop for Taken {
 
 impl<W, A> Default for Line<W, A> {
     fn default() -> Self {
-        Self { entries: Mutex::default(), length: AtomicUsize::new(0) }
+        Self { lanes: Mutex::default(), length: AtomicUsize::new(0) }
     }
 }
 
@@ -105,39 +125,90 @@ impl<W, A> Line<W, A> {
         self.length.load(SeqCst)
     }
 
-    pub(crate) fn front(&self) -> Option<Position> {
-        self.entries.lock().first_key_value().map(|(&position, _)| position)
+    pub(crate) fn waiting_of(&self, client: ClientId) -> usize {
+        self.lanes.lock().get(&client).map_or(0, Lane::len)
     }
 
-    pub(crate) fn join(self: &Arc<Self>, waiter: W, room: (Taken, Position)) -> Ticket<W, A> {
+    /// If the lanes took turns.
+    pub(crate) fn waiting_before(&self, client: ClientId) -> usize {
+        let lanes = self.lanes.lock();
+        let own = lanes.get(&client).map_or(0, Lane::len);
+        (own * lanes.len()).max(lanes.len()).min(self.len())
+    }
+
+    pub(crate) fn front(&self, served: impl Fn(ClientId) -> u64) -> Option<Rank> {
+        let lanes = self.lanes.lock();
+        let fronts = lanes.iter().filter_map(|(&client, lane)| Some((client, lane.keys().next()?)));
+        fronts.map(|(client, position)| position.rank(served(client))).min()
+    }
+
+    pub(crate) fn join(
+        self: &Arc<Self>,
+        client: ClientId,
+        waiter: W,
+        room: (Taken, Position),
+    ) -> Ticket<W, A> {
         let (taken, position) = room;
         let mailbox = Arc::new(Mutex::new(Mailbox { answer: None, waker: None }));
-        let mut entries = self.entries.lock();
-        entries.insert(position, Entry { waiter, mailbox: mailbox.clone(), _taken: taken });
-        self.length.store(entries.len(), SeqCst);
-        Ticket { line: self.clone(), position, mailbox }
+        let (entry, mut lanes) =
+            (Entry { waiter, mailbox: mailbox.clone(), _taken: taken }, self.lanes.lock());
+        lanes.entry(client).or_default().insert(position, entry);
+        self.length.fetch_add(1, SeqCst);
+        Ticket { line: self.clone(), client, position, mailbox }
     }
 
-    /// Offers each waiter, from the front, to `serve`.
-    pub(crate) fn serve(&self, mut serve: impl FnMut(&W) -> Served<A>) {
-        let mut entries = self.entries.lock();
-        let mut answered = Vec::new();
-        for (&position, entry) in entries.iter() {
+    /// Offers each waiter to `serve`, by [`Rank`]. `served` is asked again after each offer.
+    pub(crate) fn serve(
+        &self,
+        served: impl Fn(ClientId) -> u64,
+        mut serve: impl FnMut(&W) -> Served<A>,
+    ) {
+        let mut lanes = self.lanes.lock();
+        let turn = |client, position: &Position, skips: usize| {
+            Reverse((skips / SKIPS_IN_A_ROW, position.rank(served(client)), client, skips))
+        };
+        let fronts = lanes.iter().filter_map(|(&client, lane)| Some((client, lane.keys().next()?)));
+        let mut turns = BinaryHeap::from_iter(fronts.map(|(client, front)| turn(client, front, 0)));
+        while let Some(Reverse((_, Rank { position, .. }, client, mut skips))) = turns.pop() {
+            let Some(entry) = lanes.get(&client).and_then(|lane| lane.get(&position)) else {
+                return;
+            };
             match serve(&entry.waiter) {
-                Served::Stop => break,
-                Served::Skipped => {}
+                Served::Stop => return,
+                Served::Skipped => skips += 1,
                 Served::Answered(answer) => {
-                    let mut mailbox = entry.mailbox.lock();
-                    mailbox.answer = Some(answer);
-                    if let Some(waker) = mailbox.waker.take() {
-                        waker.wake();
-                    }
-                    answered.push(position);
+                    entry.mailbox.lock().deliver(answer);
+                    self.remove(&mut lanes, client, position);
                 }
             }
+            let behind =
+                |lane: &Lane<W, A>| Some(*lane.range((Excluded(position), Unbounded)).next()?.0);
+            turns
+                .extend(lanes.get(&client).and_then(behind).map(|next| turn(client, &next, skips)));
         }
-        answered.iter().for_each(|position| drop(entries.remove(position)));
-        self.length.store(entries.len(), SeqCst);
+    }
+
+    fn remove(&self, lanes: &mut BTreeMap<ClientId, Lane<W, A>>, client: ClientId, at: Position) {
+        let Some(lane) = lanes.get_mut(&client) else { return };
+        if lane.remove(&at).is_some() {
+            self.length.fetch_sub(1, SeqCst);
+        }
+        if lane.is_empty() {
+            lanes.remove(&client);
+        }
+    }
+}
+
+impl Position {
+    fn rank(self, served: u64) -> Rank {
+        Rank { is_first_attempt: self.is_first_attempt, served, position: self }
+    }
+}
+
+impl<A> Mailbox<A> {
+    fn deliver(&mut self, answer: A) {
+        self.answer = Some(answer);
+        self.waker.take().into_iter().for_each(Waker::wake);
     }
 }
 
@@ -152,8 +223,6 @@ impl<W, A> Ticket<W, A> {
 
 impl<W, A> Drop for Ticket<W, A> {
     fn drop(&mut self) {
-        let mut entries = self.line.entries.lock();
-        entries.remove(&self.position);
-        self.line.length.store(entries.len(), SeqCst);
+        self.line.remove(&mut self.line.lanes.lock(), self.client, self.position);
     }
 }

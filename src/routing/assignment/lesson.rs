@@ -67,6 +67,10 @@ impl Assignment {
             Work::Generate => usage.output_tokens.unwrap_or(self.plan.sizes.output_tokens(output)),
             _ => Tokens::ZERO,
         };
+        if let Some(charge) = self.charge.take() {
+            let uncached = usage.prompt_tokens.zip(usage.cached_tokens).map(|(all, had)| all - had);
+            charge.settle(uncached.unwrap_or(self.plan.uncached), generated);
+        }
         let backend = self.backend.replica.backend.clone();
         let mut backend = backend.lock();
         backend.load.note_end(now);
@@ -91,7 +95,10 @@ impl Assignment {
     }
 
     /// The attempt gave no whole reply.
-    pub(in crate::routing) fn abandon(self, why: Dropped, caches: &Caches, now: Instant) {
+    pub(in crate::routing) fn abandon(mut self, why: Dropped, caches: &Caches, now: Instant) {
+        if let Some(charge) = self.charge.take().filter(|_| why == Dropped::ClientLeft) {
+            charge.settle(self.plan.uncached, self.tokens_so_far(now).1);
+        }
         let (replica, request) = (&self.backend.replica, &self.context.request);
         let mut backend = replica.backend.lock();
         backend.load.note_end(now);

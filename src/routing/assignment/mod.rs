@@ -10,6 +10,7 @@ use std::sync::Arc;
 pub(crate) use self::lesson::{Dropped, Lesson};
 use self::plan::Plan;
 use self::stream::StreamProgress;
+use super::admission::Charge;
 use super::backend::InFlight;
 use super::estimate::{Estimate, Forecast, Question};
 use super::strategy::Reason;
@@ -45,6 +46,8 @@ pub(crate) struct Assignment {
     stream: StreamProgress,
     late_at: Instant,
     client_slow: bool,
+    /// Towards its client's share, if it waited.
+    charge: Option<Charge>,
     counted: Counted,
 }
 
@@ -92,6 +95,9 @@ pub(super) struct Order<'a> {
     pub(super) has_alternative: bool,
     /// Time in the gateway's queue.
     pub(super) queued: Millis,
+    pub(super) is_from_line: bool,
+    /// Batch work waits in the gateway.
+    pub(super) batch_waits: bool,
     pub(super) uses_slopes: bool,
 }
 
@@ -104,7 +110,10 @@ impl Assignment {
         let (mut backend, mut model) = (replica.backend.lock(), replica.state.lock());
         let has_prompt = request.work != Work::Opaque;
         let out_of_slots = backend.slots(&model, now).is_some_and(|slots| slots.are_exhausted());
-        if backend.is_at_max_conns() || (has_prompt && out_of_slots) {
+        if backend.is_at_max_conns()
+            || backend.is_at_rate_limit(now)
+            || (has_prompt && out_of_slots)
+        {
             return None;
         }
         let mut plan = Plan::new(order, &backend, &model);
@@ -120,7 +129,14 @@ impl Assignment {
             context: question.prompt,
             memory: question.prompt - question.shared,
             prefill_from: backend.load.prefill.sent(),
+            shown_work: if request.shows_first_token() { plan.work } else { Tokens::ZERO },
         };
+        backend.count_towards_rate_limit(now);
+        backend.load.batch.note_turn(request, order.batch_waits);
+        let charge = (order.is_from_line && has_prompt && !order.inquiry.constraints.is_retry)
+            .then(|| {
+                pool.shares.load().charge(request.sender, plan.uncached, plan.expected_output)
+            });
         let affinity_hit = question.cache.is_hit(&replica.backend.cache);
         let key = backend.load.add(entry, affinity_hit);
         backend.load.prefill.add(plan.uncached, plan.work, plan.rates.prefill, now);
@@ -132,6 +148,9 @@ impl Assignment {
         let is_trial = has_prompt && condition == Condition::Hung && order.has_alternative;
         (plan.load_factor, plan.prefill_until) =
             (backend.load.factor(plan.context_cost), backend.load.prefill.sent());
+        if request.is_batch() && !request.shows_first_token() {
+            backend.load.batch.add_hidden(plan.work, plan.rates, plan.load_factor, now);
+        }
         model.in_flight += 1;
         if has_prompt {
             (model.last_sent_at, model.measure_again) = (now, false);
@@ -162,6 +181,7 @@ impl Assignment {
             stream: StreamProgress::new(now),
             late_at,
             client_slow: false,
+            charge,
             counted: Counted { replica: replica.clone(), key },
         }))
     }
@@ -169,6 +189,22 @@ impl Assignment {
     /// The strategy's own prediction of the whole attempt.
     pub(crate) fn predicted(&self) -> Millis {
         self.plan.predicted
+    }
+
+    /// Estimates the prompt's tokens, and those made so far.
+    pub(crate) fn tokens_so_far(&self, now: Instant) -> (Tokens, Tokens) {
+        let (plan, request) = (&self.plan, &self.context.request);
+        let output = match request.work {
+            Work::Opaque => return (Tokens::ZERO, Tokens::ZERO),
+            Work::Encode => Tokens::ZERO,
+            Work::Generate if request.stream => plan.sizes.output_tokens(self.stream.output),
+            Work::Generate => {
+                let decoding = now - plan.sent_at - plan.forecast.first_token;
+                let longest = request.max_tokens.unwrap_or(LONGEST_REPLY * plan.expected_output);
+                Tokens(decoding / plan.decoding(Tokens(1.0))).max(Tokens::ZERO).min(longest)
+            }
+        };
+        (plan.sizes.prompt_tokens(request.prompt.bytes), output)
     }
 
     /// The client reads slower than the engine writes, so the timing says nothing of the engine.

@@ -110,6 +110,10 @@ impl Plan {
         predicted: Option<Millis>,
         now: Instant,
     ) {
+        // Its long waits are meant, and must not get interactive work shed.
+        if request.is_batch() {
+            return;
+        }
         let budget = LatencyBudget::of(request, &pool.name, settings).limit;
         let mut recent = pool.latencies.lock();
         recent.observed.add((self.queued + elapsed).0, self.sent_at + elapsed, settings, now);

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use slab::Slab;
 
+use super::batch::BatchLoad;
 use super::context::{ContextCost, decoding_context};
 use super::model::SharedModel;
 use super::prefill::PrefillClock;
@@ -36,6 +37,8 @@ pub(crate) struct InFlight {
     pub(crate) memory: Tokens,
     /// Where its prompt begins on the prefill clock.
     pub(crate) prefill_from: Tokens,
+    /// The prefill work that its first token will show to be done; zero if that is hidden.
+    pub(crate) shown_work: Tokens,
 }
 
 pub(crate) struct Load {
@@ -45,11 +48,14 @@ pub(crate) struct Load {
     streaming: usize,
     context: Tokens,
     memory: Tokens,
+    /// The `shown_work` of the requests that have not started.
+    unstarted: Tokens,
     last_end_at: Instant,
     overdue: Millis,
     longest_unstarted: Millis,
     pub(crate) prefill: PrefillClock,
     pub(crate) silence: Silence,
+    pub(crate) batch: BatchLoad,
     /// Requests since the process began, and those of them that found their prefix.
     sent: u64,
     affinity_hits: u64,
@@ -63,11 +69,13 @@ impl Default for Load {
             streaming: 0,
             context: Tokens::ZERO,
             memory: Tokens::ZERO,
+            unstarted: Tokens::ZERO,
             last_end_at: Instant::LONG_AGO,
             overdue: Millis::ZERO,
             longest_unstarted: Millis::ZERO,
             prefill: PrefillClock::default(),
             silence: Silence::default(),
+            batch: BatchLoad::default(),
             sent: 0,
             affinity_hits: 0,
         }
@@ -111,6 +119,10 @@ impl Load {
         self.memory
     }
 
+    pub(super) fn unstarted(&self) -> Tokens {
+        self.unstarted
+    }
+
     pub(crate) fn last_end_at(&self) -> Instant {
         self.last_end_at
     }
@@ -151,6 +163,8 @@ impl Load {
     pub(crate) fn add(&mut self, request: InFlight, affinity_hit: bool) -> usize {
         self.context += request.context;
         self.memory += request.memory;
+        self.unstarted += request.shown_work;
+        self.batch.add(&request.request, request.sent_at);
         self.sent += 1;
         self.affinity_hits += u64::from(affinity_hit);
         self.in_flight.insert(request)
@@ -160,6 +174,7 @@ impl Load {
         if let Some(request) = self.in_flight.get_mut(key).filter(|request| !request.started) {
             request.started = true;
             self.streaming += 1;
+            self.unstarted -= std::mem::take(&mut request.shown_work);
         }
     }
 
@@ -194,11 +209,13 @@ impl Load {
         self.streaming -= usize::from(request.started);
         self.context -= request.context;
         self.memory -= request.memory;
+        self.unstarted -= request.shown_work;
+        self.batch.remove(&request.request);
         if self.in_flight.is_empty() {
             // Rounding must not leave an idle backend with a trace of load.
             self.in_flight.clear();
             self.prefill = PrefillClock::default();
-            (self.context, self.memory) = (Tokens::ZERO, Tokens::ZERO);
+            (self.context, self.memory, self.unstarted) = Default::default();
             (self.overdue, self.longest_unstarted) = (Millis::ZERO, Millis::ZERO);
         }
     }
@@ -206,6 +223,9 @@ impl Load {
     /// A scrape shows that this many of our requests wait. Whole replies hide their first token,
     /// but the requests that wait in an engine are its newest.
     pub(super) fn saw_waiting(&mut self, waiting: usize, now: Instant) {
+        if waiting == 0 {
+            self.prefill.saw_no_queue(now);
+        }
         let may_wait = |one: &&InFlight| !one.started && one.request.work != Work::Opaque;
         let mut newest: Vec<&InFlight> = self.iter().filter(may_wait).collect();
         newest.sort_unstable_by(|a, b| b.prefill_from.0.total_cmp(&a.prefill_from.0));

@@ -1,5 +1,6 @@
 //! One backend: what it is, what it is doing, and what was learned about it.
 
+mod batch;
 mod capacity;
 mod context;
 mod faults;

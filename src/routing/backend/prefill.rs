@@ -24,6 +24,8 @@ pub(crate) struct PrefillClock {
     /// The prompt tokens that `sent` stands for.
     sent_tokens: Tokens,
     queue: Option<SeenQueue>,
+    /// When a scrape last showed that nothing waits, and `sent` then.
+    no_queue: Option<(Instant, Tokens)>,
     /// Tokens sent lately, fading, and when the last were.
     recent: Tokens,
     recent_at: Instant,
@@ -105,6 +107,15 @@ impl PrefillClock {
         });
         self.queue = Some(SeenQueue { front, seen_at: now, tokens_per_ms });
         (self.backlog, self.at) = (self.sent - front, now);
+    }
+
+    pub(super) fn saw_no_queue(&mut self, now: Instant) {
+        self.no_queue = Some((now, self.sent));
+    }
+
+    /// It bounds the backlog where the learned rate is too slow.
+    pub(super) fn left_since_no_queue(&self, learned: Pace, now: Instant) -> Tokens {
+        self.no_queue.map_or(self.sent, |(at, sent)| self.sent - sent - (now - at) / learned)
     }
 
     fn queue(&self, now: Instant) -> Option<SeenQueue> {

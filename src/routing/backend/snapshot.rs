@@ -25,6 +25,7 @@ pub(crate) struct Snapshot {
     pub(crate) losses: Losses,
     pub(crate) speed: Speed,
     pub(crate) load: LoadNow,
+    pub(crate) batch: BatchNow,
     /// From a fresh scrape; all zero or `None` without one.
     pub(crate) reported: Reported,
     pub(crate) kv_capacity: Option<Tokens>,
@@ -39,7 +40,9 @@ pub(crate) struct Setup {
     pub(crate) drained: bool,
     pub(crate) down: bool,
     pub(crate) backup: bool,
+    /// As [`BackendState::is_paid`], and whether the operator has said so.
     pub(crate) paid: bool,
+    pub(crate) marked_paid: bool,
     pub(crate) weight: u32,
     pub(crate) tier: Tier,
     pub(crate) total_vram_mb: f64,
@@ -70,6 +73,7 @@ pub(crate) struct LoadNow {
     pub(crate) factor: f64,
     pub(crate) memory: Tokens,
     pub(crate) at_max_conns: bool,
+    pub(crate) at_rate_limit: bool,
     pub(crate) slots: Option<Slots>,
     pub(crate) mean_time_left: Option<Millis>,
     /// Prefill work that it has yet to do, and how fast it gets through it.
@@ -81,6 +85,21 @@ pub(crate) struct LoadNow {
     pub(crate) prefill_duty: f64,
     pub(crate) overdue: Millis,
     pub(crate) longest_unstarted: Millis,
+}
+
+/// What decides whether it has room for batch work.
+#[derive(Clone, Copy)]
+pub(crate) struct BatchNow {
+    pub(crate) requests: usize,
+    /// It has interactive work, or has had some lately.
+    pub(crate) has_company: bool,
+    pub(crate) is_owed: bool,
+    /// The prefill work of streams that have no first token yet.
+    pub(crate) unstarted: Tokens,
+    /// The time left of batch prompts that show no first token.
+    pub(crate) hidden_backlog: Millis,
+    /// What is left of the prefill work sent since a scrape last showed that nothing waits there.
+    pub(crate) since_no_queue: Tokens,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -122,8 +141,9 @@ impl Snapshot {
                 api_style: spec.api_style,
                 drained: backend.drained,
                 down: spec.down,
-                backup: spec.backup,
+                backup: spec.backup || spec.is_marked_paid(),
                 paid: backend.is_paid(),
+                marked_paid: spec.is_marked_paid(),
                 weight: spec.weight.max(1),
                 tier: spec.tier,
                 total_vram_mb: spec.total_vram_mb,
@@ -152,6 +172,7 @@ impl Snapshot {
                 factor: load.factor(context_cost),
                 memory: load.memory(),
                 at_max_conns: backend.is_at_max_conns(),
+                at_rate_limit: backend.is_at_rate_limit(now),
                 slots: backend.slots(model, now),
                 mean_time_left: load.mean_time_left(now),
                 backlog: load.prefill.backlog(rates.prefill, now),
@@ -160,6 +181,14 @@ impl Snapshot {
                 prefill_duty: load.prefill.duty(rates.prefill, now),
                 overdue: load.overdue(),
                 longest_unstarted: load.longest_unstarted(),
+            },
+            batch: BatchNow {
+                requests: load.batch.requests(),
+                has_company: load.batch.has_company(now),
+                is_owed: load.batch.is_owed(),
+                unstarted: load.unstarted(),
+                since_no_queue: load.prefill.left_since_no_queue(rates.prefill, now),
+                hidden_backlog: load.batch.hidden_backlog(now),
             },
             reported: reported.unwrap_or_default(),
             kv_capacity: backend.kv_capacity(),

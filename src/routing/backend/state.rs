@@ -11,7 +11,7 @@ use super::model::{ModelState, SharedModel};
 use super::scrape::Scrape;
 use crate::config::{BackendSpec, Settings};
 use crate::engines::{Engine, Facts, Gauges};
-use crate::model::{Instant, Millis, Tokens};
+use crate::model::{Instant, Millis, Tokens, Window};
 
 /// Requests must be at least this overdue before their backend is called hung. A judgement.
 const HUNG_AFTER: Millis = Millis::seconds(10.0);
@@ -35,6 +35,8 @@ pub(crate) struct BackendState {
     pub(in crate::routing) drained: bool,
     pub(in crate::routing) free_vram_mb: f64,
     pub(in crate::routing) refuses_usage: bool,
+    /// Only if it has a limit on them.
+    recent_requests: Window,
 }
 
 impl BackendState {
@@ -50,6 +52,7 @@ impl BackendState {
             slot_guess: SlotGuess::default(),
             drained: false,
             refuses_usage: false,
+            recent_requests: Window::default(),
         }
     }
 
@@ -86,9 +89,22 @@ impl BackendState {
         self.drained || self.spec().down
     }
 
-    /// A server that is no known engine and wants a key is taken to charge for requests.
+    /// Unless the operator says, a server that is no known engine and wants a key is taken to be.
     pub(crate) fn is_paid(&self) -> bool {
-        self.engine() == Engine::default() && self.spec().api_key.is_some()
+        let spec = self.spec();
+        spec.paid.unwrap_or_else(|| self.engine() == Engine::default() && spec.api_key.is_some())
+    }
+
+    pub(crate) fn is_at_rate_limit(&self, now: Instant) -> bool {
+        self.spec()
+            .most_requests_a_minute()
+            .is_some_and(|most| self.recent_requests.used(now) >= most)
+    }
+
+    pub(crate) fn count_towards_rate_limit(&mut self, now: Instant) {
+        if self.spec().most_requests_a_minute().is_some() {
+            self.recent_requests.add(1, now);
+        }
     }
 
     pub(crate) fn can_serve(&self, now: Instant) -> bool {
@@ -172,6 +188,7 @@ impl BackendState {
     /// are evidence before they end. `fleet_progress_at` is when any backend last made progress.
     pub(crate) fn tick(&mut self, fleet_progress_at: Instant, now: Instant) {
         self.judge_silence(fleet_progress_at, now);
+        self.load.batch.tick(now);
         let allowed = self.load.measure_lateness(self.health.progress_at(), now);
         let overdue = self.load.overdue();
         if overdue > HUNG_AFTER.max(2.0 * allowed) && self.health.condition(now).can_serve() {

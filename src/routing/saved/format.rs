@@ -42,6 +42,8 @@ pub(super) struct SavedBackend {
     pub(super) blocks: String,
     pub(super) openings: Vec<u64>,
     pub(super) responses: Vec<u64>,
+    /// The client of each of `responses`.
+    pub(super) owners: Vec<u64>,
 }
 
 #[derive(Default, Serialize, Deserialize)]

@@ -110,7 +110,8 @@ impl Unclaimed {
 
 fn save_backend(router: &Router, backend: &Backend, records: &[u8], now: Instant) -> SavedBackend {
     let openings = router.caches.openings.keys_of(backend.cache.slot());
-    let (responses, blocks) = (router.stored.keys_of(backend), BASE64_STANDARD.encode(records));
+    let ((responses, owners), blocks) =
+        (router.stored.held_by(backend), BASE64_STANDARD.encode(records));
     let state = backend.lock();
     SavedBackend {
         id: backend.id.to_string(),
@@ -127,6 +128,7 @@ fn save_backend(router: &Router, backend: &Backend, records: &[u8], now: Instant
         blocks,
         openings,
         responses,
+        owners,
     }
 }
 
@@ -155,7 +157,7 @@ fn restore_backend(router: &Router, backend: &Backend, saved: SavedBackend, now:
     for key in saved.openings {
         router.caches.openings.record(key, Visit { slot: cache.slot(), prompt: ByteCount::ZERO });
     }
-    router.stored.restore(saved.responses, backend);
+    router.stored.restore(saved.responses, saved.owners, backend);
 }
 
 fn condition_named(name: &str) -> Condition {

@@ -7,6 +7,7 @@ use std::task::Waker;
 use super::ledger::Ledger;
 use super::memory::Memory;
 use super::{ConversationId, Prompted};
+use crate::config::Priority;
 use crate::model::{Instant, Millis, Tokens};
 use crate::routing::{Inquiry, Pool};
 
@@ -51,11 +52,13 @@ impl Ledger {
     ) -> Option<Instant> {
         let (conversation, settings) = (self.conversations.get(id)?, &inquiry.settings);
         let rebuild = conversation.last.filter(|_| conversation.is_returning)?.rebuild;
-        if self.home(id).is_some() || self.held.len() >= settings.queue_size {
+        let priority = inquiry.request.priority();
+        let peers = self.held.iter().filter(|one| one.priority() == priority);
+        if self.home(id).is_some() || peers.count() >= settings.queue_size {
             return None;
         }
-        let timeouts = Millis::from(settings.queue_timeout.min(settings.first_token_timeout));
-        let deadline = budget.map_or(timeouts, |budget| budget.min(timeouts));
+        let timeouts = settings.queue_timeout_of(priority).min(settings.first_token_timeout).into();
+        let deadline: Millis = budget.map_or(timeouts, |budget| budget.min(timeouts));
         let since = conversation.held_since.unwrap_or(self.now);
         let until = (since + settings.max_hold.into())
             .min(self.now + (SHARE_OF_DEADLINE * deadline - rebuild));
@@ -65,7 +68,8 @@ impl Ledger {
             return None;
         }
         self.conversations.get_mut(id)?.held_since = Some(since);
-        let place = self.held.partition_point(|one| one.since <= since);
+        let place =
+            self.held.partition_point(|one| (one.priority(), one.since) <= (priority, since));
         let is_behind = self.held[..place].iter().any(|one| one.inquiry.pool.salt == turn.salt);
         let reason = if is_behind { HoldReason::BehindOthers } else { HoldReason::MemoryFull };
         let inquiry = inquiry.clone();
@@ -79,15 +83,22 @@ impl Ledger {
         if !memory.keeps_contexts() || !memory.lacks_much_of(turn) {
             return true;
         }
+        // Batch conversations give way in memory too.
+        if !turn.request.is_batch() && memory.residents.has_batch() {
+            return true;
+        }
+        let is_ahead = |one: &HeldTurn| {
+            one.inquiry.pool.salt == turn.salt && one.priority() <= turn.request.priority()
+        };
         match memory.promised_to {
             Some(promised) => promised == id,
-            None if self.held.iter().any(|one| one.inquiry.pool.salt == turn.salt) => false,
+            None if self.held.iter().any(is_ahead) => false,
             None => !memory.is_thrashing() || self.has_room(memory, id, turn),
         }
     }
 
-    /// Lets in those whose turn has come. In each pool that is strictly the oldest first, so that
-    /// a large context is not passed over for ever.
+    /// Lets in those whose turn has come. In each pool that is strictly in the order of the line,
+    /// so that a large context is not passed over for ever.
     pub(super) fn let_in(&mut self) {
         let (mut stopped, mut at) = (Vec::<Arc<Pool>>::new(), 0);
         while let Some(one) = self.held.get(at) {
@@ -127,7 +138,8 @@ impl Ledger {
     fn find_place(&mut self, id: ConversationId, inquiry: &Inquiry) -> Option<HoldReason> {
         let (turn, slots) = (Prompted::of(inquiry), self.serving(&inquiry.pool));
         let memories = || slots.iter().filter_map(|slot| self.engines.get(slot));
-        if slots.is_empty() || memories().any(|memory| !memory.keeps_contexts()) {
+        let gives_way = |memory: &Memory| !turn.request.is_batch() && memory.residents.has_batch();
+        if slots.is_empty() || memories().any(|it| !it.keeps_contexts() || gives_way(it)) {
             return None;
         }
         let last = self.conversations.get(id)?.last.map(|last| last.slot);
@@ -170,6 +182,10 @@ impl Ledger {
 }
 
 impl HeldTurn {
+    fn priority(&self) -> Priority {
+        self.inquiry.request.priority()
+    }
+
     fn wake(self) {
         self.waker.into_iter().for_each(Waker::wake);
     }

@@ -32,7 +32,7 @@ pub(super) struct Ledger {
     pub(super) conversations: Conversations,
     /// By the backend's slot.
     pub(super) engines: BTreeMap<usize, Memory>,
-    /// The one that has waited longest comes first.
+    /// Interactive work comes first, and then the one that has waited longest.
     pub(super) held: Vec<HeldTurn>,
     /// The recent share of long prompts that go on with a conversation.
     returns: Mean,
@@ -292,5 +292,6 @@ fn resident(
         rebuild,
         lease: goes_on * LEASE * rebuild,
         idle_since: None,
+        is_batch: turn.request.is_batch(),
     }
 }

@@ -42,6 +42,7 @@ pub(crate) struct WorkingSet {
 pub(crate) struct Turn {
     ledger: Arc<Mutex<Ledger>>,
     pub(crate) conversation: ConversationId,
+    pub(crate) began: Instant,
     /// If it was held, when it goes through at the latest.
     pub(crate) held_until: Option<Instant>,
 }
@@ -74,7 +75,7 @@ impl WorkingSet {
         let conversation = ledger.open(&turn);
         let may_hold = settings.hold && constraints.only.is_none();
         let held_until = may_hold.then(|| ledger.hold(conversation, inquiry, budget)).flatten();
-        Some(Turn { ledger: self.ledger.clone(), conversation, held_until })
+        Some(Turn { ledger: self.ledger.clone(), conversation, began: now, held_until })
     }
 
     /// `usage` is the reply's, if there was one.

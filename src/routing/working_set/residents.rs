@@ -17,6 +17,7 @@ pub(super) struct Resident {
     pub(super) lease: Millis,
     /// `None` during a turn.
     pub(super) idle_since: Option<Instant>,
+    pub(super) is_batch: bool,
 }
 
 /// What making room would take.
@@ -60,6 +61,10 @@ impl Residents {
 
     pub(super) fn contains(&self, id: ConversationId) -> bool {
         self.all.contains_key(&id)
+    }
+
+    pub(super) fn has_batch(&self) -> bool {
+        self.all.values().any(|resident| resident.is_batch)
     }
 
     /// How many of these blocks, from the first, some resident has.

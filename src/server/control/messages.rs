@@ -4,6 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use crate::clients::{Day, UsageRow};
+use crate::routing::StoredNews;
+
 /// In-flight requests by backend id.
 pub(in crate::server) type Load = BTreeMap<String, usize>;
 
@@ -17,6 +20,12 @@ pub(crate) enum Request {
         id: String,
         drained: bool,
     },
+    /// Both days are included.
+    Usage {
+        from: Option<Day>,
+        to: Option<Day>,
+    },
+    Leftovers(Leftovers),
     /// From a process that still drains. The reply is a [`LoadReply`].
     Load {
         pid: u32,
@@ -24,6 +33,15 @@ pub(crate) enum Request {
         /// The drain marks that it has been told of. dio 0.5.0 sends none.
         drained: Option<BTreeSet<String>>,
     },
+}
+
+/// From a process that still drains: what it has counted and stored since it last told.
+#[derive(Deserialize, Serialize)]
+pub(crate) struct Leftovers {
+    /// The same if it is sent again.
+    pub(in crate::server) id: u64,
+    pub(in crate::server) usage: Vec<UsageRow>,
+    pub(in crate::server) stored: StoredNews,
 }
 
 /// The reply to a request that failed: a message for the operator.

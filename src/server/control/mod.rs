@@ -9,6 +9,6 @@ mod socket;
 pub(super) use channel::Channel;
 pub(crate) use client::GatewayChoice;
 pub(super) use client::ask;
-pub(super) use messages::{Load, LoadReply, Refusal};
+pub(super) use messages::{Leftovers, Load, LoadReply, Refusal};
 pub(crate) use messages::{Reloaded, Request, Upgraded};
 pub(super) use socket::ControlSocket;

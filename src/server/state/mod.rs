@@ -1,24 +1,20 @@
 //! What a gateway has learned, in the form that outlives its process.
-//!
-//! The first line is `dio-state VERSION CRC32`, and the rest is the JSON that the checksum covers.
-//! New fields with defaults keep the version.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
+mod file;
+mod usage;
+
+use std::io;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+pub(super) use self::file::Format;
+pub(super) use self::usage::{SavedUsage, UsageFile};
 use crate::admin::AddedBackend;
 use crate::disk;
 use crate::gateway::Gateway;
 use crate::routing::Saved;
-
-const MAGIC: &str = "dio-state";
-const VERSION: &str = "1";
 
 #[derive(Deserialize, Serialize)]
 pub(super) struct SavedState {
@@ -27,17 +23,9 @@ pub(super) struct SavedState {
     router: Saved,
 }
 
-/// Why saved state cannot be read.
-#[derive(Debug, thiserror::Error)]
-pub(super) enum Damage {
-    #[error("it is not a state file")]
-    NoHeader,
-    #[error("it has version {0:?}, and this dio reads {VERSION}")]
-    Version(String),
-    #[error("its checksum is wrong")]
-    Checksum,
-    #[error(transparent)]
-    Json(#[from] serde_json::Error),
+impl Format for SavedState {
+    const KIND: &str = "dio-state";
+    const VERSION: &str = "1";
 }
 
 impl SavedState {
@@ -48,24 +36,6 @@ impl SavedState {
     pub(super) fn restore(self, gateway: &Gateway) {
         for notice in self.router.restore(&gateway.router, gateway.now()) {
             log::warn!("{notice}");
-        }
-    }
-
-    pub(super) fn encode(&self) -> io::Result<String> {
-        let body = serde_json::to_string(self)? + "\n";
-        Ok(format!("{MAGIC} {VERSION} {:08x}\n{body}", crc32fast::hash(body.as_bytes())))
-    }
-
-    pub(super) fn decode(bytes: &[u8]) -> Result<Self, Damage> {
-        let text = std::str::from_utf8(bytes).unwrap_or_default();
-        let (header, body) = text.split_once('\n').unwrap_or_default();
-        match header.split(' ').collect::<Vec<_>>()[..] {
-            [MAGIC, VERSION, sum] if sum == format!("{:08x}", crc32fast::hash(body.as_bytes())) => {
-                Ok(serde_json::from_str(body)?)
-            }
-            [MAGIC, VERSION, ..] => Err(Damage::Checksum),
-            [MAGIC, version, ..] => Err(Damage::Version(version.into())),
-            _ => Err(Damage::NoHeader),
         }
     }
 }
@@ -83,31 +53,6 @@ pub(super) async fn start_fleet(gateway: &Gateway, added: &[AddedBackend]) {
     gateway.fleet.apply(&gateway.settings()).await;
 }
 
-/// `None` when there is no file yet, or when a damaged one was set aside.
-pub(super) fn read(path: &Path) -> io::Result<Option<SavedState>> {
-    let failed =
-        |error: io::Error| io::Error::other(format!("state_file {}: {error}", path.display()));
-    // Better now than at the end, when what was learned would be lost.
-    create_temporary(path).and_then(|(_, temporary)| fs::remove_file(temporary)).map_err(failed)?;
-    let bytes = match fs::read(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-        read => read.map_err(failed)?,
-    };
-    let reason = match SavedState::decode(&bytes) {
-        Ok(state) => return Ok(Some(state)),
-        Err(reason) => reason,
-    };
-    let mut names = (1_u32..).map(|n| with_suffix(path, &format!("damaged.{n}")));
-    let aside = names.find(|name| !name.exists()).unwrap_or_default();
-    fs::rename(path, &aside).map_err(failed)?;
-    log::warn!(
-        "starting afresh: {} was set aside as {}, because {reason}",
-        path.display(),
-        aside.display()
-    );
-    Ok(None)
-}
-
 /// Writes the state file, if there is one. A failure is logged too, and leaves the old file.
 pub(super) async fn save(gateway: Arc<Gateway>) -> io::Result<()> {
     // A write that was given up on may still end, and must not replace a later one.
@@ -116,29 +61,10 @@ pub(super) async fn save(gateway: Arc<Gateway>) -> io::Result<()> {
     let shown = path.display().to_string();
     let saved = disk::run(move || {
         let _turn = WRITING.try_lock_for(disk::PATIENCE).ok_or_else(disk::stalled)?;
-        write(&path, &SavedState::of(&gateway).encode()?)
+        SavedState::of(&gateway).write(&path)
     });
     let failed = |error| io::Error::other(format!("cannot write state_file {shown}: {error}"));
     saved.await.flatten().map_err(failed).inspect_err(|error| log::error!("{error}"))
-}
-
-fn write(path: &Path, text: &str) -> io::Result<()> {
-    let (mut file, temporary) = create_temporary(path)?;
-    let written = file.write_all(text.as_bytes()).and_then(|()| file.sync_all());
-    written.and_then(|()| fs::rename(&temporary, path)).inspect_err(|_| {
-        let _ = fs::remove_file(&temporary);
-    })
-}
-
-fn create_temporary(path: &Path) -> io::Result<(File, PathBuf)> {
-    let temporary = with_suffix(path, &format!("{:08x}.tmp", fastrand::u32(..)));
-    Ok((File::options().write(true).create_new(true).mode(0o600).open(&temporary)?, temporary))
-}
-
-fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
-    let mut name = path.as_os_str().to_owned();
-    name.push(format!(".{suffix}"));
-    name.into()
 }
 
 #[cfg(test)]

@@ -5,8 +5,10 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use crate::admin::AddedBackend;
+use crate::clients::RecentUse;
 use crate::server::control::Load;
 use crate::server::listen::sockets::Name;
+use crate::server::state::SavedUsage;
 
 /// Set for the new process, to the path on which it receives the sockets.
 pub(super) const TRANSFER_VARIABLE: &str = "DIO_INTERNAL_UPGRADE";
@@ -33,4 +35,12 @@ pub(super) struct Snapshot {
     pub(super) state: String,
     /// Of the old process, and of older ones that still drain.
     pub(super) loads: Vec<(u32, Load)>,
+    /// dio 0.5.0 sends none.
+    pub(super) clients: Option<ClientsSoFar>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub(in crate::server) struct ClientsSoFar {
+    pub(in crate::server) usage: SavedUsage,
+    pub(in crate::server) recent: RecentUse,
 }

@@ -10,13 +10,15 @@
 //!
 //! Until `Ready` the old process has given up nothing, so after any failure it just goes on.
 
+mod leftovers;
 mod messages;
 mod new_process;
 mod old_process;
 mod overlap;
 mod program;
 
-pub(super) use new_process::{Inheritance, Predecessor};
+pub(super) use leftovers::LeftoverPost;
+pub(super) use new_process::{Inheritance, Legacy, Predecessor};
 pub(super) use old_process::{Handover, start_successor};
 pub(super) use overlap::Overlap;
 pub(super) use program::Program;

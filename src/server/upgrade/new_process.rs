@@ -6,11 +6,11 @@ use std::os::fd::{AsFd, RawFd};
 
 use pingora::server::Fds;
 
-use super::messages::{Offer, Snapshot, Step, TRANSFER_VARIABLE};
+use super::messages::{ClientsSoFar, Offer, Snapshot, Step, TRANSFER_VARIABLE};
 use crate::admin::AddedBackend;
 use crate::server::control::{Channel, ControlSocket, Load};
 use crate::server::listen::sockets::{Name, Socket};
-use crate::server::state::SavedState;
+use crate::server::state::{Format, SavedState};
 
 /// The process that this one replaces.
 pub(in crate::server) struct Predecessor {
@@ -22,6 +22,13 @@ pub(in crate::server) struct Predecessor {
 pub(in crate::server) struct Inheritance {
     pub(in crate::server) sockets: Vec<(Name, RawFd)>,
     pub(in crate::server) added: Vec<AddedBackend>,
+}
+
+/// What the old process has learned and counted.
+pub(in crate::server) struct Legacy {
+    pub(in crate::server) state: SavedState,
+    pub(in crate::server) loads: Vec<(u32, Load)>,
+    pub(in crate::server) clients: Option<ClientsSoFar>,
 }
 
 impl Predecessor {
@@ -42,13 +49,13 @@ impl Predecessor {
         Ok(Inheritance { sockets: sockets.collect(), added })
     }
 
-    pub(in crate::server) async fn state(&mut self) -> io::Result<(SavedState, Vec<(u32, Load)>)> {
+    pub(in crate::server) async fn state(&mut self) -> io::Result<Legacy> {
         self.channel.send(&Step::WantState).await?;
-        let Snapshot { state, loads } = self.channel.receive().await?;
+        let Snapshot { state, loads, clients } = self.channel.receive().await?;
         let state = SavedState::decode(state.as_bytes()).map_err(|reason| {
             io::Error::other(format!("cannot take over the state ({reason}); restart instead"))
         })?;
-        Ok((state, loads))
+        Ok(Legacy { state, loads, clients })
     }
 
     pub(in crate::server) async fn take_over(mut self, control: Option<&ControlSocket>) {

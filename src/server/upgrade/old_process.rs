@@ -9,12 +9,12 @@ use pingora::server::Fds;
 use tokio::task::{block_in_place, spawn_blocking};
 use tokio::time::{sleep, timeout};
 
-use super::messages::{Offer, Snapshot, Step};
+use super::messages::{ClientsSoFar, Offer, Snapshot, Step};
 use super::program::Program;
 use crate::gateway::Gateway;
 use crate::server::control::{Channel, ControlSocket, Load, Upgraded};
 use crate::server::listen::sockets::Socket;
-use crate::server::state::{self, SavedState};
+use crate::server::state::{self, Format, SavedState, UsageFile};
 
 const TIME_LIMIT: Duration = Duration::from_secs(60);
 /// Pingora's transfer has room for no more.
@@ -23,6 +23,7 @@ const MOST_SOCKETS: usize = 32;
 /// What this process passes on.
 pub(in crate::server) struct Handover<'a> {
     pub(in crate::server) gateway: &'a Gateway,
+    pub(in crate::server) usage: &'a UsageFile,
     pub(in crate::server) sockets: &'a [Socket],
     pub(in crate::server) control: Option<&'a ControlSocket>,
     /// Of this process, and of older ones that still drain.
@@ -83,8 +84,13 @@ async fn hand_over(
                 channel.send(&Offer { sockets, added: state::added(handover.gateway) }).await?;
             }
             Step::WantState => {
-                let state = block_in_place(|| SavedState::of(handover.gateway).encode())?;
-                channel.send(&Snapshot { state, loads: (handover.loads)() }).await?;
+                let gateway = handover.gateway;
+                gateway.router.stored.keep_news(true);
+                let state = block_in_place(|| SavedState::of(gateway).encode())?;
+                let usage = block_in_place(|| handover.usage.hand_over());
+                let recent = gateway.clients.limits.recent_use(gateway.now());
+                let clients = Some(ClientsSoFar { usage, recent });
+                channel.send(&Snapshot { state, loads: (handover.loads)(), clients }).await?;
             }
             Step::Ready { version, control } => return Ok((version, control)),
             Step::Failed { reason } => return Err(io::Error::other(reason)),

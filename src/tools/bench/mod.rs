@@ -16,6 +16,7 @@ pub(crate) mod report;
 pub(crate) mod scenario;
 mod sim;
 pub(crate) mod suite;
+pub(crate) mod teams;
 pub(crate) mod trace;
 pub(crate) mod traffic;
 

@@ -92,7 +92,11 @@ pub(crate) struct Scenario {
     pub(crate) conversations: Vec<Conversation>,
     /// Without one, every conversation is played, each from its own start.
     pub(crate) crowd: Option<Crowd>,
+    /// The conversations of each named client. Virtual time only.
+    pub(crate) teams: Vec<(&'static str, Range<usize>)>,
     pub(crate) stream: bool,
+    /// The conversations that get whole replies even so. Virtual time only.
+    pub(crate) unstreamed: Range<usize>,
     /// Requests have tools, so a first token tells the router less. Virtual time only.
     pub(crate) tools: bool,
     pub(crate) max_tokens: usize,
@@ -261,7 +265,9 @@ impl Scenario {
             seed,
             conversations,
             crowd: None,
+            teams: Vec::new(),
             stream: true,
+            unstreamed: 0..0,
             tools: false,
             max_tokens: MAX_TOKENS,
             engines,
@@ -270,6 +276,10 @@ impl Scenario {
             changes,
             patience: Ms::INFINITY,
         }
+    }
+
+    pub(crate) fn team_of(&self, conversation: usize) -> Option<&'static str> {
+        self.teams.iter().find(|(_, own)| own.contains(&conversation)).map(|(name, _)| *name)
     }
 
     /// The runs of conversations that one client plays, each after the one before.

@@ -14,7 +14,7 @@ use crate::tools::bench::report::{self, Column, Report};
 use crate::tools::bench::scenario::{Variant, Workload};
 use crate::tools::bench::suite::{Plan, Suite};
 use crate::tools::bench::trace::{BadTrace, Trace};
-use crate::tools::bench::{Runner, chart, decisions, progress_bar};
+use crate::tools::bench::{Runner, chart, decisions, progress_bar, teams};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  \
@@ -61,6 +61,9 @@ pub(crate) struct Args {
     /// Only time how long the router takes to choose among many backends
     #[arg(long, exclusive = true)]
     decisions: bool,
+    /// Only measure priority and shares among named clients, in virtual time
+    #[arg(long, exclusive = true)]
+    teams: bool,
 
     /// Run real gateways on simulated engines, in real time
     #[arg(long, help_heading = "Live")]
@@ -124,6 +127,9 @@ pub(crate) fn run(mut args: Args) -> Result<(), Box<dyn Error>> {
     }
     if args.decisions {
         return Ok(write!(io::stdout(), "{}", decisions::table()?)?);
+    }
+    if args.teams {
+        return Ok(write!(io::stdout(), "{}", teams::tables(&progress_bar())?)?);
     }
     let own_fleet = !args.url.is_empty();
     let plan = plan(&args)?;

@@ -17,6 +17,7 @@ use serde_json::{Value, json};
 
 use self::request::OllamaRequest;
 use super::{Api, Dialect, Endpoint, Envelope, openai};
+use crate::api::allowance::OPENAI_HEADERS;
 use crate::api::events::{Delta, Reading, Text, nested, parsed};
 use crate::api::translate::{Destination, Source, Translated, Untranslatable};
 use crate::api::{Framing, Json, Problem};
@@ -28,7 +29,11 @@ const LONGEST_LOAD_MS: f64 = 1e7;
 
 const DIALECT: Dialect = Dialect {
     path_prefix: Some("/api/"),
-    envelope: Envelope { write: error, fits: |error| error["error"].is_string() },
+    envelope: Envelope {
+        write: error,
+        fits: |error| error["error"].is_string(),
+        quota_headers: OPENAI_HEADERS,
+    },
     framing: Framing::Ndjson,
     read,
     marks_its_end: true,

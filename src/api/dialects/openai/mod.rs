@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use self::resume::Extension;
 use super::tgi::request::TgiRequest;
 use super::{Api, Dialect, Endpoint, Envelope};
+use crate::api::allowance::OPENAI_HEADERS;
 use crate::api::edit::ASK_FOR_USAGE;
 use crate::api::events::{Counts, Delta, Reading, Text, nested, parsed};
 use crate::api::frames::SSE_COMMENT;
@@ -25,6 +26,7 @@ pub(super) const DIALECT: Dialect = Dialect {
     envelope: Envelope {
         write: |problem| error(problem, error_type(problem.status)),
         fits: Value::is_object,
+        quota_headers: OPENAI_HEADERS,
     },
     framing: Framing::Sse,
     read,
@@ -200,6 +202,7 @@ fn error(problem: &Problem, kind: &str) -> Value {
 fn error_type(status: u16) -> &'static str {
     match status {
         401 => "dio_unauthorized",
+        429 => "rate_limit_error",
         400..500 => "invalid_request_error",
         503 => "dio_admission_rejected",
         _ => "server_error",

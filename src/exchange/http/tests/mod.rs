@@ -124,6 +124,7 @@ impl Fleet {
         let request = Arc::new(Request { stream, prompt, ..Request::default() });
         let pool = router.resolve(Some("m"), &settings).unwrap();
         let incoming = Incoming {
+            fallbacks: Default::default(),
             inquiry: Inquiry { request, pool, settings, constraints: Constraints::default() },
             method: http::Method::POST,
             body: self.memory.keep(charge.attach(body.into())),

@@ -12,7 +12,7 @@ use super::prompt::prompt;
 use crate::api::EngineError;
 use crate::exchange::{Action, Delivered, End, Env, Exchange, Failure, Progress, RouteKind, Stage};
 use crate::model::{ByteCount, Outcome, Tokens, Usage};
-use crate::routing::{Constraints, EngineSet, Inquiry, Request, Router};
+use crate::routing::{Constraints, EngineSet, Inquiry, Request, Router, Sender};
 use crate::tools::bench::measure::{Fate, Sample};
 use crate::tools::bench::traffic::mix;
 
@@ -45,13 +45,13 @@ impl Calls {
         self.all.into_iter().map(|call| call.sample).collect()
     }
 
-    pub(super) fn deliver(&mut self, token: Token, stream: bool, env: &Env<'_>) {
+    pub(super) fn deliver(&mut self, token: Token, env: &Env<'_>) {
         let call = &mut self.all[token.job as usize];
         if token.count == 1 && call.delivered == 0 {
             call.sample.first_token = Some(env.now.since_start().0 - call.sample.sent);
             call.sample.cached_tokens = Some(token.cached_tokens);
         }
-        if let Some(exchange) = call.exchange.as_mut().filter(|_| stream) {
+        if let Some(exchange) = call.exchange.as_mut().filter(|it| it.inquiry().request.stream) {
             call.delivered += 1;
             let progress = Progress {
                 output: text_of(token),
@@ -68,16 +68,19 @@ impl<'a> World<'a> {
     pub(super) fn arrive(&mut self, conversation: usize, turn: usize) {
         let (id, talk) = (self.calls.all.len(), &self.scenario.conversations[conversation]);
         let first_question = talk.turns[if talk.history { 0 } else { turn }].question.iter();
+        let router = self.router_of(id);
+        let settings = router.settings();
+        let client =
+            self.scenario.team_of(conversation).and_then(|name| settings.clients.named(name));
         let request = Arc::new(Request {
+            sender: Sender::of(client.map(|client| &**client), &settings),
             prompt: prompt(talk, turn),
             max_tokens: Some(Tokens(self.scenario.max_tokens as f64)),
-            stream: self.scenario.stream,
+            stream: self.scenario.stream && !self.scenario.unstreamed.contains(&conversation),
             tools: self.scenario.tools,
             session: first_question.fold(0, |hash, piece| mix(hash, piece.id)),
             ..Request::default()
         });
-        let router = self.router_of(id);
-        let settings = router.settings();
         let pool = router.resolve(Some(MODEL), &settings).unwrap_or_else(|_| router.everyone());
         let inquiry = Inquiry { request, pool, settings, constraints: Constraints::default() };
         let exchange = Some(Box::new(Exchange::new(inquiry, RouteKind::Main, self.instant())));

@@ -222,10 +222,10 @@ impl World<'_> {
     }
 
     fn end_step(&mut self, index: usize) {
-        let (mut finished, now, stream) = (Vec::new(), self.instant(), self.scenario.stream);
+        let (mut finished, now) = (Vec::new(), self.instant());
         self.nodes[index].engine.finish_step(|token| {
             let router = &self.routers[token.job as usize % self.routers.len()];
-            self.calls.deliver(token, stream, &Env { router, now, rng: &mut self.rng });
+            self.calls.deliver(token, &Env { router, now, rng: &mut self.rng });
             if token.last {
                 finished.push(token);
             }
@@ -234,5 +234,6 @@ impl World<'_> {
         // The engine begins its next step before any request that this one released can reach it.
         self.begin_step(index);
         finished.into_iter().for_each(|token| self.finish(token));
+        self.collect_released();
     }
 }

@@ -1,0 +1,56 @@
+//! What is left of a client's limits, in the headers of the API that it called.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use super::Envelope;
+use crate::model::Millis;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Allowance {
+    pub(crate) requests: Option<Quota>,
+    pub(crate) tokens: Option<Quota>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Quota {
+    pub(crate) limit: u64,
+    pub(crate) remaining: u64,
+    /// Until all of `limit` remains again.
+    pub(crate) full_in: Millis,
+}
+
+/// Writes the headers of one quota, which is of `requests` or of `tokens`.
+pub(super) type QuotaHeaders = fn(&str, Quota, SystemTime) -> [(String, String); 3];
+
+impl Allowance {
+    pub(crate) fn headers(self, envelope: Envelope, now: SystemTime) -> Vec<(String, String)> {
+        let quotas = [("requests", self.requests), ("tokens", self.tokens)].into_iter();
+        let headers = |(of, quota)| Some((envelope.quota_headers)(of, Option::clone(&quota)?, now));
+        quotas.filter_map(headers).flatten().collect()
+    }
+}
+
+/// A reset is a duration, as Go writes one.
+pub(super) const OPENAI_HEADERS: QuotaHeaders = |of, quota, _| {
+    [
+        (format!("x-ratelimit-limit-{of}"), quota.limit.to_string()),
+        (format!("x-ratelimit-remaining-{of}"), quota.remaining.to_string()),
+        (format!("x-ratelimit-reset-{of}"), format!("{}s", quota.whole_seconds().as_secs())),
+    ]
+};
+
+/// A reset is a moment.
+pub(super) const ANTHROPIC_HEADERS: QuotaHeaders = |of, quota, now| {
+    let reset = humantime::format_rfc3339_seconds(now.max(UNIX_EPOCH) + quota.whole_seconds());
+    [
+        (format!("anthropic-ratelimit-{of}-limit"), quota.limit.to_string()),
+        (format!("anthropic-ratelimit-{of}-remaining"), quota.remaining.to_string()),
+        (format!("anthropic-ratelimit-{of}-reset"), reset.to_string()),
+    ]
+};
+
+impl Quota {
+    fn whole_seconds(self) -> Duration {
+        Duration::from_secs(self.full_in.as_seconds().ceil() as u64)
+    }
+}

@@ -1,0 +1,18 @@
+//! What each client may use, and what it has used. No I/O: the time and the date are handed in.
+
+mod limits;
+mod usage;
+
+use std::sync::Arc;
+
+pub(crate) use limits::{Limits, Permit, RecentUse};
+pub(crate) use usage::{ByClientAndModel, Counts, Day, Ledger, UsageRow};
+
+/// The name under which requests with `client_keys`, or with no key, are counted.
+pub(crate) const UNNAMED: &str = "(unnamed)";
+
+#[derive(Default)]
+pub(crate) struct Accounts {
+    pub(crate) limits: Arc<Limits>,
+    pub(crate) usage: Ledger,
+}

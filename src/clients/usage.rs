@@ -1,0 +1,283 @@
+//! Requests and tokens by day, client and model.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use crate::model::Bill;
+
+/// Beyond either bound the oldest day is dropped.
+const MOST_DAYS: usize = 400;
+const MOST_ROWS: usize = 500_000;
+const SECONDS_IN_A_DAY: u64 = 86_400;
+/// The last of the year 9999.
+const LAST_DAY: u64 = 2_932_896;
+
+/// A day in UTC. It is written as `2026-01-31`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+#[serde(try_from = "String", into = "String")]
+pub(crate) struct Day(u64);
+
+#[derive(Debug, thiserror::Error)]
+#[error("expected a date such as 2026-01-31")]
+pub(crate) struct BadDay;
+
+/// Their names are a part of the usage file, of `dio usage` and of `/debug/usage`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(default)]
+pub(crate) struct Counts {
+    /// Those that were sent to a backend.
+    pub(crate) requests: u64,
+    /// Those that a limit refused.
+    pub(crate) limited: u64,
+    pub(crate) prompt_tokens: u64,
+    pub(crate) cached_tokens: u64,
+    pub(crate) output_tokens: u64,
+    /// The parts of the counts above that no engine reported.
+    pub(crate) estimated_requests: u64,
+    pub(crate) estimated_prompt_tokens: u64,
+    pub(crate) estimated_output_tokens: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+pub(crate) struct UsageRow {
+    pub(crate) day: Day,
+    pub(crate) client: Arc<str>,
+    /// Empty for a request that named none, or was refused before its body was read.
+    pub(crate) model: Arc<str>,
+    #[serde(flatten)]
+    pub(crate) counts: Counts,
+}
+
+/// Nothing is taken under its lock.
+#[derive(Default)]
+pub(crate) struct Ledger(Mutex<Books>);
+
+#[derive(Default)]
+struct Books {
+    all: Days,
+    /// What has come since a successor took its copy, and has yet to be passed on.
+    news: Option<Days>,
+    changes: u64,
+}
+
+/// Each day is shared, so that a copy holds the lock only for a moment.
+#[derive(Clone, Default)]
+struct Days(BTreeMap<Day, Arc<ByClientAndModel>>);
+
+pub(crate) type ByClientAndModel = HashMap<(Arc<str>, Arc<str>), Counts>;
+
+impl Ledger {
+    pub(crate) fn add(&self, row: UsageRow) {
+        let mut books = self.0.lock();
+        if let Some(news) = &mut books.news {
+            news.add(row.clone());
+        }
+        books.all.add(row);
+        books.changes += 1;
+    }
+
+    /// It differs whenever the rows do.
+    pub(crate) fn changes(&self) -> u64 {
+        self.0.lock().changes
+    }
+
+    /// In order of day, client and model. Both bounds are included.
+    pub(crate) fn rows(&self, from: Option<Day>, to: Option<Day>) -> Vec<UsageRow> {
+        let mut days = self.0.lock().all.clone();
+        days.0
+            .retain(|&day, _| from.is_none_or(|from| day >= from) && to.is_none_or(|to| day <= to));
+        days.rows()
+    }
+
+    /// All rows so far. Later ones are kept for [`Ledger::take_news`] too.
+    pub(crate) fn hand_over(&self) -> Vec<UsageRow> {
+        let mut books = self.0.lock();
+        books.news = Some(Days::default());
+        let days = books.all.clone();
+        drop(books);
+        days.rows()
+    }
+
+    pub(crate) fn cancel_hand_over(&self) {
+        self.0.lock().news = None;
+    }
+
+    pub(crate) fn take_news(&self) -> Vec<UsageRow> {
+        let news = self.0.lock().news.as_mut().map(std::mem::take);
+        news.unwrap_or_default().rows()
+    }
+}
+
+impl Days {
+    fn add(&mut self, UsageRow { day, client, model, counts }: UsageRow) {
+        let rows = Arc::make_mut(self.0.entry(day).or_default());
+        let before = rows.len();
+        rows.entry((client, model)).or_default().add(counts);
+        let has_grown = rows.len() > before;
+        while has_grown && self.0.len() > 1 && self.is_too_large() {
+            self.0.pop_first();
+        }
+    }
+
+    fn is_too_large(&self) -> bool {
+        self.0.len() > MOST_DAYS
+            || self.0.values().map(|rows| rows.len()).sum::<usize>() > MOST_ROWS
+    }
+
+    fn rows(&self) -> Vec<UsageRow> {
+        let mut all = Vec::new();
+        for (&day, rows) in &self.0 {
+            let mut rows = Vec::from_iter(rows.iter());
+            rows.sort_unstable_by_key(|(key, _)| *key);
+            all.extend(rows.into_iter().map(|((client, model), &counts)| UsageRow {
+                day,
+                client: client.clone(),
+                model: model.clone(),
+                counts,
+            }));
+        }
+        all
+    }
+}
+
+impl Counts {
+    pub(crate) const NAMES: [&str; 8] = [
+        "requests",
+        "limited",
+        "prompt_tokens",
+        "cached_tokens",
+        "output_tokens",
+        "estimated_requests",
+        "estimated_prompt_tokens",
+        "estimated_output_tokens",
+    ];
+
+    pub(crate) fn of_request(bill: Bill) -> Self {
+        Self {
+            requests: 1,
+            limited: 0,
+            prompt_tokens: bill.prompt,
+            cached_tokens: bill.cached,
+            output_tokens: bill.output,
+            estimated_requests: bill.is_estimated().into(),
+            estimated_prompt_tokens: bill.estimated_prompt,
+            estimated_output_tokens: bill.estimated_output,
+        }
+    }
+
+    pub(crate) fn add(&mut self, other: Self) {
+        for (sum, more) in self.each().into_iter().zip(other.values()) {
+            *sum = sum.saturating_add(more);
+        }
+    }
+
+    /// In the order of [`Counts::NAMES`].
+    pub(crate) fn values(mut self) -> [u64; 8] {
+        self.each().map(|count| *count)
+    }
+
+    fn each(&mut self) -> [&mut u64; 8] {
+        [
+            &mut self.requests,
+            &mut self.limited,
+            &mut self.prompt_tokens,
+            &mut self.cached_tokens,
+            &mut self.output_tokens,
+            &mut self.estimated_requests,
+            &mut self.estimated_prompt_tokens,
+            &mut self.estimated_output_tokens,
+        ]
+    }
+}
+
+impl Day {
+    pub(crate) fn of(moment: SystemTime) -> Self {
+        let seconds = moment.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+        Self((seconds / SECONDS_IN_A_DAY).min(LAST_DAY))
+    }
+}
+
+impl fmt::Display for Day {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let midnight = UNIX_EPOCH + Duration::from_secs(self.0 * SECONDS_IN_A_DAY);
+        write!(f, "{:.10}", humantime::format_rfc3339_seconds(midnight).to_string())
+    }
+}
+
+impl FromStr for Day {
+    type Err = BadDay;
+
+    fn from_str(text: &str) -> Result<Self, BadDay> {
+        let midnight = humantime::parse_rfc3339(&format!("{text}T00:00:00Z"));
+        midnight.map(Self::of).map_err(|_| BadDay)
+    }
+}
+
+impl TryFrom<String> for Day {
+    type Error = BadDay;
+
+    fn try_from(text: String) -> Result<Self, BadDay> {
+        text.parse()
+    }
+}
+
+impl From<Day> for String {
+    fn from(day: Day) -> Self {
+        day.to_string()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn row(day: u64, requests: u64) -> UsageRow {
+        let counts = Counts { requests, ..Counts::default() };
+        UsageRow { day: Day(day), client: "a".into(), model: "m".into(), counts }
+    }
+
+    #[test]
+    fn a_successor_gets_each_request_once() {
+        let ledger = Ledger::default();
+        ledger.add(row(1, 1));
+        assert_eq!((ledger.take_news(), ledger.hand_over()), (vec![], vec![row(1, 1)]));
+        ledger.add(row(1, 2));
+        assert_eq!((ledger.take_news(), ledger.take_news()), (vec![row(1, 2)], vec![]));
+        assert_eq!(ledger.rows(None, None), [row(1, 3)]);
+    }
+
+    #[test]
+    fn the_oldest_days_go_first() {
+        let ledger = Ledger::default();
+        (0..500).for_each(|day| ledger.add(row(day, 1)));
+        assert_eq!(ledger.rows(None, Some(Day(101))), [row(100, 1), row(101, 1)]);
+    }
+
+    #[test]
+    fn the_names_are_those_of_the_fields() {
+        let mut counts = Counts::default();
+        counts.each().into_iter().zip(1..).for_each(|(count, value)| *count = value);
+        let written = serde_json::to_value(counts).unwrap();
+        assert_eq!(Counts::NAMES.map(|name| written[name].as_u64().unwrap()), counts.values());
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn a_day_reads_back_and_no_text_panics(day in 0..=LAST_DAY, text in "[-0-9Té:]{0,12}") {
+            prop_assert_eq!(Day(day).to_string().parse::<Day>().unwrap(), Day(day));
+            prop_assert!(text.parse::<Day>().is_err() || text.len() == 10);
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! Named clients as the operator describes them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::Value as Json;
+
+use super::Priority;
+use super::client_key::{ClientKey, KeyHash};
+use super::node::{Entry, Node};
+use super::reader::{Origin, Reader, unknown_key};
+use super::rules::within;
+use super::settings::{Field, field};
+use super::value::{Shape, Value};
+
+const LONGEST_NAME: usize = 128;
+
+macro_rules! client {
+    ($(
+        $(#[doc = $doc:literal])*
+        $name:ident: $ty:ty = $default:expr, $key:literal $(, $rule:expr)?;
+    )*) => {
+        #[derive(Clone, Debug, PartialEq)]
+        pub(crate) struct ClientSpec {
+            pub(crate) name: Arc<str>,
+            pub(crate) id: ClientId,
+            $($(#[doc = $doc])* pub(crate) $name: $ty,)*
+        }
+
+        impl ClientSpec {
+            pub(crate) fn new(name: &str) -> Self {
+                Self { name: name.into(), id: ClientId::of(name), $($name: $default,)* }
+            }
+        }
+
+        pub(super) static CLIENT_FIELDS: &[Field<ClientSpec>] =
+            &[$(field!($name, $ty, [$($doc)*], [$key] $(, $rule)?),)*];
+    };
+}
+
+client! {
+    /// Its keys: in place, or as `env:NAME`, `file:PATH` or `sha256:HEX`.
+    keys: Vec<ClientKey> = Vec::new(), "keys";
+    /// Batch work waits in the gateway while interactive work needs the engines.
+    priority: Priority = Priority::Interactive, "priority";
+    /// Its weight among waiting clients of the same priority.
+    share: f64 = 1.0, "share", within(0.001..=1e6);
+    /// The models that it may use. Empty is all.
+    models: Vec<String> = Vec::new(), "models";
+    /// Most requests in any 60 seconds; 0 is no limit.
+    requests_per_minute: u64 = 0, "requests_per_minute";
+    /// Most prompt and output tokens in any 60 seconds; 0 is no limit.
+    tokens_per_minute: u64 = 0, "tokens_per_minute";
+    /// Most requests that run or wait at once; 0 is no limit.
+    max_concurrent: u64 = 0, "max_concurrent";
+    /// Its own latency budget; 0 is none. Unset, the model's, or none for batch work.
+    slo_ms: Option<Duration> = None, "slo_ms";
+    /// Let its requests go to paid backends.
+    allow_paid: bool = false, "allow_paid";
+    /// Let it use `/backends/ID/`, and the engines' own `priority` and `kv_transfer_params`.
+    allow_engine_control: bool = false, "allow_engine_control";
+}
+
+/// Stands for a client's name, the same in every process. The default is the unnamed client.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct ClientId(pub(crate) u64);
+
+impl ClientId {
+    pub(crate) const UNNAMED: Self = Self(0);
+
+    pub(crate) fn of(name: &str) -> Self {
+        Self(xxhash_rust::xxh3::xxh3_64(name.as_bytes()).max(1))
+    }
+}
+
+/// Parentheses are kept for the names that the gateway makes, such as `(unnamed)`.
+pub(crate) fn check_client_name(name: &str) -> Result<(), &'static str> {
+    let is_plain = name.trim() == name && !name.contains(char::is_control);
+    match (1..=LONGEST_NAME).contains(&name.len()) && is_plain && !name.starts_with('(') {
+        true => Ok(()),
+        false => {
+            Err("a client's name is 1 to 128 bytes of text on one line, and starts with no `(`")
+        }
+    }
+}
+
+/// Finding one takes the same time however many there are.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Clients {
+    all: Vec<Arc<ClientSpec>>,
+    by_key: HashMap<KeyHash, usize>,
+    by_id: HashMap<ClientId, usize>,
+}
+
+impl Clients {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.all.is_empty()
+    }
+
+    pub(crate) fn all(&self) -> &[Arc<ClientSpec>] {
+        &self.all
+    }
+
+    /// Only the key's hash is compared, so the time taken tells nothing about a right key.
+    pub(crate) fn with_key(&self, key: &[u8]) -> Option<&Arc<ClientSpec>> {
+        self.all.get(*self.by_key.get(&KeyHash::of(key))?)
+    }
+
+    pub(crate) fn named(&self, name: &str) -> Option<&Arc<ClientSpec>> {
+        self.all.get(*self.by_id.get(&ClientId::of(name))?).filter(|client| &*client.name == name)
+    }
+
+    fn add(&mut self, client: ClientSpec, origin: &Origin, reader: &mut Reader) {
+        let (index, name) = (self.all.len(), &client.name);
+        if self.by_id.insert(client.id, index).is_some() {
+            reader.error(origin, format!("there are two clients called `{name}`"));
+        }
+        for key in &client.keys {
+            let owner = *self.by_key.entry(key.hash).or_insert(index);
+            if let Some(other) = self.all.get(owner) {
+                reader.error(origin, format!("`{name}` has a key that `{}` has too", other.name));
+            }
+        }
+        self.all.push(Arc::new(client));
+    }
+}
+
+impl Value for Clients {
+    const SHAPE: Shape = Shape::List;
+    const HINT: &'static str = "YAML";
+
+    fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
+        let mut clients = Self::default();
+        for item in node.items() {
+            if let Some(client) = read_one(item, reader) {
+                clients.add(client, &item.origin, reader);
+            }
+        }
+        Some(clients)
+    }
+
+    fn show(&self) -> Json {
+        let plain = ClientSpec::new("");
+        let show_one = |client: &Arc<ClientSpec>| -> Json {
+            let changed = CLIENT_FIELDS
+                .iter()
+                .filter(|field| (field.show)(client) != (field.show)(&plain))
+                .map(|field| (field.key(), (field.show)(client)));
+            [("name", Json::from(&*client.name))].into_iter().chain(changed).collect()
+        };
+        self.all.iter().map(show_one).collect()
+    }
+}
+
+fn read_one(node: &Node, reader: &mut Reader) -> Option<ClientSpec> {
+    let entries = node.entries(reader);
+    let named = entries.iter().find(|entry| entry.key == "name");
+    let name = reader.accept(&node.origin, named.ok_or("this client has no `name`")).and_then(
+        |Entry { value, .. }| {
+            let name = value.scalar(reader)?;
+            reader.accept(&value.origin, check_client_name(name).map(|()| name))
+        },
+    );
+    // The other fields are checked even when the name is bad.
+    let mut client = ClientSpec::new(name.unwrap_or_default());
+    for entry in entries.iter().filter(|entry| entry.key != "name") {
+        match CLIENT_FIELDS.iter().find(|field| field.key() == entry.key) {
+            Some(_) if entry.value.is_null() => {}
+            Some(field) => field.apply(&mut client, &entry.value, reader),
+            None => {
+                let keys = CLIENT_FIELDS.iter().map(Field::key).chain(["name"]);
+                reader.error(&entry.origin, unknown_key(&entry.key, keys));
+            }
+        }
+    }
+    name.map(|_| client)
+}

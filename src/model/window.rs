@@ -1,0 +1,121 @@
+//! What was used in the last minute.
+//!
+//! A token bucket lets twice the limit through in its first minute. This never lets more than the
+//! limit through in any minute, and keeps at most 61 sums.
+
+use std::collections::VecDeque;
+
+use super::{Instant, Millis};
+
+const LENGTH: Millis = Millis::seconds(60.0);
+/// Amounts this close together are summed, and leave with the last of them.
+const SLOT: Millis = Millis::seconds(1.0);
+
+#[derive(Debug, Default)]
+pub(crate) struct Window {
+    /// The oldest first.
+    slots: VecDeque<Slot>,
+    used: u64,
+}
+
+#[derive(Debug)]
+struct Slot {
+    first_at: Instant,
+    last_at: Instant,
+    amount: u64,
+}
+
+impl Window {
+    pub(crate) fn used(&self, now: Instant) -> u64 {
+        let gone = self.slots.iter().take_while(|slot| slot.has_left(now));
+        self.used - gone.map(|slot| slot.amount).sum::<u64>()
+    }
+
+    /// Returns the moment under which it is kept, for [`Window::give_back`].
+    pub(crate) fn add(&mut self, amount: u64, now: Instant) -> Instant {
+        while let Some(gone) = self.slots.pop_front_if(|slot| slot.has_left(now)) {
+            self.used -= gone.amount;
+        }
+        let amount = amount.min(u64::MAX - self.used);
+        self.used += amount;
+        match self.slots.back_mut().filter(|slot| now - slot.first_at < SLOT) {
+            Some(slot) => {
+                (slot.last_at, slot.amount) = (slot.last_at.max(now), slot.amount + amount);
+                slot.first_at
+            }
+            None => self.slots.push_back_mut(Slot { first_at: now, last_at: now, amount }).first_at,
+        }
+    }
+
+    /// Takes back some of what was added, unless it has left already.
+    pub(crate) fn give_back(&mut self, amount: u64, kept_under: Instant) {
+        if let Some(slot) = self.slots.iter_mut().rfind(|slot| slot.first_at == kept_under) {
+            let amount = amount.min(slot.amount);
+            (slot.amount, self.used) = (slot.amount - amount, self.used - amount);
+        }
+    }
+
+    /// The time until no more than `most` is used.
+    pub(crate) fn time_until(&self, most: u64, now: Instant) -> Millis {
+        let (mut left, mut wait) = (self.used, Millis::ZERO);
+        for slot in &self.slots {
+            if left <= most {
+                break;
+            }
+            (left, wait) = (left - slot.amount, slot.last_at + LENGTH - now);
+        }
+        wait.max(Millis::ZERO).min(LENGTH)
+    }
+
+    /// Each amount with its age, the oldest first. Adding them to another window makes a copy.
+    pub(crate) fn amounts(&self, now: Instant) -> Vec<(Millis, u64)> {
+        let live = self.slots.iter().filter(|slot| !slot.has_left(now));
+        live.map(|slot| (now - slot.last_at, slot.amount)).collect()
+    }
+}
+
+impl Slot {
+    fn has_left(&self, now: Instant) -> bool {
+        now - self.last_at >= LENGTH
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_minute_has_more_than_the_limit_and_the_wait_is_enough() {
+        for seed in 0..20 {
+            let (mut window, mut rng) = (Window::default(), fastrand::Rng::with_seed(seed));
+            let (limit, mut now, mut taken) = (rng.u64(1..200), Instant::START, Vec::new());
+            for _ in 0..3000 {
+                now += Millis(f64::from(rng.u32(..400)));
+                if window.used(now) < limit {
+                    window.add(1, now);
+                    taken.push(now);
+                } else {
+                    let wait = window.time_until(limit - 1, now);
+                    assert!(window.used(now + wait) < limit);
+                    assert!(window.used(now + wait - Millis(1.0)) >= limit);
+                }
+                assert!(window.slots.len() <= 62);
+            }
+            let most_at_once = taken.windows(limit as usize + 1);
+            assert!(most_at_once.clone().all(|run| run[limit as usize] - run[0] >= LENGTH));
+            assert!(most_at_once.count() as u64 > 5 * limit);
+        }
+    }
+
+    #[test]
+    fn only_what_is_still_counted_is_given_back() {
+        let mut window = Window::default();
+        let early = window.add(10, Instant::START);
+        window.give_back(4, early);
+        assert_eq!(window.used(Instant::START), 6);
+        let later = Instant::START + LENGTH;
+        window.add(5, later);
+        window.give_back(6, early);
+        assert_eq!(window.used(later), 5);
+    }
+}
