@@ -41,7 +41,7 @@ kind: Deployment
 metadata:
   name: dio
 spec:
-  # One gateway sees all the load, and routes best.
+  # Several need a store between them, as in the Helm chart.
   replicas: 1
   strategy:
     rollingUpdate:

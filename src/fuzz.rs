@@ -142,7 +142,7 @@ fn router_of_one() -> Router {
         ..BackendSpec::new("b0", Address::parse("127.0.0.1:1").unwrap())
     };
     router.set_backends(
-        vec![Member { spec, addrs: vec![SocketAddr::from((Ipv4Addr::LOCALHOST, 1))] }],
+        vec![Member::new(spec, vec![SocketAddr::from((Ipv4Addr::LOCALHOST, 1))])],
         Instant::START,
     );
     router

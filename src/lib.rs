@@ -16,6 +16,7 @@ mod catalog;
 mod cli;
 mod clients;
 mod clock;
+mod cluster;
 mod config;
 mod disk;
 mod embed;

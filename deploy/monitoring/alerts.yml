@@ -42,6 +42,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.backend }} decodes {{ $labels.model }} at under half its usual speed"
+      - alert: DioIsAlone
+        expr: dio_cluster_shared == 0 and dio_cluster_gateways > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach its store; `dio status` gives the reason"
       - alert: DioChangeFailed
         expr: increase(dio_changes_total{result="failed"}[15m]) > 0
         labels: {severity: warning}

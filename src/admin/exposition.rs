@@ -39,6 +39,15 @@ fn gauges(gateway: &Gateway) -> prometheus::Result<Registry> {
     let waiting = router.queue_depth_of(Priority::Batch) as f64;
     set(&gauge("dio_batch_queue_depth", "The part of the queue that is batch work.", &[])?, &[], waiting);
 
+    let needed = gauge("dio_engines_needed", "Engines that the model's present demand needs.", &["model"])?;
+    router.engines_needed(gateway.now()).iter().for_each(|(model, count)| set(&needed, &[model], *count));
+    let shared = gauge("dio_cluster_shared", "1 while the store answers, and 0 while the gateway is alone.", &[])?;
+    let gateways = gauge("dio_cluster_gateways", "Gateways that act as one, with this one.", &[])?;
+    if let Some(cluster) = gateway.store.status() {
+        set(&shared, &[], f64::from(cluster.shared));
+        set(&gateways, &[], cluster.gateways.len() as f64);
+    }
+
     let up = gauge("dio_backend_up", "1 when the backend may get new requests.", by_backend)?;
     let state = gauge("dio_backend_state", "1 for the state that the backend is in.", &["backend", "state"])?;
     let in_flight = gauge("dio_in_flight", "Requests that the backend is serving.", by_backend)?;

@@ -117,7 +117,15 @@ async fn route(
             return Ok(respond(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text));
         }
         Endpoint::Status => json!(Status::of(gateway)),
-        Endpoint::Usage => json!(gateway.clients.usage.rows(query.day("from")?, query.day("to")?)),
+        Endpoint::Usage => {
+            let away = |error| {
+                Rejection::new(
+                    StatusCode::SERVICE_UNAVAILABLE,
+                    format!("the store failed: {error}"),
+                )
+            };
+            json!(gateway.usage(query.day("from")?, query.day("to")?).await.map_err(away)?)
+        }
         Endpoint::DebugMetrics => reports().metrics(),
         Endpoint::Workers => reports().workers(),
         Endpoint::Engine => reports().engine(),

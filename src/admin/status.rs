@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use serde::{Deserialize, Serialize};
 
 use super::clients::ClientsStatus;
-use crate::gateway::Gateway;
+use crate::gateway::{ClusterStatus, Gateway};
 use crate::model::{Millis, Pace};
 use crate::routing::{AdmissionView, BackendView, DecisionRecord, WorkingSetView, untagged};
 use crate::telemetry::Totals;
@@ -26,6 +26,8 @@ pub(crate) struct Status {
     pub(crate) queue_depth: usize,
     pub(crate) holding: Holding,
     pub(crate) clients: ClientsStatus,
+    /// `None` with no store.
+    pub(crate) cluster: Option<ClusterStatus>,
     pub(crate) totals: Totals,
     pub(crate) backends: Vec<BackendStatus>,
     /// The newest first.
@@ -43,10 +45,12 @@ pub(crate) struct BackendStatus {
     pub(crate) reason: Option<String>,
     pub(crate) serving: bool,
     pub(crate) drained: bool,
+    /// Some gateway has yet to say that it knows.
+    pub(crate) drain_unconfirmed: bool,
     pub(crate) models: Vec<String>,
     /// The part of new conversations that it gets, if it is a canary.
     pub(crate) traffic_share: Option<f64>,
-    /// With those of a process that still drains after an upgrade.
+    /// With those of a process that still drains after an upgrade, and of the other gateways.
     pub(crate) in_flight: usize,
     pub(crate) capacity: Option<usize>,
     pub(crate) kv_usage: Option<f64>,
@@ -102,7 +106,7 @@ impl Status {
     pub(crate) fn of(gateway: &Gateway) -> Self {
         let (router, now) = (&gateway.router, gateway.now());
         let (totals, mut by_backend) = gateway.telemetry.totals();
-        let working_set = WorkingSetView::of(router, now);
+        let (working_set, cluster) = (WorkingSetView::of(router, now), gateway.store.status());
         let backends = gateway.backend_views().into_iter().map(|view| {
             let totals = by_backend.remove(&*view.id).unwrap_or_default();
             let residents = working_set.memories.get(&view.id).map(|memory| Residents {
@@ -110,7 +114,12 @@ impl Status {
                 tokens: memory.used.whole(),
                 capacity_tokens: memory.size.whole(),
             });
-            BackendStatus::of(&view, residents, Totals { sent: view.requests, ..totals })
+            let mut gateways = cluster.iter().flat_map(|cluster| &cluster.gateways);
+            BackendStatus {
+                drain_unconfirmed: view.drained
+                    && gateways.any(|it| !it.drained.contains(&view.key)),
+                ..BackendStatus::of(&view, residents, Totals { sent: view.requests, ..totals })
+            }
         });
         let backends: Vec<_> = backends.collect();
         let admission = AdmissionView::of(router);
@@ -125,6 +134,7 @@ impl Status {
             queue_depth: router.queue_depth(),
             holding: Holding::of(&working_set),
             clients: ClientsStatus::of(gateway),
+            cluster,
             totals: Totals { sent: backends.iter().map(|b| b.totals.sent).sum(), ..totals },
             backends,
             decisions: decisions
@@ -163,9 +173,10 @@ impl BackendStatus {
             reason: Some(view.reason.clone()).filter(|reason| !reason.is_empty()),
             serving: view.can_serve,
             drained: view.drained,
+            drain_unconfirmed: false,
             models: view.models.iter().map(|model| pool_name(&model.name)).collect(),
             traffic_share: spec.traffic_share.map(|share| share.0),
-            in_flight: view.in_flight + view.foreign,
+            in_flight: view.in_flight + view.foreign + view.of_peers,
             capacity: view
                 .slots
                 .into_iter()

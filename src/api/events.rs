@@ -86,6 +86,7 @@ pub(super) struct Counts {
     output_tokens: Option<u64>,
     input_tokens_details: Option<Details>,
     cache_read_input_tokens: Option<u64>,
+    cache_creation_input_tokens: Option<u64>,
 }
 
 #[derive(Deserialize)]
@@ -220,10 +221,11 @@ impl<'a> Delta<'a> {
 impl Counts {
     fn usage(&self) -> Usage {
         let details = self.prompt_tokens_details.as_ref().or(self.input_tokens_details.as_ref());
-        // Anthropic's `input_tokens` leaves out what came from the cache.
+        // Anthropic's `input_tokens` leaves out what came from the cache, and what went into it.
+        let rest = [self.cache_read_input_tokens, self.cache_creation_input_tokens];
         let input = self
             .input_tokens
-            .map(|tokens| tokens.saturating_add(self.cache_read_input_tokens.unwrap_or(0)));
+            .map(|tokens| rest.into_iter().flatten().fold(tokens, u64::saturating_add));
         Usage {
             prompt_tokens: self
                 .prompt_tokens

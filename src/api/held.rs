@@ -6,6 +6,7 @@
 use url::form_urlencoded;
 
 use super::Json;
+use super::json::{Cursor, Malformed};
 
 /// Fields in which a reply gives the id of what was made, most usual first.
 const MADE_KEYS: [&str; 6] = ["id", "job_id", "task_id", "session_id", "batch_id", "file_id"];
@@ -22,6 +23,8 @@ const REFERRING_KEYS: [&str; 10] = [
     "session_id",
     "id",
 ];
+/// Fields, at any depth, by which a prompt draws on something.
+const ATTACHING_KEYS: [&str; 3] = ["file_id", "conversation", "vector_store_ids"];
 /// Bounds the look-ups for a path, and for a query.
 const MOST_IDS: usize = 8;
 
@@ -45,6 +48,33 @@ pub(crate) fn mentioned_ids(path: &str, query: Option<&str>, body: &[u8]) -> Vec
     in_url.chain(in_body.into_iter().filter_map(id)).collect()
 }
 
+/// The first file, conversation or store that the body draws on, and of whose id `holds` is true.
+pub(crate) fn find_attached(body: &[u8], holds: impl Fn(&str) -> bool) -> Option<String> {
+    fn walk(
+        cursor: &mut Cursor<'_>,
+        is_attached: bool,
+        visit: &mut impl FnMut(String),
+    ) -> Result<(), Malformed> {
+        match cursor.peek() {
+            Some(b'[') => cursor.array(|cursor| walk(cursor, is_attached, visit)),
+            Some(b'{') => cursor.object(|cursor, key| {
+                let key = cursor.json(&key).name().unwrap_or_default();
+                let is_attached = ATTACHING_KEYS.contains(&&*key) || (is_attached && key == "id");
+                walk(cursor, is_attached, visit)
+            }),
+            _ => {
+                let span = cursor.value()?;
+                is_attached.then(|| id(cursor.json(&span))).flatten().into_iter().for_each(visit);
+                Ok(())
+            }
+        }
+    }
+    let mut found = None;
+    let mut visit = |id: String| found = found.take().or_else(|| holds(&id).then_some(id));
+    let _ = walk(&mut Cursor::new(body).ok()?, false, &mut visit);
+    found
+}
+
 /// The stored response that a normalised path is about.
 pub(crate) fn response_in_path(path: &str) -> Option<&str> {
     let mut segments = path.split('/').skip_while(|it| !it.eq_ignore_ascii_case("responses"));
@@ -63,6 +93,23 @@ fn is_version(segment: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_attachment_is_found_at_any_depth_and_in_any_spelling() {
+        for (body, is_found) in [
+            (r#"{"conversation":"x"}"#, true),
+            (r#"{"conversation":{"id":"x"}}"#, true),
+            (r#"{"input":[{"content":[{"file_id":"y"},{"file\u005fid":"x"}]}]}"#, true),
+            (r#"{"tools":[{"vector_store_ids":["y","x"]}]}"#, true),
+            (r#"{"id":"x","input":"x","file_id":"y"}"#, false),
+        ] {
+            assert_eq!(
+                find_attached(body.as_bytes(), |id| id == "x").is_some(),
+                is_found,
+                "{body}"
+            );
+        }
+    }
 
     #[test]
     fn a_follow_up_mentions_the_id_that_was_made() {

@@ -4,6 +4,7 @@ use std::io::{Write, stderr, stdout};
 use std::time::{Duration, Instant};
 
 use crate::admin::Status;
+use crate::routing::is_part_of;
 use crate::server::{GatewayChoice, Request};
 
 #[derive(clap::Args)]
@@ -29,21 +30,30 @@ pub(crate) fn run(args: Args) -> Result<(), Box<dyn std::error::Error>> {
     let (start, mut told) = (Instant::now(), false);
     loop {
         let status: Status = gateway.ask(&Request::Status)?;
-        let Some(backend) = status.backends.iter().find(|backend| backend.id == *id) else {
+        let parts = Vec::from_iter(status.backends.iter().filter(|it| is_part_of(&it.id, id)));
+        if parts.is_empty() {
             return Err(format!("{id} was removed meanwhile, and may still have requests").into());
-        };
-        match backend.in_flight {
-            _ if !backend.drained => return Err(format!("{id} was put back meanwhile").into()),
-            0 => return Ok(writeln!(stdout(), "{id} is drained and idle")?),
-            open if args.timeout.is_some_and(|limit| start.elapsed() >= limit) => {
-                return Err(format!("{id} is drained, but still has {open} in flight").into());
-            }
-            open if !told => {
-                writeln!(stderr(), "{id} gets no new requests; waiting for {open} in flight")?
-            }
-            _ => {}
+        } else if parts.iter().any(|part| !part.drained) {
+            return Err(format!("{id} was put back meanwhile").into());
         }
-        told = true;
+        let awaited =
+            match (parts.iter().map(|part| part.in_flight).sum::<usize>(), &status.cluster) {
+                (0, Some(cluster)) if !cluster.shared => {
+                    "the store, to hear from the other gateways".into()
+                }
+                (0, Some(_)) if parts.iter().any(|part| part.drain_unconfirmed) => {
+                    "the other gateways".into()
+                }
+                (0, _) => return Ok(writeln!(stdout(), "{id} is drained and idle")?),
+                (open, _) => format!("{open} in flight"),
+            };
+        if args.timeout.is_some_and(|limit| start.elapsed() >= limit) {
+            let verb = if awaited.ends_with("in flight") { "has" } else { "waits for" };
+            return Err(format!("{id} is drained, but still {verb} {awaited}").into());
+        }
+        if !std::mem::replace(&mut told, true) {
+            writeln!(stderr(), "{id} gets no new requests; waiting for {awaited}")?;
+        }
         std::thread::sleep(Duration::from_millis(100));
     }
 }

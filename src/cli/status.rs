@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::table::{printable, table};
 use crate::admin::{BackendStatus, Status};
+use crate::gateway::ClusterStatus;
 use crate::server::{GatewayChoice, Request};
 
 const COLUMNS: [&str; 12] = [
@@ -62,7 +63,23 @@ fn describe(status: &Status) -> String {
         lines.extend(reasons);
     }
     lines.extend(describe_holding(status));
+    lines.extend(status.cluster.iter().flat_map(describe_cluster));
     lines.join("\n")
+}
+
+fn describe_cluster(cluster: &ClusterStatus) -> Vec<String> {
+    let state = match (cluster.shared, &cluster.reason) {
+        (true, _) => "shared".into(),
+        (false, Some(reason)) => format!("ALONE, as the store failed: {}", printable(reason, 300)),
+        (false, None) => "connecting".into(),
+    };
+    let head = ["GATEWAY", "VERSION", "IN FLIGHT", "QUEUED"].map(String::from).to_vec();
+    let rows = cluster.gateways.iter().map(|it| {
+        let name = printable(&it.name, 80) + if it.this { " (this one)" } else { "" };
+        vec![name, printable(&it.version, 20), it.in_flight.to_string(), it.queued.to_string()]
+    });
+    let title = [String::new(), format!("cluster {}: {state}", cluster.name)];
+    title.into_iter().chain(table(&Vec::from_iter([head].into_iter().chain(rows)), 2)).collect()
 }
 
 fn describe_holding(Status { holding, .. }: &Status) -> Vec<String> {

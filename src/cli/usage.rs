@@ -22,6 +22,9 @@ pub(crate) struct Args {
     /// Only this client
     #[arg(long, value_name = "NAME")]
     client: Option<String>,
+    /// Only this gateway's, where several share a store
+    #[arg(long)]
+    local: bool,
     /// Print JSON, as /debug/usage does
     #[arg(long)]
     json: bool,
@@ -33,11 +36,11 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<(), Box<dyn Error>> {
-    let Args { from, to, .. } = args;
+    let Args { from, to, local, .. } = args;
     if from.zip(to).is_some_and(|(from, to)| from > to) {
         return Err("--from is after --to".into());
     }
-    let mut rows: Vec<UsageRow> = args.gateway.find()?.ask(&Request::Usage { from, to })?;
+    let mut rows: Vec<UsageRow> = args.gateway.find()?.ask(&Request::Usage { from, to, local })?;
     rows.retain(|row| args.client.as_ref().is_none_or(|name| *row.client == **name));
     let text = match args {
         Args { json: true, .. } => serde_json::to_string_pretty(&rows)? + "\n",

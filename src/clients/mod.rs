@@ -5,7 +5,7 @@ mod usage;
 
 use std::sync::Arc;
 
-pub(crate) use limits::{Limits, Permit, RecentUse};
+pub(crate) use limits::{ClientUse, Limited, Limits, Permit, RecentUse};
 pub(crate) use usage::{ByClientAndModel, Counts, Day, Ledger, UsageRow};
 
 /// The name under which requests with `client_keys`, or with no key, are counted.

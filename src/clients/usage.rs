@@ -19,7 +19,7 @@ const SECONDS_IN_A_DAY: u64 = 86_400;
 const LAST_DAY: u64 = 2_932_896;
 
 /// A day in UTC. It is written as `2026-01-31`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Hash, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 #[serde(try_from = "String", into = "String")]
 pub(crate) struct Day(u64);
 
@@ -64,6 +64,8 @@ struct Books {
     /// What has come since a successor took its copy, and has yet to be passed on.
     news: Option<Days>,
     changes: u64,
+    /// The same in all copies of one ledger, such as its file or its successor's.
+    id: u64,
 }
 
 /// Each day is shared, so that a copy holds the lock only for a moment.
@@ -80,6 +82,14 @@ impl Ledger {
         }
         books.all.add(row);
         books.changes += 1;
+    }
+
+    pub(crate) fn id(&self) -> u64 {
+        self.0.lock().id
+    }
+
+    pub(crate) fn set_id(&self, id: u64) {
+        self.0.lock().id = id;
     }
 
     /// It differs whenever the rows do.
@@ -197,6 +207,11 @@ impl Counts {
 }
 
 impl Day {
+    /// It and the days before, as many as are kept.
+    pub(crate) fn and_earlier(self) -> impl Iterator<Item = Self> {
+        (0..=self.0).rev().take(MOST_DAYS).map(Self)
+    }
+
     pub(crate) fn of(moment: SystemTime) -> Self {
         let seconds = moment.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
         Self((seconds / SECONDS_IN_A_DAY).min(LAST_DAY))

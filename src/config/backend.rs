@@ -12,7 +12,7 @@ use super::rules::{amount, host, if_set, scale, url_path, within};
 use super::settings::{Field, field};
 use super::types::not_a_choice;
 use super::value::{Fraction, Value};
-use super::{Address, ApiStyle, Secret, Tier};
+use super::{Address, ApiStyle, Discover, Secret, Tier};
 use crate::engines::Engine;
 
 macro_rules! backend {
@@ -39,6 +39,10 @@ macro_rules! backend {
 }
 
 backend! {
+    /// How the URL's host is looked up. In Kubernetes it is `NAME[.NAMESPACE]`, and each Pod is a backend.
+    discover: Discover = Discover::Dns, "discover";
+    /// Route to each data-parallel rank of a vLLM or SGLang server, as its metrics show them.
+    route_to_ranks: bool = true, "route_to_ranks";
     /// The server's kind. Unset, it is discovered.
     engine: Option<Engine> = None, "engine" | "type";
     /// `tgi_generate` translates requests for a TGI that has no OpenAI routes.

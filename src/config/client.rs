@@ -107,6 +107,10 @@ impl Clients {
         self.all.get(*self.by_key.get(&KeyHash::of(key))?)
     }
 
+    pub(crate) fn has(&self, id: ClientId) -> bool {
+        self.by_id.contains_key(&id)
+    }
+
     pub(crate) fn named(&self, name: &str) -> Option<&Arc<ClientSpec>> {
         self.all.get(*self.by_id.get(&ClientId::of(name))?).filter(|client| &*client.name == name)
     }

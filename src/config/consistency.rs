@@ -1,11 +1,13 @@
 //! The rules that span several settings.
 
+use std::net::IpAddr;
+
 use super::address::{is_loopback, overlap};
 use super::certificate::parse_pair;
 use super::client_key::HASH_PREFIX;
 use super::draft::Draft;
 use super::reader::Origin;
-use super::{AdminListen, Location, StrategyName, Target, Template};
+use super::{AdminListen, Discover, Location, StrategyName, Target, Template};
 
 pub(super) fn check(draft: &mut Draft) {
     certificate(draft);
@@ -14,6 +16,7 @@ pub(super) fn check(draft: &mut Draft) {
     lent_keys(draft);
     clients(draft);
     paid_backends(draft);
+    kubernetes_names(draft);
     if draft.settings.strategy == StrategyName::Hash && draft.settings.hash_key.is_none() {
         draft.reader.error(&origin(draft, &["strategy"]), "the `hash` strategy needs `hash_key`");
     }
@@ -102,6 +105,15 @@ fn clients(draft: &mut Draft) {
     if !settings.clients.is_empty() && settings.state_file.is_none() {
         let message = "usage is lost at a restart, since `state_file` is not set";
         draft.reader.notice(&origin(draft, &["clients"]), message);
+    }
+}
+
+fn kubernetes_names(draft: &mut Draft) {
+    for (backend, origin) in draft.settings.backends.iter().zip(&draft.backend_origins) {
+        let is_name = matches!(&backend.address.target, Target::Tcp { host, .. } if host.parse::<IpAddr>().is_err());
+        if backend.discover != Discover::Dns && !is_name {
+            draft.reader.error(origin, "with `discover`, the URL's host is NAME or NAME.NAMESPACE");
+        }
     }
 }
 

@@ -10,7 +10,7 @@ use super::settings::FIELDS;
 use super::value::{Shape, Value};
 use super::{Loaded, Secret, Settings, backend_list, consistency};
 
-const SECTIONS: [&str; 5] = ["server", "models", "scheduler", "admission", "security"];
+const SECTIONS: [&str; 6] = ["server", "models", "scheduler", "admission", "cluster", "security"];
 
 /// DIO 0.4.2's settings that have no field here: the name of the variable, and the key.
 const RETIRED: [(&str, &str); 6] = [

@@ -59,6 +59,7 @@ fn flag(field: &Field<Settings>, defaults: &Settings) -> Arg {
         Some("models") => "Models",
         Some("scheduler") => "Scheduler",
         Some("admission") => "Admission",
+        Some("cluster") => "Cluster",
         _ => "Security",
     })
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::address::{is_host, listen_address};
 use super::value::Value;
-use super::{BadAddress, BadValue};
+use super::{BadAddress, BadValue, Secret};
 
 type Verdict<T> = Result<T, BadValue>;
 
@@ -75,6 +75,14 @@ pub(super) fn host(text: String) -> Verdict<String> {
 
 pub(super) fn address(text: String) -> Result<String, BadAddress> {
     listen_address(&text)
+}
+
+/// The error never repeats the URL, which may hold a password.
+pub(super) fn store_url(url: Secret) -> Result<Secret, &'static str> {
+    match redis::IntoConnectionInfo::into_connection_info(url.expose()) {
+        Ok(_) => Ok(url),
+        Err(_) => Err("expected redis://[USER:PASSWORD@]HOST[:PORT][/DATABASE], or rediss://"),
+    }
 }
 
 pub(super) fn header_name(text: String) -> Verdict<String> {

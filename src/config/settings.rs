@@ -280,6 +280,11 @@ settings! {
     /// The same for batch work.
     batch_queue_timeout: Duration = secs(3600), "admission.batch_queue_timeout", timeout;
 
+    /// A Valkey or Redis through which gateways act as one: `redis://HOST:PORT`, or `rediss://` for TLS. It is a key, as it may hold a password.
+    cluster_url: Option<Secret> = None, "cluster.url", if_set(store_url);
+    /// Keeps fleets apart that use one store.
+    cluster_name: String = "default".into(), "cluster.name";
+
     /// Named clients, each with its keys, priority, share and limits.
     clients: Clients = Clients::default(), "clients";
 

@@ -50,6 +50,7 @@ choices! {
     UnknownModel { Reject = "reject", Forward = "forward" }
     LogFormat { Text = "text", Json = "json" }
     Priority { Interactive = "interactive", Batch = "batch" }
+    Discover { Dns = "dns", Service = "service", InferencePool = "inference_pool" }
     Tier { Small = "small", Large = "large" }
     ApiStyle { OpenAi = "openai" | "openai_chat" | "openai_completions", TgiGenerate = "tgi_generate" }
 }

@@ -25,7 +25,9 @@ pub(crate) use self::ollama::GREETING as OLLAMA_GREETING;
 pub(crate) use self::openai::{MODELS_PATH, STREAM_OPTIONS_REFUSALS, models};
 pub(crate) use self::profile::{Build, Details, OnDemand, OwnList, Profile, Routes};
 pub(crate) use self::quirks::{ChatContinuation, Quirks};
-pub(crate) use self::recognition::{by_metrics, by_model_list, gauges};
+#[cfg(any(test, fuzzing))]
+pub(crate) use self::recognition::gauges;
+pub(crate) use self::recognition::{by_metrics, by_model_list, gauges_by_rank};
 pub(crate) use self::text::json;
 
 /// An engine's whole answer to one call.

@@ -52,6 +52,8 @@ pub(crate) struct Profile {
     /// Errors of its own, and the status that each stands for.
     pub(super) errors: &'static [(ErrorSign, u16)],
     pub(crate) routes: Routes,
+    /// A series that each data-parallel rank has, and the label that holds the rank.
+    pub(super) rank_label: Option<(&'static str, &'static str)>,
     pub(super) quirks: Quirks,
 }
 
@@ -79,6 +81,7 @@ impl Profile {
         model_metrics_path: None,
         errors: &[],
         routes: Routes { management: &[], managed_by_writing: &[], inference: &[] },
+        rank_label: None,
         quirks: Quirks::USUAL,
     };
 }

@@ -1,8 +1,10 @@
 //! Prometheus's text format, as far as engines use it. A line that makes no sense is skipped.
 
+use std::collections::BTreeSet;
+
 pub(super) struct Page<'a>(Vec<Sample<'a>>);
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Sample<'a> {
     name: &'a str,
     /// What stands between the braces.
@@ -13,6 +15,20 @@ pub(super) struct Sample<'a> {
 impl<'a> Page<'a> {
     pub(super) fn parse(text: &'a str) -> Self {
         Self(text.lines().filter_map(Sample::parse).collect())
+    }
+
+    /// How many values `label` has in the series `name`, if they count up from 0.
+    pub(super) fn ranks(&self, name: &str, label: &str) -> Option<usize> {
+        let ranks: BTreeSet<u64> =
+            self.series(name).filter_map(|it| it.label(label)?.parse().ok()).collect();
+        (*ranks.last()? == ranks.len() as u64 - 1).then_some(ranks.len())
+    }
+
+    /// Without the series of the other ranks.
+    pub(super) fn of_rank(&self, label: &str, rank: usize) -> Self {
+        let is_kept =
+            |sample: &&Sample<'_>| sample.number(label).is_none_or(|of| of == rank as f64);
+        Self(self.0.iter().filter(is_kept).copied().collect())
     }
 
     pub(super) fn has_prefix(&self, prefix: &str) -> bool {

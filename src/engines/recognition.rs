@@ -24,15 +24,39 @@ pub(crate) fn by_metrics(reply: &Reply) -> Option<Engine> {
     })
 }
 
+/// Bounds the backends that one server becomes.
+const MOST_RANKS: usize = 256;
+
 /// The gauges on a metrics page, by whichever engine's names it uses.
+#[cfg(any(test, fuzzing))]
 pub(crate) fn gauges(reply: &Reply) -> Option<Gauges> {
+    gauges_by_rank(reply, false).pop()
+}
+
+/// The gauges on a metrics page, by whichever engine's names it uses: with `splits`, those of each
+/// data-parallel rank, and otherwise those of the whole server. Empty if it has none.
+pub(crate) fn gauges_by_rank(reply: &Reply, splits: bool) -> Vec<Gauges> {
     let page = Page::parse(text(reply));
     let mut readings = Engine::ALL.iter().map(|e| (e.profile(), (e.profile().gauges)(&page)));
-    let (profile, mut gauges) = readings.find(|(_, gauges)| *gauges != Gauges::default())?;
-    for share in [&mut gauges.kv_usage, &mut gauges.prefix_hit_rate] {
-        *share = share.map(|share| share.min(1.0));
-    }
+    let Some((profile, whole)) = readings.find(|(_, gauges)| *gauges != Gauges::default()) else {
+        return Vec::new();
+    };
+    let ranks =
+        profile.rank_label.and_then(|(name, label)| Some((label, page.ranks(name, label)?)));
+    let mut all = match ranks.filter(|_| splits) {
+        Some((label, count @ 2..=MOST_RANKS)) => {
+            let kv_capacity_tokens = whole.kv_capacity_tokens.map(|all| all / count as f64);
+            let of_rank = |rank| (profile.gauges)(&page.of_rank(label, rank));
+            (0..count).map(|rank| Gauges { kv_capacity_tokens, ..of_rank(rank) }).collect()
+        }
+        _ => vec![whole],
+    };
     let started = page.series("process_start_time_seconds").next().map(|sample| sample.value);
-    gauges.started_at = started.or_else(|| (profile.started_at)(reply));
-    Some(gauges)
+    for gauges in &mut all {
+        for share in [&mut gauges.kv_usage, &mut gauges.prefix_hit_rate] {
+            *share = share.map(|share| share.min(1.0));
+        }
+        gauges.started_at = started.or_else(|| (profile.started_at)(reply));
+    }
+    all
 }

@@ -18,6 +18,7 @@ pub(super) const PROFILE: Profile = Profile {
     recovery_path: Some("/health"),
     add_names,
     gauges,
+    rank_label: Some(("sglang:max_total_num_tokens", "dp_rank")),
     quirks: Quirks {
         chat_continuation: ChatContinuation::WhenAsked(&[("continue_final_message", true)]),
         sampling_options: &[

@@ -13,6 +13,7 @@ pub(super) const PROFILE: Profile = Profile {
         read: |facts, page| facts.version = version(&page["version"]),
     }),
     gauges,
+    rank_label: Some(("vllm:num_requests_running", "engine")),
     quirks: Quirks {
         chat_continuation: ChatContinuation::WhenAsked(&[
             ("continue_final_message", true),

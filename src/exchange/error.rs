@@ -98,7 +98,7 @@ fn refused(refusal: &Refusal, model: &str) -> Problem {
         }
         Refusal::AtRateLimit => Problem::unavailable(
             format!("overloaded: the backends of `{model}` are at their requests_per_minute"),
-            RETRY_WHEN_DOWN,
+            Millis::seconds(60.0),
         ),
         Refusal::Shed { predicted: Millis(predicted), retry_after } => {
             let message = format!(

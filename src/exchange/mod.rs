@@ -290,6 +290,9 @@ impl Exchange {
         }
         let (prompt, _) = attempt.assignment.tokens_so_far(env.now);
         self.report.bill_reply(usage, prompt, self.inquiry.pool.output_tokens(output));
+        if self.inquiry.constraints.resuming {
+            self.report.bill_earlier_text_once(usage);
+        }
         let lesson = attempt.assignment.finish(usage, output, env.now);
         let streamed = || Some(self.inquiry.pool.output_tokens(output)).filter(|n| n.0 > 0.0);
         self.report.usage = Usage { output_tokens: usage.output_tokens.or_else(streamed), ..usage };
@@ -378,7 +381,7 @@ impl Exchange {
             lesson.learn(&env.router.history);
         }
         if let Some(turn) = self.turn.take() {
-            env.router.working_set.end_turn(turn, self.report.usage, env.now);
+            env.router.end_turn(turn, self.report.usage, env.now);
         }
         self.hand_on_place(env);
         if self.inquiry.request.work != Work::Opaque && !self.report.attempts.is_empty() {

@@ -96,6 +96,14 @@ impl Report {
         self.bill.add_output(usage.output_tokens, output);
     }
 
+    /// A continuation's usage is that of the whole reply, so it has the text that was billed before.
+    pub(super) fn bill_earlier_text_once(&mut self, usage: Usage) {
+        if let Some(whole) = usage.output_tokens {
+            self.bill.output = whole.whole();
+            self.bill.estimated_output = self.bill.estimated_output.min(self.bill.output);
+        }
+    }
+
     /// An attempt that did not finish, with estimates of its prompt and its output.
     pub(super) fn bill_part(&mut self, (prompt, output): (Tokens, Tokens)) {
         self.bill.set_prompt(None, prompt);

@@ -5,12 +5,14 @@ use std::time::Duration;
 
 use super::client::CallError;
 use crate::config::{Address, Target};
+use crate::routing::Pod;
 
 /// One engine, and the addresses that reach it.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Host {
     pub(super) id: String,
     pub(super) addrs: Vec<SocketAddr>,
+    pub(super) pod: Option<Pod>,
 }
 
 /// A unix socket has no addresses.
@@ -43,7 +45,7 @@ fn permitted(host: &str, mut addrs: Vec<SocketAddr>) -> Result<Vec<SocketAddr>, 
 }
 
 /// Link-local addresses and the clouds' metadata services, also when wrapped in IPv6.
-fn is_forbidden(ip: IpAddr) -> bool {
+pub(super) fn is_forbidden(ip: IpAddr) -> bool {
     // Alibaba, Azure and Oracle.
     const METADATA_V4: [[u8; 4]; 3] = [[100, 100, 100, 200], [168, 63, 129, 16], [192, 0, 0, 192]];
     // AWS (twice), Google and Oracle.
@@ -86,11 +88,12 @@ pub(super) fn hosts(id: &str, addrs: &[SocketAddr], before: &[Host]) -> Vec<Host
     };
     if leading.len() <= 1 {
         let id = addrs.first().and_then(known).unwrap_or_else(|| id.into());
-        return vec![Host { id, addrs: addrs.to_vec() }];
+        return vec![Host { id, addrs: addrs.to_vec(), pod: None }];
     }
     let host = |addr: &SocketAddr| Host {
         id: known(addr).unwrap_or_else(|| format!("{id}@{}", addr.ip())),
         addrs: vec![*addr],
+        pod: None,
     };
     leading.into_iter().map(host).collect()
 }
@@ -123,7 +126,7 @@ mod tests {
 
     #[test]
     fn a_dual_stack_machine_is_one_engine() {
-        let one = Host { id: "pool".into(), addrs: addrs("127.0.0.1 ::1") };
+        let one = Host { id: "pool".into(), addrs: addrs("127.0.0.1 ::1"), pod: None };
         assert_eq!(split("::1 127.0.0.1 127.0.0.1", &[]), [one]);
         assert_eq!(ids(&split("fd00::1 fd00::2", &[])), ["pool@fd00::1", "pool@fd00::2"]);
     }

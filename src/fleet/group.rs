@@ -2,12 +2,14 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::addresses::{self, Host};
 use super::client::CallError;
+use super::kubernetes;
 use super::observer::Observer;
-use crate::config::BackendSpec;
+use crate::config::{BackendSpec, Discover};
 
 pub(super) type Answer = Result<Vec<SocketAddr>, CallError>;
 
@@ -26,44 +28,82 @@ impl Group {
 
     /// Looks its name up. If `before` has the same id and name, ids and addresses carry over.
     pub(super) async fn resolved(mut self, before: &[Self], connect_timeout: Duration) -> Self {
-        let answer = addresses::resolve(&self.spec.address, super::PATIENCE).await;
-        let old = before
-            .iter()
-            .find(|old| old.spec.id == self.spec.id && old.spec.address == self.spec.address);
+        let is_same = |old: &&Self| {
+            let (old, new) = (&old.spec, &self.spec);
+            (&old.id, &old.address, old.discover) == (&new.id, &new.address, new.discover)
+        };
+        let old = before.iter().find(is_same);
         self.observers = old.map(|old| old.observers.clone()).unwrap_or_default();
         // A reload also picks up a new file of authorities under the old name.
         let renew = self.spec.tls_ca.is_some() || old.is_none_or(|old| old.spec != self.spec);
-        self.update(answer, connect_timeout, renew);
+        if self.spec.discover == Discover::Dns {
+            let answer = addresses::resolve(&self.spec.address, super::PATIENCE).await;
+            self.update(answer, connect_timeout, renew);
+        } else {
+            let pods = match old {
+                Some(old) if old.is_resolved() => Ok(old.hosts()),
+                _ => kubernetes::list(&self.spec).await,
+            };
+            self.set_hosts(pods, connect_timeout, renew);
+        }
         self
     }
 
+    /// A Service may have no Pods.
     pub(super) fn is_resolved(&self) -> bool {
-        self.observers.first().is_some_and(|observer| observer.unresolved.is_none())
+        let first = self.observers.first();
+        first.map_or(self.spec.discover != Discover::Dns, |it| it.unresolved.is_none())
     }
 
-    /// Takes a DNS answer, and returns whether anything changed. An error keeps the last set.
+    /// Takes a DNS answer, and returns whether anything changed.
     pub(super) fn update(
         &mut self,
         answer: Answer,
         connect_timeout: Duration,
         renew: bool,
     ) -> bool {
-        let before: Vec<_> = self.observers.iter().map(|observer| observer.host.clone()).collect();
-        let (hosts, unresolved) = match answer {
-            Ok(addrs) => (addresses::hosts(&self.spec.id, &addrs, &before), None),
-            Err(CallError::Unreachable(_)) if self.is_resolved() => (before.clone(), None),
-            Err(error) => (vec![Host { id: self.spec.id.clone(), addrs: Vec::new() }], Some(error)),
+        let hosts = answer.map(|addrs| addresses::hosts(&self.spec.id, &addrs, &self.hosts()));
+        self.set_hosts(hosts, connect_timeout, renew)
+    }
+
+    /// Returns whether anything changed. If nobody answered, the last set stands.
+    pub(super) fn set_hosts(
+        &mut self,
+        hosts: Result<Vec<Host>, CallError>,
+        connect_timeout: Duration,
+        renew: bool,
+    ) -> bool {
+        let before = self.hosts();
+        let (hosts, unresolved) = match hosts {
+            Ok(hosts) => (hosts, None),
+            Err(CallError::Unreachable(_)) if !before.is_empty() && self.is_resolved() => {
+                (before.clone(), None)
+            }
+            Err(error) => {
+                (vec![Host { id: self.spec.id.clone(), addrs: Vec::new(), pod: None }], Some(error))
+            }
         };
         let mut changed = hosts != before;
         let observer = |host: Host| {
-            let same = |old: &&Arc<Observer>| old.host == host && old.unresolved == unresolved;
-            self.observers.iter().find(same).filter(|_| !renew).cloned().unwrap_or_else(|| {
-                changed = true;
-                Arc::new(Observer::new(&self.spec, host, unresolved.clone(), connect_timeout))
-            })
+            let old = self.observers.iter().find(|old| old.host.id == host.id);
+            if let Some(old) =
+                old.filter(|old| !renew && old.host == host && old.unresolved == unresolved)
+            {
+                return old.clone();
+            }
+            changed = true;
+            let new = Observer::new(&self.spec, host, unresolved.clone(), connect_timeout);
+            if let Some(old) = old.filter(|_| self.spec.route_to_ranks) {
+                new.ranks.store(old.ranks.load(Relaxed), Relaxed);
+            }
+            Arc::new(new)
         };
         self.observers = hosts.into_iter().map(observer).collect();
         changed
+    }
+
+    fn hosts(&self) -> Vec<Host> {
+        self.observers.iter().map(|observer| observer.host.clone()).collect()
     }
 }
 

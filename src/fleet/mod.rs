@@ -7,6 +7,7 @@ mod addresses;
 pub(crate) mod client;
 mod discovery;
 mod group;
+mod kubernetes;
 mod observer;
 mod prober;
 mod scraper;
@@ -14,6 +15,7 @@ mod watcher;
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
@@ -29,9 +31,9 @@ use self::observer::Observer;
 use self::prober::Prober;
 pub(crate) use self::watcher::Watcher;
 use crate::clock::Clock;
-use crate::config::{Address, BackendSpec, Secret, Settings};
-use crate::engines::{Engine, Facts, Probe, Reply};
-use crate::routing::Router;
+use crate::config::{Address, BackendSpec, Discover, Secret, Settings};
+use crate::engines::{Engine, Facts, Gauges, Probe, Reply};
+use crate::routing::{Backend, Router};
 
 /// How long a change of members waits for DNS, and then for the newcomers. The watcher does the rest.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -165,10 +167,10 @@ impl Fleet {
     fn change<T>(&self, looks: Vec<Look>, edit: impl FnOnce(&mut Vec<Group>) -> T) -> T {
         let mut groups = self.groups.lock();
         let result = edit(&mut groups);
-        self.by_id
-            .store(Arc::new(observers(&groups).map(|o| (o.id().into(), o.clone())).collect()));
-        self.router
-            .set_backends(observers(&groups).map(|o| o.member()).collect(), self.clock.now());
+        let by_id = observers(&groups).flat_map(|o| o.member_ids().map(|id| (id, o.clone())));
+        self.by_id.store(Arc::new(by_id.collect()));
+        let members = observers(&groups).flat_map(|o| o.members());
+        self.router.set_backends(members.collect(), self.clock.now());
         for (observer, probe) in looks {
             self.tell_router(&observer, None);
             self.tell_router(&observer, probe);
@@ -185,8 +187,40 @@ impl Fleet {
         }
     }
 
+    /// `all` has those of each rank. A server whose ranks have changed is split again first.
+    fn report_gauges(&self, observer: &Arc<Observer>, all: Vec<Gauges>) {
+        let before = observer.ranks.swap(all.len(), Relaxed);
+        if before != all.len() {
+            log::info!("backend {} has {} data-parallel rank(s)", observer.id(), all.len());
+            let first = self.router.backend(observer.id());
+            let is_up = first.as_ref().is_some_and(|it| it.condition(self.clock.now()).can_serve());
+            self.change(vec![(observer.clone(), is_up.then_some(Probe::Up))], |_| {});
+            if first.is_some_and(|first| first.is_drained()) {
+                self.router.set_drained(observer.id(), true);
+            }
+        }
+        for (backend, gauges) in self.backends_of(observer).zip(all) {
+            self.router.report_gauges(&backend, gauges, self.clock.now());
+        }
+    }
+
+    /// The names in Kubernetes whose Pods could not be listed, each with the reason.
+    pub(crate) fn unlisted(&self) -> Vec<String> {
+        let groups = self.groups.lock();
+        let all = observers(&groups).filter(|it| it.client.spec().discover != Discover::Dns);
+        all.filter_map(|it| Some(format!("{}: {}", it.id(), it.unresolved.as_ref()?))).collect()
+    }
+
+    fn backends_of(&self, observer: &Observer) -> impl Iterator<Item = Arc<Backend>> {
+        observer.member_ids().map_while(|id| self.router.backend(&id))
+    }
+
     fn tell_router(&self, observer: &Observer, probe: Option<Probe>) {
-        let Some(backend) = self.router.backend(observer.id()) else { return };
+        self.backends_of(observer)
+            .for_each(|backend| self.tell_of(&backend, observer, probe.clone()));
+    }
+
+    fn tell_of(&self, backend: &Backend, observer: &Observer, probe: Option<Probe>) {
         let known = backend.facts();
         // The router takes a model that it has sent a request for as loaded, so after one, an
         // unchanged "not loaded" is news.
@@ -197,10 +231,10 @@ impl Fleet {
         };
         let is_due = probe.is_none() || known.is_none();
         if let Some(facts) = is_due.then(|| observer.facts()).flatten().filter(is_news) {
-            self.router.report_facts(&backend, Arc::unwrap_or_clone(facts));
+            self.router.report_facts(backend, Arc::unwrap_or_clone(facts));
         }
         if let Some(probe) = probe {
-            self.router.report_probe(&backend, probe, self.clock.now());
+            self.router.report_probe(backend, probe, self.clock.now());
         }
     }
 }

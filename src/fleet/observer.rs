@@ -2,6 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -24,6 +26,8 @@ pub(super) struct Observer {
     pub(super) host: Host,
     /// Why it has no address.
     pub(super) unresolved: Option<CallError>,
+    /// Its data-parallel ranks, each of which is a member of the fleet.
+    pub(super) ranks: AtomicUsize,
     prober: Prober,
     pub(super) scraper: Scraper,
     used_at: Mutex<Option<Instant>>,
@@ -48,13 +52,15 @@ impl Observer {
         unresolved: Option<CallError>,
         connect_timeout: Duration,
     ) -> Self {
-        let spec = BackendSpec { id: host.id.clone(), ..spec.clone() };
+        let down = spec.down || host.pod.as_ref().is_some_and(|pod| pod.withdrawn.is_some());
+        let spec = BackendSpec { id: host.id.clone(), down, ..spec.clone() };
         let addrs = unresolved.clone().map_or(Ok(host.addrs.as_slice()), Err);
         let client = Client::new(spec, addrs, connect_timeout);
         Self {
             client,
             host,
             unresolved,
+            ranks: AtomicUsize::new(1),
             prober: Prober::default(),
             scraper: Scraper::default(),
             used_at: Mutex::default(),
@@ -66,11 +72,29 @@ impl Observer {
         &self.host.id
     }
 
-    pub(super) fn member(&self) -> Member {
+    /// By rank. The first has the server's own.
+    pub(super) fn member_ids(&self) -> impl ExactSizeIterator<Item = String> {
+        let id =
+            |rank| if rank == 0 { self.id().into() } else { format!("{}@rank{rank}", self.id()) };
+        (0..self.ranks.load(Relaxed)).map(id)
+    }
+
+    pub(super) fn members(&self) -> Vec<Member> {
         let mut addrs = self.host.addrs.clone();
         let answering = self.client.answered_last().min(addrs.len());
         addrs.rotate_left(answering);
-        Member { spec: self.client.spec().clone(), addrs }
+        let (spec, ids) = (self.client.spec(), self.member_ids());
+        let ranks = ids.len();
+        // The operator's limits are the whole server's.
+        let part = |all: usize| if all == 0 { 0 } else { (all / ranks).max(1) };
+        let (max_conns, slots) = (part(spec.max_conns), spec.slots.map(part));
+        let member = |(rank, id)| Member {
+            spec: BackendSpec { id, max_conns, slots, ..spec.clone() },
+            addrs: addrs.clone(),
+            pod: self.host.pod.clone(),
+            rank: (ranks > 1).then_some(rank),
+        };
+        ids.enumerate().map(member).collect()
     }
 
     /// `None` until it is configured or found.

@@ -13,7 +13,8 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 const MOST_MODEL_PAGES: usize = 16;
 
 pub(super) enum Scrape {
-    Read(Gauges),
+    /// Of each data-parallel rank, or of the whole server. Never empty.
+    Read(Vec<Gauges>),
     /// It failed, or was left out so that the engine may sleep.
     Missed,
     /// It exports nothing that we know.
@@ -34,7 +35,7 @@ impl Scraper {
 
     /// Forgets what the last scrape showed.
     pub(super) fn reset(&self) {
-        self.note(&Gauges::default());
+        self.note(&[]);
     }
 
     /// `in_use` says that the backend was sent a request a moment ago.
@@ -52,16 +53,16 @@ impl Scraper {
         let Some(paths) = paths(client, engine, facts) else { return Scrape::Unsupported };
         for path in paths {
             total = match (total, read(client, &path).await) {
-                (Scrape::Read(earlier), Scrape::Read(gauges)) => {
-                    Scrape::Read(summed(earlier, gauges))
-                }
+                (Scrape::Read(earlier), Scrape::Read(gauges)) => Scrape::Read(vec![
+                    earlier.into_iter().chain(gauges).fold(Gauges::default(), summed),
+                ]),
                 (earlier @ Scrape::Read(_), _) => earlier,
                 (_, scrape) => scrape,
             };
         }
         // A model's process starts when it is loaded, which is no restart of the backend.
-        if let Scrape::Read(gauges) = &mut total {
-            gauges.started_at = gauges.started_at.filter(|_| !loads_on_demand(facts));
+        if let (Scrape::Read(all), true) = (&mut total, loads_on_demand(facts)) {
+            all.iter_mut().for_each(|gauges| gauges.started_at = None);
         }
         match &total {
             Scrape::Read(gauges) => self.note(gauges),
@@ -71,9 +72,10 @@ impl Scraper {
         total
     }
 
-    fn note(&self, gauges: &Gauges) {
-        self.busy.store(gauges.running > Some(0.0) || gauges.waiting > Some(0.0), Relaxed);
-        self.asleep.store(gauges.asleep, Relaxed);
+    fn note(&self, all: &[Gauges]) {
+        self.busy
+            .store(all.iter().any(|it| it.running > Some(0.0) || it.waiting > Some(0.0)), Relaxed);
+        self.asleep.store(all.iter().any(|it| it.asleep), Relaxed);
     }
 }
 
@@ -99,7 +101,8 @@ fn loads_on_demand(facts: Option<&Facts>) -> bool {
 async fn read(client: &Client, path: &str) -> Scrape {
     match client.call(&Call { timeout: TIMEOUT, ..Call::get(path) }).await {
         Ok(reply) if reply.status().is_success() => {
-            engines::gauges(&reply).map_or(Scrape::Unsupported, Scrape::Read)
+            let all = engines::gauges_by_rank(&reply, client.spec().route_to_ranks);
+            if all.is_empty() { Scrape::Unsupported } else { Scrape::Read(all) }
         }
         Ok(reply) if reply.status().as_u16() <= 501 => Scrape::Unsupported,
         Err(CallError::TooLarge) => Scrape::Unsupported,

@@ -17,8 +17,8 @@ use tokio::time::{Instant, sleep, timeout};
 use super::group::Group;
 use super::observer::Observer;
 use super::scraper::Scrape;
-use super::{Fleet, addresses};
-use crate::config::Target;
+use super::{Fleet, addresses, kubernetes};
+use crate::config::{BackendSpec, Discover, Target};
 use crate::engines::Probe;
 
 const PROBE_WHILE_OUT: Duration = Duration::from_millis(500);
@@ -57,7 +57,9 @@ impl Watcher {
 
     async fn resolve_names(&self) {
         let has_name = |group: &Group| match &group.spec.address.target {
-            Target::Tcp { host, .. } => host.parse::<IpAddr>().is_err(),
+            Target::Tcp { host, .. } => {
+                group.spec.discover == Discover::Dns && host.parse::<IpAddr>().is_err()
+            }
             Target::Unix(_) => false,
         };
         let mut resolved_all_at = Instant::now();
@@ -74,23 +76,64 @@ impl Watcher {
         }
     }
 
-    async fn resolve(&self, mut group: Group) {
-        let fleet = &self.fleet;
-        let before = group.observers.clone();
+    async fn resolve(&self, group: Group) {
         let answer = addresses::resolve(&group.spec.address, RESOLVE_LIMIT).await;
-        if !group.update(answer, fleet.router.settings().connect_timeout, false) {
-            return;
-        }
-        log::info!("backend {} now has {} member(s)", group.spec.id, group.observers.len());
-        let is_new = |new: &&Arc<Observer>| !before.iter().any(|old| Arc::ptr_eq(old, new));
-        let looks =
-            super::first_looks(group.observers.iter().filter(is_new).cloned().collect()).await;
-        fleet.change(looks, |current| {
-            if let Some(same) = current.iter_mut().find(|old| old.spec == group.spec) {
-                same.observers = group.observers;
-            }
-        });
+        regroup(&self.fleet, group, |group, timeout| group.update(answer, timeout, false)).await;
     }
+
+    /// Keeps one task for each name in Kubernetes.
+    async fn follow_kubernetes(&self) {
+        let mut tasks: Vec<(BackendSpec, JoinHandle<()>)> = Vec::new();
+        loop {
+            let specs = Vec::from_iter(self.fleet.groups.lock().iter().map(|it| it.spec.clone()));
+            tasks.extract_if(.., |(spec, _)| !specs.contains(spec)).for_each(|(_, it)| it.abort());
+            for spec in specs.into_iter().filter(|spec| spec.discover != Discover::Dns) {
+                if tasks.iter().all(|(followed, _)| *followed != spec) {
+                    tasks.push((spec.clone(), tokio::spawn(follow(self.fleet.clone(), spec))));
+                }
+            }
+            sleep(PROBE_WHILE_OUT).await;
+        }
+    }
+}
+
+async fn follow(fleet: Arc<Fleet>, spec: BackendSpec) {
+    let (news, mut latest) = tokio::sync::watch::channel(None);
+    let apply = async {
+        loop {
+            // Also without news, since a reload may have put an older list back.
+            let _ = timeout(DISCOVERY_STEP, latest.changed()).await;
+            let pods = latest.borrow_and_update().clone();
+            let group = fleet.groups.lock().iter().find(|group| group.spec == spec).cloned();
+            if let Some((pods, group)) = pods.zip(group) {
+                regroup(&fleet, group, |group, timeout| group.set_hosts(pods, timeout, false))
+                    .await;
+            }
+        }
+    };
+    join(kubernetes::follow(&spec, &news), apply).await;
+}
+
+/// `update` is handed the time to connect, and returns whether it changed the group.
+async fn regroup(
+    fleet: &Fleet,
+    mut group: Group,
+    update: impl FnOnce(&mut Group, Duration) -> bool,
+) {
+    let before = group.observers.clone();
+    if !update(&mut group, fleet.router.settings().connect_timeout) {
+        return;
+    }
+    let serving =
+        group.observers.iter().filter(|it| !it.client.spec().down && it.unresolved.is_none());
+    log::info!("backend {} now has {} member(s)", group.spec.id, serving.count());
+    let is_new = |new: &&Arc<Observer>| !before.iter().any(|old| Arc::ptr_eq(old, new));
+    let looks = super::first_looks(group.observers.iter().filter(is_new).cloned().collect()).await;
+    fleet.change(looks, |current| {
+        if let Some(same) = current.iter_mut().find(|old| old.spec == group.spec) {
+            same.observers = group.observers;
+        }
+    });
 }
 
 #[async_trait]
@@ -101,7 +144,7 @@ impl BackgroundService for Watcher {
         if fleet.groups.lock().is_empty() {
             fleet.apply(&fleet.router.settings()).await;
         }
-        join(self.watch_members(), self.resolve_names()).await;
+        join3(self.watch_members(), self.resolve_names(), self.follow_kubernetes()).await;
     }
 }
 
@@ -125,15 +168,16 @@ impl Watch {
         }
     }
 
-    /// It counts as up until a request or a probe finds otherwise.
     async fn rare_probes(&self) {
-        let mut probed_at = Instant::now();
+        // It asks the backend nothing.
+        let _ = self.observer.discover().await;
+        let mut probed_at: Option<Instant> = None;
         loop {
-            sleep(PROBE_OF_PAID_WHILE_OUT).await;
-            if probed_at.elapsed() >= PROBE_OF_PAID || self.is_in_doubt() {
-                probed_at = Instant::now();
+            if probed_at.is_none_or(|at| at.elapsed() >= PROBE_OF_PAID) || self.is_in_doubt() {
+                probed_at = Some(Instant::now());
                 self.fleet.report(&self.observer, self.observer.probe().await);
             }
+            sleep(PROBE_OF_PAID_WHILE_OUT).await;
         }
     }
 
@@ -176,8 +220,7 @@ impl Watch {
 
     /// Requests find a backend failing too, between two probes.
     fn is_in_doubt(&self) -> bool {
-        let backend = self.fleet.router.backend(self.observer.id());
-        backend.is_some_and(|backend| backend.is_in_doubt(self.fleet.clock.now()))
+        self.fleet.backends_of(&self.observer).any(|it| it.is_in_doubt(self.fleet.clock.now()))
     }
 
     async fn discovery(&self) {
@@ -215,12 +258,10 @@ impl Watch {
             let settings = fleet.router.settings();
             let mut pause = settings.metrics_interval_s;
             if settings.engine_metrics {
-                match (observer.scrape().await, fleet.router.backend(observer.id())) {
-                    (Scrape::Read(gauges), Some(backend)) => {
-                        fleet.router.report_gauges(&backend, gauges, fleet.clock.now());
-                    }
-                    (Scrape::Unsupported, _) => pause = pause.max(SCRAPE_WHILE_UNSUPPORTED),
-                    _ => {}
+                match observer.scrape().await {
+                    Scrape::Read(gauges) => fleet.report_gauges(observer, gauges),
+                    Scrape::Unsupported => pause = pause.max(SCRAPE_WHILE_UNSUPPORTED),
+                    Scrape::Missed => {}
                 }
             } else {
                 observer.scraper.reset();

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::{HeaderMap, HeaderName};
 
 use super::Gateway;
-use super::prepare::parsed_header;
-use crate::api::Problem;
+use super::prepare::{off_thread_if_large, parsed_header};
+use crate::api::{Problem, find_attached};
 use crate::config::{ClientSpec, Priority, Settings};
 use crate::model::Millis;
 use crate::routing::{Pool, RequestedBudget, Sender, is_default};
@@ -112,8 +113,23 @@ impl Asker<'_> {
         }
     }
 
+    /// The same for what a prompt draws on. It costs a second pass over the body.
+    pub(super) async fn check_attachments(self, body: &Bytes) -> Result<(), Problem> {
+        if self.settings.clients.is_empty() || self.gateway.router.stored.is_empty() {
+            return Ok(());
+        }
+        let own = Sender::of(self.client, self.settings).client;
+        let (router, body) = (self.gateway.router.clone(), body.clone());
+        off_thread_if_large(body.len(), move || {
+            let is_anothers = |id: &str| router.stored.owner(id).is_some_and(|owner| owner != own);
+            find_attached(&body, is_anothers).map_or(Ok(()), |id| Err(no_such_object(&id)))
+        })
+        .await
+    }
+
     /// A response that the gateway has forgotten may be anybody's, so a named client cannot have it.
-    pub(super) fn check_own_response(self, id: &str) -> Result<(), Problem> {
+    pub(super) async fn check_own_response(self, id: &str) -> Result<(), Problem> {
+        self.gateway.store.until_heard(|| self.gateway.router.stored.owner(id).is_some()).await;
         if self.client.is_some() && self.gateway.router.stored.owner(id).is_none() {
             return Err(no_such_object(id));
         }

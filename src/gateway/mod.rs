@@ -3,6 +3,7 @@
 mod asker;
 mod passed;
 mod prepare;
+mod store;
 mod ticker;
 
 use std::collections::HashSet;
@@ -14,6 +15,8 @@ use std::time::SystemTime;
 pub(crate) use asker::Asker;
 pub(crate) use passed::{KeyUse, Passed, PassedPlan};
 pub(crate) use prepare::{Prepared, off_thread_if_large};
+use store::Store;
+pub(crate) use store::{ClusterStatus, StoreService};
 pub(crate) use ticker::Ticker;
 
 use crate::clients::{Accounts, UNNAMED};
@@ -29,6 +32,7 @@ pub(crate) struct Gateway {
     pub(crate) router: Arc<Router>,
     pub(crate) fleet: Arc<Fleet>,
     pub(crate) clients: Accounts,
+    pub(crate) store: Store,
     pub(crate) telemetry: Telemetry,
     pub(crate) memory: Arc<MemoryBudget>,
     pub(crate) clock: Clock,
@@ -45,11 +49,14 @@ impl Gateway {
     pub(crate) fn new(settings: Arc<Settings>, policy: Policy) -> std::io::Result<Arc<Self>> {
         let (telemetry, clock) = (Telemetry::new(&settings)?, Clock::start());
         let router = Arc::new(Router::new(settings, policy, fastrand::u64(..)));
+        let clients = Accounts::default();
+        clients.usage.set_id(fastrand::u64(..));
         Ok(Arc::new(Self {
             telemetry,
             fleet: Arc::new(Fleet::new(router.clone(), clock)),
             router,
-            clients: Accounts::default(),
+            clients,
+            store: Store::new(),
             memory: Arc::default(),
             ready: AtomicBool::new(false),
             closing: AtomicBool::new(false),
@@ -81,7 +88,7 @@ impl Gateway {
         let settings = self.settings();
         let is_client = |name: &str| name == UNNAMED || settings.clients.named(name).is_some();
         self.telemetry.by_client.retain(is_client, |name| models.contains(name));
-        self.clients.limits.forget_idle(self.now());
+        self.clients.limits.retain(|id| settings.clients.has(id));
     }
 
     pub(crate) fn backend_views(&self) -> Vec<BackendView> {
@@ -96,6 +103,11 @@ impl Gateway {
     /// A moment on the router's clock, in milliseconds since 1970.
     pub(crate) fn unix_ms(&self, at: Instant) -> f64 {
         (SystemTime::UNIX_EPOCH.elapsed().map_or(Millis::ZERO, Millis::from) - (self.now() - at)).0
+    }
+
+    /// A past moment on the router's clock, on the system's.
+    pub(crate) fn system_time(&self, at: Instant) -> SystemTime {
+        SystemTime::now() - (self.now() - at).as_duration()
     }
 
     pub(crate) fn open_requests(&self) -> usize {

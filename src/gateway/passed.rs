@@ -65,7 +65,10 @@ impl Passed<'_> {
     pub(crate) async fn plan(self, asker: Asker<'_>) -> Result<PassedPlan, Problem> {
         let Asker { gateway, settings, .. } = asker;
         let (model, ids) = self.read().await?;
-        response_in_path(self.path).map_or(Ok(()), |id| asker.check_own_response(id))?;
+        asker.check_attachments(self.body).await?;
+        if let Some(id) = response_in_path(self.path) {
+            asker.check_own_response(id).await?;
+        }
         if !is_inference_on_no_object(self.path) || self.path.contains("/responses/") {
             ids.iter().try_for_each(|id| asker.check_not_anothers(id))?;
         }

@@ -36,6 +36,7 @@ impl Prepared {
         body: &Bytes,
     ) -> Result<Self, Problem> {
         let Asker { gateway, settings, .. } = asker;
+        asker.check_attachments(body).await?;
         let (body, seed) = (body.clone(), gateway.router.seed());
         let mut scan = off_thread_if_large(body.len(), move || api::scan(api, &body, seed)).await?;
         if settings.prompt_chars_cap > 0 && scan.prompt.bytes.0 > settings.prompt_chars_cap as u64 {
@@ -49,7 +50,9 @@ impl Prepared {
         let session = settings.session_header.as_ref().and_then(|name| headers.get(name));
         let work = api.work(scan.has_prompt);
         let previous = scan.previous_response_id.as_deref().filter(|id| !id.is_empty());
-        previous.map_or(Ok(()), |id| asker.check_own_response(id))?;
+        if let Some(id) = previous {
+            asker.check_own_response(id).await?;
+        }
         // Another model's embeddings mean something else, and it has no stored response.
         let may_fall_back = work == Work::Generate && previous.is_none();
         let Pools { pool, fallbacks, is_fallback } =

@@ -47,22 +47,40 @@ impl Window {
         }
     }
 
-    /// Takes back some of what was added, unless it has left already.
-    pub(crate) fn give_back(&mut self, amount: u64, kept_under: Instant) {
-        if let Some(slot) = self.slots.iter_mut().rfind(|slot| slot.first_at == kept_under) {
-            let amount = amount.min(slot.amount);
-            (slot.amount, self.used) = (slot.amount - amount, self.used - amount);
+    /// Takes back some of what was added, unless it has left already. Returns how much.
+    pub(crate) fn give_back(&mut self, amount: u64, kept_under: Instant) -> u64 {
+        let Some(slot) = self.slots.iter_mut().rfind(|slot| slot.first_at == kept_under) else {
+            return 0;
+        };
+        let amount = amount.min(slot.amount);
+        (slot.amount, self.used) = (slot.amount - amount, self.used - amount);
+        amount
+    }
+
+    /// The same, where it is not known when it was added.
+    pub(crate) fn give_back_latest(&mut self, mut amount: u64) {
+        for slot in self.slots.iter_mut().rev() {
+            let part = amount.min(slot.amount);
+            (slot.amount, self.used, amount) =
+                (slot.amount - part, self.used - part, amount - part);
         }
     }
 
     /// The time until no more than `most` is used.
     pub(crate) fn time_until(&self, most: u64, now: Instant) -> Millis {
-        let (mut left, mut wait) = (self.used, Millis::ZERO);
-        for slot in &self.slots {
+        self.time_until_together(&Self::default(), most, now)
+    }
+
+    /// The time until no more than `most` is used in the two.
+    pub(crate) fn time_until_together(&self, other: &Self, most: u64, now: Instant) -> Millis {
+        let (mut left, mut wait) = (self.used.saturating_add(other.used), Millis::ZERO);
+        let mut slots = Vec::from_iter(self.slots.iter().chain(&other.slots));
+        slots.sort_by(|a, b| (a.last_at - b.last_at).0.total_cmp(&0.0));
+        for slot in slots {
             if left <= most {
                 break;
             }
-            (left, wait) = (left - slot.amount, slot.last_at + LENGTH - now);
+            (left, wait) = (left.saturating_sub(slot.amount), slot.last_at + LENGTH - now);
         }
         wait.max(Millis::ZERO).min(LENGTH)
     }

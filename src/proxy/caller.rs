@@ -14,6 +14,7 @@ use crate::clients::Permit;
 use crate::config::{Settings, Variables};
 use crate::gateway::{Asker, Gateway};
 use crate::model::Instant;
+use crate::telemetry::RequestSpan;
 
 const LONGEST_ID: usize = 128;
 
@@ -30,6 +31,7 @@ pub(super) struct Caller {
     pub(super) permit: Option<Permit>,
     /// What was left of those limits then.
     pub(super) allowance: Option<Allowance>,
+    pub(super) span: Option<Box<RequestSpan>>,
     pub(super) alterations: Alterations,
     pub(super) envelope: Envelope,
     /// A metric label. `None` for the gateway's own routes, which are not logged.
@@ -46,6 +48,7 @@ impl Caller {
             address: access::origin(peer_address(session), &request.headers, &settings),
             settings,
             permit: None,
+            span: None,
             allowance: None,
             arrived: gateway.now(),
             pass: Pass::default(),

@@ -95,7 +95,19 @@ impl Forwarding {
             backend,
             payload,
         };
-        request_headers::address(&addressing, session, request)
+        request_headers::address(&addressing, session, request)?;
+        let attempts = &state.exchange.exchange().report().attempts;
+        if let Some((span, attempt)) = self.caller.span.as_ref().zip(attempts.last()) {
+            let headers =
+                span.headers(attempts.len() - 1, self.gateway.system_time(attempt.sent_at));
+            for (name, value) in headers {
+                request.remove_header(&name);
+                if !value.is_empty() {
+                    request.insert_header(name, value)?;
+                }
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn on_head(&self, response: &mut ResponseHeader) -> Result<()> {

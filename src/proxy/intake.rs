@@ -25,10 +25,12 @@ use super::redirect::Prefixes;
 use super::{reply_headers, request_headers};
 use crate::access::{self, Decision};
 use crate::api::{Envelope, Problem, Route, normalise_path};
+use crate::clients::{Limited, Permit};
+use crate::cluster::ROUND;
 use crate::config::{Passthrough, Priority, Settings, StrategyName};
 use crate::exchange::Incoming;
 use crate::gateway::{Gateway, Prepared};
-use crate::model::{Outcome, Work};
+use crate::model::{Instant, Millis, Outcome, Work};
 use crate::routing::{EngineSet, Inquiry};
 use crate::{admin, catalog};
 
@@ -76,6 +78,11 @@ pub(super) async fn receive(gateway: &Arc<Gateway>, session: &mut Session) -> Re
     let mut caller = Caller::new(gateway, session);
     session.set_read_timeout(None);
     let intake = take_in(gateway, session, &mut caller).await;
+    if let Some(tracing) = gateway.telemetry.tracing.as_ref().filter(|_| caller.route.is_some()) {
+        let span =
+            tracing.begin(&session.req_header().headers, gateway.system_time(caller.arrived));
+        caller.span = Some(Box::new(span));
+    }
     session.set_read_timeout(Some(caller.settings.client_timeout));
     session.set_write_timeout(Some(caller.settings.client_timeout));
     if let Some(client) = &caller.pass.client {
@@ -189,8 +196,10 @@ async fn serve(
     caller.route =
         Some(if let Route::Inference(api) = route { api.label() } else { "passthrough" });
     let priority = caller.asker(gateway).sender(&session.req_header().headers)?.priority;
-    let admit = |client| gateway.clients.limits.admit(client, gateway.now());
-    caller.permit = caller.pass.client.as_ref().map(admit).transpose()?;
+    if let Some(client) = &caller.pass.client {
+        caller.permit =
+            Some(within_limits(gateway, |now| gateway.clients.limits.admit(client, now)).await?);
+    }
     let room = Room::new(&gateway.memory, &settings, priority);
     let body = read_body(session, room).await?;
     let head = session.req_header();
@@ -215,8 +224,14 @@ async fn serve(
         }
     }
     if let Some(permit) = caller.permit.as_mut().filter(|_| request.work != Work::Opaque) {
-        let (prompt, output) = pool.expected_tokens(&request);
-        permit.reserve(prompt, output, gateway.now())?;
+        let (prompt, usual) = pool.expected_tokens(&request);
+        let output = [usual, request.max_tokens.unwrap_or(usual)];
+        if let Err(problem) =
+            within_limits(gateway, |now| permit.reserve(prompt, output, now)).await
+        {
+            caller.permit.take().into_iter().for_each(Permit::withdraw);
+            return Err(problem.into());
+        }
     }
     (request.id, request.hash_key) = (caller.request_id.clone(), hash_key(caller, session));
     if caller.pass.forbids_translation {
@@ -236,6 +251,22 @@ async fn serve(
             inference,
         }),
     ))
+}
+
+/// Asks again for as long as news from other gateways may change a refusal.
+async fn within_limits<T>(
+    gateway: &Gateway,
+    mut ask: impl FnMut(Instant) -> Result<T, Limited>,
+) -> Result<T, Problem> {
+    let began = gateway.now();
+    loop {
+        let now = gateway.now();
+        match ask(now) {
+            Err(limited) if limited.patience > Millis::ZERO && now - began < limited.patience => {}
+            answer => return answer.map_err(|limited| limited.problem),
+        }
+        Box::pin(tokio::time::sleep(ROUND.as_duration())).await;
+    }
 }
 
 fn is_for_catalog(request: &Parts, passage: &Passage, settings: &Settings) -> bool {

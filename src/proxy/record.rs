@@ -11,7 +11,7 @@ use crate::clients::{Counts, Day, UNNAMED, UsageRow};
 use crate::exchange::HttpExchange;
 use crate::gateway::Gateway;
 use crate::model::{Instant, Outcome, Tokens, Work};
-use crate::telemetry::RequestRecord;
+use crate::telemetry::{AttemptTrace, RequestRecord};
 
 pub(super) fn conclude(gateway: &Gateway, session: &Session, received: &Received) {
     match received {
@@ -22,17 +22,15 @@ pub(super) fn conclude(gateway: &Gateway, session: &Session, received: &Received
                 count_usage(gateway, &answered.caller, Arc::default(), counts);
             }
             let total_ms = gateway.now() - answered.caller.arrived;
-            gateway.telemetry.record(&RequestRecord {
-                total_ms,
-                cause: answered.cause.as_deref(),
-                ..record
-            });
+            let record = RequestRecord { total_ms, cause: answered.cause.as_deref(), ..record };
+            gateway.telemetry.record(&record);
+            answered.caller.span.iter().for_each(|span| span.end(&record, &[]));
         }
         Received::Forwarded(forwarding) => forwarding.drive(|exchange, env| {
             let outcome = exchange.finish(env);
             charge(gateway, &forwarding.caller, exchange, env.now);
             if let Some(record) = basics(&forwarding.caller, session, outcome) {
-                record_forwarded(gateway, exchange, record, env.now);
+                record_forwarded(gateway, &forwarding.caller, exchange, record, env.now);
             }
         }),
     }
@@ -80,6 +78,7 @@ fn basics<'a>(
 
 fn record_forwarded(
     gateway: &Gateway,
+    caller: &Caller,
     http: &HttpExchange,
     basics: RequestRecord<'_>,
     now: Instant,
@@ -95,7 +94,8 @@ fn record_forwarded(
     let (first, last) = (report.attempts.first(), report.attempts.last());
     let (stream, has_prompt) = (inquiry.request.stream, inquiry.request.work != Work::Opaque);
     let forecast = last.filter(|_| has_prompt).map(|attempt| attempt.backend.forecast);
-    gateway.telemetry.record(&RequestRecord {
+    let cause = http.cause();
+    let record = RequestRecord {
         model: http.inference().map(|_| &*inquiry.pool.name),
         backend: last.map(|attempt| &*attempt.backend.replica.backend.id),
         attempts: report.attempts.len() as u32,
@@ -114,7 +114,18 @@ fn record_forwarded(
         predicted_ms: forecast
             .map(|forecast| if stream { forecast.first_token } else { forecast.total() }),
         affinity_hit: first.filter(|_| has_prompt).map(|attempt| attempt.backend.affinity_hit),
-        cause: http.cause().as_deref(),
+        cause: cause.as_deref(),
         ..basics
-    });
+    };
+    gateway.telemetry.record(&record);
+    if let Some(span) = &caller.span {
+        let attempts = report.attempts.iter().map(|attempt| AttemptTrace {
+            sent_at: gateway.system_time(attempt.sent_at),
+            backend: &attempt.backend.replica.backend.id,
+            engine: attempt.backend.engine.name(),
+            model: attempt.backend.replica.model.as_deref(),
+            failure: attempt.retried_for,
+        });
+        span.end(&record, &Vec::from_iter(attempts));
+    }
 }

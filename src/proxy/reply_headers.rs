@@ -138,6 +138,11 @@ fn for_client(response: &mut Parts, length: Option<usize>, caller: &Caller) -> R
         _ => {}
     }
     if let Some(allowance) = caller.allowance {
+        // A backend's own would be about the operator's account, and not the client's.
+        let theirs = response.headers.keys().filter(|name| name.as_str().contains("-ratelimit-"));
+        for name in Vec::from_iter(theirs.cloned()) {
+            response.headers.remove(name);
+        }
         for (name, value) in allowance.headers(caller.envelope, SystemTime::now()) {
             set(response, name.try_into().map_err(unwritable)?, value)?;
         }

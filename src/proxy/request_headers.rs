@@ -17,6 +17,7 @@ use crate::routing::AssignedBackend;
 use crate::telemetry::push_ip;
 
 pub(super) const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+const RANK: HeaderName = HeaderName::from_static("x-data-parallel-rank");
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 const FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
 const FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
@@ -60,6 +61,9 @@ pub(super) fn address(
     }
     if caller.pass.client.as_ref().is_some_and(|client| !client.allow_engine_control) {
         ENGINE_CONTROL_HEADERS.iter().for_each(|name| drop(request.remove_header(*name)));
+    }
+    if let Some(rank) = to.backend.member.rank {
+        request.insert_header(RANK, rank)?;
     }
     set_credentials(to, request)?;
     for edit in caller.pass.request_edits(&caller.settings, &variables) {

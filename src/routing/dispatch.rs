@@ -10,9 +10,9 @@ use super::admission::Served;
 use super::decide::Standing;
 use super::router::Decided;
 use super::waiting::Waiter;
-use super::{Assignment, Backend, Inquiry, Pool, QueuePlace, Refusal, Router};
+use super::{Assignment, Backend, Inquiry, Pool, QueuePlace, Refusal, Router, Sender};
 use crate::config::Priority;
-use crate::model::Instant;
+use crate::model::{Instant, Work};
 
 /// Waiters that may decline a free backend, in one pass, before the rest are left for later. It
 /// bounds the time for which a line is locked.
@@ -28,9 +28,14 @@ impl Router {
     pub(crate) fn route(&self, inquiry: &Inquiry, now: Instant, rng: &mut Rng) -> Routed {
         let (pool, priority) = (&inquiry.pool, inquiry.request.priority());
         pool.mark_used();
+        if !inquiry.constraints.is_retry && inquiry.request.work != Work::Opaque {
+            pool.demand.lock().arrive(now);
+        }
         let waiters = pool.line(priority).len();
         // Room for batch work opens as time passes, and is for whoever waits on any model.
-        let is_behind = waiters > 0 || (priority == Priority::Batch && self.queue.depth() > 0);
+        let is_behind = !pool.peer_lines.is_empty()
+            || waiters > 0
+            || (priority == Priority::Batch && self.queue.depth() > 0);
         let standing = if is_behind { Standing::ArrivingBehindOthers } else { Standing::Arriving };
         let ahead = if inquiry.constraints.is_retry { 0 } else { pool.waiting_before(inquiry) };
         let predicted = match self.decide_and_commit(inquiry, standing, ahead, now, rng) {
@@ -107,7 +112,11 @@ impl Router {
         let (shares, mut answered, mut declined) = (pool.shares.load(), 0, 0);
         let served = |client| shares.served(client, priority);
         pool.line(priority).serve(served, |Waiter { inquiry, since }| {
-            if answered == most {
+            let sender = Sender { priority, ..inquiry.request.sender };
+            let may_yield = answered + declined == 0 && !inquiry.constraints.is_retry;
+            if answered == most
+                || (may_yield && pool.peer_lines.must_yield(sender, *since, &shares, now))
+            {
                 return Served::Stop;
             }
             let standing = Standing::Waiting(now - *since);

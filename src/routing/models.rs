@@ -28,6 +28,7 @@ pub(crate) enum ModelError {
 
 pub(super) struct Models {
     pub(super) listed: BTreeMap<String, Arc<Pool>>,
+    by_salt: HashMap<u64, Arc<Pool>>,
     /// Other names that engines accept, with the listed name for each.
     engine_aliases: HashMap<String, String>,
     /// Backends that do not list their models.
@@ -40,6 +41,7 @@ impl Default for Models {
     fn default() -> Self {
         Self {
             listed: BTreeMap::new(),
+            by_salt: HashMap::new(),
             engine_aliases: HashMap::new(),
             unlisted: Pool::new(OTHER),
             everyone: Pool::new(OTHER),
@@ -92,11 +94,13 @@ impl Models {
             pool.set_replicas(replicas);
             (name, pool)
         });
-        let listed = listed.collect();
+        let listed: BTreeMap<_, _> = listed.collect();
         join_shares(&listed);
         self.unlisted.set_replicas(unlisted);
         self.everyone.set_replicas(everyone);
+        let for_others = if self.unlisted.is_empty() { &self.everyone } else { &self.unlisted };
         Self {
+            by_salt: listed.values().chain([for_others]).map(|it| (it.salt, it.clone())).collect(),
             listed,
             engine_aliases: engine_aliases(backends),
             unlisted: self.unlisted.clone(),
@@ -132,6 +136,10 @@ impl Models {
     /// Whether the pool is one model's, and not the one for any name that no backend lists.
     pub(super) fn is_listed(&self, pool: &Arc<Pool>) -> bool {
         !Arc::ptr_eq(pool, &self.unlisted) && !Arc::ptr_eq(pool, &self.everyone)
+    }
+
+    pub(super) fn with_salt(&self, salt: u64) -> Option<&Arc<Pool>> {
+        self.by_salt.get(&salt)
     }
 
     pub(super) fn pools(&self) -> impl Iterator<Item = &Arc<Pool>> {

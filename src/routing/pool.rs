@@ -10,7 +10,9 @@ use parking_lot::{Mutex, MutexGuard};
 use super::admission::{RecentLatencies, Shares};
 use super::backend::{Rates, SharedModel, Snapshot, fast_share};
 use super::canary::Canaries;
+use super::demand::Demand;
 use super::faults::Unserved;
+use super::peer_lines::PeerLines;
 use super::sizes::Sizes;
 use super::strategy::{PhasedMemory, Rotation};
 use super::waiting::ModelLine;
@@ -29,6 +31,8 @@ pub(crate) struct Pool {
     lines: [Arc<ModelLine>; 2],
     /// Common to the pools that share backends.
     pub(super) shares: ArcSwap<Shares>,
+    pub(super) peer_lines: PeerLines,
+    pub(super) demand: Mutex<Demand>,
     pub(super) phased: PhasedMemory,
     unserved: Mutex<Unserved>,
     /// Some backend has taught its speed, so forecasts are more than a guess.
@@ -84,6 +88,8 @@ impl Pool {
             latencies: Mutex::default(),
             lines: Default::default(),
             shares: ArcSwap::default(),
+            peer_lines: PeerLines::default(),
+            demand: Mutex::default(),
             phased: PhasedMemory::default(),
             unserved: Mutex::default(),
             measured: AtomicBool::new(false),

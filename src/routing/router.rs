@@ -15,6 +15,7 @@ use super::faults::{Killers, RetryBudget};
 use super::history::History;
 use super::membership::{Change, Membership};
 use super::models::untagged;
+use super::peers::Outbox;
 use super::pool::Replicas;
 use super::saved::Unclaimed;
 use super::stored::StoredObjects;
@@ -32,6 +33,7 @@ pub(crate) struct Router {
     pub(crate) retry_budget: RetryBudget,
     pub(crate) killers: Killers,
     pub(crate) working_set: WorkingSet,
+    pub(crate) outbox: Outbox,
     pub(super) fleet: Membership,
     pub(super) caches: Caches,
     /// Saved state that waits for its backends and models to appear.
@@ -59,6 +61,7 @@ impl Router {
             retry_budget: RetryBudget::default(),
             killers: Killers::default(),
             working_set: WorkingSet::default(),
+            outbox: Outbox::default(),
             fleet: Membership::default(),
             caches: Caches::new(&settings),
             unclaimed: Unclaimed::default(),
@@ -83,6 +86,13 @@ impl Router {
         self.seed.load(Relaxed)
     }
 
+    /// Takes the seed that the other gateways use. What was hashed with another is of no use.
+    pub(crate) fn adopt_seed(&self, seed: u64) {
+        if self.seed.swap(seed, Relaxed) != seed {
+            self.caches.clear();
+        }
+    }
+
     pub(crate) fn backends(&self) -> Arc<Vec<Arc<Backend>>> {
         self.fleet.backends()
     }
@@ -93,7 +103,9 @@ impl Router {
 
     /// Returns whether there is such a backend.
     pub(crate) fn set_drained(&self, id: &str, drained: bool) -> bool {
-        self.backend(id).map(|backend| backend.lock().drained = drained).is_some()
+        let backends = self.backends();
+        let called = backends.iter().filter(|backend| backend.is_called(id));
+        called.map(|backend| backend.set_drained(drained)).count() > 0
     }
 
     /// The backend that holds a stored thing, if it is still in the fleet.
@@ -122,6 +134,11 @@ impl Router {
     /// The pool for requests that name no model.
     pub(crate) fn everyone(&self) -> Arc<Pool> {
         self.fleet.models().everyone.clone()
+    }
+
+    /// Those that this process has on backends.
+    pub(crate) fn own_requests(&self) -> usize {
+        self.backends().iter().map(|backend| backend.lock().load.requests()).sum()
     }
 
     pub(crate) fn queue_depth(&self) -> usize {
@@ -207,7 +224,7 @@ impl Router {
         for pool in self.fleet.models().pools().filter(|pool| pool.is_used()) {
             pool.latencies.lock().tick(&settings, now);
             pool.assume_rates(&settings);
-            if self.queue.depth() == 0 {
+            if self.queue.depth() == 0 && pool.peer_lines.is_empty() {
                 pool.shares.load().forget();
             }
         }
@@ -274,6 +291,8 @@ impl Router {
                 let gained = question.prompt - winner.cached + question.expected_output;
                 self.caches.record(&question.cache, &winner.replica.backend.cache, gained);
                 self.place_turn(&question, winner);
+                inquiry.pool.demand.lock().note_size(&question, winner);
+                self.outbox.sent(&order, &assignment);
                 let name = if ranking.replaces_ranking() {
                     "custom"
                 } else {

@@ -10,7 +10,7 @@ use super::Backend;
 use crate::config::ClientId;
 
 /// The oldest are forgotten first.
-const MOST_KEPT: usize = 100_000;
+pub(super) const MOST_KEPT: usize = 100_000;
 
 #[derive(Clone, Copy)]
 pub(super) struct Stored {
@@ -19,10 +19,9 @@ pub(super) struct Stored {
     pub(super) owner: ClientId,
 }
 
-/// What a process that is being replaced has yet to tell its successor: for each thing, the hash of
-/// its id, its holder and its owner.
+/// For a successor or another gateway: of each thing, the hash of its id, its holder and its owner.
 #[derive(Default, Deserialize, Serialize)]
-pub(crate) struct StoredNews(Vec<[u64; 3]>);
+pub(crate) struct StoredNews(pub(crate) Vec<[u64; 3]>);
 
 pub(crate) struct StoredObjects(Mutex<Known>);
 
@@ -39,8 +38,21 @@ impl Default for StoredObjects {
 }
 
 impl StoredObjects {
-    pub(crate) fn remember(&self, id: &str, backend: &Backend, owner: ClientId) {
-        self.0.lock().add(xxh3_64(id.as_bytes()), Stored { holder: backend.address_hash, owner });
+    /// Returns it as one entry of [`StoredNews`].
+    pub(crate) fn remember(&self, id: &str, backend: &Backend, owner: ClientId) -> [u64; 3] {
+        let (key, holder) = (xxh3_64(id.as_bytes()), backend.address_hash);
+        self.0.lock().add(key, Stored { holder, owner });
+        [key, holder, owner.0]
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.lock().all.is_empty()
+    }
+
+    pub(crate) fn all(&self) -> StoredNews {
+        StoredNews(
+            self.0.lock().all.iter().map(|(&key, it)| [key, it.holder, it.owner.0]).collect(),
+        )
     }
 
     pub(crate) fn owner(&self, id: &str) -> Option<ClientId> {

@@ -19,7 +19,7 @@ struct Rig {
 
 fn member(id: &str, host: &str) -> Member {
     let spec = BackendSpec::new(id, Address::parse(&format!("{host}:8000")).unwrap());
-    Member { spec, addrs: Vec::new() }
+    Member::new(spec, Vec::new())
 }
 
 fn members(count: usize) -> Vec<Member> {

@@ -4,7 +4,7 @@ use super::estimate::{Estimate, Question};
 use super::working_set::{Capacity, Placement, Sighting};
 use super::{Backend, Inquiry, Router, Turn};
 use crate::config::{Settings, StrategyName};
-use crate::model::{Instant, Tokens};
+use crate::model::{Instant, Tokens, Usage};
 
 impl Router {
     /// Call once for a request, before it is routed. It must then wait while the turn is held.
@@ -14,6 +14,12 @@ impl Router {
         inquiry.constraints.conversation = Some(turn.conversation);
         inquiry.constraints.was_held = turn.held_until.is_some();
         Some(turn)
+    }
+
+    /// `usage` is the reply's, if there was one.
+    pub(crate) fn end_turn(&self, turn: Turn, usage: Usage, now: Instant) {
+        self.outbox.turn_ended(turn.conversation, usage);
+        self.working_set.end_turn(turn, usage, now);
     }
 
     pub(super) fn place_turn(&self, question: &Question<'_>, winner: &Estimate<'_>) {
@@ -36,7 +42,7 @@ impl Router {
         self.working_set.tick(&fleet, is_used && settings.hold, now);
     }
 
-    fn uses_working_set(&self, settings: &Settings) -> bool {
+    pub(super) fn uses_working_set(&self, settings: &Settings) -> bool {
         settings.strategy == StrategyName::Phased
             && settings.engine_metrics
             && !self.ranking(settings).replaces_ranking()

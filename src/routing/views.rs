@@ -12,6 +12,7 @@ use crate::model::{Instant, Millis};
 
 pub(crate) struct BackendView {
     pub(crate) id: Arc<str>,
+    pub(crate) key: u64,
     pub(crate) member: Arc<Member>,
     pub(crate) engine: Engine,
     pub(crate) condition: Condition,
@@ -23,6 +24,8 @@ pub(crate) struct BackendView {
     pub(crate) in_flight: usize,
     /// Held by the process that this one replaces.
     pub(crate) foreign: usize,
+    /// Sent by other gateways.
+    pub(crate) of_peers: usize,
     pub(crate) slots: Option<usize>,
     pub(crate) requests: u64,
     pub(crate) affinity_hits: u64,
@@ -86,11 +89,15 @@ impl BackendView {
         models.sort_by_key(|model| std::cmp::Reverse(model.updates));
         let reason = match state.health.reason(now) {
             _ if state.drained => "drained for maintenance",
-            _ if state.spec().down => "marked down in the config",
+            _ if state.spec().down => {
+                let of_pod = state.member().pod.as_ref().and_then(|pod| pod.withdrawn);
+                of_pod.unwrap_or("marked down in the config")
+            }
             reason => reason,
         };
         Self {
             id: backend.id.clone(),
+            key: backend.key(),
             member: state.member().clone(),
             engine: state.engine(),
             condition: state.health.condition(now),
@@ -100,6 +107,7 @@ impl BackendView {
             warming: state.health.is_warming(now),
             in_flight: state.load.requests(),
             foreign: state.load.predecessors(),
+            of_peers: state.load.peers.requests.into(),
             slots,
             requests: state.load.sent(),
             affinity_hits: state.load.affinity_hits(),

@@ -46,8 +46,14 @@ async fn converse(supervisor: Arc<Supervisor>, mut channel: Channel) -> io::Resu
         Request::Drain { id, drained } => {
             reply(channel, mark(&supervisor, id, drained).await).await
         }
-        Request::Usage { from, to } => {
+        Request::Usage { from, to, local: true } => {
             reply(channel, Ok(supervisor.gateway.clients.usage.rows(from, to))).await
+        }
+        Request::Usage { from, to, local: false } => {
+            let away = |error| {
+                Refusal(format!("the store failed ({error}); --local shows this gateway's own"))
+            };
+            channel.send(&supervisor.gateway.usage(from, to).await.map_err(away)).await
         }
         Request::Leftovers(leftovers) => {
             supervisor.leftovers.receive(&supervisor.gateway, leftovers);

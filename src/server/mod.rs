@@ -21,6 +21,7 @@ mod watch;
 
 use std::error::Error;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use async_trait::async_trait;
 use pingora::server::{RunArgs, Server, ShutdownSignal, ShutdownSignalWatch};
@@ -110,11 +111,16 @@ async fn prepare(
     if let Some(predecessor) = predecessor {
         // Resolving names can take a while, so the learned state is asked for after it, as fresh as can be.
         state::start_fleet(&gateway, &inheritance.added).await;
+        // The old process still has its last list, which this one would lose.
+        if let Some(failure) = gateway.fleet.unlisted().first() {
+            return Err(format!("the Pods cannot be listed now ({failure})").into());
+        }
         let Legacy { state, loads, clients } = predecessor.state().await?;
         state.restore(&gateway);
         match clients {
             Some(clients) => {
                 supervisor.usage.take_over(clients.usage);
+                gateway.store.lineage.store(clients.lineage, Relaxed);
                 gateway.clients.limits.restore(clients.recent, gateway.now());
             }
             None => supervisor.usage.load()?,

@@ -4,6 +4,7 @@ use std::fs::Permissions;
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use async_trait::async_trait;
 use pingora::apps::ServerApp;
@@ -23,7 +24,7 @@ use super::listen::workers::Workers;
 use crate::admin::{self, Port};
 use crate::config::Settings;
 use crate::fleet::Watcher;
-use crate::gateway::{Gateway, Ticker};
+use crate::gateway::{Gateway, StoreService, Ticker};
 
 /// The gateway's own retry rules end a request long before this.
 const MAX_ATTEMPTS: usize = 100_000;
@@ -101,6 +102,10 @@ pub(super) fn assemble(
         }
     }
     server.add_service(background_service("dio fleet", Watcher::new(gateway.fleet.clone())));
+    let data = on.sockets.iter().find(|socket| socket.port == Port::Data);
+    let port = data.and_then(|socket| socket.name.bound.rsplit(':').next()?.parse().ok());
+    gateway.store.port.store(port.unwrap_or(0), Relaxed);
+    server.add_service(background_service("dio store", StoreService(gateway.clone())));
     server.add_service(background_service("dio ticker", Ticker(gateway.clone())));
     Ok(())
 }

@@ -321,6 +321,7 @@ impl Supervisor {
         {
             log::warn!("the usage of the last requests did not reach the new process: {error}");
         }
+        self.gateway.store.bid_farewell().await;
         self.gateway.telemetry.flush();
     }
 

@@ -8,6 +8,7 @@ mod log_writer;
 mod metrics;
 mod record;
 mod totals;
+mod tracing;
 
 use std::collections::HashMap;
 use std::io;
@@ -22,9 +23,12 @@ use by_client::ByClient;
 use metrics::Metrics;
 pub(crate) use record::RequestRecord;
 pub(crate) use totals::Totals;
+use tracing::Tracing;
+pub(crate) use tracing::{AttemptTrace, RequestSpan};
 
 pub(crate) struct Telemetry {
     pub(crate) by_client: ByClient,
+    pub(crate) tracing: Option<Tracing>,
     metrics: Metrics,
     access_log: ArcSwap<AccessLog>,
 }
@@ -36,6 +40,7 @@ impl Telemetry {
         let access_log = AccessLog::open(settings, None, metrics.dropped_lines())?;
         Ok(Self {
             by_client: ByClient::default(),
+            tracing: Tracing::from_environment(),
             metrics,
             access_log: ArcSwap::from_pointee(access_log),
         })
@@ -71,8 +76,9 @@ impl Telemetry {
         self.access_log.load_full().reopen()
     }
 
-    /// Waits, for a bounded time, until every line so far is written.
+    /// Waits, for a bounded time, until every line and span so far is out. No span is sent after it.
     pub(crate) fn flush(&self) {
+        self.tracing.iter().for_each(Tracing::flush);
         self.access_log.load_full().flush();
     }
 

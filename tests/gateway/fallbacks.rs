@@ -133,7 +133,7 @@ async fn a_paid_api_is_a_capped_last_resort_for_those_who_are_allowed_it() {
     );
     let dio = Dio::spawn(Some(&config), &[]);
     until("the engine was probed often", async || own.stats().probes > 50).await;
-    assert_eq!(paid.stats().probes, 0, "{:?}", paid.probes());
+    assert_eq!(paid.stats().probes, 1, "{:?}", paid.probes());
     for (key, shown) in [("rich", true), ("poor", false)] {
         let list = Reply::of(dio.get("/v1/models").bearer_auth(key)).await.body;
         assert!(list.contains("gpt") == shown && !list.contains("dear"), "{list}");

@@ -121,10 +121,8 @@ async fn soak(requests: u64) {
         ([whole("prompt_tokens"), whole("output_tokens")], whole("estimated_requests")),
         (said(0), 0)
     );
-    // The engine that finishes a cut stream counts the text so far as a part of its prompt.
-    let reported =
-        streams("prompt_tokens") + streams("output_tokens") - streams("estimated_output_tokens");
-    assert_eq!((reported, streams("estimated_prompt_tokens")), (said(1).iter().sum(), 0));
+    let billed = [streams("prompt_tokens"), streams("output_tokens")];
+    assert_eq!((billed, streams("estimated_prompt_tokens")), (said(1), 0));
     assert!(streams("estimated_requests") > 0 && impatient("estimated_requests") > 0);
     let status = dio.admin("/debug/status").await.json();
     assert!(

@@ -5,6 +5,8 @@
 #   cargo build --release && tests/peers/compare.sh [ARGUMENTS OF dio bench]
 #
 # PEERS names the rivals, from: round-robin least-conn smg vllm-router. The default is all.
+# It may also name three-gateways or three-alone: three of dio behind nginx, with Valkey or without.
+# tests/cluster/run.sh installs that.
 set -eu
 
 venv=${DIO_TEST_CACHE:-$HOME/.cache/dio-tests}/peers
@@ -52,7 +54,28 @@ start_router() {
         --prometheus-host 127.0.0.1 --prometheus-port "$metrics" --worker-urls $BACKENDS
 }
 
+start_gateways() {
+    engines=
+    for url in $BACKENDS; do engines="$engines -b $url"; done
+    BACKENDS=
+    for name in a b c; do
+        # shellcheck disable=SC2086 # engines is a list of words.
+        "$BINARY" serve --listen "unix:$SCRATCH/$name.sock" --admin-listen off --access-log off \
+            --runtime-dir "$SCRATCH/$name" $engines "$@" &
+        BACKENDS="$BACKENDS unix:$SCRATCH/$name.sock"
+    done
+    sleep 3
+    start_nginx ''
+}
+
+start_store() {
+    store=$((26000 + PORT % 6000))
+    "$venv/../cluster/bin/valkey-server" --bind 127.0.0.1 --port "$store" --save '' &
+}
+
 case ${1:-} in
+start-three-alone) start_gateways ;;
+start-three-gateways) start_store && start_gateways --cluster-url "redis://127.0.0.1:$store" ;;
 start-round-robin) start_nginx '' ;;
 start-least-conn) start_nginx 'least_conn;' ;;
 start-smg) start_router "$venv/bin/smg" launch ;;
@@ -69,12 +92,12 @@ if [ ! -x "$venv/bin/smg" ] || [ ! -x "$venv/bin/vllm-router" ]; then
 fi
 
 here=$(cd "$(dirname "$0")" && pwd)
-export COMPARE="$here/compare.sh"
+export COMPARE="$here/compare.sh" BINARY="${BINARY:-$here/../../target/release/dio}"
 for peer in ${PEERS:-round-robin least-conn smg vllm-router}; do
     case $peer in
     round-robin) name='nginx round-robin' ;;
     least-conn) name='nginx least_conn' ;;
-    smg | vllm-router) name=$peer ;;
+    smg | vllm-router | three-*) name=$peer ;;
     *)
         echo "PEERS names $peer, which is unknown" >&2
         exit 1
@@ -82,4 +105,4 @@ for peer in ${PEERS:-round-robin least-conn smg vllm-router}; do
     esac
     set -- "$@" --exec "$name=\"\$COMPARE\" start-$peer"
 done
-exec "${BINARY:-$here/../../target/release/dio}" bench --router phased "$@"
+exec "$BINARY" bench --router phased "$@"

@@ -18,13 +18,14 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-import clients
 import cpu
 import isolation
+import store
 from processes import NGINX, Failed
 from proxies import SMG, Setup
 from table import Row, print_head, print_row
 
+import clients
 import memory
 
 ROWS: dict[str, Callable[[Setup], Iterator[Row]]] = {
@@ -45,6 +46,8 @@ ROWS: dict[str, Callable[[Setup], Iterator[Row]]] = {
     "isolation": isolation.rows,
     "clients": clients.cost,
     "limit": clients.limit,
+    "store-1k": partial(store.cost, kb=1),
+    "store-100k": partial(store.cost, kb=100),
 }
 
 

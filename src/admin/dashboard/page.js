@@ -178,6 +178,19 @@ function showBackends(status, latest) {
   $("backends").replaceChildren(...(rows.length ? rows : [emptyRow("No backends")]));
 }
 
+function showCluster(cluster) {
+  $("cluster").hidden = !cluster;
+  if (!cluster) return;
+  const alone = `this one is alone: ${cluster.reason ?? "connecting"}`;
+  $("cluster-note").textContent = cluster.shared ? "in flight counts all; rates, charts and clients are this one's" : alone;
+  $("cluster-note").className = cluster.shared ? "" : "bad";
+  $("gateways").replaceChildren(...cluster.gateways.map((gateway) => element("tr", {},
+    cell(gateway.name, element("small", {}, gateway.this ? "this one" : "")),
+    cell(gateway.version),
+    number(count(gateway.in_flight)),
+    number(count(gateway.queued)))));
+}
+
 function showCanaries(backends) {
   const canaries = backends.filter((b) => b.traffic_share != null);
   const row = (group, ...name) => {
@@ -269,6 +282,7 @@ function render() {
   $("about").textContent = `${status.version} · ${status.strategy} routing · ${budget}`;
   showTiles(status, points.at(-1));
   showBackends(status, points.at(-1));
+  showCluster(status.cluster);
   showCanaries(status.backends);
   showClients(status.clients);
   showHolding(status.holding);

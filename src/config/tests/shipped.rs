@@ -36,7 +36,7 @@ fn the_manual_lists_every_setting() {
     expected += &format!(
         "\n### `clients`\n\nEach has a `name`. [Teams](teams.md) explains them.\n\n{client}"
     );
-    for section in ["server", "models", "scheduler", "admission", "security"] {
+    for section in ["server", "models", "scheduler", "admission", "cluster", "security"] {
         let table = table(FIELDS, &Settings::default(), &format!("{section}."), false);
         expected += &format!("\n### `{section}`\n\n{table}");
     }

@@ -206,7 +206,8 @@ impl HttpExchange {
     pub(super) fn remember(&self, id: Option<String>, env: &Env<'_>) {
         if let (Some(id), Some(backend)) = (id, self.exchange.backend()) {
             let owner = self.exchange.inquiry().request.sender.client;
-            env.router.stored.remember(&id, &backend.replica.backend, owner);
+            let news = env.router.stored.remember(&id, &backend.replica.backend, owner);
+            env.router.outbox.stored(news);
         }
     }
 

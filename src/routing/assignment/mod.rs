@@ -191,13 +191,26 @@ impl Assignment {
         self.plan.predicted
     }
 
+    /// Whether it counts towards its client's share.
+    pub(super) fn is_charged(&self) -> bool {
+        self.charge.is_some()
+    }
+
+    /// The prompt tokens that the backend lacks.
+    pub(super) fn uncached(&self) -> Tokens {
+        self.plan.uncached
+    }
+
     /// Estimates the prompt's tokens, and those made so far.
     pub(crate) fn tokens_so_far(&self, now: Instant) -> (Tokens, Tokens) {
         let (plan, request) = (&self.plan, &self.context.request);
         let output = match request.work {
             Work::Opaque => return (Tokens::ZERO, Tokens::ZERO),
             Work::Encode => Tokens::ZERO,
-            Work::Generate if request.stream => plan.sizes.output_tokens(self.stream.output),
+            Work::Generate if request.stream => {
+                let made = plan.sizes.output_tokens(self.stream.output);
+                request.max_tokens.map_or(made, |limit| made.min(limit))
+            }
             Work::Generate => {
                 let decoding = now - plan.sent_at - plan.forecast.first_token;
                 let longest = request.max_tokens.unwrap_or(LONGEST_REPLY * plan.expected_output);

@@ -1,6 +1,6 @@
 //! How a backend's work divides between the priorities.
 
-use super::Rates;
+use super::{PeerLoad, Rates};
 use crate::model::{Instant, Millis, Tokens, Work};
 use crate::routing::Request;
 
@@ -16,6 +16,7 @@ const PROMPT_TOKENS_IN_A_STEP: Tokens = Tokens(2048.0);
 pub(crate) struct BatchLoad {
     requests: usize,
     interactive: usize,
+    peers: PeerLoad,
     interactive_at: Instant,
     /// Interactive requests that were sent in a row while batch work waited.
     passed: u32,
@@ -26,13 +27,30 @@ pub(crate) struct BatchLoad {
 impl Default for BatchLoad {
     fn default() -> Self {
         let (interactive_at, hidden_until) = (Instant::LONG_AGO, Instant::LONG_AGO);
-        Self { requests: 0, interactive: 0, interactive_at, passed: 0, hidden_until }
+        Self {
+            requests: 0,
+            interactive: 0,
+            peers: PeerLoad::default(),
+            interactive_at,
+            passed: 0,
+            hidden_until,
+        }
     }
 }
 
 impl BatchLoad {
     pub(super) fn requests(&self) -> usize {
-        self.requests
+        self.requests + usize::from(self.peers.batch)
+    }
+
+    /// This process's batch requests, and its interactive ones.
+    pub(super) fn own_counts(&self) -> (usize, usize) {
+        (self.requests, self.interactive)
+    }
+
+    pub(super) fn set_peers(&mut self, peers: PeerLoad, now: Instant) {
+        self.peers = peers;
+        self.tick(now);
     }
 
     pub(super) fn has_company(&self, now: Instant) -> bool {
@@ -41,12 +59,12 @@ impl BatchLoad {
 
     /// Whether batch work goes first here for once, so that it is never starved for good.
     pub(crate) fn is_owed(&self) -> bool {
-        self.passed >= MOST_PASSING && self.requests == 0
+        self.passed >= MOST_PASSING && self.requests() == 0
     }
 
     /// Call before [`BatchLoad::add`]. `batch_waits` is said of the gateway's queue.
     pub(crate) fn note_turn(&mut self, request: &Request, batch_waits: bool) {
-        let passes = batch_waits && self.requests == 0 && !request.is_batch();
+        let passes = batch_waits && self.requests() == 0 && !request.is_batch();
         self.passed = if passes { self.passed.saturating_add(1) } else { 0 };
     }
 
@@ -79,7 +97,7 @@ impl BatchLoad {
     }
 
     pub(super) fn tick(&mut self, now: Instant) {
-        if self.interactive > 0 {
+        if self.interactive > 0 || self.peers.interactive > 0 {
             self.interactive_at = now;
         }
     }

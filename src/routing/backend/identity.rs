@@ -18,7 +18,10 @@ impl Identity {
             Target::Unix(path) => format!("unix:{}", path.display()),
             Target::Tcp { host, port } => format!("{host}:{port}"),
         };
-        Self { id: member.spec.id.clone(), address: target + &address.base_path }
+        Self {
+            id: member.spec.id.clone(),
+            address: target + &address.base_path + &member.distinction(),
+        }
     }
 
     /// The backends behind one host name are called `ID@ADDRESS`.

@@ -7,6 +7,7 @@ use slab::Slab;
 use super::batch::BatchLoad;
 use super::context::{ContextCost, decoding_context};
 use super::model::SharedModel;
+use super::peers::PeerLoad;
 use super::prefill::PrefillClock;
 use super::silence::Silence;
 use crate::model::{Instant, Millis, Tokens, Work};
@@ -45,6 +46,7 @@ pub(crate) struct Load {
     in_flight: Slab<InFlight>,
     /// Held by the process that this one replaces.
     predecessors: usize,
+    pub(crate) peers: PeerLoad,
     streaming: usize,
     context: Tokens,
     memory: Tokens,
@@ -66,6 +68,7 @@ impl Default for Load {
         Self {
             in_flight: Slab::new(),
             predecessors: 0,
+            peers: PeerLoad::default(),
             streaming: 0,
             context: Tokens::ZERO,
             memory: Tokens::ZERO,
@@ -96,27 +99,59 @@ impl Load {
         self.predecessors = requests;
     }
 
-    pub(crate) fn all_requests(&self) -> usize {
-        self.requests() + self.predecessors
+    /// Those of other processes, that this one has been told of.
+    pub(crate) fn foreign(&self) -> usize {
+        self.predecessors + usize::from(self.peers.requests)
     }
 
-    /// Requests that have had their first token.
+    pub(crate) fn all_requests(&self) -> usize {
+        self.requests() + self.foreign()
+    }
+
+    /// Those of all gateways, whose sizes are known.
+    pub(crate) fn shared_requests(&self) -> usize {
+        self.requests() + usize::from(self.peers.requests)
+    }
+
+    /// This process's part, for the other gateways.
+    pub(crate) fn for_peers(&self) -> PeerLoad {
+        let (batch, interactive) = self.batch.own_counts();
+        PeerLoad::new(
+            [self.requests(), self.streaming, batch, interactive],
+            self.context,
+            self.memory,
+        )
+    }
+
+    pub(crate) fn set_peers(&mut self, peers: PeerLoad, now: Instant) {
+        if peers.requests < self.peers.requests {
+            self.note_end(now);
+        }
+        self.peers = peers;
+        self.batch.set_peers(peers, now);
+        if self.shared_requests() == 0 {
+            self.prefill = PrefillClock::default();
+        }
+    }
+
+    /// Requests of all gateways that have had their first token.
     pub(crate) fn streaming(&self) -> usize {
-        self.streaming
+        self.streaming + usize::from(self.peers.streaming)
     }
 
     /// How many times longer a token takes than on the idle backend.
     pub(crate) fn factor(&self, cost: ContextCost) -> f64 {
-        1.0 + cost.added_load(self.requests(), self.context)
+        1.0 + cost.added_load(self.shared_requests(), self.context + self.peers.context())
     }
 
     /// The context that slows decoding, or `None` while a prompt may still be being computed.
     pub(crate) fn decoding_context(&self) -> Option<Tokens> {
-        (self.streaming == self.requests()).then(|| decoding_context(self.streaming, self.context))
+        let (streaming, context) = (self.streaming(), self.context + self.peers.context());
+        (streaming == self.shared_requests()).then(|| decoding_context(streaming, context))
     }
 
     pub(crate) fn memory(&self) -> Tokens {
-        self.memory
+        self.memory + self.peers.memory()
     }
 
     pub(super) fn unstarted(&self) -> Tokens {
@@ -211,10 +246,12 @@ impl Load {
         self.memory -= request.memory;
         self.unstarted -= request.shown_work;
         self.batch.remove(&request.request);
+        if self.shared_requests() == 0 {
+            self.prefill = PrefillClock::default();
+        }
         if self.in_flight.is_empty() {
             // Rounding must not leave an idle backend with a trace of load.
             self.in_flight.clear();
-            self.prefill = PrefillClock::default();
             (self.context, self.memory, self.unstarted) = Default::default();
             (self.overdue, self.longest_unstarted) = (Millis::ZERO, Millis::ZERO);
         }

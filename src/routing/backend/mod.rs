@@ -9,6 +9,7 @@ pub(super) mod identity;
 mod load;
 mod losses;
 mod model;
+mod peers;
 mod predictors;
 mod prefill;
 mod record;
@@ -27,6 +28,7 @@ pub(super) use self::context::ContextCost;
 pub(crate) use self::health::Condition;
 pub(super) use self::load::InFlight;
 pub(super) use self::model::{ModelState, SharedModel};
+pub(crate) use self::peers::PeerLoad;
 pub(super) use self::predictors::{Coefficients, Predictors, fast_share, token_feature};
 pub(super) use self::snapshot::Snapshot;
 pub(crate) use self::speed::Rates;
@@ -42,6 +44,31 @@ use crate::model::Instant;
 pub(crate) struct Member {
     pub(crate) spec: BackendSpec,
     pub(crate) addrs: Vec<SocketAddr>,
+    pub(crate) pod: Option<Pod>,
+    /// Its data-parallel rank, if its server has several.
+    pub(crate) rank: Option<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Pod {
+    /// Tells it from a later Pod with the same name or address.
+    pub(crate) uid: String,
+    /// Why it may get no new work.
+    pub(crate) withdrawn: Option<&'static str>,
+}
+
+impl Member {
+    #[cfg(any(test, fuzzing, feature = "tools"))]
+    pub(crate) fn new(spec: BackendSpec, addrs: Vec<SocketAddr>) -> Self {
+        Self { spec, addrs, pod: None, rank: None }
+    }
+
+    /// What sets it apart from other engines at its address. The first rank stands for its server,
+    /// so it keeps what was learned before the others were found.
+    fn distinction(&self) -> String {
+        let pod = self.pod.iter().map(|pod| format!("#{}", pod.uid));
+        pod.chain(self.rank.filter(|&rank| rank > 0).map(|rank| format!("#rank{rank}"))).collect()
+    }
 }
 
 /// One engine server in the fleet.
@@ -64,7 +91,7 @@ impl Backend {
         };
         Self {
             id: member.spec.id.as_str().into(),
-            address_hash: hash(&(address + &member.spec.address.base_path)),
+            address_hash: hash(&(address + &member.spec.address.base_path + &member.distinction())),
             host_hash: hash(&host),
             cache: Arc::new(cache),
             state: Arc::new(Mutex::new(BackendState::new(member))),
@@ -83,6 +110,24 @@ impl Backend {
     /// Whether the two are one engine, even if it was renamed in between.
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.state, &other.state)
+    }
+
+    /// The same on every gateway that reaches it at the same address.
+    pub(crate) fn key(&self) -> u64 {
+        self.address_hash
+    }
+
+    pub(crate) fn is_drained(&self) -> bool {
+        self.lock().drained
+    }
+
+    pub(crate) fn set_drained(&self, drained: bool) {
+        self.lock().drained = drained;
+    }
+
+    /// Whether `id` is its own, or that of the name or the server that it is a part of.
+    pub(crate) fn is_called(&self, id: &str) -> bool {
+        is_part_of(&self.id, id)
     }
 
     /// Its number in the fleet, which a later backend may get once it has left.
@@ -124,4 +169,9 @@ impl Backend {
     pub(crate) fn set_free_vram(&self, megabytes: f64) {
         self.lock().free_vram_mb = megabytes;
     }
+}
+
+/// The backends behind one name or one server have its id, an `@` and their own part.
+pub(crate) fn is_part_of(backend: &str, id: &str) -> bool {
+    backend.strip_prefix(id).is_some_and(|rest| rest.is_empty() || rest.starts_with('@'))
 }

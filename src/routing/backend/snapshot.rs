@@ -66,7 +66,7 @@ pub(crate) struct Speed {
 
 #[derive(Clone, Copy)]
 pub(crate) struct LoadNow {
-    /// This process's requests.
+    /// Those of this process and of the other gateways.
     pub(crate) requests: usize,
     /// With those of the process that it replaces.
     pub(crate) all_requests: usize,
@@ -167,7 +167,7 @@ impl Snapshot {
                 paper: model.paper.coefficients,
             },
             load: LoadNow {
-                requests: load.requests(),
+                requests: load.shared_requests(),
                 all_requests: load.all_requests(),
                 factor: load.factor(context_cost),
                 memory: load.memory(),

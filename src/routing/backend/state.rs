@@ -143,7 +143,7 @@ impl BackendState {
     pub(crate) fn slots(&self, model: &ModelState, now: Instant) -> Option<Slots> {
         let told = self.spec().slots.or_else(|| self.facts.as_ref()?.slots);
         if self.engine().quirks().slots_per_model {
-            let busy = model.in_flight + self.load.predecessors();
+            let busy = model.in_flight + self.load.foreign();
             let guess = Slots::guessed(model.parallel, busy);
             return Some(told.map_or(guess, |count| Slots::known(count, busy)));
         }

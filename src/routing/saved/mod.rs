@@ -1,6 +1,7 @@
 //! What survives an upgrade or a restart: taking it from a router, and giving it to the next.
 
 mod format;
+mod learned;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use parking_lot::Mutex;
 
 pub(crate) use self::format::Saved;
 use self::format::{SavedBackend, SavedFacts, SavedModel, SavedSizes};
+pub(crate) use self::learned::Learned;
 use super::backend::identity::{self, Identity};
 use super::cache::Visit;
 use super::models::Models;

@@ -16,13 +16,17 @@ const MOST_REMEMBERED: usize = 50_000;
 const MOST_GROWTH: u8 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct ConversationId(u64);
+pub(crate) struct ConversationId(pub(crate) u64);
 
 pub(super) struct Conversation {
     /// What its next turn is recognised by.
     marks: SmallVec<[u64; 3]>,
     /// A turn of it is held or under way.
     pub(super) is_open: bool,
+    /// Counts its turns, so that the late end of one cannot close the next.
+    pub(super) turns: u64,
+    /// The last was another gateway's, whose end may not be known here yet.
+    pub(super) is_elsewhere: bool,
     pub(super) idle_since: Instant,
     /// The open turn came soon enough after the last for its context to have been worth keeping.
     pub(super) is_returning: bool,
@@ -106,7 +110,14 @@ impl Conversations {
         let blocks = request.prompt.blocks.iter().rev().map(|block| block.hash);
         let marks = blocks.chain(request.names_session.then_some(request.session));
         let mut known = marks.filter_map(|mark| self.by_mark.get(&(mark ^ salt)).copied());
-        known.find(|id| self.all.get(id).is_some_and(|conversation| !conversation.is_open))
+        let has_just_ended = |it: &Conversation| {
+            it.is_elsewhere && it.last.is_some_and(|last| request.prompt.bytes > last.prompt)
+        };
+        known.find(|id| self.all.get(id).is_some_and(|it| !it.is_open || has_just_ended(it)))
+    }
+
+    pub(super) fn open_here(&self) -> impl Iterator<Item = ConversationId> {
+        self.all.iter().filter(|(_, it)| it.is_open && !it.is_elsewhere).map(|(&id, _)| id)
     }
 
     pub(super) fn begin(&mut self, now: Instant) -> ConversationId {
@@ -119,6 +130,8 @@ impl Conversations {
         let conversation = Conversation {
             marks: SmallVec::new(),
             is_open: false,
+            turns: 0,
+            is_elsewhere: false,
             idle_since: now,
             is_returning: false,
             growth: 0,

@@ -13,6 +13,8 @@ use crate::routing::{Inquiry, Pool};
 
 /// Of a deadline, the share that holding and the rebuilding after it may use. A judgement.
 const SHARE_OF_DEADLINE: f64 = 0.8;
+/// Gateways learn of each other's waits with a delay, and two must never each think the other first.
+const PEERS_CLOCK_ERROR: Millis = Millis(20.0);
 
 pub(super) struct HeldTurn {
     pub(super) id: ConversationId,
@@ -93,6 +95,7 @@ impl Ledger {
         match memory.promised_to {
             Some(promised) => promised == id,
             None if self.held.iter().any(is_ahead) => false,
+            None if self.is_behind_a_peer(turn.salt, (turn.request.priority(), self.now)) => false,
             None => !memory.is_thrashing() || self.has_room(memory, id, turn),
         }
     }
@@ -103,7 +106,8 @@ impl Ledger {
         let (mut stopped, mut at) = (Vec::<Arc<Pool>>::new(), 0);
         while let Some(one) = self.held.get(at) {
             let is_behind = stopped.iter().any(|pool| Arc::ptr_eq(pool, &one.inquiry.pool));
-            let reason = if is_behind {
+            let place = (one.priority(), one.since - PEERS_CLOCK_ERROR);
+            let reason = if is_behind || self.is_behind_a_peer(one.inquiry.pool.salt, place) {
                 Some(HoldReason::BehindOthers)
             } else {
                 let (id, inquiry) = (one.id, one.inquiry.clone());
@@ -128,10 +132,24 @@ impl Ledger {
         let (mut pools, mut waits) = (BTreeSet::new(), BTreeMap::new());
         for one in self.held.iter().filter(|one| pools.insert(one.inquiry.pool.salt)) {
             for slot in self.serving(&one.inquiry.pool) {
-                waits.entry(slot).or_insert(self.now - one.since);
+                let elsewhere = self.held_elsewhere.get(&one.inquiry.pool.salt);
+                let since = elsewhere.map_or(one.since, |&(_, since)| since.min(one.since));
+                waits.entry(slot).or_insert(self.now - since);
             }
         }
         waits
+    }
+
+    /// The further memory that a held turn needs.
+    pub(super) fn memory_for(&self, held: &HeldTurn) -> Tokens {
+        let turn = Prompted::of(&held.inquiry);
+        let last = self.conversations.get(held.id).and_then(|known| known.last);
+        let memory = last.and_then(|last| self.engines.get(&last.slot));
+        memory.map_or(turn.prompt(), |memory| memory.needed_by(held.id, &turn))
+    }
+
+    fn is_behind_a_peer(&self, pool: u64, place: (Priority, Instant)) -> bool {
+        self.held_elsewhere.get(&pool).is_some_and(|&first| first < place)
     }
 
     /// Promises the conversation a place, or says why there is none.
@@ -182,7 +200,7 @@ impl Ledger {
 }
 
 impl HeldTurn {
-    fn priority(&self) -> Priority {
+    pub(super) fn priority(&self) -> Priority {
         self.inquiry.request.priority()
     }
 

@@ -7,6 +7,7 @@ use super::holding::HeldTurn;
 use super::memory::{Capacity, Memory, Sighting};
 use super::residents::Resident;
 use super::{ConversationId, Prompted};
+use crate::config::Priority;
 use crate::model::{ByteCount, Instant, Millis, Tokens, Usage};
 use crate::routing::mean::Mean;
 
@@ -34,6 +35,8 @@ pub(super) struct Ledger {
     pub(super) engines: BTreeMap<usize, Memory>,
     /// Interactive work comes first, and then the one that has waited longest.
     pub(super) held: Vec<HeldTurn>,
+    /// By the pool's salt, the first of those that other gateways hold.
+    pub(super) held_elsewhere: BTreeMap<u64, (Priority, Instant)>,
     /// The recent share of long prompts that go on with a conversation.
     returns: Mean,
     pub(super) now: Instant,
@@ -45,6 +48,8 @@ pub(super) struct Ledger {
 pub(crate) struct Prospect {
     /// The part of the prompt that the backend has.
     pub(crate) cached: Tokens,
+    /// The part that its last turn had, wherever that is now.
+    pub(crate) repeated: Tokens,
     /// Its cache thrashes, and it is not this conversation's turn to rebuild a context there.
     pub(crate) closed: bool,
     /// What the residents that it displaces would have to compute again.
@@ -57,6 +62,14 @@ pub(crate) struct Prospect {
     pub(crate) neighbours: Tokens,
     /// The chance that another turn follows.
     pub(crate) goes_on: f64,
+}
+
+/// Through which gateway a turn comes. Another's is heard of only when it is sent.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Arrival {
+    Here,
+    Elsewhere,
+    HeldElsewhere,
 }
 
 /// A turn that is sent to a backend.
@@ -76,6 +89,7 @@ impl Default for Ledger {
             conversations: Conversations::default(),
             engines: BTreeMap::new(),
             held: Vec::new(),
+            held_elsewhere: BTreeMap::new(),
             returns: Mean::guess(0.0),
             now: Instant::START,
             observed_at: Instant::START,
@@ -98,11 +112,15 @@ impl Ledger {
         }
     }
 
-    pub(super) fn open(&mut self, turn: &Prompted<'_>) -> ConversationId {
+    /// Returns the conversation, and the number of this turn.
+    pub(super) fn open(&mut self, turn: &Prompted<'_>, arrival: Arrival) -> (ConversationId, u64) {
         let (known, now) = (self.conversations.recognise(turn.request, turn.salt), self.now);
         let id = known.unwrap_or_else(|| self.conversations.begin(now));
-        let Some(conversation) = self.conversations.get_mut(id) else { return id };
-        let pause = now - conversation.idle_since;
+        let Some(conversation) = self.conversations.get_mut(id) else { return (id, 0) };
+        let is_pause_unknown = conversation.is_open || arrival == Arrival::HeldElsewhere;
+        let pause = if is_pause_unknown { Millis::ZERO } else { now - conversation.idle_since };
+        (conversation.turns, conversation.is_elsewhere) =
+            (conversation.turns + 1, arrival != Arrival::Here);
         let is_soon = |last: LastTurn| pause < LEASES_UNTIL_NEW * LEASE * last.rebuild;
         conversation.is_open = true;
         conversation.is_returning =
@@ -110,11 +128,11 @@ impl Ledger {
         self.returns.add(f64::from(conversation.is_returning), RETURNS_MEMORY);
         if let Some(memory) = conversation.last.and_then(|last| self.engines.get_mut(&last.slot)) {
             memory.residents.set_idle(id, None);
-            if conversation.is_returning {
+            if conversation.is_returning && arrival != Arrival::HeldElsewhere {
                 memory.note_pause(pause);
             }
         }
-        id
+        (id, conversation.turns)
     }
 
     /// Whether the open turn adds to the last one, and changes at most the end of it.
@@ -159,6 +177,7 @@ impl Ledger {
         };
         Some(Prospect {
             cached,
+            repeated: conversation.last.map_or(Tokens::ZERO, |last| turn.repeated(&last)),
             closed: conversation.is_returning
                 && home != Some(slot)
                 && !self.is_open(id, turn, slot),
@@ -221,6 +240,10 @@ impl Ledger {
         {
             memory.correct(last.expected, cached, conversation.idle_since);
         }
+    }
+
+    pub(super) fn is_latest(&self, id: ConversationId, turn: u64) -> bool {
+        self.conversations.get(id).is_none_or(|conversation| conversation.turns == turn)
     }
 
     pub(super) fn close(&mut self, id: ConversationId) {

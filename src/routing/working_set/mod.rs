@@ -12,6 +12,7 @@ mod memory;
 mod residents;
 mod view;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -22,13 +23,14 @@ use parking_lot::{Mutex, MutexGuard};
 pub(crate) use self::conversations::ConversationId;
 use self::conversations::LastTurn;
 pub(crate) use self::holding::HoldReason;
-use self::ledger::Ledger;
+use self::ledger::{Arrival, Ledger};
 pub(super) use self::ledger::{Placement, Prospect};
 pub(super) use self::memory::{Capacity, Sighting};
 pub(crate) use self::view::WorkingSetView;
 use super::cache::bytes_before;
 use super::sizes::Sizes;
-use super::{Inquiry, LatencyBudget, Request};
+use super::{Inquiry, LatencyBudget, Pool, Request};
+use crate::config::Priority;
 use crate::model::{ByteCount, Instant, Tokens, Usage, Work};
 
 pub(crate) struct WorkingSet {
@@ -42,6 +44,7 @@ pub(crate) struct WorkingSet {
 pub(crate) struct Turn {
     ledger: Arc<Mutex<Ledger>>,
     pub(crate) conversation: ConversationId,
+    number: u64,
     pub(crate) began: Instant,
     /// If it was held, when it goes through at the latest.
     pub(crate) held_until: Option<Instant>,
@@ -72,15 +75,63 @@ impl WorkingSet {
         }
         let budget = LatencyBudget::of(request, &pool.name, settings).enforced_limit();
         let mut ledger = self.at(now);
-        let conversation = ledger.open(&turn);
+        let (conversation, number) = ledger.open(&turn, Arrival::Here);
         let may_hold = settings.hold && constraints.only.is_none();
         let held_until = may_hold.then(|| ledger.hold(conversation, inquiry, budget)).flatten();
-        Some(Turn { ledger: self.ledger.clone(), conversation, began: now, held_until })
+        Some(Turn { ledger: self.ledger.clone(), conversation, number, began: now, held_until })
     }
 
-    /// `usage` is the reply's, if there was one.
-    pub(crate) fn end_turn(&self, turn: Turn, usage: Usage, now: Instant) {
-        self.at(now).learn(turn.conversation, usage);
+    /// Another gateway has sent this turn.
+    pub(super) fn follow_turn(&self, inquiry: &Inquiry, now: Instant) -> Turn {
+        let arrival =
+            if inquiry.constraints.was_held { Arrival::HeldElsewhere } else { Arrival::Elsewhere };
+        let turn = Prompted::of(inquiry);
+        let (conversation, number) = self.at(now).open(&turn, arrival);
+        Turn { ledger: self.ledger.clone(), conversation, number, began: now, held_until: None }
+    }
+
+    /// The conversations that have a turn under way through this gateway.
+    pub(super) fn open_here(&self) -> Vec<u64> {
+        self.ledger.lock().conversations.open_here().map(|id| id.0).collect()
+    }
+
+    /// By the pool's salt, the priority of the first that is held here, and when its wait began.
+    pub(super) fn first_held(&self) -> BTreeMap<u64, (Priority, Instant)> {
+        let ledger = self.ledger.lock();
+        ledger
+            .held
+            .iter()
+            .rev()
+            .map(|it| (it.inquiry.pool.salt, (it.priority(), it.since)))
+            .collect()
+    }
+
+    /// The same, of all other gateways.
+    pub(super) fn set_held_elsewhere(
+        &self,
+        first: BTreeMap<u64, (Priority, Instant)>,
+        now: Instant,
+    ) {
+        let mut ledger = self.at(now);
+        ledger.held_elsewhere = first;
+        ledger.let_in();
+    }
+
+    /// The KV memory that a pool's conversations need: those that are expected back, and the held.
+    pub(super) fn memory_needed(&self, pool: &Pool, now: Instant) -> Tokens {
+        let (ledger, replicas) = (self.ledger.lock(), pool.replicas.load());
+        let memories = replicas.all.iter().filter_map(|it| ledger.engines.get(&it.backend.slot()));
+        let held = ledger.held.iter().filter(|it| it.inquiry.pool.salt == pool.salt);
+        let held = held.map(|it| ledger.memory_for(it));
+        memories.map(|memory| memory.residents.live(None, now).1).chain(held).sum()
+    }
+
+    pub(super) fn end_turn(&self, turn: Turn, usage: Usage, now: Instant) {
+        let mut ledger = self.at(now);
+        if ledger.is_latest(turn.conversation, turn.number) {
+            ledger.learn(turn.conversation, usage);
+        }
+        drop(ledger);
         drop(turn);
         self.at(now).let_in();
     }
@@ -151,7 +202,10 @@ impl Turn {
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        self.ledger.lock().close(self.conversation);
+        let mut ledger = self.ledger.lock();
+        if ledger.is_latest(self.conversation, self.number) {
+            ledger.close(self.conversation);
+        }
     }
 }
 

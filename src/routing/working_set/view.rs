@@ -43,9 +43,7 @@ impl WorkingSetView {
         let mut shortfall = Tokens::ZERO;
         let held = ledger.held.iter().map(|one| {
             let turn = Prompted::of(&one.inquiry);
-            let last = ledger.conversations.get(one.id).and_then(|known| known.last);
-            let memory = last.and_then(|last| ledger.engines.get(&last.slot));
-            shortfall += memory.map_or(turn.prompt(), |memory| memory.needed_by(one.id, &turn));
+            shortfall += ledger.memory_for(one);
             HeldView {
                 request: turn.request.id.clone(),
                 model: one.inquiry.pool.name.clone(),

@@ -24,6 +24,9 @@ pub(crate) enum Request {
     Usage {
         from: Option<Day>,
         to: Option<Day>,
+        /// Of this gateway alone.
+        #[serde(default)]
+        local: bool,
     },
     Leftovers(Leftovers),
     /// From a process that still drains. The reply is a [`LoadReply`].

@@ -4,8 +4,6 @@
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -17,7 +15,7 @@ use crate::gateway::Gateway;
 
 #[derive(Deserialize, Serialize)]
 pub(in crate::server) struct SavedUsage {
-    /// The same in all copies of one record, of which a running gateway has the fullest.
+    /// The ledger's id. Of all its copies, a running gateway has the fullest.
     record: u64,
     rows: Vec<UsageRow>,
 }
@@ -29,7 +27,6 @@ impl Format for SavedUsage {
 
 pub(in crate::server) struct UsageFile {
     gateway: Arc<Gateway>,
-    record: AtomicU64,
     /// The file that was last read or written, and the ledger's count of changes then. Held while
     /// it is in use, since a write that was given up on may still end.
     in_step: Mutex<Option<(PathBuf, Option<u64>)>>,
@@ -37,20 +34,19 @@ pub(in crate::server) struct UsageFile {
 
 impl UsageFile {
     pub(in crate::server) fn new(gateway: &Arc<Gateway>) -> Arc<Self> {
-        let record = AtomicU64::new(fastrand::u64(..));
-        Arc::new(Self { gateway: gateway.clone(), record, in_step: Mutex::default() })
+        Arc::new(Self { gateway: gateway.clone(), in_step: Mutex::default() })
     }
 
     /// For the process that takes over. What is counted from now on is kept as news for it.
     pub(in crate::server) fn hand_over(&self) -> SavedUsage {
         SavedUsage {
-            record: self.record.load(Relaxed),
+            record: self.gateway.clients.usage.id(),
             rows: self.gateway.clients.usage.hand_over(),
         }
     }
 
     pub(in crate::server) fn take_over(&self, saved: SavedUsage) {
-        self.record.store(saved.record, Relaxed);
+        self.gateway.clients.usage.set_id(saved.record);
         saved.rows.into_iter().for_each(|row| self.gateway.clients.usage.add(row));
     }
 
@@ -71,7 +67,7 @@ impl UsageFile {
     }
 
     fn write(&self, path: PathBuf) -> io::Result<()> {
-        let (ledger, record) = (&self.gateway.clients.usage, self.record.load(Relaxed));
+        let (ledger, record) = (&self.gateway.clients.usage, self.gateway.clients.usage.id());
         let mut in_step = self.in_step.try_lock_for(disk::PATIENCE).ok_or_else(disk::stalled)?;
         if in_step.as_ref().is_none_or(|(known, _)| *known != path) {
             // A reload has pointed at a file from another run, which must not be written over.

@@ -43,4 +43,6 @@ pub(super) struct Snapshot {
 pub(in crate::server) struct ClientsSoFar {
     pub(in crate::server) usage: SavedUsage,
     pub(in crate::server) recent: RecentUse,
+    /// By which other gateways know that the two processes are one gateway.
+    pub(in crate::server) lineage: u64,
 }

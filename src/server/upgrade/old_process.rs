@@ -3,6 +3,7 @@
 use std::io;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use pingora::server::Fds;
@@ -89,7 +90,8 @@ async fn hand_over(
                 let state = block_in_place(|| SavedState::of(gateway).encode())?;
                 let usage = block_in_place(|| handover.usage.hand_over());
                 let recent = gateway.clients.limits.recent_use(gateway.now());
-                let clients = Some(ClientsSoFar { usage, recent });
+                let lineage = gateway.store.lineage.load(Relaxed);
+                let clients = Some(ClientsSoFar { usage, recent, lineage });
                 channel.send(&Snapshot { state, loads: (handover.loads)(), clients }).await?;
             }
             Step::Ready { version, control } => return Ok((version, control)),

@@ -66,7 +66,7 @@ fn fleet(backends: usize) -> Result<Router, BenchError> {
     let router = Router::new(Arc::new(Settings::default()), Policy::default(), 0);
     let member = |index| {
         let spec = BackendSpec::new(format!("e{index}"), Address::parse(&format!("e{index}:80"))?);
-        Ok(Member { spec: BackendSpec { models: vec!["model".into()], ..spec }, addrs: Vec::new() })
+        Ok(Member::new(BackendSpec { models: vec!["model".into()], ..spec }, Vec::new()))
     };
     router.set_backends(
         (0..backends).map(member).collect::<Result<_, BenchError>>()?,

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde::Serialize;
 
+use super::error::BenchError;
 use super::scenario::Scenario;
 use crate::tools::bench::Ms;
 
@@ -152,6 +153,28 @@ impl Summary {
             }),
         }
     }
+}
+
+/// Of each figure, over these seeds.
+pub(super) fn medians<const N: usize>(
+    seeds: std::ops::Range<u64>,
+    figures: impl Fn(u64) -> Result<[f64; N], BenchError> + Sync,
+) -> Result<[f64; N], BenchError> {
+    let figures = &figures;
+    let runs: Vec<_> = std::thread::scope(|scope| {
+        let runs = Vec::from_iter(seeds.map(|seed| scope.spawn(move || figures(seed))));
+        let joined = runs.into_iter().map(|run| run.join());
+        joined
+            .map(|run| run.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect::<Result<_, _>>()
+    })?;
+    Ok(std::array::from_fn(|at| quantile(runs.iter().map(|run| run[at]).collect(), 0.5)))
+}
+
+pub(super) fn quantile(mut values: Vec<f64>, part: f64) -> f64 {
+    values.sort_by(f64::total_cmp);
+    let rank = (part * values.len() as f64).ceil() as usize;
+    values.get(rank.saturating_sub(1)).copied().unwrap_or(f64::NAN)
 }
 
 #[cfg(test)]

@@ -10,7 +10,7 @@ use indicatif::ProgressBar;
 use super::contender::Kind;
 use super::crowd::Crowd;
 use super::error::BenchError;
-use super::measure::{Fate, Sample};
+use super::measure::{Fate, Sample, medians, quantile};
 use super::scenario::Scenario;
 use super::traffic::{Conversation, Piece, Shape};
 use super::{Ms, sim};
@@ -62,14 +62,15 @@ pub(crate) fn tables(progress: &ProgressBar) -> Result<String, BenchError> {
             profile.to_possible_value().map(|it| it.get_name().to_owned()).unwrap_or_default();
         for (label, flood) in FLOODS {
             let [first, first_before, pace, pace_before, keeps, alone] =
-                medians(|seed| flood.figures(profile.spec(), seed))?;
+                medians(SEEDS, |seed| flood.figures(profile.spec(), seed))?;
             floods += &format!(
                 "| {name} | {label} | {first:.0} | {first_before:.0} | {pace:.0} | {pace_before:.0} | {keeps:.2} | {alone:.2} |\n"
             );
             progress.inc(1);
         }
         for priority in ["interactive", "batch"] {
-            let [ratio, before] = medians(|seed| share_figures(profile.spec(), priority, seed))?;
+            let [ratio, before] =
+                medians(SEEDS, |seed| share_figures(profile.spec(), priority, seed))?;
             shares += &format!("| {name} | {priority} | {ratio:.2} | {before:.2} |\n");
             progress.inc(1);
         }
@@ -229,26 +230,6 @@ fn chat_figures(scenario: &Scenario, samples: &[Sample]) -> [f64; 2] {
     let decoding: Ms = chats().map(|chat| chat.total - first_token(chat)).sum();
     let tokens: usize = chats().map(|chat| chat.output_tokens - 1).sum();
     [quantile(chats().map(first_token).collect(), 0.95), decoding / tokens as f64]
-}
-
-fn medians<const N: usize>(
-    figures: impl Fn(u64) -> Result<[f64; N], BenchError> + Sync,
-) -> Result<[f64; N], BenchError> {
-    let figures = &figures;
-    let runs: Vec<_> = std::thread::scope(|scope| {
-        let runs = Vec::from_iter(SEEDS.map(|seed| scope.spawn(move || figures(seed))));
-        let joined = runs.into_iter().map(|run| run.join());
-        joined
-            .map(|run| run.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-            .collect::<Result<_, _>>()
-    })?;
-    Ok(std::array::from_fn(|at| quantile(runs.iter().map(|run| run[at]).collect(), 0.5)))
-}
-
-fn quantile(mut values: Vec<f64>, part: f64) -> f64 {
-    values.sort_by(f64::total_cmp);
-    let rank = (part * values.len() as f64).ceil() as usize;
-    values.get(rank.saturating_sub(1)).copied().unwrap_or(f64::NAN)
 }
 
 #[cfg(test)]

@@ -14,7 +14,7 @@ use crate::tools::bench::report::{self, Column, Report};
 use crate::tools::bench::scenario::{Variant, Workload};
 use crate::tools::bench::suite::{Plan, Suite};
 use crate::tools::bench::trace::{BadTrace, Trace};
-use crate::tools::bench::{Runner, chart, decisions, progress_bar, teams};
+use crate::tools::bench::{Runner, chart, decisions, gateways, progress_bar, sizing, teams};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  \
@@ -64,6 +64,12 @@ pub(crate) struct Args {
     /// Only measure priority and shares among named clients, in virtual time
     #[arg(long, exclusive = true)]
     teams: bool,
+    /// Only compare several gateways with one, in virtual time: 3 on a few engines, or 16 on 512
+    #[arg(long, exclusive = true, value_name = "N", value_parser = ["3", "16"])]
+    gateways: Option<String>,
+    /// Only hold dio_engines_needed against the fewest engines that suffice, in virtual time
+    #[arg(long, exclusive = true)]
+    sizing: bool,
 
     /// Run real gateways on simulated engines, in real time
     #[arg(long, help_heading = "Live")]
@@ -127,6 +133,12 @@ pub(crate) fn run(mut args: Args) -> Result<(), Box<dyn Error>> {
     }
     if args.decisions {
         return Ok(write!(io::stdout(), "{}", decisions::table()?)?);
+    }
+    if let Some(count) = &args.gateways {
+        return Ok(write!(io::stdout(), "{}", gateways::table(count == "16")?)?);
+    }
+    if args.sizing {
+        return Ok(write!(io::stdout(), "{}", sizing::table()?)?);
     }
     if args.teams {
         return Ok(write!(io::stdout(), "{}", teams::tables(&progress_bar())?)?);

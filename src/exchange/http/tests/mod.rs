@@ -89,7 +89,7 @@ impl Fleet {
             let address = Address::parse(&format!("host{index}:8000")).unwrap();
             let mut spec = BackendSpec::new(format!("b{index}"), address);
             set_up(index, &mut spec);
-            Member { spec, addrs: Vec::new() }
+            Member::new(spec, Vec::new())
         };
         router.set_backends((0..backends).map(member).collect(), Instant::START);
         let fleet = Self { router, memory: Arc::default() };

@@ -5,6 +5,7 @@
 mod calls;
 mod node;
 mod prompt;
+mod store;
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -15,11 +16,13 @@ use fastrand::Rng;
 
 use self::calls::Calls;
 use self::node::{Fault, Node};
+use self::store::Store;
 use super::Ms;
 use super::contender::{self, Kind};
 use super::error::BenchError;
 use super::measure::Sample;
 use super::scenario::{Becomes, Scenario};
+use crate::cluster::ROUND;
 use crate::config::Settings;
 use crate::exchange::Env;
 use crate::model::{Instant, Millis};
@@ -29,8 +32,25 @@ use crate::routing::{Policy, Router};
 const TICK: Ms = 100.0;
 const PROBE_WHILE_OUT: Ms = 500.0;
 
-/// One sample a request, in the order in which they were sent.
+pub(super) struct Run {
+    /// One a request, in the order in which they were sent.
+    pub(super) samples: Vec<Sample>,
+    /// What all gateways wrote to the store.
+    pub(super) store_bytes: usize,
+    /// The first gateway's `dio_engines_needed`, once a second.
+    pub(super) engines_needed: Vec<f64>,
+}
+
 pub(super) fn run(scenario: &Scenario, kind: &Kind) -> Result<Vec<Sample>, BenchError> {
+    Ok(observe(scenario, kind, None)?.samples)
+}
+
+/// With `store_delay`, the gateways share a store that takes this long to pass a message on.
+pub(super) fn observe(
+    scenario: &Scenario,
+    kind: &Kind,
+    store_delay: Option<Ms>,
+) -> Result<Run, BenchError> {
     let (settings, policy, gateways) = match kind {
         Kind::Dio { settings, gateways } => {
             (contender::load(settings)?, Policy::default(), *gateways)
@@ -55,6 +75,8 @@ pub(super) fn run(scenario: &Scenario, kind: &Kind) -> Result<Vec<Sample>, Bench
     let mut world = World {
         scenario,
         routers: &routers,
+        store: store_delay.map(|delay| Store::new(&routers, Millis(delay))),
+        engines_needed: Vec::new(),
         nodes: nodes.collect::<Result<_, _>>()?,
         events: BinaryHeap::new(),
         calls: Calls::default(),
@@ -65,12 +87,16 @@ pub(super) fn run(scenario: &Scenario, kind: &Kind) -> Result<Vec<Sample>, Bench
         now: 0.0,
     };
     world.play();
-    Ok(world.calls.into_samples())
+    let (store_bytes, engines_needed) =
+        (world.store.map_or(0, |it| it.written_bytes), world.engines_needed);
+    Ok(Run { samples: world.calls.into_samples(), store_bytes, engines_needed })
 }
 
 struct World<'a> {
     scenario: &'a Scenario,
     routers: &'a [Router],
+    store: Option<Store>,
+    engines_needed: Vec<f64>,
     nodes: Vec<Node>,
     /// By the bits of the time, which sort as non-negative numbers do.
     events: BinaryHeap<Reverse<(u64, Event)>>,
@@ -87,6 +113,7 @@ enum Event {
     Change(usize),
     StepEnd { node: usize, step: u64 },
     Tick,
+    Round(usize),
     Send { conversation: usize, turn: usize },
 }
 
@@ -107,6 +134,7 @@ impl World<'_> {
                 }
                 Event::StepEnd { .. } => {}
                 Event::Tick => self.tick(),
+                Event::Round(gateway) => self.round(gateway),
                 Event::Send { conversation, turn } => self.arrive(conversation, turn),
             }
         }
@@ -180,9 +208,25 @@ impl World<'_> {
             (false, Some(next)) => self.schedule(TICK.max(next - TICK), Event::Tick),
             (true, _) => self.schedule(TICK, Event::Tick),
         }
+        // The gateways' rounds are spread evenly until the next tick.
+        let gateways = if self.store.is_some() { self.routers.len() } else { 0 };
+        for turn in 0..gateways * (TICK / ROUND.0) as usize {
+            self.schedule(ROUND.0 * turn as f64 / gateways as f64, Event::Round(turn % gateways));
+        }
+    }
+
+    fn round(&mut self, gateway: usize) {
+        let now = self.instant();
+        if let Some(store) = &mut self.store {
+            store.round(gateway, &self.routers[gateway], now, &mut self.rng);
+        }
+        self.collect_released();
     }
 
     fn scrape(&mut self) {
+        let needed =
+            self.routers.iter().take(1).flat_map(|router| router.engines_needed(self.instant()));
+        self.engines_needed.extend(Vec::from_iter(needed.map(|(_, count)| count)));
         for router in self.routers.iter().filter(|router| router.settings().engine_metrics) {
             self.scrape_at = self.now + Millis::from(router.settings().metrics_interval_s).0;
             let nodes = self.nodes.iter().filter(|node| node.joined);

@@ -27,8 +27,7 @@ pub(super) enum Fault {
 impl Node {
     pub(super) fn new(index: usize, spec: Spec, joined: bool) -> Result<Self, BadAddress> {
         let address = Address::parse(&format!("http://engine-{index}:8000"))?;
-        let member =
-            Member { spec: BackendSpec::new(format!("e{index}"), address), addrs: Vec::new() };
+        let member = Member::new(BackendSpec::new(format!("e{index}"), address), Vec::new());
         Ok(Self { member, engine: Engine::new(spec), joined, fault: None, step: None })
     }
 

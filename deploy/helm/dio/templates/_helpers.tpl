@@ -1,0 +1,29 @@
+{{- define "dio.name" -}}
+{{ .Release.Name | trunc 45 | trimSuffix "-" }}
+{{- end }}
+
+{{- define "dio.gateway" -}}
+app.kubernetes.io/name: dio
+app.kubernetes.io/instance: {{ .Release.Name }}
+{{- end }}
+
+{{- define "dio.valkey" -}}
+app.kubernetes.io/name: dio-valkey
+app.kubernetes.io/instance: {{ .Release.Name }}
+{{- end }}
+
+{{- define "dio.password" -}}
+name: VALKEY_PASSWORD
+valueFrom:
+  secretKeyRef:
+    name: {{ .Values.valkey.passwordSecret | default (printf "%s-valkey" (include "dio.name" .)) }}
+    key: password
+{{- end }}
+
+{{- define "dio.confined" -}}
+allowPrivilegeEscalation: false
+readOnlyRootFilesystem: true
+runAsNonRoot: true
+capabilities: {drop: [ALL]}
+seccompProfile: {type: RuntimeDefault}
+{{- end }}

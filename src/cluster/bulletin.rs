@@ -1,0 +1,62 @@
+//! The message that a gateway leaves for the others.
+//!
+//! It is a version byte, a CRC-32 of the rest, and MessagePack with named fields. A new field needs
+//! a default and keeps the version, so that two releases can share a store. It has hashes and
+//! counts, and no prompt and no key.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::clients::ClientUse;
+use crate::routing::{Event, Standing};
+
+const VERSION: u8 = 1;
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Bulletin {
+    /// The process's id, and that of the gateway, which a successor inherits.
+    pub(super) from: u64,
+    pub(super) lineage: u64,
+    /// Stands for the seed of its prefix hashes.
+    pub(super) seed: u32,
+    pub(super) standing: Option<Standing>,
+    pub(super) events: Vec<Event>,
+    pub(super) clients: Vec<ClientUse>,
+    /// Only with a whole standing.
+    pub(super) about: Option<About>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct About {
+    pub(super) name: String,
+    pub(super) version: String,
+    pub(super) queued: u32,
+    /// By the backend's key: when the mark was set, in Unix milliseconds, and whether it is drained.
+    pub(super) marks: Vec<(u64, u64, bool)>,
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub(crate) enum Unreadable {
+    #[error("a message has version {0}, and this dio reads {VERSION}")]
+    Version(u8),
+    #[error("a message is damaged")]
+    Damaged,
+}
+
+pub(crate) fn encode(message: &impl Serialize) -> Vec<u8> {
+    // Plain data cannot fail, and an empty body would only be skipped.
+    let body = rmp_serde::to_vec_named(message).unwrap_or_default();
+    [&[VERSION][..], &crc32fast::hash(&body).to_le_bytes(), &body].concat()
+}
+
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Unreadable> {
+    let (&[version, a, b, c, d], body) = bytes.split_first_chunk().ok_or(Unreadable::Damaged)?;
+    if crc32fast::hash(body) != u32::from_le_bytes([a, b, c, d]) {
+        return Err(Unreadable::Damaged);
+    } else if version != VERSION {
+        return Err(Unreadable::Version(version));
+    }
+    rmp_serde::from_slice(body).map_err(|_| Unreadable::Damaged)
+}

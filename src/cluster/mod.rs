@@ -1,0 +1,223 @@
+//! Gateways that act as one. No I/O: bulletins go in and out as bytes, with the time.
+//!
+//! In each round a [`Member`] leaves a bulletin in the store, if it has news, and reads those of the
+//! others. Requests only ever read what it has made of them, and never wait for the store.
+
+mod bulletin;
+mod marks;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, HashSet};
+
+use fastrand::Rng;
+use serde::{Deserialize, Serialize};
+
+use self::bulletin::{About, Bulletin};
+pub(crate) use self::bulletin::{Unreadable, decode, encode};
+use self::marks::Marks;
+use crate::clients::Limits;
+use crate::model::{Instant, Millis};
+use crate::routing::{Peers, Router, Told};
+
+pub(crate) const ROUND: Millis = Millis(20.0);
+/// All counts are told this often, whether or not they have changed.
+const WHOLE_EVERY: Millis = Millis(500.0);
+/// A gateway that has been silent this long is gone, and its requests with it.
+const EXPIRY: Millis = Millis::seconds(2.5);
+/// These bound one bulletin, to about a megabyte.
+const MOST_BLOCKS: usize = 50_000;
+const MOST_CLIENTS: usize = 4000;
+const MOST_GATEWAYS: usize = 256;
+const LONGEST_NAME: usize = 200;
+
+/// The parts of a gateway that share their state.
+#[derive(Clone, Copy)]
+pub(crate) struct Local<'a> {
+    pub(crate) router: &'a Router,
+    pub(crate) limits: &'a Limits,
+    pub(crate) now: Instant,
+}
+
+/// This process, among the others.
+pub(crate) struct Member {
+    id: u64,
+    lineage: u64,
+    name: String,
+    told: Told,
+    told_whole_at: Instant,
+    others: BTreeMap<u64, Other>,
+    peers: Peers,
+    marks: Marks,
+    /// The gateways among which limits are divided, and since when the store has answered.
+    company: usize,
+    in_touch_since: Option<Instant>,
+}
+
+struct Other {
+    lineage: u64,
+    heard_at: Instant,
+    about: About,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct GatewayView {
+    pub(crate) name: String,
+    pub(crate) version: String,
+    /// It is the one that was asked.
+    pub(crate) this: bool,
+    pub(crate) in_flight: usize,
+    pub(crate) queued: usize,
+    /// The keys of the backends that it knows to be drained.
+    #[serde(skip)]
+    pub(crate) drained: HashSet<u64>,
+}
+
+impl Member {
+    pub(crate) fn new(id: u64, lineage: u64, name: String, local: Local<'_>) -> Self {
+        local.router.outbox.set_open(true);
+        Self {
+            id,
+            lineage,
+            name,
+            told: Told::default(),
+            told_whole_at: Instant::LONG_AGO,
+            others: BTreeMap::new(),
+            peers: Peers::default(),
+            marks: Marks::default(),
+            company: 1,
+            in_touch_since: None,
+        }
+    }
+
+    /// The bulletin for this round, if there is anything to tell.
+    pub(crate) fn compose(&mut self, local: Local<'_>, unix_ms: u64) -> Option<Vec<u8>> {
+        let Local { router, limits, now } = local;
+        let is_whole =
+            self.marks.reconcile(router, unix_ms) || now - self.told_whole_at >= WHOLE_EVERY;
+        let events = router.outbox.take_events(MOST_BLOCKS, now);
+        let (standing, clients) =
+            (self.told.next(router, is_whole, now), limits.take_untold(MOST_CLIENTS, now));
+        if standing.is_none() && events.is_empty() && clients.is_empty() {
+            return None;
+        }
+        let about = is_whole.then(|| {
+            self.told_whole_at = now;
+            self.about(router)
+        });
+        let (from, lineage, seed) = (self.id, self.lineage, seed_of(router));
+        Some(encode(&Bulletin { from, lineage, seed, standing, events, clients, about }))
+    }
+
+    /// `age` is by the store's clock.
+    pub(crate) fn read(
+        &mut self,
+        bytes: &[u8],
+        age: Millis,
+        local: Local<'_>,
+    ) -> Result<(), Unreadable> {
+        let (Local { router, limits, now }, bulletin) = (local, decode::<Bulletin>(bytes)?);
+        let Bulletin { from, lineage, seed, standing, events, clients, about } = bulletin;
+        let is_known = self.others.contains_key(&from);
+        if from == self.id || (!is_known && self.others.len() >= MOST_GATEWAYS) {
+            return Ok(());
+        }
+        about.iter().for_each(|about| self.marks.hear(&about.marks));
+        if seed == seed_of(router) {
+            events.into_iter().for_each(|event| self.peers.follow(from, event, age, router, now));
+        }
+        if age >= EXPIRY {
+            return Ok(());
+        }
+        if !is_known {
+            self.tell_all_again(local);
+        }
+        let new = || Other { lineage, heard_at: now, about: About::default() };
+        let other = self.others.entry(from).or_insert_with(new);
+        other.heard_at = now - age;
+        if let Some(About { name, version, queued, marks }) = about {
+            let [name, version] =
+                [name, version].map(|text| text.chars().take(LONGEST_NAME).collect());
+            other.about = About { name, version, queued, marks };
+        }
+        // The two processes of an upgrade tell each other of their load directly.
+        let is_self = lineage == self.lineage;
+        if let Some(standing) = standing {
+            let standing = if is_self { standing.without_loads() } else { standing };
+            self.peers.hear(from, standing, router, now - age);
+        }
+        let settings = router.settings();
+        let known = clients.iter().filter(|told| settings.clients.has(told.client()));
+        known.for_each(|told| limits.hear(from, told, is_self, now));
+        Ok(())
+    }
+
+    /// The store has answered, and all that it had was read.
+    pub(crate) fn end_round(&mut self, local: Local<'_>, rng: &mut Rng) {
+        self.let_time_pass(local, rng);
+        let lineages = self.others.values().map(|other| other.lineage).chain([self.lineage]);
+        let company = HashSet::<u64>::from_iter(lineages).len();
+        // After an outage the others may take a moment to be back.
+        let is_settled = local.now - *self.in_touch_since.get_or_insert(local.now) >= EXPIRY;
+        self.company = if is_settled { company } else { self.company.max(company) };
+        local.limits.note_round(self.company, local.now);
+    }
+
+    /// The store has not answered, so the last bulletin may be lost.
+    pub(crate) fn miss_round(&mut self, local: Local<'_>, rng: &mut Rng) {
+        self.in_touch_since = None;
+        self.tell_all_again(local);
+        self.let_time_pass(local, rng);
+    }
+
+    /// The gateway goes on as if it had never had a store.
+    pub(crate) fn leave(mut self, local: Local<'_>, rng: &mut Rng) {
+        self.others.values_mut().for_each(|other| other.heard_at = Instant::LONG_AGO);
+        self.let_time_pass(local, rng);
+        local.limits.note_round(0, local.now);
+        local.router.outbox.set_open(false);
+    }
+
+    /// This one first.
+    pub(crate) fn gateways(&self, router: &Router) -> Vec<GatewayView> {
+        let view = |about: &About, in_flight, this| GatewayView {
+            name: about.name.clone(),
+            version: about.version.clone(),
+            this,
+            in_flight,
+            queued: about.queued as usize,
+            drained: about.marks.iter().filter(|mark| mark.2).map(|mark| mark.0).collect(),
+        };
+        let others =
+            self.others.iter().map(|(&id, it)| view(&it.about, self.peers.in_flight(id), false));
+        let mut all =
+            Vec::from_iter(others.chain([view(&self.about(router), router.own_requests(), true)]));
+        all.sort_by(|a, b| (!a.this, &a.name).cmp(&(!b.this, &b.name)));
+        all
+    }
+
+    fn about(&self, router: &Router) -> About {
+        let (version, queued) = (env!("CARGO_PKG_VERSION").into(), router.queue_depth() as u32);
+        About { name: self.name.clone(), version, queued, marks: self.marks.told() }
+    }
+
+    fn tell_all_again(&mut self, local: Local<'_>) {
+        self.told_whole_at = Instant::LONG_AGO;
+        local.limits.tell_again(local.now);
+    }
+
+    fn let_time_pass(&mut self, Local { router, limits, now }: Local<'_>, rng: &mut Rng) {
+        for (id, _) in self.others.extract_if(.., |_, other| now - other.heard_at >= EXPIRY) {
+            self.peers.forget(id);
+            limits.forget_gateway(id);
+        }
+        if self.peers.apply(router, now) {
+            router.serve_waiters(None, now, rng);
+        }
+    }
+}
+
+fn seed_of(router: &Router) -> u32 {
+    crc32fast::hash(&router.seed().to_le_bytes())
+}

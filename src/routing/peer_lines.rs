@@ -1,0 +1,78 @@
+//! Who waits for a model at the other gateways.
+//!
+//! A gateway that frees a place would give it to its own line for ever. So while the first in
+//! another's line should go before its own, it leaves free places alone, though never for long,
+//! since that one may be waiting for something else.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+
+use super::Sender;
+use super::admission::Shares;
+use crate::config::{ClientId, Priority};
+use crate::model::{Instant, Millis};
+
+/// Another gateway takes a place within two rounds of the store. Judgements, as are the margins:
+/// a closer order is not worth a place that stands empty.
+const LONGEST_YIELD: Millis = Millis(300.0);
+const AGE_MARGIN: Millis = Millis(500.0);
+const WORK_MARGIN: f64 = 8000.0;
+
+/// The first in one gateway's line.
+#[derive(Clone, Copy)]
+pub(super) struct Front {
+    pub(super) client: ClientId,
+    pub(super) priority: Priority,
+    pub(super) since: Instant,
+}
+
+#[derive(Default)]
+pub(super) struct PeerLines {
+    has_any: AtomicBool,
+    /// Only the shares' lock is taken under this one.
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    fronts: Vec<Front>,
+    /// By priority.
+    yielding_since: [Option<Instant>; 2],
+}
+
+impl PeerLines {
+    pub(super) fn is_empty(&self) -> bool {
+        !self.has_any.load(Relaxed)
+    }
+
+    pub(super) fn set(&self, fronts: Vec<Front>) {
+        self.has_any.store(!fronts.is_empty(), Relaxed);
+        self.state.lock().fronts = fronts;
+    }
+
+    /// Whether the first in this gateway's line, which has waited `since`, lets the others go.
+    pub(super) fn must_yield(
+        &self,
+        own: Sender,
+        since: Instant,
+        shares: &Shares,
+        now: Instant,
+    ) -> bool {
+        if self.is_empty() {
+            return false;
+        }
+        let State { fronts, yielding_since } = &mut *self.state.lock();
+        let served = |client| f64::from_bits(shares.served(client, own.priority));
+        let is_ahead = |front: &Front| match front.priority == own.priority {
+            false => front.priority < own.priority,
+            true if front.client == own.client => front.since + AGE_MARGIN < since,
+            true => served(front.client) + WORK_MARGIN / own.share < served(own.client),
+        };
+        let began = &mut yielding_since[own.priority as usize];
+        let yields = fronts.iter().any(is_ahead) && now - *began.get_or_insert(now) < LONGEST_YIELD;
+        began.take_if(|_| !yields);
+        yields
+    }
+}

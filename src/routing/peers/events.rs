@@ -1,0 +1,270 @@
+//! Requests that one gateway has sent, as the others follow them.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::Peers;
+use crate::config::{ClientId, Priority};
+use crate::model::{Block, ByteCount, Instant, Millis, Prompt, Tokens, Usage};
+use crate::routing::assignment::{Assignment, Order};
+use crate::routing::stored::MOST_KEPT;
+use crate::routing::working_set::ConversationId;
+use crate::routing::{Constraints, Inquiry, Request, Router, Sender, StoredNews};
+
+/// Beyond this many that the store has not taken, the oldest are dropped.
+const MOST_UNSENT: usize = 10_000;
+/// Of one request. A prompt of a gigabyte has fewer.
+const MOST_BLOCKS: usize = 4096;
+const MOST_TURNS: usize = 65_536;
+/// An older event says what an engine has cached, and no longer what it is doing.
+const CURRENT_FOR: Millis = Millis::seconds(2.0);
+
+/// A part of the bulletin. Exactly one field is set, and a later release may add others.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Event {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    sent: Option<Sent>,
+    /// The turn, and its prompt and cached tokens if the engine said.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ended: Option<(u64, Option<(u32, u32)>)>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Sent {
+    backend: u64,
+    pool: u64,
+    age_ms: u32,
+    /// Each block's hash, and the prompt's size up to its end.
+    blocks: Vec<(u64, u32)>,
+    bytes: u32,
+    session: u64,
+    uncached: u32,
+    flags: u8,
+    /// The sender's number for the conversation, if it is a long one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    turn: Option<u64>,
+    /// The client and its share, if the request counts towards that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    charge: Option<(u64, f32)>,
+}
+
+const NAMES_SESSION: u8 = 1;
+const MID_CONVERSATION: u8 = 2;
+const BATCH: u8 = 4;
+const WAS_HELD: u8 = 8;
+
+/// What this gateway has yet to tell. It stays empty while no store is configured. Nothing is taken
+/// under its locks.
+#[derive(Default)]
+pub(crate) struct Outbox {
+    is_open: AtomicBool,
+    events: Mutex<VecDeque<(Instant, Event)>>,
+    stored: Mutex<VecDeque<[u64; 3]>>,
+}
+
+impl Outbox {
+    pub(crate) fn set_open(&self, is_open: bool) {
+        self.is_open.store(is_open, Relaxed);
+        if !is_open {
+            self.events.lock().clear();
+            self.stored.lock().clear();
+        }
+    }
+
+    pub(in crate::routing) fn sent(&self, order: &Order<'_>, assignment: &Assignment) {
+        if !self.is_open.load(Relaxed) {
+            return;
+        }
+        let Inquiry { request, pool, constraints, .. } = order.inquiry;
+        let (prompt, sender) = (&request.prompt, request.sender);
+        let flags = [
+            (request.names_session, NAMES_SESSION),
+            (prompt.mid_conversation, MID_CONVERSATION),
+            (request.is_batch(), BATCH),
+            (constraints.was_held, WAS_HELD),
+        ];
+        let sent = Sent {
+            backend: order.winner.replica.backend.key(),
+            pool: pool.salt,
+            age_ms: 0,
+            blocks: prompt
+                .blocks
+                .iter()
+                .take(MOST_BLOCKS)
+                .map(|it| (it.hash, it.end.0 as u32))
+                .collect(),
+            bytes: prompt.bytes.0 as u32,
+            session: request.session,
+            uncached: assignment.uncached().0 as u32,
+            flags: flags.iter().filter(|(is_set, _)| *is_set).map(|(_, flag)| flag).sum(),
+            turn: constraints.conversation.map(|id| id.0),
+            charge: assignment.is_charged().then_some((sender.client.0, sender.share as f32)),
+        };
+        self.push(order.question.now, Event { sent: Some(sent), ended: None });
+    }
+
+    pub(in crate::routing) fn turn_ended(&self, turn: ConversationId, usage: Usage) {
+        if self.is_open.load(Relaxed) {
+            let counts = usage.prompt_tokens.zip(usage.cached_tokens);
+            let counts = counts.map(|(all, cached)| (all.0 as u32, cached.0 as u32));
+            self.push(Instant::START, Event { sent: None, ended: Some((turn.0, counts)) });
+        }
+    }
+
+    pub(crate) fn stored(&self, news: [u64; 3]) {
+        if self.is_open.load(Relaxed) {
+            let mut stored = self.stored.lock();
+            if stored.len() == MOST_KEPT {
+                stored.pop_front();
+            }
+            stored.push_back(news);
+        }
+    }
+
+    /// Takes the oldest events, up to about `most` blocks.
+    pub(crate) fn take_events(&self, most: usize, now: Instant) -> Vec<Event> {
+        let (mut events, mut taken, mut size) = (self.events.lock(), Vec::new(), 0);
+        while let Some((at, mut event)) = events.pop_front_if(|_| size < most) {
+            size += 8 + event.sent.as_ref().map_or(0, |sent| sent.blocks.len());
+            event.sent.iter_mut().for_each(|sent| sent.age_ms = (now - at).0 as u32);
+            taken.push(event);
+        }
+        taken
+    }
+
+    pub(crate) fn take_stored(&self, most: usize) -> StoredNews {
+        let mut stored = self.stored.lock();
+        let count = most.min(stored.len());
+        StoredNews(stored.drain(..count).collect())
+    }
+
+    fn push(&self, at: Instant, event: Event) {
+        let mut events = self.events.lock();
+        if events.len() == MOST_UNSENT {
+            events.pop_front();
+        }
+        events.push_back((at, event));
+    }
+}
+
+impl Peers {
+    /// `age` is that of the bulletin.
+    pub(crate) fn follow(
+        &mut self,
+        gateway: u64,
+        event: Event,
+        age: Millis,
+        router: &Router,
+        now: Instant,
+    ) {
+        if let Some(sent) = event.sent {
+            let is_current = age + Millis(sent.age_ms.into()) < CURRENT_FOR;
+            self.follow_sent(is_current.then_some(gateway), sent, router, now);
+        }
+        if let Some((turn, counts)) = event.ended
+            && let Some(turn) = self.all.get_mut(&gateway).and_then(|peer| peer.turns.remove(&turn))
+        {
+            let (prompt_tokens, cached_tokens) =
+                counts.map(|(all, cached)| (Tokens(all.into()), Tokens(cached.into()))).unzip();
+            let usage = Usage { prompt_tokens, cached_tokens, ..Usage::default() };
+            router.working_set.end_turn(turn, usage, now);
+        }
+    }
+
+    /// Without a gateway it is old news. `None` if its backend or model is not known here.
+    fn follow_sent(
+        &mut self,
+        gateway: Option<u64>,
+        sent: Sent,
+        router: &Router,
+        now: Instant,
+    ) -> Option<()> {
+        let pool = router.fleet.models().with_salt(sent.pool)?.clone();
+        let replicas = pool.replicas.load_full();
+        let index = replicas.all.iter().position(|it| it.backend.key() == sent.backend)?;
+        let constraints =
+            Constraints { was_held: sent.flags & WAS_HELD != 0, ..Constraints::default() };
+        let request = Arc::new(sent.request());
+        let mut inquiry = Inquiry { request, pool, settings: router.settings(), constraints };
+        if let Some((gateway, turn)) = gateway.zip(sent.turn)
+            && let turns = &mut self.all.entry(gateway).or_default().turns
+            && turns.len() < MOST_TURNS
+            && router.uses_working_set(&inquiry.settings)
+        {
+            // A turn whose end was lost is over, and one that is sent again goes on as a new one.
+            turns.remove(&turn);
+            let turn = turns.entry(turn).or_insert(router.working_set.follow_turn(&inquiry, now));
+            inquiry.constraints.conversation = Some(turn.conversation);
+        }
+        let (question, backend) =
+            (router.question(&inquiry, &replicas, 0, now), &replicas.all[index].backend);
+        let (estimate, uncached) = (
+            question.estimate(index).ok(),
+            Tokens(sent.uncached.into()).min(question.prompt * 2.0),
+        );
+        router.caches.record(&question.cache, &backend.cache, uncached + question.expected_output);
+        let estimate = estimate.filter(|_| gateway.is_some())?;
+        router.place_turn(&question, &estimate);
+        inquiry.pool.mark_used();
+        inquiry.pool.demand.lock().note_size(&question, &estimate);
+        if sent.charge.is_some() {
+            inquiry.pool.shares.load().charge(
+                inquiry.request.sender,
+                uncached,
+                question.expected_output,
+            );
+        }
+        let speed = estimate.snapshot.speed;
+        let work = speed
+            .context_cost
+            .prefill_work(uncached, (question.prompt - uncached).max(Tokens::ZERO));
+        let mut state = backend.lock();
+        state.count_towards_rate_limit(now);
+        state.load.prefill.add(uncached, work, speed.rates.prefill, now);
+        if inquiry.request.is_batch() {
+            state.load.batch.add_hidden(work, speed.rates, estimate.snapshot.load.factor, now);
+        }
+        self.changed_backends.insert(sent.backend);
+        Some(())
+    }
+}
+
+impl Sent {
+    fn request(&self) -> Request {
+        let mut end = 0;
+        // Sizes are subtracted from each other, so they must rise whatever was sent.
+        let block = |&(hash, own): &(u64, u32)| {
+            end = own.clamp(end, self.bytes);
+            Block { hash, end: ByteCount(end.into()) }
+        };
+        let (client, share) = self.charge.unwrap_or((0, 1.0));
+        Request {
+            sender: Sender {
+                client: ClientId(client),
+                priority: if self.flags & BATCH == 0 {
+                    Priority::Interactive
+                } else {
+                    Priority::Batch
+                },
+                share: f64::from(share).max(0.001),
+                allow_paid: true,
+            },
+            prompt: Prompt {
+                blocks: self.blocks.iter().take(MOST_BLOCKS).map(block).collect(),
+                bytes: ByteCount(self.bytes.into()),
+                mid_conversation: self.flags & MID_CONVERSATION != 0,
+                ..Prompt::default()
+            },
+            session: self.session,
+            names_session: self.flags & NAMES_SESSION != 0,
+            ..Request::default()
+        }
+    }
+}

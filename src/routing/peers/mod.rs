@@ -1,0 +1,105 @@
+//! The router's part in acting as one with other gateways: what it tells them, and what it makes of
+//! what they tell.
+//!
+//! Counts are told whole, and are forgotten with the gateway that told them. A request that was sent
+//! is told once, and the others follow it through their own prefix index and working set. If that
+//! news is lost, the cost is a cache miss.
+
+mod events;
+mod standing;
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
+
+pub(crate) use self::events::{Event, Outbox};
+pub(crate) use self::standing::{Standing, Told};
+use super::backend::PeerLoad;
+use super::peer_lines::Front;
+use super::{Backend, Pool, Router, Turn};
+use crate::config::Priority;
+use crate::model::Instant;
+
+/// What the other gateways have told, by their ids.
+#[derive(Default)]
+pub(crate) struct Peers {
+    all: HashMap<u64, Peer>,
+    /// The backends and the pools on which it has changed since it was last applied.
+    changed_backends: HashSet<u64>,
+    changed_pools: HashSet<u64>,
+}
+
+#[derive(Default)]
+struct Peer {
+    /// By the backend's key.
+    loads: HashMap<u64, PeerLoad>,
+    /// These three by the pool's salt.
+    fronts: Vec<(u64, Front)>,
+    held: Vec<(u64, (Priority, Instant))>,
+    /// Requests a second, and those that wait.
+    demand: HashMap<u64, (f64, usize)>,
+    /// By its own number for the conversation.
+    turns: HashMap<u64, Turn>,
+}
+
+impl Peers {
+    pub(crate) fn forget(&mut self, gateway: u64) {
+        let Some(peer) = self.all.remove(&gateway) else { return };
+        self.changed_backends.extend(peer.loads.keys());
+        self.changed_pools.extend(peer.pools());
+    }
+
+    /// The requests that a gateway has on backends.
+    pub(crate) fn in_flight(&self, gateway: u64) -> usize {
+        let loads = self.all.get(&gateway).into_iter().flat_map(|peer| peer.loads.values());
+        loads.map(|load| usize::from(load.requests)).sum()
+    }
+
+    /// Hands the router the sums of what has changed. Returns whether anything has.
+    pub(crate) fn apply(&mut self, router: &Router, now: Instant) -> bool {
+        let has_changed = !self.changed_backends.is_empty() || !self.changed_pools.is_empty();
+        for backend in
+            router.backends().iter().filter(|it| self.changed_backends.contains(&it.key()))
+        {
+            self.apply_load(backend, now);
+        }
+        if !self.changed_pools.is_empty() {
+            let models = router.fleet.models();
+            let pools = self.changed_pools.iter().filter_map(|&salt| models.with_salt(salt));
+            pools.for_each(|pool| self.apply_lines(pool));
+            router.working_set.set_held_elsewhere(self.first_held(), now);
+        }
+        self.changed_backends.clear();
+        self.changed_pools.clear();
+        has_changed
+    }
+
+    fn apply_load(&self, backend: &Backend, now: Instant) {
+        let loads = self.all.values().filter_map(|peer| peer.loads.get(&backend.key()));
+        backend.lock().load.set_peers(loads.fold(PeerLoad::default(), |sum, &it| sum + it), now);
+    }
+
+    fn apply_lines(&self, pool: &Arc<Pool>) {
+        let fronts =
+            self.all.values().flat_map(|peer| &peer.fronts).filter(|(of, _)| *of == pool.salt);
+        pool.peer_lines.set(fronts.map(|(_, front)| *front).collect());
+        let demands = self.all.values().filter_map(|peer| peer.demand.get(&pool.salt));
+        pool.demand.lock().elsewhere =
+            demands.fold((0.0, 0), |sum, it| (sum.0 + it.0, sum.1 + it.1));
+    }
+
+    fn first_held(&self) -> BTreeMap<u64, (Priority, Instant)> {
+        let mut first = BTreeMap::new();
+        for &(pool, place) in self.all.values().flat_map(|peer| &peer.held) {
+            let known = first.entry(pool).or_insert(place);
+            *known = if place < *known { place } else { *known };
+        }
+        first
+    }
+}
+
+impl Peer {
+    fn pools(&self) -> impl Iterator<Item = u64> {
+        let (fronts, held) = (self.fronts.iter().map(|it| it.0), self.held.iter().map(|it| it.0));
+        fronts.chain(held).chain(self.demand.keys().copied())
+    }
+}

@@ -1,0 +1,182 @@
+//! What a gateway has in flight and in its lines, in absolute numbers.
+
+use std::collections::{HashMap, HashSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::Peers;
+use crate::config::{ClientId, Priority};
+use crate::model::{Instant, Millis};
+use crate::routing::Router;
+use crate::routing::admission::Served;
+use crate::routing::backend::PeerLoad;
+use crate::routing::peer_lines::Front;
+
+/// Bounds each list of pools, and a gateway's backends and open turns.
+const MOST_POOLS: usize = 1024;
+const MOST_ENTRIES: usize = 65_536;
+
+/// A part of the bulletin. A new field needs a default.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Standing {
+    /// By the backend's key: those that have changed, or with `whole` all that are not idle.
+    loads: Vec<(u64, PeerLoad)>,
+    /// The first in each line, and the first that is held for each pool.
+    fronts: Vec<Waiter>,
+    held: Vec<Waiter>,
+    whole: Option<Whole>,
+}
+
+/// What is told only now and then.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Whole {
+    open_turns: Vec<u64>,
+    /// By the pool's salt: requests in a thousand seconds, and those that wait.
+    demand: Vec<(u64, u32, u32)>,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Waiter {
+    pool: u64,
+    client: u64,
+    batch: bool,
+    waited_ms: u32,
+}
+
+/// What this gateway has told the others.
+#[derive(Default)]
+pub(crate) struct Told {
+    loads: HashMap<u64, PeerLoad>,
+    had_waiters: bool,
+}
+
+impl Told {
+    /// `None` if there is nothing new, which a whole one never is.
+    pub(crate) fn next(
+        &mut self,
+        router: &Router,
+        is_whole: bool,
+        now: Instant,
+    ) -> Option<Standing> {
+        if is_whole {
+            self.loads.clear();
+        }
+        let mut standing = Standing::default();
+        for backend in router.backends().iter() {
+            let (load, told) =
+                (backend.lock().load.for_peers(), self.loads.entry(backend.key()).or_default());
+            if !std::mem::replace(told, load).has_same_counts(load) {
+                standing.loads.push((backend.key(), load));
+            }
+        }
+        standing.fronts = fronts(router, now);
+        let held = router.working_set.first_held().into_iter().take(MOST_POOLS);
+        standing.held = Vec::from_iter(held.map(|(pool, (priority, since))| {
+            Waiter::new(pool, ClientId::UNNAMED, priority, now - since)
+        }));
+        standing.whole = is_whole.then(|| Whole::of(router, now));
+        let has_waiters = !standing.fronts.is_empty() || !standing.held.is_empty();
+        let had_waiters = std::mem::replace(&mut self.had_waiters, has_waiters);
+        (is_whole || had_waiters || has_waiters || !standing.loads.is_empty()).then_some(standing)
+    }
+}
+
+impl Peers {
+    /// `at` is when it was told.
+    pub(crate) fn hear(&mut self, gateway: u64, standing: Standing, router: &Router, at: Instant) {
+        let peer = self.all.entry(gateway).or_default();
+        self.changed_pools
+            .extend(peer.fronts.iter().map(|it| it.0).chain(peer.held.iter().map(|it| it.0)));
+        if let Some(Whole { open_turns, demand }) = standing.whole {
+            self.changed_backends.extend(peer.loads.drain().map(|(key, _)| key));
+            self.changed_pools.extend(peer.demand.keys());
+            let open = HashSet::<u64>::from_iter(open_turns);
+            peer.turns.retain(|turn, _| open.contains(turn));
+            let demand = demand.into_iter().take(MOST_POOLS);
+            peer.demand = demand
+                .map(|(pool, rate, waiting)| (pool, (f64::from(rate) / 1e3, waiting as usize)))
+                .collect();
+            self.changed_pools.extend(peer.demand.keys());
+        }
+        for (key, load) in
+            standing.loads.into_iter().take(MOST_ENTRIES.saturating_sub(peer.loads.len()))
+        {
+            peer.loads.insert(key, load);
+            self.changed_backends.insert(key);
+        }
+        let fronts = standing.fronts.iter().take(MOST_POOLS).map(|it| (it.pool, it.as_front(at)));
+        let before = std::mem::replace(&mut peer.fronts, fronts.collect());
+        let models = router.fleet.models();
+        for (pool, front) in &peer.fronts {
+            if !before.iter().any(|(of, it)| (of, it.client) == (pool, front.client))
+                && let Some(pool) = models.with_salt(*pool)
+                && pool.line(front.priority).waiting_of(front.client) == 0
+            {
+                pool.shares.load().begin_waiting(front.client, front.priority);
+            }
+        }
+        let held = standing.held.iter().take(MOST_POOLS).map(|it| (it.pool, it.as_front(at)));
+        peer.held = held.map(|(pool, front)| (pool, (front.priority, front.since))).collect();
+        self.changed_pools
+            .extend(peer.fronts.iter().map(|it| it.0).chain(peer.held.iter().map(|it| it.0)));
+    }
+}
+
+impl Standing {
+    /// For a process whose load is known by another way.
+    pub(crate) fn without_loads(self) -> Self {
+        Self { loads: Vec::new(), ..self }
+    }
+}
+
+impl Whole {
+    fn of(router: &Router, now: Instant) -> Self {
+        let models = router.fleet.models();
+        let demand = models.pools().filter(|pool| pool.is_used()).take(MOST_POOLS).map(|pool| {
+            (pool.salt, (pool.demand.lock().own_rate(now) * 1e3) as u32, pool.waiting() as u32)
+        });
+        let demand = demand.filter(|&(_, rate, waiting)| rate > 0 || waiting > 0).collect();
+        Self { open_turns: router.working_set.open_here(), demand }
+    }
+}
+
+impl Waiter {
+    fn new(pool: u64, client: ClientId, priority: Priority, waited: Millis) -> Self {
+        Self {
+            pool,
+            client: client.0,
+            batch: priority == Priority::Batch,
+            waited_ms: waited.0 as u32,
+        }
+    }
+
+    fn as_front(self, told_at: Instant) -> Front {
+        let priority = if self.batch { Priority::Batch } else { Priority::Interactive };
+        Front {
+            client: ClientId(self.client),
+            priority,
+            since: told_at - Millis(self.waited_ms.into()),
+        }
+    }
+}
+
+fn fronts(router: &Router, now: Instant) -> Vec<Waiter> {
+    let mut fronts = Vec::new();
+    for priority in [Priority::Interactive, Priority::Batch] {
+        for pool in router.queue.pools_waiting_for(None, priority).iter().take(MOST_POOLS / 2) {
+            let shares = pool.shares.load();
+            pool.line(priority).serve(
+                |client| shares.served(client, priority),
+                |first| {
+                    let client = first.inquiry.request.sender.client;
+                    fronts.push(Waiter::new(pool.salt, client, priority, now - first.since));
+                    Served::Stop
+                },
+            );
+        }
+    }
+    fronts
+}

@@ -1,0 +1,59 @@
+//! The learned rates alone, for a gateway that joins others.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::format::{SavedModel, SavedSizes};
+use crate::routing::Router;
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Learned {
+    /// By the backend's key, and then by model.
+    backends: BTreeMap<u64, BTreeMap<String, SavedModel>>,
+    models: BTreeMap<String, SavedSizes>,
+}
+
+impl Learned {
+    /// `None` if nothing was.
+    pub(crate) fn of(router: &Router) -> Option<Self> {
+        let mut learned = Self::default();
+        for backend in router.backends().iter() {
+            for (name, model) in backend.lock().models() {
+                let model = model.lock();
+                if model.learner.samples() > 0 {
+                    let models = learned.backends.entry(backend.key()).or_default();
+                    models.insert(name.to_string(), SavedModel::of(&model));
+                }
+            }
+        }
+        for pool in router.models().iter().filter(|pool| pool.is_used()) {
+            learned.models.insert(pool.name.to_string(), SavedSizes::of(*pool.sizes.lock()));
+        }
+        (!learned.backends.is_empty()).then_some(learned)
+    }
+
+    /// Fills in what this gateway has not measured itself.
+    pub(crate) fn lend(mut self, router: &Router) {
+        let settings = router.settings();
+        for backend in router.backends().iter() {
+            let mut state = backend.lock();
+            for (name, saved) in self.backends.remove(&backend.key()).unwrap_or_default() {
+                let model = state.model(&name, &settings);
+                let mut model = model.lock();
+                if model.learner.samples() == 0 {
+                    saved.restore(&mut model);
+                }
+            }
+        }
+        let models = router.fleet.models();
+        let has_own = |name: &String| {
+            models.listed.get(name).is_some_and(|it| it.sizes.lock().reply_tokens.samples > 0)
+        };
+        self.models.retain(|name, _| !has_own(name));
+        router.unclaimed.0.lock().models.extend(self.models);
+        router.unclaimed.give_to_pools(&models);
+        models.pools().for_each(|pool| pool.assume_rates(&settings));
+    }
+}

@@ -1,0 +1,131 @@
+"""The gateway beside a collector of spans, and before a server with data-parallel ranks."""
+
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from parts import Dio, Engine
+from servers import free_port, wait_for
+from traffic import ask, chat
+
+REPLY = {
+    "choices": [{"message": {"role": "assistant", "content": "ok"}, "finish_reason": "stop"}],
+    "usage": {"prompt_tokens": 3000, "completion_tokens": 1},
+}
+PAGES = {
+    "/v1/models": json.dumps({"data": [{"id": "mock-model", "owned_by": "vllm"}]}),
+    "/health": "",
+    "/metrics": "".join(
+        f'vllm:{name}{{engine="{rank}",model_name="mock-model"}} 0.0\n'
+        for name in ["num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"]
+        for rank in range(4)
+    ),
+}
+
+
+@contextmanager
+def recorder():
+    """Answers as a vLLM with four ranks does, and keeps what is posted to it."""
+    posted = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.answer(200 if self.path in PAGES else 404, PAGES.get(self.path, ""))
+
+        def do_POST(self):
+            posted.append(
+                (self.path, self.headers, self.rfile.read(int(self.headers["content-length"])))
+            )
+            self.answer(200, "" if self.path == "/v1/traces" else json.dumps(REPLY))
+
+        def answer(self, status, text):
+            self.send_response(status)
+            self.send_header(
+                "content-type", "text/plain" if self.path == "/metrics" else "application/json"
+            )
+            self.send_header("content-length", str(len(text)))
+            self.end_headers()
+            self.wfile.write(text.encode())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", posted
+        finally:
+            server.shutdown()
+
+
+def test_a_conversation_stays_on_its_rank(start, tmp_path):
+    url, posted = start(recorder())
+    gateway = start(Dio(tmp_path / "split", {"backends": [url]}))
+    wait_for(lambda: [it["state"] for it in gateway.backends().values()] == ["up"] * 4, "the ranks")
+
+    def ranks(*later):
+        for number in range(16):
+            assert ask(gateway, chat(f"{number} " * 6000, *later)).status == 200
+        return [headers["x-data-parallel-rank"] for _, headers, _ in posted[-16:]]
+
+    first = ranks()
+    assert len(set(first)) > 1 and set(first) <= set("0123") and ranks("ok", "go on") == first
+    assert gateway.run("drain", "b0").returncode == 0
+    assert all(backend["drained"] for backend in gateway.backends().values())
+
+    gateway = start(Dio(tmp_path / "whole", {"backends": [{"url": url, "route_to_ranks": False}]}))
+    wait_for(lambda: "dio_engine_waiting" in gateway.metrics(), "a scrape")
+    assert set(ranks()) == {None}
+
+
+def test_a_request_and_each_attempt_get_a_span_and_the_engine_is_told(start, tmp_path):
+    url, posted = start(recorder())
+    failing = start(Engine(tmp_path / "failing", "--fault", "status=500"))
+    backends = [failing.url, {"url": url, "backup": True, "route_to_ranks": False}]
+    env = {"OTEL_EXPORTER_OTLP_ENDPOINT": url, "OTEL_BSP_SCHEDULE_DELAY": "50"}
+    gateway = start(Dio(tmp_path / "dio", {"backends": backends}, **env))
+    gateway.wait_until_all_serve("mock-model")
+    trace, parent = "ab" * 16, "cd" * 8
+    assert ask(gateway, chat("confidential"), traceparent=f"00-{trace}-{parent}-01").status == 200
+
+    def exports():
+        return [body for path, _, body in posted if path == "/v1/traces"]
+
+    def spans():
+        resources = [
+            it
+            for body in exports()
+            for it in ExportTraceServiceRequest.FromString(body).resource_spans
+        ]
+        every = [span for it in resources for scope in it.scope_spans for span in scope.spans]
+        return sorted(
+            (it for it in every if it.trace_id.hex() == trace),
+            key=lambda it: it.start_time_unix_nano,
+        )
+
+    wait_for(lambda: len(spans()) == 3, "the spans")
+    request, failed, served = spans()
+    assert request.parent_span_id.hex() == parent
+    assert failed.parent_span_id == served.parent_span_id == request.span_id
+    assert (failed.status.code, served.status.code) == (failed.status.STATUS_CODE_ERROR, 0)
+    attributes = {it.key: it.value for it in served.attributes}
+    assert (
+        served.name == "chat mock-model"
+        and attributes["gen_ai.usage.input_tokens"].int_value == 3000
+    )
+    [told] = [headers["traceparent"] for path, headers, _ in posted if "chat" in path]
+    assert told == f"00-{trace}-{served.span_id.hex()}-01"
+    assert not any(b"confidential" in body for body in exports())
+
+
+def test_a_dead_collector_fails_no_request(start, tmp_path):
+    engine = start(Engine(tmp_path / "engine"))
+    env = {
+        "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{free_port()}",
+        "OTEL_BSP_MAX_QUEUE_SIZE": "4",
+    }
+    gateway = start(Dio(tmp_path / "dio", {"backends": [engine.url]}, **env))
+    gateway.wait_until_all_serve("mock-model")
+    assert {ask(gateway, chat("a", tokens=1)).status for _ in range(50)} == {200}
