@@ -99,6 +99,11 @@ fn render(request: &Value) -> Result<(String, String), &'static str> {
         if let Some(at) = out.rfind(text::OPENER) {
             partial = out.split_off(at);
         }
+    } else if let Some([earlier @ .., last]) = request["input"].as_array().map(Vec::as_slice)
+        && last["status"] == "incomplete"
+    {
+        earlier.iter().for_each(|item| push_text(&mut out, item));
+        push_text(&mut partial, last);
     } else if !request["input"].is_null() || !request["documents"].is_null() {
         ["input", "query", "documents"].iter().for_each(|key| push_text(&mut out, &request[key]));
     } else {

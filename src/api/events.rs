@@ -24,7 +24,7 @@ pub(crate) struct Reading<'a> {
     pub(super) text: Cow<'a, str>,
     /// The size of all that was generated: text, reasoning and tool calls.
     pub(crate) output_bytes: usize,
-    pub(super) has_reasoning: bool,
+    pub(super) reasoning: Cow<'a, str>,
     /// The indexes of the choices that this event finishes.
     pub(super) finished: SmallVec<[u32; 2]>,
     /// The highest choice that it speaks of, plus one.
@@ -192,10 +192,9 @@ impl<'a> Reading<'a> {
 
     pub(super) fn add(&mut self, delta: Delta<'a>) {
         let length = |text: &Option<Text<'_>>| text.as_ref().map_or(0, |text| text.0.len());
-        let reasoning = [&delta.reasoning, &delta.reasoning_content, &delta.thinking]
-            .map(length)
+        let reasoning = [delta.reasoning, delta.reasoning_content, delta.thinking]
             .into_iter()
-            .max();
+            .max_by_key(length);
         let structured = [delta.tool_calls, delta.function_call, delta.audio].into_iter().flatten();
         // Most of a tool call's fragment is JSON around a token or two.
         let structured: usize = structured
@@ -204,8 +203,11 @@ impl<'a> Reading<'a> {
             .sum();
         self.output_bytes +=
             [&delta.content, &delta.partial_json, &delta.refusal].map(length).iter().sum::<usize>();
-        self.has_reasoning |= reasoning > Some(0);
-        self.output_bytes += reasoning.unwrap_or(0) + structured;
+        self.output_bytes += structured;
+        if let Some(Text(reasoning)) = reasoning.flatten() {
+            self.output_bytes += reasoning.len();
+            self.reasoning = reasoning;
+        }
         if let Some(Text(text)) = delta.content {
             self.text = text;
         }

@@ -56,6 +56,8 @@ client! {
     max_concurrent: u64 = 0, "max_concurrent";
     /// Its own latency budget; 0 is none. Unset, the model's, or none for batch work.
     slo_ms: Option<Duration> = None, "slo_ms";
+    /// Overrides `server.resume_agents`, with which an answer arrives in one burst.
+    resume_agents: Option<bool> = None, "resume_agents";
     /// Let its requests go to paid backends.
     allow_paid: bool = false, "allow_paid";
     /// Let it use `/backends/ID/`, and the engines' own `priority` and `kv_transfer_params`.

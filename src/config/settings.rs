@@ -156,6 +156,8 @@ settings! {
     retries: bool = true, "server.retries";
     /// Continue a text stream on another backend when its engine dies.
     resume: bool = true, "server.resume";
+    /// Save turns with tools, reasoning or a format too, by holding all but the reasoning until it is whole. The answer then arrives in one burst.
+    resume_agents: bool = false, "server.resume_agents";
     /// Send other routes to a backend; `known` sends only reads and known inference.
     passthrough: Passthrough = Passthrough::On, "server.passthrough";
     /// Paths that always pass, with the backend's key, even if they manage an engine.

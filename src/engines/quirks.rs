@@ -21,6 +21,8 @@ pub(crate) struct Quirks {
     pub(crate) chat_continuation: ChatContinuation,
     /// A completion's prompt reaches the model as it is, so a partial reply can be appended.
     pub(crate) continues_completions: bool,
+    /// On the Responses API, it goes on with a last message whose status is `incomplete`.
+    pub(crate) continues_incomplete_item: bool,
     /// It drops the whitespace that ends a partial message, and so generates it again.
     pub(crate) trims_continuation: bool,
     /// A reply that is not streamed begins with the partial message again.
@@ -77,6 +79,7 @@ impl Quirks {
         reranks: true,
         chat_continuation: ChatContinuation::Unknown,
         continues_completions: true,
+        continues_incomplete_item: false,
         trims_continuation: false,
         repeats_partial_message: false,
         completes_without_limit: false,

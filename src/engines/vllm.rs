@@ -15,6 +15,7 @@ pub(super) const PROFILE: Profile = Profile {
     gauges,
     rank_label: Some(("vllm:num_requests_running", "engine")),
     quirks: Quirks {
+        continues_incomplete_item: true,
         chat_continuation: ChatContinuation::WhenAsked(&[
             ("continue_final_message", true),
             ("add_generation_prompt", false),

@@ -65,6 +65,8 @@ pub(crate) enum Action {
 pub(crate) enum Delivered {
     /// An attempt can be dropped unseen.
     Nothing,
+    /// Reasoning alone, which any backend's new answer can follow.
+    Reasoning,
     /// Text that these kinds of backend can go on from.
     Resumable(EngineSet),
     Unresumable,
@@ -317,7 +319,7 @@ impl Exchange {
         let Some(attempt) = self.take_attempt(State::NeedsBackend) else { return };
         let (on, had_output) = (attempt.assignment.backend.clone(), attempt.has_output());
         // The client pays for what it was given, and not for what an engine lost.
-        if had_output {
+        if had_output && self.delivered != Delivered::Nothing {
             self.report.bill_part(attempt.assignment.tokens_so_far(env.now));
         }
         let why =

@@ -59,6 +59,13 @@ impl Asker<'_> {
         })
     }
 
+    pub(super) fn resumes_agents(self) -> bool {
+        let Settings { resume_agents, resume, retries, .. } = *self.settings;
+        self.client.and_then(|client| client.resume_agents).unwrap_or(resume_agents)
+            && resume
+            && retries
+    }
+
     pub(crate) fn controls_engines(self) -> bool {
         self.client.is_none_or(|client| client.allow_engine_control)
     }

@@ -89,6 +89,9 @@ impl Prepared {
             is_fallback,
             ..Constraints::default()
         };
+        if asker.resumes_agents() {
+            scan.hold_for_resuming(api);
+        }
         let inference = Some(Inference { api, scan: Arc::new(scan) });
         Ok(Self { request, pool, fallbacks, constraints, inference })
     }

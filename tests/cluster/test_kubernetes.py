@@ -127,7 +127,9 @@ def test_the_last_list_stands_while_the_api_server_is_away(fleet, plane):
     with streams([gateway], clients=1) as load:
         plane.api.kill()
         try:
-            wait_for(lambda: "keeps its last list" in gateway.log(), "the gateway to notice")
+            wait_for(
+                lambda: "cannot ask the Kubernetes API" in gateway.log(), "the gateway to notice"
+            )
             assert gateway.run("reload").returncode == 0
             assert "cannot be listed" in gateway.run("upgrade").stderr
             load.go_on(5)
@@ -162,7 +164,7 @@ def test_the_chart_makes_pods_that_pass_the_strictest_policy_with_the_least_righ
 
     config = tmp_path / "dio.yaml"
     config.write_text(plane.read("front", "configmap", "dio")["data"]["dio.yaml"])
-    subprocess.run([dio(), "check", "--config", config], check=True)
+    subprocess.run([dio(), "check-config", config], check=True)
     install(plane, "gpus", {"valkey": {"storage": "1Gi", "passwordSecret": "own"}})
     install(plane, "gpus", {"valkey": {"enabled": False}})
     for example in ["kubernetes.yaml", "keda.yaml"]:

@@ -28,8 +28,7 @@ def fleet(start, store, tmp_path):
         first = len(list(tmp_path.glob("g*")))
         new = [start(Dio(tmp_path / f"g{first + number}", config)) for number in range(count)]
         wait_for(lambda: all(it.company() >= count for it in new), "the gateways to meet")
-        for gateway in new:
-            gateway.wait_until_all_serve("mock-model")
+        wait_for(lambda: all(it.knows_its_engines() for it in new), "the engines to be found")
         return new
 
     return gateways

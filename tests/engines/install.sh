@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs llama.cpp, Ollama, a small model and the client packages under
+# Installs llama.cpp, Ollama, two small models and the client packages under
 # $DIO_TEST_CACHE. What is already there is kept.
 set -euo pipefail
 
@@ -29,4 +29,12 @@ if [[ ! -f $cache/smol.gguf ]]; then
             HuggingFaceTB/SmolLM2-135M-Instruct "$file" --local-dir "$cache/weights"
     done
     "$cache/clients/bin/python" "$here/convert.py"
+fi
+
+if [[ ! -f $cache/granite.gguf ]]; then
+    for file in config.json chat_template.jinja tokenizer.json model.safetensors; do
+        HF_HUB_DISABLE_TELEMETRY=1 "$cache/clients/bin/hf" download --quiet \
+            ibm-granite/granite-4.0-350m "$file" --local-dir "$cache/granite"
+    done
+    "$cache/clients/bin/python" "$here/convert_granite.py"
 fi

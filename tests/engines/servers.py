@@ -16,6 +16,7 @@ from typing import Any, Self
 CACHE = Path(os.environ.get("DIO_TEST_CACHE", Path.home() / ".cache/dio-tests"))
 BIN = CACHE / "engines/bin"
 MODEL = CACHE / "smol.gguf"
+TOOL_MODEL = CACHE / "granite.gguf"
 
 # SmolLM2's chat format. Like those in Ollama's library, it leaves a last assistant turn open.
 TEMPLATE = """{{- range $i, $_ := .Messages }}
@@ -111,10 +112,10 @@ class Server:
 
 
 class LlamaServer(Server):
-    def __init__(self, folder: Path, model: str, *flags: str) -> None:
+    def __init__(self, folder: Path, model: str, *flags: str, weights: Path = MODEL) -> None:
         super().__init__(folder)
         self.command = [
-            *(BIN / "llama-server", "-m", MODEL, "-a", model),
+            *(BIN / "llama-server", "-m", weights, "-a", model),
             *("--host", "127.0.0.1", "--port", str(self.port), "-t", "1"),
             *("-np", "4", "-c", "8192", "--metrics", "--offline", *flags),
         ]

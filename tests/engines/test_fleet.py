@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import anthropic
 import ollama
 import openai
 import pytest
@@ -150,6 +151,44 @@ def test_an_ollama_stream_outlives_its_engine(mortal: Fleet, model: str, route: 
     pieces = [p.message.content if route == "chat" else p.response for p in parts]
     assert_seamless(pieces, counting=route != "generate")
     assert [(p.done_reason, p.eval_count) for p in parts if p.done] == [("length", BUDGET)]
+    wait_for(lambda: resumes(mortal) == before + 1, "the resume to be counted", 10)
+
+
+@pytest.mark.parametrize("model", ["smol-llama", "smol-ollama"])
+def test_an_anthropic_stream_outlives_its_engine(mortal: Fleet, model: str) -> None:
+    client = anthropic.Anthropic(base_url=mortal.gateway.url, api_key="none", max_retries=0)
+    before = resumes(mortal)
+    with client.messages.stream(
+        model=model, messages=BEGUN, max_tokens=BUDGET, extra_body={"temperature": 0}
+    ) as stream:
+        pieces = [next(stream.text_stream) for _ in range(CUT_AFTER)]
+        mortal.engines[stream.response.headers["x-dio-backend"]].kill()
+        pieces.extend(stream.text_stream)
+        message = stream.get_final_message()
+    assert_seamless(pieces, counting=True)
+    assert [block.text for block in message.content] == ["".join(pieces)]
+    assert (message.stop_reason, message.usage.output_tokens) == ("max_tokens", BUDGET)
+    wait_for(lambda: resumes(mortal) == before + 1, "the resume to be counted", 10)
+
+
+@pytest.mark.parametrize("model", ["smol-llama", "smol-ollama"])
+def test_a_responses_stream_outlives_its_engine(mortal: Fleet, model: str) -> None:
+    before = resumes(mortal)
+    stream = openai_at(mortal.gateway.url).responses.create(
+        model=model, input=STORY, temperature=0, max_output_tokens=BUDGET, stream=True
+    )
+    events = [next(stream) for _ in range(CUT_AFTER + 4)]
+    mortal.engines[stream.response.headers["x-dio-backend"]].kill()
+    events.extend(stream)
+    deltas = [event for event in events if event.type == "response.output_text.delta"]
+    assert_seamless([event.delta for event in deltas], counting=False)
+    last = events[-1].response
+    assert (last.id, last.output_text) == (
+        events[0].response.id,
+        "".join(it.delta for it in deltas),
+    )
+    assert {event.item_id for event in deltas} == {last.output[0].id}
+    assert last.usage.output_tokens == BUDGET
     wait_for(lambda: resumes(mortal) == before + 1, "the resume to be counted", 10)
 
 

@@ -46,7 +46,9 @@ def test_each_client_backs_off_once_and_succeeds(fleet: Fleet, tmp_path: Path) -
             return tokens
 
         with ThreadPoolExecutor() as pool:
-            told = dict(zip(askers, pool.map(go_over_the_limit, askers, askers.values()), strict=True))
+            told = dict(
+                zip(askers, pool.map(go_over_the_limit, askers, askers.values()), strict=True)
+            )
         rows = get_json(f"{gateway.admin_url}/debug/usage")
     for name, tokens in told.items():
         own = [row for row in rows if row["client"] == name]

@@ -4,6 +4,7 @@
 
 mod access;
 mod admin;
+mod agent_turns;
 mod bodies;
 mod churn;
 mod clients;

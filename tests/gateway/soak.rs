@@ -8,6 +8,7 @@ use std::time::Duration;
 use tokio::sync::RwLock;
 use tokio::time::sleep;
 
+use crate::agent_turns::{APIS, checked_turn, turn_request};
 use crate::support::*;
 
 const CLIENTS: u64 = 32;
@@ -15,13 +16,34 @@ const KINDS_OF_FAULT: usize = 8;
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn short() {
-    soak(3000).await;
+    soak(3000, Traffic::Mixed).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn short_with_agents() {
+    soak(1500, Traffic::Agents).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "takes minutes; run it with --release"]
 async fn full() {
-    let memory = soak(100_000).await;
+    assert_flat(&soak(100_000, Traffic::Mixed).await);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "takes minutes; run it with --release"]
+async fn full_with_agents() {
+    assert_flat(&soak(100_000, Traffic::Agents).await);
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Traffic {
+    Mixed,
+    /// Streams in four APIs, most with tools, under `resume_agents`.
+    Agents,
+}
+
+fn assert_flat(memory: &[u64]) {
     let quarter = |index: usize| {
         *memory.chunks(memory.len().div_ceil(4)).nth(index).unwrap().iter().max().unwrap()
     };
@@ -30,13 +52,17 @@ async fn full() {
 }
 
 /// Goes on until every kind of fault has struck. Returns the gateway's memory after each fault.
-async fn soak(requests: u64) -> Vec<u64> {
+async fn soak(requests: u64, traffic: Traffic) -> Vec<u64> {
     let mut fleet: [Mock; 4] = mocks(Config { record: false, ..Config::paced(0.5) });
     let urls = fleet
         .each_ref()
         .map(|mock| format!("{{id: 'p{}', url: '{}'}}", mock.addr().port(), mock.url()));
     let yaml = |backends: &[String]| {
-        let server = "{stall_timeout: 3s, first_token_timeout: 20s, access_log: 'off'}";
+        let timeouts = "stall_timeout: 3s, tool_stall_timeout: 3s, first_token_timeout: 20s";
+        let server = format!(
+            "{{{timeouts}, access_log: 'off', resume_agents: {}}}",
+            traffic == Traffic::Agents
+        );
         format!(
             "backends: [{}]\nserver: {server}\nscheduler: {{prefix_index_blocks: 20000}}",
             backends.join(", ")
@@ -45,7 +71,7 @@ async fn soak(requests: u64) -> Vec<u64> {
     let dio = Arc::new(Dio::with_yaml(&yaml(&urls)).await);
     let (sent, stop) = (Arc::new(AtomicU64::new(0)), Arc::new(RwLock::new(false)));
     let clients: Vec<_> = (0..CLIENTS)
-        .map(|_| tokio::spawn(client_loop(dio.clone(), sent.clone(), stop.clone())))
+        .map(|_| tokio::spawn(client_loop(dio.clone(), traffic, sent.clone(), stop.clone())))
         .collect();
 
     // One fault at a time, so that a healthy backend exists and one re-send is enough.
@@ -91,8 +117,9 @@ async fn soak(requests: u64) -> Vec<u64> {
         memory.push(dio.resident_kb());
     }
     *stop.write().await = true;
+    let mut not_resumable = 0;
     for client in clients {
-        client.await.unwrap();
+        not_resumable += client.await.unwrap();
     }
     dio.until_idle().await;
     for gauge in ["dio_queue_depth", "dio_buffered_bytes", "dio_open_requests"] {
@@ -103,17 +130,26 @@ async fn soak(requests: u64) -> Vec<u64> {
     let (retries, resumes) =
         (dio.metric("dio_retries_total", "").await, dio.metric("dio_resumes_total", "").await);
     let requests = sent.load(SeqCst);
-    println!("{requests} requests, {} faults, {retries} retries, {resumes} resumes", memory.len());
+    println!(
+        "{requests} requests, {} faults, {retries} retries, {resumes} resumes, {not_resumable} not resumable",
+        memory.len()
+    );
     assert!(retries > 0.0 && resumes > 0.0);
     memory
 }
 
-/// A client holds `stop` for the length of each request.
-async fn client_loop(dio: Arc<Dio>, sent: Arc<AtomicU64>, stop: Arc<RwLock<bool>>) {
+/// A client holds `stop` for the length of each request. Returns how many were not resumable.
+async fn client_loop(
+    dio: Arc<Dio>,
+    traffic: Traffic,
+    sent: Arc<AtomicU64>,
+    stop: Arc<RwLock<bool>>,
+) -> u64 {
+    let mut not_resumable = 0;
     loop {
         let stopped = stop.read().await;
         if *stopped {
-            return;
+            return not_resumable;
         }
         let number = sent.fetch_add(1, SeqCst);
         let mut rng = fastrand::Rng::with_seed(number);
@@ -123,6 +159,19 @@ async fn client_loop(dio: Arc<Dio>, sent: Arc<AtomicU64>, stop: Arc<RwLock<bool>
             format!("{} ", rng.u16(..500)).repeat(size),
             rng.usize(1..40)
         );
+        if traffic == Traffic::Agents {
+            let path = APIS[rng.usize(..APIS.len())];
+            let tool =
+                [None, Some("mock_call"), Some("mock_think"), Some("mock_think")][rng.usize(..4)];
+            let request = turn_request(path, tool, &prompt);
+            let reply = dio.send(path, &request).await;
+            // vLLM cannot go on with text on Messages.
+            if checked_turn(path, &request, &reply).error.is_some() {
+                assert!(path == "/v1/messages" && tool.is_none(), "{reply:?}");
+                not_resumable += 1;
+            }
+            continue;
+        }
         let request = with(chat(&prompt), json!({"stream": rng.bool()}));
         match rng.u8(..20) {
             0 => drop(

@@ -19,6 +19,7 @@ from functools import partial
 from pathlib import Path
 
 import cpu
+import held
 import isolation
 import store
 from processes import NGINX, Failed
@@ -46,6 +47,7 @@ ROWS: dict[str, Callable[[Setup], Iterator[Row]]] = {
     "isolation": isolation.rows,
     "clients": clients.cost,
     "limit": clients.limit,
+    "held": held.delay,
     "store-1k": partial(store.cost, kb=1),
     "store-100k": partial(store.cost, kb=100),
 }

@@ -6,6 +6,8 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::agent::AgentTurn;
+use crate::Config;
 use crate::prompt::Prompt;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -54,6 +56,7 @@ pub(super) struct Reply {
     id: String,
     created: u64,
     output: Output,
+    agent: Option<AgentTurn>,
     include_usage: bool,
     /// What is embedded or ranked.
     inputs: Vec<Value>,
@@ -98,6 +101,7 @@ impl Reply {
                 Some("tool_call") => Output::ToolCall,
                 _ => Output::Text,
             },
+            agent: AgentTurn::of(request, &prompt).filter(|_| request["stream"] == true),
             cached_tokens: 0,
             sequence: 0,
             api,
@@ -154,12 +158,18 @@ impl Reply {
             Api::Chat => self.choice(out, r#""delta":{"role":"assistant","content":""}"#, false),
             Api::Messages => {
                 self.event(out, "message_start", json!({"message": self.message(None)}));
+                if self.agent.is_some() {
+                    return;
+                }
                 let block = json!({"content_block": {"type": "text", "text": ""}, "index": 0});
                 self.event(out, "content_block_start", block);
             }
             Api::Responses => {
                 for kind in ["response.created", "response.in_progress"] {
                     self.event(out, kind, json!({"response": self.response(None)}));
+                }
+                if self.agent.is_some() {
+                    return;
                 }
                 let item = json!({"item": self.item(None), "output_index": 0});
                 self.event(out, "response.output_item.added", item);
@@ -172,7 +182,16 @@ impl Reply {
     /// The event of one token and, after the last, those that close the stream.
     pub(super) fn token(&mut self, out: &mut String, index: usize, last: bool) {
         let text = self.prompt.token(index);
+        let of_agent = self.agent.as_ref().map(|agent| agent.events(self.api, &self.id, index));
         match self.api {
+            Api::Chat | Api::Messages | Api::Responses if of_agent.is_some() => {
+                for (kind, fields) in of_agent.into_iter().flatten() {
+                    match self.api {
+                        Api::Chat => self.choice(out, format_args!(r#""delta":{fields}"#), last),
+                        _ => self.event(out, &kind, fields),
+                    }
+                }
+            }
             Api::Chat if self.output == Output::Text => {
                 self.choice(out, format_args!(r#""delta":{{"content":{text:?}}}"#), last);
             }
@@ -196,10 +215,17 @@ impl Reply {
     fn closing(&mut self, out: &mut String) {
         match self.api {
             Api::Messages => {
-                self.event(out, "content_block_stop", json!({"index": 0}));
+                if self.agent.is_none() {
+                    self.event(out, "content_block_stop", json!({"index": 0}));
+                }
                 let delta = json!({"stop_reason": self.finish_reason(), "stop_sequence": null});
                 self.event(out, "message_delta", json!({"delta": delta, "usage": self.usage()}));
                 self.event(out, "message_stop", json!({}));
+            }
+            Api::Responses if self.agent.is_some() => {
+                let mut response = self.response(Some(""));
+                response["output"] = json!(self.agent.as_ref().map(|agent| agent.items(&self.id)));
+                self.event(out, "response.completed", json!({"response": response}));
             }
             Api::Responses => {
                 let text = self.prompt.reply();
@@ -280,11 +306,12 @@ impl Reply {
     fn finish_reason(&self) -> &'static str {
         match (self.api, self.prompt.cut_short) {
             (Api::Messages, true) => "max_tokens",
+            (Api::Messages, false) if self.agent.is_some() => "tool_use",
             (Api::Messages, false) => "end_turn",
             (Api::Responses, true) => "incomplete",
             (Api::Responses, false) => "completed",
             (_, true) => "length",
-            _ if self.output == Output::ToolCall => "tool_calls",
+            _ if self.output == Output::ToolCall || self.agent.is_some() => "tool_calls",
             _ => "stop",
         }
     }
@@ -301,6 +328,16 @@ impl Reply {
                 "completion_tokens": output, "prompt_tokens_details": {"cached_tokens": cached}}),
         }
     }
+}
+
+/// What a mock streams for this request, without a server.
+pub fn whole_stream(path: &str, request: &Value) -> Option<String> {
+    let prompt = Prompt::read(request, Config::instant().reply_tokens).ok()?;
+    let (tokens, mut out) = (prompt.positions.len(), String::new());
+    let mut reply = Reply::new(Api::at(path)?, "mock", 0, "mock-model".into(), prompt, request);
+    reply.opening(&mut out);
+    (0..tokens).for_each(|index| reply.token(&mut out, index, index + 1 == tokens));
+    Some(out)
 }
 
 fn output_text(text: &str) -> Value {

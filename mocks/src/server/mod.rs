@@ -1,5 +1,6 @@
 //! The engine as an HTTP server, on a thread of its own.
 
+mod agent;
 mod dialect;
 mod inference;
 mod probes;
@@ -21,6 +22,8 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, UnixListener, UnixStream};
 use tokio::sync::oneshot;
 
+pub(crate) use self::agent::{AgentTurn, Part};
+pub use self::dialect::whole_stream;
 use crate::{Config, Fault};
 use state::Shared;
 pub use state::{Seen, Stats};

@@ -4,11 +4,13 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::{Dialect, Endpoint, Envelope};
+use super::openai::resume::Extension;
+use super::{Api, Dialect, Endpoint, Envelope, openai};
 use crate::api::allowance::ANTHROPIC_HEADERS;
 use crate::api::events::{Counts, Reading, Text, nested, parsed};
 use crate::api::frames::SSE_COMMENT;
-use crate::api::{Framing, Problem};
+use crate::api::translate::{Destination, Source, Translated, Untranslatable};
+use crate::api::{Framing, Json, Problem};
 
 const DIALECT: Dialect = Dialect {
     path_prefix: Some("/v1/messages"),
@@ -21,6 +23,7 @@ const DIALECT: Dialect = Dialect {
     read,
     marks_its_end: true,
     closing_events: |problem, _| format!("event: error\ndata: {}\n\n", error(problem)),
+    has_blocks: true,
     filler: SSE_COMMENT,
     keys_ignore_case: false,
 };
@@ -31,8 +34,23 @@ pub(super) const MESSAGES: Endpoint = Endpoint {
     paths: &["/v1/messages"],
     prompt_keys: &["messages"],
     takes_x_api_key: true,
+    continued_by: Some(openai::continues_any_api),
+    translate: ask_for_rest,
     ..Endpoint::USUAL
 };
+
+fn ask_for_rest(
+    api: Api,
+    source: &Source<'_>,
+    to: &Destination<'_>,
+) -> Result<Option<Translated>, Untranslatable> {
+    let Some(resume) = to.resume else { return Ok(None) };
+    let [messages, limit] = Json::checked_body(source.body).pick(["messages", "max_tokens"]);
+    let mut extension = Extension { body: source.body, patch: source.edits.clone() };
+    resume.tokens_left.into_iter().for_each(|left| extension.replace(limit, left));
+    extension.extend_messages(messages, resume.text, true)?;
+    Ok(Some(Translated::new(openai::path(api), extension.patch.applied_to(source.body))))
+}
 
 /// An event, or a whole message.
 #[derive(Default, Deserialize)]

@@ -62,11 +62,20 @@ pub(super) struct Dialect {
     /// Whether a stream says that it is complete. If not, a clean end is all there is to go by.
     pub(super) marks_its_end: bool,
     /// The last events of a stream that cannot go on.
-    pub(super) closing_events: fn(&Problem, sequence_number: u64) -> String,
+    pub(super) closing_events: fn(&Problem, &Position) -> String,
+    /// Whether a stream opens and closes each part of the reply with events of its own.
+    pub(super) has_blocks: bool,
     /// Bytes that its clients' parsers pass over, before or between events.
     pub(super) filler: &'static str,
     /// Whether its own server reads a request's keys in any case.
     pub(super) keys_ignore_case: bool,
+}
+
+/// Where a client's stream stands.
+#[derive(Clone, Default)]
+pub(super) struct Position {
+    pub(super) next_sequence_number: u64,
+    pub(super) response_id: Option<Box<str>>,
 }
 
 /// One kind of request in a dialect.

@@ -4,11 +4,14 @@ use serde::Deserialize;
 use serde_json::json;
 use serde_json::value::RawValue;
 
-use super::{Dialect, Endpoint, openai};
+use super::openai::resume::{Extension, is_open_turn};
+use super::{Api, Dialect, Endpoint, Position, openai};
 use crate::api::events::{Counts, Reading, Text, nested, parsed};
-use crate::api::{EngineError, Problem};
+use crate::api::translate::{Destination, Source, Translated, Untranslatable};
+use crate::api::{EngineError, Json, Problem};
+use crate::config::ApiStyle;
 
-const DIALECT: Dialect = Dialect { read, closing_events, ..openai::DIALECT };
+const DIALECT: Dialect = Dialect { read, closing_events, has_blocks: true, ..openai::DIALECT };
 
 pub(super) const RESPONSES: Endpoint = Endpoint {
     dialect: &DIALECT,
@@ -17,8 +20,46 @@ pub(super) const RESPONSES: Endpoint = Endpoint {
     upstream_path: Some("/v1/responses"),
     prompt_keys: &["input"],
     unlimited_by_default: true,
+    continued_by: Some(|quirks, style| {
+        openai::continues_any_api(quirks, style)
+            || (quirks.continues_incomplete_item && style == ApiStyle::OpenAi)
+    }),
+    translate: ask_for_rest,
     ..Endpoint::USUAL
 };
+
+fn ask_for_rest(
+    api: Api,
+    source: &Source<'_>,
+    to: &Destination<'_>,
+) -> Result<Option<Translated>, Untranslatable> {
+    let Some(resume) = to.resume else { return Ok(None) };
+    let [input, limit] = Json::checked_body(source.body).pick(["input", "max_output_tokens"]);
+    let mut extension = Extension { body: source.body, patch: source.edits.clone() };
+    resume
+        .tokens_left
+        .filter(|_| !limit.is_null())
+        .into_iter()
+        .for_each(|left| extension.replace(limit, left));
+    let said = json!({
+        "type": "message",
+        "id": "msg_resumed",
+        "role": "assistant",
+        "status": "incomplete",
+        "content": [{"type": "output_text", "text": resume.text, "annotations": []}],
+    });
+    if input.is_string() {
+        extension.replace(
+            input,
+            format_args!(r#"[{{"role":"user","content":{}}},{said}]"#, input.raw()),
+        );
+    } else if input.items().last().is_some_and(|last| !is_open_turn(last)) {
+        extension.append(input, said);
+    } else {
+        return Err(Untranslatable::NotOnePrompt);
+    }
+    Ok(Some(Translated::new(openai::path(api), extension.patch.applied_to(source.body))))
+}
 
 /// An event, or a whole response.
 #[derive(Default, Deserialize)]
@@ -56,7 +97,13 @@ fn read(payload: &[u8]) -> Option<Reading<'_>> {
             reading.error = Some(EngineError::in_band(response.as_bytes()));
         }
         kind if kind.ends_with(".delta") => {
-            reading.output_bytes = nested::<Text<'_>>(event.delta).map_or(0, |text| text.0.len());
+            let text = nested::<Text<'_>>(event.delta).map(|text| text.0).unwrap_or_default();
+            reading.output_bytes = text.len();
+            if kind == "response.output_text.delta" {
+                reading.text = text;
+            } else if kind.starts_with("response.reasoning") {
+                reading.reasoning = text;
+            }
         }
         "" if event.background == Some(false) => {
             reading.incomplete = event.status.as_ref().map(|status| status.0 == "in_progress");
@@ -66,15 +113,29 @@ fn read(payload: &[u8]) -> Option<Reading<'_>> {
     Some(reading)
 }
 
-/// The API defines the flat fields; the official client raises only on the nested one.
-fn closing_events(problem: &Problem, sequence_number: u64) -> String {
-    let event = json!({
+/// The API defines the error's flat fields, and the official client raises only on the nested one.
+/// Codex passes over that event, and goes by the code in `response.failed`.
+fn closing_events(problem: &Problem, position: &Position) -> String {
+    let error = json!({
         "type": "error",
-        "sequence_number": sequence_number,
+        "sequence_number": position.next_sequence_number,
         "code": problem.code,
         "message": problem.message,
         "param": null,
         "error": openai::stream_error(problem)["error"],
     });
-    format!("event: error\ndata: {event}\n\n")
+    let code =
+        if matches!(problem.status, 400 | 413 | 422) { "invalid_prompt" } else { "server_error" };
+    let failed = json!({
+        "type": "response.failed",
+        "sequence_number": position.next_sequence_number.saturating_add(1),
+        "response": {
+            "id": position.response_id.as_deref().unwrap_or("resp_failed"),
+            "object": "response",
+            "status": "failed",
+            "output": [],
+            "error": {"code": code, "message": problem.message},
+        },
+    });
+    format!("event: error\ndata: {error}\n\nevent: response.failed\ndata: {failed}\n\n")
 }

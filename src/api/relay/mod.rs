@@ -5,18 +5,25 @@
 //! reply was finished, since some deaths look like clean ends.
 
 mod continuation;
+mod first_block;
+mod joint;
+mod rescue;
 mod restart;
 #[cfg(test)]
 mod tests;
 mod transcript;
+mod withheld;
 
 use std::time::Duration;
 
 use self::continuation::Continuation;
+use self::first_block::FirstBlock;
 use self::restart::{Judgement, RestartCheck};
 use self::transcript::Transcript;
+pub(crate) use self::withheld::Hold;
+use self::withheld::{Verdict, Withheld};
 use super::choices::{Choices, Progress};
-use super::dialects::openai;
+use super::dialects::{Position, openai};
 use super::events::{Reading, UNKNOWN_EVENT_BYTES, is_cut_off, read_error, read_event};
 use super::frames::{Framer, Framing};
 use super::translate::ReplyTranslator;
@@ -39,8 +46,13 @@ pub(crate) struct Relay {
     ended: bool,
     /// Kept for as long as another engine could go on from it.
     transcript: Option<Transcript>,
+    is_resumable: bool,
+    /// Kept for as long as the request could be sent again.
+    withheld: Option<Box<Withheld>>,
+    /// On an API with blocks.
+    first_block: Option<Box<FirstBlock>>,
     continuation: Option<Box<Continuation>>,
-    next_sequence_number: u64,
+    position: Position,
     /// As the current backend counts it.
     pub(crate) usage: Usage,
     /// From the current backend.
@@ -63,6 +75,8 @@ struct UpstreamState {
     error: Option<EngineError>,
     /// Its last word on the matter was that the reply is not complete.
     incomplete: bool,
+    /// Since the request was sent, as of the last chunk.
+    elapsed: Duration,
     /// Until a continuation is known not to start again, with its events so far.
     restart_check: Option<Box<(RestartCheck, Vec<u8>)>>,
 }
@@ -86,7 +100,10 @@ impl Relay {
             ended: false,
             transcript: resumable.then(Transcript::default),
             continuation: None,
-            next_sequence_number: 0,
+            is_resumable: resumable,
+            withheld: None,
+            first_block: api.dialect().has_blocks.then(Box::default),
+            position: Position::default(),
             usage: Usage::default(),
             output_bytes: ByteCount::ZERO,
             events: 0,
@@ -108,34 +125,6 @@ impl Relay {
         self.ended || (self.choices.is_complete() && !self.api.has_unknown_streams())
     }
 
-    pub(crate) fn resumable_text(&self) -> Option<&str> {
-        self.transcript.as_ref().map(|transcript| transcript.text.as_str())
-    }
-
-    /// Frees the text that a resume would need.
-    pub(crate) fn give_up_resuming(&mut self) {
-        self.transcript = None;
-    }
-
-    /// The size of the text that a resume would need, and of the events that wait for a first token.
-    pub(crate) fn held_bytes(&self) -> usize {
-        let waiting = if self.started { 0 } else { self.out.len() + self.early.len() };
-        waiting + self.transcript.as_ref().map_or(0, Transcript::size)
-    }
-
-    /// Prepares for a continuation, and returns the tokens so far. Call it before every resume.
-    /// `estimate` gives the tokens in a text of so many bytes.
-    pub(crate) fn prepare_resume(
-        &mut self,
-        limit: Option<u64>,
-        estimate: impl Fn(usize) -> u64,
-    ) -> u64 {
-        let Some(transcript) = &self.transcript else { return 0 };
-        let tokens = transcript.tokens(estimate).min(limit.unwrap_or(u64::MAX));
-        self.continuation = Some(Box::new(transcript.continuation(tokens, limit == Some(tokens))));
-        tokens
-    }
-
     /// A backend has begun to stream. `hide_usage` takes out a usage event that the client did not
     /// ask for.
     pub(crate) fn begin(
@@ -146,22 +135,25 @@ impl Relay {
         hide_usage: bool,
     ) -> UpstreamStream {
         if !self.started {
-            *self = Self::new(self.api, self.transcript.is_some(), self.choices.asked);
+            let hold = self.withheld.as_ref().map_or(Hold::Nothing, |it| it.hold);
+            *self = Self::new(self.api, self.is_resumable, self.choices.asked).holding(hold);
         }
-        (self.usage, self.output_bytes) = (Usage::default(), ByteCount::ZERO);
-        let mut restart_check = None;
-        if let (Some(continuation), Some(transcript)) = (&mut self.continuation, &self.transcript) {
-            let trims = self.api.is_trimmed_by(engine);
-            continuation.overlap = if trims { transcript.trailing_whitespace() } else { "" }.into();
-            restart_check = (self.api.continues_by_template() && !continuation.muted)
-                .then(|| Box::new((RestartCheck::new(&transcript.text), Vec::new())));
-        }
+        // Messages may count the prompt only in the opening event, which a seam drops.
+        let prompt_tokens = self.usage.prompt_tokens.filter(|_| self.first_block.is_some());
+        (self.usage, self.output_bytes) =
+            (Usage { prompt_tokens, ..Usage::default() }, ByteCount::ZERO);
+        let restart_check = self
+            .started
+            .then(|| self.begin_seam(engine))
+            .flatten()
+            .map(|check| Box::new((check, Vec::new())));
         let state = UpstreamState {
             engine,
             translator,
             hide_usage,
             error: None,
             incomplete: false,
+            elapsed: Duration::ZERO,
             restart_check,
         };
         UpstreamStream { framer: Framer::new(framing), state }
@@ -177,6 +169,7 @@ impl Relay {
     ) -> Result<(), EngineError> {
         let UpstreamStream { framer, state } = upstream;
         let framing = framer.framing();
+        state.elapsed = elapsed;
         let framed =
             framer.push(chunk, |event| self.upstream_event(state, event, framing, elapsed));
         if end {
@@ -233,11 +226,11 @@ impl Relay {
     /// The last bytes of a stream whose backend is gone. With a problem, they are right also for a
     /// client that has had only filler or progress.
     pub(crate) fn close(&mut self, problem: Option<&Problem>) -> Vec<u8> {
+        self.drop_withheld();
         let mut last = self.take();
         match problem {
             Some(problem) => {
-                let events =
-                    (self.api.dialect().closing_events)(problem, self.next_sequence_number);
+                let events = (self.api.dialect().closing_events)(problem, &self.position);
                 last.extend_from_slice(events.as_bytes());
             }
             None if self.started && !self.ended => last.extend_from_slice(openai::DONE.as_bytes()),
@@ -289,10 +282,28 @@ impl Relay {
             return;
         }
         self.events += 1;
-        let rewritten = self.continuation.as_mut().and_then(|c| c.rewrite(&payload));
-        let payload = rewritten.as_ref().map_or(&*payload, String::as_bytes);
-        let reframed = rewritten.as_deref().map(|payload| framing.frame(payload));
-        let event = reframed.as_ref().map_or(event, String::as_bytes);
+        let Some(rewritten) = self.continuation.as_mut().and_then(|it| it.rewrite(&payload)) else {
+            return self.accept(state, event, &payload, framing);
+        };
+        for event in rewritten {
+            let payload = event.to_string();
+            let name = event["type"]
+                .as_str()
+                .filter(|name| self.first_block.is_some() && !name.contains(char::is_control));
+            let framed = name.map(|name| format!("event: {name}\n")).unwrap_or_default()
+                + &framing.frame(&payload);
+            self.accept(state, framed.as_bytes(), payload.as_bytes(), framing);
+        }
+    }
+
+    /// Takes an event as the client is to have it.
+    fn accept(
+        &mut self,
+        state: &mut UpstreamState,
+        event: &[u8],
+        payload: &[u8],
+        framing: Framing,
+    ) {
         let mut reading = self.read(payload);
         state.incomplete = reading.incomplete.unwrap_or(state.incomplete);
         if reading.last && state.incomplete {
@@ -305,13 +316,22 @@ impl Relay {
         if reading.is_progress {
             return self.pass_at_once(event);
         }
-        self.note(&mut reading, payload);
+        let is_in_first_block = self.note(&mut reading, payload);
         let may_end = || self.api.has_unknown_streams() || self.choices.may_end(state.engine);
         if (reading.last || reading.usage_only) && !may_end() {
             return;
         }
         self.ended |= reading.last;
-        if !(reading.usage_only && state.hide_usage) {
+        if let Some(withheld) = &mut self.withheld {
+            let is_hidden = reading.usage_only && state.hide_usage;
+            withheld.events.extend_from_slice(if is_hidden { b"" } else { event });
+            match withheld.judge(&reading, payload, is_in_first_block, state.elapsed) {
+                _ if self.ended || self.choices.is_complete() => self.release(),
+                Verdict::Release => self.release(),
+                Verdict::Flow => self.out.append(&mut withheld.events),
+                Verdict::Keep => return,
+            }
+        } else if !(reading.usage_only && state.hide_usage) {
             self.out.extend_from_slice(event);
         } else if let Some(timings) = openai::timings_without_usage(self.api, payload) {
             self.out.extend_from_slice(framing.frame(&timings).as_bytes());
@@ -362,12 +382,16 @@ impl Relay {
         }
     }
 
-    fn note(&mut self, reading: &mut Reading<'_>, payload: &[u8]) {
+    /// Returns whether the reply is still in its first block, as far as that matters.
+    fn note(&mut self, reading: &mut Reading<'_>, payload: &[u8]) -> bool {
         self.output_bytes += ByteCount(reading.output_bytes as u64);
         self.choices.note(reading.choices_seen, &reading.finished);
+        if self.position.response_id.is_none() {
+            self.position.response_id = reading.response_id.as_deref().map(Box::from);
+        }
         self.response_id = self.response_id.take().or(reading.response_id.take());
         if let Some(number) = reading.sequence_number {
-            self.next_sequence_number = number.saturating_add(1);
+            self.position.next_sequence_number = number.saturating_add(1);
         }
         let (new, old) = (reading.usage, self.usage);
         self.usage = Usage {
@@ -380,6 +404,12 @@ impl Relay {
             output_tokens: new.output_tokens.or(old.output_tokens),
             load_ms: new.load_ms.or(old.load_ms),
         };
-        self.transcript.take_if(|transcript| !transcript.add(reading, payload));
+        let may_have_seam = self.transcript.is_some() || self.withheld.is_some();
+        let block = self.first_block.as_mut().filter(|_| may_have_seam);
+        let is_in_first_block =
+            block.is_none_or(|block| block.follow(payload, reading.output_bytes > 0));
+        self.transcript
+            .take_if(|transcript| !is_in_first_block || !transcript.add(reading, payload));
+        is_in_first_block
     }
 }

@@ -47,7 +47,7 @@ impl RestartCheck {
         let said = self.said.as_bytes();
         let signs = || self.opening.as_deref().into_iter().chain([THINKING_TAG.as_bytes()]);
         // Only a reply with no reasoning is resumed, so reasoning opens a new turn.
-        if reading.has_reasoning || signs().any(|sign| said.starts_with(sign)) {
+        if !reading.reasoning.is_empty() || signs().any(|sign| said.starts_with(sign)) {
             return Judgement::Restarts;
         }
         let is_only_text = reading.output_bytes == reading.text.len();

@@ -1,6 +1,5 @@
 //! The text of a stream so far, from which another engine can go on.
 
-use super::continuation::Continuation;
 use super::restart::THINKING_TAG;
 use crate::api::events::Reading;
 
@@ -14,7 +13,7 @@ pub(super) struct Transcript {
     pub(super) text: String,
     events: u64,
     /// It has the `id` and `created` that the client knows.
-    first_event: Vec<u8>,
+    pub(super) first_event: Vec<u8>,
 }
 
 impl Transcript {
@@ -42,10 +41,6 @@ impl Transcript {
     pub(super) fn tokens(&self, estimate: impl Fn(usize) -> u64) -> u64 {
         let by_size = estimate(self.text.len());
         if by_size > 2 * self.events { by_size } else { self.events }
-    }
-
-    pub(super) fn continuation(&self, tokens: u64, limit_is_spent: bool) -> Continuation {
-        Continuation::new(&self.first_event, tokens, limit_is_spent)
     }
 
     pub(super) fn trailing_whitespace(&self) -> &str {

@@ -15,8 +15,10 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 #[cfg(any(test, feature = "tools"))]
 pub(crate) use self::prompt::PromptHasher;
 use self::prompt::{Section, digest};
+use self::resumable::{Obstacle, obstacle};
 use super::engine_controls::is_engine_control;
 use super::json::{Cursor, Json, Malformed, Span};
+use super::relay::Hold;
 use super::{Api, Choices, Problem};
 use crate::model::Prompt;
 
@@ -48,6 +50,9 @@ pub(crate) struct Scan {
     pub(crate) stream: bool,
     pub(crate) tools: bool,
     pub(crate) resumable: bool,
+    pub(crate) hold: Hold,
+    /// The worst that its fields give.
+    obstacle: Option<Obstacle>,
     /// Ollama takes a request with no prompt as an order to load or unload.
     pub(crate) has_prompt: bool,
     pub(crate) previous_response_id: Option<String>,
@@ -96,7 +101,6 @@ struct Fields<'a> {
     salts: [Json<'a>; SALT_KEYS.len()],
     stream: Option<bool>,
     cache_key: Option<u64>,
-    unresumable: bool,
     /// A key that was given more often than can be edited.
     overused: Option<&'static str>,
 }
@@ -134,7 +138,7 @@ impl<'a> Fields<'a> {
         }
         let span = cursor.value()?;
         let value = cursor.json(&span);
-        self.unresumable |= resumable::prevents_resume(&key, value);
+        self.scan.obstacle = self.scan.obstacle.max(obstacle(api, &key, value));
         self.scan.has_engine_controls |= is_engine_control(&key, api == Api::Responses);
         let count = || value.lenient_number().map(|count| count as u32);
         match &*key {
@@ -218,7 +222,7 @@ impl<'a> Fields<'a> {
         let conversation = conversation.unwrap_or_default();
         scan.choices = (api.endpoint().choices)(scan.choices, cursor.json(&conversation.span));
         let several_prompts = api == Api::Completions && conversation.items.is_some();
-        scan.resumable = scan.stream && !self.unresumable && !several_prompts;
+        scan.resumable = scan.stream && scan.obstacle.is_none() && !several_prompts;
         scan.has_prompt = !conversation.is_empty();
         scan.salt = salt(self.salts);
         let sections: Vec<&Section> = context.iter().flatten().chain([&conversation]).collect();

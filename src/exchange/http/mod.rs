@@ -85,7 +85,7 @@ impl HttpExchange {
         };
         let relay = inference.as_ref().map(|Inference { api, scan }| {
             let resumable = scan.resumable && inquiry.settings.resume && api.may_resume();
-            Relay::new(*api, resumable, scan.choices)
+            Relay::new(*api, resumable, scan.choices).holding(scan.hold)
         });
         let keep_alive = KeepAlive::new(inquiry.settings.stream_keep_alive, env.now)
             .filter(|_| inquiry.request.stream);

@@ -178,10 +178,12 @@ impl HttpExchange {
         else {
             return;
         };
-        if !relay.is_started() {
+        if !relay.is_started() && relay.output_bytes == ByteCount::ZERO {
             return;
         }
         let delivered = match relay.resumable_text() {
+            _ if !relay.is_started() => Delivered::Nothing,
+            _ if relay.is_holding() => Delivered::Reasoning,
             Some(_) => Delivered::Resumable(*self.continued_by.get_or_insert_with(|| {
                 EngineSet::matching(|engine, style| inference.api.is_continued_by(engine, style))
             })),
@@ -197,9 +199,11 @@ impl HttpExchange {
         let progress =
             Progress { output: relay.output_bytes, usage: relay.usage, delivered, stage };
         self.exchange.on_progress(progress, env);
-        self.output.head(Head::Stream(relay.framing()), *status);
-        let events = relay.take();
-        self.write_to_stream(events, env.now);
+        if relay.is_started() {
+            self.output.head(Head::Stream(relay.framing()), *status);
+            let events = relay.take();
+            self.write_to_stream(events, env.now);
+        }
     }
 
     /// Notes that the backend holds the thing with this id.

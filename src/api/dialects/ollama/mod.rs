@@ -38,6 +38,7 @@ const DIALECT: Dialect = Dialect {
     read,
     marks_its_end: true,
     closing_events: |problem, _| format!("{}\n", error(problem)),
+    has_blocks: false,
     // Its Go and Python clients fail on a blank line. A space leads the next line's JSON instead.
     filler: " ",
     keys_ignore_case: true,

@@ -32,6 +32,7 @@ pub(super) const DIALECT: Dialect = Dialect {
     read,
     marks_its_end: true,
     closing_events: |problem, _| format!("data: {}\n\n{DONE}", stream_error(problem)),
+    has_blocks: false,
     filler: SSE_COMMENT,
     keys_ignore_case: false,
 };
@@ -69,6 +70,13 @@ pub(super) const EMBEDDINGS: Endpoint = Endpoint {
     work: Work::Encode,
     ..Endpoint::USUAL
 };
+
+/// Whether it goes on with a last assistant message unasked, and so in every API that it has.
+pub(super) fn continues_any_api(quirks: &Quirks, style: ApiStyle) -> bool {
+    quirks.chat_continuation == ChatContinuation::Always
+        && !quirks.only_chat_and_completions
+        && style == ApiStyle::OpenAi
+}
 
 pub(super) fn continues_chat(quirks: &Quirks, style: ApiStyle) -> bool {
     quirks.chat_continuation != ChatContinuation::Unknown || style == ApiStyle::TgiGenerate

@@ -123,7 +123,7 @@ impl Extension<'_> {
     }
 
     /// To a list or an object.
-    fn append(&mut self, container: Json<'_>, item: impl std::fmt::Display) {
+    pub(crate) fn append(&mut self, container: Json<'_>, item: impl std::fmt::Display) {
         let comma = if container.is_set() { "," } else { "" };
         self.insert_at_end(container, format!("{comma}{item}"));
     }
