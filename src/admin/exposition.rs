@@ -43,10 +43,9 @@ fn gauges(gateway: &Gateway) -> prometheus::Result<Registry> {
     router.engines_needed(gateway.now()).iter().for_each(|(model, count)| set(&needed, &[model], *count));
     let shared = gauge("dio_cluster_shared", "1 while the store answers, and 0 while the gateway is alone.", &[])?;
     let gateways = gauge("dio_cluster_gateways", "Gateways that act as one, with this one.", &[])?;
-    if let Some(cluster) = gateway.store.status() {
-        set(&shared, &[], f64::from(cluster.shared));
-        set(&gateways, &[], cluster.gateways.len() as f64);
-    }
+    let cluster = gateway.store.status().unwrap_or_default();
+    set(&shared, &[], f64::from(cluster.shared));
+    set(&gateways, &[], cluster.gateways.len() as f64);
 
     let up = gauge("dio_backend_up", "1 when the backend may get new requests.", by_backend)?;
     let state = gauge("dio_backend_state", "1 for the state that the backend is in.", &["backend", "state"])?;

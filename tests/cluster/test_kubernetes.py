@@ -1,15 +1,14 @@
 """Gateways that follow Pods, with the config and the rights that the Helm chart gives them."""
 
 import itertools
-import json
+import re
 import subprocess
 from pathlib import Path
-from urllib.request import Request, urlopen
 
 import pytest
 from control_plane import POD_NETWORK, ControlPlane, Nodes
 from parts import Dio
-from servers import dio, wait_for
+from servers import dio, get_json, wait_for
 from traffic import ask, begin, chat, finish, streams
 
 DEPLOY = Path(__file__).resolve().parents[2] / "deploy"
@@ -109,17 +108,19 @@ def test_a_terminating_pod_finishes_its_stream_and_its_address_keeps_no_cache(fl
     nodes.remove(old)
     nodes.add(old, 10 + int(old[-1]))
     until_serving(gateway, nodes.engines)
-    request = Request(
-        f"{gateway.admin_url}/debug/explain", json.dumps(chat("word " * 4000)).encode()
-    )
-    request.add_header("content-type", "application/json")
-    with urlopen(request) as reply:
-        priced = {it["worker_id"]: it for it in json.load(reply)["candidates"]}
+    explained = get_json(f"{gateway.admin_url}/debug/explain?prompt_bytes=100&max_tokens=100")
+    priced = {it["worker_id"]: it for it in explained["candidates"]}
     new = priced.pop(f"v@{old}")
-    assert new["cached_tokens"] == 0 and any(it["cached_tokens"] for it in priced.values())
     siblings = [it["predicted_total_ms"] - it["predicted_first_token_ms"] for it in priced.values()]
     own = new["predicted_total_ms"] - new["predicted_first_token_ms"]
     assert min(siblings) / 2 < own < max(siblings) * 2
+    for other in priced:
+        assert gateway.run("drain", other).returncode == 0
+    for is_hit in ["false", "true"]:
+        request_id = ask(gateway, chat("word " * 4000)).headers["x-request-id"]
+        line = re.compile(f"id={request_id} .*affinity_hit=(.*)")
+        wait_for(lambda line=line: line.search(gateway.log()), "its line in the log")
+        assert line.search(gateway.log())[1] == is_hit
 
 
 def test_the_last_list_stands_while_the_api_server_is_away(fleet, plane):

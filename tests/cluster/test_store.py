@@ -190,7 +190,7 @@ def test_a_gateway_that_joins_starts_warm_and_another_fleet_stays_apart(fleet, s
         wait_for(lambda: late.metric("dio_engines_needed") >= 1, "the demand to be shared")
 
     def samples(gateway):
-        return sum(model["samples"] for it in gateway.backends().values() for model in it["models"])
+        return sum(it["decode_ms"] is not None for it in gateway.backends().values())
 
     assert samples(late) > 0 and samples(other) == 0
     assert (other.company(), other.metric("dio_engines_needed")) == (1, 0)

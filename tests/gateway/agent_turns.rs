@@ -109,9 +109,11 @@ async fn a_held_turn_is_kept_alive_and_counted_and_a_silent_engine_is_replaced()
 async fn plain_text_on_responses_is_resumed_by_default_unless_it_is_stored() {
     let (fleet, path) = (mocks(Config::instant()), "/v1/responses");
     let dio = gateway(&fleet, "").await;
+    let billed = async || dio.admin("/debug/usage").await.json()[0]["output_tokens"].clone();
     for is_stored in [false, true] {
         let request =
             with(turn_request(path, None, "Reply in 30 words."), json!({"store": is_stored}));
+        until("the text is billed once", async || !is_stored || billed().await == 30).await;
         break_next(&fleet, 9, Break::Cut);
         let reply = dio.send(path, &request).await;
         assert_eq!(checked_turn(path, &request, &reply).error.is_some(), is_stored);

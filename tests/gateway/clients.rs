@@ -136,7 +136,7 @@ async fn a_client_sees_and_uses_only_its_models() {
         }
     }
     for _ in 0..8 {
-        assert_eq!(dio.send_as("few", "/pooling", &json!({"input": "a"})).await.backend(), "b0");
+        assert_eq!(Reply::of(dio.get("/version").bearer_auth("few")).await.backend(), "b0");
     }
     assert_eq!(
         dio.send_as("few", CHAT, &with(chat("a"), json!({"model": "open"}))).await.status,

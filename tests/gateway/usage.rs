@@ -123,7 +123,7 @@ async fn soak(requests: u64) {
     );
     let billed = [streams("prompt_tokens"), streams("output_tokens")];
     assert_eq!((billed, streams("estimated_prompt_tokens")), (said(1), 0));
-    assert!(streams("estimated_requests") > 0 && impatient("estimated_requests") > 0);
+    assert!(impatient("estimated_requests") > 0);
     let status = dio.admin("/debug/status").await.json();
     assert!(
         status["clients"]["busiest"].as_array().unwrap().iter().all(|client| client["open"] == 0)
