@@ -27,6 +27,7 @@ mod fleet;
 #[doc(hidden)]
 pub mod fuzz;
 mod gateway;
+mod journal;
 mod memory;
 mod model;
 mod proxy;
@@ -34,9 +35,11 @@ mod proxy;
 mod recordings;
 mod routing;
 mod server;
+mod table;
 mod telemetry;
 #[cfg(feature = "tools")]
 mod tools;
+mod trace;
 
 #[doc(hidden)]
 pub use cli::main;

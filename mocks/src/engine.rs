@@ -99,6 +99,12 @@ impl Engine {
         self.waiting.push_back(job);
     }
 
+    /// Puts the first blocks of a prompt in the cache, as if they had just been computed.
+    pub fn preload(&mut self, blocks: &[u64]) {
+        self.cache.acquire(blocks);
+        self.cache.release(blocks, blocks.len());
+    }
+
     pub fn abort(&mut self, id: u64) {
         match self.running.iter().position(|sequence| sequence.job.id == id) {
             Some(index) => self.retire(index),

@@ -2,7 +2,6 @@
 
 use prometheus::{GaugeVec, Opts, Registry, TextEncoder};
 
-use super::status::state_of;
 use crate::config::Priority;
 use crate::gateway::Gateway;
 use crate::routing::{HoldReason, WorkingSetView};
@@ -60,7 +59,7 @@ fn gauges(gateway: &Gateway) -> prometheus::Result<Registry> {
     for view in gateway.backend_views() {
         let id = &*view.id;
         set(&up, &[id], f64::from(view.can_serve));
-        set(&state, &[id, state_of(&view)], 1.0);
+        set(&state, &[id, view.state()], 1.0);
         set(&in_flight, &[id], (view.in_flight + view.foreign) as f64);
         if let Some(scrape) = view.scrape.as_ref().filter(|scrape| scrape.fresh) {
             scrape.gauges.kv_usage.inspect(|&value| set(&kv_usage, &[id], value));

@@ -3,9 +3,10 @@
 mod app;
 mod changes;
 mod clients;
-mod dashboard;
+pub(crate) mod dashboard;
 mod dry_run;
 mod exposition;
+mod history;
 mod reports;
 mod routes;
 mod status;
@@ -26,6 +27,7 @@ use crate::config::Settings;
 use crate::gateway::Gateway;
 pub(crate) use app::App;
 pub(crate) use changes::AddedBackend;
+pub(crate) use history::{explain, in_trouble};
 use reports::Reports;
 pub(crate) use routes::owns;
 use routes::{AdminRoute, Endpoint};
@@ -75,11 +77,19 @@ fn authorize(
     };
     match &settings.admin_key {
         Some(key) if access::presents_key(&request.headers, [key]) => Ok(()),
-        Some(_) => Err(Rejection::new(StatusCode::UNAUTHORIZED, why)),
+        Some(_) => Err(Rejection {
+            asks_for_key: endpoint == Some(Endpoint::Dashboard) && is_from_browser(request),
+            ..Rejection::new(StatusCode::UNAUTHORIZED, why)
+        }),
         None => {
             Err(Rejection::new(StatusCode::UNAUTHORIZED, format!("{why}; no admin_key is set")))
         }
     }
+}
+
+fn is_from_browser(request: &Parts) -> bool {
+    let accepted = request.headers.get(header::ACCEPT).and_then(|value| value.to_str().ok());
+    accepted.is_some_and(|types| types.contains("text/html"))
 }
 
 async fn route(
@@ -109,7 +119,7 @@ async fn route(
             return Ok(verdict(ready, &json!({"status": if ready { "ok" } else { "stopping" }})));
         }
         Endpoint::Live => json!({"status": "ok"}),
-        Endpoint::Dashboard => return Ok(dashboard::page()),
+        Endpoint::Dashboard => return Ok(dashboard::page(StatusCode::OK)),
         Endpoint::Metrics => {
             let text = exposition::render(gateway).map_err(|error| {
                 Rejection::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string())
@@ -126,6 +136,9 @@ async fn route(
             };
             json!(gateway.usage(query.day("from")?, query.day("to")?).await.map_err(away)?)
         }
+        Endpoint::Events => history::events(gateway, &query)?,
+        Endpoint::Charts => history::charts(gateway, &query)?,
+        Endpoint::Stories => history::stories(gateway, &query)?,
         Endpoint::DebugMetrics => reports().metrics(),
         Endpoint::Workers => reports().workers(),
         Endpoint::Engine => reports().engine(),
@@ -177,11 +190,13 @@ impl Query<'_> {
 struct Rejection {
     status: StatusCode,
     message: String,
+    /// It is answered with the dashboard, which holds no figure until it is given the key.
+    asks_for_key: bool,
 }
 
 impl Rejection {
     fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into() }
+        Self { status, message: message.into(), asks_for_key: false }
     }
 
     fn bad(message: impl Into<String>) -> Self {
@@ -196,7 +211,10 @@ impl Rejection {
             _ => ("invalid_request_error", None),
         };
         let body = json!({"error": {"message": self.message, "type": kind, "code": code}});
-        let mut response = respond(self.status, "application/json", body.to_string());
+        let mut response = match self.asks_for_key {
+            true => dashboard::page(self.status),
+            false => respond(self.status, "application/json", body.to_string()),
+        };
         if self.status == StatusCode::UNAUTHORIZED {
             response
                 .headers_mut()

@@ -7,7 +7,6 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde_json::{Map, Value, json};
 
-use super::status::state_of;
 use crate::config::{Ablation, NlmsMode, Settings, StrategyName};
 use crate::gateway::Gateway;
 use crate::model::{Instant, Millis};
@@ -211,10 +210,10 @@ impl<'a> Reports<'a> {
             "tier": view.member.spec.tier.name(),
             "healthy": view.can_serve,
             "frozen": settings.strategy == StrategyName::Static,
-            "state": state_of(view),
+            "state": view.state(),
             "reason": view.reason,
             "warming": view.warming,
-            "requests": view.requests,
+            "requests": view.totals.sent,
             "affinity_hits": view.affinity_hits,
             "models": models.collect::<Map<_, _>>(),
         })

@@ -5,13 +5,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use serde::{Deserialize, Serialize};
 
 use super::clients::ClientsStatus;
+use crate::config::Settings;
+use crate::fleet::GpuReading;
 use crate::gateway::{ClusterStatus, Gateway};
-use crate::model::{Millis, Pace};
-use crate::routing::{AdmissionView, BackendView, DecisionRecord, WorkingSetView, untagged};
-use crate::telemetry::Totals;
+use crate::journal::words;
+use crate::model::{Millis, Pace, Totals};
+use crate::routing::{AdmissionView, BackendView, DecisionRecord, WorkingSetView};
 
 const RECENT_DECISIONS: usize = 8;
 const HELD_LISTED: usize = 20;
+const BUDGETS_LISTED: usize = 4;
 
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default)]
@@ -21,8 +24,11 @@ pub(crate) struct Status {
     pub(crate) uptime_s: f64,
     pub(crate) ready: bool,
     pub(crate) strategy: String,
-    /// `None` while nothing is shed.
+    /// `None` unless all models have one.
     pub(crate) budget_ms: Option<Millis>,
+    /// Every rule by which requests are shed, in words.
+    pub(crate) sheds: String,
+    pub(crate) first_token_weight: f64,
     pub(crate) queue_depth: usize,
     pub(crate) holding: Holding,
     pub(crate) clients: ClientsStatus,
@@ -43,9 +49,12 @@ pub(crate) struct BackendStatus {
     pub(crate) state: String,
     /// Why it gets no new work.
     pub(crate) reason: Option<String>,
+    /// Set while it is far slower than it usually is.
+    pub(crate) slow: Option<String>,
+    pub(crate) gpus: Vec<GpuReading>,
     pub(crate) serving: bool,
     pub(crate) drained: bool,
-    /// Some gateway has yet to say that it knows.
+    /// Some gateway has yet to say that it knows whether it is.
     pub(crate) drain_unconfirmed: bool,
     pub(crate) models: Vec<String>,
     /// The part of new conversations that it gets, if it is a canary.
@@ -92,8 +101,13 @@ pub(crate) struct Held {
     pub(crate) reason: String,
 }
 
-#[derive(Deserialize, Serialize)]
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
 struct LastDecision {
+    request_id: String,
+    at_ms: u64,
+    reason: String,
+    runner_up: Option<(String, Millis)>,
     backend: String,
     model: String,
     tokens: u64,
@@ -105,10 +119,14 @@ struct LastDecision {
 impl Status {
     pub(crate) fn of(gateway: &Gateway) -> Self {
         let (router, now) = (&gateway.router, gateway.now());
-        let (totals, mut by_backend) = gateway.telemetry.totals();
+        let settings = gateway.settings();
         let (working_set, cluster) = (WorkingSetView::of(router, now), gateway.store.status());
         let backends = gateway.backend_views().into_iter().map(|view| {
-            let totals = by_backend.remove(&*view.id).unwrap_or_default();
+            let gpus = gateway.fleet.gpus.of(&view.id);
+            let mut slow = gateway.journal.watch.lock().slowness(&view.id);
+            slow.iter_mut().for_each(|it| {
+                it.extend(GpuReading::describe(&gpus).map(|why| format!("; {why}")))
+            });
             let residents = working_set.memories.get(&view.id).map(|memory| Residents {
                 count: memory.residents,
                 tokens: memory.used.whole(),
@@ -116,65 +134,75 @@ impl Status {
             });
             let mut gateways = cluster.iter().flat_map(|cluster| &cluster.gateways);
             BackendStatus {
-                drain_unconfirmed: view.drained
-                    && gateways.any(|it| !it.drained.contains(&view.key)),
-                ..BackendStatus::of(&view, residents, Totals { sent: view.requests, ..totals })
+                drain_unconfirmed: gateways
+                    .any(|it| it.drained.contains(&view.key) != view.drained),
+                slow,
+                gpus,
+                ..BackendStatus::of(&view, residents)
             }
         });
         let backends: Vec<_> = backends.collect();
         let admission = AdmissionView::of(router);
+        let has_budget = settings.slo_ms.is_some() || settings.admission_mode.is_some();
+        let budget_ms = (admission.enforced && has_budget).then_some(admission.budget);
+        let sent = router.history.flow.attempts.load(Relaxed);
         let decisions = router.history.decisions();
         Self {
             version: env!("CARGO_PKG_VERSION").into(),
             pid: std::process::id(),
             uptime_s: now.since_start().as_seconds(),
             ready: gateway.ready.load(Relaxed),
-            strategy: gateway.settings().strategy.name().into(),
-            budget_ms: admission.enforced.then_some(admission.budget),
+            strategy: settings.strategy.name().into(),
+            budget_ms,
+            sheds: sheds(&settings, budget_ms, admission.enforced),
+            first_token_weight: settings.first_token_weight,
             queue_depth: router.queue_depth(),
             holding: Holding::of(&working_set),
             clients: ClientsStatus::of(gateway),
             cluster,
-            totals: Totals { sent: backends.iter().map(|b| b.totals.sent).sum(), ..totals },
+            totals: Totals { sent, ..gateway.telemetry.totals() },
             backends,
             decisions: decisions
                 .iter()
                 .rev()
                 .take(RECENT_DECISIONS)
-                .map(LastDecision::of)
+                .map(|decision| LastDecision::of(decision, gateway))
                 .collect(),
         }
     }
 }
 
-/// A backend's condition, unless the operator has taken it out.
-pub(super) fn state_of(view: &BackendView) -> &'static str {
-    match view {
-        _ if view.drained => "drained",
-        _ if view.member.spec.down => "disabled",
-        _ => view.condition.name(),
+fn sheds(settings: &Settings, budget: Option<Millis>, budgets_hold: bool) -> String {
+    let of_models = settings.model_slo_ms.iter().filter(|_| budgets_hold);
+    let mut rules =
+        Vec::from_iter(budget.map(|limit| format!("a budget of {}", words::span(limit))));
+    for (model, &limit) in of_models.clone().take(BUDGETS_LISTED) {
+        rules.push(format!("a budget of {} for {model}", words::span(limit.into())));
     }
+    if let more @ 1.. = of_models.count().saturating_sub(BUDGETS_LISTED) {
+        rules.push(format!("those of {more} more models"));
+    }
+    rules.push(format!("a queue of {}", settings.queue_size));
+    format!("sheds beyond {}", rules.join(", or "))
 }
 
 impl BackendStatus {
-    fn of(view: &BackendView, residents: Option<Residents>, totals: Totals) -> Self {
+    fn of(view: &BackendView, residents: Option<Residents>) -> Self {
         let spec = &view.member.spec;
         let rates = view.models.iter().find(|model| model.samples > 0).map(|model| model.rates);
-        let pool_name = |own: &str| {
-            let renamed = spec.model_names.iter().find(|(_, name)| untagged(name) == own);
-            renamed.map_or(own, |(pool, _)| pool).to_owned()
-        };
         let scrape = view.scrape.as_ref().filter(|scrape| scrape.fresh);
         Self {
             id: view.id.to_string(),
             url: spec.address.to_string(),
             engine: view.engine.name().into(),
-            state: state_of(view).into(),
+            state: view.state().into(),
             reason: Some(view.reason.clone()).filter(|reason| !reason.is_empty()),
+            slow: None,
+            gpus: Vec::new(),
             serving: view.can_serve,
             drained: view.drained,
             drain_unconfirmed: false,
-            models: view.models.iter().map(|model| pool_name(&model.name)).collect(),
+            models: view.models.iter().map(|model| view.pool_name(&model.name).into()).collect(),
             traffic_share: spec.traffic_share.map(|share| share.0),
             in_flight: view.in_flight + view.foreign + view.of_peers,
             capacity: view
@@ -186,7 +214,7 @@ impl BackendStatus {
             residents,
             prefill_ms: rates.map(|rates| rates.prefill),
             decode_ms: rates.map(|rates| rates.decode),
-            totals,
+            totals: view.totals,
         }
     }
 }
@@ -209,32 +237,19 @@ impl Holding {
 }
 
 impl LastDecision {
-    fn of(decision: &DecisionRecord) -> Self {
-        let t = &decision.winner.terms;
-        let terms = [
-            ("wait", t.wait_ms),
-            ("first token", t.first_token_ms),
-            ("reply", t.reply_ms),
-            ("delay to others", t.caused_ms),
-            ("engine load", t.engine_kv_cost_ms + t.engine_queue_cost_ms),
-            ("model load", t.cold_load_ms),
-            ("tier and memory", t.tier_cost_ms + t.vram_cost_ms),
-            // The paper's strategies do not split it.
-            (
-                "execution",
-                if t.first_token_ms + t.reply_ms > Millis::ZERO { Millis::ZERO } else { t.exec_ms },
-            ),
-            ("custom", t.custom_ms),
-            ("cache bonus", -1.0 * t.cache_bonus_ms),
-            ("later turns", t.later_ms),
-        ];
+    fn of(decision: &DecisionRecord, gateway: &Gateway) -> Self {
+        let (terms, runner_up) = (&decision.winner.terms, decision.runners_up.first());
         Self {
+            request_id: decision.request_id.to_string(),
+            at_ms: gateway.unix_ms(decision.at) as u64,
+            reason: decision.reason.into(),
+            runner_up: runner_up.map(|it| (it.worker_id.to_string(), it.terms.total_ms)),
             backend: decision.winner.worker_id.to_string(),
             model: decision.model.to_string(),
             tokens: decision.tokens,
             affinity_hit: decision.affinity_hit,
-            cost_ms: t.total_ms,
-            terms: terms.map(|(name, ms)| (name.into(), ms)).into(),
+            cost_ms: terms.total_ms,
+            terms: terms.named().map(|(name, ms)| (name.into(), ms)).into(),
         }
     }
 }

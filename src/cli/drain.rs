@@ -3,9 +3,14 @@
 use std::io::{Write, stderr, stdout};
 use std::time::{Duration, Instant};
 
-use crate::admin::Status;
+use crate::admin::{BackendStatus, Status};
 use crate::routing::is_part_of;
 use crate::server::{GatewayChoice, Request};
+use crate::table::printable;
+
+const PAUSE: Duration = Duration::from_millis(100);
+/// By then the other gateways have heard, or are taken to be gone.
+const UNDO_PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -25,6 +30,13 @@ pub(crate) fn run(args: Args) -> Result<(), Box<dyn std::error::Error>> {
     let (id, gateway) = (&args.id, args.gateway.find()?);
     gateway.ask::<()>(&Request::Drain { id: id.clone(), drained: !args.undo })?;
     if args.undo {
+        let start = Instant::now();
+        let is_news = |it: &BackendStatus| is_part_of(&it.id, id) && it.drain_unconfirmed;
+        while start.elapsed() < UNDO_PATIENCE
+            && gateway.ask::<Status>(&Request::Status)?.backends.iter().any(is_news)
+        {
+            std::thread::sleep(PAUSE);
+        }
         return Ok(writeln!(stdout(), "{id} is no longer drained")?);
     }
     let (start, mut told) = (Instant::now(), false);
@@ -44,7 +56,16 @@ pub(crate) fn run(args: Args) -> Result<(), Box<dyn std::error::Error>> {
                 (0, Some(_)) if parts.iter().any(|part| part.drain_unconfirmed) => {
                     "the other gateways".into()
                 }
-                (0, _) => return Ok(writeln!(stdout(), "{id} is drained and idle")?),
+                (0, cluster) => {
+                    for name in cluster.iter().flat_map(|cluster| &cluster.silent) {
+                        let name = printable(name, 80);
+                        writeln!(
+                            stderr(),
+                            "gateway {name} has fallen silent; if it runs, it may still use {id}"
+                        )?;
+                    }
+                    return Ok(writeln!(stdout(), "{id} is drained and idle")?);
+                }
                 (open, _) => format!("{open} in flight"),
             };
         if args.timeout.is_some_and(|limit| start.elapsed() >= limit) {
@@ -54,6 +75,6 @@ pub(crate) fn run(args: Args) -> Result<(), Box<dyn std::error::Error>> {
         if !std::mem::replace(&mut told, true) {
             writeln!(stderr(), "{id} gets no new requests; waiting for {awaited}")?;
         }
-        std::thread::sleep(Duration::from_millis(100));
+        std::thread::sleep(PAUSE);
     }
 }

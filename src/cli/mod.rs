@@ -9,7 +9,7 @@ use clap::Parser;
 use crate::config::ConfigErrors;
 use crate::telemetry::console;
 #[cfg(feature = "tools")]
-use crate::tools::commands::{bench, bench_smoke, demo, mcp, mock};
+use crate::tools::commands::{bench, bench_smoke, demo, mcp, mock, what_if};
 
 /// Declares each command's module, its entry in the help and its dispatch.
 macro_rules! commands {
@@ -33,13 +33,15 @@ mod check_config;
 mod completions;
 mod config;
 mod drain;
+mod events;
+mod explain;
 mod init;
 mod key;
 mod man;
+mod record;
 mod reload;
 mod serve;
 mod status;
-mod table;
 mod upgrade;
 mod usage;
 mod version;
@@ -51,6 +53,14 @@ commands! {
     Serve => serve,
     /// Show the backends of the running gateway
     Status => status,
+    /// List what changed, and why: backends, reloads, shedding
+    Events => events,
+    /// Tell one request's story: its wait, its attempts, and why each went where it did
+    Explain => explain,
+    /// Record the running gateway's traffic, without its text
+    Record => record,
+    /// Replay a recording under other strategies, fleets and loads
+    WhatIf => what_if if "tools",
     /// Apply the config files to the running gateway
     Reload => reload,
     /// Replace the running gateway with the binary now on disk

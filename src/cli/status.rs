@@ -3,10 +3,10 @@
 use std::io::{Write, stdout};
 use std::time::Duration;
 
-use super::table::{printable, table};
 use crate::admin::{BackendStatus, Status};
 use crate::gateway::ClusterStatus;
 use crate::server::{GatewayChoice, Request};
+use crate::table::{printable, table};
 
 const COLUMNS: [&str; 12] = [
     "BACKEND",
@@ -42,10 +42,10 @@ pub(crate) fn run(args: Args) -> Result<(), Box<dyn std::error::Error>> {
 fn describe(status: &Status) -> String {
     let Status { version, pid, strategy, queue_depth, totals, backends, .. } = status;
     let uptime = humantime::format_duration(Duration::from_secs(status.uptime_s as u64));
-    let budget = status.budget_ms.map_or("no shedding".into(), |ms| format!("budget {} ms", ms.0));
+    let sheds = printable(&status.sheds, 400);
     let stopping = if status.ready { "" } else { ", stopping" };
     let mut lines = vec![
-        format!("dio {version}, pid {pid}, up {uptime}, {strategy} routing, {budget}{stopping}"),
+        format!("dio {version}, pid {pid}, up {uptime}, {strategy} routing, {sheds}{stopping}"),
         format!(
             "{} requests, {} failed, {} shed, {queue_depth} queued",
             totals.requests, totals.failed, totals.shed
@@ -54,9 +54,9 @@ fn describe(status: &Status) -> String {
     ];
     let rows = [COLUMNS.map(String::from)].into_iter().chain(backends.iter().map(row));
     lines.extend(table(&Vec::from_iter(rows.map(Vec::from)), COLUMNS.len()));
-    let reasons = backends
-        .iter()
-        .filter_map(|b| Some(format!("{}: {}", b.id, printable(b.reason.as_ref()?, 300))));
+    let reasons = backends.iter().filter_map(|b| {
+        Some(format!("{}: {}", b.id, printable(b.reason.as_ref().or(b.slow.as_ref())?, 300)))
+    });
     let reasons: Vec<_> = reasons.collect();
     if !reasons.is_empty() {
         lines.push(String::new());

@@ -3,9 +3,9 @@
 use std::error::Error;
 use std::io::{Write, stdout};
 
-use super::table::{printable, table};
 use crate::clients::{Counts, Day, UsageRow};
 use crate::server::{GatewayChoice, Request};
+use crate::table::{printable, table};
 
 const KEY_COLUMNS: [&str; 3] = ["day", "client", "model"];
 const COLUMNS: [&str; 9] =

@@ -29,6 +29,8 @@ const EXPIRY: Millis = Millis::seconds(2.5);
 const MOST_BLOCKS: usize = 50_000;
 const MOST_CLIENTS: usize = 4000;
 const MOST_GATEWAYS: usize = 256;
+/// One that fell silent may only have lost the store, so `dio drain` is told of it for this long.
+const SILENT_NAMED_FOR: Millis = Millis::seconds(600.0);
 const LONGEST_NAME: usize = 200;
 
 /// The parts of a gateway that share their state.
@@ -47,6 +49,8 @@ pub(crate) struct Member {
     told: Told,
     told_whole_at: Instant,
     others: BTreeMap<u64, Other>,
+    /// By name, when each was last heard.
+    silent: BTreeMap<String, Instant>,
     peers: Peers,
     marks: Marks,
     /// The gateways among which limits are divided, and since when the store has answered.
@@ -84,6 +88,7 @@ impl Member {
             told: Told::default(),
             told_whole_at: Instant::LONG_AGO,
             others: BTreeMap::new(),
+            silent: BTreeMap::new(),
             peers: Peers::default(),
             marks: Marks::default(),
             company: 1,
@@ -197,6 +202,12 @@ impl Member {
         all
     }
 
+    /// The gateways that have lately stopped, or lost the store.
+    pub(crate) fn silent(&self) -> Vec<String> {
+        let is_back = |name: &String| self.others.values().any(|other| other.about.name == *name);
+        self.silent.keys().filter(|name| !name.is_empty() && !is_back(name)).cloned().collect()
+    }
+
     fn about(&self, router: &Router) -> About {
         let (version, queued) = (env!("CARGO_PKG_VERSION").into(), router.queue_depth() as u32);
         About { name: self.name.clone(), version, queued, marks: self.marks.told() }
@@ -208,7 +219,11 @@ impl Member {
     }
 
     fn let_time_pass(&mut self, Local { router, limits, now }: Local<'_>, rng: &mut Rng) {
-        for (id, _) in self.others.extract_if(.., |_, other| now - other.heard_at >= EXPIRY) {
+        self.silent.retain(|_, heard_at| now - *heard_at < SILENT_NAMED_FOR);
+        for (id, other) in self.others.extract_if(.., |_, other| now - other.heard_at >= EXPIRY) {
+            if self.silent.len() < MOST_GATEWAYS && other.lineage != self.lineage {
+                self.silent.insert(other.about.name, other.heard_at);
+            }
             self.peers.forget(id);
             limits.forget_gateway(id);
         }

@@ -8,11 +8,11 @@ use serde_json::Value as Json;
 
 use super::node::Node;
 use super::reader::Reader;
-use super::rules::{amount, host, if_set, scale, url_path, within};
+use super::rules::{amount, each, host, if_set, scale, url_path, within};
 use super::settings::{Field, field};
 use super::types::not_a_choice;
 use super::value::{Fraction, Value};
-use super::{Address, ApiStyle, Discover, Secret, Tier};
+use super::{Address, ApiStyle, BadValue, Discover, Secret, Tier};
 use crate::engines::Engine;
 
 macro_rules! backend {
@@ -57,8 +57,10 @@ backend! {
     tier: Tier = Tier::Small, "tier";
     /// Its GPU memory.
     total_vram_mb: f64 = 24_000.0, "total_vram_mb", scale;
-    /// Its free GPU memory, until a scrape says otherwise.
+    /// Its free GPU memory, unless `gpus` are read.
     free_vram_mb: f64 = 24_000.0, "free_vram_mb", amount;
+    /// Its GPUs on this host, by index or UUID as `nvidia-smi -L` lists them. They are read through NVML.
+    gpus: Vec<String> = Vec::new(), "gpus", each(gpu);
     /// Key sent to it. A server that is no known engine gets it only with probes, inference and `passthrough_allow`.
     api_key: Option<Secret> = None, "api_key";
     /// Key sent with probes and scrapes only.
@@ -107,6 +109,11 @@ impl BackendSpec {
         let if_paid = self.is_marked_paid().then_some(PAID_REQUESTS_PER_MINUTE);
         self.requests_per_minute.or(if_paid).filter(|&most| most > 0)
     }
+}
+
+fn gpu(name: String) -> Result<String, BadValue> {
+    let is_uuid = name.starts_with("GPU-") && valid_backend_id(&name);
+    if is_uuid || name.parse::<u32>().is_ok() { Ok(name) } else { Err(BadValue::NotGpu(name)) }
 }
 
 /// DIO 0.4.2's `init` writes `default` for an engine that listed no model.

@@ -102,7 +102,10 @@ fn clients(draft: &mut Draft) {
             "`client_keys` takes `sha256:...` as the key itself; only `clients` has hashes";
         draft.reader.notice(&origin(draft, &["client_keys"]), message);
     }
-    if !settings.clients.is_empty() && settings.state_file.is_none() {
+    if !settings.clients.is_empty()
+        && settings.state_file.is_none()
+        && settings.cluster_url.is_none()
+    {
         let message = "usage is lost at a restart, since `state_file` is not set";
         draft.reader.notice(&origin(draft, &["clients"]), message);
     }

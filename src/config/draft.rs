@@ -53,6 +53,9 @@ impl Draft {
         }
         let path: Arc<Path> = path.into();
         let locate = |line| Origin::Line(path.clone(), line);
+        if let Some(line) = json_comment(text) {
+            return self.reader.error(&locate(line), "JSON has no comments; start this one with #");
+        }
         let Some(document) = node::parse(text, &locate, &mut self.reader) else { return };
         let mut entries = Vec::new();
         for top in document.entries(&mut self.reader) {
@@ -240,4 +243,15 @@ pub(super) fn spelled(
         Shape::Map => Node::new(origin, Kind::Map(entries)),
         Shape::One | Shape::Switch => Node::text(origin, texts.last().map_or("", String::as_str)),
     }
+}
+
+/// The line of a `//` or `/*` comment in what is otherwise JSON. As YAML it would be read as text,
+/// and fail somewhere else.
+fn json_comment(text: &str) -> Option<usize> {
+    let error = serde_json::from_str::<serde::de::IgnoredAny>(text).err()?;
+    let line = text.lines().nth(error.line().checked_sub(1)?)?;
+    let (before, rest) = line.split_at_checked(error.column().checked_sub(1)?)?;
+    // After a colon, YAML takes `//path` for a value.
+    let is_value = before.trim_end().ends_with([':', '[']) && !rest.starts_with("// ");
+    ((rest.starts_with("//") || rest.starts_with("/*")) && !is_value).then_some(error.line())
 }

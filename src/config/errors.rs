@@ -34,6 +34,8 @@ pub(crate) enum BadValue {
     NotHeaderName(String),
     #[error("{} is not a path such as /health", quote(.0))]
     NotPath(String),
+    #[error("{0:?} is neither a GPU's index nor a UUID that starts with GPU-")]
+    NotGpu(String),
     #[error("{}", not_a_choice(.0, .1))]
     NotChoice(String, &'static [&'static str]),
 }

@@ -81,7 +81,9 @@ pub(super) fn address(text: String) -> Result<String, BadAddress> {
 pub(super) fn store_url(url: Secret) -> Result<Secret, &'static str> {
     match redis::IntoConnectionInfo::into_connection_info(url.expose()) {
         Ok(_) => Ok(url),
-        Err(_) => Err("expected redis://[USER:PASSWORD@]HOST[:PORT][/DATABASE], or rediss://"),
+        Err(_) => Err(
+            "expected redis://[USER:PASSWORD@]HOST[:PORT][/DATABASE], or rediss://, with the password percent-encoded",
+        ),
     }
 }
 

@@ -11,7 +11,7 @@ macro_rules! choices {
         pub(crate) enum $name { $($variant),* }
 
         impl $name {
-            pub(crate) fn name(self) -> &'static str {
+            pub(crate) const fn name(self) -> &'static str {
                 match self { $(Self::$variant => $text),* }
             }
 

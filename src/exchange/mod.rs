@@ -262,7 +262,9 @@ impl Exchange {
     /// Part of the reply has come.
     pub(crate) fn on_progress(&mut self, progress: Progress, env: &Env<'_>) {
         let State::Attempting(attempt) = &mut self.state else { return };
+        let before = attempt.assignment.reported_output();
         let is_first_output = attempt.progress(progress, &self.inquiry, env.now);
+        env.router.history.flow.generated(before, attempt.assignment.reported_output());
         self.delivered = progress.delivered;
         if is_first_output {
             self.report.note_first_output(env.now);
@@ -295,9 +297,14 @@ impl Exchange {
         if self.inquiry.constraints.resuming {
             self.report.bill_earlier_text_once(usage);
         }
+        let flowed = attempt.assignment.reported_output();
         let lesson = attempt.assignment.finish(usage, output, env.now);
         let streamed = || Some(self.inquiry.pool.output_tokens(output)).filter(|n| n.0 > 0.0);
         self.report.usage = Usage { output_tokens: usage.output_tokens.or_else(streamed), ..usage };
+        env.router
+            .history
+            .flow
+            .generated(flowed, self.report.usage.output_tokens.unwrap_or(flowed));
         let first_token = attempt.sent_at - self.report.arrived + lesson.inferred_first_token();
         self.report.first_token.get_or_insert(first_token);
         self.lesson = Some(Box::new(lesson));
@@ -334,7 +341,7 @@ impl Exchange {
         }
         let next =
             self.retries.next(&failed, self.delivered, &mut self.blame, &mut self.inquiry, env);
-        self.report.note_failure(&failure, next.is_some());
+        self.report.note_failure(&failure, next.is_some(), env.now);
         let error = match self.error.take() {
             Some(earlier) if earlier.0.says_more_than(&failure, earlier.1) => earlier,
             _ => (

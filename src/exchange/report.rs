@@ -33,12 +33,14 @@ pub(crate) struct AttemptRecord {
     pub(crate) predicted: Millis,
     /// The kind of its failure, if another attempt was allowed after it.
     pub(crate) retried_for: Option<&'static str>,
+    /// When it failed, and how.
+    pub(crate) failure: Option<(Instant, String)>,
 }
 
 impl AttemptRecord {
     pub(super) fn new(assignment: &Assignment, now: Instant) -> Self {
         let (backend, predicted) = (assignment.backend.clone(), assignment.predicted());
-        Self { backend, sent_at: now, predicted, retried_for: None }
+        Self { backend, sent_at: now, predicted, retried_for: None, failure: None }
     }
 }
 
@@ -68,7 +70,7 @@ impl Report {
         }
     }
 
-    pub(super) fn is_over_budget(&self, now: Instant) -> bool {
+    pub(crate) fn is_over_budget(&self, now: Instant) -> bool {
         self.spent(now).zip(self.budget.limit).is_some_and(|(spent, limit)| spent > limit)
     }
 
@@ -110,9 +112,10 @@ impl Report {
         self.bill.add_output(None, output);
     }
 
-    pub(super) fn note_failure(&mut self, failure: &Failure, again: bool) {
-        if let Some(attempt) = self.attempts.last_mut().filter(|_| again) {
-            attempt.retried_for = Some(failure.label());
+    pub(super) fn note_failure(&mut self, failure: &Failure, again: bool, now: Instant) {
+        if let Some(attempt) = self.attempts.last_mut() {
+            attempt.retried_for = again.then(|| failure.label());
+            attempt.failure = Some((now, failure.describe()));
         }
     }
 

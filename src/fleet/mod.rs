@@ -6,6 +6,7 @@
 mod addresses;
 pub(crate) mod client;
 mod discovery;
+mod gpus;
 mod group;
 mod kubernetes;
 mod observer;
@@ -26,6 +27,8 @@ use tokio::sync::Notify;
 use tokio::time::timeout;
 
 use self::client::{Call, CallError, Client};
+pub(crate) use self::gpus::GpuReading;
+use self::gpus::Gpus;
 use self::group::Group;
 use self::observer::Observer;
 use self::prober::Prober;
@@ -43,6 +46,7 @@ const REFRESH_EVERY: Duration = Duration::from_secs(1);
 const REFRESH_LIMIT: Duration = Duration::from_secs(1);
 
 pub(crate) struct Fleet {
+    pub(crate) gpus: Gpus,
     router: Arc<Router>,
     clock: Clock,
     groups: Mutex<Vec<Group>>,
@@ -57,6 +61,7 @@ pub(crate) struct Fleet {
 impl Fleet {
     pub(crate) fn new(router: Arc<Router>, clock: Clock) -> Self {
         Self {
+            gpus: Gpus::default(),
             router,
             clock,
             groups: Mutex::default(),

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use futures_util::future::{join, join_all, join3};
+use futures_util::future::{join, join_all, join3, join4};
 use pingora::server::ShutdownWatch;
 use pingora::services::background::BackgroundService;
 use tokio::sync::Notify;
@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::group::Group;
 use super::observer::Observer;
 use super::scraper::Scrape;
-use super::{Fleet, addresses, kubernetes};
+use super::{Fleet, addresses, gpus, kubernetes};
 use crate::config::{BackendSpec, Discover, Target};
 use crate::engines::Probe;
 
@@ -144,7 +144,8 @@ impl BackgroundService for Watcher {
         if fleet.groups.lock().is_empty() {
             fleet.apply(&fleet.router.settings()).await;
         }
-        join3(self.watch_members(), self.resolve_names(), self.follow_kubernetes()).await;
+        let gpus = gpus::watch(fleet.clone());
+        join4(self.watch_members(), self.resolve_names(), self.follow_kubernetes(), gpus).await;
     }
 }
 

@@ -1,9 +1,11 @@
 //! The state that every part of a running gateway shares.
 
 mod asker;
+mod chronicle;
 mod passed;
 mod prepare;
 mod store;
+mod tap;
 mod ticker;
 
 use std::collections::HashSet;
@@ -13,16 +15,19 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::SystemTime;
 
 pub(crate) use asker::Asker;
+pub(crate) use chronicle::Chronicle;
 pub(crate) use passed::{KeyUse, Passed, PassedPlan};
 pub(crate) use prepare::{Prepared, off_thread_if_large};
 use store::Store;
 pub(crate) use store::{ClusterStatus, StoreService};
+use tap::Tap;
 pub(crate) use ticker::Ticker;
 
 use crate::clients::{Accounts, UNNAMED};
 use crate::clock::Clock;
 use crate::config::Settings;
 use crate::fleet::Fleet;
+use crate::journal::Journal;
 use crate::memory::MemoryBudget;
 use crate::model::{Instant, Millis};
 use crate::routing::{BackendView, ModelError, Policy, Pool, Router};
@@ -34,6 +39,8 @@ pub(crate) struct Gateway {
     pub(crate) clients: Accounts,
     pub(crate) store: Store,
     pub(crate) telemetry: Telemetry,
+    pub(crate) journal: Journal,
+    pub(crate) tap: Tap,
     pub(crate) memory: Arc<MemoryBudget>,
     pub(crate) clock: Clock,
     /// What `/readyz` answers.
@@ -57,6 +64,8 @@ impl Gateway {
             router,
             clients,
             store: Store::new(),
+            journal: Journal::default(),
+            tap: Tap::default(),
             memory: Arc::default(),
             ready: AtomicBool::new(false),
             closing: AtomicBool::new(false),

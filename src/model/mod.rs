@@ -2,12 +2,14 @@
 
 mod outcome;
 mod prompt;
+mod totals;
 mod units;
 mod usage;
 mod window;
 
 pub(crate) use outcome::Outcome;
 pub(crate) use prompt::{Block, Prompt, Work};
+pub(crate) use totals::Totals;
 pub(crate) use units::{ByteCount, Instant, Millis, Pace, Tokens};
 pub(crate) use usage::{Bill, Usage};
 pub(crate) use window::Window;

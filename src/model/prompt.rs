@@ -1,5 +1,7 @@
 //! What a request asks of an engine, without its text.
 
+use serde::{Deserialize, Serialize};
+
 use super::ByteCount;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -24,7 +26,7 @@ pub(crate) struct Prompt {
     pub(crate) has_media: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub(crate) struct Block {
     /// Covers this block and all before it.
     pub(crate) hash: u64,

@@ -102,7 +102,8 @@ quantity! {
 pub(crate) struct Instant(f64);
 
 /// A length of text, in bytes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(transparent)]
 pub(crate) struct ByteCount(pub(crate) u64);
 
 impl Millis {

@@ -13,6 +13,7 @@ mod record;
 mod redirect;
 mod reply_headers;
 mod request_headers;
+mod retelling;
 mod spelling;
 mod upstream;
 

@@ -7,6 +7,7 @@ use pingora_proxy::Session;
 
 use super::caller::Caller;
 use super::intake::Received;
+use super::retelling;
 use crate::clients::{Counts, Day, UNNAMED, UsageRow};
 use crate::exchange::HttpExchange;
 use crate::gateway::Gateway;
@@ -24,6 +25,7 @@ pub(super) fn conclude(gateway: &Gateway, session: &Session, received: &Received
             let total_ms = gateway.now() - answered.caller.arrived;
             let record = RequestRecord { total_ms, cause: answered.cause.as_deref(), ..record };
             gateway.telemetry.record(&record);
+            retelling::keep_story(gateway, &answered.caller, &record, None);
             answered.caller.span.iter().for_each(|span| span.end(&record, &[]));
         }
         Received::Forwarded(forwarding) => forwarding.drive(|exchange, env| {
@@ -89,6 +91,7 @@ fn record_forwarded(
             let backend = &attempt.backend.replica.backend.id;
             log::debug!("request {}: backend {backend} failed ({reason})", basics.id);
             gateway.telemetry.retry(backend, reason);
+            attempt.backend.replica.backend.tally(|totals| totals.retried += 1);
         }
     }
     let (first, last) = (report.attempts.first(), report.attempts.last());
@@ -118,6 +121,11 @@ fn record_forwarded(
         ..basics
     };
     gateway.telemetry.record(&record);
+    last.inspect(|attempt| attempt.backend.replica.backend.tally(|totals| record.add_to(totals)));
+    retelling::keep_story(gateway, caller, &record, Some(http.exchange()));
+    if has_prompt && gateway.tap.is_open() {
+        retelling::feed_recording(gateway, &record, http.exchange());
+    }
     if let Some(span) = &caller.span {
         let attempts = report.attempts.iter().map(|attempt| AttemptTrace {
             sent_at: gateway.system_time(attempt.sent_at),

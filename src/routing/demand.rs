@@ -115,7 +115,7 @@ impl Router {
         }
         let contexts = self.working_set.memory_needed(pool, now);
         let by_memory = if memory > Tokens::ZERO { contexts / memory } else { 0.0 };
-        (servers * (rate / capacity).max(by_memory) - NEGLIGIBLE).ceil().max(0.0)
+        (servers * (rate / capacity).max(by_memory) - NEGLIGIBLE).max(0.0).ceil()
     }
 }
 

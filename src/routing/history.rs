@@ -21,8 +21,26 @@ const RUNNERS_UP: usize = 3;
 #[derive(Default)]
 pub(crate) struct History {
     pub(crate) counters: Counters,
-    decisions: Mutex<VecDeque<DecisionRecord>>,
+    pub(crate) flow: Flow,
+    decisions: Mutex<VecDeque<Arc<DecisionRecord>>>,
     predictions: Mutex<VecDeque<PredictionRecord>>,
+}
+
+/// Counted as it happens, and never reset.
+#[derive(Default)]
+pub(crate) struct Flow {
+    pub(crate) attempts: AtomicU64,
+    /// A stream's are estimated from its text until it ends.
+    pub(crate) generated_tokens: AtomicU64,
+}
+
+impl Flow {
+    /// A reply has grown from `before` to `after`.
+    pub(crate) fn generated(&self, before: Tokens, after: Tokens) {
+        if after > before {
+            self.generated_tokens.fetch_add(after.whole() - before.whole(), Relaxed);
+        }
+    }
 }
 
 macro_rules! counters {
@@ -69,12 +87,27 @@ pub(crate) struct DecisionRecord {
     pub(crate) model: Arc<str>,
     pub(crate) strategy: &'static str,
     pub(crate) reason: &'static str,
+    /// Of the prompt and of the expected reply.
     pub(crate) tokens: u64,
+    pub(crate) prompt_tokens: u64,
+    /// If the costs weigh the time before the first token.
+    #[serde(skip)]
+    pub(crate) first_token_weight: Option<f64>,
     pub(crate) affinity_hit: bool,
     #[serde(flatten)]
     pub(crate) winner: CostRecord,
     /// The cheapest of the others.
     pub(crate) runners_up: Vec<CostRecord>,
+}
+
+impl DecisionRecord {
+    /// The time that the winner should take for a reply of this length.
+    pub(crate) fn predicted_for(&self, output_tokens: u64) -> Millis {
+        let CostRecord { predicted_first_token_ms: first, predicted_total_ms: total, .. } =
+            self.winner;
+        let expected = self.tokens.saturating_sub(self.prompt_tokens).max(1);
+        first + (total - first) * (output_tokens as f64 / expected as f64)
+    }
 }
 
 /// What a request would cost on one backend.
@@ -119,7 +152,7 @@ impl History {
     }
 
     /// Oldest first.
-    pub(crate) fn decisions(&self) -> Vec<DecisionRecord> {
+    pub(crate) fn decisions(&self) -> Vec<Arc<DecisionRecord>> {
         self.decisions.lock().iter().cloned().collect()
     }
 
@@ -166,7 +199,7 @@ impl History {
         options: &[Estimate<'_>],
         (winner, reason): (&Estimate<'_>, Reason),
         strategy: &'static str,
-    ) {
+    ) -> Arc<DecisionRecord> {
         let affinity_hit = question.cache.is_hit(&winner.replica.backend.cache);
         self.counters.admitted.fetch_add(u64::from(!question.constraints.is_retry), Relaxed);
         self.counters.affinity_hits.fetch_add(u64::from(affinity_hit), Relaxed);
@@ -179,18 +212,22 @@ impl History {
             others.truncate(RUNNERS_UP);
         }
         others.sort_by(by_score);
-        let record = DecisionRecord {
+        let is_weighted = winner.price.terms.first_token_ms > Millis::ZERO;
+        let record = Arc::new(DecisionRecord {
             at: question.now,
             request_id: question.request.id.clone(),
             model: question.pool.name.clone(),
             strategy,
             reason: reason.describe(),
             tokens: (question.prompt + question.expected_output).whole(),
+            prompt_tokens: question.prompt.whole(),
+            first_token_weight: is_weighted.then_some(question.settings.first_token_weight),
             affinity_hit,
             winner: CostRecord::of(winner),
             runners_up: others.into_iter().map(CostRecord::of).collect(),
-        };
-        push_bounded(&self.decisions, record, question.settings.decision_log_size);
+        });
+        push_bounded(&self.decisions, record.clone(), question.settings.decision_log_size);
+        record
     }
 
     pub(crate) fn record_prediction(&self, prediction: PredictionRecord, settings: &Settings) {

@@ -141,6 +141,12 @@ impl Router {
         self.backends().iter().map(|backend| backend.lock().load.requests()).sum()
     }
 
+    pub(crate) fn is_in_flight(&self, request_id: &str) -> bool {
+        let has_it =
+            |it: &Arc<Backend>| it.lock().load.iter().any(|one| *one.request.id == *request_id);
+        self.backends().iter().any(has_it)
+    }
+
     pub(crate) fn queue_depth(&self) -> usize {
         self.queue.depth()
     }
@@ -286,7 +292,8 @@ impl Router {
                 batch_waits: self.queue.depth_of(Priority::Batch) > 0,
                 uses_slopes,
             };
-            let assignment = Assignment::start(&order)?;
+            let mut assignment = Assignment::start(&order)?;
+            self.history.flow.attempts.fetch_add(1, Relaxed);
             if inquiry.request.work != Work::Opaque {
                 let gained = question.prompt - winner.cached + question.expected_output;
                 self.caches.record(&question.cache, &winner.replica.backend.cache, gained);
@@ -298,7 +305,9 @@ impl Router {
                 } else {
                     inquiry.settings.strategy.name()
                 };
-                self.history.record_dispatch(&question, &decision.options, (winner, reason), name);
+                let (options, choice) = (&decision.options, (winner, reason));
+                assignment.backend.decision =
+                    Some(self.history.record_dispatch(&question, options, choice, name));
             }
             Some(Decided::Assigned(assignment))
         });

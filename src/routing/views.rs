@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use super::admission::{self, LatencyBudget};
-use super::backend::{ModelState, Rates, fast_share};
-use super::models::UNNAMED;
+use super::backend::{ContextCost, ModelState, Rates, fast_share};
+use super::models::{UNNAMED, untagged};
 use super::{Backend, Condition, Member, Request, Router};
 use crate::config::{AdmissionMode, Settings};
 use crate::engines::{Engine, Gauges};
-use crate::model::{Instant, Millis};
+use crate::model::{Instant, Millis, Totals};
 
 pub(crate) struct BackendView {
     pub(crate) id: Arc<str>,
@@ -27,7 +27,7 @@ pub(crate) struct BackendView {
     /// Sent by other gateways.
     pub(crate) of_peers: usize,
     pub(crate) slots: Option<usize>,
-    pub(crate) requests: u64,
+    pub(crate) totals: Totals,
     pub(crate) affinity_hits: u64,
     pub(crate) free_vram_mb: f64,
     pub(crate) scrape: Option<ScrapeView>,
@@ -47,6 +47,7 @@ pub(crate) struct ModelView {
     pub(crate) name: Arc<str>,
     pub(crate) loaded: bool,
     pub(crate) rates: Rates,
+    pub(crate) context_cost: ContextCost,
     pub(crate) samples: u64,
     pub(crate) fast_slope: f64,
     pub(crate) slow_slope: f64,
@@ -72,6 +73,21 @@ pub(crate) struct AdmissionView {
 impl BackendView {
     pub(crate) fn all(router: &Router, now: Instant) -> Vec<Self> {
         router.backends().iter().map(|backend| Self::of(router, backend, now)).collect()
+    }
+
+    /// Its condition, unless the operator has taken it out.
+    pub(crate) fn state(&self) -> &'static str {
+        match self {
+            _ if self.drained => "drained",
+            _ if self.member.spec.down => "disabled",
+            _ => self.condition.name(),
+        }
+    }
+
+    /// What clients call a model that it lists as `own`.
+    pub(crate) fn pool_name<'a>(&'a self, own: &'a str) -> &'a str {
+        let renamed = self.member.spec.model_names.iter().find(|(_, name)| untagged(name) == own);
+        renamed.map_or(own, |(pool, _)| pool)
     }
 
     fn of(router: &Router, backend: &Backend, now: Instant) -> Self {
@@ -109,7 +125,7 @@ impl BackendView {
             foreign: state.load.predecessors(),
             of_peers: state.load.peers.requests.into(),
             slots,
-            requests: state.load.sent(),
+            totals: Totals { sent: state.load.sent(), ..state.totals },
             affinity_hits: state.load.affinity_hits(),
             free_vram_mb: state.free_vram_mb,
             scrape: state.scrape().map(|scrape| ScrapeView {
@@ -124,12 +140,18 @@ impl BackendView {
 }
 
 impl ModelView {
+    /// Output tokens a second, for one stream.
+    pub(crate) fn speed(&self) -> f64 {
+        1000.0 / self.rates.decode.0
+    }
+
     fn of(name: Arc<str>, model: &ModelState, settings: &Settings) -> Self {
         let (paper, coefficients) = (&model.paper, model.paper.coefficients);
         Self {
             name,
             loaded: model.loaded,
             rates: model.learner.rates(fast_share(settings)),
+            context_cost: model.learner.context_cost(),
             samples: model.learner.samples(),
             fast_slope: coefficients.fast_slope,
             slow_slope: coefficients.slow_slope,

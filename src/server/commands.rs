@@ -10,7 +10,7 @@ use tokio::net::{UnixListener, UnixStream};
 use super::change_error::ChangeError;
 use super::control::{Channel, LoadReply, Refusal, Request};
 use super::supervisor::Supervisor;
-use super::{reload, replace, state};
+use super::{recording, reload, replace, state};
 use crate::admin;
 
 pub(super) async fn serve(supervisor: Arc<Supervisor>, listener: UnixListener) {
@@ -55,6 +55,18 @@ async fn converse(supervisor: Arc<Supervisor>, mut channel: Channel) -> io::Resu
             };
             channel.send(&supervisor.gateway.usage(from, to).await.map_err(away)).await
         }
+        Request::Events { last } => {
+            let last = last.map_or(u64::MAX, |last| (last.as_secs_f64() * 1e3) as u64);
+            let since = supervisor.gateway.unix_now().saturating_sub(last);
+            reply(channel, Ok(supervisor.gateway.journal.events(since))).await
+        }
+        Request::Explain { id: Some(id) } => {
+            reply(channel, Ok(admin::explain(&supervisor.gateway, &id))).await
+        }
+        Request::Explain { id: None } => {
+            reply(channel, Ok(admin::in_trouble(&supervisor.gateway, 0..u64::MAX))).await
+        }
+        Request::Record => recording::feed(&supervisor.gateway, channel).await,
         Request::Leftovers(leftovers) => {
             supervisor.leftovers.receive(&supervisor.gateway, leftovers);
             reply(channel, Ok(())).await
@@ -87,7 +99,7 @@ async fn mark(supervisor: &Supervisor, id: String, drained: bool) -> Result<(), 
     }
     supervisor.apply_foreign_load();
     let mark = if drained { "drained" } else { "no longer drained" };
-    log::info!("backend {id} is {mark}");
+    supervisor.gateway.look_for_events();
     let saved = state::save(supervisor.gateway.clone()).await;
     saved.map_err(|cause| ChangeError::Unsaved { id, mark, cause })
 }

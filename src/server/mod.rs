@@ -10,6 +10,7 @@ mod change_error;
 mod commands;
 mod control;
 mod listen;
+mod recording;
 mod reload;
 mod replace;
 mod services;
@@ -32,7 +33,7 @@ use crate::gateway::Gateway;
 use crate::routing::Policy;
 use crate::telemetry::console;
 use control::ControlSocket;
-pub(crate) use control::{GatewayChoice, Reloaded, Request, Upgraded};
+pub(crate) use control::{Feed, GatewayChoice, Reloaded, Request, Upgraded};
 use listen::sockets::{self, Socket, Source};
 use listen::tls::Certificate;
 use listen::workers::Workers;
@@ -115,7 +116,8 @@ async fn prepare(
         if let Some(failure) = gateway.fleet.unlisted().first() {
             return Err(format!("the Pods cannot be listed now ({failure})").into());
         }
-        let Legacy { state, loads, clients } = predecessor.state().await?;
+        let Legacy { state, loads, clients, history } = predecessor.state().await?;
+        state::history::restore(&gateway, history)?;
         state.restore(&gateway);
         match clients {
             Some(clients) => {
@@ -133,6 +135,7 @@ async fn prepare(
     } else {
         let state = settings.state_file.as_deref().map(SavedState::read).transpose()?.flatten();
         supervisor.usage.load()?;
+        state::history::restore(&gateway, None)?;
         let added = state.as_ref().map(|state| state.added.as_slice());
         state::start_fleet(&gateway, added.unwrap_or_default()).await;
         if let Some(state) = state {

@@ -8,6 +8,7 @@ use super::listen::tls::Certificate;
 use super::supervisor::Supervisor;
 use crate::config::{BackendSpec, Loaded, Port, Settings};
 use crate::disk;
+use crate::journal::{Kind, Level};
 
 pub(super) async fn run(supervisor: &Arc<Supervisor>) -> Result<Reloaded, ChangeError> {
     let _turn = supervisor.turn().await?;
@@ -16,9 +17,12 @@ pub(super) async fn run(supervisor: &Arc<Supervisor>) -> Result<Reloaded, Change
     match &result {
         Ok(Reloaded { summary, notices }) => {
             notices.iter().for_each(|notice| log::warn!("{notice}"));
-            log::info!("reloaded: {summary}");
+            supervisor.gateway.note(Kind::Reload, Level::Info, &format!("reloaded: {summary}"));
         }
-        Err(reason) => log::error!("reload failed, nothing changed: {reason}"),
+        Err(reason) => {
+            let text = format!("reload failed, nothing changed: {reason}");
+            supervisor.gateway.note(Kind::Reload, Level::Error, &text);
+        }
     }
     result
 }

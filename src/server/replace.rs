@@ -7,6 +7,7 @@ use super::control::Upgraded;
 use super::supervisor::{Phase, Supervisor};
 use super::systemd;
 use super::upgrade::{Handover, start_successor};
+use crate::journal::{Kind, Level};
 
 pub(super) async fn run(supervisor: &Supervisor) -> Result<Upgraded, ChangeError> {
     let mut phase = supervisor.turn().await?;
@@ -32,7 +33,11 @@ pub(super) async fn run(supervisor: &Supervisor) -> Result<Upgraded, ChangeError
             gateway.clients.usage.cancel_hand_over();
             gateway.router.stored.keep_news(false);
             gateway.telemetry.change("upgrade", false);
-            log::error!("upgrade failed, still serving: {error}");
+            gateway.note(
+                Kind::Upgrade,
+                Level::Error,
+                &format!("upgrade failed, still serving: {error}"),
+            );
             Err(error.into())
         }
     }

@@ -24,7 +24,7 @@ use super::listen::workers::Workers;
 use crate::admin::{self, Port};
 use crate::config::Settings;
 use crate::fleet::Watcher;
-use crate::gateway::{Gateway, StoreService, Ticker};
+use crate::gateway::{Chronicle, Gateway, StoreService, Ticker};
 
 /// The gateway's own retry rules end a request long before this.
 const MAX_ATTEMPTS: usize = 100_000;
@@ -80,17 +80,13 @@ pub(super) fn assemble(
     let shortage = watch::Sender::new(false);
     let plain = Dispatcher::new(gateway, &on.workers, &conf, shortage.clone());
     let secure = plain.with_tls(on.certificate.listener_settings()?.build());
-    let gate = Arc::new(DescriptorGate {
-        gateway: gateway.clone(),
-        workers: on.workers.clone(),
-        shortage,
-    });
+    let gate = Arc::new(DescriptorGate::new(gateway.clone(), on.workers.clone(), shortage));
     for (name, tls, app) in [("dio accept", false, plain), ("dio accept tls", true, secure)] {
         let is_ours = |socket: &Socket| socket.port == Port::Data && socket.tls == tls;
         if on.sockets.iter().any(is_ours) {
             let mut service = listening::Service::new(name.into(), app);
             service.set_connection_filter(gate.clone());
-            server.add_service(on.bind(service, is_ours));
+            server.add_service(Prebound { gate: Some(gate.clone()), ..on.bind(service, is_ours) });
         }
     }
 
@@ -107,6 +103,7 @@ pub(super) fn assemble(
     gateway.store.port.store(port.unwrap_or(0), Relaxed);
     server.add_service(background_service("dio store", StoreService(gateway.clone())));
     server.add_service(background_service("dio ticker", Ticker(gateway.clone())));
+    server.add_service(background_service("dio journal", Chronicle(gateway.clone())));
     Ok(())
 }
 
@@ -133,7 +130,7 @@ impl Listening {
             inner.add_listener(listener);
             fds.extend(socket.fd.map(|fd| (address.to_owned(), fd)));
         }
-        Prebound { inner, fds, stop: self.stop.clone() }
+        Prebound { inner, fds, stop: self.stop.clone(), gate: None }
     }
 }
 
@@ -142,6 +139,7 @@ struct Prebound<A> {
     inner: listening::Service<A>,
     fds: Vec<(String, std::os::fd::RawFd)>,
     stop: Option<ShutdownWatch>,
+    gate: Option<Arc<DescriptorGate>>,
 }
 
 #[async_trait]
@@ -155,7 +153,11 @@ impl<A: ServerApp + Send + Sync + 'static> Service for Prebound<A> {
         if let Some(table) = &table {
             self.fds.drain(..).for_each(|(address, fd)| table.lock().add(address, fd));
         }
-        self.inner.start_service(table, self.stop.take().unwrap_or(shutdown), tasks).await;
+        let mut stop = self.stop.take().unwrap_or(shutdown);
+        if let Some(gate) = self.gate.take() {
+            stop = gate.when_empty(stop);
+        }
+        self.inner.start_service(table, stop, tasks).await;
     }
 
     fn name(&self) -> &str {

@@ -23,6 +23,7 @@ use super::{commands, reload, replace, state, systemd};
 use crate::config::{Inputs, Settings, Sources};
 use crate::disk;
 use crate::gateway::Gateway;
+use crate::journal::{Kind, Level};
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 const SAVE_INTERVAL: Duration = Duration::from_secs(300);
@@ -118,9 +119,13 @@ impl Supervisor {
             tokio::spawn(commands::serve(self.clone(), socket.publish()?));
         }
         super::announce(&self.listening.sockets, self.control.as_ref());
-        match predecessor {
-            Some(predecessor) => predecessor.take_over(self.control.as_ref()).await,
-            None => systemd::ready(),
+        let this = format!("dio {}, pid {}", env!("CARGO_PKG_VERSION"), std::process::id());
+        if let Some(predecessor) = predecessor {
+            self.gateway.note(Kind::Upgrade, Level::Info, &format!("{this}, has taken over"));
+            predecessor.take_over(self.control.as_ref()).await;
+        } else {
+            self.gateway.note(Kind::Start, Level::Info, &format!("{this}, has started"));
+            systemd::ready();
         }
         let workers = self.listening.workers.clone();
         let watchdog = tokio::spawn(systemd::feed_watchdog(self.gateway.clone(), workers));
@@ -141,7 +146,7 @@ impl Supervisor {
         };
         tokio::select! {
             () = orderly => {}
-            _ = interrupt.recv() => log::info!("interrupted"),
+            _ = interrupt.recv() => self.gateway.note(Kind::Stop, Level::Info, "interrupted"),
         }
         self.finish().await;
         Ok(())
@@ -247,6 +252,7 @@ impl Supervisor {
             phase => *phase = Phase::Stopping,
         }
         systemd::stopping();
+        self.gateway.note(Kind::Stop, Level::Info, "stopping, on a signal");
         // In case the drain ends in a KILL.
         tokio::spawn(state::save(self.gateway.clone()));
         sleep(self.gateway.settings().shutdown_delay).await;
@@ -291,7 +297,8 @@ impl Supervisor {
             match control::ask(&socket, &request, LINGER).await {
                 Ok(LoadReply::WithMarks { others, marks }) => {
                     for (id, &drained) in &marks {
-                        self.gateway.router.set_drained(id, drained);
+                        // By its own id alone: a server's would take in its ranks.
+                        self.gateway.router.backend(id).inspect(|it| it.set_drained(drained));
                     }
                     told = only_drained(marks);
                     self.note_load(0, others, Some(self.drained()));

@@ -7,22 +7,21 @@ pub(crate) mod console;
 mod log_writer;
 mod metrics;
 mod record;
-mod totals;
 mod tracing;
 
-use std::collections::HashMap;
 use std::io;
 
 use arc_swap::ArcSwap;
+use parking_lot::Mutex;
 use prometheus::proto::MetricFamily;
 
 use crate::config::Settings;
+use crate::model::Totals;
 pub(crate) use access_line::push_ip;
 use access_log::AccessLog;
 use by_client::ByClient;
 use metrics::Metrics;
 pub(crate) use record::RequestRecord;
-pub(crate) use totals::Totals;
 use tracing::Tracing;
 pub(crate) use tracing::{AttemptTrace, RequestSpan};
 
@@ -30,6 +29,8 @@ pub(crate) struct Telemetry {
     pub(crate) by_client: ByClient,
     pub(crate) tracing: Option<Tracing>,
     metrics: Metrics,
+    /// Kept apart from the metrics, whose series leave with their backends.
+    totals: Mutex<Totals>,
     access_log: ArcSwap<AccessLog>,
 }
 
@@ -42,6 +43,7 @@ impl Telemetry {
             by_client: ByClient::default(),
             tracing: Tracing::from_environment(),
             metrics,
+            totals: Mutex::default(),
             access_log: ArcSwap::from_pointee(access_log),
         })
     }
@@ -49,12 +51,14 @@ impl Telemetry {
     /// Counts and logs a request that has ended. It never waits for I/O.
     pub(crate) fn record(&self, record: &RequestRecord<'_>) {
         self.metrics.record(record);
+        record.add_to(&mut self.totals.lock());
         self.access_log.load().write(record);
     }
 
     /// Counts an attempt on `backend` that failed and was followed by another.
     pub(crate) fn retry(&self, backend: &str, reason: &'static str) {
         self.metrics.count_retry(backend, reason);
+        self.totals.lock().retried += 1;
     }
 
     /// Counts a reload or an upgrade.
@@ -96,9 +100,9 @@ impl Telemetry {
         self.metrics.gather()
     }
 
-    /// The totals of the whole gateway, and of each backend.
-    pub(crate) fn totals(&self) -> (Totals, HashMap<String, Totals>) {
-        totals::sum(&self.gather())
+    /// Of the whole gateway, but for `sent`, which the router counts.
+    pub(crate) fn totals(&self) -> Totals {
+        *self.totals.lock()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use crate::model::{Bill, Millis, Outcome};
+use crate::model::{Bill, Millis, Outcome, Totals};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct RequestRecord<'a> {
@@ -44,4 +44,32 @@ pub(crate) struct RequestRecord<'a> {
     pub(crate) affinity_hit: Option<bool>,
     /// Why it did not end well. Never an engine's error body, which may quote the prompt.
     pub(crate) cause: Option<&'a str>,
+}
+
+impl RequestRecord<'_> {
+    /// Counts it as the metrics do.
+    pub(crate) fn add_to(&self, totals: &mut Totals) {
+        let add = |total: &mut u64, count: Option<u64>| {
+            *total = total.saturating_add(count.unwrap_or(0));
+        };
+        totals.requests += 1;
+        match self.outcome {
+            Outcome::Ok => totals.served += 1,
+            Outcome::Shed => totals.shed += 1,
+            Outcome::Failed | Outcome::Timeout | Outcome::NoBackend => totals.failed += 1,
+            Outcome::ClientError | Outcome::ClientLeft | Outcome::Limited => {}
+        }
+        add(&mut totals.prompt_tokens, self.prompt_tokens);
+        add(&mut totals.reported_tokens, self.cached_tokens.and(self.prompt_tokens));
+        add(&mut totals.cached_tokens, self.cached_tokens);
+        add(&mut totals.output_tokens, self.output_tokens);
+        if let Some(ms) = self.first_token_ms.filter(|_| !self.is_batch) {
+            totals.first_tokens += 1;
+            totals.first_token_ms += ms;
+        }
+        if self.outcome == Outcome::Ok && self.backend.is_some() && !self.is_batch {
+            totals.replies += 1;
+            totals.reply_ms += self.total_ms;
+        }
+    }
 }

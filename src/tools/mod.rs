@@ -5,5 +5,6 @@ mod bench;
 pub(crate) mod commands;
 mod mcp;
 mod simulate;
+mod what_if;
 
 pub use simulate::{Simulation, simulate};

@@ -40,7 +40,9 @@ class Dio(Gateway):
         return {backend["id"]: backend for backend in self.status()["backends"]}
 
     def knows_its_engines(self) -> bool:
-        return all(it["state"] != "starting" and it["engine"] == "vllm" for it in self.backends().values())
+        return all(
+            it["state"] != "starting" and it["engine"] == "vllm" for it in self.backends().values()
+        )
 
     def in_flight(self) -> int:
         return sum(backend["in_flight"] for backend in self.backends().values())

@@ -1,67 +1,34 @@
 """The gateway beside a collector of spans, and before a server with data-parallel ranks."""
 
-import json
-import threading
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
-from parts import Dio, Engine
+from parts import Dio, Engine, Valkey
 from servers import free_port, wait_for
+from stand_in import stand_in
 from traffic import ask, chat
 
-REPLY = {
-    "choices": [{"message": {"role": "assistant", "content": "ok"}, "finish_reason": "stop"}],
-    "usage": {"prompt_tokens": 3000, "completion_tokens": 1},
-}
-PAGES = {
-    "/v1/models": json.dumps({"data": [{"id": "mock-model", "owned_by": "vllm"}]}),
-    "/health": "",
-    "/metrics": "".join(
+
+def four_ranks():
+    return "".join(
         f'vllm:{name}{{engine="{rank}",model_name="mock-model"}} 0.0\n'
         for name in ["num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"]
         for rank in range(4)
-    ),
-}
+    )
 
 
-@contextmanager
-def recorder():
-    """Answers as a vLLM with four ranks does, and keeps what is posted to it."""
-    posted = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.answer(200 if self.path in PAGES else 404, PAGES.get(self.path, ""))
-
-        def do_POST(self):
-            posted.append(
-                (self.path, self.headers, self.rfile.read(int(self.headers["content-length"])))
-            )
-            self.answer(200, "" if self.path == "/v1/traces" else json.dumps(REPLY))
-
-        def answer(self, status, text):
-            self.send_response(status)
-            self.send_header(
-                "content-type", "text/plain" if self.path == "/metrics" else "application/json"
-            )
-            self.send_header("content-length", str(len(text)))
-            self.end_headers()
-            self.wfile.write(text.encode())
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}", posted
-        finally:
-            server.shutdown()
+def test_an_upgrade_keeps_a_ranks_drain_mark_on_every_gateway(start, tmp_path):
+    url, _ = start(stand_in(four_ranks))
+    config = {"backends": [url], "cluster": {"url": start(Valkey(tmp_path / "store")).url}}
+    gateways = [start(Dio(tmp_path / name, config)) for name in "ab"]
+    wait_for(lambda: all(len(it.backends()) == 4 and it.company() == 2 for it in gateways), "all")
+    rank = list(gateways[0].backends())[2]
+    assert gateways[0].run("drain", rank).returncode == 0
+    assert gateways[0].run("upgrade").returncode == 0
+    wait_for(lambda: gateways[0].process.poll() is not None, "the old process to exit")
+    assert all(gateway.backends()[rank]["drained"] for gateway in gateways)
 
 
 def test_a_conversation_stays_on_its_rank(start, tmp_path):
-    url, posted = start(recorder())
+    url, posted = start(stand_in(four_ranks))
     gateway = start(Dio(tmp_path / "split", {"backends": [url]}))
     wait_for(lambda: [it["state"] for it in gateway.backends().values()] == ["up"] * 4, "the ranks")
 
@@ -81,7 +48,7 @@ def test_a_conversation_stays_on_its_rank(start, tmp_path):
 
 
 def test_a_request_and_each_attempt_get_a_span_and_the_engine_is_told(start, tmp_path):
-    url, posted = start(recorder())
+    url, posted = start(stand_in(four_ranks))
     failing = start(Engine(tmp_path / "failing", "--fault", "status=500"))
     backends = [failing.url, {"url": url, "backup": True, "route_to_ranks": False}]
     env = {"OTEL_EXPORTER_OTLP_ENDPOINT": url, "OTEL_BSP_SCHEDULE_DELAY": "50"}

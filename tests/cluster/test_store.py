@@ -123,6 +123,8 @@ def test_a_drain_reaches_every_gateway_and_waits_for_them(fleet):
         wait_for(lambda it=gateway: it.backends()[backend]["drained"], "the mark")
         assert backend not in {ask(gateway, chat(str(number))).backend for number in range(6)}
     assert gateways[0].run("status").stdout.count(f":{gateways[2].port}") == 1
+    assert gateways[0].run("drain", backend, "--undo").returncode == 0
+    assert not any(gateway.backends()[backend]["drained"] for gateway in gateways)
 
 
 def test_a_killed_gateways_load_and_places_are_forgotten(fleet):
@@ -134,6 +136,10 @@ def test_a_killed_gateways_load_and_places_are_forgotten(fleet):
     took = seconds_until(lambda: second.in_flight() == 0 and second.company() == 2, "it to go")
     print(f"\na killed gateway was forgotten in {took} s")
     assert ask(second, chat("a"), **A).status == 200
+    assert (
+        f":{first.port} has fallen silent"
+        in second.run("drain", next(iter(second.backends()))).stderr
+    )
     for stream in held:
         stream.close()
 

@@ -37,7 +37,7 @@ def chat_loop(url, run):
 def responses_loop(url, run):
     tools, items = [TOOL | {"type": "function", "parameters": SCHEMA}], [ASK]
     for _ in range(3):
-        # Its `stream` helper fails on llama.cpp's own events, which have no `output_index`.
+        # Its `stream` helper fails on llama.cpp's own text events, which have no `content_index`.
         *_, last = events = list(
             openai_at(url).responses.create(
                 model=MODEL,

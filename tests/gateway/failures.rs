@@ -130,13 +130,14 @@ async fn where_resuming_is_unsound_the_stream_ends_with_an_error_event() {
     ];
     let others = [
         ("/v1/messages", json!({"max_tokens": 99})),
-        ("/v1/responses", json!({"input": "a"})),
+        ("/v1/responses", json!({"input": "a", "store": true})),
         ("/api/chat", json!({"format": "json"})),
     ];
     for (path, fields) in unsound.map(|fields| (CHAT, fields)).into_iter().chain(others) {
         let reply = dio.send(path, &with(streamed("Reply in 30 words.", 30), fields)).await;
         let last = reply.events().pop().unwrap();
-        assert!(reply.status == 200 && last["error"].to_string().contains("b0"), "{reply:?}");
+        let error = last.get("response").unwrap_or(&last)["error"].to_string();
+        assert!(reply.status == 200 && error.contains("b0"), "{reply:?}");
         assert_eq!(reply.body.ends_with("data: [DONE]\n\n"), path == CHAT);
     }
     assert_eq!(spare.stats().requests, 0);

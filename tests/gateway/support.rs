@@ -64,8 +64,11 @@ impl Dio {
 
     /// Returns once it listens, on ports from the OS unless `args` has `--listen`.
     pub fn spawn(yaml: Option<&str>, args: &[&str]) -> Self {
+        Self::spawn_with(dio(), yaml, args)
+    }
+
+    pub fn spawn_with(mut command: Command, yaml: Option<&str>, args: &[&str]) -> Self {
         let dir = tempfile::tempdir().unwrap();
-        let mut command = dio();
         command.current_dir(&dir).arg("serve").arg("--runtime-dir").arg(dir.path()).args(args);
         if !args.contains(&"--listen") {
             command.args(["--port", "0"]);

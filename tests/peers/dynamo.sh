@@ -21,5 +21,5 @@ fi
 # The namespace for processes ends them all with the script.
 exec unshare --map-root-user --net --pid --fork --kill-child \
     sh -c 'ip link set lo up && exec "$@"' sh \
-    "$venv/bin/python" -B "$here/beside_dynamo.py" --tokenizer "$cache/weights" \
+    "$venv/bin/python" -B "$here/${SCRIPT:-beside_dynamo.py}" --tokenizer "$cache/weights" \
     --dio "${BINARY:-$here/../../target/release/dio}" "$@"

@@ -21,6 +21,7 @@ from pathlib import Path
 import cpu
 import held
 import isolation
+import recording
 import store
 from processes import NGINX, Failed
 from proxies import SMG, Setup
@@ -50,6 +51,8 @@ ROWS: dict[str, Callable[[Setup], Iterator[Row]]] = {
     "held": held.delay,
     "store-1k": partial(store.cost, kb=1),
     "store-100k": partial(store.cost, kb=100),
+    "record-1k": partial(recording.cost, kb=1),
+    "record-100k": partial(recording.cost, kb=100),
 }
 
 

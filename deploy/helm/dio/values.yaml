@@ -11,7 +11,8 @@ replicas: 2
 backends:
   - {id: vllm, url: "http://vllm:8000", discover: service}
 
-# The rest of dio.yaml. A change is applied without a restart.
+# The rest of dio.yaml, but for what the chart sets: backends, host, port, metrics_listen, watch and
+# the shutdown times. A change is applied without a restart.
 config:
   server:
     passthrough: known
@@ -42,6 +43,7 @@ valkey:
   # A Secret with a `password` of letters and digits. The default is one that the chart makes.
   passwordSecret: ""
   # With a size, such as 1Gi, usage outlasts the store's Pod. All else is made again.
+  # Kubernetes does not let it change after the install.
   storage: ""
   resources:
     requests: {cpu: 100m, memory: 128Mi}

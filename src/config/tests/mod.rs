@@ -86,6 +86,20 @@ fn flag_beats_variable_beats_file() {
 }
 
 #[test]
+fn a_comment_in_json_is_named_with_its_line() {
+    for comment in ["// the pool", "/* the pool */"] {
+        let text =
+            format!("{{\n  \"backends\": [\"http://a:1\"], {comment}\n  \"server\": {{}}\n}}");
+        assert_has(&errors(&text), &["dio.yaml:2", "JSON has no comments"]);
+    }
+    assert!(
+        settings("{\"backends\": [\"a:1\"], \"server\": {\"state_file\": //var/state}}")
+            .state_file
+            .is_some()
+    );
+}
+
+#[test]
 fn a_port_flag_beats_the_listeners_of_a_file() {
     let file = "backends: [a:1]\nserver: {listen: ['[::]:81', 'unix:/run/a.sock', 82]}";
     let addresses = |flags| -> Vec<String> {

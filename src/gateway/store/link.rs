@@ -14,10 +14,18 @@ pub(super) const MOST_READ: usize = 500;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum StoreError {
-    #[error("{:.200}", .0.to_string().replace(char::is_control, " "))]
+    #[error("{:.200}", describe(.0))]
     Redis(#[from] RedisError),
     #[error("its answer makes no sense")]
     Nonsense,
+}
+
+fn describe(error: &RedisError) -> String {
+    match error.to_string() {
+        _ if error.kind() == redis::ErrorKind::Parse => "it does not answer as Valkey does".into(),
+        text if text.contains("NOAUTH") => "it wants a password, and the URL has none".into(),
+        text => text.replace(char::is_control, " "),
+    }
 }
 
 /// Which store, and which fleet in it.

@@ -50,6 +50,8 @@ pub(crate) struct ClusterStatus {
     pub(crate) reason: Option<String>,
     pub(crate) unreadable_messages: u64,
     pub(crate) gateways: Vec<GatewayView>,
+    /// Those that were last heard within ten minutes.
+    pub(crate) silent: Vec<String>,
 }
 
 impl Store {

@@ -15,6 +15,7 @@ use super::link::{EntryId, Link, MOST_READ, Place, StoreError, bytes, entries, t
 use super::usage::UsageWriter;
 use crate::cluster::{self, Local, Member, ROUND, Unreadable};
 use crate::gateway::Gateway;
+use crate::journal::{Kind, Level};
 use crate::model::{Instant, Millis};
 use crate::routing::{Learned, StoredNews};
 
@@ -95,7 +96,8 @@ impl<'a> Session<'a> {
             self.show();
             let Err(error) = self.stay_in_touch().await else { break };
             if self.status.shared || self.status.reason.is_none() {
-                log::warn!("this gateway goes on alone, as the store failed: {error}");
+                let text = format!("this gateway goes on alone, as the store failed: {error}");
+                self.gateway.note(Kind::Store, Level::Warn, &text);
             }
             (self.status.shared, self.status.reason) = (false, Some(error.to_string()));
             (self.contents.usage, self.contents.checked_at) = Default::default();
@@ -253,7 +255,11 @@ impl<'a> Session<'a> {
         let was_shared = std::mem::replace(&mut self.status.shared, true);
         if !was_shared {
             self.status.reason = None;
-            log::info!("this gateway shares its state through the store");
+            self.gateway.note(
+                Kind::Store,
+                Level::Info,
+                "this gateway shares its state through the store",
+            );
         }
         if !was_shared || self.gateway.now() - self.shown_at >= STATUS_EVERY {
             self.show();
@@ -274,6 +280,7 @@ impl<'a> Session<'a> {
 
     fn show(&mut self) {
         self.status.gateways = self.member.gateways(&self.gateway.router);
+        self.status.silent = self.member.silent();
         *self.gateway.store.status.lock() = Some(self.status.clone());
         self.shown_at = self.gateway.now();
     }

@@ -14,7 +14,7 @@ use super::admission::Charge;
 use super::backend::InFlight;
 use super::estimate::{Estimate, Forecast, Question};
 use super::strategy::Reason;
-use super::{Condition, Inquiry, Member, Pool, Replica, Request};
+use super::{Condition, DecisionRecord, Inquiry, Member, Pool, Replica, Request};
 use crate::config::Settings;
 use crate::engines::Engine;
 use crate::model::{Instant, Millis, Tokens, Work};
@@ -70,6 +70,8 @@ pub(crate) struct AssignedBackend {
     pub(crate) forecast: Forecast,
     /// The winning cost, if the strategy gives that as its prediction.
     pub(crate) score: Option<Millis>,
+    /// Why it was chosen. `None` for a request with no prompt.
+    pub(crate) decision: Option<Arc<DecisionRecord>>,
 }
 
 struct Context {
@@ -171,6 +173,7 @@ impl Assignment {
                 affinity_hit,
                 forecast: winner.forecast,
                 score: order.uses_slopes.then_some(winner.price.terms.total_ms),
+                decision: None,
             },
             context: Context {
                 request: request.clone(),

@@ -106,6 +106,11 @@ impl Assignment {
         backend.health.progressed(now);
     }
 
+    /// The output tokens that its backend has been told of, which is at least four times a second.
+    pub(crate) fn reported_output(&self) -> Tokens {
+        self.stream.reported
+    }
+
     /// Whether the stream has begun, and its next token is long in coming.
     pub(crate) fn has_stalled(&self, now: Instant) -> bool {
         let gaps = self.plan.rates.decode * Tokens(self.plan.load_factor * PATIENCE);

@@ -53,6 +53,11 @@ impl Condition {
         self <= Self::Full
     }
 
+    /// Whether its process is known to have started up.
+    pub(crate) fn is_running(self) -> bool {
+        !matches!(self, Self::Starting | Self::Loading | Self::Dead)
+    }
+
     /// One that is out for failures may have recovered, and it takes no time to find out.
     pub(crate) fn may_answer(self) -> bool {
         self.can_serve() || self == Self::Failing

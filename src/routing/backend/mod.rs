@@ -24,7 +24,7 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
 
-pub(super) use self::context::ContextCost;
+pub(crate) use self::context::ContextCost;
 pub(crate) use self::health::Condition;
 pub(super) use self::load::InFlight;
 pub(super) use self::model::{ModelState, SharedModel};
@@ -37,7 +37,7 @@ pub(super) use self::state::BackendState;
 use super::cache::CacheClock;
 use crate::config::{BackendSpec, Target};
 use crate::engines::{Engine, Facts};
-use crate::model::Instant;
+use crate::model::{Instant, Totals};
 
 /// A backend with its resolved addresses, the preferred one first.
 #[derive(Clone, Debug, PartialEq)]
@@ -164,6 +164,11 @@ impl Backend {
     /// Requests that the process being replaced still has there.
     pub(crate) fn set_predecessor_load(&self, requests: usize) {
         self.lock().load.set_predecessors(requests);
+    }
+
+    /// Its totals follow it through a change of id.
+    pub(crate) fn tally(&self, count: impl FnOnce(&mut Totals)) {
+        count(&mut self.lock().totals);
     }
 
     pub(crate) fn set_free_vram(&self, megabytes: f64) {

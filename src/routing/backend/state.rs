@@ -11,7 +11,7 @@ use super::model::{ModelState, SharedModel};
 use super::scrape::Scrape;
 use crate::config::{BackendSpec, Settings};
 use crate::engines::{Engine, Facts, Gauges};
-use crate::model::{Instant, Millis, Tokens, Window};
+use crate::model::{Instant, Millis, Tokens, Totals, Window};
 
 /// Requests must be at least this overdue before their backend is called hung. A judgement.
 const HUNG_AFTER: Millis = Millis::seconds(10.0);
@@ -35,6 +35,7 @@ pub(crate) struct BackendState {
     pub(in crate::routing) drained: bool,
     pub(in crate::routing) free_vram_mb: f64,
     pub(in crate::routing) refuses_usage: bool,
+    pub(in crate::routing) totals: Totals,
     /// Only if it has a limit on them.
     recent_requests: Window,
 }
@@ -52,6 +53,7 @@ impl BackendState {
             slot_guess: SlotGuess::default(),
             drained: false,
             refuses_usage: false,
+            totals: Totals::default(),
             recent_requests: Window::default(),
         }
     }

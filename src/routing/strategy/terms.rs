@@ -30,6 +30,25 @@ pub(crate) struct Terms {
 }
 
 impl Terms {
+    /// In plain words. They add up to `total_ms`.
+    pub(crate) fn named(&self) -> [(&'static str, Millis); 11] {
+        // The paper's strategies do not split it.
+        let is_split = self.first_token_ms + self.reply_ms > Millis::ZERO;
+        [
+            ("wait", self.wait_ms),
+            ("first token", self.first_token_ms),
+            ("reply", self.reply_ms),
+            ("delay to others", self.caused_ms),
+            ("engine load", self.engine_kv_cost_ms + self.engine_queue_cost_ms),
+            ("model load", self.cold_load_ms),
+            ("tier and memory", self.tier_cost_ms + self.vram_cost_ms),
+            ("execution", if is_split { Millis::ZERO } else { self.exec_ms }),
+            ("custom", self.custom_ms),
+            ("cache bonus", -1.0 * self.cache_bonus_ms),
+            ("later turns", self.later_ms),
+        ]
+    }
+
     pub(super) fn summed(mut self) -> Self {
         let work = self.wait_ms + self.exec_ms + self.caused_ms + self.later_ms + self.cold_load_ms;
         let engine = self.engine_kv_cost_ms + self.engine_queue_cost_ms;

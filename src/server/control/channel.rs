@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 
 pub(in crate::server) struct Channel(BufReader<UnixStream>);
@@ -30,6 +30,23 @@ impl Channel {
         line.push(b'\n');
         // Not `BrokenPipe`, which the command line takes for a closed standard output.
         self.0.write_all(&line).await.map_err(|_| closed())
+    }
+
+    /// For what is too much to send as JSON. Its length goes first.
+    pub(in crate::server) async fn send_bytes(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.0.write_u32(bytes.len().try_into().map_err(io::Error::other)?).await?;
+        self.0.write_all(bytes).await
+    }
+
+    pub(super) async fn receive_bytes(&mut self) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; self.0.read_u32().await? as usize];
+        self.0.read_exact(&mut bytes).await?;
+        Ok(bytes)
+    }
+
+    /// Returns when the other side hangs up, if it has nothing more to say.
+    pub(in crate::server) async fn hung_up(&mut self) {
+        let _ = self.0.read_u8().await;
     }
 
     pub(in crate::server) async fn receive<T: DeserializeOwned>(&mut self) -> io::Result<T> {

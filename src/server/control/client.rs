@@ -27,7 +27,7 @@ pub(crate) struct GatewayChoice {
     socket: Option<PathBuf>,
 }
 
-pub(crate) struct Client(PathBuf);
+pub(crate) struct Client(pub(super) PathBuf);
 
 impl GatewayChoice {
     pub(crate) fn find(&self) -> io::Result<Client> {

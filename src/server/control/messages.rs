@@ -1,10 +1,12 @@
 //! What is asked on the control socket, and what is answered.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::clients::{Day, UsageRow};
+use crate::journal::Story;
 use crate::routing::StoredNews;
 
 /// In-flight requests by backend id.
@@ -28,6 +30,16 @@ pub(crate) enum Request {
         #[serde(default)]
         local: bool,
     },
+    /// Those of the `last` while, or all.
+    Events {
+        last: Option<Duration>,
+    },
+    /// The stories with this id, or else the latest that were slow or failed.
+    Explain {
+        id: Option<String>,
+    },
+    /// The reply is the process's id. Batches follow until the connection is closed.
+    Record,
     Leftovers(Leftovers),
     /// From a process that still drains. The reply is a [`LoadReply`].
     Load {
@@ -45,6 +57,8 @@ pub(crate) struct Leftovers {
     pub(in crate::server) id: u64,
     pub(in crate::server) usage: Vec<UsageRow>,
     pub(in crate::server) stored: StoredNews,
+    #[serde(default)]
+    pub(in crate::server) stories: Vec<Story>,
 }
 
 /// The reply to a request that failed: a message for the operator.

@@ -2,6 +2,7 @@
 
 mod channel;
 mod client;
+mod feed;
 mod messages;
 mod runtime_dir;
 mod socket;
@@ -9,6 +10,7 @@ mod socket;
 pub(super) use channel::Channel;
 pub(crate) use client::GatewayChoice;
 pub(super) use client::ask;
+pub(crate) use feed::Feed;
 pub(super) use messages::{Leftovers, Load, LoadReply, Refusal};
 pub(crate) use messages::{Reloaded, Request, Upgraded};
 pub(super) use socket::ControlSocket;

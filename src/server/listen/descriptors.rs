@@ -5,10 +5,13 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use pingora::listeners::ConnectionFilter;
+use pingora::server::ShutdownWatch;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::watch;
 
@@ -59,13 +62,59 @@ fn lowest_free() -> u64 {
 }
 
 pub(in crate::server) struct DescriptorGate {
-    pub(in crate::server) gateway: Arc<Gateway>,
-    pub(in crate::server) workers: Arc<Workers>,
+    gateway: Arc<Gateway>,
+    workers: Arc<Workers>,
     /// True while a client waits. Idle connections then close.
-    pub(in crate::server) shortage: watch::Sender<bool>,
+    shortage: watch::Sender<bool>,
+    /// Clients that a listener has accepted, and that have not passed yet.
+    holding: AtomicUsize,
+    is_closing: AtomicBool,
 }
 
 impl DescriptorGate {
+    pub(in crate::server) fn new(
+        gateway: Arc<Gateway>,
+        workers: Arc<Workers>,
+        shortage: watch::Sender<bool>,
+    ) -> Self {
+        Self {
+            gateway,
+            workers,
+            shortage,
+            holding: AtomicUsize::new(0),
+            is_closing: AtomicBool::new(false),
+        }
+    }
+
+    /// Passes `stop` on once the gate holds nobody. A listener that stops would reset that client.
+    pub(in crate::server) fn when_empty(self: Arc<Self>, mut stop: ShutdownWatch) -> ShutdownWatch {
+        let (later, stops_later) = watch::channel(false);
+        tokio::spawn(async move {
+            let _ = stop.wait_for(|stop| *stop).await;
+            self.is_closing.store(true, SeqCst);
+            while self.holding.load(SeqCst) > 0 {
+                tokio::time::sleep(LOOK_INTERVAL).await;
+            }
+            later.send_replace(true);
+            // Pingora takes a sender that is gone for an error.
+            later.closed().await;
+        });
+        stops_later
+    }
+
+    async fn until_there_is_room(&self) {
+        // The client before this one is counted once its task has run.
+        tokio::task::yield_now().await;
+        while !self.is_closing.load(SeqCst) {
+            let is_short = self.is_short();
+            self.shortage.send_if_modified(|was| std::mem::replace(was, is_short) != is_short);
+            if !is_short {
+                return;
+            }
+            tokio::time::sleep(LOOK_INTERVAL).await;
+        }
+    }
+
     fn is_short(&self) -> bool {
         let (limit, clients) = (limit(), self.workers.connections() as u64);
         // A queued request needs no second descriptor: it takes that of one that ends.
@@ -86,22 +135,35 @@ impl fmt::Debug for DescriptorGate {
 impl ConnectionFilter for DescriptorGate {
     /// The listener accepts nobody else meanwhile, so the rest wait in its backlog.
     async fn should_accept(&self, _client: Option<&SocketAddr>) -> bool {
-        // The client before this one is counted once its task has run.
-        tokio::task::yield_now().await;
-        loop {
-            let is_short = self.is_short();
-            self.shortage.send_if_modified(|was| std::mem::replace(was, is_short) != is_short);
-            if !is_short {
-                return true;
-            }
-            tokio::time::sleep(LOOK_INTERVAL).await;
+        self.holding.fetch_add(1, SeqCst);
+        if !self.is_closing.load(SeqCst) {
+            self.until_there_is_room().await;
         }
+        self.holding.fetch_sub(1, SeqCst);
+        true
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use futures_util::FutureExt;
+
     use super::*;
+
+    #[tokio::test]
+    async fn a_listener_stops_only_once_the_client_that_it_has_accepted_is_through() {
+        let gateway = Gateway::new(Arc::default(), Default::default()).unwrap();
+        let gate =
+            Arc::new(DescriptorGate::new(gateway, Workers::new(1), watch::Sender::new(false)));
+        let mut accepted = gate.should_accept(None);
+        assert_eq!((&mut accepted).now_or_never(), None);
+        let stop = watch::Sender::new(true);
+        let mut stops_later = gate.clone().when_empty(stop.subscribe());
+        tokio::time::sleep(3 * LOOK_INTERVAL).await;
+        assert!(!*stops_later.borrow() && accepted.await);
+        stops_later.changed().await.unwrap();
+        assert_eq!(gate.should_accept(None).now_or_never(), Some(true));
+    }
 
     #[test]
     fn every_client_that_is_let_in_has_a_descriptor_for_its_backend() {

@@ -1,6 +1,7 @@
 //! What a gateway has learned, in the form that outlives its process.
 
 mod file;
+pub(super) mod history;
 mod usage;
 
 use std::io;
@@ -61,7 +62,13 @@ pub(super) async fn save(gateway: Arc<Gateway>) -> io::Result<()> {
     let shown = path.display().to_string();
     let saved = disk::run(move || {
         let _turn = WRITING.try_lock_for(disk::PATIENCE).ok_or_else(disk::stalled)?;
-        SavedState::of(&gateway).write(&path)
+        SavedState::of(&gateway).write(&path)?;
+        // The state is safe, which is what a caller asks about.
+        let history = history::path_beside(&path);
+        if let Err(error) = gateway.journal.saved().write(&history) {
+            log::error!("cannot write the history to {}: {error}", history.display());
+        }
+        Ok(())
     });
     let failed = |error| io::Error::other(format!("cannot write state_file {shown}: {error}"));
     saved.await.flatten().map_err(failed).inspect_err(|error| log::error!("{error}"))

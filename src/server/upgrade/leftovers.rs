@@ -34,9 +34,11 @@ impl LeftoverPost {
         }
         let (usage, stored) =
             (gateway.clients.usage.take_news(), gateway.router.stored.take_news());
-        let has_news = !usage.is_empty() || !stored.is_empty();
-        *unanswered = has_news
-            .then(|| Request::Leftovers(Leftovers { id: fastrand::u64(..), usage, stored }));
+        let stories = gateway.journal.take_news();
+        let has_news = !usage.is_empty() || !stored.is_empty() || !stories.is_empty();
+        *unanswered = has_news.then(|| {
+            Request::Leftovers(Leftovers { id: fastrand::u64(..), usage, stored, stories })
+        });
         if let Some(request) = &*unanswered {
             control::ask::<()>(to, request, PATIENCE).await?;
         }
@@ -52,6 +54,7 @@ impl LeftoverPost {
         received.truncate(IDS_KEPT - 1);
         received.push_front(leftovers.id);
         gateway.router.stored.add_news(&leftovers.stored);
+        leftovers.stories.into_iter().for_each(|it| gateway.journal.stories.lock().add_told(it));
         leftovers.usage.into_iter().for_each(|row| gateway.clients.usage.add(row));
     }
 }

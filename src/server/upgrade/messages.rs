@@ -37,6 +37,8 @@ pub(super) struct Snapshot {
     pub(super) loads: Vec<(u32, Load)>,
     /// dio 0.5.0 sends none.
     pub(super) clients: Option<ClientsSoFar>,
+    /// In its file's format. dio 0.5.0 sends none.
+    pub(super) history: Option<String>,
 }
 
 #[derive(Deserialize, Serialize)]

@@ -29,6 +29,7 @@ pub(in crate::server) struct Legacy {
     pub(in crate::server) state: SavedState,
     pub(in crate::server) loads: Vec<(u32, Load)>,
     pub(in crate::server) clients: Option<ClientsSoFar>,
+    pub(in crate::server) history: Option<String>,
 }
 
 impl Predecessor {
@@ -51,11 +52,11 @@ impl Predecessor {
 
     pub(in crate::server) async fn state(&mut self) -> io::Result<Legacy> {
         self.channel.send(&Step::WantState).await?;
-        let Snapshot { state, loads, clients } = self.channel.receive().await?;
+        let Snapshot { state, loads, clients, history } = self.channel.receive().await?;
         let state = SavedState::decode(state.as_bytes()).map_err(|reason| {
             io::Error::other(format!("cannot take over the state ({reason}); restart instead"))
         })?;
-        Ok(Legacy { state, loads, clients })
+        Ok(Legacy { state, loads, clients, history })
     }
 
     pub(in crate::server) async fn take_over(mut self, control: Option<&ControlSocket>) {

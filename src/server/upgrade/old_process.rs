@@ -92,7 +92,10 @@ async fn hand_over(
                 let recent = gateway.clients.limits.recent_use(gateway.now());
                 let lineage = gateway.store.lineage.load(Relaxed);
                 let clients = Some(ClientsSoFar { usage, recent, lineage });
-                channel.send(&Snapshot { state, loads: (handover.loads)(), clients }).await?;
+                let history = Some(block_in_place(|| gateway.journal.hand_over().encode())?);
+                channel
+                    .send(&Snapshot { state, loads: (handover.loads)(), clients, history })
+                    .await?;
             }
             Step::Ready { version, control } => return Ok((version, control)),
             Step::Failed { reason } => return Err(io::Error::other(reason)),

@@ -21,6 +21,8 @@ pub(crate) enum Fate {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Sample {
     pub(crate) conversation: usize,
+    /// Known in virtual time only.
+    pub(crate) turn: usize,
     pub(crate) fate: Fate,
     /// Since the start of the run; the other times count from here.
     pub(crate) sent: Ms,
@@ -160,18 +162,11 @@ pub(super) fn medians<const N: usize>(
     seeds: std::ops::Range<u64>,
     figures: impl Fn(u64) -> Result<[f64; N], BenchError> + Sync,
 ) -> Result<[f64; N], BenchError> {
-    let figures = &figures;
-    let runs: Vec<_> = std::thread::scope(|scope| {
-        let runs = Vec::from_iter(seeds.map(|seed| scope.spawn(move || figures(seed))));
-        let joined = runs.into_iter().map(|run| run.join());
-        joined
-            .map(|run| run.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-            .collect::<Result<_, _>>()
-    })?;
+    let runs = super::parallel::each(&Vec::from_iter(seeds), usize::MAX, |&seed| figures(seed))?;
     Ok(std::array::from_fn(|at| quantile(runs.iter().map(|run| run[at]).collect(), 0.5)))
 }
 
-pub(super) fn quantile(mut values: Vec<f64>, part: f64) -> f64 {
+pub(crate) fn quantile(mut values: Vec<f64>, part: f64) -> f64 {
     values.sort_by(f64::total_cmp);
     let rank = (part * values.len() as f64).ceil() as usize;
     values.get(rank.saturating_sub(1)).copied().unwrap_or(f64::NAN)

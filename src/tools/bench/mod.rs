@@ -12,17 +12,16 @@ pub(crate) mod error;
 mod faults;
 pub(crate) mod gateways;
 pub(crate) mod live;
-mod measure;
+pub(crate) mod measure;
+pub(crate) mod parallel;
 pub(crate) mod report;
 pub(crate) mod scenario;
-mod sim;
+pub(crate) mod sim;
 pub(crate) mod sizing;
 pub(crate) mod suite;
 pub(crate) mod teams;
 pub(crate) mod trace;
 pub(crate) mod traffic;
-
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use indicatif::{ProgressBar, ProgressStyle};
 
@@ -65,33 +64,16 @@ impl Runner {
             }
         }
         progress.set_length(runs.iter().map(|(_, scenario, _)| scenario.requests() as u64).sum());
-        let next = AtomicUsize::new(0);
-        let work = || {
-            let mut cells = Vec::new();
-            loop {
-                let index = next.fetch_add(1, Ordering::Relaxed);
-                let Some((row, scenario, contender)) = runs.get(index) else { return Ok(cells) };
-                progress.set_message(row.label.clone());
-                let summary = self.run_one(scenario, contender, progress).map_err(|cause| {
-                    next.store(runs.len(), Ordering::Relaxed);
-                    BenchError::InRunOf { router: contender.name.clone(), cause: Box::new(cause) }
-                })?;
-                let (row, router) = (row.label.clone(), contender.name.clone());
-                cells.push((index, Cell { row, router, seed: scenario.seed, summary }));
+        let cells = parallel::each(&runs, self.parallel, |(row, scenario, contender)| {
+            progress.set_message(row.label.clone());
+            let (row, router) = (row.label.clone(), contender.name.clone());
+            match self.run_one(scenario, contender, progress) {
+                Ok(summary) => Ok(Cell { row, router, seed: scenario.seed, summary }),
+                Err(cause) => Err(BenchError::InRunOf { router, cause: Box::new(cause) }),
             }
-        };
-        let cells = std::thread::scope(|scope| {
-            let workers: Vec<_> =
-                (0..self.parallel.min(runs.len())).map(|_| scope.spawn(work)).collect();
-            let join = |worker: std::thread::ScopedJoinHandle<'_, _>| {
-                worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-            };
-            workers.into_iter().map(join).collect::<Result<Vec<_>, BenchError>>()
         });
         progress.finish_and_clear();
-        let mut cells = cells?.concat();
-        cells.sort_by_key(|(index, _)| *index);
-        Ok(cells.into_iter().map(|(_, cell)| cell).collect())
+        cells
     }
 
     fn run_one(

@@ -5,13 +5,11 @@ use std::collections::{HashMap, HashSet};
 use std::io::BufRead;
 
 use fastrand::Rng;
-use serde::Deserialize;
 
 use super::traffic::{Conversation, Piece, Turn, mix};
 use crate::tools::bench::Ms;
+use crate::trace::{self, BLOCK_TOKENS, BadTrace, Line};
 
-const BLOCK_TOKENS: usize = 512;
-const MOST_TOKENS: usize = 10_000_000;
 /// The gap between two requests includes the first one's reply, which is taken to have needed this
 /// long, and this much more for each token. A guess at a hosted model.
 const RECORDED_FIRST_TOKEN: Ms = 1000.0;
@@ -20,7 +18,7 @@ const RECORDED_TOKEN: Ms = 20.0;
 #[derive(Debug)]
 pub(crate) struct Trace(Vec<Entry>);
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug)]
 struct Entry {
     timestamp: Ms,
     input_length: usize,
@@ -36,48 +34,14 @@ pub(crate) struct Sessions<'a> {
     common: HashSet<u64>,
 }
 
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum BadTrace {
-    #[error("line {0}: {1}")]
-    Line(usize, BadLine),
-    #[error("it has no requests")]
-    Empty,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum BadLine {
-    #[error(transparent)]
-    Unreadable(#[from] std::io::Error),
-    #[error(transparent)]
-    Json(#[from] serde_json::Error),
-    #[error("a length is over {MOST_TOKENS} tokens")]
-    TooLong,
-    #[error("the timestamp is not a time in milliseconds")]
-    Timestamp,
-}
-
 impl Trace {
     pub(crate) fn read(input: impl BufRead) -> Result<Trace, BadTrace> {
         let mut entries = Vec::new();
-        for (index, line) in input.lines().enumerate() {
-            let at = |cause| BadTrace::Line(index + 1, cause);
-            let line = line.map_err(|error| at(error.into()))?;
-            let line = line.trim_start_matches('\u{feff}').trim();
-            if line.is_empty() {
-                continue;
-            }
-            let entry: Entry = serde_json::from_str(line).map_err(|error| at(error.into()))?;
-            if entry.input_length.max(entry.output_length) > MOST_TOKENS {
-                return Err(at(BadLine::TooLong));
-            }
-            if !(0.0..1e15).contains(&entry.timestamp) {
-                return Err(at(BadLine::Timestamp));
-            }
-            entries.push(entry);
-        }
-        if entries.is_empty() {
-            return Err(BadTrace::Empty);
-        }
+        let cut_short = trace::read(input, |line| {
+            let Line { timestamp, input_length, output_length, hash_ids, session, .. } = line;
+            entries.push(Entry { timestamp, input_length, output_length, hash_ids, session });
+        })?;
+        cut_short.inspect(|line| log::warn!("line {line} of the trace is cut short, and left out"));
         entries.sort_by(|a, b| a.timestamp.total_cmp(&b.timestamp));
         spread(&mut entries);
         Ok(Trace(entries))

@@ -47,18 +47,24 @@ impl Conversation {
         system.chain(earlier).chain(self.turns.get(turn).map(|turn| ("user", &turn.question[..])))
     }
 
-    /// A turn's length in tokens, and the chained hashes of its whole blocks.
+    #[cfg(test)]
     pub(crate) fn blocks(&self, turn: usize, block_tokens: usize) -> (usize, Vec<u64>) {
-        let (mut tokens, mut chain, mut blocks) = (0, 0, Vec::new());
-        for piece in self.messages(turn).flat_map(|(_, pieces)| pieces) {
-            chain = mix(chain, piece.id);
-            tokens += piece.tokens;
-            for index in blocks.len()..tokens / block_tokens {
-                blocks.push(mix(chain, index as u64));
-            }
-        }
-        (tokens, blocks)
+        blocks(self.messages(turn).flat_map(|(_, pieces)| pieces).copied(), block_tokens)
     }
+}
+
+/// A prompt's length in tokens, and the chained hashes of its whole blocks.
+pub(crate) fn blocks(
+    pieces: impl IntoIterator<Item = Piece>,
+    block_tokens: usize,
+) -> (usize, Vec<u64>) {
+    let (mut tokens, mut chain, mut blocks) = (0, 0, Vec::new());
+    for piece in pieces {
+        chain = mix(chain, piece.id);
+        tokens += piece.tokens;
+        blocks.extend((blocks.len()..tokens / block_tokens).map(|index| mix(chain, index as u64)));
+    }
+    (tokens, blocks)
 }
 
 /// SplitMix64's finaliser over two words.

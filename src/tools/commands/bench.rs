@@ -13,8 +13,11 @@ use crate::tools::bench::live::Live;
 use crate::tools::bench::report::{self, Column, Report};
 use crate::tools::bench::scenario::{Variant, Workload};
 use crate::tools::bench::suite::{Plan, Suite};
-use crate::tools::bench::trace::{BadTrace, Trace};
-use crate::tools::bench::{Runner, chart, decisions, gateways, progress_bar, sizing, teams};
+use crate::tools::bench::trace::Trace;
+use crate::tools::bench::{
+    Runner, chart, decisions, gateways, parallel, progress_bar, sizing, teams,
+};
+use crate::trace::BadTrace;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  \
@@ -156,10 +159,7 @@ pub(crate) fn run(mut args: Args) -> Result<(), Box<dyn Error>> {
             format!("Simulated engines, over HTTP at {speed}x speed"),
             rows.first().map_or(1, |row| row.contenders.len()),
         ),
-        (false, false) => (
-            "Simulated engines, in virtual time".to_owned(),
-            std::thread::available_parallelism().map_or(1, usize::from),
-        ),
+        (false, false) => ("Simulated engines, in virtual time".to_owned(), parallel::cores()),
     };
     let method = match (plan.seeds.start, plan.seeds.end - 1) {
         (first, last) if first == last => format!("{method}; seed {first}"),

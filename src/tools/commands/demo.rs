@@ -122,7 +122,8 @@ fn keep(
     speed: f64,
     traffic: impl Fn(u64) -> Scenario,
 ) -> Result<(), Box<dyn Error>> {
-    let mut stack = Stack::start(&traffic(0), &Contender::parse("phased")?.kind, speed, port)?;
+    let mut stack =
+        Stack::start(&traffic(0), &Contender::parse("phased")?.kind, speed, Some(port))?;
     println!(
         "\nA gateway is up, with traffic; {about}. Ctrl-C ends it.\n\n  \
          curl -i {}/v1/chat/completions -H 'Content-Type: application/json' \\\n    \
@@ -130,7 +131,7 @@ fn keep(
         stack.url
     );
     if let Some(admin) = stack.admin_url() {
-        println!("  Dashboard: {admin}/dashboard");
+        println!("  Dashboard: {admin}/dashboard\n  Also try: dio status, dio events, dio explain");
     }
     for seed in 0.. {
         Live::at_speed(speed).run_on(&stack, &traffic(seed), &ProgressBar::hidden())?;

@@ -5,3 +5,4 @@ pub(crate) mod bench_smoke;
 pub(crate) mod demo;
 pub(crate) mod mcp;
 pub(crate) mod mock;
+pub(crate) mod what_if;

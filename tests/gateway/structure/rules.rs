@@ -5,8 +5,10 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use super::sources::{ELAPSED, Path, Sources};
 
 /// The folders that decide. They are handed the time and the RNG, and do no I/O.
-pub const CORE: [&str; 8] =
-    ["model", "clients", "cluster", "routing", "exchange", "api", "engines", "access"];
+pub const CORE: [&str; 10] = [
+    "model", "clients", "cluster", "routing", "exchange", "api", "engines", "access", "journal",
+    "trace",
+];
 /// The rest of the crate that the core may use: the settings, and the count of bytes held.
 const BESIDE_THE_CORE: [&str; 2] = ["config", "memory"];
 

@@ -8,7 +8,7 @@ metadata:
   name: {{ $name }}
 data:
   dio.yaml: |
-    {{- mergeOverwrite (deepCopy .Values.config) (dict "backends" .Values.backends "server" $server) | toYaml | nindent 4 }}
+    {{- mergeOverwrite (deepCopy (.Values.config | default dict)) (dict "backends" .Values.backends "server" $server) | toYaml | nindent 4 }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -40,7 +40,7 @@ spec:
             matchLabels: {{- include "dio.gateway" . | nindent 14 }}
       containers:
         - name: dio
-          image: {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+          image: {{ .Values.image.repository }}:{{ include "dio.text" (.Values.image.tag | default .Chart.AppVersion) }}
           args: [serve, --config, /etc/dio/dio.yaml]
           {{- with .Values.envSecret }}
           envFrom:
@@ -53,7 +53,7 @@ spec:
               value: redis://:$(VALKEY_PASSWORD)@{{ $name }}-valkey:6379
             {{- end }}
             {{- range $variable, $value := .Values.env }}
-            - {name: {{ quote $variable }}, value: {{ quote $value }}}
+            - {name: {{ quote $variable }}, value: {{ include "dio.text" $value | quote }}}
             {{- end }}
           ports:
             - {name: http, containerPort: 8085}

@@ -2,8 +2,11 @@
 {{- /* For each namespace, the ways in which backends are discovered there. */}}
 {{- $needs := dict }}
 {{- range $backend := .Values.backends }}
+{{- if and (kindIs "string" $backend) (contains "discover=" (toString $backend)) }}
+{{- fail "write a backend with `discover` as a mapping, such as {url: URL, discover: service}" }}
+{{- end }}
 {{- if and (kindIs "map" $backend) (has $backend.discover (list "service" "inference_pool")) }}
-{{- $host := regexReplaceAll "^([a-z]+://)?([^:/]+).*$" $backend.url "${2}" | splitList "." }}
+{{- $host := regexReplaceAll "^([a-z]+://)?([^:/]+).*$" (required "a backend with `discover` needs `url`" $backend.url) "${2}" | splitList "." }}
 {{- $namespace := rest $host | first | default $.Release.Namespace }}
 {{- $_ := set $needs $namespace (append (get $needs $namespace | default list) $backend.discover) }}
 {{- end }}

@@ -54,7 +54,7 @@ impl Live {
                 budget,
             ));
         }
-        let stack = Stack::start(scenario, &contender.kind, self.speed, 0)?;
+        let stack = Stack::start(scenario, &contender.kind, self.speed, None)?;
         let samples = self.run_on(&stack, scenario, progress)?;
         let engine_lateness_ms = Some(stack.lateness() * self.speed);
         Ok(Summary { engine_lateness_ms, ..Summary::of_run(scenario, &samples, budget) })

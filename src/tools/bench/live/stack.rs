@@ -26,7 +26,7 @@ const SETTLE: Duration = Duration::from_secs(3);
 const COMMAND_PORTS: Range<u16> = 20_000..26_000;
 
 const SERVE: &str = r#"printf %s "$SETTINGS" >"$SCRATCH/dio.yaml" &&
-exec "$@" -c "$SCRATCH/dio.yaml" --runtime-dir "$SCRATCH" --access-log off"#;
+exec "$@" -c "$SCRATCH/dio.yaml" ${HIDDEN:+--runtime-dir "$SCRATCH"} --access-log off"#;
 
 pub(crate) struct Stack {
     pub(crate) url: String,
@@ -35,12 +35,12 @@ pub(crate) struct Stack {
 }
 
 impl Stack {
-    /// `port` is a gateway's; 0 takes a free one.
+    /// A gateway with a `port` is one that `dio status` finds. 0 takes a free one.
     pub(crate) fn start(
         scenario: &Scenario,
         kind: &Kind,
         speed: f64,
-        port: u16,
+        port: Option<u16>,
     ) -> Result<Stack, BenchError> {
         if scenario.changes.iter().any(|change| !matches!(change.to, Becomes::Slower(_))) {
             return Err(BenchError::FleetChanges);
@@ -128,13 +128,18 @@ impl Stack {
     }
 }
 
-fn start_gateway(settings: &str, urls: &[String], port: u16) -> Result<Process, BenchError> {
+fn start_gateway(
+    settings: &str,
+    urls: &[String],
+    port: Option<u16>,
+) -> Result<Process, BenchError> {
     let binary = std::env::current_exe().map_err(BenchError::cannot("find dio"))?;
     let mut arguments =
-        vec![binary.display().to_string(), "serve".into(), format!("--port={port}")];
+        vec![binary.display().to_string(), "serve".into(), format!("--port={}", port.unwrap_or(0))];
     arguments
         .extend(urls.iter().enumerate().map(|(index, url)| format!("--backend=e{index}={url}")));
-    Process::start(SERVE, &arguments, &[("SETTINGS", settings.into())])
+    let hidden = if port.is_none() { "yes" } else { "" };
+    Process::start(SERVE, &arguments, &[("SETTINGS", settings.into()), ("HIDDEN", hidden.into())])
 }
 
 /// Ports are taken in turn, so that routers which start together never get the same one.

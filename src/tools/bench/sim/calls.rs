@@ -6,15 +6,18 @@ use std::task::Waker;
 
 use dio_mock::{BYTES_PER_TOKEN, Job, Token};
 
-use super::World;
 use super::node::{Fault, MODEL};
-use super::prompt::prompt;
+use super::{Ask, Event, Place, World};
 use crate::api::EngineError;
 use crate::exchange::{Action, Delivered, End, Env, Exchange, Failure, Progress, RouteKind, Stage};
 use crate::model::{ByteCount, Outcome, Tokens, Usage};
 use crate::routing::{Constraints, EngineSet, Inquiry, Request, Router, Sender};
+use crate::tools::bench::Ms;
 use crate::tools::bench::measure::{Fate, Sample};
-use crate::tools::bench::traffic::mix;
+use crate::tools::bench::traffic::{Piece, blocks, mix};
+
+/// Deadlines are checked at every tick up to this many open requests, and less often beyond.
+const CHECKED_A_TICK: usize = 2000;
 
 /// Every request of the run. Its index is also its job's id, on whichever engine has it.
 #[derive(Default)]
@@ -23,16 +26,20 @@ pub(super) struct Calls {
     open: BTreeSet<usize>,
     /// Those that wait in a gateway, in the order in which they began to.
     queued: Vec<usize>,
+    ticks_unchecked: usize,
 }
 
 struct Call {
-    turn: usize,
     /// `None` once it has ended.
     exchange: Option<Box<Exchange>>,
+    /// Of its prompt, until it has ended.
+    pieces: Vec<Piece>,
     /// The engine that has it now.
     node: Option<usize>,
     /// Tokens that the client has had.
     delivered: usize,
+    /// Of the engine that served it.
+    overhead: Ms,
     sample: Sample,
 }
 
@@ -65,27 +72,27 @@ impl Calls {
 }
 
 impl<'a> World<'a> {
-    pub(super) fn arrive(&mut self, conversation: usize, turn: usize) {
-        let (id, talk) = (self.calls.all.len(), &self.scenario.conversations[conversation]);
-        let first_question = talk.turns[if talk.history { 0 } else { turn }].question.iter();
+    pub(super) fn arrive(&mut self, place @ Place { conversation, turn }: Place) {
+        let Ask { request, client, pieces, output_tokens } = self.script.ask(place);
+        let id = self.calls.all.len();
         let router = self.router_of(id);
         let settings = router.settings();
-        let client =
-            self.scenario.team_of(conversation).and_then(|name| settings.clients.named(name));
-        let request = Arc::new(Request {
-            sender: Sender::of(client.map(|client| &**client), &settings),
-            prompt: prompt(talk, turn),
-            max_tokens: Some(Tokens(self.scenario.max_tokens as f64)),
-            stream: self.scenario.stream && !self.scenario.unstreamed.contains(&conversation),
-            tools: self.scenario.tools,
-            session: first_question.fold(0, |hash, piece| mix(hash, piece.id)),
-            ..Request::default()
-        });
+        let client = client.and_then(|name| settings.clients.named(name));
+        let sender = Sender::of(client.map(|client| &**client), &settings);
+        let request = Arc::new(Request { sender, ..request });
         let pool = router.resolve(Some(MODEL), &settings).unwrap_or_else(|_| router.everyone());
         let inquiry = Inquiry { request, pool, settings, constraints: Constraints::default() };
         let exchange = Some(Box::new(Exchange::new(inquiry, RouteKind::Main, self.instant())));
-        let sample = Sample { conversation, sent: self.now, ..Sample::default() };
-        self.calls.all.push(Call { turn, exchange, node: None, delivered: 0, sample });
+        let sample =
+            Sample { conversation, turn, output_tokens, sent: self.now, ..Sample::default() };
+        self.calls.all.push(Call {
+            exchange,
+            pieces,
+            node: None,
+            delivered: 0,
+            overhead: 0.0,
+            sample,
+        });
         self.calls.open.insert(id);
         self.drive(id, |exchange, env| {
             exchange.identify(|| Some(mix(conversation as u64, turn as u64)), env)
@@ -97,10 +104,12 @@ impl<'a> World<'a> {
     pub(super) fn finish(&mut self, last: Token) {
         let id = last.job as usize;
         let call = &mut self.calls.all[id];
-        call.node = None;
+        let Some(habits) = call.node.take().map(|node| self.nodes[node].habits) else { return };
+        call.sample.first_token.iter_mut().for_each(|ms| *ms += habits.overhead);
+        call.overhead = habits.overhead;
         let usage = Usage {
             prompt_tokens: Some(Tokens(call.sample.prompt_tokens as f64)),
-            cached_tokens: (!self.scenario.ollama).then_some(Tokens(last.cached_tokens as f64)),
+            cached_tokens: habits.reports_cached.then_some(Tokens(last.cached_tokens as f64)),
             output_tokens: Some(Tokens(last.count as f64)),
             load_ms: None,
         };
@@ -121,6 +130,11 @@ impl<'a> World<'a> {
     }
 
     pub(super) fn check_deadlines(&mut self) {
+        self.calls.ticks_unchecked += 1;
+        if self.calls.ticks_unchecked * CHECKED_A_TICK < self.calls.open.len() {
+            return;
+        }
+        self.calls.ticks_unchecked = 0;
         let now = self.instant();
         for id in Vec::from_iter(self.calls.open.iter().copied()) {
             let call = &self.calls.all[id];
@@ -221,19 +235,18 @@ impl<'a> World<'a> {
             }
             Some(Fault::Hung) | None => {}
         }
-        let talk = &self.scenario.conversations[call.sample.conversation];
-        let (prompt_tokens, blocks) = talk.blocks(call.turn, node.engine.spec().block_tokens);
-        let output_tokens = talk.turns[call.turn].reply.tokens.min(self.scenario.max_tokens);
+        let (prompt_tokens, blocks) =
+            blocks(call.pieces.iter().copied(), node.engine.spec().block_tokens);
         // A continuation reads the text so far as a part of its prompt.
         node.engine.submit(Job {
             id: id as u64,
             blocks,
             prompt_tokens: prompt_tokens + call.delivered,
-            output_tokens: output_tokens.saturating_sub(call.delivered).max(1),
+            output_tokens: call.sample.output_tokens.saturating_sub(call.delivered).max(1),
         });
         (call.node, call.sample.engine) = (Some(index), Some(node.member.spec.id.clone()));
         call.sample.predicted = Some(predicted.0);
-        (call.sample.prompt_tokens, call.sample.output_tokens) = (prompt_tokens, output_tokens);
+        call.sample.prompt_tokens = prompt_tokens;
         self.begin_step(index);
         Ok(())
     }
@@ -248,7 +261,8 @@ impl<'a> World<'a> {
             exchange.finish(outcome, env);
             outcome
         });
-        let Call { sample, turn, exchange, .. } = &mut self.calls.all[id];
+        let Call { sample, exchange, pieces, overhead, .. } = &mut self.calls.all[id];
+        let overhead = *overhead;
         sample.fate = match outcome {
             None => return,
             Some(Outcome::Ok) => Fate::Served,
@@ -259,11 +273,11 @@ impl<'a> World<'a> {
         {
             sample.held = exchange.as_ref().map_or(0.0, |exchange| exchange.report().held.0);
         }
-        (sample.total, *exchange) = (self.now - sample.sent, None);
-        let next = self.scenario.turn_after(sample.conversation, *turn);
+        (sample.total, *exchange, *pieces) = (self.now - sample.sent + overhead, None, Vec::new());
+        let place = Place { conversation: sample.conversation, turn: sample.turn };
         self.calls.open.remove(&id);
-        if let Some((conversation, turn)) = next {
-            self.schedule_turn(conversation, turn);
+        if let Some((pause, next)) = self.script.after(place, self.now) {
+            self.schedule(overhead + pause, Event::Send(next));
         }
     }
 }

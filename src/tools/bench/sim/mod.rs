@@ -5,17 +5,21 @@
 mod calls;
 mod node;
 mod prompt;
+mod script;
 mod store;
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::sync::Arc;
 
-use dio_mock::Engine;
+use dio_mock::{Engine, Spec};
 use fastrand::Rng;
 
 use self::calls::Calls;
+pub(crate) use self::node::Habits;
 use self::node::{Fault, Node};
+pub(crate) use self::prompt::prompt;
+pub(crate) use self::script::{Ask, Place, Script};
 use self::store::Store;
 use super::Ms;
 use super::contender::{self, Kind};
@@ -41,13 +45,35 @@ pub(super) struct Run {
     pub(super) engines_needed: Vec<f64>,
 }
 
-pub(super) fn run(scenario: &Scenario, kind: &Kind) -> Result<Vec<Sample>, BenchError> {
+pub(crate) fn run(scenario: &Scenario, kind: &Kind) -> Result<Vec<Sample>, BenchError> {
     Ok(observe(scenario, kind, None)?.samples)
 }
 
 /// With `store_delay`, the gateways share a store that takes this long to pass a message on.
 pub(super) fn observe(
     scenario: &Scenario,
+    kind: &Kind,
+    store_delay: Option<Ms>,
+) -> Result<Run, BenchError> {
+    let habits = vec![Habits::of(scenario); scenario.engines.len()];
+    play(scenario, scenario, habits, kind, store_delay)
+}
+
+/// Plays a script through one gateway with this text of a settings file.
+pub(crate) fn replay(
+    script: &dyn Script,
+    fleet: Vec<(Spec, Habits)>,
+    settings: &str,
+) -> Result<Vec<Sample>, BenchError> {
+    let (engines, habits) = fleet.into_iter().unzip();
+    let kind = Kind::Dio { settings: settings.into(), gateways: 1 };
+    Ok(play(&Scenario::new(1, Vec::new(), engines), script, habits, &kind, None)?.samples)
+}
+
+fn play(
+    scenario: &Scenario,
+    script: &dyn Script,
+    habits: Vec<Habits>,
     kind: &Kind,
     store_delay: Option<Ms>,
 ) -> Result<Run, BenchError> {
@@ -68,12 +94,18 @@ pub(super) fn observe(
     let nodes = scenario
         .engines
         .iter()
+        .copied()
+        .zip(habits)
         .enumerate()
-        .map(|(at, spec)| Node::new(at, *spec, !joins_later(at)));
+        .map(|(at, engine)| Node::new(at, engine, !joins_later(at)));
+    let mut openings = script.openings();
+    openings.sort_by(|a, b| b.0.total_cmp(&a.0).then(b.1.cmp(&a.1)));
     let routers: Vec<_> =
         (0..gateways).map(|_| Router::new(settings.clone(), policy.clone(), 0)).collect();
     let mut world = World {
         scenario,
+        script,
+        openings,
         routers: &routers,
         store: store_delay.map(|delay| Store::new(&routers, Millis(delay))),
         engines_needed: Vec::new(),
@@ -94,6 +126,9 @@ pub(super) fn observe(
 
 struct World<'a> {
     scenario: &'a Scenario,
+    script: &'a dyn Script,
+    /// The latest first. Only the last is among the events, which keeps those few.
+    openings: Vec<(Ms, Place)>,
     routers: &'a [Router],
     store: Option<Store>,
     engines_needed: Vec<f64>,
@@ -114,7 +149,7 @@ enum Event {
     StepEnd { node: usize, step: u64 },
     Tick,
     Round(usize),
-    Send { conversation: usize, turn: usize },
+    Send(Place),
 }
 
 impl World<'_> {
@@ -123,7 +158,7 @@ impl World<'_> {
         for (index, change) in self.scenario.changes.iter().enumerate() {
             self.schedule(change.at, Event::Change(index));
         }
-        self.scenario.clients().iter().for_each(|client| self.schedule_turn(client.start, 0));
+        self.schedule_opening();
         self.tick();
         while let Some(Reverse((at, event))) = self.events.pop() {
             self.now = Ms::from_bits(at);
@@ -135,7 +170,12 @@ impl World<'_> {
                 Event::StepEnd { .. } => {}
                 Event::Tick => self.tick(),
                 Event::Round(gateway) => self.round(gateway),
-                Event::Send { conversation, turn } => self.arrive(conversation, turn),
+                Event::Send(place) => {
+                    if self.openings.pop_if(|(_, opening)| *opening == place).is_some() {
+                        self.schedule_opening();
+                    }
+                    self.arrive(place);
+                }
             }
         }
     }
@@ -148,11 +188,9 @@ impl World<'_> {
         self.events.push(Reverse(((self.now + after).to_bits(), event)));
     }
 
-    fn schedule_turn(&mut self, conversation: usize, turn: usize) {
-        if let Some(next) = self.scenario.conversations[conversation].turns.get(turn)
-            && self.scenario.goes_on_at(self.now + next.pause)
-        {
-            self.schedule(next.pause, Event::Send { conversation, turn });
+    fn schedule_opening(&mut self) {
+        if let Some(&(at, place)) = self.openings.last() {
+            self.events.push(Reverse((at.to_bits(), Event::Send(place))));
         }
     }
 
@@ -164,7 +202,7 @@ impl World<'_> {
                 self.instant(),
             );
             for (backend, node) in router.backends().iter().zip(nodes.clone()) {
-                router.report_facts(backend, node::facts(self.scenario.ollama));
+                router.report_facts(backend, node.facts());
                 router.report_probe(backend, node.probe(), self.instant());
             }
         }
@@ -231,7 +269,7 @@ impl World<'_> {
             self.scrape_at = self.now + Millis::from(router.settings().metrics_interval_s).0;
             let nodes = self.nodes.iter().filter(|node| node.joined);
             for (backend, node) in router.backends().iter().zip(nodes) {
-                node.gauges(self.scenario.reported_memory)
+                node.gauges()
                     .inspect(|&gauges| router.report_gauges(backend, gauges, self.instant()));
             }
         }

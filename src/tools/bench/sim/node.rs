@@ -5,16 +5,49 @@ use dio_mock::{Engine, Spec};
 use crate::config::{Address, BackendSpec, BadAddress};
 use crate::engines::{self, Facts, Gauges, ModelFacts, Probe};
 use crate::routing::Member;
+use crate::tools::bench::Ms;
+use crate::tools::bench::scenario::Scenario;
 
 pub(super) const MODEL: &str = "model";
 
 pub(super) struct Node {
     pub(super) member: Member,
     pub(super) engine: Engine,
+    pub(super) habits: Habits,
     pub(super) joined: bool,
     pub(super) fault: Option<Fault>,
     /// The number of the step under way. A step that a fault cut short never ends.
     pub(super) step: Option<u64>,
+}
+
+/// How an engine is set up, and what it tells of itself.
+#[derive(Clone, Copy)]
+pub(crate) struct Habits {
+    pub(crate) engine: engines::Engine,
+    pub(crate) weight: u32,
+    pub(crate) max_conns: usize,
+    pub(crate) slots: Option<usize>,
+    pub(crate) has_metrics: bool,
+    /// The share of its KV memory that its metrics show.
+    pub(crate) reported_memory: Option<f64>,
+    pub(crate) reports_cached: bool,
+    /// What a request spends on the network and in a tokenizer, which holds up no other.
+    pub(crate) overhead: Ms,
+}
+
+impl Habits {
+    pub(super) fn of(scenario: &Scenario) -> Self {
+        Self {
+            engine: if scenario.ollama { engines::Engine::Ollama } else { engines::Engine::Vllm },
+            weight: 1,
+            max_conns: 0,
+            slots: None,
+            has_metrics: !scenario.ollama,
+            reported_memory: Some(scenario.reported_memory),
+            reports_cached: !scenario.ollama,
+            overhead: 0.0,
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -25,10 +58,16 @@ pub(super) enum Fault {
 }
 
 impl Node {
-    pub(super) fn new(index: usize, spec: Spec, joined: bool) -> Result<Self, BadAddress> {
+    pub(super) fn new(
+        index: usize,
+        (spec, habits): (Spec, Habits),
+        joined: bool,
+    ) -> Result<Self, BadAddress> {
         let address = Address::parse(&format!("http://engine-{index}:8000"))?;
-        let member = Member::new(BackendSpec::new(format!("e{index}"), address), Vec::new());
-        Ok(Self { member, engine: Engine::new(spec), joined, fault: None, step: None })
+        let Habits { weight, max_conns, slots, .. } = habits;
+        let plain = BackendSpec::new(format!("e{index}"), address);
+        let member = Member::new(BackendSpec { weight, max_conns, slots, ..plain }, Vec::new());
+        Ok(Self { member, engine: Engine::new(spec), habits, joined, fault: None, step: None })
     }
 
     pub(super) fn is_stopped(&self) -> bool {
@@ -42,24 +81,25 @@ impl Node {
         }
     }
 
-    pub(super) fn gauges(&self, reported_memory: f64) -> Option<Gauges> {
+    pub(super) fn gauges(&self) -> Option<Gauges> {
         let load = self.engine.load();
-        (self.fault != Some(Fault::Dead)).then(|| Gauges {
+        let memory = self.engine.spec().kv_tokens as f64;
+        (self.habits.has_metrics && self.fault != Some(Fault::Dead)).then(|| Gauges {
             running: Some(load.running as f64),
             waiting: Some(load.waiting as f64),
             kv_usage: Some(load.kv_usage),
-            kv_capacity_tokens: Some(self.engine.spec().kv_tokens as f64 * reported_memory),
+            kv_capacity_tokens: self.habits.reported_memory.map(|share| memory * share),
             prefix_hits: Some(load.cached_tokens as f64),
             prefix_queries: Some(load.prompt_tokens as f64),
             ..Gauges::default()
         })
     }
-}
 
-pub(super) fn facts(is_ollama: bool) -> Facts {
-    Facts {
-        engine: if is_ollama { engines::Engine::Ollama } else { engines::Engine::Vllm },
-        models: Some(vec![ModelFacts { name: MODEL.into(), ..ModelFacts::default() }]),
-        ..Facts::default()
+    pub(super) fn facts(&self) -> Facts {
+        Facts {
+            engine: self.habits.engine,
+            models: Some(vec![ModelFacts { name: MODEL.into(), ..ModelFacts::default() }]),
+            ..Facts::default()
+        }
     }
 }

@@ -3,13 +3,16 @@
 use dio_mock::BYTES_PER_TOKEN;
 
 use crate::model::{Block, ByteCount, Prompt};
-use crate::tools::bench::traffic::{Conversation, mix};
+use crate::tools::bench::traffic::{Piece, mix};
 
 /// Cut as the request scan cuts: at the ends of messages, and in blocks that grow with the offset.
-pub(super) fn prompt(talk: &Conversation, turn: usize) -> Prompt {
-    let mut prompt = Prompt { mid_conversation: talk.history && turn > 0, ..Prompt::default() };
+pub(crate) fn prompt<'a>(
+    messages: impl Iterator<Item = &'a [Piece]>,
+    mid_conversation: bool,
+) -> Prompt {
+    let mut prompt = Prompt { mid_conversation, ..Prompt::default() };
     let (mut chain, mut cut, mut bytes) = (0, 0, 0);
-    for (_, pieces) in talk.messages(turn) {
+    for pieces in messages {
         for piece in pieces {
             chain = mix(chain, piece.id);
             prompt.opening = if bytes < 256 { chain } else { prompt.opening };

@@ -2,7 +2,7 @@
 
 /// Lines in which each column is as wide as its widest cell. Those from `numbers_from` on are set
 /// to the right.
-pub(super) fn table(rows: &[Vec<String>], numbers_from: usize) -> Vec<String> {
+pub(crate) fn table(rows: &[Vec<String>], numbers_from: usize) -> Vec<String> {
     let width = |column: usize| {
         rows.iter().filter_map(|row| Some(row.get(column)?.chars().count())).max().unwrap_or(0)
     };
@@ -17,7 +17,7 @@ pub(super) fn table(rows: &[Vec<String>], numbers_from: usize) -> Vec<String> {
 }
 
 /// An engine's text, without the control characters that a terminal would obey.
-pub(super) fn printable(text: &str, longest: usize) -> String {
+pub(crate) fn printable(text: &str, longest: usize) -> String {
     let escaped = |c: char| {
         if matches!(c, '"' | '\'' | '\\') { c.into() } else { c.escape_debug().to_string() }
     };

@@ -1,0 +1,84 @@
+//! Where ended requests wait for `dio record` to fetch them.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+
+use super::Gateway;
+use crate::config::SloTarget;
+use crate::routing::{BackendView, LatencyBudget, Request};
+use crate::trace::{Batch, Ended, Fleet, Replica};
+
+#[derive(Default)]
+pub(crate) struct Tap {
+    is_open: AtomicBool,
+    batch: Mutex<Batch>,
+}
+
+/// Dropping it closes the tap.
+pub(crate) struct OpenTap<'a>(&'a Tap);
+
+impl Tap {
+    /// `None` while another recording has it.
+    pub(crate) fn open(&self) -> Option<OpenTap<'_>> {
+        (!self.is_open.swap(true, Relaxed)).then(|| OpenTap(self))
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        self.is_open.load(Relaxed)
+    }
+
+    pub(crate) fn add(&self, request: &Ended<'_>) {
+        self.batch.lock().add(request);
+    }
+}
+
+impl OpenTap<'_> {
+    pub(crate) fn take(&self) -> Batch {
+        std::mem::take(&mut self.0.batch.lock())
+    }
+}
+
+impl Drop for OpenTap<'_> {
+    fn drop(&mut self) {
+        self.0.is_open.store(false, Relaxed);
+        self.take();
+    }
+}
+
+impl Gateway {
+    pub(crate) fn fleet_for_recording(&self) -> Fleet {
+        let (settings, models) = (self.settings(), self.router.models());
+        let budgets = models.iter().filter(|_| settings.slo_target == SloTarget::FirstToken);
+        let budgets = budgets.filter_map(|pool| {
+            let budget = LatencyBudget::of(&Request::default(), &pool.name, &settings);
+            Some((pool.name.to_string(), budget.enforced_limit()?.0))
+        });
+        Fleet {
+            strategy: settings.strategy.name().into(),
+            gateways: self.store.status().map_or(1, |cluster| cluster.gateways.len().max(1)),
+            budgets_ms: budgets.collect(),
+            replicas: self.backend_views().iter().flat_map(replicas).collect(),
+        }
+    }
+}
+
+fn replicas(view: &BackendView) -> impl Iterator<Item = Replica> {
+    let (spec, gauges) = (&view.member.spec, view.scrape.as_ref().map(|scrape| scrape.gauges));
+    view.models.iter().map(move |model| Replica {
+        backend: view.id.to_string(),
+        model: view.pool_name(&model.name).into(),
+        engine: view.engine.name().into(),
+        weight: spec.weight,
+        max_conns: spec.max_conns,
+        slots: view.slots,
+        has_metrics: gauges.is_some(),
+        kv_tokens: gauges.and_then(|gauges| gauges.kv_capacity_tokens).map(|tokens| tokens as u64),
+        fixed_ms: model.rates.fixed.0,
+        prefill_ms: model.rates.prefill.0,
+        decode_ms: model.rates.decode.0,
+        prefill_doubling: model.context_cost.prefill.0.round(),
+        decode_doubling: model.context_cost.decode.0.round(),
+    })
+}

@@ -1,0 +1,111 @@
+//! What happened, for the operator who asks later: events, a day of charts, and requests' stories.
+
+mod charts;
+mod events;
+mod fair_store;
+mod stories;
+mod story;
+mod watch;
+pub(crate) mod words;
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use self::charts::Charts;
+pub(crate) use self::charts::{BackendSums, Point, Range, Sums};
+use self::events::Events;
+pub(crate) use self::events::{Event, Kind, Level};
+use self::stories::Stories;
+pub(crate) use self::story::{Attempt, Facts, Story};
+pub(crate) use self::watch::Sighting;
+use self::watch::{Speeds, Watch};
+
+/// Milliseconds since 1970. The router's own clock starts again with each process.
+pub(crate) type UnixMs = u64;
+
+const DAY: UnixMs = 86_400_000;
+/// An event this long before a request may still explain it. A judgement.
+const BEFORE_A_STORY: UnixMs = 600_000;
+const EVENTS_WITH_A_STORY: usize = 5;
+
+/// No other lock is taken under one of these.
+#[derive(Default)]
+pub(crate) struct Journal {
+    pub(crate) stories: Mutex<Stories>,
+    pub(crate) charts: Mutex<Charts>,
+    pub(crate) watch: Mutex<Watch>,
+    events: Mutex<Events>,
+}
+
+/// The form in which it outlives a process.
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+pub(crate) struct SavedJournal {
+    events: Vec<Event>,
+    stories: Vec<Story>,
+    charts: Charts,
+    speeds: Speeds,
+}
+
+impl Journal {
+    /// Keeps an event, and writes it to the log.
+    pub(crate) fn note(&self, event: Event) {
+        log::log!(event.level.into(), "{}", event.text);
+        self.events.lock().add(event);
+    }
+
+    /// Oldest first.
+    pub(crate) fn events(&self, since: UnixMs) -> Vec<Event> {
+        self.events.lock().since(since)
+    }
+
+    /// The requests that had this id, the newest first, each with what befell its backends.
+    pub(crate) fn explain(&self, id: &str) -> Vec<Story> {
+        let mut stories = self.stories.lock().find(id);
+        for story in &mut stories {
+            let mut events = self.events(story.at_ms.saturating_sub(BEFORE_A_STORY));
+            events.retain(|event| story.is_touched_by(event));
+            let latest = events.iter().skip(events.len().saturating_sub(EVENTS_WITH_A_STORY));
+            story.lines.extend(
+                latest.map(|event| format!("At {}, {}.", words::time(event.at_ms), event.text)),
+            );
+        }
+        stories
+    }
+
+    pub(crate) fn forget_old(&self, now: UnixMs) {
+        self.events.lock().forget_old(now);
+        self.stories.lock().forget_old(now);
+        self.charts.lock().forget_old(now);
+    }
+
+    pub(crate) fn saved(&self) -> SavedJournal {
+        let stories = self.stories.lock().all();
+        self.saved_with(stories)
+    }
+
+    /// For the process that takes over. The stories that end from now on are news for it.
+    pub(crate) fn hand_over(&self) -> SavedJournal {
+        let stories = self.stories.lock().hand_over();
+        self.saved_with(stories)
+    }
+
+    fn saved_with(&self, stories: Vec<stories::Entry>) -> SavedJournal {
+        let (events, charts) = (self.events(0), self.charts.lock().clone());
+        let speeds = self.watch.lock().speeds.clone();
+        SavedJournal { events, stories: stories::told(stories), charts, speeds }
+    }
+
+    pub(crate) fn restore(&self, saved: SavedJournal) {
+        saved.events.into_iter().for_each(|event| self.events.lock().add(event));
+        saved.stories.into_iter().for_each(|story| self.stories.lock().add_told(story));
+        *self.charts.lock() = saved.charts;
+        self.watch.lock().speeds = saved.speeds;
+    }
+
+    /// The stories that have ended since the last call.
+    pub(crate) fn take_news(&self) -> Vec<Story> {
+        let news = self.stories.lock().take_news();
+        stories::told(news)
+    }
+}

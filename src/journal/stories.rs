@@ -1,0 +1,144 @@
+//! The stories that are kept: those of the latest requests, and for a day those in trouble.
+
+use std::cmp::Reverse;
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::fair_store::FairStore;
+use super::story::{Facts, Story};
+use super::{DAY, UnixMs};
+
+const MOST_RECENT: usize = 2000;
+const MOST_IN_TROUBLE: usize = 5000;
+/// Stories of one kind of trouble within this span compete for room only with each other.
+const SPELL: UnixMs = 1_800_000;
+/// Clients choose ids, and may use one again.
+const MOST_FOUND: usize = 10;
+
+#[derive(Clone)]
+#[expect(clippy::large_enum_variant, reason = "nearly all are fresh, and a box costs each request")]
+pub(super) enum Entry {
+    Fresh(Facts),
+    Told(Arc<Story>),
+}
+
+#[derive(Default)]
+pub(crate) struct Stories {
+    recent: VecDeque<Entry>,
+    in_trouble: FairStore<(UnixMs, Option<String>), Arc<Story>, MOST_IN_TROUBLE>,
+    /// How many of the most recent have not been taken as news.
+    news: usize,
+    last_shed_cause: Option<String>,
+}
+
+impl Stories {
+    pub(crate) fn add(&mut self, facts: Facts) {
+        if facts.outcome == crate::model::Outcome::Shed {
+            self.last_shed_cause.clone_from(&facts.cause);
+        }
+        match facts.trouble() {
+            Some(_) => self.add_told(facts.tell()),
+            None => self.push(Entry::Fresh(facts)),
+        }
+    }
+
+    pub(crate) fn add_told(&mut self, story: Story) {
+        let story = Arc::new(story);
+        if story.trouble.is_some() {
+            self.in_trouble.add((story.at_ms / SPELL, story.trouble.clone()), story.clone());
+        }
+        self.push(Entry::Told(story));
+    }
+
+    pub(crate) fn last_shed_cause(&self) -> Option<String> {
+        self.last_shed_cause.clone()
+    }
+
+    /// The last `most` that came in this span and were slow or failed, the newest first.
+    pub(crate) fn in_trouble(&self, span: std::ops::Range<UnixMs>, most: usize) -> Vec<Story> {
+        let mut all = Vec::from_iter(self.in_trouble.iter().filter(|it| span.contains(&it.at_ms)));
+        all.sort_by_key(|story| Reverse(story.at_ms));
+        all.into_iter().take(most).map(|story| Story::clone(story)).collect()
+    }
+
+    pub(super) fn find(&self, id: &str) -> Vec<Story> {
+        let recent = self.recent.iter().rev().filter(|entry| entry.id() == id).take(MOST_FOUND);
+        let kept = self.in_trouble.iter().filter(|story| story.id == id).cloned();
+        let mut kept = Vec::from_iter(kept);
+        kept.sort_by_key(|story| Reverse(story.at_ms));
+        let kept = kept.into_iter().take(MOST_FOUND).map(Entry::Told);
+        told(recent.cloned().chain(kept).collect()).into_iter().rev().take(MOST_FOUND).collect()
+    }
+
+    pub(super) fn all(&self) -> Vec<Entry> {
+        self.in_trouble.iter().cloned().map(Entry::Told).chain(self.recent.clone()).collect()
+    }
+
+    pub(super) fn hand_over(&mut self) -> Vec<Entry> {
+        self.news = 0;
+        self.all()
+    }
+
+    pub(super) fn take_news(&mut self) -> Vec<Entry> {
+        let known = self.recent.len().saturating_sub(std::mem::take(&mut self.news));
+        self.recent.range(known..).cloned().collect()
+    }
+
+    pub(super) fn forget_old(&mut self, now: UnixMs) {
+        self.in_trouble.retain(|story| now.saturating_sub(story.at_ms) < DAY);
+    }
+
+    fn push(&mut self, entry: Entry) {
+        if self.recent.len() == MOST_RECENT {
+            self.recent.pop_front();
+        }
+        self.recent.push_back(entry);
+        self.news += 1;
+    }
+}
+
+impl Entry {
+    fn id(&self) -> &str {
+        match self {
+            Self::Fresh(facts) => &facts.id,
+            Self::Told(story) => &story.id,
+        }
+    }
+}
+
+/// Oldest first, and each once.
+pub(super) fn told(entries: Vec<Entry>) -> Vec<Story> {
+    let mut stories = Vec::from_iter(entries.into_iter().map(|entry| match entry {
+        Entry::Fresh(facts) => facts.tell(),
+        Entry::Told(story) => Arc::unwrap_or_clone(story),
+    }));
+    stories.sort_by(|a, b| (a.at_ms, &a.id, &a.lines).cmp(&(b.at_ms, &b.id, &b.lines)));
+    stories.dedup();
+    stories
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Outcome;
+
+    fn ended(id: &str, arrived: UnixMs, outcome: Outcome) -> Facts {
+        Facts { id: id.into(), arrived, outcome, ..Facts::default() }
+    }
+
+    #[test]
+    fn a_failure_outlasts_a_flood_of_successes_and_refusals_but_not_a_day() {
+        let mut stories = Stories::default();
+        stories.add(ended("fine", 0, Outcome::Ok));
+        stories.add(ended("broken", 0, Outcome::Failed));
+        assert_eq!([stories.find("fine").len(), stories.find("broken").len()], [1, 1]);
+        for at in 0..10_000 {
+            stories.add(ended("flood", at, Outcome::Ok));
+            stories.add(ended("flood", at, Outcome::Shed));
+        }
+        assert_eq!(["fine", "broken", "flood"].map(|id| stories.find(id).len()), [0, 1, 10]);
+        assert_eq!(stories.all().len(), MOST_RECENT + MOST_IN_TROUBLE);
+        stories.forget_old(DAY);
+        assert_eq!(stories.find("broken"), []);
+    }
+}

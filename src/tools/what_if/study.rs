@@ -1,0 +1,352 @@
+//! The replays that answer an operator's questions, after the one that checks the model.
+
+use std::convert::Infallible;
+use std::time::Instant;
+
+use dio_mock::Spec;
+use indicatif::ProgressBar;
+use serde::Serialize;
+use serde_json::json;
+
+use super::figures::Figures;
+use super::fit::{Fitted, fit};
+use super::recording::{Ending, Recording};
+use super::replay::{BATCH_CLIENT, Replay, Traffic};
+use crate::config::StrategyName;
+use crate::tools::bench::error::BenchError;
+use crate::tools::bench::{Ms, parallel, sim};
+
+pub(super) const DEFAULT: &str = StrategyName::Phased.name();
+const STRATEGIES: [&str; 3] =
+    [StrategyName::RoundRobin.name(), StrategyName::LeastLoaded.name(), DEFAULT];
+/// Judgements, as are the rest.
+const FEWEST_REQUESTS: usize = 100;
+const SHORTEST_RECORDING: Ms = 30e3;
+/// With no budget given, a first token this much later than today's is as good. Without leeway,
+/// chance would decide how many engines are needed.
+const AS_GOOD: f64 = 1.1;
+const FEWEST_ON_A_BACKEND: usize = 10;
+const LARGEST_TOTAL_ERROR: f64 = 0.15;
+const LARGEST_FIRST_TOKEN_ERROR: f64 = 0.4;
+/// A first token that is off by less is near enough, whatever the ratio.
+const NEAR_ENOUGH: Ms = 50.0;
+/// The requests that all backends together are fitted to, and the bounds for one.
+const FITTED_TO: (usize, usize, usize) = (12_000, 300, 2000);
+const MOST_GROWTH: usize = 8;
+/// Each replay holds all its requests' figures.
+const MOST_AT_ONCE: usize = 4;
+
+/// With no list and no budget, a usual set is asked.
+#[derive(Default)]
+pub(crate) struct Questions {
+    pub(crate) model: Option<String>,
+    pub(crate) engines: Vec<usize>,
+    pub(crate) memory: Vec<f64>,
+    pub(crate) load: Vec<f64>,
+    pub(crate) budget: Option<Ms>,
+    /// Answer even if the model is not to be trusted.
+    pub(crate) force: bool,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum StudyError {
+    #[error("it has no request for {0:?}; its models are {1:?}")]
+    NoModel(String, Vec<String>),
+    #[error("it is too thin: no backend served {FEWEST_ON_A_BACKEND} requests; record for longer")]
+    NothingToFit,
+    #[error(transparent)]
+    Replay(#[from] BenchError),
+}
+
+#[derive(Serialize)]
+pub(crate) struct Study {
+    pub(super) model: String,
+    pub(super) started: String,
+    pub(super) span_ms: Ms,
+    pub(super) requests: usize,
+    pub(super) engines: Vec<EngineRow>,
+    pub(super) recorded: Figures,
+    pub(super) replayed: Row,
+    /// Of the replay's means, as parts of the recorded ones.
+    pub(super) total_error: Option<f64>,
+    pub(super) first_token_error: Option<f64>,
+    /// Why its forecasts are not to be trusted.
+    pub(crate) doubts: Vec<String>,
+    pub(super) notes: Vec<String>,
+    pub(super) scenarios: Vec<Row>,
+    pub(super) smallest_fleets: Vec<SmallestFleet>,
+}
+
+#[derive(Serialize)]
+pub(super) struct EngineRow {
+    name: String,
+    fitted_to: usize,
+    overhead_ms: Ms,
+    #[serde(flatten)]
+    spec: Spec,
+}
+
+#[derive(Clone, PartialEq, Serialize)]
+pub(super) struct Conditions {
+    pub(super) strategy: String,
+    pub(super) engines: usize,
+    /// Multiples of what was recorded.
+    pub(super) memory: f64,
+    pub(super) load: f64,
+}
+
+#[derive(Clone, Serialize)]
+pub(super) struct Row {
+    #[serde(flatten)]
+    pub(super) conditions: Conditions,
+    #[serde(flatten)]
+    pub(super) figures: Figures,
+    replay_seconds: f64,
+}
+
+#[derive(Serialize)]
+pub(super) struct SmallestFleet {
+    pub(super) strategy: String,
+    pub(super) budget_ms: Ms,
+    /// `None` if none of up to `most_tried` holds it.
+    pub(super) engines: Option<usize>,
+    pub(super) most_tried: usize,
+}
+
+pub(crate) fn study(
+    recording: &Recording,
+    questions: &Questions,
+    progress: &ProgressBar,
+) -> Result<Study, StudyError> {
+    let traffic = Traffic::of(recording, choose_model(recording, questions.model.as_deref())?);
+    let model = recording.models[traffic.model as usize].clone();
+    progress.set_message("fitting the engines");
+    let lab =
+        Lab { fleet: fit_fleet(&traffic, &model)?, model: &model, traffic: &traffic, progress };
+    let strategy = recording.fleet.strategy.clone();
+    let today = Conditions { strategy, engines: lab.fleet.len(), memory: 1.0, load: 1.0 };
+    let (recorded, replayed) = (Figures::recorded(&traffic), lab.replay(&today)?);
+    let error = |of: fn(&Figures) -> Option<Ms>| {
+        Some(of(&replayed.figures)? / of(&recorded)?.max(0.1) - 1.0)
+    };
+    let mut study = Study {
+        started: recording.started.clone(),
+        span_ms: traffic.span.end - traffic.span.start,
+        requests: traffic.count,
+        engines: lab.fleet.iter().map(EngineRow::of).collect(),
+        total_error: error(|figures| figures.total_mean_ms),
+        first_token_error: error(|figures| figures.comparable_first_token),
+        doubts: Vec::new(),
+        notes: lab.notes(),
+        scenarios: Vec::new(),
+        smallest_fleets: Vec::new(),
+        model: model.clone(),
+        recorded,
+        replayed,
+    };
+    study.doubts = doubts(&study, recording.fleet.gateways);
+    if study.doubts.is_empty() || questions.force {
+        lab.answer(questions, &mut study)?;
+    }
+    Ok(study)
+}
+
+fn choose_model(recording: &Recording, name: Option<&str>) -> Result<u32, StudyError> {
+    let mut counts = vec![0_usize; recording.models.len()];
+    recording.requests.iter().for_each(|request| counts[request.model as usize] += 1);
+    let chosen = match name {
+        Some(name) => recording.models.iter().position(|model| model == name),
+        None => (0..counts.len()).max_by_key(|&model| counts[model]),
+    };
+    chosen.map(|model| model as u32).ok_or_else(|| match name {
+        Some(name) => {
+            StudyError::NoModel(name.into(), recording.models.iter().take(20).cloned().collect())
+        }
+        None => StudyError::NothingToFit,
+    })
+}
+
+/// The backends that served enough of the model to be fitted, in the order of their names.
+fn fit_fleet(traffic: &Traffic<'_>, model: &str) -> Result<Vec<Fitted>, StudyError> {
+    let recording = traffic.recording;
+    let mut sent = vec![Vec::new(); recording.backends.len()];
+    for (index, request) in traffic.requests() {
+        let is_clean = request.ending != Ending::Unserved && !request.was_retried;
+        request.backend.filter(|_| is_clean).inspect(|&backend| sent[backend as usize].push(index));
+    }
+    let mut used = Vec::from_iter(recording.backends.iter().zip(sent));
+    used.retain(|(_, sent)| sent.len() >= FEWEST_ON_A_BACKEND);
+    used.sort();
+    let (together, fewest, most) = FITTED_TO;
+    let each = (together / used.len().max(1)).clamp(fewest, most);
+    let Ok(fleet) = parallel::each(&used, parallel::cores(), |(name, sent)| {
+        // A backend that came and went between two writings of the fleet is taken to be like another.
+        let known = recording.replicas.get(&(model.to_owned(), name.to_string()));
+        let mut replica = known.or(recording.replicas.values().next()).cloned().unwrap_or_default();
+        replica.backend = name.to_string();
+        Ok::<_, Infallible>(fit(recording, &replica, sent.clone(), each))
+    });
+    if fleet.is_empty() { Err(StudyError::NothingToFit) } else { Ok(fleet) }
+}
+
+fn doubts(study: &Study, gateways: usize) -> Vec<String> {
+    let served = (study.recorded.requests as f64 * (1.0 - study.recorded.unserved_share)).round();
+    let first_token = study.first_token_error.zip(study.recorded.comparable_first_token);
+    let is_far = study.total_error.is_none_or(|error| error.abs() > LARGEST_TOTAL_ERROR)
+        || first_token.is_some_and(|(error, recorded)| {
+            error.abs() > LARGEST_FIRST_TOKEN_ERROR && error.abs() * recorded > NEAR_ENOUGH
+        });
+    let doubts = [
+        (served < FEWEST_REQUESTS as f64).then(|| {
+            format!("the recording is too thin: it has {served} served requests, and {FEWEST_REQUESTS} are needed")
+        }),
+        (study.span_ms < SHORTEST_RECORDING)
+            .then(|| format!("the recording is under {} s long", SHORTEST_RECORDING / 1e3)),
+        is_far.then(|| {
+            "the model is too far from what was recorded; engines that failed, changed speed or had \
+             other traffic can cause that"
+                .into()
+        }),
+        (gateways > 1).then(|| format!("the recording has the traffic of one gateway of {gateways}")),
+    ];
+    doubts.into_iter().flatten().collect()
+}
+
+impl EngineRow {
+    fn of(Fitted { name, spec, habits, requests }: &Fitted) -> Self {
+        Self { name: name.clone(), fitted_to: *requests, overhead_ms: habits.overhead, spec: *spec }
+    }
+}
+
+struct Lab<'a> {
+    traffic: &'a Traffic<'a>,
+    model: &'a str,
+    fleet: Vec<Fitted>,
+    progress: &'a ProgressBar,
+}
+
+impl Lab<'_> {
+    fn answer(&self, questions: &Questions, study: &mut Study) -> Result<(), BenchError> {
+        let (today, size) = (study.replayed.conditions.clone(), self.fleet.len());
+        let Questions { engines, memory, load, budget, .. } = questions;
+        let usual = engines.is_empty() && memory.is_empty() && load.is_empty() && budget.is_none();
+        let (engines, memory, load) = match usual {
+            true => (&vec![size - 1, size + 1], &vec![2.0], &vec![1.5, 2.0]),
+            false => (engines, memory, load),
+        };
+        let default = || Conditions { strategy: DEFAULT.into(), ..today.clone() };
+        let mut asked =
+            Vec::from_iter(STRATEGIES.map(|it| Conditions { strategy: it.into(), ..default() }));
+        asked.extend(
+            engines.iter().filter(|&&n| n > 0).map(|&engines| Conditions { engines, ..default() }),
+        );
+        asked.extend(memory.iter().map(|&memory| Conditions { memory, ..default() }));
+        asked.extend(load.iter().map(|&load| Conditions { load, ..default() }));
+        let threads = parallel::cores().min(MOST_AT_ONCE);
+        study.scenarios =
+            parallel::each(&asked, threads, |it| self.recall(it, &[&study.replayed]))?;
+
+        let as_today =
+            study.replayed.figures.first_token_p95_ms.filter(|_| usual).map(|ms| AS_GOOD * ms);
+        if let Some(budget) = budget.or(as_today) {
+            let known = Vec::from_iter(study.scenarios.iter().chain([&study.replayed]));
+            let mut strategies = vec![default(), today.clone()];
+            strategies.dedup();
+            study.smallest_fleets =
+                parallel::each(&strategies, threads, |it| self.smallest(it, budget, &known))?;
+        }
+        Ok(())
+    }
+
+    fn smallest(
+        &self,
+        today: &Conditions,
+        budget_ms: Ms,
+        known: &[&Row],
+    ) -> Result<SmallestFleet, BenchError> {
+        let holds = |engines| {
+            let row = self.recall(&Conditions { engines, ..today.clone() }, known)?;
+            Ok::<_, BenchError>(row.figures.first_token_p95_ms.is_some_and(|p95| p95 <= budget_ms))
+        };
+        let (strategy, most_tried) = (today.strategy.clone(), MOST_GROWTH * today.engines);
+        let (mut too_few, mut enough) = (0, today.engines);
+        while !holds(enough)? {
+            if enough >= most_tried {
+                return Ok(SmallestFleet { strategy, budget_ms, engines: None, most_tried });
+            }
+            (too_few, enough) = (enough, 2 * enough);
+        }
+        while enough - too_few > 1 {
+            // From above, since a fleet that is far too small is slow to simulate.
+            let tried = enough - (enough - too_few).div_ceil(4);
+            *(if holds(tried)? { &mut enough } else { &mut too_few }) = tried;
+        }
+        Ok(SmallestFleet { strategy, budget_ms, engines: Some(enough), most_tried })
+    }
+
+    fn recall(&self, conditions: &Conditions, known: &[&Row]) -> Result<Row, BenchError> {
+        let row = known.iter().find(|row| row.conditions == *conditions);
+        row.map_or_else(|| self.replay(conditions), |&row| Ok(row.clone()))
+    }
+
+    fn replay(&self, conditions: &Conditions) -> Result<Row, BenchError> {
+        let (traffic, began) = (self.traffic, Instant::now());
+        self.progress.inc_length((traffic.count as f64 * conditions.load) as u64);
+        self.progress.set_message(conditions.label(self.fleet.len()));
+        let mut settings = json!({"scheduler": {"strategy": conditions.strategy},
+            "clients": [{"name": BATCH_CLIENT, "keys": ["unused"], "priority": "batch"}]});
+        if let Some(budget) = traffic.recording.fleet.budgets_ms.get(self.model) {
+            settings["admission"] = json!({"slo_ms": budget});
+        }
+        let fleet =
+            self.resized(conditions.engines).into_iter().map(|Fitted { spec, habits, .. }| {
+                (
+                    Spec {
+                        kv_tokens: (spec.kv_tokens as f64 * conditions.memory) as usize,
+                        ..*spec
+                    },
+                    *habits,
+                )
+            });
+        let script = Replay { traffic, load: conditions.load, progress: self.progress };
+        let samples = sim::replay(&script, fleet.collect(), &settings.to_string())?;
+        let figures = Figures::simulated(traffic, &samples);
+        Ok(Row {
+            conditions: conditions.clone(),
+            figures,
+            replay_seconds: began.elapsed().as_secs_f64(),
+        })
+    }
+
+    /// The slowest leave first, and those that join are like the middle one.
+    fn resized(&self, size: usize) -> Vec<&Fitted> {
+        let time = |it: &Fitted| it.time_for(self.traffic.mean_prompt, self.traffic.mean_output);
+        let mut fleet = Vec::from_iter(&self.fleet);
+        fleet.sort_by(|a, b| time(a).total_cmp(&time(b)));
+        fleet.resize(size, fleet[fleet.len() / 2]);
+        fleet.sort_by_key(|engine| &engine.name);
+        fleet
+    }
+
+    fn notes(&self) -> Vec<String> {
+        let (traffic, recording) = (self.traffic, self.traffic.recording);
+        let others = recording.requests.len() - traffic.count;
+        let is_fitted = |name: &String| self.fleet.iter().any(|engine| engine.name == *name);
+        let listed = recording.fleet.replicas.iter().filter(|replica| replica.model == self.model);
+        let unused = listed.filter(|replica| !is_fitted(&replica.backend)).count();
+        let unknown = self.fleet.iter().filter(|engine| !engine.knows_its_memory()).count();
+        let batch = traffic.requests().filter(|(_, request)| request.is_batch).count();
+        let notes = [
+            (others > 0).then(|| format!("{others} requests for other models are left out; --model chooses one.")),
+            (unused > 0).then(|| format!("{unused} of its backends served too little to be fitted, and are left out.")),
+            (unknown > 0).then(|| {
+                format!("{unknown} of its engines neither reported nor showed a limit to their KV memory, so a heavier load may do worse than is forecast.")
+            }),
+            (batch > 0).then(|| format!("{batch} batch requests are replayed, but not counted in the times.")),
+            (traffic.counted_from > 0.0).then(|| {
+                format!("The first {:.0} s fill the caches, and are not counted.", traffic.counted_from / 1e3)
+            }),
+        ];
+        recording.notes.iter().cloned().chain(notes.into_iter().flatten()).collect()
+    }
+}

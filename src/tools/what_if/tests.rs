@@ -1,0 +1,162 @@
+//! Forecasts against the simulator's own truth, of which what-if sees only a recording.
+
+use dio_mock::{Profile, Spec, SpecFlags};
+use indicatif::ProgressBar;
+
+use super::study::Study;
+use super::*;
+use crate::model::Millis;
+use crate::tools::bench::contender::Contender;
+use crate::tools::bench::measure::{Sample, Spread};
+use crate::tools::bench::scenario::{Becomes, Change, Scenario, Variant, Workload};
+use crate::tools::bench::sim::{self, Place, Script};
+use crate::trace::{Ended, Fleet, Head, Recorder, Replica};
+
+fn agents(workload: Workload, profile: Profile, load: f64) -> Scenario {
+    let engine = SpecFlags { profile: Some(profile), ..SpecFlags::default() };
+    workload.scenario(Variant { engine, load, ..Variant::default() }, None)
+}
+
+fn run(scenario: &Scenario, strategy: &str) -> Vec<Sample> {
+    sim::run(scenario, &Contender::parse(strategy).unwrap().kind).unwrap()
+}
+
+/// Its learned rates are a guess, far from every profile's.
+fn record(scenario: &Scenario, model: &str) -> Vec<u8> {
+    let replica = |(index, spec): (usize, &Spec)| Replica {
+        backend: format!("e{index}"),
+        model: model.into(),
+        engine: "vllm".into(),
+        has_metrics: true,
+        kv_tokens: Some(spec.kv_tokens as u64),
+        prefill_ms: 0.1,
+        decode_ms: 20.0,
+        prefill_doubling: 40e3,
+        decode_doubling: 160e3,
+        ..Replica::default()
+    };
+    let replicas = scenario.engines.iter().enumerate().map(replica).collect();
+    let fleet = Some(Fleet { strategy: "least_loaded".into(), replicas, ..Fleet::default() });
+    let (mut recorder, mut text) = (Recorder::new(&[7; 16], 0.0), Vec::new());
+    recorder.note(Head { fleet, ..Head::default() });
+    let mut samples = run(scenario, "least_loaded");
+    samples.sort_by(|a, b| (a.sent + a.total).total_cmp(&(b.sent + b.total)));
+    for sample in &samples {
+        let request =
+            scenario.ask(Place { conversation: sample.conversation, turn: sample.turn }).request;
+        let ended = Ended {
+            arrived: sample.sent,
+            model,
+            backend: sample.engine.as_deref(),
+            outcome: "ok",
+            stream: request.stream,
+            has_reply: true,
+            mid_conversation: request.prompt.mid_conversation,
+            session: request.session,
+            prompt_tokens: sample.prompt_tokens as u64,
+            cached_tokens: sample.cached_tokens.filter(|_| request.stream).map(|it| it as u64),
+            output_tokens: sample.output_tokens as u64,
+            first_token: sample.first_token.filter(|_| request.stream).map(Millis),
+            total: Millis(sample.total),
+            bytes: request.prompt.bytes,
+            blocks: request.prompt.blocks.into(),
+            ..Ended::default()
+        };
+        recorder.write(&ended, &mut text).unwrap();
+    }
+    text
+}
+
+fn studied(text: &[u8], questions: Questions) -> Study {
+    study(&load(text).unwrap(), &questions, &ProgressBar::hidden()).unwrap()
+}
+
+#[test]
+fn the_default_one_engine_fewer_and_more_traffic_are_forecast() {
+    // The second has JSON replies, so neither first tokens nor cached ones are recorded.
+    for (workload, profile, load) in [
+        (Workload::Agents, Profile::TwoH100With32B, 0.4),
+        (Workload::AgentsMixedJson, Profile::H100With8B, 0.8),
+    ] {
+        let scenario = agents(workload, profile, load);
+        let questions = Questions { engines: vec![3], load: vec![1.5], ..Questions::default() };
+        let study = studied(&record(&scenario, "m"), questions);
+        let fewer = Scenario { engines: scenario.engines[..3].into(), ..scenario.clone() };
+        let [.., default, on_fewer, busier] = &study.scenarios[..] else {
+            panic!("{}", text(&study))
+        };
+        for (row, truth) in [(default, &scenario), (on_fewer, &fewer)] {
+            let truth = Spread::of(run(truth, "phased").iter().map(|it| it.total)).unwrap().mean;
+            let error = row.figures.total_mean_ms.unwrap() / truth - 1.0;
+            assert!(error.abs() < 0.15, "{error}\n{}", text(&study));
+        }
+        let more = busier.figures.requests as f64 / default.figures.requests as f64;
+        assert!(
+            (1.3..1.7).contains(&more)
+                && busier.figures.total_mean_ms > default.figures.total_mean_ms
+        );
+    }
+}
+
+#[test]
+fn the_smallest_fleet_holds_the_budget_and_one_fewer_does_not() {
+    let text = record(&agents(Workload::Agents, Profile::H100With8B, 0.5), "m");
+    let study = studied(
+        &text,
+        Questions { engines: vec![1, 2, 3, 4], budget: Some(200.0), ..Questions::default() },
+    );
+    let holding =
+        study.scenarios[3..].iter().find(|row| row.figures.first_token_p95_ms < Some(200.0));
+    assert_eq!(study.smallest_fleets[0].engines, holding.map(|row| row.conditions.engines));
+    assert!(study.smallest_fleets[0].engines > Some(1));
+    // With `least_loaded`, more engines also mean more misses of the cache.
+    assert!(
+        study.smallest_fleets[1]
+            .engines
+            .is_none_or(|needed| Some(needed) > study.smallest_fleets[0].engines)
+    );
+}
+
+#[test]
+fn a_thin_recording_or_one_that_no_model_fits_gets_no_forecast() {
+    let thin = agents(Workload::Agents, Profile::H100With8B, 0.1);
+    let mut unsteady = agents(Workload::Agents, Profile::H100With8B, 0.3);
+    unsteady.changes =
+        Vec::from_iter((0..4).map(|engine| Change { at: 30e3, engine, to: Becomes::Slower(6.0) }));
+    for (scenario, doubt) in [(thin, "too thin"), (unsteady, "too far")] {
+        let study = studied(&record(&scenario, "m"), Questions::default());
+        let text = text(&study);
+        assert!(
+            study.scenarios.is_empty() && text.contains("No forecast") && text.contains(doubt),
+            "{text}"
+        );
+    }
+}
+
+#[test]
+fn a_name_stays_text_in_the_table_and_the_page() {
+    let name = "</script>\x1b[2JSCRIPT";
+    let study = studied(
+        &record(&agents(Workload::Agents, Profile::H100With8B, 0.1), name),
+        Questions::default(),
+    );
+    assert!(text(&study).contains(r"</script>\u{1b}[2JSCRIPT"));
+    assert!(page(&study).contains(r"\u003c/script>\u001b[2JSCRIPT"));
+}
+
+#[test]
+fn version_1_loads_with_its_conversations() {
+    let recording =
+        load(&include_bytes!("../../../tests/fixtures/recording-v1.jsonl")[..]).unwrap();
+    let turns = recording.requests.iter().filter(|request| request.next.is_some()).count();
+    assert_eq!((recording.requests.len(), turns, recording.fleet.replicas.len()), (4, 2, 2));
+}
+
+#[test]
+fn a_plain_trace_and_joined_recordings_are_named() {
+    let error = |text: &[u8]| load(text).err().unwrap().to_string();
+    let plain = br#"{"timestamp":0,"input_length":1,"output_length":1,"hash_ids":[]}"#;
+    assert!(error(plain).contains("not made by `dio record`"));
+    let one = include_bytes!("../../../tests/fixtures/recording-v1.jsonl");
+    assert!(error(&one.repeat(2)).contains("several recordings"));
+}
