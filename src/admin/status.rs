@@ -123,7 +123,7 @@ impl Status {
         let (working_set, cluster) = (WorkingSetView::of(router, now), gateway.store.status());
         let backends = gateway.backend_views().into_iter().map(|view| {
             let gpus = gateway.fleet.gpus.of(&view.id);
-            let mut slow = gateway.journal.watch.lock().slowness(&view.id);
+            let mut slow = gateway.journal.slowness(&view.id);
             slow.iter_mut().for_each(|it| {
                 it.extend(GpuReading::describe(&gpus).map(|why| format!("; {why}")))
             });

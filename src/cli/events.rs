@@ -1,7 +1,7 @@
 //! `dio events`
 
 use std::error::Error;
-use std::io::{Write, stdout};
+use std::io::{Write, stderr, stdout};
 use std::time::Duration;
 
 use crate::journal::{Event, words};
@@ -28,6 +28,9 @@ pub(crate) fn run(args: Args) -> Result<(), Box<dyn Error>> {
     let mut events: Vec<Event> = args.gateway.find()?.ask(&Request::Events { last: args.since })?;
     if let Some(id) = &args.backend {
         events.retain(|event| event.backend.as_ref().is_some_and(|own| is_part_of(own, id)));
+    }
+    if events.is_empty() && !args.json {
+        writeln!(stderr(), "no such event is kept")?;
     }
     let mut out = stdout().lock();
     if args.json {

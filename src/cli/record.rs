@@ -46,7 +46,7 @@ pub(crate) fn run(args: Args) -> Result<(), Box<dyn Error>> {
             format!("no request was recorded before {ending}, so {name} is not kept").into()
         );
     }
-    writeln!(stdout(), "{name} has {lines} requests, recorded until {ending}")?;
+    writeln!(stdout(), "{name} was recorded until {ending}; requests: {lines}")?;
     if missed > 0 {
         writeln!(stdout(), "{missed} more were left out, as the recording fell behind")?;
     }
@@ -75,7 +75,7 @@ impl Output {
                 _ = terminate.recv() => break "it was interrupted",
             };
             match batch.map(|bytes| self.write(&bytes)).transpose()? {
-                None => break "the gateway stopped",
+                None => break "the gateway was gone",
                 Some(false) => break "the file reached --max-mb",
                 Some(true) => self.show(&format!("{} requests", self.lines)),
             }

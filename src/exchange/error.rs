@@ -102,7 +102,8 @@ fn refused(refusal: &Refusal, model: &str) -> Problem {
         ),
         Refusal::Shed { predicted: Millis(predicted), retry_after } => {
             let message = format!(
-                "overloaded: the request would miss its latency budget (predicted {predicted:.0} ms)"
+                "overloaded: the request would miss its latency budget (predicted {predicted:.0} ms, \
+                 before its wait and the recent errors of predictions are added)"
             );
             Problem::unavailable(message, retry_after)
         }

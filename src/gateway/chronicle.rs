@@ -33,7 +33,7 @@ impl BackgroundService for Chronicle {
             let counts = Counts::of(gateway, &views);
             // From here on the new process keeps the journal.
             if !gateway.handing_over.load(Relaxed) {
-                gateway.look_for_events();
+                gateway.look_for_events(&views);
                 if counts.at - before.at < LONGEST_SAMPLE {
                     let sample = counts.since(&before, gateway, &views);
                     gateway.journal.charts.lock().add(&sample);
@@ -57,15 +57,9 @@ impl Gateway {
         self.journal.note(Event::new(self.unix_now(), kind, level, text));
     }
 
-    pub(crate) fn look_for_events(&self) {
-        let (now, shed) = (self.unix_now(), self.telemetry.totals().shed);
-        let cause = self.journal.stories.lock().last_shed_cause().unwrap_or_default();
-        let fleet = Vec::from_iter(self.backend_views().iter().map(|view| self.sighting(view)));
-        let mut watch = self.journal.watch.lock();
-        let mut events = watch.look(&fleet, now);
-        events.extend(watch.count_shed(shed, &cause, now));
-        drop(watch);
-        events.into_iter().for_each(|event| self.journal.note(event));
+    pub(crate) fn look_for_events(&self, views: &[BackendView]) {
+        let fleet = Vec::from_iter(views.iter().map(|view| self.sighting(view)));
+        self.journal.look(&fleet, self.unix_now());
     }
 
     fn sighting(&self, view: &BackendView) -> Sighting {

@@ -25,6 +25,7 @@ pub(crate) enum Kind {
     Speed,
     Drain,
     Shedding,
+    Failures,
     Store,
     Reload,
     Upgrade,
@@ -70,7 +71,7 @@ impl Event {
 pub(super) struct Events {
     all: FairStore<(Option<String>, Kind), (u64, Event), MOST_EVENTS>,
     /// Orders those of one millisecond.
-    added: u64,
+    pub(super) added: u64,
 }
 
 impl Events {

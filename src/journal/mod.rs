@@ -3,6 +3,7 @@
 mod charts;
 mod events;
 mod fair_store;
+mod spells;
 mod stories;
 mod story;
 mod watch;
@@ -15,6 +16,7 @@ use self::charts::Charts;
 pub(crate) use self::charts::{BackendSums, Point, Range, Sums};
 use self::events::Events;
 pub(crate) use self::events::{Event, Kind, Level};
+use self::spells::Spells;
 use self::stories::Stories;
 pub(crate) use self::story::{Attempt, Facts, Story};
 pub(crate) use self::watch::Sighting;
@@ -33,7 +35,8 @@ const EVENTS_WITH_A_STORY: usize = 5;
 pub(crate) struct Journal {
     pub(crate) stories: Mutex<Stories>,
     pub(crate) charts: Mutex<Charts>,
-    pub(crate) watch: Mutex<Watch>,
+    watch: Mutex<Watch>,
+    spells: Mutex<Spells>,
     events: Mutex<Events>,
 }
 
@@ -45,6 +48,7 @@ pub(crate) struct SavedJournal {
     stories: Vec<Story>,
     charts: Charts,
     speeds: Speeds,
+    spells: Spells,
 }
 
 impl Journal {
@@ -52,6 +56,39 @@ impl Journal {
     pub(crate) fn note(&self, event: Event) {
         log::log!(event.level.into(), "{}", event.text);
         self.events.lock().add(event);
+    }
+
+    pub(crate) fn ended(&self, request: Facts) {
+        if let Some(kind) = spells::kind_of(request.outcome) {
+            let now = request.arrived + request.total.0 as UnixMs;
+            let cause = request.cause.as_deref().unwrap_or(request.outcome.name());
+            let begun = self.spells.lock().count(kind, cause, now);
+            begun.into_iter().for_each(|event| self.note(event));
+        }
+        self.stories.lock().add(request);
+    }
+
+    /// Notes what has changed since the last look.
+    pub(crate) fn look(&self, fleet: &[Sighting], now: UnixMs) {
+        let mut events = self.watch.lock().look(fleet, now);
+        events.extend(self.spells.lock().end(now));
+        events.into_iter().for_each(|event| self.note(event));
+    }
+
+    /// Says how slow a backend is, if it is.
+    pub(crate) fn slowness(&self, backend: &str) -> Option<String> {
+        self.watch.lock().slowness(backend)
+    }
+
+    /// It grows with each event.
+    pub(crate) fn event_count(&self) -> u64 {
+        self.events.lock().added
+    }
+
+    /// Whether the last process that it knows of never began to stop.
+    pub(crate) fn shows_a_crash(&self) -> bool {
+        let is_telling = |it: &Event| matches!(it.kind, Kind::Start | Kind::Upgrade | Kind::Stop);
+        self.events(0).into_iter().rfind(is_telling).is_some_and(|last| last.kind != Kind::Stop)
     }
 
     /// Oldest first.
@@ -91,9 +128,11 @@ impl Journal {
     }
 
     fn saved_with(&self, stories: Vec<stories::Entry>) -> SavedJournal {
-        let (events, charts) = (self.events(0), self.charts.lock().clone());
+        let events = self.events(0);
+        let charts = self.charts.lock().clone();
         let speeds = self.watch.lock().speeds.clone();
-        SavedJournal { events, stories: stories::told(stories), charts, speeds }
+        let spells = self.spells.lock().clone();
+        SavedJournal { events, stories: stories::told(stories), charts, speeds, spells }
     }
 
     pub(crate) fn restore(&self, saved: SavedJournal) {
@@ -101,6 +140,7 @@ impl Journal {
         saved.stories.into_iter().for_each(|story| self.stories.lock().add_told(story));
         *self.charts.lock() = saved.charts;
         self.watch.lock().speeds = saved.speeds;
+        *self.spells.lock() = saved.spells;
     }
 
     /// The stories that have ended since the last call.

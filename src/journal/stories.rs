@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::fair_store::FairStore;
 use super::story::{Facts, Story};
 use super::{DAY, UnixMs};
+use crate::model::Outcome;
 
 const MOST_RECENT: usize = 2000;
 const MOST_IN_TROUBLE: usize = 5000;
@@ -14,6 +15,7 @@ const MOST_IN_TROUBLE: usize = 5000;
 const SPELL: UnixMs = 1_800_000;
 /// Clients choose ids, and may use one again.
 const MOST_FOUND: usize = 10;
+const SHORTEST_START: usize = 8;
 
 #[derive(Clone)]
 #[expect(clippy::large_enum_variant, reason = "nearly all are fresh, and a box costs each request")]
@@ -28,14 +30,10 @@ pub(crate) struct Stories {
     in_trouble: FairStore<(UnixMs, Option<String>), Arc<Story>, MOST_IN_TROUBLE>,
     /// How many of the most recent have not been taken as news.
     news: usize,
-    last_shed_cause: Option<String>,
 }
 
 impl Stories {
-    pub(crate) fn add(&mut self, facts: Facts) {
-        if facts.outcome == crate::model::Outcome::Shed {
-            self.last_shed_cause.clone_from(&facts.cause);
-        }
+    pub(super) fn add(&mut self, facts: Facts) {
         match facts.trouble() {
             Some(_) => self.add_told(facts.tell()),
             None => self.push(Entry::Fresh(facts)),
@@ -50,20 +48,30 @@ impl Stories {
         self.push(Entry::Told(story));
     }
 
-    pub(crate) fn last_shed_cause(&self) -> Option<String> {
-        self.last_shed_cause.clone()
-    }
-
-    /// The last `most` that came in this span and were slow or failed, the newest first.
+    /// The last `most` that came in this span and were slow or failed, the newest first. Those that
+    /// were their own client's fault come after the rest.
     pub(crate) fn in_trouble(&self, span: std::ops::Range<UnixMs>, most: usize) -> Vec<Story> {
         let mut all = Vec::from_iter(self.in_trouble.iter().filter(|it| span.contains(&it.at_ms)));
-        all.sort_by_key(|story| Reverse(story.at_ms));
+        let is_own_fault = |it: &Story| {
+            [Outcome::ClientError, Outcome::Limited].map(Outcome::name).contains(&&*it.outcome)
+        };
+        all.sort_by_key(|story| (is_own_fault(story), Reverse(story.at_ms)));
         all.into_iter().take(most).map(|story| Story::clone(story)).collect()
     }
 
+    /// By the whole id, or else by a long enough start of it.
     pub(super) fn find(&self, id: &str) -> Vec<Story> {
-        let recent = self.recent.iter().rev().filter(|entry| entry.id() == id).take(MOST_FOUND);
-        let kept = self.in_trouble.iter().filter(|story| story.id == id).cloned();
+        match self.matching(|own| own == id) {
+            none if none.is_empty() && id.len() >= SHORTEST_START => {
+                self.matching(|own| own.starts_with(id))
+            }
+            found => found,
+        }
+    }
+
+    fn matching(&self, is_it: impl Fn(&str) -> bool) -> Vec<Story> {
+        let recent = self.recent.iter().rev().filter(|entry| is_it(entry.id())).take(MOST_FOUND);
+        let kept = self.in_trouble.iter().filter(|story| is_it(&story.id)).cloned();
         let mut kept = Vec::from_iter(kept);
         kept.sort_by_key(|story| Reverse(story.at_ms));
         let kept = kept.into_iter().take(MOST_FOUND).map(Entry::Told);
@@ -120,7 +128,6 @@ pub(super) fn told(entries: Vec<Entry>) -> Vec<Story> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::Outcome;
 
     fn ended(id: &str, arrived: UnixMs, outcome: Outcome) -> Facts {
         Facts { id: id.into(), arrived, outcome, ..Facts::default() }

@@ -5,12 +5,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::words::span;
+use super::spells::SPELL_ENDS_AFTER;
+use super::words::between;
 use super::{Event, Kind, Level, UnixMs};
-use crate::model::Millis;
 
-/// A spell of shedding, or of a backend saying that it is full, is over after this long without.
-const SPELL_ENDS_AFTER: UnixMs = 10_000;
 /// A speed has changed at this factor, and is back within the second. Judgements: the learned rate
 /// of a steady engine wanders by up to a third.
 const CHANGED: f64 = 2.0;
@@ -38,8 +36,6 @@ pub(crate) struct Watch {
     /// `None` before the first look.
     states: Option<BTreeMap<Arc<str>, State>>,
     pub(super) speeds: Speeds,
-    shed_before: u64,
-    shedding: Option<Spell>,
 }
 
 /// By backend and model.
@@ -62,12 +58,6 @@ pub(super) struct Speed {
     /// The last reading was off too, so this one is no outlier.
     was_off: bool,
     slow_since: Option<UnixMs>,
-}
-
-struct Spell {
-    since: UnixMs,
-    last_at: UnixMs,
-    shed: u64,
 }
 
 impl Watch {
@@ -93,22 +83,6 @@ impl Watch {
         self.speeds.retain(|id, _| states.contains_key(id));
         self.states = Some(states);
         events
-    }
-
-    /// `shed` counts all that this process has shed, and `cause` is that of the last.
-    pub(crate) fn count_shed(&mut self, shed: u64, cause: &str, now: UnixMs) -> Option<Event> {
-        let new = shed.saturating_sub(std::mem::replace(&mut self.shed_before, shed));
-        if new > 0 {
-            let begins = self.shedding.is_none();
-            let spell = self.shedding.get_or_insert(Spell { since: now, last_at: now, shed: 0 });
-            (spell.last_at, spell.shed) = (now, spell.shed + new);
-            let text = format!("shedding has begun: {cause}");
-            return begins.then(|| Event::new(now, Kind::Shedding, Level::Warn, &text));
-        }
-        let is_over = |spell: &mut Spell| now.saturating_sub(spell.last_at) >= SPELL_ENDS_AFTER;
-        let Spell { since, last_at, shed } = self.shedding.take_if(is_over)?;
-        let text = format!("shedding has ended: {shed} refused in {}", between(since, last_at));
-        Some(Event::new(last_at, Kind::Shedding, Level::Info, &text))
     }
 
     /// Says how slow a backend is, if it is.
@@ -213,10 +187,6 @@ impl Speed {
     }
 }
 
-fn between(earlier: UnixMs, later: UnixMs) -> String {
-    span(Millis(later.saturating_sub(earlier) as f64))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -264,17 +234,6 @@ mod tests {
                 "backend a is slow: 10 tokens a second, where 80 are usual; it is hot",
                 "backend a is back at its usual speed, after 4.00 s"
             ]
-        );
-    }
-
-    #[test]
-    fn a_spell_of_shedding_has_one_start_and_one_end() {
-        let mut watch = Watch::default();
-        let looks = [(0, 0), (3, 1), (3, 5), (9, 8), (9, 17), (9, 18), (9, 60)];
-        let events = looks.map(|(shed, at)| watch.count_shed(shed, "the queue is full", at * 1000));
-        assert_eq!(
-            Vec::from_iter(events.into_iter().flatten().map(|event| event.text)),
-            ["shedding has begun: the queue is full", "shedding has ended: 9 refused in 7.00 s"]
         );
     }
 }

@@ -20,6 +20,10 @@ pub(crate) fn span(Millis(ms): Millis) -> String {
     }
 }
 
+pub(super) fn between(earlier: UnixMs, later: UnixMs) -> String {
+    span(Millis(later.saturating_sub(earlier) as f64))
+}
+
 /// In UTC, as the logs have it.
 pub(crate) fn time(at: UnixMs) -> String {
     let at = UNIX_EPOCH + Duration::from_millis(at.min(LAST_TIME));

@@ -45,7 +45,7 @@ pub(super) fn keep_story(
             failure: attempt.failure.clone().map(|(at, why)| (at - report.arrived, why)),
         }));
     }
-    gateway.journal.stories.lock().add(facts);
+    gateway.journal.ended(facts);
 }
 
 pub(super) fn feed_recording(gateway: &Gateway, record: &RequestRecord<'_>, exchange: &Exchange) {

@@ -77,6 +77,7 @@ impl Sizes {
         {
             self.output_bytes_per_token.add(ratio(output, tokens), MEMORY);
         }
-        self.reply_tokens.add(generated.0.clamp(1.0, LONGEST_REPLY.0), MEMORY);
+        let longest = request.max_tokens.unwrap_or(LONGEST_REPLY).min(LONGEST_REPLY);
+        self.reply_tokens.add(generated.min(longest).0.max(1.0), MEMORY);
     }
 }

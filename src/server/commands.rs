@@ -99,7 +99,7 @@ async fn mark(supervisor: &Supervisor, id: String, drained: bool) -> Result<(), 
     }
     supervisor.apply_foreign_load();
     let mark = if drained { "drained" } else { "no longer drained" };
-    supervisor.gateway.look_for_events();
+    supervisor.gateway.look_for_events(&supervisor.gateway.backend_views());
     let saved = state::save(supervisor.gateway.clone()).await;
     saved.map_err(|cause| ChangeError::Unsaved { id, mark, cause })
 }

@@ -124,6 +124,13 @@ impl Supervisor {
             self.gateway.note(Kind::Upgrade, Level::Info, &format!("{this}, has taken over"));
             predecessor.take_over(self.control.as_ref()).await;
         } else {
+            if self.gateway.journal.shows_a_crash() {
+                self.gateway.note(
+                    Kind::Stop,
+                    Level::Warn,
+                    "the last process crashed or was killed",
+                );
+            }
             self.gateway.note(Kind::Start, Level::Info, &format!("{this}, has started"));
             systemd::ready();
         }
@@ -134,6 +141,7 @@ impl Supervisor {
         tokio::spawn(self.clone().watch_files());
         tokio::spawn(self.clone().save_regularly());
         tokio::spawn(self.clone().save_usage_regularly());
+        tokio::spawn(state::history::save_new_events(self.gateway.clone()));
 
         let orderly = async {
             tokio::select! {

@@ -25,6 +25,8 @@ pub(crate) enum BadLine {
     Unreadable(#[from] std::io::Error),
     #[error("it is not UTF-8 text; a compressed trace must be unpacked first")]
     NotText,
+    #[error("it is cut short; a trace has one whole JSON object on each line")]
+    NotWhole,
     #[error("{0}")]
     Json(String),
     #[error("a length is over {MOST_TOKENS} tokens")]
@@ -55,6 +57,9 @@ pub(crate) fn read(
         let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
         let Some(last) = text.iter().rposition(|byte| !is_blank(byte)) else { continue };
         let text = &text[..=last];
+        if let Some(earlier) = cut_short {
+            return Err(BadTrace::Line(earlier, BadLine::NotWhole));
+        }
         match serde_json::from_slice::<Line<'_>>(text) {
             Ok(line) => {
                 refuse_newer(line.dio.as_ref().and_then(|details| details.version))?;
@@ -62,9 +67,7 @@ pub(crate) fn read(
                 take(line);
                 is_empty = false;
             }
-            Err(error) if error.is_eof() && !bytes.ends_with(b"\n") && !is_empty => {
-                cut_short = Some(number)
-            }
+            Err(error) if error.is_eof() && !is_empty => cut_short = Some(number),
             Err(error) => {
                 let value: serde_json::Value = serde_json::from_slice(text).unwrap_or_default();
                 refuse_newer(value["dio"]["version"].as_u64())?;
@@ -88,7 +91,7 @@ fn check(line: &Line<'_>) -> Result<(), BadLine> {
 
 fn describe(error: &serde_json::Error, text: &[u8]) -> BadLine {
     match str::from_utf8(text) {
-        _ if error.is_eof() => BadLine::Json("it is cut short".into()),
+        _ if error.is_eof() => BadLine::NotWhole,
         Err(_) => BadLine::NotText,
         Ok(_) => {
             let message = error.to_string().replace(" at line 1 column", " at column");

@@ -78,7 +78,7 @@ async fn each_change_is_an_event_with_its_reason() {
     let own: Value =
         serde_json::from_str(&dio.ok(&["events", "--json", "--backend", "b1"])).unwrap();
     assert!(own.as_array().unwrap().iter().all(|event| event["backend"] == "b1"));
-    assert_eq!(dio.ok(&["events", "--since", "0s"]), "");
+    assert_eq!(dio.ok(&["events", "--since", "0s"]), "no such event is kept\n");
 }
 
 #[tokio::test]
@@ -106,6 +106,7 @@ async fn a_story_has_each_attempt_the_runner_up_and_the_prediction() {
     {
         assert!(fine.contains(part) && !fine.contains("secret"), "{fine}");
     }
+    dio.until_event("a spell of failed requests has begun: b").await;
     let listed = dio.ok(&["explain"]);
     assert!(listed.contains("lost") && !listed.contains("fine"), "{listed}");
     assert!(dio.fails(&["explain", "other"]).contains("no story of \"other\""));
@@ -148,6 +149,11 @@ async fn the_history_survives_an_upgrade_and_a_restart() {
         assert_eq!(dio.ok(&["explain", id]).matches("It ended well").count(), 1);
     }
     assert_eq!(dio.charted("requests").await, 1.0);
+
+    until("its start is saved", async || saved().matches("has started").count() == 2).await;
+    drop(dio);
+    let events = Dio::with_yaml(&config).await.ok(&["events"]);
+    assert_eq!(events.matches("crashed or was killed").count(), 1, "{events}");
 }
 
 #[tokio::test]

@@ -132,6 +132,11 @@ async fn what_if_replays_a_recording_and_writes_its_page() {
     let what_if = |flags: &[&str]| {
         dio().arg("what-if").arg(gateway.path("trace")).args(flags).output().unwrap()
     };
+    assert!(
+        String::from_utf8(what_if(&["-o", gateway.path("log").to_str().unwrap()]).stderr)
+            .unwrap()
+            .contains("no report")
+    );
     let refused = what_if(&[]);
     assert!(
         !refused.status.success()

@@ -2,18 +2,49 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use super::file::{Format, with_suffix};
+use crate::disk;
 use crate::gateway::Gateway;
 use crate::journal::SavedJournal;
+
+/// A crash loses the events of this long, and those tell most about it.
+const SAVE_INTERVAL: Duration = Duration::from_secs(60);
 
 impl Format for SavedJournal {
     const KIND: &str = "dio-history";
     const VERSION: &str = "1";
 }
 
-pub(super) fn path_beside(state_file: &Path) -> PathBuf {
+fn path_beside(state_file: &Path) -> PathBuf {
     with_suffix(state_file, "history")
+}
+
+/// A failure is logged.
+pub(super) fn write(gateway: &Gateway, state_file: &Path) {
+    let path = path_beside(state_file);
+    if let Err(error) = gateway.journal.saved().write(&path) {
+        log::error!("cannot write the history to {}: {error}", path.display());
+    }
+}
+
+pub(in crate::server) async fn save_new_events(gateway: Arc<Gateway>) {
+    let mut saved = 0;
+    loop {
+        let (count, gateway) = (gateway.journal.event_count(), gateway.clone());
+        // A process on its way out has written the file, or left it to its successor.
+        let serves = gateway.ready.load(Relaxed) && !gateway.handing_over.load(Relaxed);
+        if let Some(path) =
+            gateway.settings().state_file.clone().filter(|_| serves && count > saved)
+        {
+            saved = count;
+            let _ = disk::run(move || write(&gateway, &path)).await;
+        }
+        tokio::time::sleep(SAVE_INTERVAL).await;
+    }
 }
 
 /// Takes what an old process has passed on, or else what the file has.

@@ -64,10 +64,7 @@ pub(super) async fn save(gateway: Arc<Gateway>) -> io::Result<()> {
         let _turn = WRITING.try_lock_for(disk::PATIENCE).ok_or_else(disk::stalled)?;
         SavedState::of(&gateway).write(&path)?;
         // The state is safe, which is what a caller asks about.
-        let history = history::path_beside(&path);
-        if let Err(error) = gateway.journal.saved().write(&history) {
-            log::error!("cannot write the history to {}: {error}", history.display());
-        }
+        history::write(&gateway, &path);
         Ok(())
     });
     let failed = |error| io::Error::other(format!("cannot write state_file {shown}: {error}"));

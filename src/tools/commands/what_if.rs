@@ -2,8 +2,8 @@
 
 use std::error::Error;
 use std::fs::File;
-use std::io::{BufReader, Write, stderr, stdout};
-use std::path::PathBuf;
+use std::io::{BufReader, Read, Write, stderr, stdout};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::bench::within;
@@ -39,7 +39,7 @@ pub(crate) struct Args {
     /// Print JSON in place of the table
     #[arg(long)]
     json: bool,
-    /// Replay the scenarios even if the model does not match the recording
+    /// Replay the scenarios even if the simulation does not match the recording
     #[arg(long)]
     force: bool,
 }
@@ -48,8 +48,10 @@ pub(crate) fn run(args: Args) -> Result<(), Box<dyn Error>> {
     let Args { file, model, engines, memory, load: loads, budget_ms: budget, out, json, force } =
         args;
     let out = out.unwrap_or_else(|| file.with_added_extension("html"));
-    if std::fs::canonicalize(&out).is_ok_and(|out| file.canonicalize().is_ok_and(|it| it == out)) {
-        return Err("--out names the recording itself".into());
+    if out.is_file() && !is_page(&out) {
+        return Err(
+            format!("{} exists, and is no report; name another with --out", out.display()).into()
+        );
     }
     let named = |error: &dyn Error| format!("{}: {error}", file.display());
     let progress = progress_bar().with_message("reading");
@@ -75,4 +77,12 @@ pub(crate) fn run(args: Args) -> Result<(), Box<dyn Error>> {
         return Ok(());
     }
     Err("no forecast was made; --force makes one all the same".into())
+}
+
+fn is_page(path: &Path) -> bool {
+    const START: &[u8] = b"<!doctype html>";
+    let mut start = Vec::new();
+    let read =
+        File::open(path).and_then(|file| file.take(START.len() as u64).read_to_end(&mut start));
+    read.is_ok() && START.starts_with(&start)
 }

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::io::BufRead;
 
 use super::recording::{Ending, Recorded, Recording};
+use crate::config::StrategyName;
 use crate::trace::{self, BLOCK_TOKENS, BadTrace, HEAD_BLOCK_TOKENS, Line};
 
 /// Between this many and twice as many ids are known. They stand for 250 million tokens, which is
@@ -11,6 +12,8 @@ use crate::trace::{self, BLOCK_TOKENS, BadTrace, HEAD_BLOCK_TOKENS, Line};
 const IDS_KEPT: usize = 500_000;
 /// No timeout is longer, so a longer time is a mistake in the file.
 const LONGEST_REQUEST_MS: f32 = 1e9;
+/// Beyond any engine, so a longer reply is its `usage` gone wrong, and would take hours to replay.
+const MOST_TOKENS_A_MS: f32 = 20.0;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum BadRecording {
@@ -22,21 +25,27 @@ pub(crate) enum BadRecording {
     Foreign,
     #[error("it holds several recordings, whose ids and times do not match; give it one")]
     Joined,
+    #[error("it was recorded under the strategy {0:?}, which this dio does not have")]
+    Strategy(String),
 }
 
 pub(crate) fn load(input: impl BufRead) -> Result<Recording, BadRecording> {
     let mut loader = Loader::default();
     let cut_short = trace::read(input, |line| loader.add(line))?;
-    let Loader { mut recording, missed, starts, .. } = loader;
+    let Loader { mut recording, disordered, starts, .. } = loader;
     if recording.fleet.strategy.is_empty() {
         return Err(BadRecording::Foreign);
+    } else if StrategyName::parse(&recording.fleet.strategy).is_err() {
+        return Err(BadRecording::Strategy(recording.fleet.strategy));
     } else if starts > 1 {
         return Err(BadRecording::Joined);
     }
     recording
         .notes
         .extend(cut_short.map(|line| format!("Line {line} is cut short, and left out.")));
-    recording.notes.extend((missed > 0).then(|| format!("The recorder missed {missed} requests.")));
+    recording.notes.extend((disordered > 0).then(|| {
+        format!("Turns that are out of order are replayed as new conversations: {disordered}.")
+    }));
     recording.requests.shrink_to_fit();
     Ok(recording)
 }
@@ -49,14 +58,14 @@ struct Loader {
     last_turns: HashMap<u64, u32>,
     /// The request that first had each id, in two generations.
     owners: [HashMap<u64, u32>; 2],
-    missed: u64,
+    disordered: usize,
     starts: usize,
 }
 
 impl Loader {
     fn add(&mut self, mut line: Line<'_>) {
         let Some(mut details) = line.dio.take() else { return };
-        self.missed = self.missed.saturating_add(details.missed);
+        self.recording.missed = self.recording.missed.saturating_add(details.missed);
         self.starts += usize::from(details.version.is_some());
         details.started.take().into_iter().for_each(|time| self.recording.started = time);
         if let Some(fleet) = details.fleet.take() {
@@ -78,6 +87,10 @@ impl Loader {
             (self.recording.requests.len() as u32, line.input_length.max(1) as u32);
         let session = line.session.and_then(|session| session.as_u64());
         let before = session.and_then(|session| self.last_turns.insert(session, index));
+        let is_in_order =
+            |&before: &u32| self.recording.requests[before as usize].arrived <= line.timestamp;
+        self.disordered += usize::from(before.is_some_and(|before| !is_in_order(&before)));
+        let before = before.filter(is_in_order);
         let ids = details
             .head_ids
             .iter()
@@ -87,11 +100,13 @@ impl Loader {
         let (base, opening) = self.link(index, prompt, before, ids);
         let ms = |ms: f32| ms.clamp(0.0, LONGEST_REQUEST_MS);
         let count = |count: u64| count.try_into().unwrap_or(u32::MAX);
+        let longest = (MOST_TOKENS_A_MS * ms(details.total_ms)) as u32;
+        let longest = details.max_tokens.map_or(longest, |limit| count(limit).min(longest));
         let Recording { requests, models, backends, .. } = &mut self.recording;
         requests.push(Recorded {
             arrived: line.timestamp,
             prompt,
-            output: line.output_length as u32,
+            output: (line.output_length as u32).min(longest),
             cached: details.cached_tokens.map(|cached| count(cached).min(prompt)),
             max_tokens: details.max_tokens.map(count),
             base,

@@ -18,6 +18,8 @@ pub(crate) struct Recording {
     pub(super) fleet: Fleet,
     /// The last of each, by model and backend, with those that have left.
     pub(super) replicas: BTreeMap<(String, String), Replica>,
+    /// Requests that the recorder left out.
+    pub(super) missed: u64,
     pub(super) notes: Vec<String>,
 }
 

@@ -42,7 +42,7 @@ function timeline(title, isShown) {
 
 bars("Whole reply, mean", "total_mean_ms");
 bars("First token, p95", "first_token_p95_ms");
-const draws = [timeline("The model against the recording", (index) => index < 2)];
+const draws = [timeline("The simulation against the recording", (index) => index < 2)];
 if (study.rows.length > 2) draws.push(timeline("The strategies", (index) => index >= 2 && index < 5));
 const drawAll = () => draws.forEach((draw) => draw());
 addEventListener("resize", drawAll);

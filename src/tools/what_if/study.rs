@@ -26,6 +26,7 @@ const SHORTEST_RECORDING: Ms = 30e3;
 /// chance would decide how many engines are needed.
 const AS_GOOD: f64 = 1.1;
 const FEWEST_ON_A_BACKEND: usize = 10;
+const MOST_MISSED: f64 = 0.02;
 const LARGEST_TOTAL_ERROR: f64 = 0.15;
 const LARGEST_FIRST_TOKEN_ERROR: f64 = 0.4;
 /// A first token that is off by less is near enough, whatever the ratio.
@@ -52,7 +53,7 @@ pub(crate) struct Questions {
 pub(crate) enum StudyError {
     #[error("it has no request for {0:?}; its models are {1:?}")]
     NoModel(String, Vec<String>),
-    #[error("it is too thin: no backend served {FEWEST_ON_A_BACKEND} requests; record for longer")]
+    #[error("it is too thin: no backend served {FEWEST_ON_A_BACKEND} of its requests")]
     NothingToFit,
     #[error(transparent)]
     Replay(#[from] BenchError),
@@ -144,7 +145,7 @@ pub(crate) fn study(
         recorded,
         replayed,
     };
-    study.doubts = doubts(&study, recording.fleet.gateways);
+    study.doubts = doubts(&study, recording);
     if study.doubts.is_empty() || questions.force {
         lab.answer(questions, &mut study)?;
     }
@@ -189,7 +190,8 @@ fn fit_fleet(traffic: &Traffic<'_>, model: &str) -> Result<Vec<Fitted>, StudyErr
     if fleet.is_empty() { Err(StudyError::NothingToFit) } else { Ok(fleet) }
 }
 
-fn doubts(study: &Study, gateways: usize) -> Vec<String> {
+fn doubts(study: &Study, recording: &Recording) -> Vec<String> {
+    let (gateways, missed) = (recording.fleet.gateways, recording.missed);
     let served = (study.recorded.requests as f64 * (1.0 - study.recorded.unserved_share)).round();
     let first_token = study.first_token_error.zip(study.recorded.comparable_first_token);
     let is_far = study.total_error.is_none_or(|error| error.abs() > LARGEST_TOTAL_ERROR)
@@ -203,10 +205,11 @@ fn doubts(study: &Study, gateways: usize) -> Vec<String> {
         (study.span_ms < SHORTEST_RECORDING)
             .then(|| format!("the recording is under {} s long", SHORTEST_RECORDING / 1e3)),
         is_far.then(|| {
-            "the model is too far from what was recorded; engines that failed, changed speed or had \
+            "the simulation is too far from what was recorded; engines that failed, changed speed or had \
              other traffic can cause that"
                 .into()
         }),
+        (missed as f64 > MOST_MISSED * recording.requests.len() as f64).then(|| format!("the recorder missed {missed} requests")),
         (gateways > 1).then(|| format!("the recording has the traffic of one gateway of {gateways}")),
     ];
     doubts.into_iter().flatten().collect()
@@ -242,6 +245,13 @@ impl Lab<'_> {
         );
         asked.extend(memory.iter().map(|&memory| Conditions { memory, ..default() }));
         asked.extend(load.iter().map(|&load| Conditions { load, ..default() }));
+        let asked = Vec::from_iter(
+            asked
+                .iter()
+                .enumerate()
+                .filter(|(at, it)| !asked[..*at].contains(it))
+                .map(|(_, it)| it.clone()),
+        );
         let threads = parallel::cores().min(MOST_AT_ONCE);
         study.scenarios =
             parallel::each(&asked, threads, |it| self.recall(it, &[&study.replayed]))?;
@@ -337,12 +347,13 @@ impl Lab<'_> {
         let unknown = self.fleet.iter().filter(|engine| !engine.knows_its_memory()).count();
         let batch = traffic.requests().filter(|(_, request)| request.is_batch).count();
         let notes = [
-            (others > 0).then(|| format!("{others} requests for other models are left out; --model chooses one.")),
-            (unused > 0).then(|| format!("{unused} of its backends served too little to be fitted, and are left out.")),
+            (recording.missed > 0).then(|| format!("Requests that the recorder missed: {}.", recording.missed)),
+            (others > 0).then(|| format!("Requests for other models are left out: {others}. --model chooses one.")),
+            (unused > 0).then(|| format!("Backends that served too little to be fitted are left out: {unused}.")),
             (unknown > 0).then(|| {
                 format!("{unknown} of its engines neither reported nor showed a limit to their KV memory, so a heavier load may do worse than is forecast.")
             }),
-            (batch > 0).then(|| format!("{batch} batch requests are replayed, but not counted in the times.")),
+            (batch > 0).then(|| format!("Batch requests are replayed, but not counted in the times: {batch}.")),
             (traffic.counted_from > 0.0).then(|| {
                 format!("The first {:.0} s fill the caches, and are not counted.", traffic.counted_from / 1e3)
             }),

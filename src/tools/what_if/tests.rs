@@ -106,8 +106,8 @@ fn the_smallest_fleet_holds_the_budget_and_one_fewer_does_not() {
         Questions { engines: vec![1, 2, 3, 4], budget: Some(200.0), ..Questions::default() },
     );
     let holding =
-        study.scenarios[3..].iter().find(|row| row.figures.first_token_p95_ms < Some(200.0));
-    assert_eq!(study.smallest_fleets[0].engines, holding.map(|row| row.conditions.engines));
+        study.scenarios[2..].iter().filter(|row| row.figures.first_token_p95_ms < Some(200.0));
+    assert_eq!(study.smallest_fleets[0].engines, holding.map(|row| row.conditions.engines).min());
     assert!(study.smallest_fleets[0].engines > Some(1));
     // With `least_loaded`, more engines also mean more misses of the cache.
     assert!(
@@ -150,6 +150,14 @@ fn version_1_loads_with_its_conversations() {
         load(&include_bytes!("../../../tests/fixtures/recording-v1.jsonl")[..]).unwrap();
     let turns = recording.requests.iter().filter(|request| request.next.is_some()).count();
     assert_eq!((recording.requests.len(), turns, recording.fleet.replicas.len()), (4, 2, 2));
+}
+
+#[test]
+fn a_reply_is_no_longer_than_its_limit_and_its_time_allow() {
+    let text = include_str!("../../../tests/fixtures/recording-v1.jsonl");
+    let text = text.replace(r#""output_length":19"#, r#""output_length":10000000"#);
+    let first = |text: &str| load(text.as_bytes()).unwrap().requests[0].output;
+    assert_eq!([first(&text), first(&text.replace(r#""max_tokens":20,"#, ""))], [20, 4864]);
 }
 
 #[test]

@@ -14,7 +14,7 @@ pub(super) const COLUMNS: [&str; 8] = [
     "p99",
     "Cached",
     "Unserved",
-    "Reply, to today's",
+    "Reply over today's",
 ];
 /// A smaller difference than this, or than the model's own error, is not called one.
 const LEAST_DIFFERENCE: f64 = 0.05;
@@ -51,17 +51,20 @@ impl Study {
     pub(super) fn opening(&self) -> Vec<String> {
         let Conditions { strategy, engines: count, .. } = &self.replayed.conditions;
         let off = |error: f64| {
-            format!("{:.0}% {}", 100.0 * error.abs(), if error < 0.0 { "below" } else { "above" })
+            format!("{:.1}% {}", 100.0 * error.abs(), if error < 0.0 { "below" } else { "above" })
         };
         let mut check = match self.total_error {
             Some(error) => {
-                format!("Replaying that, the model's mean reply is {} the recorded one", off(error))
+                format!(
+                    "Replaying that, the simulation's mean reply is {} the recorded one",
+                    off(error)
+                )
             }
-            None => "No reply could be compared with the model's".into(),
+            None => "No reply could be compared with the simulation's".into(),
         };
         check += &match self.first_token_error {
             Some(error) => format!(", and its mean first token {}.", off(error)),
-            None => ". No first token was seen, so the model's are not checked.".into(),
+            None => ". No first token was seen, so the simulated ones are not checked.".into(),
         };
         let (requests, model, length) = (self.requests, &self.model, span(Millis(self.span_ms)));
         vec![
@@ -90,7 +93,11 @@ impl Study {
                 time(figures.total_mean_ms),
                 time(figures.total_p99_ms),
                 figures.cached_share.map_or("-".into(), |share| format!("{:.0}%", 100.0 * share)),
-                format!("{:.1}%", 100.0 * figures.unserved_share),
+                if figures.requests == 0 {
+                    "-".into()
+                } else {
+                    format!("{:.1}%", 100.0 * figures.unserved_share)
+                },
                 self.to_today(figures)
                     .filter(|_| index > 1)
                     .map_or(String::new(), |it| format!("{it:.2}")),
@@ -125,7 +132,7 @@ impl Study {
             .find(|row| row.conditions == default && default != today.conditions)?;
         let (change, strategy) = (self.to_today(&row.figures)? - 1.0, &today.conditions.strategy);
         let mut text = if change.abs() < self.total_error?.abs().max(LEAST_DIFFERENCE) {
-            format!("On this traffic the model cannot tell dio's default from {strategy}")
+            format!("On this traffic the simulation cannot tell dio's default from {strategy}")
         } else {
             let direction = if change < 0.0 { "less" } else { "more" };
             format!(
