@@ -151,7 +151,6 @@ impl WorkingSet {
     }
 
     /// The requests that are held now.
-    #[cfg(any(test, feature = "tools"))]
     pub(crate) fn held(&self) -> usize {
         self.ledger.lock().held.len()
     }

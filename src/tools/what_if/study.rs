@@ -111,6 +111,7 @@ pub(super) struct SmallestFleet {
     pub(super) budget_ms: Ms,
     /// `None` if none of up to `most_tried` holds it.
     pub(super) engines: Option<usize>,
+    pub(super) total_mean_ms: Option<Ms>,
     pub(super) most_tried: usize,
 }
 
@@ -274,24 +275,35 @@ impl Lab<'_> {
         budget_ms: Ms,
         known: &[&Row],
     ) -> Result<SmallestFleet, BenchError> {
-        let holds = |engines| {
-            let row = self.recall(&Conditions { engines, ..today.clone() }, known)?;
-            Ok::<_, BenchError>(row.figures.first_token_p95_ms.is_some_and(|p95| p95 <= budget_ms))
+        // The figures of a fleet of this size, if it holds the budget.
+        let holding = |engines| {
+            let Row { figures, .. } =
+                self.recall(&Conditions { engines, ..today.clone() }, known)?;
+            Ok::<_, BenchError>(
+                figures.first_token_p95_ms.is_some_and(|p95| p95 <= budget_ms).then_some(figures),
+            )
         };
-        let (strategy, most_tried) = (today.strategy.clone(), MOST_GROWTH * today.engines);
-        let (mut too_few, mut enough) = (0, today.engines);
-        while !holds(enough)? {
-            if enough >= most_tried {
-                return Ok(SmallestFleet { strategy, budget_ms, engines: None, most_tried });
-            }
+        let most_tried = MOST_GROWTH * today.engines;
+        let (mut too_few, mut enough, mut best) = (0, today.engines, holding(today.engines)?);
+        while best.is_none() && enough < most_tried {
             (too_few, enough) = (enough, 2 * enough);
+            best = holding(enough)?;
         }
-        while enough - too_few > 1 {
+        while best.is_some() && enough - too_few > 1 {
             // From above, since a fleet that is far too small is slow to simulate.
             let tried = enough - (enough - too_few).div_ceil(4);
-            *(if holds(tried)? { &mut enough } else { &mut too_few }) = tried;
+            match holding(tried)? {
+                Some(figures) => (enough, best) = (tried, Some(figures)),
+                None => too_few = tried,
+            }
         }
-        Ok(SmallestFleet { strategy, budget_ms, engines: Some(enough), most_tried })
+        Ok(SmallestFleet {
+            strategy: today.strategy.clone(),
+            budget_ms,
+            engines: best.is_some().then_some(enough),
+            total_mean_ms: best.and_then(|figures| figures.total_mean_ms),
+            most_tried,
+        })
     }
 
     fn recall(&self, conditions: &Conditions, known: &[&Row]) -> Result<Row, BenchError> {

@@ -150,8 +150,12 @@ fn smallest(fleet: &SmallestFleet) -> String {
     let strategy = if fleet.strategy == DEFAULT { "dio's default" } else { &fleet.strategy };
     let goal =
         format!("To give 95% of requests a first token within {}", span(Millis(fleet.budget_ms)));
-    match fleet.engines {
-        Some(count) => format!("{goal}, {strategy} needs {}.", engines(count)),
+    match fleet.engines.zip(fleet.total_mean_ms) {
+        Some((count, ms)) => format!(
+            "{goal}, {strategy} needs {}; a whole reply then takes {}.",
+            engines(count),
+            span(Millis(ms))
+        ),
         None => format!("{goal}, {} are not enough under {strategy}.", engines(fleet.most_tried)),
     }
 }
