@@ -10,7 +10,8 @@ use super::{DAY, UnixMs};
 use crate::model::Outcome;
 
 const MOST_RECENT: usize = 2000;
-const MOST_IN_TROUBLE: usize = 5000;
+/// About 3 MB.
+const MOST_IN_TROUBLE: usize = 2000;
 /// Stories of one kind of trouble within this span compete for room only with each other.
 const SPELL: UnixMs = 1_800_000;
 /// Clients choose ids, and may use one again.

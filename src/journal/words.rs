@@ -32,5 +32,6 @@ pub(crate) fn time(at: UnixMs) -> String {
 
 /// Text that an engine or a client may have had a hand in, made short and safe for a log.
 pub(super) fn one_line(text: &str) -> String {
-    text.chars().take(LONGEST_LINE).map(|c| if c.is_control() { ' ' } else { c }).collect()
+    let end = text.floor_char_boundary(LONGEST_LINE);
+    text[..end].replace(char::is_control, " ")
 }

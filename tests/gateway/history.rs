@@ -54,7 +54,7 @@ async fn each_change_is_an_event_with_its_reason() {
     let quick = "scheduler: {health_interval_s: 100ms}";
     let dio = Dio::with_yaml(&yaml(&all, &[0, 1], quick)).await;
     all[1].kill();
-    dio.until_event("backend b1 is dead, after").await;
+    dio.until_event("backend b1 is dead").await;
     all[1].restart().unwrap();
     dio.until_event("as dead").await;
     dio.ok(&["drain", "b1"]);

@@ -17,7 +17,7 @@ struct Thrashing {
 
 impl Thrashing {
     async fn start() -> Self {
-        let spec = Spec { prefill_ms: 0.2, kv_tokens: 7000, ..Spec::paced(40.0) };
+        let spec = Spec { prefill_ms: 0.2, kv_tokens: 5500, ..Spec::paced(40.0) };
         let [mock] = mocks(Config::new(spec));
         let yaml =
             format!("backends:\n  - url: {}\nserver:\n  stream_keep_alive: 200ms\n", mock.url());

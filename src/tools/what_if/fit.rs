@@ -68,9 +68,12 @@ pub(super) fn fit(
     let busiest = runs.min_by(|a, b| span(a).total_cmp(&span(b))).unwrap_or_default();
     let evidence = Evidence::new(recording, busiest);
 
-    let start = learned(replica);
-    let mut model = Model { constants: start, limits: limits(replica, &evidence) };
-    model = evidence.descend(model, &start);
+    let limits = limits(replica, &evidence);
+    let from = |start| (evidence.descend(Model { constants: start, limits }, &start), start);
+    let [first, second] = starts(replica).map(from);
+    let loss = |(model, _): &(Model, _)| loss(&evidence.errors(model, true));
+    let (mut model, start) =
+        if loss(&second) < CLEARLY_BETTER * loss(&first) { second } else { first };
     for candidates in [Limit::Sequences, Limit::Batch, Limit::Memory] {
         model = evidence.try_limits(model, candidates, replica, &start);
     }
@@ -92,13 +95,17 @@ fn sent_at(request: &Recorded) -> Ms {
     request.arrived + f64::from(request.queued)
 }
 
-fn learned(replica: &Replica) -> Constants {
+/// As a GPU, whose step takes about as long for many sequences as for one; and as a CPU, on which
+/// each has its own cost. The descent does not get from the one to the other.
+fn starts(replica: &Replica) -> [Constants; 2] {
     let step = replica.decode_ms.clamp(0.05, 1e4);
     let prefill = replica.prefill_ms.clamp(1e-3, 500.0);
     let context = step / replica.decode_doubling.clamp(500.0, 2e6);
     let attention = prefill / replica.prefill_doubling.clamp(500.0, 2e6);
-    [step, prefill, attention, 1000.0 * context, context, replica.fixed_ms.clamp(1.0, 20.0)]
-        .map(f64::ln)
+    let overhead = replica.fixed_ms.clamp(1.0, 20.0);
+    [(step, 1000.0 * context), (step / 8.0, step / 3.0)].map(|(step, sequence)| {
+        [step, prefill, attention, sequence, context, overhead].map(f64::ln)
+    })
 }
 
 fn limits(replica: &Replica, evidence: &Evidence) -> Spec {

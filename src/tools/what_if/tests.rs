@@ -99,6 +99,22 @@ fn the_default_one_engine_fewer_and_more_traffic_are_forecast() {
 }
 
 #[test]
+fn an_engine_on_which_each_sequence_has_its_own_cost_is_fitted() {
+    let cpu = Spec { step_ms: 1.0, decode_ms: 8.0, ..Spec::GPU };
+    let scenario =
+        Scenario { engines: vec![cpu; 2], ..agents(Workload::Short, Profile::H100With8B, 0.09) };
+    let questions = Questions { engines: vec![4], force: true, ..Questions::default() };
+    let study = studied(&record(&scenario, "m"), questions);
+    let truth = run(&Scenario { engines: vec![cpu; 4], ..scenario }, "phased");
+    let truth = Spread::of(truth.iter().map(|it| it.total)).unwrap().mean;
+    assert!(
+        (study.scenarios[3].figures.total_mean_ms.unwrap() / truth - 1.0).abs() < 0.15,
+        "{truth}\n{}",
+        text(&study)
+    );
+}
+
+#[test]
 fn the_smallest_fleet_holds_the_budget_and_one_fewer_does_not() {
     let text = record(&agents(Workload::Agents, Profile::H100With8B, 0.5), "m");
     let study = studied(
