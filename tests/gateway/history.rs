@@ -1,8 +1,6 @@
 //! Events, charts and requests' stories, and how they outlive a process.
 
-use rustix::process::Signal;
-
-use crate::operator::{signal, yaml};
+use crate::operator::yaml;
 use crate::support::*;
 
 impl Dio {
@@ -133,9 +131,9 @@ async fn the_history_survives_an_upgrade_and_a_restart() {
     Reply::read(open.unwrap()).await;
     until("the old process tells", async || dio.command(&["explain", "across"]).status.success())
         .await;
-    signal(crate::operator::pid_in(dio.dir.path()).unwrap(), Signal::TERM);
+    dio.stop_successor().await;
     let saved = || std::fs::read_to_string(state.path().join("state.history")).unwrap_or_default();
-    until("it is saved", async || saved().contains("stopping")).await;
+    assert!(saved().contains("stopping"));
     drop(successors);
 
     let dio = Dio::with_yaml(&config).await;

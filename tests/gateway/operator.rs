@@ -41,6 +41,14 @@ impl Dio {
         Successors(self.dir.path().into())
     }
 
+    /// Stops the process that an upgrade left, and waits until it has saved for the last time.
+    pub async fn stop_successor(&self) {
+        let pid = pid_in(self.dir.path()).unwrap();
+        signal(pid, Signal::TERM);
+        let state = || std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+        until("it has exited", async || state().is_empty() || state().contains(") Z ")).await;
+    }
+
     pub fn rewrite(&self, yaml: &str) {
         std::fs::write(self.path("dio.yaml"), yaml).unwrap();
     }

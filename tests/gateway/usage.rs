@@ -5,7 +5,6 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
-use rustix::process::Signal;
 use tokio::task::{JoinSet, block_in_place};
 use tokio::time::sleep;
 
@@ -131,10 +130,7 @@ async fn soak(requests: u64) {
 
     let before = dio.ok(&["usage"]);
     println!("{} requests, {changes} faults, reloads and upgrades\n{before}", sent());
-    let last = pid_in(dio.dir.path()).unwrap();
-    signal(last, Signal::TERM);
-    let state = || std::fs::read_to_string(format!("/proc/{last}/stat")).unwrap_or_default();
-    until("it has exited", async || state().is_empty() || state().contains(") Z ")).await;
+    dio.stop_successor().await;
     assert_eq!(Dio::with_yaml(&config).await.ok(&["usage"]), before);
 }
 
