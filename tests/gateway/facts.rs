@@ -1,0 +1,1 @@
+//! What the gateway stores: usage, owners, drain marks, added backends and events.

@@ -1,0 +1,1 @@
+//! Models and backends that come and go.

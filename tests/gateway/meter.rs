@@ -1,0 +1,1 @@
+//! Every token is counted once.

@@ -1,0 +1,1 @@
+//! Replies that are empty, resumed, translated or from a fallback.

@@ -1,0 +1,1 @@
+//! Configs that are cut, foreign or doubtful are read the safe way.
