@@ -46,8 +46,8 @@ client! {
     priority: Priority = Priority::Interactive, "priority";
     /// Its weight among waiting clients of the same priority.
     share: f64 = 1.0, "share", within(0.001..=1e6);
-    /// The models that it may use. Empty is all.
-    models: Vec<String> = Vec::new(), "models";
+    /// The models that it may use. Unset is all, and an empty list is none.
+    models: Option<Vec<String>> = None, "models";
     /// Most requests in any 60 seconds; 0 is no limit.
     requests_per_minute: u64 = 0, "requests_per_minute";
     /// Most prompt and output tokens in any 60 seconds; 0 is no limit.

@@ -78,7 +78,7 @@ impl Asker<'_> {
 
     /// `None` is all.
     pub(super) fn allowed_models(&self) -> Option<&[String]> {
-        self.client.map(|client| &client.models[..]).filter(|models| !models.is_empty())
+        self.client?.models.as_deref()
     }
 
     /// Whether the client is shown the model in a list.
