@@ -15,15 +15,21 @@ pub(crate) struct Secret {
     key: String,
     /// The `file:` or `env:` that it came from.
     reference: Option<String>,
+    /// It stands in for a key that was left blank, and nobody holds it.
+    is_blank: bool,
 }
 
 impl Secret {
     pub(crate) fn new(key: impl Into<String>) -> Self {
-        Self { key: key.into(), reference: None }
+        Self { key: key.into(), reference: None, is_blank: false }
     }
 
     pub(crate) fn expose(&self) -> &str {
         &self.key
+    }
+
+    pub(super) fn is_blank(&self) -> bool {
+        self.is_blank
     }
 
     pub(super) fn shown(&self) -> &str {
@@ -69,7 +75,7 @@ impl Value for Secret {
             key if key.bytes().all(|byte| (b' '..=b'~').contains(&byte)) => Ok(key.into()),
             _ => Err("a key is one line of printable ASCII"),
         };
-        Some(Self { key: reader.accept(origin, key)?, reference })
+        Some(Self { key: reader.accept(origin, key)?, reference, is_blank: false })
     }
 
     fn show(&self) -> serde_json::Value {

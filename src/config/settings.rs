@@ -300,7 +300,7 @@ settings! {
     client_header: Option<String> = None, "security.client_header", if_set(header_name);
     /// Key for the debug routes.
     admin_key: Option<Secret> = None, "security.admin_key";
-    /// Lend the backends' keys to clients without one, beyond loopback.
+    /// Serving without keys is meant: a reload may remove the last one, and beyond loopback the backends' keys are lent to anyone.
     allow_anonymous: bool = false, "security.allow_anonymous";
     /// Web origins that may call the gateway. `*` stands for all, or for a host, its subdomains or a port.
     allowed_origins: Vec<OriginPattern> = Vec::new(), "security.allowed_origins";

@@ -75,6 +75,16 @@ impl AddressRules {
         self.0.iter().find(|rule| rule.clients.include(client)).is_none_or(|rule| rule.allows)
     }
 
+    /// Whether it lets in only those whom it lists, rather than barring a few.
+    pub(super) fn denies_strangers(&self) -> bool {
+        let is_everyone = |rule: &&AddressRule| match rule.clients {
+            Addresses::All => true,
+            Addresses::Network(network) => network.prefix_len() == 0,
+            Addresses::UnixSocket => false,
+        };
+        self.0.iter().find(is_everyone).is_some_and(|rule| !rule.allows)
+    }
+
     pub(super) fn denies_any(&self) -> bool {
         self.0.iter().any(|rule| !rule.allows)
     }

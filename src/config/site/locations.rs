@@ -123,6 +123,17 @@ impl Locations {
             .collect()
     }
 
+    /// Each location, nested ones too, after those around it.
+    pub(super) fn chains(&self) -> Vec<Vec<&Location>> {
+        let mut chains = Vec::new();
+        for location in &self.0 {
+            chains.push(vec![location]);
+            let nested = location.nested.chains().into_iter();
+            chains.extend(nested.map(|inner| [vec![location], inner].concat()));
+        }
+        chains
+    }
+
     /// Whether each one that serves checks a key or, by its own list or the inherited, an address.
     pub(super) fn all_check_clients(&self, limits_addresses: bool, has_keys: bool) -> bool {
         let checks = |location: &Location| {
@@ -138,6 +149,11 @@ impl Locations {
 }
 
 impl Location {
+    /// Its path, or its regular expression.
+    pub(super) fn text(&self) -> &str {
+        &self.pattern.text
+    }
+
     pub(crate) fn expression(&self) -> Option<&Expression> {
         match &self.pattern.modifier {
             Modifier::Regex { expression, .. } => Some(expression),

@@ -6,6 +6,7 @@
 mod address_rule;
 mod condition;
 mod fields;
+mod guards;
 mod locations;
 pub(super) mod pcre;
 mod reply_headers;
@@ -16,6 +17,7 @@ mod variable;
 
 pub(crate) use address_rule::{AddressRules, Addresses};
 pub(crate) use condition::{Condition, Expression, Test};
+pub(crate) use guards::Guards;
 pub(crate) use locations::{Location, Locations};
 pub(crate) use reply_headers::ReplyHeaders;
 pub(crate) use rule::{Action, FixedReply, Rule, Then};
