@@ -151,8 +151,7 @@ fn router_of_one() -> Router {
 fn route_finitely(router: &Router) {
     let (settings, mut rng) = (router.settings(), fastrand::Rng::with_seed(0));
     let pool = router.resolve(Some("m"), &settings).unwrap();
-    let inquiry =
-        Inquiry { request: Arc::default(), pool, settings, constraints: Default::default() };
+    let inquiry = Inquiry::new(Arc::default(), pool, settings);
     for now in [1.0, 100.0].map(|ms| Instant::START + Millis(ms)) {
         if let Routed::Go(assignment) = router.route(&inquiry, now, &mut rng) {
             assert!(assignment.backend.forecast.total().0.is_finite());

@@ -11,7 +11,7 @@ use super::{Query, Rejection};
 use crate::api::{Problem, Route};
 use crate::gateway::{Asker, Gateway, Prepared};
 use crate::model::{ByteCount, Prompt, Tokens};
-use crate::routing::{self, Constraints, Inquiry, ModelError, Request};
+use crate::routing::{self, Inquiry, ModelError, Request};
 
 pub(super) async fn of_body(
     gateway: &Gateway,
@@ -30,8 +30,8 @@ pub(super) async fn of_body(
     };
     let asker = Asker { gateway, settings: &settings, client: None };
     let prepared = Prepared::inference(asker, api, &request.headers, &body).await;
-    let Prepared { request, pool, constraints, .. } = prepared.map_err(refused)?;
-    Ok(explain(gateway, &Inquiry { request: Arc::new(request), pool, settings, constraints }))
+    let Prepared { request, pool, rights, tried, .. } = prepared.map_err(refused)?;
+    Ok(explain(gateway, &Inquiry { request: Arc::new(request), pool, settings, rights, tried }))
 }
 
 /// For a prompt that no backend has seen. Unlike a real one, it tells nothing about the prompts of
@@ -45,8 +45,7 @@ pub(super) fn of_size(gateway: &Gateway, query: &Query<'_>) -> Result<Value, Rej
         ..Request::default()
     };
     let pool = gateway.resolve(query.text("model").as_deref()).map_err(unresolved)?;
-    let (settings, constraints) = (gateway.settings(), Constraints::default());
-    Ok(explain(gateway, &Inquiry { request: Arc::new(request), pool, settings, constraints }))
+    Ok(explain(gateway, &Inquiry::new(Arc::new(request), pool, gateway.settings())))
 }
 
 fn explain(gateway: &Gateway, inquiry: &Inquiry) -> Value {

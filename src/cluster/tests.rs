@@ -42,7 +42,7 @@ impl Gateway {
         let request = Arc::new(Request { prompt: hasher.finish(), ..Request::default() });
         let settings = self.router.settings();
         let pool = self.router.resolve(None, &settings).unwrap();
-        let inquiry = Inquiry { request, pool, settings, constraints: Default::default() };
+        let inquiry = Inquiry::new(request, pool, settings);
         self.router.route(&inquiry, self.at(ms).now, &mut Rng::with_seed(ms as u64))
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::ExchangeError;
 use crate::model::{Instant, Outcome};
-use crate::routing::{Constraints, Inquiry, Pool, Refusal};
+use crate::routing::{Inquiry, Pool, Refusal, Tried};
 
 #[derive(Default)]
 pub(crate) struct Fallbacks {
@@ -21,7 +21,7 @@ impl Fallbacks {
 
     /// Whether a later model has a backend that works, and that the request may use.
     pub(super) fn stand_ready(&self, inquiry: &Inquiry, now: Instant) -> bool {
-        let allow_paid = inquiry.request.sender.allow_paid;
+        let allow_paid = inquiry.rights.may_use_paid();
         self.left.iter().any(|pool| pool.has_healthy(|it| allow_paid || !it.is_paid(), now))
     }
 
@@ -34,15 +34,15 @@ impl Fallbacks {
         let is_unavailable = match error.outcome() {
             Outcome::NoBackend | Outcome::Shed | Outcome::Failed | Outcome::Timeout => true,
             // That a fallback does not suit the request says nothing of the next.
-            _ => inquiry.constraints.is_fallback && matches!(error, ExchangeError::Refused(_)),
+            _ => inquiry.tried.is_fallback && matches!(error, ExchangeError::Refused(_)),
         };
         let Some(pool) = self.left.pop_front_if(|_| is_unavailable) else {
             return Err(self.last_word(error, inquiry));
         };
         let before = std::mem::replace(&mut inquiry.pool, pool);
         self.first.get_or_insert((before, error));
-        let engines = inquiry.constraints.engines;
-        inquiry.constraints = Constraints { engines, is_fallback: true, ..Constraints::default() };
+
+        inquiry.tried = Tried { is_fallback: true, ..Tried::default() };
         Ok(())
     }
 
@@ -51,7 +51,7 @@ impl Fallbacks {
         let was_not_taken =
             matches!(&error, ExchangeError::Refused(refusal) if *refusal != Refusal::AtRateLimit);
         let Some((pool, first)) = self.first.take_if(|_| was_not_taken) else { return error };
-        (inquiry.pool, inquiry.constraints.is_fallback) = (pool, false);
+        (inquiry.pool, inquiry.tried.is_fallback) = (pool, false);
         first
     }
 }

@@ -193,7 +193,7 @@ impl Exchange {
             if self.report.attempts.is_empty() {
                 env.router.retry_budget.count_request();
             }
-            self.inquiry.constraints.has_fallback = self.delivered == Delivered::Nothing
+            self.inquiry.tried.has_fallback = self.delivered == Delivered::Nothing
                 && self.fallbacks.stand_ready(&self.inquiry, env.now);
             match env.router.route(&self.inquiry, env.now, env.rng) {
                 Routed::Go(assignment) => return self.begin_attempt(assignment, env.now),
@@ -294,7 +294,7 @@ impl Exchange {
         }
         let (prompt, _) = attempt.assignment.tokens_so_far(env.now);
         self.report.bill_reply(usage, prompt, self.inquiry.pool.output_tokens(output));
-        if self.inquiry.constraints.resuming {
+        if self.inquiry.tried.resuming {
             self.report.bill_earlier_text_once(usage);
         }
         let flowed = attempt.assignment.reported_output();
@@ -438,9 +438,9 @@ impl Exchange {
     }
 
     fn begin_attempt(&mut self, assignment: Box<Assignment>, now: Instant) -> Action {
-        let constraints = &mut self.inquiry.constraints;
-        constraints.is_retry = true;
-        constraints.used_last_resort |= assignment.backend.last_resort;
+        let tried = &mut self.inquiry.tried;
+        tried.is_retry = true;
+        tried.used_last_resort |= assignment.backend.last_resort;
         self.report.note_attempt(AttemptRecord::new(&assignment, now));
         self.state = State::Attempting(Attempt::new(assignment, &self.inquiry, now));
         Action::Send
@@ -496,11 +496,8 @@ impl Exchange {
 
     /// A request that was admitted once is never shed.
     fn budget_in_queue(&self) -> Option<Millis> {
-        let constraints = &self.inquiry.constraints;
-        self.report
-            .budget
-            .enforced_limit()
-            .filter(|_| !constraints.is_retry && !constraints.was_held)
+        let tried = &self.inquiry.tried;
+        self.report.budget.enforced_limit().filter(|_| !tried.is_retry && !tried.was_held)
     }
 
     fn longest_wait(&self) -> Millis {

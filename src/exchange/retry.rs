@@ -119,10 +119,11 @@ impl Retries {
         {
             return None;
         }
-        let (replica, constraints) = (&attempt.on.replica, &mut inquiry.constraints);
-        if let (Delivered::Resumable(engines), false) = (delivered, constraints.resuming) {
-            (constraints.engines, constraints.resuming) = (engines, true);
-            constraints.digest = replica.digest.clone();
+        let (replica, tried) = (&attempt.on.replica, &mut inquiry.tried);
+        if let (Delivered::Resumable(engines), false) = (delivered, tried.resuming) {
+            inquiry.rights.narrow_to_engines(engines);
+            tried.resuming = true;
+            tried.digest = replica.digest.clone();
         }
         let is_allowed = match remedy {
             Remedy::None => false,
@@ -135,14 +136,14 @@ impl Retries {
                 take(&mut self.tries_without_usage, MOST_WITHOUT_USAGE)
             }
             Remedy::Elsewhere => {
-                constraints.never.push(replica.backend.clone());
+                tried.never.push(replica.backend.clone());
                 true
             }
             Remedy::Search => {
-                constraints.never.push(replica.backend.clone());
+                tried.never.push(replica.backend.clone());
                 let is_untried =
-                    |backend: &Backend| !constraints.never.iter().any(|other| other.is(backend));
-                constraints.only.is_none()
+                    |backend: &Backend| !tried.never.iter().any(|other| other.is(backend));
+                !inquiry.rights.is_pinned()
                     && inquiry.pool.has_healthy(is_untried, env.now)
                     && take(&mut self.comparisons, MOST_SEARCHED)
             }
@@ -179,21 +180,21 @@ impl Retries {
         inquiry: &mut Inquiry,
         env: &Env<'_>,
     ) -> bool {
-        inquiry.constraints.never.push(attempt.on.replica.backend.clone());
-        inquiry.constraints.never.extend(inquiry.constraints.just_failed.take());
+        inquiry.tried.never.push(attempt.on.replica.backend.clone());
+        inquiry.tried.never.extend(inquiry.tried.just_failed.take());
         // Looking for the route or the model is no work, so a paid backend may be asked too.
         let is_looking = attempt.failure.kind() == Kind::RouteMissing;
-        let never = &inquiry.constraints.never;
+        let never = &inquiry.tried.never;
         let is_witness = |backend: &Backend| {
             !never.iter().any(|other| other.is(backend)) && (is_looking || !backend.is_paid())
         };
-        let is_allowed = inquiry.constraints.only.is_none()
+        let is_allowed = !inquiry.rights.is_pinned()
             && (is_looking || !blame.is_the_requests(inquiry, env.now))
             && inquiry.pool.has_healthy(is_witness, env.now)
             && take(&mut self.comparisons, MOST_COMPARED as u8 - 1 - self.resends)
             && (is_looking || env.router.retry_budget.spend(Purpose::Comparison, env.now));
         if is_allowed && !is_looking {
-            inquiry.constraints.comparing = true;
+            inquiry.tried.comparing = true;
             blame.note_paid_comparison();
         }
         is_allowed
@@ -209,12 +210,12 @@ impl Retries {
         let backend = attempt.on.replica.backend.clone();
         if attempt.on.was_out && take(&mut self.trials, MOST_TRIALS) {
             // The gateway chose to try a backend that was out, and the request must not pay for it.
-            inquiry.constraints.never.push(backend);
+            inquiry.tried.never.push(backend);
         } else if take(&mut self.resends, 1) {
-            inquiry.constraints.just_failed = Some(backend);
+            inquiry.tried.just_failed = Some(backend);
         } else {
             // An error status has cost little and harmed nothing, so it may be compared further.
-            let is_status = attempt.failure.status().is_some() && !inquiry.constraints.resuming;
+            let is_status = attempt.failure.status().is_some() && !inquiry.tried.resuming;
             return is_status && self.compare(attempt, blame, inquiry, env);
         }
         env.router.retry_budget.spend(Purpose::Recovery, env.now)

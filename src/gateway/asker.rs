@@ -29,7 +29,7 @@ impl Asker<'_> {
     pub(crate) fn sender(self, headers: &HeaderMap) -> Result<Sender, Problem> {
         let parse = |text: &str| Priority::parse(text).ok();
         let asked = parsed_header(headers, &PRIORITY, "`interactive` or `batch`", parse)?;
-        let sender = Sender::of(self.client, self.settings);
+        let sender = Sender::of(self.client);
         Ok(Sender {
             priority: asked.map_or(sender.priority, |it| it.max(sender.priority)),
             ..sender
@@ -113,7 +113,7 @@ impl Asker<'_> {
 
     /// Refuses a request for what another client has stored, as if there were no such thing.
     pub(super) fn check_not_anothers(self, id: &str) -> Result<(), Problem> {
-        let own = Sender::of(self.client, self.settings).client;
+        let own = Sender::of(self.client).client;
         match self.gateway.router.stored.owner(id) {
             Some(owner) if owner != own => Err(no_such_object(id)),
             _ => Ok(()),
@@ -125,7 +125,7 @@ impl Asker<'_> {
         if self.settings.clients.is_empty() || self.gateway.router.stored.is_empty() {
             return Ok(());
         }
-        let own = Sender::of(self.client, self.settings).client;
+        let own = Sender::of(self.client).client;
         let (router, body) = (self.gateway.router.clone(), body.clone());
         off_thread_if_large(body.len(), move || {
             let is_anothers = |id: &str| router.stored.owner(id).is_some_and(|owner| owner != own);
@@ -143,8 +143,8 @@ impl Asker<'_> {
         self.check_not_anothers(id)
     }
 
-    fn allows_paid(self) -> bool {
-        Sender::of(self.client, self.settings).allow_paid
+    pub(super) fn allows_paid(self) -> bool {
+        self.client.map_or(self.settings.allow_paid, |client| client.allow_paid)
     }
 
     /// By their names too, since a model whose engines are all away has no pool.

@@ -18,7 +18,7 @@ use crate::config::{BackendSpec, Settings};
 use crate::engines::Engine;
 use crate::exchange::Fallbacks;
 use crate::model::{Instant, Work};
-use crate::routing::{Backend, Constraints, Pool, Replica, Request, is_default};
+use crate::routing::{Backend, Pool, Replica, Request, Rights, Tried, is_default};
 
 /// A request that the gateway does not read as inference.
 pub(crate) struct Passed<'a> {
@@ -106,11 +106,15 @@ impl Passed<'_> {
             let name = name_on(&replicas, &model.name, settings);
             (name != model.name).then_some((model, name))
         });
-        let constraints = Constraints { only, never, ..Default::default() };
+        let mut rights = Rights::new(asker.allows_paid());
+        if let Some(id) = only {
+            rights.pin_to(Vec::from_iter(gateway.router.backend(&id)));
+        }
+        let tried = Tried { never, ..Default::default() };
         let (sender, session) = (asker.sender(&self.head.headers)?, fastrand::u64(..));
         let request = Request { sender, work: Work::Opaque, session, ..Request::default() };
         let fallbacks = Fallbacks::default();
-        let prepared = Prepared { request, pool, fallbacks, constraints, inference: None };
+        let prepared = Prepared { request, pool, fallbacks, rights, tried, inference: None };
         Ok(PassedPlan { prepared, renaming, key_use })
     }
 

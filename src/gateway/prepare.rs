@@ -11,7 +11,7 @@ use crate::api::{self, Api, Problem};
 use crate::config::{Overflow, Tier};
 use crate::exchange::{Fallbacks, Inference};
 use crate::model::{Millis, Tokens, Work};
-use crate::routing::{Constraints, EngineSet, ModelError, Pool, Request};
+use crate::routing::{EngineSet, ModelError, Pool, Request, Rights, Tried};
 
 /// Work on a larger body would hold up the other streams on its thread: this takes about 0.1 ms.
 const LARGEST_INLINE: usize = 256 << 10;
@@ -23,7 +23,8 @@ pub(crate) struct Prepared {
     pub(crate) request: Request,
     pub(crate) pool: Arc<Pool>,
     pub(crate) fallbacks: Fallbacks,
-    pub(crate) constraints: Constraints,
+    pub(crate) rights: Rights,
+    pub(crate) tried: Tried,
     /// `None` for a request that is passed through.
     pub(crate) inference: Option<Inference>,
 }
@@ -81,19 +82,19 @@ impl Prepared {
         let holder =
             scan.previous_response_id.as_deref().and_then(|id| gateway.router.holder_of(id));
         let loads = api.is_load_order(scan.has_prompt);
-        let constraints = Constraints {
-            engines: EngineSet::matching(|engine, style| {
-                api.is_served_by(engine, style) && (!loads || engine.quirks().loads_on_request)
-            }),
-            only: holder.map(|backend| backend.id.clone()),
-            is_fallback,
-            ..Constraints::default()
-        };
+        let mut rights = Rights::new(asker.allows_paid());
+        rights.narrow_to_engines(EngineSet::matching(|engine, style| {
+            api.is_served_by(engine, style) && (!loads || engine.quirks().loads_on_request)
+        }));
+        if let Some(holder) = holder {
+            rights.pin_to(vec![holder]);
+        }
+        let tried = Tried { is_fallback, ..Tried::default() };
         if asker.resumes_agents() {
             scan.hold_for_resuming(api);
         }
         let inference = Some(Inference { api, scan: Arc::new(scan) });
-        Ok(Self { request, pool, fallbacks, constraints, inference })
+        Ok(Self { request, pool, fallbacks, rights, tried, inference })
     }
 }
 

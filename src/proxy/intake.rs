@@ -211,7 +211,7 @@ async fn serve(
     request_headers::check_path(head.uri.path(), &path)?;
     caller.alterations = alterations;
     caller.alterations.prefixes = Prefixes::between(client_path, &path);
-    let (Prepared { mut request, pool, fallbacks, mut constraints, inference }, only) =
+    let (Prepared { mut request, pool, fallbacks, mut rights, tried, inference }, only) =
         (prepared, passage.only);
     if let Some(inference) = inference.as_ref().filter(|_| only.is_none())
         && inference.api.is_load_order(inference.scan.has_prompt)
@@ -235,10 +235,12 @@ async fn serve(
     }
     (request.id, request.hash_key) = (caller.request_id.clone(), hash_key(caller, session));
     if caller.pass.forbids_translation {
-        constraints.engines = EngineSet::matching(|engine, _| engine.quirks().speaks_ollama);
+        rights.narrow_to_engines(EngineSet::matching(|engine, _| engine.quirks().speaks_ollama));
     }
-    constraints.only = only.or(constraints.only);
-    let inquiry = Inquiry { request: Arc::new(request), pool, settings, constraints };
+    if let Some(id) = only {
+        rights.pin_to(Vec::from_iter(gateway.router.backend(&id)));
+    }
+    let inquiry = Inquiry { request: Arc::new(request), pool, settings, rights, tried };
     let body = gateway.memory.keep(body);
     Ok(Intake::Forward(
         path,

@@ -104,7 +104,7 @@ fn record_forwarded(
         attempts: report.attempts.len() as u32,
         resumes: report.resumes,
         is_batch: inquiry.request.is_batch(),
-        is_fallback: inquiry.constraints.is_fallback,
+        is_fallback: inquiry.tried.is_fallback,
         bill: report.bill,
         stream,
         queue_ms: report.queued,

@@ -176,7 +176,7 @@ fn add_routing(
             set(response, END_TO_END, tenths(now - attempt.sent_at))?;
         }
     }
-    if exchange.inquiry().constraints.is_fallback {
+    if exchange.inquiry().tried.is_fallback {
         set(
             response,
             FALLBACK,

@@ -181,7 +181,7 @@ impl<'a> Decision<'a> {
     /// Refuses the request, or keeps the options that meet its budget.
     fn admit(&mut self, question: &Question<'_>, standing: Standing) {
         let (budget, mode) = (budget_of(question), admission::mode(question.settings));
-        let is_admitted = question.constraints.is_retry || question.constraints.was_held;
+        let is_admitted = question.tried.is_retry || question.tried.was_held;
         let Some(limit) = budget.limit.filter(|_| !is_admitted) else { return };
         let waited = match standing {
             // Only this mode judges a waiter again, on what is left of its budget.
@@ -237,7 +237,7 @@ fn choose(
     }
     let on_trial = options.iter().position(|option| option.snapshot.due_a_trial && !option.full);
     match on_trial {
-        Some(option) if !question.constraints.is_retry && question.has_no_cache_to_lose() => {
+        Some(option) if !question.tried.is_retry && question.has_no_cache_to_lose() => {
             Some(Selection { option, reason: Reason::Trial })
         }
         _ => ranking.choose(question, options, rng),

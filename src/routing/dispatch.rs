@@ -28,7 +28,7 @@ impl Router {
     pub(crate) fn route(&self, inquiry: &Inquiry, now: Instant, rng: &mut Rng) -> Routed {
         let (pool, priority) = (&inquiry.pool, inquiry.request.priority());
         pool.mark_used();
-        if !inquiry.constraints.is_retry && inquiry.request.work != Work::Opaque {
+        if !inquiry.tried.is_retry && inquiry.request.work != Work::Opaque {
             pool.demand.lock().arrive(now);
         }
         let waiters = pool.line(priority).len();
@@ -37,7 +37,7 @@ impl Router {
             || waiters > 0
             || (priority == Priority::Batch && self.queue.depth() > 0);
         let standing = if is_behind { Standing::ArrivingBehindOthers } else { Standing::Arriving };
-        let ahead = if inquiry.constraints.is_retry { 0 } else { pool.waiting_before(inquiry) };
+        let ahead = if inquiry.tried.is_retry { 0 } else { pool.waiting_before(inquiry) };
         let predicted = match self.decide_and_commit(inquiry, standing, ahead, now, rng) {
             Decided::Assigned(assignment) => return Routed::Go(assignment),
             Decided::Refused(refusal) => return Routed::Refused(refusal),
@@ -113,7 +113,7 @@ impl Router {
         let served = |client| shares.served(client, priority);
         pool.line(priority).serve(served, |Waiter { inquiry, since }| {
             let sender = Sender { priority, ..inquiry.request.sender };
-            let may_yield = answered + declined == 0 && !inquiry.constraints.is_retry;
+            let may_yield = answered + declined == 0 && !inquiry.tried.is_retry;
             if answered == most
                 || (may_yield && pool.peer_lines.must_yield(sender, *since, &shares, now))
             {

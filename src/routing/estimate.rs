@@ -14,7 +14,7 @@ use super::pool::Replicas;
 use super::sizes::Sizes;
 use super::strategy::Price;
 use super::working_set::{Prompted, Prospect, WorkingSet};
-use super::{Condition, Constraints, Pool, Replica, Request, pacing};
+use super::{Condition, Pool, Replica, Request, Rights, Tried, pacing};
 use crate::config::Settings;
 use crate::model::{Instant, Millis, Tokens, Work};
 
@@ -25,7 +25,8 @@ const GAUGE_CONFIRMS_FULL: f64 = 0.7;
 /// One request at one moment: all that is the same for every backend.
 pub(super) struct Question<'a> {
     pub(super) request: &'a Request,
-    pub(super) constraints: &'a Constraints,
+    pub(super) rights: &'a Rights,
+    pub(super) tried: &'a Tried,
     pub(super) settings: &'a Settings,
     pub(super) pool: &'a Pool,
     pub(super) replicas: &'a Replicas,
@@ -194,7 +195,7 @@ impl<'a> Question<'a> {
             true => self.sizes.prompt_tokens(self.cache.cached(&replica.backend.cache)),
             false => Tokens::ZERO,
         };
-        let prospect = self.constraints.conversation.and_then(|id| {
+        let prospect = self.tried.conversation.and_then(|id| {
             self.working_set.prospect(id, &self.prompted(), replica.backend.cache.slot(), indexed)
         });
         let cached = prospect.filter(|_| speed.loaded).map_or(indexed, |prospect| prospect.cached);
@@ -244,36 +245,33 @@ impl<'a> Question<'a> {
     }
 
     fn check(&self, replica: &Replica, snapshot: &Snapshot) -> Result<(), Exclusion> {
-        let (wanted, setup) = (self.constraints, &snapshot.setup);
-        let digests = wanted.digest.as_ref().zip(replica.digest.as_ref());
+        let (rights, tried, setup) = (self.rights, self.tried, &snapshot.setup);
+        let digests = tried.digest.as_ref().zip(replica.digest.as_ref());
         // A client that names a model knows where its prompt goes, but a fallback is our choice.
-        let needs_leave = setup.marked_paid || (setup.paid && wanted.is_fallback);
+        let needs_leave = setup.marked_paid || (setup.paid && tried.is_fallback);
         let is_out = !snapshot.condition.can_serve() && !snapshot.due_a_trial;
         let exclusions = [
-            (needs_leave && !self.request.sender.allow_paid, Exclusion::PaidNotAllowed),
-            (
-                wanted.only.as_ref().is_some_and(|id| *id != replica.backend.id),
-                Exclusion::AnotherIsRequired,
-            ),
-            (!wanted.engines.contains(setup.engine, setup.api_style), Exclusion::RouteNotServed),
-            (setup.drained && wanted.only.is_none(), Exclusion::Drained),
-            (setup.down && wanted.only.is_none(), Exclusion::MarkedDown),
-            (wanted.never.iter().any(|tried| tried.is(&replica.backend)), Exclusion::AlreadyTried),
+            (needs_leave && !rights.may_use_paid(), Exclusion::PaidNotAllowed),
+            (!rights.includes(&replica.backend), Exclusion::AnotherIsRequired),
+            (!rights.includes_engine(setup.engine, setup.api_style), Exclusion::RouteNotServed),
+            (setup.drained && !rights.is_pinned(), Exclusion::Drained),
+            (setup.down && !rights.is_pinned(), Exclusion::MarkedDown),
+            (tried.never.iter().any(|one| one.is(&replica.backend)), Exclusion::AlreadyTried),
             (digests.is_some_and(|(a, b)| a != b), Exclusion::OtherBuild),
-            (wanted.resuming && replica.cannot_continue, Exclusion::CannotContinue),
-            (wanted.used_last_resort && !snapshot.condition.may_answer(), Exclusion::Unhealthy),
-            (wanted.comparing && !snapshot.condition.can_serve(), Exclusion::Unhealthy),
-            (wanted.has_fallback && is_out, Exclusion::Unhealthy),
+            (tried.resuming && replica.cannot_continue, Exclusion::CannotContinue),
+            (tried.used_last_resort && !snapshot.condition.may_answer(), Exclusion::Unhealthy),
+            (tried.comparing && !snapshot.condition.can_serve(), Exclusion::Unhealthy),
+            (tried.has_fallback && is_out, Exclusion::Unhealthy),
             (snapshot.load.at_rate_limit, Exclusion::AtRateLimit),
-            (wanted.comparing && setup.paid, Exclusion::Paid),
-            (wanted.is_retry && !self.fits(replica) && self.fits_somewhere(), Exclusion::TooSmall),
+            (tried.comparing && setup.paid, Exclusion::Paid),
+            (tried.is_retry && !self.fits(replica) && self.fits_somewhere(), Exclusion::TooSmall),
         ];
         exclusions.into_iter().find(|(applies, _)| *applies).map_or(Ok(()), |(_, why)| Err(why))
     }
 
     fn drawbacks(&self, index: usize, snapshot: &Snapshot) -> Drawbacks {
         let replica = &self.replicas.all[index];
-        let (failed, condition) = (self.constraints.just_failed.as_deref(), snapshot.condition);
+        let (failed, condition) = (self.tried.just_failed.as_deref(), snapshot.condition);
         let resting = failed.is_some() && condition == Condition::Failing && !snapshot.due_a_trial;
         let usable = condition.can_serve() || snapshot.due_a_trial || resting;
         Drawbacks {
@@ -289,7 +287,7 @@ impl<'a> Question<'a> {
             minor: Minor {
                 silent: snapshot.is_silent,
                 loses_replies: false,
-                unproven: self.constraints.is_retry && !condition.can_serve(),
+                unproven: self.tried.is_retry && !condition.can_serve(),
                 says_it_is_full: condition == Condition::Full,
                 backup: snapshot.setup.backup,
                 thrashing: false,

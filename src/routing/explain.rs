@@ -53,7 +53,7 @@ pub(crate) fn explain(
     rng: &mut Rng,
 ) -> Explanation {
     let inquiry = &mut inquiry.clone();
-    inquiry.constraints.conversation = router.working_set.recognise(inquiry);
+    inquiry.tried.conversation = router.working_set.recognise(inquiry);
     let (replicas, ranking) = (inquiry.pool.replicas.load(), router.ranking(&inquiry.settings));
     let question = router.question(inquiry, &replicas, inquiry.pool.waiting_before(inquiry), now);
     let decision = decide(&question, &ranking, Standing::DryRun, rng);

@@ -201,7 +201,7 @@ impl History {
         strategy: &'static str,
     ) -> Arc<DecisionRecord> {
         let affinity_hit = question.cache.is_hit(&winner.replica.backend.cache);
-        self.counters.admitted.fetch_add(u64::from(!question.constraints.is_retry), Relaxed);
+        self.counters.admitted.fetch_add(u64::from(!question.tried.is_retry), Relaxed);
         self.counters.affinity_hits.fetch_add(u64::from(affinity_hit), Relaxed);
         count(&self.counters.affinity_decisions);
         let by_score =

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use super::working_set::ConversationId;
-use super::{Backend, Pool};
-use crate::config::{ApiStyle, ClientId, ClientSpec, Priority, Settings, Tier};
-use crate::engines::Engine;
+use super::{Backend, Pool, Rights};
+use crate::config::{ClientId, ClientSpec, Priority, Settings, Tier};
+
 use crate::model::{Millis, Prompt, Tokens, Work};
 
 #[derive(Debug, Default)]
@@ -49,17 +49,14 @@ pub(crate) struct Sender {
     pub(crate) client: ClientId,
     pub(crate) priority: Priority,
     pub(crate) share: f64,
-    pub(crate) allow_paid: bool,
 }
 
 impl Sender {
     /// `None` is the unnamed client.
-    pub(crate) fn of(client: Option<&ClientSpec>, settings: &Settings) -> Self {
+    pub(crate) fn of(client: Option<&ClientSpec>) -> Self {
         match client {
-            Some(&ClientSpec { id, priority, share, allow_paid, .. }) => {
-                Self { client: id, priority, share, allow_paid }
-            }
-            None => Self { allow_paid: settings.allow_paid, ..Self::default() },
+            Some(&ClientSpec { id, priority, share, .. }) => Self { client: id, priority, share },
+            None => Self::default(),
         }
     }
 }
@@ -67,7 +64,7 @@ impl Sender {
 impl Default for Sender {
     fn default() -> Self {
         let (client, priority) = (ClientId::UNNAMED, Priority::Interactive);
-        Self { client, priority, share: 1.0, allow_paid: false }
+        Self { client, priority, share: 1.0 }
     }
 }
 
@@ -88,15 +85,20 @@ pub(crate) struct Inquiry {
     pub(crate) pool: Arc<Pool>,
     /// As they were when the request arrived, whatever is reloaded meanwhile.
     pub(crate) settings: Arc<Settings>,
-    pub(crate) constraints: Constraints,
+    pub(crate) rights: Rights,
+    pub(crate) tried: Tried,
 }
 
-/// Which backends one attempt may use.
+impl Inquiry {
+    /// For a first attempt, which may go to any backend that costs no money.
+    pub(crate) fn new(request: Arc<Request>, pool: Arc<Pool>, settings: Arc<Settings>) -> Self {
+        Self { request, pool, settings, rights: Rights::default(), tried: Tried::default() }
+    }
+}
+
+/// What has become of a request on its model so far, which rules out more backends.
 #[derive(Clone, Default)]
-pub(crate) struct Constraints {
-    pub(crate) engines: EngineSet,
-    /// The id of the one backend that will do.
-    pub(crate) only: Option<Arc<str>>,
+pub(crate) struct Tried {
     /// A backend with another known digest of the model is ruled out.
     pub(crate) digest: Option<Arc<str>>,
     /// The attempt goes on from a partial reply.
@@ -119,32 +121,4 @@ pub(crate) struct Constraints {
     pub(crate) has_fallback: bool,
     /// The pool is not the one that the client asked for.
     pub(crate) is_fallback: bool,
-}
-
-/// A set of kinds of backend; all by default.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct EngineSet {
-    excluded: u64,
-}
-
-impl EngineSet {
-    const STYLES: [ApiStyle; 2] = [ApiStyle::OpenAi, ApiStyle::TgiGenerate];
-
-    pub(crate) fn matching(accepts: impl Fn(Engine, ApiStyle) -> bool) -> Self {
-        let mut excluded = 0;
-        for &engine in Engine::ALL {
-            for style in Self::STYLES.into_iter().filter(|&style| !accepts(engine, style)) {
-                excluded |= Self::bit(engine, style);
-            }
-        }
-        Self { excluded }
-    }
-
-    pub(super) fn contains(self, engine: Engine, style: ApiStyle) -> bool {
-        self.excluded & Self::bit(engine, style) == 0
-    }
-
-    fn bit(engine: Engine, style: ApiStyle) -> u64 {
-        1 << (engine as usize * Self::STYLES.len() + style as usize)
-    }
 }

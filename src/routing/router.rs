@@ -264,7 +264,7 @@ impl Router {
         let (replicas, ranking) = (inquiry.pool.replicas.load(), self.ranking(&inquiry.settings));
         let question = self.question(inquiry, &replicas, ahead, now);
         let decision = decide(&question, &ranking, standing, rng);
-        self.history.count_decision(&decision, standing, inquiry.constraints.is_retry);
+        self.history.count_decision(&decision, standing, inquiry.tried.is_retry);
         if let Some(refusal) = decision.refusal {
             if matches!(refusal, Refusal::Shed { .. }) {
                 inquiry.pool.latencies.lock().last_shed_at = Some(now);
@@ -280,7 +280,7 @@ impl Router {
             let queued =
                 if let Standing::Waiting(waited) = standing { waited } else { Millis::ZERO };
             let uses_slopes = ranking.uses_slopes();
-            let has_alternative = decision.has_healthy_option() || inquiry.constraints.has_fallback;
+            let has_alternative = decision.has_healthy_option() || inquiry.tried.has_fallback;
             let order = Order {
                 inquiry,
                 question: &question,
@@ -323,7 +323,7 @@ impl Router {
 
     pub(super) fn question<'a>(
         &'a self,
-        Inquiry { request, pool, settings, constraints }: &'a Inquiry,
+        Inquiry { request, pool, settings, rights, tried }: &'a Inquiry,
         replicas: &'a Replicas,
         ahead: usize,
         now: Instant,
@@ -335,9 +335,7 @@ impl Router {
         let mut cache = self.caches.look_up(request, pool.salt, affinity, needs_forecast, clocks);
         let sizes = *pool.sizes.lock();
         let turn = Prompted { request, salt: pool.salt, sizes };
-        if constraints
-            .conversation
-            .is_some_and(|id| self.working_set.extends(id, &turn, cache.longest()))
+        if tried.conversation.is_some_and(|id| self.working_set.extends(id, &turn, cache.longest()))
         {
             cache.ignore_fork();
         }
@@ -345,7 +343,8 @@ impl Router {
         Question {
             canary: replicas.canaries.for_request(request, &replicas.all, &cache),
             request,
-            constraints,
+            rights,
+            tried,
             settings,
             pool,
             replicas,

@@ -57,21 +57,19 @@ impl Rig {
         self.router.report_facts(backend, Facts { models, ..Facts::default() });
     }
 
-    fn route(&mut self, request: Request, constraints: &Constraints) -> Routed {
-        self.route_to("m", request, constraints)
+    fn route(&mut self, request: Request, tried: &Tried) -> Routed {
+        self.route_to("m", request, tried)
     }
 
-    fn route_to(&mut self, model: &str, request: Request, constraints: &Constraints) -> Routed {
-        let (settings, constraints) = (self.router.settings(), constraints.clone());
+    fn route_to(&mut self, model: &str, request: Request, tried: &Tried) -> Routed {
+        let (settings, tried) = (self.router.settings(), tried.clone());
         let pool = self.router.resolve(Some(model), &settings).unwrap();
-        let inquiry = Inquiry { request: Arc::new(request), pool, settings, constraints };
+        let inquiry = Inquiry { tried, ..Inquiry::new(Arc::new(request), pool, settings) };
         self.router.route(&inquiry, self.now, &mut self.rng)
     }
 
     fn send(&mut self, request: Request) -> Assignment {
-        let Routed::Go(sent) = self.route(request, &Constraints::default()) else {
-            panic!("not sent")
-        };
+        let Routed::Go(sent) = self.route(request, &Tried::default()) else { panic!("not sent") };
         *sent
     }
 
@@ -158,12 +156,9 @@ fn a_re_send_prefers_a_healthy_backend_then_a_resting_one_then_the_one_that_fail
     let resting = rig.router.backend("b1").unwrap();
     resting.lock().take_out(Condition::Failing, "it broke".into(), rig.now);
     let failed = rig.router.backend("b0");
-    let constraints =
-        Constraints { just_failed: failed, used_last_resort: true, ..Constraints::default() };
+    let tried = Tried { just_failed: failed, used_last_resort: true, ..Tried::default() };
     for expected in ["b2", "b1", "b0"] {
-        let Routed::Go(sent) = rig.route(conversation(&[1]), &constraints) else {
-            panic!("not sent")
-        };
+        let Routed::Go(sent) = rig.route(conversation(&[1]), &tried) else { panic!("not sent") };
         assert_eq!(&*sent.backend.replica.backend.id, expected);
         rig.router.report_probe(
             &sent.backend.replica.backend,
@@ -243,11 +238,8 @@ fn a_resumed_reply_stays_with_its_build_of_the_model() {
         rig.describe(&rig.router.backend(id).unwrap(), model);
     }
     let never = vec![rig.router.backend("b0").unwrap()];
-    let constraints = Constraints { digest: Some("old".into()), never, ..Constraints::default() };
-    assert!(matches!(
-        rig.route(conversation(&[1]), &constraints),
-        Routed::Refused(Refusal::NoBackend)
-    ));
+    let tried = Tried { digest: Some("old".into()), never, ..Tried::default() };
+    assert!(matches!(rig.route(conversation(&[1]), &tried), Routed::Refused(Refusal::NoBackend)));
 }
 
 #[test]
@@ -256,7 +248,7 @@ fn the_queue_holds_ten_thousand_and_serves_them_in_order() {
     only.spec.max_conns = 1;
     let mut rig = Rig::new(Settings::default(), vec![only]);
     let open = rig.send(Request::default());
-    let mut wait = || match rig.route(Request::default(), &Constraints::default()) {
+    let mut wait = || match rig.route(Request::default(), &Tried::default()) {
         Routed::Queued(place) => Some(place),
         _ => None,
     };
@@ -280,7 +272,7 @@ fn a_large_fleet_finds_a_conversations_backend_and_the_last_one_with_room() {
         assert_eq!(rig.serve(conversation(&turns)), (home, true));
     }
     let open: Vec<_> = (0..300).map(|_| rig.send(Request::default())).collect();
-    assert!(matches!(rig.route(Request::default(), &Constraints::default()), Routed::Queued(_)));
+    assert!(matches!(rig.route(Request::default(), &Tried::default()), Routed::Queued(_)));
     drop(open);
 }
 
@@ -293,7 +285,7 @@ fn a_flooded_model_leaves_room_in_the_queue_and_holds_no_other_up() {
     let models = Some(vec![ModelFacts { name: "other".into(), ..ModelFacts::default() }]);
     rig.router.report_facts(&other, Facts { models, ..Facts::default() });
     let mut flood = |model| -> Vec<Routed> {
-        let route = || rig.route_to(model, Request::default(), &Constraints::default());
+        let route = || rig.route_to(model, Request::default(), &Tried::default());
         let is_taken = |routed: &Routed| !matches!(routed, Routed::Refused(_));
         std::iter::repeat_with(route).take(200).take_while(is_taken).collect()
     };

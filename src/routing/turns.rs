@@ -11,8 +11,8 @@ impl Router {
     pub(crate) fn begin_turn(&self, inquiry: &mut Inquiry, now: Instant) -> Option<Turn> {
         let is_used = self.uses_working_set(&inquiry.settings);
         let turn = is_used.then(|| self.working_set.begin_turn(inquiry, now))??;
-        inquiry.constraints.conversation = Some(turn.conversation);
-        inquiry.constraints.was_held = turn.held_until.is_some();
+        inquiry.tried.conversation = Some(turn.conversation);
+        inquiry.tried.was_held = turn.held_until.is_some();
         Some(turn)
     }
 
@@ -23,7 +23,7 @@ impl Router {
     }
 
     pub(super) fn place_turn(&self, question: &Question<'_>, winner: &Estimate<'_>) {
-        let Some(id) = question.constraints.conversation else { return };
+        let Some(id) = question.tried.conversation else { return };
         let (speed, prompt) = (&winner.snapshot.speed, question.prompt);
         let placement = Placement {
             slot: winner.replica.backend.cache.slot(),

@@ -44,12 +44,12 @@ impl Queue {
         has_other_models: bool,
         now: Instant,
     ) -> Option<QueuePlace> {
-        let Inquiry { request, pool, settings, constraints } = inquiry;
+        let Inquiry { request, pool, settings, tried, .. } = inquiry;
         let (client, priority) = (request.sender.client, request.priority());
         let line = pool.line(priority);
         let own = line.waiting_of(client);
         let take = |holds| {
-            let is_let_in = constraints.is_retry || constraints.was_held;
+            let is_let_in = tried.is_retry || tried.was_held;
             self.rooms[priority as usize].take(holds, settings.queue_size, is_let_in)
         };
         // Each client leaves room for the others, and without clients each model does.

@@ -65,7 +65,7 @@ impl HttpExchange {
     /// `Retry-After` that it would get if its wait ran out. A held request is not shed, so it does.
     fn keeps_alive_in_queue(&self) -> bool {
         let inquiry = self.exchange.inquiry();
-        inquiry.settings.keep_alive_in_queue || inquiry.constraints.was_held
+        inquiry.settings.keep_alive_in_queue || inquiry.tried.was_held
     }
 
     pub(super) fn write_filler_if_due(&mut self, now: Instant) {

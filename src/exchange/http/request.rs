@@ -94,7 +94,7 @@ impl HttpExchange {
 fn target(inference: &Inference, backend: &AssignedBackend, inquiry: &Inquiry) -> Target {
     let settings = &inquiry.settings;
     let named = inference.scan.model.as_deref().filter(|name| !is_default(name));
-    let named = match inquiry.constraints.is_fallback {
+    let named = match inquiry.tried.is_fallback {
         true => Some(&*inquiry.pool.name),
         false => named.or(settings.default_model.as_deref()),
     };

@@ -135,8 +135,8 @@ impl Assignment {
         };
         backend.count_towards_rate_limit(now);
         backend.load.batch.note_turn(request, order.batch_waits);
-        let charge = (order.is_from_line && has_prompt && !order.inquiry.constraints.is_retry)
-            .then(|| {
+        let charge =
+            (order.is_from_line && has_prompt && !order.inquiry.tried.is_retry).then(|| {
                 pool.shares.load().charge(request.sender, plan.uncached, plan.expected_output)
             });
         let affinity_hit = question.cache.is_hit(&replica.backend.cache);

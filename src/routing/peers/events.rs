@@ -14,7 +14,7 @@ use crate::model::{Block, ByteCount, Instant, Millis, Prompt, Tokens, Usage};
 use crate::routing::assignment::{Assignment, Order};
 use crate::routing::stored::MOST_KEPT;
 use crate::routing::working_set::ConversationId;
-use crate::routing::{Constraints, Inquiry, Request, Router, Sender, StoredNews};
+use crate::routing::{Inquiry, Request, Rights, Router, Sender, StoredNews, Tried};
 
 /// Beyond this many that the store has not taken, the oldest are dropped.
 const MOST_UNSENT: usize = 10_000;
@@ -82,13 +82,13 @@ impl Outbox {
         if !self.is_open.load(Relaxed) {
             return;
         }
-        let Inquiry { request, pool, constraints, .. } = order.inquiry;
+        let Inquiry { request, pool, tried, .. } = order.inquiry;
         let (prompt, sender) = (&request.prompt, request.sender);
         let flags = [
             (request.names_session, NAMES_SESSION),
             (prompt.mid_conversation, MID_CONVERSATION),
             (request.is_batch(), BATCH),
-            (constraints.was_held, WAS_HELD),
+            (tried.was_held, WAS_HELD),
         ];
         let sent = Sent {
             backend: order.winner.replica.backend.key(),
@@ -104,7 +104,7 @@ impl Outbox {
             session: request.session,
             uncached: assignment.uncached().0 as u32,
             flags: flags.iter().filter(|(is_set, _)| *is_set).map(|(_, flag)| flag).sum(),
-            turn: constraints.conversation.map(|id| id.0),
+            turn: tried.conversation.map(|id| id.0),
             charge: assignment.is_charged().then_some((sender.client.0, sender.share as f32)),
         };
         self.push(order.question.now, Event { sent: Some(sent), ended: None });
@@ -189,10 +189,15 @@ impl Peers {
         let pool = router.fleet.models().with_salt(sent.pool)?.clone();
         let replicas = pool.replicas.load_full();
         let index = replicas.all.iter().position(|it| it.backend.key() == sent.backend)?;
-        let constraints =
-            Constraints { was_held: sent.flags & WAS_HELD != 0, ..Constraints::default() };
+        let tried = Tried { was_held: sent.flags & WAS_HELD != 0, ..Tried::default() };
         let request = Arc::new(sent.request());
-        let mut inquiry = Inquiry { request, pool, settings: router.settings(), constraints };
+        let mut inquiry = Inquiry {
+            request,
+            pool,
+            settings: router.settings(),
+            rights: Rights::new(true),
+            tried,
+        };
         if let Some((gateway, turn)) = gateway.zip(sent.turn)
             && let turns = &mut self.all.entry(gateway).or_default().turns
             && turns.len() < MOST_TURNS
@@ -201,7 +206,7 @@ impl Peers {
             // A turn whose end was lost is over, and one that is sent again goes on as a new one.
             turns.remove(&turn);
             let turn = turns.entry(turn).or_insert(router.working_set.follow_turn(&inquiry, now));
-            inquiry.constraints.conversation = Some(turn.conversation);
+            inquiry.tried.conversation = Some(turn.conversation);
         }
         let (question, backend) =
             (router.question(&inquiry, &replicas, 0, now), &replicas.all[index].backend);
@@ -254,7 +259,6 @@ impl Sent {
                     Priority::Batch
                 },
                 share: f64::from(share).max(0.001),
-                allow_paid: true,
             },
             prompt: Prompt {
                 blocks: self.blocks.iter().take(MOST_BLOCKS).map(block).collect(),

@@ -118,7 +118,7 @@ impl Ranking for Phased {
             return Some(Reason::FewestInFlight.of(lowest(with_room(options), rng)?));
         }
         let best = lowest(options.iter().enumerate(), rng)?;
-        let exception = match question.constraints.is_retry {
+        let exception = match question.tried.is_retry {
             true => None,
             false => to_measure(question, options, best).or_else(|| home(question, options, best)),
         };
@@ -135,7 +135,7 @@ impl Ranking for Phased {
             Reason::Measurement => memory.requests_since_measurement.store(0, Relaxed),
             _ => _ = memory.requests_since_measurement.fetch_add(1, Relaxed),
         }
-        if !question.constraints.is_retry {
+        if !question.tried.is_retry {
             count_unseen(question, &mut memory.unseen_conversations.lock());
         }
     }

@@ -66,7 +66,7 @@ impl Default for WorkingSet {
 impl WorkingSet {
     /// `None` for a request that is no concern of the working set.
     pub(super) fn begin_turn(&self, inquiry: &Inquiry, now: Instant) -> Option<Turn> {
-        let Inquiry { request, pool, settings, constraints } = inquiry;
+        let Inquiry { request, pool, settings, rights, .. } = inquiry;
         let turn = Prompted::of(inquiry);
         if request.work != Work::Generate
             || turn.prompt().whole() < self.shortest_tracked.load(Relaxed)
@@ -76,7 +76,7 @@ impl WorkingSet {
         let budget = LatencyBudget::of(request, &pool.name, settings).enforced_limit();
         let mut ledger = self.at(now);
         let (conversation, number) = ledger.open(&turn, Arrival::Here);
-        let may_hold = settings.hold && constraints.only.is_none();
+        let may_hold = settings.hold && !rights.is_pinned();
         let held_until = may_hold.then(|| ledger.hold(conversation, inquiry, budget)).flatten();
         Some(Turn { ledger: self.ledger.clone(), conversation, number, began: now, held_until })
     }
@@ -84,7 +84,7 @@ impl WorkingSet {
     /// Another gateway has sent this turn.
     pub(super) fn follow_turn(&self, inquiry: &Inquiry, now: Instant) -> Turn {
         let arrival =
-            if inquiry.constraints.was_held { Arrival::HeldElsewhere } else { Arrival::Elsewhere };
+            if inquiry.tried.was_held { Arrival::HeldElsewhere } else { Arrival::Elsewhere };
         let turn = Prompted::of(inquiry);
         let (conversation, number) = self.at(now).open(&turn, arrival);
         Turn { ledger: self.ledger.clone(), conversation, number, began: now, held_until: None }

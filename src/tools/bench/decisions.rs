@@ -47,7 +47,7 @@ fn microseconds(backends: usize, bytes: usize) -> Result<Spread, BenchError> {
         hasher.text(&text[..bytes - (TURNS - 1 - turn) * bytes / 50]);
         let request = Arc::new(Request { prompt: hasher.finish(), ..Request::default() });
         let (pool, settings) = (pool.clone(), router.settings());
-        let inquiry = Inquiry { request, pool, settings, constraints: Constraints::default() };
+        let inquiry = Inquiry::new(request, pool, settings);
         let began = Instant::now();
         let routed = router.route(&inquiry, now, &mut rng);
         times.push(began.elapsed().as_secs_f64() * 1e6);

@@ -23,7 +23,7 @@ use crate::engines::{Engine, Facts, ModelFacts, Probe};
 use crate::exchange::{Action, Env, Failure};
 use crate::memory::MemoryBudget;
 use crate::model::{Instant, Millis, Outcome};
-use crate::routing::{Constraints, Inquiry, Member, Policy, Request, Router};
+use crate::routing::{Inquiry, Member, Policy, Request, Router};
 
 const SSE: (&str, &str) = ("content-type", "text/event-stream");
 const JSON: (&str, &str) = ("content-type", "application/json");
@@ -125,7 +125,7 @@ impl Fleet {
         let pool = router.resolve(Some("m"), &settings).unwrap();
         let incoming = Incoming {
             fallbacks: Default::default(),
-            inquiry: Inquiry { request, pool, settings, constraints: Constraints::default() },
+            inquiry: Inquiry::new(request, pool, settings),
             method: http::Method::POST,
             body: self.memory.keep(charge.attach(body.into())),
             envelope: api.envelope(),

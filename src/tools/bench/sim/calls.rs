@@ -11,7 +11,7 @@ use super::{Ask, Event, Place, World};
 use crate::api::EngineError;
 use crate::exchange::{Action, Delivered, End, Env, Exchange, Failure, Progress, RouteKind, Stage};
 use crate::model::{ByteCount, Outcome, Tokens, Usage};
-use crate::routing::{Constraints, EngineSet, Inquiry, Request, Router, Sender};
+use crate::routing::{EngineSet, Inquiry, Request, Router, Sender};
 use crate::tools::bench::Ms;
 use crate::tools::bench::measure::{Fate, Sample};
 use crate::tools::bench::traffic::{Piece, blocks, mix};
@@ -78,10 +78,10 @@ impl<'a> World<'a> {
         let router = self.router_of(id);
         let settings = router.settings();
         let client = client.and_then(|name| settings.clients.named(name));
-        let sender = Sender::of(client.map(|client| &**client), &settings);
+        let sender = Sender::of(client.map(|client| &**client));
         let request = Arc::new(Request { sender, ..request });
         let pool = router.resolve(Some(MODEL), &settings).unwrap_or_else(|_| router.everyone());
-        let inquiry = Inquiry { request, pool, settings, constraints: Constraints::default() };
+        let inquiry = Inquiry::new(request, pool, settings);
         let exchange = Some(Box::new(Exchange::new(inquiry, RouteKind::Main, self.instant())));
         let sample =
             Sample { conversation, turn, output_tokens, sent: self.now, ..Sample::default() };

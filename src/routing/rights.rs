@@ -1,0 +1,78 @@
+//! What a request may reach. Intake fixes it, and it has no way to widen.
+
+use std::sync::Arc;
+
+use super::Backend;
+use crate::config::ApiStyle;
+use crate::engines::Engine;
+
+/// The default is every backend that costs no money.
+#[derive(Clone, Default)]
+pub(crate) struct Rights {
+    may_use_paid: bool,
+    engines: EngineSet,
+    /// `None` is all, also those that join later.
+    backends: Option<Vec<Arc<Backend>>>,
+    is_pinned: bool,
+}
+
+impl Rights {
+    pub(crate) fn new(may_use_paid: bool) -> Self {
+        Self { may_use_paid, ..Self::default() }
+    }
+
+    pub(crate) fn narrow_to_engines(&mut self, engines: EngineSet) {
+        self.engines.excluded |= engines.excluded;
+    }
+
+    pub(crate) fn narrow_to_backends(&mut self, mut backends: Vec<Arc<Backend>>) {
+        backends.retain(|backend| self.includes(backend));
+        self.backends = Some(backends);
+    }
+
+    /// No other has what the request is about, so these serve it even while they are drained.
+    pub(crate) fn pin_to(&mut self, backends: Vec<Arc<Backend>>) {
+        self.narrow_to_backends(backends);
+        self.is_pinned = true;
+    }
+
+    pub(crate) fn may_use_paid(&self) -> bool {
+        self.may_use_paid
+    }
+
+    pub(crate) fn is_pinned(&self) -> bool {
+        self.is_pinned
+    }
+
+    pub(crate) fn includes(&self, backend: &Backend) -> bool {
+        self.backends.as_ref().is_none_or(|all| all.iter().any(|one| one.is(backend)))
+    }
+
+    pub(crate) fn includes_engine(&self, engine: Engine, style: ApiStyle) -> bool {
+        self.engines.excluded & EngineSet::bit(engine, style) == 0
+    }
+}
+
+/// A set of kinds of backend; all by default.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct EngineSet {
+    excluded: u64,
+}
+
+impl EngineSet {
+    const STYLES: [ApiStyle; 2] = [ApiStyle::OpenAi, ApiStyle::TgiGenerate];
+
+    pub(crate) fn matching(accepts: impl Fn(Engine, ApiStyle) -> bool) -> Self {
+        let mut excluded = 0;
+        for &engine in Engine::ALL {
+            for style in Self::STYLES.into_iter().filter(|&style| !accepts(engine, style)) {
+                excluded |= Self::bit(engine, style);
+            }
+        }
+        Self { excluded }
+    }
+
+    fn bit(engine: Engine, style: ApiStyle) -> u64 {
+        1 << (engine as usize * Self::STYLES.len() + style as usize)
+    }
+}
