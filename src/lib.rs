@@ -27,6 +27,7 @@ mod fleet;
 #[doc(hidden)]
 pub mod fuzz;
 mod gateway;
+mod intake;
 mod journal;
 mod memory;
 mod model;

@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 
 use super::{Query, Rejection};
 use crate::api::{Problem, Route};
-use crate::gateway::{Asker, Gateway, Prepared};
+use crate::gateway::Gateway;
+use crate::intake::{Asker, Prepared};
 use crate::model::{ByteCount, Prompt, Tokens};
 use crate::routing::{self, Inquiry, ModelError, Request};
 

@@ -22,7 +22,8 @@ use crate::api::{Envelope, Problem};
 use crate::config::Settings;
 use crate::engines::{self, ModelFacts, OLLAMA_GREETING};
 use crate::fleet::client::{Call, CallError};
-use crate::gateway::{Asker, Gateway};
+use crate::gateway::Gateway;
+use crate::intake::Asker;
 use crate::model::Millis;
 use crate::routing::{Backend, ModelError, Pool, Replica};
 

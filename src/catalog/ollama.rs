@@ -11,7 +11,8 @@ use serde_json::{Value, json};
 use super::{Caller, FactsIndex, Model, is_ollama, not_found, resolve};
 use crate::api::{Json, Problem};
 use crate::fleet::client::Call;
-use crate::gateway::{Asker, Gateway};
+use crate::gateway::Gateway;
+use crate::intake::Asker;
 use crate::model::Millis;
 use crate::routing::Replica;
 

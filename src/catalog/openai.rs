@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::{Caller, FactsIndex, Model, is_ollama, not_found, resolve};
 use crate::api::Problem;
-use crate::gateway::Asker;
+use crate::intake::Asker;
 
 /// The end of the year 9999.
 const LAST_RFC_3339_SECOND: u64 = 253_402_300_799;

@@ -1,9 +1,6 @@
 //! The state that every part of a running gateway shares.
 
-mod asker;
 mod chronicle;
-mod passed;
-mod prepare;
 mod store;
 mod tap;
 mod ticker;
@@ -14,10 +11,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::SystemTime;
 
-pub(crate) use asker::Asker;
 pub(crate) use chronicle::Chronicle;
-pub(crate) use passed::{KeyUse, Passed, PassedPlan};
-pub(crate) use prepare::{Prepared, off_thread_if_large};
 use store::Store;
 pub(crate) use store::{ClusterStatus, StoreService};
 use tap::Tap;

@@ -12,7 +12,8 @@ use crate::access::{self, Pass};
 use crate::api::{Allowance, Envelope};
 use crate::clients::Permit;
 use crate::config::{Settings, Variables};
-use crate::gateway::{Asker, Gateway};
+use crate::gateway::Gateway;
+use crate::intake::Asker;
 use crate::model::Instant;
 use crate::telemetry::RequestSpan;
 

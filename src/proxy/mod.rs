@@ -1,12 +1,11 @@
 //! The Pingora hooks. Each one translates an event for the request's exchange, and applies what
 //! comes back. What the client gets is written by a stand-in for its session; see [`pingora`].
 
+mod arrival;
 mod body;
 mod caller;
 mod encoding;
 mod forwarding;
-mod intake;
-mod passage;
 mod pingora;
 mod preparation;
 mod record;
@@ -30,8 +29,8 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use pingora_proxy::{FailToProxy, HttpProxy, ProxyHttp, ProxyWarnLogContext, Session};
 
+use self::arrival::Received;
 use self::forwarding::Forwarding;
-use self::intake::Received;
 pub(crate) use self::pingora::{ConnectionLimits, DetachedSocket, serve_connection};
 use crate::gateway::{Gateway, OpenRequest};
 
@@ -82,7 +81,7 @@ impl ProxyHttp for Proxy {
     fn init_downstream_modules(&self, _modules: &mut HttpModules) {}
 
     async fn request_filter(&self, session: &mut Session, context: &mut Context) -> Result<bool> {
-        let received = context.received.insert(intake::receive(&self.gateway, session).await);
+        let received = context.received.insert(arrival::receive(&self.gateway, session).await);
         Ok(matches!(received, Received::Answered(_)))
     }
 

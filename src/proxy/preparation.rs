@@ -5,10 +5,10 @@ use http::request::Parts;
 
 use super::body::Room;
 use super::encoding::{Undecoded, decode};
-use super::passage::Passage;
 use super::redirect::Prefixes;
 use crate::api::{Api, Problem, Route, without_engine_controls};
-use crate::gateway::{Asker, KeyUse, Passed, PassedPlan, Prepared, off_thread_if_large};
+use crate::intake::Passage;
+use crate::intake::{Asker, KeyUse, Passed, PassedPlan, Prepared, off_thread_if_large};
 
 /// How the request that a backend gets differs from the client's.
 #[derive(Default)]

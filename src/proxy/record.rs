@@ -5,8 +5,8 @@ use std::time::SystemTime;
 
 use pingora_proxy::Session;
 
+use super::arrival::Received;
 use super::caller::Caller;
-use super::intake::Received;
 use super::retelling;
 use crate::clients::{Counts, Day, UNNAMED, UsageRow};
 use crate::exchange::HttpExchange;

@@ -11,7 +11,7 @@ use pingora_proxy::Session;
 use super::forwarding::{Forwarding, aborted};
 use super::pingora::flush;
 use crate::exchange::{Action, Failure, HttpExchange};
-use crate::gateway::off_thread_if_large;
+use crate::intake::off_thread_if_large;
 use crate::model::Millis;
 
 /// Engines close idle connections after five seconds.

@@ -71,7 +71,7 @@ impl Store {
     }
 
     /// Gives the other gateways' latest news a moment to arrive, unless this one is alone.
-    pub(super) async fn until_heard(&self, is_known: impl Fn() -> bool) {
+    pub(crate) async fn until_heard(&self, is_known: impl Fn() -> bool) {
         let has_peers =
             || self.status.lock().as_ref().is_some_and(|it| it.shared && it.gateways.len() > 1);
         if !is_known() && has_peers() {

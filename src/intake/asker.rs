@@ -6,10 +6,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName};
 
-use super::Gateway;
 use super::prepare::{off_thread_if_large, parsed_header};
 use crate::api::{Problem, find_attached};
 use crate::config::{ClientSpec, Priority, Settings};
+use crate::gateway::Gateway;
 use crate::model::Millis;
 use crate::routing::{Pool, RequestedBudget, Sender, is_default};
 

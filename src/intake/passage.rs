@@ -4,20 +4,20 @@ use std::sync::Arc;
 
 use http::Method;
 
+use super::Asker;
 use crate::api::{Problem, Route};
 use crate::config::{Passthrough, Settings};
-use crate::gateway::Asker;
 use crate::routing::Router;
 
 /// A normalised path, with any `/backends/ID` taken off its front.
-pub(super) struct Passage {
+pub(crate) struct Passage {
     /// The backend that it named.
-    pub(super) only: Option<Arc<str>>,
-    pub(super) path: String,
+    pub(crate) only: Option<Arc<str>>,
+    pub(crate) path: String,
 }
 
 impl Passage {
-    pub(super) fn of(path: &str, router: &Router, settings: &Settings) -> Result<Self, Problem> {
+    pub(crate) fn of(path: &str, router: &Router, settings: &Settings) -> Result<Self, Problem> {
         let Some(rest) = path.strip_prefix("/backends/") else {
             return Ok(Self { only: None, path: path.into() });
         };
@@ -31,7 +31,7 @@ impl Passage {
     }
 
     /// Whether `passthrough_allow` lists it.
-    pub(super) fn is_allowed(&self, settings: &Settings) -> bool {
+    pub(crate) fn is_allowed(&self, settings: &Settings) -> bool {
         settings.passthrough_allow.iter().any(|allowed| {
             let rest = self.path.strip_prefix(allowed.trim_end_matches('/'));
             rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
@@ -39,7 +39,7 @@ impl Passage {
     }
 
     /// The kind of route, if it may reach a backend.
-    pub(super) fn permit(&self, method: &Method, asker: Asker<'_>) -> Result<Route, Problem> {
+    pub(crate) fn permit(&self, method: &Method, asker: Asker<'_>) -> Result<Route, Problem> {
         let (path, settings) = (&self.path, asker.settings);
         if self.only.is_some() && !asker.controls_engines() {
             let message = "/backends/ID/ is for clients with allow_engine_control";
