@@ -26,11 +26,12 @@ use super::client_stream::ClientStream;
 /// Longer than the idle limits of common clients and cloud balancers, so that they close first.
 const KEEPALIVE: Duration = Duration::from_secs(620);
 /// A connection that was used more recently is not closed for its descriptor, since its next
-/// request may be on the way. A judgement.
+/// request may be on the way.
 const IDLE_AFTER: Duration = Duration::from_secs(1);
 const USUAL_HEADER: usize = 4 << 10;
-/// As in Pingora, which refuses a larger header.
+/// These two are as in Pingora, which refuses a larger header.
 const LARGEST_HEADER: usize = 1 << 20;
+const MOST_FIELDS: usize = 256;
 const H2_PREFACE: &[u8; 24] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
 tokio::task_local! {
@@ -76,7 +77,7 @@ impl Connection {
     where
         A: HttpServerApp + Send + Sync + 'static,
     {
-        self.await_header(&mut stream, self.limits.client_timeout).await?;
+        let mut arrived = self.await_header(&mut stream, self.limits.client_timeout).await?;
         let is_http2 = match stream.get_ssl_digest() {
             Some(_) => stream.selected_alpn_proto() == Some(ALPN::H2),
             None => {
@@ -91,22 +92,27 @@ impl Connection {
         }
         let mut stream = ClientStream::wrap(stream, BytesMut::new());
         loop {
-            self.answer(app, stream).await;
+            self.answer(app, stream, arrived).await;
             // Boxed, so that the task of every open stream does not keep room for a session.
             let finishing = Box::pin(ServerSession::finish(*ANSWERED.with(Cell::take)?));
             let (reusable, next) = finishing.await.ok()??.into_parts();
             (stream, self.unread) = (reusable, next.unwrap_or_default());
             ClientStream::of(&stream)?.hold_reads(false);
-            self.await_header(&mut stream, KEEPALIVE).await?;
+            arrived = self.await_header(&mut stream, KEEPALIVE).await?;
         }
     }
 
-    fn answer<'a, A>(&'a mut self, app: &'a Arc<A>, stream: Stream) -> impl Future + Send + 'a
+    fn answer<'a, A>(
+        &'a mut self,
+        app: &'a Arc<A>,
+        stream: Stream,
+        arrived: Arrived,
+    ) -> impl Future + Send + 'a
     where
         A: HttpServerApp + Send + Sync + 'static,
     {
         let mut header = std::mem::take(&mut self.unread);
-        if let (Some(size), Some(client)) = (header_size(&header, 0), ClientStream::of(&stream)) {
+        if let (Arrived::Header { size }, Some(client)) = (arrived, ClientStream::of(&stream)) {
             // The session keeps this buffer for as long as the reply lasts, so it gets a small one.
             let copy = BytesMut::from(&header[..size]);
             header.advance(size);
@@ -120,16 +126,18 @@ impl Connection {
         app.process_new_http(session, if *shortage.borrow() { shortage } else { stop })
     }
 
-    async fn await_header(&mut self, stream: &mut Stream, idle_limit: Duration) -> Option<()> {
+    async fn await_header(&mut self, stream: &mut Stream, idle_limit: Duration) -> Option<Arrived> {
         self.await_first_byte(stream, idle_limit).await?;
         let (mut deadline, mut seen) = (None, 0);
-        while !can_be_judged(&self.unread, seen) {
+        loop {
+            if let Some(arrived) = what_arrived(&self.unread, seen) {
+                return Some(arrived);
+            }
             seen = self.unread.len();
             let deadline =
                 *deadline.get_or_insert_with(|| Instant::now() + self.limits.client_timeout);
             timeout_at(deadline, read_more(stream, &mut self.unread)).await.ok()??;
         }
-        Some(())
     }
 
     async fn await_first_byte(&mut self, stream: &mut Stream, limit: Duration) -> Option<()> {
@@ -163,34 +171,45 @@ async fn read_more(stream: &mut Stream, unread: &mut BytesMut) -> Option<()> {
     stream.read_buf(unread).await.ok().filter(|&size| size > 0).map(drop)
 }
 
-/// Whether Pingora will take or refuse `start` without reading on. Its first `seen` bytes were not
-/// enough.
-fn can_be_judged(start: &[u8], seen: usize) -> bool {
-    if H2_PREFACE.starts_with(start) {
-        return start.len() == H2_PREFACE.len();
-    }
-    // Only new bytes are searched, or a header sent byte by byte would take quadratic time.
-    let from = seen.saturating_sub(2);
-    let is_bad_request_line = |end: usize| {
-        let line = start[..end].trim_ascii_end();
-        memchr::memrchr(b'\n', &start[..end]).is_none()
-            && !line.ends_with(b"HTTP/1.1")
-            && !line.ends_with(b"HTTP/1.0")
-    };
-    start.len() > LARGEST_HEADER
-        || !start.first().is_some_and(u8::is_ascii_graphic)
-        || header_size(start, from).is_some()
-        || memchr::memchr(b'\n', &start[from..]).is_some_and(|at| is_bad_request_line(from + at))
+/// Enough for Pingora to take or refuse without reading on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Arrived {
+    Header {
+        size: usize,
+    },
+    /// HTTP/2, or nonsense.
+    Other,
 }
 
-/// With the first empty line, which is searched for past `from`.
-fn header_size(start: &[u8], from: usize) -> Option<usize> {
-    let mut lines = memchr::memchr_iter(b'\n', &start[from..]).map(|at| from + at + 1);
-    lines.find_map(|line| match start[line..] {
-        [b'\n', ..] => Some(line + 1),
-        [b'\r', b'\n', ..] => Some(line + 2),
-        _ => None,
-    })
+/// `None` while more is needed. The first `seen` bytes of `start` were not enough.
+fn what_arrived(start: &[u8], seen: usize) -> Option<Arrived> {
+    if H2_PREFACE.starts_with(start) {
+        return (start.len() == H2_PREFACE.len()).then_some(Arrived::Other);
+    }
+    let is_too_large = start.len() > LARGEST_HEADER;
+    let header = match start.first() {
+        // Parsing only after a new line, or a header sent byte by byte would take quadratic time.
+        Some(first) if first.is_ascii_graphic() => {
+            memchr::memchr(b'\n', &start[seen..]).and_then(|_| parse_header(start))
+        }
+        _ => Some(Arrived::Other),
+    };
+    header.or(is_too_large.then_some(Arrived::Other))
+}
+
+fn parse_header(start: &[u8]) -> Option<Arrived> {
+    // Pingora repairs some URIs that httparse refuses, so the request line is left to it.
+    let (line, fields) = start.split_at(memchr::memchr(b'\n', start)? + 1);
+    if ![b"HTTP/1.1", b"HTTP/1.0"].iter().any(|version| line.trim_ascii_end().ends_with(*version)) {
+        return Some(Arrived::Other);
+    }
+    match httparse::parse_headers(fields, &mut [httparse::EMPTY_HEADER; MOST_FIELDS]) {
+        Ok(httparse::Status::Complete((size, _))) => {
+            Some(Arrived::Header { size: line.len() + size })
+        }
+        Ok(httparse::Status::Partial) => None,
+        Err(_) => Some(Arrived::Other),
+    }
 }
 
 #[cfg(test)]
@@ -207,14 +226,14 @@ mod tests {
 
         #[test]
         fn a_header_is_judged_at_its_last_byte_however_it_arrives(
-            header in "P[A-Z]{2,5} /[a-z]{0,9} HTTP/1\\.[01]\r?\n([a-z]{1,5}: [a-z]{0,5}\r?\n){0,4}\r?\n",
+            header in "P[A-Z]{2,5} /[a-z <]{0,9} HTTP/1\\.[01]\r?\n([a-z]{1,5}: [a-z]{0,5}\r?\n){0,4}\r?\n",
             step in 1..20_usize,
         ) {
             let mut seen = 0;
             while seen < header.len() {
                 let size = header.len().min(seen + step);
-                let is_judged = can_be_judged(&header.as_bytes()[..size], seen);
-                prop_assert_eq!(is_judged, size == header.len());
+                let whole = (size == header.len()).then_some(Arrived::Header { size });
+                prop_assert_eq!(what_arrived(&header.as_bytes()[..size], seen), whole);
                 seen = size;
             }
         }
@@ -222,9 +241,11 @@ mod tests {
 
     #[test]
     fn what_is_not_http_1_is_judged_at_once() {
-        for start in [&b"\x16\x03\x01"[..], b"hello\r\n", b"GET /\n", H2_PREFACE] {
-            assert!(can_be_judged(start, 0), "{start:?}");
+        for start in
+            [&b"\x16\x03\x01"[..], b"hello\r\n", b"GET /\n", b"GET / HTTP/1.1\na b\n", H2_PREFACE]
+        {
+            assert_eq!(what_arrived(start, 0), Some(Arrived::Other), "{start:?}");
         }
-        assert!(!can_be_judged(&H2_PREFACE[..20], 0));
+        assert_eq!(what_arrived(&H2_PREFACE[..20], 0), None);
     }
 }
