@@ -11,14 +11,14 @@ use super::reader::Reader;
 use super::rules::{amount, each, host, if_set, scale, url_path, within};
 use super::settings::{Field, field};
 use super::types::not_a_choice;
-use super::value::{Fraction, Value};
+use super::value::{Fraction, Value, parsed};
 use super::{Address, ApiStyle, BadValue, Discover, Secret, Tier};
 use crate::engines::Engine;
 
 macro_rules! backend {
     ($(
         $(#[doc = $doc:literal])*
-        $name:ident: $ty:ty = $default:expr, $($key:literal)|+ $(, $rule:expr)?;
+        $name:ident: $ty:ty = $default:expr, $key:literal $(, $rule:expr)?;
     )*) => {
         #[derive(Clone, Debug, PartialEq)]
         pub(crate) struct BackendSpec {
@@ -34,7 +34,7 @@ macro_rules! backend {
         }
 
         pub(super) static BACKEND_FIELDS: &[Field<BackendSpec>] =
-            &[$(field!($name, $ty, [$($doc)*], [$($key)+] $(, $rule)?),)*];
+            &[$(field!($name, $ty, [$($doc)*], $key $(, $rule)?),)*];
     };
 }
 
@@ -44,11 +44,11 @@ backend! {
     /// Route to each data-parallel rank of a vLLM or SGLang server, as its metrics show them.
     route_to_ranks: bool = true, "route_to_ranks";
     /// The server's kind. Unset, it is discovered.
-    engine: Option<Engine> = None, "engine" | "type";
+    engine: Option<Engine> = None, "engine";
     /// `tgi_generate` translates requests for a TGI that has no OpenAI routes.
     api_style: ApiStyle = ApiStyle::OpenAi, "api_style";
     /// The models it serves. Empty, they are discovered.
-    models: Vec<String> = Vec::new(), "models" | "model", without_placeholder;
+    models: Vec<String> = Vec::new(), "models";
     /// For a model, this backend's own name for it.
     model_names: BTreeMap<String, String> = BTreeMap::new(), "model_names";
     /// What `/api/show` says that its models can do: `completion`, `tools`, `vision`, `thinking`, `embedding`.
@@ -97,7 +97,7 @@ backend! {
     tls_name: Option<String> = None, "tls_name", if_set(host);
 }
 
-/// An outage must not run up a bill without bounds. A judgement.
+/// An outage must not run up a bill without bounds.
 const PAID_REQUESTS_PER_MINUTE: u64 = 60;
 
 impl BackendSpec {
@@ -116,12 +116,6 @@ fn gpu(name: String) -> Result<String, BadValue> {
     if is_uuid || name.parse::<u32>().is_ok() { Ok(name) } else { Err(BadValue::NotGpu(name)) }
 }
 
-/// DIO 0.4.2's `init` writes `default` for an engine that listed no model.
-fn without_placeholder(mut models: Vec<String>) -> Result<Vec<String>, String> {
-    models.retain(|model| model != "default");
-    Ok(models)
-}
-
 /// Whether `id` can stand unescaped in a header, a path, a log line and a metric label.
 pub(crate) fn valid_backend_id(id: &str) -> bool {
     id.len() <= 128
@@ -133,15 +127,10 @@ impl Value for Engine {
     const HINT: &'static str = "NAME";
     const CHOICES: &'static [&'static str] = Engine::NAMES;
 
-    /// DIO 0.4.2 takes any label, so an unknown one is only a notice.
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
-        let text = node.scalar(reader)?;
-        let engine = Self::named(text);
-        if engine.is_none() {
-            let reason = not_a_choice(text, Self::CHOICES);
-            reader.notice(&node.origin, format!("left to discovery, as {reason}"));
-        }
-        engine
+        parsed(node, reader, |text| {
+            Self::named(text).ok_or_else(|| not_a_choice(text, Self::CHOICES))
+        })
     }
 
     fn show(&self) -> Json {

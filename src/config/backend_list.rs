@@ -1,32 +1,21 @@
 //! The list of backends: mappings, URLs, or a mapping from id to either.
 
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
 use serde_json::Value as Json;
 
 use super::backend::BACKEND_FIELDS;
+use super::certificate::check_authorities;
 use super::node::{Entry, Kind, Node};
-use super::reader::{Origin, Reader, quote, unknown_key};
+use super::reader::{Origin, Reader, unknown_key};
 use super::value::Value;
-use super::{Address, BackendSpec, Tier, valid_backend_id};
+use super::{Address, BackendSpec, blanks, migration, valid_backend_id};
 
-const ID_KEYS: [&str; 2] = ["id", "name"];
-const URL_KEYS: [&str; 3] = ["url", "base_url", "address"];
-/// Fields that DIO 0.4.2 declares and that have no use here.
-const UNUSED_KEYS: [&str; 7] = [
-    "prior_slope",
-    "prior_intercept",
-    "timeout_s",
-    "chat_path",
-    "completions_path",
-    "generate_path",
-    "models_path",
-];
+/// Fields that hold something back. Shutting a backend for a blank one would take it from everybody.
+const LIMITS: [&str; 3] = ["max_conns", "requests_per_minute", "paid"];
 
 /// Each backend, with where it was written.
 pub(super) fn read(node: &Node, reader: &mut Reader) -> Vec<(BackendSpec, Origin)> {
     let written: Vec<(String, &Node)> = match &node.kind {
-        Kind::Map(entries) if !entries.iter().any(|e| URL_KEYS.contains(&e.key.as_str())) => {
+        Kind::Map(entries) if !entries.iter().any(|e| migration::backend_key(&e.key) == "url") => {
             entries.iter().map(|entry| (entry.key.clone(), &entry.value)).collect()
         }
         _ => node.items().iter().enumerate().map(|(i, item)| (default_id(i, item), item)).collect(),
@@ -75,66 +64,48 @@ fn shorthand(text: &str, origin: &Origin) -> Vec<Entry> {
 }
 
 fn read_one(default_id: String, node: &Node, reader: &mut Reader) -> Option<BackendSpec> {
-    let mut entries = match &node.kind {
+    let entries = match &node.kind {
         Kind::Text(text) => shorthand(text, &node.origin),
         _ => node.entries(reader).to_vec(),
     };
-    // `vram` sets both figures, and either of them beats it.
-    entries.sort_by_key(|entry| entry.key != "vram");
-    let find = |keys: &[&str]| {
-        keys.iter().find_map(|key| entries.iter().find(|e| e.key == *key && !e.value.is_null()))
-    };
+    let entries = migration::backend(entries, reader);
+    let find = |key: &str| entries.iter().find(|entry| entry.key == key && !entry.value.is_null());
 
-    let id = find(&ID_KEYS).map_or(Some(default_id), |entry| String::read(&entry.value, reader));
+    let id = find("id").map_or(Some(default_id), |entry| String::read(&entry.value, reader));
     if id.as_ref().is_some_and(|id| !valid_backend_id(id)) {
-        let origin = find(&ID_KEYS).map_or(&node.origin, |entry| &entry.origin);
+        let origin = find("id").map_or(&node.origin, |entry| &entry.origin);
         reader.error(origin, "a backend's id is up to 128 letters, digits, `.`, `_`, `:` and `-`");
     }
-    let url = reader.accept(&node.origin, find(&URL_KEYS).ok_or("this backend has no `url`"));
+    let url = reader.accept(&node.origin, find("url").ok_or("this backend has no `url`"));
     let address = url.and_then(|entry| Address::read(&entry.value, reader));
 
     // The other fields are checked even when the URL is bad.
     let stand_in = || Address::parse("localhost").ok();
     let mut backend = BackendSpec::new(id.unwrap_or_default(), address.clone().or_else(stand_in)?);
-    for entry in &entries {
+    for entry in entries.iter().filter(|entry| entry.key != "id" && entry.key != "url") {
         set(&mut backend, entry, reader);
     }
-    if find(&["free_vram_mb", "vram"]).is_none() {
+    if find("free_vram_mb").is_none() {
         backend.free_vram_mb = backend.total_vram_mb;
     }
-    if let (Some(path), Some(entry)) = (&backend.tls_ca, find(&["tls_ca"])) {
+    if let (Some(path), Some(entry)) = (&backend.tls_ca, find("tls_ca")) {
         let pem = reader.read_file(path, &entry.origin)?;
-        let authority = CertificateDer::from_pem_slice(pem.as_bytes());
-        reader.accept(&entry.origin, authority.map_err(|_| "`tls_ca` holds no PEM certificate"))?;
+        reader.accept(&entry.origin, check_authorities(&pem))?;
     }
     address.map(|_| backend)
 }
 
-pub(super) fn set(backend: &mut BackendSpec, entry: &Entry, reader: &mut Reader) {
-    let key = entry.key.as_str();
-    match (key, &entry.value.kind) {
-        _ if ID_KEYS.contains(&key) || URL_KEYS.contains(&key) => {}
-        _ if UNUSED_KEYS.contains(&key) => {
-            reader.notice(&entry.origin, format!("`{key}` has no use here and is ignored"));
+fn set(backend: &mut BackendSpec, Entry { key, origin, value }: &Entry, reader: &mut Reader) {
+    match BACKEND_FIELDS.iter().find(|field| field.key == key) {
+        Some(field) if !value.is_null() => field.apply(backend, value, reader),
+        Some(field) if LIMITS.contains(&field.key) => {
+            blanks::notice(key, origin, "its default applies", reader);
         }
-        ("vram", Kind::Null) => {}
-        ("vram", _) => {
-            set(backend, &Entry::new("total_vram_mb", entry.value.clone()), reader);
-            backend.free_vram_mb = backend.total_vram_mb;
+        Some(_) => {}
+        None => {
+            let keys = BACKEND_FIELDS.iter().map(|field| field.key).chain(["id", "url"]);
+            reader.error(origin, unknown_key(key, keys));
         }
-        // DIO 0.4.2 takes any label.
-        ("tier", Kind::Text(label)) if Tier::parse(label.trim()).is_err() => {
-            let message = format!("tier {} is not `large`, so it counts as `small`", quote(label));
-            reader.notice(&entry.origin, message);
-        }
-        _ => match BACKEND_FIELDS.iter().find(|field| field.keys.contains(&key)) {
-            Some(_) if entry.value.is_null() => {}
-            Some(field) => field.apply(backend, &entry.value, reader),
-            None => {
-                let keys = BACKEND_FIELDS.iter().map(|field| field.key()).chain(["id", "url"]);
-                reader.error(&entry.origin, unknown_key(key, keys));
-            }
-        },
     }
 }
 
@@ -145,7 +116,7 @@ pub(super) fn show(backend: &BackendSpec) -> Json {
     let changed = BACKEND_FIELDS
         .iter()
         .filter(|field| (field.show)(backend) != (field.show)(&plain))
-        .map(|field| (field.key(), (field.show)(backend)));
+        .map(|field| (field.key, (field.show)(backend)));
     [("id", backend.id.show()), ("url", backend.address.show())]
         .into_iter()
         .chain(changed)

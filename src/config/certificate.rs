@@ -1,4 +1,4 @@
-//! `tls_cert` and `tls_key` as a pair that a listener can present.
+//! Certificates, their keys and authorities, from PEM files.
 
 use std::io;
 use std::path::Path;
@@ -27,12 +27,19 @@ pub(super) fn parse_pair(chain: &str, key: &str) -> Result<CertifiedKey, BadPair
     CertifiedKey::from_der(chain, key, &super::crypto()).map_err(BadPair::Mismatch)
 }
 
+pub(super) fn check_authorities(pem: &str) -> Result<(), &'static str> {
+    let first = CertificateDer::from_pem_slice(pem.as_bytes());
+    first.map(drop).map_err(|_| "`tls_ca` holds no PEM certificate")
+}
+
+/// The error names the file.
+pub(crate) fn read_pem(path: &Path) -> io::Result<String> {
+    text::read(path)
+        .map_err(|error| io::Error::other(format!("cannot read {}: {error}", path.display())))
+}
+
 /// Loading has checked the pair, so this fails only if a file has changed since.
 pub(crate) fn read_certificate(settings: &Settings) -> io::Result<Option<CertifiedKey>> {
     let (Some(chain), Some(key)) = (&settings.tls_cert, &settings.tls_key) else { return Ok(None) };
-    let read = |path: &Path| {
-        text::read(path)
-            .map_err(|error| io::Error::other(format!("cannot read {}: {error}", path.display())))
-    };
-    parse_pair(&read(chain)?, &read(key)?).map(Some).map_err(io::Error::other)
+    parse_pair(&read_pem(chain)?, &read_pem(key)?).map(Some).map_err(io::Error::other)
 }

@@ -6,15 +6,17 @@ use std::time::Duration;
 
 use serde_json::Value as Json;
 
-use super::Priority;
 use super::client_key::{ClientKey, KeyHash};
 use super::node::{Entry, Node};
 use super::reader::{Origin, Reader, unknown_key};
 use super::rules::within;
 use super::settings::{Field, field};
 use super::value::{Shape, Value};
+use super::{Priority, blanks};
 
 const LONGEST_NAME: usize = 128;
+/// One that is left blank must not mean that there is none.
+const LIMITS: [&str; 3] = ["requests_per_minute", "tokens_per_minute", "max_concurrent"];
 
 macro_rules! client {
     ($(
@@ -35,7 +37,7 @@ macro_rules! client {
         }
 
         pub(super) static CLIENT_FIELDS: &[Field<ClientSpec>] =
-            &[$(field!($name, $ty, [$($doc)*], [$key] $(, $rule)?),)*];
+            &[$(field!($name, $ty, [$($doc)*], $key $(, $rule)?),)*];
     };
 }
 
@@ -152,7 +154,7 @@ impl Value for Clients {
             let changed = CLIENT_FIELDS
                 .iter()
                 .filter(|field| (field.show)(client) != (field.show)(&plain))
-                .map(|field| (field.key(), (field.show)(client)));
+                .map(|field| (field.key, (field.show)(client)));
             [("name", Json::from(&*client.name))].into_iter().chain(changed).collect()
         };
         self.all.iter().map(show_one).collect()
@@ -170,15 +172,26 @@ fn read_one(node: &Node, reader: &mut Reader) -> Option<ClientSpec> {
     );
     // The other fields are checked even when the name is bad.
     let mut client = ClientSpec::new(name.unwrap_or_default());
-    for entry in entries.iter().filter(|entry| entry.key != "name") {
-        match CLIENT_FIELDS.iter().find(|field| field.key() == entry.key) {
-            Some(_) if entry.value.is_null() => {}
-            Some(field) => field.apply(&mut client, &entry.value, reader),
+    let mut is_shut = false;
+    for Entry { key, origin, value } in entries.iter().filter(|entry| entry.key != "name") {
+        let is_empty = value.items().is_empty() || value.as_text() == Some("");
+        match CLIENT_FIELDS.iter().find(|field| field.key == key) {
+            Some(_)
+                if key == "models" && is_empty || LIMITS.contains(&&**key) && value.is_null() =>
+            {
+                blanks::notice(key, origin, "this client may use no model", reader);
+                is_shut = true;
+            }
+            Some(_) if value.is_null() => {}
+            Some(field) => field.apply(&mut client, value, reader),
             None => {
-                let keys = CLIENT_FIELDS.iter().map(Field::key).chain(["name"]);
-                reader.error(&entry.origin, unknown_key(&entry.key, keys));
+                let keys = CLIENT_FIELDS.iter().map(|field| field.key).chain(["name"]);
+                reader.error(origin, unknown_key(key, keys));
             }
         }
+    }
+    if is_shut {
+        client.models = Some(Vec::new());
     }
     name.map(|_| client)
 }

@@ -51,6 +51,10 @@ impl Value for ClientKey {
         Some(Self { hash, shown: if shown == HIDDEN { hash.to_string() } else { shown.into() } })
     }
 
+    fn separate(text: &str, is_alone: bool) -> Vec<&str> {
+        Secret::separate(text, is_alone)
+    }
+
     fn show(&self) -> serde_json::Value {
         self.shown.as_str().into()
     }

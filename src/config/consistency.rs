@@ -2,15 +2,18 @@
 
 use std::net::IpAddr;
 
+use redis::{ConnectionAddr, IntoConnectionInfo};
+
 use super::address::{is_loopback, overlap};
-use super::certificate::parse_pair;
+use super::certificate::{check_authorities, parse_pair};
 use super::client_key::HASH_PREFIX;
 use super::draft::Draft;
 use super::reader::Origin;
-use super::{AdminListen, Discover, Location, StrategyName, Target, Template};
+use super::{AdminListen, Discover, Location, Secret, StrategyName, Target, Template};
 
 pub(super) fn check(draft: &mut Draft) {
     certificate(draft);
+    store_certificate(draft);
     distinct_ports(draft);
     no_loop(draft);
     lent_keys(draft);
@@ -52,6 +55,32 @@ fn certificate(draft: &mut Draft) {
         }
         _ => reader.error(&at, "TLS needs both `tls_cert` and `tls_key`"),
     }
+}
+
+fn store_certificate(draft: &mut Draft) {
+    let at = origin(draft, &["cluster_tls_cert", "cluster_tls_key", "cluster_tls_ca"]);
+    let Draft { settings, reader, .. } = draft;
+    let files = [&settings.cluster_tls_cert, &settings.cluster_tls_key, &settings.cluster_tls_ca];
+    if files.iter().any(|file| file.is_some())
+        && settings.cluster_url.as_ref().is_some_and(|url| !speaks_tls(url))
+    {
+        reader.error(&at, "a certificate for the store needs a `cluster.url` with rediss://");
+    }
+    if settings.cluster_tls_cert.is_some() != settings.cluster_tls_key.is_some() {
+        reader.error(&at, "the store's certificate needs both `tls_cert` and `tls_key`");
+    }
+    let [chain, key, authorities] = files.map(|file| reader.read_file(file.as_ref()?, &at));
+    if let Some((chain, key)) = chain.zip(key) {
+        reader.accept(&at, parse_pair(&chain, &key));
+    }
+    if let Some(authorities) = authorities {
+        reader.accept(&at, check_authorities(&authorities));
+    }
+}
+
+fn speaks_tls(url: &Secret) -> bool {
+    let info = url.expose().into_connection_info();
+    info.is_ok_and(|info| matches!(info.addr(), ConnectionAddr::TcpTls { .. }))
 }
 
 fn distinct_ports(draft: &mut Draft) {
@@ -101,13 +130,6 @@ fn clients(draft: &mut Draft) {
         let message =
             "`client_keys` takes `sha256:...` as the key itself; only `clients` has hashes";
         draft.reader.notice(&origin(draft, &["client_keys"]), message);
-    }
-    if !settings.clients.is_empty()
-        && settings.state_file.is_none()
-        && settings.cluster_url.is_none()
-    {
-        let message = "usage is lost at a restart, since `state_file` is not set";
-        draft.reader.notice(&origin(draft, &["clients"]), message);
     }
 }
 

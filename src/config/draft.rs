@@ -4,23 +4,15 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::cut_file::FileText;
+use super::migration::{self, Migration};
 use super::node::{self, Entry, Kind, Node};
 use super::reader::{ConfigErrors, Environment, Origin, Reader, nearest, unknown_key};
 use super::settings::FIELDS;
-use super::value::{Shape, Value};
-use super::{Loaded, Secret, Settings, backend_list, consistency};
+use super::value::Shape;
+use super::{Loaded, Settings, backend_list, blanks, consistency};
 
 const SECTIONS: [&str; 6] = ["server", "models", "scheduler", "admission", "cluster", "security"];
-
-/// DIO 0.4.2's settings that have no field here: the name of the variable, and the key.
-const RETIRED: [(&str, &str); 6] = [
-    ("API_KEY", "security.api_key"),
-    ("DATA_PLANE_AUTH", "security.data_plane_auth"),
-    ("PROTECT_DEBUG", "security.protect_debug"),
-    ("TOKENIZER_NAME", "scheduler.tokenizer"),
-    ("USE_TOKENIZER", "scheduler.use_tokenizer"),
-    ("LOG_DECISIONS", "scheduler.log_decisions"),
-];
 
 /// Variables that are read elsewhere.
 const OTHER_VARIABLES: [&str; 2] = ["DIO_CONFIG", "DIO_LOG"];
@@ -31,8 +23,9 @@ pub(super) struct Draft {
     /// Where each field that is not at its default was set.
     pub(super) origins: HashMap<&'static str, Origin>,
     pub(super) backend_origins: Vec<Origin>,
-    api_key: Option<Secret>,
-    data_plane_auth: Option<Origin>,
+    /// The keys that were written with no value.
+    pub(super) blanks: Vec<Entry>,
+    migration: Migration,
 }
 
 impl Draft {
@@ -42,8 +35,8 @@ impl Draft {
             reader: Reader::new(environment),
             origins: HashMap::new(),
             backend_origins: Vec::new(),
-            api_key: None,
-            data_plane_auth: None,
+            blanks: Vec::new(),
+            migration: Migration::default(),
         }
     }
 
@@ -51,6 +44,7 @@ impl Draft {
         if text.lines().any(is_nginx_directive) {
             return self.reader.error(&Origin::whole(path), "an nginx file needs --nginx, not -c");
         }
+        self.settings.file_text = FileText::new(text);
         let path: Arc<Path> = path.into();
         let locate = |line| Origin::Line(path.clone(), line);
         if let Some(line) = json_comment(text) {
@@ -103,9 +97,8 @@ impl Draft {
     }
 
     /// Adds one source, whose keys include their section.
-    pub(super) fn add(&mut self, mut entries: Vec<Entry>) {
-        // A key beats its own older spelling.
-        entries.sort_by_key(|entry| FIELDS.iter().any(|field| field.key() == entry.key));
+    pub(super) fn add(&mut self, entries: Vec<Entry>) {
+        let entries = self.migration.settings(entries, &mut self.reader);
         // Otherwise `--port` would lose to a file's `listen`.
         let is_address = |e: &Entry| matches!(e.key.as_str(), "server.host" | "server.port");
         if let Some(entry) = entries.iter().find(|e| is_address(e) && !e.value.is_null())
@@ -119,55 +112,28 @@ impl Draft {
         }
     }
 
-    fn set(&mut self, Entry { key, origin, value }: &Entry) {
-        let field = FIELDS.iter().find(|field| field.keys.contains(&key.as_str()));
-        let is_backends = key == "backends" || key == "backend";
-        if field.is_none() && !is_backends && !RETIRED.iter().any(|(_, retired)| retired == key) {
-            let keys = FIELDS.iter().map(|field| field.key());
-            let keys = keys.chain(SECTIONS).chain(["backends", "security.api_key"]);
+    fn set(&mut self, entry: &Entry) {
+        let Entry { key, origin, value } = entry;
+        let field = FIELDS.iter().find(|field| field.key == key);
+        if field.is_none() && key != "backends" {
+            let keys = FIELDS.iter().map(|field| field.key).chain(SECTIONS).chain(["backends"]);
             return self.reader.error(origin, unknown_key(key, keys));
         }
         if value.is_null() {
-            return;
-        }
-        if let Some(field) = field {
+            self.blanks.push(entry.clone());
+        } else if let Some(field) = field {
             field.apply(&mut self.settings, value, &mut self.reader);
             self.origins.insert(field.name, origin.clone());
-        } else if is_backends {
+        } else {
             let backends = backend_list::read(value, &mut self.reader);
             (self.settings.backends, self.backend_origins) = backends.into_iter().unzip();
             self.origins.insert("backends", origin.clone());
-        } else {
-            self.set_retired(key, origin, value);
         }
-    }
-
-    fn set_retired(&mut self, key: &str, origin: &Origin, value: &Node) {
-        self.reader.about(key, |reader| match key {
-            "security.api_key" => self.api_key = Value::read(value, reader).flatten(),
-            "security.data_plane_auth" => {
-                let is_on = bool::read(value, reader) == Some(true);
-                self.data_plane_auth = is_on.then(|| origin.clone());
-            }
-            "security.protect_debug" => {
-                if bool::read(value, reader) == Some(false) {
-                    reader.notice(origin, "ignored; debug routes are open on `admin_listen` only");
-                }
-            }
-            _ => reader.notice(origin, "has no use here and is ignored"),
-        });
     }
 
     pub(super) fn finish(mut self) -> Result<Loaded, ConfigErrors> {
-        let settings = &mut self.settings;
-        match (self.api_key.take(), &self.data_plane_auth) {
-            (Some(key), Some(_)) => settings.client_keys.push(key),
-            (Some(key), None) => drop(settings.admin_key.get_or_insert(key)),
-            (None, Some(origin)) if !settings.asks_for_keys() => {
-                self.reader.notice(origin, "`data_plane_auth` guards nothing, as no key is set");
-            }
-            (None, _) => {}
-        }
+        std::mem::take(&mut self.migration).finish(&mut self.settings, &mut self.reader);
+        blanks::shut(&mut self);
         self.reader.check_variables();
         consistency::check(&mut self);
         self.reader.verdict()?;
@@ -189,8 +155,8 @@ fn variable_key(name: &str) -> Option<(&'static str, Shape)> {
         return Some(("backends", Shape::List));
     }
     let field = FIELDS.iter().find(|field| field.variable() == name);
-    let retired = || RETIRED.iter().find(|(retired, _)| name.strip_prefix("DIO_") == Some(retired));
-    field.map(|field| (field.key(), field.shape)).or_else(|| Some((retired()?.1, Shape::One)))
+    let old = || Some((migration::variable_key(name)?, Shape::One));
+    field.map(|field| (field.key, field.shape)).or_else(old)
 }
 
 /// Kubernetes describes a Service named `dio` to every pod through variables such as

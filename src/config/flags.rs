@@ -24,7 +24,7 @@ impl Flags {
         given
             .map(|(field, texts)| {
                 let origin = Origin::Named(format!("--{}", field.flag()));
-                Entry::new(field.key(), spelled(field.shape, texts, &origin, reader))
+                Entry::new(field.key, spelled(field.shape, texts, &origin, reader))
             })
             .collect()
     }
@@ -54,7 +54,7 @@ fn flag(field: &Field<Settings>, defaults: &Settings) -> Arg {
     if COMMON.contains(&field.name) {
         return flag;
     }
-    flag.hide_short_help(true).help_heading(match field.key().split('.').next() {
+    flag.hide_short_help(true).help_heading(match field.key.split('.').next() {
         Some("server") => "Server",
         Some("models") => "Models",
         Some("scheduler") => "Scheduler",

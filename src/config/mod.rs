@@ -6,14 +6,18 @@
 mod address;
 mod backend;
 mod backend_list;
+mod blanks;
 mod certificate;
 mod client;
 mod client_key;
 mod consistency;
+mod cut_file;
+mod discovery;
 mod draft;
 mod errors;
 mod flags;
 mod inputs;
+mod migration;
 mod nginx;
 mod node;
 mod operand;
@@ -37,7 +41,7 @@ use std::path::Path;
 
 pub(crate) use address::{Address, Listener, Port, Target};
 pub(crate) use backend::*;
-pub(crate) use certificate::read_certificate;
+pub(crate) use certificate::{read_certificate, read_pem};
 pub(crate) use client::{ClientId, ClientSpec, Clients, check_client_name};
 pub(crate) use client_key::KeyHash;
 pub(crate) use errors::{BadAddress, BadValue};
@@ -66,7 +70,7 @@ pub(crate) struct Loaded {
 /// Loads the text of a `dio.yaml` called `name`, with no variables and no flags.
 pub(crate) fn from_yaml(text: &str, name: &str) -> Result<Loaded, ConfigErrors> {
     let mut draft = draft::Draft::new(reader::Environment::new());
-    draft.add_yaml(&text::decode(text.as_bytes()), Path::new(name));
+    draft.add_yaml(&text::plain_lines(text), Path::new(name));
     draft.finish()
 }
 

@@ -2,8 +2,11 @@
 //!
 //! A scalar stays text until a setting gives it a type, so `off` and `1.10` mean what they say.
 
+use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
+use std::sync::LazyLock;
 
+use regex::{Captures, Regex};
 use saphyr_parser::{Event, Parser, ScalarStyle, StrInput};
 
 use super::reader::{Origin, Reader};
@@ -20,6 +23,8 @@ pub(super) struct Node {
 
 #[derive(Clone, Debug)]
 pub(super) enum Kind {
+    /// Nothing was written after the key.
+    Blank,
     Null,
     Text(String),
     List(Vec<Node>),
@@ -49,7 +54,12 @@ impl Node {
     }
 
     pub(super) fn is_null(&self) -> bool {
-        matches!(self.kind, Kind::Null)
+        matches!(self.kind, Kind::Blank | Kind::Null)
+    }
+
+    /// `None` for anything but a scalar, which is not reported.
+    pub(super) fn as_text(&self) -> Option<&str> {
+        if let Kind::Text(text) = &self.kind { Some(text.trim()) } else { None }
     }
 
     pub(super) fn scalar(&self, reader: &mut Reader) -> Option<&str> {
@@ -60,7 +70,7 @@ impl Node {
     pub(super) fn verbatim(&self, reader: &mut Reader) -> Option<&str> {
         let text = match &self.kind {
             Kind::Text(text) => Ok(text.as_str()),
-            Kind::Null => Err("the value is missing"),
+            Kind::Blank | Kind::Null => Err("the value is missing"),
             Kind::List(_) => Err("expected one value, not a list"),
             Kind::Map(_) => Err("expected one value, not a mapping"),
         };
@@ -70,7 +80,7 @@ impl Node {
     /// A lone value is a list of one.
     pub(super) fn items(&self) -> &[Node] {
         match &self.kind {
-            Kind::Null => &[],
+            Kind::Blank | Kind::Null => &[],
             Kind::List(items) => items,
             _ => std::slice::from_ref(self),
         }
@@ -79,7 +89,7 @@ impl Node {
     pub(super) fn entries(&self, reader: &mut Reader) -> &[Entry] {
         match &self.kind {
             Kind::Map(entries) => return entries,
-            Kind::Null => {}
+            Kind::Blank | Kind::Null => {}
             _ => reader.error(&self.origin, "expected `key: value`, with a space after the colon"),
         }
         &[]
@@ -98,7 +108,7 @@ impl Node {
     fn extent(&self) -> (usize, usize) {
         let add = |sum: (usize, usize), part: (usize, usize)| (sum.0 + part.0, sum.1.max(part.1));
         let (bytes, depth) = match &self.kind {
-            Kind::Null => (0, 0),
+            Kind::Blank | Kind::Null => (0, 0),
             Kind::Text(text) => (text.len(), 0),
             Kind::List(items) => items.iter().map(Self::extent).fold((0, 0), add),
             Kind::Map(entries) => {
@@ -117,7 +127,8 @@ pub(super) fn parse(
 ) -> Option<Node> {
     let text = indent_with_spaces(text, locate, reader)?;
     let events = Parser::new_from_str(&text);
-    Builder { events, locate, reader, anchors: HashMap::new(), copied_bytes: 0 }.document()
+    Builder { text: &text, events, locate, reader, anchors: HashMap::new(), copied_bytes: 0 }
+        .document()
 }
 
 /// YAML forbids tabs, but a file that starts every indent with one has a single meaning.
@@ -137,12 +148,28 @@ fn indent_with_spaces(
             return None;
         }
         spaced.extend(indent.chars().map(|c| if c == '\t' { "  " } else { " " }));
-        spaced.extend([rest, "\n"]);
+        spaced.extend([&with_plain_separators(rest), "\n"]);
     }
     Some(spaced)
 }
 
+/// A line from a web page has no-break spaces where YAML needs plain ones. Those in a value stay.
+fn with_plain_separators(line: &str) -> Cow<'_, str> {
+    const QUOTED_OR_SEPARATOR: &str =
+        r#"("(?:[^"\\]|\\.)*"|'[^']*')|(?:^-|[:,\[{])\s+|\s+(?:[#\]}]|$)"#;
+    static PATTERN: LazyLock<Option<Regex>> =
+        LazyLock::new(|| Regex::new(QUOTED_OR_SEPARATOR).ok());
+    let pattern = line.contains('\u{a0}').then(|| PATTERN.as_ref()).flatten();
+    pattern.map_or(line.into(), |pattern| {
+        pattern.replace_all(line, |found: &Captures<'_>| match found.get(1) {
+            Some(quoted) => quoted.as_str().to_owned(),
+            None => found[0].replace('\u{a0}', " "),
+        })
+    })
+}
+
 struct Builder<'a> {
+    text: &'a str,
     events: Parser<'a, StrInput<'a>>,
     locate: &'a dyn Fn(usize) -> Origin,
     reader: &'a mut Reader,
@@ -171,7 +198,12 @@ impl<'a> Builder<'a> {
             Some(Ok((event, span))) => Some((event, (self.locate)(span.start.line()))),
             Some(Err(error)) => {
                 let origin = (self.locate)(error.marker().line());
-                self.fail(&origin, &format!("not valid YAML: {}", error.info()))
+                let line = self.text.lines().nth(error.marker().line().saturating_sub(1));
+                let hint = match line.is_some_and(|line| line.contains("${")) {
+                    true => "; inside brackets, write `$NAME`, or put `${NAME}` in quotes",
+                    false => "",
+                };
+                self.fail(&origin, &format!("not valid YAML: {}{hint}", error.info()))
             }
             None => self.fail(&(self.locate)(1), "not valid YAML: it ends too early"),
         }
@@ -207,7 +239,9 @@ impl<'a> Builder<'a> {
             self.reader.error(origin, "this line is not UTF-8; save the file as UTF-8");
         } else if plain && text.starts_with(['“', '”', '‘', '’', '„']) {
             self.reader.error(origin, "curly quotes; write straight ones");
-        } else if !plain || !matches!(text, "" | "~" | "null" | "Null" | "NULL") {
+        } else if plain && text.is_empty() {
+            return Kind::Blank;
+        } else if !plain || !matches!(text, "~" | "null" | "Null" | "NULL") {
             return Kind::Text(text.into());
         }
         Kind::Null

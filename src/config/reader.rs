@@ -49,8 +49,8 @@ pub(crate) struct ConfigErrors {
 }
 
 impl ConfigErrors {
-    pub(super) fn absent(message: String) -> Self {
-        Self { lines: vec![printable(&message)], absent: true }
+    pub(super) fn absent(lines: impl IntoIterator<Item = String>) -> Self {
+        Self { lines: lines.into_iter().map(|line| printable(&line)).collect(), absent: true }
     }
 
     /// 1 when there is no configuration, 2 when it is wrong.

@@ -1,9 +1,12 @@
 //! Keys: written in place, or taken from a file or a variable, and never shown.
 
 use std::fmt;
+use std::sync::LazyLock;
+
+use regex::{Captures, Regex};
 
 use super::node::Node;
-use super::reader::Reader;
+use super::reader::{Origin, Reader};
 use super::value::Value;
 
 /// What output shows for a key that was written in place.
@@ -22,6 +25,10 @@ pub(crate) struct Secret {
 impl Secret {
     pub(crate) fn new(key: impl Into<String>) -> Self {
         Self { key: key.into(), reference: None, is_blank: false }
+    }
+
+    pub(super) fn for_blank(origin: &Origin, reader: &mut Reader) -> Option<Self> {
+        Some(Self { is_blank: true, ..Self::new(reader.accept(origin, unguessable())?) })
     }
 
     pub(crate) fn expose(&self) -> &str {
@@ -55,6 +62,7 @@ impl Value for Secret {
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
         let (text, origin) = (node.scalar(reader)?, &node.origin);
         let braced = text.strip_prefix("${").and_then(|name| name.strip_suffix('}'));
+        let braced = braced.filter(|name| !name.contains('}'));
         let (key, reference) = if let Some(name) = braced.or(text.strip_prefix("env:")) {
             let key = reader.environment.get(name).cloned();
             let key = key.ok_or_else(|| format!("the variable {name} is not set"));
@@ -68,7 +76,7 @@ impl Value for Secret {
                 .notice(origin, "`<hidden>` loads as a key that nobody holds; write the real one");
             (reader.accept(origin, unguessable())?, None)
         } else {
-            (text.into(), None)
+            with_variables(text, origin, reader)?
         };
         let key = match key.trim() {
             "" => Err("the key is empty"),
@@ -78,9 +86,58 @@ impl Value for Secret {
         Some(Self { key: reader.accept(origin, key)?, reference, is_blank: false })
     }
 
+    /// A key may hold a comma, so one separates only before a space or a variable.
+    fn separate(text: &str, _is_alone: bool) -> Vec<&str> {
+        let are_variables = text.split(',').all(|piece| piece.trim().starts_with('$'));
+        text.split(if are_variables { "," } else { ", " }).collect()
+    }
+
     fn show(&self) -> serde_json::Value {
         self.shown().into()
     }
+}
+
+/// A variable as a shell, Kubernetes, PowerShell or cmd names one, or what a template or a command
+/// should have replaced. Each group is a variable's name.
+const UNFILLED: &str = r"(?x)
+    ^\$(?:env:)?([A-Za-z_]\w*)$ | ^\$\((\w+)\)$ | ^%([A-Za-z_]\w*)%$ | \$\{(\w+)\}
+    | \$(?<inner>[A-Z][A-Z0-9_]{2,})\b
+    | ^\$\(.+\)$ | ^`.+`$ | \{\{.+\}\} | ^<.+>$";
+
+/// Taken literally, `$NAME` would be a key that anyone can guess. Gives the key and its reference.
+fn with_variables(
+    text: &str,
+    origin: &Origin,
+    reader: &mut Reader,
+) -> Option<(String, Option<String>)> {
+    static PATTERN: LazyLock<Result<Regex, regex::Error>> = LazyLock::new(|| Regex::new(UNFILLED));
+    if !text.contains(['$', '%', '`', '{', '<']) {
+        return Some((text.into(), None));
+    }
+    let pattern = reader.accept(origin, PATTERN.as_ref())?;
+    let (random, mut reference) = (reader.accept(origin, unguessable())?, None);
+    let key = pattern.replace_all(text, |found: &Captures<'_>| {
+        let name = found.iter().skip(1).flatten().next().map(|name| name.as_str());
+        let value = name.and_then(|name| reader.environment.get(name));
+        if let Some((name, value)) = name.zip(value.filter(|it| !it.trim().is_empty()).cloned()) {
+            reader.notice(origin, format!("takes the value of the variable {name}"));
+            reference = (&found[0] == text).then(|| format!("env:{name}"));
+            return value;
+        }
+        // A password may hold a `$`.
+        if found.name("inner").is_some() {
+            return found[0].into();
+        }
+        // Any other name may be the rest of such a password, so it is not repeated.
+        let cause = match name.filter(|name| !name.contains(char::is_lowercase)) {
+            Some(name) => format!("the variable {name} is not set"),
+            None => "this looks like a placeholder, or a variable that is not set".into(),
+        };
+        let advice = "a key that is spelled so can come from `env:NAME` or `file:PATH`";
+        reader.notice(origin, format!("{cause}, so it loads as a key that nobody holds; {advice}"));
+        random.clone()
+    });
+    Some((key.into_owned(), reference))
 }
 
 /// 192 random bits, in hexadecimal.

@@ -1,4 +1,4 @@
-//! Every setting, declared once: its meaning, type, default, YAML keys and rule.
+//! Every setting, declared once: its meaning, type, default, YAML key and rule.
 //!
 //! A field's name also gives its variable and its flag: `slo_ms` is `DIO_SLO_MS` and `--slo-ms`.
 
@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use serde_json::Value as Json;
 
+use super::cut_file::FileText;
 use super::node::Node;
 use super::reader::Reader;
 use super::rules::*;
@@ -17,8 +18,8 @@ use super::*;
 /// One declared field of a `T`.
 pub(super) struct Field<T> {
     pub(super) name: &'static str,
-    /// Its YAML key, then any older ones.
-    pub(super) keys: &'static [&'static str],
+    /// Its YAML key.
+    pub(super) key: &'static str,
     pub(super) help: &'static str,
     pub(super) shape: Shape,
     pub(super) hint: &'static str,
@@ -28,10 +29,6 @@ pub(super) struct Field<T> {
 }
 
 impl<T> Field<T> {
-    pub(super) fn key(&self) -> &'static str {
-        self.keys.first().copied().unwrap_or(self.name)
-    }
-
     pub(super) fn variable(&self) -> String {
         format!("DIO_{}", self.name.to_ascii_uppercase())
     }
@@ -42,15 +39,15 @@ impl<T> Field<T> {
 
     /// A bad value is reported and changes nothing.
     pub(super) fn apply(&self, target: &mut T, node: &Node, reader: &mut Reader) {
-        reader.about(self.key(), |reader| (self.read)(target, node, reader));
+        reader.about(self.key, |reader| (self.read)(target, node, reader));
     }
 }
 
 macro_rules! field {
-    ($name:ident, $ty:ty, [$($doc:literal)*], [$($key:literal)+] $(, $rule:expr)?) => {
+    ($name:ident, $ty:ty, [$($doc:literal)*], $key:literal $(, $rule:expr)?) => {
         Field {
             name: stringify!($name),
-            keys: &[$($key),+],
+            key: $key,
             help: concat!($($doc),*).trim_ascii(),
             shape: <$ty>::SHAPE,
             hint: <$ty>::HINT,
@@ -70,22 +67,23 @@ pub(super) use field;
 macro_rules! settings {
     ($(
         $(#[doc = $doc:literal])*
-        $name:ident: $ty:ty = $default:expr, $($key:literal)|+ $(, $rule:expr)?;
+        $name:ident: $ty:ty = $default:expr, $key:literal $(, $rule:expr)?;
     )*) => {
         #[derive(Clone, Debug, PartialEq)]
         pub(crate) struct Settings {
             pub(crate) backends: Vec<BackendSpec>,
+            pub(crate) file_text: FileText,
             $($(#[doc = $doc])* pub(crate) $name: $ty,)*
         }
 
         impl Default for Settings {
             fn default() -> Self {
-                Self { backends: Vec::new(), $($name: $default,)* }
+                Self { backends: Vec::new(), file_text: FileText::default(), $($name: $default,)* }
             }
         }
 
         pub(super) static FIELDS: &[Field<Settings>] =
-            &[$(field!($name, $ty, [$($doc)*], [$($key)+] $(, $rule)?),)*];
+            &[$(field!($name, $ty, [$($doc)*], $key $(, $rule)?),)*];
     };
 }
 
@@ -108,13 +106,13 @@ settings! {
     h2c: bool = false, "server.h2c";
     /// Address of the dashboard, metrics and debug routes, or `off`. Unset: loopback, the port after the data port.
     admin_listen: Option<AdminListen> = None, "server.admin_listen";
-    /// An address that serves `/metrics` alone, without a key.
+    /// An address that serves `/metrics` alone, without a key. Clients' names and usage need `admin_key`.
     metrics_listen: Option<String> = None, "server.metrics_listen", if_set(address);
     /// Worker threads; 0 is one per core.
     threads: usize = 0, "server.threads", within(0..=1024);
     /// Folder for the control socket.
     runtime_dir: Option<PathBuf> = None, "server.runtime_dir";
-    /// File that keeps learned state across restarts.
+    /// Where state is stored: facts in `NAME.db`, caches in `NAME.cache` and `NAME.charts`. With named clients the default is a name made of the listening address, in `$STATE_DIRECTORY`, `$XDG_STATE_HOME/dio` or `~/.local/state/dio`.
     state_file: Option<PathBuf> = None, "server.state_file";
     /// Reload when the config file changes.
     watch: bool = false, "server.watch";
@@ -151,7 +149,7 @@ settings! {
     /// Longest that a client may stall while it sends or reads.
     client_timeout: Duration = secs(60), "server.client_timeout", timeout;
     /// Total time for a reply that is not streamed.
-    request_timeout_s: Duration = secs(900), "server.timeout" | "server.request_timeout_s", timeout;
+    request_timeout_s: Duration = secs(900), "server.timeout", timeout;
     /// Try another backend when one fails.
     retries: bool = true, "server.retries";
     /// Continue a text stream on another backend when its engine dies.
@@ -262,7 +260,7 @@ settings! {
     prediction_scale: f64 = 1.0, "scheduler.prediction_scale", within(0.001..=1000.0);
 
     /// Latency budget. Setting it, or a mode, turns shedding on; unset, 5000 is only reported.
-    slo_ms: Option<Duration> = None, "admission.slo_ms" | "scheduler.slo_ms", if_set(timeout);
+    slo_ms: Option<Duration> = None, "admission.slo_ms", if_set(timeout);
     /// Budgets of single models.
     model_slo_ms: BTreeMap<String, Duration> = BTreeMap::new(), "admission.model_slo_ms", budgets;
     /// What the budget covers.
@@ -270,7 +268,7 @@ settings! {
     /// The rule that sheds; unset, `empirical`.
     admission_mode: Option<AdmissionMode> = None, "admission.mode";
     /// Shed nothing, whatever else is set.
-    admission_off: bool = false, "admission.disabled" | "admission.off";
+    admission_off: bool = false, "admission.disabled";
     /// The tail that is held to the budget.
     admission_percentile: f64 = 95.0, "admission.percentile", within(1.0..=100.0);
     /// Samples in each model's window.
@@ -286,6 +284,12 @@ settings! {
     cluster_url: Option<Secret> = None, "cluster.url", if_set(store_url);
     /// Keeps fleets apart that use one store.
     cluster_name: String = "default".into(), "cluster.name";
+    /// PEM certificate chain to show to the store, which Valkey asks for by default.
+    cluster_tls_cert: Option<PathBuf> = None, "cluster.tls_cert";
+    /// Its PEM private key.
+    cluster_tls_key: Option<PathBuf> = None, "cluster.tls_key";
+    /// PEM file of the authorities to trust for the store, in place of the system's.
+    cluster_tls_ca: Option<PathBuf> = None, "cluster.tls_ca";
 
     /// Named clients, each with its keys, priority, share and limits.
     clients: Clients = Clients::default(), "clients";
@@ -298,7 +302,7 @@ settings! {
     trusted_proxies: Vec<Addresses> = Vec::new(), "security.trusted_proxies";
     /// A request header in which a trusted proxy names the client, in place of a key.
     client_header: Option<String> = None, "security.client_header", if_set(header_name);
-    /// Key for the debug routes.
+    /// Key for the dashboard, `/metrics` and the debug routes, on `admin_listen` too.
     admin_key: Option<Secret> = None, "security.admin_key";
     /// Serving without keys is meant: a reload may remove the last one, and beyond loopback the backends' keys are lent to anyone.
     allow_anonymous: bool = false, "security.allow_anonymous";
@@ -345,7 +349,7 @@ impl Settings {
         for field in FIELDS {
             let value = (field.show)(self);
             if with_defaults || value != (field.show)(&defaults) {
-                *field.key().split('.').fold(&mut document, |at, part| &mut at[part]) = value;
+                *field.key.split('.').fold(&mut document, |at, part| &mut at[part]) = value;
             }
         }
         document

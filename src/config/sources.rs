@@ -2,15 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
+use super::discovery::{Discovery, discover};
 use super::draft::{Draft, spelled};
 use super::flags::Flags;
-use super::node::{Entry, Node};
-use super::reader::{ConfigErrors, Environment, Origin};
+use super::node::Entry;
+use super::reader::{ConfigErrors, Environment, Origin, printable};
 use super::value::Shape;
-use super::{Loaded, Settings, backend_list, nginx};
-
-const FILE_NAMES: [&str; 5] = ["dio.yaml", "dio.yml", "dio.json", ".dio.yaml", ".dio.yml"];
-const FOLDERS_SEARCHED: usize = 10;
+use super::{Loaded, Settings, nginx};
 
 #[derive(clap::Args, Clone, Default)]
 pub(crate) struct Sources {
@@ -28,14 +26,6 @@ pub(crate) struct Sources {
     upstream: Option<String>,
     #[command(flatten)]
     flags: Flags,
-    /// The tier of each backend, in order
-    #[arg(long, value_name = "NAME", help_heading = "DIO 0.4.2", hide_short_help = true)]
-    tier: Vec<String>,
-    /// The GPU memory of each backend, in order
-    #[arg(long, value_name = "MB", help_heading = "DIO 0.4.2", hide_short_help = true)]
-    vram: Vec<String>,
-    #[arg(long, hide = true)]
-    tokenizer: Option<String>,
 }
 
 impl Sources {
@@ -55,10 +45,11 @@ impl Sources {
         let named = self.config.clone().or_else(|| variable("DIO_CONFIG").map(PathBuf::from));
         let has_backends =
             !self.backend.is_empty() || self.nginx.is_some() || variable("DIO_BACKENDS").is_some();
-        let found = if named.is_some() || has_backends { None } else { discover(folder) };
+        let Discovery { found, passed_over } =
+            if named.is_some() || has_backends { Discovery::default() } else { discover(folder) };
         let is_absent = |path: &&PathBuf| matches!(path.try_exists(), Ok(false));
         if let Some(path) = named.iter().chain(&self.nginx).find(is_absent) {
-            return Err(ConfigErrors::absent(format!("{}: file not found", path.display())));
+            return Err(ConfigErrors::absent([format!("{}: file not found", path.display())]));
         }
 
         let mut draft = Draft::new(environment);
@@ -85,9 +76,11 @@ impl Sources {
         if !draft.origins.contains_key("backends") && !draft.reader.failed() {
             let hint =
                 "name them with -b URL, in a dio.yaml (see `dio init`), or with --nginx FILE";
-            return Err(ConfigErrors::absent(format!("no backends: {hint}")));
+            let lines = passed_over.into_iter().chain([format!("no backends: {hint}")]);
+            return Err(ConfigErrors::absent(lines));
         }
         let mut loaded = draft.finish()?;
+        loaded.notices.extend(passed_over.iter().map(|line| printable(line)));
         loaded.notices.extend(handover.iter().flat_map(|it| it.lines(&loaded.settings)));
         Ok(loaded)
     }
@@ -100,22 +93,7 @@ impl Sources {
             list.number_items();
             entries.push(Entry::new("backends", list));
         }
-        if let Some(name) = &self.tokenizer {
-            let name = Node::text(&Origin::Named("--tokenizer".into()), name);
-            entries.push(Entry::new("scheduler.tokenizer", name));
-        }
         draft.add(entries);
-
-        for (key, values) in [("tier", &self.tier), ("vram", &self.vram)] {
-            let origin = Origin::Named(format!("--{key}"));
-            if values.len() > draft.settings.backends.len() && !draft.reader.failed() {
-                draft.reader.error(&origin, "is given more often than there are backends");
-            }
-            for (backend, value) in draft.settings.backends.iter_mut().zip(values) {
-                let entry = Entry::new(key, Node::text(&origin, value));
-                backend_list::set(backend, &entry, &mut draft.reader);
-            }
-        }
     }
 }
 
@@ -138,9 +116,4 @@ fn keep_access_rules(imported: &Settings, draft: &mut Draft) {
             draft.reader.error(origin, message);
         }
     }
-}
-
-fn discover(folder: &Path) -> Option<PathBuf> {
-    let folders = folder.ancestors().take(FOLDERS_SEARCHED);
-    folders.flat_map(|folder| FILE_NAMES.map(|name| folder.join(name))).find(|path| path.is_file())
 }

@@ -11,22 +11,22 @@ pub(super) fn read(path: &Path) -> io::Result<String> {
     if bytes.len() as u64 > LARGEST_FILE {
         return Err(io::Error::other("it is larger than 16 MiB"));
     }
-    Ok(decode(&bytes))
+    decode(&bytes)
 }
 
-/// UTF-8 or UTF-16, with any line ending. Other bytes become U+FFFD, which only a comment may hold.
-pub(super) fn decode(bytes: &[u8]) -> String {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16_lossy(&units)
-    };
-    let text = match bytes {
-        [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
-    // Files joined with `cat` have a byte order mark in the middle; DOS ends a file with Ctrl-Z.
-    let text = text.trim_end_matches(['\0', '\x1a']).replace('\u{feff}', "");
-    // A web page's spaces are often no-break ones.
-    text.replace("\r\n", "\n").replace('\r', "\n").replace('\u{a0}', " ")
+/// UTF-8, or what a byte order mark says. Other bytes become U+FFFD, which only a comment may hold.
+pub(super) fn decode(bytes: &[u8]) -> io::Result<String> {
+    let text = plain_lines(&encoding_rs::UTF_8.decode(bytes).0);
+    if text.contains('\0') {
+        let cause = "it holds NUL bytes, as UTF-16 with no byte order mark does; save it as UTF-8";
+        return Err(io::Error::other(cause));
+    }
+    Ok(text)
+}
+
+/// Each line ends in `\n` alone.
+pub(super) fn plain_lines(text: &str) -> String {
+    // DOS ends a file with Ctrl-Z, and files joined with `cat` have a byte order mark in the middle.
+    let text = text.trim_start_matches('\u{feff}').trim_end_matches(['\0', '\x1a']);
+    text.replace("\r\n", "\n").replace('\r', "\n").replace("\n\u{feff}", "\n")
 }

@@ -6,7 +6,7 @@ use super::reader::{Reader, nearest, quote};
 use super::value::{Value, parsed};
 
 macro_rules! choices {
-    ($($name:ident { $($variant:ident = $text:literal $(| $alias:literal)*),* })*) => {$(
+    ($($name:ident { $($variant:ident = $text:literal),* })*) => {$(
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
         pub(crate) enum $name { $($variant),* }
 
@@ -17,7 +17,7 @@ macro_rules! choices {
 
             pub(crate) fn parse(text: &str) -> Result<Self, BadValue> {
                 match text.to_ascii_lowercase().replace('-', "_").as_str() {
-                    $($text $(| $alias)* => Ok(Self::$variant),)*
+                    $($text => Ok(Self::$variant),)*
                     _ => Err(BadValue::NotChoice(text.into(), Self::CHOICES)),
                 }
             }
@@ -52,7 +52,7 @@ choices! {
     Priority { Interactive = "interactive", Batch = "batch" }
     Discover { Dns = "dns", Service = "service", InferencePool = "inference_pool" }
     Tier { Small = "small", Large = "large" }
-    ApiStyle { OpenAi = "openai" | "openai_chat" | "openai_completions", TgiGenerate = "tgi_generate" }
+    ApiStyle { OpenAi = "openai", TgiGenerate = "tgi_generate" }
 }
 
 pub(super) fn not_a_choice(text: &str, choices: &[&str]) -> String {

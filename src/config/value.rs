@@ -31,6 +31,11 @@ pub(super) trait Value: Sized {
 
     fn read(node: &Node, reader: &mut Reader) -> Option<Self>;
 
+    /// The values that one entry of a list stands for. `is_alone` says that it has no brackets.
+    fn separate(text: &str, _is_alone: bool) -> Vec<&str> {
+        vec![text]
+    }
+
     /// What `read` turns into this value again.
     fn show(&self) -> Json;
 }
@@ -54,6 +59,11 @@ impl Value for String {
             _ if text.contains(char::is_control) => Err(BadValue::Control),
             _ => Ok(text.into()),
         })
+    }
+
+    /// A path may hold a comma.
+    fn separate(text: &str, is_alone: bool) -> Vec<&str> {
+        text.split(if is_alone && !text.starts_with('/') { "," } else { ", " }).collect()
     }
 
     fn show(&self) -> Json {
@@ -200,7 +210,20 @@ impl<T: Value> Value for Vec<T> {
     const HINT: &'static str = T::HINT;
 
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
-        Some(node.items().iter().filter_map(|item| T::read(item, reader)).collect())
+        let mut values = Self::new();
+        for item in node.items() {
+            let pieces = item.as_text().map(|text| T::separate(text, node.as_text().is_some()));
+            let Some(mut pieces) = pieces.filter(|pieces| pieces.len() > 1) else {
+                values.extend(T::read(item, reader));
+                continue;
+            };
+            pieces.retain(|piece| !piece.trim().is_empty());
+            let message = format!("read as a list of {}; write it as [a, b]", pieces.len());
+            reader.notice(&item.origin, message);
+            let pieces = pieces.into_iter().map(|piece| Node::text(&item.origin, piece));
+            values.extend(pieces.filter_map(|piece| T::read(&piece, reader)));
+        }
+        Some(values)
     }
 
     fn show(&self) -> Json {

@@ -1,5 +1,6 @@
 //! Applies the config files to the running process: all of the change, or none of it.
 
+use std::io;
 use std::sync::Arc;
 
 use super::change_error::ChangeError;
@@ -41,7 +42,8 @@ async fn apply(supervisor: &Arc<Supervisor>) -> Result<Reloaded, ChangeError> {
             if opens_old_listeners(&supervisor, &old, &settings) {
                 return Err(ChangeError::OpensListeners);
             }
-            settings.check_keeps(&guards).map_err(std::io::Error::other)?;
+            settings.check_keeps(&guards).map_err(io::Error::other)?;
+            settings.check_is_whole(&old).map_err(io::Error::other)?;
             let pair = Certificate::read(&settings)?;
             let log = supervisor.gateway.telemetry.open_log(&settings)?;
             Ok((Arc::new(settings), notices, pair, log))

@@ -62,7 +62,7 @@ const SWITCHED_OFF: [(&str, &str); 7] = [
     ("proxy_pass_request_body", "on"),
 ];
 
-fn is_in(list: &str, name: &str) -> bool {
+pub(super) fn is_in(list: &str, name: &str) -> bool {
     list.split(' ')
         .any(|entry| entry.strip_suffix('*').map_or(entry == name, |p| name.starts_with(p)))
 }
@@ -73,6 +73,11 @@ fn is_harmless(directive: &Directive) -> bool {
     is_in(HARMLESS, name)
         || SWITCHED_OFF.iter().any(|&(switch, word)| switch == name && directive.says(word))
         || name == "error_page" && !reroutes()
+}
+
+/// Whether it is an access rule, or may be one.
+pub(super) fn may_guard(directive: &Directive) -> bool {
+    !is_in(HONOURED, &directive.name) && !is_harmless(directive)
 }
 
 /// Whether an `error_page` leads to a location that only returns a fixed error.
@@ -112,6 +117,10 @@ impl Lowering<'_> {
             for directive in *block {
                 match directive.name.as_str() {
                     name if in_server && (name == "if" || is_in(ACTIONS, name)) => {}
+                    "server" if in_server => {
+                        let message = "this `server` is inside another; is a `}` missing?";
+                        self.reader.error(&directive.origin, message);
+                    }
                     "limit_except" if in_location => self.audit_limit_except(directive),
                     "error_page" if only_rewords(directive, route.server) => self.ignore(directive),
                     _ => self.audit_directive(directive),

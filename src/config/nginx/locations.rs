@@ -189,7 +189,7 @@ fn read_back<'e>(
 ) -> Settings {
     let mut settings = Settings::default();
     for Entry { key, value, .. } in entries {
-        for field in FIELDS.iter().filter(|field| field.key() == key) {
+        for field in FIELDS.iter().filter(|field| field.key == key) {
             field.apply(&mut settings, &view(value), &mut Reader::default());
         }
     }

@@ -5,6 +5,7 @@
 
 mod audit;
 mod constants;
+mod excerpt;
 mod handover;
 mod headers;
 mod include;
@@ -60,6 +61,7 @@ fn lower(
 ) -> Import {
     // Behind nginx, the advice quotes the file as it is.
     if upstream.is_none() {
+        excerpt::complete(&mut tree.directives, reader);
         constants::write_out(&mut tree.directives);
     }
     let main = named(&tree.directives, "http").next();

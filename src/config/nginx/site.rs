@@ -6,7 +6,7 @@ use super::locations::Proxied;
 use super::routes::Route;
 use super::syntax::{Directive, named};
 use super::variables::Definitions;
-use super::{Lowering, units};
+use super::{Lowering, excerpt, units};
 use crate::config::BadAddress;
 use crate::config::address::{listen_address, overlap};
 use crate::config::node::{Kind, Node};
@@ -45,7 +45,9 @@ impl<'a> Lowering<'a> {
                 self.refuse_variable_route(route);
             }
         }
-        self.listeners(http, routes);
+        if !excerpt::lacks_listener(first.server) {
+            self.listeners(http, routes);
+        }
         self.variables();
 
         let common_headers = self.common_headers(routes, servers.len() > 1);

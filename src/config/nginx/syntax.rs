@@ -64,8 +64,9 @@ struct Parser<'a> {
 
 type Parsed<T> = Result<T, &'static str>;
 
+/// A file from a web page has no-break spaces between its words.
 fn is_space(c: char) -> bool {
-    matches!(c, ' ' | '\t' | '\r' | '\n')
+    matches!(c, ' ' | '\t' | '\r' | '\n' | '\u{a0}')
 }
 
 impl Parser<'_> {

@@ -50,6 +50,56 @@ fn a_bare_upstream_gives_backends_only() {
 }
 
 #[test]
+fn an_excerpt_with_no_server_is_one_site() {
+    let pool = "upstream p { server 127.0.0.1:18001; }";
+    let (rules, pass) = ("allow 192.0.2.0/24; deny all;", "proxy_pass http://p;");
+    let key = "if ($http_authorization != k) { return 401; }";
+    for (excerpt, body) in [
+        (format!("location /v1/ {{ {rules} {pass} }}"), None),
+        (format!("{rules} {key} location /v1/ {{ {pass} }} location /a {{ deny all; }}"), None),
+        (rules.into(), Some(format!("{rules} location / {{ {pass} }}"))),
+        (format!("{key} {pass}"), Some(format!("{key} location / {{ {pass} }}"))),
+    ] {
+        let meant = snippet(&site(body.as_ref().unwrap_or(&excerpt)), &["-p", "8085"]).unwrap();
+        for text in [format!("{pool}\n{excerpt}"), format!("http {{ {pool}\n{excerpt} }}")] {
+            let loaded = snippet(&text, &[]).unwrap();
+            assert_eq!(loaded.settings, meant.settings, "{text}");
+            assert_has(&loaded.notices.join("\n"), &["a.conf:2: ", "read as one site"]);
+        }
+    }
+    let alone = snippet("location /llm/ { proxy_pass http://127.0.0.1:18001/; }", &[]).unwrap();
+    assert_eq!(alone.settings.document(false)["server"]["locations"][0]["to"], "/");
+
+    let (root, admin) = (format!("location / {{ {pass} }}"), "location /admin { deny all; }");
+    let beside = snippet(&format!("{}{admin}", site(&root)), &[]).unwrap();
+    assert_eq!(beside.settings, snippet(&site(&format!("{root} {admin}")), &[]).unwrap().settings);
+}
+
+#[test]
+fn no_misplaced_access_rule_is_passed_over() {
+    let (pool, site) = ("upstream p { server a; }", site("location / { proxy_pass http://p; }"));
+    let site = site.replace('\n', " ");
+    for (before, rule) in [
+        (pool.into(), "auth_basic staff;"),
+        (pool.into(), "location / { deny all; }"),
+        (pool.into(), "location / { auth_request /a; proxy_pass http://p; }"),
+        (format!("http {{ {site} }}"), "deny all;"),
+        (format!("http {{ {site} }}"), "location / { deny all; }"),
+        (format!("http {{ {site} }}"), "http { deny all; }"),
+        (format!("{site} server {{ listen 1; }}"), "location /a { deny all; }"),
+        (
+            format!("{pool} server {{ location / {{ proxy_pass http://p; }}"),
+            "server { deny all; } }",
+        ),
+    ] {
+        assert_has(
+            &snippet(&format!("{before}\n{rule}"), &[]).unwrap_err().to_string(),
+            &["a.conf:2: "],
+        );
+    }
+}
+
+#[test]
 fn a_snippet_gives_listener_limits_and_headers() {
     let loaded = sample("confd-least-conn", &[]).unwrap();
     let expected = json!({

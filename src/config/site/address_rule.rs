@@ -70,6 +70,10 @@ struct AddressRule {
 pub(crate) struct AddressRules(Vec<AddressRule>);
 
 impl AddressRules {
+    pub(in crate::config) fn deny_all() -> Self {
+        Self(vec![AddressRule { allows: false, clients: Addresses::All }])
+    }
+
     /// The first rule that covers the client decides. A client that none covers is let in.
     pub(crate) fn admit(&self, client: Option<IpAddr>) -> bool {
         self.0.iter().find(|rule| rule.clients.include(client)).is_none_or(|rule| rule.allows)
@@ -94,10 +98,11 @@ impl Value for AddressRule {
     const HINT: &'static str = "RULE";
 
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
-        let rule = node.scalar(reader)?.split_once(' ').and_then(|(verb, clients)| {
-            let allows = ["allow", "deny"].contains(&verb).then_some(verb == "allow")?;
-            Some(Self { allows, clients: Addresses::parse(clients.trim())? })
-        });
+        let rule =
+            node.scalar(reader)?.split_once(char::is_whitespace).and_then(|(verb, clients)| {
+                let allows = ["allow", "deny"].contains(&verb).then_some(verb == "allow")?;
+                Some(Self { allows, clients: Addresses::parse(clients.trim())? })
+            });
         let expected = "expected `allow` or `deny`, then an address, a network, `unix:` or `all`";
         reader.accept(&node.origin, rule.ok_or(expected))
     }

@@ -9,10 +9,10 @@ use smallvec::{SmallVec, smallvec};
 
 use super::fields::{Fields, shown};
 use super::{AddressRules, Expression, ReplyHeaders, Rule};
-use crate::config::Template;
 use crate::config::node::{Kind, Node};
 use crate::config::reader::Reader;
 use crate::config::value::{Shape, Value};
+use crate::config::{Template, blanks};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Locations(Vec<Location>);
@@ -78,6 +78,23 @@ impl<'a> Found<'a> {
 }
 
 impl Locations {
+    pub(in crate::config) fn serve_nothing() -> Self {
+        Self(vec![Location {
+            pattern: Pattern { modifier: Modifier::Prefix, text: "/".into() },
+            to: None,
+            serve: false,
+            nested: Self::default(),
+            rules: Vec::new(),
+            methods: None,
+            other_methods: None,
+            address_rules: None,
+            set_headers: None,
+            reply_headers: None,
+            hide_headers: None,
+            check_origin: None,
+        }])
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
@@ -243,6 +260,16 @@ impl Value for Location {
         if fields.node("methods").is_none() {
             fields.refuse(&["other_methods"], "`methods`", reader);
         }
+        let address_rules = match fields.node("address_rules") {
+            Some(blank) if blank.is_null() => {
+                blanks::notice("address_rules", &blank.origin, "no address gets in", reader);
+                Some(AddressRules::deny_all())
+            }
+            _ => fields.read("address_rules", reader),
+        };
+        if let Some(blank) = fields.node("rules").filter(|rules| rules.is_null()) {
+            blanks::notice("rules", &blank.origin, "no rule applies", reader);
+        }
         Some(Self {
             to: reader.accept(&node.origin, to)?,
             pattern,
@@ -251,7 +278,7 @@ impl Value for Location {
             rules: fields.read("rules", reader).unwrap_or_default(),
             methods: fields.read("methods", reader),
             other_methods: fields.read_unless_blank("other_methods", reader),
-            address_rules: fields.read_unless_blank("address_rules", reader),
+            address_rules,
             set_headers: fields.read_unless_blank("set_headers", reader).map(Arc::new),
             reply_headers: fields.read_unless_blank("reply_headers", reader),
             hide_headers: fields.read_unless_blank("hide_headers", reader),

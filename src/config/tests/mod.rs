@@ -1,3 +1,5 @@
+mod doubtful;
+mod old_spellings;
 mod properties;
 mod shipped;
 
@@ -118,7 +120,7 @@ fn every_setting_is_a_key_a_variable_and_a_flag() {
         assert_has(&by_flag.to_string(), &[&flag]);
         let by_variable = load(Path::new(""), &["-b", "a:1"], &[(&field.variable(), "\u{1}")]);
         assert_has(&by_variable.unwrap_err().to_string(), &[&field.variable()]);
-        assert_has(&errors(&format!("\n{}: [[a]]", field.key())), &["dio.yaml:2", field.key()]);
+        assert_has(&errors(&format!("\n{}: [[a]]", field.key)), &["dio.yaml:2", field.key]);
     }
 }
 
@@ -223,7 +225,7 @@ security: {api_key: k, protect_debug: true, data_plane_auth: false}",
     assert_eq!((&got.admin_key, got.client_keys.len()), (&Some(Secret::new("k")), 0));
     assert_has(
         &loaded.notices.join("\n"),
-        &["dio.yaml:4: scheduler.tokenizer", "lmstudio", "medium"],
+        &["dio.yaml:4: `scheduler.tokenizer`", "lmstudio", "medium"],
     );
 
     let guarded = settings("security: {api_key: k, data_plane_auth: true}");
@@ -241,7 +243,7 @@ fn each_way_to_list_backends_means_the_same() {
     ] {
         assert_eq!(settings(text), expected, "{text}");
     }
-    let flags = ["-b", "a:1", "-b", "b:2;vram=8", "--tier", "large"];
+    let flags = ["-b", "a:1;tier=large", "-b", "b:2;total_vram_mb=8"];
     assert_eq!(load_file("backends: [c]", &flags, &[]).unwrap().settings, expected);
     let listed = load_file("", &["-b", "b0=a:1;models=x,y:7b"], &[]).unwrap().settings;
     assert_eq!(listed, settings("backends: [{id: b0, url: 'a:1', models: [x, 'y:7b']}]"));
@@ -290,10 +292,21 @@ fn files_load_as_editors_save_them() {
         clean.chars().map(|c| c as u8).collect(),
         utf16("\u{feff}", u16::to_le_bytes),
         utf16("\u{feff}", u16::to_be_bytes),
-        utf16("", u16::to_le_bytes),
     ] {
-        assert_eq!(settings(&text::decode(&bytes)), settings(clean), "{bytes:?}");
+        assert_eq!(settings(&text::decode(&bytes).unwrap()), settings(clean), "{bytes:?}");
     }
+    let unmarked = text::decode(&utf16("", u16::to_le_bytes)).unwrap_err();
+    assert_has(&unmarked.to_string(), &["UTF-16", "save it as UTF-8"]);
+}
+
+#[test]
+fn a_no_break_space_stays_in_a_value_and_separates_outside_one() {
+    let text =
+        "models:_{aliases:_{a:_b_c,_d:_'e:_f_#'}}_#_g\nsecurity:\n__address_rules:\n__-_deny_all";
+    let got = settings(&text.replace('_', "\u{a0}").replace("s\u{a0}r", "s_r"));
+    assert_eq!(got.model_aliases["a"], "b\u{a0}c");
+    assert_eq!(got.model_aliases["d"], "e:\u{a0}f\u{a0}#");
+    assert!(!got.address_rules.admit(None));
 }
 
 #[test]

@@ -43,9 +43,9 @@ proptest! {
     #[test]
     fn whatever_loads_is_printed_so_that_it_loads_again(value in awkward_value(), start in 0..8_usize) {
         let value = serde_json::json!(value);
-        let top = FIELDS.iter().filter(|f| f.hint != "KEY").map(|f| format!("{}: {value}", f.key()));
+        let top = FIELDS.iter().filter(|f| f.hint != "KEY").map(|f| format!("{}: {value}", f.key));
         let backend = BACKEND_FIELDS.iter().filter(|f| f.hint != "KEY");
-        let backend = backend.map(|f| format!("backends: [{{url: a, {}: {value}}}]", f.key()));
+        let backend = backend.map(|f| format!("backends: [{{url: a, {}: {value}}}]", f.key));
         for text in top.chain(backend).skip(start).step_by(8) {
             match from_yaml(&text, "dio.yaml") {
                 Ok(Loaded { settings: loaded, .. }) => {

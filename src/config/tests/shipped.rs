@@ -11,7 +11,7 @@ fn table<T>(fields: &[settings::Field<T>], defaults: &T, section: &str, of_paper
         let paper_help = field.help.strip_prefix(PAPER);
         let help = if of_paper { paper_help } else { paper_help.is_none().then_some(field.help) }?;
         let help = help[..1].to_uppercase() + &help[1..];
-        let key = field.key().strip_prefix(section)?;
+        let key = field.key.strip_prefix(section)?;
         let flag =
             if key == field.name { String::new() } else { format!(" (`--{}`)", field.flag()) };
         let default = (field.show)(defaults).to_string().replace('"', "");

@@ -1,12 +1,18 @@
 //! One connection to the store.
 
+use std::io;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use redis::aio::MultiplexedConnection;
 use redis::io::tcp::TcpSettings;
-use redis::{AsyncConnectionConfig, Cmd, IntoConnectionInfo, Pipeline, RedisError, Value};
+use redis::{
+    AsyncConnectionConfig, ClientTlsConfig, Cmd, IntoConnectionInfo, Pipeline, RedisError,
+    TlsCertificates, Value,
+};
 
-use crate::config::{Secret, Settings};
+use crate::config::{Secret, Settings, read_pem};
+use crate::disk;
 
 const PATIENCE: Duration = Duration::from_secs(1);
 /// Entries read from a stream in one round.
@@ -24,6 +30,9 @@ fn describe(error: &RedisError) -> String {
     match error.to_string() {
         _ if error.kind() == redis::ErrorKind::Parse => "it does not answer as Valkey does".into(),
         text if text.contains("NOAUTH") => "it wants a password, and the URL has none".into(),
+        text if text.contains("CertificateRequired") => {
+            "it wants a client certificate; set cluster.tls_cert and cluster.tls_key".into()
+        }
         text => text.replace(char::is_control, " "),
     }
 }
@@ -33,8 +42,17 @@ fn describe(error: &RedisError) -> String {
 pub(super) struct Place {
     pub(super) url: Secret,
     pub(super) name: String,
+    tls: TlsFiles,
 }
 
+#[derive(Clone, Default, PartialEq)]
+struct TlsFiles {
+    cert: Option<PathBuf>,
+    key: Option<PathBuf>,
+    ca: Option<PathBuf>,
+}
+
+#[derive(Clone)]
 pub(super) struct Link {
     connection: MultiplexedConnection,
     prefix: String,
@@ -46,7 +64,21 @@ pub(super) struct EntryId(pub(super) u64, u64);
 
 impl Place {
     pub(super) fn of(settings: &Settings) -> Option<Self> {
-        Some(Self { url: settings.cluster_url.clone()?, name: settings.cluster_name.clone() })
+        let tls = TlsFiles {
+            cert: settings.cluster_tls_cert.clone(),
+            key: settings.cluster_tls_key.clone(),
+            ca: settings.cluster_tls_ca.clone(),
+        };
+        Some(Self { url: settings.cluster_url.clone()?, name: settings.cluster_name.clone(), tls })
+    }
+}
+
+impl TlsFiles {
+    fn read(self) -> io::Result<TlsCertificates> {
+        let read = |file: Option<PathBuf>| file.map(|it| read_pem(&it).map(Vec::from)).transpose();
+        let client_tls = (read(self.cert)?.zip(read(self.key)?))
+            .map(|(client_cert, client_key)| ClientTlsConfig { client_cert, client_key });
+        Ok(TlsCertificates { client_tls, root_cert: read(self.ca)? })
     }
 }
 
@@ -54,8 +86,15 @@ impl Link {
     pub(super) async fn open(place: &Place) -> Result<Self, StoreError> {
         let _ = crate::config::crypto().install_default();
         let info = place.url.expose().into_connection_info()?;
-        let client =
-            redis::Client::open(info.set_tcp_settings(TcpSettings::default().set_nodelay(true)))?;
+        let info = info.set_tcp_settings(TcpSettings::default().set_nodelay(true));
+        let client = if place.tls == TlsFiles::default() {
+            redis::Client::open(info)?
+        } else {
+            // Read for each connection, since certificates are renewed in place.
+            let files = place.tls.clone();
+            let certificates = disk::run(|| files.read()).await.flatten();
+            redis::Client::build_with_tls(info, certificates.map_err(RedisError::from)?)?
+        };
         let config = AsyncConnectionConfig::new()
             .set_connection_timeout(Some(PATIENCE))
             .set_response_timeout(Some(PATIENCE));
