@@ -25,7 +25,7 @@ fn with_full_pipe(mock: &Mock) -> (Dio, PipeReader) {
     fcntl_setfl(&writer, OFlags::empty()).unwrap();
     let after = |start| banner.iter().find_map(|line| line.strip_prefix(start)).unwrap().to_owned();
     let (url, admin_url) = (after("listening on "), after("admin on "));
-    (Dio { child, url, admin_url, dir, client: client().build().unwrap() }, reader)
+    (Dio { admin_key: None, child, url, admin_url, dir, client: client().build().unwrap() }, reader)
 }
 
 #[tokio::test]

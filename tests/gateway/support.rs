@@ -12,12 +12,15 @@ pub use serde_json::{Value, json};
 /// Long enough for a busy machine; no test passes by reaching it.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 pub const CHAT: &str = "/v1/chat/completions";
+/// No folder can be made here, so that no test stores state in the user's home.
+const NOWHERE: &str = "/dev/null";
 
 pub struct Dio {
     pub child: Child,
     /// Of the first data listener.
     pub url: String,
     pub admin_url: String,
+    pub admin_key: Option<String>,
     /// The runtime folder. It holds `dio.yaml`, and the process's stderr as `log`.
     pub dir: tempfile::TempDir,
     pub client: reqwest::Client,
@@ -29,6 +32,7 @@ pub fn dio() -> Command {
     for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("DIO_")) {
         command.env_remove(name);
     }
+    command.env_remove("STATE_DIRECTORY").env("XDG_STATE_HOME", NOWHERE);
     command.stdin(Stdio::null());
     command
 }
@@ -70,6 +74,12 @@ impl Dio {
     pub fn spawn_with(mut command: Command, yaml: Option<&str>, args: &[&str]) -> Self {
         let dir = tempfile::tempdir().unwrap();
         command.current_dir(&dir).arg("serve").arg("--runtime-dir").arg(dir.path()).args(args);
+        if command
+            .get_envs()
+            .all(|(name, value)| name != "XDG_STATE_HOME" || value == Some(NOWHERE.as_ref()))
+        {
+            command.env("XDG_STATE_HOME", dir.path());
+        }
         if !args.contains(&"--listen") {
             command.args(["--port", "0"]);
         }
@@ -86,7 +96,11 @@ impl Dio {
         let after = |start| {
             banner.iter().find_map(|line| line.strip_prefix(start)).unwrap_or_default().to_owned()
         };
+        let flagged = args.iter().skip_while(|arg| **arg != "--admin-key").nth(1).copied();
+        let is_end = |c: char| !c.is_ascii_alphanumeric() && !"_-".contains(c);
+        let written = || yaml?.split_once("admin_key: ")?.1.split(is_end).next();
         let gateway = Self {
+            admin_key: flagged.or_else(written).map(str::to_owned),
             child,
             url: after("listening on "),
             admin_url: after("admin on "),
@@ -144,7 +158,8 @@ impl Dio {
 
     /// A GET on the admin port.
     pub async fn admin(&self, path: &str) -> Reply {
-        Reply::of(self.client.get(format!("{}{path}", self.admin_url))).await
+        let request = self.client.get(format!("{}{path}", self.admin_url));
+        Reply::of(self.admin_key.iter().fold(request, RequestBuilder::bearer_auth)).await
     }
 
     pub async fn backends(&self) -> Vec<Value> {
