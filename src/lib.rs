@@ -22,6 +22,7 @@ mod disk;
 mod embed;
 mod engines;
 mod exchange;
+mod facts;
 mod fleet;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]

@@ -1,11 +1,13 @@
 //! What each client may use, and what it has used. No I/O: the time and the date are handed in.
 
 mod limits;
+mod owners;
 mod usage;
 
 use std::sync::Arc;
 
 pub(crate) use limits::{ClientUse, Limited, Limits, Permit, RecentUse};
+pub(crate) use owners::{ObjectKey, Ownership};
 pub(crate) use usage::{ByClientAndModel, Counts, Day, Ledger, UsageRow};
 
 /// The name under which requests with `client_keys`, or with no key, are counted.

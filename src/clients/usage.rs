@@ -192,6 +192,27 @@ impl Counts {
         self.each().map(|count| *count)
     }
 
+    pub(crate) fn from_values(values: [u64; 8]) -> Self {
+        let mut counts = Self::default();
+        counts.each().into_iter().zip(values).for_each(|(count, value)| *count = value);
+        counts
+    }
+
+    /// Of two copies of a row whose counts only rise, the later.
+    pub(crate) fn greater(self, other: Self) -> Self {
+        self.combine(other, u64::max)
+    }
+
+    /// What it has gained since it was `earlier`.
+    pub(crate) fn beyond(self, earlier: Self) -> Self {
+        self.combine(earlier, u64::saturating_sub)
+    }
+
+    fn combine(self, other: Self, how: fn(u64, u64) -> u64) -> Self {
+        let (these, those) = (self.values(), other.values());
+        Self::from_values(std::array::from_fn(|at| how(these[at], those[at])))
+    }
+
     fn each(&mut self) -> [&mut u64; 8] {
         [
             &mut self.requests,

@@ -1,9 +1,11 @@
 //! The state that every part of a running gateway shares.
 
 mod chronicle;
+mod owners;
 mod store;
 mod tap;
 mod ticker;
+mod usage;
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -20,6 +22,7 @@ pub(crate) use ticker::Ticker;
 use crate::clients::{Accounts, UNNAMED};
 use crate::clock::Clock;
 use crate::config::Settings;
+use crate::facts::Database;
 use crate::fleet::Fleet;
 use crate::journal::Journal;
 use crate::memory::MemoryBudget;
@@ -31,6 +34,7 @@ pub(crate) struct Gateway {
     pub(crate) router: Arc<Router>,
     pub(crate) fleet: Arc<Fleet>,
     pub(crate) clients: Accounts,
+    pub(crate) facts: Database,
     pub(crate) store: Store,
     pub(crate) telemetry: Telemetry,
     pub(crate) journal: Journal,
@@ -57,6 +61,7 @@ impl Gateway {
             fleet: Arc::new(Fleet::new(router.clone(), clock)),
             router,
             clients,
+            facts: Database::start()?,
             store: Store::new(),
             journal: Journal::default(),
             tap: Tap::default(),

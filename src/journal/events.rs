@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::fair_store::FairStore;
 use super::{DAY, UnixMs, words};
 
-const MOST_EVENTS: usize = 5000;
+pub(crate) const MOST_EVENTS: usize = 5000;
 const KEPT_FOR: UnixMs = 7 * DAY;
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]

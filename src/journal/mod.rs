@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use self::charts::Charts;
 pub(crate) use self::charts::{BackendSums, Point, Range, Sums};
 use self::events::Events;
-pub(crate) use self::events::{Event, Kind, Level};
+pub(crate) use self::events::{Event, Kind, Level, MOST_EVENTS};
 use self::spells::Spells;
 use self::stories::Stories;
 pub(crate) use self::story::{Attempt, Facts, Story};

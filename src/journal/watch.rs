@@ -1,6 +1,6 @@
 //! Turns what the gateway looks like from moment to moment into events.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -95,7 +95,8 @@ impl Watch {
         let speeds = self.speeds.entry(backend.id.clone()).or_default();
         // A backend that is out may list no model.
         if !backend.speeds.is_empty() {
-            speeds.retain(|model, _| backend.speeds.iter().any(|(name, ..)| name == model));
+            let listed = HashSet::<_>::from_iter(backend.speeds.iter().map(|(name, ..)| name));
+            speeds.retain(|model, _| listed.contains(model));
         }
         let changes = backend.speeds.iter().filter_map(|(model, reading, samples)| {
             let speed = speeds.entry(model.clone()).or_default();

@@ -165,12 +165,12 @@ fn warn_of_open_access(settings: &Settings, sockets: &[Socket]) {
                     "{url} is beyond loopback and client_keys is not set, nor clients: anyone who reaches it can use the backends"
                 );
             }
-            Port::Admin => {
+            Port::Admin if settings.admin_key.is_none() => {
                 log::warn!(
                     "admin_listen {url} is beyond loopback: anyone who reaches it can read the dashboard and metrics"
                 );
             }
-            Port::Data | Port::Metrics => {}
+            Port::Data | Port::Admin | Port::Metrics => {}
         }
     }
 }

@@ -166,13 +166,13 @@ impl<'a> Session<'a> {
         let [news, stored, time] = &answers[..] else { return Err(StoreError::Nonsense) };
         let (news, stored) = (entries(news)?, entries(stored)?);
         let (store_ms, local) = (milliseconds(time)?, local(gateway));
-        for &(id, bytes) in &news {
+        for (id, bytes) in &news {
             let read = self.member.read(bytes, Millis(store_ms.saturating_sub(id.0) as f64), local);
-            self.contents.news_read = id;
+            self.contents.news_read = *id;
             self.note(read);
         }
-        for &(id, bytes) in &stored {
-            self.contents.stored_read = id;
+        for (id, bytes) in &stored {
+            self.contents.stored_read = *id;
             self.note(cluster::decode(bytes).map(|news| gateway.router.stored.add_news(&news)));
         }
         Ok(news.len() < MOST_READ && stored.len() < MOST_READ)

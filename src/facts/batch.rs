@@ -1,0 +1,74 @@
+//! Facts that wait for their commit.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::sync::Arc;
+
+use crate::clients::{Counts, Day, ObjectKey, Ownership, UsageRow};
+use crate::journal::{Event, MOST_EVENTS};
+
+/// These are reached only while the disk takes nothing. What comes beyond them is dropped.
+const MOST_USAGE_ROWS: usize = 200_000;
+const MOST_OWNERS_OF_A_KIND: usize = 100_000;
+
+#[derive(Default)]
+pub(super) struct Batch {
+    pub(super) usage: HashMap<UsageKey, Counts>,
+    /// By key and holder.
+    pub(super) owners: BTreeMap<(ObjectKey, u64), Ownership>,
+    /// How many of `owners` are responses.
+    responses: usize,
+    pub(super) events: VecDeque<Event>,
+    /// Facts that found no room.
+    pub(super) dropped: u64,
+}
+
+#[derive(Eq, Hash, PartialEq)]
+pub(super) struct UsageKey {
+    pub(super) day: Day,
+    pub(super) client: Arc<str>,
+    pub(super) model: Arc<str>,
+}
+
+impl Batch {
+    pub(super) fn is_empty(&self) -> bool {
+        self.usage.is_empty() && self.owners.is_empty() && self.events.is_empty()
+    }
+
+    pub(super) fn add_usage(&mut self, UsageRow { day, client, model, counts }: UsageRow) {
+        let key = UsageKey { day, client, model };
+        if self.usage.len() < MOST_USAGE_ROWS || self.usage.contains_key(&key) {
+            self.usage.entry(key).or_default().add(counts);
+        } else {
+            self.dropped += 1;
+        }
+    }
+
+    pub(super) fn add_owner(&mut self, new: Ownership) {
+        let of_its_kind =
+            if new.is_response { self.responses } else { self.owners.len() - self.responses };
+        if of_its_kind >= MOST_OWNERS_OF_A_KIND {
+            self.dropped += 1;
+            return;
+        }
+        self.owners.entry((new.key, new.holder)).or_insert_with(|| {
+            self.responses += usize::from(new.is_response);
+            new
+        });
+    }
+
+    pub(super) fn add_event(&mut self, event: Event) {
+        if self.events.len() == MOST_EVENTS {
+            self.events.pop_front();
+        }
+        self.events.push_back(event);
+    }
+
+    pub(super) fn append(&mut self, later: Self) {
+        for (UsageKey { day, client, model }, counts) in later.usage {
+            self.add_usage(UsageRow { day, client, model, counts });
+        }
+        later.owners.into_values().for_each(|owner| self.add_owner(owner));
+        later.events.into_iter().for_each(|event| self.add_event(event));
+        self.dropped += later.dropped;
+    }
+}

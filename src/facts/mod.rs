@@ -1,0 +1,188 @@
+//! What must not be lost, in SQLite: usage, owners, drain marks, added backends and events.
+//!
+//! One thread has the connection, so no other waits for a disk. Several processes may have the same
+//! file open, as the two of an upgrade do. While it cannot be written, facts wait in memory.
+
+mod batch;
+mod events;
+mod file;
+mod fleet;
+mod imports;
+mod notes;
+mod owners;
+mod schema;
+#[cfg(test)]
+mod tests;
+mod usage;
+mod writer;
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::time::Duration;
+
+use rusqlite::{ErrorCode, Transaction};
+use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
+use tokio::time::timeout;
+
+pub(crate) use self::file::{Location, remove};
+pub(crate) use self::fleet::{AddedRow, FleetFacts};
+pub(crate) use self::imports::Import;
+pub(crate) use self::owners::{OwnerCursor, most_owned};
+pub(crate) use self::usage::{RunRow, Sheet};
+use self::writer::{Job, Shared, View, Writer};
+use crate::disk;
+
+/// The longest that a request waits for the database.
+const REQUEST_PATIENCE: Duration = Duration::from_secs(3);
+/// For work that grows with the database, such as moving it.
+const LONG_PATIENCE: Duration = Duration::from_secs(600);
+/// Queries that wait for the thread. Further ones fail.
+const MOST_JOBS: usize = 16_384;
+
+pub(crate) struct Database {
+    shared: Arc<Shared>,
+    jobs: SyncSender<Job>,
+}
+
+/// The database cannot answer, or cannot take a change.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct Unavailable(String);
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default)]
+pub(crate) struct Condition {
+    /// `None` in memory.
+    pub(crate) location: Option<Location>,
+    /// Why facts are not being saved there.
+    pub(crate) trouble: Option<String>,
+    /// The name that a damaged file was given, for as long as that file is there.
+    pub(crate) set_aside: Option<PathBuf>,
+    /// Facts that found no room in memory either.
+    pub(crate) dropped: u64,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Failure {
+    #[error(transparent)]
+    Sqlite(#[from] rusqlite::Error),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error("a later dio has made it version {found}, and this one reads {known}")]
+    Version { found: u32, known: usize },
+    #[error("{0}")]
+    Misplaced(String),
+}
+
+impl Failure {
+    fn is_damage(&self) -> bool {
+        let Self::Sqlite(error) = self else { return false };
+        matches!(
+            error.sqlite_error_code(),
+            Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase)
+        )
+    }
+}
+
+impl Database {
+    /// An empty one, in memory until it is moved.
+    pub(crate) fn start() -> io::Result<Self> {
+        let (shared, (jobs, received)) = (Arc::<Shared>::default(), sync_channel(MOST_JOBS));
+        let writer = Writer::new(shared.clone()).map_err(io::Error::other)?;
+        std::thread::Builder::new()
+            .name("dio facts".into())
+            .spawn(move || writer.run(&received))?;
+        Ok(Self { shared, jobs })
+    }
+
+    /// Goes on in the file at `location`, and merges into it all that it has. After a failure it
+    /// keeps trying.
+    pub(crate) async fn move_to(&self, location: Location) -> Result<(), Unavailable> {
+        let failed = |why| Err(Failure::Misplaced(why));
+        self.ask(LONG_PATIENCE, move |writer| writer.move_to(location).map_or(Ok(()), failed)).await
+    }
+
+    /// Commits all that waits.
+    pub(crate) async fn flush(&self) -> Result<(), Unavailable> {
+        self.ask(disk::PATIENCE, Writer::commit).await
+    }
+
+    /// The same, for the last time.
+    pub(crate) async fn close(&self) -> Result<(), Unavailable> {
+        self.ask(disk::PATIENCE, Writer::close).await
+    }
+
+    /// Ends when all that has been added so far is committed. It does not wait for a disk that is
+    /// known to be full or stalled, nor long for any.
+    pub(crate) fn committed(&self) -> impl Future<Output = ()> + Send + use<> {
+        let mut inbox = self.shared.inbox.lock();
+        let next = inbox.commits_begun + 1;
+        let was_awaited = std::mem::replace(&mut inbox.is_awaited, true);
+        drop(inbox);
+        if !was_awaited {
+            // It only wakes the thread, which a full queue does too.
+            let _ = self.jobs.try_send(Box::new(|_| ()));
+        }
+        let is_hopeless = self.is_stalled() || self.shared.condition.lock().trouble.is_some();
+        let mut ended = self.shared.commits_ended.subscribe();
+        async move {
+            if !is_hopeless {
+                let _ = timeout(REQUEST_PATIENCE, ended.wait_for(|&ended| ended >= next)).await;
+            }
+        }
+    }
+
+    pub(crate) fn condition(&self) -> Condition {
+        let mut condition = self.shared.condition.lock().clone();
+        if self.is_stalled() {
+            condition.trouble = Some(no_answer().0);
+        }
+        condition
+    }
+
+    fn is_stalled(&self) -> bool {
+        self.shared.busy_since.lock().is_some_and(|since| since.elapsed() > REQUEST_PATIENCE)
+    }
+
+    async fn read<T: Send + 'static>(
+        &self,
+        work: impl Fn(View<'_>) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T, Unavailable> {
+        if self.is_stalled() {
+            return Err(no_answer());
+        }
+        self.ask(REQUEST_PATIENCE, |writer| writer.read(work)).await
+    }
+
+    /// Succeeds once the change is where the next process will find it.
+    async fn write(
+        &self,
+        patience: Duration,
+        work: impl Fn(&Transaction<'_>) -> rusqlite::Result<()> + Send + 'static,
+    ) -> Result<(), Unavailable> {
+        self.ask(patience, move |writer| {
+            let placed = writer.check_placed();
+            placed.and(writer.write(|transaction, _| work(transaction)))
+        })
+        .await
+    }
+
+    async fn ask<T: Send + 'static>(
+        &self,
+        patience: Duration,
+        work: impl FnOnce(&mut Writer) -> Result<T, Failure> + Send + 'static,
+    ) -> Result<T, Unavailable> {
+        let (reply, answer) = oneshot::channel();
+        let job = move |writer: &mut Writer| drop(reply.send(work(writer)));
+        self.jobs.try_send(Box::new(job)).map_err(|_| no_answer())?;
+        let answer = timeout(patience, answer).await.ok().and_then(Result::ok);
+        answer.ok_or_else(no_answer)?.map_err(|failure| Unavailable(failure.to_string()))
+    }
+}
+
+fn no_answer() -> Unavailable {
+    Unavailable("the disk does not answer".into())
+}

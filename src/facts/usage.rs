@@ -1,0 +1,205 @@
+//! Usage.
+//!
+//! Each process counts under a run of its own, and a run's counts only rise. So of two copies of a
+//! row the greater is right, wherever they have been, and a client's usage is the sum over runs.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, LazyLock};
+
+use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, ValueRef};
+use rusqlite::{Connection, Result, Row, ToSql, params};
+
+use super::batch::{Batch, UsageKey};
+use super::{Database, Unavailable};
+use crate::clients::{Counts, Day, UsageRow};
+
+/// Rows that one query reads, so that a commit or a request's look-up waits only a moment.
+const PAGE: u32 = 2000;
+
+/// One run's part of a row of usage.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct RunRow {
+    pub(crate) run: u64,
+    pub(crate) row: UsageRow,
+}
+
+/// One run's rows of one day.
+#[derive(Clone, Copy)]
+pub(crate) struct Sheet {
+    pub(crate) day: Day,
+    pub(crate) run: u64,
+    /// It rises with each commit that changes them.
+    pub(crate) version: i64,
+}
+
+/// A row's place in the table.
+type Place = (Day, Arc<str>, Arc<str>, i64);
+
+impl Database {
+    pub(crate) fn book(&self, row: UsageRow) {
+        self.shared.inbox.lock().batch.add_usage(row);
+    }
+
+    /// The next rows of these days, committed or not, in order of day, client and model. There are
+    /// none at the end.
+    pub(crate) async fn usage_after(
+        &self,
+        from: Day,
+        to: Day,
+        after: Option<&RunRow>,
+    ) -> Result<Vec<RunRow>, Unavailable> {
+        let after = after.map_or_else(|| before(from), RunRow::place);
+        self.read(move |view| {
+            let mut select = view.connection.prepare_cached(
+                "SELECT * FROM usage WHERE (day, client, model, run) > (?, ?, ?, ?) AND day <= ?
+                 ORDER BY day, client, model, run LIMIT ?",
+            )?;
+            let values = params![after.0, after.1, after.2, after.3, to, PAGE];
+            let saved = select.query_map(values, run_row)?.collect::<Result<Vec<_>>>()?;
+            if view.unsaved.usage.is_empty() {
+                return Ok(saved);
+            }
+            let last = saved.get(PAGE as usize - 1).map(RunRow::place);
+            let mut all = BTreeMap::from_iter(saved.iter().map(|it| (it.place(), it.row.counts)));
+            for (UsageKey { day, client, model }, &counts) in &view.unsaved.usage {
+                let place = (*day, client.clone(), model.clone(), view.run as i64);
+                if place > after && *day <= to && last.as_ref().is_none_or(|last| place <= *last) {
+                    all.entry(place).or_default().add(counts);
+                }
+            }
+            let row = |((day, client, model, run), counts): (Place, Counts)| RunRow {
+                run: run as u64,
+                row: UsageRow { day, client, model, counts },
+            };
+            Ok(all.into_iter().map(row).collect())
+        })
+        .await
+    }
+
+    /// Of `from` and later, the newest first.
+    pub(crate) async fn sheets(&self, from: Day) -> Result<Vec<Sheet>, Unavailable> {
+        self.read(move |view| {
+            let select = "SELECT * FROM sheets WHERE day >= ? ORDER BY day DESC";
+            let sheet = |row: &Row<'_>| {
+                Ok(Sheet {
+                    day: row.get(0)?,
+                    run: row.get::<_, i64>(1)? as u64,
+                    version: row.get(2)?,
+                })
+            };
+            view.connection.prepare_cached(select)?.query_map([from], sheet)?.collect()
+        })
+        .await
+    }
+
+    /// The next committed rows of a sheet that have changed since a version of it.
+    pub(crate) async fn changes_after(
+        &self,
+        since: Sheet,
+        after: Option<&RunRow>,
+    ) -> Result<Vec<RunRow>, Unavailable> {
+        let Sheet { day, run, version } = since;
+        let (_, client, model, last_run) = after.map_or_else(|| before(day), RunRow::place);
+        self.read(move |view| {
+            let mut select = view.connection.prepare_cached(
+                "SELECT * FROM usage WHERE day = ? AND (client, model, run) > (?, ?, ?)
+                 AND run = ? AND version > ? ORDER BY client, model, run LIMIT ?",
+            )?;
+            let values = params![day, client, model, last_run, run as i64, version, PAGE];
+            select.query_map(values, run_row)?.collect()
+        })
+        .await
+    }
+}
+
+impl RunRow {
+    fn place(&self) -> Place {
+        (self.row.day, self.row.client.clone(), self.row.model.clone(), self.run as i64)
+    }
+}
+
+/// No row has this place, since a client has a name.
+fn before(day: Day) -> Place {
+    (day, "".into(), "".into(), i64::MIN)
+}
+
+/// Adds to one run's rows, within one transaction.
+pub(super) struct Adder<'a> {
+    connection: &'a Connection,
+    run: i64,
+    /// Of the sheets that it has changed.
+    versions: HashMap<Day, i64>,
+}
+
+impl<'a> Adder<'a> {
+    pub(super) fn new(connection: &'a Connection, run: u64) -> Self {
+        Self { connection, run: run as i64, versions: HashMap::new() }
+    }
+
+    pub(super) fn add(
+        &mut self,
+        day: Day,
+        client: &str,
+        model: &str,
+        counts: Counts,
+    ) -> Result<()> {
+        static ADD: LazyLock<String> = LazyLock::new(|| {
+            // A sum that overflows is a float to SQLite, and larger than the largest integer.
+            let sum = |name| format!("{name} = min({name} + excluded.{name}, {})", i64::MAX);
+            format!(
+                "INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+                 ON CONFLICT DO UPDATE SET version = excluded.version, {}",
+                Counts::NAMES.map(sum).join(", ")
+            )
+        });
+        let version = self.version(day)?;
+        let counts = counts.values().map(|count| i64::try_from(count).unwrap_or(i64::MAX));
+        let place: [&dyn ToSql; 4] = [&day, &client, &model, &self.run];
+        let rest = counts.iter().chain([&version]).map(|value| value as &dyn ToSql);
+        let values = rusqlite::params_from_iter(place.into_iter().chain(rest));
+        self.connection.prepare_cached(&ADD)?.execute(values).map(drop)
+    }
+
+    fn version(&mut self, day: Day) -> Result<i64> {
+        if let Some(&version) = self.versions.get(&day) {
+            return Ok(version);
+        }
+        let mut raise = self.connection.prepare_cached(
+            "INSERT INTO sheets VALUES (?, ?, 1)
+             ON CONFLICT DO UPDATE SET version = version + 1 RETURNING version",
+        )?;
+        let version = raise.query_one(params![day, self.run], |row| row.get(0))?;
+        self.versions.insert(day, version);
+        Ok(version)
+    }
+}
+
+pub(super) fn add_batch(connection: &Connection, run: u64, batch: &Batch) -> Result<()> {
+    let mut adder = Adder::new(connection, run);
+    batch
+        .usage
+        .iter()
+        .try_for_each(|(key, &counts)| adder.add(key.day, &key.client, &key.model, counts))
+}
+
+fn run_row(row: &Row<'_>) -> Result<RunRow> {
+    let mut values = [0; 8];
+    for (at, value) in values.iter_mut().enumerate() {
+        *value = row.get::<_, i64>(4 + at)?.max(0) as u64;
+    }
+    let (day, client, model) = (row.get(0)?, row.get(1)?, row.get(2)?);
+    let counts = Counts::from_values(values);
+    Ok(RunRow { run: row.get::<_, i64>(3)? as u64, row: UsageRow { day, client, model, counts } })
+}
+
+impl ToSql for Day {
+    fn to_sql(&self, assign: Assign) -> Result<()> {
+        self.to_string().to_sql(assign)
+    }
+}
+
+impl FromSql for Day {
+    fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
+        value.as_str()?.parse().map_err(|error| FromSqlError::Other(Box::new(error)))
+    }
+}
