@@ -16,13 +16,42 @@ async fn with_library_from(folder: &Path, mock: &Mock) -> Dio {
     Dio::spawn_with(command, Some(&backend), &[]).all_up().await
 }
 
-#[tokio::test]
-async fn only_others_memory_is_pressure_and_a_throttle_explains_a_slow_backend() {
-    let (folder, [mock]) = (tempfile::tempdir().unwrap(), mocks(Config::paced(4.0)));
+/// A folder with the stand-in.
+fn stand_in() -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/nvml.c");
     let mut compiler = Command::new("cc");
     compiler.args(["-shared", "-fPIC", source, "-o"]).arg(folder.path().join("libnvidia-ml.so.1"));
     assert!(compiler.status().unwrap().success());
+    folder
+}
+
+#[tokio::test]
+async fn a_late_driver_is_found_and_a_gpu_without_memory_still_gives_its_throttles() {
+    let (folder, [mock]) = (stand_in(), mocks(Config::instant()));
+    let mut command = dio();
+    command.env("LD_LIBRARY_PATH", folder.path());
+    let config = |gpus| format!("backends: [{{id: b0, url: '{}', gpus: [{gpus}]}}]", mock.url());
+    let dio = Dio::spawn_with(command, Some(&config("")), &[]);
+    for (name, text) in [("no-driver", ""), ("no-memory", ""), ("dio.yaml", &config("0"))] {
+        std::fs::write(dio.path(name), text).unwrap();
+    }
+    assert!(dio.command(&["reload"]).status.success());
+    until("NVML fails", async || dio.log().contains("until NVML loads")).await;
+    std::fs::remove_file(dio.path("no-driver")).unwrap();
+    let throttles =
+        [(0x200, "its board's limit"), (0x400, "its reliability policy"), (HEAT | 1 << 40, "heat")];
+    for (bits, cause) in throttles {
+        std::fs::write(dio.path("gpu"), format!("70 {bits} 0 0")).unwrap();
+        until(cause, async || dio.backends().await[0]["gpus"][0]["throttled_by"] == cause).await;
+    }
+    let gpu = &dio.backends().await[0]["gpus"][0];
+    assert_eq!((&gpu["temperature_c"], &gpu["free_mb"]), (&json!(70), &Value::Null));
+}
+
+#[tokio::test]
+async fn only_others_memory_is_pressure_and_a_throttle_explains_a_slow_backend() {
+    let (folder, [mock]) = (stand_in(), mocks(Config::paced(4.0)));
     let dio = with_library_from(folder.path(), &mock).await;
     let cost_at = async |temperature: u64, throttles: u64, other_mb: u64| {
         std::fs::write(dio.path("next"), format!("{temperature} {throttles} 80000 {other_mb}"))

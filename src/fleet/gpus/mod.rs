@@ -4,14 +4,14 @@ mod room;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
 use nvml_wrapper::Nvml;
 use nvml_wrapper::bitmasks::device::ThrottleReasons;
 use nvml_wrapper::enum_wrappers::device::TemperatureSensor;
 use nvml_wrapper::enums::device::UsedGpuMemory;
-use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::error::{Bits, NvmlError};
 use serde::{Deserialize, Serialize};
 
 use self::room::{Memory, Room};
@@ -19,15 +19,22 @@ use super::Fleet;
 use crate::routing::Backend;
 
 const PERIOD: Duration = Duration::from_secs(1);
+/// NVML does not load until the driver runs, which at boot may be after the gateway.
+const LOAD_AGAIN_AFTER: Duration = Duration::from_secs(5);
 const MEGABYTE: u64 = 1 << 20;
+/// Newer drivers have these, which nvml-wrapper does not name.
+const BOARD_LIMIT: ThrottleReasons = ThrottleReasons::from_bits_retain(0x200);
+const RELIABILITY: ThrottleReasons = ThrottleReasons::from_bits_retain(0x400);
 /// The weightiest first. An idle GPU's low clocks are no throttle.
-const THROTTLES: [(ThrottleReasons, &str); 6] = [
+const THROTTLES: [(ThrottleReasons, &str); 8] = [
     (ThrottleReasons::HW_THERMAL_SLOWDOWN, "heat"),
     (ThrottleReasons::SW_THERMAL_SLOWDOWN, "heat"),
     (ThrottleReasons::HW_POWER_BRAKE_SLOWDOWN, "its power supply"),
     (ThrottleReasons::HW_SLOWDOWN, "its hardware"),
     (ThrottleReasons::APPLICATIONS_CLOCKS_SETTING, "a limit on its clocks"),
     (ThrottleReasons::SW_POWER_CAP, "its power cap"),
+    (BOARD_LIMIT, "its board's limit"),
+    (RELIABILITY, "its reliability policy"),
 ];
 
 #[derive(Clone, Default, Deserialize, Serialize)]
@@ -35,8 +42,9 @@ const THROTTLES: [(ThrottleReasons, &str); 6] = [
 pub(crate) struct GpuReading {
     /// As the backend names it.
     name: String,
-    total_mb: u64,
-    free_mb: u64,
+    /// A GPU that shares the host's memory, or is split by MIG, may not say.
+    total_mb: Option<u64>,
+    free_mb: Option<u64>,
     /// Taken by processes that came after the engine.
     others_mb: u64,
     temperature_c: Option<u32>,
@@ -92,7 +100,8 @@ pub(super) async fn watch(fleet: Arc<Fleet>) {
 
 #[derive(Default)]
 struct Reader {
-    nvml: Option<Option<Nvml>>,
+    nvml: Option<Nvml>,
+    failed_to_load_at: Option<Instant>,
     /// By backend and GPU.
     rooms: HashMap<(Arc<str>, String), Room>,
     /// The GPUs whose failure has been logged.
@@ -109,8 +118,10 @@ impl Reader {
                 let key = (backend.id.clone(), name.clone());
                 let mut room = before.remove(&key).unwrap_or_default();
                 if let Some((reading, memory)) = self.read(name) {
-                    let (others, free) = room.measure(&memory, life.as_deref());
-                    least_free = Some(least_free.map_or(free, |least| least.min(free)));
+                    let measured = memory.map(|memory| room.measure(&memory, life.as_deref()));
+                    let (others, free) = measured.unzip();
+                    least_free = least_free.into_iter().chain(free).reduce(f64::min);
+                    let others = others.unwrap_or(0);
                     gpus.push(GpuReading { others_mb: others / MEGABYTE, ..reading });
                 }
                 self.rooms.insert(key, room);
@@ -118,21 +129,33 @@ impl Reader {
             if let Some(free) = least_free {
                 // Zero means that nothing is known.
                 backend.set_free_vram((free * member.spec.total_vram_mb).max(1.0));
-                readings.insert(backend.id.clone(), gpus);
             } else if fleet.gpus.0.load().contains_key(&backend.id) {
                 backend.set_free_vram(member.spec.free_vram_mb);
+            }
+            if !gpus.is_empty() {
+                readings.insert(backend.id.clone(), gpus);
             }
         }
         fleet.gpus.0.store(Arc::new(readings));
     }
 
-    fn read(&mut self, name: &str) -> Option<(GpuReading, Memory)> {
-        let load = || {
-            let notice =
-                |error: &NvmlError| log::warn!("no GPU is read, as NVML does not load: {error}");
-            Nvml::init().inspect_err(notice).ok()
-        };
-        let read = read_device(self.nvml.get_or_insert_with(load).as_ref()?, name);
+    fn nvml(&mut self) -> Option<&Nvml> {
+        let is_due = self.failed_to_load_at.is_none_or(|at| at.elapsed() >= LOAD_AGAIN_AFTER);
+        if self.nvml.is_none() && is_due {
+            match Nvml::init() {
+                Ok(nvml) => self.nvml = Some(nvml),
+                Err(error) => {
+                    if self.failed_to_load_at.replace(Instant::now()).is_none() {
+                        log::warn!("no GPU is read until NVML loads: {error}");
+                    }
+                }
+            }
+        }
+        self.nvml.as_ref()
+    }
+
+    fn read(&mut self, name: &str) -> Option<(GpuReading, Option<Memory>)> {
+        let read = read_device(self.nvml()?, name);
         match &read {
             Ok(_) => _ = self.failing.remove(name),
             Err(error) if self.failing.insert(name.into()) => {
@@ -152,13 +175,21 @@ fn life_of(backend: &Backend, fleet: &Fleet) -> Option<String> {
     backend.condition(fleet.clock.now()).is_running().then(|| names.join(" "))
 }
 
-fn read_device(nvml: &Nvml, name: &str) -> Result<(GpuReading, Memory), NvmlError> {
+fn read_device(nvml: &Nvml, name: &str) -> Result<(GpuReading, Option<Memory>), NvmlError> {
     let device = match name.parse() {
         Ok(index) => nvml.device_by_index(index)?,
         Err(_) => nvml.device_by_uuid(name)?,
     };
-    let memory = device.memory_info()?;
-    let throttles = device.current_throttle_reasons().unwrap_or(ThrottleReasons::NONE);
+    let memory = match device.memory_info() {
+        Ok(memory) => Some(memory),
+        Err(NvmlError::NotSupported | NvmlError::NoPermission) => None,
+        Err(error) => return Err(error),
+    };
+    // Only the strict call's error gives the bits that the crate does not know.
+    let throttles = match device.current_throttle_reasons_strict() {
+        Err(NvmlError::IncorrectBits(Bits::U64(bits))) => ThrottleReasons::from_bits_retain(bits),
+        read => read.unwrap_or(ThrottleReasons::NONE),
+    };
     let throttle = THROTTLES.into_iter().find(|(bit, _)| throttles.contains(*bit));
     let processes = device.running_compute_processes().unwrap_or_default().into_iter();
     let processes = processes.filter_map(|process| match process.used_gpu_memory {
@@ -167,11 +198,11 @@ fn read_device(nvml: &Nvml, name: &str) -> Result<(GpuReading, Memory), NvmlErro
     });
     let reading = GpuReading {
         name: name.into(),
-        total_mb: memory.total / MEGABYTE,
-        free_mb: memory.free / MEGABYTE,
+        total_mb: memory.as_ref().map(|memory| memory.total / MEGABYTE),
+        free_mb: memory.as_ref().map(|memory| memory.free / MEGABYTE),
         others_mb: 0,
         temperature_c: device.temperature(TemperatureSensor::Gpu).ok(),
         throttled_by: throttle.map(|(_, cause)| cause.into()),
     };
-    Ok((reading, Memory { free: memory.free, processes: processes.collect() }))
+    Ok((reading, memory.map(|memory| Memory { free: memory.free, processes: processes.collect() })))
 }
