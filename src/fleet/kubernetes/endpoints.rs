@@ -10,6 +10,10 @@ use crate::routing::Pod;
 
 const TERMINATING: &str = "its Pod is terminating";
 const NOT_READY: &str = "its Pod is not ready";
+const NOT_ACTIVE: &str = "its Pod does not list the port as active";
+/// The annotations by which a Pod narrows its pool's ports. llm-d's own goes first, as it does there.
+const ACTIVE_PORTS: [&str; 2] =
+    ["llm-d.ai/active-ports", "inference.networking.k8s.io/active-ports"];
 
 /// One address of one Pod.
 #[derive(Clone)]
@@ -64,14 +68,18 @@ pub(super) fn of_pool(pool: &Value) -> Result<Selection, String> {
     Ok(Selection { labels: labels.join(","), ports })
 }
 
-/// Each of the pool's ports is an engine.
+/// Each of the pool's ports is an engine. One that is not active finishes its streams.
 pub(super) fn of_pod(pod: &Value, Selection { ports, .. }: &Selection) -> Vec<Endpoint> {
     let (metadata, status) = (&pod["metadata"], &pod["status"]);
     let has_ended = status["phase"] == "Succeeded" || status["phase"] == "Failed";
     let is_ready =
         items(&status["conditions"]).any(|it| it["type"] == "Ready" && it["status"] == "True");
     let withdrawn = withdrawn(metadata["deletionTimestamp"].is_string(), is_ready);
+    let active = ACTIVE_PORTS.iter().find_map(|key| metadata["annotations"][key].as_str());
     let endpoint = |&port: &u16| {
+        let is_active =
+            active.is_none_or(|list| list.split(',').any(|it| it.trim().parse() == Ok(port)));
+        let withdrawn = withdrawn.or((!is_active).then_some(NOT_ACTIVE));
         let (name, ip) = (metadata["name"].as_str()?, status["podIP"].as_str()?.parse().ok()?);
         Some(Endpoint {
             name: if ports.len() == 1 { name.into() } else { format!("{name}:{port}") },
@@ -115,6 +123,24 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_pod_narrows_its_pools_ports() {
+        let selection = Selection { labels: String::new(), ports: vec![8000, 8001, 8002] };
+        let serving = |annotations: Value| {
+            let pod = json!({
+                "metadata": {"name": "a", "uid": "a", "annotations": annotations},
+                "status": {"podIP": "10.0.0.1", "conditions": [{"type": "Ready", "status": "True"}]},
+            });
+            let all = of_pod(&pod, &selection).into_iter();
+            Vec::from_iter(all.filter(|it| it.pod.withdrawn.is_none()).map(|it| it.address.port()))
+        };
+        assert_eq!(serving(Value::Null), [8000, 8001, 8002]);
+        for key in ACTIVE_PORTS {
+            assert_eq!(serving(json!({key: "8002, 8000,x,9,99999"})), [8000, 8002]);
+            assert_eq!(serving(json!({key: ""})), [0; 0]);
+        }
+    }
 
     #[test]
     fn slices_give_each_pod_once_with_its_standing() {
