@@ -80,8 +80,12 @@ pub(super) async fn receive(gateway: &Arc<Gateway>, session: &mut Session) -> Re
     session.set_read_timeout(None);
     let intake = take_in(gateway, session, &mut caller).await;
     if let Some(tracing) = gateway.telemetry.tracing.as_ref().filter(|_| caller.route.is_some()) {
-        let span =
-            tracing.begin(&session.req_header().headers, gateway.system_time(caller.arrived));
+        let is_tls = session.digest().is_some_and(|digest| digest.ssl_digest.is_some());
+        let span = tracing.begin(
+            &session.req_header().headers,
+            is_tls,
+            gateway.system_time(caller.arrived),
+        );
         caller.span = Some(Box::new(span));
     }
     session.set_read_timeout(Some(caller.settings.client_timeout));

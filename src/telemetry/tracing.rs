@@ -6,17 +6,19 @@
 use std::collections::HashMap;
 use std::time::{Duration, SystemTime};
 
-use http::HeaderMap;
+use http::{HeaderMap, Method};
 use opentelemetry::propagation::TextMapPropagator;
 use opentelemetry::trace::{SpanKind, Status, TraceContextExt, Tracer, TracerProvider};
 use opentelemetry::{Context, KeyValue};
-use opentelemetry_otlp::{Protocol, SpanExporter, WithExportConfig};
+use opentelemetry_otlp::{Protocol, SpanExporter, WithExportConfig, WithHttpConfig};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
 use parking_lot::Mutex;
+use reqwest::{Certificate, Identity};
 
 use super::RequestRecord;
+use crate::api::Route;
 use crate::model::Outcome;
 
 const HEADERS: [&str; 2] = ["traceparent", "tracestate"];
@@ -49,11 +51,6 @@ pub(crate) struct AttemptTrace<'a> {
 impl Tracing {
     /// `None` unless an endpoint is set. A setting that cannot be used is logged, and stops nothing.
     pub(super) fn from_environment() -> Option<Self> {
-        let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
-        let of_exporter = |name| {
-            variable(&format!("OTEL_EXPORTER_OTLP_TRACES_{name}"))
-                .or(variable(&format!("OTEL_EXPORTER_OTLP_{name}")))
-        };
         let is_off =
             variable("OTEL_SDK_DISABLED").is_some_and(|it| it.eq_ignore_ascii_case("true"));
         let is_on = variable("OTEL_TRACES_EXPORTER")
@@ -72,7 +69,10 @@ impl Tracing {
             }
         };
         let _ = crate::config::crypto().install_default();
-        let exporter = SpanExporter::builder().with_http().with_protocol(protocol).build();
+        let exporter = http_client().and_then(|client| {
+            let builder = SpanExporter::builder().with_http().with_http_client(client);
+            builder.with_protocol(protocol).build().map_err(|error| error.to_string())
+        });
         let exporter =
             exporter.inspect_err(|error| log::warn!("no spans are sent: {error}")).ok()?;
         let is_named = variable("OTEL_SERVICE_NAME").is_some()
@@ -90,7 +90,12 @@ impl Tracing {
     }
 
     /// For a request that began at `arrived`, with these headers.
-    pub(crate) fn begin(&self, headers: &HeaderMap, arrived: SystemTime) -> RequestSpan {
+    pub(crate) fn begin(
+        &self,
+        headers: &HeaderMap,
+        is_tls: bool,
+        arrived: SystemTime,
+    ) -> RequestSpan {
         let given =
             |name: &&str| Some(((*name).to_owned(), headers.get(*name)?.to_str().ok()?.to_owned()));
         let given = HashMap::<String, String>::from_iter(HEADERS.iter().filter_map(given));
@@ -99,6 +104,7 @@ impl Tracing {
             .tracer
             .span_builder("request")
             .with_kind(SpanKind::Server)
+            .with_attributes([text("url.scheme", if is_tls { "https" } else { "http" })])
             .with_start_time(arrived);
         let context = parent.with_span(span.start_with_context(&self.tracer, &parent));
         RequestSpan { tracer: self.tracer.clone(), context, attempts: Mutex::default() }
@@ -151,6 +157,7 @@ impl RequestSpan {
             text("dio.outcome", record.outcome.name()),
             KeyValue::new("dio.queue_ms", record.queue_ms.0),
         ]);
+        span.set_attributes(matched_route(record).map(|route| text("http.route", route)));
         span.set_attributes(record.client_name.map(|name| text("dio.client_name", name)));
         span.set_attributes(
             record.first_token_ms.map(|ms| KeyValue::new("dio.first_token_ms", ms.0)),
@@ -179,6 +186,50 @@ impl RequestSpan {
         };
         self.attempts.lock().entry(number).or_insert_with(begin).clone()
     }
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn of_exporter(name: &str) -> Option<String> {
+    variable(&format!("OTEL_EXPORTER_OTLP_TRACES_{name}"))
+        .or(variable(&format!("OTEL_EXPORTER_OTLP_{name}")))
+}
+
+/// The exporter's own client reads no variable for certificates.
+fn http_client() -> Result<reqwest::blocking::Client, String> {
+    let file = |name: &str| {
+        let read = |path: String| std::fs::read(&path).map_err(|error| format!("{path}: {error}"));
+        of_exporter(name).map(read).transpose()
+    };
+    let timeout = of_exporter("TIMEOUT").and_then(|ms| ms.parse().ok()).map(Duration::from_millis);
+    let mut builder = reqwest::blocking::Client::builder()
+        .timeout(timeout.unwrap_or(opentelemetry_otlp::OTEL_EXPORTER_OTLP_TIMEOUT_DEFAULT));
+    if let Some(pem) = file("CERTIFICATE")? {
+        let authorities = Certificate::from_pem_bundle(&pem).ok().filter(|all| !all.is_empty());
+        builder = builder.tls_certs_only(authorities.ok_or("the OTLP certificate is not PEM")?);
+    }
+    match (file("CLIENT_CERTIFICATE")?, file("CLIENT_KEY")?) {
+        (Some(certificate), Some(key)) => {
+            let identity = Identity::from_pem(&[certificate, key].join(&b'\n'));
+            builder = builder.identity(identity.or(Err("the OTLP client's files are not PEM"))?);
+        }
+        (None, None) => {}
+        _ => return Err("the OTLP client needs both a certificate and a key".into()),
+    }
+    // A blocking client cannot be built on a thread that has a runtime.
+    let built =
+        std::thread::spawn(|| builder.build()).join().or(Err("its client did not start"))?;
+    built.map_err(|error| error.to_string())
+}
+
+/// The path, if it is one of the gateway's own. The conventions allow no other, as a client could
+/// make up any number.
+fn matched_route<'a>(record: &RequestRecord<'a>) -> Option<&'a str> {
+    let route = Route::of(&Method::POST, record.path);
+    let is_matched = matches!(route, Route::Inference(api) if api.label() == record.route);
+    is_matched.then(|| record.path.trim_end_matches('/'))
 }
 
 /// As the GenAI conventions name it. `None` for what is no inference.

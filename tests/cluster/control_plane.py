@@ -21,7 +21,7 @@ class ControlPlane:
         self.etcd, self.api, self.controllers = (
             Daemon(folder / name) for name in ["etcd", "api", "controllers"]
         )
-        self.make_certificates()
+        make_certificates(folder)
         token = secrets.token_hex(16)
         (folder / "tokens").write_text(f"{token},admin,1,system:masters\n")
         self.admin = self.kubeconfig("admin", token, "default")
@@ -146,12 +146,13 @@ class ControlPlane:
             raise OSError(f"{program} {' '.join(arguments)}: {done.stdout}{done.stderr}")
         return done.stdout
 
-    def make_certificates(self) -> None:
-        """The server's is not its own authority, which rustls would refuse."""
-        signed = "-CA ca.crt -CAkey ca.key -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
-        for name, rest in [("ca", ""), ("server", signed)]:
-            words = f"openssl req -x509 -newkey rsa:2048 -nodes -subj /CN={name} -keyout {name}.key -out {name}.crt {rest}"
-            subprocess.run(words.split(), cwd=self.folder, capture_output=True, check=True)
+
+def make_certificates(folder: Path) -> None:
+    """The server's is not its own authority, which rustls would refuse."""
+    signed = "-CA ca.crt -CAkey ca.key -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+    for name, rest in [("ca", ""), ("server", signed)]:
+        words = f"openssl req -x509 -newkey rsa:2048 -nodes -subj /CN={name} -keyout {name}.key -out {name}.crt {rest}"
+        subprocess.run(words.split(), cwd=folder, capture_output=True, check=True)
 
 
 class Nodes:
@@ -169,7 +170,7 @@ class Nodes:
         for engine in self.engines.values():
             engine.kill()
 
-    def add(self, name: str, number: int) -> None:
+    def add(self, name: str, number: int, is_ready: bool = True) -> None:
         address = f"{POD_NETWORK or '127.1.0'}.{number}"
         self.engines[name] = Engine(self.folder / name, host=address, port=self.port)
         self.engines[name].start()
@@ -186,7 +187,7 @@ class Nodes:
             "phase": "Running",
             "podIP": address,
             "podIPs": [{"ip": address}],
-            "conditions": [{"type": "Ready", "status": "True"}],
+            "conditions": [{"type": "Ready", "status": str(is_ready)}],
         }
         self.on_pod("patch", name, "--subresource=status", "-p", json.dumps({"status": status}))
 

@@ -1,6 +1,7 @@
 """A server that answers as vLLM does, with the metrics that a test gives it."""
 
 import json
+import ssl
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,7 +21,9 @@ Posted = list[tuple[str, Message, bytes]]
 
 
 @contextmanager
-def stand_in(metrics: Callable[[], str]) -> Iterator[tuple[str, Posted]]:
+def stand_in(
+    metrics: Callable[[], str], tls: ssl.SSLContext | None = None
+) -> Iterator[tuple[str, Posted]]:
     """Gives its URL, and what is posted to it."""
     posted: Posted = []
 
@@ -47,8 +50,10 @@ def stand_in(metrics: Callable[[], str]) -> Iterator[tuple[str, Posted]]:
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}", posted
+            yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}", posted
         finally:
             server.shutdown()

@@ -1,5 +1,8 @@
 """The gateway beside a collector of spans, and before a server with data-parallel ranks."""
 
+import ssl
+
+from control_plane import make_certificates
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from parts import Dio, Engine, Valkey
 from servers import free_port, wait_for
@@ -75,6 +78,8 @@ def test_a_request_and_each_attempt_get_a_span_and_the_engine_is_told(start, tmp
     wait_for(lambda: len(spans()) == 3, "the spans")
     request, failed, served = spans()
     assert request.parent_span_id.hex() == parent
+    http = {it.key: it.value.string_value for it in request.attributes}
+    assert (http["url.scheme"], http["http.route"]) == ("http", "/v1/chat/completions")
     assert failed.parent_span_id == served.parent_span_id == request.span_id
     assert (failed.status.code, served.status.code) == (failed.status.STATUS_CODE_ERROR, 0)
     attributes = {it.key: it.value for it in served.attributes}
@@ -85,6 +90,29 @@ def test_a_request_and_each_attempt_get_a_span_and_the_engine_is_told(start, tmp
     [told] = [headers["traceparent"] for path, headers, _ in posted if "chat" in path]
     assert told == f"00-{trace}-{served.span_id.hex()}-01"
     assert not any(b"confidential" in body for body in exports())
+
+
+def test_spans_reach_a_collector_with_a_private_authority_that_asks_for_a_certificate(
+    start, tmp_path
+):
+    make_certificates(tmp_path)
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=tmp_path / "ca.crt")
+    tls.load_cert_chain(tmp_path / "server.crt", tmp_path / "server.key")
+    tls.verify_mode = ssl.CERT_REQUIRED
+    tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    url, posted = start(stand_in(four_ranks, tls))
+    env = {
+        "OTEL_EXPORTER_OTLP_ENDPOINT": url,
+        "OTEL_BSP_SCHEDULE_DELAY": "50",
+        "OTEL_EXPORTER_OTLP_CERTIFICATE": str(tmp_path / "ca.crt"),
+        "OTEL_EXPORTER_OTLP_TRACES_CLIENT_CERTIFICATE": str(tmp_path / "server.crt"),
+        "OTEL_EXPORTER_OTLP_CLIENT_KEY": str(tmp_path / "server.key"),
+    }
+    engine = start(Engine(tmp_path / "engine"))
+    gateway = start(Dio(tmp_path / "dio", {"backends": [engine.url]}, **env))
+    gateway.wait_until_all_serve("mock-model")
+    assert ask(gateway, chat("a")).status == 200
+    wait_for(lambda: posted, "the spans")
 
 
 def test_a_dead_collector_fails_no_request(start, tmp_path):
