@@ -7,6 +7,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} has no backend that can serve"
+      - alert: DioModelHasNoBackend
+        expr: dio_model_backends == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has no backend that can serve {{ $labels.model }}"
       - alert: DioBackendOut
         expr: dio_backend_up == 0 unless ignoring (state) dio_backend_state{state=~"drained|disabled"}
         for: 5m
@@ -30,7 +36,9 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests for {{ $labels.model }} are shed"
       - alert: DioQueueStands
-        expr: min_over_time(dio_queue_depth[10m]) > 0
+        # Batch work is meant to wait.
+        expr: dio_queue_depth - dio_batch_queue_depth > 0
+        for: 10m
         labels: {severity: warning}
         annotations:
           summary: "The queue of {{ $labels.instance }} has not emptied for 10 minutes"

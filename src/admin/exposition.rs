@@ -4,7 +4,7 @@ use prometheus::{GaugeVec, Opts, Registry, TextEncoder};
 
 use crate::config::Priority;
 use crate::gateway::Gateway;
-use crate::routing::{HoldReason, WorkingSetView};
+use crate::routing::{BackendView, HoldReason, WorkingSetView};
 
 pub(super) fn render(gateway: &Gateway) -> prometheus::Result<String> {
     gateway.drop_stale_series();
@@ -40,6 +40,8 @@ fn gauges(gateway: &Gateway) -> prometheus::Result<Registry> {
 
     let needed = gauge("dio_engines_needed", "Engines that the model's present demand needs.", &["model"])?;
     router.engines_needed(gateway.now()).iter().for_each(|(model, count)| set(&needed, &[model], *count));
+    let serving = gauge("dio_model_backends", "Backends that may get the model's requests.", &["model"])?;
+    router.backends_by_model(gateway.now()).iter().for_each(|(model, count)| set(&serving, &[model], *count as f64));
     let shared = gauge("dio_cluster_shared", "1 while the store answers, and 0 while the gateway is alone.", &[])?;
     let gateways = gauge("dio_cluster_gateways", "Gateways that act as one, with this one.", &[])?;
     let cluster = gateway.store.status().unwrap_or_default();
@@ -56,7 +58,7 @@ fn gauges(gateway: &Gateway) -> prometheus::Result<Registry> {
     let decode = gauge("dio_learned_decode_seconds", "Learned time per output token.", by_model)?;
     let error = gauge("dio_prediction_error_ratio", "Mean relative error of the predictions.", by_model)?;
 
-    for view in gateway.backend_views() {
+    for view in BackendView::measured(router, gateway.now()) {
         let id = &*view.id;
         set(&up, &[id], f64::from(view.can_serve));
         set(&state, &[id, view.state()], 1.0);

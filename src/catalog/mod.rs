@@ -148,7 +148,7 @@ impl Model {
     /// The same, and again under each of their aliases.
     async fn all(asker: Asker<'_>) -> Vec<Self> {
         let gateway = asker.gateway;
-        if gateway.router.models().is_empty() {
+        if gateway.router.models().iter().all(|pool| pool.is_empty()) {
             gateway.fleet.refresh_models().await;
         }
         let mut models = Self::listed(asker);
@@ -156,7 +156,8 @@ impl Model {
         for alias in
             gateway.settings().model_aliases.keys().filter(|a| !listed.contains(a.as_str()))
         {
-            let pool = gateway.resolve(Some(alias)).ok().filter(|pool| asker.sees(alias, pool));
+            let pool = gateway.router.find(Some(alias), asker.settings);
+            let pool = pool.filter(|pool| asker.sees(alias, pool));
             let model = pool.and_then(|pool| Self::of(&pool));
             models.extend(model.map(|model| Self { name: alias.as_str().into(), ..model }));
         }
@@ -185,6 +186,9 @@ async fn resolve(asker: Asker<'_>, name: &str) -> Result<Arc<Pool>, Problem> {
         }
         ModelError::Unknown { .. } | ModelError::Ambiguous { .. } => not_found(name),
     })?;
+    if pool.is_empty() && asker.may_use(Some(name), Some(&pool)) {
+        return Err(Problem::unavailable("the model's backends are away", Millis::seconds(5.0)));
+    }
     if asker.sees(name, &pool) { Ok(pool) } else { Err(not_found(name)) }
 }
 

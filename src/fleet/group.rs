@@ -49,7 +49,6 @@ impl Group {
         self
     }
 
-    /// A Service may have no Pods.
     pub(super) fn is_resolved(&self) -> bool {
         let first = self.observers.first();
         first.map_or(self.spec.discover != Discover::Dns, |it| it.unresolved.is_none())
@@ -75,6 +74,7 @@ impl Group {
     ) -> bool {
         let before = self.hosts();
         let (hosts, unresolved) = match hosts {
+            Ok(hosts) if hosts.is_empty() => (vec![kubernetes::vacancy(&self.spec.id)], None),
             Ok(hosts) => (hosts, None),
             Err(CallError::Unreachable(_)) if !before.is_empty() && self.is_resolved() => {
                 (before.clone(), None)

@@ -36,7 +36,7 @@ pub(crate) use self::watcher::Watcher;
 use crate::clock::Clock;
 use crate::config::{Address, BackendSpec, Discover, Secret, Settings};
 use crate::engines::{Engine, Facts, Gauges, Probe, Reply};
-use crate::routing::{Backend, Router};
+use crate::routing::{Backend, FirstLook, Router};
 
 /// How long a change of members waits for DNS, and then for the newcomers. The watcher does the rest.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -175,11 +175,13 @@ impl Fleet {
         let by_id = observers(&groups).flat_map(|o| o.member_ids().map(|id| (id, o.clone())));
         self.by_id.store(Arc::new(by_id.collect()));
         let members = observers(&groups).flat_map(|o| o.members());
-        self.router.set_backends(members.collect(), self.clock.now());
+        let mut first_looks = Vec::new();
         for (observer, probe) in looks {
-            self.tell_router(&observer, None);
-            self.tell_router(&observer, probe);
+            let facts = observer.facts();
+            let look = |id| FirstLook { id, facts: facts.clone(), probe: probe.clone() };
+            first_looks.extend(observer.member_ids().map(look));
         }
+        self.router.swap_backends(members.collect(), first_looks, self.clock.now());
         self.members_changed.notify_one();
         result
     }
@@ -188,7 +190,7 @@ impl Fleet {
     fn report(&self, observer: &Arc<Observer>, probe: Option<Probe>) {
         let _unchanging = self.groups.lock();
         if self.observer(observer.id()).is_some_and(|member| Arc::ptr_eq(&member, observer)) {
-            self.tell_router(observer, probe);
+            self.backends_of(observer).for_each(|it| self.tell_of(&it, observer, probe.clone()));
         }
     }
 
@@ -218,11 +220,6 @@ impl Fleet {
 
     fn backends_of(&self, observer: &Observer) -> impl Iterator<Item = Arc<Backend>> {
         observer.member_ids().map_while(|id| self.router.backend(&id))
-    }
-
-    fn tell_router(&self, observer: &Observer, probe: Option<Probe>) {
-        self.backends_of(observer)
-            .for_each(|backend| self.tell_of(&backend, observer, probe.clone()));
     }
 
     fn tell_of(&self, backend: &Backend, observer: &Observer, probe: Option<Probe>) {

@@ -20,6 +20,8 @@ use crate::routing::Member;
 /// An engine that may sleep is scraped for this long after a request is sent. A judgement: long
 /// enough for the request to show in a scrape.
 const IN_USE_FOR: Duration = Duration::from_secs(2);
+/// The time after a request within which its model is loaded.
+const LONGEST_LOAD: Duration = Duration::from_secs(60);
 
 pub(super) struct Observer {
     pub(super) client: Client,
@@ -117,6 +119,14 @@ impl Observer {
             }
         }
         Some(facts)
+    }
+
+    /// Whether only its list says what is loaded, and a recent request may have evicted a model.
+    pub(super) fn may_be_swapping_models(&self) -> bool {
+        let facts = self.seen.lock().facts.clone().unwrap_or_default();
+        self.on_demand().is_none()
+            && self.was_used_within(LONGEST_LOAD)
+            && facts.models.iter().flatten().any(|model| model.loaded == Some(false))
     }
 
     /// A request is on its way to the backend.

@@ -228,7 +228,10 @@ impl Watch {
         let (fleet, observer) = (&self.fleet, &self.observer);
         let mut listed_at: Option<Instant> = None;
         loop {
-            let interval = fleet.router.settings().health_interval_s;
+            let mut interval = fleet.router.settings().health_interval_s;
+            if observer.may_be_swapping_models() {
+                interval = interval.min(DISCOVERY_STEP);
+            }
             let due = listed_at.is_none_or(|at| at.elapsed() >= interval);
             if due {
                 let was_known = observer.engine().is_some();

@@ -101,6 +101,13 @@ impl<'a> Decision<'a> {
         self.excluded.is_empty() && self.options.iter().chain(&self.passed_over).all(|one| one.full)
     }
 
+    /// The backends whose next place a waiter would take. It has declined those that have room,
+    /// unless it is about to start.
+    pub(super) fn awaited(&self) -> impl Iterator<Item = &Estimate<'a>> {
+        let starts = self.winner().is_some();
+        self.options.iter().filter(move |option| starts || option.full)
+    }
+
     fn why_none_is_left(&self) -> Refusal {
         let count = |reason| self.excluded.iter().filter(|(_, why)| *why == reason).count();
         match self.excluded.len() {
@@ -235,7 +242,7 @@ fn choose(
         let option = lowest(options.iter().enumerate(), rng)?;
         return Some(Selection { option, reason: Reason::AllFull });
     }
-    let on_trial = options.iter().position(|option| option.snapshot.due_a_trial && !option.full);
+    let on_trial = options.iter().position(|it| it.snapshot.due_a_trial && it.may_be_tested());
     match on_trial {
         Some(option) if !question.tried.is_retry && question.has_no_cache_to_lose() => {
             Some(Selection { option, reason: Reason::Trial })

@@ -89,7 +89,9 @@ impl Router {
         let settings = self.settings();
         let needed =
             |pool: &Pool| if pool.is_used() { self.needed_by(pool, &settings, now) } else { 0.0 };
-        self.models().iter().map(|pool| (pool.name.clone(), needed(pool))).collect()
+        // With no engine to measure by, zero would tell an autoscaler that there is no demand.
+        let pools = self.models().into_iter().filter(|pool| !pool.is_empty());
+        pools.map(|pool| (pool.name.clone(), needed(&pool))).collect()
     }
 
     fn needed_by(&self, pool: &Pool, settings: &Settings, now: Instant) -> f64 {

@@ -8,6 +8,7 @@ use fastrand::Rng;
 
 use super::admission::Served;
 use super::decide::Standing;
+use super::peer_lines::Yield;
 use super::router::Decided;
 use super::waiting::Waiter;
 use super::{Assignment, Backend, Inquiry, Pool, QueuePlace, Refusal, Router, Sender};
@@ -38,7 +39,7 @@ impl Router {
             || (priority == Priority::Batch && self.queue.depth() > 0);
         let standing = if is_behind { Standing::ArrivingBehindOthers } else { Standing::Arriving };
         let ahead = if inquiry.tried.is_retry { 0 } else { pool.waiting_before(inquiry) };
-        let predicted = match self.decide_and_commit(inquiry, standing, ahead, now, rng) {
+        let predicted = match self.decide_and_commit(inquiry, standing, ahead, &[], now, rng) {
             Decided::Assigned(assignment) => return Routed::Go(assignment),
             Decided::Refused(refusal) => return Routed::Refused(refusal),
             Decided::MustWait { predicted, .. } => predicted,
@@ -111,16 +112,23 @@ impl Router {
     ) -> usize {
         let (shares, mut answered, mut declined) = (pool.shares.load(), 0, 0);
         let served = |client| shares.served(client, priority);
+        let mut left_to_peers = Vec::new();
         pool.line(priority).serve(served, |Waiter { inquiry, since }| {
             let sender = Sender { priority, ..inquiry.request.sender };
             let may_yield = answered + declined == 0 && !inquiry.tried.is_retry;
-            if answered == most
-                || (may_yield && pool.peer_lines.must_yield(sender, *since, &shares, now))
-            {
+            if answered == most {
                 return Served::Stop;
             }
+            if may_yield {
+                match pool.peer_lines.yields(sender, *since, &shares, now) {
+                    Yield::Only(keys) if !pool.is_within(&keys) => left_to_peers = keys,
+                    _ => return Served::Stop,
+                }
+            }
             let standing = Standing::Waiting(now - *since);
-            let answer = match self.decide_and_commit(inquiry, standing, declined, now, rng) {
+            let decided =
+                self.decide_and_commit(inquiry, standing, declined, &left_to_peers, now, rng);
+            let answer = match decided {
                 Decided::Assigned(assignment) => Ok(assignment),
                 Decided::Refused(refusal) => Err(refusal),
                 Decided::MustWait { whole_pool_is_full: true, .. } => return Served::Stop,

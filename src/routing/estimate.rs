@@ -10,6 +10,7 @@
 use super::backend::Snapshot;
 use super::cache::CacheView;
 use super::canary::Side;
+use super::decide::Standing;
 use super::pool::Replicas;
 use super::sizes::Sizes;
 use super::strategy::Price;
@@ -40,6 +41,8 @@ pub(super) struct Question<'a> {
     pub(super) expected_output: Tokens,
     /// Requests ahead in the gateway's queue, for each backend.
     pub(super) queued_ahead: f64,
+    /// The keys of the backends whose next place is for a waiter at another gateway.
+    pub(super) left_to_peers: &'a [u64],
     pub(super) now: Instant,
 }
 
@@ -59,6 +62,14 @@ pub(super) struct Estimate<'a> {
     pub(super) prospect: Option<Prospect>,
     pub(super) forecast: Forecast,
     pub(super) price: Price,
+}
+
+impl Estimate<'_> {
+    /// Whether a request may be sent there only to find something out. Loading a model takes
+    /// seconds and may evict another, so it is done only where that is the best price.
+    pub(super) fn may_be_tested(&self) -> bool {
+        !self.full && self.snapshot.speed.loaded
+    }
 }
 
 /// What is expected to happen, with no weights.
@@ -204,7 +215,7 @@ impl<'a> Question<'a> {
         let reply = rates.decode * self.expected_output * load_factor * (1.0 + load.prefill_duty);
         let mut room = self.room(&snapshot, own + reply);
         let is_paced = pacing::must_wait(self, &snapshot, own);
-        room.full |= is_paced;
+        room.full |= is_paced || self.left_to_peers.contains(&replica.backend.key());
         let backlog =
             load.backlog_pace * load.backlog + own * if is_paced { self.queued_ahead } else { 0.0 };
         let wait = backlog.max(room.wait.unwrap_or_default()) + load.overdue;
@@ -228,6 +239,15 @@ impl<'a> Question<'a> {
 
     pub(super) fn prompted(&self) -> Prompted<'a> {
         Prompted { request: self.request, salt: self.pool.salt, sizes: self.sizes }
+    }
+
+    /// Whether a request that no backend can take keeps its place. A newcomer is refused, since its
+    /// client can try again at no loss.
+    pub(super) fn waits_for_successor(&self, standing: Standing) -> bool {
+        let tried = self.tried;
+        let has_waited =
+            matches!(standing, Standing::Waiting(_)) || (tried.was_held && !tried.is_retry);
+        self.replicas.are_away && has_waited && !tried.has_fallback && !self.rights.is_pinned()
     }
 
     /// The KV memory in use there, with this request.

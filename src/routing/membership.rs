@@ -11,14 +11,27 @@ use super::cache::CacheClock;
 use super::models::Models;
 use super::{Backend, Member};
 use crate::config::Settings;
+use crate::engines::{Facts, Probe};
+use crate::model::Instant;
+
+/// What a backend said before it joined.
+pub(crate) struct FirstLook {
+    pub(crate) id: String,
+    pub(crate) facts: Option<Arc<Facts>>,
+    pub(crate) probe: Option<Probe>,
+}
 
 /// Requests read it without a lock.
 #[derive(Default)]
 pub(super) struct Membership {
+    /// Stands for the host that the gateway runs on.
+    pub(super) own_host: u64,
     backends: ArcSwap<Vec<Arc<Backend>>>,
     models: ArcSwap<Models>,
     /// Held while the fleet changes. The value is past every cache stamp of a removed backend.
     changing: Mutex<u64>,
+    /// The latest time that it was told, for changes that bring none.
+    now: Mutex<Instant>,
 }
 
 /// The right to change the membership, which one caller has at a time.
@@ -34,6 +47,11 @@ impl Membership {
 
     pub(super) fn models(&self) -> Guard<Arc<Models>> {
         self.models.load()
+    }
+
+    pub(super) fn set_time(&self, now: Instant) {
+        let mut latest = self.now.lock();
+        *latest = latest.max(now);
     }
 
     pub(super) fn change(&self) -> Change<'_> {
@@ -65,7 +83,7 @@ impl Change<'_> {
                 old.lock().set_member(member);
             } else if let Some(slot) = free_slots.next() {
                 let cache = CacheClock::new(slot, *self.retired_stamp);
-                backends.push(Arc::new(Backend::new(member, cache)));
+                backends.push(Arc::new(Backend::new(member, cache, self.of.own_host)));
             }
         }
         self.of.backends.store(Arc::new(backends));
@@ -73,7 +91,8 @@ impl Change<'_> {
 
     /// Sorts the backends into pools again, by what is now known of their models.
     pub(super) fn rebuild_pools(&mut self, settings: &Settings) {
-        let models = self.of.models().rebuilt(&self.of.backends(), settings);
+        let now = *self.of.now.lock();
+        let models = self.of.models().rebuilt(&self.of.backends(), settings, now);
         models.pools().for_each(|pool| pool.assume_rates(settings));
         self.of.models.store(Arc::new(models));
     }

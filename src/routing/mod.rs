@@ -3,6 +3,7 @@
 //! [`decide`] is the heart: it prices a request on each backend, applies admission and lets the
 //! strategy choose. [`Router`] holds the state that it reads, and carries its decisions out.
 
+mod absences;
 mod admission;
 mod assignment;
 mod backend;
@@ -45,6 +46,7 @@ pub(crate) use dispatch::Routed;
 pub(crate) use explain::explain;
 pub(crate) use faults::{ModelFailure, Purpose};
 pub(crate) use history::{Completion, CostRecord, DecisionRecord, PredictionRecord};
+pub(crate) use membership::FirstLook;
 pub(crate) use models::{ModelError, is_default};
 pub(crate) use peers::{Event, Peers, Standing, Told};
 pub use policy::{Candidate, CostTerm, Policy, Strategy};
@@ -52,7 +54,7 @@ pub(crate) use pool::{Pool, Replica};
 pub(crate) use request::{Inquiry, Request, RequestedBudget, Sender, Tried};
 pub(crate) use rights::{EngineSet, Rights};
 pub(crate) use router::Router;
-pub(crate) use saved::{Learned, Saved};
+pub(crate) use saved::*;
 pub(crate) use stored::StoredNews;
 pub(crate) use views::{AdmissionView, BackendView};
 pub(crate) use waiting::QueuePlace;

@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
+use super::absences::{Absences, Sources, address_of};
 use super::backend::BackendState;
 use super::{Backend, Pool, Replica};
 use crate::config::{Settings, UnknownModel};
 use crate::engines::ModelFacts;
+use crate::model::Instant;
 
 /// The name under which models that no backend lists are counted.
 const OTHER: &str = "other";
@@ -27,10 +29,18 @@ pub(crate) enum ModelError {
 }
 
 pub(super) struct Models {
+    /// With the models that are expected back, whose pools may be empty.
     pub(super) listed: BTreeMap<String, Arc<Pool>>,
+    absences: Absences,
+    /// When the pools must be rebuilt even if nothing has changed.
+    pub(super) review_at: Option<Instant>,
     by_salt: HashMap<u64, Arc<Pool>>,
     /// Other names that engines accept, with the listed name for each.
     engine_aliases: HashMap<String, String>,
+    /// The same for names in lower case, on engines that ignore case, and for names without their
+    /// organisation.
+    by_lower_case: HashMap<String, String>,
+    by_last_part: HashMap<String, String>,
     /// Backends that do not list their models.
     unlisted: Arc<Pool>,
     pub(super) everyone: Arc<Pool>,
@@ -41,7 +51,11 @@ impl Default for Models {
     fn default() -> Self {
         Self {
             listed: BTreeMap::new(),
+            absences: Absences::default(),
+            review_at: None,
             by_salt: HashMap::new(),
+            by_lower_case: HashMap::new(),
+            by_last_part: HashMap::new(),
             engine_aliases: HashMap::new(),
             unlisted: Pool::new(OTHER),
             everyone: Pool::new(OTHER),
@@ -51,12 +65,21 @@ impl Default for Models {
 }
 
 impl Models {
-    /// Pools whose model is still served are kept, with what they have learned.
-    pub(super) fn rebuilt(&self, backends: &[Arc<Backend>], settings: &Settings) -> Self {
+    /// Pools whose model is still served, or may soon be again, are kept with their waiters and
+    /// what they have learned.
+    pub(super) fn rebuilt(
+        &self,
+        backends: &[Arc<Backend>],
+        settings: &Settings,
+        now: Instant,
+    ) -> Self {
         let mut by_name: BTreeMap<String, Vec<Replica>> = BTreeMap::new();
         let (mut unlisted, mut everyone, mut undiscovered) = (Vec::new(), Vec::new(), false);
+        let (mut sources, mut unready) = (Sources::default(), Vec::new());
+        let before = self.everyone.replicas.load();
+        let before = HashSet::<usize>::from_iter(before.all.iter().map(|it| it.backend.slot()));
         for backend in backends {
-            let mut state = backend.lock();
+            let (mut state, mut is_described) = (backend.lock(), true);
             let any = Replica {
                 backend: backend.clone(),
                 model: None,
@@ -75,13 +98,33 @@ impl Models {
                     }
                 }
                 None if state.facts().is_some() => unlisted.push(any.clone()),
-                None => undiscovered |= !state.spec().down,
+                None => {
+                    is_described = false;
+                    undiscovered |= !state.spec().down;
+                    unready.extend(state.member().is_withdrawn_pod().then_some(backend));
+                }
             }
+            drop(state);
+            sources.add(backend, is_described, !before.contains(&backend.slot()));
             everyone.push(any);
         }
+        let mut absences = self.absences.clone();
         for (_, pool) in self.listed.iter().filter(|(name, _)| !by_name.contains_key(*name)) {
-            pool.set_replicas(Vec::new());
+            absences.begin(pool, &sources, now);
         }
+        let mut pool_of = |name: &String| {
+            let known = absences.end(name).or_else(|| self.listed.get(name).cloned());
+            (name.clone(), known.unwrap_or_else(|| Pool::new(name)))
+        };
+        let mut listed = BTreeMap::from_iter(by_name.keys().map(&mut pool_of));
+        // Pods that were never ready may have any model, unless their forerunners said which.
+        let known = absences.expected_from();
+        undiscovered |= unready.into_iter().any(|backend| {
+            !sources.has_described_beside(backend) && !known.contains(&*address_of(backend))
+        });
+        let may_return = |pool: &Pool| pool.waiting() > 0 && (undiscovered || !unlisted.is_empty());
+        absences.review(&sources, may_return, now).iter().for_each(|pool| pool.close());
+        by_name.extend(absences.iter().map(|(name, _)| (name.clone(), Vec::new())));
         for any in &unlisted {
             let mut state = any.backend.lock();
             state.retain_models(|name| name == UNNAMED || by_name.contains_key(name));
@@ -89,19 +132,27 @@ impl Models {
                 replicas.push(Replica { state: state.model(name, settings), ..any.clone() });
             }
         }
-        let listed = by_name.into_iter().map(|(name, replicas)| {
-            let pool = self.listed.get(&name).cloned().unwrap_or_else(|| Pool::new(&name));
-            pool.set_replicas(replicas);
-            (name, pool)
-        });
-        let listed: BTreeMap<_, _> = listed.collect();
+        for (name, absence) in absences.iter() {
+            absence.pool.set_replicas(by_name.remove(name).unwrap_or_default());
+        }
+        listed.values().zip(by_name.into_values()).for_each(|(pool, all)| pool.set_replicas(all));
+        let expected = absences.iter().filter(|(_, absence)| absence.is_expected());
+        listed.extend(expected.map(|(name, absence)| (name.clone(), absence.pool.clone())));
         join_shares(&listed);
-        self.unlisted.set_replicas(unlisted);
-        self.everyone.set_replicas(everyone);
+        for (pool, replicas) in [(&self.unlisted, unlisted), (&self.everyone, everyone)] {
+            if replicas.is_empty() { pool.close() } else { pool.set_replicas(replicas) }
+        }
+        let ignores_case = |pool: &Pool| pool.replicas.load().all.iter().any(|it| it.ignores_case);
+        let caseless = listed.iter().filter(|(_, pool)| ignores_case(pool)).map(|(name, _)| name);
+        let last_part = |name: &str| name.rsplit('/').next().unwrap_or_default().to_owned();
         let for_others = if self.unlisted.is_empty() { &self.everyone } else { &self.unlisted };
         Self {
             by_salt: listed.values().chain([for_others]).map(|it| (it.salt, it.clone())).collect(),
+            by_lower_case: unambiguous(caseless.map(|it| (it.to_ascii_lowercase(), it.clone()))),
+            by_last_part: unambiguous(listed.keys().map(|it| (last_part(it), it.clone()))),
             listed,
+            review_at: absences.next_review(now),
+            absences,
             engine_aliases: engine_aliases(backends),
             unlisted: self.unlisted.clone(),
             everyone: self.everyone.clone(),
@@ -114,22 +165,35 @@ impl Models {
         name: Option<&str>,
         settings: &Settings,
     ) -> Result<Arc<Pool>, ModelError> {
-        let name = match name {
-            Some(name) if !is_default(name) || self.listed.contains_key(name) => name,
-            _ => match &settings.default_model {
-                Some(name) => name,
-                None => return self.only_model(settings),
+        self.pool_for(name, settings).cloned().ok_or_else(|| {
+            let mut present = self.present();
+            let is_ambiguous = self.meant(name, settings).is_none() && present.nth(1).is_some();
+            match is_ambiguous {
+                true => ModelError::Ambiguous { on_offer: self.names() },
+                false if self.undiscovered => ModelError::Undiscovered,
+                false => ModelError::Unknown { on_offer: self.names() },
+            }
+        })
+    }
+
+    pub(super) fn pool_for(&self, name: Option<&str>, settings: &Settings) -> Option<&Arc<Pool>> {
+        let forwards = settings.unknown_model == UnknownModel::Forward;
+        let found = match self.meant(name, settings) {
+            Some(name) => {
+                let alias = settings.model_aliases.get(name);
+                self.listed.get(name).or_else(|| self.find(alias.map_or(name, String::as_str)))
+            }
+            None => match self.present().take(2).collect::<Vec<_>>()[..] {
+                [(_, only)] => Some(only),
+                [] => self.listed.values().next().filter(|_| self.listed.len() == 1),
+                _ => return forwards.then_some(&self.everyone),
             },
         };
-        let aliased = || self.find(settings.model_aliases.get(name)?);
-        let exact = self.listed.get(name);
-        let by_name = || self.find(name).filter(|_| !settings.model_aliases.contains_key(name));
-        match exact.or_else(aliased).or_else(by_name) {
-            Some(pool) => Ok(pool.clone()),
-            None if settings.unknown_model == UnknownModel::Forward => Ok(self.everyone.clone()),
-            None if !self.unlisted.is_empty() => Ok(self.unlisted.clone()),
-            None if self.undiscovered => Err(ModelError::Undiscovered),
-            None => Err(ModelError::Unknown { on_offer: self.names() }),
+        match found {
+            // A backend that is about to list its models may have this one.
+            Some(pool) => Some(pool).filter(|pool| !(self.undiscovered && pool.is_empty())),
+            None if forwards => Some(&self.everyone),
+            None => Some(&self.unlisted).filter(|pool| !pool.is_empty()),
         }
     }
 
@@ -146,34 +210,27 @@ impl Models {
         self.listed.values().chain([&self.unlisted, &self.everyone])
     }
 
-    fn only_model(&self, settings: &Settings) -> Result<Arc<Pool>, ModelError> {
-        let mut pools = self.listed.values();
-        match (pools.next(), pools.next()) {
-            (Some(pool), None) => Ok(pool.clone()),
-            _ if settings.unknown_model == UnknownModel::Forward => Ok(self.everyone.clone()),
-            (Some(_), Some(_)) => Err(ModelError::Ambiguous { on_offer: self.names() }),
-            _ if !self.unlisted.is_empty() => Ok(self.unlisted.clone()),
-            _ if self.undiscovered => Err(ModelError::Undiscovered),
-            _ => Err(ModelError::Unknown { on_offer: Vec::new() }),
-        }
+    /// The name that was given, or else the default. `None` asks for the only model.
+    fn meant<'a>(&self, name: Option<&'a str>, settings: &'a Settings) -> Option<&'a str> {
+        let given = name.filter(|&name| !is_default(name) || self.listed.contains_key(name));
+        given.or(settings.default_model.as_deref())
     }
 
     fn find(&self, name: &str) -> Option<&Arc<Pool>> {
         let name = untagged(name);
-        let unique = |matches: &dyn Fn(&str, &Pool) -> bool| {
-            let mut found = self.listed.iter().filter(|(key, pool)| matches(key, pool));
-            found.next().filter(|_| found.next().is_none()).map(|(_, pool)| pool)
-        };
-        let ignores_case =
-            |pool: &Pool| pool.replicas.load().all.iter().any(|one| one.ignores_case);
         (self.listed.get(name))
             .or_else(|| self.listed.get(self.engine_aliases.get(name)?))
-            .or_else(|| unique(&|key, pool| key.eq_ignore_ascii_case(name) && ignores_case(pool)))
-            .or_else(|| unique(&|key, _| key.rsplit('/').next() == Some(name)))
+            .or_else(|| self.listed.get(self.by_lower_case.get(&name.to_ascii_lowercase())?))
+            .or_else(|| self.listed.get(self.by_last_part.get(name)?))
+    }
+
+    /// The models that some backend lists now.
+    fn present(&self) -> impl Iterator<Item = (&String, &Arc<Pool>)> {
+        self.listed.iter().filter(|(name, _)| !self.absences.contains(name))
     }
 
     fn names(&self) -> Vec<String> {
-        self.listed.keys().cloned().collect()
+        self.present().map(|(name, _)| name.clone()).collect()
     }
 }
 
@@ -191,7 +248,7 @@ pub(crate) fn untagged(name: &str) -> &str {
 /// Pools that have a backend in common, be it by way of others, count clients' shares together.
 fn join_shares(pools: &BTreeMap<String, Arc<Pool>>) {
     let mut groups: Vec<(HashSet<usize>, Vec<&Pool>)> = Vec::new();
-    for pool in pools.values() {
+    for pool in pools.values().filter(|pool| !pool.is_empty()) {
         let slots: HashSet<_> =
             pool.replicas.load().all.iter().map(|it| it.backend.slot()).collect();
         let touched = groups.extract_if(.., |(others, _)| !others.is_disjoint(&slots));
@@ -213,13 +270,9 @@ fn join_shares(pools: &BTreeMap<String, Arc<Pool>>) {
     }
 }
 
-/// A name that means different models on different backends is left out.
 fn engine_aliases(backends: &[Arc<Backend>]) -> HashMap<String, String> {
-    let mut meanings: HashMap<String, Option<String>> = HashMap::new();
-    let mut add = |alias: &str, name: &str| {
-        let meaning = meanings.entry(untagged(alias).into()).or_insert_with(|| Some(name.into()));
-        meaning.take_if(|other| other != name);
-    };
+    let mut meanings = Vec::new();
+    let mut add = |alias: &str, name: &str| meanings.push((untagged(alias).into(), name.into()));
     for backend in backends {
         for model in backend.facts().iter().flat_map(|facts| facts.models.iter().flatten()) {
             let aliases = model.aliases.iter().chain(&model.send_as);
@@ -227,7 +280,16 @@ fn engine_aliases(backends: &[Arc<Backend>]) -> HashMap<String, String> {
         }
         backend.member().spec.model_names.iter().for_each(|(name, own)| add(own, untagged(name)));
     }
-    meanings.into_iter().filter_map(|(alias, name)| Some((alias, name?))).collect()
+    unambiguous(meanings)
+}
+
+/// Listed names by another name for them. One that means different models is left out.
+fn unambiguous(meanings: impl IntoIterator<Item = (String, String)>) -> HashMap<String, String> {
+    let mut all: HashMap<String, Option<String>> = HashMap::new();
+    for (alias, name) in meanings {
+        all.entry(alias).or_insert_with(|| Some(name.clone())).take_if(|other| *other != name);
+    }
+    all.into_iter().filter_map(|(alias, name)| Some((alias, name?))).collect()
 }
 
 /// A backend's replicas by their pool's name, or `None` if it names no models. What it kept for

@@ -1,8 +1,8 @@
 //! Who waits for a model at the other gateways.
 //!
 //! A gateway that frees a place would give it to its own line for ever. So while the first in
-//! another's line should go before its own, it leaves free places alone, though never for long,
-//! since that one may be waiting for something else.
+//! another's line should go before its own, it leaves alone the backends that this waiter can use,
+//! though never for long, since it may be waiting for something else.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -20,12 +20,21 @@ const LONGEST_YIELD: Millis = Millis(300.0);
 const AGE_MARGIN: Millis = Millis(500.0);
 const WORK_MARGIN: f64 = 8000.0;
 
-/// The first in one gateway's line.
-#[derive(Clone, Copy)]
+/// In one gateway's line, the first that waits for some backend.
+#[derive(Clone)]
 pub(super) struct Front {
     pub(super) client: ClientId,
     pub(super) priority: Priority,
     pub(super) since: Instant,
+    /// The keys of the backends that it can use. Empty is all.
+    pub(super) backends: Vec<u64>,
+}
+
+/// The backends that a line leaves to the other gateways for now.
+pub(super) enum Yield {
+    All,
+    /// By their keys.
+    Only(Vec<u64>),
 }
 
 #[derive(Default)]
@@ -52,16 +61,16 @@ impl PeerLines {
         self.state.lock().fronts = fronts;
     }
 
-    /// Whether the first in this gateway's line, which has waited `since`, lets the others go.
-    pub(super) fn must_yield(
+    /// What the first in this gateway's line, which has waited `since`, leaves to the others.
+    pub(super) fn yields(
         &self,
         own: Sender,
         since: Instant,
         shares: &Shares,
         now: Instant,
-    ) -> bool {
+    ) -> Yield {
         if self.is_empty() {
-            return false;
+            return Yield::Only(Vec::new());
         }
         let State { fronts, yielding_since } = &mut *self.state.lock();
         let served = |client| f64::from_bits(shares.served(client, own.priority));
@@ -73,6 +82,10 @@ impl PeerLines {
         let began = &mut yielding_since[own.priority as usize];
         let yields = fronts.iter().any(is_ahead) && now - *began.get_or_insert(now) < LONGEST_YIELD;
         began.take_if(|_| !yields);
-        yields
+        let ahead = fronts.iter().filter(|front| yields && is_ahead(front));
+        if ahead.clone().any(|front| front.backends.is_empty()) {
+            return Yield::All;
+        }
+        Yield::Only(ahead.flat_map(|front| &front.backends).copied().collect())
     }
 }

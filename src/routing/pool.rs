@@ -47,6 +47,8 @@ pub(super) struct Replicas {
     pub(super) all: Vec<Replica>,
     pub(super) rotation: Rotation,
     pub(super) canaries: Canaries,
+    /// None is there to serve, but a successor is expected, so requests that wait go on waiting.
+    pub(super) are_away: bool,
 }
 
 /// One model on one backend.
@@ -143,12 +145,18 @@ impl Pool {
         more_urgent + if line.len() == 0 { 0 } else { line.waiting_before(request.sender.client) }
     }
 
-    pub(super) fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.replicas.load().all.is_empty()
     }
 
     pub(super) fn has(&self, backend: &Backend) -> bool {
         self.replicas.load().all.iter().any(|replica| replica.backend.is(backend))
+    }
+
+    /// Whether it has backends, and all their keys are among these.
+    pub(super) fn is_within(&self, keys: &[u64]) -> bool {
+        let is_among = |replica: &Replica| keys.contains(&replica.backend.key());
+        !keys.is_empty() && !self.is_empty() && self.replicas.load().all.iter().all(is_among)
     }
 
     pub(super) fn is_measured(&self) -> bool {
@@ -171,7 +179,14 @@ impl Pool {
         let same = |(a, b): (&Replica, &Replica)| Arc::ptr_eq(&a.backend, &b.backend);
         let unchanged = before.all.len() == all.len() && before.all.iter().zip(&all).all(same);
         let rotation = if unchanged { before.rotation.carried_on() } else { Rotation::default() };
-        self.replicas.store(Arc::new(Replicas { canaries: Canaries::among(&all), all, rotation }));
+        let are_away = all.iter().all(|replica| replica.backend.member().is_withdrawn_pod());
+        let canaries = Canaries::among(&all);
+        self.replicas.store(Arc::new(Replicas { all, rotation, canaries, are_away }));
+    }
+
+    /// It has no backends and expects none, so its waiters are refused.
+    pub(super) fn close(&self) {
+        self.replicas.store(Arc::default());
     }
 
     /// A backend with no samples takes the median rates of the others, scaled by its weight.

@@ -72,6 +72,12 @@ impl Router {
         }
     }
 
+    /// `host` differs between hosts, and keeps their loopback backends apart in the store.
+    pub(crate) fn on_host(mut self, host: u64) -> Self {
+        self.fleet.own_host = host;
+        self
+    }
+
     pub(crate) fn settings(&self) -> Arc<Settings> {
         self.settings.load_full()
     }
@@ -114,7 +120,7 @@ impl Router {
         self.backends().iter().find(|backend| backend.address_hash == address).cloned()
     }
 
-    /// The models that backends list, by name.
+    /// The models that backends list or are expected to list again, by name.
     pub(crate) fn models(&self) -> Vec<Arc<Pool>> {
         self.fleet.models().listed.values().cloned().collect()
     }
@@ -125,6 +131,19 @@ impl Router {
         settings: &Settings,
     ) -> Result<Arc<Pool>, ModelError> {
         self.fleet.models().resolve(model, settings)
+    }
+
+    /// As [`Self::resolve`], without the cost of saying why there is none.
+    pub(crate) fn find(&self, model: Option<&str>, settings: &Settings) -> Option<Arc<Pool>> {
+        self.fleet.models().pool_for(model, settings).cloned()
+    }
+
+    /// For each of [`Self::models`], the backends that may get its requests.
+    pub(crate) fn backends_by_model(&self, now: Instant) -> Vec<(Arc<str>, usize)> {
+        let count = |pool: &Pool| {
+            pool.replicas.load().all.iter().filter(|it| it.backend.can_serve(now)).count()
+        };
+        self.models().iter().map(|pool| (pool.name.clone(), count(pool))).collect()
     }
 
     pub(crate) fn is_listed(&self, pool: &Arc<Pool>) -> bool {
@@ -172,9 +191,21 @@ impl Router {
 /// What is found out about the fleet.
 impl Router {
     pub(crate) fn set_backends(&self, members: Vec<Member>, now: Instant) {
+        self.swap_backends(members, Vec::new(), now);
+    }
+
+    /// The newcomers join with what is known of them, so that no request finds its model between
+    /// the backend that has left and the one that replaces it.
+    pub(crate) fn swap_backends(&self, members: Vec<Member>, looks: Vec<FirstLook>, now: Instant) {
+        self.fleet.set_time(now);
         let mut change = self.fleet.change();
         change.set_backends(members);
         self.unclaimed.give_to_backends(self, now);
+        for FirstLook { id, facts, probe } in looks {
+            let Some(backend) = self.backend(&id) else { continue };
+            facts.into_iter().for_each(|facts| backend.lock().set_facts(facts));
+            probe.into_iter().for_each(|probe| self.report_probe(&backend, probe, now));
+        }
         self.rebuild_pools(&mut change);
     }
 
@@ -222,6 +253,10 @@ impl Router {
 
     /// Call about ten times a second.
     pub(crate) fn tick(&self, now: Instant, rng: &mut Rng) {
+        self.fleet.set_time(now);
+        if self.fleet.models().review_at.is_some_and(|at| at <= now) {
+            self.rebuild_pools(&mut self.fleet.change());
+        }
         let backends = self.backends();
         let progress = backends.iter().map(|backend| backend.lock().health.progress_at());
         let progress_at = progress.fold(Instant::LONG_AGO, Instant::max);
@@ -252,18 +287,23 @@ impl Router {
         assignment.abandon(why, &self.caches, now);
     }
 
-    /// `ahead` is the number of requests before this one in its line.
+    /// `ahead` is the number of requests before this one in its line. The backends whose keys are
+    /// in `left_to_peers` count as full.
     pub(super) fn decide_and_commit(
         &self,
         inquiry: &Inquiry,
         standing: Standing,
         ahead: usize,
+        left_to_peers: &[u64],
         now: Instant,
         rng: &mut Rng,
     ) -> Decided {
         let (replicas, ranking) = (inquiry.pool.replicas.load(), self.ranking(&inquiry.settings));
-        let question = self.question(inquiry, &replicas, ahead, now);
+        let question = Question { left_to_peers, ..self.question(inquiry, &replicas, ahead, now) };
         let decision = decide(&question, &ranking, standing, rng);
+        if decision.refusal == Some(Refusal::NoBackend) && question.waits_for_successor(standing) {
+            return Decided::MustWait { whole_pool_is_full: false, predicted: Millis::ZERO };
+        }
         self.history.count_decision(&decision, standing, inquiry.tried.is_retry);
         if let Some(refusal) = decision.refusal {
             if matches!(refusal, Refusal::Shed { .. }) {
@@ -354,6 +394,7 @@ impl Router {
             expected_output: sizes.expected_output(request),
             cache,
             working_set: &self.working_set,
+            left_to_peers: &[],
             queued_ahead: ahead as f64 / replicas.all.len().max(1) as f64,
             now,
         }

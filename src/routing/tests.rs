@@ -1,5 +1,8 @@
 //! The router's own rules. Its latencies are tested in `bench::claims`.
 
+mod absences;
+mod peers;
+
 use std::sync::Arc;
 use std::task::Waker;
 
@@ -228,6 +231,30 @@ fn a_host_that_has_the_model_loaded_is_preferred() {
         rig.describe(&rig.router.backend(id).unwrap(), model);
     }
     assert!((0..10).all(|prompt| rig.serve(conversation(&[prompt])).0 == "b1"));
+}
+
+#[test]
+fn neither_a_test_nor_a_trial_loads_a_model() {
+    for is_out in [false, true] {
+        let mut rig = Rig::new(Settings::default(), members(2));
+        let (warm, cold) = (rig.router.backend("b0").unwrap(), rig.router.backend("b1").unwrap());
+        let listed = |loaded| ModelFacts { loaded: Some(loaded), ..ModelFacts::default() };
+        rig.describe(&warm, listed(true));
+        rig.describe(&cold, listed(false));
+        if is_out {
+            cold.lock().take_out(Condition::Failing, "it broke".into(), rig.now);
+        }
+        let reaches_b1 = |rig: &mut Rig, prompts: std::ops::Range<u64>| {
+            prompts.into_iter().any(|prompt| {
+                rig.now += Millis::seconds(30.0);
+                rig.router.tick(rig.now, &mut rig.rng);
+                rig.serve(conversation(&[prompt])).0 == "b1"
+            })
+        };
+        assert!(!reaches_b1(&mut rig, 0..500));
+        rig.describe(&cold, listed(true));
+        assert!(reaches_b1(&mut rig, 500..505));
+    }
 }
 
 #[test]

@@ -72,7 +72,14 @@ pub(crate) struct AdmissionView {
 
 impl BackendView {
     pub(crate) fn all(router: &Router, now: Instant) -> Vec<Self> {
-        router.backends().iter().map(|backend| Self::of(router, backend, now)).collect()
+        router.backends().iter().map(|backend| Self::of(router, backend, |_| true, now)).collect()
+    }
+
+    /// With only the models that have served. Of thousands of adapters most have not, so this is
+    /// the one to take several times a second.
+    pub(crate) fn measured(router: &Router, now: Instant) -> Vec<Self> {
+        let has_served = |model: &ModelState| model.learner.samples() > 0;
+        router.backends().iter().map(|backend| Self::of(router, backend, has_served, now)).collect()
     }
 
     /// Its condition, unless the operator has taken it out.
@@ -90,14 +97,19 @@ impl BackendView {
         renamed.map_or(own, |(pool, _)| pool)
     }
 
-    fn of(router: &Router, backend: &Backend, now: Instant) -> Self {
+    fn of(
+        router: &Router,
+        backend: &Backend,
+        shows: fn(&ModelState) -> bool,
+        now: Instant,
+    ) -> Self {
         let (settings, pools) = (router.settings(), router.fleet.models());
         let state = backend.lock();
         let (mut models, mut slots) = (Vec::new(), None);
         for (name, model) in state.models() {
             let model = model.lock();
             slots = slots.max(state.slots(&model, now).map(|slots| slots.count));
-            if pools.listed.contains_key(&**name) || model.paper.updates > 0 {
+            if shows(&model) && (pools.listed.contains_key(&**name) || model.paper.updates > 0) {
                 let name = if &**name == UNNAMED { &pools.everyone.name } else { name };
                 models.push(ModelView::of(name.clone(), &model, &settings));
             }

@@ -17,6 +17,7 @@ use tokio::time::{sleep, timeout};
 use super::addresses::Host;
 use super::client::CallError;
 use crate::config::{BackendSpec, Discover, Target};
+use crate::routing::Pod;
 
 const FIRST_LIST_LIMIT: Duration = Duration::from_secs(5);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
@@ -25,6 +26,12 @@ const WATCH_SECONDS: u32 = 60;
 
 /// The latest list, or why there is none. `None` until either is known.
 pub(super) type News = watch::Sender<Option<Result<Vec<Host>, CallError>>>;
+
+/// Stands in the fleet for a Service that has no Pods, so that it is shown and its models are kept.
+pub(super) fn vacancy(id: &str) -> Host {
+    let pod = Pod { uid: String::new(), withdrawn: Some("it has no Pods") };
+    Host { id: id.into(), addrs: Vec::new(), pod: Some(pod) }
+}
 
 pub(super) async fn list(spec: &BackendSpec) -> Result<Vec<Host>, CallError> {
     let (news, mut latest) = watch::channel(None);

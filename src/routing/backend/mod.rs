@@ -19,7 +19,7 @@ mod snapshot;
 mod speed;
 mod state;
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
@@ -63,6 +63,19 @@ impl Member {
         Self { spec, addrs, pod: None, rank: None }
     }
 
+    /// Whether its address means another engine on each host.
+    fn is_on_own_host(&self) -> bool {
+        let Target::Tcp { host, .. } = &self.spec.address.target else { return true };
+        match self.addrs.first().map(SocketAddr::ip).or(host.parse::<IpAddr>().ok()) {
+            Some(ip) => ip.to_canonical().is_loopback() || ip.to_canonical().is_unspecified(),
+            None => host.rsplit('.').next().is_some_and(|it| it.eq_ignore_ascii_case("localhost")),
+        }
+    }
+
+    pub(super) fn is_withdrawn_pod(&self) -> bool {
+        self.pod.as_ref().is_some_and(|pod| pod.withdrawn.is_some())
+    }
+
     /// What sets it apart from other engines at its address. The first rank stands for its server,
     /// so it keeps what was learned before the others were found.
     fn distinction(&self) -> String {
@@ -75,23 +88,28 @@ impl Member {
 pub(crate) struct Backend {
     pub(crate) id: Arc<str>,
     /// Stable across processes, for rendezvous hashing.
-    pub(super) address_hash: u64,
+    pub(crate) address_hash: u64,
+    key: u64,
     pub(super) host_hash: u64,
     pub(super) cache: Arc<CacheClock>,
     state: Arc<Mutex<BackendState>>,
 }
 
 impl Backend {
-    pub(super) fn new(member: Member, cache: CacheClock) -> Self {
+    /// `own_host` stands for the host that the gateway runs on.
+    pub(super) fn new(member: Member, cache: CacheClock, own_host: u64) -> Self {
         let hash = |text: &str| xxhash_rust::xxh3::xxh3_64(text.as_bytes());
         let (host, address) = match (&member.spec.address.target, member.addrs.first()) {
             (Target::Unix(path), _) => (String::new(), path.display().to_string()),
             (Target::Tcp { .. }, Some(addr)) => (addr.ip().to_string(), addr.to_string()),
             (Target::Tcp { host, port }, None) => (host.clone(), format!("{host}:{port}")),
         };
+        let address_hash =
+            hash(&(address + &member.spec.address.base_path + &member.distinction()));
         Self {
             id: member.spec.id.as_str().into(),
-            address_hash: hash(&(address + &member.spec.address.base_path + &member.distinction())),
+            address_hash,
+            key: if member.is_on_own_host() { address_hash ^ own_host } else { address_hash },
             host_hash: hash(&host),
             cache: Arc::new(cache),
             state: Arc::new(Mutex::new(BackendState::new(member))),
@@ -112,9 +130,10 @@ impl Backend {
         Arc::ptr_eq(&self.state, &other.state)
     }
 
-    /// The same on every gateway that reaches it at the same address.
+    /// The same on every gateway that reaches it at the same address. Loopback on another host
+    /// is another address.
     pub(crate) fn key(&self) -> u64 {
-        self.address_hash
+        self.key
     }
 
     pub(crate) fn is_drained(&self) -> bool {

@@ -81,7 +81,7 @@ impl Peers {
     fn apply_lines(&self, pool: &Arc<Pool>) {
         let fronts =
             self.all.values().flat_map(|peer| &peer.fronts).filter(|(of, _)| *of == pool.salt);
-        pool.peer_lines.set(fronts.map(|(_, front)| *front).collect());
+        pool.peer_lines.set(fronts.map(|(_, front)| front.clone()).collect());
         let demands = self.all.values().filter_map(|peer| peer.demand.get(&pool.salt));
         pool.demand.lock().elsewhere =
             demands.fold((0.0, 0), |sum, it| (sum.0 + it.0, sum.1 + it.1));

@@ -2,19 +2,25 @@
 
 use std::collections::{HashMap, HashSet};
 
+use fastrand::Rng;
 use serde::{Deserialize, Serialize};
 
 use super::Peers;
 use crate::config::{ClientId, Priority};
 use crate::model::{Instant, Millis};
-use crate::routing::Router;
 use crate::routing::admission::Served;
 use crate::routing::backend::PeerLoad;
+use crate::routing::decide::{self, decide};
 use crate::routing::peer_lines::Front;
+use crate::routing::{Pool, Router, waiting};
 
 /// Bounds each list of pools, and a gateway's backends and open turns.
 const MOST_POOLS: usize = 1024;
 const MOST_ENTRIES: usize = 65_536;
+/// A waiter that can use more backends than this is told as if it could use all.
+const MOST_BACKENDS: usize = 256;
+/// How far down a line to look for waiters that can use what those before them cannot.
+const MOST_LOOKED_AT: usize = 16;
 
 /// A part of the bulletin. A new field needs a default.
 #[derive(Default, Serialize, Deserialize)]
@@ -22,7 +28,7 @@ const MOST_ENTRIES: usize = 65_536;
 pub(crate) struct Standing {
     /// By the backend's key: those that have changed, or with `whole` all that are not idle.
     loads: Vec<(u64, PeerLoad)>,
-    /// The first in each line, and the first that is held for each pool.
+    /// In each line the first that can use each backend, and the first that is held for each pool.
     fronts: Vec<Waiter>,
     held: Vec<Waiter>,
     whole: Option<Whole>,
@@ -37,13 +43,16 @@ struct Whole {
     demand: Vec<(u64, u32, u32)>,
 }
 
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 struct Waiter {
     pool: u64,
     client: u64,
     batch: bool,
     waited_ms: u32,
+    /// The keys of the backends that it can use. Empty is all.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    backends: Vec<u64>,
 }
 
 /// What this gateway has told the others.
@@ -150,15 +159,17 @@ impl Waiter {
             client: client.0,
             batch: priority == Priority::Batch,
             waited_ms: waited.0 as u32,
+            backends: Vec::new(),
         }
     }
 
-    fn as_front(self, told_at: Instant) -> Front {
+    fn as_front(&self, told_at: Instant) -> Front {
         let priority = if self.batch { Priority::Batch } else { Priority::Interactive };
         Front {
             client: ClientId(self.client),
             priority,
             since: told_at - Millis(self.waited_ms.into()),
+            backends: self.backends.iter().take(MOST_BACKENDS).copied().collect(),
         }
     }
 }
@@ -167,16 +178,44 @@ fn fronts(router: &Router, now: Instant) -> Vec<Waiter> {
     let mut fronts = Vec::new();
     for priority in [Priority::Interactive, Priority::Batch] {
         for pool in router.queue.pools_waiting_for(None, priority).iter().take(MOST_POOLS / 2) {
-            let shares = pool.shares.load();
-            pool.line(priority).serve(
-                |client| shares.served(client, priority),
-                |first| {
-                    let client = first.inquiry.request.sender.client;
-                    fronts.push(Waiter::new(pool.salt, client, priority, now - first.since));
-                    Served::Stop
-                },
-            );
+            fronts.extend(fronts_of(router, pool, priority, now));
         }
     }
+    fronts.truncate(MOST_POOLS);
+    fronts
+}
+
+/// Each backend is told with the first waiter that can use it.
+fn fronts_of(router: &Router, pool: &Pool, priority: Priority, now: Instant) -> Vec<Waiter> {
+    let (shares, replicas) = (pool.shares.load(), pool.replicas.load());
+    let serving = replicas.all.iter().map(|it| &it.backend).filter(|it| it.can_serve(now));
+    let mut untold = HashSet::<u64>::from_iter(serving.map(|backend| backend.key()));
+    let (mut fronts, mut looked_at) = (Vec::new(), 0);
+    let look = |waiting::Waiter { inquiry, since }: &waiting::Waiter| {
+        let question = router.question(inquiry, &replicas, looked_at, now);
+        let ranking = router.ranking(&inquiry.settings);
+        // Chance only breaks ties.
+        let decision =
+            decide(&question, &ranking, decide::Standing::DryRun, &mut Rng::with_seed(0));
+        let keys = decision.awaited().map(|option| option.replica.backend.key());
+        let mut backends = Vec::from_iter(keys.filter(|key| untold.remove(key)));
+        if !backends.is_empty() {
+            if backends.len() > MOST_BACKENDS {
+                backends.clear();
+            }
+            let client = inquiry.request.sender.client;
+            fronts.push(Waiter {
+                backends,
+                ..Waiter::new(pool.salt, client, priority, now - *since)
+            });
+        }
+        looked_at += 1;
+        if untold.is_empty() || looked_at == MOST_LOOKED_AT {
+            Served::Stop
+        } else {
+            Served::Skipped
+        }
+    };
+    pool.line(priority).serve(|client| shares.served(client, priority), look);
     fronts
 }

@@ -99,9 +99,10 @@ impl Ranking for Phased {
         // A gauge lags, and must not drive a resident away from its context.
         let is_home = estimate.prospect.is_some_and(|prospect| prospect.is_home);
         let size = question.prompt + question.expected_output;
+        let is_worth_a_try = !snapshot.speed.measured && snapshot.speed.loaded;
         Price {
             terms,
-            score: terms.total_ms.0 * if snapshot.speed.measured { 1.0 } else { UNTRIED_DISCOUNT },
+            score: terms.total_ms.0 * if is_worth_a_try { UNTRIED_DISCOUNT } else { 1.0 },
             counts_requests: false,
             blocked: penalties(question, estimate).block(size, kv_is_priced || is_home),
             predicted: estimate.forecast.total(),
@@ -228,7 +229,7 @@ fn to_measure(question: &Question<'_>, options: &[Estimate<'_>], best: usize) ->
         |option: &Estimate<'_>| option.price.terms.custom_ms <= options[best].price.terms.total_ms;
     with_room(options)
         .filter(|&(index, option)| index != best && !option.crowded && is_due(option))
-        .filter(|(_, option)| could_win(option))
+        .filter(|(_, option)| option.may_be_tested() && could_win(option))
         .max_by(|(_, a), (_, b)| unused_for(a).0.total_cmp(&unused_for(b).0))
         .map(|(index, _)| Reason::Measurement.of(index))
 }
