@@ -13,7 +13,9 @@ RUN install -d -o 10001 -g 10001 /var/lib/dio
 USER 10001:10001
 # A dio.yaml mounted here is found without a flag.
 WORKDIR /etc/dio
-ENV DIO_HOST=0.0.0.0
+ENV DIO_HOST=0.0.0.0 STATE_DIRECTORY=/var/lib/dio
+# Named clients' usage and owners.
+VOLUME /var/lib/dio
 EXPOSE 8085
 ENTRYPOINT ["dio"]
 CMD ["serve"]

@@ -25,6 +25,7 @@ data:
       - id: vllm
         url: http://vllm-pods:8000
     server:
+      # Where Pods have only IPv6: "::", and "[::]:9090" for the metrics.
       host: 0.0.0.0
       port: 8085
       metrics_listen: 0.0.0.0:9090
@@ -104,6 +105,8 @@ spec:
           volumeMounts:
             - name: config
               mountPath: /etc/dio
+            - name: state
+              mountPath: /var/lib/dio
             # For the control socket.
             - name: tmp
               mountPath: /tmp
@@ -111,6 +114,9 @@ spec:
         - name: config
           configMap:
             name: dio
+        # To name clients, use the chart, whose store keeps their usage when a Pod is replaced.
+        - name: state
+          emptyDir: {}
         - name: tmp
           emptyDir: {}
 ---

@@ -1,18 +1,20 @@
 """Gateways that follow Pods, with the config and the rights that the Helm chart gives them."""
 
 import itertools
+import json
 import re
 import subprocess
 from pathlib import Path
 
 import pytest
 from control_plane import POD_NETWORK, ControlPlane, Nodes
-from parts import Dio
+from parts import TOOLS, Dio, Engine
 from servers import dio, get_json, wait_for
 from traffic import ask, begin, chat, finish, streams
 
 DEPLOY = Path(__file__).resolve().parents[2] / "deploy"
 NAMESPACES = (f"test-{number}" for number in itertools.count())
+SECRETS = {"clientKeySecret": "keys", "valkey": {"passwordSecret": "keys"}}
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +38,7 @@ def install(plane, namespace, values):
         namespace,
         "-f",
         "-",
-        given=values,
+        given=SECRETS | values,
     )
 
 
@@ -141,6 +143,86 @@ def test_the_last_list_stands_while_the_api_server_is_away(fleet, plane):
     until_serving(gateway, nodes.engines)
 
 
+def test_a_model_whose_pods_are_away_gets_503_and_a_gauge_of_zero(fleet, start, tmp_path):
+    gateway, nodes = fleet
+    other = start(Engine(tmp_path / "other", "--model", "other"))
+    file = gateway.folder / "dio.yaml"
+    [service] = json.loads(file.read_text())["backends"]
+
+    def configure(*backends):
+        file.write_text(json.dumps({"backends": backends}))
+        assert gateway.run("reload").returncode == 0
+
+    def assert_away(*backends):
+        wait_for(lambda: set(gateway.backends()) == {"other", *backends}, "the Pods to change")
+        reply = ask(gateway, chat("a"))
+        assert reply.status == 503 and int(reply.headers["retry-after"]) > 0
+        assert 'dio_model_backends{model="mock-model"} 0' in gateway.metrics()
+        assert ask(gateway, chat("a") | {"model": "typo"}).status == 404
+
+    configure(service, {"id": "other", "url": other.url})
+    for pod in list(nodes.engines):
+        nodes.remove(pod)
+    assert_away("v")
+    nodes.add("loading", 20, is_ready=False)
+    assert_away("v@loading")
+    nodes.add("ready", 21)
+    wait_for(lambda: ask(gateway, chat("a")).status == 200, "the new Pod to serve")
+    configure({"id": "other", "url": other.url})
+    assert ask(gateway, chat("a")).status == 404
+
+
+def render(values):
+    command = [TOOLS / "helm", "template", "dio", DEPLOY / "helm/dio", "-f", "-"]
+    return subprocess.run(
+        command, input=json.dumps(values), capture_output=True, text=True, check=False
+    )
+
+
+def test_the_chart_needs_a_key_or_the_choice_of_none():
+    def with_config(config):
+        return render(SECRETS | {"clientKeySecret": "", "config": config})
+
+    for config in [{}, {"clients": []}, {"security": {"allow_anonymous": "false"}}]:
+        assert "set clientKeySecret" in with_config(config).stderr
+    for config in [
+        {"clients": [{"name": "a", "keys": ["env:A"]}]},
+        {"security": {"client_keys": ["env:A"]}},
+        {"security": {"allow_anonymous": True}},
+    ]:
+        assert with_config(config).returncode == 0
+    both = render(SECRETS | {"config": {"security": {"client_keys": "env:A"}}}).stdout
+    assert "- env:A" in both and "- env:CLIENT_KEY" in both
+
+
+def test_the_chart_renders_the_same_each_time_and_makes_no_password():
+    assert "set valkey.passwordSecret" in render({"clientKeySecret": "keys"}).stderr
+    first = render(SECRETS).stdout
+    assert "volumeClaimTemplates" in first and first == render(SECRETS).stdout
+
+
+def test_the_chart_listens_on_ipv6_when_told():
+    text = render(SECRETS | {"config": {"server": {"host": "::"}}}).stdout
+    assert "host: '::'" in text and "metrics_listen: '[::]:9090'" in text
+
+
+def test_an_upgrade_keeps_a_password_that_the_release_has_and_a_store_without_a_volume(plane):
+    plane.add_namespace("old")
+    metadata = {
+        "name": "dio-valkey",
+        "labels": {"app.kubernetes.io/managed-by": "Helm"},
+        "annotations": {"meta.helm.sh/release-name": "dio", "meta.helm.sh/release-namespace": "old"},
+    }
+    data = {"password": "b2xk"}
+    plane.apply("old", {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": data})
+    install(plane, "old", {"valkey": {"storage": ""}})
+    store = plane.read("old", "statefulset", "dio-valkey")["spec"]
+    install(plane, "old", {"valkey": {}})
+    assert plane.read("old", "secret", "dio-valkey")["data"] == data
+    assert plane.read("old", "statefulset", "dio-valkey")["spec"] == store
+    assert "without a volume" in plane.helm("get", "notes", "dio", "-n", "old")
+
+
 def test_the_chart_makes_pods_that_pass_the_strictest_policy_with_the_least_rights(plane, tmp_path):
     for namespace in ["front", "gpus"]:
         plane.add_namespace(namespace)
@@ -148,9 +230,10 @@ def test_the_chart_makes_pods_that_pass_the_strictest_policy_with_the_least_righ
     values = {"backends": [{"url": "http://vllm.gpus:8000", "discover": "service"}, "10.0.0.1:80"]}
     install(plane, "front", values)
     wait_for(lambda: len(plane.read("front", "pods")["items"]) == 2, "the gateways' Pods")
-    password = plane.read("front", "secret", "dio-valkey")["data"]
     install(plane, "front", values | {"replicas": 3, "env": {"A": "b"}, "envSecret": "keys"})
-    assert plane.read("front", "secret", "dio-valkey")["data"] == password
+    install(plane, "front", values | {"adminKeySecret": "admin"})
+    [scrape] = plane.read("front", "podmonitor", "dio")["spec"]["podMetricsEndpoints"]
+    assert scrape["authorization"] == {"credentials": {"name": "admin", "key": "admin-key"}}
     assert plane.read("front", "prometheusrule", "dio")["spec"]["groups"]
     assert plane.read("front", "pdb", "dio")["spec"]["maxUnavailable"] == 1
 
@@ -165,8 +248,8 @@ def test_the_chart_makes_pods_that_pass_the_strictest_policy_with_the_least_righ
 
     config = tmp_path / "dio.yaml"
     config.write_text(plane.read("front", "configmap", "dio")["data"]["dio.yaml"])
-    subprocess.run([dio(), "check-config", config], check=True)
-    install(plane, "gpus", {"valkey": {"storage": "1Gi", "passwordSecret": "own"}})
+    subprocess.run([dio(), "check-config", config], env={"CLIENT_KEY": "key"}, check=True)
+    install(plane, "gpus", {"valkey": {"storage": "", "passwordSecret": "own"}})
     install(plane, "gpus", {"valkey": {"enabled": False}})
     for example in ["kubernetes.yaml", "keda.yaml"]:
         plane.kubectl("apply", "--dry-run=server", "--validate=strict", "-f", str(DEPLOY / example))

@@ -11,10 +11,18 @@ replicas: 2
 backends:
   - {id: vllm, url: "http://vllm:8000", discover: service}
 
-# The rest of dio.yaml, but for what the chart sets: backends, host, port, metrics_listen, watch and
-# the shutdown times. A change is applied without a restart.
+# A Secret whose `client-key` clients must send. Without it, `config` needs `clients` or
+# `security.client_keys`, or else `security.allow_anonymous: true` to serve every Pod of the cluster.
+clientKeySecret: ""
+# A Secret with an `admin-key`. The PodMonitor sends it, and so gets the series of each client too.
+adminKeySecret: ""
+
+# The rest of dio.yaml, but for what the chart sets: backends, port, metrics_listen, watch and the
+# shutdown times. A change is applied without a restart, but for `host`.
 config:
   server:
+    # "::" for Pods that have IPv6. It takes IPv4 too, and the metrics follow it.
+    host: 0.0.0.0
     passthrough: known
 
 # A Secret whose entries become variables, for `env:NAME` in the config.
@@ -40,11 +48,11 @@ valkey:
   # For a store of your own, turn this off and put DIO_CLUSTER_URL in envSecret.
   enabled: true
   image: valkey/valkey:8.1-alpine
-  # A Secret with a `password` of letters and digits. The default is one that the chart makes.
+  # A Secret with a `password` of letters and digits. Required.
   passwordSecret: ""
-  # With a size, such as 1Gi, usage outlasts the store's Pod. All else is made again.
+  # The volume on which usage and owners outlast the store's Pod; "" for none.
   # Kubernetes does not let it change after the install.
-  storage: ""
+  storage: 1Gi
   resources:
     requests: {cpu: 100m, memory: 128Mi}
     limits: {memory: 1Gi}

@@ -20,6 +20,12 @@ valueFrom:
     key: password
 {{- end }}
 
+{{- /* The size of the store's volume. Kubernetes lets no running StatefulSet gain one. */}}
+{{- define "dio.storage" -}}
+{{- $running := lookup "apps/v1" "StatefulSet" .Release.Namespace (printf "%s-valkey" (include "dio.name" .)) }}
+{{- if or (not $running) $running.spec.volumeClaimTemplates }}{{ .Values.valkey.storage | default "" }}{{ end }}
+{{- end }}
+
 {{- define "dio.confined" -}}
 allowPrivilegeEscalation: false
 readOnlyRootFilesystem: true

@@ -1,14 +1,28 @@
 {{- $name := include "dio.name" . }}
 {{- $grace := int .Values.streamGraceSeconds }}
+{{- $config := deepCopy (.Values.config | default dict) }}
+{{- $security := $config.security | default dict }}
+{{- $env := .Values.env | default dict }}
+{{- if .Values.clientKeySecret }}
+{{- $keys := $security.client_keys | default list }}
+{{- $keys = ternary $keys (list $keys) (kindIs "slice" $keys) }}
+{{- $_ := set $config "security" (set $security "client_keys" (append $keys "env:CLIENT_KEY")) }}
+{{- end }}
+{{- $isOpen := has "true" (list (toString $security.allow_anonymous) (toString $env.DIO_ALLOW_ANONYMOUS)) }}
+{{- if not (or $security.client_keys $config.clients $env.DIO_CLIENT_KEYS $isOpen) }}
+{{- fail "every Pod of the cluster could use the engines: set clientKeySecret, config.clients or config.security.client_keys, or else config.security.allow_anonymous=true" }}
+{{- end }}
+{{- $host := ($config.server | default dict).host | default "0.0.0.0" | trimAll "[]" }}
+{{- $metrics := printf (ternary "[%s]:9090" "%s:9090" (contains ":" $host)) $host }}
 {{- /* Nodes go on sending to a Pod for some seconds after its TERM, hence the delay. */}}
-{{- $server := dict "host" "0.0.0.0" "port" 8085 "metrics_listen" "0.0.0.0:9090" "watch" true "shutdown_delay" "10s" "shutdown_grace" (printf "%ds" $grace) }}
+{{- $server := dict "host" $host "port" 8085 "metrics_listen" $metrics "watch" true "shutdown_delay" "10s" "shutdown_grace" (printf "%ds" $grace) }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
   name: {{ $name }}
 data:
   dio.yaml: |
-    {{- mergeOverwrite (deepCopy (.Values.config | default dict)) (dict "backends" .Values.backends "server" $server) | toYaml | nindent 4 }}
+    {{- mergeOverwrite $config (dict "backends" .Values.backends "server" $server) | toYaml | nindent 4 }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -47,6 +61,17 @@ spec:
             - secretRef: {name: {{ quote . }}}
           {{- end }}
           env:
+            - {name: STATE_DIRECTORY, value: /var/lib/dio}
+            {{- with .Values.clientKeySecret }}
+            - name: CLIENT_KEY
+              valueFrom:
+                secretKeyRef: {name: {{ quote . }}, key: client-key}
+            {{- end }}
+            {{- with .Values.adminKeySecret }}
+            - name: DIO_ADMIN_KEY
+              valueFrom:
+                secretKeyRef: {name: {{ quote . }}, key: admin-key}
+            {{- end }}
             {{- if .Values.valkey.enabled }}
             - {{- include "dio.password" . | nindent 14 }}
             - name: DIO_CLUSTER_URL
@@ -69,10 +94,13 @@ spec:
           securityContext: {{- include "dio.confined" . | nindent 12 }}
           volumeMounts:
             - {name: config, mountPath: /etc/dio}
+            # A Pod's own copy of usage and owners. The store keeps them when the Pod goes.
+            - {name: state, mountPath: /var/lib/dio}
             # For the control socket.
             - {name: tmp, mountPath: /tmp}
       volumes:
         - {name: config, configMap: {name: {{ $name }}}}
+        - {name: state, emptyDir: {}}
         - {name: tmp, emptyDir: {}}
 ---
 apiVersion: v1

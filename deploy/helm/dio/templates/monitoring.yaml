@@ -9,7 +9,12 @@ spec:
   selector:
     matchLabels: {{- include "dio.gateway" . | nindent 6 }}
   podMetricsEndpoints:
-    - {port: metrics, interval: 15s}
+    - port: metrics
+      interval: 15s
+      {{- with .Values.adminKeySecret }}
+      authorization:
+        credentials: {name: {{ quote . }}, key: admin-key}
+      {{- end }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule

@@ -1,13 +1,19 @@
 {{- if .Values.valkey.enabled }}
 {{- $name := printf "%s-valkey" (include "dio.name" .) }}
+{{- $storage := include "dio.storage" . }}
 {{- if not .Values.valkey.passwordSecret }}
+{{- /* No password is made here: a tool that only renders, such as Argo CD, would get a new one each time. */}}
+{{- $password := dig "data" "password" "" (lookup "v1" "Secret" .Release.Namespace $name) }}
+{{- if not $password }}
+{{- fail "the store needs a password: set valkey.passwordSecret to a Secret that has a `password`" }}
+{{- end }}
 apiVersion: v1
 kind: Secret
 metadata:
   name: {{ $name }}
 data:
-  {{- /* An upgrade keeps the password that running Pods have. */}}
-  password: {{ dig "data" "password" (randAlphaNum 32 | b64enc) (lookup "v1" "Secret" .Release.Namespace $name) }}
+  {{- /* The release has this Secret already, and Helm would delete it if it were left out. */}}
+  password: {{ $password }}
 ---
 {{- end }}
 apiVersion: apps/v1
@@ -41,7 +47,7 @@ spec:
           securityContext: {{- include "dio.confined" . | nindent 12 }}
           volumeMounts:
             - {name: data, mountPath: /data}
-      {{- if not .Values.valkey.storage }}
+      {{- if not $storage }}
       volumes:
         - {name: data, emptyDir: {}}
       {{- else }}
@@ -50,7 +56,7 @@ spec:
       spec:
         accessModes: [ReadWriteOnce]
         resources:
-          requests: {storage: {{ .Values.valkey.storage }}}
+          requests: {storage: {{ $storage }}}
       {{- end }}
 ---
 apiVersion: v1
