@@ -55,7 +55,7 @@ fn count_usage(gateway: &Gateway, caller: &Caller, model: Arc<str>, counts: Coun
     if !caller.settings.clients.is_empty() {
         gateway.telemetry.by_client.add(&row);
     }
-    gateway.clients.usage.add(row);
+    gateway.book(row);
 }
 
 /// `None` for a request that is not logged.
