@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use redis::aio::MultiplexedConnection;
 use redis::io::tcp::TcpSettings;
+use redis::streams::StreamRangeReply;
 use redis::{
-    AsyncConnectionConfig, ClientTlsConfig, Cmd, IntoConnectionInfo, Pipeline, RedisError,
-    TlsCertificates, Value,
+    AsyncConnectionConfig, ClientTlsConfig, Cmd, FromRedisValue, IntoConnectionInfo, Pipeline,
+    RedisError, TlsCertificates, Value,
 };
 
 use crate::config::{Secret, Settings, read_pem};
@@ -122,21 +123,18 @@ impl Link {
 }
 
 impl EntryId {
-    pub(super) fn of(value: &Value) -> Result<Self, StoreError> {
-        let parts = text(value).and_then(|id| id.split_once('-'));
-        let id = parts.and_then(|(ms, count)| Some(Self(ms.parse().ok()?, count.parse().ok()?)));
-        id.ok_or(StoreError::Nonsense)
+    fn parse(id: &str) -> Option<Self> {
+        let (ms, count) = id.split_once('-')?;
+        Some(Self(ms.parse().ok()?, count.parse().ok()?))
     }
 }
 
-/// Each entry's id, and its first value.
-pub(super) fn entries(answer: &Value) -> Result<Vec<(EntryId, &[u8])>, StoreError> {
-    let entries = answer.as_sequence().ok_or(StoreError::Nonsense)?.iter().map(|entry| {
-        let [id, fields] = entry.as_sequence().unwrap_or_default() else {
-            return Err(StoreError::Nonsense);
-        };
-        let value = fields.as_sequence().and_then(|fields| bytes(fields.get(1)?));
-        Ok((EntryId::of(id)?, value.unwrap_or_default()))
+/// Each entry's id, and the value of its one field.
+pub(super) fn entries(answer: &Value) -> Result<Vec<(EntryId, Vec<u8>)>, StoreError> {
+    let reply = StreamRangeReply::from_redis_value_ref(answer).map_err(|_| StoreError::Nonsense)?;
+    let entries = reply.ids.into_iter().map(|entry| {
+        let value = entry.map.into_values().next().and_then(|it| Vec::from_redis_value(it).ok());
+        Ok((EntryId::parse(&entry.id).ok_or(StoreError::Nonsense)?, value.unwrap_or_default()))
     });
     entries.collect()
 }
@@ -147,4 +145,20 @@ pub(super) fn bytes(value: &Value) -> Option<&[u8]> {
 
 pub(super) fn text(value: &Value) -> Option<&str> {
     str::from_utf8(bytes(value)?).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_streams_entries_keep_their_order_and_any_bytes() {
+        let read = |wire: &[u8]| entries(&redis::parse_redis_value(wire).unwrap());
+        let two = b"*2\r\n*2\r\n$3\r\n9-0\r\n*2\r\n$1\r\nb\r\n$2\r\n\xff\0\r\n\
+            *2\r\n$4\r\n10-1\r\n*2\r\n$1\r\nb\r\n$1\r\n7\r\n";
+        let expected = [(EntryId(9, 0), b"\xff\0".to_vec()), (EntryId(10, 1), b"7".to_vec())];
+        assert!(read(two).unwrap() == expected);
+        assert!(read(b"*0\r\n").unwrap().is_empty());
+        assert!(read(b"*1\r\n*2\r\n$1\r\nx\r\n*0\r\n").is_err() && read(b":1\r\n").is_err());
+    }
 }
