@@ -182,6 +182,10 @@ fn read_one(node: &Node, reader: &mut Reader) -> Option<ClientSpec> {
                 blanks::notice(key, origin, "this client may use no model", reader);
                 is_shut = true;
             }
+            Some(_) if key == "priority" && value.is_null() => {
+                blanks::notice(key, origin, "this client's work is batch work", reader);
+                client.priority = Priority::Batch;
+            }
             Some(_) if value.is_null() => {}
             Some(field) => field.apply(&mut client, value, reader),
             None => {

@@ -199,9 +199,12 @@ impl<'a> Builder<'a> {
             Some(Err(error)) => {
                 let origin = (self.locate)(error.marker().line());
                 let line = self.text.lines().nth(error.marker().line().saturating_sub(1));
-                let hint = match line.is_some_and(|line| line.contains("${")) {
-                    true => "; inside brackets, write `$NAME`, or put `${NAME}` in quotes",
-                    false => "",
+                let hint = match line.unwrap_or_default() {
+                    line if line.starts_with("```") => "; delete the lines of this Markdown fence",
+                    line if line.contains("${") => {
+                        "; inside brackets, write `$NAME`, or put `${NAME}` in quotes"
+                    }
+                    _ => "",
                 };
                 self.fail(&origin, &format!("not valid YAML: {}{hint}", error.info()))
             }

@@ -7,7 +7,7 @@ use super::change_error::ChangeError;
 use super::control::Reloaded;
 use super::listen::tls::Certificate;
 use super::supervisor::Supervisor;
-use crate::config::{BackendSpec, Guards, Loaded, Port, Settings};
+use crate::config::{BackendSpec, Loaded, Port, Settings};
 use crate::disk;
 use crate::journal::{Kind, Level};
 
@@ -34,7 +34,6 @@ async fn apply(supervisor: &Arc<Supervisor>) -> Result<Reloaded, ChangeError> {
     // It changes nothing that serves, since it may end after the reload has been given up.
     let read = {
         let (supervisor, old) = (supervisor.clone(), old.clone());
-        let guards: Guards = old.guards();
         move || {
             supervisor.config_watcher.lock().mark_tried();
             let Loaded { settings, notices, inputs } = supervisor.sources.load()?;
@@ -42,7 +41,7 @@ async fn apply(supervisor: &Arc<Supervisor>) -> Result<Reloaded, ChangeError> {
             if opens_old_listeners(&supervisor, &old, &settings) {
                 return Err(ChangeError::OpensListeners);
             }
-            settings.check_keeps(&guards).map_err(io::Error::other)?;
+            settings.check_keeps(&old.guards()).map_err(io::Error::other)?;
             settings.check_is_whole(&old).map_err(io::Error::other)?;
             let pair = Certificate::read(&settings)?;
             let log = supervisor.gateway.telemetry.open_log(&settings)?;

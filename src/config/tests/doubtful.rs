@@ -84,6 +84,7 @@ fn a_client_with_an_empty_list_or_limit_gets_no_model() {
         assert_has(&notices, &["dio.yaml:4: ", "may use no model"]);
     }
     assert_loads_again(&loaded("clients: [{name: a, models: []}, {name: b}]").settings);
+    assert_eq!(client("priority:").0.all()[0].priority, Priority::Batch);
     assert_eq!(client("max_concurrent: 0").0.all()[0].models, None);
 }
 

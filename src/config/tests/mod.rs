@@ -184,6 +184,7 @@ fn what_cannot_work_is_an_error() {
         ("backends:\n  - a\n\t- b", "dio.yaml:3: indented with a tab"),
         ("models: {default: “a”}", "curly"),
         ("backends: [a\nserver:", "not valid YAML"),
+        ("```yaml\nbackends: [a]\n```", "Markdown fence"),
         ("backends: &a [*a]", "its own anchor"),
         ("upstream a {\n server b; }", "needs --nginx"),
     ] {
