@@ -36,7 +36,7 @@ pub(super) async fn of_body(
 }
 
 /// For a prompt that no backend has seen. Unlike a real one, it tells nothing about the prompts of
-/// others, so it needs no key.
+/// others, so it counts as a read.
 pub(super) fn of_size(gateway: &Gateway, query: &Query<'_>) -> Result<Value, Rejection> {
     let bytes = ByteCount(query.number::<u32>("prompt_bytes")?.unwrap_or(0).into());
     let request = Request {

@@ -42,7 +42,7 @@ pub(crate) async fn answer(
     body: Bytes,
 ) -> Response<Bytes> {
     let answered = match authorize(&gateway.settings(), port, request, path) {
-        Ok(()) => route(gateway, request, path, body).await,
+        Ok(()) => route(gateway, port, request, path, body).await,
         Err(rejection) => Err(rejection),
     };
     answered.unwrap_or_else(Rejection::into_response)
@@ -70,10 +70,11 @@ fn authorize(
         }
         _ if is_health => return Ok(()),
         _ if !only_reads => "this method needs the admin key",
+        Port::Admin if settings.admin_key.is_some() => "this route needs the admin key",
         Port::Admin if access::has_loopback_host(request) => return Ok(()),
         Port::Admin => "a Host other than loopback needs the admin key",
         // Behind a local nginx, every client looks like loopback.
-        Port::Data => "this route needs the admin key here, and is open on admin_listen",
+        Port::Data => "this route needs the admin key on the data port",
     };
     match &settings.admin_key {
         Some(key) if access::presents_key(&request.headers, [key]) => Ok(()),
@@ -81,9 +82,10 @@ fn authorize(
             asks_for_key: endpoint == Some(Endpoint::Dashboard) && is_from_browser(request),
             ..Rejection::new(StatusCode::UNAUTHORIZED, why)
         }),
-        None => {
-            Err(Rejection::new(StatusCode::UNAUTHORIZED, format!("{why}; no admin_key is set")))
-        }
+        None => Err(Rejection::new(
+            StatusCode::UNAUTHORIZED,
+            format!("{why}; no admin_key is set, so only admin_listen may be read"),
+        )),
     }
 }
 
@@ -94,6 +96,7 @@ fn is_from_browser(request: &Parts) -> bool {
 
 async fn route(
     gateway: &Arc<Gateway>,
+    port: Port,
     request: &Parts,
     path: &str,
     body: Bytes,
@@ -121,9 +124,13 @@ async fn route(
         Endpoint::Live => json!({"status": "ok"}),
         Endpoint::Dashboard => return Ok(dashboard::page(StatusCode::OK)),
         Endpoint::Metrics => {
-            let text = exposition::render(gateway).map_err(|error| {
+            let mut text = exposition::render(gateway).map_err(|error| {
                 Rejection::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string())
             })?;
+            let is_admin = access::presents_key(&request.headers, &gateway.settings().admin_key);
+            if port == Port::Metrics && !is_admin {
+                text = without_clients(&text);
+            }
             return Ok(respond(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text));
         }
         Endpoint::Status => json!(Status::of(gateway)),
@@ -159,11 +166,15 @@ async fn route(
             gateway.router.reset_stats();
             json!({"status": "ok"})
         }
-        Endpoint::SetFreeVram => changes::set_free_vram(gateway, &body)?,
         Endpoint::AddBackend => changes::add_backend(gateway, &body).await?,
         Endpoint::RemoveBackend => changes::remove_backend(gateway, argument)?,
     };
     Ok(verdict(true, &report))
+}
+
+/// `metrics_listen` is open to the network, so it names no client to a scraper without the key.
+fn without_clients(page: &str) -> String {
+    page.split_inclusive('\n').filter(|series| !series.contains("client_name=\"")).collect()
 }
 
 struct Query<'a>(&'a str);

@@ -21,7 +21,6 @@ pub(super) enum Endpoint {
     Explain,
     Refused,
     ResetStats,
-    SetFreeVram,
     AddBackend,
     RemoveBackend,
 }
@@ -58,7 +57,6 @@ const ROUTES: &[(&str, &str, Endpoint)] = &[
     ("/debug/explain", "GET, HEAD, POST", Endpoint::Explain),
     ("/debug/refused", "GET, HEAD, DELETE", Endpoint::Refused),
     ("/debug/reset_stats", "POST", Endpoint::ResetStats),
-    ("/debug/chaos/vram", "POST", Endpoint::SetFreeVram),
     ("/debug/backends", "POST", Endpoint::AddBackend),
     ("/debug/backends/*", "DELETE", Endpoint::RemoveBackend),
 ];

@@ -66,9 +66,6 @@ counters! {
     completed_over_slo,
     failed_total,
     completed_micros,
-    would_reject_absolute,
-    would_admit_absolute,
-    absolute_vs_active_disagree,
     affinity_decisions,
     affinity_hits,
 }
@@ -179,15 +176,7 @@ impl History {
         }
         let is_new = !matches!(stage, Standing::Waiting(_));
         let Some(admission) = decision.admission.as_ref().filter(|_| is_new) else { return };
-        count(match admission.absolute_refuses {
-            true => &counters.would_reject_absolute,
-            false => &counters.would_admit_absolute,
-        });
-        let misses = admission.excess.is_some();
-        if admission.absolute_refuses != (misses && admission.enforced) {
-            count(&counters.absolute_vs_active_disagree);
-        }
-        if misses && !admission.enforced {
+        if admission.excess.is_some() && !admission.enforced {
             count(&counters.rejected_slo_suppressed);
         }
     }

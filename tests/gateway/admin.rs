@@ -7,7 +7,8 @@ use reqwest::{Method, RequestBuilder};
 use crate::support::*;
 
 pub const ADMIN_KEY: &str = "admin-secret";
-const READS: [&str; 13] = [
+const READS: [&str; 14] = [
+    "/debug/usage",
     "/metrics",
     "/dashboard",
     "/debug/status",
@@ -22,9 +23,8 @@ const READS: [&str; 13] = [
     "/debug/predictions",
     "/debug/explain",
 ];
-const CHANGES: [(Method, &str); 5] = [
+const CHANGES: [(Method, &str); 4] = [
     (Method::POST, "/debug/reset_stats"),
-    (Method::POST, "/debug/chaos/vram"),
     (Method::POST, "/debug/backends"),
     (Method::POST, "/debug/explain"),
     (Method::DELETE, "/debug/backends/b0"),
@@ -50,15 +50,27 @@ async fn until_recorded(gateway: &Dio, requests: f64) {
 }
 
 #[tokio::test]
-async fn reads_are_open_on_the_admin_port_and_need_the_admin_key_on_the_data_port() {
+async fn with_no_admin_key_reads_are_open_to_loopback_on_the_admin_port_alone() {
     let [mock] = mocks(Config::instant());
-    let gateway =
-        Dio::start(&[&mock], &["--admin-key", ADMIN_KEY, "--client-keys", "client"]).await;
+    let gateway = Dio::start(&[&mock], &[]).await;
     for path in READS {
         let local = || on_admin_port(&gateway, Method::GET, path);
         assert_eq!(status(local()).await, 200, "{path}");
         assert_eq!(status(local().header("host", "localhost:1")).await, 200, "{path}");
         assert_eq!(status(local().header("host", "localhost.example")).await, 401, "{path}");
+        assert_eq!(status(gateway.get(path)).await, 401, "{path}");
+    }
+}
+
+#[tokio::test]
+async fn with_an_admin_key_every_port_asks_for_it_but_for_health() {
+    let [mock] = mocks(Config::instant());
+    let gateway =
+        Dio::start(&[&mock], &["--admin-key", ADMIN_KEY, "--client-keys", "client"]).await;
+    for path in READS {
+        let local = || on_admin_port(&gateway, Method::GET, path);
+        assert_eq!(status(local()).await, 401, "{path}");
+        assert_eq!(status(local().bearer_auth("client")).await, 401, "{path}");
         assert_eq!(status(local().header("host", "gpu.example").bearer_auth(ADMIN_KEY)).await, 200);
 
         let refused = Reply::of(gateway.get(path)).await;
@@ -71,7 +83,12 @@ async fn reads_are_open_on_the_admin_port_and_need_the_admin_key_on_the_data_por
     }
     for path in ["/health", "/healthz", "/livez", "/readyz"] {
         assert_eq!(status(gateway.get(path)).await, 200, "{path}");
+        assert_eq!(status(on_admin_port(&gateway, Method::GET, path)).await, 200, "{path}");
     }
+    let login =
+        Reply::of(on_admin_port(&gateway, Method::GET, "/").header("accept", "text/html")).await;
+    assert!(login.status == 401 && login.body.contains("id=\"login\""));
+    assert!(gateway.command(&["status"]).status.success());
     assert_eq!(mock.stats().requests, 0);
 }
 
@@ -115,18 +132,25 @@ async fn a_foreign_origin_is_refused_even_with_the_key() {
 }
 
 #[tokio::test]
-async fn the_metrics_listener_serves_metrics_alone() {
+async fn the_metrics_listener_serves_metrics_alone_and_names_clients_only_to_the_admin() {
     let [mock] = mocks(Config::instant());
     let dir = tempfile::tempdir().unwrap();
     let socket = dir.path().join("metrics");
     let address = format!("unix:{}", socket.display());
-    let _gateway =
-        Dio::start(&[&mock], &["--metrics-listen", &address, "--admin-key", ADMIN_KEY]).await;
+    let clients = "[{name: payroll, keys: [k]}]";
+    let flags = ["--metrics-listen", &address, "--admin-key", ADMIN_KEY, "--clients", clients];
+    let gateway = Dio::start(&[&mock], &flags).await;
     let client = client().unix_socket(socket).build().unwrap();
     for path in READS {
         let expected = if path == "/metrics" { 200 } else { 404 };
         assert_eq!(status(client.get(format!("http://gpu.example{path}"))).await, expected);
     }
+    assert_eq!(gateway.send_as("k", CHAT, &chat("hi")).await.status, 200);
+    let page =
+        async |key| Reply::of(client.get("http://gpu.example/metrics").bearer_auth(key)).await.body;
+    until("the admin sees the client", async || page(ADMIN_KEY).await.contains("payroll")).await;
+    let open = page("k").await;
+    assert!(open.contains("dio_backend_up{") && !open.contains("payroll"), "{open}");
 }
 
 #[tokio::test]
@@ -225,80 +249,36 @@ async fn health_follows_the_backends_and_readiness_does_not() {
 }
 
 #[tokio::test]
-async fn the_debug_routes_have_the_fields_of_dio_0_4() {
+async fn the_debug_routes_report_a_request_until_they_are_reset() {
     let [mock] = mocks(Config::instant());
     let gateway = Dio::start(&[&mock], &["--admin-key", ADMIN_KEY]).await;
     assert_eq!(gateway.chat(&chat("hi")).await.status, 200);
     until_recorded(&gateway, 1.0).await;
     until("it is scraped", async || {
-        gateway.admin("/debug/engine").await.json()["snapshots"]["b0"].is_object()
+        gateway.admin("/debug/engine").await.json()["backends"]["b0"].is_object()
     })
     .await;
-    for (path, pointer, fields) in [
-        (
-            "/health",
-            "",
-            "status service backends backends_registered backends_unhealthy strategy engine_metrics",
-        ),
-        (
-            "/health",
-            "/slo",
-            "slo_ms avg_e2e_ms goodput_fraction rejected_slo rejected_slo_suppressed",
-        ),
-        (
-            "/debug/metrics",
-            "",
-            "strategy nlms_mode ablation workers engine_metrics use_engine_metrics affinity admission decisions prediction",
-        ),
-        (
-            "/debug/metrics",
-            "/last_decision",
-            "worker_id exec_ms wait_ms tier_cost_ms vram_cost_ms cache_bonus_ms total_ms tokens strategy \
-            engine_kv_cost_ms engine_queue_cost_ms engine_prefix_bonus_ms bonus_clamped_ms affinity_hit",
-        ),
-        ("/debug/workers", "", "worker_count workers strategy engine"),
-        (
-            "/debug/workers",
-            "/detail/b0",
-            "fast_slope slow_slope intercept avg_latency_ms updates clipped_updates contended_updates \
-            robust mode mae_ms mape_pct pending free_vram_mb tier healthy frozen",
-        ),
-        ("/debug/engine", "", "enabled interval_s affinity"),
-        (
-            "/debug/engine",
-            "/snapshots/b0",
-            "kv_cache_usage num_waiting num_running prefix_hit_rate prefix_hits prefix_queries scraped_at ok source",
-        ),
-        ("/debug/affinity", "", "decisions hits hit_rate evictions cache_size capacity"),
-        (
-            "/debug/admission",
-            "",
-            "admitted rejected_slo rejected_vram rejected_no_worker rejected_slo_suppressed completed_under_slo \
-            completed_over_slo completed_total failed_total attempts failure_rate goodput_fraction avg_e2e_ms slo_ms admission_enabled \
-            would_reject_absolute would_admit_absolute absolute_vs_active_disagree absolute_disagree_frac admission_mode empirical_p_ms recent_e2e_n",
-        ),
-        ("/debug/predictions", "", "count mae_ms mape_pct"),
-        (
-            "/debug/predictions",
-            "/samples/0",
-            "unix_ms worker_id tokens predicted actual abs_err rel_err fast_slope slow_slope mode",
-        ),
+    for (path, pointer, expected) in [
+        ("/debug/metrics", "/decisions/0/model", json!("mock-model")),
+        ("/debug/metrics", "/engines/b0/fresh", json!(true)),
+        ("/debug/workers", "/backends/b0/requests", json!(1)),
+        ("/debug/workers", "/backends/b0/in_flight", json!(0)),
+        ("/debug/affinity", "/decisions", json!(1)),
+        ("/debug/admission", "/admitted", json!(1)),
+        ("/debug/admission", "/shed", json!(0)),
+        ("/debug/predictions", "/samples/0/backend", json!("b0")),
     ] {
-        let report = gateway.admin(path).await.json();
-        for field in fields.split_whitespace() {
-            assert!(
-                report.pointer(&format!("{pointer}/{field}")).is_some(),
-                "{path} lacks {pointer}/{field}"
-            );
-        }
+        assert_eq!(gateway.admin(path).await.json().pointer(pointer), Some(&expected), "{pointer}");
     }
     assert_eq!(gateway.admin("/debug/predictions?limit=0").await.json()["samples"], json!([]));
     assert_eq!(gateway.admin("/debug/predictions?limit=-1").await.status, 400);
-    post_as_admin(&gateway, "/debug/chaos/vram", &json!({"worker_id": "b0"})).await;
     post_as_admin(&gateway, "/debug/reset_stats", &json!({})).await;
     let after = gateway.admin("/debug/metrics").await.json();
     assert_eq!(
-        (&after["admission"]["admitted"], &after["workers"]["b0"]["updates"]),
+        (
+            &after["admission"]["admitted"],
+            &after["backends"]["b0"]["models"]["mock-model"]["nlms"]["updates"]
+        ),
         (&json!(0), &json!(1))
     );
 }
@@ -312,10 +292,7 @@ async fn a_failed_request_is_not_goodput() {
     assert!(gateway.chat(&chat("two")).await.status >= 500);
     until_recorded(&gateway, 2.0).await;
     let admission = gateway.admin("/debug/admission").await.json();
-    assert_eq!(
-        (&admission["goodput_fraction"], &admission["failed_total"]),
-        (&json!(0.5), &json!(1))
-    );
+    assert_eq!((&admission["goodput_fraction"], &admission["failed"]), (&json!(0.5), &json!(1)));
     assert_eq!(gateway.admin("/debug/status").await.json()["totals"]["failed"], 1);
 }
 

@@ -75,7 +75,13 @@ async fn the_four_tools_work_with_keys() {
         (&json!(expected_text(&chat("hi"))), &json!("b0"))
     );
     let status = mcp.tool("dio_cluster_status", json!({})).unwrap();
-    assert_eq!(status["scheduler"]["workers"]["b0"]["healthy"], true);
+    assert_eq!(status["scheduler"]["backends"]["b0"]["can_serve"], true);
+
+    let ports = ["-g", &gateway.url, "--admin-url", &gateway.admin_url];
+    let keyless = Mcp::start(&ports).tool("dio_cluster_status", json!({})).unwrap_err();
+    assert!(keyless["hint"].as_str().unwrap().contains("--admin-key"));
+    let mut keyed = Mcp::start(&[&ports[..], &["--admin-key", "a"]].concat());
+    assert!(keyed.tool("dio_cluster_status", json!({})).is_ok());
 
     let refused = Mcp::start(&["-g", &gateway.url]).tool("dio_get_models", json!({})).unwrap_err();
     assert!(refused["hint"].as_str().unwrap().contains("--api-key"));

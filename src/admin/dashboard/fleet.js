@@ -61,7 +61,8 @@ export function showBackends({ backends }, recent, chosen, showsAll) {
   nameBackends([...new Set([...sorted.filter((it) => it.id === chosen), ...sorted.filter(standsOut)])].map((it) => it.id));
   const sent = (backend) => recent.latest(RATES_OVER_MS, "sent", backend.id);
   const allSent = sum(backends.map(sent));
-  const gpu = (it) => `${it.name}: ${count(it.temperature_c)} °C, ${count(it.free_mb / 1024)} GB free${it.throttled_by ? ", throttled" : ""}`;
+  const free = (it) => (it.free_mb == null ? "" : `, ${count(it.free_mb / 1024)} GB free`);
+  const gpu = (it) => `${it.name}: ${count(it.temperature_c)} °C${free(it)}${it.throttled_by ? ", throttled" : ""}`;
   fillTable($("backends"), showsAll ? sorted : sorted.slice(0, BACKENDS_LISTED), [
     ["Backend", (b) => [element("button", { class: "link", "data-backend": b.id, title: b.url }, swatch(backendColour(b.id)), b.id), small(b.engine)]],
     ["State", (b) => [element("span", { class: toneOf(b) }, b.state), small(b.reason ?? b.slow)], "prose"],

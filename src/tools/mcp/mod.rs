@@ -159,10 +159,10 @@ impl Tools {
         if let Some(scheduler) = scheduler.as_object_mut() {
             scheduler.shift_remove("decisions");
         }
-        if let Some(prediction) = scheduler.get_mut("prediction").and_then(Value::as_object_mut) {
+        if let Some(prediction) = scheduler.get_mut("predictions").and_then(Value::as_object_mut) {
             prediction.shift_remove("samples");
         }
-        let engines = self.remote.admin.json(&Call::get("/debug/engine")).await?;
+        let engines = scheduler.as_object_mut().and_then(|it| it.shift_remove("engines"));
         Ok(
             json!({"status": "online", "gateway": gateway, "scheduler": scheduler, "engine_metrics": engines}),
         )
