@@ -3,6 +3,7 @@
 
 use fastrand::Rng;
 
+use super::Condition;
 use super::admission::{self, BudgetCheck, LatencyBudget};
 use super::estimate::{Estimate, Exclusion, Question};
 use super::strategy::{Ranking, Reason, Selection, lowest};
@@ -106,6 +107,19 @@ impl<'a> Decision<'a> {
     pub(super) fn awaited(&self) -> impl Iterator<Item = &Estimate<'a>> {
         let starts = self.winner().is_some();
         self.options.iter().filter(move |option| starts || option.full)
+    }
+
+    /// Whether a request keeps its place while its model's backends are away or still loading. A
+    /// newcomer does not, since its client can try again at no loss.
+    pub(super) fn waits_for_successor(&self, question: &Question<'_>, standing: Standing) -> bool {
+        let tried = question.tried;
+        let has_waited =
+            matches!(standing, Standing::Waiting(_)) || (tried.was_held && !tried.is_retry);
+        let is_expected = || match &self.refusal {
+            Some(refusal) => *refusal == Refusal::NoBackend && question.replicas.are_away,
+            None => self.options.iter().all(|it| it.snapshot.condition == Condition::Loading),
+        };
+        has_waited && !tried.has_fallback && !question.rights.is_pinned() && is_expected()
     }
 
     fn why_none_is_left(&self) -> Refusal {

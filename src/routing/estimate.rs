@@ -10,7 +10,6 @@
 use super::backend::Snapshot;
 use super::cache::CacheView;
 use super::canary::Side;
-use super::decide::Standing;
 use super::pool::Replicas;
 use super::sizes::Sizes;
 use super::strategy::Price;
@@ -239,15 +238,6 @@ impl<'a> Question<'a> {
 
     pub(super) fn prompted(&self) -> Prompted<'a> {
         Prompted { request: self.request, salt: self.pool.salt, sizes: self.sizes }
-    }
-
-    /// Whether a request that no backend can take keeps its place. A newcomer is refused, since its
-    /// client can try again at no loss.
-    pub(super) fn waits_for_successor(&self, standing: Standing) -> bool {
-        let tried = self.tried;
-        let has_waited =
-            matches!(standing, Standing::Waiting(_)) || (tried.was_held && !tried.is_retry);
-        self.replicas.are_away && has_waited && !tried.has_fallback && !self.rights.is_pinned()
     }
 
     /// The KV memory in use there, with this request.

@@ -301,7 +301,7 @@ impl Router {
         let (replicas, ranking) = (inquiry.pool.replicas.load(), self.ranking(&inquiry.settings));
         let question = Question { left_to_peers, ..self.question(inquiry, &replicas, ahead, now) };
         let decision = decide(&question, &ranking, standing, rng);
-        if decision.refusal == Some(Refusal::NoBackend) && question.waits_for_successor(standing) {
+        if decision.waits_for_successor(&question, standing) {
             return Decided::MustWait { whole_pool_is_full: false, predicted: Millis::ZERO };
         }
         self.history.count_decision(&decision, standing, inquiry.tried.is_retry);

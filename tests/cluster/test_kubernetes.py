@@ -211,7 +211,10 @@ def test_an_upgrade_keeps_a_password_that_the_release_has_and_a_store_without_a_
     metadata = {
         "name": "dio-valkey",
         "labels": {"app.kubernetes.io/managed-by": "Helm"},
-        "annotations": {"meta.helm.sh/release-name": "dio", "meta.helm.sh/release-namespace": "old"},
+        "annotations": {
+            "meta.helm.sh/release-name": "dio",
+            "meta.helm.sh/release-namespace": "old",
+        },
     }
     data = {"password": "b2xk"}
     plane.apply("old", {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": data})

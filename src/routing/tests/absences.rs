@@ -83,6 +83,18 @@ fn a_waiter_is_served_by_the_successor_whatever_comes_between() {
 }
 
 #[test]
+fn a_waiter_is_not_sent_to_a_successor_that_is_still_loading() {
+    let mut rig = Rig::with_a_pod();
+    let (_open, place) = rig.fill();
+    rig.swap(&[(member("b", "new"), Some("m"))]);
+    for (probe, is_sent) in [(Probe::Loading, false), (Probe::Up, true)] {
+        rig.router.report_probe(&rig.router.backend("b").unwrap(), probe, rig.now);
+        rig.pass(MINUTE);
+        assert_eq!(place.poll(Waker::noop()).map(|it| it.is_ok()), is_sent.then_some(true));
+    }
+}
+
+#[test]
 fn a_request_that_was_held_waits_for_the_successor_and_a_newcomer_does_not() {
     let mut rig = Rig::with_a_pod();
     rig.swap(&[(pod("b", false), None)]);
