@@ -16,7 +16,8 @@ def certify(folder, name, *flags):
 def test_gateways_meet_with_a_client_certificate_and_one_without_is_told(start, tmp_path):
     authority, _ = certify(tmp_path, "ca")
     signed = ["-CA", "ca.crt", "-CAkey", "ca.key", "-addext", "basicConstraints=CA:FALSE"]
-    store_cert, store_key = certify(tmp_path, "s", *signed, "-addext", "subjectAltName=IP:127.0.0.1")
+    loopback = ["-addext", "subjectAltName=IP:127.0.0.1"]
+    store_cert, store_key = certify(tmp_path, "store", *signed, *loopback)
     cert, key = certify(tmp_path, "dio", *signed)
     store = Valkey(tmp_path / "store")
     store.command += ["--port", "0", "--tls-port", str(store.port), "--tls-ca-cert-file", authority]
