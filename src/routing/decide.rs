@@ -62,8 +62,6 @@ pub(super) struct Admission {
     /// By how much the budget is missed on the best backend, under the configured mode.
     pub(super) excess: Option<Millis>,
     pub(super) enforced: bool,
-    /// What the `absolute` mode would say, which is counted in every mode.
-    pub(super) absolute_refuses: bool,
 }
 
 pub(super) fn decide<'a>(
@@ -213,15 +211,9 @@ impl<'a> Decision<'a> {
             _ => Millis::ZERO,
         };
         let check = budget_check(question, (limit - waited).max(LEAST_BUDGET));
-        let least_excess = |mode| {
-            let mut excesses = self.options.iter().map(|option| excess(&check, mode, option));
-            excesses.try_fold(Millis::FOREVER, |least, excess| Some(excess?.min(least)))
-        };
-        let admission = Admission {
-            excess: least_excess(mode),
-            enforced: budget.enforced,
-            absolute_refuses: least_excess(AdmissionMode::Absolute).is_some(),
-        };
+        let mut excesses = self.options.iter().map(|option| excess(&check, mode, option));
+        let least = excesses.try_fold(Millis::FOREVER, |least, excess| Some(excess?.min(least)));
+        let admission = Admission { excess: least, enforced: budget.enforced };
         match admission.excess {
             _ if !budget.enforced => {}
             Some(retry_after) => {
