@@ -20,6 +20,9 @@ const RLS_FORGETTING: f64 = 0.99;
 const RLS_COVARIANCE: f64 = 1000.0;
 /// With a constant feature, forgetting would grow the covariance without bound. It stops here.
 const LARGEST_COVARIANCE: f64 = 1e3 * RLS_COVARIANCE;
+const FIRST_COVARIANCE: [[f64; 2]; 2] = [[RLS_COVARIANCE, 0.0], [0.0, RLS_COVARIANCE]];
+/// No request takes a week, so a time beyond this has run away.
+const LONGEST_MS: f64 = 6e8;
 
 /// The paper's one feature: prompt and output budget together.
 pub(crate) fn token_feature(request: &Request, settings: &Settings) -> Tokens {
@@ -90,7 +93,7 @@ impl Predictors {
             clipped_updates: 0,
             contended_updates: 0,
             recent: VecDeque::new(),
-            covariance: [[RLS_COVARIANCE, 0.0], [0.0, RLS_COVARIANCE]],
+            covariance: FIRST_COVARIANCE,
         }
     }
 
@@ -151,17 +154,40 @@ impl Predictors {
         recent.select_nth_unstable_by(quartile, f64::total_cmp).1.max(1.0)
     }
 
+    /// Prompts of nearly one length leave one direction unmeasured, and rounding errors grow along
+    /// it. So the covariance is kept symmetric, and starts again if it is no covariance any more.
     fn fit_rls(&mut self, tokens: Tokens, latency: Millis) {
         let (p, x) = (self.covariance, tokens.0);
-        let px = [p[0][0] * x + p[0][1], p[1][0] * x + p[1][1]];
-        let xp = [x * p[0][0] + p[1][0], x * p[0][1] + p[1][1]];
-        let gain = px.map(|v| v / (RLS_FORGETTING + x * px[0] + px[1]).max(1e-9));
+        let px = [p[0][0] * x + p[0][1], p[0][1] * x + p[1][1]];
+        let variance = RLS_FORGETTING + x * px[0] + px[1];
         let error = (latency - self.coefficients.rls(tokens)).0;
-        let rls = self.coefficients.rls;
-        self.coefficients.rls = [0, 1].map(|i| (rls[i] + gain[i] * error).max(FLOOR));
+        let rls = [0, 1].map(|i| (self.coefficients.rls[i] + px[i] / variance * error).max(FLOOR));
         let forgetting = if p[0][0] + p[1][1] > LARGEST_COVARIANCE { 1.0 } else { RLS_FORGETTING };
-        self.covariance = [0, 1].map(|i| [0, 1].map(|j| (p[i][j] - gain[i] * xp[j]) / forgetting));
+        let p = [0, 1].map(|i| {
+            [0, 1].map(|j| (p[i.min(j)][i.max(j)] - px[i] * px[j] / variance) / forgetting)
+        });
+        if is_plausible(rls) {
+            self.coefficients.rls = rls;
+        }
+        self.covariance = if is_covariance(p) && is_plausible(rls) { p } else { FIRST_COVARIANCE };
     }
+
+    /// Whether it can be used, after it was read from a file or from another gateway.
+    pub(crate) fn is_sound(&self) -> bool {
+        let Coefficients { fast_slope, slow_slope, intercept, rls, average, ewma } =
+            self.coefficients;
+        let means = average.into_iter().chain(ewma).map(|mean| mean.0);
+        let all = [fast_slope, slow_slope, intercept].into_iter().chain(rls).chain(means);
+        is_covariance(self.covariance) && is_plausible(all.chain(self.recent.iter().copied()))
+    }
+}
+
+fn is_covariance([[a, b], [_, d]]: [[f64; 2]; 2]) -> bool {
+    a > 0.0 && d > 0.0 && a * d >= b * b && a + d <= 2.0 * LARGEST_COVARIANCE
+}
+
+fn is_plausible(times: impl IntoIterator<Item = f64>) -> bool {
+    times.into_iter().all(|ms| (0.0..LONGEST_MS).contains(&ms))
 }
 
 #[cfg(test)]
@@ -225,6 +251,27 @@ mod tests {
             "{:?}",
             p.coefficients.rls
         );
+    }
+
+    #[test]
+    fn prompts_of_nearly_one_length_never_make_it_diverge() {
+        let (settings, mut rng) = (Settings::default(), fastrand::Rng::with_seed(1));
+        for (tokens, latency) in
+            [(65.0, 0.3), (564.0, 1.0), (564.0, 900.0), (8000.0, 50.0), (2e6, 9e4)]
+        {
+            for odd_one_in in [2, 10, 500] {
+                let mut p = Predictors::new(&settings);
+                for _ in 0..20_000 {
+                    let tokens = Tokens(tokens - f64::from(rng.u32(..odd_one_in) == 0));
+                    p.fit(tokens, Millis(latency * (0.5 + rng.f64())), false, &settings);
+                    assert!(p.is_sound(), "{tokens:?}, {latency}: {p:?}");
+                }
+                // The floor on the slope keeps it above a very fast engine's time.
+                let (predicted, most) =
+                    (p.coefficients.rls(Tokens(tokens)).0, latency + FLOOR * tokens);
+                assert!(predicted < 20.0 * most, "{tokens}, {latency}: {predicted}");
+            }
+        }
     }
 
     #[test]
