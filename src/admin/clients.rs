@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::clients::{Counts, Day};
 use crate::config::Priority;
-use crate::gateway::Gateway;
+use crate::gateway::{Gateway, UsageReader};
 
 const MOST_LISTED: usize = 50;
 
@@ -35,11 +35,14 @@ struct ClientStatus {
 }
 
 impl ClientsStatus {
-    pub(super) fn of(gateway: &Gateway) -> Self {
+    /// Their usage is left out while the database does not answer.
+    pub(super) async fn of(gateway: &Gateway) -> Self {
         let (settings, today) = (gateway.settings(), Some(Day::of(SystemTime::now())));
         let mut all = BTreeMap::<Arc<str>, ClientStatus>::new();
-        for row in gateway.clients.usage.rows(today, today) {
-            all.entry(row.client).or_default().today.insert(row.model, row.counts);
+        if let Ok(mut rows) = UsageReader::open(gateway, today, today, true).await {
+            while let Ok(Some(row)) = rows.next().await {
+                all.entry(row.client).or_default().today.insert(row.model, row.counts);
+            }
         }
         let open = gateway.clients.limits.open_requests();
         for client in settings.clients.all() {

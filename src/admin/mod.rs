@@ -24,9 +24,8 @@ use crate::access::{self, WebOrigin};
 use crate::clients::Day;
 pub(crate) use crate::config::Port;
 use crate::config::Settings;
-use crate::gateway::Gateway;
+use crate::gateway::{Gateway, UsageError};
 pub(crate) use app::App;
-pub(crate) use changes::AddedBackend;
 pub(crate) use history::{explain, in_trouble};
 use reports::Reports;
 pub(crate) use routes::owns;
@@ -133,15 +132,14 @@ async fn route(
             }
             return Ok(respond(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text));
         }
-        Endpoint::Status => json!(Status::of(gateway)),
+        Endpoint::Status => json!(Status::of(gateway).await),
         Endpoint::Usage => {
-            let away = |error| {
-                Rejection::new(
-                    StatusCode::SERVICE_UNAVAILABLE,
-                    format!("the store failed: {error}"),
-                )
+            let failed = |error: UsageError| {
+                Rejection::new(StatusCode::SERVICE_UNAVAILABLE, error.to_string())
             };
-            json!(gateway.usage(query.day("from")?, query.day("to")?).await.map_err(away)?)
+            let rows = gateway.usage(query.day("from")?, query.day("to")?).await.map_err(failed)?;
+            let text = serde_json::to_string(&rows).unwrap_or_default();
+            return Ok(respond(StatusCode::OK, "application/json", text));
         }
         Endpoint::Events => history::events(gateway, &query)?,
         Endpoint::Charts => history::charts(gateway, &query)?,
@@ -167,7 +165,7 @@ async fn route(
             json!({"status": "ok"})
         }
         Endpoint::AddBackend => changes::add_backend(gateway, &body).await?,
-        Endpoint::RemoveBackend => changes::remove_backend(gateway, argument)?,
+        Endpoint::RemoveBackend => changes::remove_backend(gateway, argument).await?,
     };
     Ok(verdict(true, &report))
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::clients::ClientsStatus;
 use crate::config::Settings;
 use crate::fleet::GpuReading;
-use crate::gateway::{ClusterStatus, Gateway};
+use crate::gateway::{ClusterStatus, Gateway, StorageStatus};
 use crate::journal::words;
 use crate::model::{Millis, Pace, Totals};
 use crate::routing::{AdmissionView, BackendView, DecisionRecord, WorkingSetView};
@@ -34,6 +34,7 @@ pub(crate) struct Status {
     pub(crate) clients: ClientsStatus,
     /// `None` with no store.
     pub(crate) cluster: Option<ClusterStatus>,
+    pub(crate) storage: StorageStatus,
     pub(crate) totals: Totals,
     pub(crate) backends: Vec<BackendStatus>,
     /// The newest first.
@@ -117,7 +118,12 @@ struct LastDecision {
 }
 
 impl Status {
-    pub(crate) fn of(gateway: &Gateway) -> Self {
+    pub(crate) async fn of(gateway: &Gateway) -> Self {
+        let clients = ClientsStatus::of(gateway).await;
+        Self { clients, ..Self::without_clients(gateway) }
+    }
+
+    fn without_clients(gateway: &Gateway) -> Self {
         let (router, now) = (&gateway.router, gateway.now());
         let settings = gateway.settings();
         let (working_set, cluster) = (WorkingSetView::of(router, now), gateway.store.status());
@@ -158,7 +164,8 @@ impl Status {
             first_token_weight: settings.first_token_weight,
             queue_depth: router.queue_depth(),
             holding: Holding::of(&working_set),
-            clients: ClientsStatus::of(gateway),
+            clients: ClientsStatus::default(),
+            storage: gateway.storage_status(),
             cluster,
             totals: Totals { sent, ..gateway.telemetry.totals() },
             backends,

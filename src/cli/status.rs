@@ -50,8 +50,11 @@ fn describe(status: &Status) -> String {
             "{} requests, {} failed, {} shed, {queue_depth} queued",
             totals.requests, totals.failed, totals.shed
         ),
-        String::new(),
     ];
+    lines.extend(
+        status.storage.problems.iter().map(|it| format!("WARNING: {}", printable(it, 600))),
+    );
+    lines.push(String::new());
     let rows = [COLUMNS.map(String::from)].into_iter().chain(backends.iter().map(row));
     lines.extend(table(&Vec::from_iter(rows.map(Vec::from)), COLUMNS.len()));
     let reasons = backends.iter().filter_map(|b| {
@@ -69,7 +72,10 @@ fn describe(status: &Status) -> String {
 
 fn describe_cluster(cluster: &ClusterStatus) -> Vec<String> {
     let state = match (cluster.shared, &cluster.reason) {
-        (true, _) => "shared".into(),
+        (true, _) => match &cluster.warning {
+            Some(warning) => format!("shared, but {}", printable(warning, 300)),
+            None => "shared".into(),
+        },
         (false, Some(reason)) => format!("ALONE, as the store failed: {}", printable(reason, 300)),
         (false, None) => "connecting".into(),
     };

@@ -40,7 +40,9 @@ pub(crate) fn run(args: Args) -> Result<(), Box<dyn Error>> {
     if from.zip(to).is_some_and(|(from, to)| from > to) {
         return Err("--from is after --to".into());
     }
-    let mut rows: Vec<UsageRow> = args.gateway.find()?.ask(&Request::Usage { from, to, local })?;
+    let request = Request::Usage { from, to, local, client: args.client.clone() };
+    let mut rows: Vec<UsageRow> = args.gateway.find()?.ask(&request)?;
+    // The gateway may be of a release that does not filter, until it is upgraded.
     rows.retain(|row| args.client.as_ref().is_none_or(|name| *row.client == **name));
     let text = match args {
         Args { json: true, .. } => serde_json::to_string_pretty(&rows)? + "\n",

@@ -7,8 +7,8 @@ mod usage;
 use std::sync::Arc;
 
 pub(crate) use limits::{ClientUse, Limited, Limits, Permit, RecentUse};
-pub(crate) use owners::{ObjectKey, Ownership};
-pub(crate) use usage::{ByClientAndModel, Counts, Day, Ledger, UsageRow};
+pub(crate) use owners::{Claim, ObjectKey, Ownership};
+pub(crate) use usage::{ByClientAndModel, Counts, Day, UsageRow};
 
 /// The name under which requests with `client_keys`, or with no key, are counted.
 pub(crate) const UNNAMED: &str = "(unnamed)";
@@ -16,5 +16,4 @@ pub(crate) const UNNAMED: &str = "(unnamed)";
 #[derive(Default)]
 pub(crate) struct Accounts {
     pub(crate) limits: Arc<Limits>,
-    pub(crate) usage: Ledger,
 }

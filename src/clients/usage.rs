@@ -1,19 +1,15 @@
 //! Requests and tokens by day, client and model.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::model::Bill;
 
-/// Beyond either bound the oldest day is dropped.
-const MOST_DAYS: usize = 400;
-const MOST_ROWS: usize = 500_000;
 const SECONDS_IN_A_DAY: u64 = 86_400;
 /// The last of the year 9999.
 const LAST_DAY: u64 = 2_932_896;
@@ -27,7 +23,7 @@ pub(crate) struct Day(u64);
 #[error("expected a date such as 2026-01-31")]
 pub(crate) struct BadDay;
 
-/// Their names are a part of the usage file, of `dio usage` and of `/debug/usage`.
+/// Their names are a part of the database, of the store, of `dio usage` and of `/debug/usage`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(default)]
 pub(crate) struct Counts {
@@ -54,107 +50,7 @@ pub(crate) struct UsageRow {
     pub(crate) counts: Counts,
 }
 
-/// Nothing is taken under its lock.
-#[derive(Default)]
-pub(crate) struct Ledger(Mutex<Books>);
-
-#[derive(Default)]
-struct Books {
-    all: Days,
-    /// What has come since a successor took its copy, and has yet to be passed on.
-    news: Option<Days>,
-    changes: u64,
-    /// The same in all copies of one ledger, such as its file or its successor's.
-    id: u64,
-}
-
-/// Each day is shared, so that a copy holds the lock only for a moment.
-#[derive(Clone, Default)]
-struct Days(BTreeMap<Day, Arc<ByClientAndModel>>);
-
 pub(crate) type ByClientAndModel = HashMap<(Arc<str>, Arc<str>), Counts>;
-
-impl Ledger {
-    pub(crate) fn add(&self, row: UsageRow) {
-        let mut books = self.0.lock();
-        if let Some(news) = &mut books.news {
-            news.add(row.clone());
-        }
-        books.all.add(row);
-        books.changes += 1;
-    }
-
-    pub(crate) fn id(&self) -> u64 {
-        self.0.lock().id
-    }
-
-    pub(crate) fn set_id(&self, id: u64) {
-        self.0.lock().id = id;
-    }
-
-    /// It differs whenever the rows do.
-    pub(crate) fn changes(&self) -> u64 {
-        self.0.lock().changes
-    }
-
-    /// In order of day, client and model. Both bounds are included.
-    pub(crate) fn rows(&self, from: Option<Day>, to: Option<Day>) -> Vec<UsageRow> {
-        let mut days = self.0.lock().all.clone();
-        days.0
-            .retain(|&day, _| from.is_none_or(|from| day >= from) && to.is_none_or(|to| day <= to));
-        days.rows()
-    }
-
-    /// All rows so far. Later ones are kept for [`Ledger::take_news`] too.
-    pub(crate) fn hand_over(&self) -> Vec<UsageRow> {
-        let mut books = self.0.lock();
-        books.news = Some(Days::default());
-        let days = books.all.clone();
-        drop(books);
-        days.rows()
-    }
-
-    pub(crate) fn cancel_hand_over(&self) {
-        self.0.lock().news = None;
-    }
-
-    pub(crate) fn take_news(&self) -> Vec<UsageRow> {
-        let news = self.0.lock().news.as_mut().map(std::mem::take);
-        news.unwrap_or_default().rows()
-    }
-}
-
-impl Days {
-    fn add(&mut self, UsageRow { day, client, model, counts }: UsageRow) {
-        let rows = Arc::make_mut(self.0.entry(day).or_default());
-        let before = rows.len();
-        rows.entry((client, model)).or_default().add(counts);
-        let has_grown = rows.len() > before;
-        while has_grown && self.0.len() > 1 && self.is_too_large() {
-            self.0.pop_first();
-        }
-    }
-
-    fn is_too_large(&self) -> bool {
-        self.0.len() > MOST_DAYS
-            || self.0.values().map(|rows| rows.len()).sum::<usize>() > MOST_ROWS
-    }
-
-    fn rows(&self) -> Vec<UsageRow> {
-        let mut all = Vec::new();
-        for (&day, rows) in &self.0 {
-            let mut rows = Vec::from_iter(rows.iter());
-            rows.sort_unstable_by_key(|(key, _)| *key);
-            all.extend(rows.into_iter().map(|((client, model), &counts)| UsageRow {
-                day,
-                client: client.clone(),
-                model: model.clone(),
-                counts,
-            }));
-        }
-        all
-    }
-}
 
 impl Counts {
     pub(crate) const NAMES: [&str; 8] = [
@@ -228,9 +124,12 @@ impl Counts {
 }
 
 impl Day {
-    /// It and the days before, as many as are kept.
+    pub(crate) const FIRST: Self = Self(0);
+    pub(crate) const LAST: Self = Self(LAST_DAY);
+
+    /// It and the days before, the latest first.
     pub(crate) fn and_earlier(self) -> impl Iterator<Item = Self> {
-        (0..=self.0).rev().take(MOST_DAYS).map(Self)
+        (0..=self.0).rev().map(Self)
     }
 
     pub(crate) fn of(moment: SystemTime) -> Self {
@@ -274,28 +173,6 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-
-    fn row(day: u64, requests: u64) -> UsageRow {
-        let counts = Counts { requests, ..Counts::default() };
-        UsageRow { day: Day(day), client: "a".into(), model: "m".into(), counts }
-    }
-
-    #[test]
-    fn a_successor_gets_each_request_once() {
-        let ledger = Ledger::default();
-        ledger.add(row(1, 1));
-        assert_eq!((ledger.take_news(), ledger.hand_over()), (vec![], vec![row(1, 1)]));
-        ledger.add(row(1, 2));
-        assert_eq!((ledger.take_news(), ledger.take_news()), (vec![row(1, 2)], vec![]));
-        assert_eq!(ledger.rows(None, None), [row(1, 3)]);
-    }
-
-    #[test]
-    fn the_oldest_days_go_first() {
-        let ledger = Ledger::default();
-        (0..500).for_each(|day| ledger.add(row(day, 1)));
-        assert_eq!(ledger.rows(None, Some(Day(101))), [row(100, 1), row(101, 1)]);
-    }
 
     #[test]
     fn the_names_are_those_of_the_fields() {

@@ -96,6 +96,17 @@ impl Member {
         }
     }
 
+    /// The gateways among which limits are divided.
+    pub(crate) fn company(&self) -> usize {
+        self.company
+    }
+
+    /// Until the store says otherwise, there are as many as an earlier process knew of.
+    pub(crate) fn assume_company(&mut self, gateways: usize, limits: &Limits) {
+        self.company = gateways.clamp(1, MOST_GATEWAYS + 1);
+        limits.note_round(self.company, Instant::LONG_AGO);
+    }
+
     /// The bulletin for this round, if there is anything to tell.
     pub(crate) fn compose(&mut self, local: Local<'_>, unix_ms: u64) -> Option<Vec<u8>> {
         let Local { router, limits, now } = local;

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 
-use crate::clients::{Counts, Day, ObjectKey, Ownership, UsageRow};
+use super::bills::{BillChange, MOST_OPEN};
+use crate::clients::{Claim, Counts, Day, ObjectKey, Ownership, UsageRow};
 use crate::journal::{Event, MOST_EVENTS};
 
 /// These are reached only while the disk takes nothing. What comes beyond them is dropped.
@@ -14,9 +15,10 @@ const MOST_OWNERS_OF_A_KIND: usize = 100_000;
 pub(super) struct Batch {
     pub(super) usage: HashMap<UsageKey, Counts>,
     /// By key and holder.
-    pub(super) owners: BTreeMap<(ObjectKey, u64), Ownership>,
+    pub(super) owners: BTreeMap<(ObjectKey, u64), Claim>,
     /// How many of `owners` are responses.
     responses: usize,
+    pub(super) bills: Vec<BillChange>,
     pub(super) events: VecDeque<Event>,
     /// Facts that found no room.
     pub(super) dropped: u64,
@@ -31,7 +33,10 @@ pub(super) struct UsageKey {
 
 impl Batch {
     pub(super) fn is_empty(&self) -> bool {
-        self.usage.is_empty() && self.owners.is_empty() && self.events.is_empty()
+        self.usage.is_empty()
+            && self.owners.is_empty()
+            && self.bills.is_empty()
+            && self.events.is_empty()
     }
 
     pub(super) fn add_usage(&mut self, UsageRow { day, client, model, counts }: UsageRow) {
@@ -43,17 +48,26 @@ impl Batch {
         }
     }
 
-    pub(super) fn add_owner(&mut self, new: Ownership) {
+    pub(super) fn add_owner(&mut self, new: Claim) {
+        let Ownership { key, holder, is_response, .. } = new.ownership;
         let of_its_kind =
-            if new.is_response { self.responses } else { self.owners.len() - self.responses };
+            if is_response { self.responses } else { self.owners.len() - self.responses };
         if of_its_kind >= MOST_OWNERS_OF_A_KIND {
             self.dropped += 1;
-            return;
+        } else if self.owners.get(&(key, holder)).is_none_or(|old| new.replaces(old)) {
+            let old = self.owners.insert((key, holder), new);
+            self.responses += usize::from(is_response);
+            self.responses -= usize::from(old.is_some_and(|old| old.ownership.is_response));
         }
-        self.owners.entry((new.key, new.holder)).or_insert_with(|| {
-            self.responses += usize::from(new.is_response);
-            new
-        });
+    }
+
+    /// With no room, an estimate is booked as it is.
+    pub(super) fn add_bill_change(&mut self, change: BillChange) {
+        if self.bills.len() < MOST_OPEN {
+            self.bills.push(change);
+        } else if let Some(estimate) = change.estimate() {
+            self.add_usage(estimate.clone());
+        }
     }
 
     pub(super) fn add_event(&mut self, event: Event) {
@@ -68,6 +82,7 @@ impl Batch {
             self.add_usage(UsageRow { day, client, model, counts });
         }
         later.owners.into_values().for_each(|owner| self.add_owner(owner));
+        later.bills.into_iter().for_each(|change| self.add_bill_change(change));
         later.events.into_iter().for_each(|event| self.add_event(event));
         self.dropped += later.dropped;
     }

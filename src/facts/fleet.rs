@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Database, Unavailable};
 use crate::disk;
+use crate::routing::DrainMark;
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub(crate) struct FleetFacts {
@@ -70,13 +71,4 @@ pub(super) fn change(
 
 fn only_in<'a, T: PartialEq>(these: &'a [T], those: &'a [T]) -> impl Iterator<Item = &'a T> {
     these.iter().filter(|it| !those.contains(it))
-}
-
-#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
-pub(crate) struct DrainMark {
-    pub(crate) address: String,
-    pub(crate) id: String,
-    /// False for a backend that only shares its address with a drained one, and must not be taken
-    /// for it.
-    pub(crate) drained: bool,
 }

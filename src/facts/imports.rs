@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::usage::Adder;
 use super::{Database, FleetFacts, LONG_PATIENCE, Unavailable, events, fleet, notes, owners};
-use crate::clients::{Counts, Ownership, UsageRow};
+use crate::clients::{Claim, Counts, UsageRow};
 use crate::journal::Event;
 
 const IMPORTED_FLEET: &str = "imported fleet";
@@ -21,7 +21,7 @@ pub(crate) struct Import {
     /// The id of the record, which becomes the run, and its totals.
     pub(crate) usage: Option<(u64, Vec<UsageRow>)>,
     pub(crate) fleet: Option<FleetFacts>,
-    pub(crate) owners: Vec<Ownership>,
+    pub(crate) owners: Vec<Claim>,
     pub(crate) events: Vec<Event>,
 }
 

@@ -4,6 +4,7 @@
 //! file open, as the two of an upgrade do. While it cannot be written, facts wait in memory.
 
 mod batch;
+mod bills;
 mod events;
 mod file;
 mod fleet;
@@ -170,16 +171,23 @@ impl Database {
         .await
     }
 
-    async fn ask<T: Send + 'static>(
+    /// The thread does `work` even if the future is dropped.
+    fn ask<T, W>(
         &self,
         patience: Duration,
-        work: impl FnOnce(&mut Writer) -> Result<T, Failure> + Send + 'static,
-    ) -> Result<T, Unavailable> {
+        work: W,
+    ) -> impl Future<Output = Result<T, Unavailable>> + Send + use<T, W>
+    where
+        T: Send + 'static,
+        W: FnOnce(&mut Writer) -> Result<T, Failure> + Send + 'static,
+    {
         let (reply, answer) = oneshot::channel();
-        let job = move |writer: &mut Writer| drop(reply.send(work(writer)));
-        self.jobs.try_send(Box::new(job)).map_err(|_| no_answer())?;
-        let answer = timeout(patience, answer).await.ok().and_then(Result::ok);
-        answer.ok_or_else(no_answer)?.map_err(|failure| Unavailable(failure.to_string()))
+        // A full queue drops the job, and `reply` with it.
+        let _ = self.jobs.try_send(Box::new(move |writer| drop(reply.send(work(writer)))));
+        async move {
+            let answer = timeout(patience, answer).await.ok().and_then(Result::ok);
+            answer.ok_or_else(no_answer)?.map_err(|failure| Unavailable(failure.to_string()))
+        }
     }
 }
 

@@ -1,9 +1,11 @@
 //! The owners of stored things.
 
+use std::sync::LazyLock;
+
 use rusqlite::{Connection, OptionalExtension, Result, Row, params};
 
 use super::{Database, Unavailable};
-use crate::clients::{ObjectKey, Ownership};
+use crate::clients::{Claim, ObjectKey, Ownership};
 use crate::config::ClientId;
 
 /// For each client, of responses and of other things. Beyond it that client's oldest of that kind go.
@@ -11,8 +13,12 @@ const MOST_OWNED: u32 = 1_000_000;
 /// Where they take up memory.
 const MOST_RESPONSES_IN_MEMORY: u32 = 100_000;
 const FORGOTTEN_AT_ONCE: u32 = 20_000;
+/// [`Claim::replaces`], in SQL. The row moves to the end, where a cursor will find it.
+pub(super) const ON_CONFLICT: &str = "UPDATE SET rowid = (SELECT max(rowid) + 1 FROM owners),
+    owner = excluded.owner, is_response = excluded.is_response, is_fresh = 1, made_ms = excluded.made_ms
+    WHERE excluded.is_fresh AND (NOT is_fresh OR excluded.made_ms > made_ms)";
 
-/// How far a reader has come through the owners, in the order of their making.
+/// How far a reader has come through the owners, in the order in which they came.
 #[derive(Clone, Copy, Default, PartialEq, serde::Deserialize, serde::Serialize)]
 pub(crate) struct OwnerCursor {
     row: i64,
@@ -32,7 +38,7 @@ pub(crate) fn most_owned(is_response: bool, is_on_disk: bool) -> u32 {
 
 impl Database {
     /// They can be looked up at once. [`Database::committed`] tells when they are safe.
-    pub(crate) fn add_owners(&self, owners: &[Ownership]) {
+    pub(crate) fn add_owners(&self, owners: &[Claim]) {
         let mut inbox = self.shared.inbox.lock();
         owners.iter().for_each(|&owner| inbox.batch.add_owner(owner));
     }
@@ -47,17 +53,20 @@ impl Database {
                 view.connection.prepare_cached("SELECT * FROM owners WHERE key = ?")?;
             let mut all = Vec::new();
             for &key in &keys {
-                let saved = select.query_map([key.0 as i64], ownership)?;
+                let saved = select.query_map([key.0 as i64], claim)?;
                 let mut found = saved.collect::<Result<Vec<_>>>()?;
                 for (_, new) in view.unsaved.owners.range((key, 0)..=(key, u64::MAX)) {
-                    if found.iter().all(|old| old.holder != new.holder) {
-                        found.push(*new);
+                    match found.iter_mut().find(|old| old.ownership.holder == new.ownership.holder)
+                    {
+                        Some(old) if new.replaces(old) => *old = *new,
+                        Some(_) => {}
+                        None => found.push(*new),
                     }
                 }
                 if found.is_empty() && !view.is_whole {
                     return Ok(None);
                 }
-                all.extend(found);
+                all.extend(found.into_iter().map(|claim| claim.ownership));
             }
             Ok(Some(all))
         });
@@ -69,19 +78,19 @@ impl Database {
         &self,
         cursor: OwnerCursor,
         most: u32,
-    ) -> Result<(Vec<Ownership>, OwnerCursor), Unavailable> {
+    ) -> Result<(Vec<Claim>, OwnerCursor), Unavailable> {
         self.read(move |view| {
-            let mut at =
-                view.connection.prepare_cached("SELECT key FROM owners WHERE rowid = ?")?;
-            let key: Option<i64> = at.query_row([cursor.row], |row| row.get(0)).optional()?;
-            let mut cursor =
-                if key == Some(cursor.key as i64) { cursor } else { OwnerCursor::default() };
+            let mut at = view.connection.prepare_cached(
+                "SELECT rowid > ?1 OR key = ?2 FROM owners WHERE rowid >= ?1 ORDER BY rowid LIMIT 1",
+            )?;
+            let fits = at.query_row([cursor.row, cursor.key as i64], |row| row.get(0)).optional()?;
+            let mut cursor = if fits == Some(true) { cursor } else { OwnerCursor::default() };
             let mut select = view.connection.prepare_cached(
                 "SELECT *, rowid FROM owners WHERE rowid > ? ORDER BY rowid LIMIT ?",
             )?;
             let owners = select.query_map((cursor.row, most), |row| {
-                let owner = ownership(row)?;
-                cursor = OwnerCursor { row: row.get(4)?, key: owner.key.0 };
+                let owner = claim(row)?;
+                cursor = OwnerCursor { row: row.get(6)?, key: owner.ownership.key.0 };
                 Ok(owner)
             });
             Ok((owners?.collect::<Result<_>>()?, cursor))
@@ -90,10 +99,14 @@ impl Database {
     }
 }
 
-pub(super) fn add(connection: &Connection, new: &Ownership) -> Result<()> {
-    let values = params![new.key.0 as i64, new.holder as i64, new.owner.0 as i64, new.is_response];
-    let insert = "INSERT INTO owners VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING";
-    connection.prepare_cached(insert)?.execute(values).map(drop)
+pub(super) fn add(connection: &Connection, Claim { ownership, made_ms }: &Claim) -> Result<()> {
+    static INSERT: LazyLock<String> = LazyLock::new(|| {
+        format!("INSERT INTO owners VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO {ON_CONFLICT}")
+    });
+    let Ownership { key, holder, owner, is_response, is_fresh } = *ownership;
+    let values =
+        (key.0 as i64, holder as i64, owner.0 as i64, is_response, is_fresh, *made_ms as i64);
+    connection.prepare_cached(&INSERT)?.execute(values).map(drop)
 }
 
 /// The client and kind that is furthest beyond its bound.
@@ -115,17 +128,19 @@ pub(super) fn forget_excess(connection: &Connection, is_on_disk: bool) -> Result
     };
     let mut delete = connection.prepare_cached(
         "DELETE FROM owners WHERE rowid IN
-         (SELECT rowid FROM owners WHERE owner = ? AND is_response = ? ORDER BY rowid LIMIT ?)",
+         (SELECT rowid FROM owners WHERE owner = ? AND is_response = ? ORDER BY made_ms LIMIT ?)",
     )?;
     delete.execute(params![owner, is_response, count.min(FORGOTTEN_AT_ONCE)]).map(drop)
 }
 
-fn ownership(row: &Row<'_>) -> Result<Ownership> {
-    let hash = |at| row.get::<_, i64>(at).map(|hash| hash as u64);
-    Ok(Ownership {
-        key: ObjectKey(hash(0)?),
-        holder: hash(1)?,
-        owner: ClientId(hash(2)?),
+fn claim(row: &Row<'_>) -> Result<Claim> {
+    let number = |at| row.get::<_, i64>(at).map(|number| number as u64);
+    let ownership = Ownership {
+        key: ObjectKey(number(0)?),
+        holder: number(1)?,
+        owner: ClientId(number(2)?),
         is_response: row.get(3)?,
-    })
+        is_fresh: row.get(4)?,
+    };
+    Ok(Claim { ownership, made_ms: number(5)? })
 }

@@ -3,14 +3,14 @@
 use rusqlite::types::Value;
 use rusqlite::{Connection, Result, params_from_iter};
 
-use super::Failure;
+use super::{Failure, owners};
 use crate::clients::Counts;
 
 /// A database's version is the number of these that it has had. A released one never changes.
 const MIGRATIONS: [&str; 1] = [include_str!("schema_1.sql")];
 /// Of two rows with one key in these tables, the one that is there already stays.
 const FIRST_STAYS: [&str; 6] =
-    ["notes", "imported_usage", "owners", "drain_marks", "added_backends", "events"];
+    ["notes", "imported_usage", "bills", "drain_marks", "added_backends", "events"];
 /// So many rows are merged in one transaction, which keeps other processes waiting.
 const MERGED_AT_ONCE: usize = 10_000;
 
@@ -37,6 +37,7 @@ pub(super) fn merge(source: &Connection, target: &mut Connection) -> Result<()> 
     for table in FIRST_STAYS {
         merge_table(source, target, table, "NOTHING")?;
     }
+    merge_table(source, target, "owners", owners::ON_CONFLICT)?;
     let greater = |column: &str| format!("{column} = max({column}, excluded.{column})");
     let (counts, version) = (Counts::NAMES.map(greater).join(", "), greater("version"));
     merge_table(source, target, "usage", &format!("UPDATE SET {counts}, {version}"))?;

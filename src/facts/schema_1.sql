@@ -40,15 +40,17 @@ CREATE TABLE imported_usage (
     PRIMARY KEY (run, day, client, model)
 ) STRICT, WITHOUT ROWID;
 
--- In the order of their making.
+-- In the order in which they came here.
 CREATE TABLE owners (
     key INTEGER NOT NULL,
     holder INTEGER NOT NULL,
     owner INTEGER NOT NULL,
     is_response INTEGER NOT NULL,
+    is_fresh INTEGER NOT NULL,
+    made_ms INTEGER NOT NULL,
     UNIQUE (key, holder)
 ) STRICT;
-CREATE INDEX owners_by_client ON owners (owner, is_response);
+CREATE INDEX owners_by_client ON owners (owner, is_response, made_ms);
 
 CREATE TABLE owner_counts (
     owner INTEGER NOT NULL,
@@ -64,6 +66,25 @@ CREATE TRIGGER owner_removed AFTER DELETE ON owners BEGIN
     UPDATE owner_counts SET count = count - 1
     WHERE owner = old.owner AND is_response = old.is_response;
 END;
+CREATE TRIGGER owner_replaced AFTER UPDATE ON owners BEGIN
+    UPDATE owner_counts SET count = count - 1
+    WHERE owner = old.owner AND is_response = old.is_response;
+    INSERT INTO owner_counts VALUES (new.owner, new.is_response, 1)
+    ON CONFLICT DO UPDATE SET count = count + 1;
+END;
+
+-- Estimates of output that has not been fetched yet. They are not in `usage`.
+CREATE TABLE bills (
+    day TEXT NOT NULL,
+    client TEXT NOT NULL,
+    model TEXT NOT NULL,
+    counts TEXT NOT NULL,
+    key INTEGER NOT NULL,
+    holder INTEGER NOT NULL,
+    opened_s INTEGER NOT NULL,
+    UNIQUE (key, holder)
+) STRICT;
+CREATE INDEX bills_by_day ON bills (day);
 
 CREATE TABLE drain_marks (
     address TEXT NOT NULL,

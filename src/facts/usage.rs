@@ -3,13 +3,15 @@
 //! Each process counts under a run of its own, and a run's counts only rise. So of two copies of a
 //! row the greater is right, wherever they have been, and a client's usage is the sum over runs.
 
+use std::cmp::Ordering;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, LazyLock};
 
 use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, ValueRef};
 use rusqlite::{Connection, Result, Row, ToSql, params};
 
-use super::batch::{Batch, UsageKey};
+use super::batch::Batch;
+use super::bills::{self, BillChange};
 use super::{Database, Unavailable};
 use crate::clients::{Counts, Day, UsageRow};
 
@@ -40,8 +42,8 @@ impl Database {
         self.shared.inbox.lock().batch.add_usage(row);
     }
 
-    /// The next rows of these days, committed or not, in order of day, client and model. There are
-    /// none at the end.
+    /// The next rows of these days, committed or not and with the open bills, in order of day, client
+    /// and model. There are none at the end.
     pub(crate) async fn usage_after(
         &self,
         from: Day,
@@ -56,14 +58,20 @@ impl Database {
             )?;
             let values = params![after.0, after.1, after.2, after.3, to, PAGE];
             let saved = select.query_map(values, run_row)?.collect::<Result<Vec<_>>>()?;
-            if view.unsaved.usage.is_empty() {
-                return Ok(saved);
-            }
             let last = saved.get(PAGE as usize - 1).map(RunRow::place);
+            let last_day = last.as_ref().map_or(to, |last| last.0);
+            let mut unbooked = bills::open_between(view.connection, after.0, last_day)?;
+            unbooked.extend(view.unsaved.bills.iter().filter_map(BillChange::estimate).cloned());
+            let waiting = view
+                .unsaved
+                .usage
+                .iter()
+                .map(|(it, &counts)| (it.day, &it.client, &it.model, counts));
+            let unbooked = unbooked.iter().map(|it| (it.day, &it.client, &it.model, it.counts));
             let mut all = BTreeMap::from_iter(saved.iter().map(|it| (it.place(), it.row.counts)));
-            for (UsageKey { day, client, model }, &counts) in &view.unsaved.usage {
-                let place = (*day, client.clone(), model.clone(), view.run as i64);
-                if place > after && *day <= to && last.as_ref().is_none_or(|last| place <= *last) {
+            for (day, client, model, counts) in waiting.chain(unbooked) {
+                let place = (day, client.clone(), model.clone(), view.run as i64);
+                if place > after && day <= to && last.as_ref().is_none_or(|last| place <= *last) {
                     all.entry(place).or_default().add(counts);
                 }
             }
@@ -113,6 +121,17 @@ impl Database {
 }
 
 impl RunRow {
+    /// The order in which the database gives them.
+    pub(crate) fn cmp_place(&self, other: &Self) -> Ordering {
+        let (a, b) = (&self.row, &other.row);
+        (a.day, &a.client, &a.model, self.run as i64).cmp(&(
+            b.day,
+            &b.client,
+            &b.model,
+            other.run as i64,
+        ))
+    }
+
     fn place(&self) -> Place {
         (self.row.day, self.row.client.clone(), self.row.model.clone(), self.run as i64)
     }

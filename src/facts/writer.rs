@@ -12,7 +12,7 @@ use tokio::sync::watch;
 
 use super::batch::Batch;
 use super::file::{self, Location, Opened};
-use super::{Condition, Failure, events, owners, schema, usage};
+use super::{Condition, Failure, bills, events, owners, schema, usage};
 
 /// A crash loses the usage of this long.
 const COMMIT_EVERY: Duration = Duration::from_millis(200);
@@ -133,19 +133,20 @@ impl Writer {
         self.write(|transaction, run| {
             usage::add_batch(transaction, run, batch)?;
             batch.owners.values().try_for_each(|owner| owners::add(transaction, owner))?;
+            batch.bills.iter().try_for_each(|change| change.apply(transaction, run))?;
             batch.events.iter().try_for_each(|event| events::add(transaction, event))
         })
     }
 
     /// Runs `work` in one transaction, and hands it the run.
-    pub(super) fn write(
+    pub(super) fn write<T>(
         &mut self,
-        work: impl Fn(&Transaction<'_>, u64) -> rusqlite::Result<()>,
-    ) -> Result<(), Failure> {
+        work: impl Fn(&Transaction<'_>, u64) -> rusqlite::Result<T>,
+    ) -> Result<T, Failure> {
         let written = self.with_repair(|writer| {
             let transaction = writer.open.connection.transaction()?;
-            work(&transaction, writer.run)?;
-            transaction.commit()
+            let done = work(&transaction, writer.run)?;
+            transaction.commit().map(|()| done)
         });
         let refused = written.as_ref().err().map(Failure::to_string);
         if std::mem::replace(&mut self.refused, refused) != self.refused {
@@ -209,7 +210,10 @@ impl Writer {
                 let _ = self.write(|transaction, _| owners::forget_excess(transaction, lasts));
             }
             if self.upkeeps.is_multiple_of(UPKEEPS_BETWEEN_FORGETTING) {
-                let _ = self.write(|transaction, _| events::forget_old(transaction));
+                let _ = self.write(|transaction, run| {
+                    events::forget_old(transaction)?;
+                    bills::close_old(transaction, run)
+                });
             }
         }
         self.upkeeps += 1;

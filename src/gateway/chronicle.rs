@@ -26,10 +26,10 @@ pub(crate) struct Chronicle(pub(crate) Arc<Gateway>);
 impl BackgroundService for Chronicle {
     async fn start(&self, _shutdown: ShutdownWatch) {
         let gateway = &*self.0;
-        let mut before = Counts::of(gateway, &gateway.backend_views());
+        let mut before = Counts::of(gateway, &gateway.measured_views());
         for look in 0_u64.. {
             tokio::time::sleep(PERIOD).await;
-            let views = gateway.backend_views();
+            let views = gateway.measured_views();
             let counts = Counts::of(gateway, &views);
             // From here on the new process keeps the journal.
             if !gateway.handing_over.load(Relaxed) {
@@ -40,6 +40,8 @@ impl BackgroundService for Chronicle {
                 }
             }
             before = counts;
+            gateway.look_at_storage();
+            gateway.save_events();
             if look % LOOKS_BETWEEN_FORGETTING == 0 {
                 gateway.journal.forget_old(gateway.unix_now());
             }
@@ -55,6 +57,11 @@ impl Gateway {
     /// Logs an event, and keeps it.
     pub(crate) fn note(&self, kind: Kind, level: Level, text: &str) {
         self.journal.note(Event::new(self.unix_now(), kind, level, text));
+        self.save_events();
+    }
+
+    pub(crate) fn save_events(&self) {
+        self.facts.add_events(self.journal.take_unsaved());
     }
 
     pub(crate) fn look_for_events(&self, views: &[BackendView]) {

@@ -1,7 +1,9 @@
 //! The state that every part of a running gateway shares.
 
+mod added;
 mod chronicle;
 mod owners;
+mod storage;
 mod store;
 mod tap;
 mod ticker;
@@ -13,11 +15,16 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::SystemTime;
 
+pub(crate) use added::AddedBackend;
 pub(crate) use chronicle::Chronicle;
+pub(crate) use owners::OldClaim;
+use storage::Storage;
+pub(crate) use storage::StorageStatus;
 use store::Store;
 pub(crate) use store::{ClusterStatus, StoreService};
 use tap::Tap;
 pub(crate) use ticker::Ticker;
+pub(crate) use usage::{UsageError, UsageReader};
 
 use crate::clients::{Accounts, UNNAMED};
 use crate::clock::Clock;
@@ -35,6 +42,7 @@ pub(crate) struct Gateway {
     pub(crate) fleet: Arc<Fleet>,
     pub(crate) clients: Accounts,
     pub(crate) facts: Database,
+    pub(crate) storage: Storage,
     pub(crate) store: Store,
     pub(crate) telemetry: Telemetry,
     pub(crate) journal: Journal,
@@ -53,14 +61,14 @@ pub(crate) struct Gateway {
 impl Gateway {
     pub(crate) fn new(settings: Arc<Settings>, policy: Policy) -> std::io::Result<Arc<Self>> {
         let (telemetry, clock) = (Telemetry::new(&settings)?, Clock::start());
-        let router = Arc::new(Router::new(settings, policy, fastrand::u64(..)));
-        let clients = Accounts::default();
-        clients.usage.set_id(fastrand::u64(..));
+        let router =
+            Arc::new(Router::new(settings, policy, fastrand::u64(..)).on_host(store::this_host()));
         Ok(Arc::new(Self {
             telemetry,
             fleet: Arc::new(Fleet::new(router.clone(), clock)),
             router,
-            clients,
+            clients: Accounts::default(),
+            storage: Storage::default(),
             facts: Database::start()?,
             store: Store::new(),
             journal: Journal::default(),
@@ -101,6 +109,11 @@ impl Gateway {
 
     pub(crate) fn backend_views(&self) -> Vec<BackendView> {
         BackendView::all(&self.router, self.now())
+    }
+
+    /// The same, with only the models that have served a request.
+    pub(crate) fn measured_views(&self) -> Vec<BackendView> {
+        BackendView::measured(&self.router, self.now())
     }
 
     /// The router's clock.

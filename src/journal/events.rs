@@ -27,6 +27,7 @@ pub(crate) enum Kind {
     Shedding,
     Failures,
     Store,
+    Storage,
     Reload,
     Upgrade,
     Start,
@@ -71,7 +72,9 @@ impl Event {
 pub(super) struct Events {
     all: FairStore<(Option<String>, Kind), (u64, Event), MOST_EVENTS>,
     /// Orders those of one millisecond.
-    pub(super) added: u64,
+    added: u64,
+    /// Those that have yet to go to the database.
+    pub(super) unsaved: Vec<Event>,
 }
 
 impl Events {

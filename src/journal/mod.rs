@@ -21,6 +21,7 @@ use self::stories::Stories;
 pub(crate) use self::story::{Attempt, Facts, Story};
 pub(crate) use self::watch::Sighting;
 use self::watch::{Speeds, Watch};
+use crate::model::Lenient;
 
 /// Milliseconds since 1970. The router's own clock starts again with each process.
 pub(crate) type UnixMs = u64;
@@ -44,10 +45,11 @@ pub(crate) struct Journal {
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default)]
 pub(crate) struct SavedJournal {
-    events: Vec<Event>,
+    /// Only in what an upgrade hands over. They are facts, which the database keeps.
+    pub(crate) events: Vec<Event>,
     stories: Vec<Story>,
     charts: Charts,
-    speeds: Speeds,
+    speeds: Lenient<Speeds>,
     spells: Spells,
 }
 
@@ -55,7 +57,11 @@ impl Journal {
     /// Keeps an event, and writes it to the log.
     pub(crate) fn note(&self, event: Event) {
         log::log!(event.level.into(), "{}", event.text);
-        self.events.lock().add(event);
+        let mut events = self.events.lock();
+        events.add(event.clone());
+        if events.unsaved.len() < MOST_EVENTS {
+            events.unsaved.push(event);
+        }
     }
 
     pub(crate) fn ended(&self, request: Facts) {
@@ -80,9 +86,9 @@ impl Journal {
         self.watch.lock().slowness(backend)
     }
 
-    /// It grows with each event.
-    pub(crate) fn event_count(&self) -> u64 {
-        self.events.lock().added
+    /// The events that were noted since the last call.
+    pub(crate) fn take_unsaved(&self) -> Vec<Event> {
+        std::mem::take(&mut self.events.lock().unsaved)
     }
 
     /// Whether the last process that it knows of never began to stop.
@@ -124,23 +130,27 @@ impl Journal {
     /// For the process that takes over. The stories that end from now on are news for it.
     pub(crate) fn hand_over(&self) -> SavedJournal {
         let stories = self.stories.lock().hand_over();
-        self.saved_with(stories)
+        SavedJournal { events: self.events(0), ..self.saved_with(stories) }
     }
 
     fn saved_with(&self, stories: Vec<stories::Entry>) -> SavedJournal {
-        let events = self.events(0);
         let charts = self.charts.lock().clone();
-        let speeds = self.watch.lock().speeds.clone();
+        let speeds = self.watch.lock().speeds.clone().into();
         let spells = self.spells.lock().clone();
-        SavedJournal { events, stories: stories::told(stories), charts, speeds, spells }
+        SavedJournal { events: Vec::new(), stories: stories::told(stories), charts, speeds, spells }
     }
 
     pub(crate) fn restore(&self, saved: SavedJournal) {
         saved.events.into_iter().for_each(|event| self.events.lock().add(event));
-        saved.stories.into_iter().for_each(|story| self.stories.lock().add_told(story));
+        self.add_stories(saved.stories);
         *self.charts.lock() = saved.charts;
-        self.watch.lock().speeds = saved.speeds;
+        self.watch.lock().speeds = saved.speeds.0.unwrap_or_default();
         *self.spells.lock() = saved.spells;
+    }
+
+    /// Those of another process.
+    pub(crate) fn add_stories(&self, stories: Vec<Story>) {
+        stories.into_iter().for_each(|story| self.stories.lock().add_told(story));
     }
 
     /// The stories that have ended since the last call.

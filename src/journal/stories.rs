@@ -41,7 +41,7 @@ impl Stories {
         }
     }
 
-    pub(crate) fn add_told(&mut self, story: Story) {
+    pub(super) fn add_told(&mut self, story: Story) {
         let story = Arc::new(story);
         if story.trouble.is_some() {
             self.in_trouble.add((story.at_ms / SPELL, story.trouble.clone()), story.clone());

@@ -1,5 +1,6 @@
 //! The plain values that every other folder speaks in. It depends on none of them.
 
+mod lenient;
 mod outcome;
 mod prompt;
 mod totals;
@@ -7,6 +8,7 @@ mod units;
 mod usage;
 mod window;
 
+pub(crate) use lenient::Lenient;
 pub(crate) use outcome::Outcome;
 pub(crate) use prompt::{Block, Prompt, Work};
 pub(crate) use totals::Totals;

@@ -3,6 +3,7 @@
 use std::io;
 
 use crate::config::ConfigErrors;
+use crate::facts::Unavailable;
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum ChangeError {
@@ -19,8 +20,8 @@ pub(super) enum ChangeError {
     OpensListeners,
     #[error("no backend {id:?}; there are: {}", known.join(", "))]
     NoBackend { id: String, known: Vec<String> },
-    #[error("{id} is {mark}, but a restart would undo that: {cause}")]
-    Unsaved { id: String, mark: &'static str, cause: io::Error },
+    #[error("{id} is {mark}, but a restart would undo that: cannot write the database: {cause}")]
+    Unsaved { id: String, mark: &'static str, cause: Unavailable },
     #[error(transparent)]
     Io(#[from] io::Error),
 }

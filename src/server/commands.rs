@@ -10,8 +10,11 @@ use tokio::net::{UnixListener, UnixStream};
 use super::change_error::ChangeError;
 use super::control::{Channel, LoadReply, Refusal, Request};
 use super::supervisor::Supervisor;
-use super::{recording, reload, replace, state};
+use super::{recording, reload, replace};
 use crate::admin;
+use crate::gateway::UsageReader;
+
+const USAGE_PART_BYTES: usize = 64 << 10;
 
 pub(super) async fn serve(supervisor: Arc<Supervisor>, listener: UnixListener) {
     loop {
@@ -40,20 +43,17 @@ async fn converse(supervisor: Arc<Supervisor>, mut channel: Channel) -> io::Resu
         }
     };
     match request {
-        Request::Status => reply(channel, Ok(admin::Status::of(&supervisor.gateway))).await,
+        Request::Status => reply(channel, Ok(admin::Status::of(&supervisor.gateway).await)).await,
         Request::Reload => reply(channel, reload::run(&supervisor).await).await,
         Request::Upgrade => reply(channel, replace::run(&supervisor).await).await,
         Request::Drain { id, drained } => {
             reply(channel, mark(&supervisor, id, drained).await).await
         }
-        Request::Usage { from, to, local: true } => {
-            reply(channel, Ok(supervisor.gateway.clients.usage.rows(from, to))).await
-        }
-        Request::Usage { from, to, local: false } => {
-            let away = |error| {
-                Refusal(format!("the store failed ({error}); --local shows this gateway's own"))
-            };
-            channel.send(&supervisor.gateway.usage(from, to).await.map_err(away)).await
+        Request::Usage { from, to, local, client } => {
+            match UsageReader::open(&supervisor.gateway, from, to, local).await {
+                Ok(rows) => send_usage(channel, rows, client).await,
+                Err(error) => channel.send(&Err::<(), _>(Refusal(error.to_string()))).await,
+            }
         }
         Request::Events { last } => {
             let last = last.map_or(u64::MAX, |last| (last.as_secs_f64() * 1e3) as u64);
@@ -71,18 +71,44 @@ async fn converse(supervisor: Arc<Supervisor>, mut channel: Channel) -> io::Resu
             supervisor.leftovers.receive(&supervisor.gateway, leftovers);
             reply(channel, Ok(())).await
         }
-        Request::Load { pid, in_flight, drained } => {
-            let marks = drained.is_some().then(|| supervisor.marks());
+        Request::Load { pid, in_flight, drained, stories } => {
+            match stories {
+                Some(stories) => supervisor.gateway.journal.add_stories(stories),
+                None => supervisor.leftovers.expect_from(pid),
+            }
+            let marks = supervisor.marks();
             supervisor.note_load(pid, in_flight, drained);
             let own = supervisor.own_load();
             let others = supervisor.overlap.lock().sum(own, Some(pid));
-            let answer = match marks {
-                Some(marks) => LoadReply::WithMarks { others, marks },
-                None => LoadReply::Plain(others),
-            };
-            reply(channel, Ok(answer)).await
+            let database = supervisor.gateway.facts.condition().location;
+            reply(channel, Ok(LoadReply { others, marks, database })).await
         }
     }
+}
+
+/// Writes the reply as the rows come. After a failure it stays unfinished, which the command reports.
+async fn send_usage(
+    mut channel: Channel,
+    mut rows: UsageReader<'_>,
+    client: Option<String>,
+) -> io::Result<()> {
+    let (mut part, mut separator) = (br#"{"Ok":["#.to_vec(), &b""[..]);
+    let failed = |error| {
+        log::warn!("`dio usage` was cut short: {error}");
+        io::Error::other(error)
+    };
+    while let Some(row) = rows.next().await.map_err(failed)? {
+        if client.as_ref().is_none_or(|name| *row.client == **name) {
+            part.extend(std::mem::replace(&mut separator, b","));
+            serde_json::to_writer(&mut part, &row)?;
+        }
+        if part.len() >= USAGE_PART_BYTES {
+            channel.send_part(&part).await?;
+            part.clear();
+        }
+    }
+    part.extend(b"]}\n");
+    channel.send_part(&part).await
 }
 
 async fn reply(
@@ -99,7 +125,8 @@ async fn mark(supervisor: &Supervisor, id: String, drained: bool) -> Result<(), 
     }
     supervisor.apply_foreign_load();
     let mark = if drained { "drained" } else { "no longer drained" };
-    supervisor.gateway.look_for_events(&supervisor.gateway.backend_views());
-    let saved = state::save(supervisor.gateway.clone()).await;
+    supervisor.gateway.look_for_events(&supervisor.gateway.measured_views());
+    supervisor.gateway.save_events();
+    let saved = supervisor.gateway.save_fleet().await;
     saved.map_err(|cause| ChangeError::Unsaved { id, mark, cause })
 }

@@ -39,9 +39,9 @@ use listen::tls::Certificate;
 use listen::workers::Workers;
 use services::Listening;
 pub(crate) use services::mount;
-use state::{Format, SavedState};
+use state::{Handed, State};
 use supervisor::{Signals, Supervisor};
-use upgrade::{Inheritance, Legacy, Predecessor};
+use upgrade::{Inheritance, Predecessor, Snapshot};
 
 /// Runs a gateway until a signal ends the process. It returns only when the gateway cannot start.
 pub(crate) fn serve(sources: Sources) -> Result<(), Box<dyn Error>> {
@@ -96,6 +96,9 @@ async fn prepare(
         Some(predecessor) => predecessor.inherit().await?,
         None => Inheritance::default(),
     };
+    if let Some(old) = &inheritance.guards {
+        settings.check_keeps(old)?;
+    }
     let sockets = sockets::open(&settings, Source::Bind(inheritance.sockets.clone()))?;
     inheritance.close_unused(&sockets);
     warn_of_open_access(&settings, &sockets);
@@ -107,42 +110,45 @@ async fn prepare(
     let workers = Workers::new(server.configuration.threads);
     let listening = Listening { sockets, certificate, stop: Some(stopped), workers };
     services::assemble(&mut server, &gateway, &listening)?;
-    let supervisor = Supervisor::new(gateway.clone(), sources, files, listening, control, stop);
-
-    if let Some(predecessor) = predecessor {
-        // Resolving names can take a while, so the learned state is asked for after it, as fresh as can be.
-        state::start_fleet(&gateway, &inheritance.added).await;
-        // The old process still has its last list, which this one would lose.
-        if let Some(failure) = gateway.fleet.unlisted().first() {
-            return Err(format!("the Pods cannot be listed now ({failure})").into());
-        }
-        let Legacy { state, loads, clients, history } = predecessor.state().await?;
-        state::history::restore(&gateway, history)?;
-        state.restore(&gateway);
-        match clients {
-            Some(clients) => {
-                supervisor.usage.take_over(clients.usage);
-                gateway.store.lineage.store(clients.lineage, Relaxed);
-                gateway.clients.limits.restore(clients.recent, gateway.now());
-            }
-            None => supervisor.usage.load()?,
-        }
-        gateway.telemetry.change("upgrade", true);
-        for (pid, load) in loads {
-            // The marks came from them.
-            supervisor.note_load(pid, load, Some(supervisor.drained()));
-        }
-    } else {
-        let state = settings.state_file.as_deref().map(SavedState::read).transpose()?.flatten();
-        supervisor.usage.load()?;
-        state::history::restore(&gateway, None)?;
-        let added = state.as_ref().map(|state| state.added.as_slice());
-        state::start_fleet(&gateway, added.unwrap_or_default()).await;
-        if let Some(state) = state {
-            state.restore(&gateway);
-        }
+    let passing = control.as_ref().map(ControlSocket::passing_database);
+    let state = State::new(&gateway, listening.sockets.first(), passing)?;
+    let supervisor = Supervisor::new(gateway, state, sources, files, listening, control, stop);
+    match predecessor {
+        Some(predecessor) => succeed(&supervisor, predecessor, &inheritance).await?,
+        None => supervisor.state.load().await,
     }
     Ok((server, supervisor))
+}
+
+async fn succeed(
+    supervisor: &Supervisor,
+    predecessor: &mut Predecessor,
+    inheritance: &Inheritance,
+) -> Result<(), Box<dyn Error>> {
+    let gateway = &supervisor.gateway;
+    // Resolving names can take a while, so the learned state is asked for after it, as fresh as can be.
+    state::start_fleet(gateway, &inheritance.added).await;
+    // The old process still has its last list, which this one would lose.
+    if let Some(failure) = gateway.fleet.unlisted().first() {
+        return Err(format!("the Pods cannot be listed now ({failure})").into());
+    }
+    let Snapshot { state, history, loads, limits, database } = predecessor.state().await?;
+    let has_no_database = limits.usage.is_some();
+    supervisor.state.take_over(Handed { database, state, history, usage: limits.usage }).await?;
+    gateway.store.lineage.store(limits.lineage, Relaxed);
+    gateway.clients.limits.restore(limits.recent, gateway.now());
+    gateway.telemetry.change("upgrade", true);
+    for (pid, load) in loads {
+        // The marks came from them.
+        supervisor.note_load(pid, load, supervisor.drained());
+        if has_no_database {
+            supervisor.leftovers.expect_from(pid);
+        }
+    }
+    if has_no_database && let Some(control) = &supervisor.control {
+        upgrade::ask_for_company(gateway, control.path()).await;
+    }
+    Ok(())
 }
 
 /// Pingora asks for the shutdown signal once its services run.

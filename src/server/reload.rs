@@ -59,6 +59,8 @@ async fn apply(supervisor: &Arc<Supervisor>) -> Result<Reloaded, ChangeError> {
     supervisor.listening.certificate.replace(pair);
     gateway.fleet.apply(&settings).await;
     gateway.set_settings(settings.clone());
+    supervisor.state.place().await;
+    notices.extend(gateway.storage_status().problems);
     if settings.checks_clients() != old.checks_clients() {
         super::warn_of_open_access(&settings, &supervisor.listening.sockets);
     }

@@ -19,7 +19,7 @@ pub(super) async fn run(supervisor: &Supervisor) -> Result<Upgraded, ChangeError
         loads
     };
     let (sockets, control) = (&supervisor.listening.sockets, supervisor.control.as_ref());
-    let handover = Handover { gateway, usage: &supervisor.usage, sockets, control, loads: &loads };
+    let handover = Handover { gateway, sockets, control, loads: &loads };
     match start_successor(&supervisor.program, &handover).await {
         Ok((upgraded, control)) => {
             *phase = Phase::Replaced(upgraded.pid, control);
@@ -30,8 +30,6 @@ pub(super) async fn run(supervisor: &Supervisor) -> Result<Upgraded, ChangeError
         }
         Err(error) => {
             gateway.handing_over.store(false, Relaxed);
-            gateway.clients.usage.cancel_hand_over();
-            gateway.router.stored.keep_news(false);
             gateway.telemetry.change("upgrade", false);
             gateway.note(
                 Kind::Upgrade,

@@ -16,10 +16,10 @@ use tokio::time::{sleep, timeout};
 use super::change_error::ChangeError;
 use super::control::{self, ControlSocket, Load, LoadReply, Request};
 use super::services::Listening;
-use super::state::UsageFile;
+use super::state::State;
 use super::upgrade::{LeftoverPost, Overlap, Predecessor, Program};
 use super::watch::ConfigWatcher;
-use super::{commands, reload, replace, state, systemd};
+use super::{commands, reload, replace, systemd};
 use crate::config::{Inputs, Settings, Sources};
 use crate::disk;
 use crate::gateway::Gateway;
@@ -27,15 +27,12 @@ use crate::journal::{Kind, Level};
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 const SAVE_INTERVAL: Duration = Duration::from_secs(300);
-/// A crash loses the usage of this long. A large file is written less often, so that writing takes
-/// at most one part in so many of the time.
-const USAGE_INTERVAL: Duration = Duration::from_secs(2);
-const USAGE_REST: u32 = 50;
 const LOAD_INTERVAL: Duration = Duration::from_millis(50);
 /// A client that has just been answered is the one most likely to reuse its connection.
 const QUIET_BEFORE_EXIT: Duration = Duration::from_millis(250);
 /// Time for busy clients to be told `Connection: close` after an upgrade.
 const LINGER: Duration = Duration::from_secs(1);
+const LONGEST_CUT: Duration = Duration::from_secs(2);
 
 pub(super) struct Supervisor {
     pub(super) gateway: Arc<Gateway>,
@@ -46,7 +43,7 @@ pub(super) struct Supervisor {
     pub(super) control: Option<ControlSocket>,
     pub(super) config_watcher: Mutex<ConfigWatcher>,
     pub(super) overlap: Mutex<Overlap>,
-    pub(super) usage: Arc<UsageFile>,
+    pub(super) state: State,
     pub(super) leftovers: LeftoverPost,
     /// Held by a reload, an upgrade, a drain mark or a save, so that they take turns.
     phase: tokio::sync::Mutex<Phase>,
@@ -71,6 +68,8 @@ pub(super) struct Signals {
 
 impl Signals {
     pub(super) fn catch() -> io::Result<Self> {
+        // With this caught, a write beyond the limit on a file's size fails as on a full disk.
+        let _ = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;
         Ok(Self {
             reload: signal(SignalKind::hangup())?,
             reopen: signal(SignalKind::user_defined1())?,
@@ -82,6 +81,7 @@ impl Signals {
 impl Supervisor {
     pub(super) fn new(
         gateway: Arc<Gateway>,
+        state: State,
         sources: Sources,
         inputs: Inputs,
         listening: Listening,
@@ -90,7 +90,7 @@ impl Supervisor {
     ) -> Arc<Self> {
         Arc::new(Self {
             started_with: gateway.settings(),
-            usage: UsageFile::new(&gateway),
+            state,
             leftovers: LeftoverPost::default(),
             gateway,
             sources,
@@ -123,6 +123,8 @@ impl Supervisor {
         if let Some(predecessor) = predecessor {
             self.gateway.note(Kind::Upgrade, Level::Info, &format!("{this}, has taken over"));
             predecessor.take_over(self.control.as_ref()).await;
+            let _turn = self.turn().await;
+            self.state.finish_take_over().await;
         } else {
             if self.gateway.journal.shows_a_crash() {
                 self.gateway.note(
@@ -140,8 +142,7 @@ impl Supervisor {
         tokio::spawn(self.clone().expire_loads());
         tokio::spawn(self.clone().watch_files());
         tokio::spawn(self.clone().save_regularly());
-        tokio::spawn(self.clone().save_usage_regularly());
-        tokio::spawn(state::history::save_new_events(self.gateway.clone()));
+        tokio::spawn(self.clone().keep_facts_saved());
 
         let orderly = async {
             tokio::select! {
@@ -156,8 +157,7 @@ impl Supervisor {
             () = orderly => {}
             _ = interrupt.recv() => self.gateway.note(Kind::Stop, Level::Info, "interrupted"),
         }
-        self.finish().await;
-        Ok(())
+        self.finish().await
     }
 
     /// The turn to change something, which a process on its way out no longer gives.
@@ -225,30 +225,30 @@ impl Supervisor {
             // A scrape does this too, but there may be none.
             self.gateway.drop_stale_series();
             if let Ok(_turn) = self.turn().await {
-                // A failure is logged.
-                let _ = state::save(self.gateway.clone()).await;
+                self.state.save_caches().await;
             }
         }
     }
 
-    async fn save_usage_regularly(self: Arc<Self>) {
-        let (mut pause, mut has_failed) = (USAGE_INTERVAL, false);
+    /// Marks also come from other gateways, and go with a backend. And what could not be saved is
+    /// tried again.
+    async fn keep_facts_saved(self: Arc<Self>) {
         loop {
-            sleep(pause).await;
-            // It takes no turn, since a slow disk must not hold up a reload. A successor's later
-            // write makes up for one that comes too late.
-            if self.gateway.handing_over.load(Relaxed) {
-                continue;
+            sleep(LOOK_INTERVAL).await;
+            // It takes no turn, since a slow disk must not hold up a reload.
+            if !self.gateway.handing_over.load(Relaxed) {
+                // A failure shows in the status.
+                let _ = self.gateway.save_fleet().await;
             }
-            let began = Instant::now();
-            let failure = self.usage.clone().save().await.err();
-            pause = USAGE_INTERVAL.max(began.elapsed() * USAGE_REST).min(SAVE_INTERVAL);
-            failure.iter().filter(|_| !has_failed).for_each(|error| log::error!("{error}"));
-            has_failed = failure.is_some();
+            if self.state.is_unsettled()
+                && let Ok(_turn) = self.turn().await
+            {
+                self.state.place().await;
+            }
         }
     }
 
-    async fn stop(&self) {
+    async fn stop(self: &Arc<Self>) {
         self.gateway.ready.store(false, Relaxed);
         match &mut *self.phase.lock().await {
             // The signal came during an upgrade, and meant the gateway as a whole.
@@ -262,9 +262,13 @@ impl Supervisor {
         systemd::stopping();
         self.gateway.note(Kind::Stop, Level::Info, "stopping, on a signal");
         // In case the drain ends in a KILL.
-        tokio::spawn(state::save(self.gateway.clone()));
+        let this = self.clone();
+        tokio::spawn(async move { this.state.save_caches().await });
         sleep(self.gateway.settings().shutdown_delay).await;
-        self.remove_socket_files();
+        self.remove_listener_files();
+        if !self.awaits_leftovers() {
+            self.remove_control_files();
+        }
         self.close_listeners();
     }
 
@@ -276,7 +280,7 @@ impl Supervisor {
             let (start, mut last_busy) = (Instant::now(), Instant::now());
             while last_busy.elapsed() < QUIET_BEFORE_EXIT || start.elapsed() < linger {
                 sleep(Duration::from_millis(10)).await;
-                if self.gateway.open_requests() > 0 {
+                if self.gateway.open_requests() > 0 || self.awaits_leftovers() {
                     last_busy = Instant::now();
                 }
             }
@@ -301,55 +305,87 @@ impl Supervisor {
         let mut told = self.drained();
         loop {
             let (pid, in_flight) = (std::process::id(), self.own_load());
-            let request = Request::Load { pid, in_flight, drained: Some(told.clone()) };
-            match control::ask(&socket, &request, LINGER).await {
-                Ok(LoadReply::WithMarks { others, marks }) => {
-                    for (id, &drained) in &marks {
-                        // By its own id alone: a server's would take in its ranks.
-                        self.gateway.router.backend(id).inspect(|it| it.set_drained(drained));
-                    }
-                    told = only_drained(marks);
-                    self.note_load(0, others, Some(self.drained()));
+            let stories = Some(self.gateway.journal.take_news());
+            let request = Request::Load { pid, in_flight, drained: told.clone(), stories };
+            if let Ok(LoadReply { others, marks, database }) =
+                control::ask(&socket, &request, LINGER).await
+            {
+                for (id, &drained) in &marks {
+                    // By its own id alone: a server's would take in its ranks.
+                    self.gateway.router.backend(id).inspect(|it| it.set_drained(drained));
                 }
-                Ok(LoadReply::Plain(others)) => self.note_load(0, others, Some(self.drained())),
-                Err(_) => {}
+                told = only_drained(marks);
+                self.note_load(0, others, self.drained());
+                if let Some(location) = database
+                    .filter(|it| self.gateway.facts.condition().location.as_ref() != Some(it))
+                {
+                    // A failure is tried again, and told at the exit.
+                    let _ = self.gateway.facts.move_to(location).await;
+                }
             }
-            // What does not get through is sent again.
-            let _ = self.leftovers.send(&self.gateway, &socket).await;
             sleep(LOAD_INTERVAL).await;
         }
     }
 
-    async fn finish(&self) {
+    /// Fails if facts that were to last are lost.
+    async fn finish(&self) -> io::Result<()> {
+        let gateway = &self.gateway;
         // Busy means an upgrade under way, whose new process may own the files by now.
         let phase = timeout(LINGER, self.phase.lock()).await;
         if let Ok(Phase::Serving) = phase.as_deref() {
-            self.remove_socket_files();
+            self.remove_listener_files();
         }
+        self.cut_requests().await;
+        gateway.save_events();
+        // What fails here fails again below, and is told there.
+        let _ = gateway.facts.flush().await;
         if let Ok(Phase::Serving | Phase::Stopping) = phase.as_deref() {
-            // A failure is logged.
-            let _ = state::save(self.gateway.clone()).await;
-            let _ = self.usage.clone().save().await.inspect_err(|error| log::error!("{error}"));
+            self.remove_control_files();
+            let _ = gateway.save_fleet().await;
+            self.state.save_caches().await;
         }
-        if let Ok(Phase::Replaced(_, Some(socket))) = phase.as_deref()
-            && let Err(error) = self.leftovers.send(&self.gateway, socket).await
-        {
-            log::warn!("the usage of the last requests did not reach the new process: {error}");
+        gateway.bid_farewell().await;
+        let lasting = gateway.facts.condition().location.filter(|it| it.lasts);
+        let closed = gateway.facts.close().await;
+        gateway.telemetry.flush();
+        match lasting.zip(closed.err()) {
+            Some((it, why)) => Err(io::Error::other(format!(
+                "the latest usage and owners are lost: cannot write the database {}: {why}",
+                it.path.display()
+            ))),
+            None => Ok(()),
         }
-        self.gateway.store.bid_farewell().await;
-        self.gateway.telemetry.flush();
     }
 
-    fn remove_socket_files(&self) {
-        let listeners = self.listening.sockets.iter().filter_map(|socket| socket.unix_path());
-        let control = self.control.as_ref().map(ControlSocket::path);
-        for path in listeners.map(std::path::Path::new).chain(control) {
+    /// A request books its usage as it is dropped.
+    async fn cut_requests(&self) {
+        self.close_listeners();
+        let start = Instant::now();
+        while self.gateway.open_requests() > 0 && start.elapsed() < LONGEST_CUT {
+            self.listening.workers.cut_connections();
+            sleep(Duration::from_millis(5)).await;
+        }
+    }
+
+    fn awaits_leftovers(&self) -> bool {
+        self.leftovers.is_awaited(&self.overlap.lock())
+    }
+
+    fn remove_listener_files(&self) {
+        for path in self.listening.sockets.iter().filter_map(|socket| socket.unix_path()) {
             let _ = std::fs::remove_file(path);
         }
     }
 
+    fn remove_control_files(&self) {
+        if let Some(control) = self.control.as_ref().filter(|it| it.has_its_name()) {
+            self.state.remove_passing();
+            let _ = std::fs::remove_file(control.path());
+        }
+    }
+
     pub(super) fn own_load(&self) -> Load {
-        let views = self.gateway.backend_views();
+        let views = self.gateway.measured_views();
         views
             .into_iter()
             .map(|view| (view.id.to_string(), view.in_flight))
@@ -359,7 +395,7 @@ impl Supervisor {
 
     /// For each backend, whether it is drained.
     pub(super) fn marks(&self) -> BTreeMap<String, bool> {
-        let views = self.gateway.backend_views();
+        let views = self.gateway.measured_views();
         views.into_iter().map(|view| (view.id.to_string(), view.drained)).collect()
     }
 
@@ -367,7 +403,7 @@ impl Supervisor {
         only_drained(self.marks())
     }
 
-    pub(super) fn note_load(&self, pid: u32, load: Load, drained: Option<BTreeSet<String>>) {
+    pub(super) fn note_load(&self, pid: u32, load: Load, drained: BTreeSet<String>) {
         self.overlap.lock().report(pid, load, drained, Instant::now());
         self.apply_foreign_load();
     }

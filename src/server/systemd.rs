@@ -54,7 +54,7 @@ pub(super) async fn feed_watchdog(gateway: Arc<Gateway>, workers: Arc<Workers>) 
     let Some(limit) = sd_notify::watchdog_enabled() else { return };
     loop {
         let gateway = gateway.clone();
-        if workers.run_on_each(move || drop(gateway.backend_views())).await {
+        if workers.run_on_each(move || drop(gateway.measured_views())).await {
             notify(&[NotifyState::Watchdog]);
         }
         tokio::time::sleep(limit / 4).await;

@@ -27,10 +27,7 @@ impl Dio {
 
 /// Teaches the gateway a speed, and then slows the engine eight times.
 pub async fn slow_down(dio: &Dio, mock: &Mock) {
-    let samples = async || {
-        let workers = dio.admin("/debug/workers").await.json();
-        workers["detail"]["b0"]["updates"].as_u64().unwrap()
-    };
+    let samples = async || dio.admin("/debug/predictions").await.json()["count"].as_u64().unwrap();
     let traffic = async || {
         futures_util::future::join_all((0..4).map(async |_| dio.chat(&streamed("a", 70)).await))
             .await
@@ -132,8 +129,6 @@ async fn the_history_survives_an_upgrade_and_a_restart() {
     until("the old process tells", async || dio.command(&["explain", "across"]).status.success())
         .await;
     dio.stop_successor().await;
-    let saved = || std::fs::read_to_string(state.path().join("state.history")).unwrap_or_default();
-    assert!(saved().contains("stopping"));
     drop(successors);
 
     let dio = Dio::with_yaml(&config).await;
@@ -148,7 +143,8 @@ async fn the_history_survives_an_upgrade_and_a_restart() {
     }
     assert_eq!(dio.charted("requests").await, 1.0);
 
-    until("its start is saved", async || saved().matches("has started").count() == 2).await;
+    // Its reply waits for a commit, which takes the start's event along.
+    dio.send("/v1/responses", &json!({"input": "x"})).await;
     drop(dio);
     let events = Dio::with_yaml(&config).await.ok(&["events"]);
     assert_eq!(events.matches("crashed or was killed").count(), 1, "{events}");

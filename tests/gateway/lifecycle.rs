@@ -144,7 +144,7 @@ async fn a_drain_that_cannot_be_saved_holds_and_says_so() {
     let gateway = Dio::start(&[&mock], &["--state-file", file.to_str().unwrap()]).await;
     drop(folder);
     let said = gateway.fails(&["drain", "b0"]);
-    assert!(said.contains("a restart would undo that: cannot write state_file"), "{said}");
+    assert!(said.contains("a restart would undo that: cannot write the database"), "{said}");
     assert_eq!(gateway.backends().await[0]["state"], "drained");
 }
 
@@ -275,28 +275,29 @@ async fn a_conversation_finds_its_prefix_after_an_upgrade_and_a_restart() {
     gateway.exits_cleanly().await;
     all_go_home(&gateway, 1).await;
 
-    std::fs::remove_file(dir.path().join("state")).unwrap();
     signal(pid_in(gateway.dir.path()).unwrap(), Signal::TERM);
     until("it has stopped", async || pid_in(gateway.dir.path()).is_none()).await;
     all_go_home(&Dio::with_yaml(&config).await, 2).await;
 }
 
 #[tokio::test]
-async fn a_damaged_state_file_is_set_aside() {
+async fn a_damaged_file_of_an_earlier_release_is_named_and_left_alone() {
     let [mock] = mocks(Config::instant());
     let dir = tempfile::tempdir().unwrap();
     let state = dir.path().join("state");
-    for (number, damaged) in [(1, "dio-state 1 00000000\n{}"), (2, "dio-state 99 0\n{}")] {
+    for damaged in ["dio-state 1 00000000\n{}", "dio-state 99 0\n{}"] {
         std::fs::write(&state, damaged).unwrap();
         let mut gateway = Dio::start(&[&mock], &["--state-file", state.to_str().unwrap()]).await;
-        assert!(gateway.log().contains("was set aside"));
-        assert_eq!(
-            std::fs::read_to_string(dir.path().join(format!("state.damaged.{number}"))).unwrap(),
-            damaged
-        );
+        assert!(gateway.ok(&["events"]).contains("state is left out"));
         signal(gateway.child.id(), Signal::INT);
         gateway.exits_cleanly().await;
-        assert_eq!(state.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+        assert_eq!(std::fs::read_to_string(&state).unwrap(), damaged);
+        for name in ["state.db", "state.cache", "state.charts"] {
+            assert_eq!(
+                dir.path().join(name).metadata().unwrap().permissions().mode() & 0o777,
+                0o600
+            );
+        }
     }
 }
 

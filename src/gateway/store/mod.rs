@@ -4,41 +4,56 @@
 //! |---|---|
 //! | `seed` | The seed of the prefix hashes, and an id that shows when the store was emptied |
 //! | `news` | A stream of the last minute's bulletins |
-//! | `stored` | A stream of stored responses, with their backends and owners |
+//! | `stored` | A stream of newly stored things, with their backends and owners |
+//! | `owners`, `owned:CLIENT:KIND` | All of those, and each client's by age |
 //! | `rates` | What some gateway has learned, for one that joins |
-//! | `usage:DAY` | Each gateway's counts, by client and model |
+//! | `usage:DAY` | Each run's counts, by client and model |
 
 mod link;
+mod mirror;
+mod owners;
 mod service;
 mod usage;
 
+use std::collections::VecDeque;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use redis::{Cmd, Value};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
+pub(super) use self::link::StoreError;
+use self::link::{Link, Place};
 pub(crate) use self::service::StoreService;
+pub(super) use self::usage::SharedUsage;
+use super::Gateway;
+use crate::clients::Claim;
 use crate::cluster::GatewayView;
 
-/// A stored response is known to all within two rounds of its reply. This allows for slow ones.
-const LONGEST_WAIT_FOR_NEWS: Duration = Duration::from_millis(200);
-const ROUNDS_FOR_NEWS: u64 = 4;
+/// A request waits this long for one round.
+const LONGEST_ROUND: Duration = Duration::from_millis(100);
 const LONGEST_FAREWELL: Duration = Duration::from_secs(2);
+/// Beyond this many that the store has not taken, the oldest reach it only from the database.
+const MOST_UNTOLD: usize = 100_000;
 
-/// What the rest of the gateway sees of it.
+/// What the rest of the gateway sees of it. Nothing is taken under its locks.
 pub(crate) struct Store {
     /// The same for the processes that replace each other in upgrades.
     pub(crate) lineage: AtomicU64,
     /// The port that clients use, for the gateway's name.
     pub(crate) port: AtomicU64,
     status: Mutex<Option<ClusterStatus>>,
+    warning: Mutex<Option<String>>,
+    /// The rounds' connection, while the store answers.
+    link: Mutex<Option<Link>>,
     /// Rounds that the store has answered.
     rounds: watch::Sender<u64>,
-    is_leaving: AtomicBool,
+    /// New owners, for the other gateways. `None` while no store is configured.
+    untold: Mutex<Option<VecDeque<Claim>>>,
 }
 
 #[derive(Clone, Default, Deserialize, Serialize)]
@@ -48,6 +63,8 @@ pub(crate) struct ClusterStatus {
     /// False while the gateway goes on alone, for `reason`.
     pub(crate) shared: bool,
     pub(crate) reason: Option<String>,
+    /// What puts usage and owners at risk in a store that answers.
+    pub(crate) warning: Option<String>,
     pub(crate) unreadable_messages: u64,
     pub(crate) gateways: Vec<GatewayView>,
     /// Those that were last heard within ten minutes.
@@ -60,37 +77,88 @@ impl Store {
             lineage: AtomicU64::new(fastrand::u64(..)),
             port: AtomicU64::new(0),
             status: Mutex::default(),
+            warning: Mutex::default(),
+            link: Mutex::default(),
             rounds: watch::Sender::new(0),
-            is_leaving: AtomicBool::new(false),
+            untold: Mutex::default(),
         }
     }
 
     /// `None` while no store is configured.
     pub(crate) fn status(&self) -> Option<ClusterStatus> {
-        self.status.lock().clone()
+        let status = self.status.lock().clone()?;
+        Some(ClusterStatus {
+            warning: self.warning.lock().clone().filter(|_| status.shared),
+            ..status
+        })
     }
 
-    /// Gives the other gateways' latest news a moment to arrive, unless this one is alone.
-    pub(crate) async fn until_heard(&self, is_known: impl Fn() -> bool) {
+    pub(super) fn tell_of(&self, claims: Vec<Claim>) {
+        if let Some(untold) = &mut *self.untold.lock() {
+            untold.extend(claims);
+            untold.drain(..untold.len().saturating_sub(MOST_UNTOLD));
+        }
+    }
+
+    /// Returns false at once if this gateway is alone, and soon if the store is slow.
+    pub(super) async fn next_round_with_peers(&self) -> bool {
         let has_peers =
-            || self.status.lock().as_ref().is_some_and(|it| it.shared && it.gateways.len() > 1);
-        if !is_known() && has_peers() {
-            self.after_rounds(ROUNDS_FOR_NEWS, LONGEST_WAIT_FOR_NEWS, is_known).await;
-        }
-    }
-
-    /// Leaves the last usage in the store, if that answers.
-    pub(crate) async fn bid_farewell(&self) {
-        self.is_leaving.store(true, Relaxed);
-        if self.status().is_some_and(|status| status.shared) {
-            self.after_rounds(ROUNDS_FOR_NEWS, LONGEST_FAREWELL, || false).await;
-        }
-    }
-
-    async fn after_rounds(&self, count: u64, limit: Duration, is_done: impl Fn() -> bool) {
+            self.status.lock().as_ref().is_some_and(|it| it.shared && it.gateways.len() > 1);
         let mut rounds = self.rounds.subscribe();
-        let last = *rounds.borrow() + count;
-        let _ =
-            Box::pin(timeout(limit, rounds.wait_for(|&round| round >= last || is_done()))).await;
+        has_peers && Box::pin(timeout(LONGEST_ROUND, rounds.changed())).await.is_ok()
     }
+
+    pub(crate) async fn until_heard(&self, is_known: impl Fn() -> bool) {
+        if !is_known() {
+            self.next_round_with_peers().await;
+        }
+    }
+
+    fn is_shared(&self) -> bool {
+        self.status.lock().as_ref().is_some_and(|status| status.shared)
+    }
+
+    fn name(&self) -> String {
+        format!(
+            "{}:{}",
+            rustix::system::uname().nodename().to_string_lossy(),
+            self.port.load(Relaxed)
+        )
+    }
+}
+
+impl Gateway {
+    /// Leaves the last committed usage and owners in the store, if that answers.
+    pub(crate) async fn bid_farewell(&self) {
+        if let Some(place) = Place::of(&self.settings()).filter(|_| self.store.is_shared()) {
+            let _ = timeout(LONGEST_FAREWELL, mirror::last_pass(self, &place)).await;
+            self.store.next_round_with_peers().await;
+        }
+    }
+
+    /// Keeps the number of gateways that share the limits, for a process that starts while the
+    /// store is away. A failure shows in the database's condition.
+    pub(crate) async fn remember_company(&self, cluster: &str, gateways: usize) {
+        let _ = self.facts.set_note(&company_note(cluster), gateways).await;
+    }
+}
+
+impl Link {
+    async fn run_one(&mut self, command: Cmd) -> Result<Value, StoreError> {
+        self.run(redis::pipe().add_command(command)).await?.pop().ok_or(StoreError::Nonsense)
+    }
+}
+
+fn company_note(cluster: &str) -> String {
+    format!("gateways in {cluster}")
+}
+
+/// Differs between gateways that do not share their loopback addresses: those on two hosts, and
+/// those in two containers with networks of their own.
+pub(super) fn this_host() -> u64 {
+    let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let network = std::fs::read_link("/proc/self/ns/net").unwrap_or_default();
+    let host = rustix::system::uname();
+    let parts = [host.nodename().to_bytes(), &boot, network.as_os_str().as_encoded_bytes()];
+    xxhash_rust::xxh3::xxh3_64(&parts.concat())
 }

@@ -10,17 +10,17 @@ use pingora_core::server::ShutdownWatch;
 use pingora_core::services::background::BackgroundService;
 use tokio::time::sleep;
 
-use super::ClusterStatus;
 use super::link::{EntryId, Link, MOST_READ, Place, StoreError, bytes, entries, text};
-use super::usage::UsageWriter;
+use super::{ClusterStatus, company_note, mirror, owners};
+use crate::clients::Claim;
 use crate::cluster::{self, Local, Member, ROUND, Unreadable};
 use crate::gateway::Gateway;
 use crate::journal::{Kind, Level};
 use crate::model::{Instant, Millis};
-use crate::routing::{Learned, StoredNews};
+use crate::routing::Learned;
 
 const RECONNECT_AFTER: Duration = Duration::from_millis(250);
-/// How often the seed is checked, usage and rates are written, and the status is renewed.
+/// How often the seed is checked, rates are written, and the status is renewed.
 const UPKEEP_EVERY: Millis = Millis::seconds(1.0);
 const RATES_EVERY: Millis = Millis::seconds(5.0);
 const STATUS_EVERY: Millis = Millis(100.0);
@@ -28,6 +28,7 @@ const STATUS_EVERY: Millis = Millis(100.0);
 const NEWS_KEPT_MS: u64 = 60_000;
 const MOST_ENTRIES: usize = 100_000;
 const MOST_STORED_AT_ONCE: usize = 1000;
+const MOST_UNCOMMITTED: usize = 10_000;
 /// The keys of a fleet that is no more leave by themselves.
 const KEPT_SECONDS: u64 = 30 * 86_400;
 /// All that a gateway can make again.
@@ -41,7 +42,10 @@ impl BackgroundService for StoreService {
     async fn start(&self, _shutdown: ShutdownWatch) {
         loop {
             match Place::of(&self.0.settings()) {
-                Some(place) => Session::new(&self.0, place).run().await,
+                Some(place) => tokio::select! {
+                    () = Session::new(&self.0, place.clone()).run() => {}
+                    () = mirror::run(&self.0, &place) => {}
+                },
                 None => sleep(RECONNECT_AFTER).await,
             }
         }
@@ -50,14 +54,18 @@ impl BackgroundService for StoreService {
 
 /// This gateway's time with one store, through its outages.
 struct Session<'a> {
-    gateway: &'a Gateway,
+    gateway: &'a Arc<Gateway>,
     place: Place,
     member: Member,
     rng: Rng,
     status: ClusterStatus,
     contents: Contents,
-    /// Taken from the outbox, and not yet known to be in the store.
-    unsent: StoredNews,
+    /// Not yet known to be in the store.
+    unsent: Vec<Claim>,
+    /// The store's time at a moment here, from the id that it gave the last bulletin.
+    store_clock: Option<(u64, Instant)>,
+    /// The number of gateways that the database has.
+    remembered_company: usize,
     shown_at: Instant,
 }
 
@@ -68,15 +76,13 @@ struct Contents {
     id: Option<String>,
     news_read: EntryId,
     stored_read: EntryId,
-    usage: UsageWriter,
     checked_at: Option<Instant>,
     rates_written_at: Instant,
 }
 
 impl<'a> Session<'a> {
-    fn new(gateway: &'a Gateway, place: Place) -> Self {
-        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        let name = format!("{host}:{}", gateway.store.port.load(Relaxed));
+    fn new(gateway: &'a Arc<Gateway>, place: Place) -> Self {
+        let name = gateway.store.name();
         let lineage = gateway.store.lineage.load(Relaxed);
         Self {
             member: Member::new(fastrand::u64(..), lineage, name, local(gateway)),
@@ -85,13 +91,21 @@ impl<'a> Session<'a> {
             place,
             rng: Rng::new(),
             contents: Contents::default(),
-            unsent: StoredNews::default(),
+            unsent: Vec::new(),
+            store_clock: None,
+            remembered_company: 1,
             shown_at: Instant::LONG_AGO,
         }
     }
 
     /// Returns when a reload has named another store, or none.
     async fn run(mut self) {
+        let (store, facts) = (&self.gateway.store, &self.gateway.facts);
+        *store.untold.lock() = Some(Default::default());
+        if let Ok(Some(company)) = facts.note(&company_note(&self.place.name)).await {
+            self.member.assume_company(company, &self.gateway.clients.limits);
+            self.remembered_company = company;
+        }
         while self.is_wanted() {
             self.show();
             let Err(error) = self.stay_in_touch().await else { break };
@@ -100,13 +114,16 @@ impl<'a> Session<'a> {
                 self.gateway.note(Kind::Store, Level::Warn, &text);
             }
             (self.status.shared, self.status.reason) = (false, Some(error.to_string()));
-            (self.contents.usage, self.contents.checked_at) = Default::default();
+            self.contents.checked_at = None;
+            *store.link.lock() = None;
             self.member.miss_round(local(self.gateway), &mut self.rng);
             self.show();
             sleep(RECONNECT_AFTER).await;
         }
         self.member.leave(local(self.gateway), &mut self.rng);
-        *self.gateway.store.status.lock() = None;
+        *store.status.lock() = None;
+        *store.link.lock() = None;
+        *store.untold.lock() = None;
     }
 
     async fn stay_in_touch(&mut self) -> Result<(), StoreError> {
@@ -114,9 +131,9 @@ impl<'a> Session<'a> {
         while self.is_wanted() {
             let began = self.gateway.now();
             match self.round(&mut link).await {
-                Ok(true) => self.end_round(),
+                Ok(true) => self.end_round(&link),
                 Ok(false) => continue,
-                Err(error) => return Err(clear_if_spoilt(error, &mut link).await),
+                Err(error) => return Err(make_usable(error, &mut link).await),
             }
             sleep((began + ROUND - self.gateway.now()).as_duration()).await;
         }
@@ -126,56 +143,58 @@ impl<'a> Session<'a> {
     /// Returns whether all that the store had was read.
     async fn round(&mut self, link: &mut Link) -> Result<bool, StoreError> {
         let (gateway, now) = (self.gateway, self.gateway.now());
-        let is_leaving = gateway.store.is_leaving.load(Relaxed);
-        if is_leaving || self.contents.checked_at.is_none_or(|at| now - at >= UPKEEP_EVERY) {
+        if self.contents.checked_at.is_none_or(|at| now - at >= UPKEEP_EVERY) {
             self.keep_up(link).await?;
         }
+        let add_entry = |stream| {
+            let mut entry = link.command("XADD", stream);
+            entry.arg(("MAXLEN", "~", MOST_ENTRIES, "*"));
+            entry
+        };
         let mut commands = redis::pipe();
         if let Some(bulletin) = self.member.compose(local(gateway), gateway.unix_ms(now) as u64) {
-            commands.add_command(link.command("XADD", "news")).arg((
-                "MAXLEN",
-                "~",
-                MOST_ENTRIES,
-                "*",
-                "b",
-            ));
-            commands.arg(bulletin).ignore();
+            commands.add_command(add_entry("news")).arg("b").arg(bulletin);
         }
-        if self.unsent.is_empty() {
-            self.unsent = gateway.router.outbox.take_stored(MOST_STORED_AT_ONCE);
+        if self.unsent.is_empty()
+            && let Some(untold) = &mut *gateway.store.untold.lock()
+        {
+            self.unsent.extend(untold.drain(..untold.len().min(MOST_STORED_AT_ONCE)));
         }
         if !self.unsent.is_empty() {
-            commands.add_command(link.command("XADD", "stored")).arg((
-                "MAXLEN",
-                "~",
-                MOST_ENTRIES,
-                "*",
-                "b",
-            ));
-            commands.arg(cluster::encode(&self.unsent)).ignore();
-        }
-        // A successor writes the same rows, with what this process tells it.
-        if !gateway.handing_over.load(Relaxed) {
-            self.contents.usage.write(&gateway.clients.usage, link, &mut commands);
+            let mut entry = add_entry("stored");
+            owners::add_news(gateway, &self.unsent, &mut entry);
+            commands.add_command(entry).ignore();
         }
         commands.add_command(link.entries_after("news", self.contents.news_read));
         commands.add_command(link.entries_after("stored", self.contents.stored_read));
-        commands.cmd("TIME");
         let answers = link.run(&commands).await?;
-        self.unsent = StoredNews::default();
-        let [news, stored, time] = &answers[..] else { return Err(StoreError::Nonsense) };
-        let (news, stored) = (entries(news)?, entries(stored)?);
-        let (store_ms, local) = (milliseconds(time)?, local(gateway));
+        self.unsent.clear();
+        let [own @ .., news, stored] = &answers[..] else { return Err(StoreError::Nonsense) };
+        let local = local(gateway);
+        if let [id] = own {
+            let ms = text(id).and_then(|id| id.split_once('-')?.0.parse().ok());
+            self.store_clock = Some((ms.ok_or(StoreError::Nonsense)?, local.now));
+        }
+        let (news, stored) = (entries(news)?, owners::read_news(gateway, stored)?);
+        let store_ms =
+            self.store_clock.map_or(0, |(ms, at)| ms.saturating_add((local.now - at).0 as u64));
         for (id, bytes) in &news {
             let read = self.member.read(bytes, Millis(store_ms.saturating_sub(id.0) as f64), local);
             self.contents.news_read = *id;
             self.note(read);
         }
-        for (id, bytes) in &stored {
-            self.contents.stored_read = *id;
-            self.note(cluster::decode(bytes).map(|news| gateway.router.stored.add_news(&news)));
+        let (is_all, mut heard) = (news.len() < MOST_READ && stored.len() < MOST_READ, 0);
+        for owners::News { id, claims } in stored {
+            self.contents.stored_read = id;
+            heard += claims.as_ref().map_or(0, Vec::len);
+            self.note(claims.map(|claims| gateway.facts.add_owners(&claims)));
+            // A gateway that joins reads them faster than its disk takes them.
+            if heard > MOST_UNCOMMITTED {
+                heard = 0;
+                gateway.facts.committed().await;
+            }
         }
-        Ok(news.len() < MOST_READ && stored.len() < MOST_READ)
+        Ok(is_all)
     }
 
     /// Agrees on the seed, notices a store that was emptied, and trims and renews the keys.
@@ -206,7 +225,7 @@ impl<'a> Session<'a> {
         let [id, news, stored] = &answers[..] else { return Err(StoreError::Nonsense) };
         let id = text(id).ok_or(StoreError::Nonsense)?;
         if self.contents.id.as_deref() != Some(id) {
-            self.begin_afresh(id, id == offer, link).await?;
+            self.begin_afresh(id, link).await?;
         }
         // A stream that was made anew may have lower ids.
         for (last, read) in
@@ -216,27 +235,18 @@ impl<'a> Session<'a> {
                 *read = EntryId::default();
             }
         }
-        self.contents.usage.look(&self.gateway.clients.usage);
         self.contents.checked_at = Some(now);
         Ok(())
     }
 
-    /// The store is new to this gateway. `was_empty` says that this one is the first to find it.
-    async fn begin_afresh(
-        &mut self,
-        id: &str,
-        was_empty: bool,
-        link: &mut Link,
-    ) -> Result<(), StoreError> {
+    /// The store is new to this gateway.
+    async fn begin_afresh(&mut self, id: &str, link: &mut Link) -> Result<(), StoreError> {
         let router = &self.gateway.router;
         let seed = id.split(' ').next().and_then(|seed| seed.parse().ok());
         router.adopt_seed(seed.ok_or(StoreError::Nonsense)?);
         let rates = link.run(redis::pipe().add_command(link.command("GET", "rates"))).await?;
         if let Some(rates) = rates.first().and_then(bytes) {
             self.note(cluster::decode(rates).map(|learned: Learned| learned.lend(router)));
-        }
-        if was_empty {
-            router.stored.all().0.into_iter().for_each(|news| router.outbox.stored(news));
         }
         let Contents { news_read, stored_read, .. } = self.contents;
         let rates_written_at = self.gateway.now();
@@ -250,11 +260,12 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    fn end_round(&mut self) {
+    fn end_round(&mut self, link: &Link) {
         self.member.end_round(local(self.gateway), &mut self.rng);
         let was_shared = std::mem::replace(&mut self.status.shared, true);
         if !was_shared {
             self.status.reason = None;
+            *self.gateway.store.link.lock() = Some(link.clone());
             self.gateway.note(
                 Kind::Store,
                 Level::Info,
@@ -263,6 +274,11 @@ impl<'a> Session<'a> {
         }
         if !was_shared || self.gateway.now() - self.shown_at >= STATUS_EVERY {
             self.show();
+        }
+        let company = self.member.company();
+        if std::mem::replace(&mut self.remembered_company, company) != company {
+            let (gateway, name) = (self.gateway.clone(), self.place.name.clone());
+            tokio::spawn(async move { gateway.remember_company(&name, company).await });
         }
         self.gateway.store.rounds.send_modify(|rounds| *rounds += 1);
     }
@@ -290,22 +306,23 @@ impl<'a> Session<'a> {
     }
 }
 
-/// A key of the wrong kind, or with nonsense in it, would keep every gateway out for good.
-async fn clear_if_spoilt(error: StoreError, link: &mut Link) -> StoreError {
-    let is_spoilt = |text: String| text.contains("WRONGTYPE") || text.contains("last possible ID");
-    if matches!(error, StoreError::Nonsense) || is_spoilt(error.to_string()) {
-        let mut commands = redis::pipe();
+/// Clears what would keep every gateway out for good: a key of the wrong kind or with nonsense in
+/// it, or old news in a store that is too full to take new.
+async fn make_usable(error: StoreError, link: &mut Link) -> StoreError {
+    let (text, mut commands) = (error.to_string(), redis::pipe());
+    if matches!(error, StoreError::Nonsense)
+        || text.contains("WRONGTYPE")
+        || text.contains("last possible ID")
+    {
         VOLATILE_KEYS.iter().for_each(|key| _ = commands.add_command(link.command("DEL", key)));
+    } else if text.contains("OOM") {
+        commands.add_command(link.command("XTRIM", "news")).arg(("MAXLEN", 0));
+        commands.add_command(link.command("XTRIM", "stored")).arg(("MAXLEN", MOST_READ));
+    }
+    if !commands.is_empty() {
         let _ = link.run(&commands).await;
     }
     error
-}
-
-/// Reads the answer to `TIME`.
-fn milliseconds(time: &redis::Value) -> Result<u64, StoreError> {
-    let part = |at: usize| text(time.as_sequence()?.get(at)?)?.parse::<u64>().ok();
-    let (seconds, microseconds) = part(0).zip(part(1)).ok_or(StoreError::Nonsense)?;
-    Ok(seconds.saturating_mul(1000).saturating_add(microseconds / 1000))
 }
 
 fn local(gateway: &Gateway) -> Local<'_> {

@@ -1,93 +1,176 @@
-//! Usage in the store. Each ledger writes its own counts whole, and a reader adds them up.
+//! Usage in the store: a hash for each day, with a field for each run, client and model.
+//!
+//! Beside a run's rows stands the version of them that the store has. It is lost or rolled back with
+//! them, so any gateway that has a later version in its database can tell what to write again.
 
-use std::collections::HashMap;
-use std::sync::Arc;
-use std::time::SystemTime;
+use std::collections::VecDeque;
+use std::ops::RangeInclusive;
+use std::time::{Instant, SystemTime};
 
-use redis::Pipeline;
+use redis::{Value, from_redis_value};
+use serde_json::json;
 
-use super::link::{Link, Place, StoreError, bytes};
-use crate::clients::{Counts, Day, Ledger, UsageRow};
-use crate::gateway::Gateway;
+use super::link::{Link, Place, StoreError, bytes, text};
+use crate::clients::{Counts, Day, UsageRow};
+use crate::facts::{RunRow, Sheet};
+use crate::gateway::{Gateway, UsageError};
 
-/// Rows that one round writes.
-const MOST_WRITTEN: usize = 1000;
-const KEPT_SECONDS: u64 = 400 * 86_400;
-/// Days that one call reads.
-const DAYS_AT_ONCE: usize = 10;
+pub(super) const DAYS_KEPT: usize = 400;
+/// So many days before those are deleted, which leaves none behind while some gateway runs.
+const DAYS_CLEARED: usize = 31;
+const FIELDS_AT_ONCE: usize = 2000;
 
-/// What this gateway has written, and has yet to.
-#[derive(Default)]
-pub(super) struct UsageWriter {
-    /// The ledger's count of changes when it was last looked at.
-    looked_at: Option<u64>,
-    /// Of the last two days, since no earlier one changes.
-    written: HashMap<(Day, Arc<str>, Arc<str>), Counts>,
-    due: Vec<UsageRow>,
+/// The store's rows, read one day at a time.
+pub(in crate::gateway) struct SharedUsage {
+    link: Link,
+    /// Those that are still to be read, the latest first.
+    days: Vec<Day>,
+    rows: VecDeque<RunRow>,
 }
 
-impl UsageWriter {
-    /// Finds the rows that have changed, which at first are all.
-    pub(super) fn look(&mut self, ledger: &Ledger) {
-        let changes = Some(ledger.changes());
-        if self.looked_at == changes || !self.due.is_empty() {
-            return;
-        }
-        let yesterday = Day::of(SystemTime::now()).and_earlier().nth(1);
-        let from = std::mem::replace(&mut self.looked_at, changes).and(yesterday);
-        self.due = ledger.rows(from, None);
-        self.due.retain(|row| {
-            self.written.insert((row.day, row.client.clone(), row.model.clone()), row.counts)
-                != Some(row.counts)
-        });
-        self.written.retain(|(day, ..), _| Some(*day) >= yesterday);
+impl SharedUsage {
+    /// `None` with no store.
+    pub(in crate::gateway) async fn open(
+        gateway: &Gateway,
+        wanted: RangeInclusive<Day>,
+    ) -> Result<Option<Self>, StoreError> {
+        let Some(place) = Place::of(&gateway.settings()) else { return Ok(None) };
+        let (mut link, mut commands) = (Link::open(&place).await?, redis::pipe());
+        let days = Vec::from_iter(latest_days().take(DAYS_KEPT).filter(|day| wanted.contains(day)));
+        days.iter().for_each(|&day| _ = commands.add_command(link.command("EXISTS", &key(day))));
+        let found = if days.is_empty() { Vec::new() } else { link.run(&commands).await? };
+        let days = days.into_iter().zip(found).filter(|(_, found)| *found == Value::Int(1));
+        Ok(Some(Self { link, days: days.map(|(day, _)| day).collect(), rows: VecDeque::new() }))
     }
 
-    pub(super) fn write(&mut self, ledger: &Ledger, link: &Link, commands: &mut Pipeline) {
-        let rows = self.due.split_off(self.due.len().saturating_sub(MOST_WRITTEN));
-        for rows in rows.chunk_by(|a, b| a.day == b.day) {
-            let key = format!("usage:{}", rows[0].day);
-            let mut set = link.command("HSET", &key);
-            for row in rows {
-                let field = serde_json::json!([ledger.id(), row.client, row.model]);
-                set.arg(field.to_string()).arg(serde_json::json!(row.counts).to_string());
-            }
-            commands.add_command(set).ignore();
-            commands.add_command(link.command("EXPIRE", &key)).arg(KEPT_SECONDS).ignore();
+    /// In the database's order. There are none at the end.
+    pub(in crate::gateway) async fn next_rows(
+        &mut self,
+    ) -> Result<&mut VecDeque<RunRow>, StoreError> {
+        while self.rows.is_empty()
+            && let Some(day) = self.days.pop()
+        {
+            self.rows = self.read(day).await?.into();
         }
+        Ok(&mut self.rows)
+    }
+
+    async fn read(&mut self, day: Day) -> Result<Vec<RunRow>, StoreError> {
+        let (mut rows, mut cursor) = (Vec::new(), 0_u64);
+        loop {
+            let mut scan = self.link.command("HSCAN", &key(day));
+            scan.arg((cursor, "COUNT", FIELDS_AT_ONCE));
+            let answer = from_redis_value(self.link.run_one(scan).await?);
+            let (next, fields): (u64, Vec<(Vec<u8>, Vec<u8>)>) =
+                answer.map_err(|_| StoreError::Nonsense)?;
+            rows.extend(fields.iter().filter_map(|(field, counts)| {
+                let (run, client, model) = serde_json::from_slice(field).ok()?;
+                let counts = serde_json::from_slice(counts).ok()?;
+                Some(RunRow { run, row: UsageRow { day, client, model, counts } })
+            }));
+            cursor = next;
+            if cursor == 0 {
+                break;
+            }
+        }
+        rows.sort_unstable_by(RunRow::cmp_place);
+        // A scan may give a field twice.
+        rows.dedup_by(|a, b| a.cmp_place(b).is_eq());
+        Ok(rows)
     }
 }
 
-impl Gateway {
-    /// Of every gateway that has used the store, or of this one if there is none.
-    pub(crate) async fn usage(
-        &self,
-        from: Option<Day>,
-        to: Option<Day>,
-    ) -> Result<Vec<UsageRow>, StoreError> {
-        let (own, all) = (&self.clients.usage, Ledger::default());
-        let Some(place) = Place::of(&self.settings()) else { return Ok(own.rows(from, to)) };
-        own.rows(from, to).into_iter().for_each(|row| all.add(row));
-        let is_wanted =
-            |&day: &Day| from.is_none_or(|from| day >= from) && to.is_none_or(|to| day <= to);
-        let days = Vec::from_iter(Day::of(SystemTime::now()).and_earlier().filter(is_wanted));
-        let mut link = Link::open(&place).await?;
-        for days in days.chunks(DAYS_AT_ONCE) {
-            let mut commands = redis::pipe();
-            for day in days {
-                commands.add_command(link.command("HGETALL", &format!("usage:{day}")));
-            }
-            for (&day, answer) in days.iter().zip(link.run(&commands).await?) {
-                let rows =
-                    answer.as_map_iter().into_iter().flatten().filter_map(|(field, counts)| {
-                        let (ledger, client, model): (u64, _, _) =
-                            serde_json::from_slice(bytes(field)?).ok()?;
-                        let counts = serde_json::from_slice(bytes(counts)?).ok()?;
-                        (ledger != own.id()).then_some(UsageRow { day, client, model, counts })
-                    });
-                rows.for_each(|row| all.add(row));
+/// Writes what the store lacks of the last `days`. Returns whether that was done by `deadline`.
+pub(super) async fn mirror(
+    gateway: &Gateway,
+    link: &mut Link,
+    days: usize,
+    deadline: Instant,
+) -> Result<bool, UsageError> {
+    let sheets =
+        gateway.facts.sheets(latest_days().take(days).last().unwrap_or(Day::FIRST)).await?;
+    for sheets in sheets.chunks(FIELDS_AT_ONCE) {
+        let mut commands = redis::pipe();
+        for sheet in sheets {
+            commands
+                .add_command(link.command("HGET", &key(sheet.day)))
+                .arg(version_field(sheet.run));
+        }
+        for (&sheet, stored) in sheets.iter().zip(link.run(&commands).await?) {
+            let stored = text(&stored).and_then(|text| text.parse().ok()).unwrap_or(0);
+            if stored < sheet.version {
+                write_changes(gateway, link, sheet, stored).await?;
+                if Instant::now() >= deadline {
+                    return Ok(false);
+                }
             }
         }
-        Ok(all.rows(None, None))
     }
+    Ok(true)
+}
+
+/// No count is lowered, since the store may be ahead of a database that came from a backup.
+async fn write_changes(
+    gateway: &Gateway,
+    link: &mut Link,
+    sheet: Sheet,
+    stored: i64,
+) -> Result<(), UsageError> {
+    let (key, version_field) = (key(sheet.day), version_field(sheet.run));
+    let since = Sheet { version: stored, ..sheet };
+    let (mut rows, mut expects_version) =
+        (gateway.facts.changes_after(since, None).await?, stored > 0);
+    loop {
+        let field = |it: &RunRow| json!([it.run, it.row.client, it.row.model]).to_string();
+        let fields = Vec::from_iter(rows.iter().map(field));
+        let mut get = link.command("HMGET", &key);
+        get.arg(&fields).arg(&version_field);
+        let found = link.run_one(get).await?.into_sequence().map_err(|_| StoreError::Nonsense)?;
+        // The day has been evicted meanwhile, and the next pass begins it anew.
+        if expects_version && found.last() == Some(&Value::Nil) {
+            return Ok(());
+        }
+        let mut set = link.command("HSET", &key);
+        for ((field, own), found) in fields.iter().zip(&rows).zip(&found) {
+            let found: Option<Counts> = bytes(found).and_then(|it| serde_json::from_slice(it).ok());
+            let counts = own.row.counts.greater(found.unwrap_or_default());
+            set.arg(field).arg(serde_json::to_string(&counts).unwrap_or_default());
+        }
+        if !rows.is_empty() {
+            rows = gateway.facts.changes_after(since, rows.last()).await?;
+        }
+        set.arg(&version_field).arg(if rows.is_empty() { sheet.version } else { stored });
+        let missing = found.iter().filter(|it| **it == Value::Nil).count() as i64;
+        if matches!(link.run_one(set).await?, Value::Int(added) if added > missing) {
+            let mut forget = link.command("HDEL", &key);
+            forget.arg(&version_field);
+            return Ok(link.run_one(forget).await.map(drop)?);
+        } else if rows.is_empty() {
+            return Ok(());
+        }
+        expects_version = true;
+    }
+}
+
+/// Deletes old days. The others must have no expiry, as dio 0.6.0 gives them: a full store evicts
+/// just such keys, unless it is told otherwise.
+pub(super) async fn tidy(link: &mut Link) -> Result<(), StoreError> {
+    let mut commands = redis::pipe();
+    for (age, day) in latest_days().take(DAYS_KEPT + DAYS_CLEARED).enumerate() {
+        commands
+            .add_command(link.command(if age < DAYS_KEPT { "PERSIST" } else { "DEL" }, &key(day)));
+    }
+    link.run(&commands).await.map(drop)
+}
+
+fn latest_days() -> impl Iterator<Item = Day> {
+    Day::of(SystemTime::now()).and_earlier()
+}
+
+fn key(day: Day) -> String {
+    format!("usage:{day}")
+}
+
+fn version_field(run: u64) -> String {
+    format!("version {run}")
 }

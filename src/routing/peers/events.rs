@@ -12,9 +12,8 @@ use super::Peers;
 use crate::config::{ClientId, Priority};
 use crate::model::{Block, ByteCount, Instant, Millis, Prompt, Tokens, Usage};
 use crate::routing::assignment::{Assignment, Order};
-use crate::routing::stored::MOST_KEPT;
 use crate::routing::working_set::ConversationId;
-use crate::routing::{Inquiry, Request, Rights, Router, Sender, StoredNews, Tried};
+use crate::routing::{Inquiry, Request, Rights, Router, Sender, Tried};
 
 /// Beyond this many that the store has not taken, the oldest are dropped.
 const MOST_UNSENT: usize = 10_000;
@@ -66,7 +65,6 @@ const WAS_HELD: u8 = 8;
 pub(crate) struct Outbox {
     is_open: AtomicBool,
     events: Mutex<VecDeque<(Instant, Event)>>,
-    stored: Mutex<VecDeque<[u64; 3]>>,
 }
 
 impl Outbox {
@@ -74,7 +72,6 @@ impl Outbox {
         self.is_open.store(is_open, Relaxed);
         if !is_open {
             self.events.lock().clear();
-            self.stored.lock().clear();
         }
     }
 
@@ -118,15 +115,7 @@ impl Outbox {
         }
     }
 
-    pub(crate) fn stored(&self, news: [u64; 3]) {
-        if self.is_open.load(Relaxed) {
-            let mut stored = self.stored.lock();
-            if stored.len() == MOST_KEPT {
-                stored.pop_front();
-            }
-            stored.push_back(news);
-        }
-    }
+    pub(crate) fn stored(&self, _news: [u64; 3]) {}
 
     /// Takes the oldest events, up to about `most` blocks.
     pub(crate) fn take_events(&self, most: usize, now: Instant) -> Vec<Event> {
@@ -137,12 +126,6 @@ impl Outbox {
             taken.push(event);
         }
         taken
-    }
-
-    pub(crate) fn take_stored(&self, most: usize) -> StoredNews {
-        let mut stored = self.stored.lock();
-        let count = most.min(stored.len());
-        StoredNews(stored.drain(..count).collect())
     }
 
     fn push(&self, at: Instant, event: Event) {

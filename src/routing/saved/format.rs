@@ -1,4 +1,5 @@
-//! The router's part of a state file, version 1. Later releases must keep reading it.
+//! What a router has learned, as it is saved and handed over: version 1. Later releases must keep
+//! reading it. An entry with a bad number is skipped.
 //!
 //! These structs are the format. They are apart from the live ones, so that renaming a field there
 //! cannot change what is stored. A new field needs a default.
@@ -7,8 +8,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::DrainMark;
 use crate::engines::{Engine, Facts, ModelFacts};
-use crate::model::{Millis, Pace, Tokens};
+use crate::model::{Lenient, Millis, Pace, Tokens};
 use crate::routing::backend::{Coefficients, ContextCost, Learner, ModelState, Predictors, Rates};
 use crate::routing::mean::Mean;
 use crate::routing::sizes::Sizes;
@@ -24,7 +26,10 @@ pub(crate) struct Saved {
     pub(super) index_scheme: u32,
     pub(super) seed: u64,
     pub(super) backends: Vec<SavedBackend>,
-    pub(super) models: BTreeMap<String, SavedSizes>,
+    pub(super) models: BTreeMap<String, Lenient<SavedSizes>>,
+    /// They are facts, and come from the database.
+    #[serde(skip)]
+    pub(super) marks: Vec<DrainMark>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -32,18 +37,16 @@ pub(crate) struct Saved {
 pub(super) struct SavedBackend {
     pub(super) id: String,
     pub(super) address: String,
+    /// Only in what an upgrade hands over.
     pub(super) drained: bool,
     pub(super) condition: String,
     pub(super) reason: String,
     pub(super) facts: Option<SavedFacts>,
-    pub(super) models: BTreeMap<String, SavedModel>,
+    pub(super) models: BTreeMap<String, Lenient<SavedModel>>,
     pub(super) cache_tokens: u64,
     /// Base64 of its blocks' records.
     pub(super) blocks: String,
     pub(super) openings: Vec<u64>,
-    pub(super) responses: Vec<u64>,
-    /// The client of each of `responses`.
-    pub(super) owners: Vec<u64>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -73,7 +76,7 @@ struct SavedModelFacts {
 #[derive(Serialize, Deserialize)]
 pub(super) struct SavedModel {
     learner: SavedLearner,
-    paper: SavedPredictors,
+    paper: Lenient<SavedPredictors>,
     cold_load: SavedMean,
     parallel: usize,
 }
@@ -189,7 +192,8 @@ impl SavedModel {
                 recent: paper.recent.iter().copied().collect(),
                 rls: coefficients.rls,
                 covariance: paper.covariance,
-            },
+            }
+            .into(),
             cold_load: model.cold_load.into(),
             parallel: model.parallel,
         }
@@ -209,7 +213,7 @@ impl SavedModel {
         model.learner =
             Learner::restored(rates(learner.fast), rates(learner.slow), learner.samples)
                 .with_context_cost(learner.doublings.map_or(ContextCost::GUESS, cost));
-        model.paper = Predictors {
+        let paper = paper.0.map(|paper| Predictors {
             coefficients: Coefficients {
                 fast_slope: paper.fast_slope,
                 slow_slope: paper.slow_slope,
@@ -223,11 +227,14 @@ impl SavedModel {
             contended_updates: paper.contended_updates,
             recent: paper.recent.into(),
             covariance: paper.covariance,
-        };
-        model.cold_load = Mean {
-            value: cold_load.value.clamp(0.0, LONGEST_COLD_LOAD_MS),
-            samples: cold_load.samples,
-        };
+        });
+        if let Some(paper) = paper.filter(Predictors::is_sound) {
+            model.paper = paper;
+        }
+        if cold_load.value.is_finite() {
+            let value = cold_load.value.clamp(0.0, LONGEST_COLD_LOAD_MS);
+            model.cold_load = Mean { value, samples: cold_load.samples };
+        }
         model.parallel = parallel.clamp(1, MOST_PARALLEL);
     }
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::format::{SavedModel, SavedSizes};
+use crate::model::Lenient;
 use crate::routing::Router;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -12,7 +13,7 @@ use crate::routing::Router;
 pub(crate) struct Learned {
     /// By the backend's key, and then by model.
     backends: BTreeMap<u64, BTreeMap<String, SavedModel>>,
-    models: BTreeMap<String, SavedSizes>,
+    models: BTreeMap<String, Lenient<SavedSizes>>,
 }
 
 impl Learned {
@@ -29,7 +30,7 @@ impl Learned {
             }
         }
         for pool in router.models().iter().filter(|pool| pool.is_used()) {
-            learned.models.insert(pool.name.to_string(), SavedSizes::of(*pool.sizes.lock()));
+            learned.models.insert(pool.name.to_string(), SavedSizes::of(*pool.sizes.lock()).into());
         }
         (!learned.backends.is_empty()).then_some(learned)
     }

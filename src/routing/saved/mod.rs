@@ -2,6 +2,7 @@
 
 mod format;
 mod learned;
+mod marks;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -14,6 +15,7 @@ use parking_lot::Mutex;
 pub(crate) use self::format::Saved;
 use self::format::{SavedBackend, SavedFacts, SavedModel, SavedSizes};
 pub(crate) use self::learned::Learned;
+pub(crate) use self::marks::DrainMark;
 use super::backend::identity::{self, Identity};
 use super::cache::Visit;
 use super::models::Models;
@@ -53,13 +55,20 @@ impl Saved {
         };
         let pools = router.models().into_iter();
         Self {
+            marks: Vec::new(),
             index_scheme: INDEX_SCHEME,
             seed: router.seed(),
             backends: backends.iter().map(save).collect(),
             models: pools
-                .map(|pool| (pool.name.to_string(), SavedSizes::of(*pool.sizes.lock())))
+                .map(|pool| (pool.name.to_string(), SavedSizes::of(*pool.sizes.lock()).into()))
                 .collect(),
         }
+    }
+
+    /// These take the place of the marks that it was saved with.
+    pub(crate) fn set_marks(&mut self, marks: Vec<DrainMark>) {
+        self.backends.iter_mut().for_each(|backend| backend.drained = false);
+        self.marks = marks;
     }
 
     /// Call before any request, and before or after the backends are set. Returns notices.
@@ -67,7 +76,7 @@ impl Saved {
         let mut notices = Vec::new();
         if self.index_scheme == INDEX_SCHEME {
             router.seed.store(self.seed, Relaxed);
-        } else {
+        } else if !self.backends.is_empty() {
             notices.push(
                 "the saved prefix index has another scheme and is dropped; the rest is loaded"
                     .into(),
@@ -98,12 +107,13 @@ impl Unclaimed {
                 None => saved.backends.push(one),
             }
         }
+        DrainMark::give_to_backends(&mut saved.marks, router);
     }
 
     pub(super) fn give_to_pools(&self, models: &Models) {
         let mut saved = self.0.lock();
         for (name, pool) in &models.listed {
-            if let Some(sizes) = saved.models.remove(name).and_then(SavedSizes::restore) {
+            if let Some(sizes) = saved.models.remove(name).and_then(|saved| saved.0?.restore()) {
                 *pool.sizes.lock() = sizes;
             }
         }
@@ -112,8 +122,7 @@ impl Unclaimed {
 
 fn save_backend(router: &Router, backend: &Backend, records: &[u8], now: Instant) -> SavedBackend {
     let openings = router.caches.openings.keys_of(backend.cache.slot());
-    let ((responses, owners), blocks) =
-        (router.stored.held_by(backend), BASE64_STANDARD.encode(records));
+    let blocks = BASE64_STANDARD.encode(records);
     let state = backend.lock();
     SavedBackend {
         id: backend.id.to_string(),
@@ -124,25 +133,23 @@ fn save_backend(router: &Router, backend: &Backend, records: &[u8], now: Instant
         facts: state.facts().map(|facts| SavedFacts::of(facts)),
         models: state
             .models()
-            .map(|(name, model)| (name.to_string(), SavedModel::of(&model.lock())))
+            .map(|(name, model)| (name.to_string(), SavedModel::of(&model.lock()).into()))
             .collect(),
         cache_tokens: backend.cache.size(),
         blocks,
         openings,
-        responses,
-        owners,
     }
 }
 
 fn restore_backend(router: &Router, backend: &Backend, saved: SavedBackend, now: Instant) {
     let (settings, cache) = (router.settings(), &backend.cache);
     let mut state = backend.lock();
-    state.drained = saved.drained;
+    state.drained |= saved.drained;
     state.health.inherit(condition_named(&saved.condition), saved.reason, now);
     if let (None, Some(facts)) = (state.facts(), saved.facts) {
         state.set_facts(Arc::new(facts.restore()));
     }
-    for (name, model) in saved.models {
+    for (name, model) in saved.models.into_iter().filter_map(|(name, it)| Some((name, it.0?))) {
         model.restore(&mut state.model(&name, &settings).lock());
     }
     drop(state);
@@ -159,7 +166,6 @@ fn restore_backend(router: &Router, backend: &Backend, saved: SavedBackend, now:
     for key in saved.openings {
         router.caches.openings.record(key, Visit { slot: cache.slot(), prompt: ByteCount::ZERO });
     }
-    router.stored.restore(saved.responses, saved.owners, backend);
 }
 
 fn condition_named(name: &str) -> Condition {

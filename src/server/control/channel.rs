@@ -28,8 +28,13 @@ impl Channel {
     pub(in crate::server) async fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
         let mut line = serde_json::to_vec(message)?;
         line.push(b'\n');
+        self.send_part(&line).await
+    }
+
+    /// For a message that is too large to put together first.
+    pub(in crate::server) async fn send_part(&mut self, part: &[u8]) -> io::Result<()> {
         // Not `BrokenPipe`, which the command line takes for a closed standard output.
-        self.0.write_all(&line).await.map_err(|_| closed())
+        self.0.write_all(part).await.map_err(|_| closed())
     }
 
     /// For what is too much to send as JSON. Its length goes first.

@@ -6,8 +6,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::clients::{Day, UsageRow};
+use crate::facts::Location;
+use crate::gateway::OldClaim;
 use crate::journal::Story;
-use crate::routing::StoredNews;
 
 /// In-flight requests by backend id.
 pub(in crate::server) type Load = BTreeMap<String, usize>;
@@ -29,6 +30,7 @@ pub(crate) enum Request {
         /// Of this gateway alone.
         #[serde(default)]
         local: bool,
+        client: Option<String>,
     },
     /// Those of the `last` while, or all.
     Events {
@@ -45,18 +47,20 @@ pub(crate) enum Request {
     Load {
         pid: u32,
         in_flight: Load,
-        /// The drain marks that it has been told of. dio 0.5.0 sends none.
-        drained: Option<BTreeSet<String>>,
+        /// The drain marks that it has been told of.
+        drained: BTreeSet<String>,
+        /// Those that have ended since it last told. dio 0.6.0 has them in its [`Leftovers`].
+        stories: Option<Vec<Story>>,
     },
 }
 
-/// From a process that still drains: what it has counted and stored since it last told.
+/// From a dio 0.6.0 that still drains: what it has counted and stored since it last told.
 #[derive(Deserialize, Serialize)]
 pub(crate) struct Leftovers {
     /// The same if it is sent again.
     pub(in crate::server) id: u64,
     pub(in crate::server) usage: Vec<UsageRow>,
-    pub(in crate::server) stored: StoredNews,
+    pub(in crate::server) stored: Vec<OldClaim>,
     #[serde(default)]
     pub(in crate::server) stories: Vec<Story>,
 }
@@ -67,12 +71,12 @@ pub(crate) struct Leftovers {
 pub(in crate::server) struct Refusal(pub(in crate::server) String);
 
 #[derive(Deserialize, Serialize)]
-#[serde(untagged)]
-pub(in crate::server) enum LoadReply {
-    /// The load of all the other processes, and for each backend whether it is drained.
-    WithMarks { others: Load, marks: BTreeMap<String, bool> },
-    /// To or from dio 0.5.0.
-    Plain(Load),
+pub(in crate::server) struct LoadReply {
+    /// The load of all the other processes.
+    pub(in crate::server) others: Load,
+    /// For each backend, whether it is drained.
+    pub(in crate::server) marks: BTreeMap<String, bool>,
+    pub(in crate::server) database: Option<Location>,
 }
 
 #[derive(Deserialize, Serialize)]

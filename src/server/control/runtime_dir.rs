@@ -19,11 +19,13 @@ pub(super) fn control_path(configured: Option<&Path>, first: &Socket) -> io::Res
         None => first_usable(own_dirs()),
     }?;
     remove_abandoned(&dir);
-    let name = match first.inet() {
-        Some(address) => format!("{}-{}", address.ip(), address.port()),
-        None => format!("unix-{:08x}", crc32fast::hash(first.name.bound.as_bytes())),
-    };
-    Ok(dir.join(format!("{name}.{EXTENSION}")))
+    Ok(dir.join(format!("{}.{EXTENSION}", first.file_name())))
+}
+
+/// Where the facts of the gateway with this control socket are, while they need not last. No
+/// `state_file` gives this name by accident.
+pub(super) fn passing_database(control: &Path) -> PathBuf {
+    control.with_added_extension("db")
 }
 
 fn first_usable(dirs: Vec<PathBuf>) -> io::Result<PathBuf> {
@@ -75,11 +77,12 @@ fn check_private(dir: &Path) -> io::Result<()> {
     Err(io::Error::other(format!("{} is not a private folder of this user", dir.display())))
 }
 
-/// Killed gateways leave their sockets. A young one may be about to listen, and stays.
+/// Killed gateways leave their sockets, and databases that were not to last. A young socket may be about to listen, and stays.
 fn remove_abandoned(dir: &Path) {
     for path in sockets_in(dir).unwrap_or_default() {
         let age = path.symlink_metadata().and_then(|file| file.modified()).map(|at| at.elapsed());
         if matches!(age, Ok(Ok(age)) if age > Duration::from_secs(60)) && is_abandoned(&path) {
+            crate::facts::remove(&passing_database(&path));
             let _ = fs::remove_file(path);
         }
     }

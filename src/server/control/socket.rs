@@ -2,8 +2,9 @@
 
 use std::fs::{self, Permissions};
 use std::io;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use tokio::net::UnixListener;
 
@@ -11,7 +12,11 @@ use super::runtime_dir;
 use crate::config::Settings;
 use crate::server::listen::sockets::{self, Socket};
 
-pub(in crate::server) struct ControlSocket(PathBuf);
+pub(in crate::server) struct ControlSocket {
+    path: PathBuf,
+    /// Of its file, once that is published.
+    inode: OnceLock<u64>,
+}
 
 impl ControlSocket {
     /// `None` when no folder was asked for and none can be made, as on a read-only file system.
@@ -21,7 +26,7 @@ impl ControlSocket {
     ) -> io::Result<Option<Self>> {
         let Some(first) = sockets.first() else { return Ok(None) };
         let found = runtime_dir::control_path(settings.runtime_dir.as_deref(), first);
-        let usable = found.map(Self).and_then(|socket| {
+        let usable = found.map(|path| Self { path, inode: OnceLock::new() }).and_then(|socket| {
             socket.bind_aside()?;
             fs::remove_file(socket.sibling("new"))?;
             Ok(socket)
@@ -41,24 +46,34 @@ impl ControlSocket {
     }
 
     pub(in crate::server) fn path(&self) -> &Path {
-        &self.0
+        &self.path
+    }
+
+    pub(in crate::server) fn passing_database(&self) -> PathBuf {
+        runtime_dir::passing_database(&self.path)
     }
 
     pub(in crate::server) fn sibling(&self, extension: &str) -> PathBuf {
-        self.0.with_extension(extension)
+        self.path.with_extension(extension)
     }
 
     /// Takes the name in one step, also from the process that this one replaces.
     pub(in crate::server) fn publish(&self) -> io::Result<UnixListener> {
         let listener = self.bind_aside()?;
-        fs::rename(self.sibling("new"), &self.0)?;
+        fs::rename(self.sibling("new"), &self.path)?;
+        let _ = self.inode.set(self.path.metadata()?.ino());
         UnixListener::from_std(listener)
+    }
+
+    /// False once a gateway that was started at the same address has taken the name.
+    pub(in crate::server) fn has_its_name(&self) -> bool {
+        self.path.metadata().is_ok_and(|file| self.inode.get() == Some(&file.ino()))
     }
 
     fn bind_aside(&self) -> io::Result<std::os::unix::net::UnixListener> {
         let aside = self.sibling("new");
         // The final name is the longer one, and must fit a socket address too.
-        std::os::unix::net::SocketAddr::from_pathname(&self.0)?;
+        std::os::unix::net::SocketAddr::from_pathname(&self.path)?;
         let listener = sockets::bind_unix(&aside)?;
         fs::set_permissions(&aside, Permissions::from_mode(0o600))?;
         Ok(listener)

@@ -42,6 +42,19 @@ impl Socket {
         self.name.bound.parse().ok()
     }
 
+    /// For the files of the gateway whose first listener it is.
+    pub(in crate::server) fn file_name(&self) -> String {
+        match self.inet() {
+            Some(address) => format!("{}-{}", address.ip(), address.port()),
+            None => format!("unix-{:08x}", crc32fast::hash(self.name.bound.as_bytes())),
+        }
+    }
+
+    /// Whether the system has chosen its port.
+    pub(in crate::server) fn has_chosen_port(&self) -> bool {
+        self.inet().is_some() && self.name.wanted.ends_with(":0")
+    }
+
     pub(in crate::server) fn is_beyond_loopback(&self) -> bool {
         self.inet().is_some_and(|address| !address.ip().is_loopback())
     }

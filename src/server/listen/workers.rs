@@ -8,8 +8,11 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use async_trait::async_trait;
+use futures_util::future::{AbortHandle, abortable};
+use parking_lot::Mutex;
 use pingora::server::{ListenFds, ShutdownWatch};
 use pingora::services::Service;
+use slab::Slab;
 use tokio::runtime::Handle;
 use tokio::sync::SetOnce;
 
@@ -19,6 +22,7 @@ pub(in crate::server) struct Workers(Vec<Arc<Worker>>);
 struct Worker {
     runtime: SetOnce<Handle>,
     connections: AtomicUsize,
+    tasks: Mutex<Slab<AbortHandle>>,
 }
 
 /// The worker of a new connection, which counts as one of its connections while this lives.
@@ -55,6 +59,13 @@ impl Workers {
         ChosenWorker { worker: self.0[index].clone(), index }
     }
 
+    /// Has every connection dropped, and with it the requests that are open on it.
+    pub(in crate::server) fn cut_connections(&self) {
+        for worker in &self.0 {
+            worker.tasks.lock().iter().for_each(|(_, task)| task.abort());
+        }
+    }
+
     /// Runs `check` on each worker in turn. Returns whether it ended on all.
     pub(in crate::server) async fn run_on_each(
         &self,
@@ -74,9 +85,11 @@ impl ChosenWorker {
     /// Starts `connection` on the worker, where it counts until it ends.
     pub(super) async fn spawn(self, connection: impl Future<Output: Send> + Send + 'static) {
         // Boxed, or the task would keep room for it twice.
-        let (worker, connection) = (self.worker.clone(), Box::pin(connection));
+        let (worker, (connection, task)) = (self.worker.clone(), abortable(Box::pin(connection)));
+        let place = worker.tasks.lock().insert(task);
         worker.runtime.wait().await.spawn(async move {
-            connection.await;
+            let _ = connection.await;
+            self.worker.tasks.lock().try_remove(place);
             drop(self);
         });
     }

@@ -1,4 +1,4 @@
-//! A file that outlives the process.
+//! The form of the caches' files, of what an upgrade hands over, and of dio 0.6.0's files.
 //!
 //! The first line is `KIND VERSION CRC32`, and the rest is the JSON that the checksum covers. New
 //! fields with defaults keep the version.
@@ -6,39 +6,45 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+
+const VERSION: &str = "1";
 
 /// Why such a file cannot be read.
 #[derive(Debug, thiserror::Error)]
 pub(in crate::server) enum Damage {
     #[error("it is not a state file")]
     NoHeader,
-    #[error("it has version {found:?}, and this dio reads {known}")]
-    Version { found: String, known: &'static str },
+    #[error("it has version {0:?}, and this dio reads {VERSION}")]
+    Version(String),
     #[error("its checksum is wrong")]
     Checksum,
     #[error(transparent)]
     Json(#[from] serde_json::Error),
+    #[error(transparent)]
+    Io(#[from] io::Error),
 }
 
-pub(in crate::server) trait Format: Serialize + DeserializeOwned {
+pub(in crate::server) trait Format: DeserializeOwned {
     const KIND: &str;
-    const VERSION: &str;
 
-    fn encode(&self) -> io::Result<String> {
+    fn encode(&self) -> io::Result<String>
+    where
+        Self: Serialize,
+    {
         let body = serde_json::to_string(self)? + "\n";
-        Ok(format!("{} {} {}\n{body}", Self::KIND, Self::VERSION, checksum(&body)))
+        Ok(format!("{} {VERSION} {}\n{body}", Self::KIND, checksum(&body)))
     }
 
     fn decode(bytes: &[u8]) -> Result<Self, Damage> {
         let text = std::str::from_utf8(bytes).unwrap_or_default();
         let (header, body) = text.split_once('\n').unwrap_or_default();
         match header.split(' ').collect::<Vec<_>>()[..] {
-            [kind, version, ..] if kind == Self::KIND && version != Self::VERSION => {
-                Err(Damage::Version { found: version.into(), known: Self::VERSION })
+            [kind, version, ..] if kind == Self::KIND && version != VERSION => {
+                Err(Damage::Version(version.into()))
             }
             [kind, _, sum] if kind == Self::KIND && sum == checksum(body) => {
                 Ok(serde_json::from_str(body)?)
@@ -48,55 +54,26 @@ pub(in crate::server) trait Format: Serialize + DeserializeOwned {
         }
     }
 
-    /// `None` when there is no file yet, or when a damaged one was set aside.
-    fn read(path: &Path) -> io::Result<Option<Self>> {
-        let failed =
-            |error: io::Error| io::Error::other(format!("state_file {}: {error}", path.display()));
-        // Better now than at the end, when what was learned would be lost.
-        create_temporary(path)
-            .and_then(|(_, temporary)| fs::remove_file(temporary))
-            .map_err(failed)?;
-        let bytes = match fs::read(path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            read => read.map_err(failed)?,
-        };
-        let reason = match Self::decode(&bytes) {
-            Ok(state) => return Ok(Some(state)),
-            Err(reason) => reason,
-        };
-        let mut names = (1_u32..).map(|n| with_suffix(path, &format!("damaged.{n}")));
-        let aside = names.find(|name| !name.exists()).unwrap_or_default();
-        fs::rename(path, &aside).map_err(failed)?;
-        log::warn!(
-            "starting afresh: {} was set aside as {}, because {reason}",
-            path.display(),
-            aside.display()
-        );
-        Ok(None)
+    /// `None` when there is no file.
+    fn read(path: &Path) -> Result<Option<Self>, Damage> {
+        match fs::read(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            read => Self::decode(&read?).map(Some),
+        }
     }
 
-    /// A failure leaves the old file.
-    fn write(&self, path: &Path) -> io::Result<()> {
+    /// In place, so that a kill leaves no temporary file. The checksum shows one that was cut.
+    fn write(&self, path: &Path) -> io::Result<()>
+    where
+        Self: Serialize,
+    {
         let text = self.encode()?;
-        let (mut file, temporary) = create_temporary(path)?;
-        let written = file.write_all(text.as_bytes()).and_then(|()| file.sync_all());
-        written.and_then(|()| fs::rename(&temporary, path)).inspect_err(|_| {
-            let _ = fs::remove_file(&temporary);
-        })
+        let mut options = File::options();
+        options.write(true).create(true).truncate(true).mode(0o600);
+        options.open(path)?.write_all(text.as_bytes())
     }
 }
 
 fn checksum(body: &str) -> String {
     format!("{:08x}", crc32fast::hash(body.as_bytes()))
-}
-
-fn create_temporary(path: &Path) -> io::Result<(File, PathBuf)> {
-    let temporary = with_suffix(path, &format!("{:08x}.tmp", fastrand::u32(..)));
-    Ok((File::options().write(true).create_new(true).mode(0o600).open(&temporary)?, temporary))
-}
-
-pub(super) fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
-    let mut name = path.as_os_str().to_owned();
-    name.push(format!(".{suffix}"));
-    name.into()
 }

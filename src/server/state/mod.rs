@@ -1,43 +1,186 @@
-//! What a gateway has learned, in the form that outlives its process.
+//! What outlives a process: its facts, in the database, and what it has learned, in caches.
 
+mod caches;
+mod earlier;
 mod file;
-pub(super) mod history;
-mod usage;
+mod home;
+#[cfg(test)]
+mod tests;
 
 use std::io;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 
+use self::caches::Caches;
+pub(super) use self::caches::SavedState;
+pub(super) use self::earlier::Usage as OldUsage;
 pub(super) use self::file::Format;
-pub(super) use self::usage::{SavedUsage, UsageFile};
-use crate::admin::AddedBackend;
+use super::listen::sockets::Socket;
 use crate::disk;
-use crate::gateway::Gateway;
-use crate::routing::Saved;
+use crate::facts::{self, FleetFacts, Import, Location};
+use crate::gateway::{AddedBackend, Gateway};
+use crate::routing::DrainMark;
 
-#[derive(Deserialize, Serialize)]
-pub(super) struct SavedState {
-    #[serde(default)]
-    pub(super) added: Vec<AddedBackend>,
-    router: Saved,
+pub(super) struct State {
+    gateway: Arc<Gateway>,
+    /// The first, after which default files are named.
+    listener: Option<Socket>,
+    /// For the facts while they need not last. `None` leaves them in memory.
+    passing: Option<Location>,
+    /// The `state_file` beside which dio 0.6.0's files have been taken in.
+    imported: Mutex<Option<PathBuf>>,
+    /// The id of the usage that a running 0.6.0 has handed over.
+    handed_record: Mutex<Option<u64>>,
 }
 
-impl Format for SavedState {
-    const KIND: &str = "dio-state";
-    const VERSION: &str = "1";
+/// What the old process of an upgrade has passed on.
+pub(super) struct Handed {
+    pub(super) database: Option<Location>,
+    pub(super) state: String,
+    pub(super) history: String,
+    /// From dio 0.6.0, whose facts are in no database.
+    pub(super) usage: Option<OldUsage>,
 }
 
-impl SavedState {
-    pub(super) fn of(gateway: &Gateway) -> Self {
-        Self { added: added(gateway), router: Saved::of(&gateway.router, gateway.now()) }
+impl State {
+    pub(super) fn new(
+        gateway: &Arc<Gateway>,
+        listener: Option<&Socket>,
+        passing: Option<PathBuf>,
+    ) -> io::Result<Self> {
+        // A mistake in the config is better told now than by what is lost.
+        if let Some(path) = &gateway.settings().state_file {
+            home::check_writable(path).or_else(|error| {
+                match home::location(path).path.exists() {
+                    true => Ok(()),
+                    false => {
+                        Err(io::Error::other(format!("state_file {}: {error}", path.display())))
+                    }
+                }
+            })?;
+        }
+        Ok(Self {
+            gateway: gateway.clone(),
+            listener: listener.cloned(),
+            passing: passing.map(|path| Location { path, lasts: false }),
+            imported: Mutex::default(),
+            handed_record: Mutex::default(),
+        })
     }
 
-    pub(super) fn restore(self, gateway: &Gateway) {
-        for notice in self.router.restore(&gateway.router, gateway.now()) {
-            log::warn!("{notice}");
+    /// For a start with nothing to take over. What cannot be read shows in the status.
+    pub(super) async fn load(&self) {
+        let gateway = &self.gateway;
+        self.remove_passing();
+        if let Some(state_file) = &gateway.settings().state_file {
+            earlier::remove_temporaries(state_file);
         }
+        self.place().await;
+        let fleet = gateway.facts.fleet().await.unwrap_or_default();
+        let added = fleet.added.iter().filter_map(|row| serde_json::from_str(&row.backend).ok());
+        start_fleet(gateway, &Vec::from_iter(added)).await;
+        let mut caches = self.state_file().map(|path| Caches::read(&path)).unwrap_or_default();
+        caches.journal.events = gateway.facts.events().await.unwrap_or_default();
+        caches.restore(gateway, fleet.marks.clone());
+        *gateway.storage.saved_fleet.lock().await = fleet;
+    }
+
+    /// Call after [`start_fleet`]. It fails rather than lose a fact that the old process has.
+    pub(super) async fn take_over(&self, handed: Handed) -> io::Result<()> {
+        let (gateway, Handed { database, state, history, usage }) = (&self.gateway, handed);
+        match database {
+            // A failure shows in the status.
+            Some(location) => drop(gateway.facts.move_to(location).await),
+            None => self.remove_passing(),
+        }
+        self.place().await;
+        let facts = earlier::State::decode(state.as_bytes()).map_err(|reason| {
+            io::Error::other(format!("cannot take over the state ({reason}); restart instead"))
+        })?;
+        if let Some(OldUsage { record, rows }) = usage {
+            let import =
+                Import { usage: Some((record, rows)), owners: facts.owners(), ..Import::default() };
+            if let Err(error) = gateway.facts.import(import).await {
+                return Err(io::Error::other(format!("cannot write the database: {error}")));
+            }
+            *self.handed_record.lock() = Some(record);
+        }
+        let caches = Caches::decode(&state, &history);
+        gateway.facts.add_events(caches.journal.events.clone());
+        // The running process's marks stand. The database adds those of backends that it lacks.
+        let (mut saved, mut marks) =
+            (gateway.facts.fleet().await.unwrap_or_default(), facts.marks());
+        let is_absent = |mark: &&DrainMark| marks.iter().all(|it| it.holder() != mark.holder());
+        let absent = Vec::from_iter(saved.marks.iter().filter(is_absent).cloned());
+        marks.extend(absent);
+        caches.restore(gateway, DrainMark::telling(marks));
+        // The rest may be another gateway's, which shares the file.
+        let FleetFacts { added, .. } = gateway.fleet_facts();
+        saved.added.retain(|row| self.handed_record.lock().is_some() || added.contains(row));
+        *gateway.storage.saved_fleet.lock().await = saved;
+        Ok(())
+    }
+
+    /// Call once the old process has stepped down. A failure shows in the status.
+    pub(super) async fn finish_take_over(&self) {
+        let _ = self.gateway.save_fleet().await;
+        let record = self.handed_record.lock().take();
+        if let Some(record) = record {
+            let state_file = self.gateway.settings().state_file.clone();
+            let _ = earlier::rewind(&self.gateway, state_file, record).await;
+        }
+    }
+
+    /// Moves the database to where the settings want it. Facts that have a lasting place keep it
+    /// until another is named.
+    pub(super) async fn place(&self) {
+        let (gateway, settings) = (&self.gateway, self.gateway.settings());
+        let (listener, configured) = (self.listener.clone(), settings.state_file.clone());
+        let wanted =
+            disk::run(move || home::state_file(&settings, listener.as_ref())).await.flatten();
+        let current = gateway.facts.condition().location;
+        let lasting = current.clone().filter(|it| it.lasts);
+        *gateway.storage.homeless.lock() =
+            wanted.as_ref().err().filter(|_| lasting.is_none()).map(io::Error::to_string);
+        let wanted = wanted.ok().flatten().map(|path| home::location(&path));
+        let wanted = wanted.or(lasting).or_else(|| self.passing.clone());
+        if let Some(location) = wanted.filter(|it| current.as_ref() != Some(it)) {
+            // After a failure the database keeps trying, and that shows in the status.
+            let _ = gateway.facts.move_to(location).await;
+        }
+        if let Some(path) = configured.filter(|it| self.imported.lock().as_ref() != Some(it))
+            && earlier::import(gateway, &path).await.is_ok()
+        {
+            *self.imported.lock() = Some(path);
+        }
+        gateway.look_at_storage();
+    }
+
+    /// Whether [`State::place`] has been kept from something that it may do later.
+    pub(super) fn is_unsettled(&self) -> bool {
+        let configured = self.gateway.settings().state_file.clone();
+        self.gateway.storage.homeless.lock().is_some()
+            || (configured.is_some()
+                && configured != *self.imported.lock()
+                && self.gateway.facts.condition().trouble.is_none())
+    }
+
+    /// A failure is logged.
+    pub(super) async fn save_caches(&self) {
+        if let Some(state_file) = self.state_file() {
+            caches::save(self.gateway.clone(), state_file).await;
+        }
+    }
+
+    /// Processes that have it open can go on using it.
+    pub(super) fn remove_passing(&self) {
+        self.passing.iter().for_each(|it| facts::remove(&it.path));
+    }
+
+    fn state_file(&self) -> Option<PathBuf> {
+        home::state_file_at(&self.gateway.facts.condition().location?)
     }
 }
 
@@ -52,71 +195,4 @@ pub(super) async fn start_fleet(gateway: &Gateway, added: &[AddedBackend]) {
     });
     gateway.fleet.restore_added(specs.collect());
     gateway.fleet.apply(&gateway.settings()).await;
-}
-
-/// Writes the state file, if there is one. A failure is logged too, and leaves the old file.
-pub(super) async fn save(gateway: Arc<Gateway>) -> io::Result<()> {
-    // A write that was given up on may still end, and must not replace a later one.
-    static WRITING: Mutex<()> = Mutex::new(());
-    let Some(path) = gateway.settings().state_file.clone() else { return Ok(()) };
-    let shown = path.display().to_string();
-    let saved = disk::run(move || {
-        let _turn = WRITING.try_lock_for(disk::PATIENCE).ok_or_else(disk::stalled)?;
-        SavedState::of(&gateway).write(&path)?;
-        // The state is safe, which is what a caller asks about.
-        history::write(&gateway, &path);
-        Ok(())
-    });
-    let failed = |error| io::Error::other(format!("cannot write state_file {shown}: {error}"));
-    saved.await.flatten().map_err(failed).inspect_err(|error| log::error!("{error}"))
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-    use crate::config::from_yaml;
-
-    /// Written by dio 0.5.0. Every later release must load it.
-    const VERSION_1: &str = include_str!("../../../tests/fixtures/state-v1");
-
-    async fn restored(state: SavedState) -> (Arc<Gateway>, Vec<String>) {
-        let loaded = from_yaml("backends: [{id: a, url: 'http://127.0.0.1:19301'}]", "dio.yaml");
-        let gateway = Gateway::new(Arc::new(loaded.unwrap().settings), Default::default()).unwrap();
-        start_fleet(&gateway, &state.added).await;
-        let notices = state.router.restore(&gateway.router, gateway.now());
-        let views = gateway.backend_views();
-        assert!((views[0].models[0].rates.decode.0 - 10.26).abs() < 0.1);
-        assert_eq!((&*views[1].id, views[1].drained), ("late", true));
-        (gateway, notices)
-    }
-
-    #[tokio::test]
-    async fn version_1_loads() {
-        let (gateway, notices) = restored(SavedState::decode(VERSION_1.as_bytes()).unwrap()).await;
-        assert_eq!((gateway.router.affinity().entries, notices), (7, vec![]));
-    }
-
-    #[tokio::test]
-    async fn an_index_of_another_scheme_is_dropped_with_a_notice() {
-        let body = VERSION_1.split_once('\n').unwrap().1;
-        let body = body.replace("\"index_scheme\":1", "\"index_scheme\":999");
-        let (gateway, notices) = restored(serde_json::from_str(&body).unwrap()).await;
-        assert_eq!((gateway.router.affinity().entries, notices.len()), (0, 1));
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default()
-        })]
-
-        #[test]
-        fn any_cut_or_changed_byte_is_noticed(at in 0..VERSION_1.len(), flip in 1..=u8::MAX) {
-            let mut bytes = VERSION_1.as_bytes().to_vec();
-            prop_assert!(SavedState::decode(&bytes[..at]).is_err());
-            bytes[at] ^= flip;
-            prop_assert!(SavedState::decode(&bytes).is_err());
-        }
-    }
 }

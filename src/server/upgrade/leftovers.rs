@@ -1,49 +1,43 @@
-//! What the old process counts and stores while it drains, on its way to the new one.
+//! What a dio 0.6.0 process counts and stores while it drains. It has no database, so it sends
+//! that to whichever process answers on the control socket.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::path::Path;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use rustix::process::{Pid, test_kill_process};
+use serde::Deserialize;
 
-use crate::gateway::Gateway;
+use super::Overlap;
+use crate::gateway::{ClusterStatus, Gateway};
 use crate::server::control::{self, Leftovers, Request};
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const PATIENCE: Duration = Duration::from_secs(2);
 /// Each draining process has one batch on its way, so few ids need be kept.
 const IDS_KEPT: usize = 1024;
 
 #[derive(Default)]
 pub(in crate::server) struct LeftoverPost {
-    /// It is sent again until it is answered.
-    unanswered: tokio::sync::Mutex<Option<Request>>,
     /// The ids of the batches that this process has taken in.
     received: Mutex<VecDeque<u64>>,
+    senders: Mutex<BTreeSet<u32>>,
 }
 
 impl LeftoverPost {
-    /// Passes on all that is new.
-    pub(in crate::server) async fn send(
-        &self,
-        gateway: &Gateway,
-        to: &Path,
-    ) -> std::io::Result<()> {
-        let mut unanswered = self.unanswered.lock().await;
-        if let Some(request) = &*unanswered {
-            control::ask::<()>(to, request, PATIENCE).await?;
-        }
-        let (usage, stored) =
-            (gateway.clients.usage.take_news(), gateway.router.stored.take_news());
-        let stories = gateway.journal.take_news();
-        let has_news = !usage.is_empty() || !stored.is_empty() || !stories.is_empty();
-        *unanswered = has_news.then(|| {
-            Request::Leftovers(Leftovers { id: fastrand::u64(..), usage, stored, stories })
-        });
-        if let Some(request) = &*unanswered {
-            control::ask::<()>(to, request, PATIENCE).await?;
-        }
-        *unanswered = None;
-        Ok(())
+    pub(in crate::server) fn expect_from(&self, pid: u32) {
+        self.senders.lock().insert(pid);
+    }
+
+    /// Whether a process that may send more still runs.
+    pub(in crate::server) fn is_awaited(&self, overlap: &Overlap) -> bool {
+        let runs = |pid| {
+            i32::try_from(pid)
+                .ok()
+                .and_then(Pid::from_raw)
+                .is_some_and(|pid| test_kill_process(pid).is_ok())
+        };
+        self.senders.lock().iter().any(|&pid| overlap.has(pid) && runs(pid))
     }
 
     pub(in crate::server) fn receive(&self, gateway: &Gateway, leftovers: Leftovers) {
@@ -53,8 +47,21 @@ impl LeftoverPost {
         }
         received.truncate(IDS_KEPT - 1);
         received.push_front(leftovers.id);
-        gateway.router.stored.add_news(&leftovers.stored);
-        leftovers.stories.into_iter().for_each(|it| gateway.journal.stories.lock().add_told(it));
-        leftovers.usage.into_iter().for_each(|row| gateway.clients.usage.add(row));
+        let claim = |old| gateway.read_old_claim(old, gateway.unix_now());
+        gateway.facts.add_owners(&Vec::from_iter(leftovers.stored.into_iter().map(claim)));
+        gateway.journal.add_stories(leftovers.stories);
+        leftovers.usage.into_iter().for_each(|row| gateway.book(row));
+    }
+}
+
+/// The number of gateways that share the limits is not in its hand-over, but in its status.
+pub(in crate::server) async fn ask_for_company(gateway: &Gateway, control: &Path) {
+    #[derive(Deserialize)]
+    struct Status {
+        cluster: ClusterStatus,
+    }
+    if let Ok(Status { cluster }) = control::ask(control, &Request::Status, PATIENCE).await {
+        let unheard = if cluster.shared { 0 } else { cluster.silent.len() };
+        gateway.remember_company(&cluster.name, cluster.gateways.len() + unheard).await;
     }
 }

@@ -4,11 +4,13 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::admin::AddedBackend;
 use crate::clients::RecentUse;
+use crate::config::Guards;
+use crate::facts::Location;
+use crate::gateway::AddedBackend;
 use crate::server::control::Load;
 use crate::server::listen::sockets::Name;
-use crate::server::state::SavedUsage;
+use crate::server::state::OldUsage;
 
 /// Set for the new process, to the path on which it receives the sockets.
 pub(super) const TRANSFER_VARIABLE: &str = "DIO_INTERNAL_UPGRADE";
@@ -27,24 +29,27 @@ pub(super) struct Offer {
     /// The transfer names each socket by its index here.
     pub(super) sockets: Vec<Name>,
     pub(super) added: Vec<AddedBackend>,
+    /// dio 0.6.0 sends none.
+    pub(super) guards: Option<Guards>,
 }
 
 #[derive(Deserialize, Serialize)]
-pub(super) struct Snapshot {
-    /// In the state file's format.
-    pub(super) state: String,
+pub(in crate::server) struct Snapshot {
+    /// This and `history` are in the format of the caches' files.
+    pub(in crate::server) state: String,
+    pub(in crate::server) history: String,
     /// Of the old process, and of older ones that still drain.
-    pub(super) loads: Vec<(u32, Load)>,
-    /// dio 0.5.0 sends none.
-    pub(super) clients: Option<ClientsSoFar>,
-    /// In its file's format. dio 0.5.0 sends none.
-    pub(super) history: Option<String>,
+    pub(in crate::server) loads: Vec<(u32, Load)>,
+    #[serde(alias = "clients")]
+    pub(in crate::server) limits: LimitsSoFar,
+    pub(in crate::server) database: Option<Location>,
 }
 
 #[derive(Deserialize, Serialize)]
-pub(in crate::server) struct ClientsSoFar {
-    pub(in crate::server) usage: SavedUsage,
+pub(in crate::server) struct LimitsSoFar {
     pub(in crate::server) recent: RecentUse,
     /// By which other gateways know that the two processes are one gateway.
     pub(in crate::server) lineage: u64,
+    /// Only from dio 0.6.0, which has no database.
+    pub(in crate::server) usage: Option<OldUsage>,
 }

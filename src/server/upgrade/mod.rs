@@ -17,8 +17,9 @@ mod old_process;
 mod overlap;
 mod program;
 
-pub(super) use leftovers::LeftoverPost;
-pub(super) use new_process::{Inheritance, Legacy, Predecessor};
+pub(super) use leftovers::{LeftoverPost, ask_for_company};
+pub(super) use messages::Snapshot;
+pub(super) use new_process::{Inheritance, Predecessor};
 pub(super) use old_process::{Handover, start_successor};
 pub(super) use overlap::Overlap;
 pub(super) use program::Program;

@@ -6,11 +6,11 @@ use std::os::fd::{AsFd, RawFd};
 
 use pingora::server::Fds;
 
-use super::messages::{ClientsSoFar, Offer, Snapshot, Step, TRANSFER_VARIABLE};
-use crate::admin::AddedBackend;
-use crate::server::control::{Channel, ControlSocket, Load};
+use super::messages::{Offer, Snapshot, Step, TRANSFER_VARIABLE};
+use crate::config::Guards;
+use crate::gateway::AddedBackend;
+use crate::server::control::{Channel, ControlSocket};
 use crate::server::listen::sockets::{Name, Socket};
-use crate::server::state::{Format, SavedState};
 
 /// The process that this one replaces.
 pub(in crate::server) struct Predecessor {
@@ -22,14 +22,7 @@ pub(in crate::server) struct Predecessor {
 pub(in crate::server) struct Inheritance {
     pub(in crate::server) sockets: Vec<(Name, RawFd)>,
     pub(in crate::server) added: Vec<AddedBackend>,
-}
-
-/// What the old process has learned and counted.
-pub(in crate::server) struct Legacy {
-    pub(in crate::server) state: SavedState,
-    pub(in crate::server) loads: Vec<(u32, Load)>,
-    pub(in crate::server) clients: Option<ClientsSoFar>,
-    pub(in crate::server) history: Option<String>,
+    pub(in crate::server) guards: Option<Guards>,
 }
 
 impl Predecessor {
@@ -44,19 +37,17 @@ impl Predecessor {
         let mut fds = Fds::new();
         fds.get_from_sock(self.transfer.as_str())
             .map_err(|error| io::Error::other(format!("cannot receive the sockets: {error}")))?;
-        let Offer { sockets, added } = self.channel.receive().await?;
+        let Offer { sockets, added, guards } = self.channel.receive().await?;
         let sockets = sockets.into_iter().enumerate();
         let sockets = sockets.filter_map(|(i, name)| Some((name, *fds.get(&i.to_string())?)));
-        Ok(Inheritance { sockets: sockets.collect(), added })
+        Ok(Inheritance { sockets: sockets.collect(), added, guards })
     }
 
-    pub(in crate::server) async fn state(&mut self) -> io::Result<Legacy> {
+    pub(in crate::server) async fn state(&mut self) -> io::Result<Snapshot> {
         self.channel.send(&Step::WantState).await?;
-        let Snapshot { state, loads, clients, history } = self.channel.receive().await?;
-        let state = SavedState::decode(state.as_bytes()).map_err(|reason| {
-            io::Error::other(format!("cannot take over the state ({reason}); restart instead"))
-        })?;
-        Ok(Legacy { state, loads, clients, history })
+        self.channel.receive().await.map_err(|error| {
+            io::Error::other(format!("cannot take over the state ({error}); restart instead"))
+        })
     }
 
     pub(in crate::server) async fn take_over(mut self, control: Option<&ControlSocket>) {

@@ -10,12 +10,12 @@ use pingora::server::Fds;
 use tokio::task::{block_in_place, spawn_blocking};
 use tokio::time::{sleep, timeout};
 
-use super::messages::{ClientsSoFar, Offer, Snapshot, Step};
+use super::messages::{LimitsSoFar, Offer, Snapshot, Step};
 use super::program::Program;
 use crate::gateway::Gateway;
 use crate::server::control::{Channel, ControlSocket, Load, Upgraded};
 use crate::server::listen::sockets::Socket;
-use crate::server::state::{self, Format, SavedState, UsageFile};
+use crate::server::state::{self, Format, SavedState};
 
 const TIME_LIMIT: Duration = Duration::from_secs(60);
 /// Pingora's transfer has room for no more.
@@ -24,7 +24,6 @@ const MOST_SOCKETS: usize = 32;
 /// What this process passes on.
 pub(in crate::server) struct Handover<'a> {
     pub(in crate::server) gateway: &'a Gateway,
-    pub(in crate::server) usage: &'a UsageFile,
     pub(in crate::server) sockets: &'a [Socket],
     pub(in crate::server) control: Option<&'a ControlSocket>,
     /// Of this process, and of older ones that still drain.
@@ -76,31 +75,37 @@ async fn hand_over(
     channel: &mut Channel,
     transfer: &Path,
 ) -> io::Result<(String, Option<PathBuf>)> {
-    let sockets = handover.sockets;
+    let Handover { gateway, sockets, .. } = *handover;
     loop {
         match channel.receive().await? {
             Step::Hello => {
                 send_sockets(sockets, transfer).await?;
                 let sockets = sockets.iter().map(|socket| socket.name.clone()).collect();
-                channel.send(&Offer { sockets, added: state::added(handover.gateway) }).await?;
+                let (added, guards) = (state::added(gateway), Some(gateway.settings().guards()));
+                channel.send(&Offer { sockets, added, guards }).await?;
             }
-            Step::WantState => {
-                let gateway = handover.gateway;
-                gateway.router.stored.keep_news(true);
-                let state = block_in_place(|| SavedState::of(gateway).encode())?;
-                let usage = block_in_place(|| handover.usage.hand_over());
-                let recent = gateway.clients.limits.recent_use(gateway.now());
-                let lineage = gateway.store.lineage.load(Relaxed);
-                let clients = Some(ClientsSoFar { usage, recent, lineage });
-                let history = Some(block_in_place(|| gateway.journal.hand_over().encode())?);
-                channel
-                    .send(&Snapshot { state, loads: (handover.loads)(), clients, history })
-                    .await?;
-            }
+            Step::WantState => channel.send(&snapshot(handover).await?).await?,
             Step::Ready { version, control } => return Ok((version, control)),
             Step::Failed { reason } => return Err(io::Error::other(reason)),
         }
     }
+}
+
+async fn snapshot(&Handover { gateway, loads, .. }: &Handover<'_>) -> io::Result<Snapshot> {
+    let database = gateway.facts.condition().location;
+    if let Some(location) = database.clone() {
+        // Its file may have been deleted. A place that cannot be used shows in the status.
+        let _ = gateway.facts.move_to(location).await;
+    }
+    // What waits in memory would end with this process.
+    if let Err(error) = gateway.facts.flush().await {
+        return Err(io::Error::other(format!("cannot write the database: {error}")));
+    }
+    let state = block_in_place(|| SavedState::of(gateway).encode())?;
+    let history = block_in_place(|| gateway.journal.hand_over().encode())?;
+    let recent = gateway.clients.limits.recent_use(gateway.now());
+    let limits = LimitsSoFar { recent, lineage: gateway.store.lineage.load(Relaxed), usage: None };
+    Ok(Snapshot { state, history, loads: loads(), limits, database })
 }
 
 async fn send_sockets(sockets: &[Socket], transfer: &Path) -> io::Result<()> {

@@ -21,19 +21,18 @@ struct Report {
 pub(in crate::server) struct Overlap(BTreeMap<u32, Report>);
 
 impl Overlap {
-    /// dio 0.5.0 reports no `drained`, and keeps the marks that it had.
     pub(in crate::server) fn report(
         &mut self,
         pid: u32,
         load: Load,
-        drained: Option<BTreeSet<String>>,
+        drained: BTreeSet<String>,
         now: Instant,
     ) {
-        let earlier = self.0.remove(&pid).map(|report| report.drained);
-        self.0.insert(
-            pid,
-            Report { load, drained: drained.or(earlier).unwrap_or_default(), at: now },
-        );
+        self.0.insert(pid, Report { load, drained, at: now });
+    }
+
+    pub(super) fn has(&self, pid: u32) -> bool {
+        self.0.contains_key(&pid)
     }
 
     pub(in crate::server) fn expire(&mut self, now: Instant) {
@@ -81,8 +80,8 @@ mod tests {
     #[test]
     fn loads_add_up_until_their_process_goes_silent() {
         let (mut overlap, start) = (Overlap::default(), Instant::now());
-        overlap.report(1, load(2), None, start);
-        overlap.report(2, load(3), None, start + EXPIRY);
+        overlap.report(1, load(2), BTreeSet::new(), start);
+        overlap.report(2, load(3), BTreeSet::new(), start + EXPIRY);
         assert_eq!(overlap.sum(Load::new(), None), load(5));
         assert_eq!(overlap.sum(load(10), Some(2)), load(12));
         overlap.expire(start + EXPIRY);
@@ -93,10 +92,9 @@ mod tests {
     fn a_drained_backend_is_idle_only_once_every_process_knows_the_mark() {
         let (mut overlap, now) = (Overlap::default(), Instant::now());
         let drained = BTreeSet::from(["a".to_owned()]);
-        overlap.report(1, Load::new(), None, now);
+        overlap.report(1, Load::new(), BTreeSet::new(), now);
         assert_eq!(overlap.foreign_load(&drained), load(1));
-        overlap.report(1, Load::new(), Some(drained.clone()), now);
-        overlap.report(1, Load::new(), None, now);
+        overlap.report(1, Load::new(), drained.clone(), now);
         assert_eq!(overlap.foreign_load(&drained), Load::new());
     }
 }

@@ -1,0 +1,220 @@
+//! Owners in the store.
+//!
+//! A stream tells the running gateways of each new one. A hash has them all, for a gateway that was
+//! not there to hear, and each gateway fills it from its database. How far one has come stands in
+//! the same hash, so that is lost or rolled back with them.
+
+use std::collections::{HashMap, HashSet};
+use std::time::{Duration, Instant};
+
+use redis::streams::StreamRangeReply;
+use redis::{Cmd, FromRedisValue, Value};
+use serde::{Deserialize, Serialize};
+
+use super::link::{EntryId, Link, StoreError, bytes, entries};
+use crate::clients::{Claim, ObjectKey, Ownership};
+use crate::cluster::{Unreadable, decode, encode};
+use crate::config::ClientId;
+use crate::facts::{OwnerCursor, most_owned};
+use crate::gateway::{Gateway, OldClaim, UsageError};
+
+const ALL: &str = "owners";
+const WRITTEN_AT_ONCE: u32 = 1000;
+/// A request waits this long for the store's answer, and asks for this many pairs of id and backend.
+const LOOK_UP_PATIENCE: Duration = Duration::from_millis(500);
+const MOST_LOOKED_UP: usize = 20_000;
+
+/// A claim as gateways share it. Many are kept, so it is a list, to which nothing can be added.
+#[derive(Clone, Copy, Deserialize, Serialize)]
+struct Shared(u64, u64, u64, bool, bool, u64);
+
+/// How gateways name the backends that this one has.
+struct Names(Vec<Name>);
+
+struct Name {
+    holder: u64,
+    shared: u64,
+    address_hash: u64,
+}
+
+impl Names {
+    fn of(gateway: &Gateway) -> Self {
+        let backends = gateway.router.backends();
+        let names = backends.iter().map(|it| Name {
+            holder: it.holder(),
+            shared: it.key(),
+            address_hash: it.address_hash,
+        });
+        Self(names.collect())
+    }
+
+    fn of_holder(&self, holder: u64) -> Option<&Name> {
+        self.0.iter().find(|name| name.holder == holder)
+    }
+
+    fn share(&self, &Claim { ownership, made_ms }: &Claim) -> Shared {
+        let Ownership { key, holder, owner, is_response, is_fresh } = ownership;
+        let holder = self.of_holder(holder).map_or(holder, |name| name.shared);
+        Shared(key.0, holder, owner.0, is_response, is_fresh, made_ms)
+    }
+
+    fn read(&self, Shared(key, shared, owner, is_response, is_fresh, made_ms): Shared) -> Claim {
+        let holder =
+            self.0.iter().find(|name| name.shared == shared).map_or(shared, |it| it.holder);
+        let (key, owner) = (ObjectKey(key), ClientId(owner));
+        Claim { ownership: Ownership { key, holder, owner, is_response, is_fresh }, made_ms }
+    }
+}
+
+/// Adds the fields of a stream entry. The first is all that dio 0.6.0 reads or writes.
+pub(super) fn add_news(gateway: &Gateway, claims: &[Claim], entry: &mut Cmd) {
+    let names = Names::of(gateway);
+    let old = |Claim { ownership: it, .. }: &Claim| -> OldClaim {
+        [
+            it.key.0,
+            names.of_holder(it.holder).map_or(it.holder, |name| name.address_hash),
+            it.owner.0,
+        ]
+    };
+    entry.arg("b").arg(encode(&Vec::from_iter(claims.iter().map(old))));
+    entry.arg("c").arg(encode(&Vec::from_iter(claims.iter().map(|claim| names.share(claim)))));
+}
+
+/// The entries of the stream, each with its claims.
+pub(super) fn read_news(gateway: &Gateway, answer: &Value) -> Result<Vec<News>, StoreError> {
+    let ids = entries(answer)?.into_iter().map(|(id, _)| id);
+    let reply = StreamRangeReply::from_redis_value_ref(answer).map_err(|_| StoreError::Nonsense)?;
+    if reply.ids.is_empty() {
+        return Ok(Vec::new());
+    }
+    let names = Names::of(gateway);
+    let news = ids.zip(&reply.ids).map(|(id, entry)| {
+        let value = |field| entry.map.get(field).and_then(bytes);
+        let claims = match value("c") {
+            Some(new) => {
+                decode(new).map(|all: Vec<_>| all.into_iter().map(|it| names.read(it)).collect())
+            }
+            None => decode(value("b").unwrap_or_default()).map(|all: Vec<_>| {
+                all.into_iter().map(|it| gateway.read_old_claim(it, id.0)).collect()
+            }),
+        };
+        News { id, claims }
+    });
+    Ok(news.collect())
+}
+
+pub(super) struct News {
+    pub(super) id: EntryId,
+    pub(super) claims: Result<Vec<Claim>, Unreadable>,
+}
+
+impl Gateway {
+    /// Adds to the database what the store knows of these. Returns whether that was anything.
+    pub(in crate::gateway) async fn fetch_owners(&self, keys: &[ObjectKey]) -> bool {
+        let Some(mut link) = self.store.link.lock().clone() else { return false };
+        let (names, mut get) = (Names::of(self), link.command("HMGET", ALL));
+        let fields =
+            keys.iter().flat_map(|key| names.0.iter().map(|name| field(key.0, name.shared)));
+        fields.take(MOST_LOOKED_UP).for_each(|field| _ = get.arg(&field));
+        let Ok(Ok(found)) = tokio::time::timeout(LOOK_UP_PATIENCE, link.run_one(get)).await else {
+            return false;
+        };
+        let found = found.as_sequence().unwrap_or_default().iter().filter_map(shared);
+        let claims = Vec::from_iter(found.map(|it| names.read(it)));
+        self.facts.add_owners(&claims);
+        !claims.is_empty()
+    }
+}
+
+/// Writes the owners that the store lacks, until `deadline`. `name` is this gateway's own.
+pub(super) async fn mirror(
+    gateway: &Gateway,
+    link: &mut Link,
+    name: &str,
+    deadline: Instant,
+) -> Result<(), UsageError> {
+    let cursor_field = format!("cursor {name}");
+    loop {
+        let mut get = link.command("HGET", ALL);
+        get.arg(&cursor_field);
+        let cursor = link.run_one(get).await?;
+        let after: OwnerCursor = bytes(&cursor).and_then(|it| decode(it).ok()).unwrap_or_default();
+        let (claims, end) = gateway.facts.owners_after(after, WRITTEN_AT_ONCE).await?;
+        if claims.is_empty() {
+            return Ok(());
+        }
+        let names = Names::of(gateway);
+        let mut get = link.command("HMGET", ALL);
+        claims.iter().map(|it| names.share(it)).for_each(|it| _ = get.arg(&field(it.0, it.1)));
+        get.arg(&cursor_field);
+        let found = link.run_one(get).await?.into_sequence().map_err(|_| StoreError::Nonsense)?;
+        if found.last() == Some(&cursor) {
+            let mut set = link.command("HSET", ALL);
+            set.arg(&cursor_field).arg(encode(&end));
+            let known = found.iter().map(|it| shared(it).map(|it| names.read(it)));
+            write(link, set, &names, claims.into_iter().zip(known).collect()).await?;
+        }
+        if Instant::now() >= deadline {
+            return Ok(());
+        }
+    }
+}
+
+/// Each claim comes with the one that the store has in its place.
+async fn write(
+    link: &mut Link,
+    mut set: Cmd,
+    names: &Names,
+    claims: Vec<(Claim, Option<Claim>)>,
+) -> Result<(), StoreError> {
+    let (mut commands, mut lists) = (redis::pipe(), HashMap::new());
+    for (claim, known) in
+        claims.iter().filter(|(new, old)| old.is_none_or(|old| new.replaces(&old)))
+    {
+        let shared = names.share(claim);
+        let field = field(shared.0, shared.1);
+        set.arg(&field).arg(encode(&shared));
+        if let Some(known) = known {
+            commands.add_command(link.command("ZREM", &list_of(known))).arg(&field).ignore();
+        }
+        commands
+            .add_command(link.command("ZADD", &list_of(claim)))
+            .arg(claim.made_ms)
+            .arg(&field)
+            .ignore();
+        lists.insert(list_of(claim), most_owned(claim.ownership.is_response, false));
+    }
+    commands.add_command(set).ignore();
+    for (list, &most) in &lists {
+        commands.add_command(link.command("ZRANGE", list)).arg(0).arg(-1 - i64::from(most));
+    }
+    let beyond_bounds = link.run(&commands).await?;
+    let mut commands = redis::pipe();
+    for (list, oldest) in lists.keys().zip(&beyond_bounds) {
+        let oldest = HashSet::<&[u8]>::from_iter(
+            oldest.as_sequence().unwrap_or_default().iter().filter_map(bytes),
+        );
+        if !oldest.is_empty() {
+            commands.add_command(link.command("HDEL", ALL)).arg(&oldest);
+            commands.add_command(link.command("ZREM", list)).arg(&oldest);
+        }
+    }
+    if !commands.is_empty() {
+        link.run(&commands).await?;
+    }
+    Ok(())
+}
+
+/// The sorted set of one client's things of one kind, by age.
+fn list_of(Claim { ownership, .. }: &Claim) -> String {
+    let kind = if ownership.is_response { "responses" } else { "others" };
+    format!("owned:{:016x}:{kind}", ownership.owner.0)
+}
+
+fn field(key: u64, holder: u64) -> Vec<u8> {
+    [key.to_be_bytes(), holder.to_be_bytes()].concat()
+}
+
+fn shared(value: &Value) -> Option<Shared> {
+    decode(bytes(value)?).ok()
+}
