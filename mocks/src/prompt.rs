@@ -1,5 +1,6 @@
 //! From a request body to the prompt that an engine would see, and the reply that it gets.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use serde_json::Value;
@@ -20,6 +21,8 @@ pub fn expected_text(request: &Value) -> String {
 pub(crate) struct Prompt {
     rendered: String,
     seed: u64,
+    /// What a partial reply lacks of its last token.
+    trimmed: &'static str,
     /// Positions in the whole reply; a continuation starts past zero.
     pub(crate) positions: Range<usize>,
     /// Whether the request's limit ends the reply.
@@ -34,17 +37,18 @@ impl Prompt {
             .unwrap_or(mean_reply / 2 + (seed % mean_reply.max(1) as u64) as usize)
             .clamp(1, LONGEST_REPLY);
         // A damaged partial reply gets other text, so that a bad seam cannot pass for a good one.
-        let start = text::tokens_in(seed, &partial).unwrap_or_else(|| {
-            seed = xxh3_64_with_seed(partial.as_bytes(), seed);
-            0
-        });
+        let text::Seam { tokens: start, trimmed } =
+            text::seam(seed, &partial).unwrap_or_else(|| {
+                seed = xxh3_64_with_seed(partial.as_bytes(), seed);
+                text::Seam::default()
+            });
         rendered.push_str(&partial);
         let limit = number(request, &["max_completion_tokens", "max_tokens", "max_output_tokens"]);
         if limit == Some(0) {
             return Err("max_tokens must be at least 1, got 0.");
         }
         let end = length.min(start.saturating_add(limit.unwrap_or(usize::MAX))).max(start);
-        Ok(Prompt { rendered, seed, positions: start..end, cut_short: end < length })
+        Ok(Prompt { rendered, seed, trimmed, positions: start..end, cut_short: end < length })
     }
 
     pub(crate) fn tokens(&self) -> usize {
@@ -61,12 +65,16 @@ impl Prompt {
     }
 
     /// Token `index` of what this request generates; empty past the end.
-    pub(crate) fn token(&self, index: usize) -> &'static str {
-        self.positions.clone().nth(index).map_or("", |position| text::token(self.seed, position))
+    pub(crate) fn token(&self, index: usize) -> Cow<'static, str> {
+        let token = self.positions.clone().nth(index).map_or("", |at| text::token(self.seed, at));
+        match self.trimmed {
+            trimmed if index == 0 && !trimmed.is_empty() => [trimmed, token].concat().into(),
+            _ => token.into(),
+        }
     }
 
     pub(crate) fn reply(&self) -> String {
-        self.positions.clone().map(|position| text::token(self.seed, position)).collect()
+        (0..self.positions.len()).map(|index| self.token(index)).collect()
     }
 }
 
@@ -154,7 +162,7 @@ mod tests {
             assert_eq!(whole.positions, 0..200);
             let mut partial = String::new();
             for index in 0..200 {
-                partial += whole.token(index);
+                partial += &whole.token(index);
                 assert_eq!(partial.clone() + &expected_text(&request(&partial)), whole.reply());
             }
             assert!(!whole.reply().ends_with(&expected_text(&request("Ok, wrong"))));

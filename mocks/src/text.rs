@@ -19,12 +19,24 @@ pub(crate) fn token(seed: u64, position: usize) -> &'static str {
     }
 }
 
-/// The tokens in `partial`, if it is exactly the start of the reply.
-pub(crate) fn tokens_in(seed: u64, mut partial: &str) -> Option<usize> {
-    let mut position = 0;
+/// Where a partial reply ends.
+#[derive(Default)]
+pub(crate) struct Seam {
+    pub(crate) tokens: usize,
+    /// The whitespace that was trimmed from its last token, and so comes again.
+    pub(crate) trimmed: &'static str,
+}
+
+/// `None` unless `partial` is the start of the reply, with or without its last whitespace.
+pub(crate) fn seam(seed: u64, mut partial: &str) -> Option<Seam> {
+    let mut tokens = 0;
     while !partial.is_empty() {
-        partial = partial.strip_prefix(token(seed, position))?;
-        position += 1;
+        let next = token(seed, tokens);
+        tokens += 1;
+        if partial == next.trim_end() {
+            return Some(Seam { tokens, trimmed: &next[partial.len()..] });
+        }
+        partial = partial.strip_prefix(next)?;
     }
-    Some(position)
+    Some(Seam { tokens, trimmed: "" })
 }

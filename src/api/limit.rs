@@ -6,6 +6,8 @@ const DENSE_BYTES_PER_TOKEN: u64 = 3;
 const USUAL_BYTES_PER_TOKEN: u64 = 4;
 /// A judgement: what a chat template adds, with a default system prompt.
 const TEMPLATE_TOKENS: u64 = 64;
+/// Ollama's default context.
+const REPLY_IN_UNKNOWN_CONTEXT: u64 = 4096;
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Bounds {
@@ -42,6 +44,16 @@ impl Bounds {
         }
         // Whether a limit of the client's own fits beside the prompt is for the engine to say.
         (wanted >= context || capped.is_some()).then(|| Lowered::To(wanted.min(self.room(context))))
+    }
+
+    /// The limit that stands for none, where an engine would otherwise stop after a few tokens.
+    pub(super) fn longest_reply(&self) -> u64 {
+        let room = self.context.map_or(REPLY_IN_UNKNOWN_CONTEXT, |context| {
+            // An engine may refuse too high a guess, and digits take a token for each byte.
+            let surely = context.saturating_sub(self.prompt_bytes + TEMPLATE_TOKENS);
+            surely.max(self.room(context).div_ceil(2))
+        });
+        self.cap.map_or(room, |cap| cap.min(room))
     }
 
     /// The tokens that are likely to fit after the prompt.

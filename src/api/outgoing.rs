@@ -78,8 +78,8 @@ pub(crate) fn outgoing(
         client_model: scan.model.as_deref().or(edits.model).unwrap_or_default(),
         ask_usage: target.ask_usage,
         resume: target.resume.as_ref().map(|(text, tokens)| Resume {
-            // Its template may drop that whitespace, and then not find the turn to go on with.
-            text: if api.is_trimmed_by(target.engine) { text.trim_end() } else { text },
+            // Some templates drop the last whitespace. Without it, all make it again alike.
+            text: if api.continues_by_template() { text.trim_end() } else { text },
             tokens: *tokens,
             tokens_left: limit.map(|limit| limit.saturating_sub(*tokens).max(1)),
         }),
@@ -198,10 +198,35 @@ mod tests {
     }
 
     #[test]
-    fn tgi_is_not_sent_the_whitespace_that_ends_a_partial_message() {
-        for (engine, text) in [(Engine::Tgi, "b"), (Engine::Vllm, "b\n")] {
-            let sent = sent(Api::Chat, json!({"messages": []}), &resuming(engine, "b\n"));
-            assert_eq!(sent["messages"], json!([{"role": "assistant", "content": text}]));
+    fn no_template_is_sent_the_whitespace_that_ends_a_partial_message() {
+        let body = json!({"prompt": "a", "input": "a", "messages": [{"role": "user"}]});
+        for (api, engine, place, text) in [
+            (Api::Chat, Engine::Vllm, "/messages/1/content", "b"),
+            (Api::Messages, Engine::LlamaCpp, "/messages/1/content", "b"),
+            (Api::OllamaChat, Engine::Ollama, "/messages/1/content", "b"),
+            (Api::OllamaGenerate, Engine::Sglang, "/messages/1/content", "b"),
+            (Api::Responses, Engine::Vllm, "/input/1/content/0/text", "b"),
+            (Api::Completions, Engine::Vllm, "/prompt", "ab \n"),
+        ] {
+            let sent_after = |text| sent(api, body.clone(), &resuming(engine, text));
+            assert_eq!(sent_after("b \n").pointer(place), Some(&text.into()), "{api:?}");
+            assert!(api == Api::Completions || sent_after("\n").pointer(place).is_none());
+        }
+    }
+
+    #[test]
+    fn a_raw_prompt_with_no_limit_may_fill_the_context() {
+        let (raw, roomy) = (json!({"prompt": "a", "raw": true}), Some(32_768));
+        let vllm =
+            |context, max_tokens_cap| Target { context, max_tokens_cap, ..target(Engine::Vllm) };
+        let resumed = Target { resume: Some(("b".into(), 5)), ..vllm(None, None) };
+        for (target, limit) in [
+            (vllm(roomy, None), 32_703),
+            (vllm(roomy, Some(99)), 99),
+            (vllm(None, None), 4096),
+            (resumed, 4091),
+        ] {
+            assert_eq!(sent(Api::OllamaGenerate, raw.clone(), &target)["max_tokens"], limit);
         }
     }
 

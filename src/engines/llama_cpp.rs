@@ -5,6 +5,7 @@ use std::time::Duration;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 
+use super::profile::Rehearsal;
 use super::prometheus::Page;
 use super::text::{name, positive, version};
 use super::{ChatContinuation, Details, Facts, Gauges, ModelFacts, Profile, Quirks, Reply, Routes};
@@ -15,6 +16,12 @@ pub(super) const PROFILE: Profile = Profile {
     server: Some("llama.cpp"),
     describe_model,
     details: Some(Details { path: "/props", checks_key: true, read: describe }),
+    rehearsal: Some(Rehearsal {
+        path: "/apply-template",
+        body: r#"{"chat_template_kwargs":{"enable_thinking":false},"messages":[
+            {"role":"user","content":"Count."},{"role":"assistant","content":"One, two"}]}"#,
+        continues: |shown| shown["prompt"].as_str().is_some_and(|it| it.ends_with("One, two")),
+    }),
     gauges,
     started_at,
     // Measured on b9222: scraped every 0.1 s, it stops noticing that a client has left.
@@ -28,6 +35,7 @@ pub(super) const PROFILE: Profile = Profile {
     quirks: Quirks {
         chat_continuation: ChatContinuation::Always,
         repeats_partial_message: true,
+        stores_responses: false,
         completes_without_limit: true,
         stops_at_context: true,
         takes_n: true,
@@ -90,6 +98,8 @@ fn describe_model(model: &mut ModelFacts) {
     }
     // In router mode it loads models on demand.
     model.loaded = model.listing["status"]["value"].as_str().map(|status| status == "loaded");
+    let flags = model.listing["status"]["args"].as_array();
+    model.cannot_continue = flags.is_some_and(|it| it.contains(&"--no-prefill-assistant".into()));
 }
 
 fn gauges(page: &Page<'_>) -> Gauges {

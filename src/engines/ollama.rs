@@ -41,6 +41,7 @@ pub(super) const PROFILE: Profile = Profile {
         speaks_ollama: true,
         has_native_routes: false,
         reranks: false,
+        stores_responses: false,
         chat_continuation: ChatContinuation::Always,
         // It puts a completion's prompt into the chat template, as a user's message.
         continues_completions: false,
@@ -114,7 +115,9 @@ fn leaves_last_turn_open(shown: &Value) -> bool {
         // Jinja, which newer releases show for a model that uses its own. It closes every turn.
         false
     } else if template.contains(".Messages") {
-        ["not$last", "not(eq(len(slice$.Messages"].iter().any(|test| template.contains(test))
+        let tests = ["not$last", "not(eq(len(slice$.Messages"];
+        // Text after the last action would follow every conversation, and open a new turn.
+        template.ends_with("}}") && tests.iter().any(|test| template.contains(test))
     } else {
         // Ollama cuts this older form right after the last response.
         template.contains(".Prompt")

@@ -36,6 +36,8 @@ pub(crate) struct Profile {
     pub(crate) add_names: fn(&mut [ModelFacts]),
     pub(crate) details: Option<Details>,
     pub(crate) on_demand: Option<OnDemand>,
+    /// Set if it depends on how it was started whether it goes on with a partial reply.
+    pub(crate) rehearsal: Option<Rehearsal>,
 
     /// `None` if it has no metrics.
     pub(crate) metrics_path: Option<&'static str>,
@@ -73,6 +75,7 @@ impl Profile {
         describe_model: |_| {},
         details: None,
         on_demand: None,
+        rehearsal: None,
         metrics_path: Some("/metrics"),
         gauges: |_| Gauges::default(),
         started_at: |_| None,
@@ -113,6 +116,14 @@ pub(crate) struct Details {
     /// Whether a 401 here shows that the configured key is wrong.
     pub(crate) checks_key: bool,
     pub(crate) read: fn(&mut Facts, &Value),
+}
+
+/// A call that shows how a partial reply would reach the model, and does not run the model.
+pub(crate) struct Rehearsal {
+    pub(crate) path: &'static str,
+    pub(crate) body: &'static str,
+    /// Whether the answer shows that the reply would go on.
+    pub(crate) continues: fn(&Value) -> bool,
 }
 
 /// How to follow an engine whose models come and go.

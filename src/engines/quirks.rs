@@ -23,8 +23,8 @@ pub(crate) struct Quirks {
     pub(crate) continues_completions: bool,
     /// On the Responses API, it goes on with a last message whose status is `incomplete`.
     pub(crate) continues_incomplete_item: bool,
-    /// It drops the whitespace that ends a partial message, and so generates it again.
-    pub(crate) trims_continuation: bool,
+    /// It may keep a response, to be read or followed up by its id, unless `store` is false.
+    pub(crate) stores_responses: bool,
     /// A reply that is not streamed begins with the partial message again.
     pub(crate) repeats_partial_message: bool,
     /// A completion with no limit runs until the model stops.
@@ -80,7 +80,7 @@ impl Quirks {
         chat_continuation: ChatContinuation::Unknown,
         continues_completions: true,
         continues_incomplete_item: false,
-        trims_continuation: false,
+        stores_responses: true,
         repeats_partial_message: false,
         completes_without_limit: false,
         default_completion_tokens: None,

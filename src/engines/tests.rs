@@ -241,3 +241,19 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn models_that_would_begin_a_new_turn_are_known() {
+    let list = json!({"data": [{"id": "chat", "root": "deepseek-ai/DeepSeek-V3.2"}, {"id": "openai/gpt-oss-20b"},
+        {"id": "lora", "parent": "openai/gpt-oss-20b"}, {"id": "Qwen/Qwen3-8B"}]});
+    let mut facts = Facts { models: models(&list), ..Facts::default() };
+    vllm::describe(&mut facts, &Value::Null);
+    let closing = facts.models.unwrap().into_iter().map(|model| model.cannot_continue);
+    assert!(closing.eq([true, true, true, false]));
+
+    let routed = json!({"data": [{"id": "a", "status": {"args": ["--no-prefill-assistant"]}}]});
+    assert!(models(&routed).unwrap()[0].cannot_continue);
+    let template =
+        "{{ range .Messages }}{{ .Content }}{{ if not $last }}, {{ end }}{{ end }}Answer:";
+    assert!(!ollama::build(&json!({"template": template})).continues);
+}

@@ -23,7 +23,6 @@ pub(super) const PROFILE: Profile = Profile {
     quirks: Quirks {
         only_chat_and_completions: true,
         chat_continuation: ChatContinuation::Always,
-        trims_continuation: true,
         takes_reasoning_effort: false,
         ..Quirks::USUAL
     },

@@ -1,17 +1,15 @@
 //! vLLM, from 0.8 on. Data parallelism gives each rank its own series.
 
+use serde_json::Value;
+
 use super::prometheus::{Page, sum};
 use super::text::version;
-use super::{ChatContinuation, Details, Gauges, Profile, Quirks, Routes};
+use super::{ChatContinuation, Details, Facts, Gauges, Profile, Quirks, Routes};
 
 pub(super) const PROFILE: Profile = Profile {
     owner: Some("vllm"),
     open_metrics_prefix: Some("vllm:"),
-    details: Some(Details {
-        path: "/version",
-        checks_key: true,
-        read: |facts, page| facts.version = version(&page["version"]),
-    }),
+    details: Some(Details { path: "/version", checks_key: true, read: describe }),
     gauges,
     rank_label: Some(("vllm:num_requests_running", "engine")),
     quirks: Quirks {
@@ -74,6 +72,20 @@ const ROUTES: Routes = Routes {
         "/is_scaling_elastic_ep",
     ],
 };
+
+/// vLLM writes these families' prompts with code of its own, which closes the last turn whatever
+/// it is asked. A chat template either leaves it open or gives an error.
+const CLOSE_EVERY_TURN: [&str; 3] = ["gpt-oss", "deepseek-v3.2", "deepseek-v4"];
+
+pub(super) fn describe(facts: &mut Facts, page: &Value) {
+    facts.version = version(&page["version"]);
+    for model in facts.models.iter_mut().flatten() {
+        let names =
+            ["id", "root", "parent"].map(|key| model.listing[key].as_str().unwrap_or_default());
+        let names = names.join(" ").to_ascii_lowercase();
+        model.cannot_continue = CLOSE_EVERY_TURN.iter().any(|family| names.contains(family));
+    }
+}
 
 fn gauges(page: &Page<'_>) -> Gauges {
     // Some releases export the old and the new name together, so the first one found counts.

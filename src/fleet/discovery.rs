@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 
 use super::client::{Call, CallError, Client};
 use crate::engines::{
-    self, Build, Details, Engine, Facts, KEY_REJECTED, MODELS_PATH, OnDemand, OwnList, Reply,
+    self, Build, Details, Engine, Facts, KEY_REJECTED, MODELS_PATH, ModelFacts, OnDemand, OwnList,
+    Reply,
 };
 
 /// Finds the engine and its models. `before` saves asking again what kind of engine it is.
@@ -41,7 +42,30 @@ pub(super) async fn discover(client: &Client, before: Option<&Facts>) -> Result<
     }
     (engine.profile().add_names)(facts.models.as_deref_mut().unwrap_or_default());
     add_details(client, &mut facts).await?;
+    rehearse(client, &mut facts, before).await?;
     Ok(facts)
+}
+
+/// Finds out whether a server of one model would go on with a partial reply. It is asked once for
+/// each time that it comes up, since asking keeps it awake.
+async fn rehearse(
+    client: &Client,
+    facts: &mut Facts,
+    before: Option<&Facts>,
+) -> Result<(), CallError> {
+    let Some(rehearsal) = &facts.engine.profile().rehearsal else { return Ok(()) };
+    // Asking about a model that loads on demand would load it.
+    let Some([model @ ModelFacts { loaded: None, .. }]) = facts.models.as_deref_mut() else {
+        return Ok(());
+    };
+    model.cannot_continue = match before.and_then(|before| before.models.as_deref()) {
+        Some([known]) if known.name == model.name => known.cannot_continue,
+        _ => {
+            let reply = client.call(&Call::post(rehearsal.path, rehearsal.body.as_bytes())).await?;
+            !(rehearsal.continues)(&engines::json(&reply))
+        }
+    };
+    Ok(())
 }
 
 /// `None` when the engine has no list of its own, or the backend does not give it.

@@ -10,7 +10,7 @@ import anthropic
 import ollama
 import openai
 import pytest
-from servers import Fleet, dio, get, ollama_cli, wait_for
+from servers import Fleet, Gateway, LlamaServer, dio, get, ollama_cli, wait_for
 from test_clients import chat, openai_at
 
 STORY = "Write a long story about a lighthouse."

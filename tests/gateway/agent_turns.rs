@@ -9,7 +9,9 @@ pub const APIS: [&str; 4] = [CHAT, "/v1/messages", "/v1/responses", "/api/chat"]
 /// A request for a stream. With no tool it gets plain text.
 pub fn turn_request(path: &str, tool: Option<&str>, prompt: &str) -> Value {
     let mut request = match path {
-        "/v1/responses" => json!({"model": "mock-model", "input": prompt, "stream": true}),
+        "/v1/responses" => {
+            json!({"model": "mock-model", "input": prompt, "stream": true, "store": false})
+        }
         _ => with(chat(prompt), json!({"stream": true})),
     };
     if let Some(tool) = tool {

@@ -29,7 +29,7 @@ impl AgentTurn {
         let (tool, count) =
             (["mock_call", "mock_think"].into_iter().find(is_named)?, prompt.positions.len());
         let (text_from, call_from) = (if tool == "mock_think" { count / 3 } else { 0 }, count / 2);
-        let piece = |index: usize| match prompt.token(index) {
+        let piece = |index: usize| match &*prompt.token(index) {
             token if index < text_from => (Part::Reasoning, token.to_owned()),
             token if index < call_from => (Part::Text, token.to_owned()),
             token => {

@@ -181,7 +181,7 @@ impl Reply {
 
     /// The event of one token and, after the last, those that close the stream.
     pub(super) fn token(&mut self, out: &mut String, index: usize, last: bool) {
-        let text = self.prompt.token(index);
+        let text = &*self.prompt.token(index);
         let of_agent = self.agent.as_ref().map(|agent| agent.events(self.api, &self.id, index));
         match self.api {
             Api::Chat | Api::Messages | Api::Responses if of_agent.is_some() => {

@@ -48,7 +48,9 @@ fn ask_for_rest(
     let [messages, limit] = Json::checked_body(source.body).pick(["messages", "max_tokens"]);
     let mut extension = Extension { body: source.body, patch: source.edits.clone() };
     resume.tokens_left.into_iter().for_each(|left| extension.replace(limit, left));
-    extension.extend_messages(messages, resume.text, true)?;
+    if !resume.text.is_empty() {
+        extension.extend_messages(messages, resume.text, true)?;
+    }
     Ok(Some(Translated::new(openai::path(api), extension.patch.applied_to(source.body))))
 }
 

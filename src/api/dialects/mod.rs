@@ -14,7 +14,7 @@ use std::time::SystemTime;
 use serde_json::Value;
 
 use super::events::Reading;
-use super::translate::{Destination, Source, Translated, Untranslatable};
+use super::translate::{Carriers, Destination, Source, Translated, Untranslatable};
 use super::{Choices, Framing, Json, Problem};
 use crate::config::ApiStyle;
 use crate::engines::{Engine, Quirks};
@@ -111,6 +111,8 @@ pub(super) struct Endpoint {
     pub(super) served_by: fn(&Quirks, ApiStyle) -> bool,
     /// Whether a backend can go on from a partial reply. `None` if none can.
     pub(super) continued_by: Option<fn(&Quirks, ApiStyle) -> bool>,
+    /// The kinds of backend that can be told all that a body asks for.
+    pub(super) carriers: fn(Api, body: &[u8]) -> Carriers,
     /// Gives `None` when the body can go out as it is.
     pub(super) translate: Translate,
 }
@@ -148,6 +150,7 @@ impl Endpoint {
         answer_without_prompt: None,
         served_by: |quirks, style| !quirks.only_chat_and_completions && style == ApiStyle::OpenAi,
         continued_by: None,
+        carriers: |_, _| Carriers::default(),
         translate: |_, _, _| Ok(None),
     };
 }
@@ -201,11 +204,6 @@ impl Api {
 
     pub(crate) fn is_continued_by(self, engine: Engine, style: ApiStyle) -> bool {
         self.endpoint().continued_by.is_some_and(|continues| continues(engine.quirks(), style))
-    }
-
-    /// Whether `engine` drops the whitespace at the end of a partial reply that it continues.
-    pub(crate) fn is_trimmed_by(self, engine: Engine) -> bool {
-        engine.quirks().trims_continuation && self.continues_by_template()
     }
 
     /// Whether a partial reply reaches the model through a chat template, which may mishandle it.

@@ -48,11 +48,11 @@ fn ask_for_rest(
         "status": "incomplete",
         "content": [{"type": "output_text", "text": resume.text, "annotations": []}],
     });
-    if input.is_string() {
-        extension.replace(
-            input,
-            format_args!(r#"[{{"role":"user","content":{}}},{said}]"#, input.raw()),
-        );
+    if resume.text.is_empty() {
+        // The client has only whitespace, so the reply begins afresh.
+    } else if let Some(span) = input.span_in(source.body).filter(|_| input.is_string()) {
+        extension.patch.replace(span.start..span.start, r#"[{"role":"user","content":"#);
+        extension.patch.replace(span.end..span.end, format_args!("}},{said}]"));
     } else if input.items().last().is_some_and(|last| !is_open_turn(last)) {
         extension.append(input, said);
     } else {

@@ -93,6 +93,10 @@ impl Seam {
                 let same = overlap.chars().zip(text.chars()).take_while(|(a, b)| a == b);
                 let repeated: usize = same.map(|(c, _)| c.len_utf8()).sum();
                 text.drain(..repeated);
+                if repeated < overlap.len() {
+                    // The words are apart already, if by other whitespace than this engine's.
+                    text.drain(..text.len() - text.trim_start_matches(' ').len());
+                }
                 overlap.drain(..if text.is_empty() { repeated } else { overlap.len() });
             }
             Self::AfterReasoning { has_new_reasoning } => {

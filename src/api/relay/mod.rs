@@ -47,6 +47,7 @@ pub(crate) struct Relay {
     /// Kept for as long as another engine could go on from it.
     transcript: Option<Transcript>,
     is_resumable: bool,
+    asks_to_store: bool,
     /// Kept for as long as the request could be sent again.
     withheld: Option<Box<Withheld>>,
     /// On an API with blocks.
@@ -101,6 +102,7 @@ impl Relay {
             transcript: resumable.then(Transcript::default),
             continuation: None,
             is_resumable: resumable,
+            asks_to_store: false,
             withheld: None,
             first_block: api.dialect().has_blocks.then(Box::default),
             position: Position::default(),
@@ -135,8 +137,7 @@ impl Relay {
         hide_usage: bool,
     ) -> UpstreamStream {
         if !self.started {
-            let hold = self.withheld.as_ref().map_or(Hold::Nothing, |it| it.hold);
-            *self = Self::new(self.api, self.is_resumable, self.choices.asked).holding(hold);
+            self.start_over(engine);
         }
         // Messages may count the prompt only in the opening event, which a seam drops.
         let prompt_tokens = self.usage.prompt_tokens.filter(|_| self.first_block.is_some());
@@ -144,7 +145,7 @@ impl Relay {
             (Usage { prompt_tokens, ..Usage::default() }, ByteCount::ZERO);
         let restart_check = self
             .started
-            .then(|| self.begin_seam(engine))
+            .then(|| self.begin_seam())
             .flatten()
             .map(|check| Box::new((check, Vec::new())));
         let state = UpstreamState {

@@ -12,6 +12,26 @@ impl Relay {
         Self { withheld: Withheld::new(hold), ..self }
     }
 
+    /// `asks` says that the request leaves the engine free to keep the response.
+    pub(crate) fn asking_to_store(self, asks: bool) -> Self {
+        Self { asks_to_store: asks, ..self }
+    }
+
+    /// Forgets an attempt of which the client has seen nothing, as `engine` begins the next.
+    pub(super) fn start_over(&mut self, engine: Engine) {
+        // The id that the client gets must be that of the engine which finishes the response.
+        let is_stored = self.asks_to_store && engine.quirks().stores_responses;
+        let hold = match self.withheld.as_ref().map_or(Hold::Nothing, |it| it.hold) {
+            Hold::IfItReasons if is_stored => Hold::Nothing,
+            Hold::AllButReasoning if is_stored => Hold::Everything,
+            hold => hold,
+        };
+        *self = Self::new(self.api, self.is_resumable, self.choices.asked)
+            .holding(hold)
+            .asking_to_store(self.asks_to_store);
+        self.transcript.take_if(|_| is_stored);
+    }
+
     /// Whether the request can be sent again as it is: the client has reasoning at most.
     pub(crate) fn is_holding(&self) -> bool {
         self.withheld.is_some()
@@ -61,9 +81,9 @@ impl Relay {
         tokens
     }
 
-    /// `engine` takes over a stream of which the client has a part. Returns the check that its
-    /// output needs.
-    pub(super) fn begin_seam(&mut self, engine: Engine) -> Option<RestartCheck> {
+    /// Another engine takes over a stream of which the client has a part. Returns the check that
+    /// its output needs.
+    pub(super) fn begin_seam(&mut self) -> Option<RestartCheck> {
         self.drop_withheld();
         if let Some(withheld) = &self.withheld {
             let seam = Seam::AfterReasoning { has_new_reasoning: false };
@@ -74,9 +94,9 @@ impl Relay {
         let (continuation, transcript) =
             self.continuation.as_mut().zip(self.transcript.as_ref())?;
         let Seam::InText { overlap, muted, .. } = &mut continuation.seam else { return None };
-        let trims = self.api.is_trimmed_by(engine);
-        *overlap = if trims { transcript.trailing_whitespace() } else { "" }.into();
-        (self.api.continues_by_template() && !*muted).then(|| RestartCheck::new(&transcript.text))
+        let by_template = self.api.continues_by_template();
+        *overlap = if by_template { transcript.trailing_whitespace() } else { "" }.into();
+        (by_template && !*muted).then(|| RestartCheck::new(&transcript.text))
     }
 
     /// The client is never to see what the last engine left unfinished.

@@ -11,9 +11,14 @@ const SEARCHED_BYTES: usize = 4096;
 /// How a reasoning model opens a turn when the engine does not parse its thoughts out.
 pub(super) const THINKING_TAG: &str = "<think";
 
+/// How models like to open an answer. None of these can go on with a sentence.
+const GREETINGS: [&str; 6] =
+    ["Sure!", "Sure,", "Certainly!", "Certainly,", "Of course!", "Absolutely!"];
+
 pub(super) struct RestartCheck {
     /// `None` if the reply repeats itself anyway, so that one more time would prove nothing.
     opening: Option<Vec<u8>>,
+    is_in_sentence: bool,
     /// The continuation's text so far.
     said: String,
 }
@@ -35,7 +40,8 @@ impl RestartCheck {
                 || (at <= text.len().div_ceil(2) && opening.starts_with(&text[at..]))
         };
         let is_telling = !opening.is_empty() && !(1..text.len()).any(repeats_at);
-        Self { opening: is_telling.then(|| opening.into()), said: String::new() }
+        let is_in_sentence = text_so_far.trim_end_matches(' ').ends_with(char::is_alphanumeric);
+        Self { opening: is_telling.then(|| opening.into()), is_in_sentence, said: String::new() }
     }
 
     pub(super) fn judge(&mut self, reading: &Reading<'_>) -> Judgement {
@@ -45,7 +51,10 @@ impl RestartCheck {
             &reading.text
         });
         let said = self.said.as_bytes();
-        let signs = || self.opening.as_deref().into_iter().chain([THINKING_TAG.as_bytes()]);
+        let signs = || {
+            let greetings = GREETINGS.into_iter().filter(|_| self.is_in_sentence);
+            greetings.chain([THINKING_TAG]).map(str::as_bytes).chain(self.opening.as_deref())
+        };
         // Only a reply with no reasoning is resumed, so reasoning opens a new turn.
         if !reading.reasoning.is_empty() || signs().any(|sign| said.starts_with(sign)) {
             return Judgement::Restarts;

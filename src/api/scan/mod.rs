@@ -16,9 +16,11 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 pub(crate) use self::prompt::PromptHasher;
 use self::prompt::{Section, digest};
 use self::resumable::{Obstacle, obstacle};
+use super::dialects::tgi;
 use super::engine_controls::is_engine_control;
 use super::json::{Cursor, Json, Malformed, Span};
 use super::relay::Hold;
+use super::translate::Carriers;
 use super::{Api, Choices, Problem};
 use crate::model::Prompt;
 
@@ -51,6 +53,9 @@ pub(crate) struct Scan {
     pub(crate) tools: bool,
     pub(crate) resumable: bool,
     pub(crate) hold: Hold,
+    pub(crate) carriers: Carriers,
+    /// It has `store: false`.
+    declines_storing: bool,
     /// The worst that its fields give.
     obstacle: Option<Obstacle>,
     /// Ollama takes a request with no prompt as an order to load or unload.
@@ -101,6 +106,8 @@ struct Fields<'a> {
     salts: [Json<'a>; SALT_KEYS.len()],
     stream: Option<bool>,
     cache_key: Option<u64>,
+    /// Some field asks for what TGI's `/generate` cannot do.
+    beyond_tgi: bool,
     /// A key that was given more often than can be edited.
     overused: Option<&'static str>,
 }
@@ -118,7 +125,11 @@ pub(crate) fn scan(api: Api, body: &[u8], seed: u64) -> Result<Scan, Problem> {
         .object(|cursor, key| fields.member(api, cursor, &key))
         .and_then(|()| cursor.end())
         .map_err(malformed)?;
-    fields.finish(api, &cursor, seed)
+    let beyond_tgi = fields.beyond_tgi;
+    let mut scan = fields.finish(api, &cursor, seed)?;
+    scan.carriers = (api.endpoint().carriers)(api, body);
+    scan.carriers.excludes_tgi_generate = beyond_tgi || scan.tools;
+    Ok(scan)
 }
 
 impl<'a> Fields<'a> {
@@ -140,6 +151,7 @@ impl<'a> Fields<'a> {
         let value = cursor.json(&span);
         self.scan.obstacle = self.scan.obstacle.max(obstacle(api, &key, value));
         self.scan.has_engine_controls |= is_engine_control(&key, api == Api::Responses);
+        self.beyond_tgi |= tgi::request::lacks(&key, value);
         let count = || value.lenient_number().map(|count| count as u32);
         match &*key {
             "model" => self.model(value, span, written == "model"),
@@ -149,6 +161,7 @@ impl<'a> Fields<'a> {
             }
             "stream_options" => self.scan.has_stream_options = true,
             "raw" | "suffix" => self.scan.raw_prompt |= value.is_set(),
+            "store" => self.scan.declines_storing = value.as_bool() == Some(false),
             "n" => self.scan.choices.n = count(),
             "n_cmpl" => self.scan.choices.n_cmpl = count(),
             "prompt_embeds" => {

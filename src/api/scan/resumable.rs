@@ -52,6 +52,11 @@ pub(super) fn obstacle(api: Api, key: &str, value: Json<'_>) -> Option<Obstacle>
 }
 
 impl Scan {
+    /// A response is stored unless its request says otherwise.
+    pub(crate) fn asks_to_store(&self, api: Api) -> bool {
+        api == Api::Responses && !self.declines_storing
+    }
+
     /// Has as much of the reply held back as it takes to send the request again.
     pub(crate) fn hold_for_resuming(&mut self, api: Api) {
         self.hold = match self.obstacle {

@@ -12,8 +12,8 @@ pub(crate) enum Untranslatable {
     NoRole,
     #[error("`{0}` needs an Ollama backend for this model")]
     NeedsOllama(&'static str),
-    #[error("with a raw prompt, `images` needs an Ollama backend for this model")]
-    RawImages,
+    #[error("with a raw prompt, `{0}` needs an Ollama backend for this model")]
+    NotWithRaw(&'static str),
     #[error("`{0}` cannot be sent to a `tgi_generate` backend")]
     FieldNotOnTgi(&'static str),
     #[error("{0} cannot be sent to a `tgi_generate` backend")]

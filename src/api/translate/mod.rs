@@ -3,6 +3,7 @@
 //!
 //! A translator reads the client's body where it lies and writes one copy, however large it is.
 
+mod carriers;
 mod errors;
 mod parts;
 #[cfg(test)]
@@ -10,6 +11,7 @@ mod tests;
 
 use std::time::{Duration, SystemTime};
 
+pub(crate) use self::carriers::Carriers;
 pub(crate) use self::errors::{BadReply, Untranslatable};
 pub(super) use self::parts::{Format, Prompt, Sampling, Warnings, list, text};
 use super::events::read_error;

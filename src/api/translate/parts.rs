@@ -72,15 +72,11 @@ impl Warnings {
     const MOST: usize = 16;
     const LONGEST_NAME: usize = 40;
 
-    pub(crate) fn add(&mut self, warning: impl ToString) {
-        if self.0.len() < Self::MOST {
-            self.0.push(warning.to_string());
-        }
-    }
-
     pub(crate) fn ignored(&mut self, option: &str) {
         let plain = |c: char| if c.is_ascii_alphanumeric() || c == '_' { c } else { '?' };
         let option: String = option.chars().take(Self::LONGEST_NAME).map(plain).collect();
-        self.add(format_args!("{option} is not supported by this backend and was ignored"));
+        if self.0.len() < Self::MOST {
+            self.0.push(format!("{option} is not supported by this backend and was ignored"));
+        }
     }
 }

@@ -145,6 +145,50 @@ fn what_cannot_be_mapped_is_refused_by_name() {
 }
 
 #[test]
+fn an_option_that_shapes_the_reply_is_carried_or_refused_by_name() {
+    use Engine::{LlamaCpp, Ollama, OpenAi, Sglang, Tgi, Vllm};
+    let all = [Ollama, LlamaCpp, Vllm, Sglang, Tgi, OpenAi];
+    // As a front end sends them when its user has touched nothing.
+    let defaults = json!({"mirostat": 0, "mirostat_eta": 0.1, "mirostat_tau": 5, "top_k": 40,
+        "min_p": 0, "tfs_z": 1, "repeat_last_n": 64, "repeat_penalty": 1.100000023841858,
+        "num_ctx": 2048, "num_keep": 24, "num_batch": 512, "max_tokens": 128});
+    for (name, fields, carriers) in [
+        ("", json!({"options": defaults, "think": true}), 6),
+        ("top_k", json!({"options": {"top_k": 1}}), 4),
+        ("think", json!({"think": false}), 4),
+        ("mirostat", json!({"options": {"mirostat": 2}}), 2),
+        ("repeat_last_n", json!({"Options": {"repeat_last_n": 0}}), 2),
+        ("tfs_z", json!({"options": {"tfs_z": 0.9}}), 1),
+        ("context", json!({"context": [1]}), 1),
+        ("logprobs", json!({"raw": true, "logprobs": true}), 1),
+        ("system", json!({"raw": true, "system": "be brief"}), 1),
+    ] {
+        let body = with(hello(), fields);
+        let scan = crate::api::scan(Api::OllamaGenerate, body.to_string().as_bytes(), 0).unwrap();
+        for (place, engine) in all.into_iter().enumerate() {
+            let refusal = attempt(Api::OllamaGenerate, &body, &to(engine)).err();
+            assert_eq!(refusal.is_none(), place < carriers, "{name} on {engine:?}");
+            assert_eq!(scan.carriers.include(engine, ApiStyle::OpenAi), refusal.is_none());
+            assert!(refusal.is_none_or(|refusal| refusal.to_string().contains(name)));
+        }
+    }
+    for fields in [json!({"presence_penalty": 1}), json!({"n": 2}), json!({"tools": [{}]})] {
+        let body = with(hello(), fields);
+        let scan = crate::api::scan(Api::Chat, body.to_string().as_bytes(), 0).unwrap();
+        assert!(scan.carriers.include(Tgi, ApiStyle::OpenAi) && !scan.carriers.include(Tgi, TGI));
+        assert!(attempt(Api::Chat, &body, &Destination { style: TGI, ..to(Tgi) }).is_err());
+    }
+}
+
+#[test]
+fn embeddings_are_cut_to_the_dimensions_that_an_engine_ignored() {
+    let asked = json!({"input": "a", "dimensions": 2});
+    let reply = translate(Api::OllamaEmbed, asked, &to(Engine::LlamaCpp)).0.reply.unwrap();
+    let reply = whole(reply, br#"{"data":[{"embedding":[3,4,5]}]}"#);
+    assert_eq!(reply["embeddings"], json!([[0.6, 0.8]]));
+}
+
+#[test]
 fn tool_results_find_their_calls() {
     let call = |name: &str| json!({"function": {"name": name, "arguments": {"city": "Paris"}}});
     let body = json!({"messages": [
@@ -255,9 +299,9 @@ fn tgi_stream(tokens: &[&str], finish_reason: &str) -> Vec<u8> {
 #[test]
 fn tgi_gets_only_parameters_that_it_accepts() {
     let to = Destination { style: TGI, ..to(Engine::Tgi) };
-    let fields = json!({"temperature": 0, "top_p": 0.5, "max_tokens": 3, "presence_penalty": 1, "stop": "x"});
+    let fields = json!({"temperature": 0, "top_p": 0.5, "max_tokens": 3, "presence_penalty": 0, "stop": "x"});
     let (translated, sent) = translate(Api::Chat, with(hello(), fields), &to);
-    assert_eq!((translated.path, translated.warnings.0.len()), ("/generate", 1));
+    assert_eq!((translated.path, translated.warnings.0.len()), ("/generate", 0));
     let parameters =
         json!({"details": true, "do_sample": false, "max_new_tokens": 3, "stop": ["x", "\nuser:"]});
     assert_eq!(sent, json!({"inputs": "user: hi\nassistant:", "parameters": parameters}));

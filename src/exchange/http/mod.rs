@@ -28,7 +28,7 @@ use super::{Action, Env, Exchange, Failure, Fallbacks, RouteKind};
 use crate::api::{Api, Envelope, Relay, Scan};
 use crate::memory::KeptBody;
 use crate::model::{Instant, Millis, Outcome};
-use crate::routing::{EngineSet, Inquiry};
+use crate::routing::{Backend, EngineSet, Inquiry};
 
 /// A request that has been read, and is to go to a backend.
 pub(crate) struct Incoming {
@@ -45,6 +45,22 @@ pub(crate) struct Incoming {
 pub(crate) struct Inference {
     pub(crate) api: Api,
     pub(crate) scan: Arc<Scan>,
+}
+
+impl Inference {
+    /// Rules out the engines for which a translation would lose an option. If the model has no
+    /// other, they stay in, and the translation refuses that option by name.
+    fn keep_to_carriers(&self, inquiry: &mut Inquiry, now: Instant) {
+        let (carriers, pool) = (&self.scan.carriers, &inquiry.pool);
+        let carries = |it: &Backend| carriers.include(it.engine(), it.member().spec.api_style);
+        let has_carrier = || {
+            pool.has_healthy(carries, now) || pool.replicas().iter().any(|it| carries(&it.backend))
+        };
+        if !carriers.are_all() && has_carrier() {
+            let engines = EngineSet::matching(|engine, style| carriers.include(engine, style));
+            inquiry.rights.narrow_to_engines(engines);
+        }
+    }
 }
 
 /// What to do with the connection to the backend after an event.
@@ -76,7 +92,10 @@ pub(crate) struct HttpExchange {
 
 impl HttpExchange {
     pub(crate) fn new(incoming: Incoming, env: &Env<'_>) -> Self {
-        let Incoming { inquiry, fallbacks, method, body, envelope, inference } = incoming;
+        let Incoming { mut inquiry, fallbacks, method, body, envelope, inference } = incoming;
+        if let Some(inference) = &inference {
+            inference.keep_to_carriers(&mut inquiry, env.now);
+        }
         let route = match &inference {
             Some(inference) if inference.api.is_universal() => RouteKind::Main,
             Some(_) => RouteKind::Side,
@@ -85,7 +104,9 @@ impl HttpExchange {
         };
         let relay = inference.as_ref().map(|Inference { api, scan }| {
             let resumable = scan.resumable && inquiry.settings.resume && api.may_resume();
-            Relay::new(*api, resumable, scan.choices).holding(scan.hold)
+            Relay::new(*api, resumable, scan.choices)
+                .holding(scan.hold)
+                .asking_to_store(scan.asks_to_store(*api))
         });
         let keep_alive = KeepAlive::new(inquiry.settings.stream_keep_alive, env.now)
             .filter(|_| inquiry.request.stream);

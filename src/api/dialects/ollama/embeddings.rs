@@ -14,6 +14,8 @@ const NO_EMBEDDINGS: BadReply = BadReply::Lacks("embeddings");
 pub(super) struct EmbeddingsReply {
     pub(super) api: Api,
     pub(super) model: String,
+    /// A longer vector is cut, as Ollama does. Some engines ignore the request for that.
+    pub(super) dimensions: usize,
 }
 
 impl ReplyTranslator for EmbeddingsReply {
@@ -34,13 +36,13 @@ impl ReplyTranslator for EmbeddingsReply {
         let (_, first) = rows.first().ok_or(NO_EMBEDDINGS)?;
         let mut out = Writer::for_source(body.len());
         if self.api == Api::OllamaEmbeddings {
-            length(*first)?;
+            length(first.items())?;
             out.raw("{").field("embedding", first).raw("}");
             return Ok(out.finish()?);
         }
         out.raw("{").key("model").string(&self.model).key("embeddings").raw("[");
         for (_, vector) in rows {
-            write_unit_vector(out.item(), vector)?;
+            write_unit_vector(out.item(), vector, self.dimensions)?;
         }
         out.raw("]").field("total_duration", elapsed.as_nanos());
         out.field_if_some("prompt_eval_count", usage.get("prompt_tokens").as_u64()).raw("}");
@@ -49,21 +51,27 @@ impl ReplyTranslator for EmbeddingsReply {
 }
 
 /// `/api/embed` promises unit vectors, of 32-bit floats.
-fn write_unit_vector(out: &mut Writer, vector: Json<'_>) -> Result<(), BadReply> {
-    let length = length(vector)?;
-    if !length.is_normal() || (length - 1.0).abs() <= UNIT_TOLERANCE {
+fn write_unit_vector(
+    out: &mut Writer,
+    vector: Json<'_>,
+    dimensions: usize,
+) -> Result<(), BadReply> {
+    let numbers = vector.items().take(dimensions);
+    let length = Some(length(numbers.clone())?).filter(|it| it.is_normal()).unwrap_or(1.0);
+    let is_whole = dimensions == usize::MAX || vector.items().nth(dimensions).is_none();
+    if is_whole && (length - 1.0).abs() <= UNIT_TOLERANCE {
         out.raw(vector.raw());
         return Ok(());
     }
     out.raw("[");
-    for number in vector.items().filter_map(Json::as_f64) {
+    for number in numbers.filter_map(Json::as_f64) {
         out.item().value(format_args!("{:?}", (number / length) as f32));
     }
     out.raw("]");
     Ok(())
 }
 
-fn length(vector: Json<'_>) -> Result<f64, BadReply> {
+fn length<'a>(numbers: impl Iterator<Item = Json<'a>>) -> Result<f64, BadReply> {
     let square = |number: Json<'_>| number.as_f64().filter(|x| x.is_finite()).map(|x| x * x);
-    vector.items().map(square).sum::<Option<f64>>().map(f64::sqrt).ok_or(NO_EMBEDDINGS)
+    numbers.map(square).sum::<Option<f64>>().map(f64::sqrt).ok_or(NO_EMBEDDINGS)
 }

@@ -19,7 +19,7 @@ use self::request::OllamaRequest;
 use super::{Api, Dialect, Endpoint, Envelope, openai};
 use crate::api::allowance::OPENAI_HEADERS;
 use crate::api::events::{Delta, Reading, Text, nested, parsed};
-use crate::api::translate::{Destination, Source, Translated, Untranslatable};
+use crate::api::translate::{Carriers, Destination, Source, Translated, Untranslatable};
 use crate::api::{Framing, Json, Problem};
 use crate::config::ApiStyle;
 use crate::model::{Millis, Tokens, Usage, Work};
@@ -67,6 +67,7 @@ pub(super) const GENERATE: Endpoint = Endpoint {
     }),
     served_by: |_, _| true,
     continued_by: Some(openai::continues_chat),
+    carriers,
     translate,
     ..Endpoint::USUAL
 };
@@ -90,13 +91,22 @@ pub(super) const EMBEDDINGS: Endpoint = Endpoint {
     ..EMBED
 };
 
+fn is_native(to: &Destination<'_>) -> bool {
+    to.quirks().speaks_ollama && to.style == ApiStyle::OpenAi
+}
+
+fn carriers(api: Api, body: &[u8]) -> Carriers {
+    let request = OllamaRequest::read(Json::checked_body(body));
+    Carriers::matching(|to| is_native(to) || request.is_carried_to(api, to))
+}
+
 fn translate(
     api: Api,
     source: &Source<'_>,
     to: &Destination<'_>,
 ) -> Result<Option<Translated>, Untranslatable> {
     let generates = api.endpoint().work == Work::Generate;
-    if to.quirks().speaks_ollama && to.style == ApiStyle::OpenAi {
+    if is_native(to) {
         let partial = to.resume.filter(|_| generates);
         return partial.map(|partial| resume::request(api, source, to, partial)).transpose();
     }

@@ -8,6 +8,17 @@ use crate::api::dialects::tgi;
 use crate::api::translate::{Destination, Format, Sampling, Untranslatable, Warnings};
 use crate::config::ApiStyle;
 
+/// The sampling options that some engines lack, each with the values that mean "off" or are
+/// Ollama's default. Those ask for no more than leaving the option out does.
+const SAMPLERS: [(&str, &[f64]); 7] = [
+    ("top_k", &[0.0, -1.0, 40.0]),
+    ("min_p", &[0.0]),
+    ("typical_p", &[1.0]),
+    ("tfs_z", &[1.0]),
+    ("repeat_penalty", &[1.0, 1.1]),
+    ("repeat_last_n", &[-1.0, 64.0]),
+    ("mirostat", &[0.0]),
+];
 /// They say how Ollama runs a model, and leave the answer as it is.
 const RUNNER_OPTIONS: [&str; 10] = [
     "num_batch",
@@ -44,14 +55,14 @@ impl<'a> Options<'a> {
         let mut options =
             Self { sampling, template_arguments: None, warnings: Warnings::default() };
         for (option, value) in request.options.members().filter(|(_, value)| !value.is_null()) {
-            options.add(&option.name().unwrap_or_default(), value, to);
+            options.add(&option.name().unwrap_or_default(), value, to)?;
         }
         for (name, value) in
             [("logprobs", request.logprobs), ("top_logprobs", request.top_logprobs)]
         {
             match (value.is_set(), is_chat) {
                 (true, true) => options.sampling.set(name, value),
-                (true, false) => options.warnings.ignored(name),
+                (true, false) => return Err(Untranslatable::NotWithRaw(name)),
                 (false, _) => {}
             }
         }
@@ -59,7 +70,12 @@ impl<'a> Options<'a> {
         Ok(options)
     }
 
-    fn add(&mut self, option: &str, value: Json<'a>, to: &Destination<'_>) {
+    fn add(
+        &mut self,
+        option: &str,
+        value: Json<'a>,
+        to: &Destination<'_>,
+    ) -> Result<(), Untranslatable> {
         let number = value.as_f64().unwrap_or(1.0);
         match (option, name_on(option, to)) {
             ("num_predict", _) => {
@@ -71,8 +87,15 @@ impl<'a> Options<'a> {
             (_, Some("top_k")) if number <= 0.0 => self.sampling.set("top_k", Json::checked("-1")),
             (_, Some(name)) => self.sampling.set(name, value),
             (_, None) if RUNNER_OPTIONS.contains(&option) => {}
-            (_, None) => self.warnings.ignored(option),
+            (_, None) => match SAMPLERS.iter().find(|(name, _)| *name == option) {
+                // Ollama holds them as 32-bit floats, which a client may write out in full.
+                Some((name, usual)) if !usual.iter().any(|&it| it as f32 == number as f32) => {
+                    return Err(Untranslatable::NeedsOllama(name));
+                }
+                _ => self.warnings.ignored(option),
+            },
         }
+        Ok(())
     }
 
     fn think(
@@ -98,15 +121,14 @@ impl<'a> Options<'a> {
         if is_chat && level.is_some() {
             self.sampling.set("reasoning_effort", think);
         }
-        let is_honoured = match is_chat {
-            true => {
-                quirks.takes_template_arguments
-                    || (level.is_some() && quirks.takes_reasoning_effort)
-            }
-            false => on == Some(false),
-        };
-        if !is_honoured {
-            self.warnings.ignored("think");
+        let is_carried =
+            quirks.takes_template_arguments || (level.is_some() && quirks.takes_reasoning_effort);
+        match (is_chat, on) {
+            (true, _) if is_carried => {}
+            (false, Some(false)) => {}
+            // A model that can think does so unasked, and a raw prompt has no template to switch.
+            (true, Some(true)) | (false, _) => self.warnings.ignored("think"),
+            (true, _) => return Err(Untranslatable::NeedsOllama("think")),
         }
         self.template_arguments = (is_chat && quirks.takes_template_arguments).then_some(arguments);
         Ok(())

@@ -7,7 +7,7 @@ use super::options::Options;
 use super::reply::OllamaReply;
 use crate::api::Api;
 use crate::api::dialects::openai::{self, resume};
-use crate::api::dialects::tgi::request::TgiRequest;
+use crate::api::dialects::tgi::request::{self as tgi, TgiRequest};
 use crate::api::edit::ASK_FOR_USAGE;
 use crate::api::json::{Json, Patch, Writer};
 use crate::api::translate::{
@@ -48,13 +48,13 @@ impl<'a> OllamaRequest<'a> {
         let prompt = self.prompt(api, to.quirks())?;
         let is_chat = !matches!(prompt, Prompt::Plain(_));
         let mut options = Options::read(self, is_chat, to)?;
-        if !is_chat && self.system.is_set() {
-            options.warnings.ignored("system");
-        }
         // Ollama generates until the model stops. Most completions stop after a few tokens.
-        if !is_chat && options.sampling.max_tokens.is_none() && !to.quirks().completes_without_limit
-        {
-            options.warnings.add("without num_predict, this backend's default length applies");
+        if !is_chat && !to.quirks().completes_without_limit {
+            let spent = to.resume.map_or(0, |resume| resume.tokens);
+            options
+                .sampling
+                .max_tokens
+                .get_or_insert(to.bounds.longest_reply().saturating_sub(spent).max(1));
         }
         let (tools, suffix) = match api {
             Api::OllamaChat => (list("tools", self.tools)?, Json::default()),
@@ -102,6 +102,20 @@ impl<'a> OllamaRequest<'a> {
         Ok(Translated { warnings: options.warnings, asked_usage, reply: Some(reply), ..translated })
     }
 
+    /// Whether [`Self::generation`] could say all that shapes the reply. It writes nothing.
+    pub(super) fn is_carried_to(&self, api: Api, to: &Destination<'_>) -> bool {
+        self.prompt(api, to.quirks()).is_ok_and(|prompt| {
+            let options = Options::read(self, !matches!(prompt, Prompt::Plain(_)), to);
+            options.is_ok_and(|Options { sampling, .. }| {
+                let fields =
+                    [("tools", self.tools), ("suffix", self.suffix), ("images", self.images)];
+                let mut fields = fields.into_iter().chain(sampling.options);
+                to.style != ApiStyle::TgiGenerate
+                    || !fields.any(|(name, value)| tgi::lacks(name, value))
+            })
+        })
+    }
+
     /// For `/api/embed` or `/api/embeddings`.
     pub(super) fn embedding(
         &self,
@@ -117,7 +131,12 @@ impl<'a> OllamaRequest<'a> {
             .field_if_some("dimensions", Some(self.dimensions).filter(|given| given.is_set()))
             .field_if_some("truncate_prompt_tokens", truncates.then_some(-1))
             .raw("}");
-        let reply = Box::new(EmbeddingsReply { api, model: to.client_model.into() });
+        let dimensions = self
+            .dimensions
+            .as_u64()
+            .filter(|&count| count > 0)
+            .map_or(usize::MAX, |count| count as usize);
+        let reply = Box::new(EmbeddingsReply { api, model: to.client_model.into(), dimensions });
         let translated = Translated::new(openai::path(Api::Embeddings), out.finish()?);
         Ok(Translated { reply: Some(reply), ..translated })
     }
@@ -137,10 +156,10 @@ impl<'a> OllamaRequest<'a> {
             let system = text("system", self.system)?;
             return Ok(Prompt::Turn { system, text: prompt, images: self.images });
         }
-        if self.images.is_set() {
-            Err(Untranslatable::RawImages)
-        } else {
-            Ok(Prompt::Plain(prompt))
+        let for_a_template = [("images", self.images), ("system", self.system)];
+        match for_a_template.into_iter().find(|(_, value)| value.is_set()) {
+            Some((field, _)) => Err(Untranslatable::NotWithRaw(field)),
+            None => Ok(Prompt::Plain(prompt)),
         }
     }
 }

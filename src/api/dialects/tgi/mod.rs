@@ -3,7 +3,7 @@
 //! A client that calls these paths itself is served by `native`.
 
 mod reply;
-pub(super) mod request;
+pub(in crate::api) mod request;
 
 /// The sampling options that `/generate` takes beyond OpenAI's: Ollama's name, and its own.
 pub(super) const SAMPLING_OPTIONS: &[(&str, &str)] =

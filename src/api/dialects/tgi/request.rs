@@ -25,9 +25,27 @@ const OPTIONS: [&str; 8] = [
     "seed",
     "stop",
 ];
-const IGNORED: [&str; 5] =
-    ["presence_penalty", "logit_bias", "logprobs", "min_p", "reasoning_effort"];
-const REFUSED: [&str; 4] = ["tools", "functions", "suffix", "echo"];
+/// What it has none for.
+const LACKED: [&str; 10] = [
+    "tools",
+    "functions",
+    "suffix",
+    "echo",
+    "images",
+    "presence_penalty",
+    "logit_bias",
+    "logprobs",
+    "min_p",
+    "reasoning_effort",
+];
+
+/// Whether this field of a request asks for what `/generate` cannot do.
+pub(crate) fn lacks(field: &str, value: Json<'_>) -> bool {
+    match field {
+        "n" => value.as_u64() > Some(1),
+        _ => LACKED.contains(&field) && value.is_set(),
+    }
+}
 
 pub(crate) struct TgiRequest<'a> {
     pub(crate) prompt: Prompt<'a>,
@@ -51,12 +69,11 @@ impl<'a> TgiRequest<'a> {
             "stream_options",
             "response_format",
         ]);
-        if n.as_u64() > Some(1) {
+        if lacks("n", n) {
             return Err(Untranslatable::NotOnTgi("`n` above 1"));
         }
         let limits = request.pick(["max_completion_tokens", "max_tokens", "max_new_tokens"]);
         let options = OPTIONS.into_iter().zip(request.pick(OPTIONS));
-        let options = options.chain(IGNORED.into_iter().zip(request.pick(IGNORED)));
         let sampling = Sampling {
             max_tokens: limits.into_iter().find_map(|limit| to.output_limit(limit)),
             format: match format.get("type").name().as_deref() {
@@ -64,7 +81,7 @@ impl<'a> TgiRequest<'a> {
                 Some("json_object") => Format::AnyObject,
                 _ => Format::Text,
             },
-            options: options.chain(REFUSED.into_iter().zip(request.pick(REFUSED))).collect(),
+            options: options.chain(LACKED.into_iter().zip(request.pick(LACKED))).collect(),
         };
         Ok(Self {
             prompt: if is_chat { Prompt::Messages(messages) } else { Prompt::Plain(prompt) },
@@ -77,16 +94,15 @@ impl<'a> TgiRequest<'a> {
 
     /// The reply comes back as OpenAI's, and then passes through `next`, if there is one.
     pub(crate) fn send(
-        mut self,
+        self,
         source: &Source<'_>,
         to: &Destination<'_>,
         next: Option<Box<dyn ReplyTranslator>>,
     ) -> Result<Translated, Untranslatable> {
         let is_set = |name: &&str| self.sampling.get(name).is_set();
-        if let Some(field) = REFUSED.into_iter().find(is_set) {
+        if let Some(field) = LACKED.into_iter().find(is_set) {
             return Err(Untranslatable::FieldNotOnTgi(field));
         }
-        IGNORED.into_iter().filter(is_set).for_each(|option| self.warnings.ignored(option));
         let is_chat = !matches!(self.prompt, Prompt::Plain(_));
         let mut stops = stops(self.sampling.get("stop"))?;
         if is_chat && stops.len() < USUAL_MOST_STOPS {

@@ -31,6 +31,7 @@ fn a_continuation_that_starts_again_never_reaches_the_client() {
         words(&said),
         words(&["\n", "The capital of France is Paris"]),
         words(&["<th", "ink>"]),
+        words(&[" Sure", "!", " Here", " is"]),
         chunk("a", json!({"reasoning": "The user asks"}), None),
     ] {
         let mut relay = cut_after(&said);
@@ -65,4 +66,40 @@ fn each_resume_counts_the_tokens_that_the_client_has() {
         (relay.usage.prompt_tokens, relay.usage.output_tokens),
         (Some(10.into()), Some(5.into()))
     );
+}
+
+#[test]
+fn whitespace_at_the_seam_is_neither_doubled_nor_lost() {
+    for (said, rest, added) in [
+        ("a ", &[" b"][..], "b"),
+        ("a", &[" b"], " b"),
+        ("a ", &["b"], "b"),
+        ("a\n", &["\n", "\n", "b", " c"], "\nb c"),
+        ("a\n\n", &[" b"], "b"),
+        ("a:\n  ", &["\n", "   ", " b"], "  b"),
+    ] {
+        assert_eq!(
+            resume(&mut cut_after(&[said]), &(words(rest) + &finish())).0,
+            added,
+            "{said:?}"
+        );
+    }
+}
+
+#[test]
+fn a_response_that_its_engine_may_store_has_no_seam() {
+    let stream = recordings::body("vllm/responses-sse");
+    let cut =
+        &stream[..memchr::memmem::rfind(&stream, b"event: response.output_text.delta").unwrap()];
+    for (engine, asks, has_seam) in
+        [(Engine::Vllm, true, false), (Engine::Vllm, false, true), (Engine::LlamaCpp, true, true)]
+    {
+        let mut relay = relay_of(Api::Responses, true).asking_to_store(asks);
+        assert!(feed_from(engine, &mut relay, cut, 64, false).1.is_err());
+        assert_eq!(relay.resumable_text().is_some(), has_seam, "{engine:?}");
+    }
+    let mut turn =
+        relay_of(Api::Responses, true).holding(Hold::AllButReasoning).asking_to_store(true);
+    feed(&mut turn, cut, 64, false).1.unwrap_err();
+    assert_eq!(turn.withheld.unwrap().hold, Hold::Everything);
 }
