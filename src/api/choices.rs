@@ -62,7 +62,7 @@ impl Progress {
     pub(super) fn may_end(&self, engine: Engine) -> bool {
         let least = self.asked.least(engine);
         if self.finished.is_empty() && !engine.quirks().sends_finish_reasons {
-            return self.seen.max(1) >= least;
+            return self.seen >= least;
         }
         self.finished.len() as u32 >= least.max(self.seen)
     }

@@ -129,9 +129,8 @@ pub(crate) fn read_whole(
     engine: Engine,
 ) -> Result<Reading<'_>, Malformed> {
     let Some(mut reading) = read_event(api, body) else {
-        let is_meaningless = api.has_known_replies();
         return Json::parse(body).map(|json| Reading {
-            is_meaningless: is_meaningless && !json.is_object(),
+            is_meaningless: !json.is_set() || (api.has_known_replies() && !json.is_object()),
             ..Reading::default()
         });
     };
@@ -153,8 +152,11 @@ pub(crate) fn read_whole(
     };
     reading.error = reading.error.or(shortfall.map(EngineError::broken));
     reading.is_meaningless = match api {
-        Api::Embeddings => memchr::memmem::find(body, br#""embedding""#).is_none(),
-        _ => api.has_known_replies() && reading.says_nothing(),
+        _ if api.has_known_replies() => reading.says_nothing(),
+        Api::Embeddings => {
+            reading.says_nothing() && memchr::memmem::find(body, br#""embedding""#).is_none()
+        }
+        _ => !Json::checked_body(body).is_set(),
     };
     Ok(reading)
 }
@@ -179,7 +181,7 @@ impl<'a> Reading<'a> {
 
     fn says_nothing(&self) -> bool {
         self.output_bytes == 0
-            && self.choices_listed.is_none()
+            && self.finished.is_empty()
             && self.incomplete.is_none()
             && self.response_id.is_none()
     }

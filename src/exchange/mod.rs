@@ -310,8 +310,8 @@ impl Exchange {
         self.lesson = Some(Box::new(lesson));
     }
 
-    /// The reply has nothing that its API gives. The client gets it all the same, since the backend
-    /// may know better, but such a backend must not win the traffic for being quick.
+    /// The reply sends the client elsewhere, as a redirect does. The backend may know better, but
+    /// it must not win the traffic for being quick.
     pub(crate) fn on_meaningless_reply(&mut self, env: &Env<'_>) {
         if let State::Attempting(attempt) = &self.state {
             self.blame.lost_by(&attempt.assignment.backend, env);

@@ -183,7 +183,9 @@ impl Relay {
             _ if self.is_finished() => Ok(()),
             (Some(error), _) => Err(error),
             (None, Err(endless)) => Err(EngineError::broken(endless)),
-            (None, _) if end && self.api.has_unknown_streams() => {
+            (None, _)
+                if end && self.api.has_unknown_streams() && self.output_bytes > ByteCount::ZERO =>
+            {
                 (self.started, self.ended) = (true, true);
                 Ok(())
             }
@@ -318,7 +320,10 @@ impl Relay {
             return self.pass_at_once(event);
         }
         let is_in_first_block = self.note(&mut reading, payload);
-        let may_end = || self.api.has_unknown_streams() || self.choices.may_end(state.engine);
+        let may_end = || match self.api.has_unknown_streams() {
+            true => self.output_bytes > ByteCount::ZERO,
+            false => self.choices.may_end(state.engine),
+        };
         if (reading.last || reading.usage_only) && !may_end() {
             return;
         }
@@ -345,7 +350,19 @@ impl Relay {
         read_event(self.api, payload).unwrap_or_else(|| {
             let is_cut = !self.api.has_unknown_streams() && is_cut_off(payload);
             let error = is_cut.then(|| EngineError::broken("it sent half an event"));
-            Reading { output_bytes: UNKNOWN_EVENT_BYTES, error, ..Reading::default() }
+            // In the known APIs, only an object can begin a reply.
+            if !self.started
+                && !self.api.has_unknown_streams()
+                && !payload.trim_ascii_start().starts_with(b"{")
+            {
+                return Reading::default();
+            }
+            Reading {
+                output_bytes: UNKNOWN_EVENT_BYTES,
+                choices_seen: 1,
+                error,
+                ..Reading::default()
+            }
         })
     }
 

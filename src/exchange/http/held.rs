@@ -23,6 +23,7 @@ pub(super) const LARGEST_READ: usize = 1 << 20;
 pub(super) struct Held {
     status: StatusCode,
     is_json: bool,
+    is_text: bool,
     /// As the header states it.
     length: Option<usize>,
     /// Of an error, which may be shown after other attempts.
@@ -54,6 +55,7 @@ impl Held {
         Self {
             status: head.status,
             is_json: kind.is_some_and(|kind| kind.as_bytes().starts_with(b"application/json")),
+            is_text: kind.is_some_and(|kind| kind.as_bytes().starts_with(b"text/")),
             length,
             head: is_error(head.status).then(|| Box::new(head.clone())),
             body: Vec::with_capacity(length.unwrap_or(0).min(LARGEST_READ)),
@@ -135,7 +137,7 @@ impl HttpExchange {
             let translated = translator.whole(&held.body, elapsed);
             held.body = translated.map_err(|error| Failure::in_band(error.into()))?;
         }
-        let (status, is_json) = (held.status, held.is_json);
+        let Held { status, is_json, is_text, .. } = held;
         let body = held.into_body(self.memory_cap());
         let readable = self.inference.as_ref().zip(self.exchange.backend());
         let read = readable.filter(|_| body.len() <= LARGEST_READ).map(|(inference, backend)| {
@@ -151,7 +153,13 @@ impl HttpExchange {
         if let Some(error) = reading.error {
             return Err(Failure::in_band(error));
         }
-        if reading.is_meaningless || (is_unreadable && self.expects_a_known_reply()) {
+        // Embeddings may come as plain bytes, and a request for none rightly gets an empty list.
+        let is_known = self.expects_a_known_reply();
+        let is_due = is_known || self.inference.as_ref().is_some_and(|it| it.scan.has_prompt);
+        if (reading.is_meaningless && is_due) || (is_unreadable && (is_known || is_text)) {
+            if status == StatusCode::OK {
+                return Err(Failure::Broken("its reply has no answer in it".into()));
+            }
             self.exchange.on_meaningless_reply(env);
         }
         let (usage, output) = (reading.usage, ByteCount(reading.output_bytes as u64));

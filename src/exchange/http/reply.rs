@@ -98,7 +98,9 @@ impl HttpExchange {
         };
         match kind.and_then(Framing::of_content_type) {
             _ if is_error => Ok(held()),
-            _ if status == StatusCode::OK && length == Some(0) => {
+            _ if status == StatusCode::NO_CONTENT
+                || (status == StatusCode::OK && length == Some(0)) =>
+            {
                 Err(Failure::Broken("it sent an empty reply".into()))
             }
             _ if is_encoded(&head.headers) => match has_header || self.sent.translator.is_some() {
@@ -122,8 +124,15 @@ impl HttpExchange {
             _ if has_header => {
                 Err(Failure::Broken("it answered a request for a stream with no stream".into()))
             }
-            _ if inference.scan.stream && inference.api.has_unknown_streams() => Ok(Reply::Flowing),
-            _ if status.is_success() && status != StatusCode::NO_CONTENT => Ok(held()),
+            // A web page, or JSON as short as `{}` or `null`, is no stream in any form.
+            _ if inference.scan.stream
+                && inference.api.has_unknown_streams()
+                && length.is_none_or(|length| length > "null\n".len())
+                && !kind.is_some_and(|kind| kind.starts_with(b"text/html")) =>
+            {
+                Ok(Reply::Flowing)
+            }
+            _ if status.is_success() => Ok(held()),
             _ => Ok(Reply::Flowing),
         }
     }

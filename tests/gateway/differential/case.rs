@@ -11,7 +11,8 @@ pub const CHAT_BODY: &str =
     r#"{"model":"smol:latest","messages":[{"role":"user","content":"hi"}]}"#;
 pub const JSON: &str = "Content-Type: application/json\r\n";
 /// Spaced oddly, so that a proxy that writes it anew is seen.
-pub const ANSWER: &str = r#"{ "id": "c-1",  "model": "smol:latest", "done": true, "choices": [
+pub const ANSWER: &str = r#"{ "id": "c-1",  "model": "smol:latest", "done": true, "type": "message",
+    "stop_reason": "end_turn", "choices": [
     {"index": 0, "message": {"content": "h\u00e9"}, "finish_reason": "stop"}], "usage": {"prompt_tokens": 1} }"#;
 
 #[derive(Clone, Default)]

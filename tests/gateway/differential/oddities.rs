@@ -282,7 +282,6 @@ fn replies(line: &str) -> Vec<Case> {
             format!("HTTP/1.1 200 OK\r\n{JSON}Connection: close\r\n\r\n{ANSWER}"),
         ),
         raw("an HTTP/1.0 reply", format!("HTTP/1.0 200 OK\r\n{JSON}\r\n{ANSWER}")),
-        raw("no content", "HTTP/1.1 204 No Content\r\n\r\n".into()),
         answered("no reason phrase", reply("200 ", JSON, ANSWER)),
         answered("an untyped reply", reply("200 OK", "", ANSWER)),
         answered("a large reply", reply("200 OK", JSON, large)),
@@ -294,6 +293,10 @@ fn replies(line: &str) -> Vec<Case> {
         answered("100 first", after("HTTP/1.1 100 Continue\r\n\r\n")),
         answered("103 first", after("HTTP/1.1 103 Early Hints\r\nLink: </a.css>\r\n\r\n")),
     ];
+    // To inference that is a failure, like any empty reply.
+    cases.extend(
+        (line != CHAT).then(|| raw("no content", "HTTP/1.1 204 No Content\r\n\r\n".into())),
+    );
     for (status, location) in [
         ("307 Temporary Redirect", format!("http://{ENGINE}/v1/other/?a=%20")),
         ("301 Moved Permanently", format!("http://{ENGINE}/")),

@@ -34,6 +34,15 @@ struct Piece<'a> {
     calls: Vec<ToolCall>,
 }
 
+impl Piece<'_> {
+    fn says_something(&self) -> bool {
+        !self.text.is_empty()
+            || self.thinking.is_set()
+            || self.logprobs.is_set()
+            || !self.calls.is_empty()
+    }
+}
+
 impl OllamaReply {
     pub(super) fn new(
         api: Api,
@@ -100,10 +109,7 @@ impl OllamaReply {
         elapsed: Duration,
         out: &mut Vec<u8>,
     ) -> Result<(), BadReply> {
-        let says_something = !piece.text.is_empty()
-            || piece.thinking.is_set()
-            || piece.logprobs.is_set()
-            || !piece.calls.is_empty();
+        let says_something = piece.says_something();
         if says_something || !self.calls.is_empty() {
             self.first_output.get_or_insert(elapsed);
         }
@@ -166,7 +172,10 @@ impl ReplyTranslator for OllamaReply {
         match data.trim_ascii() {
             b"" => {}
             b"[DONE]" => {
-                if self.done_reason.is_none() && !self.needs_finish_reason {
+                if self.done_reason.is_none()
+                    && !self.needs_finish_reason
+                    && self.first_output.is_some()
+                {
                     let piece = Piece { calls: self.finish("stop")?, ..Piece::default() };
                     self.push_line(&piece, 0, elapsed, out)?;
                 }
@@ -197,6 +206,9 @@ impl ReplyTranslator for OllamaReply {
             return Err(BadReply::Lacks("finish reason"));
         }
         piece.calls.extend(self.calls.take(false)?);
+        if self.done_reason.is_none() && !piece.says_something() {
+            return Err(BadReply::Lacks("answer"));
+        }
         let mut out = self.begin(&piece, body.len(), elapsed);
         self.close(&mut out, elapsed);
         Ok(out.finish()?)

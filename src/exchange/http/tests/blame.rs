@@ -281,15 +281,19 @@ fn lost_at_light_load(habit: Habit, ask: impl Fn(u32) -> Ask) -> usize {
 #[test]
 fn an_engine_that_loses_replies_which_cannot_be_retried_does_not_keep_the_traffic() {
     let impatient = |shape| move |id| Ask { patience: Millis::seconds(1.5), ..Ask::new(id, shape) };
-    for (habit, shape) in [
-        (Habit::BreaksOffOneIn(2), Shape::Anthropic),
-        (Habit::Stalls, Shape::Chat),
-        (Habit::Says("{}"), Shape::Json),
-        (Habit::Says("null"), Shape::Json),
-    ] {
+    for (habit, shape) in
+        [(Habit::BreaksOffOneIn(2), Shape::Anthropic), (Habit::Stalls, Shape::Chat)]
+    {
         let lost = lost_at_light_load(habit, impatient(shape));
         // A few until it stands out, and then two or three every ten seconds.
         assert!((1..=20).contains(&lost), "{habit:?}: {lost}");
+    }
+}
+
+#[test]
+fn an_engine_that_answers_with_nothing_loses_no_request() {
+    for nothing in ["{}", "null"] {
+        assert_eq!(lost_at_light_load(Habit::Says(nothing), |id| Ask::new(id, Shape::Json)), 0);
     }
 }
 

@@ -97,3 +97,55 @@ fn half_an_event_is_not_passed_on() {
     assert_eq!(call.chunk(&format!("{}\n\n{}", &token("b")[..30], token("c"))), Flow::Abort);
     assert_eq!((call.text(), call.poll()), (token("a"), Action::Send));
 }
+
+#[test]
+fn a_reply_with_no_answer_is_tried_elsewhere_and_is_a_502_in_the_end() {
+    const HTML: (&str, &str) = ("content-type", "text/html");
+    let for_any_api = [
+        (JSON, "{}"),
+        (JSON, "null"),
+        (JSON, "[]"),
+        (JSON, ""),
+        (HTML, "<p>Hi</p>"),
+        (SSE, ""),
+        (SSE, DONE),
+    ];
+    let for_chat = [
+        (JSON, r#"{"choices":[]}"#),
+        (JSON, r#"{"choices":[{}]}"#),
+        (JSON, r#"{"status":"ok"}"#),
+        (SSE, "data: {}\n\ndata: [DONE]\n\n"),
+        (SSE, "data: null\n\ndata: [DONE]\n\n"),
+    ];
+    let apis = [
+        Api::Chat,
+        Api::Completions,
+        Api::Messages,
+        Api::Responses,
+        Api::OllamaChat,
+        Api::Embeddings,
+        Api::OllamaEmbed,
+        Api::Native,
+    ];
+    let cases = apis.into_iter().flat_map(|api| for_any_api.map(|reply| (api, reply)));
+    for (api, (kind, body)) in cases.chain(
+        for_chat.into_iter().flat_map(|reply| [(Api::Chat, reply), (Api::OllamaChat, reply)]),
+    ) {
+        for (engine, stream) in
+            [(Engine::Vllm, false), (Engine::Vllm, true), (Engine::OpenAi, true)]
+        {
+            let fleet = Fleet::of(2);
+            let models = Some(vec![ModelFacts { name: "m".into(), ..ModelFacts::default() }]);
+            let facts = Facts { engine, models, ..Facts::default() };
+            for backend in fleet.router.backends().iter() {
+                fleet.router.report_facts(backend, facts.clone());
+            }
+            let (mut call, length) = (fleet.receive(api, chat(stream)), body.len().to_string());
+            for status in [None, Some(502)] {
+                call.send();
+                call.reply(200, &[kind, ("content-length", &length)], body);
+                assert_eq!(call.client.status, status, "{api:?} on {engine:?}, {stream}: {body}");
+            }
+        }
+    }
+}
