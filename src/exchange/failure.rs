@@ -79,6 +79,11 @@ impl Failure {
         }
     }
 
+    /// Whether the reply broke off, or failed after its header, as when an engine dies.
+    pub(super) fn is_cut(&self) -> bool {
+        matches!(self, Self::Broken(_) | Self::Answered(Answer { reply: None, .. }))
+    }
+
     pub(crate) fn in_band(error: EngineError) -> Self {
         Self::Answered(Answer { error, reply: None })
     }

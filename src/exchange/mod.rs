@@ -89,7 +89,7 @@ enum State {
         place: QueuePlace,
         since: Instant,
     },
-    /// Between two attempts, while the gateway is short of something.
+    /// Between two attempts, while the gateway is short of something or others are re-sent first.
     Pausing {
         until: Instant,
     },

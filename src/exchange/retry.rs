@@ -148,7 +148,7 @@ impl Retries {
                     && take(&mut self.comparisons, MOST_SEARCHED)
             }
             Remedy::Compare => self.compare(attempt, blame, inquiry, env),
-            Remedy::Resend => self.resend(attempt, blame, inquiry, env),
+            Remedy::Resend => return self.resend(attempt, blame, inquiry, env),
         };
         is_allowed.then_some(env.now)
     }
@@ -206,7 +206,7 @@ impl Retries {
         blame: &mut Blame,
         inquiry: &mut Inquiry,
         env: &Env<'_>,
-    ) -> bool {
+    ) -> Option<Instant> {
         let backend = attempt.on.replica.backend.clone();
         if attempt.on.was_out && take(&mut self.trials, MOST_TRIALS) {
             // The gateway chose to try a backend that was out, and the request must not pay for it.
@@ -216,9 +216,14 @@ impl Retries {
         } else {
             // An error status has cost little and harmed nothing, so it may be compared further.
             let is_status = attempt.failure.status().is_some() && !inquiry.tried.resuming;
-            return is_status && self.compare(attempt, blame, inquiry, env);
+            return (is_status && self.compare(attempt, blame, inquiry, env)).then_some(env.now);
         }
-        env.router.retry_budget.spend(Purpose::Recovery, env.now)
+        let budget = &env.router.retry_budget;
+        if attempt.had_output || attempt.failure.is_cut() {
+            let longest = inquiry.settings.queue_timeout_of(inquiry.request.priority());
+            return budget.take_turn(longest.into(), env.now);
+        }
+        budget.spend(Purpose::Recovery, env.now).then_some(env.now)
     }
 }
 

@@ -5,16 +5,18 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 
-use crate::model::Instant;
+use crate::model::{Instant, Millis};
 
 /// Retries that each request earns, and that time earns when traffic is low. Both are the defaults
 /// of Linkerd's retry budget.
 const PER_REQUEST: f64 = 0.2;
 const PER_SECOND: f64 = 10.0;
-/// Enough for every stream of a large engine that dies. A judgement.
+/// Enough for every stream of a large engine that dies.
 const MOST_SAVED: f64 = 1000.0;
 /// Comparing stops here, so that a flood of bad requests leaves this much for a death.
 const KEPT_FOR_RECOVERY: f64 = MOST_SAVED / 2.0;
+/// Beyond the budget, what a death has cut off goes out one by one, this far apart.
+const BETWEEN_TURNS: Millis = Millis(5.0);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Purpose {
@@ -28,11 +30,16 @@ pub(crate) struct RetryBudget {
     /// Since `saved` was last brought up to date.
     requests: AtomicU64,
     saved: Mutex<(f64, Instant)>,
+    last_turn: Mutex<Instant>,
 }
 
 impl Default for RetryBudget {
     fn default() -> Self {
-        Self { requests: AtomicU64::new(0), saved: Mutex::new((MOST_SAVED, Instant::START)) }
+        Self {
+            requests: AtomicU64::new(0),
+            saved: Mutex::new((MOST_SAVED, Instant::START)),
+            last_turn: Mutex::new(Instant::START),
+        }
     }
 }
 
@@ -55,6 +62,18 @@ impl RetryBudget {
         is_affordable
     }
 
+    /// When work that was lost with its engine may be sent again. It only takes the place of what
+    /// was running, so a spent budget delays it. `None` if that would be for over `longest`.
+    pub(crate) fn take_turn(&self, longest: Millis, now: Instant) -> Option<Instant> {
+        if self.spend(Purpose::Recovery, now) {
+            return Some(now);
+        }
+        let mut last_turn = self.last_turn.lock();
+        *last_turn =
+            Some(now.max(*last_turn) + BETWEEN_TURNS).filter(|&turn| turn - now <= longest)?;
+        Some(*last_turn)
+    }
+
     /// A retry turned out to be no extra work, as the first backend had done none.
     pub(crate) fn refund(&self) {
         self.saved.lock().0 += 1.0;
@@ -64,7 +83,14 @@ impl RetryBudget {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::Millis;
+
+    #[test]
+    fn beyond_the_budget_turns_are_spread_out_up_to_the_longest_wait() {
+        let (budget, now) = (RetryBudget::default(), Instant::START);
+        let turns = std::iter::from_fn(|| budget.take_turn(Millis(100.0), now));
+        let waits = Vec::from_iter(turns.map(|turn| (turn - now).0));
+        assert_eq!((waits.len(), &waits[999..1002]), (1020, &[0.0, 5.0, 10.0][..]));
+    }
 
     #[test]
     fn retries_run_out_and_are_earned_again_and_comparing_leaves_half() {

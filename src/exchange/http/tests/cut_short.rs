@@ -100,3 +100,25 @@ fn a_slow_reader_does_not_make_the_engine_look_stalled() {
     call.last_chunk(&finish());
     assert_eq!(call.finish(), Outcome::Ok);
 }
+
+#[test]
+fn all_that_a_death_cuts_off_is_sent_again_however_much_it_is() {
+    let fleet = Fleet::with(2, Settings::default(), |_, _| {});
+    let [dying, spare] = [0, 1].map(|index| fleet.router.backends()[index].clone());
+    spare.set_drained(true);
+    let mut calls =
+        Vec::from_iter((0..2015).map(|index| fleet.call(Api::Chat, chat(index % 4 > 0))));
+    spare.set_drained(false);
+    dying.set_drained(true);
+    for call in calls.iter_mut().filter(|call| call.http.exchange().inquiry().request.stream) {
+        call.head(200, &[SSE]);
+        call.chunk(&token("one"));
+    }
+    calls.iter_mut().for_each(Call::break_connection);
+    for call in &mut calls {
+        call.send();
+        call.reply(200, &[SSE], &(token(" two") + &finish()));
+        assert_eq!(call.finish(), Outcome::Ok);
+    }
+    assert!(calls[2014].now > calls[1500].now && calls[1500].now > calls[0].now);
+}
