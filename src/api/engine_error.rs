@@ -56,6 +56,12 @@ impl EngineError {
         Self { message: message.to_string(), status: None }
     }
 
+    /// Whether it speaks of a prompt that does not fit the model's context.
+    pub(crate) fn says_too_long(&self) -> bool {
+        let message = self.message.to_ascii_lowercase();
+        ["context", "too long", "`inputs`"].iter().any(|words| message.contains(words))
+    }
+
     /// Whether a request may have been refused for having `stream_options`.
     pub(crate) fn refuses_stream_options(&self) -> bool {
         let message = self.message.to_ascii_lowercase();
@@ -83,7 +89,7 @@ mod tests {
         for engine in ["vllm", "llama.cpp"] {
             let body = recordings::body(&format!("{engine}/error-context-overflow-stream"));
             let error = EngineError::in_band(&body);
-            assert!(error.message.contains("context") && !error.message.starts_with('{'));
+            assert!(error.says_too_long() && !error.message.starts_with('{'));
             assert_eq!(error.status, Some(400));
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::ExchangeError;
+use super::{ExchangeError, Failure};
 use crate::model::{Instant, Outcome};
 use crate::routing::{Inquiry, Pool, Refusal, Tried};
 
@@ -25,19 +25,33 @@ impl Fallbacks {
         self.left.iter().any(|pool| pool.has_healthy(|it| allow_paid || !it.is_paid(), now))
     }
 
+    /// The header names the model, so no other may answer once it is out.
+    pub(super) fn on_header_sent(&mut self) {
+        self.left.clear();
+    }
+
     /// Points `inquiry` at the next model, or gives the error that the client is to have.
+    /// `seemed_too_long` says that the prompt looked too long for the last backend's context.
     pub(super) fn next(
         &mut self,
         error: ExchangeError,
+        seemed_too_long: bool,
         inquiry: &mut Inquiry,
     ) -> Result<(), ExchangeError> {
         let is_unavailable = match error.outcome() {
             Outcome::NoBackend | Outcome::Shed | Outcome::Failed | Outcome::Timeout => true,
             // That a fallback does not suit the request says nothing of the next.
-            _ => inquiry.tried.is_fallback && matches!(error, ExchangeError::Refused(_)),
+            _ => inquiry.tried.is_fallback && !matches!(error, ExchangeError::KillsEngines),
         };
         let Some(pool) = self.left.pop_front_if(|_| is_unavailable) else {
-            return Err(self.last_word(error, inquiry));
+            // If no fallback took the request, the cause lies with the model that was asked for.
+            let Some((pool, first)) =
+                self.first.take_if(|_| was_not_taken(&error, seemed_too_long))
+            else {
+                return Err(error);
+            };
+            (inquiry.pool, inquiry.tried.is_fallback) = (pool, false);
+            return Err(first);
         };
         let before = std::mem::replace(&mut inquiry.pool, pool);
         self.first.get_or_insert((before, error));
@@ -45,13 +59,17 @@ impl Fallbacks {
         inquiry.tried = Tried { is_fallback: true, ..Tried::default() };
         Ok(())
     }
+}
 
-    /// If no fallback took the request, the cause lies with the model that was asked for.
-    fn last_word(&mut self, error: ExchangeError, inquiry: &mut Inquiry) -> ExchangeError {
-        let was_not_taken =
-            matches!(&error, ExchangeError::Refused(refusal) if *refusal != Refusal::AtRateLimit);
-        let Some((pool, first)) = self.first.take_if(|_| was_not_taken) else { return error };
-        (inquiry.pool, inquiry.tried.is_fallback) = (pool, false);
-        first
+/// Whether a model turned the request down for a reason of its own, and not of the request's.
+fn was_not_taken(error: &ExchangeError, seemed_too_long: bool) -> bool {
+    match error {
+        ExchangeError::Refused(refusal) => *refusal != Refusal::AtRateLimit,
+        ExchangeError::Attempt { failure: Failure::Unsendable(_), .. } => true,
+        ExchangeError::Attempt { failure: Failure::Answered(answer), .. } => {
+            error.outcome() == Outcome::ClientError
+                && (seemed_too_long || answer.error.says_too_long())
+        }
+        _ => false,
     }
 }

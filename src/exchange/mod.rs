@@ -456,11 +456,18 @@ impl Exchange {
     fn give_up(&mut self, error: ExchangeError, env: &Env<'_>) {
         let is_the_requests = self.blame.conclude(&self.inquiry, env);
         self.report.is_hopeless = is_the_requests && error.backends_answer().is_some();
-        let may_fall_back = self.delivered == Delivered::Nothing && !self.report.is_hopeless;
+        // What all of a fallback's backends refuse may still suit another model.
+        let was_fallback = self.inquiry.tried.is_fallback;
+        let suits_another = !self.report.is_hopeless || was_fallback;
+        let may_fall_back = self.delivered == Delivered::Nothing && suits_another;
+        let seemed_too_long =
+            self.report.attempts.last().is_some_and(|it| it.backend.context_too_small);
         let fallen_back = match may_fall_back && self.retries.has_body() {
-            true => self.fallbacks.next(error, &mut self.inquiry),
+            true => self.fallbacks.next(error, seemed_too_long, &mut self.inquiry),
             false => Err(error),
         };
+        self.report.is_hopeless &=
+            fallen_back.is_err() && self.inquiry.tried.is_fallback == was_fallback;
         match fallen_back {
             Ok(()) => self.begin_again(),
             Err(error) => self.state = State::Ended(End::Failed(error)),

@@ -148,3 +148,47 @@ async fn a_paid_api_is_a_capped_last_resort_for_those_who_are_allowed_it() {
     }
     assert_eq!((statuses, paid.stats().requests), (vec![503, 403, 200, 200, 503], 2));
 }
+
+#[tokio::test]
+async fn a_fallback_with_too_little_context_is_skipped() {
+    let limited = |model, context| {
+        Mock::start(Config { context: Some(context), ..Config::instant().serving(&[model]) })
+            .unwrap()
+    };
+    let mut fleet =
+        [serving("big"), limited("tiny", 100), limited("tiny", 100), limited("roomy", 2000)];
+    let rest = "models: {fallbacks: {big: [tiny, roomy]}}";
+    let dio = Dio::with_yaml(&yaml(&fleet, &[0, 1, 2, 3], rest)).await;
+    fleet[0].kill();
+    for (words, status, model) in [(1, 200, "tiny"), (500, 200, "roomy"), (9000, 503, "")] {
+        for stream in [false, true] {
+            let request =
+                with(chat(&"word ".repeat(words)), json!({"model": "big", "stream": stream}));
+            let reply = dio.chat(&request).await;
+            assert_eq!(
+                (reply.status, reply.header("x-dio-fallback")),
+                (status, model),
+                "{reply:?}"
+            );
+        }
+    }
+    // With a tokenizer that finds more tokens than the gateway expects.
+    fleet[1].stub(CHAT, 400, "application/json", r#"{"error":{"message":"over the context"}}"#);
+    fleet[2].stub(CHAT, 400, "application/json", r#"{"error":{"message":"over the context"}}"#);
+    assert_eq!(dio.chat(&asking("big")).await.header("x-dio-fallback"), "roomy");
+}
+
+#[tokio::test]
+async fn no_other_model_answers_once_the_header_is_out() {
+    let mut fleet = [serving("big"), serving("small")];
+    let rest = "models: {fallbacks: {big: [small]}}\nserver: {stream_keep_alive: 100ms}";
+    let dio = Dio::with_yaml(&yaml(&fleet, &[0, 1], rest)).await;
+    fleet[0].inject(Fault::Hang);
+    let request = with(streamed("a", 5), json!({"model": "big"}));
+    let with_header = dio.post(CHAT).json(&request).send().await.unwrap();
+    fleet[0].kill();
+    let reply = Reply::read(with_header).await;
+    assert!(reply.body.contains("error") && fleet[1].stats().requests == 0, "{reply:?}");
+    let again = dio.chat(&request).await;
+    assert!(again.answers(&request) && again.header("x-dio-fallback") == "small", "{again:?}");
+}

@@ -83,6 +83,7 @@ impl HttpExchange {
             }
             _ => self.output.head(Head::OwnStream(relay.framing()), StatusCode::OK),
         }
+        self.exchange.fallbacks.on_header_sent();
         self.output.body(bytes);
         if let Some(keep_alive) = &mut self.keep_alive {
             keep_alive.silent_since = now;
