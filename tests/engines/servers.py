@@ -146,6 +146,7 @@ class Gateway(Server):
     def __init__(self, folder: Path, backends: Mapping[str, str], *flags: str) -> None:
         super().__init__(folder)
         self.admin_url = f"http://127.0.0.1:{free_port()}"
+        self.env["XDG_STATE_HOME"] = str(folder)
         self.command = [
             *(
                 dio(),

@@ -192,6 +192,16 @@ def test_a_responses_stream_outlives_its_engine(mortal: Fleet, model: str) -> No
     wait_for(lambda: resumes(mortal) == before + 1, "the resume to be counted", 10)
 
 
+def test_a_server_that_would_start_again_is_not_sent_the_rest(mortal: Fleet, tmp_path: Path) -> None:
+    with LlamaServer(tmp_path / "closing", "smol-llama", "--no-prefill-assistant") as closing:
+        engines = {"closing": closing, "llama-1": mortal.engines["llama-1"]}
+        urls = {"closing": f"{closing.url};backup", "llama-1": engines["llama-1"].url}
+        with Gateway(tmp_path / "dio", urls) as gateway:
+            gateway.wait_until_all_serve("smol-llama")
+            with pytest.raises(openai.APIError, match="`llama-1` failed"):
+                stream_and_kill(Fleet(gateway, engines), "smol-llama", FRESH)
+
+
 def test_a_template_that_would_start_again_gives_an_error(mortal: Fleet) -> None:
     with pytest.raises(openai.APIError, match="failed"):
         stream_and_kill(mortal, "smol-closing", FRESH)

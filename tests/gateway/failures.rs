@@ -348,22 +348,16 @@ async fn slow_probes_and_endless_metrics_do_not_eject_a_working_engine() {
     frozen.inject(Fault::Frozen);
     a.inject(Fault::EndlessMetrics);
     a.inject(Fault::SlowProbes(3_600_000));
-    let mut stuck = Vec::new();
+    let mut sent = 0;
     until("only the frozen one is out", async || {
-        stuck.push(tokio::spawn(Reply::of(
-            dio.post(CHAT).json(&streamed(&stuck.len().to_string(), 20)),
-        )));
+        sent += 1;
+        tokio::spawn(Reply::of(dio.post(CHAT).json(&streamed(&sent.to_string(), 20))));
         tokio::time::sleep(std::time::Duration::from_millis(200)).await;
         assert_eq!(state_of(&dio, 0).await.0, "up");
         state_of(&dio, 1).await.0 != "up"
     })
     .await;
-    assert!(
-        stuck.len() > 10 && frozen.stats().running < 5,
-        "{} of {}",
-        frozen.stats().running,
-        stuck.len()
-    );
+    assert!(a.stats().requests > 0 && frozen.stats().running < 5, "{:?}", frozen.stats());
     assert_eq!(dio.chat(&chat("a")).await.backend(), "b0");
 }
 
@@ -382,10 +376,19 @@ async fn a_clients_own_errors_count_against_nobody_and_teach_nothing() {
 
 #[tokio::test]
 async fn a_pooled_connection_that_the_engine_closes_loses_nothing() {
-    let [a] = mocks(Config { keep_alive_ms: Some(20), ..Config::instant() });
+    let [a] = mocks(Config::instant());
     let dio = Dio::start(&[&a], &["--no-retries"]).await;
-    for round in 0..60 {
+    let stale = async || dio.metric("dio_retries_total", "stale_connection").await;
+    // The engine closes a connection just as a request comes. A round in which the gateway had none
+    // in its pool shows nothing.
+    until("a pooled connection was closed under a request", async || {
         assert_eq!(dio.chat(&chat("a")).await.status, 200);
-        tokio::time::sleep(std::time::Duration::from_micros(15_000 + 150 * round)).await;
-    }
+        let connections = a.stats().connections;
+        a.inject_times(Fault::Reset, 1);
+        let status = dio.chat(&chat("a")).await.status;
+        assert!(status == 200 || a.stats().connections > connections, "{status}");
+        status == 200
+    })
+    .await;
+    until("it is counted", async || stale().await == 1.0).await;
 }
