@@ -28,7 +28,7 @@ pub(crate) use engine_controls::{ENGINE_CONTROL_HEADERS, without_engine_controls
 pub(crate) use engine_error::EngineError;
 pub(crate) use events::read_whole;
 pub(crate) use frames::Framing;
-pub(crate) use json::Json;
+pub(crate) use json::{Json, largest_copy};
 pub(crate) use named_model::{NamedModel, named_model};
 pub(crate) use objects::{created_id, find_attached, mentioned_ids, response_in_path};
 pub(crate) use outgoing::{Outgoing, Target, outgoing};

@@ -22,6 +22,10 @@ type Slot = Mutex<Option<Bytes>>;
 #[derive(Default)]
 pub(crate) struct MemoryBudget {
     used: AtomicUsize,
+    /// How often a large thing has grown.
+    large_steps: AtomicUsize,
+    /// The copies of bodies that exist now.
+    copies: AtomicUsize,
     /// Bodies that were sent, and are kept only in case of a retry.
     droppable: Mutex<Vec<Weak<Slot>>>,
 }
@@ -32,6 +36,9 @@ pub(crate) struct Charge {
     bytes: usize,
     /// What it will come to, if that is known.
     expected: Option<usize>,
+    /// The budget's `large_steps` when it last grew.
+    last_step: Option<usize>,
+    is_copy: bool,
 }
 
 /// A request's body, kept for further attempts for as long as memory allows.
@@ -58,7 +65,21 @@ impl MemoryBudget {
 
     /// An empty charge, for something that arrives in parts and has stated this length, or none.
     pub(crate) fn charge_for(self: &Arc<Self>, length: Option<usize>) -> Charge {
-        Charge { budget: self.clone(), bytes: 0, expected: length }
+        Charge { budget: self.clone(), bytes: 0, expected: length, last_step: None, is_copy: false }
+    }
+
+    /// A charge of `bytes` for a short-lived copy of a body that is counted already. Bodies may fill
+    /// all their room and each need a copy to get out, so one copy at a time may go beyond it.
+    pub(crate) fn charge_copy(self: &Arc<Self>, bytes: usize, cap: usize) -> Option<Charge> {
+        let mut charge = self.charge_for(Some(bytes));
+        if charge.grow(bytes, cap) {
+            self.copies.fetch_add(1, SeqCst);
+        } else {
+            self.copies.compare_exchange(0, 1, SeqCst, SeqCst).ok()?;
+            charge.set(bytes, cap);
+        }
+        charge.is_copy = true;
+        Some(charge)
     }
 
     pub(crate) fn keep(self: &Arc<Self>, body: Bytes) -> KeptBody {
@@ -86,6 +107,11 @@ impl Charge {
         self.bytes
     }
 
+    /// For a thing that has stated no size, and will come to `largest` at most.
+    pub(crate) fn expect_at_most(&mut self, largest: usize, cap: usize) {
+        self.expected = Some(largest.min(cap / UNKNOWN_DIVISOR));
+    }
+
     /// Takes more, if all the rest that is expected would fit too. So whoever took last can always
     /// finish, and large uploads take turns instead of each holding a part of the budget. Yet a size
     /// that is only promised holds nothing.
@@ -93,17 +119,23 @@ impl Charge {
         let (so_far, largest_small) = (self.bytes.saturating_add(bytes), cap / SMALL_DIVISOR);
         let guess = if so_far <= largest_small { 0 } else { cap / UNKNOWN_DIVISOR };
         let expected = self.expected.unwrap_or(guess).max(so_far);
-        let spare = if expected <= largest_small { 0 } else { cap / SPARE_DIVISOR };
+        let is_large = expected > largest_small;
+        // Small things that have come since must not stop the large one that is sure to finish.
+        let took_last = self.last_step == Some(self.budget.large_steps.load(SeqCst));
+        let spare = if is_large && !took_last { cap / SPARE_DIVISOR } else { 0 };
         // Something that could never fit beside the spare part may use it.
         let ceiling = expected.saturating_add(spare).clamp(cap - spare, cap);
         let has_room = self.budget.take(bytes, expected - self.bytes, ceiling);
+        if has_room && is_large {
+            self.last_step = Some(self.budget.large_steps.fetch_add(1, SeqCst) + 1);
+        }
         self.bytes += if has_room { bytes } else { 0 };
         has_room
     }
 
     /// Counts bytes that exist already, so even beyond `cap`. Returns false if there was no room.
     pub(crate) fn set(&mut self, bytes: usize, cap: usize) -> bool {
-        self.expected = Some(bytes);
+        (self.expected, self.last_step) = (Some(bytes), None);
         if bytes == self.bytes || (bytes > self.bytes && self.grow(bytes - self.bytes, cap)) {
             return true;
         }
@@ -125,6 +157,9 @@ impl Drop for Charge {
     fn drop(&mut self) {
         if self.bytes > 0 {
             self.budget.used.fetch_sub(self.bytes, SeqCst);
+        }
+        if self.is_copy {
+            self.budget.copies.fetch_sub(1, SeqCst);
         }
     }
 }
@@ -208,6 +243,29 @@ mod tests {
         assert!(budget.charge_for(Some(990)).grow(990, 1000));
         assert!(!budget.charge_for(Some(991)).grow(1, 1000));
         assert!(stalled.grow(990, 1000));
+    }
+
+    #[test]
+    fn copies_of_bodies_that_fill_the_budget_take_turns_within_it() {
+        let (budget, size, cap) = (Arc::<MemoryBudget>::default(), 4000, 64_000);
+        let upload =
+            || Some(budget.empty_charge()).and_then(|mut it| it.grow(size, cap).then_some(it));
+        let bodies = Vec::from_iter(std::iter::from_fn(upload));
+        for _ in &bodies {
+            let copy = budget.charge_copy(size, cap);
+            assert!(copy.is_some() && budget.charge_copy(size, cap).is_none());
+            assert!(budget.used() <= cap && budget.charge_copy(100, cap).is_some());
+        }
+    }
+
+    #[test]
+    fn small_things_that_stay_stop_neither_the_last_upload_nor_its_copy() {
+        let (budget, cap) = (Arc::<MemoryBudget>::default(), 64_000);
+        let (mut other, mut last) =
+            (budget.charge_for(Some(50_000)), budget.charge_for(Some(7000)));
+        let mut small = budget.empty_charge();
+        assert!(other.grow(49_000, cap) && last.grow(1000, cap) && small.grow(900, cap));
+        assert!(last.grow(6000, cap) && budget.charge_copy(7000, cap).is_some());
     }
 
     #[test]

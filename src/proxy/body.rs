@@ -10,7 +10,7 @@ use pingora_proxy::Session;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::pingora::BodyReader;
-use crate::api::Problem;
+use crate::api::{Encoding, Problem, largest_copy};
 use crate::config::{Priority, Settings};
 use crate::memory::{Charge, MemoryBudget};
 use crate::model::Millis;
@@ -21,9 +21,8 @@ const SLOWEST_BYTES_PER_SECOND: u32 = 8 << 10;
 /// idle limit that is common in a proxy in front.
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const MOST_RESERVED_ON_TRUST: usize = 1 << 20;
-/// A larger buffer grows by this factor. Those that it has outgrown stay resident for a while, and
-/// at four they come to a third of the body. Doubling would make that all of it.
-const GROWTH: usize = 4;
+/// A smaller copy costs less than its connection's buffers, and does not wait for room.
+const SMALLEST_AWAITED_COPY: usize = 64 << 10;
 
 pub(super) enum Unread {
     Refused(Problem),
@@ -48,6 +47,10 @@ pub(super) struct Room<'a> {
 /// The bytes count in the memory budget for as long as they live.
 pub(super) async fn read_body(session: &mut Session, room: Room<'_>) -> Result<Bytes, Unread> {
     let (Room { memory, settings, .. }, limit) = (room, room.size_limit());
+    // Compressed bodies must leave room for one of them to be decoded.
+    let is_compressed = matches!(Encoding::of(&session.req_header().headers), Ok(Some(_)));
+    let room = if is_compressed { Room { cap: room.cap / 4 * 3, ..room } } else { room };
+    let limit = limit.min(room.cap);
     let declared = session
         .get_header(CONTENT_LENGTH)
         .and_then(|value| value.to_str().ok()?.parse::<usize>().ok());
@@ -77,6 +80,10 @@ pub(super) async fn read_body(session: &mut Session, room: Room<'_>) -> Result<B
         if body.len() > limit {
             return Err(too_large(limit).into());
         }
+        // Uploads that go on for long as if they were small could together leave none room to end.
+        if declared.is_none() && body.len() > MOST_RESERVED_ON_TRUST {
+            charge.expect_at_most(limit, room.cap);
+        }
         if body.len() > before {
             began += room.reserve(&mut charge, body.len() - before).await?;
         }
@@ -85,13 +92,10 @@ pub(super) async fn read_body(session: &mut Session, room: Room<'_>) -> Result<B
     Ok(charge.attach(body.into()))
 }
 
-/// The capacity for a body that must hold `needed` bytes. The steps end at `largest`.
+/// The capacity for a body that must hold `needed` bytes. It stays near what has arrived, since only
+/// that is in the budget. The steps end at `largest`.
 fn room_for(needed: usize, largest: usize) -> usize {
-    let mut room = largest.max(needed);
-    while room > MOST_RESERVED_ON_TRUST && room / GROWTH >= needed {
-        room /= GROWTH;
-    }
-    room
+    (needed + needed / 2).max(MOST_RESERVED_ON_TRUST).min(largest)
 }
 
 pub(super) fn too_large(limit: usize) -> Problem {
@@ -140,8 +144,27 @@ impl<'a> Room<'a> {
         charge: &mut Charge,
         bytes: usize,
     ) -> Result<Duration, Problem> {
+        self.wait_for(|| charge.grow(bytes, self.cap)).await
+    }
+
+    /// Room to write an edited or translated copy of a body of this size. Set the charge to the
+    /// copy's size once it is written.
+    pub(super) async fn for_copy(self, body: usize) -> Result<Charge, Problem> {
+        let mut charge = None;
+        if body >= SMALLEST_AWAITED_COPY {
+            self.wait_for(|| {
+                charge =
+                    self.memory.charge_copy(largest_copy(body), self.settings.buffered_bytes_cap);
+                charge.is_some()
+            })
+            .await?;
+        }
+        Ok(charge.unwrap_or_else(|| self.memory.empty_charge()))
+    }
+
+    async fn wait_for(self, mut has_room: impl FnMut() -> bool) -> Result<Duration, Problem> {
         let (step, mut waited) = (Duration::from_millis(20), Duration::ZERO);
-        while !charge.grow(bytes, self.cap) {
+        while !has_room() {
             if waited >= LONGEST_PAUSE.min(self.settings.client_timeout) {
                 let message =
                     "the gateway's memory for request bodies (buffered_bytes_cap) is full";
@@ -159,15 +182,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_promised_size_reserves_little_and_outgrown_buffers_stay_under_half_of_the_body() {
+    fn a_buffer_is_never_much_larger_than_what_has_arrived() {
         for declared in [1, 100_000, 1 << 20, (1 << 20) + 1, 59 << 20, 1 << 30] {
-            let (mut room, mut outgrown) = (0, 0);
+            let mut room = 0;
             while room < declared {
                 let needed = room + 1;
-                (outgrown, room) = (outgrown + room, room_for(needed, declared));
-                assert!((needed..=MOST_RESERVED_ON_TRUST.max(GROWTH * needed)).contains(&room));
+                room = room_for(needed, declared);
+                assert!((needed..=MOST_RESERVED_ON_TRUST.max(needed * 3 / 2)).contains(&room));
             }
-            assert!(room == declared && outgrown <= declared / 2, "{declared}: {outgrown}");
+            assert_eq!(room, declared);
         }
     }
 }

@@ -8,8 +8,10 @@ use pingora::upstreams::peer::HttpPeer;
 use pingora::{Error, ErrorSource, ErrorType, Result};
 use pingora_proxy::Session;
 
+use super::body::Room;
 use super::forwarding::{Forwarding, aborted};
 use super::pingora::flush;
+use crate::config::Priority;
 use crate::exchange::{Action, Failure, HttpExchange};
 use crate::intake::off_thread_if_large;
 use crate::model::Millis;
@@ -68,9 +70,12 @@ async fn prepare(forwarding: &Forwarding) -> Result<Box<HttpPeer>, Failure> {
         draft.ok_or_else(|| Failure::Shortage("its body was dropped to free memory".into()))?;
     let peer = backend.and_then(|id| forwarding.gateway.fleet.peer(&id));
     let mut peer = Box::new(peer.ok_or_else(|| Failure::Unreachable("it has no address".into()))?);
+    let room =
+        Room::new(&forwarding.gateway.memory, &forwarding.caller.settings, Priority::Interactive);
+    let charge = room.for_copy(draft.size()).await.map_err(Failure::Unsendable)?;
     let outgoing = off_thread_if_large(draft.size(), move || draft.write(SystemTime::now())).await;
     let outgoing = outgoing.map_err(Failure::Unsendable)?;
-    forwarding.set_payload(forwarding.drive(|exchange, _| exchange.on_sending(outgoing)));
+    forwarding.set_payload(forwarding.drive(|exchange, _| exchange.on_sending(outgoing, charge)));
 
     let (options, timeout) = (&mut peer.options, forwarding.caller.settings.connect_timeout);
     options.connection_timeout = Some(timeout);

@@ -4,6 +4,7 @@ use std::io::Write;
 
 use bytes::Bytes;
 use futures_util::future::join_all;
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
 use crate::operator::yaml;
 use crate::support::*;
@@ -71,13 +72,24 @@ async fn many_large_bodies_and_their_copies_stay_within_the_memory_budget() {
         "application/json",
         r#"{"choices":[{"message":{"content":"a"},"finish_reason":"stop"}]}"#,
     );
-    let flags = ["--buffered-bytes-cap", &BUDGET.to_string(), "--model-aliases", "m=mock-model"];
+    let flags = [
+        "--threads",
+        "2",
+        "--buffered-bytes-cap",
+        &BUDGET.to_string(),
+        "--model-aliases",
+        "m=mock-model",
+    ];
     let dio = Dio::start(&[&engine], &flags).await;
     let request = with(chat(&"x".repeat(BUDGET / 17)), json!({"model": "m", "stream": false}));
     let body = Bytes::from(request.to_string());
     let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::none());
     gzip.write_all(&body).unwrap();
     let gzipped = Bytes::from(gzip.finish().unwrap());
+    // Past this limit the gateway would abort.
+    let most = Some(4 * BUDGET as u64);
+    let limit = Rlimit { current: most, maximum: most };
+    prlimit(Some(Pid::from_child(&dio.child)), Resource::Data, limit).unwrap();
     let before = status_kb(&dio, "VmHWM:");
     let uploads = (0..40).map(|index| match index % 4 {
         0 => dio.post(CHAT).body(body.clone()),
@@ -91,5 +103,4 @@ async fn many_large_bodies_and_their_copies_stay_within_the_memory_budget() {
     // The margin is for connections, and for the program's own pages as they are first used.
     let grown = (status_kb(&dio, "VmHWM:") - before) << 10;
     assert!(grown < BUDGET + BUDGET / 4, "{} MiB", grown >> 20);
-    assert!(status_kb(&dio, "VmData:") << 10 < 4 * BUDGET);
 }

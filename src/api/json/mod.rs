@@ -10,4 +10,5 @@ pub(crate) use cursor::Malformed;
 pub(super) use cursor::{Cursor, Span};
 pub(super) use patch::Patch;
 pub(crate) use view::Json;
+pub(crate) use writer::largest_copy;
 pub(super) use writer::{TooLarge, Writer};

@@ -9,6 +9,11 @@ const ALWAYS_ALLOWED: usize = 4 << 20;
 /// times the source.
 const MOST_QUARTERS: usize = 7;
 
+/// How large a large body may become, once edited or translated.
+pub(crate) fn largest_copy(size: usize) -> usize {
+    size / 4 * MOST_QUARTERS
+}
+
 #[derive(Debug, thiserror::Error)]
 #[error("would be over 1.75 times as large once translated")]
 pub(crate) struct TooLarge;
@@ -21,10 +26,8 @@ pub(crate) struct Writer {
 
 impl Writer {
     pub(crate) fn for_source(size: usize) -> Self {
-        let limit = (size / 4 * MOST_QUARTERS).max(ALWAYS_ALLOWED);
-        // To grow, a large buffer would be copied. Pages that are never written cost nothing.
-        let capacity = if limit > ALWAYS_ALLOWED { limit } else { size + size / 4 };
-        Self { bytes: Vec::with_capacity(capacity), limit, overflowed: false }
+        let limit = largest_copy(size).max(ALWAYS_ALLOWED);
+        Self { bytes: Vec::with_capacity(size + size / 4), limit, overflowed: false }
     }
 
     /// Text that is already JSON.

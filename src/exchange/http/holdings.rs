@@ -55,17 +55,13 @@ impl Holdings {
         self.body.budget().charge_for(length)
     }
 
-    /// Counts bytes that exist already, for as long as they live.
-    pub(super) fn count(&self, bytes: Bytes) -> Bytes {
-        let mut charge = self.body.budget().empty_charge();
-        charge.set(bytes.len(), self.cap);
-        charge.attach(bytes)
-    }
-
-    /// Counts what a backend is sent, unless that is the client's own bytes.
-    pub(super) fn count_if_copy(&self, sent: Bytes) -> Bytes {
-        let is_copy = self.body().is_none_or(|body| body.as_ptr() != sent.as_ptr());
-        if is_copy && !sent.is_empty() { self.count(sent) } else { sent }
+    /// Counts what a backend is sent for as long as it lives, unless that is the client's own bytes.
+    pub(super) fn count_if_copy(&self, sent: Bytes, mut room: Charge) -> Bytes {
+        if sent.is_empty() || self.body().is_some_and(|body| body.as_ptr() == sent.as_ptr()) {
+            return sent;
+        }
+        room.set(sent.len(), self.cap);
+        room.attach(sent)
     }
 
     /// Counts what the stream now holds. Returns false if it has grown beyond the budget.

@@ -8,6 +8,7 @@ use super::{HttpExchange, Inference};
 use crate::api::translate::ReplyTranslator;
 use crate::api::{self, Outgoing, Problem, Target};
 use crate::config::Overflow;
+use crate::memory::Charge;
 use crate::model::{ByteCount, Instant};
 use crate::routing::{AssignedBackend, Inquiry, is_default};
 
@@ -35,8 +36,9 @@ pub(crate) struct Payload {
 }
 
 impl Draft {
+    /// The bytes that writing it may copy.
     pub(crate) fn size(&self) -> usize {
-        self.body.len()
+        if self.edits.is_some() { self.body.len() } else { 0 }
     }
 
     /// `now` dates a translated reply.
@@ -74,11 +76,11 @@ impl HttpExchange {
         Some(Draft { body: self.holdings.body()?, edits })
     }
 
-    /// Takes the written draft, and returns what is to be sent.
-    pub(crate) fn on_sending(&mut self, outgoing: Outgoing) -> Payload {
+    /// Takes the written draft, and returns what is to be sent. `room` was set aside for writing it.
+    pub(crate) fn on_sending(&mut self, outgoing: Outgoing, room: Charge) -> Payload {
         let Outgoing { path, body, clamped_to, asked_usage, warnings, translator } = outgoing;
         self.sent = Sent { clamped_to, warnings, asked_usage, translator };
-        Payload { path, body: self.holdings.count_if_copy(body) }
+        Payload { path, body: self.holdings.count_if_copy(body, room) }
     }
 
     /// The backend is connected, and the payload is on its way.

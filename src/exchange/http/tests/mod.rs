@@ -179,7 +179,7 @@ impl Call<'_> {
 
     fn write_request(&mut self) -> Payload {
         let outgoing = self.http.draft().unwrap().write(SystemTime::UNIX_EPOCH).unwrap();
-        let payload = self.http.on_sending(outgoing);
+        let payload = self.http.on_sending(outgoing, self.http.holdings.charge_for(None));
         self.http.on_body_sent(self.now);
         payload
     }
