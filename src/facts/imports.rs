@@ -46,15 +46,15 @@ impl Database {
     }
 
     /// A process that has handed over its totals leaves a file that is behind them. If it is run
-    /// again it counts on from that file, and so must the next import.
+    /// again it counts on from that file, and so must the next import. `rows` are those that differ,
+    /// as the file has them.
     pub(crate) async fn rewind_import(
         &self,
         run: u64,
-        file: Vec<UsageRow>,
+        rows: Vec<UsageRow>,
     ) -> Result<(), Unavailable> {
         self.write(LONG_PATIENCE, move |connection| {
-            connection.execute("DELETE FROM imported_usage WHERE run = ?", [run as i64])?;
-            file.iter().try_for_each(|row| remember(connection, run, row, row.counts))
+            rows.iter().try_for_each(|row| remember(connection, run, row, row.counts))
         })
         .await
     }

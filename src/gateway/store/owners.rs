@@ -4,7 +4,7 @@
 //! not there to hear, and each gateway fills it from its database. How far one has come stands in
 //! the same hash, so that is lost or rolled back with them.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use redis::streams::StreamRangeReply;
@@ -20,13 +20,27 @@ use crate::gateway::{Gateway, OldClaim, UsageError};
 
 const ALL: &str = "owners";
 const WRITTEN_AT_ONCE: u32 = 1000;
+const FORGOTTEN_WHEN_FULL: i64 = 500;
 /// A request waits this long for the store's answer, and asks for this many pairs of id and backend.
 const LOOK_UP_PATIENCE: Duration = Duration::from_millis(500);
 const MOST_LOOKED_UP: usize = 20_000;
 
-/// A claim as gateways share it. Many are kept, so it is a list, to which nothing can be added.
+/// A claim as gateways share it. Many are kept, so the names are short.
 #[derive(Clone, Copy, Deserialize, Serialize)]
-struct Shared(u64, u64, u64, bool, bool, u64);
+struct Shared {
+    #[serde(rename = "k")]
+    key: u64,
+    #[serde(rename = "b")]
+    backend: u64,
+    #[serde(rename = "o")]
+    owner: u64,
+    #[serde(rename = "r")]
+    is_response: bool,
+    #[serde(rename = "f")]
+    is_fresh: bool,
+    #[serde(rename = "t")]
+    made_ms: u64,
+}
 
 /// How gateways name the backends that this one has.
 struct Names(Vec<Name>);
@@ -54,13 +68,14 @@ impl Names {
 
     fn share(&self, &Claim { ownership, made_ms }: &Claim) -> Shared {
         let Ownership { key, holder, owner, is_response, is_fresh } = ownership;
-        let holder = self.of_holder(holder).map_or(holder, |name| name.shared);
-        Shared(key.0, holder, owner.0, is_response, is_fresh, made_ms)
+        let backend = self.of_holder(holder).map_or(holder, |name| name.shared);
+        Shared { key: key.0, backend, owner: owner.0, is_response, is_fresh, made_ms }
     }
 
-    fn read(&self, Shared(key, shared, owner, is_response, is_fresh, made_ms): Shared) -> Claim {
+    fn read(&self, shared: Shared) -> Claim {
+        let Shared { key, backend, owner, is_response, is_fresh, made_ms } = shared;
         let holder =
-            self.0.iter().find(|name| name.shared == shared).map_or(shared, |it| it.holder);
+            self.0.iter().find(|name| name.shared == backend).map_or(backend, |it| it.holder);
         let (key, owner) = (ObjectKey(key), ClientId(owner));
         Claim { ownership: Ownership { key, holder, owner, is_response, is_fresh }, made_ms }
     }
@@ -145,7 +160,10 @@ pub(super) async fn mirror(
         }
         let names = Names::of(gateway);
         let mut get = link.command("HMGET", ALL);
-        claims.iter().map(|it| names.share(it)).for_each(|it| _ = get.arg(&field(it.0, it.1)));
+        claims
+            .iter()
+            .map(|it| names.share(it))
+            .for_each(|it| _ = get.arg(&field(it.key, it.backend)));
         get.arg(&cursor_field);
         let found = link.run_one(get).await?.into_sequence().map_err(|_| StoreError::Nonsense)?;
         if found.last() == Some(&cursor) {
@@ -172,7 +190,7 @@ async fn write(
         claims.iter().filter(|(new, old)| old.is_none_or(|old| new.replaces(&old)))
     {
         let shared = names.share(claim);
-        let field = field(shared.0, shared.1);
+        let field = field(shared.key, shared.backend);
         set.arg(&field).arg(encode(&shared));
         if let Some(known) = known {
             commands.add_command(link.command("ZREM", &list_of(known))).arg(&field).ignore();
@@ -185,34 +203,53 @@ async fn write(
         lists.insert(list_of(claim), most_owned(claim.ownership.is_response, false));
     }
     commands.add_command(set).ignore();
-    for (list, &most) in &lists {
-        commands.add_command(link.command("ZRANGE", list)).arg(0).arg(-1 - i64::from(most));
+    link.run(&commands).await?;
+    forget(link, lists.into_iter().map(|(list, most)| (list, -1 - i64::from(most))).collect()).await
+}
+
+/// For a store that is full. Every gateway that has heard of them still has them in its database.
+pub(super) async fn forget_oldest_responses(
+    gateway: &Gateway,
+    link: &mut Link,
+) -> Result<(), StoreError> {
+    let settings = gateway.settings();
+    let clients = settings.clients.all().iter().map(|client| client.id).chain([ClientId::UNNAMED]);
+    forget(link, clients.map(|client| (list(client, true), FORGOTTEN_WHEN_FULL - 1)).collect())
+        .await
+}
+
+/// Removes the things of each list up to a rank, which counts from the newest if it is negative.
+async fn forget(link: &mut Link, last_ranks: HashMap<String, i64>) -> Result<(), StoreError> {
+    let (mut find, mut remove) = (redis::pipe(), redis::pipe());
+    for (list, last) in &last_ranks {
+        find.add_command(link.command("ZRANGE", list)).arg(0).arg(last);
     }
-    let beyond_bounds = link.run(&commands).await?;
-    let mut commands = redis::pipe();
-    for (list, oldest) in lists.keys().zip(&beyond_bounds) {
-        let oldest = HashSet::<&[u8]>::from_iter(
-            oldest.as_sequence().unwrap_or_default().iter().filter_map(bytes),
-        );
+    let found = if find.is_empty() { Vec::new() } else { link.run(&find).await? };
+    for (list, oldest) in last_ranks.keys().zip(&found) {
+        let oldest =
+            Vec::from_iter(oldest.as_sequence().unwrap_or_default().iter().filter_map(bytes));
         if !oldest.is_empty() {
-            commands.add_command(link.command("HDEL", ALL)).arg(&oldest);
-            commands.add_command(link.command("ZREM", list)).arg(&oldest);
+            remove.add_command(link.command("HDEL", ALL)).arg(&oldest);
+            remove.add_command(link.command("ZREM", list)).arg(&oldest);
         }
     }
-    if !commands.is_empty() {
-        link.run(&commands).await?;
+    if !remove.is_empty() {
+        link.run(&remove).await?;
     }
     Ok(())
 }
 
 /// The sorted set of one client's things of one kind, by age.
-fn list_of(Claim { ownership, .. }: &Claim) -> String {
-    let kind = if ownership.is_response { "responses" } else { "others" };
-    format!("owned:{:016x}:{kind}", ownership.owner.0)
+fn list(owner: ClientId, is_response: bool) -> String {
+    format!("owned:{:016x}:{}", owner.0, if is_response { "responses" } else { "others" })
 }
 
-fn field(key: u64, holder: u64) -> Vec<u8> {
-    [key.to_be_bytes(), holder.to_be_bytes()].concat()
+fn list_of(Claim { ownership, .. }: &Claim) -> String {
+    list(ownership.owner, ownership.is_response)
+}
+
+fn field(key: u64, backend: u64) -> Vec<u8> {
+    [key.to_be_bytes(), backend.to_be_bytes()].concat()
 }
 
 fn shared(value: &Value) -> Option<Shared> {

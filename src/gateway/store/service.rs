@@ -8,6 +8,7 @@ use async_trait::async_trait;
 use fastrand::Rng;
 use pingora_core::server::ShutdownWatch;
 use pingora_core::services::background::BackgroundService;
+use redis::Value;
 use tokio::time::sleep;
 
 use super::link::{EntryId, Link, MOST_READ, Place, StoreError, bytes, entries, text};
@@ -28,6 +29,8 @@ const STATUS_EVERY: Millis = Millis(100.0);
 const NEWS_KEPT_MS: u64 = 60_000;
 const MOST_ENTRIES: usize = 100_000;
 const MOST_STORED_AT_ONCE: usize = 1000;
+/// Entries. One gateway under load leaves this many in two seconds.
+const MUCH_NEWS: i64 = 100;
 const MOST_UNCOMMITTED: usize = 10_000;
 /// The keys of a fleet that is no more leave by themselves.
 const KEPT_SECONDS: u64 = 30 * 86_400;
@@ -133,7 +136,10 @@ impl<'a> Session<'a> {
             match self.round(&mut link).await {
                 Ok(true) => self.end_round(&link),
                 Ok(false) => continue,
-                Err(error) => return Err(make_usable(error, &mut link).await),
+                Err(error) => {
+                    let _ = make_usable(&error, self.gateway, &mut link).await;
+                    return Err(error);
+                }
             }
             sleep((began + ROUND - self.gateway.now()).as_duration()).await;
         }
@@ -307,22 +313,29 @@ impl<'a> Session<'a> {
 }
 
 /// Clears what would keep every gateway out for good: a key of the wrong kind or with nonsense in
-/// it, or old news in a store that is too full to take new.
-async fn make_usable(error: StoreError, link: &mut Link) -> StoreError {
+/// it, or what is least needed in a store that is too full to take more.
+async fn make_usable(
+    error: &StoreError,
+    gateway: &Gateway,
+    link: &mut Link,
+) -> Result<(), StoreError> {
     let (text, mut commands) = (error.to_string(), redis::pipe());
     if matches!(error, StoreError::Nonsense)
         || text.contains("WRONGTYPE")
         || text.contains("last possible ID")
     {
         VOLATILE_KEYS.iter().for_each(|key| _ = commands.add_command(link.command("DEL", key)));
+        link.run(&commands).await?;
     } else if text.contains("OOM") {
         commands.add_command(link.command("XTRIM", "news")).arg(("MAXLEN", 0));
         commands.add_command(link.command("XTRIM", "stored")).arg(("MAXLEN", MOST_READ));
+        let trimmed = link.run(&commands).await?;
+        // So little news cannot be what has filled it.
+        if trimmed.iter().all(|it| matches!(it, Value::Int(entries) if *entries < MUCH_NEWS)) {
+            owners::forget_oldest_responses(gateway, link).await?;
+        }
     }
-    if !commands.is_empty() {
-        let _ = link.run(&commands).await;
-    }
-    error
+    Ok(())
 }
 
 fn local(gateway: &Gateway) -> Local<'_> {

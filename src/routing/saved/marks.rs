@@ -50,6 +50,8 @@ impl DrainMark {
         for (mark, place) in std::mem::take(marks).into_iter().zip(places) {
             match place {
                 Some(at) => backends[at].set_drained(mark.drained),
+                // Left waiting, it would go to a backend that only shares its address.
+                None if backends.iter().any(|it| it.holder() == mark.holder()) => {}
                 None => marks.push(mark),
             }
         }

@@ -2,6 +2,7 @@
 //!
 //! They are read apart from what was learned, so that no spoilt number beside them can matter.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
@@ -139,17 +140,27 @@ async fn import_file<T: Format + Send + 'static>(
     Ok(())
 }
 
-/// Call once the process that counted under `record` has handed over for good.
+/// Call once the process that has `handed` over this usage has stepped down.
 pub(super) async fn rewind(
     gateway: &Gateway,
-    state_file: Option<PathBuf>,
-    record: u64,
+    state_file: PathBuf,
+    handed: Usage,
 ) -> Result<(), Unavailable> {
-    let read = move || Usage::read(&usage_file(&state_file?)).ok()?;
-    let file = tokio::task::spawn_blocking(read).await.ok().flatten();
-    match file.filter(|file| file.record == record) {
-        Some(file) => gateway.facts.rewind_import(record, file.rows).await,
-        None => Ok(()),
+    let record = handed.record;
+    let differences = move || {
+        let file = Usage::read(&usage_file(&state_file)).ok()?.filter(|it| it.record == record)?;
+        let place = |row: &UsageRow| (row.day, row.client.clone(), row.model.clone());
+        let in_file =
+            HashMap::<_, _>::from_iter(file.rows.iter().map(|row| (place(row), row.counts)));
+        let differing = handed.rows.into_iter().filter_map(|row| {
+            let counts = in_file.get(&place(&row)).copied().unwrap_or_default();
+            (counts != row.counts).then_some(UsageRow { counts, ..row })
+        });
+        Some(differing.collect())
+    };
+    match tokio::task::spawn_blocking(differences).await {
+        Ok(Some(rows)) => gateway.facts.rewind_import(record, rows).await,
+        _ => Ok(()),
     }
 }
 

@@ -31,8 +31,8 @@ pub(super) struct State {
     passing: Option<Location>,
     /// The `state_file` beside which dio 0.6.0's files have been taken in.
     imported: Mutex<Option<PathBuf>>,
-    /// The id of the usage that a running 0.6.0 has handed over.
-    handed_record: Mutex<Option<u64>>,
+    /// What a running 0.6.0 has handed over, until it has stepped down.
+    handed_usage: Mutex<Option<OldUsage>>,
 }
 
 /// What the old process of an upgrade has passed on.
@@ -66,7 +66,7 @@ impl State {
             listener: listener.cloned(),
             passing: passing.map(|path| Location { path, lasts: false }),
             imported: Mutex::default(),
-            handed_record: Mutex::default(),
+            handed_usage: Mutex::default(),
         })
     }
 
@@ -99,13 +99,15 @@ impl State {
         let facts = earlier::State::decode(state.as_bytes()).map_err(|reason| {
             io::Error::other(format!("cannot take over the state ({reason}); restart instead"))
         })?;
-        if let Some(OldUsage { record, rows }) = usage {
-            let import =
-                Import { usage: Some((record, rows)), owners: facts.owners(), ..Import::default() };
+        if let Some(OldUsage { record, rows }) = &usage {
+            let import = Import {
+                usage: Some((*record, rows.clone())),
+                owners: facts.owners(),
+                ..Import::default()
+            };
             if let Err(error) = gateway.facts.import(import).await {
                 return Err(io::Error::other(format!("cannot write the database: {error}")));
             }
-            *self.handed_record.lock() = Some(record);
         }
         let caches = Caches::decode(&state, &history);
         gateway.facts.add_events(caches.journal.events.clone());
@@ -118,7 +120,8 @@ impl State {
         caches.restore(gateway, DrainMark::telling(marks));
         // The rest may be another gateway's, which shares the file.
         let FleetFacts { added, .. } = gateway.fleet_facts();
-        saved.added.retain(|row| self.handed_record.lock().is_some() || added.contains(row));
+        saved.added.retain(|row| usage.is_some() || added.contains(row));
+        *self.handed_usage.lock() = usage;
         *gateway.storage.saved_fleet.lock().await = saved;
         Ok(())
     }
@@ -126,10 +129,9 @@ impl State {
     /// Call once the old process has stepped down. A failure shows in the status.
     pub(super) async fn finish_take_over(&self) {
         let _ = self.gateway.save_fleet().await;
-        let record = self.handed_record.lock().take();
-        if let Some(record) = record {
-            let state_file = self.gateway.settings().state_file.clone();
-            let _ = earlier::rewind(&self.gateway, state_file, record).await;
+        let handed = self.handed_usage.lock().take();
+        if let Some((handed, state_file)) = handed.zip(self.gateway.settings().state_file.clone()) {
+            let _ = earlier::rewind(&self.gateway, state_file, handed).await;
         }
     }
 

@@ -183,6 +183,14 @@ async fn a_mark_waits_for_a_backend_that_is_absent() {
     started(folder.path(), TWO).await.assert_has_the_spoilt_states_facts().await;
 }
 
+#[tokio::test]
+async fn a_mark_never_goes_to_a_backend_that_only_shares_the_address() {
+    let folder = folder_with(&[("state", &edited(STATE_1, "\"added\":", "\"was\":"))]);
+    let state = started(folder.path(), ONE).await;
+    state.gateway.fleet.apply(&state.gateway.settings()).await;
+    assert_eq!(state.drained(), [false]);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
         rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default()
