@@ -161,7 +161,12 @@ impl Predictors {
         let px = [p[0][0] * x + p[0][1], p[0][1] * x + p[1][1]];
         let variance = RLS_FORGETTING + x * px[0] + px[1];
         let error = (latency - self.coefficients.rls(tokens)).0;
-        let rls = [0, 1].map(|i| (self.coefficients.rls[i] + px[i] / variance * error).max(FLOOR));
+        let [slope, intercept] =
+            [0, 1].map(|i| self.coefficients.rls[i] + px[i] / variance * error);
+        // What a floor adds to the one is taken from the other, or each step would push both up.
+        let fitted = slope * x + intercept;
+        let slope = slope.min((fitted - FLOOR) / x).max(FLOOR);
+        let rls = [slope, (fitted - slope * x).max(FLOOR)];
         let forgetting = if p[0][0] + p[1][1] > LARGEST_COVARIANCE { 1.0 } else { RLS_FORGETTING };
         let p = [0, 1].map(|i| {
             [0, 1].map(|j| (p[i.min(j)][i.max(j)] - px[i] * px[j] / variance) / forgetting)
@@ -269,7 +274,7 @@ mod tests {
                 // The floor on the slope keeps it above a very fast engine's time.
                 let (predicted, most) =
                     (p.coefficients.rls(Tokens(tokens)).0, latency + FLOOR * tokens);
-                assert!(predicted < 20.0 * most, "{tokens}, {latency}: {predicted}");
+                assert!(predicted < 2.0 * most, "{tokens}, {latency}: {predicted}");
             }
         }
     }
