@@ -30,7 +30,7 @@ class Dio(Gateway):
     def __init__(self, folder: Path, config: dict[str, Any], **env: str) -> None:
         super().__init__(folder, {}, "--config", str(folder / "dio.yaml"))
         (folder / "dio.yaml").write_text(json.dumps(config))
-        self.env |= env
+        self.env |= {"XDG_STATE_HOME": str(folder)} | env
         self.ready_path = "/readyz"
 
     def status(self) -> Any:

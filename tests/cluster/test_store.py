@@ -1,8 +1,10 @@
 """Three gateways on one Valkey. With `-s`, the tests print what they measured."""
 
 import json
+import shutil
 import signal
 import time
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -20,10 +22,10 @@ def store(start, tmp_path):
 def fleet(start, store, tmp_path):
     engines = [start(Engine(tmp_path / f"e{number}")) for number in range(3)]
 
-    def gateways(count=3, name="default", **config):
+    def gateways(count=3, name="default", url=store.url, **config):
         config |= {
             "backends": [it.url for it in engines],
-            "cluster": {"url": store.url, "name": name},
+            "cluster": {"url": url, "name": name},
         }
         first = len(list(tmp_path.glob("g*")))
         new = [start(Dio(tmp_path / f"g{first + number}", config)) for number in range(count)]
@@ -200,3 +202,141 @@ def test_a_gateway_that_joins_starts_warm_and_another_fleet_stays_apart(fleet, s
 
     assert samples(late) > 0 and samples(other) == 0
     assert (other.company(), other.metric("dio_engines_needed")) == (1, 0)
+
+
+def used(gateway, *flags):
+    rows = gateway.run("usage", "--json", *flags).stdout
+    return sum(row["requests"] for row in json.loads(rows or "[]"))
+
+
+def send(gateway, count):
+    assert all(ask(gateway, chat("a", tokens=2), **A).status == 200 for _ in range(count))
+
+
+def stop(gateway):
+    send_signal(gateway, signal.SIGTERM)
+    assert gateway.process.wait() == 0
+    gateway.process = None
+
+
+def store_response(gateway):
+    return json.loads(ask(gateway, {"input": "a", "mock_tokens": 2}, "/v1/responses", **A).body)[
+        "id"
+    ]
+
+
+def only_a_owns(gateway, response):
+    body = {"input": "b", "previous_response_id": response, "mock_tokens": 2}
+    return [ask(gateway, body, "/v1/responses", **key).status for key in (A, B)] == [200, 404]
+
+
+def test_a_restart_from_a_backup_lowers_no_count(fleet, tmp_path):
+    state, backup = tmp_path / "state", tmp_path / "backup"
+    state.mkdir()
+    [first] = fleet(1, server={"state_file": str(state / "s")}, **client())
+    [other] = fleet(1, **client())
+    send(first, 10)
+    wait_for(lambda: used(other) == 10, "the first ten")
+    shutil.copytree(state, backup)
+    send(first, 30)
+    stop(first)
+    shutil.rmtree(state)
+    backup.rename(state)
+    first.start()
+    send(first, 5)
+    wait_for(lambda: [used(first), used(other)] == [45, 45], "all of them")
+    assert used(first, "--local") == 15
+
+
+def test_two_gateways_with_one_state_file_are_counted_once(fleet, tmp_path):
+    both = fleet(2, server={"state_file": str(tmp_path / "state")}, **client())
+    [other] = fleet(1, **client())
+    send(both[0], 10)
+    send(both[1], 3)
+    wait_for(lambda: [used(it) for it in [*both, other]] == [13] * 3, "each to have all")
+
+
+def test_usage_that_an_earlier_release_left_in_its_file_and_the_store_counts_once(
+    fleet, store, tmp_path
+):
+    day, row = (
+        time.strftime("%Y-%m-%d", time.gmtime()),
+        {"client": "a", "model": "m", "requests": 4},
+    )
+    body = json.dumps({"record": 7, "rows": [{"day": day, **row}]}) + "\n"
+    (tmp_path / "s.usage").write_text(f"dio-usage 1 {zlib.crc32(body.encode()):08x}\n{body}")
+    # The store is ahead of the file, and has another gateway's too.
+    for record, requests in [(7, 6), (8, 100)]:
+        field, counts = (
+            json.dumps([record, "a", "m"], separators=",:"),
+            json.dumps({"requests": requests}),
+        )
+        store.call(f"HSET dio:default:usage:{day} '{field}' '{counts}'")
+    [gateway], [other] = (
+        fleet(1, server={"state_file": str(tmp_path / "s")}, **client()),
+        fleet(1, **client()),
+    )
+    send(gateway, 1)
+    wait_for(lambda: [used(gateway), used(other)] == [107, 107], "each once")
+
+
+def test_a_store_that_evicts_or_fills_up_loses_no_usage(fleet, store):
+    first, second = fleet(2, **client())
+    send(first, 5)
+    wait_for(lambda: used(second) == 5, "the usage")
+    key = f"dio:default:usage:{time.strftime('%Y-%m-%d', time.gmtime())}"
+    assert store.call("TTL", key).startswith(b":-1")
+    store.call("DEL", key)
+    wait_for(lambda: used(second) == 5, "the day to be written again")
+
+    # Ten megabytes of old news, which is all that keeps the store full.
+    script = "for i=1,100 do redis.call('XADD',KEYS[1],'*','b',string.rep('x',100000)) end"
+    store.call(f'EVAL "{script}" 1 dio:default:news')
+    store.call("CONFIG SET maxmemory 8mb")
+    wait_for(lambda: "goes on alone" in first.log() + second.log(), "it to be full")
+    send(first, 2)
+    wait_for(lambda: first.company() == 2 and used(second) == 7, "the gateways to make room")
+
+    store.call("CONFIG SET maxmemory-policy allkeys-lru")
+    [late] = fleet(1, **client())
+    wait_for(lambda: "noeviction" in late.run("status").stdout, "a warning")
+
+
+def test_the_usual_categories_of_an_acl_are_enough(fleet, store):
+    store.call("ACL SETUSER dio on >secret ~dio:default:* +@read +@write +@connection")
+    first, second = fleet(2, url=f"redis://dio:secret@127.0.0.1:{store.port}", **client())
+    assert only_a_owns(second, store_response(first))
+    wait_for(lambda: used(second) == 2 and b":1" in store.call("EXISTS dio:default:owners"), "all")
+    assert first.status()["cluster"]["warning"] is None
+
+
+def test_owners_reach_a_gateway_that_missed_the_news(fleet, store):
+    [first] = fleet(1, **client())
+    before = store_response(first)
+    wait_for(lambda: b":1" in store.call("EXISTS dio:default:owners"), "the first owner")
+    store.call("SAVE")
+    rolled_back = store_response(first)
+    wait_for(lambda: b":3" in store.call("HLEN dio:default:owners"), "the second")
+    store.kill()
+    alone = store_response(first)
+    first.kill()
+    first.start()
+    store.start()
+    wait_for(lambda: b":4" in store.call("HLEN dio:default:owners"), "all three, and a cursor")
+    stop(first)
+    store.call("DEL dio:default:stored")
+    [late] = fleet(1, **client())
+    assert all(only_a_owns(late, response) for response in (before, rolled_back, alone))
+
+
+@pytest.mark.parametrize("how", ["upgrade", "restart"])
+def test_a_new_process_keeps_to_its_part_of_a_limit_while_the_store_is_away(fleet, store, how):
+    first, *_ = fleet(**client(requests_per_minute=30))
+    store.kill()
+    wait_for(lambda: not first.company(), "it to be alone")
+    if how == "upgrade":
+        assert first.run("upgrade").returncode == 0
+    else:
+        stop(first)
+        first.start()
+    assert [ask(first, chat("a", tokens=2), **A).status for _ in range(30)].count(200) == 10
