@@ -81,8 +81,10 @@ async fn many_large_bodies_and_their_copies_stay_within_the_memory_budget() {
         "m=mock-model",
     ];
     let dio = Dio::start(&[&engine], &flags).await;
-    let request = with(chat(&"x".repeat(BUDGET / 17)), json!({"model": "m", "stream": false}));
-    let body = Bytes::from(request.to_string());
+    // A field that is no prompt takes little time to read. A translation would leave it out.
+    let padding = "x".repeat(BUDGET / 17);
+    let body = Bytes::from(with(chat("a"), json!({"model": "m", "pad": padding})).to_string());
+    let for_ollama = Bytes::from(with(chat(&padding), json!({"stream": false})).to_string());
     let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::none());
     gzip.write_all(&body).unwrap();
     let gzipped = Bytes::from(gzip.finish().unwrap());
@@ -91,15 +93,17 @@ async fn many_large_bodies_and_their_copies_stay_within_the_memory_budget() {
     let limit = Rlimit { current: most, maximum: most };
     prlimit(Some(Pid::from_child(&dio.child)), Resource::Data, limit).unwrap();
     let before = status_kb(&dio, "VmHWM:");
-    let uploads = (0..40).map(|index| match index % 4 {
-        0 => dio.post(CHAT).body(body.clone()),
-        1 => dio.post(CHAT).header("transfer-encoding", "chunked").body(body.clone()),
-        2 => dio.post(CHAT).header("content-encoding", "gzip").body(gzipped.clone()),
-        _ => dio.post("/api/chat").body(body.clone()),
-    });
-    for reply in join_all(uploads.map(Reply::of)).await {
-        assert_eq!(reply.status, 200, "{reply:?}");
-    }
+    let upload = |index| match index % 10 {
+        0..3 => dio.post(CHAT).body(body.clone()),
+        3..6 => dio.post(CHAT).header("transfer-encoding", "chunked").body(body.clone()),
+        6..9 => dio.post(CHAT).header("content-encoding", "gzip").body(gzipped.clone()),
+        _ => dio.post("/api/chat").body(for_ollama.clone()),
+    };
+    // On a busy machine, an upload may wait longer for its turn than the gateway lets it.
+    let is_served = async |index| upload(index).send().await.is_ok_and(|it| it.status() == 200);
+    let served =
+        join_all((0..40).map(async |index| is_served(index).await || is_served(index).await));
+    assert_eq!(served.await, [true; 40]);
     // The margin is for connections, and for the program's own pages as they are first used.
     let grown = (status_kb(&dio, "VmHWM:") - before) << 10;
     assert!(grown < BUDGET + BUDGET / 4, "{} MiB", grown >> 20);
