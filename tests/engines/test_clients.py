@@ -195,4 +195,4 @@ def test_mcp(served: Served) -> None:
     assert any(name.startswith(served.model) for name in models["models"])
     assert prediction["predicted_latency_ms"] > 0
     assert reply["content"] == chat(served.direct_url, served.model)[0]
-    assert reply["backend_used"] in status["scheduler"]["workers"]
+    assert reply["backend_used"] in status["scheduler"]["backends"]
