@@ -39,6 +39,7 @@ fn target(choice: usize, resumes: bool) -> Target {
         requested_model: None,
         context: None,
         max_tokens_cap: Some(99),
+        cache_salt: None,
         ask_usage: true,
         resume: resumes.then(|| ("so far".into(), 2)),
     }
@@ -52,8 +53,10 @@ fn outgoing(api: Api, body: &[u8], target: &Target) -> Option<api::Outgoing> {
 /// The scanner takes all that serde_json takes, and what is sent on is JSON under the cap.
 pub fn request(body: &[u8]) -> bool {
     let api = APIS[body.len() % APIS.len()];
-    let _ = api::named_model("/", None, Some("multipart/form-data; boundary=b"), body);
-    let _ = (api::mentioned_ids("/", None, body), api::created_id(body));
+    let form = api::Form::of_body("multipart/form-data; boundary=b", body);
+    let _ =
+        (form.map(|form| (form.models(true), form.mentions().count())), api::objects_in_body(body));
+    api::Tally::default().push(body);
     let tree = serde_json::from_slice::<Value>(body);
     if let Err(problem) = api::scan(api, body, 0) {
         assert!(tree.is_err() || !problem.message.contains("not valid JSON"), "{problem}");

@@ -14,6 +14,6 @@ mod web;
 
 pub(crate) use gate::{Decision, check};
 pub(crate) use keys::{KEY_HEADERS, presents_key};
-pub(crate) use pass::{HeaderEdit, Pass};
+pub(crate) use pass::{HeaderEdit, Pass, backend_edits};
 pub(crate) use proxies::{is_trusted_proxy, origin};
 pub(crate) use web::{WebOrigin, authority, has_loopback_host, web_origin};

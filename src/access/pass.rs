@@ -8,7 +8,7 @@ use http::header::{self, HeaderName, HeaderValue};
 
 use super::evaluation::{Evaluation, Values};
 use super::walk::Scope;
-use crate::config::{ClientSpec, Settings, Template, Variables};
+use crate::config::{BackendSpec, ClientSpec, Settings, Template, Variables};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum HeaderEdit {
@@ -113,6 +113,20 @@ impl Pass {
         let unshare = (!self.engine_judges_origin).then_some(&UNSHARE);
         unshare.into_iter().chain(edits.map(|(edit, _)| edit))
     }
+}
+
+/// A backend's own `set_headers`, which come last.
+pub(crate) fn backend_edits(
+    backend: &BackendSpec,
+    request: &Variables<'_>,
+) -> impl Iterator<Item = HeaderEdit> {
+    backend.set_headers.iter().filter_map(|(name, template)| {
+        let name = HeaderName::try_from(name).ok()?;
+        Some(match header_value(template.render(request)) {
+            Some(value) => HeaderEdit::Set(name, value),
+            None => HeaderEdit::Remove(name),
+        })
+    })
 }
 
 /// A CGI or WSGI server takes `X_User` for `X-User`, so a client could use it to get round an edit.

@@ -19,7 +19,7 @@ fn ask(settings: &Settings, line: &str, headers: &[(&str, &str)]) -> (Decision, 
     check(settings, &parts, &variables(&parts), path, matches!(path, "/health" | "/metrics"))
 }
 
-fn variables(parts: &http::request::Parts) -> Variables<'_> {
+pub(crate) fn variables(parts: &http::request::Parts) -> Variables<'_> {
     Variables {
         is_from_trusted_proxy: false,
         method: &parts.method,

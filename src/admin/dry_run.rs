@@ -9,10 +9,10 @@ use serde_json::{Value, json};
 
 use super::{Query, Rejection};
 use crate::api::{Problem, Route};
-use crate::gateway::Gateway;
-use crate::intake::{Asker, Prepared};
+use crate::gateway::{Gateway, off_thread_if_large};
+use crate::intake::{Admitted, Arrival, Asker, Passage, Reader, take_in};
 use crate::model::{ByteCount, Prompt, Tokens};
-use crate::routing::{self, Inquiry, ModelError, Request};
+use crate::routing::{self, Inquiry, ModelError, Request, Tried};
 
 pub(super) async fn of_body(
     gateway: &Gateway,
@@ -21,17 +21,26 @@ pub(super) async fn of_body(
     body: Bytes,
 ) -> Result<Value, Rejection> {
     let path = query.text("path").unwrap_or_else(|| "/v1/chat/completions".into());
-    let Route::Inference(api) = Route::of(&Method::POST, &path) else {
+    let route @ Route::Inference(_) = Route::of(&Method::POST, &path) else {
         return Err(Rejection::bad(format!("{path} is not an inference route")));
     };
-    let settings = gateway.settings();
+    let (settings, passage) =
+        (gateway.settings(), Passage { only: None, path: path.to_string(), route });
     let refused = |problem: Problem| {
         let status = StatusCode::from_u16(problem.status).unwrap_or(StatusCode::BAD_REQUEST);
         Rejection::new(status, problem.message)
     };
-    let asker = Asker { gateway, settings: &settings, client: None };
-    let prepared = Prepared::inference(asker, api, &request.headers, &body).await;
-    let Prepared { request, pool, rights, tried, .. } = prepared.map_err(refused)?;
+    let asker = Asker { router: &gateway.router, settings: &settings, client: None };
+    let (reader, charge) = (Reader::new(asker, request, &passage), gateway.memory.empty_charge());
+    let content = off_thread_if_large(body.len(), move || reader.read(body, charge))
+        .await
+        .map_err(refused)?;
+    let owners = &gateway.owners_of(&content.object_keys()).await.unwrap_or_default();
+    let arrival =
+        Arrival { head: request, passage: &passage, forbids_translation: false, content, owners };
+    let admitted = take_in(asker, arrival, gateway.now(), &mut fastrand::Rng::new());
+    let Admitted { request, pool, rights, is_fallback, .. } = admitted.map_err(refused)?;
+    let tried = Tried { is_fallback, ..Tried::default() };
     Ok(explain(gateway, &Inquiry { request: Arc::new(request), pool, settings, rights, tried }))
 }
 

@@ -21,7 +21,7 @@ pub(crate) struct Choices {
 
 impl Choices {
     /// What an engine that honours every field gives.
-    fn most(self) -> u32 {
+    pub(super) fn most(self) -> u32 {
         let prompts = self.prompts.saturating_add(self.embedded_prompts).max(1);
         prompts.saturating_mul(self.n.max(self.n_cmpl).unwrap_or(1)).clamp(1, MOST)
     }

@@ -1,8 +1,11 @@
 //! The few changes made to a request. Every other byte stays the client's.
 
+use std::sync::Arc;
+
 use super::json::Patch;
 use super::limit::{Bounds, Lowered};
 use super::{Problem, Scan};
+use crate::engines::Engine;
 
 pub(super) const ASK_FOR_USAGE: &str = r#"{"include_usage":true}"#;
 
@@ -14,6 +17,25 @@ pub(super) struct Edits<'a> {
     pub(super) add_model: bool,
     pub(super) bounds: Bounds,
     pub(super) ask_usage: bool,
+}
+
+/// Keeps one client's cached prompts from another's.
+#[derive(Clone)]
+pub(crate) struct CacheSalt {
+    pub(crate) value: Arc<str>,
+    /// It takes the place of a salt of the client's own.
+    pub(crate) was_asked_for: bool,
+}
+
+impl CacheSalt {
+    /// A server that is not known to take one gets it only from a client that believes that it does.
+    pub(super) fn add_to(&self, patch: &mut Patch, engine: Engine) {
+        let fields = match engine.quirks().salt_fields {
+            [] if self.was_asked_for => &["cache_salt"],
+            fields => fields,
+        };
+        fields.iter().for_each(|field| patch.add(field, format_args!(r#""{}""#, self.value)));
+    }
 }
 
 impl Scan {
@@ -49,9 +71,27 @@ impl Scan {
                 patch.replace(limit.span.clone(), serde_json::Value::from(lowered.tokens()));
             }
         }
+        self.odd_streams.iter().for_each(|span| patch.replace(span.clone(), self.stream));
         if edits.ask_usage {
-            patch.add("stream_options", ASK_FOR_USAGE);
+            self.stream_options.iter().for_each(|span| patch.replace(span.clone(), ASK_FOR_USAGE));
+            if !self.has_stream_options {
+                patch.add("stream_options", ASK_FOR_USAGE);
+            }
         }
         patch
+    }
+
+    /// The changes to a body that is passed through.
+    pub(crate) fn patch_passed(&self, model: Option<&str>, cap: Option<u64>) -> Patch {
+        self.patch(&Edits {
+            model,
+            bounds: Bounds { cap, ..Bounds::default() },
+            ..Edits::default()
+        })
+    }
+
+    /// The most replies that it may be given.
+    pub(crate) fn replies(&self) -> u64 {
+        u64::from(self.choices.most()).max(self.samples)
     }
 }

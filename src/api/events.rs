@@ -198,11 +198,7 @@ impl<'a> Reading<'a> {
             .into_iter()
             .max_by_key(length);
         let structured = [delta.tool_calls, delta.function_call, delta.audio].into_iter().flatten();
-        // Most of a tool call's fragment is JSON around a token or two.
-        let structured: usize = structured
-            .filter(|raw| raw.get() != "[]")
-            .map(|raw| raw.get().len().saturating_sub(48).max(1))
-            .sum();
+        let structured: usize = structured.map(|raw| generated_in(Json::checked(raw.get()))).sum();
         self.output_bytes +=
             [&delta.content, &delta.partial_json, &delta.refusal].map(length).iter().sum::<usize>();
         self.output_bytes += structured;
@@ -213,6 +209,26 @@ impl<'a> Reading<'a> {
         if let Some(Text(text)) = delta.content {
             self.text = text;
         }
+    }
+}
+
+/// The bytes of a tool call, or of a fragment of one, that the model has written. Engines wrap them
+/// in more or less.
+fn generated_in(part: Json<'_>) -> usize {
+    let of_member = |(key, value): (Json<'_>, Json<'_>)| match &*key.name().unwrap_or_default() {
+        "function" | "custom" => generated_in(value),
+        "name" | "arguments" | "input" | "transcript" if value.is_string() => {
+            value.chars().map(char::len_utf8).sum()
+        }
+        // Ollama gives the arguments whole, as an object.
+        "arguments" if !value.is_null() => value.raw().len(),
+        // Sound is not text, but it shows that the reply has begun.
+        "data" => usize::from(value.is_set()),
+        _ => 0,
+    };
+    match part.is_array() {
+        true => part.items().map(|call| generated_in(call).max(1)).sum(),
+        false => part.members().map(of_member).sum(),
     }
 }
 

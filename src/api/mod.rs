@@ -8,6 +8,7 @@ mod encoding;
 mod engine_controls;
 mod engine_error;
 mod events;
+mod form;
 mod frames;
 mod json;
 mod limit;
@@ -18,28 +19,36 @@ mod problem;
 mod relay;
 mod route;
 mod scan;
+mod tally;
 pub(crate) mod translate;
+mod websocket;
 
 pub(crate) use allowance::{Allowance, Quota};
 pub(crate) use choices::Choices;
 pub(crate) use dialects::{Api, Envelope};
+pub(crate) use edit::CacheSalt;
 pub(crate) use encoding::{Encoding, UnknownEncoding};
-pub(crate) use engine_controls::{ENGINE_CONTROL_HEADERS, without_engine_controls};
+pub(crate) use engine_controls::{Removal, is_engine_control_header};
 pub(crate) use engine_error::EngineError;
 pub(crate) use events::read_whole;
+pub(crate) use form::Form;
 pub(crate) use frames::Framing;
-pub(crate) use json::{Json, largest_copy};
-pub(crate) use named_model::{NamedModel, named_model};
-pub(crate) use objects::{created_id, find_attached, mentioned_ids, response_in_path};
+pub(crate) use json::{Json, Patch, largest_copy};
+pub(crate) use named_model::{NamedModel, model_in_path, models_in_json};
+pub(crate) use objects::{
+    Mention, PathObjects, check_count, objects_in_body, objects_in_path, objects_in_prompt,
+};
 pub(crate) use outgoing::{Outgoing, Target, outgoing};
 pub(crate) use problem::Problem;
 pub(crate) use relay::{Relay, UpstreamStream};
 pub(crate) use route::{
-    Route, encode_path, has_dot_segments, is_inference_on_no_object, normalise_path,
+    Route, encode_path, has_dot_segments, is_inference_on_no_object, normalise_path, runs_no_model,
 };
 #[cfg(any(test, feature = "tools"))]
 pub(crate) use scan::PromptHasher;
-pub(crate) use scan::{Scan, scan};
+pub(crate) use scan::{Scan, may_be_object, scan, scan_salted};
+pub(crate) use tally::Tally;
+pub(crate) use websocket::ServerFrames;
 
 #[cfg(test)]
 fn seeded(cases: u32) -> proptest::test_runner::Config {

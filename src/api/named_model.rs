@@ -1,11 +1,10 @@
-//! The model that a request names, on a route that the gateway does not otherwise read.
+//! Every place where a request names a model.
 
-use memchr::memmem;
 use url::form_urlencoded;
 
-use super::has_dot_segments;
 use super::json::{Json, Patch, Span};
 use super::scan::LONGEST_NAME;
+use super::{Scan, has_dot_segments};
 
 /// Paths in which a model's name comes next: KServe's, Gemini's, LM Studio's and Azure's.
 const MODEL_PATHS: [&str; 6] = [
@@ -37,56 +36,73 @@ const ACTIONS: [&str; 14] = [
 #[derive(Debug, PartialEq)]
 pub(crate) struct NamedModel {
     pub(crate) name: String,
-    part: RequestPart,
+    pub(super) part: RequestPart,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-enum RequestPart {
-    Body(Span, Spelling),
+pub(super) enum RequestPart {
+    /// The `model` of a JSON body, whose places its [`Scan`] knows.
+    Json,
+    Multipart(Span),
+    UrlEncoded(Span),
     Query(Span),
     Path(Span),
+    /// Where it is never renamed, such as an adapter beside the model.
+    Elsewhere,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Spelling {
-    Json,
-    Multipart,
-    UrlEncoded,
-}
-
-/// Looks in the body (JSON, a multipart form or a urlencoded one), then the query, then the path,
-/// which is normalised.
-pub(crate) fn named_model(
-    path: &str,
-    query: Option<&str>,
-    content_type: Option<&str>,
-    body: &[u8],
-) -> Option<NamedModel> {
-    let in_url = || {
-        if let Some((name, span)) = query.and_then(|query| in_urlencoded(query.as_bytes())) {
-            return Some(NamedModel { name, part: RequestPart::Query(span) });
-        }
-        let name = in_path(path)?;
-        let start = path.as_bytes().element_offset(name.as_bytes().first()?)?;
-        Some(NamedModel { name: name.into(), part: RequestPart::Path(start..start + name.len()) })
+/// The one that counts comes first.
+pub(crate) fn models_in_json(scan: &Scan) -> Vec<NamedModel> {
+    let named = |part: RequestPart| {
+        move |name: &String| NamedModel { name: name.clone(), part: part.clone() }
     };
-    let is_name = |model: &NamedModel| (1..=LONGEST_NAME).contains(&model.name.len());
-    in_body(content_type.unwrap_or_default(), body).filter(is_name).or_else(in_url).filter(is_name)
+    let main = scan.model.iter().filter(|name| !name.is_empty()).map(named(RequestPart::Json));
+    main.chain(scan.other_models.iter().map(named(RequestPart::Elsewhere))).collect()
+}
+
+/// `path` is normalised.
+pub(crate) fn model_in_path(path: &str) -> Option<NamedModel> {
+    let rest = MODEL_PATHS.iter().find_map(|start| path.strip_prefix(start))?;
+    let name_before = |action: &&str| match action.ends_with('/') {
+        true => rest.split_once(action).map(|(name, _)| name),
+        false => rest.strip_suffix(action),
+    };
+    let (name, start) =
+        (ACTIONS.iter().find_map(name_before).unwrap_or(rest), path.len() - rest.len());
+    NamedModel::new(name, RequestPart::Path(start..start + name.len()))
+}
+
+/// The models that the requests of a batch's input file ask for.
+pub(super) fn models_in_batch(file: &[u8]) -> impl Iterator<Item = NamedModel> {
+    let lines = file.split(|&byte| byte == b'\n').filter_map(|line| Json::parse(line).ok());
+    let names = lines.filter_map(|line| line.get("body").get("model").text());
+    names.filter_map(|name| NamedModel::new(&name, RequestPart::Elsewhere))
 }
 
 impl NamedModel {
-    pub(crate) fn is_in_body(&self) -> bool {
-        matches!(self.part, RequestPart::Body(..))
+    /// A name that is too long for any model is cut, and so stays that of none.
+    pub(super) fn new(name: &str, part: RequestPart) -> Option<Self> {
+        let name = &name[..name.floor_char_boundary(LONGEST_NAME + 1)];
+        (!name.is_empty()).then(|| Self { name: name.into(), part })
+    }
+
+    pub(crate) fn is_in_json(&self) -> bool {
+        self.part == RequestPart::Json
     }
 
     pub(crate) fn is_in_query(&self) -> bool {
         matches!(self.part, RequestPart::Query(_))
     }
 
+    /// Whether it says where the request is to go.
+    pub(crate) fn routes(&self) -> bool {
+        self.part != RequestPart::Elsewhere
+    }
+
     /// The query with a backend's own name for the model. `None` if the model is named elsewhere.
     pub(crate) fn renamed_query(&self, query: &str, name: &str) -> Option<String> {
         let RequestPart::Query(span) = &self.part else { return None };
-        replaced(query, span, &form_urlencoded::byte_serialize(name.as_bytes()).collect::<String>())
+        replaced(query, span, &urlencoded(name))
     }
 
     /// The same for the normalised path.
@@ -96,93 +112,22 @@ impl NamedModel {
         replaced(path, span, name).filter(|path| !has_dot_segments(path))
     }
 
-    /// The body with a backend's own name for the model. `None` if the model is named elsewhere.
-    pub(crate) fn renamed_body(&self, body: &[u8], name: &str) -> Option<Vec<u8>> {
-        let RequestPart::Body(span, spelling) = self.part.clone() else { return None };
-        let mut patch = Patch::default();
-        match spelling {
-            Spelling::Json => patch.replace(span, serde_json::Value::from(name)),
-            Spelling::Multipart => patch.replace(span, name),
-            Spelling::UrlEncoded => {
-                patch.replace(
-                    span,
-                    form_urlencoded::byte_serialize(name.as_bytes()).collect::<String>(),
-                );
-            }
+    /// The same for a body that is a form.
+    pub(crate) fn rename_in_form(&self, patch: &mut Patch, name: &str) {
+        match self.part.clone() {
+            RequestPart::Multipart(span) => patch.replace(span, name),
+            RequestPart::UrlEncoded(span) => patch.replace(span, urlencoded(name)),
+            _ => {}
         }
-        Some(patch.applied_to(body))
     }
+}
+
+fn urlencoded(text: &str) -> String {
+    form_urlencoded::byte_serialize(text.as_bytes()).collect()
 }
 
 fn replaced(text: &str, span: &Span, with: &str) -> Option<String> {
     Some([text.get(..span.start)?, with, text.get(span.end..)?].concat())
-}
-
-fn in_body(content_type: &str, body: &[u8]) -> Option<NamedModel> {
-    let found =
-        |name: String, span, spelling| NamedModel { name, part: RequestPart::Body(span, spelling) };
-    if let Some(boundary) = parameter(content_type, "boundary") {
-        let span = in_multipart(body, boundary).filter(|span| span.len() <= LONGEST_NAME)?;
-        let name = str::from_utf8(&body[span.clone()]).ok()?;
-        return Some(found(name.into(), span, Spelling::Multipart));
-    }
-    // `curl -d` labels JSON as a form, so the label is not trusted.
-    if let Ok(json) = Json::parse(body) {
-        let model = Some(json.get("model")).filter(|model| model.raw().len() <= LONGEST_NAME)?;
-        return Some(found(model.text()?.into(), model.span_in(body)?, Spelling::Json));
-    }
-    let is_form =
-        content_type.to_ascii_lowercase().starts_with("application/x-www-form-urlencoded");
-    let (name, span) = is_form.then(|| in_urlencoded(body))??;
-    Some(found(name, span, Spelling::UrlEncoded))
-}
-
-/// The value of `name` in a header of the form `kind; name="value"; ...`.
-fn parameter<'a>(header: &'a str, name: &str) -> Option<&'a str> {
-    let mut parameters = header.split(';').filter_map(|parameter| parameter.split_once('='));
-    let (_, value) = parameters.find(|(key, _)| key.trim().eq_ignore_ascii_case(name))?;
-    Some(value.trim().trim_matches('"'))
-}
-
-/// The multipart crates copy the parts that they pass over, and give no positions.
-fn in_multipart(body: &[u8], boundary: &str) -> Option<Span> {
-    let delimiter = format!("\r\n--{boundary}");
-    let mut start = memmem::find(body, &delimiter.as_bytes()[2..])?;
-    let mut found = None;
-    for end in memmem::find_iter(body, &delimiter) {
-        let part = body.get(start..end).unwrap_or_default();
-        if let Some(blank_line) = memmem::find(part, b"\r\n\r\n")
-            && str::from_utf8(&part[..blank_line]).is_ok_and(names_the_model_field)
-        {
-            found = Some(start + blank_line + 4..end);
-        }
-        start = end;
-    }
-    found
-}
-
-fn names_the_model_field(headers: &str) -> bool {
-    headers.lines().filter_map(|line| line.split_once(':')).any(|(name, value)| {
-        name.eq_ignore_ascii_case("content-disposition")
-            && parameter(value, "name") == Some("model")
-    })
-}
-
-fn in_urlencoded(form: &[u8]) -> Option<(String, Span)> {
-    const KEY: &[u8] = b"model=";
-    let pair = form.rsplit(|&byte| byte == b'&').find(|pair| pair.starts_with(KEY))?;
-    let start = form.element_offset(pair.first()?).filter(|_| pair.len() <= LONGEST_NAME)?;
-    let (_, name) = form_urlencoded::parse(pair).next()?;
-    Some((name.into(), start + KEY.len()..start + pair.len()))
-}
-
-fn in_path(path: &str) -> Option<&str> {
-    let rest = MODEL_PATHS.iter().find_map(|start| path.strip_prefix(start))?;
-    let name_before = |action: &&str| match action.ends_with('/') {
-        true => rest.split_once(action).map(|(name, _)| name),
-        false => rest.strip_suffix(action),
-    };
-    Some(ACTIONS.iter().find_map(name_before).unwrap_or(rest))
 }
 
 #[cfg(test)]
@@ -190,6 +135,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::api::{Api, Form, scan};
 
     const MULTIPART: &str = "multipart/form-data; Boundary=\"b 1\"";
     const FORM: &str = "application/x-www-form-urlencoded";
@@ -202,46 +148,53 @@ mod tests {
         [head.as_bytes(), file, field.as_bytes(), b"\r\n--b 1--\r\n"].concat()
     }
 
+    fn names(models: impl IntoIterator<Item = NamedModel>) -> String {
+        Vec::from_iter(models.into_iter().map(|model| model.name)).join(" ")
+    }
+
     #[test]
     fn a_model_is_found_in_the_url() {
         for (path, query, name) in [
-            ("/v1/realtime", Some("intent=x&model=org%2Fm"), Some("org/m")),
-            ("/v2/models/org/m/versions/1/infer", None, Some("org/m")),
-            ("/v1beta/models/m:8b:generateContent", None, Some("m:8b")),
-            ("/openai/deployments/m/chat/completions", None, Some("m")),
-            ("/api/v0/models/org/inference-m", None, Some("org/inference-m")),
-            ("/v1/audio/voices", Some("model=&base_model=m"), None),
+            ("/v1/realtime", "model=a&intent=x&m%6Fdel=org%2Fm", "org/m a"),
+            ("/v2/models/org/m/versions/1/infer", "", "org/m"),
+            ("/v1beta/models/m:8b:generateContent", "", "m:8b"),
+            ("/openai/deployments/m/chat/completions", "", "m"),
+            ("/api/v0/models/org/inference-m", "", "org/inference-m"),
+            ("/v1/audio/voices", "model=&base_model=m", ""),
         ] {
-            let found = named_model(path, query, None, b"").map(|model| model.name);
-            assert_eq!(found.as_deref(), name, "{path}");
+            let in_query = Form::of_query(query).models(false);
+            assert_eq!(names(in_query.into_iter().chain(model_in_path(path))), name, "{path}");
         }
+    }
+
+    #[test]
+    fn every_model_of_a_body_is_found() {
+        let json = br#"{"model":"a","Model":"b","model":"m","lora_path":["c"],"parameters":{"adapter_id":"d"}}"#;
+        assert_eq!(names(models_in_json(&scan(Api::Native, json, 0).unwrap())), "m b a c d");
+        let batch = multipart(b"{\"body\":{\"model\":\"a\"}}\n{\"body\":{\"model\":\"a\"}}\n", "m");
+        assert_eq!(names(Form::of_body(MULTIPART, &batch).unwrap().models(true)), "m a");
     }
 
     proptest! {
         #![proptest_config(crate::api::seeded(256))]
 
         #[test]
-        fn a_model_in_any_body_is_found_and_renamed(
+        fn a_model_in_a_form_is_found_and_renamed(
             noise in "(\r\n|--b|name=\"model\"|model=x|é|&){0,12}",
             names in prop::array::uniform2("[a-z/:&\" é]{1,8}"),
         ) {
             let bodies = |name: &str| {
                 let mut form = form_urlencoded::Serializer::new(String::new());
                 let form = form.extend_pairs([("text", &*noise), ("model", name), ("z", "1")]).finish();
-                let json = serde_json::json!({"a": {"model": noise}, "model": name}).to_string();
-                [(MULTIPART, multipart(noise.as_bytes(), name)), (FORM, form.into()), (FORM, json.into())]
+                [(MULTIPART, multipart(noise.as_bytes(), name)), (FORM, form.into())]
             };
             for ((kind, body), (_, expected)) in bodies(&names[0]).into_iter().zip(bodies(&names[1])) {
-                let model = named_model("/", Some("model=other"), Some(kind), &body).unwrap();
+                let model = Form::of_body(kind, &body).unwrap().models(false).remove(0);
                 prop_assert_eq!(&model.name, &names[0]);
-                prop_assert_eq!(model.renamed_body(&body, &names[1]).unwrap_or(body), expected);
+                let mut patch = Patch::default();
+                model.rename_in_form(&mut patch, &names[1]);
+                prop_assert_eq!(patch.applied_to(&body), expected);
             }
-        }
-
-        #[test]
-        fn a_damaged_form_causes_no_panic(body in "(\r\n|--b 1|content-disposition:;name=model|x){0,12}") {
-            let model = named_model("/", None, Some(MULTIPART), body.as_bytes());
-            prop_assert!(model.is_none_or(|model| body.contains(&model.name)));
         }
     }
 }

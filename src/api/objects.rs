@@ -1,130 +1,318 @@
-//! The ids of things that one engine holds: a stored response, a job, a batch, a file, a video.
+//! The ids by which a request refers to things that one engine holds: a stored response, a file, a
+//! job, a conversation.
 //!
-//! No list of such routes is needed. Whatever id a write returns is remembered with its backend,
-//! and a later request that mentions it goes there.
+//! No list of such routes is needed. Whatever id a write returns is recorded with its owner and its
+//! backend, and what follows here finds it in a later request.
 
-use url::form_urlencoded;
+use std::borrow::Cow;
+use std::sync::LazyLock;
 
-use super::Json;
-use super::json::{Cursor, Malformed};
+use regex::bytes::Regex;
 
-/// Fields in which a reply gives the id of what was made, most usual first.
-const MADE_KEYS: [&str; 6] = ["id", "job_id", "task_id", "session_id", "batch_id", "file_id"];
-/// Fields by which a request refers to something.
-const REFERRING_KEYS: [&str; 10] = [
-    "previous_response_id",
+use super::json::{Cursor, Malformed, Span};
+use super::{Json, Problem};
+
+/// Fields that name a stored thing at any depth. A prompt draws on it.
+const ATTACHING_KEYS: [&str; 5] =
+    ["file_id", "file_ids", "vector_store_ids", "container", "container_id"];
+/// The same, at the top of any request.
+const CONTINUING_KEYS: [&str; 3] = ["previous_response_id", "conversation", "session_params"];
+/// The same, at the top of a request that is passed through, or in its query or form.
+const FOLLOWING_KEYS: [&str; 13] = [
     "input_file_id",
+    "output_file_id",
     "training_file",
-    "file_id",
+    "validation_file",
     "batch_id",
     "video_id",
     "job_id",
     "task_id",
     "session_id",
-    "id",
+    "response_id",
+    "thread_id",
+    "assistant_id",
+    "vector_store_id",
 ];
-/// Fields, at any depth, by which a prompt draws on something.
-const ATTACHING_KEYS: [&str; 3] = ["file_id", "conversation", "vector_store_ids"];
-/// Bounds the look-ups for a path, and for a query.
-const MOST_IDS: usize = 8;
+/// These hold the client's own data, such as a tool's arguments, in which no engine looks for ids.
+const DATA_KEYS: [&str; 12] = [
+    "arguments",
+    "parameters",
+    "input_schema",
+    "input_examples",
+    "schema",
+    "json_schema",
+    "format",
+    "guided_json",
+    "structured_outputs",
+    "metadata",
+    "documents",
+    "chat_template_kwargs",
+];
+/// Collections that stand where an id might, as in `/v1/messages/batches`.
+const INNER_COLLECTIONS: [&str; 4] = ["batches", "jobs", "runs", "completions"];
+/// Plural names in paths that are no collections of clients' things.
+const PUBLIC_COLLECTIONS: [&str; 7] =
+    ["models", "deployments", "engines", "versions", "voices", "docs", "assets"];
+/// The files of an engine's web page, whose names have hashes in them.
+const PAGE_FILES: [&str; 7] = [".js", ".css", ".html", ".svg", ".ico", ".woff2", ".webmanifest"];
+/// Bounds the look-ups for one request. It is more than OpenAI takes in any list of files.
+const MOST_IDS: usize = 4096;
 
-/// The id in the successful reply to a write.
-pub(crate) fn created_id(reply: &[u8]) -> Option<String> {
-    let reply = Json::parse(reply).ok()?;
-    // SGLang's `/open_session` answers with the bare id.
-    reply.pick(MADE_KEYS).into_iter().chain([reply]).find_map(id)
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Mention {
+    pub(crate) id: String,
+    /// If not, it may be any other word, and counts only if something has that id.
+    pub(crate) is_certain: bool,
 }
 
-/// What may be the ids that a request follows up on, likeliest first. `path` is normalised.
-pub(crate) fn mentioned_ids(path: &str, query: Option<&str>, body: &[u8]) -> Vec<String> {
-    // The first segment after any version names a collection, as in `/v1/files/ID/content`.
-    let segments = path.split('/').filter(|segment| !segment.is_empty());
-    let in_path = segments.skip_while(|segment| is_version(segment)).skip(1).map(String::from);
-    let in_query = form_urlencoded::parse(query.unwrap_or_default().as_bytes())
-        .filter(|(key, _)| REFERRING_KEYS.contains(&&**key))
-        .map(|(_, id)| id.into_owned());
-    let in_body = Json::parse(body).unwrap_or_default().pick(REFERRING_KEYS);
-    let in_url = in_path.take(MOST_IDS).chain(in_query.take(MOST_IDS));
-    in_url.chain(in_body.into_iter().filter_map(id)).collect()
+/// What a normalised path is about.
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct PathObjects {
+    pub(crate) mentions: Vec<Mention>,
+    /// It ends in a collection that is inside no stored thing, so reading it lists everybody's.
+    pub(crate) is_collection: bool,
 }
 
-/// The first file, conversation or store that the body draws on, and of whose id `holds` is true.
-pub(crate) fn find_attached(body: &[u8], holds: impl Fn(&str) -> bool) -> Option<String> {
-    fn walk(
-        cursor: &mut Cursor<'_>,
-        is_attached: bool,
-        visit: &mut impl FnMut(String),
-    ) -> Result<(), Malformed> {
-        match cursor.peek() {
-            Some(b'[') => cursor.array(|cursor| walk(cursor, is_attached, visit)),
-            Some(b'{') => cursor.object(|cursor, key| {
-                let key = cursor.json(&key).name().unwrap_or_default();
-                let is_attached = ATTACHING_KEYS.contains(&&*key) || (is_attached && key == "id");
-                walk(cursor, is_attached, visit)
-            }),
-            _ => {
-                let span = cursor.value()?;
-                is_attached.then(|| id(cursor.json(&span))).flatten().into_iter().for_each(visit);
-                Ok(())
-            }
+/// A segment is an id if it follows a collection or looks generated. The first `known` bytes are
+/// the name of a route. Later ids are parts of the first, as a conversation's items.
+pub(crate) fn objects_in_path(path: &str, known: usize) -> PathObjects {
+    let (mut found, mut has_id, mut end) = (PathObjects::default(), false, 0);
+    let mut before = "";
+    for segment in path.split('/') {
+        let is_known = end + segment.len() <= known;
+        end += segment.len() + 1;
+        if segment.is_empty() || (before.is_empty() && is_version(segment)) {
+            continue;
         }
+        if !is_known && !before.is_empty() {
+            let is_item = is_collection(before) && !INNER_COLLECTIONS.contains(&segment);
+            let is_certain = !has_id
+                && (is_item || (looks_generated(segment) && !PUBLIC_COLLECTIONS.contains(&before)));
+            found.mentions.push(Mention { id: segment.into(), is_certain });
+            has_id |= is_certain;
+        }
+        before = segment;
     }
-    let mut found = None;
-    let mut visit = |id: String| found = found.take().or_else(|| holds(&id).then_some(id));
-    let _ = walk(&mut Cursor::new(body).ok()?, false, &mut visit);
+    found.is_collection = !has_id && is_collection(before);
     found
 }
 
-/// The stored response that a normalised path is about.
-pub(crate) fn response_in_path(path: &str) -> Option<&str> {
-    let mut segments = path.split('/').skip_while(|it| !it.eq_ignore_ascii_case("responses"));
-    segments.nth(1).filter(|id| !matches!(*id, "" | "compact" | "input_tokens"))
+fn is_collection(segment: &str) -> bool {
+    let name = segment.to_ascii_lowercase();
+    let is_plural = name.ends_with('s') && !name.ends_with("ss") && !name.ends_with("us");
+    is_plural && !name.contains('.') && !PUBLIC_COLLECTIONS.contains(&&*name)
 }
 
-fn id(value: Json<'_>) -> Option<String> {
-    let number = || value.as_u64().map(|number| number.to_string());
-    value.name().map(String::from).filter(|id| !id.is_empty()).or_else(number)
+fn looks_generated(segment: &str) -> bool {
+    segment.contains(|c: char| c.is_ascii_digit())
+        && !is_version(segment)
+        && !PAGE_FILES.iter().any(|ending| segment.ends_with(ending))
 }
 
 fn is_version(segment: &str) -> bool {
-    segment.strip_prefix('v').is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
+    static VERSION: LazyLock<Option<Regex>> =
+        LazyLock::new(|| Regex::new("^v[0-9]{1,2}((alpha|beta)[0-9]?)?$").ok());
+    VERSION.as_ref().is_some_and(|version| version.is_match(segment.as_bytes()))
+}
+
+/// What a field of a query or a form names, if it names a stored thing.
+pub(super) fn object_in_field<'a>(
+    name: &str,
+    value: impl FnOnce() -> Cow<'a, str>,
+) -> Option<Mention> {
+    let name = name.trim_end_matches("[]");
+    let is_certain = [&ATTACHING_KEYS[..], &CONTINUING_KEYS, &FOLLOWING_KEYS, &["id"]]
+        .iter()
+        .any(|keys| keys.contains(&name));
+    let may_be_id = is_certain || name.ends_with("_id") || name.ends_with("_ids");
+    may_be_id
+        .then(value)
+        .filter(|id| !id.is_empty())
+        .map(|id| Mention { id: id.into(), is_certain })
+}
+
+/// The things that a request for inference draws on. `body` is well-formed JSON.
+pub(crate) fn objects_in_prompt(body: &[u8]) -> Result<Vec<Mention>, Problem> {
+    // Few bodies have one of the keys, or a letter that is escaped, and the rest need no walk.
+    static SIGNS: LazyLock<Option<Regex>> = LazyLock::new(|| {
+        let keys = [&ATTACHING_KEYS[..], &CONTINUING_KEYS, &["item_reference"]].concat();
+        Regex::new(&format!(r#""(?:{})"|\\u00[5-7]"#, keys.join("|"))).ok()
+    });
+    match SIGNS.as_ref().is_none_or(|signs| signs.is_match(body)) {
+        true => Walk::over(body, false),
+        false => Ok(Vec::new()),
+    }
+}
+
+/// The things that a JSON body names, on a route that is passed through.
+pub(crate) fn objects_in_body(body: &[u8]) -> Result<Vec<Mention>, Problem> {
+    Walk::over(body, true)
+}
+
+struct Walk {
+    is_passed: bool,
+    found: Vec<Mention>,
+}
+
+/// What the value under a key is.
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Top,
+    Other,
+    /// An id, a list of them, or an object that has one as `id`.
+    Id {
+        is_certain: bool,
+    },
+}
+
+impl Walk {
+    fn over(body: &[u8], is_passed: bool) -> Result<Vec<Mention>, Problem> {
+        let mut walk = Self { is_passed, found: Vec::new() };
+        Cursor::new(body)
+            .and_then(|mut cursor| walk.value(&mut cursor, Role::Top))
+            .map_err(|error| Problem::invalid(format!("the body is not valid JSON: {error}")))?;
+        check_count(&walk.found).map(|()| walk.found)
+    }
+
+    fn value(&mut self, cursor: &mut Cursor<'_>, role: Role) -> Result<(), Malformed> {
+        match cursor.peek() {
+            Some(b'[') => cursor.array(|cursor| self.value(cursor, role)),
+            Some(b'{') => self.object(cursor, role),
+            _ => cursor.value().map(|span| {
+                if let Role::Id { is_certain } = role {
+                    self.add(cursor.json(&span), is_certain);
+                }
+            }),
+        }
+    }
+
+    fn object(&mut self, cursor: &mut Cursor<'_>, role: Role) -> Result<(), Malformed> {
+        let (mut own_id, mut is_reference) = (Json::default(), false);
+        cursor.object(|cursor, key: Span| {
+            let key = cursor.json(&key).name().unwrap_or_default();
+            let is_top = role == Role::Top;
+            let is_certain = ATTACHING_KEYS.contains(&&*key)
+                || (is_top && CONTINUING_KEYS.contains(&&*key))
+                || (is_top && self.is_passed && FOLLOWING_KEYS.contains(&&*key));
+            match &*key {
+                _ if is_certain => self.value(cursor, Role::Id { is_certain }),
+                "id" if matches!(role, Role::Id { .. }) => self.value(cursor, role),
+                "id" if is_top && self.is_passed => self.value(cursor, Role::Id { is_certain }),
+                "id" => cursor.value().map(|span| own_id = cursor.json(&span)),
+                "type" => cursor
+                    .value()
+                    .map(|span| is_reference |= cursor.json(&span).is("item_reference")),
+                // Inside a message, `input` is a tool's arguments.
+                "input" if !is_top => cursor.value().map(drop),
+                key if DATA_KEYS.contains(&key) => cursor.value().map(drop),
+                key if self.is_passed && (key.ends_with("_id") || key.ends_with("_ids")) => {
+                    let may_be_id = is_top && !matches!(key, "input_ids" | "token_ids");
+                    self.value(
+                        cursor,
+                        if may_be_id { Role::Id { is_certain } } else { Role::Other },
+                    )
+                }
+                _ => self.value(cursor, Role::Other),
+            }
+        })?;
+        if is_reference {
+            self.add(own_id, true);
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, value: Json<'_>, is_certain: bool) {
+        let number = || value.as_u64().filter(|_| is_certain).map(|number| number.to_string());
+        let id = value.text().map(String::from).or_else(number);
+        // `auto` asks for a new container.
+        if let Some(id) = id.filter(|id| !matches!(&**id, "" | "auto"))
+            && self.found.len() <= MOST_IDS
+        {
+            self.found.push(Mention { id, is_certain });
+        }
+    }
+}
+
+pub(crate) fn check_count(mentions: &[Mention]) -> Result<(), Problem> {
+    match mentions.len() > MOST_IDS {
+        true => Err(Problem::invalid(format!("the request names over {MOST_IDS} stored things"))),
+        false => Ok(()),
+    }
 }
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
+    fn certain(mentions: Vec<Mention>) -> String {
+        Vec::from_iter(mentions.into_iter().filter(|it| it.is_certain).map(|it| it.id)).join(" ")
+    }
+
     #[test]
-    fn an_attachment_is_found_at_any_depth_and_in_any_spelling() {
-        for (body, is_found) in [
-            (r#"{"conversation":"x"}"#, true),
-            (r#"{"conversation":{"id":"x"}}"#, true),
-            (r#"{"input":[{"content":[{"file_id":"y"},{"file\u005fid":"x"}]}]}"#, true),
-            (r#"{"tools":[{"vector_store_ids":["y","x"]}]}"#, true),
-            (r#"{"id":"x","input":"x","file_id":"y"}"#, false),
+    fn a_prompt_draws_on_things_at_any_depth_and_in_any_spelling() {
+        for (body, ids) in [
+            (r#"{"conversation":"x","previous_response_id":"y"}"#, "x y"),
+            (r#"{"conversation":{"id":"x"},"session_params":{"id":"y","rid":"z"}}"#, "x y"),
+            (r#"{"input":[{"content":[{"file_id":"y"},{"file\u005fid":"x"}]}]}"#, "y x"),
+            (r#"{"input":[{"content":[{"f\u0069le_id":"x"}]}]}"#, "x"),
+            (r#"{"tools":[{"vector_store_ids":["y","x"]}]}"#, "y x"),
+            (
+                r#"{"tools":[{"container":{"type":"auto","file_ids":["x"]}},{"container":"y"}]}"#,
+                "x y",
+            ),
+            (r#"{"input":[{"id":"x","type":"item_reference"},{"id":"y","type":"message"}]}"#, "x"),
+            (r#"{"id":"x","input":"x","session_id":"y","previous_response_id":null}"#, ""),
+            (r#"{"messages":[{"content":[{"type":"tool_use","input":{"file_id":"x"}}]}]}"#, ""),
+            (r#"{"tools":[{"parameters":{"default":{"container":"x"}}}]}"#, ""),
         ] {
-            assert_eq!(
-                find_attached(body.as_bytes(), |id| id == "x").is_some(),
-                is_found,
-                "{body}"
-            );
+            assert_eq!(certain(objects_in_prompt(body.as_bytes()).unwrap()), ids, "{body}");
         }
     }
 
     #[test]
-    fn a_follow_up_mentions_the_id_that_was_made() {
-        for (made, path, query, body) in [
-            (r#"{"object":"video","id":"v-1"}"#, "/v1/videos/v-1/content", None, ""),
-            (r#"{"id":"ft-1"}"#, "/v1/fine_tuning/jobs/ft-1/cancel", None, ""),
-            (r#"{"job_id":17}"#, "/jobs/17", None, ""),
-            (r#"{"task_id":"a b"}"#, "/status", Some("task_id=a+b"), ""),
-            (r#"{"id":"file-1"}"#, "/v1/batches", None, r#"{"input_file_id":"file-1"}"#),
-            (r#""s1""#, "/close_session", None, r#"{"session_id":"s1"}"#),
+    fn the_first_id_of_a_path_is_certain() {
+        for (path, id, is_collection) in [
+            ("/v1/files/file-a/content", "file-a", false),
+            ("/v1/fine_tuning/jobs/ft/events", "ft", false),
+            ("/v1/messages/batches/b/results", "b", false),
+            ("/v1/conversations/c/items/msg_1", "c", false),
+            ("/V1/Files/abc", "abc", false),
+            ("/v1/files/v1", "v1", false),
+            ("/job/17", "17", false),
+            ("/v1/files/", "", true),
+            ("/v1/fine_tuning/jobs", "", true),
+            ("/v1/audio/voices", "", false),
+            ("/api/v1/status", "", false),
+            ("/_app/immutable/bundle.4f2.js", "", false),
         ] {
-            let id = created_id(made.as_bytes()).unwrap();
-            assert!(mentioned_ids(path, query, body.as_bytes()).contains(&id), "{path}");
+            let found = objects_in_path(path, 0);
+            assert_eq!(
+                (found.is_collection, &*certain(found.mentions)),
+                (is_collection, id),
+                "{path}"
+            );
         }
-        assert!(mentioned_ids("/v1/files", Some("limit=1"), b"\xff").is_empty());
-        assert_eq!(created_id(format!(r#"{{"id":"{}"}}"#, "x".repeat(999)).as_bytes()), None);
+        assert_eq!(certain(objects_in_path("/api/2024/jobs/x", 9).mentions), "x");
+    }
+
+    #[test]
+    fn too_many_ids_are_refused_and_not_passed_over() {
+        let body = format!(r#"{{"file_ids":[{}"x"]}}"#, r#""a","#.repeat(MOST_IDS));
+        assert_eq!(objects_in_body(body.as_bytes()).unwrap_err().status, 400);
+    }
+
+    proptest! {
+        #![proptest_config(crate::api::seeded(256))]
+
+        #[test]
+        fn the_short_cut_misses_nothing(text in crate::api::scan::tests::json_text(), id in "[a-z]{1,300}") {
+            let body = format!(r#"{{"input":[{text},{{"file_id":"{id}"}}],"a":{text}}}"#);
+            if let Ok(found) = Walk::over(body.as_bytes(), false) {
+                prop_assert!(id == "auto" || found.iter().any(|it| it.id == id));
+                prop_assert_eq!(objects_in_prompt(body.as_bytes()).unwrap(), found);
+            }
+        }
     }
 }

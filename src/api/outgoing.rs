@@ -8,7 +8,7 @@ use bytes::Bytes;
 use super::edit::Edits;
 use super::limit::{Bounds, Lowered};
 use super::translate::{Destination, ReplyTranslator, Resume, Source};
-use super::{Api, Problem, Scan};
+use super::{Api, CacheSalt, Patch, Problem, Scan};
 use crate::config::ApiStyle;
 use crate::engines::Engine;
 
@@ -24,6 +24,7 @@ pub(crate) struct Target {
     /// The model's context in tokens, if output limits are to be fitted to it.
     pub(crate) context: Option<u64>,
     pub(crate) max_tokens_cap: Option<u64>,
+    pub(crate) cache_salt: Option<CacheSalt>,
     /// False once the backend has refused `stream_options`.
     pub(crate) ask_usage: bool,
     /// The text so far, and the tokens in it.
@@ -56,14 +57,14 @@ pub(crate) fn outgoing(
     let endpoint = api.endpoint();
     let quirks = target.engine.quirks();
     let as_it_is = target.style == ApiStyle::OpenAi && target.resume.is_none();
-    let lacks_usage = scan.stream && endpoint.usage_on_request && !scan.has_stream_options;
+    let lacks_usage = scan.stream && endpoint.usage_on_request && !scan.includes_usage;
     let edits = Edits {
         model: target.model_to_send(scan),
         add_model: endpoint.needs_model,
         bounds: target.bounds(api, scan),
         ask_usage: target.ask_usage && as_it_is && lacks_usage && !quirks.counts_in_timings,
     };
-    let patch = scan.patch(&edits);
+    let mut patch = scan.patch(&edits);
     let lowered = scan.lowered(&edits.bounds);
     let clamped_to = lowered.map(Lowered::ceiling);
     let limit = match scan.max_tokens {
@@ -85,7 +86,17 @@ pub(crate) fn outgoing(
         }),
     };
     let source = Source { body: &body, edits: &patch, now };
-    Ok(match (endpoint.translate)(api, &source, &destination)? {
+    let mut translated = (endpoint.translate)(api, &source, &destination)?;
+    match (&target.cache_salt, &mut translated) {
+        (Some(salt), None) => salt.add_to(&mut patch, target.engine),
+        (Some(salt), Some(translated)) => {
+            let mut salting = Patch::default();
+            salt.add_to(&mut salting, target.engine);
+            salting.apply_in_place(&mut translated.body);
+        }
+        (None, _) => {}
+    }
+    Ok(match translated {
         None => Outgoing {
             path: endpoint.upstream_path,
             body: if patch.is_empty() { body } else { patch.applied_to(&body).into() },
@@ -145,6 +156,7 @@ mod tests {
             requested_model: None,
             context: None,
             max_tokens_cap: Some(100),
+            cache_salt: None,
             ask_usage: true,
             resume: None,
         }

@@ -29,6 +29,8 @@ pub(crate) enum Route {
     /// Inference that passes as it is, such as a transcription, or a follow-up on some.
     OtherInference,
     Read,
+    /// It shows how one engine is set up.
+    Settings,
     /// A write that no known engine has. It may do anything.
     UnknownWrite,
     /// It changes or exposes one engine.
@@ -58,6 +60,8 @@ impl Route {
             Self::Management
         } else if among(|routes| routes.inference) {
             Self::OtherInference
+        } else if reads && among(|routes| routes.settings) {
+            Self::Settings
         } else if reads {
             Self::Read
         } else {
@@ -72,6 +76,24 @@ pub(crate) fn is_inference_on_no_object(path: &str) -> bool {
     let path = path.strip_suffix('/').unwrap_or(path);
     let mut patterns = Engine::ALL.iter().flat_map(|engine| engine.profile().routes.inference);
     patterns.any(|pattern| !pattern.ends_with('*') && matches(pattern, path))
+}
+
+/// Whether it only counts, renders or parses text, or keeps a session's books.
+pub(crate) fn runs_no_model(path: &str) -> bool {
+    const ENDINGS: [&str; 10] = [
+        "tokenize",
+        "render",
+        "input_tokens",
+        "apply-template",
+        "/control",
+        "_session",
+        "/parse_function_call",
+        "/separate_reasoning",
+        "/ping",
+        "/is_scaling_elastic_ep",
+    ];
+    is_inference_on_no_object(path)
+        && ENDINGS.iter().any(|it| path.trim_end_matches('/').ends_with(it))
 }
 
 fn matches(pattern: &str, path: &str) -> bool {
@@ -134,7 +156,7 @@ mod tests {
         for raw in ["/api/%70ull", "/v1/../sleep", "/slots/0", "/Reset_prefix_cache"] {
             assert_eq!(route(raw), Route::Management, "{raw}");
         }
-        assert_eq!(Route::of(&Method::GET, "/slots"), Route::Read);
+        assert_eq!(Route::of(&Method::GET, "/slots"), Route::Settings);
         assert_eq!(normalise_path("/../etc"), None);
     }
 

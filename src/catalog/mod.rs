@@ -60,19 +60,20 @@ pub(crate) fn owns(method: &Method, path: &str) -> bool {
 
 /// `path` is decoded and normalised.
 pub(crate) async fn answer(
+    gateway: &Gateway,
     asker: Asker<'_>,
     request: &Parts,
     path: &str,
     body: Bytes,
 ) -> Response<Bytes> {
-    let (gateway, none) = (asker.gateway, HeaderMap::new());
+    let none = HeaderMap::new();
     let passes = credentials_pass(&request.headers, asker.settings);
     let caller = Caller { gateway, credentials: if passes { &request.headers } else { &none } };
     let answered = match route(&request.method, path) {
         Some(Route::Greeting) => return greeting(gateway),
         Some(Route::Models) => Ok(openai::list(asker, caller).await),
         Some(Route::Model(name)) => openai::one(asker, caller, name).await,
-        Some(Route::Tags) => Ok(ollama::tags(asker).await),
+        Some(Route::Tags) => Ok(ollama::tags(asker, gateway).await),
         Some(Route::Show) => ollama::show(asker, caller, &body).await,
         Some(Route::Running) => Ok(ollama::running(asker, caller).await),
         Some(Route::Version) => Ok(ollama::version(gateway)),
@@ -138,7 +139,7 @@ impl Model {
 
     /// The models that the client sees.
     fn listed(asker: Asker<'_>) -> Vec<Self> {
-        let pools = asker.gateway.router.models().into_iter();
+        let pools = asker.router.models().into_iter();
         pools
             .filter(|pool| asker.sees(&pool.name, pool))
             .filter_map(|pool| Self::of(&pool))
@@ -146,8 +147,7 @@ impl Model {
     }
 
     /// The same, and again under each of their aliases.
-    async fn all(asker: Asker<'_>) -> Vec<Self> {
-        let gateway = asker.gateway;
+    async fn all(asker: Asker<'_>, gateway: &Gateway) -> Vec<Self> {
         if gateway.router.models().iter().all(|pool| pool.is_empty()) {
             gateway.fleet.refresh_models().await;
         }
@@ -175,8 +175,7 @@ impl Model {
     }
 }
 
-async fn resolve(asker: Asker<'_>, name: &str) -> Result<Arc<Pool>, Problem> {
-    let gateway = asker.gateway;
+async fn resolve(asker: Asker<'_>, gateway: &Gateway, name: &str) -> Result<Arc<Pool>, Problem> {
     if gateway.resolve(Some(name)).is_err() {
         gateway.fleet.refresh_models().await;
     }

@@ -19,8 +19,8 @@ use crate::routing::Replica;
 /// The release whose API is translated for other engines, and tested against.
 const TRANSLATED_VERSION: &str = "0.24.0";
 
-pub(super) async fn tags(asker: Asker<'_>) -> Value {
-    let (models, mut index) = (Model::all(asker).await, FactsIndex::default());
+pub(super) async fn tags(asker: Asker<'_>, gateway: &Gateway) -> Value {
+    let (models, mut index) = (Model::all(asker, gateway).await, FactsIndex::default());
     json!({"models": models.iter().map(|model| tag(model, &mut index)).collect::<Value>()})
 }
 
@@ -32,7 +32,7 @@ pub(super) async fn running(asker: Asker<'_>, caller: Caller<'_>) -> Value {
         join_all(hosts.map(|host| caller.list(host, "/api/ps", "models"))).await.concat();
     // A host's `models` setting may hide some of what it runs, and so may the client's.
     let is_seen = |name: &str| {
-        asker
+        caller
             .gateway
             .router
             .find(Some(name), asker.settings)
@@ -67,7 +67,7 @@ pub(super) async fn show(
     // The `ollama` command sends both, and one is empty.
     let name = [model, name].into_iter().find(|name| name.is_set()).and_then(Json::text);
     let name = &*name.ok_or_else(|| Problem::invalid("model is required"))?;
-    let pool = resolve(asker, name).await?;
+    let pool = resolve(asker, caller.gateway, name).await?;
     let takes_any_name = || pool.replicas().iter().any(|replica| !is_ollama(&replica.backend));
     let Some(model) = Model::of(&pool) else {
         let unknown = Model { name: name.into(), replicas: Vec::new() };

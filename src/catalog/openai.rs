@@ -14,7 +14,7 @@ use crate::intake::Asker;
 const LAST_RFC_3339_SECOND: u64 = 253_402_300_799;
 
 pub(super) async fn list(asker: Asker<'_>, caller: Caller<'_>) -> Value {
-    let (models, mut index) = (Model::all(asker).await, FactsIndex::default());
+    let (models, mut index) = (Model::all(asker, caller.gateway).await, FactsIndex::default());
     let mut entries: Vec<_> = models.iter().map(|model| entry(model, &mut index)).collect();
     let unlisted = behind_the_clients_key(caller).await.into_iter();
     entries.extend(unlisted.filter(|entry| asker.may_use(entry["id"].as_str(), None)));
@@ -32,7 +32,7 @@ pub(super) async fn one(
     caller: Caller<'_>,
     name: &str,
 ) -> Result<Value, Problem> {
-    let pool = resolve(asker, name).await?;
+    let pool = resolve(asker, caller.gateway, name).await?;
     match Model::of(&pool) {
         Some(model) => Ok(entry(&model, &mut FactsIndex::default())),
         None => {

@@ -1,12 +1,14 @@
 //! What each client may use, and what it has used. No I/O: the time and the date are handed in.
 
 mod limits;
+mod meter;
 mod owners;
 mod usage;
 
 use std::sync::Arc;
 
 pub(crate) use limits::{ClientUse, Limited, Limits, Permit, RecentUse};
+pub(crate) use meter::{Expectation, Meter};
 pub(crate) use owners::{Claim, ObjectKey, Ownership};
 pub(crate) use usage::{ByClientAndModel, Counts, Day, UsageRow};
 

@@ -10,6 +10,7 @@ use super::node::Node;
 use super::reader::Reader;
 use super::rules::{amount, each, host, if_set, scale, url_path, within};
 use super::settings::{Field, field};
+use super::template::Template;
 use super::types::not_a_choice;
 use super::value::{Fraction, Value, parsed};
 use super::{Address, ApiStyle, BadValue, Discover, Secret, Tier};
@@ -63,6 +64,8 @@ backend! {
     gpus: Vec<String> = Vec::new(), "gpus", each(gpu);
     /// Key sent to it. A server that is no known engine gets it only with probes, inference and `passthrough_allow`.
     api_key: Option<Secret> = None, "api_key";
+    /// Headers to set on its requests. A paid API gets these, and not those of `server.set_headers`.
+    set_headers: BTreeMap<String, Template> = BTreeMap::new(), "set_headers";
     /// Key sent with probes and scrapes only.
     probe_key: Option<Secret> = None, "probe_key";
     /// Path to probe. Unset, the one that suits the engine.

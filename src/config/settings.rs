@@ -156,8 +156,8 @@ settings! {
     resume: bool = true, "server.resume";
     /// Save turns with tools, reasoning or a format too, by holding all but the reasoning until it is whole. The answer then arrives in one burst.
     resume_agents: bool = false, "server.resume_agents";
-    /// Send other routes to a backend; `known` sends only reads and known inference.
-    passthrough: Passthrough = Passthrough::On, "server.passthrough";
+    /// Send other routes to a backend; `known` sends only reads and known inference. Unset, `known` for a named client and `true` for the unnamed one.
+    passthrough: Option<Passthrough> = None, "server.passthrough";
     /// Paths that always pass, with the backend's key, even if they manage an engine.
     passthrough_allow: Vec<String> = Vec::new(), "server.passthrough_allow", each(url_path);
     /// Let `/backends/ID/...` reach one named backend.
@@ -296,6 +296,8 @@ settings! {
 
     /// Keys of the unnamed client, which has no limits.
     client_keys: Vec<Secret> = Vec::new(), "security.client_keys";
+    /// Let named clients share cached prompts. One can then tell, by its speed, what another has sent.
+    share_caches: bool = false, "security.share_caches";
     /// Let the unnamed client's requests go to paid backends.
     allow_paid: bool = false, "security.allow_paid";
     /// Proxies in front, whose `X-Forwarded-For` and `client_header` are believed.

@@ -62,6 +62,7 @@ pub(super) const PROFILE: Profile = Profile {
 const ROUTES: Routes = Routes {
     management: &["/models/load", "/models/unload", "/tools*", "/cors-proxy*"],
     managed_by_writing: &["/slots*", "/props", "/lora-adapters", "/models"],
+    settings: &["/props", "/v1/props", "/slots*", "/lora-adapters"],
     inference: &[
         "/apply-template",
         "/audio/*",

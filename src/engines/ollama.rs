@@ -65,6 +65,7 @@ const ROUTES: Routes = Routes {
         "/api/experimental/web_*",
     ],
     managed_by_writing: &[],
+    settings: &["/api/status"],
     inference: &["/api/show"],
 };
 

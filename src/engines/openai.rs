@@ -41,6 +41,7 @@ const ROUTES: Routes = Routes {
         "/steady_clock_offset",
         "/kv_cache_events",
     ],
+    settings: &["/config", "/v1/config", "/v1/metadata"],
     inference: &[
         "/v1/responses/*",
         "/v1/responses/compact",

@@ -83,7 +83,7 @@ impl Profile {
         scrapes_keep_it_awake: false,
         model_metrics_path: None,
         errors: &[],
-        routes: Routes { management: &[], managed_by_writing: &[], inference: &[] },
+        routes: Routes { management: &[], managed_by_writing: &[], settings: &[], inference: &[] },
         rank_label: None,
         quirks: Quirks::USUAL,
     };
@@ -95,6 +95,8 @@ pub(crate) struct Routes {
     pub(crate) management: &'static [&'static str],
     /// These can be read, and change the engine when written to.
     pub(crate) managed_by_writing: &'static [&'static str],
+    /// These show how the engine is set up, or what it is doing for others.
+    pub(crate) settings: &'static [&'static str],
     /// These run a model or its tokenizer, or follow up on such a request.
     pub(crate) inference: &'static [&'static str],
 }

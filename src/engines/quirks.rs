@@ -54,6 +54,8 @@ pub(crate) struct Quirks {
     pub(crate) takes_suffix: bool,
     /// It takes `truncate_prompt_tokens: -1`, which cuts an input to the context.
     pub(crate) truncates_on_request: bool,
+    /// The fields by which it keeps one client's cached prompts from another's.
+    pub(crate) salt_fields: &'static [&'static str],
 }
 
 /// What an engine does with a chat that ends in an assistant message.
@@ -95,5 +97,6 @@ impl Quirks {
         takes_reasoning_effort: true,
         takes_suffix: false,
         truncates_on_request: false,
+        salt_fields: &[],
     };
 }

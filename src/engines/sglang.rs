@@ -29,6 +29,8 @@ pub(super) const PROFILE: Profile = Profile {
         default_completion_tokens: Some(16),
         takes_n: true,
         takes_template_arguments: true,
+        // Older versions read only the second on their own routes.
+        salt_fields: &["cache_salt", "extra_key"],
         ..Quirks::USUAL
     },
     routes: ROUTES,
@@ -37,6 +39,10 @@ pub(super) const PROFILE: Profile = Profile {
 
 const ROUTES: Routes = Routes {
     management: &[
+        // These print its arguments, and in some versions its keys.
+        "/server_info",
+        "/get_server_info",
+        "/get_server_args",
         "/flush_cache",
         "/begin_weight_update",
         "/end_weight_update",
@@ -70,6 +76,15 @@ const ROUTES: Routes = Routes {
         "/remote_instance_transfer_engine_info",
     ],
     managed_by_writing: &[],
+    settings: &[
+        "/model_info",
+        "/get_model_info",
+        "/get_internal_state",
+        "/get_weight_version",
+        "/weight_version",
+        "/get_load",
+        "/v1/loads",
+    ],
     inference: &[
         "/v1/classify",
         "/v1/tokenize",

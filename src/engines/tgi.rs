@@ -33,6 +33,7 @@ pub(super) const PROFILE: Profile = Profile {
 const ROUTES: Routes = Routes {
     management: &[],
     managed_by_writing: &[],
+    settings: &["/info"],
     inference: &["/chat_tokenize", "/v2/models/*/infer"],
 };
 

@@ -28,6 +28,7 @@ pub(super) const PROFILE: Profile = Profile {
         reasoning_field: "reasoning",
         takes_template_arguments: true,
         truncates_on_request: true,
+        salt_fields: &["cache_salt"],
         ..Quirks::USUAL
     },
     routes: ROUTES,
@@ -58,6 +59,13 @@ const ROUTES: Routes = Routes {
         "/weight_checker",
     ],
     managed_by_writing: &["/checkpoint/*", "/v1/fault_tolerance/*"],
+    settings: &[
+        "/kv_event_sources",
+        "/tokenizer_info",
+        "/get_world_size",
+        "/weight_info",
+        "/debug/*",
+    ],
     inference: &[
         "/v1/audio/*",
         "/v1/realtime*",

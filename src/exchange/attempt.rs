@@ -2,7 +2,7 @@
 
 use super::Delivered;
 use super::failure::{Failure, Timeout};
-use crate::model::{ByteCount, Instant, Millis, Usage};
+use crate::model::{ByteCount, Generated, Instant, Millis, Tokens, Usage};
 use crate::routing::{Assignment, Inquiry};
 
 /// How long to wait for usage and the closing event after the finish reason. A judgement.
@@ -13,6 +13,8 @@ const CLOSING_PATIENCE: Millis = Millis::seconds(5.0);
 pub(crate) struct Progress {
     /// The text, reasoning and tool calls that this backend has generated.
     pub(crate) output: ByteCount,
+    /// The same, or what was seen of it in a reply that flows on unread.
+    pub(crate) generated: Generated,
     pub(crate) usage: Usage,
     pub(crate) delivered: Delivered,
     pub(crate) stage: Stage,
@@ -38,7 +40,8 @@ pub(super) struct Attempt {
     is_stream: bool,
     stage: Stage,
     output: ByteCount,
-    usage: Usage,
+    pub(super) generated: Generated,
+    pub(super) usage: Usage,
 }
 
 impl Attempt {
@@ -55,6 +58,7 @@ impl Attempt {
             is_stream,
             stage: Stage::Awaiting,
             output: ByteCount::ZERO,
+            generated: Generated::default(),
             usage: Usage::default(),
         }
     }
@@ -63,7 +67,8 @@ impl Attempt {
     pub(super) fn progress(&mut self, progress: Progress, inquiry: &Inquiry, now: Instant) -> bool {
         let settings = &inquiry.settings;
         self.assignment.progress(progress.output, now);
-        (self.output, self.usage) = (progress.output, progress.usage);
+        (self.output, self.generated, self.usage) =
+            (progress.output, progress.generated, progress.usage);
         let patience = match progress.stage {
             Stage::Awaiting => return false,
             Stage::Streaming if inquiry.request.tools => settings.tool_stall_timeout.into(),
@@ -80,9 +85,21 @@ impl Attempt {
         self.output > ByteCount::ZERO
     }
 
+    pub(super) fn has_counts(&self) -> bool {
+        self.generated.bytes > ByteCount::ZERO || self.usage.output_tokens.is_some()
+    }
+
+    /// A reply that is not streamed shows nothing, so it is taken to have kept the engine's pace.
+    pub(super) fn output_so_far(&self, now: Instant) -> Tokens {
+        match self.is_stream {
+            true => self.generated.tokens(),
+            false => self.generated.tokens().max(self.assignment.output_so_far(now)),
+        }
+    }
+
     /// The reply's counts, if only its last framing is missing.
-    pub(super) fn finished_reply(&self) -> Option<(Usage, ByteCount)> {
-        (self.stage == Stage::Closing).then_some((self.usage, self.output))
+    pub(super) fn finished_reply(&self) -> Option<(Usage, Generated)> {
+        (self.stage == Stage::Closing).then_some((self.usage, self.generated))
     }
 
     pub(super) fn timeout(&self) -> Failure {

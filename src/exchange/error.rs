@@ -15,8 +15,13 @@ const RETRY_WHEN_BUSY: Millis = Millis::seconds(1.0);
 #[derive(Debug)]
 pub(crate) enum ExchangeError {
     Refused(Refusal),
-    Attempt { backend: Arc<str>, failure: Failure },
+    Attempt {
+        backend: Arc<str>,
+        failure: Failure,
+    },
     KillsEngines,
+    /// Its client has lost the right to it.
+    Forbidden(Problem),
 }
 
 impl ExchangeError {
@@ -47,6 +52,7 @@ impl ExchangeError {
         match self {
             Self::Refused(refusal) => refused(refusal, model),
             Self::Attempt { backend, failure } => failed(backend, failure),
+            Self::Forbidden(problem) => problem.clone(),
             Self::KillsEngines => Problem::new(
                 400,
                 "request_kills_engines",
@@ -61,6 +67,7 @@ impl ExchangeError {
             Self::Refused(Refusal::RouteNotServed | Refusal::PaidNotAllowed)
             | Self::KillsEngines => Outcome::ClientError,
             Self::Refused(_) => Outcome::Shed,
+            Self::Forbidden(_) => Outcome::ClientError,
             Self::Attempt { failure, .. } => match (failure, failure.status()) {
                 (Failure::Unreachable(_) | Failure::Shortage(_), _) => Outcome::NoBackend,
                 (Failure::NoMemoryForReply, _) => Outcome::Shed,

@@ -19,6 +19,10 @@ impl Fallbacks {
         Self { left: pools.into(), first: None }
     }
 
+    pub(super) fn retain(&mut self, is_kept: impl Fn(&Arc<Pool>) -> bool) {
+        self.left.retain(is_kept);
+    }
+
     /// Whether a later model has a backend that works, and that the request may use.
     pub(super) fn stand_ready(&self, inquiry: &Inquiry, now: Instant) -> bool {
         let allow_paid = inquiry.rights.may_use_paid();

@@ -31,15 +31,19 @@ pub(crate) use self::error::ExchangeError;
 pub(crate) use self::failure::Failure;
 use self::failure::Kind;
 pub(crate) use self::fallback::Fallbacks;
-pub(crate) use self::http::{Flow, Head, HttpExchange, Incoming, Inference, Payload, Write};
+pub(crate) use self::http::{
+    Fact, Flow, Head, HttpExchange, Incoming, Inference, Payload, Place, Subject, Write,
+};
 use self::report::AttemptRecord;
 pub(crate) use self::report::Report;
 use self::retry::Retries;
 pub(crate) use self::retry::RouteKind;
-use crate::model::{ByteCount, Instant, Millis, Outcome, Usage, Work};
+use crate::api::Problem;
+use crate::clients::Meter;
+use crate::model::{Bill, Generated, Instant, Millis, Outcome, Usage, Work};
 use crate::routing::{
     AssignedBackend, Assignment, Backend, Completion, Dropped, EngineSet, Inquiry, LatencyBudget,
-    Lesson, QueuePlace, Refusal, Routed, Router, Turn,
+    Lesson, Pool, QueuePlace, Refusal, Routed, Router, Turn,
 };
 
 /// What every event is handed.
@@ -111,6 +115,7 @@ pub(crate) struct Exchange {
     error: Option<(ExchangeError, bool)>,
     /// From the attempt that was served, until [`Exchange::finish`].
     lesson: Option<Box<Lesson>>,
+    meter: Meter,
     report: Report,
 }
 
@@ -128,11 +133,29 @@ impl Exchange {
             fallbacks: Fallbacks::default(),
             error: None,
             lesson: None,
+            meter: Meter::default(),
         }
     }
 
     pub(crate) fn with_fallbacks(self, fallbacks: Fallbacks) -> Self {
         Self { fallbacks, ..self }
+    }
+
+    pub(crate) fn with_meter(self, meter: Meter) -> Self {
+        Self { meter, ..self }
+    }
+
+    pub(crate) fn bill(&self) -> Bill {
+        self.meter.bill()
+    }
+
+    /// Once it has ended, gives what is to be booked, the first time only. `goes_on` says that the
+    /// engine has yet to finish the work.
+    fn close_meter(&mut self, goes_on: bool, now: Instant) -> Option<Bill> {
+        if goes_on {
+            self.meter.expect_more();
+        }
+        self.meter.close(now).filter(|_| !self.report.attempts.is_empty())
     }
 
     pub(crate) fn inquiry(&self) -> &Inquiry {
@@ -148,14 +171,6 @@ impl Exchange {
         match &self.state {
             State::Attempting(attempt) => Some(&attempt.assignment.backend),
             _ => None,
-        }
-    }
-
-    /// Whether the engines have done all their work for it, though the reply may still be on its way.
-    pub(crate) fn has_finished_work(&self) -> bool {
-        match &self.state {
-            State::Attempting(attempt) => attempt.finished_reply().is_some(),
-            state => matches!(state, State::Ended(_)),
         }
     }
 
@@ -266,6 +281,10 @@ impl Exchange {
         let is_first_output = attempt.progress(progress, &self.inquiry, env.now);
         env.router.history.flow.generated(before, attempt.assignment.reported_output());
         self.delivered = progress.delivered;
+        self.meter.flow(progress.usage, progress.generated.tokens(), env.now);
+        if progress.stage == Stage::Closing {
+            self.meter.release(env.now);
+        }
         if is_first_output {
             self.report.note_first_output(env.now);
             self.blame.served(&attempt.assignment.backend, &self.inquiry, env);
@@ -285,18 +304,15 @@ impl Exchange {
 
     /// The backend has sent all of its reply, of which `output` is generated text. Its place is
     /// freed now, however long the client takes to read.
-    pub(crate) fn on_reply(&mut self, usage: Usage, output: ByteCount, env: &mut Env<'_>) {
+    pub(crate) fn on_reply(&mut self, usage: Usage, generated: Generated, env: &mut Env<'_>) {
+        let output = generated.bytes;
         let Some(attempt) = self.take_attempt(State::Ended(End::Served)) else { return };
         let backend = attempt.assignment.backend.replica.backend.clone();
         self.blame.finished(&attempt.assignment.backend, &self.inquiry, env);
         if self.retries.was_refused_usage_by(&backend) {
             backend.stop_asking_for_usage();
         }
-        let (prompt, _) = attempt.assignment.tokens_so_far(env.now);
-        self.report.bill_reply(usage, prompt, self.inquiry.pool.output_tokens(output));
-        if self.inquiry.tried.resuming {
-            self.report.bill_earlier_text_once(usage);
-        }
+        self.meter.finish_attempt(usage, generated.tokens(), self.inquiry.tried.resuming);
         let flowed = attempt.assignment.reported_output();
         let lesson = attempt.assignment.finish(usage, output, env.now);
         let streamed = || Some(self.inquiry.pool.output_tokens(output)).filter(|n| n.0 > 0.0);
@@ -326,8 +342,8 @@ impl Exchange {
         let Some(attempt) = self.take_attempt(State::NeedsBackend) else { return };
         let (on, had_output) = (attempt.assignment.backend.clone(), attempt.has_output());
         // The client pays for what it was given, and not for what an engine lost.
-        if had_output && self.delivered != Delivered::Nothing {
-            self.report.bill_part(attempt.assignment.tokens_so_far(env.now));
+        if self.delivered != Delivered::Nothing && attempt.has_counts() {
+            self.meter.cut_attempt(attempt.usage, attempt.generated.tokens());
         }
         let why =
             if failure.kind() == Kind::TimedOut { Dropped::TimedOut } else { Dropped::Failed };
@@ -357,6 +373,34 @@ impl Exchange {
     }
 
     pub(crate) fn on_client_left(&mut self, env: &mut Env<'_>) {
+        self.stop(End::ClientLeft, env);
+    }
+
+    /// Its client has lost the right to it.
+    pub(crate) fn on_refused(&mut self, problem: Problem, env: &mut Env<'_>) {
+        self.stop(End::Failed(ExchangeError::Forbidden(problem)), env);
+    }
+
+    /// Keeps only those of its rights that its client still has.
+    pub(crate) fn narrow(
+        &mut self,
+        may_use_paid: bool,
+        may_use: impl Fn(&Arc<Pool>) -> bool,
+        env: &Env<'_>,
+    ) {
+        self.fallbacks.retain(may_use);
+        if !may_use_paid && self.inquiry.rights.may_use_paid() {
+            self.inquiry.rights.forbid_paid();
+            // Its entry in the queue has the rights that it had.
+            if let State::Queued { since, .. } = self.state {
+                self.report.queued += env.now - since;
+                self.state = State::NeedsBackend;
+            }
+        }
+    }
+
+    /// Ends it for a reason that is no backend's fault.
+    fn stop(&mut self, end: End, env: &mut Env<'_>) {
         // Clients hang up at the last event, without waiting for the stream's end.
         if self.finish_if_closing(env) || self.end().is_some() {
             return;
@@ -369,11 +413,11 @@ impl Exchange {
             if attempt.assignment.has_stalled(env.now) {
                 self.blame.lost_by(&attempt.assignment.backend, env);
             }
-            self.report.bill_part(attempt.assignment.tokens_so_far(env.now));
+            self.meter.cut_attempt(attempt.usage, attempt.output_so_far(env.now));
             env.router.drop_attempt(*attempt.assignment, Dropped::ClientLeft, env.now);
         }
         self.blame.conclude(&self.inquiry, env);
-        self.state = State::Ended(End::ClientLeft);
+        self.state = State::Ended(end);
     }
 
     /// Gives the place that the last attempt has freed to a request that waits.
@@ -486,8 +530,8 @@ impl Exchange {
     /// A reply whose finish reason has come is whole, whatever becomes of its last framing.
     fn finish_if_closing(&mut self, env: &mut Env<'_>) -> bool {
         let State::Attempting(attempt) = &self.state else { return false };
-        let Some((usage, output)) = attempt.finished_reply() else { return false };
-        self.on_reply(usage, output, env);
+        let Some((usage, generated)) = attempt.finished_reply() else { return false };
+        self.on_reply(usage, generated, env);
         true
     }
 

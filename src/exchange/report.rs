@@ -2,7 +2,7 @@
 
 use super::Failure;
 use crate::config::SloTarget;
-use crate::model::{Bill, Instant, Millis, Tokens, Usage};
+use crate::model::{Instant, Millis, Usage};
 use crate::routing::{AssignedBackend, Assignment, LatencyBudget, Refusal};
 
 pub(crate) struct Report {
@@ -20,7 +20,7 @@ pub(crate) struct Report {
     /// Of what the budget covers.
     pub(crate) predicted: Option<Millis>,
     pub(crate) usage: Usage,
-    pub(crate) bill: Bill,
+
     /// It failed, and sending it again would be no use.
     pub(crate) is_hopeless: bool,
 }
@@ -57,7 +57,7 @@ impl Report {
             first_token: None,
             predicted: None,
             usage: Usage::default(),
-            bill: Bill::default(),
+
             is_hopeless: false,
         }
     }
@@ -89,27 +89,6 @@ impl Report {
             Some(_) => self.resumes += 1,
             None => self.first_token = Some(now - self.arrived),
         }
-    }
-
-    /// A whole reply. The estimates stand in for what `usage` lacks.
-    pub(super) fn bill_reply(&mut self, usage: Usage, prompt: Tokens, output: Tokens) {
-        self.bill.set_prompt(usage.prompt_tokens, prompt);
-        self.bill.cached = usage.cached_tokens.map_or(0, Tokens::whole).min(self.bill.prompt);
-        self.bill.add_output(usage.output_tokens, output);
-    }
-
-    /// A continuation's usage is that of the whole reply, so it has the text that was billed before.
-    pub(super) fn bill_earlier_text_once(&mut self, usage: Usage) {
-        if let Some(whole) = usage.output_tokens {
-            self.bill.output = whole.whole();
-            self.bill.estimated_output = self.bill.estimated_output.min(self.bill.output);
-        }
-    }
-
-    /// An attempt that did not finish, with estimates of its prompt and its output.
-    pub(super) fn bill_part(&mut self, (prompt, output): (Tokens, Tokens)) {
-        self.bill.set_prompt(None, prompt);
-        self.bill.add_output(None, output);
     }
 
     pub(super) fn note_failure(&mut self, failure: &Failure, again: bool, now: Instant) {

@@ -2,6 +2,7 @@
 
 mod added;
 mod chronicle;
+mod off_thread;
 mod owners;
 mod storage;
 mod store;
@@ -17,6 +18,7 @@ use std::time::SystemTime;
 
 pub(crate) use added::AddedBackend;
 pub(crate) use chronicle::Chronicle;
+pub(crate) use off_thread::off_thread_if_large;
 pub(crate) use owners::OldClaim;
 use storage::Storage;
 pub(crate) use storage::StorageStatus;
@@ -24,6 +26,7 @@ use store::Store;
 pub(crate) use store::{ClusterStatus, StoreService};
 use tap::Tap;
 pub(crate) use ticker::Ticker;
+use tokio::sync::Notify;
 pub(crate) use usage::{UsageError, UsageReader};
 
 use crate::clients::{Accounts, UNNAMED};
@@ -55,6 +58,8 @@ pub(crate) struct Gateway {
     pub(crate) closing: AtomicBool,
     /// Set once an upgrade has begun to pass on the state, which must then stay as it is.
     pub(crate) handing_over: AtomicBool,
+    /// Wakes the requests that wait, whose clients may have lost their rights.
+    pub(crate) reloaded: Notify,
     open_requests: AtomicUsize,
 }
 
@@ -77,6 +82,7 @@ impl Gateway {
             ready: AtomicBool::new(false),
             closing: AtomicBool::new(false),
             handing_over: AtomicBool::new(false),
+            reloaded: Notify::new(),
             open_requests: AtomicUsize::new(0),
             clock,
         }))
@@ -88,6 +94,7 @@ impl Gateway {
 
     pub(crate) fn set_settings(&self, settings: Arc<Settings>) {
         self.router.reconfigure(settings);
+        self.reloaded.notify_waiters();
     }
 
     /// The pool that a model's name means, under the settings now in force.

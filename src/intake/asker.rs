@@ -1,30 +1,42 @@
-//! A client as it asks the fleet: which models and stored things it may use, and on what terms.
+//! A client as it asks the fleet: which models it may use, and on what terms.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use http::{HeaderMap, HeaderName};
 
-use super::prepare::{off_thread_if_large, parsed_header};
-use crate::api::{Problem, find_attached};
-use crate::config::{ClientSpec, Priority, Settings};
-use crate::gateway::Gateway;
+use crate::api::Problem;
+use crate::config::{ClientId, ClientSpec, Passthrough, Priority, Settings};
 use crate::model::Millis;
-use crate::routing::{Pool, RequestedBudget, Sender, is_default};
+use crate::routing::{Backend, Pool, RequestedBudget, Rights, Router, Sender, is_default};
 
 const PRIORITY: HeaderName = HeaderName::from_static("x-dio-priority");
 const BUDGET: HeaderName = HeaderName::from_static("x-dio-budget-ms");
 
 #[derive(Clone, Copy)]
 pub(crate) struct Asker<'a> {
-    pub(crate) gateway: &'a Gateway,
+    pub(crate) router: &'a Router,
     pub(crate) settings: &'a Settings,
     /// `None` is the unnamed one.
     pub(crate) client: Option<&'a ClientSpec>,
 }
 
 impl Asker<'_> {
+    pub(super) fn id(self) -> ClientId {
+        Sender::of(self.client).client
+    }
+
+    /// Whether there are clients to keep apart. The unnamed one is then one of them.
+    pub(crate) fn is_guarded(self) -> bool {
+        !self.settings.clients.is_empty()
+    }
+
+    pub(crate) fn passthrough(self) -> Passthrough {
+        let usual = if self.client.is_some() { Passthrough::Known } else { Passthrough::On };
+        self.settings.passthrough.unwrap_or(usual)
+    }
+
     /// A header can lower the client's priority, and never raise it.
     pub(crate) fn sender(self, headers: &HeaderMap) -> Result<Sender, Problem> {
         let parse = |text: &str| Priority::parse(text).ok();
@@ -89,8 +101,42 @@ impl Asker<'_> {
         self.may_use(Some(name), Some(pool)) && (self.allows_paid() || is_free(pool))
     }
 
+    pub(super) fn check_model(self, name: Option<&str>) -> Result<(), Problem> {
+        let is_allowed = self.allowed_models().is_none()
+            || self.may_use(name, self.router.find(name, self.settings).as_ref());
+        if is_allowed { Ok(()) } else { Err(self.forbidden_model(name)) }
+    }
+
+    /// For a request that names no model, and may go to any of the backends in `rights`.
+    pub(super) fn check_backends(self, rights: &Rights) -> Result<(), Problem> {
+        let (reach, backends) = (self.reach(), self.router.backends());
+        let mut within = backends.iter().filter(|it| rights.includes(it));
+        if within.all(|it| reach.has_any_of(it)) { Ok(()) } else { Err(self.forbidden_model(None)) }
+    }
+
+    pub(super) fn reach(self) -> Reach {
+        Reach(self.allowed_models().map(|names| {
+            let allowed = Vec::from_iter(
+                names.iter().filter_map(|name| self.router.find(Some(name), self.settings)),
+            );
+            let slots = |pool: &Arc<Pool>| pool.replicas().into_iter().map(|it| it.backend.slot());
+            let mut reach =
+                HashMap::from_iter(allowed.iter().flat_map(slots).map(|slot| (slot, true)));
+            let models = self.router.models();
+            let others =
+                models.iter().filter(|pool| !allowed.iter().any(|it| Arc::ptr_eq(it, pool)));
+            for slot in others.flat_map(slots) {
+                reach.entry(slot).and_modify(|has_all| *has_all = false);
+            }
+            reach
+        }))
+    }
+
     pub(super) fn forbidden_model(self, name: Option<&str>) -> Problem {
-        let allowed = self.allowed_models().unwrap_or_default().join(", ");
+        let allowed = match self.allowed_models().unwrap_or_default() {
+            [] => "none".into(),
+            names => names.join(", "),
+        };
         let name = name.unwrap_or("default");
         let message =
             format!("this client may not use the model `{name:.200}`; it may use: {allowed}");
@@ -99,10 +145,10 @@ impl Asker<'_> {
 
     /// The models to try after this one, of those that the client may use.
     pub(super) fn fallbacks(self, name: Option<&str>, pool: Option<&Arc<Pool>>) -> Vec<Arc<Pool>> {
-        let (router, mut chains) = (&self.gateway.router, self.settings.model_fallbacks.iter());
+        let (router, mut chains) = (self.router, self.settings.model_fallbacks.iter());
         let chain = chains.find(|(model, _)| self.is_same_model(model, name, pool));
         let usable = |name: &String| {
-            let next = router.resolve(Some(name), self.settings).ok()?;
+            let next = router.find(Some(name), self.settings)?;
             let is_other = router.is_listed(&next) && pool.is_none_or(|it| !Arc::ptr_eq(it, &next));
             let is_paid_for =
                 self.allows_paid() || next.replicas().iter().any(|it| !it.backend.is_paid());
@@ -111,50 +157,18 @@ impl Asker<'_> {
         chain.into_iter().flat_map(|(_, names)| names).filter_map(usable).collect()
     }
 
-    /// Refuses a request for what another client has stored, as if there were no such thing.
-    pub(super) fn check_not_anothers(self, id: &str) -> Result<(), Problem> {
-        let own = Sender::of(self.client).client;
-        match self.gateway.router.stored.owner(id) {
-            Some(owner) if owner != own => Err(no_such_object(id)),
-            _ => Ok(()),
-        }
-    }
-
-    /// The same for what a prompt draws on. It costs a second pass over the body.
-    pub(super) async fn check_attachments(self, body: &Bytes) -> Result<(), Problem> {
-        if self.settings.clients.is_empty() || self.gateway.router.stored.is_empty() {
-            return Ok(());
-        }
-        let own = Sender::of(self.client).client;
-        let (router, body) = (self.gateway.router.clone(), body.clone());
-        off_thread_if_large(body.len(), move || {
-            let is_anothers = |id: &str| router.stored.owner(id).is_some_and(|owner| owner != own);
-            find_attached(&body, is_anothers).map_or(Ok(()), |id| Err(no_such_object(&id)))
-        })
-        .await
-    }
-
-    /// A response that the gateway has forgotten may be anybody's, so a named client cannot have it.
-    pub(super) async fn check_own_response(self, id: &str) -> Result<(), Problem> {
-        self.gateway.store.until_heard(|| self.gateway.router.stored.owner(id).is_some()).await;
-        if self.client.is_some() && self.gateway.router.stored.owner(id).is_none() {
-            return Err(no_such_object(id));
-        }
-        self.check_not_anothers(id)
-    }
-
     pub(super) fn allows_paid(self) -> bool {
         self.client.map_or(self.settings.allow_paid, |client| client.allow_paid)
     }
 
     /// By their names too, since a model whose engines are all away has no pool.
     fn is_same_model(self, configured: &str, name: Option<&str>, pool: Option<&Arc<Pool>>) -> bool {
-        let (router, settings) = (&self.gateway.router, self.settings);
+        let (router, settings) = (self.router, self.settings);
         if let Some(pool) = pool.filter(|pool| router.is_listed(pool)) {
             return *pool.name == *configured
                 || router
-                    .resolve(Some(configured), settings)
-                    .is_ok_and(|it| Arc::ptr_eq(&it, pool));
+                    .find(Some(configured), settings)
+                    .is_some_and(|it| Arc::ptr_eq(&it, pool));
         }
         let unaliased =
             |name: &str| settings.model_aliases.get(name).map_or(name, String::as_str).to_owned();
@@ -163,12 +177,31 @@ impl Asker<'_> {
     }
 }
 
-fn no_such_object(id: &str) -> Problem {
-    Problem::new(
-        404,
-        "not_found",
-        format!("this client has stored nothing with the id `{id:.200}`"),
-    )
+/// For each backend, by its slot, whether the client may use all of its models, if it may use any.
+/// `None` is every model.
+pub(super) struct Reach(Option<HashMap<usize, bool>>);
+
+impl Reach {
+    pub(super) fn has_any_of(&self, backend: &Backend) -> bool {
+        self.0.as_ref().is_none_or(|reach| reach.contains_key(&backend.slot()))
+    }
+
+    pub(super) fn has_all_of(&self, backend: &Backend) -> bool {
+        self.0.as_ref().is_none_or(|reach| reach.get(&backend.slot()) == Some(&true))
+    }
+}
+
+pub(super) fn parsed_header<T>(
+    headers: &HeaderMap,
+    name: &HeaderName,
+    expected: &str,
+    parse: impl Fn(&str) -> Option<T>,
+) -> Result<Option<T>, Problem> {
+    let invalid = || Problem::new(400, "invalid_header", format!("{name} must be {expected}"));
+    headers
+        .get(name)
+        .map(|value| value.to_str().ok().and_then(|text| parse(text.trim())).ok_or_else(invalid))
+        .transpose()
 }
 
 fn parse_budget(text: &str) -> Option<RequestedBudget> {

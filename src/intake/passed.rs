@@ -1,45 +1,19 @@
 //! Where a request that is passed through goes: to the backend that holds what it follows up on, or
 //! to one that has the model that it names.
 
-use std::sync::Arc;
-
-use bytes::Bytes;
+use fastrand::Rng;
 use http::Method;
-use http::header::{CONTENT_TYPE, UPGRADE};
-use http::request::Parts;
+use http::header::UPGRADE;
 
-use super::Asker;
-use super::prepare::{Prepared, find_pool, off_thread_if_large};
-use crate::api::{
-    NamedModel, Problem, Route, is_inference_on_no_object, mentioned_ids, named_model,
-    response_in_path,
-};
+use super::content::Passed;
+use super::{Admitted, Asker, Case};
+use crate::api::{NamedModel, Patch, Problem, Route, is_inference_on_no_object, runs_no_model};
+use crate::clients::Expectation;
 use crate::config::{BackendSpec, Settings};
 use crate::engines::Engine;
-use crate::exchange::Fallbacks;
-use crate::model::{Instant, Work};
-use crate::routing::{Backend, Pool, Replica, Request, Rights, Tried, is_default};
-
-/// A request that the gateway does not read as inference.
-pub(crate) struct Passed<'a> {
-    pub(crate) head: &'a Parts,
-    /// Normalised.
-    pub(crate) path: &'a str,
-    pub(crate) route: Route,
-    /// Decoded.
-    pub(crate) body: &'a Bytes,
-    /// The backend that `/backends/ID` named.
-    pub(crate) only: Option<&'a str>,
-    /// Whether `passthrough_allow` lists it.
-    pub(crate) is_allowed: bool,
-}
-
-pub(crate) struct PassedPlan {
-    pub(crate) prepared: Prepared,
-    /// The model as the request names it, and the other name by which its backends know it.
-    pub(crate) renaming: Option<(NamedModel, String)>,
-    pub(crate) key_use: KeyUse,
-}
+use crate::exchange::{Fallbacks, Subject};
+use crate::model::{Instant, PromptSize, Work};
+use crate::routing::{Replica, Request, is_default};
 
 /// Whether a request may carry the key of a server that is not recognised. That may be a paid API,
 /// where the key also opens the operator's files and jobs.
@@ -61,91 +35,157 @@ impl KeyUse {
     }
 }
 
-impl Passed<'_> {
-    pub(crate) async fn plan(self, asker: Asker<'_>) -> Result<PassedPlan, Problem> {
-        let Asker { gateway, settings, .. } = asker;
-        let (model, ids) = self.read().await?;
-        asker.check_attachments(self.body).await?;
-        if let Some(id) = response_in_path(self.path) {
-            asker.check_own_response(id).await?;
+impl Case<'_> {
+    /// `model` is the one that it names.
+    pub(super) fn passed(
+        mut self,
+        passed: Passed,
+        model: Option<&NamedModel>,
+        now: Instant,
+        rng: &mut Rng,
+    ) -> Result<Admitted, Problem> {
+        let Self { asker, head, passage, .. } = self;
+        let Asker { router, settings, .. } = asker;
+        let is_listing =
+            passed.is_collection && !matches!(head.method, Method::POST | Method::OPTIONS);
+        if is_listing
+            && asker.is_guarded()
+            && !matches!(passage.route, Route::Management | Route::Settings)
+        {
+            let message = "an engine would list every client's things, so ask for one by its id";
+            return Err(Problem::new(404, "not_found", message));
         }
-        if !is_inference_on_no_object(self.path) || self.path.contains("/responses/") {
-            ids.iter().try_for_each(|id| asker.check_not_anothers(id))?;
-        }
-        let model_pool = match &model {
-            // An engine may know names that it does not list, so it judges an unknown one itself.
-            Some(model) => find_pool(asker, Some(&model.name)).await.ok(),
-            None => None,
+        // An engine may know names that it does not list, so it judges an unknown one itself.
+        let model_pool =
+            model.and_then(|model| router.find(Some(&model.name), settings)).filter(|pool| {
+                passage
+                    .only
+                    .as_ref()
+                    .is_none_or(|only| pool.replicas().iter().any(|it| it.backend.is(only)))
+            });
+        let listed = model.filter(|_| model_pool.is_some());
+        let pool = model_pool.unwrap_or_else(|| router.everyone());
+        self.objects.narrow(&mut self.rights, &pool)?;
+        let in_address = &self.objects.mentioned[..passed.mentions_in_address];
+        let subject = in_address.iter().rfind(|it| it.is_own() || it.is_certain);
+        let is_follow_up = subject.is_some_and(|it| it.is_own()) && self.rights.is_pinned();
+        let key_use = self.key_use(listed, is_follow_up);
+        let expectation = self.expectation(&passed, model.is_some(), subject.is_some());
+        // Nothing can be made with an id that was not the client's to name, but for a session.
+        let echoes = self.objects.mentioned.iter().filter(|_| passage.path != "/open_session");
+        let is_described = !passage.path.trim_end_matches('/').ends_with("/content");
+        let subject = Subject {
+            key: subject.map(|it| it.key),
+            is_described,
+            echoes: echoes.map(|it| it.key).collect(),
         };
-        let name = model.as_ref().map(|model| model.name.as_str());
-        if name.is_some() && !asker.may_use(name, model_pool.as_ref()) {
-            return Err(asker.forbidden_model(name));
-        }
-        let has = |pool: &Pool, id: &str| pool.replicas().iter().any(|it| &*it.backend.id == id);
-        let model_pool = model_pool.filter(|pool| self.only.is_none_or(|id| has(pool, id)));
-        let model = model.filter(|_| model_pool.is_some());
-        let pool = model_pool.unwrap_or_else(|| gateway.router.everyone());
-        let holder_of = |ids: &[String]| {
-            let mut holders = ids.iter().filter_map(|id| gateway.router.holder_of(id));
-            holders.find(|holder| has(&pool, &holder.id)).map(|holder| holder.id.clone())
-        };
-        let only = self.only.map(Arc::from).or_else(|| holder_of(&ids));
-        let is_follow_up =
-            only.is_some() && only == holder_of(&mentioned_ids(self.path, None, b""));
-        let key_use = self.key_use(model.as_ref(), is_follow_up);
 
         let mut replicas = pool.replicas();
-        replicas.retain(|it| only.as_ref().is_none_or(|id| it.backend.id == *id));
-        let mut never = left_without_key(&replicas, key_use);
-        if only.is_none() {
-            never.extend(without_allowed_model(&replicas, asker).filter(|_| model.is_none()));
-            never.extend(take_otherwise_named(&mut replicas, gateway.now()));
+        replicas.retain(|it| self.rights.includes(&it.backend));
+        let all = replicas.len();
+        let runs_model = matches!(expectation, Expectation::Work { .. });
+        // A WebSocket can change its model, and an engine answers with its own if none is named.
+        let may_run_any = head.headers.contains_key(UPGRADE) || (runs_model && listed.is_none());
+        if may_run_any || (listed.is_none() && !self.rights.is_pinned()) {
+            let reach = asker.reach();
+            replicas.retain(|it| {
+                if may_run_any {
+                    reach.has_all_of(&it.backend)
+                } else {
+                    reach.has_any_of(&it.backend)
+                }
+            });
+            if replicas.is_empty() && all > 0 {
+                return Err(asker.forbidden_model(model.map(|model| &*model.name)));
+            }
         }
+        keep_those_with_key(&mut replicas, key_use);
+        keep_one_name(&mut replicas, now, rng);
+        if replicas.len() < all || (asker.allowed_models().is_some() && listed.is_none()) {
+            self.rights.narrow_to_backends(replicas.iter().map(|it| it.backend.clone()).collect());
+        }
+
         // To a route that pulls or deletes, a like name is another model.
-        let renaming = model.filter(|_| self.route != Route::Management).and_then(|model| {
+        let renaming = listed.filter(|_| passage.route != Route::Management).and_then(|model| {
             let name = name_on(&replicas, &model.name, settings);
             (name != model.name).then_some((model, name))
         });
-        let mut rights = Rights::new(asker.allows_paid());
-        if let Some(id) = only {
-            rights.pin_to(Vec::from_iter(gateway.router.backend(&id)));
-        }
-        let tried = Tried { never, ..Default::default() };
-        let (sender, session) = (asker.sender(&self.head.headers)?, fastrand::u64(..));
-        let request = Request { sender, work: Work::Opaque, session, ..Request::default() };
-        let fallbacks = Fallbacks::default();
-        let prepared = Prepared { request, pool, fallbacks, rights, tried, inference: None };
-        Ok(PassedPlan { prepared, renaming, key_use })
-    }
-
-    /// The model that it names, and the ids that it mentions.
-    async fn read(&self) -> Result<(Option<NamedModel>, Vec<String>), Problem> {
-        let (path, uri, body) = (self.path.to_owned(), self.head.uri.clone(), self.body.clone());
-        let kind = self.head.headers.get(CONTENT_TYPE).cloned();
-        off_thread_if_large(body.len(), move || {
-            let kind = kind.as_ref().and_then(|kind| kind.to_str().ok());
-            let query = uri.query();
-            Ok((named_model(&path, query, kind, &body), mentioned_ids(&path, query, &body)))
-        })
-        .await
-    }
-
-    /// `is_follow_up` says that its path has the id of something that was made through the gateway.
-    fn key_use(&self, model: Option<&NamedModel>, is_follow_up: bool) -> KeyUse {
-        // A `?model=` can be added to any request, and only a WebSocket is known to go by it.
-        let runs = |model: &NamedModel| match self.head.method {
-            Method::POST => !model.is_in_query(),
-            Method::GET => {
-                self.head.headers.contains_key(UPGRADE) && self.path.contains("realtime")
+        let mut edits = match passed.scan.as_ref().filter(|_| passage.route != Route::Management) {
+            Some(scan) => {
+                let name = renaming.as_ref().filter(|(model, _)| model.is_in_json());
+                scan.patch_passed(
+                    name.map(|(_, name)| &**name),
+                    passed.output_cap.filter(|_| runs_model),
+                )
             }
+            None => Patch::default(),
+        };
+        let (mut path, mut query) = (passage.path.clone(), None);
+        if let Some((model, name)) = &renaming {
+            model.rename_in_form(&mut edits, name);
+            query = model.renamed_query(head.uri.query().unwrap_or_default(), name);
+            path = model.renamed_path(&path, name).unwrap_or(path);
+        }
+        let (sender, session) = (asker.sender(&head.headers)?, rng.u64(..));
+        Ok(Admitted {
+            request: Request { sender, work: Work::Opaque, session, ..Request::default() },
+            pool,
+            is_fallback: false,
+            fallbacks: Fallbacks::default(),
+            rights: self.rights,
+            expectation,
+            subject,
+            inference: None,
+            edits,
+            path,
+            query,
+            key_use,
+        })
+    }
+
+    fn expectation(&self, passed: &Passed, names_model: bool, has_subject: bool) -> Expectation {
+        let (method, route) = (&self.head.method, self.passage.route);
+        let is_session = self.head.headers.contains_key(UPGRADE);
+        let orders_nothing = method.is_safe() || method == Method::DELETE;
+        let has_prompt = passed.scan.as_ref().is_some_and(|scan| scan.has_prompt);
+        let is_inference = names_model
+            || passed.scan.as_ref().is_some_and(|scan| scan.max_tokens.is_some())
+            || (route == Route::OtherInference && (has_prompt || !has_subject));
+        match &passed.scan {
+            _ if route == Route::Management || runs_no_model(&self.passage.path) => {
+                Expectation::Nothing
+            }
+            _ if orders_nothing && !is_session && (has_subject || !names_model) => {
+                Expectation::Nothing
+            }
+            _ if !is_session && (orders_nothing || !is_inference) => Expectation::Unknown,
+            Some(scan) if has_prompt => Expectation::of(scan, scan.size, passed.output_cap),
+            Some(scan) => {
+                let size = PromptSize { likely: passed.body_bytes as u64 / 4, least: 0 };
+                Expectation::of(scan, size, passed.output_cap)
+            }
+            None => Expectation::Work {
+                prompt: PromptSize::default(),
+                replies: 1,
+                longest_reply: None,
+                is_background: false,
+            },
+        }
+    }
+
+    /// `is_follow_up` says that its address has the id of something that its client has made.
+    fn key_use(&self, model: Option<&NamedModel>, is_follow_up: bool) -> KeyUse {
+        let (head, path) = (self.head, &self.passage.path);
+        // A `?model=` can be added to any request, and only a WebSocket is known to go by it.
+        let runs = |model: &NamedModel| match head.method {
+            Method::POST => !model.is_in_query(),
+            Method::GET => head.headers.contains_key(UPGRADE) && path.contains("realtime"),
             _ => false,
         };
-        match self.route {
-            _ if self.is_allowed => KeyUse::Always,
+        match self.passage.route {
+            _ if self.passage.is_allowed(self.asker.settings) => KeyUse::Always,
             Route::OtherInference if is_follow_up => KeyUse::Always,
-            Route::OtherInference
-                if model.is_some_and(runs) && is_inference_on_no_object(self.path) =>
-            {
+            Route::OtherInference if model.is_some_and(runs) && is_inference_on_no_object(path) => {
                 KeyUse::ForOwnModels
             }
             _ => KeyUse::Never,
@@ -170,36 +210,22 @@ fn name_on(replicas: &[Replica], named: &str, settings: &Settings) -> String {
     as_listed.or_else(with_optional_tag).unwrap_or_else(unlisted).into()
 }
 
-/// An engine answers a request that names no model with its own.
-fn without_allowed_model(
-    replicas: &[Replica],
-    asker: Asker<'_>,
-) -> impl Iterator<Item = Arc<Backend>> {
-    let pool = |name: &String| asker.gateway.router.resolve(Some(name), asker.settings).ok();
-    let allowed: Option<Vec<_>> = (asker.allowed_models())
-        .map(|names| names.iter().filter_map(pool).flat_map(|pool| pool.replicas()).collect());
-    let is_barred = move |backend: &Arc<Backend>| {
-        allowed.as_ref().is_some_and(|allowed| !allowed.iter().any(|it| it.backend.is(backend)))
-    };
-    replicas.iter().map(|it| it.backend.clone()).filter(is_barred)
-}
-
 /// The request is renamed once for all its attempts, so where `model_names` gives the model several
 /// names, only the backends with one of them stay: that of a working backend that costs nothing.
-fn take_otherwise_named(replicas: &mut Vec<Replica>, now: Instant) -> Vec<Arc<Backend>> {
-    if !replicas.iter().any(|it| it.is_renamed) {
-        return Vec::new();
+fn keep_one_name(replicas: &mut Vec<Replica>, now: Instant, rng: &mut Rng) {
+    if replicas.iter().any(|it| it.is_renamed) {
+        let drawback =
+            |it: &&Replica| (!it.backend.can_serve(now), it.backend.is_paid(), rng.u32(..));
+        let name = replicas.iter().min_by_key(drawback).and_then(|it| it.model.clone());
+        replicas.retain(|it| it.model == name);
     }
-    let drawback =
-        |it: &&Replica| (!it.backend.can_serve(now), it.backend.is_paid(), fastrand::u32(..));
-    let name = replicas.iter().min_by_key(drawback).and_then(|it| it.model.clone());
-    replicas.extract_if(.., |it| it.model != name).map(|it| it.backend).collect()
 }
 
-/// The backends that could only answer 401, unless there is no other.
-fn left_without_key(replicas: &[Replica], key_use: KeyUse) -> Vec<Arc<Backend>> {
-    let lacks_key =
-        |it: &&Replica| key_use.withholds(it.backend.engine(), &it.backend.member().spec, it);
-    let lacking: Vec<_> = replicas.iter().filter(lacks_key).map(|it| it.backend.clone()).collect();
-    if lacking.len() < replicas.len() { lacking } else { Vec::new() }
+/// The others could only answer 401, but they stay if there is no other.
+fn keep_those_with_key(replicas: &mut Vec<Replica>, key_use: KeyUse) {
+    let has_key =
+        |it: &Replica| !key_use.withholds(it.backend.engine(), &it.backend.member().spec, it);
+    if replicas.iter().any(has_key) {
+        replicas.retain(has_key);
+    }
 }

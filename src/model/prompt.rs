@@ -33,3 +33,10 @@ pub(crate) struct Block {
     /// The prompt's size up to the end of this block.
     pub(crate) end: ByteCount,
 }
+
+/// A prompt's size in tokens, before any engine has counted them.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct PromptSize {
+    pub(crate) likely: u64,
+    pub(crate) least: u64,
+}

@@ -1,6 +1,10 @@
 //! What an engine says that a request took.
 
-use super::{Millis, Tokens};
+use super::{ByteCount, Millis, Tokens};
+
+const BYTES_PER_TOKEN: f64 = 4.0;
+/// Pieces that are longer than this on average have several tokens each.
+const MOST_BYTES_PER_TOKEN: f64 = 6.5;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Usage {
@@ -9,6 +13,35 @@ pub(crate) struct Usage {
     pub(crate) output_tokens: Option<Tokens>,
     /// Time spent loading the model, where the engine tells.
     pub(crate) load_ms: Option<Millis>,
+}
+
+/// The text, reasoning and tool calls of a reply, as far as they were seen.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Generated {
+    pub(crate) bytes: ByteCount,
+    pieces: u64,
+}
+
+impl Generated {
+    pub(crate) fn whole(bytes: ByteCount) -> Self {
+        let mut generated = Self::default();
+        generated.add(bytes);
+        generated
+    }
+
+    /// What one event has.
+    pub(crate) fn add(&mut self, bytes: ByteCount) {
+        self.bytes += bytes;
+        self.pieces += u64::from(bytes > ByteCount::ZERO);
+    }
+
+    /// Most engines send each token in an event of its own.
+    pub(crate) fn tokens(self) -> Tokens {
+        match self.bytes.as_f64() <= MOST_BYTES_PER_TOKEN * self.pieces as f64 {
+            true => self.pieces.into(),
+            false => Tokens(self.bytes.as_f64() / BYTES_PER_TOKEN),
+        }
+    }
 }
 
 /// The tokens that a request's client is charged for.

@@ -19,20 +19,18 @@ use super::caller::Caller;
 use super::encoding::decode;
 use super::forwarding::Forwarding;
 use super::pingora::{Feed, StandIn, flush};
-use super::preparation::{Preparation, Ready};
+use super::preparation::{Alterations, Preparation, Ready, within_limits};
 use super::redirect::Prefixes;
 use super::{reply_headers, request_headers};
 use crate::access::{self, Decision};
 use crate::api::{Envelope, Problem, Route, normalise_path};
-use crate::clients::{Limited, Permit};
-use crate::cluster::ROUND;
+use crate::clients::Meter;
 use crate::config::{Passthrough, Priority, Settings, StrategyName};
 use crate::exchange::Incoming;
 use crate::gateway::Gateway;
-use crate::intake::Passage;
-use crate::intake::Prepared;
-use crate::model::{Instant, Millis, Outcome, Work};
-use crate::routing::{EngineSet, Inquiry};
+use crate::intake::{Admitted, Asker, Passage};
+use crate::model::Outcome;
+
 use crate::{admin, catalog};
 
 /// Closing on unread bytes resets the connection, and a client that is still sending would never
@@ -53,7 +51,7 @@ pub(super) struct Answered {
     pub(super) cause: Option<String>,
 }
 
-enum Intake {
+enum Reception {
     Answer(Response<Bytes>),
     /// With the normalised path that the backend is asked for.
     Forward(String, Box<Incoming>),
@@ -78,7 +76,7 @@ impl Feed for OwnReply {
 pub(super) async fn receive(gateway: &Arc<Gateway>, session: &mut Session) -> Received {
     let mut caller = Caller::new(gateway, session);
     session.set_read_timeout(None);
-    let intake = take_in(gateway, session, &mut caller).await;
+    let intake = judge(gateway, session, &mut caller).await;
     if let Some(tracing) = gateway.telemetry.tracing.as_ref().filter(|_| caller.route.is_some()) {
         let is_tls = session.digest().is_some_and(|digest| digest.ssl_digest.is_some());
         let span = tracing.begin(
@@ -94,12 +92,12 @@ pub(super) async fn receive(gateway: &Arc<Gateway>, session: &mut Session) -> Re
         caller.allowance = gateway.clients.limits.allowance(client, gateway.now());
     }
     let (response, cause) = match intake {
-        Ok(Intake::Forward(path, incoming)) => {
+        Ok(Reception::Forward(path, incoming)) => {
             let forwarding = Arc::new(Forwarding::new(gateway, caller, path, *incoming));
             StandIn::install(session, forwarding.clone());
             return Received::Forwarded(forwarding);
         }
-        Ok(Intake::Answer(response)) => (Some(response), None),
+        Ok(Reception::Answer(response)) => (Some(response), None),
         Err(Unread::Refused(problem)) => {
             (Some(problem.response(caller.envelope)), Some(problem.cause()))
         }
@@ -110,8 +108,6 @@ pub(super) async fn receive(gateway: &Arc<Gateway>, session: &mut Session) -> Re
         Some(status) => Outcome::of_status(status),
         None => Outcome::ClientLeft,
     };
-    // Reading the rest of a refused body takes no place of the client's.
-    caller.permit = None;
     answer(gateway, session, &caller, response).await;
     Received::Answered(Box::new(Answered { caller, outcome, cause }))
 }
@@ -145,11 +141,11 @@ async fn answer(
     }
 }
 
-async fn take_in(
+async fn judge(
     gateway: &Arc<Gateway>,
     session: &mut Session,
     caller: &mut Caller,
-) -> Result<Intake, Unread> {
+) -> Result<Reception, Unread> {
     let (settings, uri) = (caller.settings.clone(), session.req_header().uri.clone());
     let path = normalise_path(uri.path())
         .ok_or_else(|| Problem::new(400, "invalid_path", "the path cannot be decoded"))?;
@@ -162,7 +158,7 @@ async fn take_in(
         Decision::Serve => serve(gateway, session, caller, &path).await,
         Decision::Answer(response) => {
             caller.route = Some("rule");
-            Ok(Intake::Answer(response))
+            Ok(Reception::Answer(response))
         }
         Decision::Refuse(problem) => Err(problem.into()),
         Decision::Close => Err(Unread::ClientLeft),
@@ -175,7 +171,7 @@ async fn take_in(
                 };
             let answer =
                 admin::answer(gateway, admin::Port::Data, session.req_header(), &path, body);
-            Ok(Intake::Answer(Box::pin(answer).await))
+            Ok(Reception::Answer(Box::pin(answer).await))
         }
     }
 }
@@ -186,101 +182,72 @@ async fn serve(
     session: &mut Session,
     caller: &mut Caller,
     client_path: &str,
-) -> Result<Intake, Unread> {
+) -> Result<Reception, Unread> {
     let (settings, method) = (caller.settings.clone(), session.req_header().method.clone());
-    let passage = Passage::of(caller.pass.path(), &gateway.router, &settings)?;
+    let passage = Passage::of(caller.asker(gateway), &method, caller.pass.path())?;
     caller.envelope = Envelope::of_path(&passage.path);
-    if is_for_catalog(session.req_header(), &passage, &settings) {
+    if is_for_catalog(session.req_header(), &passage, caller.asker(gateway)) {
         caller.route = Some("catalog");
         let body = read_decoded(session, &settings, gateway).await?;
-        let answer =
-            catalog::answer(caller.asker(gateway), session.req_header(), &passage.path, body);
-        return Ok(Intake::Answer(Box::pin(answer).await));
+        let answer = catalog::answer(
+            gateway,
+            caller.asker(gateway),
+            session.req_header(),
+            &passage.path,
+            body,
+        );
+        return Ok(Reception::Answer(Box::pin(answer).await));
     }
-    let route = passage.permit(&method, caller.asker(gateway))?;
+    passage.check(caller.asker(gateway), &method)?;
     caller.route =
-        Some(if let Route::Inference(api) = route { api.label() } else { "passthrough" });
+        Some(if let Route::Inference(api) = passage.route { api.label() } else { "passthrough" });
     let priority = caller.asker(gateway).sender(&session.req_header().headers)?.priority;
-    if let Some(client) = &caller.pass.client {
-        caller.permit =
-            Some(within_limits(gateway, |now| gateway.clients.limits.admit(client, now)).await?);
-    }
+    let permit = match &caller.pass.client {
+        Some(client) => {
+            Some(within_limits(gateway, |now| gateway.clients.limits.admit(client, now)).await?)
+        }
+        None => None,
+    };
     let room = Room::new(&gateway.memory, &settings, priority);
     let body = read_body(session, room).await?;
-    let head = session.req_header();
-    let preparation = Preparation { asker: caller.asker(gateway), room, head, passage: &passage };
-    let Ready { prepared, path, body, alterations } = match route {
-        Route::Inference(api) => preparation.inference(api, body).await?,
-        _ => Box::pin(preparation.passed(route, body)).await?,
-    };
-    request_headers::check_path(head.uri.path(), &path)?;
-    caller.alterations = alterations;
-    caller.alterations.prefixes = Prefixes::between(client_path, &path);
-    let (Prepared { mut request, pool, fallbacks, mut rights, tried, inference }, only) =
-        (prepared, passage.only);
-    if let Some(inference) = inference.as_ref().filter(|_| only.is_none())
+
+    let (head, asker, forbids_translation) =
+        (session.req_header(), caller.asker(gateway), caller.pass.forbids_translation);
+
+    let preparation =
+        Preparation { gateway, asker, room, head, passage: &passage, forbids_translation };
+    let Ready { mut admitted, body, is_decoded } = preparation.take_in(body).await?;
+    let (query, key_use) = (admitted.query.take(), admitted.key_use);
+    let Admitted { pool, inference, path, .. } = &admitted;
+    request_headers::check_path(head.uri.path(), path)?;
+    let prefixes = Prefixes::between(client_path, path);
+    caller.alterations = Alterations { is_decoded, query, key_use, prefixes };
+    if let Some(inference) = inference.as_ref().filter(|_| passage.only.is_none())
         && inference.api.is_load_order(inference.scan.has_prompt)
     {
         let model = inference.scan.model.as_deref().unwrap_or(&pool.name);
         if let Some(response) =
-            Box::pin(catalog::residency(gateway, inference.api, &pool, model, &body)).await
+            Box::pin(catalog::residency(gateway, inference.api, pool, model, &body)).await
         {
-            return Ok(Intake::Answer(response));
+            return Ok(Reception::Answer(response));
         }
     }
-    if let Some(permit) = caller.permit.as_mut().filter(|_| request.work != Work::Opaque) {
-        let (prompt, usual) = pool.expected_tokens(&request);
-        let output = [usual, request.max_tokens.unwrap_or(usual)];
-        if let Err(problem) =
-            within_limits(gateway, |now| permit.reserve(prompt, output, now)).await
-        {
-            caller.permit.take().into_iter().for_each(Permit::withdraw);
-            return Err(problem.into());
-        }
+    let mut meter = Meter::new(permit, admitted.expectation);
+    if let Err(problem) = within_limits(gateway, |now| meter.reserve(now)).await {
+        meter.withdraw();
+        return Err(problem.into());
     }
-    (request.id, request.hash_key) = (caller.request_id.clone(), hash_key(caller, session));
-    if caller.pass.forbids_translation {
-        rights.narrow_to_engines(EngineSet::matching(|engine, _| engine.quirks().speaks_ollama));
-    }
-    if let Some(id) = only {
-        rights.pin_to(Vec::from_iter(gateway.router.backend(&id)));
-    }
-    let inquiry = Inquiry { request: Arc::new(request), pool, settings, rights, tried };
-    let body = gateway.memory.keep(body);
-    Ok(Intake::Forward(
-        path,
-        Box::new(Incoming {
-            inquiry,
-            fallbacks,
-            method,
-            body,
-            envelope: caller.envelope,
-            inference,
-        }),
-    ))
+    admitted.request.id = caller.request_id.clone();
+    admitted.request.hash_key = hash_key(caller, session);
+    let (path, body) = (admitted.path.clone(), gateway.memory.keep(body));
+    Ok(Reception::Forward(path, Box::new(admitted.into_incoming(settings, method, body, meter))))
 }
 
-/// Asks again for as long as news from other gateways may change a refusal.
-async fn within_limits<T>(
-    gateway: &Gateway,
-    mut ask: impl FnMut(Instant) -> Result<T, Limited>,
-) -> Result<T, Problem> {
-    let began = gateway.now();
-    loop {
-        let now = gateway.now();
-        match ask(now) {
-            Err(limited) if limited.patience > Millis::ZERO && now - began < limited.patience => {}
-            answer => return answer.map_err(|limited| limited.problem),
-        }
-        Box::pin(tokio::time::sleep(ROUND.as_duration())).await;
-    }
-}
-
-fn is_for_catalog(request: &Parts, passage: &Passage, settings: &Settings) -> bool {
+fn is_for_catalog(request: &Parts, passage: &Passage, asker: Asker<'_>) -> bool {
     // A browser gets the engine's own page, such as llama.cpp's chat.
     let wants_page = || {
         let accepted = request.headers.get(ACCEPT).and_then(|accept| accept.to_str().ok());
-        settings.passthrough != Passthrough::Off
+        asker.passthrough() != Passthrough::Off
             && accepted.is_some_and(|kinds| kinds.contains("text/html"))
     };
     passage.only.is_none()

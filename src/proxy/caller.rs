@@ -8,10 +8,10 @@ use pingora_proxy::Session;
 
 use super::preparation::Alterations;
 use super::request_headers::REQUEST_ID;
-use crate::access::{self, Pass};
-use crate::api::{Allowance, Envelope};
-use crate::clients::Permit;
-use crate::config::{Settings, Variables};
+use crate::access::{self, Decision, Pass};
+use crate::api::{Allowance, Envelope, Problem, normalise_path};
+
+use crate::config::{ClientSpec, Settings, Variables};
 use crate::gateway::Gateway;
 use crate::intake::Asker;
 use crate::model::Instant;
@@ -28,9 +28,7 @@ pub(super) struct Caller {
     pub(super) pass: Pass,
     /// As trusted proxies tell it.
     pub(super) address: Option<SocketAddr>,
-    /// A named client's, once its limits have let the request in.
-    pub(super) permit: Option<Permit>,
-    /// What was left of those limits then.
+    /// What was left of a named client's limits once they had judged the request.
     pub(super) allowance: Option<Allowance>,
     pub(super) span: Option<Box<RequestSpan>>,
     pub(super) alterations: Alterations,
@@ -48,7 +46,7 @@ impl Caller {
             request_id: request_id(&request.headers),
             address: access::origin(peer_address(session), &request.headers, &settings),
             settings,
-            permit: None,
+
             span: None,
             allowance: None,
             arrived: gateway.now(),
@@ -62,7 +60,31 @@ impl Caller {
     }
 
     pub(super) fn asker<'a>(&'a self, gateway: &'a Gateway) -> Asker<'a> {
-        Asker { gateway, settings: &self.settings, client: self.pass.client.as_deref() }
+        Asker {
+            router: &gateway.router,
+            settings: &self.settings,
+            client: self.pass.client.as_deref(),
+        }
+    }
+
+    /// The client that the request is from under other settings.
+    pub(super) fn identify_again(
+        &self,
+        session: &Session,
+        settings: &Settings,
+    ) -> Result<Option<Arc<ClientSpec>>, Problem> {
+        let (request, peer) = (session.req_header(), peer_address(session));
+        let variables = Variables {
+            client: access::origin(peer, &request.headers, settings),
+            is_from_trusted_proxy: access::is_trusted_proxy(peer.map(|peer| peer.ip()), settings),
+            ..self.variables(session, "")
+        };
+        let path = normalise_path(request.uri.path()).unwrap_or_default();
+        match access::check(settings, request, &variables, &path, false) {
+            (Decision::Serve, pass) => Ok(pass.client),
+            (Decision::Refuse(problem), _) => Err(problem),
+            _ => Err(Problem::new(403, "refused_by_rule", "a rule now refuses this request")),
+        }
     }
 
     pub(super) fn variables<'a>(

@@ -4,10 +4,12 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
 use fastrand::Rng;
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use pingora::http::{RequestHeader, ResponseHeader};
 use pingora::protocols::http::HttpTask;
@@ -16,10 +18,12 @@ use pingora_proxy::Session;
 
 use super::caller::Caller;
 use super::pingora::Feed;
-use super::reply_headers;
 use super::request_headers::{self, Addressing};
+use super::{booking, reply_headers};
+use crate::config::Settings;
 use crate::exchange::{Env, Flow, HttpExchange, Incoming, Payload, Write};
 use crate::gateway::Gateway;
+use crate::intake::{self, Asker};
 use crate::model::Instant;
 
 pub(super) struct Forwarding {
@@ -39,6 +43,10 @@ struct State {
     /// The last that a backend sent, until the client is to have it.
     backend_head: Option<ResponseHeader>,
     ready: VecDeque<HttpTask>,
+    /// The reply has a new id, whose owner must be safe before the client knows it.
+    commit: Option<BoxFuture<'static, ()>>,
+    /// Those under which the client's rights were last judged.
+    judged_by: Arc<Settings>,
 }
 
 impl Forwarding {
@@ -51,14 +59,37 @@ impl Forwarding {
         let mut rng = Rng::new();
         let env = Env { router: &gateway.router, now: gateway.now(), rng: &mut rng };
         let exchange = HttpExchange::new(incoming, &env);
-        let state =
-            State { exchange, rng, payload: None, backend_head: None, ready: VecDeque::new() };
+        let state = State {
+            exchange,
+            rng,
+            payload: None,
+            backend_head: None,
+            ready: VecDeque::new(),
+            commit: None,
+            judged_by: caller.settings.clone(),
+        };
         Self { gateway: gateway.clone(), caller, path, state: Mutex::new(state) }
     }
 
     /// Hands the exchange an event, and makes ready what it then has for the client.
     pub(super) fn drive<T>(&self, event: impl FnOnce(&mut HttpExchange, &mut Env<'_>) -> T) -> T {
         self.drive_with(&mut self.state.lock(), |state, env| event(state.exchange, env))
+    }
+
+    /// Judges the request again if the settings have changed, unless its reply has begun.
+    pub(super) fn review(&self, session: &Session) {
+        let (settings, state) = (self.gateway.settings(), &mut *self.state.lock());
+        if Arc::ptr_eq(&settings, &state.judged_by) || !state.exchange.has_delivered_nothing() {
+            return;
+        }
+        let client = self.caller.identify_again(session, &settings);
+        let router = &self.gateway.router;
+        let asker =
+            client.as_ref().map(|it| Asker { router, settings: &settings, client: it.as_deref() });
+        self.drive_with(state, |parts, env| {
+            intake::review(parts.exchange, asker.map_err(Clone::clone), env)
+        });
+        state.judged_by = settings;
     }
 
     pub(super) fn has_writes(&self) -> bool {
@@ -93,11 +124,14 @@ impl Forwarding {
             path: &self.path,
             api: state.exchange.inference().map(|inference| inference.api),
             backend,
+            is_fallback: state.exchange.exchange().inquiry().tried.is_fallback,
             payload,
         };
         request_headers::address(&addressing, session, request)?;
         let attempts = &state.exchange.exchange().report().attempts;
-        if let Some((span, attempt)) = self.caller.span.as_ref().zip(attempts.last()) {
+        if let Some((span, attempt)) = self.caller.span.as_ref().zip(attempts.last())
+            && !backend.is_paid
+        {
             let headers =
                 span.headers(attempts.len() - 1, self.gateway.system_time(attempt.sent_at));
             for (name, value) in headers {
@@ -132,16 +166,15 @@ impl Forwarding {
         state: &mut State,
         event: impl FnOnce(Parts<'_>, &mut Env<'_>) -> T,
     ) -> T {
-        let State { exchange, rng, backend_head, ready, .. } = state;
+        let State { exchange, rng, backend_head, ready, commit, .. } = state;
         let now = self.gateway.now();
         let result = event(
             Parts { exchange, backend_head },
             &mut Env { router: &self.gateway.router, now, rng },
         );
-        if let Some(permit) = &self.caller.permit
-            && exchange.exchange().has_finished_work()
-        {
-            permit.release(now);
+        let env = Env { router: &self.gateway.router, now, rng };
+        if let Some(later) = booking::keep_facts(&self.gateway, &self.caller, exchange, &env) {
+            *commit = Some(later);
         }
         while let Some(write) = exchange.next_write() {
             ready.push_back(match write {
@@ -174,6 +207,15 @@ struct Parts<'a> {
 impl Feed for Forwarding {
     fn next_write(&self) -> Option<HttpTask> {
         self.state.lock().ready.pop_front()
+    }
+
+    fn poll_ready(&self, context: &mut Context<'_>) -> Poll<()> {
+        let commit = &mut self.state.lock().commit;
+        if let Some(commit) = commit {
+            ready!(commit.as_mut().poll(context));
+        }
+        *commit = None;
+        Poll::Ready(())
     }
 
     fn closes_connection(&self) -> bool {

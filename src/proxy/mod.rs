@@ -3,6 +3,7 @@
 
 mod arrival;
 mod body;
+mod booking;
 mod caller;
 mod encoding;
 mod forwarding;
@@ -32,6 +33,7 @@ use pingora_proxy::{FailToProxy, HttpProxy, ProxyHttp, ProxyWarnLogContext, Sess
 use self::arrival::Received;
 use self::forwarding::Forwarding;
 pub(crate) use self::pingora::{ConnectionLimits, DetachedSocket, serve_connection};
+use crate::exchange::HttpExchange;
 use crate::gateway::{Gateway, OpenRequest};
 
 const H2_IDLE_TIMEOUT: Duration = Duration::from_secs(300);
@@ -45,6 +47,15 @@ pub(crate) struct Context {
     /// `None` until `request_filter` has run.
     received: Option<Received>,
     _open: OpenRequest,
+}
+
+/// A request that is cut off by the end of the process is booked all the same.
+impl Drop for Context {
+    fn drop(&mut self) {
+        if let Ok(forwarding) = self.forwarding() {
+            forwarding.drive(HttpExchange::on_client_left);
+        }
+    }
 }
 
 impl Proxy {

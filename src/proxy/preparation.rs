@@ -1,4 +1,6 @@
-//! Makes a request that has been let in and read ready for a backend.
+//! The I/O around intake: decoding a body, looking up owners, and waiting for models and limits.
+
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::request::Parts;
@@ -6,9 +8,16 @@ use http::request::Parts;
 use super::body::Room;
 use super::encoding::{Undecoded, decode};
 use super::redirect::Prefixes;
-use crate::api::{Api, Problem, Route, without_engine_controls};
-use crate::intake::Passage;
-use crate::intake::{Asker, KeyUse, Passed, PassedPlan, Prepared, off_thread_if_large};
+use crate::api::{Problem, Route};
+use crate::clients::Limited;
+use crate::cluster::ROUND;
+use crate::gateway::{Gateway, off_thread_if_large};
+use crate::intake::{self, Admitted, Arrival, Asker, KeyUse, Lookup, Passage, Reader};
+use crate::model::{Instant, Millis};
+
+/// How long a request waits for a backend that has yet to list its models.
+const DISCOVERY_WAIT: Duration = Duration::from_secs(2);
+const DISCOVERY_STEP: Duration = Duration::from_millis(25);
 
 /// How the request that a backend gets differs from the client's.
 #[derive(Default)]
@@ -22,96 +31,87 @@ pub(super) struct Alterations {
 }
 
 pub(super) struct Ready {
-    pub(super) prepared: Prepared,
-    /// Normalised.
-    pub(super) path: String,
+    pub(super) admitted: Admitted,
     pub(super) body: Bytes,
-    pub(super) alterations: Alterations,
+    pub(super) is_decoded: bool,
 }
 
-#[derive(Clone, Copy)]
 pub(super) struct Preparation<'a> {
+    pub(super) gateway: &'a Gateway,
     pub(super) asker: Asker<'a>,
     pub(super) room: Room<'a>,
     pub(super) head: &'a Parts,
     pub(super) passage: &'a Passage,
+    pub(super) forbids_translation: bool,
 }
 
 impl Preparation<'_> {
-    /// Engines read no compressed bodies, so this one goes on decoded.
-    pub(super) async fn inference(self, api: Api, body: Bytes) -> Result<Ready, Problem> {
-        let Self { asker, room, head, passage } = self;
-        let decoded = decode(&head.headers, &body, room).await?;
-        let key_use =
-            if passage.is_allowed(asker.settings) { KeyUse::Always } else { KeyUse::ForOwnModels };
-        let alterations =
-            Alterations { is_decoded: decoded.is_some(), key_use, ..Alterations::default() };
-        let mut body = decoded.unwrap_or(body);
-        let mut prepared = Prepared::inference(asker, api, &head.headers, &body).await?;
-        if prepared.inference.as_ref().is_some_and(|it| it.scan.has_engine_controls)
-            && let Some(without) =
-                Box::pin(self.without_controls(&body, api == Api::Responses)).await?
-        {
-            body = without;
-            prepared = Box::pin(Prepared::inference(asker, api, &head.headers, &body)).await?;
-        }
-        Ok(Ready { prepared, path: passage.path.clone(), body, alterations })
-    }
-
-    /// It goes on as it came, unless its model has another name on the backends.
-    pub(super) async fn passed(self, route: Route, mut body: Bytes) -> Result<Ready, Problem> {
-        let Self { asker, room, head, passage } = self;
-        let Asker { gateway, settings, .. } = asker;
-        let mut decoded = match decode(&head.headers, &body, room).await {
-            Ok(decoded) => decoded,
-            // The engine may make more of it.
-            Err(Undecoded::Unknown(_) | Undecoded::Damaged(_)) => None,
-            Err(Undecoded::OverLimit(problem)) => return Err(problem),
+    pub(super) async fn take_in(self, body: Bytes) -> Result<Ready, Problem> {
+        let Self { gateway, asker, room, head, passage, forbids_translation } = self;
+        // Engines read no compressed bodies, and no client may hide what it asks for.
+        let must_decode = matches!(passage.route, Route::Inference(_)) || asker.is_guarded();
+        let decoded = match decode(&head.headers, &body, room).await {
+            Err(Undecoded::Unknown(_) | Undecoded::Damaged(_)) if !must_decode => None,
+            decoded => decoded?,
         };
-        let mut is_decoded = false;
-        if let Some(without) =
-            self.without_controls(decoded.as_ref().unwrap_or(&body), false).await?
-        {
-            (body, is_decoded) = (without, decoded.take().is_some());
-        }
-        let (path, only) = (&passage.path, passage.only.as_deref());
-        let (plain, is_allowed) = (decoded.as_ref().unwrap_or(&body), passage.is_allowed(settings));
-        let passed = Passed { head, path, route, body: plain, only, is_allowed };
-        let PassedPlan { prepared, renaming, key_use } = passed.plan(asker).await?;
-        let alterations = Alterations { is_decoded, key_use, ..Alterations::default() };
-        let mut ready = Ready { prepared, path: path.clone(), body, alterations };
-        let Some((model, name)) = renaming else { return Ok(ready) };
+        let was_encoded = decoded.is_some();
+        let (plain, encoded) = match decoded {
+            Some(plain) => (plain, Some(body).filter(|_| !must_decode)),
+            None => (body, None),
+        };
+        let (reader, charge) = (Reader::new(asker, head, passage), gateway.memory.empty_charge());
+        let content = off_thread_if_large(plain.len(), move || reader.read(plain, charge)).await?;
 
-        ready.alterations.query = model.renamed_query(head.uri.query().unwrap_or_default(), &name);
-        ready.path = model.renamed_path(path, &name).unwrap_or(ready.path);
-        if model.is_in_body() {
-            ready.alterations.is_decoded |= decoded.is_some();
-            let plain = decoded.unwrap_or(std::mem::take(&mut ready.body));
-            let mut charge = gateway.memory.empty_charge();
-            // It does not wait for room, since it frees as much at once.
-            charge.set(plain.len() + name.len(), settings.buffered_bytes_cap);
-            ready.body = off_thread_if_large(plain.len(), move || {
-                Ok(model.renamed_body(&plain, &name).map_or(plain, |it| charge.attach(it.into())))
-            })
-            .await?;
+        let keys = content.object_keys();
+        let owners = match keys.is_empty() {
+            true => Ok(Vec::new()),
+            false => Box::pin(gateway.owners_of(&keys)).await,
+        };
+        let owners = match owners {
+            Err(why) if content.needs_owners(asker) => {
+                let message = format!("the gateway cannot tell whose stored things are: {why}");
+                return Err(Problem::unavailable(message, Millis::seconds(5.0)));
+            }
+            owners => owners.unwrap_or_default(),
+        };
+        if let Some(model) = content.model() {
+            await_model(gateway, asker, model).await;
         }
-        Ok(ready)
-    }
-
-    /// `None` if the body may go on as it is.
-    async fn without_controls(self, body: &Bytes, stores: bool) -> Result<Option<Bytes>, Problem> {
-        if self.asker.controls_engines() {
-            return Ok(None);
-        }
-        let (body, mut charge, cap) =
-            (body.clone(), self.room.memory.empty_charge(), self.room.cap);
-        off_thread_if_large(body.len(), move || {
-            Ok(without_engine_controls(&body, stores).map(|without| {
-                // It does not wait for room, since it frees as much at once.
-                charge.set(without.len(), cap);
-                charge.attach(without.into())
-            }))
+        let (plain, is_changed) = (content.body.clone(), content.is_changed);
+        let arrival = Arrival { head, passage, forbids_translation, content, owners: &owners };
+        let admitted = intake::take_in(asker, arrival, gateway.now(), &mut fastrand::Rng::new())?;
+        // What is passed through goes on as it came, unless it must be changed.
+        Ok(match encoded.filter(|_| !is_changed && admitted.edits.is_empty()) {
+            Some(body) => Ready { admitted, body, is_decoded: false },
+            None => Ready { admitted, body: plain, is_decoded: was_encoded },
         })
-        .await
+    }
+}
+
+async fn await_model(gateway: &Gateway, asker: Asker<'_>, model: Option<&str>) {
+    let look_up = || intake::look_up(asker, model, gateway.now());
+    if look_up() == Lookup::Unknown {
+        Box::pin(gateway.fleet.refresh_models()).await;
+    }
+    let mut waited = Duration::ZERO;
+    while look_up() == Lookup::Listing && waited < DISCOVERY_WAIT {
+        Box::pin(tokio::time::sleep(DISCOVERY_STEP)).await;
+        waited += DISCOVERY_STEP;
+    }
+}
+
+/// Asks again for as long as a refusal may change.
+pub(super) async fn within_limits<T>(
+    gateway: &Gateway,
+    mut ask: impl FnMut(Instant) -> Result<T, Limited>,
+) -> Result<T, Problem> {
+    let began = gateway.now();
+    loop {
+        let now = gateway.now();
+        match ask(now) {
+            Err(limited) if limited.patience > Millis::ZERO && now - began < limited.patience => {}
+            answer => return answer.map_err(|limited| limited.problem),
+        }
+        Box::pin(tokio::time::sleep(ROUND.as_duration())).await;
     }
 }

@@ -1,14 +1,13 @@
 //! The end of a request: learning from it, counting it and logging it.
 
-use std::sync::{Arc, LazyLock};
-use std::time::SystemTime;
+use std::sync::Arc;
 
 use pingora_proxy::Session;
 
 use super::arrival::Received;
 use super::caller::Caller;
-use super::retelling;
-use crate::clients::{Counts, Day, UNNAMED, UsageRow};
+use super::{booking, retelling};
+use crate::clients::Counts;
 use crate::exchange::HttpExchange;
 use crate::gateway::Gateway;
 use crate::model::{Instant, Outcome, Tokens, Work};
@@ -20,7 +19,7 @@ pub(super) fn conclude(gateway: &Gateway, session: &Session, received: &Received
             let Some(record) = basics(&answered.caller, session, answered.outcome) else { return };
             if answered.outcome == Outcome::Limited {
                 let counts = Counts { limited: 1, ..Counts::default() };
-                count_usage(gateway, &answered.caller, Arc::default(), counts);
+                booking::book(gateway, &answered.caller, Arc::default(), counts);
             }
             let total_ms = gateway.now() - answered.caller.arrived;
             let record = RequestRecord { total_ms, cause: answered.cause.as_deref(), ..record };
@@ -30,32 +29,12 @@ pub(super) fn conclude(gateway: &Gateway, session: &Session, received: &Received
         }
         Received::Forwarded(forwarding) => forwarding.drive(|exchange, env| {
             let outcome = exchange.finish(env);
-            charge(gateway, &forwarding.caller, exchange, env.now);
+
             if let Some(record) = basics(&forwarding.caller, session, outcome) {
                 record_forwarded(gateway, &forwarding.caller, exchange, record, env.now);
             }
         }),
     }
-}
-
-fn charge(gateway: &Gateway, caller: &Caller, http: &HttpExchange, now: Instant) {
-    let (inquiry, report) = (http.exchange().inquiry(), http.exchange().report());
-    caller.permit.iter().for_each(|permit| permit.settle(report.bill.total(), now));
-    if !report.attempts.is_empty() {
-        let has_model = http.inference().is_some() || gateway.router.is_listed(&inquiry.pool);
-        let model = if has_model { inquiry.pool.name.clone() } else { Arc::default() };
-        count_usage(gateway, caller, model, Counts::of_request(report.bill));
-    }
-}
-
-fn count_usage(gateway: &Gateway, caller: &Caller, model: Arc<str>, counts: Counts) {
-    static NO_NAME: LazyLock<Arc<str>> = LazyLock::new(|| UNNAMED.into());
-    let client = caller.pass.client.as_ref().map_or(&*NO_NAME, |client| &client.name).clone();
-    let row = UsageRow { day: Day::of(SystemTime::now()), client, model, counts };
-    if !caller.settings.clients.is_empty() {
-        gateway.telemetry.by_client.add(&row);
-    }
-    gateway.book(row);
 }
 
 /// `None` for a request that is not logged.
@@ -105,7 +84,7 @@ fn record_forwarded(
         resumes: report.resumes,
         is_batch: inquiry.request.is_batch(),
         is_fallback: inquiry.tried.is_fallback,
-        bill: report.bill,
+        bill: http.exchange().bill(),
         stream,
         queue_ms: report.queued,
         held_ms: report.held,

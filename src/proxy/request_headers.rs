@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use super::caller::{Caller, peer_address};
 use crate::access::{self, HeaderEdit, KEY_HEADERS, presents_key};
 use crate::api::{
-    Api, ENGINE_CONTROL_HEADERS, Problem, encode_path, has_dot_segments, normalise_path,
+    Api, Problem, encode_path, has_dot_segments, is_engine_control_header, normalise_path,
 };
 use crate::exchange::Payload;
 use crate::routing::AssignedBackend;
@@ -22,6 +22,27 @@ const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 const FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
 const FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 
+/// All that leaves the house. Any other may have a cookie, a team's name or an inner address.
+const SENT_TO_PAID: [&str; 17] = [
+    "host",
+    "accept",
+    "accept-encoding",
+    "content-type",
+    "content-length",
+    "content-encoding",
+    "range",
+    "user-agent",
+    "anthropic-version",
+    "anthropic-beta",
+    "openai-beta",
+    "connection",
+    "upgrade",
+    "sec-websocket-key",
+    "sec-websocket-version",
+    "sec-websocket-extensions",
+    "sec-websocket-protocol",
+];
+
 /// One attempt, as far as its header goes.
 pub(super) struct Addressing<'a> {
     pub(super) caller: &'a Caller,
@@ -30,6 +51,7 @@ pub(super) struct Addressing<'a> {
     /// `None` for a request that is passed through.
     pub(super) api: Option<Api>,
     pub(super) backend: &'a AssignedBackend,
+    pub(super) is_fallback: bool,
     pub(super) payload: &'a Payload,
 }
 
@@ -60,13 +82,28 @@ pub(super) fn address(
         request.remove_header(&header::CONTENT_ENCODING);
     }
     if caller.pass.client.as_ref().is_some_and(|client| !client.allow_engine_control) {
-        ENGINE_CONTROL_HEADERS.iter().for_each(|name| drop(request.remove_header(*name)));
+        remove_headers(request, is_engine_control_header);
+    }
+    if !caller.settings.clients.is_empty() {
+        // The gateway must be able to read a reply to count its tokens.
+        request.remove_header(&header::ACCEPT_ENCODING);
+        request.remove_header(&header::SEC_WEBSOCKET_EXTENSIONS);
     }
     if let Some(rank) = to.backend.member.rank {
         request.insert_header(RANK, rank)?;
     }
     set_credentials(to, request)?;
-    for edit in caller.pass.request_edits(&caller.settings, &variables) {
+    if to.backend.is_paid {
+        // A client's own key for a paid API is for the model that it named.
+        let keeps_keys = to.backend.member.spec.api_key.is_some() || !to.is_fallback;
+        remove_headers(request, |name| {
+            !(SENT_TO_PAID.contains(&name) || (keeps_keys && KEY_HEADERS[..2].contains(&name)))
+        });
+    }
+    let edits = caller.pass.request_edits(&caller.settings, &variables).into_iter();
+    let edits = edits.filter(|edit| !to.backend.is_paid || matches!(edit, HeaderEdit::Remove(_)));
+    let own = access::backend_edits(&to.backend.member.spec, &variables);
+    for edit in edits.chain(own) {
         match edit {
             HeaderEdit::Remove(name) => drop(request.remove_header(&name)),
             HeaderEdit::Set(name, value) => request.insert_header(name, value)?,
@@ -81,6 +118,11 @@ pub(super) fn address(
         set_unless_so(request, header::CONTENT_LENGTH, itoa::Buffer::new().format(length))?;
     }
     Ok(())
+}
+
+fn remove_headers(request: &mut RequestHeader, goes: impl Fn(&str) -> bool) {
+    let names = Vec::from_iter(request.headers.keys().filter(|name| goes(name.as_str())).cloned());
+    names.iter().for_each(|name| drop(request.remove_header(name)));
 }
 
 /// HTTP/2 sends each cookie as a field of its own, and HTTP/1 allows one (RFC 9113, 8.2.3).

@@ -68,7 +68,7 @@ pub(super) fn feed_recording(gateway: &Gateway, record: &RequestRecord<'_>, exch
         max_tokens: request.max_tokens.map(Tokens::whole),
         prompt_tokens: match was_read {
             true => record.bill.prompt,
-            false => pool.expected_tokens(request).0.whole(),
+            false => pool.prompt_tokens(request).whole(),
         },
         cached_tokens: record.cached_tokens,
         output_tokens: record.bill.output,

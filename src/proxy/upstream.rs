@@ -13,7 +13,7 @@ use super::forwarding::{Forwarding, aborted};
 use super::pingora::flush;
 use crate::config::Priority;
 use crate::exchange::{Action, Failure, HttpExchange};
-use crate::intake::off_thread_if_large;
+use crate::gateway::off_thread_if_large;
 use crate::model::Millis;
 
 /// Engines close idle connections after five seconds.
@@ -49,15 +49,18 @@ async fn next_action(forwarding: &Forwarding, session: &mut Session) -> Result<A
         flush(session).await?;
     }
     loop {
+        let reloaded = forwarding.gateway.reloaded.notified();
+        forwarding.review(session);
         if let Poll::Ready(action) = poll(Waker::noop()) {
             return Ok(action);
         }
         tokio::select! {
-            biased;
-            action = poll_fn(|context| poll(context.waker())) => return Ok(action),
-            // The stand-in tells the exchange of a hang-up or a deadline.
-            _ = session.read_body_or_idle(true) => {}
-        }
+                    biased;
+        () = reloaded => {}
+                    action = poll_fn(|context| poll(context.waker())) => return Ok(action),
+                    // The stand-in tells the exchange of a hang-up or a deadline.
+                    _ = session.read_body_or_idle(true) => {}
+                }
     }
 }
 

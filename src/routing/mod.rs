@@ -29,7 +29,6 @@ mod rights;
 mod router;
 mod saved;
 mod sizes;
-mod stored;
 mod strategy;
 #[cfg(test)]
 mod tests;
@@ -55,7 +54,6 @@ pub(crate) use request::{Inquiry, Request, RequestedBudget, Sender, Tried};
 pub(crate) use rights::{EngineSet, Rights};
 pub(crate) use router::Router;
 pub(crate) use saved::*;
-pub(crate) use stored::StoredNews;
 pub(crate) use views::{AdmissionView, BackendView};
 pub(crate) use waiting::QueuePlace;
 pub(crate) use working_set::{HoldReason, Turn, WorkingSetView};

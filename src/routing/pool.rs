@@ -117,15 +117,19 @@ impl Pool {
             .any(|one| counts(&one.backend) && one.backend.can_serve(now))
     }
 
+    pub(crate) fn is_all_paid(&self) -> bool {
+        let all = &self.replicas.load().all;
+        !all.is_empty() && all.iter().all(|one| one.backend.member().spec.is_marked_paid())
+    }
+
     /// Estimates the tokens in this much generated text, rounding up.
     pub(crate) fn output_tokens(&self, text: ByteCount) -> Tokens {
         Tokens(self.sizes.lock().output_tokens(text).0.ceil())
     }
 
-    /// Estimates the tokens of a request's prompt, and of its reply.
-    pub(crate) fn expected_tokens(&self, request: &Request) -> (Tokens, Tokens) {
-        let sizes = self.sizes.lock();
-        (sizes.prompt_tokens(request.prompt.bytes), sizes.expected_output(request))
+    /// Estimates the tokens of a request's prompt.
+    pub(crate) fn prompt_tokens(&self, request: &Request) -> Tokens {
+        self.sizes.lock().prompt_tokens(request.prompt.bytes)
     }
 
     pub(super) fn line(&self, priority: Priority) -> &Arc<ModelLine> {

@@ -21,6 +21,10 @@ impl Rights {
         Self { may_use_paid, ..Self::default() }
     }
 
+    pub(crate) fn forbid_paid(&mut self) {
+        self.may_use_paid = false;
+    }
+
     pub(crate) fn narrow_to_engines(&mut self, engines: EngineSet) {
         self.engines.excluded |= engines.excluded;
     }

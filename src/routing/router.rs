@@ -18,7 +18,7 @@ use super::models::untagged;
 use super::peers::Outbox;
 use super::pool::Replicas;
 use super::saved::Unclaimed;
-use super::stored::StoredObjects;
+
 use super::strategy::{self, Customised, Ranking, Reason};
 use super::waiting::Queue;
 use super::working_set::{Prompted, WorkingSet};
@@ -29,7 +29,7 @@ use crate::model::{Instant, Millis, Work};
 
 pub(crate) struct Router {
     pub(crate) history: History,
-    pub(crate) stored: StoredObjects,
+
     pub(crate) retry_budget: RetryBudget,
     pub(crate) killers: Killers,
     pub(crate) working_set: WorkingSet,
@@ -57,7 +57,7 @@ impl Router {
     pub(crate) fn new(settings: Arc<Settings>, policy: Policy, seed: u64) -> Self {
         Self {
             history: History::default(),
-            stored: StoredObjects::default(),
+
             retry_budget: RetryBudget::default(),
             killers: Killers::default(),
             working_set: WorkingSet::default(),
@@ -112,12 +112,6 @@ impl Router {
         let backends = self.backends();
         let called = backends.iter().filter(|backend| backend.is_called(id));
         called.map(|backend| backend.set_drained(drained)).count() > 0
-    }
-
-    /// The backend that holds a stored thing, if it is still in the fleet.
-    pub(crate) fn holder_of(&self, id: &str) -> Option<Arc<Backend>> {
-        let address = self.stored.find(id)?.holder;
-        self.backends().iter().find(|backend| backend.address_hash == address).cloned()
     }
 
     /// The models that backends list or are expected to list again, by name.

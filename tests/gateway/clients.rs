@@ -6,7 +6,7 @@ use crate::operator::*;
 use crate::support::*;
 
 /// Each client's key is its name.
-fn clients(entries: &[(&str, &str)]) -> String {
+pub fn clients(entries: &[(&str, &str)]) -> String {
     let entry =
         |(name, rest): &(&str, &str)| format!("  - {{name: {name}, keys: [{name}], {rest}}}\n");
     format!("clients:\n{}", String::from_iter(entries.iter().map(entry)))

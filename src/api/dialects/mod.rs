@@ -165,6 +165,11 @@ impl Api {
         self.endpoint().dialect
     }
 
+    #[cfg(test)]
+    pub(crate) fn path(self) -> &'static str {
+        self.endpoint().paths.iter().find(|path| !path.is_empty()).unwrap()
+    }
+
     pub(crate) fn label(self) -> &'static str {
         self.endpoint().label
     }

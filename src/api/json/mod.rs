@@ -8,7 +8,7 @@ mod writer;
 
 pub(crate) use cursor::Malformed;
 pub(super) use cursor::{Cursor, Span};
-pub(super) use patch::Patch;
+pub(crate) use patch::Patch;
 pub(crate) use view::Json;
 pub(crate) use writer::largest_copy;
 pub(super) use writer::{TooLarge, Writer};

@@ -29,7 +29,7 @@ use super::frames::{Framer, Framing};
 use super::translate::ReplyTranslator;
 use super::{Api, EngineError, Problem};
 use crate::engines::Engine;
-use crate::model::{ByteCount, Tokens, Usage};
+use crate::model::{ByteCount, Generated, Tokens, Usage};
 
 /// The most that is held back from the client. A judgement: real preambles are a few kilobytes.
 const MOST_HELD: usize = 1 << 20;
@@ -58,6 +58,7 @@ pub(crate) struct Relay {
     pub(crate) usage: Usage,
     /// From the current backend.
     pub(crate) output_bytes: ByteCount,
+    pub(crate) generated: Generated,
     /// Events with data, from all backends.
     pub(crate) events: u64,
     pub(crate) response_id: Option<String>,
@@ -108,6 +109,7 @@ impl Relay {
             position: Position::default(),
             usage: Usage::default(),
             output_bytes: ByteCount::ZERO,
+            generated: Generated::default(),
             events: 0,
             response_id: None,
         }
@@ -143,6 +145,7 @@ impl Relay {
         let prompt_tokens = self.usage.prompt_tokens.filter(|_| self.first_block.is_some());
         (self.usage, self.output_bytes) =
             (Usage { prompt_tokens, ..Usage::default() }, ByteCount::ZERO);
+        self.generated = Generated::default();
         let restart_check = self
             .started
             .then(|| self.begin_seam())
@@ -403,6 +406,7 @@ impl Relay {
     /// Returns whether the reply is still in its first block, as far as that matters.
     fn note(&mut self, reading: &mut Reading<'_>, payload: &[u8]) -> bool {
         self.output_bytes += ByteCount(reading.output_bytes as u64);
+        self.generated.add(ByteCount(reading.output_bytes as u64));
         self.choices.note(reading.choices_seen, &reading.finished);
         if self.position.response_id.is_none() {
             self.position.response_id = reading.response_id.as_deref().map(Box::from);

@@ -5,6 +5,7 @@
 
 mod prompt;
 mod resumable;
+mod size;
 #[cfg(test)]
 pub(super) mod tests;
 
@@ -14,41 +15,50 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 #[cfg(any(test, feature = "tools"))]
 pub(crate) use self::prompt::PromptHasher;
-use self::prompt::{Section, digest};
+use self::prompt::{Section, digest, size};
 use self::resumable::{Obstacle, obstacle};
 use super::dialects::tgi;
-use super::engine_controls::is_engine_control;
+use super::engine_controls::{NESTED_KEYS, has_engine_controls, is_engine_control};
 use super::json::{Cursor, Json, Malformed, Span};
 use super::relay::Hold;
 use super::translate::Carriers;
 use super::{Api, Choices, Problem};
-use crate::model::Prompt;
+use crate::model::{Prompt, PromptSize};
 
 /// Most specific first.
-const LIMIT_KEYS: [&str; 6] = [
+const LIMIT_KEYS: [&str; 7] = [
     "max_completion_tokens",
     "max_tokens",
     "max_output_tokens",
     "max_new_tokens",
     "n_predict",
     "num_predict",
+    "maxoutputtokens",
 ];
 /// Objects, or lists of them, that may hold output limits: Ollama's, TGI's, SGLang's and Vertex's.
-const OPTION_KEYS: [&str; 4] = ["options", "parameters", "sampling_params", "instances"];
+const OPTION_KEYS: [&str; 5] =
+    ["options", "parameters", "sampling_params", "instances", "generationconfig"];
 /// In the order in which an engine renders them; the conversation comes after.
 const CONTEXT_KEYS: [&str; 6] = ["tools", "functions", "system", "instructions", "images", "query"];
 /// Engines keep a separate cache for each value of these.
-const SALT_KEYS: [&str; 2] = ["cache_salt", "extra_key"];
+pub(super) const SALT_KEYS: [&str; 2] = ["cache_salt", "extra_key"];
+/// These choose an adapter, which is a model of its own.
+const ADAPTER_KEYS: [&str; 2] = ["lora_path", "adapter_id"];
 /// Bounds the places that are edited. A judgement: a batch may have a limit for each prompt.
 const MOST_EDITS: usize = 10_000;
+const MOST_OTHER_MODELS: usize = 64;
 /// Bounds a model's name or a response's id. A judgement: a path on disk fits.
 pub(super) const LONGEST_NAME: usize = 4096;
 
 #[derive(Debug, Default)]
 pub(crate) struct Scan {
     pub(crate) model: Option<String>,
+    /// Named in a second `model`, or as adapters.
+    pub(super) other_models: Vec<String>,
     pub(crate) max_tokens: Option<u64>,
     pub(crate) choices: Choices,
+    /// The replies that an engine makes for each prompt, where `choices` does not tell.
+    pub(super) samples: u64,
     pub(crate) stream: bool,
     pub(crate) tools: bool,
     pub(crate) resumable: bool,
@@ -60,7 +70,9 @@ pub(crate) struct Scan {
     obstacle: Option<Obstacle>,
     /// Ollama takes a request with no prompt as an order to load or unload.
     pub(crate) has_prompt: bool,
-    pub(crate) previous_response_id: Option<String>,
+    /// The engine answers at once, and goes on working.
+    pub(crate) is_background: bool,
+    pub(crate) size: PromptSize,
     pub(crate) has_engine_controls: bool,
     pub(crate) session: u64,
     pub(crate) prompt: Prompt,
@@ -68,13 +80,21 @@ pub(crate) struct Scan {
     pub(super) prompt_bytes: u64,
     /// Ollama's `raw`, or a `suffix`: the prompt passes through no chat template.
     pub(super) raw_prompt: bool,
-    salt: Option<u64>,
+    /// Stands for the salts that the client gave.
+    pub(crate) salt: Option<u64>,
+    pub(crate) has_salt_field: bool,
     /// The values of `model`, in any spelling of that key.
     pub(super) model_spans: Vec<Span>,
     /// Whether one of those keys is spelled so that every engine reads it.
     pub(super) has_model_key: bool,
     pub(super) limits: Vec<OutputLimit>,
+    /// The values of `stream` that some engine might read otherwise than the gateway has.
+    pub(super) odd_streams: Vec<Span>,
+    pub(super) stream_options: Vec<Span>,
+    /// Whether one of those keys is spelled so that every engine reads it.
     pub(super) has_stream_options: bool,
+    /// The client has asked for a stream's usage itself.
+    pub(super) includes_usage: bool,
 }
 
 #[derive(Debug)]
@@ -113,6 +133,21 @@ struct Fields<'a> {
 }
 
 pub(crate) fn scan(api: Api, body: &[u8], seed: u64) -> Result<Scan, Problem> {
+    scan_salted(api, body, seed, None)
+}
+
+/// Whether some server might read it as a JSON object, in whatever encoding.
+pub(crate) fn may_be_object(body: &[u8]) -> bool {
+    body.iter().find(|byte| byte.is_ascii_graphic()) == Some(&b'{')
+}
+
+/// For a body that had `salt` before it was taken out.
+pub(crate) fn scan_salted(
+    api: Api,
+    body: &[u8],
+    seed: u64,
+    salt: Option<u64>,
+) -> Result<Scan, Problem> {
     let malformed =
         |error: Malformed| Problem::invalid(format!("the body is not valid JSON: {error}"));
     let mut cursor = Cursor::new(body).map_err(malformed)?;
@@ -120,7 +155,7 @@ pub(crate) fn scan(api: Api, body: &[u8], seed: u64) -> Result<Scan, Problem> {
         cursor.value().and_then(|_| cursor.end()).map_err(malformed)?;
         return Err(Problem::invalid("the body must be a JSON object"));
     }
-    let mut fields = Fields::default();
+    let mut fields = Fields { scan: Scan { salt, ..Scan::default() }, ..Fields::default() };
     cursor
         .object(|cursor, key| fields.member(api, cursor, &key))
         .and_then(|()| cursor.end())
@@ -145,21 +180,36 @@ impl<'a> Fields<'a> {
             return Ok(());
         }
         if OPTION_KEYS.contains(&&*key) {
-            return self.options(cursor);
+            let start = cursor.position();
+            self.options(cursor)?;
+            let is_nested = NESTED_KEYS.contains(&&*key);
+            self.scan.has_engine_controls |=
+                is_nested && has_engine_controls(cursor.json(&(start..cursor.position())));
+            return Ok(());
         }
         let span = cursor.value()?;
         let value = cursor.json(&span);
         self.scan.obstacle = self.scan.obstacle.max(obstacle(api, &key, value));
-        self.scan.has_engine_controls |= is_engine_control(&key, api == Api::Responses);
+        self.scan.has_engine_controls |=
+            is_engine_control(&key, value, matches!(api, Api::Responses | Api::Native))
+                || (NESTED_KEYS.contains(&&*key) && has_engine_controls(value));
         self.beyond_tgi |= tgi::request::lacks(&key, value);
         let count = || value.lenient_number().map(|count| count as u32);
         match &*key {
             "model" => self.model(value, span, written == "model"),
             "stream" => {
-                let is_on = matches!(value.raw(), "true" | "1" | r#""true""#);
-                self.stream = (!value.is_null()).then_some(is_on);
+                self.stream(value, span, written == "stream" || api.dialect().keys_ignore_case)
             }
-            "stream_options" => self.scan.has_stream_options = true,
+            "background" => self.scan.is_background = is_on(value),
+            "stream_options" if self.scan.stream_options.len() == MOST_EDITS => {
+                self.overused = Some("stream_options")
+            }
+            "stream_options" => {
+                self.scan.stream_options.push(span);
+                self.scan.has_stream_options |= written == "stream_options";
+                let is_plain = written == "stream_options" && self.scan.stream_options.len() == 1;
+                self.scan.includes_usage = is_plain && is_on(value.get("include_usage"));
+            }
             "raw" | "suffix" => self.scan.raw_prompt |= value.is_set(),
             "store" => self.scan.declines_storing = value.as_bool() == Some(false),
             "n" => self.scan.choices.n = count(),
@@ -168,13 +218,11 @@ impl<'a> Fields<'a> {
                 self.scan.choices.embedded_prompts =
                     (value.items().count() as u32).max(value.is_string().into());
             }
-            "previous_response_id" if span.len() <= LONGEST_NAME => {
-                self.scan.previous_response_id = value.text().map(Into::into);
-            }
+
             "prompt_cache_key" => self.cache_key = value.text().map(|key| xxh3_64(key.as_bytes())),
             key => match SALT_KEYS.iter().position(|name| *name == key) {
-                Some(index) => self.salts[index] = value,
-                None => self.limit(key, span),
+                Some(index) => (self.salts[index], self.scan.has_salt_field) = (value, true),
+                None => self.option(key, value, span),
             },
         }
         Ok(())
@@ -187,7 +235,7 @@ impl<'a> Fields<'a> {
                 let written = cursor.json(&key).name().unwrap_or_default();
                 match &*canonical(&written, false) {
                     key if OPTION_KEYS.contains(&key) => self.options(cursor),
-                    key => cursor.value().map(|value| self.limit(key, value)),
+                    key => cursor.value().map(|span| self.option(key, cursor.json(&span), span)),
                 }
             }),
             _ => cursor.value().map(drop),
@@ -195,14 +243,48 @@ impl<'a> Fields<'a> {
     }
 
     fn model(&mut self, value: Json<'a>, span: Span, is_spelled_right: bool) {
-        if is_spelled_right || !self.scan.has_model_key {
-            self.model = value;
-        }
+        let is_main = is_spelled_right || !self.scan.has_model_key;
+        let other = if is_main { std::mem::replace(&mut self.model, value) } else { value };
+        self.other_model(other);
         self.scan.has_model_key |= is_spelled_right;
         if self.scan.model_spans.len() < MOST_EDITS {
             self.scan.model_spans.push(span);
         } else {
             self.overused = Some("model");
+        }
+    }
+
+    fn other_model(&mut self, value: Json<'_>) {
+        let Some(name) = value.text().filter(|name| !name.is_empty()) else { return };
+        if name.len() > LONGEST_NAME || self.scan.other_models.len() == MOST_OTHER_MODELS {
+            self.overused = Some("model");
+        } else if !self.scan.other_models.iter().any(|known| *known == name) {
+            self.scan.other_models.push(name.into());
+        }
+    }
+
+    fn stream(&mut self, value: Json<'a>, span: Span, counts: bool) {
+        if counts {
+            self.stream = (!value.is_null()).then(|| is_on(value));
+        }
+        if self.scan.odd_streams.len() == MOST_EDITS {
+            self.overused = Some("stream");
+        } else if !counts || (is_on(value) && value.raw() != "true") {
+            self.scan.odd_streams.push(span);
+        }
+    }
+
+    /// A member of the request, or of an object of options in it.
+    fn option(&mut self, key: &str, value: Json<'_>, span: Span) {
+        match key {
+            "n" | "best_of" | "candidatecount" => {
+                let count = value.lenient_number().unwrap_or_default() as u64;
+                self.scan.samples = self.scan.samples.max(count);
+            }
+            _ if ADAPTER_KEYS.contains(&key) => {
+                value.items().chain([value]).for_each(|it| self.other_model(it))
+            }
+            _ => self.limit(key, span),
         }
     }
 
@@ -233,12 +315,23 @@ impl<'a> Fields<'a> {
         scan.tools =
             context[..2].iter().flatten().any(|tools| tools.items.is_some_and(|count| count > 0));
         let conversation = conversation.unwrap_or_default();
+        if api == Api::Native {
+            // Its own routes take a list of prompts, or of samples for each.
+            let asked = scan.choices.n.max(scan.choices.n_cmpl).unwrap_or(0);
+            let prompts = cursor
+                .json(&conversation.span)
+                .items()
+                .filter(|it| it.is_string() || it.is_array());
+            scan.samples =
+                scan.samples.max(asked.into()).max(1).saturating_mul(prompts.count().max(1) as u64);
+        }
         scan.choices = (api.endpoint().choices)(scan.choices, cursor.json(&conversation.span));
         let several_prompts = api == Api::Completions && conversation.items.is_some();
         scan.resumable = scan.stream && scan.obstacle.is_none() && !several_prompts;
         scan.has_prompt = !conversation.is_empty();
-        scan.salt = salt(self.salts);
+        scan.salt = scan.salt.or(salt(self.salts));
         let sections: Vec<&Section> = context.iter().flatten().chain([&conversation]).collect();
+        scan.size = size(cursor, &sections);
         let (prompt, first_message) = digest(cursor, &sections, scan.salted(seed));
         scan.session = scan.salted(self.cache_key.unwrap_or(first_message));
         (scan.prompt_bytes, scan.prompt) = (prompt.bytes.0, prompt);
@@ -259,6 +352,13 @@ impl OutputLimit {
     }
 }
 
+/// As the Python engines read a switch.
+fn is_on(value: Json<'_>) -> bool {
+    let words = ["true", "t", "yes", "y", "on", "1"];
+    let says_so = |text: Cow<'_, str>| words.iter().any(|word| text.eq_ignore_ascii_case(word));
+    value.raw() == "true" || value.as_f64() == Some(1.0) || value.name().is_some_and(says_so)
+}
+
 /// The key as Ollama reads it, which is in any case. In other APIs that matters only for keys by
 /// which a request could get around routing or clamping there.
 fn canonical(key: &str, always: bool) -> Cow<'_, str> {
@@ -267,7 +367,12 @@ fn canonical(key: &str, always: bool) -> Cow<'_, str> {
     }
     let folded: String =
         key.chars().flat_map(char::to_uppercase).flat_map(char::to_lowercase).collect();
-    let mut guarded = LIMIT_KEYS.iter().chain(&OPTION_KEYS).chain(&["model"]);
+    let mut guarded = LIMIT_KEYS.iter().chain(&OPTION_KEYS).chain(&[
+        "model",
+        "stream",
+        "stream_options",
+        "candidatecount",
+    ]);
     if always || guarded.any(|name| *name == folded) { folded.into() } else { key.into() }
 }
 

@@ -7,8 +7,9 @@
 use smallvec::SmallVec;
 use xxhash_rust::xxh3::xxh3_64_with_seed as hash;
 
+use super::size::Sizer;
 use crate::api::json::{Cursor, Malformed, Span};
-use crate::model::{Block, ByteCount, Prompt};
+use crate::model::{Block, ByteCount, Prompt, PromptSize};
 
 /// An image counts as this much text, about 750 tokens.
 const MEDIA_BYTES: u64 = 3000;
@@ -227,6 +228,22 @@ pub(super) fn digest(cursor: &Cursor<'_>, sections: &[&Section], seed: u64) -> (
     };
     prompt.bytes.0 += sections.iter().map(|section| section.uncut_bytes as u64).sum::<u64>();
     (prompt, sections.last().map_or(0, |conversation| session_key(cursor, &conversation.pieces)))
+}
+
+pub(super) fn size(cursor: &Cursor<'_>, sections: &[&Section]) -> PromptSize {
+    let mut sizer = Sizer::default();
+    for section in sections {
+        sizer.unread(section.uncut_bytes);
+        for piece in &section.pieces {
+            match piece {
+                Piece::Role(span) | Piece::Text(span) => sizer.text(cursor.raw(span)),
+                Piece::Other(span) => sizer.other(cursor.raw(span)),
+                Piece::Media(_) => sizer.media(),
+                Piece::EndOfMessage => {}
+            }
+        }
+    }
+    sizer.finish()
 }
 
 fn leading_chars(text: &str, count: usize) -> &str {

@@ -1,6 +1,7 @@
 //! What one client has used, here and at the other gateways.
 
 use super::sharing::{Company, Fresh, PeerUse};
+use super::tokens::ReplyLengths;
 use crate::api::Quota;
 use crate::model::{Instant, Millis, Window};
 
@@ -16,26 +17,24 @@ const UNTIL_END_IS_KNOWN: Millis = Millis(150.0);
 pub(super) struct Account {
     pub(super) open: u64,
     /// Each counts only while it has a limit.
-    pub(super) requests: Meter,
-    pub(super) tokens: Meter,
+    pub(super) requests: Rate,
+    pub(super) tokens: Rate,
     pub(super) peers: Vec<PeerUse>,
     freshly_opened: Fresh,
     usual_duration: Option<Millis>,
+    pub(super) replies: Option<ReplyLengths>,
+    pub(super) in_debt_until: Instant,
 }
 
 #[derive(Default)]
-pub(super) struct Meter {
+pub(super) struct Rate {
     pub(super) own: Window,
     pub(super) elsewhere: Window,
-    /// All that this process has counted, less what it gave back.
+    /// For replies under way. It does not leave with the minute.
+    set_aside: u64,
+    /// All that this process has counted or set aside, less what it gave back.
     pub(super) total: u64,
     fresh: Fresh,
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Reserved {
-    pub(super) amount: u64,
-    kept_under: Instant,
 }
 
 pub(super) enum Verdict {
@@ -75,13 +74,14 @@ impl Account {
     }
 }
 
-impl Meter {
+impl Rate {
     /// `amount` is at most `most`.
     pub(super) fn judge(&self, amount: u64, most: u64, company: &Company, now: Instant) -> Verdict {
         if most == 0 {
             return Verdict::Within;
         }
-        let (own, left) = (self.own.used(now), most.saturating_sub(self.used(now)));
+        let left = most.saturating_sub(self.used(now)).saturating_sub(self.set_aside);
+        let own = self.taken(now);
         let part = company.part_of(most, now).max(amount);
         let (wait, patience) = if left < amount {
             (self.own.time_until_together(&self.elsewhere, most - amount, now), Millis::ZERO)
@@ -95,14 +95,36 @@ impl Meter {
         Verdict::Over { wait, patience }
     }
 
-    pub(super) fn add(&mut self, amount: u64, company: &Company, now: Instant) -> Reserved {
+    /// Returns where in the window it is kept.
+    pub(super) fn add(&mut self, amount: u64, company: &Company, now: Instant) -> Instant {
         self.total = self.total.saturating_add(amount);
         self.fresh.add(amount, company);
-        Reserved { amount, kept_under: self.own.add(amount, now) }
+        self.own.add(amount, now)
     }
 
-    pub(super) fn give_back(&mut self, amount: u64, of: Reserved) {
-        self.total = self.total.saturating_sub(self.own.give_back(amount, of.kept_under));
+    pub(super) fn give_back(&mut self, amount: u64, kept_under: Instant) {
+        self.total = self.total.saturating_sub(self.own.give_back(amount, kept_under));
+    }
+
+    pub(super) fn change_set_aside(&mut self, from: u64, to: u64, company: &Company) {
+        self.set_aside = self.set_aside.saturating_sub(from).saturating_add(to);
+        self.total = self.total.saturating_add(to).saturating_sub(from);
+        self.fresh.add(to.saturating_sub(from), company);
+    }
+
+    pub(super) fn fits_but_for_set_aside(&self, amount: u64, most: u64, now: Instant) -> bool {
+        self.set_aside > 0 && self.used(now).saturating_add(amount) <= most
+    }
+
+    /// What this process has used in the last minute, or has set aside.
+    pub(super) fn taken(&self, now: Instant) -> u64 {
+        self.own.used(now).saturating_add(self.set_aside)
+    }
+
+    /// The same, each with its age.
+    pub(super) fn amounts(&self, now: Instant) -> Vec<(Millis, u64)> {
+        let set_aside = (self.set_aside > 0).then_some((Millis::ZERO, self.set_aside));
+        self.own.amounts(now).into_iter().chain(set_aside).collect()
     }
 
     pub(super) fn quota(&self, limit: u64, now: Instant) -> Option<Quota> {

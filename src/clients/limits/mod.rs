@@ -5,25 +5,21 @@
 
 mod account;
 mod sharing;
+mod tokens;
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use self::account::{Account, Reserved, Verdict};
+use self::account::{Account, Verdict};
 pub(crate) use self::sharing::ClientUse;
 use self::sharing::Company;
+use self::tokens::Drawn;
 use crate::api::{Allowance, Problem};
 use crate::config::{ClientId, ClientSpec};
-use crate::model::{Instant, Millis, Tokens};
-
-/// A client may have its reply a moment before the tokens that were set aside for it are given back,
-/// here or at another gateway.
-const UNTIL_SETTLED: Millis = Millis(150.0);
+use crate::model::{Instant, Millis};
 
 /// Nothing is taken under its lock.
 #[derive(Default)]
@@ -40,9 +36,10 @@ pub(crate) struct Permit {
     limits: Arc<Limits>,
     client: Arc<ClientSpec>,
     began: Instant,
-    request: Option<Reserved>,
-    tokens: Option<Reserved>,
-    is_open: AtomicBool,
+    /// Where it is among the requests of the last minute.
+    counted_at: Option<Instant>,
+    drawn: Drawn,
+    is_open: bool,
 }
 
 #[derive(Debug)]
@@ -82,9 +79,9 @@ impl Limits {
             limits: self.clone(),
             client: client.clone(),
             began: now,
-            request: (most > 0).then(|| account.requests.add(1, company, now)),
-            tokens: None,
-            is_open: AtomicBool::new(true),
+            counted_at: (most > 0).then(|| account.requests.add(1, company, now)),
+            drawn: Drawn::default(),
+            is_open: true,
         })
     }
 
@@ -101,6 +98,17 @@ impl Limits {
         })
     }
 
+    /// Work that went on in the background has turned out to be this much more than was counted.
+    pub(crate) fn add_late(&self, client: &ClientSpec, tokens: u64, now: Instant) {
+        if client.tokens_per_minute > 0 {
+            let Books { accounts, company } = &mut *self.0.lock();
+            let account = accounts.entry(client.id).or_default();
+            account.tokens.add(tokens, company, now);
+            account.note_debt(client.tokens_per_minute, now);
+            company.note_change(client);
+        }
+    }
+
     /// The requests that run or wait here, of each client that has any.
     pub(crate) fn open_requests(&self) -> HashMap<ClientId, u64> {
         let accounts = &self.0.lock().accounts;
@@ -114,7 +122,7 @@ impl Limits {
 
     pub(crate) fn recent_use(&self, now: Instant) -> RecentUse {
         let of = |(id, it): (&ClientId, &Account)| {
-            (id.0, [&it.requests, &it.tokens].map(|it| it.own.amounts(now)))
+            (id.0, [&it.requests, &it.tokens].map(|it| it.amounts(now)))
         };
         RecentUse(self.0.lock().accounts.iter().map(of).collect())
     }
@@ -124,69 +132,27 @@ impl Limits {
         let accounts = &mut self.0.lock().accounts;
         for (id, amounts) in recent.0 {
             let Account { requests, tokens, .. } = accounts.entry(ClientId(id)).or_default();
-            for (meter, amounts) in [requests, tokens].into_iter().zip(amounts) {
-                amounts.into_iter().for_each(|(age, amount)| _ = meter.own.add(amount, now - age));
+            for (rate, amounts) in [requests, tokens].into_iter().zip(amounts) {
+                amounts.into_iter().for_each(|(age, amount)| _ = rate.own.add(amount, now - age));
             }
         }
     }
 }
 
 impl Permit {
-    /// Lets the request in if its usual size fits, and sets aside its largest, up to the limit.
-    pub(crate) fn reserve(
-        &mut self,
-        prompt: Tokens,
-        [usual, longest]: [Tokens; 2],
-        now: Instant,
-    ) -> Result<(), Limited> {
-        let (client, most) = (&self.client, self.client.tokens_per_minute);
-        if most == 0 {
-            return Ok(());
-        }
-        if prompt.whole() > most {
-            let limit = format!(
-                "tokens a minute, which this prompt of about {} is over alone",
-                prompt.whole()
-            );
-            let problem =
-                Problem { is_hopeless: true, ..refusal(client, most, &limit, Millis::FOREVER) };
-            return Err(Limited { problem, patience: Millis::ZERO });
-        }
-        let Books { accounts, company } = &mut *self.limits.0.lock();
-        let tokens = &mut accounts.entry(client.id).or_default().tokens;
-        let [usual, largest] =
-            [usual, longest].map(|output| (prompt + output).whole().clamp(1, most));
-        over(client, most, "tokens a minute", tokens.judge(usual, most, company, now))
-            .map_err(|it| Limited { patience: it.patience.max(UNTIL_SETTLED), ..it })?;
-        self.tokens = Some(tokens.add(largest, company, now));
-        company.note_change(client);
-        Ok(())
-    }
-
     /// A request that is refused for its tokens does not count as one.
-    pub(crate) fn withdraw(mut self) {
-        if let Some(reserved) = self.request.take() {
-            self.change(|account, _| account.requests.give_back(reserved.amount, reserved));
+    pub(super) fn withdraw(mut self) {
+        if let Some(counted_at) = self.counted_at.take() {
+            self.change(|account, _| account.requests.give_back(1, counted_at));
         }
     }
 
-    /// The engine has done its work. The place is freed before the client has the reply's end, on
-    /// which it may send its next request at once.
-    pub(crate) fn release(&self, now: Instant) {
+    pub(super) fn release(&mut self, now: Instant) {
         self.close(Some(now - self.began));
     }
 
-    /// Call once, with the tokens that the request took.
-    pub(crate) fn settle(&self, used: u64, now: Instant) {
-        let Some(reserved) = self.tokens else { return };
-        self.change(|account, company| match used.checked_sub(reserved.amount) {
-            Some(more) => _ = account.tokens.add(more, company, now),
-            None => account.tokens.give_back(reserved.amount - used, reserved),
-        });
-    }
-
-    fn close(&self, took: Option<Millis>) {
-        if self.is_open.swap(false, Relaxed) {
+    fn close(&mut self, took: Option<Millis>) {
+        if std::mem::take(&mut self.is_open) {
             self.change(|account, _| account.close(took));
         }
     }
@@ -201,6 +167,7 @@ impl Permit {
 impl Drop for Permit {
     fn drop(&mut self) {
         self.close(None);
+        self.return_set_aside();
     }
 }
 
@@ -245,34 +212,11 @@ mod tests {
     }
 
     #[test]
-    fn tokens_are_reserved_by_estimate_and_settled_by_use() {
-        let (limits, client) = limited(10, 1000, 0);
-        let ask = |tokens: f64, now| {
-            let mut permit = limits.admit(&client, now).unwrap();
-            match permit.reserve(Tokens(tokens), [Tokens(100.0); 2], now) {
-                Ok(()) => Ok(permit),
-                Err(limited) => {
-                    permit.withdraw();
-                    Err(limited)
-                }
-            }
-        };
-        let first = ask(700.0, at(0.0)).unwrap();
-        assert_eq!(ask(300.0, at(10.0)).err().unwrap().problem.retry_after, Some(50));
-        first.settle(500, at(11.0));
-        ask(300.0, at(12.0)).unwrap().settle(2000, at(30.0));
-        assert_eq!(ask(1.0, at(80.0)).err().unwrap().problem.retry_after, Some(10));
-        assert!(ask(1001.0, at(90.0)).err().unwrap().problem.is_hopeless);
-        assert!(ask(1000.0, at(90.0)).is_ok());
-        assert_eq!(limits.allowance(&client, at(90.0)).unwrap().requests.unwrap().remaining, 9);
-    }
-
-    #[test]
     fn a_place_is_given_back_once_however_its_request_ends() {
         let (limits, client) = limited(0, 0, 2);
-        let (first, second) = (limits.admit(&client, at(0.0)), limits.admit(&client, at(0.0)));
+        let (mut first, second) = (limits.admit(&client, at(0.0)), limits.admit(&client, at(0.0)));
         assert!(limits.admit(&client, at(0.0)).is_err());
-        first.as_ref().unwrap().release(at(20.0));
+        first.as_mut().unwrap().release(at(20.0));
         drop(first);
         let third = limits.admit(&client, at(20.0)).unwrap();
         assert_eq!(limits.admit(&client, at(20.0)).err().unwrap().problem.retry_after, Some(10));

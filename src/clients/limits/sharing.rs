@@ -7,7 +7,7 @@ use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::account::Meter;
+use super::account::Rate;
 use super::{Books, Limits};
 use crate::config::{ClientId, ClientSpec};
 use crate::model::{Instant, Millis};
@@ -110,7 +110,7 @@ impl Limits {
     pub(crate) fn take_untold(&self, most: usize, now: Instant) -> Vec<ClientUse> {
         let Books { accounts, company } = &mut *self.0.lock();
         // What a predecessor handed over, it has told itself.
-        let told = |meter: &Meter| (meter.total, meter.own.used(now).min(meter.total));
+        let told = |rate: &Rate| (rate.total, rate.taken(now).min(rate.total));
         let of = |id: ClientId| {
             let it = accounts.get(&id)?;
             Some(ClientUse {
@@ -127,14 +127,14 @@ impl Limits {
         let accounts = &mut self.0.lock().accounts;
         let account = accounts.entry(told.client()).or_default();
         let before = account.peers.extract_if(.., |peer| peer.gateway == gateway).next();
-        for (at, meter) in [&mut account.requests, &mut account.tokens].into_iter().enumerate() {
+        for (at, rate) in [&mut account.requests, &mut account.tokens].into_iter().enumerate() {
             let (total, recent) = told.used[at];
             let known =
                 before.as_ref().map_or(if is_predecessor { total } else { 0 }, |it| it.totals[at]);
             match total.checked_sub(known) {
                 Some(0) => {}
-                Some(more) => _ = meter.elsewhere.add(more.min(recent), now),
-                None => meter.elsewhere.give_back_latest(known - total),
+                Some(more) => _ = rate.elsewhere.add(more.min(recent), now),
+                None => rate.elsewhere.give_back_latest(known - total),
             }
         }
         account.peers.retain(|peer| peer.open > 0 || now - peer.at < PEER_KEPT);

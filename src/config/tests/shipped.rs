@@ -56,7 +56,7 @@ fn the_manual_lists_every_setting() {
 fn the_example_loads_with_and_without_its_comments() {
     let text = fs::read_to_string(repository("conf/dio.yaml")).unwrap();
     let plain = settings(&text);
-    let expected = Settings { passthrough: Passthrough::Known, ..Settings::default() };
+    let expected = Settings { passthrough: Some(Passthrough::Known), ..Settings::default() };
     assert_eq!(Settings { backends: Vec::new(), ..plain }, expected);
     // Nothing but the files that it names may be missing.
     let all = text.replace("  # ", "  ## ").replace("  ##  ", "  #  ").replace("\n  #", "\n  ");

@@ -11,13 +11,13 @@ use crate::api::{EngineError, read_whole};
 use crate::exchange::failure::Answer;
 use crate::exchange::{Env, Failure};
 use crate::memory::Charge;
-use crate::model::ByteCount;
+use crate::model::{ByteCount, Generated, Work};
 
 /// A larger reply flows on unread, and can no longer be retried.
 const LARGEST_HELD: usize = 16 << 20;
 /// A reply that is translated cannot flow on, so a larger one fails.
 const LARGEST_TRANSLATED: usize = 128 << 20;
-/// Token counts, or the shape of an error, are not worth parsing a larger reply for.
+/// A larger reply is only tallied, as it arrives, so that it never holds up its thread.
 pub(super) const LARGEST_READ: usize = 1 << 20;
 
 pub(super) struct Held {
@@ -86,6 +86,9 @@ impl HttpExchange {
         };
         held.body.extend_from_slice(chunk);
         let is_translated = self.sent.translator.is_some() && held.head.is_none();
+        if held.body.len() > LARGEST_READ && held.head.is_none() && !is_translated {
+            self.tally_whole(&held.body);
+        }
         let limit = if is_translated { LARGEST_TRANSLATED } else { LARGEST_HELD };
         let taken = if end {
             self.whole_reply(held, env)
@@ -110,6 +113,9 @@ impl HttpExchange {
         let is_worth_a_retry = self.inference.is_some()
             && (status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS);
         if self.sent.translator.is_none() && self.output.status().is_none() && !is_worth_a_retry {
+            if held.head.is_none() {
+                self.tally_whole(&held.body);
+            }
             self.begin_flowing(status, env);
             self.output.body(held.into_body(self.memory_cap()));
             return Ok(());
@@ -162,8 +168,15 @@ impl HttpExchange {
             }
             self.exchange.on_meaningless_reply(env);
         }
-        let (usage, output) = (reading.usage, ByteCount(reading.output_bytes as u64));
-        self.remember(reading.response_id, env);
+        let (usage, output) =
+            (reading.usage, Generated::whole(ByteCount(reading.output_bytes as u64)));
+        let is_encoding = self.exchange.inquiry().request.work == Work::Encode;
+        let is_counted =
+            usage.prompt_tokens.is_some() && (usage.output_tokens.is_some() || is_encoding);
+        reading.response_id.inspect(|id| self.note_made(id));
+        if self.things.may_be_made || (!is_counted && self.exchange.meter.counts_tokens()) {
+            self.tally_whole(&body);
+        }
         self.output.head(Head::Whole(body.len()), status);
         self.output.body(body);
         self.served(usage, output, env);

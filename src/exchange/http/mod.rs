@@ -3,7 +3,7 @@
 //! that up to then an attempt can be dropped unseen.
 
 mod closing;
-mod created;
+
 mod held;
 mod holdings;
 mod keep_alive;
@@ -12,11 +12,13 @@ mod reply;
 mod request;
 #[cfg(test)]
 mod tests;
+mod things;
+mod unread;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::Waker;
 
-use self::created::CreatedId;
 use self::holdings::Holdings;
 use self::keep_alive::KeepAlive;
 use self::output::Output;
@@ -24,11 +26,15 @@ pub(crate) use self::output::{Head, Write};
 use self::reply::Reply;
 pub(crate) use self::request::Payload;
 use self::request::Sent;
+use self::things::Things;
+pub(crate) use self::things::{Fact, Place, Subject};
+use self::unread::Unread;
 use super::{Action, Env, Exchange, Failure, Fallbacks, RouteKind};
-use crate::api::{Api, Envelope, Relay, Scan};
+use crate::api::{Api, CacheSalt, Envelope, Patch, Problem, Relay, Scan};
+use crate::clients::Meter;
 use crate::memory::KeptBody;
 use crate::model::{Instant, Millis, Outcome};
-use crate::routing::{Backend, EngineSet, Inquiry};
+use crate::routing::{Backend, EngineSet, Inquiry, Pool};
 
 /// A request that has been read, and is to go to a backend.
 pub(crate) struct Incoming {
@@ -39,12 +45,19 @@ pub(crate) struct Incoming {
     pub(crate) envelope: Envelope,
     /// `None` for a request that is passed through.
     pub(crate) inference: Option<Inference>,
+    /// To the body of a request that is passed through.
+    pub(crate) edits: Patch,
+    pub(crate) subject: Subject,
+    pub(crate) meter: Meter,
 }
 
 #[derive(Clone)]
 pub(crate) struct Inference {
     pub(crate) api: Api,
     pub(crate) scan: Arc<Scan>,
+    pub(crate) cache_salt: Option<CacheSalt>,
+    /// The most that one reply may ask for.
+    pub(crate) output_cap: Option<u64>,
 }
 
 impl Inference {
@@ -86,23 +99,42 @@ pub(crate) struct HttpExchange {
     keep_alive: Option<KeepAlive>,
     sent: Sent,
     reply: Reply,
-    created: CreatedId,
+    edits: Patch,
+    /// Of the attempt under way, if its reply needs it.
+    unread: Option<Box<Unread>>,
+    things: Things,
+    facts: VecDeque<Fact>,
     output: Output,
 }
 
 impl HttpExchange {
     pub(crate) fn new(incoming: Incoming, env: &Env<'_>) -> Self {
-        let Incoming { mut inquiry, fallbacks, method, body, envelope, inference } = incoming;
+        let Incoming {
+            mut inquiry,
+            fallbacks,
+            method,
+            body,
+            envelope,
+            inference,
+            edits,
+            subject,
+            meter,
+        } = incoming;
         if let Some(inference) = &inference {
             inference.keep_to_carriers(&mut inquiry, env.now);
         }
+        // Among named clients, the items of a response need owners too.
+        let makes_things = match &inference {
+            Some(it) => !inquiry.settings.clients.is_empty() && it.scan.asks_to_store(it.api),
+            None => !method.is_safe(),
+        };
         let route = match &inference {
             Some(inference) if inference.api.is_universal() => RouteKind::Main,
             Some(_) => RouteKind::Side,
             None if method.is_idempotent() => RouteKind::Repeatable,
             None => RouteKind::Once,
         };
-        let relay = inference.as_ref().map(|Inference { api, scan }| {
+        let relay = inference.as_ref().map(|Inference { api, scan, .. }| {
             let resumable = scan.resumable && inquiry.settings.resume && api.may_resume();
             Relay::new(*api, resumable, scan.choices)
                 .holding(scan.hold)
@@ -112,10 +144,15 @@ impl HttpExchange {
             .filter(|_| inquiry.request.stream);
         let holdings = Holdings::new(body, inquiry.settings.buffered_bytes_cap);
         let mut this = Self {
-            exchange: Exchange::new(inquiry, route, env.now).with_fallbacks(fallbacks),
+            exchange: Exchange::new(inquiry, route, env.now)
+                .with_fallbacks(fallbacks)
+                .with_meter(meter),
             holdings,
             is_head_request: method == http::Method::HEAD,
-            created: CreatedId::new(inference.is_none() && !method.is_safe()),
+            edits,
+            unread: None,
+            things: Things::new(subject, makes_things),
+            facts: VecDeque::new(),
             envelope,
             inference,
             relay,
@@ -144,6 +181,7 @@ impl HttpExchange {
         let action = self.exchange.poll(env, waker);
         if action == Action::Send {
             (self.reply, self.sent) = (Reply::Awaited, Sent::default());
+            self.unread = None;
         }
         self.write_ending();
         action
@@ -191,6 +229,27 @@ impl HttpExchange {
     pub(crate) fn on_client_left(&mut self, env: &mut Env<'_>) {
         self.exchange.on_client_left(env);
         self.output.abandon();
+    }
+
+    /// Its client has lost the right to it.
+    pub(crate) fn on_refused(&mut self, problem: Problem, env: &mut Env<'_>) {
+        self.exchange.on_refused(problem, env);
+        self.write_ending();
+    }
+
+    /// As [`Exchange::narrow`].
+    pub(crate) fn narrow(
+        &mut self,
+        may_use_paid: bool,
+        may_use: impl Fn(&Arc<Pool>) -> bool,
+        env: &Env<'_>,
+    ) {
+        self.exchange.narrow(may_use_paid, may_use, env);
+    }
+
+    /// Whether a further attempt would be a new start, and not the rest of a reply.
+    pub(crate) fn has_delivered_nothing(&self) -> bool {
+        self.exchange.delivered == super::Delivered::Nothing
     }
 
     /// The client has left, and some of the writes were never made.

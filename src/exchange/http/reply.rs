@@ -8,10 +8,11 @@ use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::response::Parts;
 
 use super::held::{Held, is_encoded, is_error};
+use super::unread::Unread;
 use super::{Flow, Head, HttpExchange};
 use crate::api::{Framing, UpstreamStream};
 use crate::exchange::{Delivered, Env, Failure, Progress, Stage};
-use crate::model::{ByteCount, Instant, Usage};
+use crate::model::{ByteCount, Generated, Instant, Usage};
 use crate::routing::EngineSet;
 
 pub(super) enum Reply {
@@ -36,12 +37,16 @@ impl HttpExchange {
             return Flow::Abort;
         }
         self.holdings.allow_dropping_body();
-        self.created.begin(&head.headers);
+
         let length: Option<usize> =
             head.headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
         match self.reply_for(head, length) {
             Ok(reply) => self.reply = reply,
             Err(failure) => return self.fail(failure, false, env),
+        }
+        let is_read = self.inference.as_ref().is_some_and(|it| it.api.has_known_replies());
+        if !is_read || self.things.may_be_made || matches!(self.reply, Reply::Flowing) {
+            self.unread = Some(Unread::new(head));
         }
         if let Reply::Flowing = self.reply {
             if head.status != StatusCode::OK && self.expects_a_known_reply() {
@@ -61,12 +66,16 @@ impl HttpExchange {
             Reply::Stream(..) => self.stream_chunk(&chunk, end, env),
             Reply::Held(_) => self.held_chunk(&chunk, end, env),
             Reply::Flowing | Reply::Awaited => {
-                let created = self.created.push(&chunk, end);
-                self.remember(created, env);
+                self.tally(&chunk, end);
                 self.output.body(chunk);
                 self.note_flowing(env);
                 if end {
-                    self.served(Usage::default(), ByteCount::ZERO, env);
+                    self.served(Usage::default(), Generated::default(), env);
+                } else if self.unread.as_ref().is_some_and(|unread| unread.is_session())
+                    && let Some(limited) = self.exchange.meter.overdraft(env.now)
+                {
+                    self.on_refused(limited.problem, env);
+                    return Flow::Abort;
                 }
                 Flow::Continue
             }
@@ -149,12 +158,13 @@ impl HttpExchange {
 
     fn note_flowing(&mut self, env: &Env<'_>) {
         let (delivered, stage) = (Delivered::Unresumable, Stage::Flowing);
-        let progress =
-            Progress { output: ByteCount::ZERO, usage: Usage::default(), delivered, stage };
+        let (usage, generated) = self.counts(Usage::default(), Generated::default());
+        let progress = Progress { output: ByteCount::ZERO, generated, usage, delivered, stage };
         self.exchange.on_progress(progress, env);
     }
 
     fn stream_chunk(&mut self, chunk: &[u8], end: bool, env: &mut Env<'_>) -> Flow {
+        self.tally(chunk, end);
         let elapsed = self.elapsed(env.now);
         let (Reply::Stream(_, upstream), Some(relay)) = (&mut self.reply, &mut self.relay) else {
             return Flow::Abort;
@@ -166,9 +176,9 @@ impl HttpExchange {
         if !self.holdings.count_stream(relay.held_bytes() + upstream.held_bytes()) {
             relay.give_up_resuming();
         }
-        let (usage, output, is_started) = (relay.usage, relay.output_bytes, relay.is_started());
+        let (usage, output, is_started) = (relay.usage, relay.generated, relay.is_started());
         let response_id = relay.response_id.take_if(|_| is_started);
-        self.remember(response_id, env);
+        response_id.inspect(|id| self.note_made(id));
         self.write_to_stream(progress, env.now);
         self.pass_events_on(events, env);
         match pushed {
@@ -182,6 +192,11 @@ impl HttpExchange {
     /// Gives the client what the relay has ready, and tells the exchange. `events_before` is the
     /// relay's count of events before it was fed.
     fn pass_events_on(&mut self, events_before: u64, env: &Env<'_>) {
+        let Some((usage, generated)) =
+            self.relay.as_ref().map(|it| self.counts(it.usage, it.generated))
+        else {
+            return;
+        };
         let (Reply::Stream(status, _), Some(relay), Some(inference)) =
             (&self.reply, &mut self.relay, &self.inference)
         else {
@@ -205,8 +220,7 @@ impl HttpExchange {
         } else {
             Stage::Awaiting
         };
-        let progress =
-            Progress { output: relay.output_bytes, usage: relay.usage, delivered, stage };
+        let progress = Progress { output: relay.output_bytes, generated, usage, delivered, stage };
         self.exchange.on_progress(progress, env);
         if relay.is_started() {
             self.output.head(Head::Stream(relay.framing()), *status);
@@ -215,16 +229,8 @@ impl HttpExchange {
         }
     }
 
-    /// Notes that the backend holds the thing with this id.
-    pub(super) fn remember(&self, id: Option<String>, env: &Env<'_>) {
-        if let (Some(id), Some(backend)) = (id, self.exchange.backend()) {
-            let owner = self.exchange.inquiry().request.sender.client;
-            let news = env.router.stored.remember(&id, &backend.replica.backend, owner);
-            env.router.outbox.stored(news);
-        }
-    }
-
-    pub(super) fn served(&mut self, usage: Usage, output: ByteCount, env: &mut Env<'_>) {
+    pub(super) fn served(&mut self, usage: Usage, output: Generated, env: &mut Env<'_>) {
+        let (usage, output) = self.counts(usage, output);
         if env.router.killers.has_suspects() {
             self.identify(env);
         }

@@ -6,10 +6,10 @@ use bytes::Bytes;
 
 use super::{HttpExchange, Inference};
 use crate::api::translate::ReplyTranslator;
-use crate::api::{self, Outgoing, Problem, Target};
+use crate::api::{self, Outgoing, Patch, Problem, Target};
 use crate::config::Overflow;
 use crate::memory::Charge;
-use crate::model::{ByteCount, Instant};
+use crate::model::{ByteCount, Instant, Work};
 use crate::routing::{AssignedBackend, Inquiry, is_default};
 
 /// All that is needed to write the request. That can take long for a large body, so it is a value
@@ -17,6 +17,8 @@ use crate::routing::{AssignedBackend, Inquiry, is_default};
 pub(crate) struct Draft {
     body: Bytes,
     edits: Option<(Inference, Target)>,
+    /// For a request that is passed through.
+    patch: Patch,
 }
 
 /// What was done to the request, which bears on its reply.
@@ -38,16 +40,22 @@ pub(crate) struct Payload {
 impl Draft {
     /// The bytes that writing it may copy.
     pub(crate) fn size(&self) -> usize {
-        if self.edits.is_some() { self.body.len() } else { 0 }
+        if self.edits.is_some() || !self.patch.is_empty() { self.body.len() } else { 0 }
     }
 
     /// `now` dates a translated reply.
     pub(crate) fn write(self, now: SystemTime) -> Result<Outgoing, Problem> {
         match self.edits {
-            Some((Inference { api, scan }, target)) => {
+            Some((Inference { api, scan, .. }, target)) => {
                 api::outgoing(api, &scan, self.body, &target, now)
             }
-            None => Ok(Outgoing { body: self.body, ..Outgoing::default() }),
+            None if self.patch.is_empty() => {
+                Ok(Outgoing { body: self.body, ..Outgoing::default() })
+            }
+            None => Ok(Outgoing {
+                body: self.patch.applied_to(&self.body).into(),
+                ..Outgoing::default()
+            }),
         }
     }
 }
@@ -73,7 +81,7 @@ impl HttpExchange {
             }
             (inference, target)
         });
-        Some(Draft { body: self.holdings.body()?, edits })
+        Some(Draft { body: self.holdings.body()?, edits, patch: self.edits.clone() })
     }
 
     /// Takes the written draft, and returns what is to be sent. `room` was set aside for writing it.
@@ -110,7 +118,11 @@ fn target(inference: &Inference, backend: &AssignedBackend, inquiry: &Inquiry) -
             .replica
             .context
             .filter(|_| settings.max_tokens_overflow == Overflow::Clamp),
-        max_tokens_cap: Some(settings.max_tokens_cap).filter(|&cap| cap > 0),
+        max_tokens_cap: inference.output_cap,
+        cache_salt: inference
+            .cache_salt
+            .clone()
+            .filter(|_| !backend.is_paid && inquiry.request.work != Work::Opaque),
         ask_usage: !backend.refuses_usage,
         resume: None,
     }

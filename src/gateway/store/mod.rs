@@ -108,12 +108,6 @@ impl Store {
         has_peers && Box::pin(timeout(LONGEST_ROUND, rounds.changed())).await.is_ok()
     }
 
-    pub(crate) async fn until_heard(&self, is_known: impl Fn() -> bool) {
-        if !is_known() {
-            self.next_round_with_peers().await;
-        }
-    }
-
     fn is_shared(&self) -> bool {
         self.status.lock().as_ref().is_some_and(|status| status.shared)
     }

@@ -4,8 +4,10 @@
 //! for each attempt. It drops what Pingora writes, and writes what its [`Feed`] has ready instead.
 //! And since Pingora watches it for a hang-up whenever the backend is silent, it can keep time.
 
+use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -41,6 +43,11 @@ type Messages = Box<dyn Stream<Item = Result<Bytes>> + Unpin + Send + Sync>;
 pub(crate) trait Feed: Send + Sync + 'static {
     /// A header, a part of the body, or `Done` for its end.
     fn next_write(&self) -> Option<HttpTask>;
+
+    /// Pending while the client may not have the next write yet.
+    fn poll_ready(&self, _context: &mut Context<'_>) -> Poll<()> {
+        Poll::Ready(())
+    }
 
     /// Whether the client is to be told not to use its connection again.
     fn closes_connection(&self) -> bool {
@@ -111,6 +118,7 @@ impl StandIn {
         if self.state == State::Writing {
             return Err(Error::new(ErrorType::WriteError));
         }
+        poll_fn(|context| self.feed.poll_ready(context)).await;
         let mut next = self.feed.next_write();
         while let Some(task) = next {
             next = self.feed.next_write();

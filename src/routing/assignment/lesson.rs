@@ -97,7 +97,7 @@ impl Assignment {
     /// The attempt gave no whole reply.
     pub(in crate::routing) fn abandon(mut self, why: Dropped, caches: &Caches, now: Instant) {
         if let Some(charge) = self.charge.take().filter(|_| why == Dropped::ClientLeft) {
-            charge.settle(self.plan.uncached, self.tokens_so_far(now).1);
+            charge.settle(self.plan.uncached, self.output_so_far(now));
         }
         let (replica, request) = (&self.backend.replica, &self.context.request);
         let mut backend = replica.backend.lock();

@@ -58,6 +58,7 @@ pub(crate) struct AssignedBackend {
     pub(crate) member: Arc<Member>,
     pub(crate) engine: Engine,
     pub(crate) refuses_usage: bool,
+    pub(crate) is_paid: bool,
     /// It was picked for want of a healthy backend.
     pub(crate) last_resort: bool,
     /// It was known to be out, so its failure says nothing about the request.
@@ -164,6 +165,7 @@ impl Assignment {
                 member: backend.member().clone(),
                 engine: backend.engine(),
                 refuses_usage: backend.refuses_usage,
+                is_paid: backend.is_paid(),
                 last_resort: winner.drawbacks.serious.condition != Condition::Up,
                 was_out: !condition.can_serve(),
                 trial_patience: is_trial
@@ -204,12 +206,11 @@ impl Assignment {
         self.plan.uncached
     }
 
-    /// Estimates the prompt's tokens, and those made so far.
-    pub(crate) fn tokens_so_far(&self, now: Instant) -> (Tokens, Tokens) {
+    /// Estimates the tokens made so far.
+    pub(crate) fn output_so_far(&self, now: Instant) -> Tokens {
         let (plan, request) = (&self.plan, &self.context.request);
-        let output = match request.work {
-            Work::Opaque => return (Tokens::ZERO, Tokens::ZERO),
-            Work::Encode => Tokens::ZERO,
+        match request.work {
+            Work::Opaque | Work::Encode => Tokens::ZERO,
             Work::Generate if request.stream => {
                 let made = plan.sizes.output_tokens(self.stream.output);
                 request.max_tokens.map_or(made, |limit| made.min(limit))
@@ -219,8 +220,7 @@ impl Assignment {
                 let longest = request.max_tokens.unwrap_or(LONGEST_REPLY * plan.expected_output);
                 Tokens(decoding / plan.decoding(Tokens(1.0))).max(Tokens::ZERO).min(longest)
             }
-        };
-        (plan.sizes.prompt_tokens(request.prompt.bytes), output)
+        }
     }
 
     /// The client reads slower than the engine writes, so the timing says nothing of the engine.

@@ -115,8 +115,6 @@ impl Outbox {
         }
     }
 
-    pub(crate) fn stored(&self, _news: [u64; 3]) {}
-
     /// Takes the oldest events, up to about `most` blocks.
     pub(crate) fn take_events(&self, most: usize, now: Instant) -> Vec<Event> {
         let (mut events, mut taken, mut size) = (self.events.lock(), Vec::new(), 0);

@@ -5,6 +5,7 @@ mod cut_short;
 mod keep_alive;
 mod memory;
 mod replies;
+mod safety;
 mod schedules;
 mod world;
 
@@ -14,16 +15,20 @@ use std::time::SystemTime;
 
 use bytes::Bytes;
 use fastrand::Rng;
+use http::request::Parts;
 use serde_json::{Value, json};
 
-use super::{Flow, Head, HttpExchange, Incoming, Inference, Payload, Write};
-use crate::api::{self, Api};
+use super::{Fact, Flow, Head, HttpExchange, Payload, Write};
+use crate::access::{self, Decision, Pass};
+use crate::api::{Api, Problem};
+use crate::clients::{Limits, Meter, Ownership};
 use crate::config::{Address, BackendSpec, Settings};
 use crate::engines::{Engine, Facts, ModelFacts, Probe};
 use crate::exchange::{Action, Env, Failure};
+use crate::intake::{self, Arrival, Asker, Passage, Reader};
 use crate::memory::MemoryBudget;
 use crate::model::{Instant, Millis, Outcome};
-use crate::routing::{Inquiry, Member, Policy, Request, Router};
+use crate::routing::{Member, Policy, Router};
 
 const SSE: (&str, &str) = ("content-type", "text/event-stream");
 const JSON: (&str, &str) = ("content-type", "application/json");
@@ -34,11 +39,15 @@ const WARMED_UP: Millis = Millis::seconds(60.0);
 struct Fleet {
     router: Router,
     memory: Arc<MemoryBudget>,
+    limits: Arc<Limits>,
 }
 
 struct Call<'a> {
     router: &'a Router,
     http: HttpExchange,
+    /// What its backends are asked for, unless it is translated.
+    path: String,
+    facts: Vec<Fact>,
     rng: Rng,
     now: Instant,
     client: Client,
@@ -92,7 +101,7 @@ impl Fleet {
             Member::new(spec, Vec::new())
         };
         router.set_backends((0..backends).map(member).collect(), Instant::START);
-        let fleet = Self { router, memory: Arc::default() };
+        let fleet = Self { router, memory: Arc::default(), limits: Arc::default() };
         for (index, backend) in fleet.router.backends().iter().enumerate() {
             fleet.describe(index, ModelFacts::default());
             fleet.router.report_probe(backend, Probe::Up, Instant::START);
@@ -116,24 +125,37 @@ impl Fleet {
     }
 
     fn receive_at(&self, api: Api, body: Value, now: Instant) -> Call<'_> {
-        let (router, settings, body) = (&self.router, self.router.settings(), body.to_string());
-        let scan = Arc::new(api::scan(api, body.as_bytes(), 0).unwrap());
+        let head = http::Request::post(api.path()).body(()).unwrap().into_parts().0;
+        self.arrive(&head, body.to_string(), &[], now).unwrap()
+    }
+
+    /// Takes a request in as the proxy does. `owners` is all that the database has.
+    fn arrive(
+        &self,
+        head: &Parts,
+        body: String,
+        owners: &[Ownership],
+        now: Instant,
+    ) -> Result<Call<'_>, Problem> {
+        let (router, settings, mut rng) = (&self.router, self.router.settings(), Rng::with_seed(1));
+        let pass = pass(&settings, head)?;
+        let asker = Asker { router, settings: &settings, client: pass.client.as_deref() };
+        let passage = &Passage::of(asker, &head.method, pass.path())?;
+        passage.check(asker, &head.method)?;
+        let permit = pass.client.as_ref().map(|client| self.limits.admit(client, now).unwrap());
         let mut charge = self.memory.empty_charge();
         assert!(charge.grow(body.len(), settings.buffered_bytes_cap));
-        let (stream, prompt) = (scan.stream, scan.prompt.clone());
-        let request = Arc::new(Request { stream, prompt, ..Request::default() });
-        let pool = router.resolve(Some("m"), &settings).unwrap();
-        let incoming = Incoming {
-            fallbacks: Default::default(),
-            inquiry: Inquiry::new(request, pool, settings),
-            method: http::Method::POST,
-            body: self.memory.keep(charge.attach(body.into())),
-            envelope: api.envelope(),
-            inference: Some(Inference { api, scan }),
-        };
-        let mut rng = Rng::with_seed(1);
+        let content = Reader::new(asker, head, passage)
+            .read(charge.attach(body.into()), self.memory.empty_charge())?;
+        let (body, forbids_translation) =
+            (self.memory.keep(content.body.clone()), pass.forbids_translation);
+        let arrival = Arrival { head, passage, forbids_translation, content, owners };
+        let admitted = intake::take_in(asker, arrival, now, &mut rng)?;
+        let (mut meter, path) = (Meter::new(permit, admitted.expectation), admitted.path.clone());
+        meter.reserve(now).map_err(|limited| limited.problem)?;
+        let incoming = admitted.into_incoming(settings, head.method.clone(), body, meter);
         let http = HttpExchange::new(incoming, &Env { router, now, rng: &mut rng });
-        Call { router, http, rng, now, client: Client::default() }
+        Ok(Call { router, http, path, rng, now, facts: Vec::new(), client: Client::default() })
     }
 
     /// A request that a backend has been sent.
@@ -148,6 +170,7 @@ impl Call<'_> {
     fn drive<T>(&mut self, event: impl FnOnce(&mut HttpExchange, &mut Env<'_>) -> T) -> T {
         let mut env = Env { router: self.router, now: self.now, rng: &mut self.rng };
         let result = event(&mut self.http, &mut env);
+        self.facts.extend(std::iter::from_fn(|| self.http.next_fact(&env)));
         while let Some(write) = self.http.next_write() {
             assert!(!self.client.has_end);
             match write {
@@ -177,11 +200,31 @@ impl Call<'_> {
         self.write_request()
     }
 
+    /// Judges it again, as the proxy does after a reload.
+    fn review(&mut self, head: &Parts) {
+        let (router, settings) = (self.router, self.router.settings());
+        if self.http.has_delivered_nothing()
+            && !Arc::ptr_eq(&settings, &self.http.exchange().inquiry().settings)
+        {
+            let client = pass(&settings, head).map(|pass| pass.client);
+            let asker = client.as_ref().map(|it| Asker {
+                router,
+                settings: &settings,
+                client: it.as_deref(),
+            });
+            self.drive(|http, env| intake::review(http, asker.map_err(Clone::clone), env));
+        }
+    }
+
     fn write_request(&mut self) -> Payload {
-        let outgoing = self.http.draft().unwrap().write(SystemTime::UNIX_EPOCH).unwrap();
+        self.try_writing_request().unwrap()
+    }
+
+    fn try_writing_request(&mut self) -> Result<Payload, Problem> {
+        let outgoing = self.http.draft().unwrap().write(SystemTime::UNIX_EPOCH)?;
         let payload = self.http.on_sending(outgoing, self.http.holdings.charge_for(None));
         self.http.on_body_sent(self.now);
-        payload
+        Ok(payload)
     }
 
     fn reach_deadline(&mut self) {
@@ -228,6 +271,14 @@ impl Call<'_> {
 
     fn text(&self) -> String {
         String::from_utf8(self.client.parts.concat()).unwrap()
+    }
+}
+
+fn pass(settings: &Settings, head: &Parts) -> Result<Pass, Problem> {
+    match access::check(settings, head, &access::tests::variables(head), head.uri.path(), false) {
+        (Decision::Serve, pass) => Ok(pass),
+        (Decision::Refuse(problem), _) => Err(problem),
+        (other, _) => panic!("{other:?}"),
     }
 }
 

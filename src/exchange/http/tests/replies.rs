@@ -149,3 +149,27 @@ fn a_reply_with_no_answer_is_tried_elsewhere_and_is_a_502_in_the_end() {
         }
     }
 }
+
+#[test]
+fn a_tool_call_that_is_abandoned_costs_the_same_however_it_is_wrapped() {
+    let bare = json!({"function": {"arguments": "abc"}});
+    let wrapped = json!({"index": 0, "id": "call_0123456789", "type": "function", "function": {"name": null, "arguments": "abc"}});
+    for call_part in [bare, wrapped] {
+        let fleet = Fleet::of(1);
+        let mut call = fleet.call(Api::Chat, with_limit(chat(true), 999));
+        call.head(200, &[SSE]);
+        for _ in 0..200 {
+            call.chunk(&event(
+                json!({"choices": [{"index": 0, "delta": {"tool_calls": [call_part]}}]}),
+            ));
+        }
+        call.drive(HttpExchange::on_client_left);
+        let [Fact::Used(counts)] = call.facts[..] else { panic!("{:?}", call.facts) };
+        assert_eq!((counts.output_tokens, counts.estimated_output_tokens), (200, 200));
+    }
+}
+
+fn with_limit(mut body: Value, tokens: u64) -> Value {
+    body["max_tokens"] = tokens.into();
+    body
+}

@@ -36,12 +36,18 @@ const DEATHS_THAT_CONVICT: usize = 3;
 
 #[test]
 fn random_schedules_keep_every_promise() {
+    for_each_schedule(SCHEDULES, play);
+}
+
+/// Returns how many were played.
+pub(super) fn for_each_schedule(usual_count: u64, play: impl Fn(u64)) -> u64 {
     let number = |name, default| std::env::var(name).map_or(default, |n| n.parse().unwrap());
-    let first = number("DIO_FIRST_SCHEDULE", 0);
-    for schedule in first..first + number("DIO_SCHEDULES", SCHEDULES) {
-        let played = std::panic::catch_unwind(|| play(schedule));
+    let (first, count) = (number("DIO_FIRST_SCHEDULE", 0), number("DIO_SCHEDULES", usual_count));
+    for schedule in first..first + count {
+        let played = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| play(schedule)));
         assert!(played.is_ok(), "replay it with DIO_FIRST_SCHEDULE={schedule} DIO_SCHEDULES=1");
     }
+    count
 }
 
 fn play(schedule: u64) {

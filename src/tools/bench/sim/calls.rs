@@ -10,7 +10,7 @@ use super::node::{Fault, MODEL};
 use super::{Ask, Event, Place, World};
 use crate::api::EngineError;
 use crate::exchange::{Action, Delivered, End, Env, Exchange, Failure, Progress, RouteKind, Stage};
-use crate::model::{ByteCount, Outcome, Tokens, Usage};
+use crate::model::{ByteCount, Generated, Outcome, Tokens, Usage};
 use crate::routing::{EngineSet, Inquiry, Request, Router, Sender};
 use crate::tools::bench::Ms;
 use crate::tools::bench::measure::{Fate, Sample};
@@ -62,6 +62,7 @@ impl Calls {
             call.delivered += 1;
             let progress = Progress {
                 output: text_of(token),
+                generated: Generated::default(),
                 usage: Usage::default(),
                 delivered: Delivered::Resumable(EngineSet::default()),
                 stage: Stage::Streaming,
@@ -113,7 +114,9 @@ impl<'a> World<'a> {
             output_tokens: Some(Tokens(last.count as f64)),
             load_ms: None,
         };
-        self.drive(id, |exchange, env| exchange.on_reply(usage, text_of(last), env));
+        self.drive(id, |exchange, env| {
+            exchange.on_reply(usage, Generated::whole(text_of(last)), env)
+        });
         self.advance(id);
         self.collect_released();
     }

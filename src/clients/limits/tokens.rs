@@ -1,0 +1,173 @@
+//! A request's part of its client's tokens a minute.
+//!
+//! Its prompt counts at once, and its output as it flows. For what is yet to come, a likely reply is
+//! set aside, so that a burst cannot pass the limit before any of it has been seen. A request that
+//! lacks room only for that reason waits, since most replies are far shorter.
+
+use super::account::Account;
+use super::{Limited, Permit, over, refusal};
+use crate::clients::Expectation;
+use crate::model::{Bill, Instant, Millis, Tokens};
+
+const UNIT: &str = "tokens a minute";
+/// A client may have its reply a moment before another gateway knows that it has ended.
+const UNTIL_SETTLED: Millis = Millis(150.0);
+/// How long a request waits for tokens that are set aside to come back.
+const UNTIL_REPLIES_END: Millis = Millis::seconds(10.0);
+/// Set aside for a reply however short the client's last ones were. Most chat replies fit.
+const LEAST_SET_ASIDE: u64 = 2048;
+/// Set aside before any of its replies has been seen, unless that is over half of the limit.
+const FIRST_SET_ASIDE: u64 = 16_384;
+const FIRST_USUAL_REPLY: f64 = 128.0;
+/// The weight of the newest reply in the usual length, and how fast a long one is forgotten.
+const STEP: f64 = 0.25;
+/// Flowing tokens are counted in steps of this size, so that few events take the lock.
+const FLOW_STEP: u64 = 32;
+/// The longest that a client is made to wait for having gone over its limit.
+const LONGEST_DEBT: Millis = Millis::seconds(3600.0);
+
+/// The lengths of one client's replies, in tokens.
+#[derive(Clone, Copy)]
+pub(super) struct ReplyLengths {
+    usual: f64,
+    longest: f64,
+}
+
+/// What one request has of its client's tokens.
+#[derive(Default)]
+pub(super) struct Drawn {
+    spent: u64,
+    /// Where in the window its prompt is.
+    prompt_at: Option<Instant>,
+    set_aside: u64,
+    likely_output: u64,
+    replies: u64,
+}
+
+impl Permit {
+    /// Lets the request in if its prompt and a usual reply fit.
+    pub(in crate::clients) fn reserve(
+        &mut self,
+        expectation: Expectation,
+        now: Instant,
+    ) -> Result<(), Limited> {
+        let (client, most) = (&self.client, self.client.tokens_per_minute);
+        let (prompt, replies, longest, is_background) = match expectation {
+            Expectation::Nothing => return Ok(()),
+            Expectation::Unknown => (Default::default(), 0, None, false),
+            Expectation::Work { prompt, replies, longest_reply, is_background } => {
+                (prompt, replies, longest_reply, is_background)
+            }
+        };
+        self.drawn.likely_output = LEAST_SET_ASIDE;
+        if most == 0 {
+            return Ok(());
+        }
+        if prompt.least > most {
+            let limit =
+                format!("{UNIT}, which this prompt of about {} is over alone", prompt.likely);
+            let mut problem = refusal(client, most, &limit, Millis::FOREVER);
+            problem.is_hopeless = true;
+            return Err(Limited { problem, patience: Millis::ZERO });
+        }
+        let books = &mut *self.limits.0.lock();
+        let (account, company) = (books.accounts.entry(client.id).or_default(), &mut books.company);
+        let all =
+            |each: u64| each.min(longest.unwrap_or(u64::MAX)).saturating_mul(replies).min(most);
+        let usual = account.replies.map_or(FIRST_USUAL_REPLY, |it| it.usual);
+        let needed = prompt.likely.saturating_add(all(usual as u64)).clamp(1, most);
+        if now < account.in_debt_until {
+            let problem = refusal(client, most, UNIT, account.in_debt_until - now);
+            return Err(Limited { problem, patience: Millis::ZERO });
+        }
+        let may_come_back = account.tokens.fits_but_for_set_aside(needed, most, now);
+        let patience = if may_come_back { UNTIL_REPLIES_END } else { UNTIL_SETTLED };
+        over(client, most, UNIT, account.tokens.judge(needed, most, company, now))
+            .map_err(|it| Limited { patience: it.patience.max(patience), ..it })?;
+
+        let likely_output = all(match (account.replies, longest) {
+            (_, Some(longest)) if is_background => longest,
+            (Some(lengths), _) => LEAST_SET_ASIDE.max(lengths.longest as u64),
+            (None, _) => FIRST_SET_ASIDE.min(most.div_ceil(2)),
+        });
+        let spent = prompt.likely.min(most);
+        let prompt_at = Some(account.tokens.add(spent, company, now));
+        account.tokens.change_set_aside(0, likely_output, company);
+        company.note_change(client);
+        self.drawn = Drawn { spent, prompt_at, set_aside: likely_output, likely_output, replies };
+        Ok(())
+    }
+
+    /// The request has taken this many tokens so far.
+    pub(in crate::clients) fn spend(&mut self, so_far: u64, now: Instant) {
+        let Drawn { spent, set_aside, prompt_at, .. } = self.drawn;
+        if prompt_at.is_none() || so_far < spent.saturating_add(FLOW_STEP) {
+            return;
+        }
+        // A reply that has outgrown what was set aside will go on for a while yet.
+        let ahead = self.drawn.likely_output.min(LEAST_SET_ASIDE) / 4;
+        let left = set_aside.saturating_sub(so_far - spent).max(ahead);
+        self.change(|account, company| {
+            account.tokens.add(so_far - spent, company, now);
+            account.tokens.change_set_aside(set_aside, left, company);
+        });
+        (self.drawn.spent, self.drawn.set_aside) = (so_far, left);
+    }
+
+    /// Ends the request, with the tokens that it took.
+    pub(in crate::clients) fn settle(mut self, bill: Bill, now: Instant) {
+        self.release(now);
+        let Drawn { spent, prompt_at: Some(prompt_at), set_aside, replies, .. } =
+            std::mem::take(&mut self.drawn)
+        else {
+            return;
+        };
+        let most = self.client.tokens_per_minute;
+        self.change(|account, company| {
+            account.tokens.change_set_aside(set_aside, 0, company);
+            match bill.total().checked_sub(spent) {
+                Some(more) => _ = account.tokens.add(more, company, now),
+                None => account.tokens.give_back(spent - bill.total(), prompt_at),
+            }
+            if let Some(each) = bill.output.checked_div(replies).filter(|_| bill.total() > 0) {
+                account.learn_length(each as f64);
+            }
+            account.note_debt(most, now);
+        });
+    }
+
+    pub(super) fn return_set_aside(&mut self) {
+        let set_aside = std::mem::take(&mut self.drawn.set_aside);
+        if set_aside > 0 {
+            self.change(|account, company| account.tokens.change_set_aside(set_aside, 0, company));
+        }
+    }
+
+    pub(in crate::clients) fn likely_output(&self) -> Tokens {
+        self.drawn.likely_output.into()
+    }
+
+    pub(in crate::clients) fn overdraft(&self, now: Instant) -> Option<Limited> {
+        let quota = self.limits.allowance(&self.client, now)?.tokens?;
+        let problem = || refusal(&self.client, quota.limit, UNIT, quota.full_in);
+        (quota.remaining == 0).then(|| Limited { problem: problem(), patience: Millis::ZERO })
+    }
+}
+
+impl Account {
+    fn learn_length(&mut self, tokens: f64) {
+        let lengths = self.replies.get_or_insert(ReplyLengths { usual: tokens, longest: tokens });
+        lengths.usual += STEP * (tokens - lengths.usual);
+        lengths.longest = tokens.max(lengths.longest * (1.0 - STEP / 8.0));
+    }
+
+    /// A reply that has begun is finished, so it can pass the limit. The client then waits for as
+    /// long as the limit would have taken to allow the excess.
+    pub(super) fn note_debt(&mut self, most: u64, now: Instant) {
+        let minutes = self.tokens.own.used(now).saturating_sub(most) as f64 / most.max(1) as f64;
+        if minutes > 1.0 {
+            let until = now + Millis::seconds(60.0 * minutes).min(LONGEST_DEBT);
+            self.in_debt_until = self.in_debt_until.max(until);
+        }
+    }
+}

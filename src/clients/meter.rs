@@ -1,0 +1,256 @@
+//! The one place where a request's tokens are reserved, counted as they flow, and booked.
+//!
+//! What an engine reports is taken as it is. The rest is estimated from the request and the reply
+//! alone, so that no other client's traffic bears on a bill.
+
+use super::{Limited, Permit};
+use crate::api::Scan;
+use crate::model::{Bill, Instant, PromptSize, Tokens, Usage};
+
+/// What a request will have an engine do.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Expectation {
+    /// It runs no model.
+    #[default]
+    Nothing,
+    /// It may run one, which only its reply can tell.
+    Unknown,
+    Work {
+        prompt: PromptSize,
+        /// How many it asks for.
+        replies: u64,
+        /// Of each.
+        longest_reply: Option<u64>,
+        /// The work goes on unseen, after the request has ended.
+        is_background: bool,
+    },
+}
+
+#[derive(Default)]
+pub(crate) struct Meter {
+    /// A named client's.
+    permit: Option<Permit>,
+    expectation: Expectation,
+    /// Of the attempts that have ended.
+    bill: Bill,
+    is_closed: bool,
+}
+
+impl Expectation {
+    /// `cap` is the most that the gateway lets one reply ask for.
+    pub(crate) fn of(scan: &Scan, prompt: PromptSize, cap: Option<u64>) -> Self {
+        let longest_reply = scan.max_tokens.map(|asked| cap.map_or(asked, |cap| asked.min(cap)));
+        Self::Work {
+            prompt,
+            replies: scan.replies(),
+            longest_reply,
+            is_background: scan.is_background,
+        }
+    }
+
+    pub(crate) fn of_prompt(prompt: PromptSize) -> Self {
+        Self::Work { prompt, replies: 0, longest_reply: None, is_background: false }
+    }
+
+    fn prompt(self) -> Tokens {
+        match self {
+            Self::Work { prompt, .. } => prompt.likely.into(),
+            _ => Tokens::ZERO,
+        }
+    }
+
+    /// An estimate of the output, kept to what was asked for.
+    fn bounded(self, output: Tokens) -> Tokens {
+        match self {
+            Self::Work { replies: 0, .. } | Self::Nothing | Self::Unknown => Tokens::ZERO,
+            Self::Work { replies, longest_reply, .. } => {
+                longest_reply.map_or(output, |each| output.min(each.saturating_mul(replies).into()))
+            }
+        }
+    }
+}
+
+impl Meter {
+    pub(crate) fn new(permit: Option<Permit>, expectation: Expectation) -> Self {
+        Self { permit, expectation, ..Self::default() }
+    }
+
+    /// Sets aside what the request is likely to take, if its client's limit has room.
+    pub(crate) fn reserve(&mut self, now: Instant) -> Result<(), Limited> {
+        self.permit.as_mut().map_or(Ok(()), |permit| permit.reserve(self.expectation, now))
+    }
+
+    /// A request that is refused for its tokens does not count as one.
+    pub(crate) fn withdraw(self) {
+        self.permit.into_iter().for_each(Permit::withdraw);
+    }
+
+    /// The attempt under way has come this far. `output` stands in for what `usage` lacks.
+    pub(crate) fn flow(&mut self, usage: Usage, output: Tokens, now: Instant) {
+        if self.permit.is_some() {
+            // An opening event may report one token, long before the last reports them all.
+            let output =
+                self.expectation.bounded(output).max(usage.output_tokens.unwrap_or_default());
+            let spent =
+                self.with_attempt(Usage { output_tokens: None, ..usage }, Tokens::ZERO).total();
+            self.permit
+                .iter_mut()
+                .for_each(|it| it.spend(spent.saturating_add(output.whole()), now));
+        }
+    }
+
+    /// An attempt has given its whole reply. One that `continues` another reports that one's too.
+    pub(crate) fn finish_attempt(&mut self, usage: Usage, output: Tokens, continues: bool) {
+        self.bill = self.with_attempt(usage, output);
+        if let Some(whole) = usage.output_tokens.filter(|_| continues) {
+            self.bill.output = whole.whole();
+            self.bill.estimated_output = self.bill.estimated_output.min(self.bill.output);
+        }
+    }
+
+    /// An attempt was cut short, and the client pays for it all the same.
+    pub(crate) fn cut_attempt(&mut self, usage: Usage, output: Tokens) {
+        let is_current = |reported: &Tokens| *reported >= self.expectation.bounded(output);
+        let usage = Usage { output_tokens: usage.output_tokens.filter(is_current), ..usage };
+        self.bill = self.with_attempt(usage, output);
+    }
+
+    /// The engine goes on after the request has ended, so the output is taken to be what was set
+    /// aside for it, until a later request shows what it was.
+    pub(crate) fn expect_more(&mut self) {
+        let likely = self.permit.as_ref().map_or(Tokens::ZERO, Permit::likely_output);
+        let more = self.expectation.bounded(likely) - self.bill.output.into();
+        self.bill.add_output(None, more.max(Tokens::ZERO));
+    }
+
+    /// The engines have done their work. The client's place is freed before it has the reply's end,
+    /// on which it may send its next request at once.
+    pub(crate) fn release(&mut self, now: Instant) {
+        self.permit.iter_mut().for_each(|permit| permit.release(now));
+    }
+
+    /// Gives what is to be booked, the first time only.
+    pub(crate) fn close(&mut self, now: Instant) -> Option<Bill> {
+        if std::mem::replace(&mut self.is_closed, true) {
+            return None;
+        }
+        self.permit.take().into_iter().for_each(|permit| permit.settle(self.bill, now));
+        Some(self.bill)
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.is_closed
+    }
+
+    pub(crate) fn bill(&self) -> Bill {
+        self.bill
+    }
+
+    /// Why a session that has no end of its own must end now.
+    pub(crate) fn overdraft(&self, now: Instant) -> Option<Limited> {
+        self.permit.as_ref()?.overdraft(now)
+    }
+
+    pub(crate) fn counts_tokens(&self) -> bool {
+        self.expectation != Expectation::Nothing
+    }
+
+    fn with_attempt(&self, usage: Usage, output: Tokens) -> Bill {
+        let mut bill = self.bill;
+        if self.counts_tokens() {
+            bill.set_prompt(usage.prompt_tokens, self.expectation.prompt());
+            bill.cached = usage.cached_tokens.map_or(0, Tokens::whole).min(bill.prompt);
+            bill.add_output(usage.output_tokens, self.expectation.bounded(output));
+        }
+        bill
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::clients::Limits;
+    use crate::config::ClientSpec;
+    use crate::model::Millis;
+
+    struct Rig(Arc<Limits>, Arc<ClientSpec>);
+
+    fn at(seconds: f64) -> Instant {
+        Instant::START + Millis::seconds(seconds)
+    }
+
+    impl Rig {
+        fn new(tokens_per_minute: u64) -> Self {
+            let client =
+                ClientSpec { tokens_per_minute, requests_per_minute: 10, ..ClientSpec::new("a") };
+            Self(Arc::default(), Arc::new(client))
+        }
+
+        fn ask(
+            &self,
+            prompt: u64,
+            longest_reply: Option<u64>,
+            now: Instant,
+        ) -> Result<Meter, Limited> {
+            let prompt = PromptSize { likely: prompt, least: prompt };
+            let expectation =
+                Expectation::Work { prompt, replies: 1, longest_reply, is_background: false };
+            let mut meter = Meter::new(Some(self.0.admit(&self.1, now).unwrap()), expectation);
+            match meter.reserve(now) {
+                Ok(()) => Ok(meter),
+                Err(limited) => {
+                    meter.withdraw();
+                    Err(limited)
+                }
+            }
+        }
+
+        fn wait(&self, prompt: u64, now: Instant) -> Option<u64> {
+            self.ask(prompt, Some(100), now).err()?.problem.retry_after
+        }
+    }
+
+    fn end(mut meter: Meter, prompt: u64, output: u64, now: Instant) {
+        let usage = Usage {
+            prompt_tokens: Some(prompt.into()),
+            output_tokens: Some(output.into()),
+            ..Usage::default()
+        };
+        meter.finish_attempt(usage, Tokens::ZERO, false);
+        assert_eq!(
+            (meter.close(now).map(Bill::total), meter.close(now)),
+            (Some(prompt + output), None)
+        );
+    }
+
+    #[test]
+    fn tokens_are_reserved_by_estimate_and_settled_by_use() {
+        let rig = Rig::new(1000);
+        let first = rig.ask(700, Some(100), at(0.0)).unwrap();
+        assert_eq!(rig.wait(300, at(10.0)), Some(50));
+        end(first, 450, 50, at(11.0));
+        end(rig.ask(300, Some(100), at(12.0)).unwrap(), 1300, 100, at(30.0));
+        assert_eq!(rig.wait(1, at(80.0)), Some(10));
+        assert!(rig.ask(1001, None, at(90.0)).err().unwrap().problem.is_hopeless);
+        assert!(rig.ask(1000, None, at(90.0)).is_ok());
+        assert_eq!(rig.0.allowance(&rig.1, at(90.0)).unwrap().requests.unwrap().remaining, 9);
+    }
+
+    #[test]
+    fn what_is_set_aside_outlasts_the_minute_and_comes_back_however_the_request_ends() {
+        let rig = Rig::new(1000);
+        let open = [0, 1].map(|_| rig.ask(1, None, at(0.0)).unwrap());
+        assert!(rig.ask(1, None, at(100.0)).err().unwrap().patience > Millis::seconds(1.0));
+        drop(open);
+        assert!(rig.ask(1, None, at(100.0)).is_ok());
+    }
+
+    #[test]
+    fn a_reply_far_over_the_limit_is_paid_off_at_its_pace() {
+        let rig = Rig::new(1000);
+        end(rig.ask(1, None, at(0.0)).unwrap(), 1, 4999, at(0.0));
+        assert_eq!([rig.wait(1, at(230.0)), rig.wait(1, at(240.0))], [Some(10), None]);
+    }
+}

@@ -1,0 +1,100 @@
+//! The terms of a request whose body the gateway reads.
+
+use std::sync::Arc;
+
+use http::HeaderName;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::asker::parsed_header;
+use super::content::Scanned;
+use super::pools::Pools;
+use super::{Admitted, Case, KeyUse};
+use crate::api::{Patch, Problem};
+use crate::clients::Expectation;
+use crate::config::{ClientId, Tier};
+use crate::exchange::{Fallbacks, Inference, Subject};
+use crate::model::{Instant, Tokens, Work};
+use crate::routing::{EngineSet, Request};
+
+const TIER: HeaderName = HeaderName::from_static("x-dio-tier");
+
+impl Case<'_> {
+    pub(super) fn inference(
+        self,
+        Scanned { api, mut scan, cache_salt, output_cap }: Scanned,
+        now: Instant,
+    ) -> Result<Admitted, Problem> {
+        let Self { asker, head, passage, objects, mut rights } = self;
+        let (settings, headers) = (asker.settings, &head.headers);
+        if settings.prompt_chars_cap > 0 && scan.prompt.bytes.0 > settings.prompt_chars_cap as u64 {
+            let message =
+                format!("the prompt is longer than the limit of {}", settings.prompt_chars_cap);
+            return Err(Problem::new(413, "request_too_large", message));
+        }
+        let work = api.work(scan.has_prompt);
+        // Another model's embeddings mean something else, and it has none of the stored things.
+        let may_fall_back =
+            work == Work::Generate && objects.mentioned.is_empty() && !rights.is_pinned();
+        let pools = Pools::of(asker, scan.model.as_deref(), may_fall_back, now)?;
+        objects.narrow(&mut rights, &pools.first)?;
+        let loads = api.is_load_order(scan.has_prompt);
+        rights.narrow_to_engines(EngineSet::matching(|engine, style| {
+            api.is_served_by(engine, style) && (!loads || engine.quirks().loads_on_request)
+        }));
+
+        let mut prompt = std::mem::take(&mut scan.prompt);
+        if work != Work::Generate {
+            // Engines keep no cache of these.
+            prompt.blocks = Vec::new();
+        }
+        let named = settings.session_header.as_ref().and_then(|name| headers.get(name));
+        let session = named.map_or(scan.session, |name| scan.session_named(name.as_bytes()));
+        let sender = asker.sender(headers)?;
+        let request = Request {
+            sender,
+            work,
+            prompt,
+            max_tokens: scan.max_tokens.map(Tokens::from),
+            stream: scan.stream,
+            tools: scan.tools,
+            session: own_session(session, sender.client),
+            names_session: named.is_some(),
+            tier: parsed_header(headers, &TIER, "`small` or `large`", |tier| {
+                Tier::parse(&tier.to_ascii_lowercase()).ok()
+            })?,
+            budget: asker.budget(headers, sender)?,
+            ..Request::default()
+        };
+        if asker.resumes_agents() {
+            scan.hold_for_resuming(api);
+        }
+        let expectation = match work {
+            Work::Generate => Expectation::of(&scan, scan.size, output_cap),
+            Work::Encode => Expectation::of_prompt(scan.size),
+            Work::Opaque => Expectation::Nothing,
+        };
+        let is_allowed = passage.is_allowed(settings);
+        Ok(Admitted {
+            request,
+            pool: pools.first,
+            is_fallback: pools.is_fallback,
+            fallbacks: Fallbacks::new(pools.fallbacks),
+            rights,
+            expectation,
+            subject: Subject::default(),
+            inference: Some(Inference { api, scan: Arc::new(scan), cache_salt, output_cap }),
+            edits: Patch::default(),
+            path: passage.path.clone(),
+            query: None,
+            key_use: if is_allowed { KeyUse::Always } else { KeyUse::ForOwnModels },
+        })
+    }
+}
+
+/// Two clients that use one name have two conversations.
+fn own_session(session: u64, client: ClientId) -> u64 {
+    match client {
+        ClientId::UNNAMED => session,
+        ClientId(client) => xxh3_64_with_seed(&session.to_le_bytes(), client),
+    }
+}

@@ -1,0 +1,90 @@
+//! Stored things are their owners' alone, and are found only on the backend that made them.
+//!
+//! Where there are named clients, a thing whose owner is unknown may be anybody's, so nobody has it.
+
+use std::sync::Arc;
+
+use super::Asker;
+use crate::api::{Mention, Problem};
+use crate::clients::{ObjectKey, Ownership};
+use crate::model::Millis;
+use crate::routing::{Backend, Pool, Rights};
+
+pub(super) struct Objects<'a> {
+    asker: Asker<'a>,
+    /// One for each mention, in their order.
+    pub(super) mentioned: Vec<Mentioned>,
+}
+
+pub(super) struct Mentioned {
+    pub(super) key: ObjectKey,
+    pub(super) is_certain: bool,
+    /// The backends on which the client has a thing with this id.
+    holders: Vec<u64>,
+}
+
+impl<'a> Objects<'a> {
+    /// Refuses a request for what is not the client's, as if there were no such thing.
+    pub(super) fn check(
+        asker: Asker<'a>,
+        mentions: &[Mention],
+        owners: &[Ownership],
+    ) -> Result<Self, Problem> {
+        let judge = |&Mention { ref id, is_certain }: &Mention| {
+            let key = ObjectKey::of(id);
+            let known = owners.iter().filter(|it| it.key == key);
+            let own = known.clone().filter(|it| it.owner == asker.id());
+            let holders = Vec::from_iter(own.map(|it| it.holder));
+            if holders.is_empty() && (known.count() > 0 || (is_certain && asker.is_guarded())) {
+                let message = format!("this client has stored nothing with the id `{id:.200}`");
+                return Err(Problem::new(404, "not_found", message));
+            }
+            Ok(Mentioned { key, is_certain, holders })
+        };
+        Ok(Self { asker, mentioned: mentions.iter().map(judge).collect::<Result<_, _>>()? })
+    }
+
+    /// Keeps the request to the backends of `pool` that hold all of its things.
+    pub(super) fn narrow(&self, rights: &mut Rights, pool: &Pool) -> Result<(), Problem> {
+        let Some(first) = self.mentioned.iter().find(|it| it.is_own()) else { return Ok(()) };
+        let own = || self.mentioned.iter().filter(|it| it.is_own());
+        let holding = |holds: &dyn Fn(&Backend) -> bool| -> Vec<Arc<Backend>> {
+            let backends = pool.replicas().into_iter().map(|replica| replica.backend);
+            backends.filter(|backend| rights.includes(backend) && holds(backend)).collect()
+        };
+        let mut holders = holding(&|backend| own().all(|it| it.is_on(backend)));
+        if holders.is_empty() && !self.asker.is_guarded() {
+            // With one client, an id can be nobody else's, and engines may share their storage.
+            holders = holding(&|backend| first.is_on(backend));
+            if holders.is_empty() {
+                return Ok(());
+            }
+        }
+        if holders.is_empty() {
+            return Err(self.out_of_reach());
+        }
+        rights.pin_to(holders);
+        Ok(())
+    }
+
+    fn out_of_reach(&self) -> Problem {
+        let fleet = self.asker.router.backends();
+        let is_away = |it: &Mentioned| it.is_own() && !fleet.iter().any(|one| it.is_on(one));
+        if self.mentioned.iter().any(is_away) {
+            let message = "the backend that holds what this request names is not in the fleet";
+            return Problem::unavailable(message, Millis::seconds(5.0));
+        }
+        let message = "no one backend has both this model and all the stored things that are named";
+        Problem::new(404, "not_found", message)
+    }
+}
+
+impl Mentioned {
+    pub(super) fn is_own(&self) -> bool {
+        !self.holders.is_empty()
+    }
+
+    fn is_on(&self, backend: &Backend) -> bool {
+        self.holders.contains(&backend.holder())
+    }
+}

@@ -1,0 +1,104 @@
+//! The model that a request asks for, and those that it may fall back to.
+
+use std::sync::Arc;
+
+use super::Asker;
+use crate::api::Problem;
+use crate::model::{Instant, Millis};
+use crate::routing::{Backend, Condition, ModelError, Pool};
+
+/// Whether it is worth finding out more before a model's name is judged.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Lookup {
+    Settled,
+    /// An engine may have gained it since it last listed its models.
+    Unknown,
+    /// An engine that costs nothing is about to list its models, and it may have this one.
+    Listing,
+}
+
+pub(super) struct Pools {
+    pub(super) first: Arc<Pool>,
+    pub(super) fallbacks: Vec<Arc<Pool>>,
+    /// No backend lists the one that was asked for.
+    pub(super) is_fallback: bool,
+}
+
+pub(crate) fn look_up(asker: Asker<'_>, model: Option<&str>, now: Instant) -> Lookup {
+    let is_listing = || asker.router.backends().iter().any(|backend| is_listing(backend, now));
+    match asker.router.resolve(model, asker.settings) {
+        Ok(pool) if !is_stand_in(asker, &pool) || !is_listing() => Lookup::Settled,
+        Ok(_) => Lookup::Listing,
+        Err(ModelError::Undiscovered) if is_listing() => Lookup::Listing,
+        Err(ModelError::Unknown { .. }) => Lookup::Unknown,
+        Err(_) => Lookup::Settled,
+    }
+}
+
+fn is_listing(backend: &Backend, now: Instant) -> bool {
+    let is_alive = matches!(backend.condition(now), Condition::Up | Condition::Starting);
+    let is_for_use = !backend.is_drained() && !backend.member().spec.down;
+    backend.facts().is_none() && is_alive && is_for_use && !backend.member().spec.is_marked_paid()
+}
+
+/// Whether only paid backends have the model, and are there to stand in for engines of one's own.
+/// One that is a chain's fallback was never expected on those.
+fn is_stand_in(asker: Asker<'_>, pool: &Pool) -> bool {
+    let mut fallbacks = asker.settings.model_fallbacks.values().flatten();
+    pool.is_all_paid() && !fallbacks.any(|name| **name == *pool.name)
+}
+
+impl Pools {
+    pub(super) fn of(
+        asker: Asker<'_>,
+        model: Option<&str>,
+        may_fall_back: bool,
+        now: Instant,
+    ) -> Result<Self, Problem> {
+        asker.check_model(model)?;
+        let found = asker.router.resolve(model, asker.settings);
+        let mut fallbacks =
+            if may_fall_back { asker.fallbacks(model, found.as_ref().ok()) } else { Vec::new() };
+        // Another model or a paid API is a last resort, and not one for a moment's ignorance.
+        let is_early = || look_up(asker, model, now) == Lookup::Listing;
+        match found {
+            Ok(pool) if !is_stand_in(asker, &pool) || !is_early() => {
+                Ok(Self { first: pool, fallbacks, is_fallback: false })
+            }
+            Ok(_) => Err(refusal(asker, model, ModelError::Undiscovered)),
+            Err(error) if fallbacks.is_empty() || is_early() => Err(refusal(asker, model, error)),
+            Err(_) => Ok(Self { first: fallbacks.remove(0), fallbacks, is_fallback: true }),
+        }
+    }
+}
+
+fn refusal(asker: Asker<'_>, model: Option<&str>, error: ModelError) -> Problem {
+    let Asker { router, settings, .. } = asker;
+    let name = model.unwrap_or("default");
+    let listed = |mut names: Vec<String>| {
+        let pool = |name: &str| router.find(Some(name), settings);
+        names.retain(|name| pool(name).is_some_and(|pool| asker.sees(name, &pool)));
+        names.join(", ")
+    };
+    match error {
+        ModelError::Undiscovered => Problem::unavailable(
+            format!(
+                "no backend has listed the model `{name:.200}` yet, and some have not answered"
+            ),
+            Millis::seconds(2.0),
+        ),
+        ModelError::Unknown { .. } if router.backends().is_empty() => {
+            Problem::unavailable("the gateway has no backends", Millis::seconds(5.0))
+        }
+        ModelError::Unknown { on_offer } => Problem::new(
+            404,
+            "model_not_found",
+            format!("model `{name:.200}` not found; on offer: {}", listed(on_offer)),
+        ),
+        ModelError::Ambiguous { on_offer } => Problem::new(
+            400,
+            "model_required",
+            format!("name a model, as no default is set; on offer: {}", listed(on_offer)),
+        ),
+    }
+}

@@ -1,0 +1,39 @@
+//! A request that has waited through a reload keeps only the rights that its client still has.
+
+use super::Asker;
+use crate::api::Problem;
+use crate::exchange::{Env, HttpExchange};
+
+/// `asker` is who the request's credentials stand for under the settings now in force.
+pub(crate) fn review(
+    http: &mut HttpExchange,
+    asker: Result<Asker<'_>, Problem>,
+    env: &mut Env<'_>,
+) {
+    let kept = asker.and_then(|asker| {
+        let inquiry = http.exchange().inquiry();
+        if asker.id() != inquiry.request.sender.client {
+            return Err(Problem::new(
+                401,
+                "unauthorized",
+                "the API key is no longer this client's",
+            ));
+        }
+        match http.inference() {
+            _ if asker.router.is_listed(&inquiry.pool) => {
+                asker.check_model(Some(&inquiry.pool.name))
+            }
+            Some(inference) => asker.check_model(inference.scan.model.as_deref()),
+            None => asker.check_backends(&inquiry.rights),
+        }?;
+        Ok(asker)
+    });
+    match kept {
+        Ok(asker) => http.narrow(
+            asker.allows_paid(),
+            |pool| asker.may_use(Some(&pool.name), Some(pool)),
+            env,
+        ),
+        Err(problem) => http.on_refused(problem, env),
+    }
+}
