@@ -104,7 +104,7 @@ async fn many_large_bodies_and_their_copies_stay_within_the_memory_budget() {
     let served =
         join_all((0..40).map(async |index| is_served(index).await || is_served(index).await));
     assert_eq!(served.await, [true; 40]);
-    // The margin is for connections, and for the program's own pages as they are first used.
+    // The margin is for connections, small freed blocks, and the program's own pages.
     let grown = (status_kb(&dio, "VmHWM:") - before) << 10;
-    assert!(grown < BUDGET + BUDGET / 4, "{} MiB", grown >> 20);
+    assert!(grown < BUDGET + (64 << 20), "{} MiB", grown >> 20);
 }
