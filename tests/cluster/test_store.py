@@ -312,17 +312,23 @@ def test_the_usual_categories_of_an_acl_are_enough(fleet, store):
 
 def test_owners_reach_a_gateway_that_missed_the_news(fleet, store):
     [first] = fleet(1, **client())
+
+    def stored():
+        """The owners in the store, beside the gateway's cursor."""
+        return int(store.call("HLEN dio:default:owners").split()[0][1:]) - 1
+
     before = store_response(first)
-    wait_for(lambda: b":1" in store.call("EXISTS dio:default:owners"), "the first owner")
+    wait_for(lambda: stored() > 0, "the first response")
+    each = stored()
     store.call("SAVE")
     rolled_back = store_response(first)
-    wait_for(lambda: b":3" in store.call("HLEN dio:default:owners"), "the second")
+    wait_for(lambda: stored() == 2 * each, "the second")
     store.kill()
     alone = store_response(first)
     first.kill()
     first.start()
     store.start()
-    wait_for(lambda: b":4" in store.call("HLEN dio:default:owners"), "all three, and a cursor")
+    wait_for(lambda: stored() == 3 * each, "all three")
     stop(first)
     store.call("DEL dio:default:stored")
     [late] = fleet(1, **client())

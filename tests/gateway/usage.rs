@@ -131,7 +131,7 @@ async fn soak(requests: u64) {
     let before = dio.ok(&["usage"]);
     println!("{} requests, {changes} faults, reloads and upgrades\n{before}", sent());
     dio.stop_successor().await;
-    assert_eq!(Dio::with_yaml(&config).await.ok(&["usage"]), before);
+    assert_eq!(Dio::spawn(Some(&config), &[]).ok(&["usage"]), before);
 }
 
 async fn work(dio: Arc<Dio>, name: &str, told: Arc<Told>, stop: Arc<AtomicBool>) {
