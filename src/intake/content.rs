@@ -62,7 +62,8 @@ pub(super) struct Passed {
     pub(super) scan: Option<Scan>,
     pub(super) body_bytes: usize,
     pub(super) output_cap: Option<u64>,
-    /// The first so many mentions are those of the path and the query.
+    /// The path's mentions come first, and then the query's.
+    pub(super) mentions_in_path: usize,
     pub(super) mentions_in_address: usize,
     pub(super) is_collection: bool,
 }
@@ -133,6 +134,7 @@ impl Reader {
         let api::PathObjects { mut mentions, is_collection } =
             api::objects_in_path(path.as_ref().unwrap_or(&self.path), self.route_length);
         query.check_size()?;
+        let mentions_in_path = mentions.len();
         // On a route that is known to its end, a query names nothing.
         let is_certain = !api::is_inference_on_no_object(&self.path);
         mentions.extend(
@@ -176,7 +178,14 @@ impl Reader {
             scan.reject_limit_over(cap)?;
         }
         let (body_bytes, output_cap) = (body.len(), self.output_cap);
-        let passed = Passed { scan, body_bytes, output_cap, mentions_in_address, is_collection };
+        let passed = Passed {
+            scan,
+            body_bytes,
+            output_cap,
+            mentions_in_path,
+            mentions_in_address,
+            is_collection,
+        };
         Ok(Content { body, is_changed, kind: Kind::Passed(Box::new(passed)), models, mentions })
     }
 

@@ -68,7 +68,9 @@ impl Case<'_> {
         self.objects.narrow(&mut self.rights, &pool)?;
         let in_address = &self.objects.mentioned[..passed.mentions_in_address];
         let subject = in_address.iter().rfind(|it| it.is_own() || it.is_certain);
-        let is_follow_up = subject.is_some_and(|it| it.is_own()) && self.rights.is_pinned();
+        let in_path =
+            in_address[..passed.mentions_in_path].iter().find(|it| it.is_own() || it.is_certain);
+        let is_follow_up = in_path.is_some_and(|it| it.is_own()) && self.rights.is_pinned();
         let key_use = self.key_use(listed, is_follow_up);
         let expectation = self.expectation(&passed, model.is_some(), subject.is_some());
         // Nothing can be made with an id that was not the client's to name, but for a session.
@@ -173,7 +175,7 @@ impl Case<'_> {
         }
     }
 
-    /// `is_follow_up` says that its address has the id of something that its client has made.
+    /// `is_follow_up` says that its path has the id of something that its client has made.
     fn key_use(&self, model: Option<&NamedModel>, is_follow_up: bool) -> KeyUse {
         let (head, path) = (self.head, &self.passage.path);
         // A `?model=` can be added to any request, and only a WebSocket is known to go by it.

@@ -60,7 +60,10 @@ impl Preparation<'_> {
             None => (body, None),
         };
         let (reader, charge) = (Reader::new(asker, head, passage), gateway.memory.empty_charge());
+        // Only among named clients are fields taken out, which takes a copy for a moment.
+        let room_for_copy = room.for_copy(if asker.is_guarded() { plain.len() } else { 0 }).await?;
         let content = off_thread_if_large(plain.len(), move || reader.read(plain, charge)).await?;
+        drop(room_for_copy);
 
         let keys = content.object_keys();
         let owners = match keys.is_empty() {

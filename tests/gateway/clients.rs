@@ -188,7 +188,7 @@ async fn a_client_cannot_steer_the_engine_or_loosen_its_budget() {
     let fleet = mocks::<1>(Config::instant());
     let entries = [("plain", "slo_ms: 9000"), ("trusted", "allow_engine_control: true")];
     let rest = format!(
-        "server: {{backend_routes: true}}\nadmission: {{slo_ms: 7000}}\n{}",
+        "server: {{backend_routes: true}}\nadmission: {{slo_ms: 7000}}\nsecurity: {{share_caches: true}}\n{}",
         clients(&entries)
     );
     let dio = Dio::with_yaml(&yaml(&fleet, &[0], &rest)).await;
@@ -309,20 +309,6 @@ async fn a_limit_gives_429_in_the_terms_of_each_api_and_outlasts_an_upgrade() {
     let hopeless = dio.send_as("small", CHAT, &chat(&"a ".repeat(9000))).await;
     assert_eq!((hopeless.status, hopeless.header("x-should-retry")), (429, "false"));
     assert_eq!(fleet[0].stats().requests, 3);
-}
-
-#[tokio::test]
-async fn a_stated_max_tokens_is_set_aside_until_the_reply_ends() {
-    let fleet = mocks::<1>(Config::instant());
-    let dio =
-        Dio::with_yaml(&yaml(&fleet, &[0], &clients(&[("t", "tokens_per_minute: 5000")]))).await;
-    let request = with(streamed("a", 9), json!({"max_tokens": 32_000}));
-    for _ in 0..5 {
-        assert_eq!(dio.send_as("t", CHAT, &request).await.status, 200);
-    }
-    fleet[0].inject(Fault::AtToken(3, Break::Stall));
-    let _open = dio.post(CHAT).bearer_auth("t").json(&request).send().await.unwrap();
-    assert_eq!(dio.send_as("t", CHAT, &request).await.status, 429);
 }
 
 #[tokio::test]

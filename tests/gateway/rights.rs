@@ -193,13 +193,14 @@ async fn each_client_has_a_cache_and_sessions_of_its_own() {
 #[tokio::test]
 async fn only_listed_headers_leave_the_house() {
     let [paid] = mocks(Config::instant().serving(&["rented"]));
-    let dio = Dio::with_yaml(&format!(
+    let yaml = format!(
         "backends: [{{url: '{}', paid: true, api_key: k, models: [rented], set_headers: {{x-org: ours}}}}]\n\
          server: {{set_headers: {{x-real-ip: $remote_addr}}}}\n{}",
         paid.url(),
         clients(&[("a", "allow_paid: true")])
-    ))
-    .await;
+    );
+    let dio = Dio::spawn(Some(&yaml), &[]);
+    until("it is up", async || dio.backends().await[0]["state"] == "up").await;
     let body = with(chat("a"), json!({"cache_salt": "mine"}));
     let request = dio.post(CHAT).bearer_auth("a").header("cookie", "s=1").header("x-team", "a");
     assert_eq!(Reply::of(request.json(&body)).await.status, 200);

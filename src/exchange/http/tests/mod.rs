@@ -151,6 +151,7 @@ impl Fleet {
             (self.memory.keep(content.body.clone()), pass.forbids_translation);
         let arrival = Arrival { head, passage, forbids_translation, content, owners };
         let admitted = intake::take_in(asker, arrival, now, &mut rng)?;
+
         let (mut meter, path) = (Meter::new(permit, admitted.expectation), admitted.path.clone());
         meter.reserve(now).map_err(|limited| limited.problem)?;
         let incoming = admitted.into_incoming(settings, head.method.clone(), body, meter);

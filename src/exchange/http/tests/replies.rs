@@ -173,3 +173,23 @@ fn with_limit(mut body: Value, tokens: u64) -> Value {
     body["max_tokens"] = tokens.into();
     body
 }
+
+#[test]
+fn a_websocket_is_counted_and_ends_at_the_limit() {
+    let yaml = "clients: [{name: a, keys: [a], tokens_per_minute: 1000}]";
+    let fleet = Fleet::new(1, crate::config::from_yaml(yaml, "dio.yaml").unwrap().settings);
+    let request = http::Request::get("/v1/realtime?model=m").header("upgrade", "websocket");
+    let head = request.header("x-api-key", "a").body(()).unwrap().into_parts().0;
+    let mut call = fleet.arrive(&head, String::new(), &[], Instant::START + WARMED_UP).unwrap();
+    call.send();
+    call.head(101, &[]);
+    let done = r#"{"response":{"usage":{"input_tokens":100,"output_tokens":300}}}"#;
+    let frame = Bytes::from([&[0x81, done.len() as u8], done.as_bytes()].concat());
+    let flows = [0; 3].map(|_| call.drive(|http, env| http.on_chunk(frame.clone(), false, env)));
+    assert_eq!(flows, [Flow::Continue, Flow::Continue, Flow::Abort]);
+    let [Fact::Used(counts)] = call.facts[..] else { panic!("{:?}", call.facts) };
+    assert_eq!(
+        (counts.prompt_tokens, counts.output_tokens, counts.estimated_requests),
+        (300, 900, 0)
+    );
+}

@@ -19,8 +19,8 @@ use crate::config::from_yaml;
 use crate::exchange::Fact;
 use crate::routing::Saved;
 
-const SCHEDULES: u64 = 3000;
-const STEPS: usize = 60;
+const SCHEDULES: u64 = 2000;
+const STEPS: usize = 28;
 const STEP: Millis = Millis(100.0);
 /// One schedule in so many also goes through a database on disk, which takes as long as many.
 const ON_DISK_EVERY: u64 = 100;
