@@ -1,4 +1,4 @@
-"""What many named clients cost, and how exactly a limit holds."""
+"""What named clients cost, and how exactly a limit holds."""
 
 import bisect
 import http.client
@@ -38,6 +38,22 @@ def gateway(setup: Setup, urls: list[str], limits: list[int], admin: int = 0) ->
         flags = ["-c", config.name, "--state-file", "state"]
         with setup.start("dio", urls, *flags, admin_port=admin) as server:
             yield server
+
+
+def named(setup: Setup, kb: int) -> Iterator[Row]:
+    body = chat(kb * 1000)
+    with backends.fixed_reply(4) as urls, ExitStack() as stack:
+        servers = {
+            "no clients": stack.enter_context(setup.start("dio", urls)),
+            "a named client with limits": stack.enter_context(gateway(setup, urls, [10**9])),
+        }
+
+        def work(server: Server) -> int:
+            return load(server, body, CONNECTIONS, setup.seconds, 1)
+
+        microseconds_each(servers, 1, work)
+        for name, figures in microseconds_each(servers, setup.rounds, work).items():
+            yield Row(f"CPU a request of {kb} KB, {name}, µs", {"dio": figures})
 
 
 def cost(setup: Setup) -> Iterator[Row]:

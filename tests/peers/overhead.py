@@ -46,6 +46,8 @@ ROWS: dict[str, Callable[[Setup], Iterator[Row]]] = {
     "peak-translated": partial(memory.peak, translated=True),
     "stall": cpu.stall,
     "isolation": isolation.rows,
+    "named-1k": partial(clients.named, kb=1),
+    "named-100k": partial(clients.named, kb=100),
     "clients": clients.cost,
     "limit": clients.limit,
     "held": held.delay,
