@@ -163,7 +163,7 @@ pub(super) async fn mirror(
         claims
             .iter()
             .map(|it| names.share(it))
-            .for_each(|it| _ = get.arg(&field(it.key, it.backend)));
+            .for_each(|it| _ = get.arg(field(it.key, it.backend)));
         get.arg(&cursor_field);
         let found = link.run_one(get).await?.into_sequence().map_err(|_| StoreError::Nonsense)?;
         if found.last() == Some(&cursor) {

@@ -3,7 +3,7 @@
 //! Beside a run's rows stands the version of them that the store has. It is lost or rolled back with
 //! them, so any gateway that has a later version in its database can tell what to write again.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::ops::RangeInclusive;
 use std::time::{Instant, SystemTime};
 
@@ -61,7 +61,7 @@ impl SharedUsage {
             let mut scan = self.link.command("HSCAN", &key(day));
             scan.arg((cursor, "COUNT", FIELDS_AT_ONCE));
             let answer = from_redis_value(self.link.run_one(scan).await?);
-            let (next, fields): (u64, Vec<(Vec<u8>, Vec<u8>)>) =
+            let (next, fields): (u64, HashMap<Vec<u8>, Vec<u8>>) =
                 answer.map_err(|_| StoreError::Nonsense)?;
             rows.extend(fields.iter().filter_map(|(field, counts)| {
                 let (run, client, model) = serde_json::from_slice(field).ok()?;
