@@ -42,7 +42,9 @@ def gateway(setup: Setup, urls: list[str], limits: list[int], admin: int = 0) ->
 
 def named(setup: Setup, kb: int) -> Iterator[Row]:
     body = chat(kb * 1000)
-    with backends.fixed_reply(4) as urls, ExitStack() as stack:
+    with backends.fixed_reply(4) as plain, ExitStack() as stack:
+        # So that the client's cache salt is written into each body.
+        urls = [f"{url};engine=vllm" for url in plain]
         servers = {
             "no clients": stack.enter_context(setup.start("dio", urls)),
             "a named client with limits": stack.enter_context(gateway(setup, urls, [10**9])),
