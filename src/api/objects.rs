@@ -86,10 +86,13 @@ pub(crate) fn objects_in_path(path: &str, known: usize) -> PathObjects {
         }
         if !is_known && !before.is_empty() {
             let is_item = is_collection(before) && !INNER_COLLECTIONS.contains(&segment);
-            let is_certain = !has_id
-                && (is_item || (looks_generated(segment) && !PUBLIC_COLLECTIONS.contains(&before)));
-            found.mentions.push(Mention { id: segment.into(), is_certain });
-            has_id |= is_certain;
+            let is_id =
+                is_item || (looks_generated(segment) && !PUBLIC_COLLECTIONS.contains(&before));
+            // A word after an id is an action, such as `content`, even if some thing has that id.
+            if is_id || !has_id {
+                found.mentions.push(Mention { id: segment.into(), is_certain: is_id && !has_id });
+            }
+            has_id |= is_id;
         }
         before = segment;
     }
@@ -294,6 +297,7 @@ mod tests {
                 "{path}"
             );
         }
+        assert_eq!(objects_in_path("/v1/files/a/content", 0).mentions.len(), 1);
         assert_eq!(certain(objects_in_path("/api/2024/jobs/x", 9).mentions), "x");
     }
 

@@ -71,7 +71,8 @@ impl HttpExchange {
     /// Notes that the reply is about the thing with this id, which is new if a write returned it.
     pub(super) fn note_made(&mut self, id: &str) {
         let key = ObjectKey::of(id);
-        if !self.things.subject.echoes.contains(&key) {
+        let is_stored = self.inference.as_ref().is_none_or(|it| it.scan.asks_to_store(it.api));
+        if is_stored && !self.things.subject.echoes.contains(&key) {
             self.things.made = self.own(id).or(self.things.made);
         }
     }
