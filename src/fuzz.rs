@@ -54,8 +54,12 @@ fn outgoing(api: Api, body: &[u8], target: &Target) -> Option<api::Outgoing> {
 pub fn request(body: &[u8]) -> bool {
     let api = APIS[body.len() % APIS.len()];
     let form = api::Form::of_body("multipart/form-data; boundary=b", body);
-    let _ =
-        (form.map(|form| (form.models(true), form.mentions().count())), api::objects_in_body(body));
+    let _ = (
+        form.map(|form| {
+            (form.models(), form.batch_input(&mut Vec::new()), form.mentions().count())
+        }),
+        api::objects_in_body(body),
+    );
     api::Tally::default().push(body);
     let tree = serde_json::from_slice::<Value>(body);
     if let Err(problem) = api::scan(api, body, 0) {

@@ -36,8 +36,14 @@ pub(super) async fn of_body(
         .await
         .map_err(refused)?;
     let owners = &gateway.owners_of(&content.object_keys()).await.unwrap_or_default();
-    let arrival =
-        Arrival { head: request, passage: &passage, forbids_translation: false, content, owners };
+    let arrival = Arrival {
+        head: request,
+        passage: &passage,
+        forbids_translation: false,
+        content,
+        owners,
+        batch_input: None,
+    };
     let admitted = take_in(asker, arrival, gateway.now(), &mut fastrand::Rng::new());
     let Admitted { request, pool, rights, is_fallback, .. } = admitted.map_err(refused)?;
     let tried = Tried { is_fallback, ..Tried::default() };

@@ -154,7 +154,9 @@ pub(crate) fn read_whole(
     reading.is_meaningless = match api {
         _ if api.has_known_replies() => reading.says_nothing(),
         Api::Embeddings => {
-            reading.says_nothing() && memchr::memmem::find(body, br#""embedding""#).is_none()
+            reading.says_nothing()
+                && reading.usage.prompt_tokens.is_none()
+                && memchr::memmem::find(body, br#""embedding""#).is_none()
         }
         _ => !Json::checked_body(body).is_set(),
     };

@@ -1,15 +1,14 @@
 //! The fields of a query, a urlencoded form and a multipart form, each with its place.
 
 use std::borrow::Cow;
-use std::collections::HashSet;
 
 use memchr::memmem;
 use url::form_urlencoded;
 
 use super::json::Span;
-use super::named_model::{RequestPart, models_in_batch};
+use super::named_model::RequestPart;
 use super::objects::object_in_field;
-use super::{Mention, NamedModel, Problem};
+use super::{BatchInput, Mention, NamedModel, Problem};
 
 const MOST_FIELDS: usize = 10_000;
 
@@ -46,15 +45,19 @@ impl<'a> Form<'a> {
         Ok(Self::urlencoded(if is_form { body } else { b"" }, RequestPart::UrlEncoded))
     }
 
-    /// The last comes first, since most servers go by it. `in_files` adds those of a batch's input.
-    pub(crate) fn models(&self, in_files: bool) -> Vec<NamedModel> {
+    /// The last comes first, since most servers go by it.
+    pub(crate) fn models(&self) -> Vec<NamedModel> {
         let named = self.fields.iter().rev().filter(|field| field.name == "model");
-        let named =
-            named.filter_map(|it| NamedModel::new(&self.value(it), (self.part)(it.span.clone())));
-        let files = self.fields.iter().filter(|field| in_files && field.is_file);
-        let in_files = files.flat_map(|file| models_in_batch(&self.text[file.span.clone()]));
-        let mut seen = HashSet::new();
-        named.chain(in_files).filter(|model| seen.insert(model.name.clone())).collect()
+        named
+            .filter_map(|it| NamedModel::new(&self.value(it), (self.part)(it.span.clone())))
+            .collect()
+    }
+
+    /// If its only file is one. `mentions` gets the stored things that the file draws on.
+    pub(crate) fn batch_input(&self, mentions: &mut Vec<Mention>) -> Option<BatchInput> {
+        let mut files = self.fields.iter().filter(|field| field.is_file);
+        let only = files.next().filter(|_| files.next().is_none())?;
+        BatchInput::read(&self.text[only.span.clone()], mentions)
     }
 
     pub(crate) fn mentions(&self) -> impl Iterator<Item = Mention> {

@@ -1,6 +1,7 @@
 //! What requests and replies say. No I/O.
 
 mod allowance;
+mod batch_input;
 mod choices;
 mod dialects;
 mod edit;
@@ -24,6 +25,7 @@ pub(crate) mod translate;
 mod websocket;
 
 pub(crate) use allowance::{Allowance, Quota};
+pub(crate) use batch_input::BatchInput;
 pub(crate) use choices::Choices;
 pub(crate) use dialects::{Api, Envelope};
 pub(crate) use edit::CacheSalt;

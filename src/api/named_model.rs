@@ -2,7 +2,7 @@
 
 use url::form_urlencoded;
 
-use super::json::{Json, Patch, Span};
+use super::json::{Patch, Span};
 use super::scan::LONGEST_NAME;
 use super::{Scan, has_dot_segments};
 
@@ -70,13 +70,6 @@ pub(crate) fn model_in_path(path: &str) -> Option<NamedModel> {
     let (name, start) =
         (ACTIONS.iter().find_map(name_before).unwrap_or(rest), path.len() - rest.len());
     NamedModel::new(name, RequestPart::Path(start..start + name.len()))
-}
-
-/// The models that the requests of a batch's input file ask for.
-pub(super) fn models_in_batch(file: &[u8]) -> impl Iterator<Item = NamedModel> {
-    let lines = file.split(|&byte| byte == b'\n').filter_map(|line| Json::parse(line).ok());
-    let names = lines.filter_map(|line| line.get("body").get("model").text());
-    names.filter_map(|name| NamedModel::new(&name, RequestPart::Elsewhere))
 }
 
 impl NamedModel {
@@ -162,7 +155,7 @@ mod tests {
             ("/api/v0/models/org/inference-m", "", "org/inference-m"),
             ("/v1/audio/voices", "model=&base_model=m", ""),
         ] {
-            let in_query = Form::of_query(query).models(false);
+            let in_query = Form::of_query(query).models();
             assert_eq!(names(in_query.into_iter().chain(model_in_path(path))), name, "{path}");
         }
     }
@@ -171,8 +164,6 @@ mod tests {
     fn every_model_of_a_body_is_found() {
         let json = br#"{"model":"a","Model":"b","model":"m","lora_path":["c"],"parameters":{"adapter_id":"d"}}"#;
         assert_eq!(names(models_in_json(&scan(Api::Native, json, 0).unwrap())), "m b a c d");
-        let batch = multipart(b"{\"body\":{\"model\":\"a\"}}\n{\"body\":{\"model\":\"a\"}}\n", "m");
-        assert_eq!(names(Form::of_body(MULTIPART, &batch).unwrap().models(true)), "m a");
     }
 
     proptest! {
@@ -189,7 +180,7 @@ mod tests {
                 [(MULTIPART, multipart(noise.as_bytes(), name)), (FORM, form.into())]
             };
             for ((kind, body), (_, expected)) in bodies(&names[0]).into_iter().zip(bodies(&names[1])) {
-                let model = Form::of_body(kind, &body).unwrap().models(false).remove(0);
+                let model = Form::of_body(kind, &body).unwrap().models().remove(0);
                 prop_assert_eq!(&model.name, &names[0]);
                 let mut patch = Patch::default();
                 model.rename_in_form(&mut patch, &names[1]);

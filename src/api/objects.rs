@@ -16,7 +16,8 @@ use super::{Json, Problem};
 const ATTACHING_KEYS: [&str; 5] =
     ["file_id", "file_ids", "vector_store_ids", "container", "container_id"];
 /// The same, at the top of any request.
-const CONTINUING_KEYS: [&str; 3] = ["previous_response_id", "conversation", "session_params"];
+pub(super) const CONTINUING_KEYS: [&str; 3] =
+    ["previous_response_id", "conversation", "session_params"];
 /// The same, at the top of a request that is passed through, or in its query or form.
 const FOLLOWING_KEYS: [&str; 13] = [
     "input_file_id",
@@ -134,14 +135,15 @@ pub(super) fn object_in_field<'a>(
         .map(|id| Mention { id: id.into(), is_certain })
 }
 
-/// The things that a request for inference draws on. `body` is well-formed JSON.
-pub(crate) fn objects_in_prompt(body: &[u8]) -> Result<Vec<Mention>, Problem> {
+/// The things that a request for inference draws on. `body` is well-formed JSON. With `has_items`,
+/// an item of its input that is only an id counts too.
+pub(crate) fn objects_in_prompt(body: &[u8], has_items: bool) -> Result<Vec<Mention>, Problem> {
     // Few bodies have one of the keys, or a letter that is escaped, and the rest need no walk.
     static SIGNS: LazyLock<Option<Regex>> = LazyLock::new(|| {
-        let keys = [&ATTACHING_KEYS[..], &CONTINUING_KEYS, &["item_reference"]].concat();
+        let keys = [&ATTACHING_KEYS[..], &CONTINUING_KEYS].concat();
         Regex::new(&format!(r#""(?:{})"|\\u00[5-7]"#, keys.join("|"))).ok()
     });
-    match SIGNS.as_ref().is_none_or(|signs| signs.is_match(body)) {
+    match has_items || SIGNS.as_ref().is_none_or(|signs| signs.is_match(body)) {
         true => Walk::over(body, false),
         false => Ok(Vec::new()),
     }
@@ -161,6 +163,8 @@ struct Walk {
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
     Top,
+    /// An item of the input.
+    Item,
     Other,
     /// An id, a list of them, or an object that has one as `id`.
     Id {
@@ -190,7 +194,7 @@ impl Walk {
     }
 
     fn object(&mut self, cursor: &mut Cursor<'_>, role: Role) -> Result<(), Malformed> {
-        let (mut own_id, mut is_reference) = (Json::default(), false);
+        let (mut own_id, mut kind, mut has_role) = (Json::default(), Json::default(), false);
         cursor.object(|cursor, key: Span| {
             let key = cursor.json(&key).name().unwrap_or_default();
             let is_top = role == Role::Top;
@@ -202,11 +206,11 @@ impl Walk {
                 "id" if matches!(role, Role::Id { .. }) => self.value(cursor, role),
                 "id" if is_top && self.is_passed => self.value(cursor, Role::Id { is_certain }),
                 "id" => cursor.value().map(|span| own_id = cursor.json(&span)),
-                "type" => cursor
-                    .value()
-                    .map(|span| is_reference |= cursor.json(&span).is("item_reference")),
+                "type" => cursor.value().map(|span| kind = cursor.json(&span)),
+                "role" => cursor.value().map(|_| has_role = true),
+                "input" if is_top => self.value(cursor, Role::Item),
                 // Inside a message, `input` is a tool's arguments.
-                "input" if !is_top => cursor.value().map(drop),
+                "input" => cursor.value().map(drop),
                 key if DATA_KEYS.contains(&key) => cursor.value().map(drop),
                 key if self.is_passed && (key.ends_with("_id") || key.ends_with("_ids")) => {
                     let may_be_id = is_top && !matches!(key, "input_ids" | "token_ids");
@@ -218,7 +222,7 @@ impl Walk {
                 _ => self.value(cursor, Role::Other),
             }
         })?;
-        if is_reference {
+        if role == Role::Item && (kind.is("item_reference") || (kind.is_null() && !has_role)) {
             self.add(own_id, true);
         }
         Ok(())
@@ -266,11 +270,12 @@ mod tests {
                 "x y",
             ),
             (r#"{"input":[{"id":"x","type":"item_reference"},{"id":"y","type":"message"}]}"#, "x"),
+            (r#"{"input":[{"id":"x"},{"id":"y","role":"user"}]}"#, "x"),
             (r#"{"id":"x","input":"x","session_id":"y","previous_response_id":null}"#, ""),
             (r#"{"messages":[{"content":[{"type":"tool_use","input":{"file_id":"x"}}]}]}"#, ""),
             (r#"{"tools":[{"parameters":{"default":{"container":"x"}}}]}"#, ""),
         ] {
-            assert_eq!(certain(objects_in_prompt(body.as_bytes()).unwrap()), ids, "{body}");
+            assert_eq!(certain(objects_in_prompt(body.as_bytes(), true).unwrap()), ids, "{body}");
         }
     }
 
@@ -315,7 +320,7 @@ mod tests {
             let body = format!(r#"{{"input":[{text},{{"file_id":"{id}"}}],"a":{text}}}"#);
             if let Ok(found) = Walk::over(body.as_bytes(), false) {
                 prop_assert!(id == "auto" || found.iter().any(|it| it.id == id));
-                prop_assert_eq!(objects_in_prompt(body.as_bytes()).unwrap(), found);
+                prop_assert_eq!(objects_in_prompt(body.as_bytes(), false).unwrap(), found);
             }
         }
     }

@@ -80,7 +80,7 @@ enum Place {
     Content,
     /// The parts of a response, which a later one can refer to.
     Items,
-    /// A file that an upload or a job has made.
+    /// A file that an upload or a job has made, or an item that was added to a conversation.
     Products,
     Other,
 }
@@ -146,6 +146,11 @@ impl Tally {
             };
             bytes = &bytes[taken..];
         }
+    }
+
+    /// For a reply that is plain text.
+    pub(crate) fn push_text(&mut self, text: &[u8]) {
+        self.generated.add(ByteCount(text.len() as u64));
     }
 
     pub(crate) fn usage(&self) -> Usage {
@@ -332,7 +337,7 @@ impl Place {
                 b"usage" | b"usageMetadata" | b"meta_info" | b"meta" | b"timings" | b"details"
                 | b"stats" => Self::Counts,
                 b"response" | b"body" | b"result" | b"message" => Self::Wrapped,
-                b"file" | b"result_files" => Self::Products,
+                b"file" | b"result_files" | b"data" => Self::Products,
                 b"output" => Self::Items,
                 b"choices" | b"candidates" | b"content" | b"delta" | b"token" | b"text" => {
                     Self::Content

@@ -4,8 +4,13 @@
 //! alone, so that no other client's traffic bears on a bill.
 
 use super::{Limited, Permit};
-use crate::api::Scan;
-use crate::model::{Bill, Instant, PromptSize, Tokens, Usage};
+use crate::api::{BatchInput, Scan};
+use crate::model::{Bill, Instant, Millis, PromptSize, Tokens, Usage};
+
+/// With the time until the next commit, this is what a crash loses of a stream.
+const TOLD_EVERY: Millis = Millis(500.0);
+/// No request takes so many, so an engine that says so is wrong.
+const MOST_TOKENS: Tokens = Tokens(1e10);
 
 /// What a request will have an engine do.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -34,6 +39,8 @@ pub(crate) struct Meter {
     /// Of the attempts that have ended.
     bill: Bill,
     is_closed: bool,
+    told_at: Instant,
+    untold: Option<Bill>,
 }
 
 impl Expectation {
@@ -45,6 +52,17 @@ impl Expectation {
             replies: scan.replies(),
             longest_reply,
             is_background: scan.is_background,
+        }
+    }
+
+    /// A batch whose input is not known may take anything.
+    pub(crate) fn of_batch(input: Option<&BatchInput>) -> Self {
+        let prompt = input.map(|it| it.prompts).unwrap_or_default();
+        Self::Work {
+            prompt,
+            replies: 1,
+            longest_reply: input.map(|it| it.output),
+            is_background: true,
         }
     }
 
@@ -77,6 +95,7 @@ impl Meter {
 
     /// Sets aside what the request is likely to take, if its client's limit has room.
     pub(crate) fn reserve(&mut self, now: Instant) -> Result<(), Limited> {
+        self.told_at = now;
         self.permit.as_mut().map_or(Ok(()), |permit| permit.reserve(self.expectation, now))
     }
 
@@ -87,22 +106,25 @@ impl Meter {
 
     /// The attempt under way has come this far. `output` stands in for what `usage` lacks.
     pub(crate) fn flow(&mut self, usage: Usage, output: Tokens, now: Instant) {
-        if self.permit.is_some() {
-            // An opening event may report one token, long before the last reports them all.
-            let output =
-                self.expectation.bounded(output).max(usage.output_tokens.unwrap_or_default());
-            let spent =
-                self.with_attempt(Usage { output_tokens: None, ..usage }, Tokens::ZERO).total();
-            self.permit
-                .iter_mut()
-                .for_each(|it| it.spend(spent.saturating_add(output.whole()), now));
+        let is_due = now - self.told_at >= TOLD_EVERY;
+        if self.permit.is_some() || is_due {
+            let so_far = self.with_attempt(self.current(usage, output), output);
+            self.permit.iter_mut().for_each(|permit| permit.spend(so_far.total(), now));
+            if is_due && so_far.output > 0 {
+                (self.untold, self.told_at) = (Some(so_far), now);
+            }
         }
+    }
+
+    /// What a long reply has taken so far, every now and then.
+    pub(crate) fn take_running(&mut self) -> Option<Bill> {
+        self.untold.take().filter(|_| !self.is_closed)
     }
 
     /// An attempt has given its whole reply. One that `continues` another reports that one's too.
     pub(crate) fn finish_attempt(&mut self, usage: Usage, output: Tokens, continues: bool) {
         self.bill = self.with_attempt(usage, output);
-        if let Some(whole) = usage.output_tokens.filter(|_| continues) {
+        if let Some(whole) = usage.output_tokens.filter(|&it| continues && it < MOST_TOKENS) {
             self.bill.output = whole.whole();
             self.bill.estimated_output = self.bill.estimated_output.min(self.bill.output);
         }
@@ -110,15 +132,16 @@ impl Meter {
 
     /// An attempt was cut short, and the client pays for it all the same.
     pub(crate) fn cut_attempt(&mut self, usage: Usage, output: Tokens) {
-        let is_current = |reported: &Tokens| *reported >= self.expectation.bounded(output);
-        let usage = Usage { output_tokens: usage.output_tokens.filter(is_current), ..usage };
-        self.bill = self.with_attempt(usage, output);
+        self.bill = self.with_attempt(self.current(usage, output), output);
     }
 
     /// The engine goes on after the request has ended, so the output is taken to be what was set
     /// aside for it, until a later request shows what it was.
     pub(crate) fn expect_more(&mut self) {
-        let likely = self.permit.as_ref().map_or(Tokens::ZERO, Permit::likely_output);
+        let likely = match self.expectation {
+            Expectation::Work { longest_reply: Some(_), is_background: true, .. } => MOST_TOKENS,
+            _ => self.permit.as_ref().map_or(Tokens::ZERO, Permit::likely_output),
+        };
         let more = self.expectation.bounded(likely) - self.bill.output.into();
         self.bill.add_output(None, more.max(Tokens::ZERO));
     }
@@ -155,12 +178,19 @@ impl Meter {
         self.expectation != Expectation::Nothing
     }
 
+    /// An opening event may report one token, long before the last reports them all.
+    fn current(&self, usage: Usage, output: Tokens) -> Usage {
+        let is_current = |reported: &Tokens| *reported >= self.expectation.bounded(output);
+        Usage { output_tokens: usage.output_tokens.filter(is_current), ..usage }
+    }
+
     fn with_attempt(&self, usage: Usage, output: Tokens) -> Bill {
         let mut bill = self.bill;
         if self.counts_tokens() {
-            bill.set_prompt(usage.prompt_tokens, self.expectation.prompt());
+            let believed = |tokens: Option<Tokens>| tokens.filter(|&tokens| tokens < MOST_TOKENS);
+            bill.set_prompt(believed(usage.prompt_tokens), self.expectation.prompt());
             bill.cached = usage.cached_tokens.map_or(0, Tokens::whole).min(bill.prompt);
-            bill.add_output(usage.output_tokens, self.expectation.bounded(output));
+            bill.add_output(believed(usage.output_tokens), self.expectation.bounded(output));
         }
         bill
     }
@@ -173,7 +203,6 @@ mod tests {
     use super::*;
     use crate::clients::Limits;
     use crate::config::ClientSpec;
-    use crate::model::Millis;
 
     struct Rig(Arc<Limits>, Arc<ClientSpec>);
 
@@ -194,7 +223,7 @@ mod tests {
             longest_reply: Option<u64>,
             now: Instant,
         ) -> Result<Meter, Limited> {
-            let prompt = PromptSize { likely: prompt, least: prompt };
+            let prompt = PromptSize { likely: prompt, least: prompt, is_partial: false };
             let expectation =
                 Expectation::Work { prompt, replies: 1, longest_reply, is_background: false };
             let mut meter = Meter::new(Some(self.0.admit(&self.1, now).unwrap()), expectation);

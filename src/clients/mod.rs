@@ -1,5 +1,6 @@
 //! What each client may use, and what it has used. No I/O: the time and the date are handed in.
 
+mod batch_inputs;
 mod limits;
 mod meter;
 mod owners;
@@ -7,6 +8,7 @@ mod usage;
 
 use std::sync::Arc;
 
+use batch_inputs::BatchInputs;
 pub(crate) use limits::{ClientUse, Limited, Limits, Permit, RecentUse};
 pub(crate) use meter::{Expectation, Meter};
 pub(crate) use owners::{Claim, ObjectKey, Ownership};
@@ -18,4 +20,5 @@ pub(crate) const UNNAMED: &str = "(unnamed)";
 #[derive(Default)]
 pub(crate) struct Accounts {
     pub(crate) limits: Arc<Limits>,
+    pub(crate) batch_inputs: BatchInputs,
 }

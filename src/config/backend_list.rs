@@ -10,7 +10,7 @@ use super::value::Value;
 use super::{Address, BackendSpec, blanks, migration, valid_backend_id};
 
 /// Fields that hold something back. Shutting a backend for a blank one would take it from everybody.
-const LIMITS: [&str; 3] = ["max_conns", "requests_per_minute", "paid"];
+const LIMITS: [&str; 2] = ["max_conns", "requests_per_minute"];
 
 /// Each backend, with where it was written.
 pub(super) fn read(node: &Node, reader: &mut Reader) -> Vec<(BackendSpec, Origin)> {
@@ -97,6 +97,10 @@ fn read_one(default_id: String, node: &Node, reader: &mut Reader) -> Option<Back
 
 fn set(backend: &mut BackendSpec, Entry { key, origin, value }: &Entry, reader: &mut Reader) {
     match BACKEND_FIELDS.iter().find(|field| field.key == key) {
+        Some(_) if key == "paid" && (value.is_null() || value.as_text() == Some("")) => {
+            backend.paid = Some(true);
+            blanks::notice(key, origin, "this backend is taken to be paid", reader);
+        }
         Some(field) if !value.is_null() => field.apply(backend, value, reader),
         Some(field) if LIMITS.contains(&field.key) => {
             blanks::notice(key, origin, "its default applies", reader);

@@ -124,12 +124,12 @@ fn take(connection: &Connection, bill: BillKey) -> Result<Option<UsageRow>> {
     connection.prepare_cached(delete)?.query_one([bill.key, bill.holder], estimate).optional()
 }
 
-fn estimate(row: &Row<'_>) -> Result<UsageRow> {
+pub(super) fn estimate(row: &Row<'_>) -> Result<UsageRow> {
     let values = serde_json::from_str(&row.get::<_, String>(3)?).unwrap_or_default();
     let counts = Counts::from_values(values);
     Ok(UsageRow { day: row.get(0)?, client: row.get(1)?, model: row.get(2)?, counts })
 }
 
-fn now() -> i64 {
+pub(super) fn now() -> i64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as i64
 }

@@ -11,6 +11,7 @@ mod fleet;
 mod imports;
 mod notes;
 mod owners;
+mod running;
 mod schema;
 #[cfg(test)]
 mod tests;

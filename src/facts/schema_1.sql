@@ -86,6 +86,16 @@ CREATE TABLE bills (
 ) STRICT;
 CREATE INDEX bills_by_day ON bills (day);
 
+-- What each process's replies under way have taken so far. It is not in `usage`.
+CREATE TABLE running (
+    day TEXT NOT NULL,
+    client TEXT NOT NULL,
+    model TEXT NOT NULL,
+    counts TEXT NOT NULL,
+    run INTEGER NOT NULL,
+    noted_s INTEGER NOT NULL
+) STRICT;
+
 CREATE TABLE drain_marks (
     address TEXT NOT NULL,
     id TEXT NOT NULL,

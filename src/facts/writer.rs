@@ -12,6 +12,7 @@ use tokio::sync::watch;
 
 use super::batch::Batch;
 use super::file::{self, Location, Opened};
+use super::running::{self, Running};
 use super::{Condition, Failure, bills, events, owners, schema, usage};
 
 /// A crash loses the usage of this long.
@@ -38,6 +39,7 @@ pub(super) struct Shared {
 #[derive(Default)]
 pub(super) struct Inbox {
     pub(super) batch: Batch,
+    pub(super) running: Running,
     pub(super) commits_begun: u64,
     /// Somebody waits for the next commit.
     pub(super) is_awaited: bool,
@@ -59,6 +61,8 @@ pub(super) struct Writer {
     dropped: u64,
     committed_at: Instant,
     upkeeps: u64,
+    /// The file has rows of its replies under way.
+    has_running: bool,
 }
 
 impl Writer {
@@ -76,6 +80,7 @@ impl Writer {
             dropped: 0,
             committed_at: Instant::now(),
             upkeeps: 0,
+            has_running: false,
         })
     }
 
@@ -113,14 +118,18 @@ impl Writer {
 
     /// What it cannot write stays for the next time.
     pub(super) fn commit(&mut self) -> Result<(), Failure> {
-        let number = {
+        let (number, running) = {
             let mut inbox = self.shared.inbox.lock();
             (inbox.commits_begun, inbox.is_awaited) = (inbox.commits_begun + 1, false);
-            inbox.commits_begun
+            // Taken together, so that a request which ends now is in just one of them.
+            self.unsaved.append(std::mem::take(&mut inbox.batch));
+            (inbox.commits_begun, running::summed(&inbox.running))
         };
-        self.empty_inbox();
+        self.dropped += std::mem::take(&mut self.unsaved.dropped);
         let batch = std::mem::take(&mut self.unsaved);
-        let written = if batch.is_empty() { Ok(()) } else { self.write_batch(&batch) };
+        let is_idle = batch.is_empty() && running.is_empty() && !self.has_running;
+        let written = if is_idle { Ok(()) } else { self.write_batch(&batch, &running) };
+        self.has_running = !running.is_empty() || (self.has_running && written.is_err());
         if written.is_err() {
             self.unsaved = batch;
         }
@@ -129,9 +138,10 @@ impl Writer {
         written
     }
 
-    fn write_batch(&mut self, batch: &Batch) -> Result<(), Failure> {
+    fn write_batch(&mut self, batch: &Batch, running: &Batch) -> Result<(), Failure> {
         self.write(|transaction, run| {
             usage::add_batch(transaction, run, batch)?;
+            running::replace(transaction, run, running)?;
             batch.owners.values().try_for_each(|owner| owners::add(transaction, owner))?;
             batch.bills.iter().try_for_each(|change| change.apply(transaction, run))?;
             batch.events.iter().try_for_each(|event| events::add(transaction, event))
@@ -208,6 +218,9 @@ impl Writer {
             if self.read(|view| owners::excess(view.connection, lasts)).is_ok_and(|it| it.is_some())
             {
                 let _ = self.write(|transaction, _| owners::forget_excess(transaction, lasts));
+            }
+            if self.read(|view| running::has_dead(view.connection, view.run)).is_ok_and(|it| it) {
+                let _ = self.write(|transaction, run| running::book_dead(transaction, run));
             }
             if self.upkeeps.is_multiple_of(UPKEEPS_BETWEEN_FORGETTING) {
                 let _ = self.write(|transaction, run| {

@@ -17,6 +17,8 @@ pub(crate) struct Storage {
     pub(crate) saved_fleet: tokio::sync::Mutex<FleetFacts>,
     /// Why there is no folder for facts that should last.
     pub(crate) homeless: Mutex<Option<String>>,
+    /// What was found to be gone at the start.
+    pub(crate) loss: Mutex<Option<String>>,
     /// The problems that have had their event.
     noted: Mutex<Vec<String>>,
 }
@@ -54,11 +56,12 @@ impl Gateway {
             self.storage.homeless.lock().as_ref().map(|why| {
                 format!("usage and owners are not saved, and a restart loses them: {why}; set state_file")
             }),
-            trouble.map(|why| {
+            self.storage.loss.lock().clone(),
+trouble.map(|why| {
                 format!("cannot write the database {}: {why}; usage and owners wait in memory", path.display())
             }),
             set_aside.map(|aside| {
-                format!("the database was damaged, and is set aside as {}; what could be read was kept", aside.display())
+                format!("the database was damaged, and is set aside as {}; what could not be read of it is lost", aside.display())
             }),
             (dropped > 0).then(|| "some usage or owners were lost, as too many waited in memory".into()),
         ];

@@ -10,8 +10,10 @@ use ring::digest::{Context, SHA256};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Asker, Passage};
-use crate::api::{self, Api, CacheSalt, Form, Mention, NamedModel, Problem, Route, Scan};
-use crate::clients::{ObjectKey, UNNAMED};
+use crate::api::{
+    self, Api, BatchInput, CacheSalt, Form, Json, Mention, NamedModel, Problem, Route, Scan,
+};
+use crate::clients::{ObjectKey, Ownership, UNNAMED};
 use crate::config::Overflow;
 
 use crate::memory::Charge;
@@ -26,7 +28,7 @@ pub(crate) struct Reader {
     seed: u64,
     is_guarded: bool,
     controls_engines: bool,
-    has_all_models: bool,
+
     /// Whose cache the prompt belongs to. `None` if all share one.
     cache_owner: Option<Arc<str>>,
     output_cap: Option<u64>,
@@ -66,6 +68,10 @@ pub(super) struct Passed {
     pub(super) mentions_in_path: usize,
     pub(super) mentions_in_address: usize,
     pub(super) is_collection: bool,
+    /// What the file that it uploads asks for.
+    pub(super) batch_input: Option<BatchInput>,
+    /// The file of the batch that it begins.
+    pub(super) input_file: Option<ObjectKey>,
 }
 
 impl Reader {
@@ -86,7 +92,7 @@ impl Reader {
             seed: router.seed(),
             is_guarded: asker.is_guarded(),
             controls_engines: asker.controls_engines(),
-            has_all_models: asker.allowed_models().is_none(),
+
             cache_owner: is_apart.then(|| client.map_or(UNNAMED.into(), |it| it.name.clone())),
             output_cap: cap.into_iter().chain(limit).min(),
             rejected_over: cap.filter(|_| settings.max_tokens_overflow == Overflow::Reject),
@@ -114,15 +120,17 @@ impl Reader {
         let (is_changed, body) = (cleaned.is_some(), cleaned.unwrap_or(body));
         let (mut models, query) = (api::models_in_json(&scan), Form::of_query(&self.query));
         query.check_size()?;
-        models.extend(query.models(false));
+        models.extend(query.models());
         let inference = Scanned {
             api,
             scan,
             cache_salt: self.cache_salt(own_salt),
             output_cap: self.output_cap,
         };
-        let (kind, mentions) =
-            (Kind::Inference(Box::new(inference)), api::objects_in_prompt(&body)?);
+        let (kind, mentions) = (
+            Kind::Inference(Box::new(inference)),
+            api::objects_in_prompt(&body, self.is_guarded && api == Api::Responses)?,
+        );
         Ok(Content { body, is_changed, kind, models, mentions })
     }
 
@@ -156,10 +164,12 @@ impl Reader {
         if scan.is_some() {
             mentions.extend(api::objects_in_body(&body)?);
         }
+        let mut batch_input = None;
         match Form::of_body(&self.content_type, &body) {
             Ok(form) => {
                 form.check_size()?;
-                models.extend(form.models(!self.has_all_models));
+                models.extend(form.models());
+                batch_input = form.batch_input(&mut mentions);
                 mentions.extend(form.mentions());
             }
             Err(_) if self.is_guarded && scan.is_none() && !body.is_empty() => {
@@ -167,7 +177,7 @@ impl Reader {
             }
             Err(_) => {}
         }
-        models.extend(query.models(false).into_iter().chain(in_path));
+        models.extend(query.models().into_iter().chain(in_path));
         // These routes name no client's things, or make one under an id of the client's choice.
         if matches!(self.route, Route::Management | Route::Settings) || self.path == "/open_session"
         {
@@ -177,6 +187,14 @@ impl Reader {
         if let Some((scan, cap)) = scan.as_ref().zip(self.rejected_over) {
             scan.reject_limit_over(cap)?;
         }
+        if !self.controls_engines && batch_input.as_ref().is_some_and(|it| it.steers_engine) {
+            return Err(Problem::invalid(
+                "a batch's requests may have no engine controls and no salt",
+            ));
+        }
+        let input_file =
+            scan.as_ref().and_then(|_| Json::checked_body(&body).get("input_file_id").text());
+        let input_file = input_file.map(|id| ObjectKey::of(&id));
         let (body_bytes, output_cap) = (body.len(), self.output_cap);
         let passed = Passed {
             scan,
@@ -185,6 +203,8 @@ impl Reader {
             mentions_in_path,
             mentions_in_address,
             is_collection,
+            batch_input,
+            input_file,
         };
         Ok(Content { body, is_changed, kind: Kind::Passed(Box::new(passed)), models, mentions })
     }
@@ -220,6 +240,18 @@ impl Content {
         keys.sort_unstable();
         keys.dedup();
         keys
+    }
+
+    /// The file of the batch that it begins, of those in `owners`.
+    pub(crate) fn input_file<'a>(
+        &self,
+        asker: Asker<'_>,
+        owners: &'a [Ownership],
+    ) -> Option<&'a Ownership> {
+        let Kind::Passed(passed) = &self.kind else { return None };
+        let mut own =
+            owners.iter().filter(|it| Some(it.key) == passed.input_file && it.owner == asker.id());
+        own.next().filter(|_| own.next().is_none())
     }
 
     /// Whether it cannot be judged without them.

@@ -32,10 +32,17 @@ impl Case<'_> {
             return Err(Problem::new(413, "request_too_large", message));
         }
         let work = api.work(scan.has_prompt);
-        // Another model's embeddings mean something else, and it has none of the stored things.
-        let may_fall_back =
-            work == Work::Generate && objects.mentioned.is_empty() && !rights.is_pinned();
-        let pools = Pools::of(asker, scan.model.as_deref(), may_fall_back, now)?;
+        // Another model's embeddings mean something else.
+        let may_fall_back = work == Work::Generate && !rights.is_pinned();
+        let mut pools = Pools::of(asker, scan.model.as_deref(), may_fall_back, now)?;
+        if !objects.mentioned.is_empty() {
+            // Only one model has the stored things. It is a fallback if that is where they were made.
+            let holder =
+                std::mem::take(&mut pools.fallbacks).into_iter().find(|it| objects.are_on(it));
+            if let Some(holder) = holder.filter(|_| !objects.are_on(&pools.first)) {
+                (pools.first, pools.is_fallback) = (holder, true);
+            }
+        }
         objects.narrow(&mut rights, &pools.first)?;
         let loads = api.is_load_order(scan.has_prompt);
         rights.narrow_to_engines(EngineSet::matching(|engine, style| {

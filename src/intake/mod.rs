@@ -27,7 +27,7 @@ pub(crate) use self::passage::Passage;
 pub(crate) use self::passed::KeyUse;
 pub(crate) use self::pools::{Lookup, look_up};
 pub(crate) use self::review::review;
-use crate::api::{Envelope, Patch, Problem};
+use crate::api::{BatchInput, Envelope, Patch, Problem};
 use crate::clients::{Expectation, Meter, Ownership};
 use crate::config::Settings;
 use crate::exchange::{Fallbacks, Incoming, Inference, Subject};
@@ -44,6 +44,8 @@ pub(crate) struct Arrival<'a> {
     pub(crate) content: Content,
     /// All that is known of [`Content::object_keys`].
     pub(crate) owners: &'a [Ownership],
+    /// What is known of [`Content::input_file`].
+    pub(crate) batch_input: Option<BatchInput>,
 }
 
 /// A request that may go on.
@@ -99,7 +101,7 @@ pub(crate) fn take_in(
     now: Instant,
     rng: &mut Rng,
 ) -> Result<Admitted, Problem> {
-    let Arrival { head, passage, forbids_translation, content, owners } = arrival;
+    let Arrival { head, passage, forbids_translation, content, owners, batch_input } = arrival;
     let Content { kind, models, mentions, .. } = content;
     models.iter().try_for_each(|model| asker.check_model(Some(&model.name)))?;
     let objects = Objects::check(asker, &mentions, owners)?;
@@ -114,7 +116,7 @@ pub(crate) fn take_in(
     match kind {
         Kind::Inference(inference) => case.inference(*inference, now),
         Kind::Passed(passed) => {
-            case.passed(*passed, models.iter().find(|it| it.routes()), now, rng)
+            case.passed(*passed, models.iter().find(|it| it.routes()), batch_input, now, rng)
         }
     }
 }

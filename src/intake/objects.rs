@@ -21,6 +21,8 @@ pub(super) struct Mentioned {
     pub(super) is_certain: bool,
     /// The backends on which the client has a thing with this id.
     holders: Vec<u64>,
+    /// Those on which another client has one.
+    others: Vec<u64>,
 }
 
 impl<'a> Objects<'a> {
@@ -33,15 +35,28 @@ impl<'a> Objects<'a> {
         let judge = |&Mention { ref id, is_certain }: &Mention| {
             let key = ObjectKey::of(id);
             let known = owners.iter().filter(|it| it.key == key);
-            let own = known.clone().filter(|it| it.owner == asker.id());
-            let holders = Vec::from_iter(own.map(|it| it.holder));
-            if holders.is_empty() && (known.count() > 0 || (is_certain && asker.is_guarded())) {
+            let held = |is_own| {
+                Vec::from_iter(
+                    known
+                        .clone()
+                        .filter(|it| (it.owner == asker.id()) == is_own)
+                        .map(|it| it.holder),
+                )
+            };
+            let (holders, others) = (held(true), held(false));
+            if holders.is_empty() && (!others.is_empty() || (is_certain && asker.is_guarded())) {
                 let message = format!("this client has stored nothing with the id `{id:.200}`");
                 return Err(Problem::new(404, "not_found", message));
             }
-            Ok(Mentioned { key, is_certain, holders })
+            Ok(Mentioned { key, is_certain, holders, others })
         };
         Ok(Self { asker, mentioned: mentions.iter().map(judge).collect::<Result<_, _>>()? })
+    }
+
+    /// Whether `pool` has a backend with the first of its things.
+    pub(super) fn are_on(&self, pool: &Pool) -> bool {
+        let first = self.mentioned.iter().find(|it| it.is_own());
+        first.is_some_and(|first| pool.replicas().iter().any(|it| first.is_on(&it.backend)))
     }
 
     /// Keeps the request to the backends of `pool` that hold all of its things.
@@ -53,12 +68,14 @@ impl<'a> Objects<'a> {
             backends.filter(|backend| rights.includes(backend) && holds(backend)).collect()
         };
         let mut holders = holding(&|backend| own().all(|it| it.is_on(backend)));
+        if holders.is_empty() {
+            // Engines may share their storage.
+            let is_anothers =
+                |backend: &Backend| own().any(|it| it.others.contains(&backend.holder()));
+            holders = holding(&|backend| first.is_on(backend) && !is_anothers(backend));
+        }
         if holders.is_empty() && !self.asker.is_guarded() {
-            // With one client, an id can be nobody else's, and engines may share their storage.
-            holders = holding(&|backend| first.is_on(backend));
-            if holders.is_empty() {
-                return Ok(());
-            }
+            return Ok(());
         }
         if holders.is_empty() {
             return Err(self.out_of_reach());
@@ -74,7 +91,8 @@ impl<'a> Objects<'a> {
             let message = "the backend that holds what this request names is not in the fleet";
             return Problem::unavailable(message, Millis::seconds(5.0));
         }
-        let message = "no one backend has both this model and all the stored things that are named";
+        let message =
+            "what this request names is stored on a backend that does not have this model";
         Problem::new(404, "not_found", message)
     }
 }

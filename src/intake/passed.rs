@@ -7,7 +7,9 @@ use http::header::UPGRADE;
 
 use super::content::Passed;
 use super::{Admitted, Asker, Case};
-use crate::api::{NamedModel, Patch, Problem, Route, is_inference_on_no_object, runs_no_model};
+use crate::api::{
+    BatchInput, NamedModel, Patch, Problem, Route, is_inference_on_no_object, runs_no_model,
+};
 use crate::clients::Expectation;
 use crate::config::{BackendSpec, Settings};
 use crate::engines::Engine;
@@ -36,11 +38,12 @@ impl KeyUse {
 }
 
 impl Case<'_> {
-    /// `model` is the one that it names.
+    /// `model` is the one that it names, and `begun` is the input of the batch that it begins.
     pub(super) fn passed(
         mut self,
-        passed: Passed,
+        mut passed: Passed,
         model: Option<&NamedModel>,
+        begun: Option<BatchInput>,
         now: Instant,
         rng: &mut Rng,
     ) -> Result<Admitted, Problem> {
@@ -52,18 +55,23 @@ impl Case<'_> {
             && asker.is_guarded()
             && !matches!(passage.route, Route::Management | Route::Settings)
         {
-            let message = "an engine would list every client's things, so ask for one by its id";
+            let message = "this route could show any client's things, so ask for one by its id";
             return Err(Problem::new(404, "not_found", message));
         }
+        let batch = passed.batch_input.as_ref().or(begun.as_ref());
+        let in_batch = batch.into_iter().flat_map(|batch| &batch.models);
+        in_batch.clone().try_for_each(|name| asker.check_model(Some(name)))?;
+        let name = model.map(|model| &model.name).or(in_batch.clone().next()).cloned();
+        let name = name.as_deref();
         // An engine may know names that it does not list, so it judges an unknown one itself.
-        let model_pool =
-            model.and_then(|model| router.find(Some(&model.name), settings)).filter(|pool| {
-                passage
-                    .only
-                    .as_ref()
-                    .is_none_or(|only| pool.replicas().iter().any(|it| it.backend.is(only)))
-            });
-        let listed = model.filter(|_| model_pool.is_some());
+        let model_pool = name.and_then(|name| router.find(Some(name), settings)).filter(|pool| {
+            passage
+                .only
+                .as_ref()
+                .is_none_or(|only| pool.replicas().iter().any(|it| it.backend.is(only)))
+        });
+        let is_listed = model_pool.is_some();
+        let listed = model.filter(|_| is_listed);
         let pool = model_pool.unwrap_or_else(|| router.everyone());
         self.objects.narrow(&mut self.rights, &pool)?;
         let in_address = &self.objects.mentioned[..passed.mentions_in_address];
@@ -72,7 +80,10 @@ impl Case<'_> {
             in_address[..passed.mentions_in_path].iter().find(|it| it.is_own() || it.is_certain);
         let is_follow_up = in_path.is_some_and(|it| it.is_own()) && self.rights.is_pinned();
         let key_use = self.key_use(listed, is_follow_up);
-        let expectation = self.expectation(&passed, model.is_some(), subject.is_some());
+        let expectation = match passed.input_file {
+            Some(_) => Expectation::of_batch(begun.as_ref()),
+            None => self.expectation(&passed, model.is_some(), subject.is_some()),
+        };
         // Nothing can be made with an id that was not the client's to name, but for a session.
         let echoes = self.objects.mentioned.iter().filter(|_| passage.path != "/open_session");
         let is_described = !passage.path.trim_end_matches('/').ends_with("/content");
@@ -80,6 +91,7 @@ impl Case<'_> {
             key: subject.map(|it| it.key),
             is_described,
             echoes: echoes.map(|it| it.key).collect(),
+            batch_input: passed.batch_input.take().map(Box::new),
         };
 
         let mut replicas = pool.replicas();
@@ -87,8 +99,8 @@ impl Case<'_> {
         let all = replicas.len();
         let runs_model = matches!(expectation, Expectation::Work { .. });
         // A WebSocket can change its model, and an engine answers with its own if none is named.
-        let may_run_any = head.headers.contains_key(UPGRADE) || (runs_model && listed.is_none());
-        if may_run_any || (listed.is_none() && !self.rights.is_pinned()) {
+        let may_run_any = head.headers.contains_key(UPGRADE) || (runs_model && !is_listed);
+        if may_run_any || (!is_listed && !self.rights.is_pinned()) {
             let reach = asker.reach();
             replicas.retain(|it| {
                 if may_run_any {
@@ -98,12 +110,17 @@ impl Case<'_> {
                 }
             });
             if replicas.is_empty() && all > 0 {
-                return Err(asker.forbidden_model(model.map(|model| &*model.name)));
+                let message = "this request could run any model of an engine, and no engine has only models that this client may use";
+                return Err(Problem::new(403, "model_not_allowed", message));
             }
+        }
+        if name.is_some() && !is_listed {
+            // A paid API serves only its own models.
+            replicas.retain(|it| !it.backend.member().spec.is_marked_paid());
         }
         keep_those_with_key(&mut replicas, key_use);
         keep_one_name(&mut replicas, now, rng);
-        if replicas.len() < all || (asker.allowed_models().is_some() && listed.is_none()) {
+        if replicas.len() < all || (asker.allowed_models().is_some() && !is_listed) {
             self.rights.narrow_to_backends(replicas.iter().map(|it| it.backend.clone()).collect());
         }
 
@@ -163,7 +180,8 @@ impl Case<'_> {
             _ if !is_session && (orders_nothing || !is_inference) => Expectation::Unknown,
             Some(scan) if has_prompt => Expectation::of(scan, scan.size, passed.output_cap),
             Some(scan) => {
-                let size = PromptSize { likely: passed.body_bytes as u64 / 4, least: 0 };
+                let size =
+                    PromptSize { likely: passed.body_bytes as u64 / 4, ..PromptSize::default() };
                 Expectation::of(scan, size, passed.output_cap)
             }
             None => Expectation::Work {

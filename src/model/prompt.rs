@@ -39,4 +39,6 @@ pub(crate) struct Block {
 pub(crate) struct PromptSize {
     pub(crate) likely: u64,
     pub(crate) least: u64,
+    /// The engine adds what it has stored, such as an earlier response.
+    pub(crate) is_partial: bool,
 }

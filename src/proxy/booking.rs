@@ -17,7 +17,8 @@ pub(super) fn keep_facts(
     http: &mut HttpExchange,
     env: &Env<'_>,
 ) -> Option<BoxFuture<'static, ()>> {
-    let mut owners = Vec::new();
+    // No other open request has its caller at this address.
+    let (request, mut owners) = (std::ptr::from_ref(caller).addr(), Vec::new());
     while let Some(fact) = http.next_fact(env) {
         let model = || {
             let pool = &http.exchange().inquiry().pool;
@@ -26,9 +27,17 @@ pub(super) fn keep_facts(
         };
         match fact {
             Fact::Owned(owner) => owners.push(owner),
-            Fact::Used(counts) => book(gateway, caller, model(), counts),
+            Fact::Running(counts) => {
+                gateway.facts.note_running(request, row(caller, model(), counts))
+            }
+            Fact::Used(counts) => {
+                gateway.facts.book_ended(request, shown(gateway, caller, model(), counts))
+            }
+            Fact::Uploaded(Place { key, holder }, input) => {
+                gateway.clients.batch_inputs.set(key, holder, input.map(|it| *it))
+            }
             Fact::Owed(Place { key, holder }, estimate) => {
-                gateway.open_bill(key, holder, row(gateway, caller, model(), estimate));
+                gateway.open_bill(key, holder, shown(gateway, caller, model(), estimate));
             }
             Fact::Reported(place, counts) => settle(gateway, caller, place, counts),
             Fact::Moved(Place { key, holder }, to) => gateway.move_bill(key, to, holder),
@@ -38,17 +47,22 @@ pub(super) fn keep_facts(
 }
 
 pub(super) fn book(gateway: &Gateway, caller: &Caller, model: Arc<str>, counts: Counts) {
-    gateway.book(row(gateway, caller, model, counts));
+    gateway.book(shown(gateway, caller, model, counts));
 }
 
-fn row(gateway: &Gateway, caller: &Caller, model: Arc<str>, counts: Counts) -> UsageRow {
-    static NO_NAME: LazyLock<Arc<str>> = LazyLock::new(|| UNNAMED.into());
-    let client = caller.pass.client.as_ref().map_or(&*NO_NAME, |client| &client.name).clone();
-    let row = UsageRow { day: Day::of(SystemTime::now()), client, model, counts };
+/// The row, which the metrics are given too.
+fn shown(gateway: &Gateway, caller: &Caller, model: Arc<str>, counts: Counts) -> UsageRow {
+    let row = row(caller, model, counts);
     if !caller.settings.clients.is_empty() {
         gateway.telemetry.by_client.add(&row);
     }
     row
+}
+
+fn row(caller: &Caller, model: Arc<str>, counts: Counts) -> UsageRow {
+    static NO_NAME: LazyLock<Arc<str>> = LazyLock::new(|| UNNAMED.into());
+    let client = caller.pass.client.as_ref().map_or(&*NO_NAME, |client| &client.name).clone();
+    UsageRow { day: Day::of(SystemTime::now()), client, model, counts }
 }
 
 /// The limit has had the estimate, and now gets what the work took beyond it.

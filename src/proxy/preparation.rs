@@ -80,8 +80,12 @@ impl Preparation<'_> {
         if let Some(model) = content.model() {
             await_model(gateway, asker, model).await;
         }
+        let batch_input = content
+            .input_file(asker, &owners)
+            .and_then(|file| gateway.clients.batch_inputs.of(file));
         let (plain, is_changed) = (content.body.clone(), content.is_changed);
-        let arrival = Arrival { head, passage, forbids_translation, content, owners: &owners };
+        let arrival =
+            Arrival { head, passage, forbids_translation, content, owners: &owners, batch_input };
         let admitted = intake::take_in(asker, arrival, gateway.now(), &mut fastrand::Rng::new())?;
         // What is passed through goes on as it came, unless it must be changed.
         Ok(match encoded.filter(|_| !is_changed && admitted.edits.is_empty()) {

@@ -221,11 +221,13 @@ async fn a_running_0_6_0_with_a_diverged_predictor_upgrades_under_load() {
     dio.assert_only_a_owns(&long).await;
     assert!(files() == left);
 
-    // Back by an upgrade too, and forward again.
-    let _successors = dio.successors();
+    // Back, which takes a restart, and forward again.
     dio.until_used(sent + 4).await;
     install(&old);
-    block_in_place(|| dio.ok(&["upgrade"]));
+    assert!(block_in_place(|| dio.fails(&["upgrade"])).contains("to go back"));
+    dio.stop_successor().await;
+    let dio = start();
+    let _successors = dio.successors();
     assert_eq!(dio.backends().await[1]["state"], "drained");
     let id = dio.store_response().await;
     install(env!("CARGO_BIN_EXE_dio"));

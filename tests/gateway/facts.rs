@@ -205,6 +205,24 @@ async fn a_damaged_database_is_set_aside_and_rights_stay_shut() {
     dio.until_in_order().await;
 }
 
+#[tokio::test]
+async fn a_database_that_is_gone_or_empty_or_has_a_bad_log_is_pointed_out() {
+    let (fleet, folder) = (mocks::<1>(Config::instant()), tempfile::tempdir().unwrap());
+    let (config, database) = (stored_in(folder.path(), &fleet, ""), folder.path().join("state.db"));
+    Dio::with_yaml(&config).await.stop().await;
+    for sign in ["was empty", "was gone", "the log of"] {
+        match sign {
+            "was empty" => fs::write(&database, ""),
+            "was gone" => fs::remove_file(&database),
+            _ => fs::write(folder.path().join("state.db-wal"), "junk".repeat(99)),
+        }
+        .unwrap();
+        let mut dio = Dio::with_yaml(&config).await;
+        dio.until_it_says(sign).await;
+        dio.stop().await;
+    }
+}
+
 /// On a port of its own choice, with `home` as the user's state folder.
 async fn at_home(home: &Path, port: u16, config: &str) -> Dio {
     let mut command = dio();

@@ -4,7 +4,7 @@ use tokio::task::JoinSet;
 
 use crate::clients::clients;
 use crate::operator::*;
-use crate::rights::ask;
+use crate::rights::{ask, upload};
 use crate::support::*;
 
 const JSON: &str = "application/json";
@@ -169,4 +169,44 @@ async fn a_prompt_is_judged_by_its_own_text() {
         }
         assert_eq!(dio.send_as("a", path, &body).await.status, 200, "{path}");
     }
+}
+
+#[tokio::test]
+async fn a_batch_is_charged_by_its_file_when_it_begins() {
+    let fleet = mocks::<1>(Config::instant());
+    fleet[0].stub("/v1/files", 200, JSON, r#"{"id":"file-1"}"#);
+    fleet[0].stub("/v1/batches", 200, JSON, r#"{"id":"batch-1","status":"validating"}"#);
+    let dio = limited(&fleet, 3000).await;
+    let line =
+        json!({"body": {"model": "mock-model", "input": "word".repeat(1000), "max_tokens": 500}});
+    assert_eq!(upload(&dio, "a", &format!("{line}\n").repeat(100)).await.status, 200);
+    for status in [200, 429] {
+        assert_eq!(
+            dio.send_as("a", "/v1/batches", &json!({"input_file_id": "file-1"})).await.status,
+            status
+        );
+    }
+    assert_eq!(booked(&dio), [100_000, 50_000, 150_000]);
+}
+
+#[tokio::test]
+async fn a_stream_that_a_crash_cuts_is_booked_as_far_as_it_came() {
+    let (fleet, folder) = (mocks::<1>(Config::paced(20.0)), tempfile::tempdir().unwrap());
+    let rest = format!(
+        "server: {{state_file: '{}/state'}}\n{}",
+        folder.path().display(),
+        clients(&[("a", "")])
+    );
+    let mut dio = Dio::with_yaml(&yaml(&fleet, &[0], &rest)).await;
+    let mut open = dio.post(CHAT).bearer_auth("a").json(&streamed("a", 5000)).send().await.unwrap();
+    let mut events = 0;
+    while events < 150 {
+        events +=
+            String::from_utf8_lossy(&open.chunk().await.unwrap().unwrap()).matches("\n\n").count();
+    }
+    dio.child.kill().unwrap();
+    let dio = Dio::with_yaml(&yaml(&fleet, &[0], &rest)).await;
+    until("it is booked", async || booked(&dio)[1] > 0).await;
+    let [prompt, output, estimated] = booked(&dio);
+    assert!((50..5000).contains(&output) && estimated == prompt + output, "{output}");
 }

@@ -262,3 +262,48 @@ async fn a_request_that_waits_loses_the_rights_that_its_client_does() {
     assert!(Reply::read(first).await.answers(&streamed("a", 9)));
     assert_eq!((kept.await.unwrap().status, mock.requests().len()), (200, 2));
 }
+
+pub async fn upload(dio: &Dio, client: &str, file: &str) -> Reply {
+    let head = "--b\r\nContent-Disposition: form-data; name=file; filename=in.jsonl\r\n\r\n";
+    let request = dio.post("/v1/files").bearer_auth(client).body(format!("{head}{file}\r\n--b--"));
+    Reply::of(request.header("content-type", "multipart/form-data; boundary=b")).await
+}
+
+#[tokio::test]
+async fn a_batch_goes_to_its_model_and_keeps_to_its_clients_rights() {
+    let fleet = [&["other"][..], &["m", "secret"]]
+        .map(|it| Mock::start(Config::instant().serving(it)).unwrap());
+    fleet.iter().for_each(|it| it.stub("/v1/files", 200, JSON, r#"{"id":"file-1"}"#));
+    let rest =
+        format!("server: {{passthrough: true}}\n{}", clients(&[("a", "models: [m]"), ("b", "")]));
+    let dio = Dio::with_yaml(&yaml(&fleet, &[0, 1], &rest)).await;
+    let line =
+        |fields| json!({"body": with(json!({"model": "m", "input": "x"}), fields)}).to_string();
+    for (fields, status) in [
+        (json!({"model": "secret"}), 403),
+        (json!({"previous_response_id": "theirs"}), 404),
+        (json!({"priority": -1}), 400),
+    ] {
+        assert_eq!(upload(&dio, "a", &line(fields)).await.status, status);
+    }
+    let begin =
+        async || ask(&dio, "a", "POST /v1/batches", json!({"input_file_id": "file-1"})).await;
+    for _ in 0..4 {
+        assert_eq!(upload(&dio, "a", &line(json!({}))).await.backend(), "b1");
+        assert_eq!(begin().await.status, 200);
+    }
+    let unreadable = line(json!({})) + "\r" + &line(json!({"model": "secret"}));
+    assert_eq!((upload(&dio, "a", &unreadable).await.status, begin().await.status), (200, 403));
+}
+
+#[tokio::test]
+async fn a_conversation_that_began_on_a_fallback_goes_on_there() {
+    let mut fleet = [["m"], ["big"]].map(|it| Mock::start(Config::instant().serving(&it)).unwrap());
+    let dio = two_teams(&fleet, "models: {fallbacks: {m: [big]}}").await;
+    fleet[0].kill();
+    let first = ask(&dio, "a", "POST /v1/responses", json!({"model": "m", "input": "x"})).await;
+    fleet[0].restart().unwrap();
+    let turn = json!({"model": "m", "input": "y", "previous_response_id": first.json()["id"]});
+    let next = ask(&dio, "a", "POST /v1/responses", turn).await;
+    assert_eq!((next.backend(), next.header("x-dio-fallback")), ("b1", "big"));
+}

@@ -17,9 +17,11 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 pub(crate) use self::prompt::PromptHasher;
 use self::prompt::{Section, digest, size};
 use self::resumable::{Obstacle, obstacle};
+use self::size::Sizer;
 use super::dialects::tgi;
 use super::engine_controls::{NESTED_KEYS, has_engine_controls, is_engine_control};
 use super::json::{Cursor, Json, Malformed, Span};
+use super::objects::CONTINUING_KEYS;
 use super::relay::Hold;
 use super::translate::Carriers;
 use super::{Api, Choices, Problem};
@@ -46,6 +48,8 @@ pub(super) const SALT_KEYS: [&str; 2] = ["cache_salt", "extra_key"];
 const ADAPTER_KEYS: [&str; 2] = ["lora_path", "adapter_id"];
 /// Bounds the places that are edited. A judgement: a batch may have a limit for each prompt.
 const MOST_EDITS: usize = 10_000;
+/// A longer value is taken for a part of the prompt.
+const LONGEST_SETTING: usize = 256;
 const MOST_OTHER_MODELS: usize = 64;
 /// Bounds a model's name or a response's id. A judgement: a path on disk fits.
 pub(super) const LONGEST_NAME: usize = 4096;
@@ -126,6 +130,9 @@ struct Fields<'a> {
     salts: [Json<'a>; SALT_KEYS.len()],
     stream: Option<bool>,
     cache_key: Option<u64>,
+    sizer: Sizer,
+    /// It goes on from something that the engine has stored.
+    continues: bool,
     /// Some field asks for what TGI's `/generate` cannot do.
     beyond_tgi: bool,
     /// A key that was given more often than can be edited.
@@ -194,6 +201,11 @@ impl<'a> Fields<'a> {
             is_engine_control(&key, value, matches!(api, Api::Responses | Api::Native))
                 || (NESTED_KEYS.contains(&&*key) && has_engine_controls(value));
         self.beyond_tgi |= tgi::request::lacks(&key, value);
+        // A template may render any field.
+        if span.len() > LONGEST_SETTING {
+            self.sizer.attachment(value.raw());
+        }
+        self.continues |= CONTINUING_KEYS.contains(&&*key) && value.is_set();
         let count = || value.lenient_number().map(|count| count as u32);
         match &*key {
             "model" => self.model(value, span, written == "model"),
@@ -331,7 +343,8 @@ impl<'a> Fields<'a> {
         scan.has_prompt = !conversation.is_empty();
         scan.salt = scan.salt.or(salt(self.salts));
         let sections: Vec<&Section> = context.iter().flatten().chain([&conversation]).collect();
-        scan.size = size(cursor, &sections);
+        scan.size =
+            PromptSize { is_partial: self.continues, ..size(cursor, &sections, self.sizer) };
         let (prompt, first_message) = digest(cursor, &sections, scan.salted(seed));
         scan.session = scan.salted(self.cache_key.unwrap_or(first_message));
         (scan.prompt_bytes, scan.prompt) = (prompt.bytes.0, prompt);

@@ -230,15 +230,15 @@ pub(super) fn digest(cursor: &Cursor<'_>, sections: &[&Section], seed: u64) -> (
     (prompt, sections.last().map_or(0, |conversation| session_key(cursor, &conversation.pieces)))
 }
 
-pub(super) fn size(cursor: &Cursor<'_>, sections: &[&Section]) -> PromptSize {
-    let mut sizer = Sizer::default();
+/// `sizer` has what stands outside the sections.
+pub(super) fn size(cursor: &Cursor<'_>, sections: &[&Section], mut sizer: Sizer) -> PromptSize {
     for section in sections {
         sizer.unread(section.uncut_bytes);
         for piece in &section.pieces {
             match piece {
                 Piece::Role(span) | Piece::Text(span) => sizer.text(cursor.raw(span)),
                 Piece::Other(span) => sizer.other(cursor.raw(span)),
-                Piece::Media(_) => sizer.media(),
+                Piece::Media(span) => sizer.media(cursor.raw(span)),
                 Piece::EndOfMessage => {}
             }
         }

@@ -56,8 +56,17 @@ impl Sizer {
         self.bytes += bytes as u64;
     }
 
-    pub(super) fn media(&mut self) {
-        self.media += 1;
+    /// A part that may be an image, or text that is not in a message, such as a document.
+    pub(super) fn attachment(&mut self, json: &str) {
+        match is_encoded(json) {
+            true => self.media += 1,
+            false => self.unread(json.len()),
+        }
+    }
+
+    /// In an image's place there may be its address, or a document's text.
+    pub(super) fn media(&mut self, json: &str) {
+        if json.len() as u64 <= 4 * MEDIA_TOKENS { self.media += 1 } else { self.attachment(json) }
     }
 
     pub(super) fn finish(self) -> PromptSize {
@@ -65,8 +74,20 @@ impl Sizer {
         PromptSize {
             likely: (bytes + 3 * digits).div_ceil(4) + token_ids + MEDIA_TOKENS * media,
             least: characters / 6 + digits / 3 + token_ids,
+            is_partial: false,
         }
     }
+}
+
+/// Whether its middle is base64, or a list of fractions.
+fn is_encoded(json: &str) -> bool {
+    let middle = json.as_bytes().get(json.len() / 2..).unwrap_or_default();
+    let sample = &middle[..middle.len().min(128)];
+    let is_made_of =
+        |signs: &[u8]| sample.iter().all(|it| it.is_ascii_alphanumeric() || signs.contains(it));
+    let is_number = |byte: &u8| byte.is_ascii_digit() || b".,-e[] ".contains(byte);
+    (is_made_of(b"+/=") && sample.iter().any(u8::is_ascii_uppercase))
+        || (sample.iter().all(is_number) && sample.contains(&b'.'))
 }
 
 #[cfg(test)]
@@ -77,6 +98,19 @@ mod tests {
         let body = format!(r#"{{"input":{input}}}"#);
         let size = scan(Api::Embeddings, body.as_bytes(), 0).unwrap().size;
         (size.least, size.likely)
+    }
+
+    #[test]
+    fn text_counts_wherever_it_stands_and_an_image_as_one() {
+        let likely = |body: serde_json::Value| {
+            scan(Api::Messages, body.to_string().as_bytes(), 0).unwrap().size.likely
+        };
+        let (text, image) = ("word ".repeat(8000), "QUJD".repeat(10_000));
+        let block = |data: &str| serde_json::json!({"messages": [{"content": [{"source": {"data": data}}]}]});
+        for body in [block(&text), serde_json::json!({"documents": [{"text": text}]})] {
+            assert!((10_000..10_020).contains(&likely(body)));
+        }
+        assert_eq!([block(&image), serde_json::json!({"image_data": image})].map(likely), [750; 2]);
     }
 
     #[test]

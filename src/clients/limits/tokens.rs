@@ -19,7 +19,9 @@ const LEAST_SET_ASIDE: u64 = 2048;
 /// Set aside before any of its replies has been seen, unless that is over half of the limit.
 const FIRST_SET_ASIDE: u64 = 16_384;
 const FIRST_USUAL_REPLY: f64 = 128.0;
-/// The weight of the newest reply in the usual length, and how fast a long one is forgotten.
+/// What is left of a long reply's weight after each later one.
+const FADING: f64 = 0.97;
+/// The weight of the newest reply in the usual length.
 const STEP: f64 = 0.25;
 /// Flowing tokens are counted in steps of this size, so that few events take the lock.
 const FLOW_STEP: u64 = 32;
@@ -31,6 +33,8 @@ const LONGEST_DEBT: Millis = Millis::seconds(3600.0);
 pub(super) struct ReplyLengths {
     usual: f64,
     longest: f64,
+    /// Of a prompt and its reply together, which the next turn may go on from.
+    longest_context: f64,
 }
 
 /// What one request has of its client's tokens.
@@ -86,15 +90,21 @@ impl Permit {
             .map_err(|it| Limited { patience: it.patience.max(patience), ..it })?;
 
         let likely_output = all(match (account.replies, longest) {
-            (_, Some(longest)) if is_background => longest,
+            (_, longest) if is_background => longest.unwrap_or(most),
             (Some(lengths), _) => LEAST_SET_ASIDE.max(lengths.longest as u64),
             (None, _) => FIRST_SET_ASIDE.min(most.div_ceil(2)),
         });
-        let spent = prompt.likely.min(most);
+        let stored = match account.replies {
+            _ if !prompt.is_partial => 0,
+            Some(lengths) => lengths.longest_context as u64,
+            None => FIRST_SET_ASIDE.min(most.div_ceil(2)),
+        };
+        let (spent, set_aside) =
+            (prompt.likely.min(most), likely_output.saturating_add(stored).min(most));
         let prompt_at = Some(account.tokens.add(spent, company, now));
-        account.tokens.change_set_aside(0, likely_output, company);
+        account.tokens.change_set_aside(0, set_aside, company);
         company.note_change(client);
-        self.drawn = Drawn { spent, prompt_at, set_aside: likely_output, likely_output, replies };
+        self.drawn = Drawn { spent, prompt_at, set_aside, likely_output, replies };
         Ok(())
     }
 
@@ -130,7 +140,7 @@ impl Permit {
                 None => account.tokens.give_back(spent - bill.total(), prompt_at),
             }
             if let Some(each) = bill.output.checked_div(replies).filter(|_| bill.total() > 0) {
-                account.learn_length(each as f64);
+                account.learn_lengths(each as f64, bill.total() as f64);
             }
             account.note_debt(most, now);
         });
@@ -155,10 +165,15 @@ impl Permit {
 }
 
 impl Account {
-    fn learn_length(&mut self, tokens: f64) {
-        let lengths = self.replies.get_or_insert(ReplyLengths { usual: tokens, longest: tokens });
+    fn learn_lengths(&mut self, tokens: f64, context: f64) {
+        let lengths = self.replies.get_or_insert(ReplyLengths {
+            usual: tokens,
+            longest: tokens,
+            longest_context: context,
+        });
         lengths.usual += STEP * (tokens - lengths.usual);
-        lengths.longest = tokens.max(lengths.longest * (1.0 - STEP / 8.0));
+        lengths.longest = tokens.max(lengths.longest * FADING);
+        lengths.longest_context = context.max(lengths.longest_context * FADING);
     }
 
     /// A reply that has begun is finished, so it can pass the limit. The client then waits for as

@@ -4,6 +4,7 @@
 use memchr::memmem;
 
 use super::HttpExchange;
+use crate::api::BatchInput;
 use crate::clients::{Counts, ObjectKey, Ownership};
 use crate::exchange::Env;
 use crate::model::{Bill, Tokens, Usage};
@@ -13,10 +14,14 @@ use crate::model::{Bill, Tokens, Usage};
 pub(crate) enum Fact {
     /// No later write may go to the client before this is safe.
     Owned(Ownership),
+    /// What it has taken so far, which stands only if no [`Fact::Used`] follows.
+    Running(Counts),
     Used(Counts),
     /// An estimate for work that goes on, which stands until [`Fact::Reported`].
     Owed(Place, Counts),
     Reported(Place, Counts),
+    /// A new file, and what it asks for if it is the input of a batch.
+    Uploaded(Place, Option<Box<BatchInput>>),
     /// What is owed for a batch will be reported in its output file.
     Moved(Place, ObjectKey),
 }
@@ -37,6 +42,8 @@ pub(crate) struct Subject {
     pub(crate) is_described: bool,
     /// Ids that the reply may echo, which gives the client no claim to them.
     pub(crate) echoes: Vec<ObjectKey>,
+    /// What the file that it uploads asks for.
+    pub(crate) batch_input: Option<Box<BatchInput>>,
 }
 
 #[derive(Default)]
@@ -65,7 +72,9 @@ impl HttpExchange {
         if self.exchange.end().is_some() && !self.exchange.meter.is_closed() {
             self.book(env);
         }
-        self.facts.pop_front()
+        let running =
+            || self.exchange.meter.take_running().map(Counts::of_request).map(Fact::Running);
+        self.facts.pop_front().or_else(running)
     }
 
     /// Notes that the reply is about the thing with this id, which is new if a write returned it.
@@ -73,12 +82,17 @@ impl HttpExchange {
         let key = ObjectKey::of(id);
         let is_stored = self.inference.as_ref().is_none_or(|it| it.scan.asks_to_store(it.api));
         if is_stored && !self.things.subject.echoes.contains(&key) {
-            self.things.made = self.own(id).or(self.things.made);
+            let Some(place) = self.own(id, self.things.subject.key.is_none()) else { return };
+            self.things.made = Some(place);
+            if self.inference.is_none() {
+                self.facts.push_back(Fact::Uploaded(place, self.things.subject.batch_input.take()));
+            }
         }
     }
 
-    /// Makes the thing the client's. `None` if that has been done.
-    pub(super) fn own(&mut self, id: &str) -> Option<Place> {
+    /// Makes the thing the client's. `None` if that has been done. Only one that `is_new` can
+    /// take the place of an earlier thing with its id.
+    pub(super) fn own(&mut self, id: &str, is_new: bool) -> Option<Place> {
         let place = self.place(ObjectKey::of(id)).filter(|it| !self.things.told.contains(it))?;
         self.things.told.push(place);
         let request = &self.exchange.inquiry().request;
@@ -91,7 +105,7 @@ impl HttpExchange {
             holder: place.holder,
             owner: request.sender.client,
             is_response: self.inference.is_some(),
-            is_fresh: !may_be_chosen && self.things.subject.key.is_none(),
+            is_fresh: is_new && !may_be_chosen,
         }));
         Some(place)
     }

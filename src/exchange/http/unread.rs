@@ -22,7 +22,11 @@ pub(super) struct Unread {
 
 enum Form {
     /// It is JSON if its first byte says so.
-    Undecided,
+    Undecided {
+        is_text: bool,
+    },
+    /// All of it is generated, as a transcript is.
+    Text,
     Plain,
     Compressed(Encoding, Vec<u8>),
     WebSocket(ServerFrames),
@@ -33,6 +37,8 @@ impl Unread {
     pub(super) fn new(head: &Parts) -> Box<Self> {
         let kind = head.headers.get(CONTENT_TYPE).map(|kind| kind.as_bytes());
         let is_events = kind.and_then(Framing::of_content_type).is_some();
+        let is_text =
+            kind.is_some_and(|kind| kind.starts_with(b"text/") && !kind.starts_with(b"text/html"));
         let (tally, form) = match (head.status, Encoding::of(&head.headers)) {
             (StatusCode::SWITCHING_PROTOCOLS, _) => {
                 (Tally::of_messages(), Form::WebSocket(ServerFrames::default()))
@@ -40,7 +46,7 @@ impl Unread {
             (status, _) if !status.is_success() => (Tally::default(), Form::Other),
             (_, Ok(Some(encoding))) => (Tally::default(), Form::Compressed(encoding, Vec::new())),
             (_, Ok(None)) if is_events => (Tally::of_events(), Form::Plain),
-            (_, Ok(None)) => (Tally::default(), Form::Undecided),
+            (_, Ok(None)) => (Tally::default(), Form::Undecided { is_text }),
             (_, Err(_)) => (Tally::default(), Form::Other),
         };
         Box::new(Self { tally, form })
@@ -56,9 +62,17 @@ impl Unread {
     }
 
     fn push(&mut self, chunk: &[u8], end: bool) {
-        if let (Form::Undecided, Some(first)) = (&self.form, chunk.trim_ascii_start().first()) {
+        if let (&Form::Undecided { is_text }, Some(first)) =
+            (&self.form, chunk.trim_ascii_start().first())
+        {
             let is_json = b"{[\"".contains(first) || chunk.trim_ascii_start().starts_with(b"data:");
-            self.form = if is_json { Form::Plain } else { Form::Other };
+            self.form = if is_json {
+                Form::Plain
+            } else if is_text {
+                Form::Text
+            } else {
+                Form::Other
+            };
         }
         match &mut self.form {
             Form::Plain => self.tally.push(chunk),
@@ -75,7 +89,8 @@ impl Unread {
                     self.tally.push(&plain);
                 }
             }
-            Form::Undecided | Form::Other => {}
+            Form::Text => self.tally.push_text(chunk),
+            Form::Undecided { .. } | Form::Other => {}
         }
     }
 }
@@ -113,7 +128,7 @@ impl HttpExchange {
             self.note_made(id);
         }
         if self.things.may_be_made || describes_subject {
-            things.products.iter().for_each(|id| _ = self.own(id));
+            things.products.iter().for_each(|id| _ = self.own(id, false));
         }
         if end && self.is_follow_up() {
             let output_file = things.output_file.as_deref().filter(|_| describes_subject);

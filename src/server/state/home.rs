@@ -1,7 +1,7 @@
 //! Where the database lies.
 
-use std::fs::DirBuilder;
-use std::io;
+use std::fs::{DirBuilder, File};
+use std::io::{self, Read};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
@@ -13,6 +13,8 @@ use crate::facts::Location;
 use crate::server::listen::sockets::Socket;
 
 const EXTENSION: &str = "db";
+/// How a write-ahead log begins.
+const LOG_MAGIC: [u8; 3] = [0x37, 0x7f, 0x06];
 
 /// The name that the files of lasting state begin with, if there are to be any.
 ///
@@ -38,6 +40,34 @@ pub(super) fn state_file(
         })?;
     }
     Ok(Some(state_file))
+}
+
+/// What shows, before the database is opened, that facts are gone. SQLite takes an empty file or a
+/// log with a bad header for one that has nothing in it.
+pub(super) fn signs_of_loss(state_file: &Path) -> Option<String> {
+    let database = location(state_file).path;
+    let (name, log) = (database.display(), database.with_extension(format!("{EXTENSION}-wal")));
+    let mut magic = [0; 3];
+    let has_log = File::open(log).and_then(|mut log| log.read_exact(&mut magic)).is_ok();
+    match database.metadata().map(|file| file.len()).ok() {
+        _ if has_log && magic != LOG_MAGIC => {
+            Some(format!("the log of {name} was damaged, and its latest facts are lost"))
+        }
+        Some(0) if !has_log => Some(format!("{name} was empty, so what it held is lost")),
+        None if state_file.with_added_extension("cache").exists() => {
+            Some(format!("{name} was gone, so what it held is lost"))
+        }
+        _ => None,
+    }
+}
+
+/// The databases of other addresses, if this one has none yet. One may be its own, from before a
+/// change of port.
+pub(super) fn neighbours(state_file: &Path) -> Vec<PathBuf> {
+    let files =
+        disk::folder_of(state_file).read_dir().into_iter().flatten().flatten().map(|it| it.path());
+    let is_new = !location(state_file).path.exists();
+    files.filter(|path| is_new && path.extension().is_some_and(|it| it == EXTENSION)).collect()
 }
 
 pub(super) fn check_writable(state_file: &Path) -> io::Result<()> {

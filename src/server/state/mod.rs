@@ -21,6 +21,7 @@ use super::listen::sockets::Socket;
 use crate::disk;
 use crate::facts::{self, FleetFacts, Import, Location};
 use crate::gateway::{AddedBackend, Gateway};
+use crate::journal::{Kind, Level};
 use crate::routing::DrainMark;
 
 pub(super) struct State {
@@ -77,6 +78,11 @@ impl State {
         if let Some(state_file) = &gateway.settings().state_file {
             earlier::remove_temporaries(state_file);
         }
+        let settings = gateway.settings();
+        let state_file = home::state_file(&settings, self.listener.as_ref()).ok().flatten();
+        *gateway.storage.loss.lock() = state_file.as_deref().and_then(home::signs_of_loss);
+        let by_default = state_file.filter(|_| settings.state_file.is_none());
+        let neighbour = by_default.and_then(|it| home::neighbours(&it).pop());
         self.place().await;
         let fleet = gateway.facts.fleet().await.unwrap_or_default();
         let added = fleet.added.iter().filter_map(|row| serde_json::from_str(&row.backend).ok());
@@ -84,6 +90,14 @@ impl State {
         let mut caches = self.state_file().map(|path| Caches::read(&path)).unwrap_or_default();
         caches.journal.events = gateway.facts.events().await.unwrap_or_default();
         caches.restore(gateway, fleet.marks.clone());
+        if let Some(other) = neighbour {
+            let other = other.with_extension("");
+            let text = format!(
+                "this address has no usage or owners yet; if the gateway has only moved, set state_file to {}",
+                other.display()
+            );
+            gateway.note(Kind::Storage, Level::Warn, &text);
+        }
         *gateway.storage.saved_fleet.lock().await = fleet;
     }
 

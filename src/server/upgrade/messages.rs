@@ -18,10 +18,19 @@ pub(super) const TRANSFER_VARIABLE: &str = "DIO_INTERNAL_UPGRADE";
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "snake_case", tag = "step")]
 pub(super) enum Step {
-    Hello,
+    Hello {
+        /// False from a release that could not take its facts over.
+        #[serde(default)]
+        has_database: bool,
+    },
     WantState,
-    Ready { version: String, control: Option<PathBuf> },
-    Failed { reason: String },
+    Ready {
+        version: String,
+        control: Option<PathBuf>,
+    },
+    Failed {
+        reason: String,
+    },
 }
 
 #[derive(Deserialize, Serialize)]

@@ -33,7 +33,7 @@ impl Predecessor {
     }
 
     pub(in crate::server) async fn inherit(&mut self) -> io::Result<Inheritance> {
-        self.channel.send(&Step::Hello).await?;
+        self.channel.send(&Step::Hello { has_database: true }).await?;
         let mut fds = Fds::new();
         fds.get_from_sock(self.transfer.as_str())
             .map_err(|error| io::Error::other(format!("cannot receive the sockets: {error}")))?;

@@ -78,7 +78,11 @@ async fn hand_over(
     let Handover { gateway, sockets, .. } = *handover;
     loop {
         match channel.receive().await? {
-            Step::Hello => {
+            Step::Hello { has_database: false } => {
+                let message = "that release cannot read the database; to go back, stop the gateway and start it";
+                return Err(io::Error::other(message));
+            }
+            Step::Hello { .. } => {
                 send_sockets(sockets, transfer).await?;
                 let sockets = sockets.iter().map(|socket| socket.name.clone()).collect();
                 let (added, guards) = (state::added(gateway), Some(gateway.settings().guards()));

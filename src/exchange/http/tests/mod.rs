@@ -149,7 +149,8 @@ impl Fleet {
             .read(charge.attach(body.into()), self.memory.empty_charge())?;
         let (body, forbids_translation) =
             (self.memory.keep(content.body.clone()), pass.forbids_translation);
-        let arrival = Arrival { head, passage, forbids_translation, content, owners };
+        let arrival =
+            Arrival { head, passage, forbids_translation, content, owners, batch_input: None };
         let admitted = intake::take_in(asker, arrival, now, &mut rng)?;
 
         let (mut meter, path) = (Meter::new(permit, admitted.expectation), admitted.path.clone());

@@ -27,7 +27,7 @@ impl Books {
                 self.open_bills.insert(place, estimate).map(|_| panic!("owed twice"))
             }
             Fact::Reported(place, counts) => self.open_bills.remove(&place).map(|_| counts),
-            Fact::Moved(..) => None,
+            Fact::Moved(..) | Fact::Running(_) | Fact::Uploaded(..) => None,
         };
         self.used.add(booked.unwrap_or_default());
         booked.unwrap_or_default()
