@@ -201,7 +201,7 @@ async fn only_listed_headers_leave_the_house() {
     );
     let dio = Dio::spawn(Some(&yaml), &[]);
     until("it is up", async || dio.backends().await[0]["state"] == "up").await;
-    let body = with(chat("a"), json!({"cache_salt": "mine"}));
+    let body = with(chat("a"), json!({"model": "rented", "cache_salt": "mine"}));
     let request = dio.post(CHAT).bearer_auth("a").header("cookie", "s=1").header("x-team", "a");
     assert_eq!(Reply::of(request.json(&body)).await.status, 200);
     let seen = paid.requests().pop().unwrap();
