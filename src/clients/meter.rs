@@ -174,6 +174,10 @@ impl Meter {
         self.permit.as_ref()?.overdraft(now)
     }
 
+    pub(crate) fn is_background(&self) -> bool {
+        matches!(self.expectation, Expectation::Work { is_background: true, .. })
+    }
+
     pub(crate) fn counts_tokens(&self) -> bool {
         self.expectation != Expectation::Nothing
     }

@@ -18,7 +18,7 @@ pub(super) struct Objects<'a> {
 
 pub(super) struct Mentioned {
     pub(super) key: ObjectKey,
-    pub(super) is_certain: bool,
+    is_certain: bool,
     /// The backends on which the client has a thing with this id.
     holders: Vec<u64>,
     /// Those on which another client has one.
@@ -98,6 +98,10 @@ impl<'a> Objects<'a> {
 }
 
 impl Mentioned {
+    pub(super) fn is_id(&self) -> bool {
+        self.is_certain || self.is_own()
+    }
+
     pub(super) fn is_own(&self) -> bool {
         !self.holders.is_empty()
     }

@@ -1,12 +1,14 @@
 //! Where a request that is passed through goes: to the backend that holds what it follows up on, or
 //! to one that has the model that it names.
 
+use std::sync::Arc;
+
 use fastrand::Rng;
 use http::Method;
 use http::header::UPGRADE;
 
 use super::content::Passed;
-use super::{Admitted, Asker, Case};
+use super::{Admitted, Case};
 use crate::api::{
     BatchInput, NamedModel, Patch, Problem, Route, is_inference_on_no_object, runs_no_model,
 };
@@ -15,7 +17,7 @@ use crate::config::{BackendSpec, Settings};
 use crate::engines::Engine;
 use crate::exchange::{Fallbacks, Subject};
 use crate::model::{Instant, PromptSize, Work};
-use crate::routing::{Replica, Request, is_default};
+use crate::routing::{Backend, Pool, Replica, Request, is_default};
 
 /// Whether a request may carry the key of a server that is not recognised. That may be a paid API,
 /// where the key also opens the operator's files and jobs.
@@ -37,6 +39,14 @@ impl KeyUse {
     }
 }
 
+/// The model that a request names.
+#[derive(Clone, Copy, PartialEq)]
+enum Naming {
+    Listed,
+    Unlisted,
+    Nothing,
+}
+
 impl Case<'_> {
     /// `model` is the one that it names, and `begun` is the input of the batch that it begins.
     pub(super) fn passed(
@@ -48,102 +58,55 @@ impl Case<'_> {
         rng: &mut Rng,
     ) -> Result<Admitted, Problem> {
         let Self { asker, head, passage, .. } = self;
-        let Asker { router, settings, .. } = asker;
-        let is_listing =
-            passed.is_collection && !matches!(head.method, Method::POST | Method::OPTIONS);
-        if is_listing
-            && asker.is_guarded()
-            && !matches!(passage.route, Route::Management | Route::Settings)
-        {
-            let message = "this route could show any client's things, so ask for one by its id";
-            return Err(Problem::new(404, "not_found", message));
-        }
+        self.check_listing(&passed)?;
         let batch = passed.batch_input.as_ref().or(begun.as_ref());
         let in_batch = batch.into_iter().flat_map(|batch| &batch.models);
         in_batch.clone().try_for_each(|name| asker.check_model(Some(name)))?;
-        let name = model.map(|model| &model.name).or(in_batch.clone().next()).cloned();
-        let name = name.as_deref();
+        let name = model.map(|model| &model.name).or(in_batch.clone().next());
         // An engine may know names that it does not list, so it judges an unknown one itself.
-        let model_pool = name.and_then(|name| router.find(Some(name), settings)).filter(|pool| {
-            passage
-                .only
-                .as_ref()
-                .is_none_or(|only| pool.replicas().iter().any(|it| it.backend.is(only)))
-        });
-        let is_listed = model_pool.is_some();
-        let listed = model.filter(|_| is_listed);
-        let pool = model_pool.unwrap_or_else(|| router.everyone());
+        let model_pool = name.and_then(|name| self.pool_of(name));
+        let naming = match (&model_pool, name) {
+            (Some(_), _) => Naming::Listed,
+            (None, Some(_)) => Naming::Unlisted,
+            (None, None) => Naming::Nothing,
+        };
+        let listed = model.filter(|_| naming == Naming::Listed);
+        let pool = model_pool.unwrap_or_else(|| asker.router.everyone());
         self.objects.narrow(&mut self.rights, &pool)?;
-        let in_address = &self.objects.mentioned[..passed.mentions_in_address];
-        let subject = in_address.iter().rfind(|it| it.is_own() || it.is_certain);
-        let in_path =
-            in_address[..passed.mentions_in_path].iter().find(|it| it.is_own() || it.is_certain);
-        let is_follow_up = in_path.is_some_and(|it| it.is_own()) && self.rights.is_pinned();
-        let key_use = self.key_use(listed, is_follow_up);
+
+        let (key_use, subject) = (self.key_use(listed, &passed), self.subject(&mut passed));
         let expectation = match passed.input_file {
             Some(_) => Expectation::of_batch(begun.as_ref()),
-            None => self.expectation(&passed, model.is_some(), subject.is_some()),
+            None => self.expectation(&passed, model.is_some(), subject.key.is_some()),
         };
-        // Nothing can be made with an id that was not the client's to name, but for a session.
-        let echoes = self.objects.mentioned.iter().filter(|_| passage.path != "/open_session");
-        let is_described = !passage.path.trim_end_matches('/').ends_with("/content");
-        let subject = Subject {
-            key: subject.map(|it| it.key),
-            is_described,
-            echoes: echoes.map(|it| it.key).collect(),
-            batch_input: passed.batch_input.take().map(Box::new),
-        };
-
+        let runs_model = matches!(expectation, Expectation::Work { .. });
         let mut replicas = pool.replicas();
         replicas.retain(|it| self.rights.includes(&it.backend));
         let all = replicas.len();
-        let runs_model = matches!(expectation, Expectation::Work { .. });
-        // A WebSocket can change its model, and an engine answers with its own if none is named.
-        let may_run_any = head.headers.contains_key(UPGRADE) || (runs_model && !is_listed);
-        if may_run_any || (!is_listed && !self.rights.is_pinned()) {
-            let reach = asker.reach();
-            replicas.retain(|it| {
-                if may_run_any {
-                    reach.has_all_of(&it.backend)
-                } else {
-                    reach.has_any_of(&it.backend)
-                }
-            });
-            if replicas.is_empty() && all > 0 {
-                let message = "this request could run any model of an engine, and no engine has only models that this client may use";
-                return Err(Problem::new(403, "model_not_allowed", message));
-            }
-        }
-        if name.is_some() && !is_listed {
-            // A paid API serves only its own models.
-            replicas.retain(|it| !it.backend.member().spec.is_marked_paid());
-        }
+        self.keep_those_allowed(&mut replicas, naming, runs_model)?;
         keep_those_with_key(&mut replicas, key_use);
         keep_one_name(&mut replicas, now, rng);
-        if replicas.len() < all || (asker.allowed_models().is_some() && !is_listed) {
+        // A backend that joins later may have other models.
+        if replicas.len() < all || (asker.allowed_models().is_some() && naming != Naming::Listed) {
             self.rights.narrow_to_backends(replicas.iter().map(|it| it.backend.clone()).collect());
         }
 
+        let (mut path, mut query, mut edits) = (passage.path.clone(), None, Patch::default());
         // To a route that pulls or deletes, a like name is another model.
-        let renaming = listed.filter(|_| passage.route != Route::Management).and_then(|model| {
-            let name = name_on(&replicas, &model.name, settings);
-            (name != model.name).then_some((model, name))
-        });
-        let mut edits = match passed.scan.as_ref().filter(|_| passage.route != Route::Management) {
-            Some(scan) => {
-                let name = renaming.as_ref().filter(|(model, _)| model.is_in_json());
-                scan.patch_passed(
-                    name.map(|(_, name)| &**name),
-                    passed.output_cap.filter(|_| runs_model),
-                )
+        if passage.route != Route::Management {
+            let renaming =
+                listed.map(|model| (model, name_on(&replicas, &model.name, asker.settings)));
+            let renaming = renaming.filter(|(model, name)| model.name != *name);
+            if let Some(scan) = &passed.scan {
+                let in_json = renaming.as_ref().filter(|(model, _)| model.is_in_json());
+                let cap = passed.output_cap.filter(|_| runs_model);
+                edits = scan.patch_passed(in_json.map(|(_, name)| &**name), cap);
             }
-            None => Patch::default(),
-        };
-        let (mut path, mut query) = (passage.path.clone(), None);
-        if let Some((model, name)) = &renaming {
-            model.rename_in_form(&mut edits, name);
-            query = model.renamed_query(head.uri.query().unwrap_or_default(), name);
-            path = model.renamed_path(&path, name).unwrap_or(path);
+            if let Some((model, name)) = &renaming {
+                model.rename_in_form(&mut edits, name);
+                query = model.renamed_query(head.uri.query().unwrap_or_default(), name);
+                path = model.renamed_path(&path, name).unwrap_or(path);
+            }
         }
         let (sender, session) = (asker.sender(&head.headers)?, rng.u64(..));
         Ok(Admitted {
@@ -160,6 +123,62 @@ impl Case<'_> {
             query,
             key_use,
         })
+    }
+
+    fn check_listing(&self, passed: &Passed) -> Result<(), Problem> {
+        let lists =
+            passed.is_collection && !matches!(self.head.method, Method::POST | Method::OPTIONS);
+        let is_the_engines = matches!(self.passage.route, Route::Management | Route::Settings);
+        if lists && self.asker.is_guarded() && !is_the_engines {
+            let message = "this route could show any client's things, so ask for one by its id";
+            return Err(Problem::new(404, "not_found", message));
+        }
+        Ok(())
+    }
+
+    fn pool_of(&self, name: &str) -> Option<Arc<Pool>> {
+        let pool = self.asker.router.find(Some(name), self.asker.settings)?;
+        let is_in_it = |only: &Arc<Backend>| pool.replicas().iter().any(|it| it.backend.is(only));
+        self.passage.only.as_ref().is_none_or(is_in_it).then_some(pool)
+    }
+
+    fn subject(&self, passed: &mut Passed) -> Subject {
+        let (mentioned, path) = (&self.objects.mentioned, &self.passage.path);
+        let last = mentioned[..passed.mentions_in_address].iter().rfind(|it| it.is_id());
+        // Only a session is made under an id that its client has chosen.
+        let echoes = mentioned.iter().filter(|_| path != "/open_session");
+        Subject {
+            key: last.map(|it| it.key),
+            is_described: !path.trim_end_matches('/').ends_with("/content"),
+            echoes: echoes.map(|it| it.key).collect(),
+            batch_input: passed.batch_input.take().map(Box::new),
+        }
+    }
+
+    fn keep_those_allowed(
+        &self,
+        replicas: &mut Vec<Replica>,
+        naming: Naming,
+        runs_model: bool,
+    ) -> Result<(), Problem> {
+        let (is_listed, had_any) = (naming == Naming::Listed, !replicas.is_empty());
+        // A WebSocket can change its model, and an engine answers with its own if none is named.
+        if self.head.headers.contains_key(UPGRADE) || (runs_model && !is_listed) {
+            let reach = self.asker.reach();
+            replicas.retain(|it| reach.has_all_of(&it.backend));
+        } else if !is_listed && !self.rights.is_pinned() {
+            let reach = self.asker.reach();
+            replicas.retain(|it| reach.has_any_of(&it.backend));
+        }
+        if had_any && replicas.is_empty() {
+            let message = "this request could run any model of an engine, and no engine has only \
+                models that this client may use";
+            return Err(Problem::new(403, "model_not_allowed", message));
+        }
+        // A paid API serves only its own models.
+        replicas
+            .retain(|it| naming != Naming::Unlisted || !it.backend.member().spec.is_marked_paid());
+        Ok(())
     }
 
     fn expectation(&self, passed: &Passed, names_model: bool, has_subject: bool) -> Expectation {
@@ -193,8 +212,10 @@ impl Case<'_> {
         }
     }
 
-    /// `is_follow_up` says that its path has the id of something that its client has made.
-    fn key_use(&self, model: Option<&NamedModel>, is_follow_up: bool) -> KeyUse {
+    fn key_use(&self, model: Option<&NamedModel>, passed: &Passed) -> KeyUse {
+        let in_path =
+            self.objects.mentioned[..passed.mentions_in_path].iter().find(|it| it.is_id());
+        let is_follow_up = in_path.is_some_and(|it| it.is_own()) && self.rights.is_pinned();
         let (head, path) = (self.head, &self.passage.path);
         // A `?model=` can be added to any request, and only a WebSocket is known to go by it.
         let runs = |model: &NamedModel| match head.method {

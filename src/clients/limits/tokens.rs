@@ -58,7 +58,7 @@ impl Permit {
         let (client, most) = (&self.client, self.client.tokens_per_minute);
         let (prompt, replies, longest, is_background) = match expectation {
             Expectation::Nothing => return Ok(()),
-            Expectation::Unknown => (Default::default(), 0, None, false),
+            Expectation::Unknown => (Default::default(), 1, None, false),
             Expectation::Work { prompt, replies, longest_reply, is_background } => {
                 (prompt, replies, longest_reply, is_background)
             }

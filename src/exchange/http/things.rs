@@ -134,10 +134,9 @@ impl HttpExchange {
     }
 
     fn book(&mut self, env: &Env<'_>) {
-        let is_background = self.inference.as_ref().is_some_and(|it| it.scan.is_background);
         let was_reported = self.exchange.bill().output > self.exchange.bill().estimated_output;
-        let is_unfinished =
-            if self.inference.is_some() { is_background } else { self.things.is_unfinished };
+        let is_unfinished = self.exchange.meter.is_background()
+            || (self.inference.is_none() && self.things.is_unfinished);
         let goes_on = self.things.made.filter(|_| is_unfinished && !was_reported);
         let Some(bill) = self.exchange.close_meter(goes_on.is_some(), env.now) else { return };
         let counts = Counts::of_request(bill);
