@@ -190,6 +190,7 @@ impl Value for Duration {
 }
 
 impl<T: Value> Value for Option<T> {
+    const SHAPE: Shape = T::SHAPE;
     const HINT: &'static str = T::HINT;
     const CHOICES: &'static [&'static str] = T::CHOICES;
 

@@ -25,13 +25,14 @@ async fn until_queued(dio: &Dio, depth: f64) {
 #[tokio::test]
 async fn load_counts_from_dispatch_and_survives_probes_and_a_reload() {
     let [a, b] = mocks(Config::instant());
-    let dio = Dio::with_yaml(&format!(
-        "backends: [{}, {}]\nscheduler: {{health_interval_s: 20ms}}",
-        a.url(),
-        b.url()
-    ))
-    .await;
     for path in [CHAT, "/unknown/path"] {
+        // A new one, since clients that hang up can put a backend in doubt.
+        let dio = Dio::with_yaml(&format!(
+            "backends: [{}, {}]\nscheduler: {{health_interval_s: 20ms}}",
+            a.url(),
+            b.url()
+        ))
+        .await;
         [&a, &b].iter().for_each(|mock| mock.inject(Fault::DelayHeaders(3_600_000)));
         let held =
             burst(&dio, path, (0..32).map(|index| streamed(&format!("{index} a question"), 5)));

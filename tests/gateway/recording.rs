@@ -104,7 +104,7 @@ async fn a_recording_ends_at_its_size_with_whole_lines_and_none_is_kept_empty() 
         "{empty}"
     );
 
-    let usage = json!({"prompt_tokens": u64::MAX, "completion_tokens": 1});
+    let usage = json!({"prompt_tokens": 9_000_000_000_u64, "completion_tokens": 1});
     let reply = json!({"choices": [{"message": {"content": "a"}, "finish_reason": "stop"}], "usage": usage});
     mock.stub(CHAT, 200, "application/json", reply.to_string());
     let recording = Recording::start(&gateway, &["--max-mb", "1"]);

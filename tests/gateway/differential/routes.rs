@@ -8,7 +8,7 @@ use super::case::{Case, JSON, MODEL, head, request};
 use super::engine::Kind;
 
 const VLLM: &str = "GET /health, GET /health_generate, GET /ready, GET /readyz, GET|POST /ping, \
-    GET /version, GET /load, GET /metrics, GET /docs, GET /openapi.json, GET /server_info, \
+    GET /version, GET /load, GET /metrics, GET /docs, GET /openapi.json, \
     GET /tokenizer_info, GET /v1/models, GET /is_paused, GET /is_sleeping, GET /get_world_size, \
     GET /weight_info, GET /kv_event_sources, GET /checkpoint/status, \
     GET /v1/fault_tolerance/status, /is_scaling_elastic_ep, /tokenize, /detokenize, \
@@ -26,10 +26,10 @@ const VLLM_MANAGEMENT: &str = "/abort_requests, /checkpoint/prepare, /checkpoint
     /update_weight_version, /weight_checker, /pause, /resume, /sleep, /wake_up, \
     /release_kv_cache_memory, /reset_encoder_cache, /reset_mm_cache, /reset_prefix_cache, \
     /scale_elastic_ep, /start_profile, /stop_profile, /v1/fault_tolerance/apply, \
-    /v1/load_lora_adapter, /v1/unload_lora_adapter";
+    /v1/load_lora_adapter, /v1/unload_lora_adapter, GET /server_info";
 
 const SGLANG: &str = "GET /, GET /health, GET /health_generate, GET /ready, GET /ping, \
-    GET /metrics, GET /model_info, GET /get_model_info, GET /server_info, GET /get_server_info, \
+    GET /metrics, GET /model_info, GET /get_model_info, \
     GET /v1/loads, GET /v1/models, GET /v1/models/smol:latest, GET /checkpoint/status, \
     GET /is_scaling_elastic_ep, GET /get_hicache_l3_cache_layout, GET /get_transfer_engine_info, \
     POST|PUT /generate, POST|PUT /encode, POST|PUT /classify, /tokenize, /detokenize, \
@@ -39,7 +39,8 @@ const SGLANG: &str = "GET /, GET /health, GET /health_generate, GET /ready, GET 
     /v1/messages/count_tokens, /v1/responses, GET /v1/responses/resp_1, \
     /v1/responses/resp_1/cancel, /v1/audio/transcriptions, GET /v1/realtime, /v1/decisions, \
     /v1/systemone, /invocations, /vertex_generate";
-const SGLANG_MANAGEMENT: &str = "/abort_request, /add_external_corpus, /remove_external_corpus, \
+const SGLANG_MANAGEMENT: &str = "GET /server_info, GET /get_server_info, \
+    /abort_request, /add_external_corpus, /remove_external_corpus, \
     GET /list_external_corpora, /begin_weight_update, /end_weight_update, /plugin_weight_update, \
     /init_weights_update_group, /destroy_weights_update_group, /update_weight_version, \
     /update_weights_from_disk, /update_weights_from_distributed, /update_weights_from_ipc, \
