@@ -192,7 +192,9 @@ def test_a_responses_stream_outlives_its_engine(mortal: Fleet, model: str) -> No
     wait_for(lambda: resumes(mortal) == before + 1, "the resume to be counted", 10)
 
 
-def test_a_server_that_would_start_again_is_not_sent_the_rest(mortal: Fleet, tmp_path: Path) -> None:
+def test_a_server_that_would_start_again_is_not_sent_the_rest(
+    mortal: Fleet, tmp_path: Path
+) -> None:
     with LlamaServer(tmp_path / "closing", "smol-llama", "--no-prefill-assistant") as closing:
         engines = {"closing": closing, "llama-1": mortal.engines["llama-1"]}
         urls = {"closing": f"{closing.url};backup", "llama-1": engines["llama-1"].url}

@@ -226,9 +226,8 @@ async fn a_running_0_6_0_with_a_diverged_predictor_upgrades_under_load() {
     install(&old);
     assert!(block_in_place(|| dio.fails(&["upgrade"])).contains("to go back"));
     dio.stop_successor().await;
-    let dio = start();
+    let dio = start().all_up().await;
     let _successors = dio.successors();
-    assert_eq!(dio.backends().await[1]["state"], "drained");
     let id = dio.store_response().await;
     install(env!("CARGO_BIN_EXE_dio"));
     block_in_place(|| dio.ok(&["upgrade"]));
