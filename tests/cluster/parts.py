@@ -31,10 +31,11 @@ class Dio(Gateway):
         super().__init__(folder, {}, "--config", str(folder / "dio.yaml"))
         (folder / "dio.yaml").write_text(json.dumps(config))
         self.env |= {"XDG_STATE_HOME": str(folder)} | env
-        self.ready_path = "/readyz"
+                self.ready_path = "/readyz"
+        self.admin_key: str | None = config.get("security", {}).get("admin_key")
 
     def status(self) -> Any:
-        return get_json(f"{self.admin_url}/debug/status")
+        return get_json(f"{self.admin_url}/debug/status", self.admin_key)
 
     def backends(self) -> dict[str, Any]:
         return {backend["id"]: backend for backend in self.status()["backends"]}
@@ -53,7 +54,7 @@ class Dio(Gateway):
         return len(cluster["gateways"]) if cluster and cluster["shared"] else 0
 
     def metrics(self) -> str:
-        return get(f"{self.admin_url}/metrics").decode()
+        return get(f"{self.admin_url}/metrics", self.admin_key).decode()
 
     def metric(self, name: str) -> float:
         lines = self.metrics().splitlines()

@@ -46,13 +46,14 @@ def wait_for(condition: Callable[[], object], what: str, seconds: float = 120) -
     raise TimeoutError(f"waited {seconds} s for {what}")
 
 
-def get(url: str) -> bytes:
-    with urllib.request.urlopen(url, timeout=10) as reply:
+def get(url: str, key: str | None = None) -> bytes:
+    request = urllib.request.Request(url, headers={"Authorization": f"Bearer {key}"} if key else {})
+    with urllib.request.urlopen(request, timeout=10) as reply:
         return bytes(reply.read())
 
 
-def get_json(url: str) -> Any:
-    return json.loads(get(url))
+def get_json(url: str, key: str | None = None) -> Any:
+    return json.loads(get(url, key))
 
 
 class Server:

@@ -223,9 +223,11 @@ fn the_stores_certificate_is_checked_on_loading() {
 #[test]
 fn a_backend_whose_paid_is_blank_is_paid() {
     for blank in ["", "''", "null"] {
-        let loaded =
-            from_yaml(&format!("backends:\n  - url: a:1\n    paid: {blank}\n"), "dio.yaml")
-                .unwrap();
+        let loaded = from_yaml(
+            &format!("backends:\n  - url: a:1\n    models: [m]\n    paid: {blank}\n"),
+            "dio.yaml",
+        )
+        .unwrap();
         assert!(
             loaded.settings.backends[0].is_marked_paid() && !loaded.notices.is_empty(),
             "{blank}"

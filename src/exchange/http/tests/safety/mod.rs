@@ -8,6 +8,7 @@ mod engines;
 mod setup;
 
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use self::asking::{Ask, random_ask};
 use self::books::Books;
@@ -30,6 +31,8 @@ struct World {
     engines: Engines,
     config: Config,
     books: Books,
+    /// Requests that got a whole reply.
+    served: u64,
     now: Instant,
     rng: Rng,
 }
@@ -50,23 +53,28 @@ struct Visit<'a> {
 #[test]
 fn random_schedules_keep_rights_and_books() {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
-    let served = std::sync::atomic::AtomicU64::new(0);
+    let (served, stored) = (AtomicU64::new(0), AtomicU64::new(0));
+
     let count = super::schedules::for_each_schedule(SCHEDULES, |schedule| {
         let mut rng = Rng::with_seed(schedule);
         let (engines, config) =
             (Engines::new(setup::random_hosts(&mut rng)), Config::random(&mut rng));
         let (books, now) = (Books::default(), Instant::START + WARMED_UP);
-        let mut world = World { engines, config, books, now, rng };
+        let mut world = World { engines, config, books, served: 0, now, rng };
         let mut saved = None;
         for _ in 0..2 {
             saved = Some(world.run_until_crash(saved));
         }
-        served.fetch_add(world.books.owners.len() as u64, std::sync::atomic::Ordering::Relaxed);
+        served.fetch_add(world.served, Ordering::Relaxed);
+        stored.fetch_add(world.books.owners.len() as u64, Ordering::Relaxed);
+
         if schedule % ON_DISK_EVERY == 0 {
             runtime.block_on(world.books.check_they_outlast_a_crash());
         }
     });
-    assert!(count < 100 || served.into_inner() > count, "hardly any request gets through");
+    let (served, stored) = (served.into_inner(), stored.into_inner());
+    println!("{count} schedules served {served} requests and stored {stored} things");
+    assert!(count < 100 || (served > count && stored > count / 2), "hardly anything gets through");
 }
 
 impl World {
@@ -194,7 +202,9 @@ impl World {
         if visit.call.http.outcome() != Outcome::Ok {
             return;
         }
+        self.served += 1;
         visit.reported = answer.reported;
+
         assert!(answer.made.as_ref().is_none_or(|id| self.books.knows(id)), "an id has no owner");
         if let Some((id, tokens)) = answer.deferred {
             assert_eq!(
