@@ -31,7 +31,7 @@ class Dio(Gateway):
         super().__init__(folder, {}, "--config", str(folder / "dio.yaml"))
         (folder / "dio.yaml").write_text(json.dumps(config))
         self.env |= {"XDG_STATE_HOME": str(folder)} | env
-                self.ready_path = "/readyz"
+        self.ready_path = "/readyz"
         self.admin_key: str | None = config.get("security", {}).get("admin_key")
 
     def status(self) -> Any:
