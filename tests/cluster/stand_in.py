@@ -3,6 +3,7 @@
 import json
 import ssl
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from email.message import Message
@@ -22,7 +23,9 @@ Posted = list[tuple[str, Message, bytes]]
 
 @contextmanager
 def stand_in(
-    metrics: Callable[[], str], tls: ssl.SSLContext | None = None
+    metrics: Callable[[], str],
+    tls: ssl.SSLContext | None = None,
+    seconds_for: Callable[[bytes], float] = lambda _: 0,
 ) -> Iterator[tuple[str, Posted]]:
     """Gives its URL, and what is posted to it."""
     posted: Posted = []
@@ -35,6 +38,7 @@ def stand_in(
         def do_POST(self) -> None:
             body = self.rfile.read(int(self.headers["content-length"]))
             posted.append((self.path, self.headers, body))
+            time.sleep(seconds_for(body))
             self.answer(200, "" if self.path == "/v1/traces" else json.dumps(REPLY))
 
         def answer(self, status: int, text: str) -> None:

@@ -31,7 +31,8 @@ def test_an_upgrade_keeps_a_ranks_drain_mark_on_every_gateway(start, tmp_path):
 
 
 def test_a_conversation_stays_on_its_rank(start, tmp_path):
-    url, posted = start(stand_in(four_ranks))
+    # If a cache saved no time, the machine's noise would decide.
+    url, posted = start(stand_in(four_ranks, seconds_for=lambda it: 0 if b"go on" in it else 0.2))
     gateway = start(Dio(tmp_path / "split", {"backends": [url]}))
     wait_for(lambda: [it["state"] for it in gateway.backends().values()] == ["up"] * 4, "the ranks")
 

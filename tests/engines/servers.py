@@ -17,6 +17,7 @@ CACHE = Path(os.environ.get("DIO_TEST_CACHE", Path.home() / ".cache/dio-tests"))
 BIN = CACHE / "engines/bin"
 MODEL = CACHE / "smol.gguf"
 TOOL_MODEL = CACHE / "granite.gguf"
+GIVEN_PORTS: set[int] = set()
 
 # SmolLM2's chat format. Like those in Ollama's library, it leaves a last assistant turn open.
 TEMPLATE = """{{- range $i, $_ := .Messages }}
@@ -32,8 +33,13 @@ os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1"
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
+    """Never gives a port twice, since its server may not listen yet."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            port = int(listener.getsockname()[1])
+        if port not in GIVEN_PORTS:
+            GIVEN_PORTS.add(port)
+            return port
 
 
 def wait_for(condition: Callable[[], object], what: str, seconds: float = 120) -> None:
