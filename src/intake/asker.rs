@@ -9,7 +9,7 @@ use http::{HeaderMap, HeaderName};
 use crate::api::Problem;
 use crate::config::{ClientId, ClientSpec, Passthrough, Priority, Settings};
 use crate::model::Millis;
-use crate::routing::{Backend, Pool, RequestedBudget, Rights, Router, Sender, is_default};
+use crate::routing::{Backend, Pool, Replica, RequestedBudget, Rights, Router, Sender, is_default};
 
 const PRIORITY: HeaderName = HeaderName::from_static("x-dio-priority");
 const BUDGET: HeaderName = HeaderName::from_static("x-dio-budget-ms");
@@ -107,11 +107,31 @@ impl Asker<'_> {
         if is_allowed { Ok(()) } else { Err(self.forbidden_model(name)) }
     }
 
-    /// For a request that names no model, and may go to any of the backends in `rights`.
-    pub(super) fn check_backends(self, rights: &Rights) -> Result<(), Problem> {
-        let (reach, backends) = (self.reach(), self.router.backends());
-        let mut within = backends.iter().filter(|it| rights.includes(it));
-        if within.all(|it| reach.has_any_of(it)) { Ok(()) } else { Err(self.forbidden_model(None)) }
+    /// Leaves the replicas on which a passed request keeps to the client's models. `is_listed` is
+    /// whether it names a known model, which is checked by itself.
+    pub(super) fn keep_reachable(
+        self,
+        replicas: &mut Vec<Replica>,
+        rights: &Rights,
+        is_listed: bool,
+    ) {
+        if rights.needs_all_models() {
+            let reach = self.reach();
+            replicas.retain(|it| reach.has_all_of(&it.backend));
+        } else if !is_listed && !rights.is_pinned() {
+            let reach = self.reach();
+            replicas.retain(|it| reach.has_any_of(&it.backend));
+        }
+    }
+
+    /// Whether a passed request may still go to every backend that intake allowed it.
+    pub(super) fn check_backends(self, pool: &Arc<Pool>, rights: &Rights) -> Result<(), Problem> {
+        let mut replicas = pool.replicas();
+        replicas.retain(|it| rights.includes(&it.backend));
+        let all = replicas.len();
+        self.keep_reachable(&mut replicas, rights, self.router.is_listed(pool));
+        let has_none = self.allowed_models().is_some_and(<[_]>::is_empty);
+        if replicas.len() == all && !has_none { Ok(()) } else { Err(self.forbidden_model(None)) }
     }
 
     pub(super) fn reach(self) -> Reach {

@@ -83,7 +83,11 @@ impl Case<'_> {
         let mut replicas = pool.replicas();
         replicas.retain(|it| self.rights.includes(&it.backend));
         let all = replicas.len();
-        self.keep_those_allowed(&mut replicas, naming, runs_model)?;
+        // A WebSocket can change its model, and an engine answers with its own if none is named.
+        if head.headers.contains_key(UPGRADE) || (runs_model && naming != Naming::Listed) {
+            self.rights.require_all_models();
+        }
+        self.keep_those_allowed(&mut replicas, naming)?;
         keep_those_with_key(&mut replicas, key_use);
         keep_one_name(&mut replicas, now, rng);
         // A backend that joins later may have other models.
@@ -159,17 +163,9 @@ impl Case<'_> {
         &self,
         replicas: &mut Vec<Replica>,
         naming: Naming,
-        runs_model: bool,
     ) -> Result<(), Problem> {
-        let (is_listed, had_any) = (naming == Naming::Listed, !replicas.is_empty());
-        // A WebSocket can change its model, and an engine answers with its own if none is named.
-        if self.head.headers.contains_key(UPGRADE) || (runs_model && !is_listed) {
-            let reach = self.asker.reach();
-            replicas.retain(|it| reach.has_all_of(&it.backend));
-        } else if !is_listed && !self.rights.is_pinned() {
-            let reach = self.asker.reach();
-            replicas.retain(|it| reach.has_any_of(&it.backend));
-        }
+        let had_any = !replicas.is_empty();
+        self.asker.keep_reachable(replicas, &self.rights, naming == Naming::Listed);
         if had_any && replicas.is_empty() {
             let message = "this request could run any model of an engine, and no engine has only \
                 models that this client may use";

@@ -24,8 +24,11 @@ pub(crate) fn review(
                 asker.check_model(Some(&inquiry.pool.name))
             }
             Some(inference) => asker.check_model(inference.scan.model.as_deref()),
-            None => asker.check_backends(&inquiry.rights),
+            None => Ok(()),
         }?;
+        if http.inference().is_none() {
+            asker.check_backends(&inquiry.pool, &inquiry.rights)?;
+        }
         Ok(asker)
     });
     match kept {

@@ -14,6 +14,7 @@ pub(crate) struct Rights {
     /// `None` is all, also those that join later.
     backends: Option<Vec<Arc<Backend>>>,
     is_pinned: bool,
+    needs_all_models: bool,
 }
 
 impl Rights {
@@ -38,6 +39,15 @@ impl Rights {
     pub(crate) fn pin_to(&mut self, backends: Vec<Arc<Backend>>) {
         self.narrow_to_backends(backends);
         self.is_pinned = true;
+    }
+
+    /// The request could run any model of a backend, so its client must be allowed all of them.
+    pub(crate) fn require_all_models(&mut self) {
+        self.needs_all_models = true;
+    }
+
+    pub(crate) fn needs_all_models(&self) -> bool {
+        self.needs_all_models
     }
 
     pub(crate) fn may_use_paid(&self) -> bool {

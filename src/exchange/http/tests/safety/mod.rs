@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use self::asking::{Ask, random_ask};
 use self::books::Books;
 use self::engines::{Answer, Engines, Reported, Seen};
-use self::setup::{CLIENTS, Config, Host, MODELS};
+use self::setup::{CLIENTS, Config, Grant, Host, MODELS};
 use super::*;
 use crate::clients::Counts;
 use crate::config::from_yaml;
@@ -75,6 +75,31 @@ fn random_schedules_keep_rights_and_books() {
     let (served, stored) = (served.into_inner(), stored.into_inner());
     println!("{count} schedules served {served} requests and stored {stored} things");
     assert!(count < 100 || (served > count && stored > count / 2), "hardly anything gets through");
+}
+
+#[test]
+fn a_request_that_names_no_model_is_refused_once_a_reload_forbids_one_of_its_engines() {
+    let config = |models| {
+        let grant =
+            Grant { models, allow_paid: false, controls_engines: false, tokens_per_minute: 0 };
+        let grants = [Some(grant), None, None, None];
+        Config { grants, opens_writes: false, shuts_chat: false, has_fallbacks: false }
+    };
+    for (models, is_sent) in [(&["m"][..], false), (&["m", "n"], true)] {
+        let host = Host { engine: Engine::Vllm, models: &["n", "m"], is_paid: false };
+        let fleet = setup::fleet(&[host], &config(None));
+        let ask = Ask {
+            client: 0,
+            method: "POST",
+            target: "/v2/embed".into(),
+            body: json!({"texts": ["p"]}),
+        };
+        let mut call =
+            fleet.arrive(&ask.head(), ask.text(), &[], Instant::START + WARMED_UP).ok().unwrap();
+        fleet.router.reconfigure(Arc::new(config(Some(models)).settings()));
+        call.review(&ask.head());
+        assert_eq!(call.poll() == Action::Send, is_sent, "{models:?}");
+    }
 }
 
 impl World {
