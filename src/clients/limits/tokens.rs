@@ -45,6 +45,7 @@ pub(super) struct Drawn {
     prompt_at: Option<Instant>,
     set_aside: u64,
     likely_output: u64,
+    /// How many of its replies will be seen, and so teach a length.
     replies: u64,
 }
 
@@ -104,6 +105,7 @@ impl Permit {
         let prompt_at = Some(account.tokens.add(spent, company, now));
         account.tokens.change_set_aside(0, set_aside, company);
         company.note_change(client);
+        let replies = if is_background { 0 } else { replies };
         self.drawn = Drawn { spent, prompt_at, set_aside, likely_output, replies };
         Ok(())
     }
