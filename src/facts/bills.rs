@@ -37,6 +37,7 @@ impl BillKey {
 }
 
 impl Database {
+    /// Until it is settled, usage shows the estimate.
     pub(crate) fn open_bill(&self, key: ObjectKey, holder: u64, estimate: UsageRow) {
         let change = BillChange(Change::Open(BillKey::new(key, holder), estimate));
         self.shared.inbox.lock().batch.add_bill_change(change);

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 
 use super::Gateway;
 use super::store::{SharedUsage, StoreError};
-use crate::clients::{Counts, Day, ObjectKey, UsageRow};
+use crate::clients::{Day, UsageRow};
 use crate::facts::{RunRow, Unavailable};
 
 /// The most rows that are returned in one piece.
@@ -38,26 +38,6 @@ impl Gateway {
     /// It never waits. The row is on disk within a fifth of a second.
     pub(crate) fn book(&self, row: UsageRow) {
         self.facts.book(row);
-    }
-
-    /// For output that is fetched later. Until it is settled, usage shows the estimate.
-    pub(crate) fn open_bill(&self, key: ObjectKey, holder: u64, estimate: UsageRow) {
-        self.facts.open_bill(key, holder, estimate);
-    }
-
-    pub(crate) fn move_bill(&self, from: ObjectKey, to: ObjectKey, holder: u64) {
-        self.facts.move_bill(from, to, holder);
-    }
-
-    /// If the bill is open, books `reported` in its place, even if the future is dropped, and gives
-    /// the estimate.
-    pub(crate) fn settle_bill(
-        &self,
-        key: ObjectKey,
-        holder: u64,
-        reported: Counts,
-    ) -> impl Future<Output = Option<Counts>> + Send + use<> {
-        self.facts.settle_bill(key, holder, reported)
     }
 
     /// Of every gateway that has used the store, or of this one if there is none.

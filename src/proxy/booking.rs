@@ -37,10 +37,10 @@ pub(super) fn keep_facts(
                 gateway.clients.batch_inputs.set(key, holder, input.map(|it| *it))
             }
             Fact::Owed(Place { key, holder }, estimate) => {
-                gateway.open_bill(key, holder, shown(gateway, caller, model(), estimate));
+                gateway.facts.open_bill(key, holder, shown(gateway, caller, model(), estimate));
             }
             Fact::Reported(place, counts) => settle(gateway, caller, place, counts),
-            Fact::Moved(Place { key, holder }, to) => gateway.move_bill(key, to, holder),
+            Fact::Moved(Place { key, holder }, to) => gateway.facts.move_bill(key, to, holder),
         }
     }
     (!owners.is_empty()).then(|| Box::pin(gateway.record_owners(owners)) as _)
@@ -67,7 +67,7 @@ fn row(caller: &Caller, model: Arc<str>, counts: Counts) -> UsageRow {
 
 /// The limit has had the estimate, and now gets what the work took beyond it.
 fn settle(gateway: &Arc<Gateway>, caller: &Caller, Place { key, holder }: Place, counts: Counts) {
-    let (settled, gateway) = (gateway.settle_bill(key, holder, counts), gateway.clone());
+    let (settled, gateway) = (gateway.facts.settle_bill(key, holder, counts), gateway.clone());
     let client = caller.pass.client.clone();
     tokio::spawn(async move {
         let tokens = |it: Counts| it.prompt_tokens.saturating_add(it.output_tokens);
