@@ -33,6 +33,7 @@ fn target(choice: usize, resumes: bool) -> Target {
     ];
     let (engine, style) = kinds[choice % kinds.len()];
     Target {
+        needs: Default::default(),
         engine,
         style,
         served_model: Some("m".into()),

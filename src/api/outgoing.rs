@@ -8,7 +8,7 @@ use bytes::Bytes;
 use super::edit::Edits;
 use super::limit::{Bounds, Lowered};
 use super::translate::{Destination, ReplyTranslator, Resume, Source};
-use super::{Api, CacheSalt, Patch, Problem, Scan};
+use super::{Api, CacheSalt, Needs, Patch, Problem, Scan};
 use crate::config::ApiStyle;
 use crate::engines::Engine;
 
@@ -27,6 +27,7 @@ pub(crate) struct Target {
     pub(crate) cache_salt: Option<CacheSalt>,
     /// False once the backend has refused `stream_options`.
     pub(crate) ask_usage: bool,
+    pub(crate) needs: Needs,
     /// The text so far, and the tokens in it.
     pub(crate) resume: Option<(String, u64)>,
 }
@@ -158,6 +159,7 @@ mod tests {
             max_tokens_cap: Some(100),
             cache_salt: None,
             ask_usage: true,
+            needs: Needs::default(),
             resume: None,
         }
     }

@@ -24,7 +24,7 @@ use super::json::{Cursor, Json, Malformed, Span};
 use super::objects::CONTINUING_KEYS;
 use super::relay::Hold;
 use super::translate::Carriers;
-use super::{Api, Choices, Problem};
+use super::{Api, Choices, Needs, Problem};
 use crate::model::{Prompt, PromptSize};
 
 /// Most specific first.
@@ -68,6 +68,8 @@ pub(crate) struct Scan {
     pub(crate) resumable: bool,
     pub(crate) hold: Hold,
     pub(crate) carriers: Carriers,
+    /// The needs that would change this request, if its backend had them.
+    pub(crate) changed_by: Needs,
     /// It has `store: false`.
     declines_storing: bool,
     /// The worst that its fields give.

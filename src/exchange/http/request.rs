@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::{HttpExchange, Inference};
 use crate::api::translate::ReplyTranslator;
-use crate::api::{self, Outgoing, Patch, Problem, Target};
+use crate::api::{self, Needs, Outgoing, Patch, Problem, Target};
 use crate::config::Overflow;
 use crate::memory::Charge;
 use crate::model::{ByteCount, Instant, Work};
@@ -124,6 +124,7 @@ fn target(inference: &Inference, backend: &AssignedBackend, inquiry: &Inquiry) -
             .clone()
             .filter(|_| !backend.is_paid && inquiry.request.work != Work::Opaque),
         ask_usage: !backend.refuses_usage,
+        needs: Needs::default(),
         resume: None,
     }
 }

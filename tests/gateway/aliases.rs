@@ -1,0 +1,1 @@
+//! Aliases, and paid APIs' base paths.

@@ -1,0 +1,1 @@
+//! How the gateway learns what a backend needs.

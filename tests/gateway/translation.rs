@@ -1,0 +1,1 @@
+//! Messages and Responses on engines that have only chat completions, and repairs.
