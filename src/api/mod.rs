@@ -15,6 +15,7 @@ mod json;
 mod limit;
 mod named_model;
 mod needs;
+mod neutral;
 mod objects;
 mod outgoing;
 mod problem;
