@@ -54,7 +54,7 @@ pub(crate) use secret::{Secret, unguessable};
 pub(crate) use settings::Settings;
 pub(crate) use site::*;
 pub(crate) use sources::Sources;
-pub(crate) use switchable::{AdminListen, LogTarget, Passthrough};
+pub(crate) use switchable::{AdminListen, LogTarget, Passthrough, Repair};
 pub(crate) use template::{Piece, Template};
 pub(crate) use types::*;
 pub(crate) use web_origin::OriginPattern;

@@ -156,6 +156,8 @@ settings! {
     resume: bool = true, "server.resume";
     /// Save turns with tools, reasoning or a format too, by holding all but the reasoning until it is whole. The answer then arrives in one burst.
     resume_agents: bool = false, "server.resume_agents";
+    /// Whether requests are changed to suit an engine or its template. `auto` does so where dio finds that it is needed.
+    repair: Repair = Repair::Auto, "server.repair";
     /// Send other routes to a backend; `known` sends only reads and known inference. Unset, `known` for a named client and `true` for the unnamed one.
     passthrough: Option<Passthrough> = None, "server.passthrough";
     /// Paths that always pass, with the backend's key, even if they manage an engine.

@@ -35,6 +35,15 @@ pub(crate) enum Passthrough {
     Off,
 }
 
+/// When requests are changed to suit an engine or its template.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Repair {
+    /// For the backends that were found to need it.
+    Auto,
+    Off,
+    Always,
+}
+
 /// Tools that rewrite YAML turn `off` into `false`.
 fn means_off(text: &str) -> bool {
     text.eq_ignore_ascii_case("off") || text.eq_ignore_ascii_case("false")
@@ -101,6 +110,30 @@ impl Value for Passthrough {
             Self::On => true.into(),
             Self::Known => "known".into(),
             Self::Off => false.into(),
+        }
+    }
+}
+
+impl Value for Repair {
+    const SHAPE: Shape = Shape::Switch;
+    const HINT: &'static str = "NAME";
+    const CHOICES: &'static [&'static str] = &["auto", "always", "off"];
+
+    fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
+        parsed(node, reader, |text| match switch(text) {
+            Ok(true) => Ok(Self::Always),
+            Ok(false) => Ok(Self::Off),
+            Err(_) if text.eq_ignore_ascii_case("always") => Ok(Self::Always),
+            Err(_) if text.eq_ignore_ascii_case("auto") => Ok(Self::Auto),
+            Err(_) => Err(BadValue::NotChoice(text.into(), Self::CHOICES)),
+        })
+    }
+
+    fn show(&self) -> Json {
+        match self {
+            Self::Auto => "auto".into(),
+            Self::Off => "off".into(),
+            Self::Always => "always".into(),
         }
     }
 }
