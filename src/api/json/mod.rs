@@ -4,11 +4,13 @@ mod block;
 mod cursor;
 mod patch;
 mod view;
+mod walk;
 mod writer;
 
 pub(crate) use cursor::Malformed;
 pub(super) use cursor::{Cursor, Span};
 pub(crate) use patch::Patch;
 pub(crate) use view::Json;
+pub(super) use walk::{MOST_HELD, TooMany, Walk};
 pub(crate) use writer::largest_copy;
 pub(super) use writer::{TooLarge, Writer};

@@ -102,6 +102,11 @@ impl<'a> Json<'a> {
         Unescaped(self.escaped())
     }
 
+    /// The characters of what [`Self::escaped`] gave.
+    pub(crate) fn unescape(escaped: &'a str) -> Unescaped<'a> {
+        Unescaped(escaped)
+    }
+
     pub(crate) fn text(self) -> Option<Cow<'a, str>> {
         let escaped = self.is_string().then(|| self.escaped())?;
         Some(if escaped.contains('\\') { self.chars().collect() } else { escaped.into() })

@@ -3,6 +3,8 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 
+use super::Json;
+
 /// Any translation may be this large. A judgement: small bodies can grow many times over, harmlessly.
 const ALWAYS_ALLOWED: usize = 4 << 20;
 /// A larger one may be this many quarters of its source, which keeps both together under three
@@ -44,6 +46,33 @@ impl Writer {
 
     pub(crate) fn string(&mut self, text: &str) -> &mut Self {
         let _ = serde_json::to_writer(&mut *self, text);
+        self
+    }
+
+    /// Writes what `text` shows as a string.
+    pub(crate) fn shown(&mut self, text: std::fmt::Arguments<'_>) -> &mut Self {
+        let _ = serde_json::to_writer(&mut *self, &text);
+        self
+    }
+
+    pub(crate) fn position(&self) -> usize {
+        self.bytes.len()
+    }
+
+    /// A member of another object, as it is.
+    pub(crate) fn member(&mut self, key: Json<'_>, value: Json<'_>) -> &mut Self {
+        self.item().raw(key.raw()).raw(":").raw(value.raw())
+    }
+
+    /// Begins an object with the members of `object`, other than those named.
+    pub(crate) fn open_without(&mut self, object: Json<'_>, names: &[&str]) -> &mut Self {
+        self.raw("{");
+        for (key, value) in object.members() {
+            let name = key.name().unwrap_or_default();
+            if !names.iter().any(|unwanted| name.eq_ignore_ascii_case(unwanted)) {
+                self.member(key, value);
+            }
+        }
         self
     }
 

@@ -1,6 +1,7 @@
 //! Why a translation fails.
 
-use crate::api::json::{Malformed, TooLarge};
+use super::parts::plain;
+use crate::api::json::{Json, Malformed, TooLarge, TooMany};
 use crate::api::{EngineError, Problem};
 
 /// A request that cannot be put into a backend's API. It is the client's error.
@@ -22,14 +23,27 @@ pub(crate) enum Untranslatable {
     NotContinued(&'static str),
     #[error("only a single prompt of text can be continued")]
     NotOnePrompt,
+    #[error("`{0}` cannot be translated to chat completions, which is all that the backend has")]
+    NotInChat(String),
     #[error("the request {0}")]
     TooLarge(#[from] TooLarge),
+    #[error("the request {0}")]
+    TooMany(#[from] TooMany),
+}
+
+impl Untranslatable {
+    /// `kind` is the `type` of an item or a part.
+    pub(crate) fn not_in_chat(kind: Json<'_>) -> Self {
+        Self::NotInChat(kind.name().map_or("content".into(), |kind| plain(&kind)))
+    }
 }
 
 impl From<Untranslatable> for Problem {
     fn from(error: Untranslatable) -> Self {
         match error {
-            Untranslatable::TooLarge(_) => Self::new(413, "request_too_large", error.to_string()),
+            Untranslatable::TooLarge(_) | Untranslatable::TooMany(_) => {
+                Self::new(413, "request_too_large", error.to_string())
+            }
             _ => Self::invalid(error.to_string()),
         }
     }

@@ -13,7 +13,7 @@ use std::time::{Duration, SystemTime};
 
 pub(crate) use self::carriers::Carriers;
 pub(crate) use self::errors::{BadReply, Untranslatable};
-pub(super) use self::parts::{Format, Prompt, Sampling, Warnings, list, text};
+pub(super) use self::parts::{Warnings, list, text};
 use super::events::read_error;
 use super::json::{Json, Patch};
 use super::limit::{Bounds, Lowered};

@@ -1,95 +1,108 @@
-//! Ollama's messages as OpenAI's.
+//! Ollama's messages and tools, from and to neutral ones.
 
 use std::borrow::Cow;
 use std::collections::VecDeque;
 
-use crate::api::json::{Json, Writer};
+use crate::api::json::{Json, MOST_HELD, TooMany, Walk, Writer};
+use crate::api::neutral::{
+    Arguments, Call, Content, Image, Item, Part, Reasoning, Role, Tool, ToolKind, ToolName,
+    ToolResult, Turns, write_joined,
+};
 use crate::api::translate::{Untranslatable, list, text};
-use crate::engines::Quirks;
 
 /// Bounds the calls of one message that are paired with results. A judgement.
 const MOST_OPEN_CALLS: usize = 4096;
 /// Results come in about the order of their calls, so a short look keeps pairing linear.
 const LOOK_AHEAD: usize = 256;
 
-/// Returns the last one.
-pub(super) fn write_messages<'a>(
-    out: &mut Writer,
-    messages: Json<'a>,
-    quirks: &Quirks,
-) -> Result<Option<Json<'a>>, Untranslatable> {
-    let (mut calls, mut last) = (OpenCalls::default(), None);
-    for message in messages.items() {
-        let [role, content, images, thinking, tool_calls, call_id, tool_name] = message
-            .pick_in_any_case([
-                "role",
-                "content",
-                "images",
-                "thinking",
-                "tool_calls",
-                "tool_call_id",
-                "tool_name",
-            ]);
-        let role = role.name().filter(|role| !role.is_empty()).ok_or(Untranslatable::NoRole)?;
-        let role = role.to_lowercase();
-        out.item().raw(r#"{"role":"#).string(&role);
-        write_content(out, content, images)?;
-        if thinking.is_set() {
-            out.key(quirks.reasoning_field).raw(thinking.raw());
-        }
-        if tool_calls.is_set() {
-            calls.open(out, list("tool_calls", tool_calls)?);
-        }
-        if role == "tool" {
-            out.field("tool_call_id", calls.close(call_id, tool_name));
-        }
-        out.raw("}");
-        last = Some(message);
-    }
-    Ok(last)
+pub(super) fn read_messages(messages: Json<'_>) -> Result<Turns<'_>, Untranslatable> {
+    let mut calls = OpenCalls::default();
+    let messages = Walk::over(list("messages", messages)?).in_any_case();
+    Ok(Turns::new(None, messages.each(move |walk| read_message(walk, &mut calls))))
 }
 
-pub(super) fn write_content(
-    out: &mut Writer,
-    content: Json<'_>,
-    images: Json<'_>,
-) -> Result<(), Untranslatable> {
-    let (content, images) = (text("content", content)?, list("images", images)?);
-    out.key("content");
-    if !images.is_set() {
-        out.raw(content.raw());
-        return Ok(());
+fn read_message<'a>(
+    walk: &mut Walk<'a>,
+    calls: &mut OpenCalls<'a>,
+) -> Result<Item<'a>, Untranslatable> {
+    let names =
+        ["role", "content", "images", "thinking", "tool_calls", "tool_call_id", "tool_name"];
+    let (raw, [role, content, images, thinking, tool_calls, call_id, tool_name]) = walk.pick(names);
+    let role = role.name().filter(|role| !role.is_empty()).ok_or(Untranslatable::NoRole)?;
+    let role = role.to_lowercase();
+    let mut parts = read_content(text("content", content)?, images)?;
+    if role == "tool" {
+        let call_id = calls.close(call_id, tool_name);
+        let result = ToolResult { call_id, parts, is_error: false, is_of_function: true };
+        return Ok(Item::new(Role::User, vec![Content::Result(result).into()], raw));
     }
-    out.raw("[");
-    for image in images.items() {
+    if thinking.is_set() {
+        parts.insert(0, Content::Reasoning(Reasoning::plain(thinking.escaped())).into());
+    }
+    if tool_calls.is_set() {
+        parts.extend(calls.open(list("tool_calls", tool_calls)?)?);
+    }
+    Ok(Item::new(Role::named(&role), parts, raw))
+}
+
+/// The system message and the user's that `/api/generate` stands for.
+pub(super) fn read_prompt<'a>(
+    system: Json<'a>,
+    prompt: Json<'a>,
+    images: Json<'a>,
+) -> Result<Vec<Item<'a>>, Untranslatable> {
+    let system = vec![Content::Text(text("system", system)?.escaped()).into()];
+    let user =
+        Item::new(Role::User, read_content(text("prompt", prompt)?, images)?, Json::default());
+    Ok(Item::of_field(Role::System, system).into_iter().chain([user]).collect())
+}
+
+fn read_content<'a>(text: Json<'a>, images: Json<'a>) -> Result<Vec<Part<'a>>, Untranslatable> {
+    const SIGNATURES: [(&str, &str); 3] =
+        [("iVBOR", "image/png"), ("R0lGOD", "image/gif"), ("UklGR", "image/webp")];
+    let mut parts = Vec::with_capacity(1);
+    for image in list("images", images)?.items() {
         if !image.is_string() {
             return Err(Untranslatable::WrongType { field: "images", expected: "base64 strings" });
         }
-        write_data_url(out.item().raw(r#"{"type":"image_url","image_url":{"url":"#), image)
-            .raw("}}");
+        if parts.len() == MOST_HELD {
+            return Err(TooMany.into());
+        }
+        let data = image.escaped();
+        let known = SIGNATURES.iter().find(|(signature, _)| data.starts_with(signature));
+        let media_type = known.map_or("image/jpeg", |(_, media_type)| media_type);
+        parts.push(Part::new(Content::Image(Image::Base64 { media_type, data }), image));
     }
-    if content.is_set() {
-        out.item().raw(r#"{"type":"text","text":"#).raw(content.raw()).raw("}");
-    }
-    out.raw("]");
-    Ok(())
+    parts.push(Content::Text(text.escaped()).into());
+    Ok(parts)
 }
 
-fn write_data_url<'w>(out: &'w mut Writer, base64: Json<'_>) -> &'w mut Writer {
-    const SIGNATURES: [(&str, &str); 3] = [("iVBOR", "png"), ("R0lGOD", "gif"), ("UklGR", "webp")];
-    let mut rest = base64.escaped();
-    let known = SIGNATURES.iter().find(|(signature, _)| rest.starts_with(signature));
-    out.raw("\"data:image/").raw(known.map_or("jpeg", |(_, kind)| kind)).raw(";base64,");
-    // Some encoders break their lines, and some engines refuse that.
-    while let Some((before, escape)) = rest.split_once('\\') {
-        let (letter, after) = escape.split_at_checked(1).unwrap_or_default();
-        out.raw(before);
-        if !matches!(letter, "n" | "r") {
-            out.raw("\\").raw(letter);
-        }
-        rest = after;
+/// Ollama lets a tool leave its `type` out.
+pub(super) fn read_tools(tools: Json<'_>) -> Result<Vec<Tool<'_>>, Untranslatable> {
+    Ok(Walk::over(list("tools", tools)?).in_any_case().list(|walk| {
+        let (raw, [function]) = walk.pick(["function"]);
+        let [name, description, parameters, strict] =
+            function.pick_in_any_case(["name", "description", "parameters", "strict"]);
+        let tool = Tool::new(ToolKind::Function, name, description, parameters, raw);
+        Ok(Tool { strict: strict.as_bool(), ..tool })
+    })?)
+}
+
+/// Its role, text and images are written anew, and the rest is as the client wrote it.
+pub(super) fn write_message(out: &mut Writer, item: &Item<'_>) {
+    let (role, parts) = match item.results().next() {
+        Some(result) => ("tool".into(), &result.parts),
+        None => (item.role_name().unwrap_or_default(), &item.parts),
+    };
+    out.open_without(item.raw, &["role", "content", "images"]).key("role").string(&role);
+    write_joined(out.key("content"), parts.iter().filter_map(Part::text));
+    let mut images = parts.iter().filter(|it| matches!(it.content, Content::Image(_))).peekable();
+    if images.peek().is_some() {
+        out.key("images").raw("[");
+        images.for_each(|image| _ = out.item().raw(image.raw.raw()));
+        out.raw("]");
     }
-    out.raw(rest).raw("\"")
+    out.raw("}");
 }
 
 /// Tool calls that wait for a result. OpenAI pairs the two by id; Ollama by name, or by order.
@@ -101,26 +114,18 @@ struct OpenCalls<'a> {
 }
 
 impl<'a> OpenCalls<'a> {
-    fn open(&mut self, out: &mut Writer, calls: Json<'a>) {
+    fn open(&mut self, calls: Json<'a>) -> Result<Vec<Part<'a>>, TooMany> {
         self.waiting.clear();
-        out.key("tool_calls").raw("[");
-        for call in calls.items() {
-            let [id, function] = call.pick_in_any_case(["id", "function"]);
+        Walk::over(calls).in_any_case().list(|walk| {
+            let (raw, [id, function]) = walk.pick(["id", "function"]);
             let [name, arguments] = function.pick_in_any_case(["name", "arguments"]);
             let id = if id.is_set() { id.raw().into() } else { self.new_id() };
-            out.item().raw(r#"{"id":"#).raw(&id).raw(r#","type":"function","function":{"name":""#);
-            out.raw(name.escaped()).raw(r#"","arguments":"#);
-            match arguments {
-                _ if arguments.is_null() => out.string("{}"),
-                _ if arguments.is_string() => out.raw(arguments.raw()),
-                _ => out.string(arguments.raw()),
-            };
-            out.raw("}}");
             if self.waiting.len() < MOST_OPEN_CALLS {
-                self.waiting.push_back((id, name));
+                self.waiting.push_back((id.clone(), name));
             }
-        }
-        out.raw("]");
+            let call = Call { id, tool: ToolName::of(name), arguments: Arguments::Json(arguments) };
+            Ok(Part::new(Content::Call(Box::new(call)), raw))
+        })
     }
 
     fn close(&mut self, id: Json<'a>, name: Json<'_>) -> Cow<'a, str> {

@@ -1,11 +1,10 @@
 //! Ollama's `options`, `format`, `think` and `logprobs`, under each engine's own names.
 
-use serde_json::{Value, json};
-
 use super::request::OllamaRequest;
 use crate::api::Json;
 use crate::api::dialects::tgi;
-use crate::api::translate::{Destination, Format, Sampling, Untranslatable, Warnings};
+use crate::api::neutral::{Format, Sampling};
+use crate::api::translate::{Destination, Untranslatable, Warnings};
 use crate::config::ApiStyle;
 
 /// The sampling options that some engines lack, each with the values that mean "off" or are
@@ -37,8 +36,6 @@ const AS_IN_OPENAI: [&str; 6] =
 
 pub(super) struct Options<'a> {
     pub(super) sampling: Sampling<'a>,
-    /// For `chat_template_kwargs`.
-    pub(super) template_arguments: Option<Value>,
     pub(super) warnings: Warnings,
 }
 
@@ -52,8 +49,7 @@ impl<'a> Options<'a> {
             return Err(Untranslatable::WrongType { field: "options", expected: "an object" });
         }
         let sampling = Sampling { format: format(request.format)?, ..Sampling::default() };
-        let mut options =
-            Self { sampling, template_arguments: None, warnings: Warnings::default() };
+        let mut options = Self { sampling, warnings: Warnings::default() };
         for (option, value) in request.options.members().filter(|(_, value)| !value.is_null()) {
             options.add(&option.name().unwrap_or_default(), value, to)?;
         }
@@ -105,18 +101,13 @@ impl<'a> Options<'a> {
         to: &Destination<'_>,
     ) -> Result<(), Untranslatable> {
         let (on, level) = (think.as_bool(), think.name());
-        let arguments = match (on, &level) {
-            _ if think.is_null() => return Ok(()),
-            // Templates disagree on the name of the switch, and ignore the one they don't know.
-            (Some(on), _) => json!({"enable_thinking": on, "thinking": on}),
-            (_, Some(level)) => {
-                json!({"enable_thinking": true, "thinking": true, "reasoning_effort": level})
-            }
-            (None, None) => {
-                let expected = "true, false or a level such as \"high\"";
-                return Err(Untranslatable::WrongType { field: "think", expected });
-            }
-        };
+        if think.is_null() {
+            return Ok(());
+        }
+        if on.is_none() && level.is_none() {
+            let expected = "true, false or a level such as \"high\"";
+            return Err(Untranslatable::WrongType { field: "think", expected });
+        }
         let quirks = to.quirks();
         if is_chat && level.is_some() {
             self.sampling.set("reasoning_effort", think);
@@ -130,7 +121,7 @@ impl<'a> Options<'a> {
             (true, Some(true)) | (false, _) => self.warnings.ignored("think"),
             (true, _) => return Err(Untranslatable::NeedsOllama("think")),
         }
-        self.template_arguments = (is_chat && quirks.takes_template_arguments).then_some(arguments);
+        self.sampling.thinking = is_chat.then_some(on.unwrap_or(true));
         Ok(())
     }
 }
@@ -145,7 +136,7 @@ fn name_on(option: &str, to: &Destination<'_>) -> Option<&'static str> {
 fn format(format: Json<'_>) -> Result<Format<'_>, Untranslatable> {
     match format.name().as_deref() {
         _ if format.is_null() => Ok(Format::Text),
-        _ if format.is_object() => Ok(Format::Schema(format)),
+        _ if format.is_object() => Ok(Format::of_schema(format)),
         Some("") => Ok(Format::Text),
         Some("json") => Ok(Format::AnyObject),
         _ => Err(Untranslatable::WrongType {

@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use serde_json::{Map, Value};
 
-use super::request::{OllamaRequest, begin, write_system};
+use super::messages::{read_prompt, write_message};
+use super::request::OllamaRequest;
 use crate::api::Api;
+use crate::api::dialects::openai::request::begin;
 use crate::api::dialects::openai::resume::{Extension, refuse_any};
 use crate::api::json::{Json, Patch};
 use crate::api::translate::{
     BadReply, Destination, ReplyTranslator, Resume, Source, Translated, Untranslatable, reply_json,
-    text,
 };
 
 pub(super) fn request(
@@ -51,13 +52,12 @@ fn generate_as_chat(
     for (key, value) in json.members() {
         let name = key.name().unwrap_or_default();
         if !REWRITTEN.iter().any(|rewritten| name.eq_ignore_ascii_case(rewritten)) {
-            out.item().raw(key.raw()).raw(":").raw(value.raw());
+            out.member(key, value);
         }
     }
-    write_system(out.key("messages").raw("["), text("system", system)?);
-    out.item().raw(r#"{"role":"user""#).field("content", text("prompt", prompt)?);
-    out.field_if_some("images", Some(images).filter(|images| images.is_set()));
-    out.raw(r#"},{"role":"assistant","content":"#).string(resume.text).raw("}]}");
+    out.key("messages").raw("[");
+    read_prompt(system, prompt, images)?.iter().for_each(|item| write_message(out.item(), item));
+    out.raw(r#",{"role":"assistant","content":"#).string(resume.text).raw("}]}");
     let mut body = out.finish()?;
     let mut extension = Extension { body: &body, patch: Patch::default() };
     spend_limit(&mut extension, OllamaRequest::read(Json::checked_body(&body)).options, resume);

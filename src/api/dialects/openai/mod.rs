@@ -1,5 +1,7 @@
 //! OpenAI's chat, completions and embeddings, which other APIs are translated into.
 
+mod messages;
+pub(super) mod request;
 pub(super) mod resume;
 
 use serde::Deserialize;
@@ -7,12 +9,12 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use self::resume::Extension;
-use super::tgi::request::TgiRequest;
-use super::{Api, Dialect, Endpoint, Envelope};
+use super::{Api, Dialect, Endpoint, Envelope, tgi};
 use crate::api::allowance::OPENAI_HEADERS;
 use crate::api::edit::ASK_FOR_USAGE;
 use crate::api::events::{Counts, Delta, Reading, Text, nested, parsed};
 use crate::api::frames::SSE_COMMENT;
+use crate::api::neutral::{Fields, Request};
 use crate::api::translate::{Destination, Source, Translated, Untranslatable};
 use crate::api::{Choices, EngineError, Framing, Json, Problem};
 use crate::config::ApiStyle;
@@ -100,9 +102,7 @@ fn translate(
     to: &Destination<'_>,
 ) -> Result<Option<Translated>, Untranslatable> {
     if to.style == ApiStyle::TgiGenerate {
-        let request =
-            TgiRequest::from_openai(Json::checked_body(source.body), api == Api::Chat, to)?;
-        return request.send(source, to, None).map(Some);
+        return for_tgi(api, source, to).map(Some);
     }
     let Some(resume) = to.resume else { return Ok(None) };
     let request = Json::checked_body(source.body);
@@ -116,6 +116,25 @@ fn translate(
     }
     let body = extension.patch.applied_to(source.body);
     Ok(Some(Translated { asked_usage, ..Translated::new(path(api), body) }))
+}
+
+fn for_tgi(
+    api: Api,
+    source: &Source<'_>,
+    to: &Destination<'_>,
+) -> Result<Translated, Untranslatable> {
+    let fields = Fields::of(source.body, false)?;
+    if tgi::request::lacks("n", fields.get("n")) {
+        return Err(Untranslatable::NotOnTgi("`n` above 1"));
+    }
+    let mut request = match api {
+        Api::Chat => request::read(&fields)?,
+        _ => Request { plain_prompt: Some(fields.get("prompt")), ..Request::default() },
+    };
+    request.sampling = request::read_sampling(&fields, tgi::request::options(), to);
+    request.stream = fields.get("stream").as_bool() == Some(true);
+    let wants_usage = fields.get("stream_options").get("include_usage").as_bool() == Some(true);
+    tgi::request::send(request, wants_usage, source, to, None)
 }
 
 #[derive(Default, Deserialize)]

@@ -3,12 +3,10 @@
 use serde_json::{Value, json};
 
 use super::reply::TgiReply;
-use crate::api::dialects::openai::resume::{is_open_turn, only_prompt};
+use crate::api::dialects::openai::resume::only_prompt;
 use crate::api::json::{Json, Writer};
-use crate::api::translate::{
-    Destination, Format, Prompt, ReplyTranslator, Sampling, Source, Translated, Untranslatable,
-    Warnings,
-};
+use crate::api::neutral::{Content, Format, Item, Part, Request, Role, Sampling};
+use crate::api::translate::{Destination, ReplyTranslator, Source, Translated, Untranslatable};
 
 /// TGI's default for `--max-stop-sequences`.
 const USUAL_MOST_STOPS: usize = 4;
@@ -47,85 +45,47 @@ pub(crate) fn lacks(field: &str, value: Json<'_>) -> bool {
     }
 }
 
-pub(crate) struct TgiRequest<'a> {
-    pub(crate) prompt: Prompt<'a>,
-    pub(crate) sampling: Sampling<'a>,
-    pub(crate) stream: bool,
-    pub(crate) wants_usage: bool,
-    pub(crate) warnings: Warnings,
+/// The fields of an OpenAI request that are sent or refused.
+pub(crate) fn options() -> impl Iterator<Item = &'static str> {
+    OPTIONS.into_iter().chain(LACKED)
 }
 
-impl<'a> TgiRequest<'a> {
-    pub(crate) fn from_openai(
-        request: Json<'a>,
-        is_chat: bool,
-        to: &Destination<'_>,
-    ) -> Result<Self, Untranslatable> {
-        let [messages, prompt, n, stream, stream_options, format] = request.pick([
-            "messages",
-            "prompt",
-            "n",
-            "stream",
-            "stream_options",
-            "response_format",
-        ]);
-        if lacks("n", n) {
-            return Err(Untranslatable::NotOnTgi("`n` above 1"));
-        }
-        let limits = request.pick(["max_completion_tokens", "max_tokens", "max_new_tokens"]);
-        let options = OPTIONS.into_iter().zip(request.pick(OPTIONS));
-        let sampling = Sampling {
-            max_tokens: limits.into_iter().find_map(|limit| to.output_limit(limit)),
-            format: match format.get("type").name().as_deref() {
-                Some("json_schema") => Format::Schema(format.get("json_schema").get("schema")),
-                Some("json_object") => Format::AnyObject,
-                _ => Format::Text,
-            },
-            options: options.chain(LACKED.into_iter().zip(request.pick(LACKED))).collect(),
-        };
-        Ok(Self {
-            prompt: if is_chat { Prompt::Messages(messages) } else { Prompt::Plain(prompt) },
-            sampling,
-            stream: stream.as_bool() == Some(true),
-            wants_usage: stream_options.get("include_usage").as_bool() == Some(true),
-            warnings: Warnings::default(),
-        })
+/// The reply comes back as OpenAI's, and then passes through `next`, if there is one.
+pub(crate) fn send(
+    mut request: Request<'_>,
+    wants_usage: bool,
+    source: &Source<'_>,
+    to: &Destination<'_>,
+    next: Option<Box<dyn ReplyTranslator>>,
+) -> Result<Translated, Untranslatable> {
+    let is_set = |name: &&str| request.sampling.get(name).is_set();
+    if let Some(field) = LACKED.into_iter().find(is_set) {
+        return Err(Untranslatable::FieldNotOnTgi(field));
     }
-
-    /// The reply comes back as OpenAI's, and then passes through `next`, if there is one.
-    pub(crate) fn send(
-        self,
-        source: &Source<'_>,
-        to: &Destination<'_>,
-        next: Option<Box<dyn ReplyTranslator>>,
-    ) -> Result<Translated, Untranslatable> {
-        let is_set = |name: &&str| self.sampling.get(name).is_set();
-        if let Some(field) = LACKED.into_iter().find(is_set) {
-            return Err(Untranslatable::FieldNotOnTgi(field));
-        }
-        let is_chat = !matches!(self.prompt, Prompt::Plain(_));
-        let mut stops = stops(self.sampling.get("stop"))?;
-        if is_chat && stops.len() < USUAL_MOST_STOPS {
-            stops.push("\nuser:".into());
-        }
-        let mut out = Writer::for_source(source.body.len());
-        out.raw(r#"{"inputs":""#);
-        let partial = Value::from(to.resume.map_or("", |resume| resume.text)).to_string();
-        write_inputs(&mut out, self.prompt, Json::checked(&partial))?;
-        out.raw(r#"","parameters":{"#);
-        let tokens_left = to.resume.and_then(|resume| resume.tokens_left);
-        out.field_if_some("max_new_tokens", tokens_left.or(self.sampling.max_tokens));
-        write_parameters(out.field("stop", json!(stops)), &self.sampling);
-        out.raw("}}");
-        let reply =
-            TgiReply::new(is_chat, to.client_model, stops, self.wants_usage, next, source.now);
-        let path = if self.stream { "/generate_stream" } else { "/generate" };
-        Ok(Translated {
-            warnings: self.warnings,
-            reply: Some(Box::new(reply)),
-            ..Translated::new(path, out.finish()?)
-        })
+    if !request.tools.is_empty() {
+        return Err(Untranslatable::FieldNotOnTgi("tools"));
     }
+    let is_chat = request.plain_prompt.is_none();
+    let mut stops = stops(request.sampling.get("stop"))?;
+    if is_chat && stops.len() < USUAL_MOST_STOPS {
+        stops.push("\nuser:".into());
+    }
+    let mut out = Writer::for_source(source.body.len());
+    out.raw(r#"{"inputs":""#);
+    let partial = Value::from(to.resume.map_or("", |resume| resume.text)).to_string();
+    write_inputs(&mut out, &mut request, Json::checked(&partial).escaped())?;
+    out.raw(r#"","parameters":{"#);
+    let tokens_left = to.resume.and_then(|resume| resume.tokens_left);
+    out.field_if_some("max_new_tokens", tokens_left.or(request.sampling.max_tokens));
+    write_parameters(out.field("stop", json!(stops)), &request.sampling);
+    out.raw("}}");
+    let reply = TgiReply::new(is_chat, to.client_model, stops, wants_usage, next, source.now);
+    let path = if request.stream { "/generate_stream" } else { "/generate" };
+    Ok(Translated {
+        warnings: request.warnings,
+        reply: Some(Box::new(reply)),
+        ..Translated::new(path, out.finish()?)
+    })
 }
 
 fn stops(given: Json<'_>) -> Result<Vec<String>, Untranslatable> {
@@ -139,55 +99,58 @@ fn stops(given: Json<'_>) -> Result<Vec<String>, Untranslatable> {
 /// `/generate` applies no chat template, so the turns become lines. `partial` is the reply so far.
 fn write_inputs(
     out: &mut Writer,
-    prompt: Prompt<'_>,
-    partial: Json<'_>,
+    request: &mut Request<'_>,
+    partial: &str,
 ) -> Result<(), Untranslatable> {
-    const NOT_TEXT: Untranslatable = Untranslatable::NotOnTgi("content that is not text");
-    let mut said = Json::default();
-    match prompt {
-        Prompt::Plain(prompt) => {
-            let prompt = only_prompt(prompt);
-            let prompt =
-                prompt.ok_or(Untranslatable::NotOnTgi("anything but one prompt of text"))?;
-            out.raw(prompt.escaped()).raw(partial.escaped());
-            return Ok(());
+    if let Some(prompt) = request.plain_prompt {
+        let prompt = only_prompt(prompt);
+        let prompt = prompt.ok_or(Untranslatable::NotOnTgi("anything but one prompt of text"))?;
+        out.raw(prompt.escaped()).raw(partial);
+        return Ok(());
+    }
+    let mut said = Vec::new();
+    while !request.turns.are_over() {
+        let mut turn = request.turns.next_turn()?;
+        let may_be_open = request.continues_last && request.turns.are_over();
+        let is_open = |last: &mut Item<'_>| last.role == Role::Assistant && !last.has_calls();
+        if let Some(last) = turn.pop_if(|last| may_be_open && is_open(last)) {
+            said = texts(&last.parts)?;
         }
-        Prompt::Turn { images, .. } if images.is_set() => return Err(NOT_TEXT),
-        Prompt::Turn { system, text, .. } => {
-            if system.is_set() {
-                out.raw("system: ").raw(system.escaped()).raw("\\n");
-            }
-            out.raw("user: ").raw(text.escaped()).raw("\\n");
-        }
-        Prompt::Messages(messages) => {
-            let mut messages = messages.items().peekable();
-            while let Some(message) = messages.next() {
-                let [role, content, images] =
-                    message.pick_in_any_case(["role", "content", "images"]);
-                if images.is_set() || content.items().any(|part| !part.get("text").is_string()) {
-                    return Err(NOT_TEXT);
-                }
-                if messages.peek().is_none() && is_open_turn(message) {
-                    said = content;
-                } else {
-                    write_content(out.raw(role.escaped()).raw(": "), content).raw("\\n");
-                }
-            }
-        }
+        turn.iter().try_for_each(|item| write_item(out, item))?;
     }
     // A partial reply may already begin with the space that the model put after the colon.
-    let first_part = said.items().next().map_or(said, |part| part.get("text"));
-    let first = first_part.chars().chain(partial.chars()).next();
-    out.raw(if first.is_none_or(char::is_whitespace) { "assistant:" } else { "assistant: " });
-    write_content(out, said).raw(partial.escaped());
+    let first = said.first().filter(|text| !text.is_empty()).unwrap_or(&partial);
+    let is_spaced = Json::unescape(first).next().is_none_or(char::is_whitespace);
+    write_texts(out.raw(if is_spaced { "assistant:" } else { "assistant: " }), &said).raw(partial);
     Ok(())
 }
 
-fn write_content<'w>(out: &'w mut Writer, content: Json<'_>) -> &'w mut Writer {
-    for (index, part) in content.items().enumerate() {
-        out.raw(if index > 0 { "\\n" } else { "" }).raw(part.get("text").escaped());
+fn write_item(out: &mut Writer, item: &Item<'_>) -> Result<(), Untranslatable> {
+    for result in item.results() {
+        write_texts(out.raw("tool: "), &texts(&result.parts)?).raw("\\n");
     }
-    out.raw(content.escaped())
+    let texts = texts(&item.parts)?;
+    if !texts.is_empty() || item.parts.is_empty() || item.has_calls() {
+        let role = Value::from(item.role_name().ok_or(Untranslatable::NoRole)?).to_string();
+        write_texts(out.raw(Json::checked(&role).escaped()).raw(": "), &texts).raw("\\n");
+    }
+    Ok(())
+}
+
+fn texts<'a>(parts: &[Part<'a>]) -> Result<Vec<&'a str>, Untranslatable> {
+    let text = |part: &Part<'a>| match part.content {
+        Content::Text(text) => Some(Ok(text)),
+        Content::Reasoning(_) | Content::Call(_) | Content::Result(_) => None,
+        _ => Some(Err(Untranslatable::NotOnTgi("content that is not text"))),
+    };
+    parts.iter().flat_map(Part::leaves).filter_map(text).collect()
+}
+
+fn write_texts<'w>(out: &'w mut Writer, texts: &[&str]) -> &'w mut Writer {
+    for (index, text) in texts.iter().enumerate() {
+        out.raw(if index > 0 { "\\n" } else { "" }).raw(text);
+    }
+    out
 }
 
 fn write_parameters(out: &mut Writer, sampling: &Sampling<'_>) {
@@ -207,7 +170,7 @@ fn write_parameters(out: &mut Writer, sampling: &Sampling<'_>) {
     let schema = match sampling.format {
         Format::Text => return,
         Format::AnyObject => r#"{"type":"object","properties":{},"additionalProperties":true}"#,
-        Format::Schema(schema) => schema.raw(),
+        Format::Schema(format) => format.schema.raw(),
     };
     out.key("grammar").raw(r#"{"type":"json","value":"#).raw(schema).raw("}");
 }

@@ -1,0 +1,255 @@
+//! Chat completions and completions, from and to the neutral request.
+
+use super::messages::{MessageWriter, read_message};
+use super::resume::{self, Extension};
+use crate::api::Api;
+use crate::api::dialects::tgi;
+use crate::api::edit::ASK_FOR_USAGE;
+use crate::api::json::{Json, Patch, TooMany, Walk, Writer};
+use crate::api::neutral::{
+    Fields, Format, Request, Sampling, Tool, ToolChoice, ToolKind, ToolName, Turns, write_joined,
+};
+use crate::api::translate::{
+    Destination, ReplyTranslator, Source, Translated, Untranslatable, list,
+};
+use crate::config::ApiStyle;
+
+const TEMPLATE_ARGUMENTS: &str = "chat_template_kwargs";
+/// Some engines and templates fail on a function without a schema.
+const NO_PARAMETERS: &str = r#"{"type":"object","properties":{}}"#;
+
+/// What the translator of a reply must know of the request that was sent.
+#[derive(Default)]
+pub(crate) struct Sent<'s> {
+    /// A partial message with which the engine's reply begins again.
+    pub(crate) repeated: Option<Json<'s>>,
+}
+
+/// A chat's messages and tools.
+pub(super) fn read<'a>(fields: &Fields<'a>) -> Result<Request<'a>, Untranslatable> {
+    let messages = Walk::over(list("messages", fields.get("messages"))?);
+    Ok(Request {
+        turns: Turns::new(None, messages.each(read_message)),
+        continues_last: true,
+        tools: Walk::over(list("tools", fields.get("tools"))?).list(read_tool)?,
+        tool_choice: read_choice(fields.get("tool_choice"))?,
+        ..Request::default()
+    })
+}
+
+/// `kept` names the options that are of use.
+pub(super) fn read_sampling<'a>(
+    fields: &Fields<'a>,
+    kept: impl Iterator<Item = &'static str>,
+    to: &Destination<'_>,
+) -> Sampling<'a> {
+    let limits = ["max_completion_tokens", "max_tokens", "max_new_tokens"];
+    let [kind, schema] = fields.get("response_format").pick(["type", "json_schema"]);
+    Sampling {
+        max_tokens: limits.into_iter().find_map(|name| to.output_limit(fields.get(name))),
+        format: match kind.name().as_deref() {
+            Some("json_schema") => Format::of_schema(schema.get("schema")),
+            Some("json_object") => Format::AnyObject,
+            _ => Format::Text,
+        },
+        thinking: None,
+        options: kept.map(|name| (name, fields.get(name))).collect(),
+    }
+}
+
+fn read_tool<'a>(walk: &mut Walk<'a>) -> Result<Tool<'a>, TooMany> {
+    let (raw, [kind, function, custom]) = walk.pick(["type", "function", "custom"]);
+    let [name, description, parameters, format] =
+        (if kind.is("custom") { custom } else { function }).pick([
+            "name",
+            "description",
+            "parameters",
+            "format",
+        ]);
+    let kind = match kind.name().as_deref() {
+        None | Some("function") => ToolKind::Function,
+        Some("custom") => ToolKind::Custom { grammar: format.get("grammar").get("definition") },
+        Some(_) => ToolKind::Hosted(kind),
+    };
+    Ok(Tool::new(kind, name, description, parameters, raw))
+}
+
+fn read_choice(choice: Json<'_>) -> Result<ToolChoice<'_>, TooMany> {
+    fn named(tool: Json<'_>) -> ToolName<'_> {
+        let [function, custom] = tool.pick(["function", "custom"]);
+        ToolName::of(if function.is_null() { custom } else { function }.get("name"))
+    }
+    let [kind, allowed] = choice.pick(["type", "allowed_tools"]);
+    Ok(match kind.name().as_deref() {
+        Some("function" | "custom") => ToolChoice::Named(named(choice)),
+        Some("allowed_tools") => ToolChoice::Among {
+            tools: Walk::over(allowed.get("tools")).list(|walk| Ok(named(walk.value())))?,
+            is_required: allowed.get("mode").is("required"),
+        },
+        Some(_) => ToolChoice::Other(kind),
+        None => read_mode(choice),
+    })
+}
+
+/// A choice that is a string, which the Responses API has too.
+pub(crate) fn read_mode(choice: Json<'_>) -> ToolChoice<'_> {
+    match choice.name().as_deref() {
+        _ if choice.is_null() => ToolChoice::Unsaid,
+        Some("auto") => ToolChoice::Auto,
+        Some("none") => ToolChoice::Never,
+        Some("required") => ToolChoice::Required,
+        _ => ToolChoice::Other(choice),
+    }
+}
+
+/// Makes a request of another API one that the backend takes. `reply` makes the translator of a
+/// reply that comes as OpenAI's.
+pub(crate) fn send(
+    mut request: Request<'_>,
+    source: &Source<'_>,
+    to: &Destination<'_>,
+    reply: impl FnOnce(Sent<'_>) -> Option<Box<dyn ReplyTranslator>>,
+) -> Result<Translated, Untranslatable> {
+    if to.style == ApiStyle::TgiGenerate {
+        return tgi::request::send(request, true, source, to, reply(Sent::default()));
+    }
+    let quirks = to.quirks();
+    let mut out = begin(source, to);
+    let mut open_message = None;
+    if let Some(prompt) = request.plain_prompt {
+        out.field("prompt", prompt);
+    } else {
+        let mut messages = MessageWriter::new(out.key("messages").raw("["), quirks);
+        loop {
+            let turn = request.turns.next_turn()?;
+            messages.write_turn(&turn)?;
+            if request.turns.are_over() {
+                break;
+            }
+        }
+        open_message = messages.open_content.filter(|_| request.continues_last);
+        out.raw("]");
+    }
+    write_tools(&mut out, &request);
+    write_sampling(&mut out, &request.sampling, to);
+    for (name, value) in resume::fields_that_continue(quirks) {
+        out.field_if_some(name, open_message.as_ref().map(|_| value));
+    }
+    let asked_usage = request.stream && to.ask_usage;
+    out.field("stream", request.stream)
+        .field_if_some("stream_options", asked_usage.then_some(ASK_FOR_USAGE))
+        .raw("}");
+    let mut body = out.finish()?;
+    let repeated = open_message.filter(|_| !request.stream && quirks.repeats_partial_message);
+    let reply =
+        reply(Sent { repeated: repeated.and_then(|span| body.get(span)).map(Json::checked_body) });
+    let sent_as = if request.plain_prompt.is_some() { Api::Completions } else { Api::Chat };
+    if let Some(partial) = to.resume {
+        let mut extension = Extension { body: &body, patch: Patch::default() };
+        extension.ask_for_rest(sent_as, Json::checked_body(&body), partial, quirks)?;
+        extension.patch.apply_in_place(&mut body);
+    }
+    let translated = Translated::new(super::path(sent_as), body);
+    Ok(Translated { warnings: request.warnings, asked_usage, reply, ..translated })
+}
+
+/// Opens a new request's object, and names the model.
+pub(crate) fn begin(source: &Source<'_>, to: &Destination<'_>) -> Writer {
+    let mut out = Writer::for_source(source.body.len());
+    out.raw("{");
+    if let Some(model) = to.model {
+        out.key("model").string(model);
+    }
+    out
+}
+
+fn write_tools(out: &mut Writer, request: &Request<'_>) {
+    if request.tools.is_empty() {
+        return;
+    }
+    out.key("tools").raw("[");
+    // Deferred tools come and go, so they stand last.
+    for is_deferred in [false, true] {
+        let tools = request.tools.iter().filter(|tool| tool.is_deferred == is_deferred);
+        tools.for_each(|tool| write_tool(out.item(), tool));
+    }
+    out.raw("]").field_if_some("parallel_tool_calls", request.parallel_calls);
+    write_choice(out, &request.tool_choice);
+}
+
+pub(super) fn write_tool(out: &mut Writer, tool: &Tool<'_>) {
+    write_function(out.raw(r#"{"type":"function","function":{"#), tool).raw("}}");
+}
+
+/// The members that define a function, which the Responses API has too.
+pub(crate) fn write_function<'w>(out: &'w mut Writer, tool: &Tool<'_>) -> &'w mut Writer {
+    out.key("name").string(&tool.name.name);
+    if !tool.description.is_empty() {
+        write_joined(out.key("description"), tool.description.iter().copied());
+    }
+    let parameters = if tool.parameters.is_null() { NO_PARAMETERS } else { tool.parameters.raw() };
+    out.key("parameters").raw(parameters).field_if_some("strict", tool.strict)
+}
+
+pub(super) fn write_choice(out: &mut Writer, choice: &ToolChoice<'_>) {
+    match choice {
+        ToolChoice::Named(tool) => {
+            out.field("tool_choice", r#"{"type":"function","function":{"name":"#);
+            out.string(&tool.name).raw("}}");
+        }
+        mode => write_mode(out, mode),
+    }
+}
+
+pub(crate) fn write_mode(out: &mut Writer, choice: &ToolChoice<'_>) {
+    let mode = match choice {
+        ToolChoice::Auto => "auto",
+        ToolChoice::Never => "none",
+        ToolChoice::Required => "required",
+        _ => return,
+    };
+    out.key("tool_choice").string(mode);
+}
+
+fn write_sampling(out: &mut Writer, sampling: &Sampling<'_>, to: &Destination<'_>) {
+    out.field_if_some("max_tokens", sampling.max_tokens);
+    write_template_arguments(out, sampling, to);
+    for (name, value) in sampling.options.iter().filter(|(name, _)| *name != TEMPLATE_ARGUMENTS) {
+        out.field(name, value);
+    }
+    match sampling.format {
+        Format::Text => {}
+        Format::AnyObject => _ = out.field("response_format", r#"{"type":"json_object"}"#),
+        Format::Schema(format) => {
+            let name = if format.name.is_set() { format.name.raw() } else { r#""format""# };
+            out.field("response_format", r#"{"type":"json_schema","json_schema":{"#)
+                .field("name", name)
+                .field_if_some("description", Some(format.description).filter(|it| it.is_set()))
+                .field_if_some("strict", format.strict)
+                .field("schema", format.schema)
+                .raw("}}");
+        }
+    }
+}
+
+/// The client's own arguments win over those that say how to think.
+fn write_template_arguments(out: &mut Writer, sampling: &Sampling<'_>, to: &Destination<'_>) {
+    let given = sampling.get(TEMPLATE_ARGUMENTS);
+    let thinking = sampling.thinking.filter(|_| to.quirks().takes_template_arguments);
+    if thinking.is_none() && !given.is_set() {
+        return;
+    }
+    out.key(TEMPLATE_ARGUMENTS).raw("{");
+    // Templates disagree on the name of the switch, and ignore the one they don't know.
+    let [enable, think, effort] = given.pick(["enable_thinking", "thinking", "reasoning_effort"]);
+    let thinking = thinking.filter(|_| enable.is_null() && think.is_null());
+    let level = Some(sampling.get("reasoning_effort"))
+        .filter(|level| level.is_set() && effort.is_null() && thinking == Some(true));
+    out.field_if_some("enable_thinking", thinking)
+        .field_if_some("thinking", thinking)
+        .field_if_some("reasoning_effort", level);
+    for (key, value) in given.members() {
+        out.member(key, value);
+    }
+    out.raw("}");
+}

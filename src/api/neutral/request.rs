@@ -1,0 +1,97 @@
+//! A request for a reply. It borrows from the client's body, so that a translation writes one copy.
+
+use std::borrow::Cow;
+
+use super::{Tool, ToolChoice, Turns};
+use crate::api::json::{Json, MOST_HELD, TooMany};
+use crate::api::translate::Warnings;
+
+#[derive(Default)]
+pub(crate) struct Request<'a> {
+    pub(crate) turns: Turns<'a>,
+    /// In place of turns, a prompt that passes through no chat template.
+    pub(crate) plain_prompt: Option<Json<'a>>,
+    /// The model is to go on with the last message, if that is its own.
+    pub(crate) continues_last: bool,
+    pub(crate) tools: Vec<Tool<'a>>,
+    pub(crate) tool_choice: ToolChoice<'a>,
+    pub(crate) parallel_calls: Option<bool>,
+    pub(crate) sampling: Sampling<'a>,
+    pub(crate) stream: bool,
+    pub(crate) warnings: Warnings,
+}
+
+/// How the reply is to be generated.
+#[derive(Default)]
+pub(crate) struct Sampling<'a> {
+    pub(crate) max_tokens: Option<u64>,
+    pub(crate) format: Format<'a>,
+    /// Whether the template is to let the model think.
+    pub(crate) thinking: Option<bool>,
+    /// Under the names that an OpenAI request to the backend would have.
+    pub(crate) options: Vec<(&'static str, Json<'a>)>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) enum Format<'a> {
+    #[default]
+    Text,
+    AnyObject,
+    Schema(Schema<'a>),
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Schema<'a> {
+    pub(crate) schema: Json<'a>,
+    pub(crate) name: Json<'a>,
+    pub(crate) description: Json<'a>,
+    pub(crate) strict: Option<bool>,
+}
+
+/// The members of a request's object, in the client's order.
+pub(crate) struct Fields<'a>(pub(crate) Vec<Field<'a>>);
+
+pub(crate) struct Field<'a> {
+    pub(crate) name: Cow<'a, str>,
+    pub(crate) key: Json<'a>,
+    pub(crate) value: Json<'a>,
+}
+
+impl<'a> Sampling<'a> {
+    pub(crate) fn get(&self, name: &str) -> Json<'a> {
+        self.options
+            .iter()
+            .find(|(key, _)| *key == name)
+            .map(|(_, value)| *value)
+            .unwrap_or_default()
+    }
+
+    pub(crate) fn set(&mut self, name: &'static str, value: Json<'a>) {
+        self.options.retain(|(key, _)| *key != name);
+        self.options.push((name, value));
+    }
+}
+
+impl<'a> Format<'a> {
+    pub(crate) fn of_schema(schema: Json<'a>) -> Self {
+        Self::Schema(Schema { schema, ..Schema::default() })
+    }
+}
+
+impl<'a> Fields<'a> {
+    /// `body` has been scanned. With `any_case`, the names are in lower case.
+    pub(crate) fn of(body: &'a [u8], any_case: bool) -> Result<Self, TooMany> {
+        let field = |(key, value): (Json<'a>, _)| {
+            let name = key.name().unwrap_or_default();
+            let name = if any_case { name.to_ascii_lowercase().into() } else { name };
+            Field { name, key, value }
+        };
+        let members = Json::checked_body(body).members();
+        let fields: Vec<_> = members.take(MOST_HELD + 1).map(field).collect();
+        if fields.len() > MOST_HELD { Err(TooMany) } else { Ok(Self(fields)) }
+    }
+
+    pub(crate) fn get(&self, name: &str) -> Json<'a> {
+        self.0.iter().rfind(|field| field.name == name).map(|field| field.value).unwrap_or_default()
+    }
+}
