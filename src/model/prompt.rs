@@ -24,6 +24,19 @@ pub(crate) struct Prompt {
     /// It holds an earlier reply, so some backend has probably seen its start.
     pub(crate) mid_conversation: bool,
     pub(crate) has_media: bool,
+    /// Its last user message closes a round of calls, whose reasoning most templates then leave out.
+    /// What they render differs from the turn before from here on.
+    pub(crate) reasoning_dropped_from: Option<ByteCount>,
+    pub(crate) layout: Layout,
+}
+
+/// Where the parts of a prompt end.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Layout {
+    pub(crate) tools_end: ByteCount,
+    /// The system prompt follows the tools, and may be among the messages.
+    pub(crate) system_end: ByteCount,
+    pub(crate) message_ends: Vec<ByteCount>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]

@@ -4,8 +4,12 @@
 //! duplicate keys the last counts, as in every engine's parser, but all are edited.
 
 mod prompt;
+#[cfg(test)]
+mod prompt_tests;
 mod resumable;
+mod section;
 mod size;
+mod template;
 #[cfg(test)]
 pub(super) mod tests;
 
@@ -15,9 +19,11 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 #[cfg(any(test, feature = "tools"))]
 pub(crate) use self::prompt::PromptHasher;
-use self::prompt::{Section, digest, size};
+use self::prompt::{digest, size};
 use self::resumable::{Obstacle, obstacle};
+use self::section::{Holds, Section, changed_by};
 use self::size::Sizer;
+use self::template::TemplateInputs;
 use super::dialects::tgi;
 use super::engine_controls::{NESTED_KEYS, has_engine_controls, is_engine_control};
 use super::json::{Cursor, Json, Malformed, Span};
@@ -41,7 +47,14 @@ const LIMIT_KEYS: [&str; 7] = [
 const OPTION_KEYS: [&str; 5] =
     ["options", "parameters", "sampling_params", "instances", "generationconfig"];
 /// In the order in which an engine renders them; the conversation comes after.
-const CONTEXT_KEYS: [&str; 6] = ["tools", "functions", "system", "instructions", "images", "query"];
+const CONTEXT_KEYS: [(&str, Holds); 6] = [
+    ("tools", Holds::Tools),
+    ("functions", Holds::Tools),
+    ("system", Holds::System),
+    ("instructions", Holds::System),
+    ("images", Holds::Images),
+    ("query", Holds::Messages),
+];
 /// Engines keep a separate cache for each value of these.
 pub(super) const SALT_KEYS: [&str; 2] = ["cache_salt", "extra_key"];
 /// These choose an adapter, which is a model of its own.
@@ -82,8 +95,8 @@ pub(crate) struct Scan {
     pub(crate) has_engine_controls: bool,
     pub(crate) session: u64,
     pub(crate) prompt: Prompt,
-    /// The same as `prompt.bytes`, and kept when `prompt` is moved out.
-    pub(super) prompt_bytes: u64,
+    /// `prompt.bytes`, and what only some engines render. Limits go by this.
+    pub(crate) prompt_bytes: u64,
     /// Ollama's `raw`, or a `suffix`: the prompt passes through no chat template.
     pub(super) raw_prompt: bool,
     /// Stands for the salts that the client gave.
@@ -133,6 +146,7 @@ struct Fields<'a> {
     stream: Option<bool>,
     cache_key: Option<u64>,
     sizer: Sizer,
+    template: TemplateInputs,
     /// It goes on from something that the engine has stored.
     continues: bool,
     /// Some field asks for what TGI's `/generate` cannot do.
@@ -181,11 +195,11 @@ impl<'a> Fields<'a> {
         let written = cursor.json(key).name().unwrap_or_default();
         let key = canonical(&written, api.dialect().keys_ignore_case);
         if api.endpoint().prompt_keys.contains(&&*key) && cursor.peek() != Some(b'n') {
-            self.conversation = Some(Section::read(cursor, false)?);
+            self.conversation = Some(Section::read(cursor, Holds::Messages)?);
             return Ok(());
         }
-        if let Some(index) = CONTEXT_KEYS.iter().position(|name| *name == key) {
-            self.context[index] = Some(Section::read(cursor, key == "images")?);
+        if let Some(index) = CONTEXT_KEYS.iter().position(|(name, _)| *name == key) {
+            self.context[index] = Some(Section::read(cursor, CONTEXT_KEYS[index].1)?);
             return Ok(());
         }
         if OPTION_KEYS.contains(&&*key) {
@@ -207,6 +221,7 @@ impl<'a> Fields<'a> {
         if span.len() > LONGEST_SETTING {
             self.sizer.attachment(value.raw());
         }
+        self.template.read(&key, value);
         self.continues |= CONTINUING_KEYS.contains(&&*key) && value.is_set();
         let count = || value.lenient_number().map(|count| count as u32);
         match &*key {
@@ -329,6 +344,7 @@ impl<'a> Fields<'a> {
         scan.tools =
             context[..2].iter().flatten().any(|tools| tools.items.is_some_and(|count| count > 0));
         let conversation = conversation.unwrap_or_default();
+        scan.tools |= conversation.outline.has_tools;
         if api == Api::Native {
             // Its own routes take a list of prompts, or of samples for each.
             let asked = scan.choices.n.max(scan.choices.n_cmpl).unwrap_or(0);
@@ -347,9 +363,11 @@ impl<'a> Fields<'a> {
         let sections: Vec<&Section> = context.iter().flatten().chain([&conversation]).collect();
         scan.size =
             PromptSize { is_partial: self.continues, ..size(cursor, &sections, self.sizer) };
-        let (prompt, first_message) = digest(cursor, &sections, scan.salted(seed));
+        let (prompt, first_message) = digest(cursor, &sections, self.template, scan.salted(seed));
         scan.session = scan.salted(self.cache_key.unwrap_or(first_message));
-        (scan.prompt_bytes, scan.prompt) = (prompt.bytes.0, prompt);
+        let unhashed: usize = sections.iter().map(|section| section.unhashed_bytes).sum();
+        (scan.prompt_bytes, scan.prompt) = (prompt.bytes.0 + unhashed as u64, prompt);
+        scan.changed_by = changed_by(&sections);
         Ok(scan)
     }
 }

@@ -23,7 +23,10 @@ use super::{Backend, Condition, Router};
 use crate::model::{ByteCount, Instant};
 
 /// Changes whenever prompts are cut into blocks or hashed differently.
-const INDEX_SCHEME: u32 = 1;
+const INDEX_SCHEME: u32 = 2;
+/// Schemes from this one on hash plain messages, tools and calls alike. Their other blocks match
+/// nothing, and expire.
+const OLDEST_USEFUL_SCHEME: u32 = 1;
 /// A block's record, little-endian: key (8 bytes), successor (4), forks (4), age in tokens (4).
 const RECORD_BYTES: usize = 20;
 
@@ -74,7 +77,7 @@ impl Saved {
     /// Call before any request, and before or after the backends are set. Returns notices.
     pub(crate) fn restore(mut self, router: &Router, now: Instant) -> Vec<String> {
         let mut notices = Vec::new();
-        if self.index_scheme == INDEX_SCHEME {
+        if (OLDEST_USEFUL_SCHEME..=INDEX_SCHEME).contains(&self.index_scheme) {
             router.seed.store(self.seed, Relaxed);
         } else if !self.backends.is_empty() {
             notices.push(
