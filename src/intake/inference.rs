@@ -1,8 +1,9 @@
 //! The terms of a request whose body the gateway reads.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
-use http::HeaderName;
+use http::{HeaderMap, HeaderName};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::asker::parsed_header;
@@ -17,6 +18,21 @@ use crate::model::{Instant, Tokens, Work};
 use crate::routing::{EngineSet, Request};
 
 const TIER: HeaderName = HeaderName::from_static("x-dio-tier");
+/// Where agents name a conversation, the most specific first.
+static SESSION_HEADERS: [HeaderName; 8] = [
+    HeaderName::from_static("x-claude-code-session-id"),
+    // Codex's subagents share a session, and each has a thread.
+    HeaderName::from_static("thread-id"),
+    HeaderName::from_static("conversation_id"),
+    HeaderName::from_static("session-id"),
+    HeaderName::from_static("session_id"),
+    // opencode's.
+    HeaderName::from_static("x-session-affinity"),
+    HeaderName::from_static("x-opencode-session"),
+    HeaderName::from_static("x-session-id"),
+];
+/// Tells Claude Code's subagents apart.
+const SUBAGENT: HeaderName = HeaderName::from_static("x-claude-code-agent-id");
 
 impl Case<'_> {
     pub(super) fn inference(
@@ -26,7 +42,7 @@ impl Case<'_> {
     ) -> Result<Admitted, Problem> {
         let Self { asker, head, passage, objects, mut rights } = self;
         let (settings, headers) = (asker.settings, &head.headers);
-        if settings.prompt_chars_cap > 0 && scan.prompt.bytes.0 > settings.prompt_chars_cap as u64 {
+        if settings.prompt_chars_cap > 0 && scan.prompt_bytes > settings.prompt_chars_cap as u64 {
             let message =
                 format!("the prompt is longer than the limit of {}", settings.prompt_chars_cap);
             return Err(Problem::new(413, "request_too_large", message));
@@ -54,8 +70,12 @@ impl Case<'_> {
             // Engines keep no cache of these.
             prompt.blocks = Vec::new();
         }
-        let named = settings.session_header.as_ref().and_then(|name| headers.get(name));
-        let session = named.map_or(scan.session, |name| scan.session_named(name.as_bytes()));
+        let configured = settings.session_header.as_ref().and_then(|name| headers.get(name));
+        let name = configured.map(|name| name.as_bytes().into()).or_else(|| session_name(headers));
+        let session = name.as_ref().map_or(scan.session, |name| scan.session_named(name));
+        // An agent gives its session's name to side calls too, such as one for a title. Those hold
+        // no reply, and must not be taken for the conversation.
+        let names_session = configured.is_some() || (name.is_some() && prompt.mid_conversation);
         let sender = asker.sender(headers)?;
         let request = Request {
             sender,
@@ -65,7 +85,7 @@ impl Case<'_> {
             stream: scan.stream,
             tools: scan.tools,
             session: own_session(session, sender.client),
-            names_session: named.is_some(),
+            names_session,
             tier: parsed_header(headers, &TIER, "`small` or `large`", |tier| {
                 Tier::parse(&tier.to_ascii_lowercase()).ok()
             })?,
@@ -96,6 +116,16 @@ impl Case<'_> {
             key_use: if is_allowed { KeyUse::Always } else { KeyUse::ForOwnModels },
         })
     }
+}
+
+/// The name that an agent gives its conversation by itself.
+fn session_name(headers: &HeaderMap) -> Option<Cow<'_, [u8]>> {
+    let mut given = SESSION_HEADERS.iter().filter_map(|name| headers.get(name));
+    let session = given.find(|value| !value.is_empty())?.as_bytes();
+    Some(match headers.get(SUBAGENT) {
+        Some(agent) => [session, b"\n", agent.as_bytes()].concat().into(),
+        None => session.into(),
+    })
 }
 
 /// Two clients that use one name have two conversations.

@@ -19,7 +19,7 @@ pub(crate) struct Request {
     pub(crate) tools: bool,
     /// Equal for all turns of a conversation, and on every gateway.
     pub(crate) session: u64,
-    /// `session` comes from a header, so no other conversation has the same.
+    /// `session` comes from a header, and stands for this conversation alone.
     pub(crate) names_session: bool,
     /// What the `sticky`, `hash` and `ip_hash` strategies hash; `session` stands in when unset.
     pub(crate) hash_key: Option<Vec<u8>>,
