@@ -44,6 +44,7 @@ apis! {
     Responses = responses::RESPONSES,
     Messages = anthropic::MESSAGES,
     CountTokens = native::COUNT_TOKENS,
+    Tokenize = native::TOKENIZE,
     Native = native::GENERATE,
     OllamaChat = ollama::CHAT,
     OllamaGenerate = ollama::GENERATE,
@@ -109,6 +110,8 @@ pub(super) struct Endpoint {
     pub(super) answer_without_prompt: Option<AnswerWithoutPrompt>,
     /// Whether a backend can answer it, as it is or translated.
     pub(super) served_by: fn(&Quirks, ApiStyle) -> bool,
+    /// What a backend that lacks it is asked in its place.
+    pub(super) translated_to: &'static [Api],
     /// Whether a backend can go on from a partial reply. `None` if none can.
     pub(super) continued_by: Option<fn(&Quirks, ApiStyle) -> bool>,
     /// The kinds of backend that can be told all that a body asks for.
@@ -149,6 +152,7 @@ impl Endpoint {
         takes_x_api_key: false,
         answer_without_prompt: None,
         served_by: |quirks, style| !quirks.only_chat_and_completions && style == ApiStyle::OpenAi,
+        translated_to: &[],
         continued_by: None,
         carriers: |_, _| Carriers::default(),
         translate: |_, _, _| Ok(None),
@@ -165,9 +169,14 @@ impl Api {
         self.endpoint().dialect
     }
 
-    #[cfg(test)]
+    /// The usual one.
     pub(crate) fn path(self) -> &'static str {
-        self.endpoint().paths.iter().find(|path| !path.is_empty()).unwrap()
+        self.endpoint().paths.iter().find(|path| !path.is_empty()).unwrap_or(&"/")
+    }
+
+    /// What a backend that lacks it is asked in its place.
+    pub(crate) fn translated_to(self) -> &'static [Self] {
+        self.endpoint().translated_to
     }
 
     pub(crate) fn label(self) -> &'static str {

@@ -51,10 +51,14 @@ pub(super) const RERANK: Endpoint = Endpoint {
     ..Endpoint::USUAL
 };
 
+/// The gateway answers for a backend that lacks it.
+pub(super) const COUNT_TOKENS: Endpoint =
+    Endpoint { paths: &["/v1/messages/count_tokens"], served_by: |_, _| true, ..TOKENIZE };
+
 /// These run no model.
-pub(super) const COUNT_TOKENS: Endpoint = Endpoint {
+pub(super) const TOKENIZE: Endpoint = Endpoint {
     label: "count_tokens",
-    paths: &["/v1/messages/count_tokens", "/tokenize", "/detokenize"],
+    paths: &["/tokenize", "/detokenize"],
     work: Work::Opaque,
     needs_model: false,
     takes_x_api_key: true,

@@ -34,6 +34,8 @@ pub(super) const MESSAGES: Endpoint = Endpoint {
     paths: &["/v1/messages"],
     prompt_keys: &["messages"],
     takes_x_api_key: true,
+    served_by: |_, _| true,
+    translated_to: &[Api::Chat],
     continued_by: Some(openai::continues_any_api),
     translate: ask_for_rest,
     ..Endpoint::USUAL

@@ -49,6 +49,7 @@ pub(super) const CHAT: Endpoint = Endpoint {
     paths: &["/api/chat"],
     prompt_keys: &["messages"],
     is_universal: true,
+    translated_to: &[Api::Chat],
     answer_without_prompt: Some(|model, unloaded, now| {
         loaded(model, unloaded, now, ("message", json!({"role": "assistant", "content": ""})))
     }),
@@ -66,6 +67,7 @@ pub(super) const GENERATE: Endpoint = Endpoint {
         loaded(model, unloaded, now, ("response", "".into()))
     }),
     served_by: |_, _| true,
+    translated_to: &[Api::Chat, Api::Completions],
     continued_by: Some(openai::continues_chat),
     carriers,
     translate,
@@ -78,6 +80,7 @@ pub(super) const EMBED: Endpoint = Endpoint {
     paths: &["/api/embed"],
     work: Work::Encode,
     prompt_keys: &["input"],
+    translated_to: &[Api::Embeddings],
     answer_without_prompt: Some(|model, _, _| json!({"model": model, "embeddings": []})),
     translate,
     ..Endpoint::USUAL

@@ -20,6 +20,8 @@ pub(super) const RESPONSES: Endpoint = Endpoint {
     upstream_path: Some("/v1/responses"),
     prompt_keys: &["input"],
     unlimited_by_default: true,
+    served_by: |_, _| true,
+    translated_to: &[Api::Chat],
     continued_by: Some(|quirks, style| {
         openai::continues_any_api(quirks, style)
             || (quirks.continues_incomplete_item && style == ApiStyle::OpenAi)
