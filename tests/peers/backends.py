@@ -11,13 +11,22 @@ from processes import Limits, free_port, nginx, running
 ECHO_MODULE = "/usr/lib/nginx/modules/ngx_http_echo_module.so"
 
 
+def streaming(writes: list[str]) -> str:
+    events = "".join(f"echo -n '{text}'; echo_flush;" for text in writes)
+    return f"default_type text/event-stream; echo_read_request_body; {events}"
+
+
 @contextmanager
-def fixed_reply(count: int, streams: bool = False) -> Iterator[list[str]]:
-    """One nginx on `count` ports. It reads the body, and answers at once."""
+def fixed_reply(
+    count: int, streams: bool = False, own_streams: dict[str, list[str]] | None = None
+) -> Iterator[list[str]]:
+    """One nginx on `count` ports. It reads the body, and answers at once.
+
+    Beside chat completions it has only the paths of `own_streams`, each with what it writes.
+    """
     ports = [free_port() for _ in range(count)]
     if streams:
-        events = "".join(f"echo 'data: {data}\\n'; echo_flush;" for data in stream_events())
-        reply, inner = f"default_type text/event-stream; echo_read_request_body; {events}", ""
+        reply, inner = streaming([f"data: {data}\n\n" for data in stream_events()]), ""
     else:
         # `return` answers before the body is read, so a proxy_pass to it does the reading.
         reply = """
@@ -27,6 +36,7 @@ def fixed_reply(count: int, streams: bool = False) -> Iterator[list[str]]:
         inner = f"""
             upstream inner {{ server {address}; keepalive 64; keepalive_requests 1000000; }}
             server {{ listen {address}; return 200 '{whole_reply()}'; }}"""
+    routes = {PATH: reply} | {path: streaming(it) for path, it in (own_streams or {}).items()}
     models = {"object": "list", "data": [{"id": MODEL, "object": "model"}]}
     http = f"""
         default_type application/json;
@@ -36,7 +46,7 @@ def fixed_reply(count: int, streams: bool = False) -> Iterator[list[str]]:
             location / {{ return 404; }}
             location = /health {{ return 200; }}
             location = /v1/models {{ return 200 '{json.dumps(models)}'; }}
-            location = {PATH} {{ {reply} }}
+            {"".join(f"location = {path} {{ {answer} }}" for path, answer in routes.items())}
         }}"""
     with nginx(http, ports[0], Limits(), chat(100), f"load_module {ECHO_MODULE};" * streams):
         yield [f"http://127.0.0.1:{port}" for port in ports]

@@ -8,18 +8,18 @@ MODEL = "mock-model"
 EVENTS = 10
 ENVELOPE = {"id": "chatcmpl-1", "created": 1, "model": MODEL}
 USAGE = {"prompt_tokens": 250, "completion_tokens": EVENTS, "total_tokens": 250 + EVENTS}
+WORDS = ["the", "request", "of", "a", "return", "value", "=", "self.name", '"text"', "and"]
+WORDS += [word + "s" for word in WORDS] * 2 + ["\n"] * 3
+
+
+def prose(rng: random.Random, length: int) -> str:
+    return " ".join(rng.choices(WORDS, k=length // 3))[:length]
 
 
 def chat(size: int, **fields: object) -> str:
     """A conversation of prose and code in turns of 4 KB. Each request puts a new number at MARK."""
     rng = random.Random(size)
-    words = ["the", "request", "of", "a", "return", "value", "=", "self.name", '"text"', "and"]
-    words += [word + "s" for word in words] * 2 + ["\n"] * 3
-
-    def text(length: int) -> str:
-        return " ".join(rng.choices(words, k=length // 3))[:length]
-
-    turns = [text(min(size * 9 // 10, 4000)) for _ in range(max(1, size // 4300))]
+    turns = [prose(rng, min(size * 9 // 10, 4000)) for _ in range(max(1, size // 4300))]
     turns[0] = "MARK " + turns[0]
     messages = [
         {"role": "assistant" if (len(turns) - index) % 2 == 0 else "user", "content": turn}
@@ -28,11 +28,12 @@ def chat(size: int, **fields: object) -> str:
     return json.dumps({"model": MODEL, "messages": messages, "max_tokens": 9999, **fields})
 
 
-def short_messages(size: int) -> str:
+def short_messages(size: int, key: str = "messages", **fields: object) -> str:
     """The most messages that fit, which is the worst case for a parser that builds a tree."""
     message = '{"role":"user","content":"hi"}'
     messages = ",".join([message] * (size // (len(message) + 1)))
-    return f'{{"model":"{MODEL}","stream":false,"messages":[{messages}]}}'
+    empty = json.dumps({"model": MODEL, "stream": False, **fields, key: []})
+    return empty.replace("[]", f"[{messages}]")
 
 
 def request(body: str) -> bytes:

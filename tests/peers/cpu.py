@@ -19,7 +19,9 @@ from table import Row
 CONNECTIONS = 32
 
 
-def load(server: Server, body: str, connections: int, seconds: int, keys: int = 0) -> int:
+def load(
+    server: Server, body: str, connections: int, seconds: int, keys: int = 0, path: str = PATH
+) -> int:
     """Returns how many requests were answered. They take turns with so many keys."""
     head, tail = body.split("MARK")
     with tempfile.NamedTemporaryFile("w", suffix=".lua") as script:
@@ -33,7 +35,7 @@ def load(server: Server, body: str, connections: int, seconds: int, keys: int = 
             end""")
         script.flush()
         command = f"wrk -t1 -c{connections} -d{seconds}s --timeout 60s -s {script.name}"
-        url = f"http://127.0.0.1:{server.port}{PATH}"
+        url = f"http://127.0.0.1:{server.port}{path}"
         report = subprocess.check_output([*command.split(), url], text=True)
     requests = re.search(r" ([1-9]\d*) requests in", report)
     if not requests or "Non-2xx" in report or "Socket errors" in report:

@@ -5,6 +5,7 @@ import gc
 import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import backends
 from chats import PATH, chat, short_messages
@@ -15,6 +16,7 @@ from table import Row
 
 # Streams are opened this many at a time, which no listen backlog overflows with.
 BATCH = 500
+LARGE = 59 << 20
 
 
 def once_each(names: list[str], measure: Callable[[str], float]) -> dict[str, list[float]]:
@@ -62,15 +64,16 @@ def per_stream(setup: Setup, streams: int) -> Iterator[Row]:
     yield Row(label, once_each(setup.names, measure))
 
 
+def peak_over_size(setup: Setup, name: str, path: str, body: str) -> float:
+    with backends.fixed_reply(1) as urls, setup.start(name, urls, capped=True) as server:
+        before = server.resident_kb()
+        server.fetch(path, body)
+        return (server.peak_kb() - before) * 1024 / len(body)
+
+
 def peak(setup: Setup, translated: bool) -> Iterator[Row]:
-    body, path = short_messages(59 << 20), "/api/chat" if translated else PATH
-
-    def measure(name: str) -> float:
-        with backends.fixed_reply(1) as urls, setup.start(name, urls, capped=True) as server:
-            before = server.resident_kb()
-            server.fetch(path, body)
-            return (server.peak_kb() - before) * 1024 / len(body)
-
+    body, path = short_messages(LARGE), "/api/chat" if translated else PATH
+    measure = partial(peak_over_size, setup, path=path, body=body)
     names = [name for name in setup.names if not translated or name in ("dio", "baseline")]
     label = f"Peak memory over idle for one 59 MiB request to `{path}`, times its size"
     yield Row(label, once_each(names, measure), decimals=2)

@@ -23,6 +23,8 @@ import held
 import isolation
 import recording
 import store
+import translation
+from agent_chats import MESSAGES, RESPONSES
 from processes import NGINX, Failed
 from proxies import SMG, Setup
 from table import Row, print_head, print_row
@@ -44,6 +46,10 @@ ROWS: dict[str, Callable[[Setup], Iterator[Row]]] = {
     "open-5000": partial(memory.per_stream, streams=5000),
     "peak": partial(memory.peak, translated=False),
     "peak-translated": partial(memory.peak, translated=True),
+    "messages": partial(translation.cost, api=MESSAGES),
+    "responses": partial(translation.cost, api=RESPONSES),
+    "peak-messages": partial(translation.peak, api=MESSAGES),
+    "peak-responses": partial(translation.peak, api=RESPONSES),
     "stall": cpu.stall,
     "isolation": isolation.rows,
     "named-1k": partial(clients.named, kb=1),
