@@ -1,4 +1,7 @@
 //! What one event of a reply, or a whole reply, says in each API.
+//!
+//! Each dialect has one reader. A relay needs only its summary, which allocates nothing. A reply
+//! that is encoded anew needs its neutral events too.
 
 use std::borrow::Cow;
 use std::sync::LazyLock;
@@ -11,6 +14,7 @@ use smallvec::SmallVec;
 
 use super::dialects::openai;
 use super::json::{Json, Malformed};
+use super::neutral::{Counts, Event, Fragment, Place, Voice};
 use super::{Api, Choices, EngineError};
 use crate::engines::Engine;
 use crate::model::{Tokens, Usage};
@@ -18,7 +22,7 @@ use crate::model::{Tokens, Usage};
 /// An event that is not understood counts as this much output: about one token.
 pub(super) const UNKNOWN_EVENT_BYTES: usize = 4;
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub(crate) struct Reading<'a> {
     /// Plain text of the answer.
     pub(super) text: Cow<'a, str>,
@@ -44,6 +48,23 @@ pub(crate) struct Reading<'a> {
     pub(crate) usage: Usage,
     pub(crate) response_id: Option<String>,
     pub(crate) error: Option<EngineError>,
+    pub(super) boundary: Option<Boundary>,
+    /// `None` if only the summary is wanted.
+    decoded: Option<Decoded<'a>>,
+}
+
+struct Decoded<'a> {
+    events: Vec<Event<'a>>,
+    /// The client speaks the same dialect, so it keeps the engine's ids and unknown fields.
+    is_for_own_dialect: bool,
+}
+
+/// What an event does to the parts of a reply, in an API with blocks.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Boundary {
+    Opens,
+    /// Or does anything else after which no words can be added to the part.
+    Closes,
 }
 
 #[derive(Deserialize)]
@@ -60,7 +81,7 @@ struct ErrorMarks<'a> {
     kind: Option<Text<'a>>,
 }
 
-/// What an event adds to a message. The APIs' names for its parts do not clash.
+/// What an event adds to a message of OpenAI's or Ollama's. Their names for its parts do not clash.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub(super) struct Delta<'a> {
@@ -69,7 +90,6 @@ pub(super) struct Delta<'a> {
     reasoning: Option<Text<'a>>,
     reasoning_content: Option<Text<'a>>,
     thinking: Option<Text<'a>>,
-    partial_json: Option<Text<'a>>,
     refusal: Option<Text<'a>>,
     tool_calls: Option<&'a RawValue>,
     function_call: Option<&'a RawValue>,
@@ -78,13 +98,15 @@ pub(super) struct Delta<'a> {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub(super) struct Counts {
+pub(super) struct UsageFields {
     prompt_tokens: Option<u64>,
     completion_tokens: Option<u64>,
     prompt_tokens_details: Option<Details>,
+    completion_tokens_details: Option<Details>,
     input_tokens: Option<u64>,
     output_tokens: Option<u64>,
     input_tokens_details: Option<Details>,
+    output_tokens_details: Option<Details>,
     cache_read_input_tokens: Option<u64>,
     cache_creation_input_tokens: Option<u64>,
 }
@@ -92,17 +114,29 @@ pub(super) struct Counts {
 #[derive(Deserialize)]
 struct Details {
     cached_tokens: Option<u64>,
+    reasoning_tokens: Option<u64>,
 }
 
 /// `None` if the event is not understood.
 pub(super) fn read_event(api: Api, payload: &[u8]) -> Option<Reading<'_>> {
+    read_into(Reading::default(), api, payload)
+}
+
+/// The same, with the neutral events.
+pub(super) fn decode(api: Api, payload: &[u8], is_for_own_dialect: bool) -> Option<Reading<'_>> {
+    read_into(Reading::decoding(is_for_own_dialect), api, payload)
+}
+
+fn read_into<'a>(mut reading: Reading<'a>, api: Api, payload: &'a [u8]) -> Option<Reading<'a>> {
     if payload == b"[DONE]" {
-        return Some(Reading { last: true, ..Reading::default() });
+        reading.last = true;
+        reading.tell(|| Event::End);
+    } else if let Some(error) = read_error(payload) {
+        reading.error = Some(error);
+    } else {
+        (api.dialect().read)(payload, &mut reading)?;
     }
-    match read_error(payload) {
-        Some(error) => Some(Reading { error: Some(error), ..Reading::default() }),
-        None => (api.dialect().read)(payload),
-    }
+    Some(reading)
 }
 
 /// Whether it is the start of some JSON, and no more.
@@ -176,9 +210,63 @@ pub(super) fn nested<'a, T: Deserialize<'a>>(raw: Option<&'a RawValue>) -> Optio
     serde_json::from_str(raw?.get()).ok()
 }
 
+pub(super) fn json(raw: Option<&RawValue>) -> Json<'_> {
+    raw.map_or_else(Json::default, |raw| Json::checked(raw.get()))
+}
+
 impl<'a> Reading<'a> {
-    pub(super) fn with_usage(counts: Option<&Counts>) -> Self {
-        Self { usage: counts.map(Counts::usage).unwrap_or_default(), ..Self::default() }
+    pub(super) fn decoding(is_for_own_dialect: bool) -> Self {
+        Self {
+            decoded: Some(Decoded { events: Vec::new(), is_for_own_dialect }),
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn is_decoding(&self) -> bool {
+        self.decoded.is_some()
+    }
+
+    pub(super) fn is_for_own_dialect(&self) -> bool {
+        self.decoded.as_ref().is_some_and(|decoded| decoded.is_for_own_dialect)
+    }
+
+    pub(super) fn take_events(&mut self) -> Vec<Event<'a>> {
+        self.decoded.take().map(|decoded| decoded.events).unwrap_or_default()
+    }
+
+    /// Adds a neutral event, if those are wanted.
+    pub(super) fn tell(&mut self, event: impl FnOnce() -> Event<'a>) {
+        if let Some(decoded) = &mut self.decoded {
+            decoded.events.push(event());
+        }
+    }
+
+    /// Adds the members of `object` that are not `known`.
+    pub(super) fn tell_asides(&mut self, place: Place, object: Json<'a>, known: &[&str]) {
+        for (key, value) in object.members().filter(|(_, value)| !value.is_null()) {
+            if !known.iter().any(|name| key.is(name)) {
+                self.tell(|| Event::Aside { place, key, value });
+            }
+        }
+    }
+
+    pub(super) fn say(&mut self, voice: Voice, words: Cow<'a, str>) {
+        if words.is_empty() {
+            return;
+        }
+        self.output_bytes += words.len();
+        self.tell(|| Event::Words(voice, words.clone()));
+        match voice {
+            Voice::Text => self.text = words,
+            Voice::Reasoning | Voice::Summary => self.reasoning = words,
+            Voice::Refusal => {}
+        }
+    }
+
+    pub(super) fn count(&mut self, counts: impl Into<Counts>) {
+        let counts = counts.into();
+        self.usage = counts.usage;
+        self.tell(|| Event::Counts(counts));
     }
 
     fn says_nothing(&self) -> bool {
@@ -192,6 +280,8 @@ impl<'a> Reading<'a> {
     pub(super) fn end_reply(&mut self) {
         self.finished.push(0);
         self.last = true;
+        self.boundary = Some(Boundary::Closes);
+        self.tell(|| Event::End);
     }
 
     pub(super) fn add(&mut self, delta: Delta<'a>) {
@@ -199,19 +289,33 @@ impl<'a> Reading<'a> {
         let reasoning = [delta.reasoning, delta.reasoning_content, delta.thinking]
             .into_iter()
             .max_by_key(length);
-        let structured = [delta.tool_calls, delta.function_call, delta.audio].into_iter().flatten();
-        let structured: usize = structured.map(|raw| generated_in(Json::checked(raw.get()))).sum();
-        self.output_bytes +=
-            [&delta.content, &delta.partial_json, &delta.refusal].map(length).iter().sum::<usize>();
-        self.output_bytes += structured;
-        if let Some(Text(reasoning)) = reasoning.flatten() {
-            self.output_bytes += reasoning.len();
-            self.reasoning = reasoning;
+        for (voice, words) in [
+            (Voice::Reasoning, reasoning.flatten()),
+            (Voice::Text, delta.content),
+            (Voice::Refusal, delta.refusal),
+        ] {
+            words.into_iter().for_each(|Text(words)| self.say(voice, words));
         }
-        if let Some(Text(text)) = delta.content {
-            self.text = text;
+        let structured = [delta.tool_calls, delta.function_call, delta.audio].into_iter().flatten();
+        self.output_bytes += structured.map(|raw| generated_in(json(Some(raw)))).sum::<usize>();
+        if let Some(decoded) = &mut self.decoded {
+            decoded.events.extend((0..).zip(json(delta.tool_calls).items()).map(call_fragment));
         }
     }
+}
+
+fn call_fragment((position, call): (u64, Json<'_>)) -> Event<'_> {
+    let [index, id, function] = call.pick(["index", "id", "function"]);
+    let [name, arguments] = function.pick(["name", "arguments"]);
+    // Ollama gives the arguments as an object.
+    let as_written = || if arguments.is_null() { "" } else { arguments.raw() }.into();
+    Event::Call(Fragment {
+        index: index.as_u64().or(Some(position)),
+        id: id.text().unwrap_or_default(),
+        name: name.text().unwrap_or_default(),
+        arguments: arguments.text().unwrap_or_else(as_written),
+        ..Fragment::default()
+    })
 }
 
 /// The bytes of a tool call, or of a fragment of one, that the model has written. Engines wrap them
@@ -240,7 +344,13 @@ impl<'a> Delta<'a> {
     }
 }
 
-impl Counts {
+impl UsageFields {
+    pub(super) fn counts(&self) -> Counts {
+        let details =
+            self.completion_tokens_details.as_ref().or(self.output_tokens_details.as_ref());
+        Counts { usage: self.usage(), reasoning_tokens: details.and_then(|it| it.reasoning_tokens) }
+    }
+
     fn usage(&self) -> Usage {
         let details = self.prompt_tokens_details.as_ref().or(self.input_tokens_details.as_ref());
         // Anthropic's `input_tokens` leaves out what came from the cache, and what went into it.

@@ -15,6 +15,20 @@ pub(crate) struct Usage {
     pub(crate) load_ms: Option<Millis>,
 }
 
+impl Usage {
+    /// With what a later event of the same reply says. Some engines first give a part of the
+    /// prompt's tokens.
+    pub(crate) fn updated(self, new: Self) -> Self {
+        let prompts = new.prompt_tokens.into_iter().chain(self.prompt_tokens);
+        Self {
+            prompt_tokens: prompts.reduce(Tokens::max),
+            cached_tokens: new.cached_tokens.or(self.cached_tokens),
+            output_tokens: new.output_tokens.or(self.output_tokens),
+            load_ms: new.load_ms.or(self.load_ms),
+        }
+    }
+}
+
 /// The text, reasoning and tool calls of a reply, as far as they were seen.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Generated {

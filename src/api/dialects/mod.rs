@@ -14,6 +14,7 @@ use std::time::SystemTime;
 use serde_json::Value;
 
 use super::events::Reading;
+use super::neutral::{Encoder, Wording};
 use super::translate::{Carriers, Destination, Source, Translated, Untranslatable};
 use super::{Choices, Framing, Json, Problem};
 use crate::config::ApiStyle;
@@ -59,7 +60,8 @@ pub(super) struct Dialect {
     pub(super) envelope: Envelope,
     pub(super) framing: Framing,
     /// Reads an event, or a whole reply, that is no error. `None` if it is not understood.
-    pub(super) read: fn(&[u8]) -> Option<Reading<'_>>,
+    pub(super) read: for<'a> fn(&'a [u8], &mut Reading<'a>) -> Option<()>,
+    pub(super) encoder: fn(Api, Wording<'_>) -> Box<dyn Encoder>,
     /// Whether a stream says that it is complete. If not, a clean end is all there is to go by.
     pub(super) marks_its_end: bool,
     /// The last events of a stream that cannot go on.

@@ -67,13 +67,13 @@ pub(super) const TOKENIZE: Endpoint = Endpoint {
 };
 
 /// Some of these routes answer as OpenAI's do. In the others, any event is taken for a token.
-fn read(payload: &[u8]) -> Option<Reading<'_>> {
-    let mut reading = (openai::DIALECT.read)(payload)?;
+fn read<'a>(payload: &'a [u8], reading: &mut Reading<'a>) -> Option<()> {
+    (openai::DIALECT.read)(payload, reading)?;
     reading.output_bytes = reading.output_bytes.max(UNKNOWN_EVENT_BYTES);
     if is_aborted_by_sglang(payload) {
         reading.error = Some(EngineError::broken("the reply ended with `abort`"));
     }
-    Some(reading)
+    Some(())
 }
 
 fn is_aborted_by_sglang(payload: &[u8]) -> bool {

@@ -1,6 +1,8 @@
 //! What requests and replies say, in no dialect. Each dialect decodes to this, and encodes from it.
 
 mod item;
+mod lowered;
+mod reply;
 mod request;
 mod tool;
 mod turns;
@@ -8,6 +10,11 @@ mod turns;
 pub(crate) use self::item::{
     Arguments, BLANK_LINE, Call, Content, Image, Item, Part, Reasoning, Role, ToolResult,
     write_joined,
+};
+pub(crate) use self::lowered::{LoweredKind, LoweredTool, LoweredTools};
+pub(crate) use self::reply::{
+    Change, Counts, Encoder, Event, Fragment, Identity, PartKind, Place, Reply, ReplyPart, Step,
+    Stop, Stream, Timings, Voice, Wording, writer,
 };
 pub(crate) use self::request::{Fields, Format, Request, Sampling};
 pub(crate) use self::tool::{Tool, ToolChoice, ToolKind, ToolName};

@@ -4,11 +4,8 @@
 //! dropped unseen, even if the client has had filler or progress. The relay knows whether the
 //! reply was finished, since some deaths look like clean ends.
 
-mod continuation;
-mod first_block;
-mod joint;
+mod opening;
 mod rescue;
-mod restart;
 #[cfg(test)]
 mod tests;
 mod transcript;
@@ -16,20 +13,18 @@ mod withheld;
 
 use std::time::Duration;
 
-use self::continuation::Continuation;
-use self::first_block::FirstBlock;
-use self::restart::{Judgement, RestartCheck};
+use self::opening::Opening;
 use self::transcript::Transcript;
 pub(crate) use self::withheld::Hold;
 use self::withheld::{Verdict, Withheld};
 use super::choices::{Choices, Progress};
 use super::dialects::{Position, openai};
-use super::events::{Reading, UNKNOWN_EVENT_BYTES, is_cut_off, read_error, read_event};
+use super::events::{Reading, UNKNOWN_EVENT_BYTES, is_cut_off, read_event};
 use super::frames::{Framer, Framing};
-use super::translate::ReplyTranslator;
+use super::translate::{Output, ReplyTranslator, Spent};
 use super::{Api, EngineError, Problem};
 use crate::engines::Engine;
-use crate::model::{ByteCount, Generated, Tokens, Usage};
+use crate::model::{ByteCount, Generated, Usage};
 
 /// The most that is held back from the client. A judgement: real preambles are a few kilobytes.
 const MOST_HELD: usize = 1 << 20;
@@ -50,9 +45,9 @@ pub(crate) struct Relay {
     asks_to_store: bool,
     /// Kept for as long as the request could be sent again.
     withheld: Option<Box<Withheld>>,
-    /// On an API with blocks.
-    first_block: Option<Box<FirstBlock>>,
-    continuation: Option<Box<Continuation>>,
+    opening: Opening,
+    /// As of the last resume.
+    spent: Spent,
     position: Position,
     /// As the current backend counts it.
     pub(crate) usage: Usage,
@@ -67,27 +62,39 @@ pub(crate) struct Relay {
 /// One backend's part of a stream.
 pub(crate) struct UpstreamStream {
     framer: Framer,
+    /// `None` while the events pass as they are.
+    translator: Option<Box<dyn ReplyTranslator>>,
     state: UpstreamState,
 }
 
 struct UpstreamState {
     engine: Engine,
-    translator: Option<Box<dyn ReplyTranslator>>,
     hide_usage: bool,
+    /// The ids in the reply are the engine's own.
+    passes_ids: bool,
     error: Option<EngineError>,
     /// Its last word on the matter was that the reply is not complete.
     incomplete: bool,
     /// Since the request was sent, as of the last chunk.
     elapsed: Duration,
-    /// Until a continuation is known not to start again, with its events so far.
-    restart_check: Option<Box<(RestartCheck, Vec<u8>)>>,
+}
+
+/// Where a translator's events go.
+struct Translated<'a> {
+    relay: &'a mut Relay,
+    state: &'a mut UpstreamState,
+}
+
+impl Output for Translated<'_> {
+    fn take(&mut self, events: &[u8], reading: Reading<'_>) {
+        self.relay.accept(self.state, events, reading);
+    }
 }
 
 impl UpstreamStream {
-    /// The size of an event that is not whole yet, and of those that may be a restart.
+    /// The size of an event that is not whole yet, and of what a translator keeps.
     pub(crate) fn held_bytes(&self) -> usize {
-        let suspect = self.state.restart_check.as_deref().map_or(0, |(_, events)| events.len());
-        self.framer.held_bytes() + suspect
+        self.framer.held_bytes() + self.translator.as_ref().map_or(0, |it| it.held_bytes())
     }
 }
 
@@ -101,11 +108,11 @@ impl Relay {
             choices: Progress::new(choices),
             ended: false,
             transcript: resumable.then(Transcript::default),
-            continuation: None,
             is_resumable: resumable,
             asks_to_store: false,
             withheld: None,
-            first_block: api.dialect().has_blocks.then(Box::default),
+            opening: Opening::new(api.dialect().has_blocks),
+            spent: Spent::default(),
             position: Position::default(),
             usage: Usage::default(),
             output_bytes: ByteCount::ZERO,
@@ -138,29 +145,24 @@ impl Relay {
         translator: Option<Box<dyn ReplyTranslator>>,
         hide_usage: bool,
     ) -> UpstreamStream {
-        if !self.started {
-            self.start_over(engine);
-        }
-        // Messages may count the prompt only in the opening event, which a seam drops.
-        let prompt_tokens = self.usage.prompt_tokens.filter(|_| self.first_block.is_some());
-        (self.usage, self.output_bytes) =
-            (Usage { prompt_tokens, ..Usage::default() }, ByteCount::ZERO);
+        let passes_ids = translator.as_ref().is_none_or(|it| it.passes_ids());
+        let translator = if self.started {
+            Some(self.hand_over(translator, engine, hide_usage))
+        } else {
+            self.start_over(passes_ids && engine.quirks().stores_responses);
+            translator
+        };
+        (self.usage, self.output_bytes) = (Usage::default(), ByteCount::ZERO);
         self.generated = Generated::default();
-        let restart_check = self
-            .started
-            .then(|| self.begin_seam())
-            .flatten()
-            .map(|check| Box::new((check, Vec::new())));
         let state = UpstreamState {
             engine,
-            translator,
             hide_usage,
+            passes_ids,
             error: None,
             incomplete: false,
             elapsed: Duration::ZERO,
-            restart_check,
         };
-        UpstreamStream { framer: Framer::new(framing), state }
+        UpstreamStream { framer: Framer::new(framing), translator, state }
     }
 
     /// An error means that this backend's part is over and the reply is unfinished.
@@ -171,15 +173,17 @@ impl Relay {
         end: bool,
         elapsed: Duration,
     ) -> Result<(), EngineError> {
-        let UpstreamStream { framer, state } = upstream;
+        let UpstreamStream { framer, translator, state } = upstream;
         let framing = framer.framing();
         state.elapsed = elapsed;
-        let framed =
-            framer.push(chunk, |event| self.upstream_event(state, event, framing, elapsed));
+        let mut take = |event: &[u8]| match translator {
+            _ if state.error.is_some() => {}
+            Some(translator) => self.translate(&mut **translator, state, event, framing),
+            None => self.pass(state, event, framing),
+        };
+        let framed = framer.push(chunk, &mut take);
         if end {
-            if let Some(event) = framer.remainder() {
-                self.upstream_event(state, &event, framing, elapsed);
-            }
+            framer.remainder().inspect(|event| take(event));
             self.end_translation(upstream, elapsed);
         }
         match (upstream.state.error.clone(), framed) {
@@ -200,10 +204,8 @@ impl Relay {
     /// Lets a translator close a reply that the engine finished, however the connection ended.
     pub(crate) fn end_translation(&mut self, upstream: &mut UpstreamStream, elapsed: Duration) {
         let state = &mut upstream.state;
-        if let Some(mut translator) = state.translator.take().filter(|_| state.error.is_none()) {
-            let mut translated = Vec::new();
-            translator.end(elapsed, &mut translated);
-            self.client_events(state, &translated);
+        if let Some(translator) = upstream.translator.as_mut().filter(|_| state.error.is_none()) {
+            translator.end(elapsed, &mut Translated { relay: self, state });
         }
     }
 
@@ -246,16 +248,13 @@ impl Relay {
         last
     }
 
-    fn upstream_event(
+    fn translate(
         &mut self,
+        translator: &mut dyn ReplyTranslator,
         state: &mut UpstreamState,
         event: &[u8],
         framing: Framing,
-        elapsed: Duration,
     ) {
-        let Some(translator) = state.translator.as_mut().filter(|_| state.error.is_none()) else {
-            return self.client_event(state, event, framing);
-        };
         let Some(payload) = framing.payload(event) else {
             if framing == self.framing() {
                 self.pass_at_once(event);
@@ -263,54 +262,27 @@ impl Relay {
             return;
         };
         self.events += 1;
-        state.error = read_error(&payload);
-        if state.error.is_none() {
-            let mut translated = Vec::new();
-            let outcome = translator.event(&payload, elapsed, &mut translated);
-            self.client_events(state, &translated);
-            state.error = state.error.take().or(outcome.err().map(EngineError::from));
-        }
+        let elapsed = state.elapsed;
+        let outcome = translator.event(&payload, elapsed, &mut Translated { relay: self, state });
+        self.usage = translator.usage().unwrap_or(self.usage);
+        state.error = outcome.err().map(EngineError::from);
     }
 
-    fn client_events(&mut self, state: &mut UpstreamState, events: &[u8]) {
-        let framing = self.framing();
-        // They are whole events, so none is left over to grow too long.
-        let _ = Framer::new(framing).push(events, |event| self.client_event(state, event, framing));
-    }
-
-    /// Takes an event that is in the client's API.
-    fn client_event(&mut self, state: &mut UpstreamState, event: &[u8], framing: Framing) {
-        if state.error.is_some() {
-            return;
-        }
+    /// Takes an event that the client is to have as it is.
+    fn pass(&mut self, state: &mut UpstreamState, event: &[u8], framing: Framing) {
         let Some(payload) = framing.payload(event) else { return self.pass_at_once(event) };
-        if self.holds_back(state, event, &payload) {
-            return;
-        }
         self.events += 1;
-        let Some(rewritten) = self.continuation.as_mut().and_then(|it| it.rewrite(&payload)) else {
-            return self.accept(state, event, &payload, framing);
-        };
-        for event in rewritten {
-            let payload = event.to_string();
-            let name = event["type"]
-                .as_str()
-                .filter(|name| self.first_block.is_some() && !name.contains(char::is_control));
-            let framed = name.map(|name| format!("event: {name}\n")).unwrap_or_default()
-                + &framing.frame(&payload);
-            self.accept(state, framed.as_bytes(), payload.as_bytes(), framing);
+        let reading = self.read(&payload);
+        if !(reading.usage_only && state.hide_usage) {
+            return self.accept(state, event, reading);
         }
+        let timings = openai::timings_without_usage(self.api, &payload);
+        let left = timings.map(|timings| framing.frame(&timings)).unwrap_or_default();
+        self.accept(state, left.as_bytes(), reading);
     }
 
-    /// Takes an event as the client is to have it.
-    fn accept(
-        &mut self,
-        state: &mut UpstreamState,
-        event: &[u8],
-        payload: &[u8],
-        framing: Framing,
-    ) {
-        let mut reading = self.read(payload);
+    /// Takes events in the client's API, and what they say.
+    fn accept(&mut self, state: &mut UpstreamState, events: &[u8], mut reading: Reading<'_>) {
         state.incomplete = reading.incomplete.unwrap_or(state.incomplete);
         if reading.last && state.incomplete {
             reading.error = Some(EngineError::broken("the reply ended with no stop reason"));
@@ -320,9 +292,9 @@ impl Relay {
             return;
         }
         if reading.is_progress {
-            return self.pass_at_once(event);
+            return self.pass_at_once(events);
         }
-        let is_in_first_block = self.note(&mut reading, payload);
+        let is_in_first_part = self.note(state, &mut reading, events);
         let may_end = || match self.api.has_unknown_streams() {
             true => self.output_bytes > ByteCount::ZERO,
             false => self.choices.may_end(state.engine),
@@ -332,18 +304,15 @@ impl Relay {
         }
         self.ended |= reading.last;
         if let Some(withheld) = &mut self.withheld {
-            let is_hidden = reading.usage_only && state.hide_usage;
-            withheld.events.extend_from_slice(if is_hidden { b"" } else { event });
-            match withheld.judge(&reading, payload, is_in_first_block, state.elapsed) {
+            withheld.events.extend_from_slice(events);
+            match withheld.judge(&reading, is_in_first_part, state.elapsed) {
                 _ if self.ended || self.choices.is_complete() => self.release(),
                 Verdict::Release => self.release(),
                 Verdict::Flow => self.out.append(&mut withheld.events),
                 Verdict::Keep => return,
             }
-        } else if !(reading.usage_only && state.hide_usage) {
-            self.out.extend_from_slice(event);
-        } else if let Some(timings) = openai::timings_without_usage(self.api, payload) {
-            self.out.extend_from_slice(framing.frame(&timings).as_bytes());
+        } else {
+            self.out.extend_from_slice(events);
         }
         self.started |=
             reading.output_bytes > 0 || self.is_finished() || self.out.len() > MOST_HELD;
@@ -360,39 +329,11 @@ impl Relay {
             {
                 return Reading::default();
             }
-            Reading {
-                output_bytes: UNKNOWN_EVENT_BYTES,
-                choices_seen: 1,
-                error,
-                ..Reading::default()
-            }
+            let mut reading = Reading::default();
+            (reading.output_bytes, reading.choices_seen) = (UNKNOWN_EVENT_BYTES, 1);
+            reading.error = error;
+            reading
         })
-    }
-
-    /// Holds a continuation's first text for as long as it may be the reply's opening again.
-    fn holds_back(&mut self, state: &mut UpstreamState, event: &[u8], payload: &[u8]) -> bool {
-        let Some((check, held)) = state.restart_check.as_deref_mut() else { return false };
-        let reading = self.read(payload);
-        if reading.error.is_some() {
-            return false;
-        }
-        match check.judge(&reading) {
-            Judgement::Restarts => {
-                state.error = Some(EngineError::broken("it started the answer again"));
-                true
-            }
-            Judgement::Undecided if held.is_empty() && reading.output_bytes == 0 => false,
-            Judgement::Undecided if held.len() < MOST_HELD => {
-                held.extend_from_slice(event);
-                true
-            }
-            _ => {
-                let held = std::mem::take(held);
-                state.restart_check = None;
-                self.client_events(state, &held);
-                false
-            }
-        }
     }
 
     fn pass_at_once(&mut self, event: &[u8]) {
@@ -403,35 +344,23 @@ impl Relay {
         }
     }
 
-    /// Returns whether the reply is still in its first block, as far as that matters.
-    fn note(&mut self, reading: &mut Reading<'_>, payload: &[u8]) -> bool {
+    /// Returns whether the reply is still in its first part, as far as that matters.
+    fn note(&mut self, state: &UpstreamState, reading: &mut Reading<'_>, events: &[u8]) -> bool {
         self.output_bytes += ByteCount(reading.output_bytes as u64);
         self.generated.add(ByteCount(reading.output_bytes as u64));
         self.choices.note(reading.choices_seen, &reading.finished);
         if self.position.response_id.is_none() {
             self.position.response_id = reading.response_id.as_deref().map(Box::from);
         }
-        self.response_id = self.response_id.take().or(reading.response_id.take());
+        let stored_id = reading.response_id.take().filter(|_| state.passes_ids);
+        self.response_id = self.response_id.take().or(stored_id);
         if let Some(number) = reading.sequence_number {
             self.position.next_sequence_number = number.saturating_add(1);
         }
-        let (new, old) = (reading.usage, self.usage);
-        self.usage = Usage {
-            prompt_tokens: new
-                .prompt_tokens
-                .into_iter()
-                .chain(old.prompt_tokens)
-                .reduce(Tokens::max),
-            cached_tokens: new.cached_tokens.or(old.cached_tokens),
-            output_tokens: new.output_tokens.or(old.output_tokens),
-            load_ms: new.load_ms.or(old.load_ms),
-        };
+        self.usage = self.usage.updated(reading.usage);
         let may_have_seam = self.transcript.is_some() || self.withheld.is_some();
-        let block = self.first_block.as_mut().filter(|_| may_have_seam);
-        let is_in_first_block =
-            block.is_none_or(|block| block.follow(payload, reading.output_bytes > 0));
-        self.transcript
-            .take_if(|transcript| !is_in_first_block || !transcript.add(reading, payload));
-        is_in_first_block
+        let is_in_first_part = !may_have_seam || self.opening.follow(reading, events);
+        self.transcript.take_if(|transcript| !is_in_first_part || !transcript.add(reading));
+        is_in_first_part
     }
 }

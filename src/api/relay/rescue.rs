@@ -1,10 +1,12 @@
 //! What a relay keeps so that another engine can take its stream over, and how that begins.
 
+use std::time::UNIX_EPOCH;
+
 use super::Relay;
-use super::continuation::{Continuation, Seam};
-use super::joint::Joint;
-use super::restart::RestartCheck;
 use super::withheld::{Hold, Withheld};
+use crate::api::Json;
+use crate::api::neutral::{LoweredTools, Wording};
+use crate::api::translate::{Decoder, Handover, ReplyTranslator, Seam, Spent, Translation};
 use crate::engines::Engine;
 
 impl Relay {
@@ -17,10 +19,10 @@ impl Relay {
         Self { asks_to_store: asks, ..self }
     }
 
-    /// Forgets an attempt of which the client has seen nothing, as `engine` begins the next.
-    pub(super) fn start_over(&mut self, engine: Engine) {
+    /// Forgets an attempt of which the client has seen nothing, as the next begins.
+    pub(super) fn start_over(&mut self, engine_stores: bool) {
         // The id that the client gets must be that of the engine which finishes the response.
-        let is_stored = self.asks_to_store && engine.quirks().stores_responses;
+        let is_stored = self.asks_to_store && engine_stores;
         let hold = match self.withheld.as_ref().map_or(Hold::Nothing, |it| it.hold) {
             Hold::IfItReasons if is_stored => Hold::Nothing,
             Hold::AllButReasoning if is_stored => Hold::Everything,
@@ -53,11 +55,10 @@ impl Relay {
     /// The size of the text that a resume would need, and of the events that the client cannot have yet.
     pub(crate) fn held_bytes(&self) -> usize {
         let waiting = if self.started { 0 } else { self.out.len() + self.early.len() };
-        let joint = self.continuation.as_ref().and_then(|it| it.joint.as_ref());
         waiting
-            + self.transcript.as_ref().map_or(0, |it| it.size())
+            + self.opening.size()
+            + self.transcript.as_ref().map_or(0, |it| it.text.len())
             + self.withheld.as_ref().map_or(0, |it| it.size())
-            + joint.map_or(0, Joint::held_bytes)
     }
 
     /// Prepares for a continuation, and returns the tokens so far. Call it before every resume.
@@ -71,32 +72,42 @@ impl Relay {
             return 0;
         };
         let tokens = transcript.tokens(estimate).min(limit.unwrap_or(u64::MAX));
-        let seam = Seam::InText {
-            overlap: String::new(),
-            earlier_tokens: tokens,
-            muted: limit == Some(tokens),
-        };
-        self.continuation =
-            Some(self.continuation_of(&transcript.first_event, &transcript.text, seam));
+        self.spent = Spent { tokens, is_all: limit == Some(tokens) };
         tokens
     }
 
-    /// Another engine takes over a stream of which the client has a part. Returns the check that
-    /// its output needs.
-    pub(super) fn begin_seam(&mut self) -> Option<RestartCheck> {
+    /// Another engine takes over a stream of which the client has a part. Its reply is decoded and
+    /// encoded anew, even if it is in the client's API.
+    pub(super) fn hand_over(
+        &mut self,
+        translator: Option<Box<dyn ReplyTranslator>>,
+        engine: Engine,
+        hide_usage: bool,
+    ) -> Box<dyn ReplyTranslator> {
         self.drop_withheld();
-        if let Some(withheld) = &self.withheld {
-            let seam = Seam::AfterReasoning { has_new_reasoning: false };
-            self.continuation =
-                Some(self.continuation_of(&withheld.first_event, &withheld.reasoning, seam));
-            return None;
-        }
-        let (continuation, transcript) =
-            self.continuation.as_mut().zip(self.transcript.as_ref())?;
-        let Seam::InText { overlap, muted, .. } = &mut continuation.seam else { return None };
-        let by_template = self.api.continues_by_template();
-        *overlap = if by_template { transcript.trailing_whitespace() } else { "" }.into();
-        (by_template && !*muted).then(|| RestartCheck::new(&transcript.text))
+        let mut translator = translator.unwrap_or_else(|| {
+            // The client's own events have the model, the time and the request's settings.
+            let wording = Wording {
+                request: Json::default(),
+                model: "",
+                sent_at: UNIX_EPOCH,
+                tools: LoweredTools::default(),
+                wants_usage: !hide_usage,
+            };
+            Box::new(Translation::new(self.api, Decoder::Of(self.api), wording, engine))
+        });
+        let text = self.transcript.as_ref().map_or("", |transcript| &transcript.text);
+        let (words, seam) = match &self.withheld {
+            Some(withheld) => (&*withheld.reasoning, Seam::after_reasoning()),
+            None => (text, Seam::in_text(text, self.spent, self.api.continues_by_template())),
+        };
+        translator.take_over(Handover {
+            opening: &self.opening.payloads(self.framing()),
+            words,
+            next_sequence_number: self.position.next_sequence_number,
+            seam,
+        });
+        translator
     }
 
     /// The client is never to see what the last engine left unfinished.
@@ -112,12 +123,5 @@ impl Relay {
             self.out.extend(withheld.events);
             self.started |= self.output_bytes.0 > 0;
         }
-    }
-
-    fn continuation_of(&self, first_event: &[u8], text: &str, seam: Seam) -> Box<Continuation> {
-        let block = self.first_block.as_deref().cloned();
-        let joint =
-            block.map(|block| Joint::new(block, text.into(), self.position.next_sequence_number));
-        Box::new(Continuation::new(first_event, seam, joint))
     }
 }

@@ -1,7 +1,7 @@
 //! The text of a stream so far, from which another engine can go on.
 
-use super::restart::THINKING_TAG;
 use crate::api::events::Reading;
+use crate::api::translate::THINKING_TAG;
 
 /// A judgement: about a million tokens, which is more than any context takes back.
 const LONGEST: usize = 4 << 20;
@@ -12,28 +12,19 @@ const TAG_WITHIN: usize = 16;
 pub(super) struct Transcript {
     pub(super) text: String,
     events: u64,
-    /// It has the `id` and `created` that the client knows.
-    pub(super) first_event: Vec<u8>,
 }
 
 impl Transcript {
     /// Returns false if no engine could go on after this event.
-    pub(super) fn add(&mut self, reading: &Reading<'_>, payload: &[u8]) -> bool {
+    pub(super) fn add(&mut self, reading: &Reading<'_>) -> bool {
         if reading.output_bytes == 0 {
             return true;
         }
         let is_early = self.text.len() < TAG_WITHIN;
-        if self.text.is_empty() {
-            self.first_event = payload.into();
-        }
         self.text.push_str(&reading.text);
         self.events += 1;
         let opens_thinking = is_early && self.text.trim_start().starts_with(THINKING_TAG);
         reading.output_bytes == reading.text.len() && !opens_thinking && self.text.len() <= LONGEST
-    }
-
-    pub(super) fn size(&self) -> usize {
-        self.text.len() + self.first_event.len()
     }
 
     /// Most engines send one token an event; `estimate` gives the count from the text's size, for
@@ -41,9 +32,5 @@ impl Transcript {
     pub(super) fn tokens(&self, estimate: impl Fn(usize) -> u64) -> u64 {
         let by_size = estimate(self.text.len());
         if by_size > 2 * self.events { by_size } else { self.events }
-    }
-
-    pub(super) fn trailing_whitespace(&self) -> &str {
-        &self.text[self.text.trim_end().len()..]
     }
 }

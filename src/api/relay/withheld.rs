@@ -34,9 +34,8 @@ pub(super) enum Verdict {
 pub(super) struct Withheld {
     pub(super) hold: Hold,
     pub(super) events: Vec<u8>,
-    /// What the client has, and the first event that had some.
+    /// What the client has.
     pub(super) reasoning: String,
-    pub(super) first_event: Vec<u8>,
     /// The number that follows that of the client's last event.
     pub(super) next_sequence_number: u64,
     is_past_reasoning: bool,
@@ -51,7 +50,6 @@ impl Withheld {
                 hold,
                 events: Vec::new(),
                 reasoning: String::new(),
-                first_event: Vec::new(),
                 next_sequence_number: 0,
                 is_past_reasoning: hold == Hold::Everything,
                 flowed_at: Duration::ZERO,
@@ -60,7 +58,7 @@ impl Withheld {
     }
 
     pub(super) fn size(&self) -> usize {
-        self.events.len() + self.reasoning.len() + self.first_event.len()
+        self.events.len() + self.reasoning.len()
     }
 
     /// Another engine begins, after reasoning that the client has.
@@ -73,12 +71,11 @@ impl Withheld {
     pub(super) fn judge(
         &mut self,
         reading: &Reading<'_>,
-        payload: &[u8],
-        is_in_first_block: bool,
+        is_in_first_part: bool,
         now: Duration,
     ) -> Verdict {
         self.is_past_reasoning |=
-            !is_in_first_block || reading.output_bytes > reading.reasoning.len();
+            !is_in_first_part || reading.output_bytes > reading.reasoning.len();
         let is_plain =
             self.hold == Hold::IfItReasons && self.reasoning.is_empty() && self.is_past_reasoning;
         let is_overdue =
@@ -88,9 +85,6 @@ impl Withheld {
         }
         if self.is_past_reasoning || reading.reasoning.is_empty() {
             return Verdict::Keep;
-        }
-        if self.reasoning.is_empty() {
-            self.first_event = payload.into();
         }
         self.reasoning.push_str(&reading.reasoning);
         self.next_sequence_number =

@@ -59,10 +59,12 @@ pub(crate) enum BadReply {
     Reported(EngineError),
     #[error("the backend's reply has no {0}")]
     Lacks(&'static str),
-    #[error("the backend aborted the reply")]
-    Aborted,
-    #[error("the backend's tool calls are over 16 MiB")]
-    ToolCallsTooLarge,
+    #[error("the backend's reply has a field of the wrong type")]
+    Misshapen,
+    #[error("it started the answer again")]
+    Restarted,
+    #[error("the backend's reply is over 16 MiB")]
+    TooLong,
     #[error("the backend's tool call has arguments that are no JSON object")]
     ToolArguments,
     #[error("the backend's reply {0}")]

@@ -4,21 +4,31 @@
 //! A translator reads the client's body where it lies and writes one copy, however large it is.
 
 mod carriers;
+mod echo;
 mod errors;
 mod parts;
+mod reply;
+mod restart;
+mod seam;
 #[cfg(test)]
 mod tests;
 
 use std::time::{Duration, SystemTime};
 
 pub(crate) use self::carriers::Carriers;
+pub(super) use self::echo::Echo;
 pub(crate) use self::errors::{BadReply, Untranslatable};
 pub(super) use self::parts::{Warnings, list, text};
+pub(crate) use self::reply::Output;
+pub(super) use self::reply::{Decoder, Translation};
+pub(super) use self::restart::THINKING_TAG;
+pub(super) use self::seam::{Handover, Seam, Spent};
 use super::events::read_error;
 use super::json::{Json, Patch};
 use super::limit::{Bounds, Lowered};
 use crate::config::ApiStyle;
 use crate::engines::{Engine, Quirks};
+use crate::model::Usage;
 
 /// A client's request.
 pub(super) struct Source<'a> {
@@ -65,12 +75,34 @@ pub(super) struct Translated {
 
 /// Turns a backend's successful reply into the client's API.
 pub(crate) trait ReplyTranslator: Send + Sync {
-    /// Takes one event's payload and appends whole, framed events to `out`.
-    fn event(&mut self, data: &[u8], elapsed: Duration, out: &mut Vec<u8>) -> Result<(), BadReply>;
-    /// The stream ended. Appends the closing events only if the engine finished its reply.
-    fn end(&mut self, elapsed: Duration, out: &mut Vec<u8>);
+    /// Takes one event's payload and gives `out` whole, framed events.
+    fn event(
+        &mut self,
+        data: &[u8],
+        elapsed: Duration,
+        out: &mut dyn Output,
+    ) -> Result<(), BadReply>;
+    /// The stream ended. Gives the closing events only if the engine finished its reply.
+    fn end(&mut self, elapsed: Duration, out: &mut dyn Output);
     /// Takes a reply that was not streamed.
     fn whole(&mut self, body: &[u8], elapsed: Duration) -> Result<Vec<u8>, BadReply>;
+
+    /// Before any event: the reply is to go on from what the client has.
+    fn take_over(&mut self, _: Handover<'_>) {}
+
+    /// What the engine has counted, which the client's API may not be able to say exactly.
+    fn usage(&self) -> Option<Usage> {
+        None
+    }
+
+    /// Whether the reply's ids are the engine's own. If not, nothing is stored under them.
+    fn passes_ids(&self) -> bool {
+        false
+    }
+
+    fn held_bytes(&self) -> usize {
+        0
+    }
 }
 
 impl Destination<'_> {

@@ -149,13 +149,17 @@ impl HttpExchange {
         let read = readable.filter(|_| body.len() <= LARGEST_READ).map(|(inference, backend)| {
             read_whole(inference.api, &body, inference.scan.choices, backend.engine)
         });
-        let (is_unreadable, reading) = match read {
+        let (is_unreadable, mut reading) = match read {
             Some(Err(error)) if is_json => {
                 return Err(Failure::Broken(format!("its reply is not whole JSON: {error}")));
             }
             Some(Ok(reading)) => (false, reading),
             unread => (unread.is_some(), Default::default()),
         };
+        if let Some(translator) = &self.sent.translator {
+            reading.usage = translator.usage().unwrap_or(reading.usage);
+            reading.response_id.take_if(|_| !translator.passes_ids());
+        }
         if let Some(error) = reading.error {
             return Err(Failure::in_band(error));
         }

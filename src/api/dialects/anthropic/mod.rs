@@ -1,13 +1,13 @@
 //! Anthropic's Messages API.
 
-use serde::Deserialize;
-use serde_json::value::RawValue;
+mod events;
+mod reply;
+
 use serde_json::{Value, json};
 
 use super::openai::resume::Extension;
 use super::{Api, Dialect, Endpoint, Envelope, openai};
 use crate::api::allowance::ANTHROPIC_HEADERS;
-use crate::api::events::{Counts, Reading, Text, nested, parsed};
 use crate::api::frames::SSE_COMMENT;
 use crate::api::translate::{Destination, Source, Translated, Untranslatable};
 use crate::api::{Framing, Json, Problem};
@@ -20,7 +20,8 @@ const DIALECT: Dialect = Dialect {
         quota_headers: ANTHROPIC_HEADERS,
     },
     framing: Framing::Sse,
-    read,
+    read: events::read,
+    encoder: reply::encoder,
     marks_its_end: true,
     closing_events: |problem, _| format!("event: error\ndata: {}\n\n", error(problem)),
     has_blocks: true,
@@ -54,39 +55,6 @@ fn ask_for_rest(
         extension.extend_messages(messages, resume.text, true)?;
     }
     Ok(Some(Translated::new(openai::path(api), extension.patch.applied_to(source.body))))
-}
-
-/// An event, or a whole message.
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Event<'a> {
-    #[serde(borrow, rename = "type")]
-    kind: Option<Text<'a>>,
-    usage: Option<Counts>,
-    stop_reason: Option<Text<'a>>,
-    delta: Option<&'a RawValue>,
-    message: Option<&'a RawValue>,
-}
-
-fn read(payload: &[u8]) -> Option<Reading<'_>> {
-    let event: Event<'_> = parsed(payload)?;
-    let mut reading = Reading::with_usage(event.usage.as_ref());
-    match event.kind.as_ref().map_or("", |kind| &kind.0) {
-        "message_start" => {
-            let message: Event<'_> = nested(event.message).unwrap_or_default();
-            reading = Reading::with_usage(message.usage.as_ref());
-        }
-        "content_block_delta" => reading.add(nested(event.delta).unwrap_or_default()),
-        // vLLM reports an abort as a message with no stop reason.
-        "message" => reading.incomplete = Some(event.stop_reason.is_none()),
-        "message_delta" => {
-            let delta = nested::<Event<'_>>(event.delta);
-            reading.incomplete = Some(delta.is_none_or(|delta| delta.stop_reason.is_none()));
-        }
-        "message_stop" => reading.end_reply(),
-        _ => {}
-    }
-    Some(reading)
 }
 
 fn error(problem: &Problem) -> Value {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::api::Api;
 use crate::api::json::{Json, Writer};
-use crate::api::translate::{BadReply, ReplyTranslator, reply_json};
+use crate::api::translate::{BadReply, Output, ReplyTranslator, reply_json};
 
 /// A vector whose length is this near to 1 keeps its exact numbers. A judgement: above the
 /// rounding of 32-bit floats.
@@ -19,11 +19,11 @@ pub(super) struct EmbeddingsReply {
 }
 
 impl ReplyTranslator for EmbeddingsReply {
-    fn event(&mut self, _: &[u8], _: Duration, _: &mut Vec<u8>) -> Result<(), BadReply> {
+    fn event(&mut self, _: &[u8], _: Duration, _: &mut dyn Output) -> Result<(), BadReply> {
         Err(NO_EMBEDDINGS)
     }
 
-    fn end(&mut self, _: Duration, _: &mut Vec<u8>) {}
+    fn end(&mut self, _: Duration, _: &mut dyn Output) {}
 
     fn whole(&mut self, body: &[u8], elapsed: Duration) -> Result<Vec<u8>, BadReply> {
         let [data, usage] = reply_json(body)?.pick(["data", "usage"]);

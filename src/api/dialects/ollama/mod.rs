@@ -1,31 +1,24 @@
 //! Ollama's API. Other engines serve it through a translation to OpenAI's.
 
-mod echo;
 mod embeddings;
+mod events;
 mod messages;
 mod options;
 mod reply;
 mod request;
 mod resume;
-mod tool_calls;
 
 use std::time::SystemTime;
 
-use serde::Deserialize;
-use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use self::request::OllamaRequest;
 use super::{Api, Dialect, Endpoint, Envelope, openai};
 use crate::api::allowance::OPENAI_HEADERS;
-use crate::api::events::{Delta, Reading, Text, nested, parsed};
 use crate::api::translate::{Carriers, Destination, Source, Translated, Untranslatable};
 use crate::api::{Framing, Json, Problem};
 use crate::config::ApiStyle;
-use crate::model::{Millis, Tokens, Usage, Work};
-
-/// A longer load is taken for a wrong figure. A judgement: about three hours.
-const LONGEST_LOAD_MS: f64 = 1e7;
+use crate::model::Work;
 
 const DIALECT: Dialect = Dialect {
     path_prefix: Some("/api/"),
@@ -35,7 +28,8 @@ const DIALECT: Dialect = Dialect {
         quota_headers: OPENAI_HEADERS,
     },
     framing: Framing::Ndjson,
-    read,
+    read: events::read,
+    encoder: reply::encoder,
     marks_its_end: true,
     closing_events: |problem, _| format!("{}\n", error(problem)),
     has_blocks: false,
@@ -116,40 +110,6 @@ fn translate(
     let request = OllamaRequest::read(Json::checked_body(source.body));
     let translate = if generates { OllamaRequest::generation } else { OllamaRequest::embedding };
     translate(&request, api, source, to).map(Some)
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Event<'a> {
-    #[serde(borrow)]
-    message: Option<&'a RawValue>,
-    response: Option<&'a RawValue>,
-    thinking: Option<Text<'a>>,
-    done: Option<bool>,
-    prompt_eval_count: Option<u64>,
-    eval_count: Option<u64>,
-    load_duration: Option<f64>,
-}
-
-fn read(payload: &[u8]) -> Option<Reading<'_>> {
-    let event: Event<'_> = parsed(payload)?;
-    let mut reading = Reading::default();
-    reading.add(match (event.message, event.response) {
-        (None, None) => Delta::default(),
-        (None, text) => Delta::of_text(Some(nested(text)?), event.thinking),
-        (message, _) => nested(message)?,
-    });
-    reading.incomplete = event.done.map(|done| !done);
-    if event.done == Some(true) {
-        reading.end_reply();
-    }
-    reading.usage = Usage {
-        prompt_tokens: event.prompt_eval_count.map(Tokens::from),
-        output_tokens: event.eval_count.map(Tokens::from),
-        cached_tokens: None,
-        load_ms: event.load_duration.map(|nanos| Millis((nanos / 1e6).clamp(0.0, LONGEST_LOAD_MS))),
-    };
-    Some(reading)
 }
 
 fn error(problem: &Problem) -> Value {

@@ -1,13 +1,11 @@
 //! An Ollama request for a backend of another kind.
 
-use super::echo::Echo;
 use super::embeddings::EmbeddingsReply;
 use super::messages::{read_messages, read_prompt, read_tools};
 use super::options::Options;
-use super::reply::OllamaReply;
 use crate::api::dialects::openai::request::{begin, send};
 use crate::api::dialects::{openai, tgi};
-use crate::api::neutral::{Request, Turns};
+use crate::api::neutral::{Request, Turns, Wording};
 use crate::api::translate::{Destination, Source, Translated, Untranslatable, text};
 use crate::api::{Api, Json};
 use crate::config::ApiStyle;
@@ -74,9 +72,7 @@ impl<'a> OllamaRequest<'a> {
             warnings,
             ..Request::default()
         };
-        send(request, source, to, |sent| {
-            Some(Box::new(OllamaReply::new(api, to, sent.repeated.map(Echo::of), source.now)))
-        })
+        send(request, api, Wording::of(source, to), source, to)
     }
 
     /// Whether [`Self::generation`] could say all that shapes the reply. It writes nothing.

@@ -1,17 +1,14 @@
 //! The request for the rest of a reply, for Ollama itself.
 
-use std::time::Duration;
-
-use serde_json::{Map, Value};
-
 use super::messages::{read_prompt, write_message};
 use super::request::OllamaRequest;
 use crate::api::Api;
 use crate::api::dialects::openai::request::begin;
 use crate::api::dialects::openai::resume::{Extension, refuse_any};
 use crate::api::json::{Json, Patch};
+use crate::api::neutral::Wording;
 use crate::api::translate::{
-    BadReply, Destination, ReplyTranslator, Resume, Source, Translated, Untranslatable, reply_json,
+    Decoder, Destination, Resume, Source, Translated, Translation, Untranslatable,
 };
 
 pub(super) fn request(
@@ -62,35 +59,13 @@ fn generate_as_chat(
     let mut extension = Extension { body: &body, patch: Patch::default() };
     spend_limit(&mut extension, OllamaRequest::read(Json::checked_body(&body)).options, resume);
     extension.patch.apply_in_place(&mut body);
-    Ok(Translated { reply: Some(Box::new(ChatAsGenerate)), ..Translated::new("/api/chat", body) })
+    let (decoder, wording) = (Decoder::Of(Api::OllamaChat), Wording::of(source, to));
+    let reply = Translation::new(Api::OllamaGenerate, decoder, wording, to.engine);
+    Ok(Translated { reply: Some(Box::new(reply)), ..Translated::new("/api/chat", body) })
 }
 
 fn spend_limit(extension: &mut Extension<'_>, options: Json<'_>, resume: Resume<'_>) {
     if let Some(left) = resume.tokens_left {
         extension.replace(options.get("num_predict"), left);
-    }
-}
-
-/// Ollama's own `/api/chat` lines as `/api/generate` lines.
-struct ChatAsGenerate;
-
-impl ReplyTranslator for ChatAsGenerate {
-    fn event(&mut self, data: &[u8], _: Duration, out: &mut Vec<u8>) -> Result<(), BadReply> {
-        let line = serde_json::from_str::<Map<_, _>>(reply_json(data)?.raw());
-        let mut line = line.map_err(|_| BadReply::Lacks("message"))?;
-        let message = line.shift_remove("message").unwrap_or_default();
-        line.insert("response".into(), message["content"].as_str().unwrap_or_default().into());
-        if let Some(thinking) = message["thinking"].as_str().filter(|text| !text.is_empty()) {
-            line.insert("thinking".into(), thinking.into());
-        }
-        out.extend_from_slice(format!("{}\n", Value::Object(line)).as_bytes());
-        Ok(())
-    }
-
-    fn end(&mut self, _: Duration, _: &mut Vec<u8>) {}
-
-    /// Only streams are resumed.
-    fn whole(&mut self, _: &[u8], _: Duration) -> Result<Vec<u8>, BadReply> {
-        Err(BadReply::Lacks("events"))
     }
 }

@@ -1,25 +1,24 @@
 //! OpenAI's chat, completions and embeddings, which other APIs are translated into.
 
+mod events;
 mod messages;
+mod reply;
 pub(super) mod request;
 pub(super) mod resume;
 
-use serde::Deserialize;
-use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use self::resume::Extension;
 use super::{Api, Dialect, Endpoint, Envelope, tgi};
 use crate::api::allowance::OPENAI_HEADERS;
 use crate::api::edit::ASK_FOR_USAGE;
-use crate::api::events::{Counts, Delta, Reading, Text, nested, parsed};
 use crate::api::frames::SSE_COMMENT;
-use crate::api::neutral::{Fields, Request};
+use crate::api::neutral::{Fields, Request, Wording};
 use crate::api::translate::{Destination, Source, Translated, Untranslatable};
-use crate::api::{Choices, EngineError, Framing, Json, Problem};
+use crate::api::{Choices, Framing, Json, Problem};
 use crate::config::ApiStyle;
 use crate::engines::{ChatContinuation, Quirks};
-use crate::model::{Tokens, Usage, Work};
+use crate::model::Work;
 
 pub(crate) const DONE: &str = "data: [DONE]\n\n";
 
@@ -31,7 +30,8 @@ pub(super) const DIALECT: Dialect = Dialect {
         quota_headers: OPENAI_HEADERS,
     },
     framing: Framing::Sse,
-    read,
+    read: events::read,
+    encoder: reply::encoder,
     marks_its_end: true,
     closing_events: |problem, _| format!("data: {}\n\n{DONE}", stream_error(problem)),
     has_blocks: false,
@@ -134,69 +134,7 @@ fn for_tgi(
     request.sampling = request::read_sampling(&fields, tgi::request::options(), to);
     request.stream = fields.get("stream").as_bool() == Some(true);
     let wants_usage = fields.get("stream_options").get("include_usage").as_bool() == Some(true);
-    tgi::request::send(request, wants_usage, source, to, None)
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Event<'a> {
-    #[serde(borrow)]
-    choices: Option<Vec<ReplyChoice<'a>>>,
-    usage: Option<Counts>,
-    /// These two are llama.cpp's.
-    timings: Option<&'a RawValue>,
-    prompt_progress: Option<&'a RawValue>,
-}
-
-#[derive(Deserialize)]
-struct Timings {
-    cache_n: Option<u64>,
-    /// It leaves out what came from the cache.
-    prompt_n: u64,
-    predicted_n: u64,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct ReplyChoice<'a> {
-    index: Option<u32>,
-    #[serde(borrow, alias = "message")]
-    delta: Option<Delta<'a>>,
-    text: Option<Text<'a>>,
-    finish_reason: Option<Text<'a>>,
-}
-
-fn read(payload: &[u8]) -> Option<Reading<'_>> {
-    let event: Event<'_> = parsed(payload)?;
-    let mut reading = Reading::with_usage(event.usage.as_ref());
-    reading.usage_only = event.usage.is_some() && event.choices.as_ref().is_none_or(Vec::is_empty);
-    if let Some(timings) = nested::<Timings>(event.timings).filter(|_| event.usage.is_none()) {
-        reading.usage = Usage {
-            prompt_tokens: timings
-                .cache_n
-                .map(|cached| cached.saturating_add(timings.prompt_n).into()),
-            cached_tokens: timings.cache_n.map(Tokens::from),
-            output_tokens: Some(timings.predicted_n).filter(|&tokens| tokens > 0).map(Tokens::from),
-            load_ms: None,
-        };
-    }
-    reading.choices_listed = event.choices.as_ref().map(Vec::len);
-    for choice in event.choices.into_iter().flatten() {
-        let index = choice.index.unwrap_or(0);
-        reading.choices_seen = reading.choices_seen.max(index.saturating_add(1));
-        reading.add(choice.delta.unwrap_or(Delta::of_text(choice.text, None)));
-        match choice.finish_reason.as_ref().map(|reason| &*reason.0) {
-            None | Some("") => {}
-            Some(reason @ ("abort" | "error")) => {
-                reading.error =
-                    Some(EngineError::broken(format!("the reply ended with `{reason}`")));
-            }
-            Some(_) => reading.finished.push(index),
-        }
-    }
-    reading.is_progress =
-        event.prompt_progress.is_some() && reading.output_bytes == 0 && reading.finished.is_empty();
-    Some(reading)
+    tgi::request::send(request, api, Wording { wants_usage, ..Wording::of(source, to) }, source, to)
 }
 
 /// Whether a whole reply says of a choice that it has no finish reason.

@@ -7,23 +7,17 @@ use crate::api::dialects::tgi;
 use crate::api::edit::ASK_FOR_USAGE;
 use crate::api::json::{Json, Patch, TooMany, Walk, Writer};
 use crate::api::neutral::{
-    Fields, Format, Request, Sampling, Tool, ToolChoice, ToolKind, ToolName, Turns, write_joined,
+    Fields, Format, Request, Sampling, Tool, ToolChoice, ToolKind, ToolName, Turns, Wording,
+    write_joined,
 };
 use crate::api::translate::{
-    Destination, ReplyTranslator, Source, Translated, Untranslatable, list,
+    Decoder, Destination, Echo, Source, Translated, Translation, Untranslatable, list,
 };
 use crate::config::ApiStyle;
 
 const TEMPLATE_ARGUMENTS: &str = "chat_template_kwargs";
 /// Some engines and templates fail on a function without a schema.
 const NO_PARAMETERS: &str = r#"{"type":"object","properties":{}}"#;
-
-/// What the translator of a reply must know of the request that was sent.
-#[derive(Default)]
-pub(crate) struct Sent<'s> {
-    /// A partial message with which the engine's reply begins again.
-    pub(crate) repeated: Option<Json<'s>>,
-}
 
 /// A chat's messages and tools.
 pub(super) fn read<'a>(fields: &Fields<'a>) -> Result<Request<'a>, Untranslatable> {
@@ -102,16 +96,16 @@ pub(crate) fn read_mode(choice: Json<'_>) -> ToolChoice<'_> {
     }
 }
 
-/// Makes a request of another API one that the backend takes. `reply` makes the translator of a
-/// reply that comes as OpenAI's.
+/// Makes a request of another API one that the backend takes. `api` is the client's.
 pub(crate) fn send(
     mut request: Request<'_>,
+    api: Api,
+    wording: Wording<'_>,
     source: &Source<'_>,
     to: &Destination<'_>,
-    reply: impl FnOnce(Sent<'_>) -> Option<Box<dyn ReplyTranslator>>,
 ) -> Result<Translated, Untranslatable> {
     if to.style == ApiStyle::TgiGenerate {
-        return tgi::request::send(request, true, source, to, reply(Sent::default()));
+        return tgi::request::send(request, api, wording, source, to);
     }
     let quirks = to.quirks();
     let mut out = begin(source, to);
@@ -141,16 +135,21 @@ pub(crate) fn send(
         .raw("}");
     let mut body = out.finish()?;
     let repeated = open_message.filter(|_| !request.stream && quirks.repeats_partial_message);
-    let reply =
-        reply(Sent { repeated: repeated.and_then(|span| body.get(span)).map(Json::checked_body) });
+    let echo = repeated.and_then(|span| body.get(span)).map(Json::checked_body).map(Echo::of);
     let sent_as = if request.plain_prompt.is_some() { Api::Completions } else { Api::Chat };
     if let Some(partial) = to.resume {
         let mut extension = Extension { body: &body, patch: Patch::default() };
         extension.ask_for_rest(sent_as, Json::checked_body(&body), partial, quirks)?;
         extension.patch.apply_in_place(&mut body);
     }
+    let reply = Translation::new(api, Decoder::Of(sent_as), wording, to.engine).without(echo);
     let translated = Translated::new(super::path(sent_as), body);
-    Ok(Translated { warnings: request.warnings, asked_usage, reply, ..translated })
+    Ok(Translated {
+        warnings: request.warnings,
+        asked_usage,
+        reply: Some(Box::new(reply)),
+        ..translated
+    })
 }
 
 /// Opens a new request's object, and names the model.

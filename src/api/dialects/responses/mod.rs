@@ -1,17 +1,26 @@
 //! OpenAI's Responses API.
 
-use serde::Deserialize;
+mod custom_input;
+mod events;
+mod item;
+mod reply;
+mod settings;
+
 use serde_json::json;
-use serde_json::value::RawValue;
 
 use super::openai::resume::{Extension, is_open_turn};
 use super::{Api, Dialect, Endpoint, Position, openai};
-use crate::api::events::{Counts, Reading, Text, nested, parsed};
 use crate::api::translate::{Destination, Source, Translated, Untranslatable};
-use crate::api::{EngineError, Json, Problem};
+use crate::api::{Json, Problem};
 use crate::config::ApiStyle;
 
-const DIALECT: Dialect = Dialect { read, closing_events, has_blocks: true, ..openai::DIALECT };
+const DIALECT: Dialect = Dialect {
+    read: events::read,
+    encoder: reply::encoder,
+    closing_events,
+    has_blocks: true,
+    ..openai::DIALECT
+};
 
 pub(super) const RESPONSES: Endpoint = Endpoint {
     dialect: &DIALECT,
@@ -63,58 +72,6 @@ fn ask_for_rest(
     Ok(Some(Translated::new(openai::path(api), extension.patch.applied_to(source.body))))
 }
 
-/// An event, or a whole response.
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Event<'a> {
-    #[serde(borrow)]
-    id: Option<&'a RawValue>,
-    #[serde(rename = "type")]
-    kind: Option<Text<'a>>,
-    sequence_number: Option<u64>,
-    status: Option<Text<'a>>,
-    background: Option<bool>,
-    usage: Option<Counts>,
-    delta: Option<&'a RawValue>,
-    response: Option<&'a RawValue>,
-}
-
-fn read(payload: &[u8]) -> Option<Reading<'_>> {
-    let event: Event<'_> = parsed(payload)?;
-    let inner = nested::<Event<'_>>(event.response);
-    let response = inner.as_ref().unwrap_or(&event);
-    let mut reading = Reading::with_usage(response.usage.as_ref().or(event.usage.as_ref()));
-    reading.response_id = nested(response.id);
-    reading.sequence_number = event.sequence_number;
-    // Only a background response can be cancelled by its client. Any other was aborted.
-    if let Some(status @ ("cancelled" | "failed")) = response.status.as_ref().map(|s| &*s.0)
-        && response.background != Some(true)
-    {
-        reading.error = Some(EngineError::broken(format!("the reply ended as `{status}`")));
-    }
-    match event.kind.as_ref().map_or("", |kind| &kind.0) {
-        "response.completed" | "response.incomplete" | "response.cancelled" => reading.end_reply(),
-        "response.failed" => {
-            let response = event.response.map_or("", RawValue::get);
-            reading.error = Some(EngineError::in_band(response.as_bytes()));
-        }
-        kind if kind.ends_with(".delta") => {
-            let text = nested::<Text<'_>>(event.delta).map(|text| text.0).unwrap_or_default();
-            reading.output_bytes = text.len();
-            if kind == "response.output_text.delta" {
-                reading.text = text;
-            } else if kind.starts_with("response.reasoning") {
-                reading.reasoning = text;
-            }
-        }
-        "" if event.background == Some(false) => {
-            reading.incomplete = event.status.as_ref().map(|status| status.0 == "in_progress");
-        }
-        _ => {}
-    }
-    Some(reading)
-}
-
 /// The API defines the error's flat fields, and the official client raises only on the nested one.
 /// Codex passes over that event, and goes by the code in `response.failed`.
 fn closing_events(problem: &Problem, position: &Position) -> String {
@@ -126,8 +83,12 @@ fn closing_events(problem: &Problem, position: &Position) -> String {
         "param": null,
         "error": openai::stream_error(problem)["error"],
     });
-    let code =
-        if matches!(problem.status, 400 | 413 | 422) { "invalid_prompt" } else { "server_error" };
+    let code = match problem.status {
+        // On this one, Codex shortens the conversation.
+        _ if problem.code == "context_length_exceeded" => problem.code,
+        400 | 413 | 422 => "invalid_prompt",
+        _ => "server_error",
+    };
     let failed = json!({
         "type": "response.failed",
         "sequence_number": position.next_sequence_number.saturating_add(1),

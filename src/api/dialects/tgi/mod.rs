@@ -2,8 +2,10 @@
 //!
 //! A client that calls these paths itself is served by `native`.
 
-mod reply;
+mod events;
 pub(in crate::api) mod request;
+
+pub(in crate::api) use self::events::TgiDecoder;
 
 /// The sampling options that `/generate` takes beyond OpenAI's: Ollama's name, and its own.
 pub(super) const SAMPLING_OPTIONS: &[(&str, &str)] =

@@ -2,11 +2,14 @@
 
 use serde_json::{Value, json};
 
-use super::reply::TgiReply;
+use super::TgiDecoder;
+use crate::api::Api;
 use crate::api::dialects::openai::resume::only_prompt;
 use crate::api::json::{Json, Writer};
-use crate::api::neutral::{Content, Format, Item, Part, Request, Role, Sampling};
-use crate::api::translate::{Destination, ReplyTranslator, Source, Translated, Untranslatable};
+use crate::api::neutral::{Content, Format, Item, Part, Request, Role, Sampling, Wording};
+use crate::api::translate::{
+    Decoder, Destination, Source, Translated, Translation, Untranslatable,
+};
 
 /// TGI's default for `--max-stop-sequences`.
 const USUAL_MOST_STOPS: usize = 4;
@@ -50,13 +53,13 @@ pub(crate) fn options() -> impl Iterator<Item = &'static str> {
     OPTIONS.into_iter().chain(LACKED)
 }
 
-/// The reply comes back as OpenAI's, and then passes through `next`, if there is one.
+/// `api` is the client's.
 pub(crate) fn send(
     mut request: Request<'_>,
-    wants_usage: bool,
+    api: Api,
+    wording: Wording<'_>,
     source: &Source<'_>,
     to: &Destination<'_>,
-    next: Option<Box<dyn ReplyTranslator>>,
 ) -> Result<Translated, Untranslatable> {
     let is_set = |name: &&str| request.sampling.get(name).is_set();
     if let Some(field) = LACKED.into_iter().find(is_set) {
@@ -79,7 +82,7 @@ pub(crate) fn send(
     out.field_if_some("max_new_tokens", tokens_left.or(request.sampling.max_tokens));
     write_parameters(out.field("stop", json!(stops)), &request.sampling);
     out.raw("}}");
-    let reply = TgiReply::new(is_chat, to.client_model, stops, wants_usage, next, source.now);
+    let reply = Translation::new(api, Decoder::Tgi(TgiDecoder::new(stops)), wording, to.engine);
     let path = if request.stream { "/generate_stream" } else { "/generate" };
     Ok(Translated {
         warnings: request.warnings,

@@ -1,4 +1,4 @@
-//! A partial message that an engine repeats at the head of its reply, and Ollama does not.
+//! A partial message that an engine repeats at the head of its reply, where the client's API does not.
 
 use xxhash_rust::xxh3::Xxh3Default;
 
@@ -6,21 +6,21 @@ use crate::api::Json;
 
 /// The message is known by its hash, since it may be as large as the request.
 #[derive(PartialEq)]
-pub(super) struct Echo {
+pub(in crate::api) struct Echo {
     chars: usize,
     hash: u64,
 }
 
 impl Echo {
-    pub(super) fn of(message: Json<'_>) -> Self {
+    pub(in crate::api) fn of(message: Json<'_>) -> Self {
         Self::of_chars(message.chars())
     }
 
-    /// What follows the message in a reply's text, with its escapes left in.
-    pub(super) fn strip<'a>(&self, text: Json<'a>) -> &'a str {
+    /// What follows the message in a reply's text.
+    pub(super) fn strip<'a>(&self, text: &'a str) -> &'a str {
         let mut chars = text.chars();
         let head = Self::of_chars(chars.by_ref().take(self.chars));
-        if head == *self { chars.rest() } else { text.escaped() }
+        if head == *self { chars.as_str() } else { text }
     }
 
     fn of_chars(chars: impl Iterator<Item = char>) -> Self {

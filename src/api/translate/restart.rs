@@ -9,7 +9,7 @@ const OPENING_BYTES: usize = 24;
 const SEARCHED_BYTES: usize = 4096;
 
 /// How a reasoning model opens a turn when the engine does not parse its thoughts out.
-pub(super) const THINKING_TAG: &str = "<think";
+pub(in crate::api) const THINKING_TAG: &str = "<think";
 
 /// How models like to open an answer. None of these can go on with a sentence.
 const GREETINGS: [&str; 6] =

@@ -1,0 +1,72 @@
+//! Reads a reply of TGI's `/generate`, or an event of `/generate_stream`.
+
+use crate::api::Json;
+use crate::api::events::Reading;
+use crate::api::neutral::{Event, Stop, Voice};
+use crate::api::translate::{BadReply, reply_json};
+use crate::model::{Tokens, Usage};
+
+/// It takes out the stop sequence, which TGI sends and no other API does.
+pub(crate) struct TgiDecoder {
+    stops: Vec<String>,
+    /// Text that may be the start of one.
+    held: String,
+}
+
+impl TgiDecoder {
+    pub(crate) fn new(stops: Vec<String>) -> Self {
+        Self { stops, held: String::new() }
+    }
+
+    pub(crate) fn event(&mut self, data: &[u8]) -> Result<Reading<'static>, BadReply> {
+        if data == b"[DONE]" {
+            return Ok(Reading::decoding(false));
+        }
+        let [token, details, whole_text] =
+            reply_json(data)?.pick(["token", "details", "generated_text"]);
+        if token.get("special").as_bool() != Some(true) {
+            self.held.extend(token.get("text").chars());
+        }
+        if !details.is_null() || !whole_text.is_null() {
+            return Ok(self.last(details));
+        }
+        let could_stop =
+            |at: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[*at..]));
+        let at = self.held.char_indices().map(|(at, _)| at).find(could_stop);
+        let mut reading = Reading::decoding(false);
+        reading.say(Voice::Text, self.held.drain(..at.unwrap_or(self.held.len())).collect());
+        Ok(reading)
+    }
+
+    pub(crate) fn whole(&mut self, body: &[u8]) -> Result<Reading<'static>, BadReply> {
+        let reply = reply_json(body)?;
+        let [text, details] =
+            reply.items().next().unwrap_or(reply).pick(["generated_text", "details"]);
+        self.held = text.text().ok_or(BadReply::Lacks("text"))?.into();
+        Ok(self.last(details))
+    }
+
+    fn last(&mut self, details: Json<'_>) -> Reading<'static> {
+        let mut text = std::mem::take(&mut self.held);
+        let found = self.stops.iter().filter_map(|stop| Some((text.find(stop)?, stop))).min();
+        text.truncate(found.map_or(text.len(), |(at, _)| at));
+        let [reason, output, prompt, prefill] =
+            details.pick(["finish_reason", "generated_tokens", "input_length", "prefill"]);
+        let prompt = prompt.as_u64().unwrap_or_else(|| prefill.items().count() as u64);
+        let stop = match found {
+            _ if reason.is("length") => Stop::Length,
+            Some((_, stop)) => Stop::Sequence(stop.clone()),
+            None => Stop::Done,
+        };
+        let mut reading = Reading::decoding(false);
+        reading.say(Voice::Text, text.into());
+        reading.count(Usage {
+            prompt_tokens: (prompt > 0).then(|| prompt.into()),
+            output_tokens: output.as_u64().map(Tokens::from),
+            ..Usage::default()
+        });
+        reading.tell(|| Event::Finish(stop));
+        reading.end_reply();
+        reading
+    }
+}

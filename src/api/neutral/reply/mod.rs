@@ -1,0 +1,224 @@
+//! A reply so far. A decoder's events go in, and the steps that an encoder writes come out.
+
+mod encoder;
+mod event;
+mod parts;
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+pub(crate) use self::encoder::{Encoder, Stream, Wording, writer};
+pub(crate) use self::event::{Counts, Event, Fragment, Identity, Place, Stop, Timings, Voice};
+use self::parts::Parts;
+pub(crate) use self::parts::{Change, PartKind, ReplyPart};
+use crate::api::json::Writer;
+use crate::api::translate::BadReply;
+use crate::model::Tokens;
+
+/// In this order, with any number of changes and remarks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Step {
+    Begin,
+    Part(Change),
+    /// There are asides or log probabilities, and no words came to take them.
+    Remark,
+    Finish,
+    End,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Stage {
+    Unbegun,
+    Open,
+    Finished,
+    Ended,
+}
+
+pub(crate) struct Reply {
+    /// What the client knows the reply by. The engine's own, if it speaks the client's dialect.
+    pub(crate) given: Option<GivenIdentity>,
+    /// As JSON.
+    pub(crate) model: String,
+    pub(crate) sent_at: SystemTime,
+    /// Makes the ids that no engine gave.
+    pub(crate) seed: u64,
+    pub(crate) parts: Parts,
+    /// The items of a JSON list, for the next words.
+    pub(crate) logprobs: String,
+    pub(crate) counts: Counts,
+    pub(crate) timings: Timings,
+    pub(crate) stop: Option<Stop>,
+    /// Since the request was sent.
+    pub(crate) elapsed: Duration,
+    pub(crate) first_output: Option<Duration>,
+    /// Each is a member of a JSON object, for the next words.
+    asides: Vec<(Place, String)>,
+    is_over: bool,
+    stage: Stage,
+}
+
+/// Each is JSON, and may be null.
+pub(crate) struct GivenIdentity {
+    pub(crate) id: String,
+    pub(crate) created: String,
+    pub(crate) object: String,
+}
+
+impl Reply {
+    pub(crate) fn new(model: &str, sent_at: SystemTime, seed: u64) -> Self {
+        Self {
+            given: None,
+            model: serde_json::Value::from(model).to_string(),
+            sent_at,
+            seed,
+            parts: Parts::default(),
+            logprobs: String::new(),
+            counts: Counts::default(),
+            timings: Timings::default(),
+            stop: None,
+            elapsed: Duration::ZERO,
+            first_output: None,
+            asides: Vec::new(),
+            is_over: false,
+            stage: Stage::Unbegun,
+        }
+    }
+
+    pub(crate) fn add(&mut self, event: Event<'_>) -> Result<(), BadReply> {
+        match event {
+            Event::Start(_) if self.stage > Stage::Unbegun => {}
+            Event::Start(identity) => {
+                if identity.model.is_string() {
+                    self.model = identity.model.raw().into();
+                }
+                let [id, created, object] =
+                    [identity.id, identity.created, identity.object].map(|it| it.raw().into());
+                self.given = Some(GivenIdentity { id, created, object });
+            }
+            Event::Counts(counts) => self.counts = self.counts.updated(counts),
+            Event::Timings(timings) => self.timings = timings,
+            Event::End => self.is_over = self.stop.is_some(),
+            _ if self.stop.is_some() => {}
+            Event::NewPart { id } => self.parts.announce(&id.text().unwrap_or_default()),
+            Event::Words(voice, words) => self.parts.add_words(voice, &words),
+            Event::Seal(seal) => self.parts.seal(&seal),
+            Event::Call(fragment) => self.parts.add_call(&fragment)?,
+            Event::Foreign { index, part } => self.parts.add_foreign(index, part.raw()),
+            Event::Logprobs(list) => {
+                for item in list.items() {
+                    self.logprobs.extend((!self.logprobs.is_empty()).then_some(","));
+                    self.logprobs.push_str(item.raw());
+                }
+            }
+            Event::Aside { place, key, value } => {
+                self.asides.push((place, format!("{key}:{value}")))
+            }
+            Event::Finish(stop) => {
+                self.parts.finish(stop == Stop::Length)?;
+                self.stop = Some(stop);
+            }
+        }
+        if !self.parts.all.is_empty() {
+            self.first_output.get_or_insert(self.elapsed);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn next_step(&mut self) -> Option<Step> {
+        let (stage, step) = match self.stage {
+            Stage::Unbegun => (Stage::Open, Step::Begin),
+            Stage::Open => match self.parts.next_change(self.stop.is_some(), self.seed) {
+                Some(change) => (Stage::Open, Step::Part(change)),
+                None => self.stop.as_ref().map(|_| (Stage::Finished, Step::Finish))?,
+            },
+            Stage::Finished if self.is_over => (Stage::Ended, Step::End),
+            Stage::Finished | Stage::Ended => return None,
+        };
+        self.stage = stage;
+        Some(step)
+    }
+
+    /// Whether [`Step::Remark`] is due, once all events of an engine's event are in.
+    pub(crate) fn has_remarks(&self) -> bool {
+        let is_of_choice = |(place, _): &(Place, String)| *place != Place::Event;
+        self.stage == Stage::Open
+            && (!self.logprobs.is_empty() || self.asides.iter().any(is_of_choice))
+    }
+
+    pub(crate) fn forget_remarks(&mut self) {
+        self.logprobs.clear();
+        self.asides.clear();
+    }
+
+    /// Frees the words of a part, which the client has.
+    pub(crate) fn forget_words(&mut self, part: usize) {
+        self.parts.forget_words(part);
+    }
+
+    pub(crate) fn part(&self, number: usize) -> Result<&ReplyPart, BadReply> {
+        self.parts.all.get(number).ok_or(BadReply::Lacks("such part"))
+    }
+
+    pub(crate) fn calls(&self) -> impl Iterator<Item = &ReplyPart> {
+        self.parts.all.iter().filter(|part| part.kind == PartKind::Call)
+    }
+
+    /// All words in some voices, for a dialect that has one text of each.
+    pub(crate) fn words(&self, is_wanted: impl Fn(Voice) -> bool) -> String {
+        let has_them =
+            |part: &&ReplyPart| matches!(part.kind, PartKind::Words(voice) if is_wanted(voice));
+        self.parts.all.iter().filter(has_them).map(|part| part.text.as_str()).collect()
+    }
+
+    /// For a dialect in which a call's arguments are an object. Half a call is no call, if the
+    /// stop reason says why.
+    pub(crate) fn can_give_as_object(&self, call: &ReplyPart) -> Result<bool, BadReply> {
+        match call.has_whole_arguments() {
+            false if self.stop != Some(Stop::Length) => Err(BadReply::ToolArguments),
+            is_whole => Ok(is_whole),
+        }
+    }
+
+    /// About as large as all that it has, written out.
+    pub(crate) fn size(&self) -> usize {
+        let given = self.given.as_ref().map_or(0, |given| given.object.len());
+        given + self.parts.bytes() + self.remarks_size()
+    }
+
+    pub(crate) fn remarks_size(&self) -> usize {
+        self.logprobs.len() + self.asides.iter().map(|(_, member)| member.len()).sum::<usize>()
+    }
+
+    /// As JSON. One that is made up begins with `prefix`.
+    pub(crate) fn id(&self, prefix: &str) -> String {
+        match self.given.as_ref().filter(|given| given.id != "null") {
+            Some(given) => given.id.clone(),
+            None => format!("\"{prefix}{:016x}\"", self.seed),
+        }
+    }
+
+    /// In seconds, as JSON.
+    pub(crate) fn created(&self) -> String {
+        match self.given.as_ref().filter(|given| given.created != "null") {
+            Some(given) => given.created.clone(),
+            None => {
+                self.sent_at.duration_since(UNIX_EPOCH).map_or(0, |it| it.as_secs()).to_string()
+            }
+        }
+    }
+
+    /// The tokens of the prompt and of the output. Clients need numbers, so an unknown one is 0.
+    pub(crate) fn tokens(&self) -> (u64, u64) {
+        let usage = self.counts.usage;
+        (usage.prompt_tokens.map_or(0, Tokens::whole), usage.output_tokens.map_or(0, Tokens::whole))
+    }
+
+    /// Never more than the prompt's tokens.
+    pub(crate) fn cached_tokens(&self) -> Option<u64> {
+        self.counts.usage.cached_tokens.map(|cached| cached.whole().min(self.tokens().0))
+    }
+
+    pub(crate) fn write_asides<'w>(&self, place: Place, out: &'w mut Writer) -> &'w mut Writer {
+        let here = self.asides.iter().filter(|(at, _)| *at == place);
+        here.fold(out, |out, (_, member)| out.item().on_one_line(member))
+    }
+}
