@@ -19,13 +19,6 @@ const NO_REPLY: u16 = 444;
 const NEVER_IN_URL: &AsciiSet = &CONTROLS.add(b' ');
 
 const FORWARDED_UNDER_V1: [&str; 2] = ["/chat/completions", "/responses"];
-/// Ollama's routes, and those of other engines that the gateway translates them to.
-const TRANSLATIONS: [(&str, &[&str]); 4] = [
-    ("/api/chat", &["/v1/chat/completions"]),
-    ("/api/generate", &["/v1/chat/completions", "/v1/completions"]),
-    ("/api/embed", &["/v1/embeddings"]),
-    ("/api/embeddings", &["/v1/embeddings"]),
-];
 
 #[derive(Debug)]
 pub(crate) enum Decision {
@@ -102,9 +95,9 @@ fn check_equivalents(
             _ => None,
         }
     };
-    if !matches!(Route::of(variables.method, pass.path()), Route::Inference(_)) {
+    let Route::Inference(api) = Route::of(variables.method, pass.path()) else {
         return Decision::Serve;
-    }
+    };
     // It is forwarded without a `/` at its end, and perhaps under another name.
     let (asked, served) = (path.trim_end_matches('/'), pass.path().trim_end_matches('/'));
     let prefix = asked.strip_suffix(served).filter(|_| FORWARDED_UNDER_V1.contains(&served));
@@ -113,12 +106,12 @@ fn check_equivalents(
     if let Some(decision) = spellings.filter(|it| *it != path && !it.is_empty()).find_map(denial) {
         return decision;
     }
-    for (ollama, others) in TRANSLATIONS {
-        if let Some(prefix) = asked.strip_suffix(ollama) {
-            pass.forbids_translation =
-                others.iter().any(|other| denial(&format!("{prefix}{other}")).is_some());
-        }
-    }
+    let is_shut = |prefix| {
+        api.translated_to()
+            .iter()
+            .any(|other| denial(&format!("{prefix}{}", other.path())).is_some())
+    };
+    pass.forbids_translation = asked.strip_suffix(served).is_some_and(is_shut);
     Decision::Serve
 }
 

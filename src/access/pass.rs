@@ -29,8 +29,8 @@ pub(crate) struct Pass {
     reply_edits: Vec<(HeaderEdit, bool)>,
     /// The location leaves web origins to its own rules and to the engine.
     pub(super) engine_judges_origin: bool,
-    /// The rules shut the OpenAI route that this Ollama request would be translated to, so only an
-    /// Ollama may serve it.
+    /// The rules shut a route that this request would be translated to, so only a backend that has
+    /// its own route may serve it.
     pub(crate) forbids_translation: bool,
 }
 

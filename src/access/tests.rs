@@ -77,6 +77,9 @@ fn what_the_gateway_serves_as_another_path_meets_that_paths_rules() {
     }
     assert!(ask(&settings, "POST /api/chat", &[]).1.forbids_translation);
     assert!(!ask(&settings, "POST /api/chat", &[("x-key", "k")]).1.forbids_translation);
+    for path in ["/v1/messages", "/v1/messages/", "/v1/responses", "/responses", "/x/v1/messages"] {
+        assert!(ask(&settings, &format!("POST {path}"), &[]).1.forbids_translation, "{path}");
+    }
     assert!(!ask(&settings, "POST /api/embed", &[]).1.forbids_translation);
     assert_eq!(outcome(&settings, "POST /x../b", &[]), "404");
 }

@@ -1,7 +1,7 @@
 //! What a backend's error really means, which is not always what its status says.
 
 use super::Json;
-use crate::engines::{Engine, STREAM_OPTIONS_REFUSALS};
+use crate::engines::Engine;
 
 /// A judgement: enough for a stack trace's gist, and short enough for a log line.
 const LONGEST_MESSAGE: usize = 2000;
@@ -58,15 +58,43 @@ impl EngineError {
 
     /// Whether it speaks of a prompt that does not fit the model's context.
     pub(crate) fn says_too_long(&self) -> bool {
-        let message = self.message.to_ascii_lowercase();
-        ["context", "too long", "`inputs`"].iter().any(|words| message.contains(words))
+        self.says(&["context", "too long", "`inputs`"])
     }
 
-    /// Whether a request may have been refused for having `stream_options`.
-    pub(crate) fn refuses_stream_options(&self) -> bool {
+    /// Whether it surely means that.
+    pub(crate) fn is_overflow(&self) -> bool {
+        matches!(self.status, Some(400 | 413 | 422))
+            && self.says(&[
+                "context length",
+                "context size",
+                "context window",
+                "maximum model length",
+                "maximum allowed length",
+                "prompt is too long",
+                "`inputs` tokens +",
+                "`inputs` must have less",
+            ])
+    }
+
+    /// Whether it may mean that the server has no such route, and not that it has no such model or
+    /// stored thing. A bare 403 is somebody's rule, which is not to be got round.
+    pub(super) fn lacks_route(&self) -> bool {
+        let names_a_route = self.says(&["endpoint", "route", "/v1/messages", "/v1/responses"]);
+        let names_a_thing = self.says(&["model", " id", "_id", "resp_", "http://", "https://"]);
+        let is_unsupported =
+            self.says(&["unsupported", "not support", "not implemented", "unknown", "not found"]);
+        match self.status {
+            Some(404) => names_a_route || !names_a_thing || self.message.starts_with('<'),
+            Some(405 | 501) => true,
+            Some(400 | 403) => names_a_route && is_unsupported,
+            _ => false,
+        }
+    }
+
+    /// `words` are in lower case.
+    pub(super) fn says(&self, words: &[&str]) -> bool {
         let message = self.message.to_ascii_lowercase();
-        matches!(self.status, Some(400 | 422))
-            && STREAM_OPTIONS_REFUSALS.iter().any(|words| message.contains(words))
+        words.iter().any(|words| message.contains(words))
     }
 }
 
@@ -82,6 +110,7 @@ fn status_of_kind(kind: &str, message: &str) -> Option<u16> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::api::Need;
     use crate::recordings;
 
     #[test]
@@ -89,7 +118,9 @@ mod tests {
         for engine in ["vllm", "llama.cpp"] {
             let body = recordings::body(&format!("{engine}/error-context-overflow-stream"));
             let error = EngineError::in_band(&body);
-            assert!(error.says_too_long() && !error.message.starts_with('{'));
+            assert!(
+                error.says_too_long() && error.is_overflow() && !error.message.starts_with('{')
+            );
             assert_eq!(error.status, Some(400));
         }
     }
@@ -121,11 +152,42 @@ mod tests {
     #[test]
     fn a_refusal_of_stream_options_is_told_from_other_refusals() {
         let refuses = |status, body: &str| {
-            EngineError::read(status, body.as_bytes(), Engine::OpenAi).refuses_stream_options()
+            let refusal = EngineError::read(status, body.as_bytes(), Engine::OpenAi);
+            Need::NoStreamOptions.is_named_in(&refusal)
         };
         assert!(refuses(422, r#"{"detail":[{"loc":["body","stream_options"]}]}"#));
         assert!(refuses(400, r#"{"error":"Extra inputs are not permitted"}"#));
         assert!(!refuses(400, r#"{"error":"cannot extract the image"}"#));
-        assert!(!refuses(500, "stream_options"));
+    }
+
+    #[test]
+    fn a_missing_route_is_told_from_a_missing_thing() {
+        let lacks_route = |(status, body): (u16, &str)| {
+            EngineError::read(status, body.as_bytes(), Engine::OpenAi).lacks_route()
+        };
+        for missing in [
+            (404, r#"{"detail":"Not Found"}"#),
+            (404, "404 page not found"),
+            (404, r#"{"error":{"message":"File Not Found","code":404}}"#),
+            (404, r#"<html xmlns="http://www.w3.org/1999/xhtml"><h1>404 Not Found</h1></html>"#),
+            (404, ""),
+            (404, r#"{"error":{"message":"Invalid URL (POST /v1/messages)"}}"#),
+            (405, "Method Not Allowed"),
+            (501, "Unsupported method ('POST')"),
+            (200, r#"{"error":"Unexpected endpoint or method. (POST /v1/messages)"}"#),
+            (400, r#"{"error":"This endpoint is not supported for this model"}"#),
+        ] {
+            assert!(lacks_route(missing), "{missing:?}");
+        }
+        for other in [
+            (404, r#"{"error":{"message":"The model `x` does not exist."}}"#),
+            (404, r#"{"error":{"message":"Response with id 'a' not found."}}"#),
+            (404, r#"{"error":"Not Found, url='https://example.com/a.png'"}"#),
+            (403, "<html>403 Forbidden</html>"),
+            (400, r#"{"error":"`n` is not supported"}"#),
+            (500, "Not Found"),
+        ] {
+            assert!(!lacks_route(other), "{other:?}");
+        }
     }
 }

@@ -39,7 +39,7 @@ pub(crate) use form::Form;
 pub(crate) use frames::Framing;
 pub(crate) use json::{Json, Patch, largest_copy};
 pub(crate) use named_model::{NamedModel, model_in_path, models_in_json};
-pub(crate) use needs::{Need, Needs};
+pub(crate) use needs::{Need, Needs, OrderCheck};
 pub(crate) use objects::{
     Mention, PathObjects, check_count, objects_in_body, objects_in_path, objects_in_prompt,
 };

@@ -22,9 +22,9 @@ mod vllm;
 pub(crate) use self::facts::{Facts, Gauges, ModelFacts, Probe};
 pub(crate) use self::health::{KEY_REJECTED, health};
 pub(crate) use self::ollama::GREETING as OLLAMA_GREETING;
-pub(crate) use self::openai::{MODELS_PATH, STREAM_OPTIONS_REFUSALS, models};
+pub(crate) use self::openai::{MODELS_PATH, models};
 pub(crate) use self::profile::{Build, Details, OnDemand, OwnList, Profile, Routes};
-pub(crate) use self::quirks::{ChatContinuation, Quirks};
+pub(crate) use self::quirks::{ChatContinuation, Quirks, SystemOrder};
 #[cfg(any(test, fuzzing))]
 pub(crate) use self::recognition::gauges;
 pub(crate) use self::recognition::{by_metrics, by_model_list, gauges_by_rank};

@@ -11,7 +11,7 @@ use super::profile::Telltale;
 use super::text::{label, model, positive, text, version};
 use super::{
     Build, ChatContinuation, Details, ModelFacts, OnDemand, OwnList, Probe, Profile, Quirks, Reply,
-    Routes,
+    Routes, SystemOrder,
 };
 
 pub(crate) const GREETING: &str = "Ollama is running";
@@ -34,6 +34,8 @@ pub(super) const PROFILE: Profile = Profile {
     }),
     metrics_path: None,
     quirks: Quirks {
+        system_order: SystemOrder::Hoisted,
+        only_plain_functions: true,
         slots_per_model: true,
         model_names_ignore_case: true,
         adds_latest_tag: true,

@@ -10,20 +10,6 @@ use super::{Engine, ModelFacts, Profile, Quirks, Routes};
 
 pub(crate) const MODELS_PATH: &str = "/v1/models";
 
-/// What a server that does not know `stream_options` says, in lower case. The last ones are from
-/// validators that do not name the field.
-pub(crate) const STREAM_OPTIONS_REFUSALS: &[&str] = &[
-    "stream_options",
-    "include_usage",
-    "stream options",
-    "unknown field",
-    "unknown parameter",
-    "extra inputs",
-    "extra fields",
-    "extra_forbidden",
-    "unrecognized",
-];
-
 pub(super) const PROFILE: Profile = Profile {
     // LM Studio says so, with status 200, for a route that it lacks.
     errors: &[(MessageStarts("Unexpected endpoint or method"), 404)],

@@ -18,6 +18,14 @@ pub(crate) struct Quirks {
     pub(crate) only_chat_and_completions: bool,
     pub(crate) reranks: bool,
 
+    pub(crate) system_order: SystemOrder,
+    /// It leaves Claude Code's billing line out of a prompt that comes on its Messages route.
+    pub(crate) drops_billing_line: bool,
+    /// It drops or mishandles `custom` and `namespace` tools, and gives no error.
+    pub(crate) only_plain_functions: bool,
+    /// `tool_choice` may name a function.
+    pub(crate) takes_named_tool_choice: bool,
+
     pub(crate) chat_continuation: ChatContinuation,
     /// A completion's prompt reaches the model as it is, so a partial reply can be appended.
     pub(crate) continues_completions: bool,
@@ -69,6 +77,17 @@ pub(crate) enum ChatContinuation {
     WhenAsked(&'static [(&'static str, bool)]),
 }
 
+/// What an engine does with a system message in mid-conversation. Moved to the front, each new one
+/// costs the conversation its cache.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum SystemOrder {
+    /// It stays where it is, or the request is refused.
+    Kept,
+    Hoisted,
+    /// That depends on its version, the route and the model's template.
+    MayBeHoisted,
+}
+
 impl Quirks {
     pub(super) const USUAL: Self = Self {
         slots_per_model: false,
@@ -79,6 +98,10 @@ impl Quirks {
         has_native_routes: true,
         only_chat_and_completions: false,
         reranks: true,
+        system_order: SystemOrder::Kept,
+        drops_billing_line: false,
+        only_plain_functions: false,
+        takes_named_tool_choice: true,
         chat_continuation: ChatContinuation::Unknown,
         continues_completions: true,
         continues_incomplete_item: false,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::prometheus::{Page, Sample, sum};
 use super::text::name;
-use super::{ChatContinuation, Gauges, ModelFacts, Probe, Profile, Quirks, Routes};
+use super::{ChatContinuation, Gauges, ModelFacts, Probe, Profile, Quirks, Routes, SystemOrder};
 
 pub(super) const PROFILE: Profile = Profile {
     owner: Some("sglang"),
@@ -20,6 +20,7 @@ pub(super) const PROFILE: Profile = Profile {
     gauges,
     rank_label: Some(("sglang:max_total_num_tokens", "dp_rank")),
     quirks: Quirks {
+        system_order: SystemOrder::MayBeHoisted,
         chat_continuation: ChatContinuation::WhenAsked(&[("continue_final_message", true)]),
         sampling_options: &[
             ("top_k", "top_k"),

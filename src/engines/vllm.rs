@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::prometheus::{Page, sum};
 use super::text::version;
-use super::{ChatContinuation, Details, Facts, Gauges, Profile, Quirks, Routes};
+use super::{ChatContinuation, Details, Facts, Gauges, Profile, Quirks, Routes, SystemOrder};
 
 pub(super) const PROFILE: Profile = Profile {
     owner: Some("vllm"),
@@ -13,6 +13,8 @@ pub(super) const PROFILE: Profile = Profile {
     gauges,
     rank_label: Some(("vllm:num_requests_running", "engine")),
     quirks: Quirks {
+        system_order: SystemOrder::MayBeHoisted,
+        drops_billing_line: true,
         continues_incomplete_item: true,
         chat_continuation: ChatContinuation::WhenAsked(&[
             ("continue_final_message", true),

@@ -106,7 +106,7 @@ impl Blame {
                     had_output,
                 });
             }
-            Kind::Gateways | Kind::Unreachable | Kind::Stale | Kind::RefusesUsage => {}
+            Kind::Gateways | Kind::Unreachable | Kind::Stale => {}
         }
     }
 
@@ -243,7 +243,12 @@ impl Blame {
         inquiry.pool.has_healthy(is_peer, now)
     }
 
-    fn note_possible_killer(&self, attempt: &FailedAttempt<'_>, inquiry: &Inquiry, env: &Env<'_>) {
+    pub(super) fn note_possible_killer(
+        &self,
+        attempt: &FailedAttempt<'_>,
+        inquiry: &Inquiry,
+        env: &Env<'_>,
+    ) {
         let FailedAttempt { failure, on, sent_at, had_output } = *attempt;
         let may_have_died = matches!(failure.kind(), Kind::Failed | Kind::Broken | Kind::Stale);
         let Some(body) = self.fingerprint.filter(|_| may_have_died && !on.was_out) else { return };

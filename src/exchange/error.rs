@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::failure::{Answer, Failure, Kind};
-use crate::api::Problem;
+use crate::api::{EngineError, Problem};
 use crate::model::{Millis, Outcome};
 use crate::routing::Refusal;
 
@@ -32,18 +32,33 @@ impl ExchangeError {
         match (failure.kind(), later.kind()) {
             (Kind::Stale | Kind::Gateways, _) => false,
             (_, Kind::Unreachable) => true,
+            _ if matches!(later, Failure::Untranslatable(_)) => true,
             (Kind::Refused, _) => serves_others,
             _ => false,
+        }
+    }
+
+    /// Whether it is the better answer when no further attempt can be made. A request that needs
+    /// its own route is not at fault if the backends that have it are only busy.
+    pub(super) fn says_more_than_refusal(&self, refusal: &Refusal) -> bool {
+        !matches!(self, Self::Attempt { failure: Failure::Untranslatable(_), .. })
+            || matches!(refusal, Refusal::NoBackend | Refusal::RouteNotServed)
+    }
+
+    /// What the backend said, in an error reply or inside another.
+    pub(super) fn backends_words(&self) -> Option<&EngineError> {
+        match self {
+            Self::Attempt { failure: Failure::Answered(answer), .. } => Some(&answer.error),
+            _ => None,
         }
     }
 
     /// The backend's own error reply, if that is what the client should get.
     pub(super) fn backends_answer(&self) -> Option<&Answer> {
         match self {
-            Self::Attempt {
-                failure: Failure::Answered(answer) | Failure::RefusesUsage(answer),
-                ..
-            } => Some(answer).filter(|answer| answer.reply.is_some()),
+            Self::Attempt { failure: Failure::Answered(answer), .. } => {
+                Some(answer).filter(|answer| answer.reply.is_some())
+            }
             _ => None,
         }
     }
@@ -72,7 +87,9 @@ impl ExchangeError {
                 (Failure::Unreachable(_) | Failure::Shortage(_), _) => Outcome::NoBackend,
                 (Failure::NoMemoryForReply, _) => Outcome::Shed,
                 (Failure::TimedOut(_), _) => Outcome::Timeout,
-                (Failure::Unsendable(problem), _) => Outcome::of_status(problem.status),
+                (Failure::Unsendable(problem) | Failure::Untranslatable(problem), _) => {
+                    Outcome::of_status(problem.status)
+                }
                 (_, Some(status @ 400..500)) => Outcome::of_status(status),
                 _ => Outcome::Failed,
             },
@@ -130,7 +147,7 @@ fn refused(refusal: &Refusal, model: &str) -> Problem {
 fn failed(backend: &str, failure: &Failure) -> Problem {
     let with_cause = |cause: &str| format!("backend `{backend}` failed: {cause}");
     match failure {
-        Failure::Unsendable(problem) => problem.clone(),
+        Failure::Unsendable(problem) | Failure::Untranslatable(problem) => problem.clone(),
         Failure::Unreachable(cause) => Problem::unavailable(
             format!("no backend can be reached; `{backend}`: {cause}"),
             RETRY_WHEN_DOWN,
@@ -143,15 +160,11 @@ fn failed(backend: &str, failure: &Failure) -> Problem {
         Failure::TimedOut(_) => {
             Problem::new(504, "backend_timeout", with_cause(&failure.describe()))
         }
-        Failure::Answered(Answer { error, .. }) | Failure::RefusesUsage(Answer { error, .. }) => {
-            match error.status {
-                Some(429 | 503) => {
-                    Problem::unavailable(with_cause(&error.message), RETRY_WHEN_BUSY)
-                }
-                Some(status @ 400..500) => Problem::new(status, "backend_rejected", &error.message),
-                _ => Problem::new(502, "backend_failed", with_cause(&error.message)),
-            }
-        }
+        Failure::Answered(Answer { error, .. }) => match error.status {
+            Some(429 | 503) => Problem::unavailable(with_cause(&error.message), RETRY_WHEN_BUSY),
+            Some(status @ 400..500) => Problem::new(status, "backend_rejected", &error.message),
+            _ => Problem::new(502, "backend_failed", with_cause(&error.message)),
+        },
         Failure::StaleConnection | Failure::Broken(_) => {
             Problem::new(502, "backend_failed", with_cause(&failure.describe()))
         }

@@ -14,12 +14,12 @@ pub(crate) enum Failure {
     NoMemoryForReply,
     /// The request cannot be put in the form that this backend needs.
     Unsendable(Problem),
+    /// The backend lacks the request's route, and no translation can carry the request.
+    Untranslatable(Problem),
     /// No connection was made, so the backend has seen nothing.
     Unreachable(String),
     /// A pooled connection turned out to be closed.
     StaleConnection,
-    /// The backend refused the `stream_options` that the gateway had added.
-    RefusesUsage(Answer),
     /// It said that it failed, or its stream ended unfinished.
     Answered(Answer),
     /// The connection broke, or what came was no reply.
@@ -48,7 +48,6 @@ pub(super) enum Kind {
     Gateways,
     Unreachable,
     Stale,
-    RefusesUsage,
     /// It has no room now.
     Busy,
     /// It has no such route or model.
@@ -64,10 +63,12 @@ pub(super) enum Kind {
 impl Failure {
     pub(super) fn kind(&self) -> Kind {
         match self {
-            Self::Shortage(_) | Self::NoMemoryForReply | Self::Unsendable(_) => Kind::Gateways,
+            Self::Shortage(_)
+            | Self::NoMemoryForReply
+            | Self::Unsendable(_)
+            | Self::Untranslatable(_) => Kind::Gateways,
             Self::Unreachable(_) => Kind::Unreachable,
             Self::StaleConnection => Kind::Stale,
-            Self::RefusesUsage(_) => Kind::RefusesUsage,
             Self::Broken(_) => Kind::Broken,
             Self::TimedOut(_) => Kind::TimedOut,
             Self::Answered(answer) => match answer.error.status {
@@ -91,7 +92,7 @@ impl Failure {
     /// The status that the backend's answer stands for.
     pub(super) fn status(&self) -> Option<u16> {
         match self {
-            Self::Answered(answer) | Self::RefusesUsage(answer) => answer.error.status,
+            Self::Answered(answer) => answer.error.status,
             _ => None,
         }
     }
@@ -99,11 +100,11 @@ impl Failure {
     /// Never an engine's own words, which may quote the prompt.
     pub(super) fn describe(&self) -> String {
         match self {
-            Self::Answered(answer) | Self::RefusesUsage(answer) => match &answer.reply {
+            Self::Answered(answer) => match &answer.reply {
                 Some(reply) => format!("it answered {}", reply.status().as_u16()),
                 None => "its stream failed or ended unfinished".into(),
             },
-            Self::Unsendable(problem) => problem.code.into(),
+            Self::Unsendable(problem) | Self::Untranslatable(problem) => problem.code.into(),
             Self::NoMemoryForReply => "buffered_bytes_cap leaves no room for the reply".into(),
             Self::StaleConnection => "the connection closed".into(),
             Self::TimedOut(Timeout::BeforeFirstToken) => "it sent no first token in time".into(),
@@ -117,7 +118,7 @@ impl Failure {
     pub(super) fn label(&self) -> &'static str {
         match self {
             _ if self.kind() == Kind::Busy => "busy",
-            Self::Answered(Answer { reply: Some(_), .. }) | Self::RefusesUsage(_) => "status",
+            Self::Answered(Answer { reply: Some(_), .. }) | Self::Untranslatable(_) => "status",
             Self::Unreachable(_) | Self::Shortage(_) => "connect",
             Self::StaleConnection => "stale_connection",
             Self::TimedOut(_) => "timeout",

@@ -69,7 +69,10 @@ impl Fallbacks {
 fn was_not_taken(error: &ExchangeError, seemed_too_long: bool) -> bool {
     match error {
         ExchangeError::Refused(refusal) => *refusal != Refusal::AtRateLimit,
-        ExchangeError::Attempt { failure: Failure::Unsendable(_), .. } => true,
+        ExchangeError::Attempt {
+            failure: Failure::Unsendable(_) | Failure::Untranslatable(_),
+            ..
+        } => true,
         ExchangeError::Attempt { failure: Failure::Answered(answer), .. } => {
             error.outcome() == Outcome::ClientError
                 && (seemed_too_long || answer.error.says_too_long())

@@ -42,8 +42,8 @@ use crate::api::Problem;
 use crate::clients::Meter;
 use crate::model::{Bill, Generated, Instant, Millis, Outcome, Usage, Work};
 use crate::routing::{
-    AssignedBackend, Assignment, Backend, Completion, Dropped, EngineSet, Inquiry, LatencyBudget,
-    Lesson, Pool, QueuePlace, Refusal, Routed, Router, Turn,
+    AssignedBackend, Assignment, Completion, Dropped, EngineSet, Inquiry, LatencyBudget, Lesson,
+    Pool, QueuePlace, Refusal, Routed, Router, Turn,
 };
 
 /// What every event is handed.
@@ -98,6 +98,8 @@ enum State {
         until: Instant,
     },
     Attempting(Attempt),
+    /// It was refused, and keeps its place there to be sent again in another form.
+    Repeating(Box<Assignment>),
     Ended(End),
 }
 
@@ -194,6 +196,9 @@ impl Exchange {
     }
 
     fn find_backend(&mut self, env: &mut Env<'_>, waker: &Waker) -> Action {
+        if let Some(assignment) = self.take_repeat() {
+            return self.begin_attempt(assignment, env.now);
+        }
         if let State::Arrived = self.state {
             self.turn = env.router.begin_turn(&mut self.inquiry, env.now);
             let until = self.turn.as_ref().and_then(|turn| turn.held_until);
@@ -236,7 +241,9 @@ impl Exchange {
             State::Attempting(attempt) => attempt
                 .deadline
                 .min(self.blame.accepted_at(&attempt.assignment.backend, attempt.sent_at)),
-            State::Arrived | State::NeedsBackend | State::Ended(_) => Instant::NEVER,
+            State::Arrived | State::NeedsBackend | State::Repeating(_) | State::Ended(_) => {
+                Instant::NEVER
+            }
         }
     }
 
@@ -262,7 +269,7 @@ impl Exchange {
                 Some(failure) => self.on_failure(failure, env),
                 None => self.blame.accepted(&attempt.assignment.backend, env),
             },
-            State::Arrived | State::NeedsBackend | State::Ended(_) => {}
+            State::Arrived | State::NeedsBackend | State::Repeating(_) | State::Ended(_) => {}
         }
     }
 
@@ -307,11 +314,7 @@ impl Exchange {
     pub(crate) fn on_reply(&mut self, usage: Usage, generated: Generated, env: &mut Env<'_>) {
         let output = generated.bytes;
         let Some(attempt) = self.take_attempt(State::Ended(End::Served)) else { return };
-        let backend = attempt.assignment.backend.replica.backend.clone();
         self.blame.finished(&attempt.assignment.backend, &self.inquiry, env);
-        if self.retries.was_refused_usage_by(&backend) {
-            backend.stop_asking_for_usage();
-        }
         self.meter.finish_attempt(usage, generated.tokens(), self.inquiry.tried.resuming);
         let flowed = attempt.assignment.reported_output();
         let lesson = attempt.assignment.finish(usage, output, env.now);
@@ -372,6 +375,35 @@ impl Exchange {
         }
     }
 
+    /// In place of [`Exchange::on_failure`], if it returns true: the request is sent there again, in
+    /// a form that may suit the backend. That is no retry, and nobody is blamed.
+    fn repeat(&mut self, failure: &Failure, env: &Env<'_>) -> bool {
+        let State::Attempting(attempt) = &self.state else { return false };
+        if attempt.has_output()
+            || self.delivered == Delivered::Unresumable
+            || !self.retries.has_body()
+            || !attempt.assignment.take_further_call(env.now)
+        {
+            return false;
+        }
+        let Some(Attempt { assignment, sent_at, .. }) = self.take_attempt(State::NeedsBackend)
+        else {
+            return false;
+        };
+        let failed = FailedAttempt { failure, on: &assignment.backend, sent_at, had_output: false };
+        self.blame.note_possible_killer(&failed, &self.inquiry, env);
+        self.report.note_failure(failure, true, env.now);
+        self.state = State::Repeating(assignment);
+        true
+    }
+
+    /// The gateway has answered in the backend's place, which shows nothing about the backend.
+    fn on_own_reply(&mut self, env: &Env<'_>) {
+        if let Some(attempt) = self.take_attempt(State::Ended(End::Served)) {
+            env.router.drop_attempt(*attempt.assignment, Dropped::ClientLeft, env.now);
+        }
+    }
+
     pub(crate) fn on_client_left(&mut self, env: &mut Env<'_>) {
         self.stop(End::ClientLeft, env);
     }
@@ -391,6 +423,7 @@ impl Exchange {
         self.fallbacks.retain(may_use);
         if !may_use_paid && self.inquiry.rights.may_use_paid() {
             self.inquiry.rights.forbid_paid();
+            self.drop_repeat(env);
             // Its entry in the queue has the rights that it had.
             if let State::Queued { since, .. } = self.state {
                 self.report.queued += env.now - since;
@@ -406,6 +439,7 @@ impl Exchange {
             return;
         }
         self.end_hold(env.now);
+        self.drop_repeat(env);
         if let State::Queued { since, .. } = self.state {
             self.report.queued += env.now - since;
         }
@@ -466,11 +500,6 @@ impl Exchange {
         self.retries.needs_fresh_connection()
     }
 
-    /// Whether `backend` seemed to refuse this request for asking for usage.
-    fn was_refused_usage_by(&self, backend: &Arc<Backend>) -> bool {
-        self.retries.was_refused_usage_by(backend)
-    }
-
     fn end_hold(&mut self, now: Instant) {
         if let (State::Held { .. }, Some(turn)) = (&self.state, &self.turn) {
             turn.let_through();
@@ -493,7 +522,8 @@ impl Exchange {
     fn refuse(&mut self, refusal: Refusal, env: &Env<'_>) {
         self.report.note_refusal(&refusal);
         // After a failed attempt, that failure says more than "no other backend".
-        let error = self.error.take().map_or(ExchangeError::Refused(refusal), |(error, _)| error);
+        let error = self.error.take().filter(|(error, _)| error.says_more_than_refusal(&refusal));
+        let error = error.map_or(ExchangeError::Refused(refusal), |(error, _)| error);
         self.give_up(error, env);
     }
 
@@ -543,6 +573,26 @@ impl Exchange {
                 None
             }
         }
+    }
+
+    fn take_repeat(&mut self) -> Option<Box<Assignment>> {
+        match std::mem::replace(&mut self.state, State::NeedsBackend) {
+            State::Repeating(assignment) => Some(assignment),
+            other => {
+                self.state = other;
+                None
+            }
+        }
+    }
+
+    fn drop_repeat(&mut self, env: &Env<'_>) {
+        if let Some(assignment) = self.take_repeat() {
+            env.router.drop_attempt(*assignment, Dropped::Failed, env.now);
+        }
+    }
+
+    fn is_repeating(&self) -> bool {
+        matches!(self.state, State::Repeating(_))
     }
 
     /// A request that was admitted once is never shed.

@@ -1,18 +1,15 @@
 //! Whether to try again after a failed attempt, and where.
 
-use std::sync::Arc;
-
 use super::blame::{Blame, FailedAttempt, MOST_COMPARED};
 use super::failure::{Failure, Kind};
 use super::{Delivered, Env};
+use crate::config::ApiStyle;
 use crate::model::{Instant, Millis};
 use crate::routing::{Backend, Inquiry, Purpose};
 
 /// Failures of backends that were known to be out, which do not count as the one re-send.
 /// A judgement.
 const MOST_TRIALS: u8 = 2;
-/// Backends that are asked again without `stream_options`, in case they refuse for another reason.
-const MOST_WITHOUT_USAGE: u8 = 3;
 /// Further backends that are asked for what one does not have, such as a job. A judgement.
 const MOST_SEARCHED: u8 = 7;
 /// When the gateway is short of descriptors, a request tries again this often, and this many
@@ -41,7 +38,8 @@ enum Remedy {
     Pause,
     /// The backend started no work, and is still a candidate.
     Reconnect,
-    WithoutUsage,
+    /// Nothing was sent, and a backend that has the route may take the request as it is.
+    OwnRoute,
     /// The backend started no work; each is tried once.
     Elsewhere,
     /// The backend refused the request. Another shows whose fault that is.
@@ -55,10 +53,8 @@ enum Remedy {
 /// What a request has used up.
 pub(super) struct Retries {
     route: RouteKind,
-    without_usage: Option<Arc<Backend>>,
     pauses: u8,
     reconnects: u8,
-    tries_without_usage: u8,
     comparisons: u8,
     trials: u8,
     resends: u8,
@@ -69,10 +65,8 @@ impl Retries {
     pub(super) fn new(route: RouteKind) -> Self {
         Self {
             route,
-            without_usage: None,
             pauses: 0,
             reconnects: 0,
-            tries_without_usage: 0,
             comparisons: 0,
             trials: 0,
             resends: 0,
@@ -98,10 +92,6 @@ impl Retries {
         self.route == RouteKind::Once || self.reconnects > 0
     }
 
-    pub(super) fn was_refused_usage_by(&self, backend: &Backend) -> bool {
-        self.without_usage.as_ref().is_some_and(|other| other.is(backend))
-    }
-
     /// When to make another attempt, if at all. `inquiry` then says where it may go.
     pub(super) fn next(
         &mut self,
@@ -112,7 +102,7 @@ impl Retries {
         env: &Env<'_>,
     ) -> Option<Instant> {
         let remedy = self.remedy(attempt, inquiry.request.stream);
-        let is_retry = !matches!(remedy, Remedy::Pause | Remedy::Reconnect | Remedy::WithoutUsage);
+        let is_retry = !matches!(remedy, Remedy::Pause | Remedy::Reconnect | Remedy::OwnRoute);
         if self.body_is_gone
             || delivered == Delivered::Unresumable
             || (is_retry && !inquiry.settings.retries)
@@ -131,9 +121,13 @@ impl Retries {
                 return take(&mut self.pauses, MOST_PAUSES).then(|| env.now + SHORTAGE_PAUSE);
             }
             Remedy::Reconnect => take(&mut self.reconnects, 1),
-            Remedy::WithoutUsage => {
-                self.without_usage = Some(replica.backend.clone());
-                take(&mut self.tries_without_usage, MOST_WITHOUT_USAGE)
+            Remedy::OwnRoute => {
+                tried.never.push(replica.backend.clone());
+                // That style carries less than a chat does.
+                if attempt.on.member.spec.api_style != ApiStyle::TgiGenerate {
+                    inquiry.rights.require_route();
+                }
+                true
             }
             Remedy::Elsewhere => {
                 tried.never.push(replica.backend.clone());
@@ -157,13 +151,15 @@ impl Retries {
         let is_inference = matches!(self.route, RouteKind::Main | RouteKind::Side);
         match attempt.failure.kind() {
             Kind::Gateways if matches!(attempt.failure, Failure::Shortage(_)) => Remedy::Pause,
+            Kind::Gateways if matches!(attempt.failure, Failure::Untranslatable(_)) => {
+                Remedy::OwnRoute
+            }
             Kind::Gateways => Remedy::None,
             Kind::Unreachable => Remedy::Elsewhere,
             Kind::RouteMissing if !is_inference => Remedy::Search,
             _ if self.route == RouteKind::Once => Remedy::None,
             Kind::Stale => Remedy::Reconnect,
             Kind::Busy => Remedy::Elsewhere,
-            Kind::RefusesUsage => Remedy::WithoutUsage,
             Kind::Refused | Kind::Failed if !is_inference => Remedy::None,
             Kind::Refused if attempt.on.context_too_small => Remedy::None,
             Kind::RouteMissing | Kind::Refused => Remedy::Compare,

@@ -33,6 +33,7 @@ use self::group::Group;
 use self::observer::Observer;
 use self::prober::Prober;
 pub(crate) use self::watcher::Watcher;
+use crate::api::OrderCheck;
 use crate::clock::Clock;
 use crate::config::{Address, BackendSpec, Discover, Secret, Settings};
 use crate::engines::{Engine, Facts, Gauges, Probe, Reply};
@@ -158,6 +159,16 @@ impl Fleet {
     pub(crate) async fn call(&self, id: &str, call: &Call<'_>) -> Result<Reply, CallError> {
         let gone = || CallError::Unreachable("it has left the fleet".into());
         self.observer(id).ok_or_else(gone)?.client.call(call).await
+    }
+
+    /// Whether a backend moves later system messages to the front. `None` if it gave no answer.
+    pub(crate) async fn hoists(&self, id: &str, check: &OrderCheck) -> Option<bool> {
+        let count = async |body: &str| {
+            let call = Call { timeout: PATIENCE, ..Call::post(check.path, body.as_bytes()) };
+            self.call(id, &call).await.ok()
+        };
+        let (as_sent, as_hoisted) = join(count(&check.as_sent), count(&check.as_hoisted)).await;
+        OrderCheck::shows_hoisting(&as_sent?, &as_hoisted?)
     }
 
     fn observer(&self, id: &str) -> Option<Arc<Observer>> {

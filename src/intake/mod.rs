@@ -27,7 +27,7 @@ pub(crate) use self::passage::Passage;
 pub(crate) use self::passed::KeyUse;
 pub(crate) use self::pools::{Lookup, look_up};
 pub(crate) use self::review::review;
-use crate::api::{BatchInput, Envelope, Patch, Problem};
+use crate::api::{BatchInput, Envelope, Need, Patch, Problem, Route};
 use crate::clients::{Expectation, Meter, Ownership};
 use crate::config::Settings;
 use crate::exchange::{Fallbacks, Incoming, Inference, Subject};
@@ -39,7 +39,7 @@ use crate::routing::{EngineSet, Inquiry, Pool, Request, Rights, Tried};
 pub(crate) struct Arrival<'a> {
     pub(crate) head: &'a Parts,
     pub(crate) passage: &'a Passage,
-    /// A rule shuts the route that an Ollama request would be translated to.
+    /// A rule shuts the route that the request would be translated to.
     pub(crate) forbids_translation: bool,
     pub(crate) content: Content,
     /// All that is known of [`Content::object_keys`].
@@ -105,11 +105,17 @@ pub(crate) fn take_in(
     let Content { kind, models, mentions, .. } = content;
     models.iter().try_for_each(|model| asker.check_model(Some(&model.name)))?;
     let objects = Objects::check(asker, &mentions, owners)?;
-    let mut rights = Rights::new(asker.allows_paid());
+    let without_route = match passage.route {
+        Route::Inference(api) => Need::without_route(api),
+        _ => None,
+    };
+    let mut rights = Rights::new(asker.allows_paid()).on_route(without_route);
     if let Some(backend) = &passage.only {
         rights.pin_to(vec![backend.clone()]);
     }
-    if forbids_translation {
+    if forbids_translation && without_route.is_some() {
+        rights.require_route();
+    } else if forbids_translation {
         rights.narrow_to_engines(EngineSet::matching(|engine, _| engine.quirks().speaks_ollama));
     }
     let case = Case { asker, head, passage, objects, rights };

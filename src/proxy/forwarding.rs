@@ -176,6 +176,9 @@ impl Forwarding {
         if let Some(later) = booking::keep_facts(&self.gateway, &self.caller, exchange, &env) {
             *commit = Some(later);
         }
+        if let Some(news) = exchange.take_news() {
+            log::info!("{news}");
+        }
         while let Some(write) = exchange.next_write() {
             ready.push_back(match write {
                 Write::Body(bytes) => HttpTask::Body(Some(bytes), false),

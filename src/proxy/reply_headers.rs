@@ -26,6 +26,7 @@ const PREDICTED: HeaderName = HeaderName::from_static("x-dio-predicted-ms");
 const END_TO_END: HeaderName = HeaderName::from_static("x-dio-e2e-ms");
 const MAX_TOKENS: HeaderName = HeaderName::from_static("x-dio-max-tokens");
 const FALLBACK: HeaderName = HeaderName::from_static("x-dio-fallback");
+const CHANGED: HeaderName = HeaderName::from_static("x-dio-changed");
 const WARNING: HeaderName = HeaderName::from_static("x-dio-warning");
 /// Tells an nginx in front not to hold a stream back.
 const BUFFERING: HeaderName = HeaderName::from_static("x-accel-buffering");
@@ -185,6 +186,10 @@ fn add_routing(
     }
     if let Some(tokens) = sent.clamped_to {
         set(response, MAX_TOKENS, tokens)?;
+    }
+    let changes = http.changes_made();
+    if !changes.is_empty() {
+        set(response, CHANGED, changes.to_string())?;
     }
     if !sent.warnings.is_empty() {
         let printable = |c: char| if c.is_ascii_graphic() { c } else { ' ' };

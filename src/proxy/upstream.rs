@@ -32,6 +32,7 @@ pub(super) async fn begin_attempt(
         if next_action(forwarding, session).await? == Action::Done {
             return Err(aborted());
         }
+        check_order(forwarding).await;
         match prepare(forwarding).await {
             Ok(peer) => return Ok(peer),
             Err(failure) => forwarding.drive(|exchange, env| exchange.on_failure(failure, env)),
@@ -61,6 +62,19 @@ async fn next_action(forwarding: &Forwarding, session: &mut Session) -> Result<A
                     // The stand-in tells the exchange of a hang-up or a deadline.
                     _ = session.read_body_or_idle(true) => {}
                 }
+    }
+}
+
+/// The first request that depends on it waits for the answer, so that all of a conversation's turns
+/// are written alike.
+async fn check_order(forwarding: &Forwarding) {
+    let wanted = forwarding.drive(|http, _| {
+        Some((http.wanted_check()?, http.exchange().backend()?.replica.backend.id.clone()))
+    });
+    if let Some((check, id)) = wanted
+        && let Some(hoists) = Box::pin(forwarding.gateway.fleet.hoists(&id, &check)).await
+    {
+        forwarding.drive(|http, _| http.on_checked(hoists));
     }
 }
 

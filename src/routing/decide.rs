@@ -156,6 +156,9 @@ impl<'a> Decision<'a> {
                 Err(exclusion) => excluded.push((index, exclusion)),
             }
         }
+        if options.len() + excluded.len() == question.replicas.all.len() {
+            excuse_translation(&mut options);
+        }
         mark_those_that_lose_replies(&mut options, question.now);
         Self {
             options,
@@ -224,6 +227,17 @@ impl<'a> Decision<'a> {
             None => self.keep(|option| excess(&check, mode, option).is_none()),
         }
         self.admission = Some(admission);
+    }
+}
+
+/// A translation is no drawback unless a backend that has the route could start the request now.
+fn excuse_translation(options: &mut [Estimate<'_>]) {
+    let is_ready =
+        |one: &Estimate<'_>| !one.full && !one.crowded && one.drawbacks.describe().is_none();
+    if options.iter().any(|one| !one.has_route)
+        && !options.iter().any(|one| one.has_route && is_ready(one))
+    {
+        options.iter_mut().for_each(|one| one.drawbacks.minor.lacks_route = false);
     }
 }
 

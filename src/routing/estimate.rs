@@ -21,6 +21,8 @@ use crate::model::{Instant, Millis, Tokens, Work};
 /// Our count of KV memory misses what the engine shares between requests, so a backend is out of
 /// memory only if its own gauge is above this too. A judgement.
 const GAUGE_CONFIRMS_FULL: f64 = 0.7;
+/// Fewer cached tokens of a conversation's own are not worth keeping. A judgement.
+const FEW: Tokens = Tokens(16.0);
 
 /// One request at one moment: all that is the same for every backend.
 pub(super) struct Question<'a> {
@@ -56,6 +58,7 @@ pub(super) struct Estimate<'a> {
     pub(super) full: bool,
     /// The request would wait for a slot in the engine.
     pub(super) crowded: bool,
+    pub(super) has_route: bool,
     pub(super) cached: Tokens,
     /// For a turn of a long conversation.
     pub(super) prospect: Option<Prospect>,
@@ -159,6 +162,8 @@ pub(super) struct Minor {
     thrashing: bool,
     on_failed_host: bool,
     warming_up: bool,
+    /// The request would be translated, and its conversation has nothing cached there.
+    pub(super) lacks_route: bool,
 }
 
 impl Drawbacks {
@@ -181,6 +186,7 @@ impl Drawbacks {
             (minor.thrashing, "its cache thrashes"),
             (minor.on_failed_host, "on the host that just failed"),
             (minor.warming_up, "warming up"),
+            (minor.lacks_route, "it lacks this route, which another has"),
         ];
         reasons.into_iter().find_map(|(applies, reason)| applies.then_some(reason))
     }
@@ -222,6 +228,8 @@ impl<'a> Question<'a> {
             wait + speed.cold_load + rates.fixed + own + rates.decode * Tokens(load_factor);
         let mut drawbacks = self.drawbacks(index, &snapshot);
         drawbacks.minor.thrashing = self.settings.hold && prospect.is_some_and(|one| one.closed);
+        let has_route = self.has_route(&snapshot);
+        drawbacks.minor.lacks_route = !has_route && cached - self.shared < FEW;
         Ok(Estimate {
             replica,
             index,
@@ -229,6 +237,7 @@ impl<'a> Question<'a> {
             snapshot,
             full: room.full,
             crowded: room.wait.is_some(),
+            has_route,
             cached,
             prospect,
             forecast: Forecast { wait, first_token, reply },
@@ -250,6 +259,10 @@ impl<'a> Question<'a> {
         replica.context.is_none_or(|context| self.prompt < context.into())
     }
 
+    fn has_route(&self, snapshot: &Snapshot) -> bool {
+        !self.rights.without_route().is_some_and(|need| snapshot.needs.has(need))
+    }
+
     fn fits_somewhere(&self) -> bool {
         self.replicas.all.iter().any(|replica| self.fits(replica))
     }
@@ -260,10 +273,12 @@ impl<'a> Question<'a> {
         // A client that names a model knows where its prompt goes, but a fallback is our choice.
         let needs_leave = setup.marked_paid || (setup.paid && tried.is_fallback);
         let is_out = !snapshot.condition.can_serve() && !snapshot.due_a_trial;
+        let is_served =
+            rights.includes_engine(setup.engine, setup.api_style, self.has_route(snapshot));
         let exclusions = [
             (needs_leave && !rights.may_use_paid(), Exclusion::PaidNotAllowed),
             (!rights.includes(&replica.backend), Exclusion::AnotherIsRequired),
-            (!rights.includes_engine(setup.engine, setup.api_style), Exclusion::RouteNotServed),
+            (!is_served, Exclusion::RouteNotServed),
             (setup.drained && !rights.is_pinned(), Exclusion::Drained),
             (setup.down && !rights.is_pinned(), Exclusion::MarkedDown),
             (tried.never.iter().any(|one| one.is(&replica.backend)), Exclusion::AlreadyTried),
@@ -303,6 +318,7 @@ impl<'a> Question<'a> {
                 thrashing: false,
                 on_failed_host: failed.is_some_and(|b| b.host_hash == replica.backend.host_hash),
                 warming_up: snapshot.at_warm_up_limit,
+                lacks_route: false,
             },
         }
     }
@@ -336,8 +352,7 @@ impl<'a> Question<'a> {
     /// Whether no backend holds a part of the prompt that is the conversation's own, so that the
     /// request may go anywhere to find something out.
     pub(super) fn has_no_cache_to_lose(&self) -> bool {
-        /// Less than this, or than this share of the prompt, is not worth keeping. Judgements.
-        const FEW: Tokens = Tokens(16.0);
+        /// Less than this share of the prompt is not worth keeping. A judgement.
         const SMALL_SHARE: f64 = 0.1;
         let own = self.sizes.prompt_tokens(self.cache.longest()) - self.shared;
         own < FEW || own < SMALL_SHARE * self.prompt

@@ -16,7 +16,7 @@ use super::peer_lines::PeerLines;
 use super::sizes::Sizes;
 use super::strategy::{PhasedMemory, Rotation};
 use super::waiting::ModelLine;
-use super::{Backend, Inquiry, Request};
+use super::{Backend, Findings, Inquiry, Request};
 use crate::config::{Priority, Settings};
 use crate::model::{ByteCount, Instant, Tokens};
 
@@ -73,6 +73,10 @@ impl Replica {
     /// The name by which a request must ask this backend for the model.
     pub(crate) fn name_in_requests(&self) -> Option<Arc<str>> {
         self.send_as.clone().or_else(|| self.model.clone())
+    }
+
+    pub(crate) fn with_findings<T>(&self, act: impl FnOnce(&mut Findings) -> T) -> T {
+        act(&mut self.state.lock().findings)
     }
 
     pub(super) fn snapshot(&self, settings: &Settings, now: Instant) -> Snapshot {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::Backend;
+use crate::api::Need;
 use crate::config::ApiStyle;
 use crate::engines::Engine;
 
@@ -11,6 +12,8 @@ use crate::engines::Engine;
 pub(crate) struct Rights {
     may_use_paid: bool,
     engines: EngineSet,
+    /// The need by which a backend shows that it lacks the request's route.
+    without_route: Option<Need>,
     /// `None` is all, also those that join later.
     backends: Option<Vec<Arc<Backend>>>,
     is_pinned: bool,
@@ -20,6 +23,19 @@ pub(crate) struct Rights {
 impl Rights {
     pub(crate) fn new(may_use_paid: bool) -> Self {
         Self { may_use_paid, ..Self::default() }
+    }
+
+    pub(crate) fn on_route(self, without_route: Option<Need>) -> Self {
+        Self { without_route, ..self }
+    }
+
+    pub(super) fn without_route(&self) -> Option<Need> {
+        self.without_route
+    }
+
+    /// Rules out the backends that lack its route.
+    pub(crate) fn require_route(&mut self) {
+        self.narrow_to_engines(EngineSet::by_route(|_, _, has_route| has_route));
     }
 
     pub(crate) fn forbid_paid(&mut self) {
@@ -62,8 +78,8 @@ impl Rights {
         self.backends.as_ref().is_none_or(|all| all.iter().any(|one| one.is(backend)))
     }
 
-    pub(crate) fn includes_engine(&self, engine: Engine, style: ApiStyle) -> bool {
-        self.engines.excluded & EngineSet::bit(engine, style) == 0
+    pub(crate) fn includes_engine(&self, engine: Engine, style: ApiStyle, has_route: bool) -> bool {
+        self.engines.excluded & EngineSet::bit(engine, style, has_route) == 0
     }
 }
 
@@ -77,16 +93,25 @@ impl EngineSet {
     const STYLES: [ApiStyle; 2] = [ApiStyle::OpenAi, ApiStyle::TgiGenerate];
 
     pub(crate) fn matching(accepts: impl Fn(Engine, ApiStyle) -> bool) -> Self {
+        Self::by_route(|engine, style, _| accepts(engine, style))
+    }
+
+    /// `accepts` is also told whether the backend has the request's route.
+    pub(crate) fn by_route(accepts: impl Fn(Engine, ApiStyle, bool) -> bool) -> Self {
         let mut excluded = 0;
         for &engine in Engine::ALL {
-            for style in Self::STYLES.into_iter().filter(|&style| !accepts(engine, style)) {
-                excluded |= Self::bit(engine, style);
+            for style in Self::STYLES {
+                for has_route in [false, true].into_iter().filter(|&it| !accepts(engine, style, it))
+                {
+                    excluded |= Self::bit(engine, style, has_route);
+                }
             }
         }
         Self { excluded }
     }
 
-    fn bit(engine: Engine, style: ApiStyle) -> u64 {
-        1 << (engine as usize * Self::STYLES.len() + style as usize)
+    fn bit(engine: Engine, style: ApiStyle, has_route: bool) -> u64 {
+        let kind = engine as usize * Self::STYLES.len() + style as usize;
+        1 << (2 * kind + usize::from(has_route))
     }
 }

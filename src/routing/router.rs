@@ -209,7 +209,9 @@ impl Router {
             Probe::Up => self.killers.backend_is_up(backend.slot()),
             Probe::Slow | Probe::Misconfigured(_) => {}
         }
-        if backend.lock().health.probed(probe, now) {
+        let has_restarted = backend.lock().health.probed(probe, now);
+        if has_restarted {
+            backend.lock().forget_needs();
             backend.cache.forget_all();
         }
     }
@@ -238,6 +240,7 @@ impl Router {
     pub(crate) fn report_gauges(&self, backend: &Backend, gauges: Gauges, now: Instant) {
         let mut state = backend.lock();
         if state.scraped(gauges, now) {
+            state.forget_needs();
             backend.cache.forget_all();
         }
         if let Some(capacity) = state.kv_capacity() {

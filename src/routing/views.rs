@@ -6,6 +6,7 @@ use super::admission::{self, LatencyBudget};
 use super::backend::{ContextCost, ModelState, Rates, fast_share};
 use super::models::{UNNAMED, untagged};
 use super::{Backend, Condition, Member, Request, Router};
+use crate::api::Needs;
 use crate::config::{AdmissionMode, Settings};
 use crate::engines::{Engine, Gauges};
 use crate::model::{Instant, Millis, Totals};
@@ -46,6 +47,8 @@ pub(crate) struct ScrapeView {
 pub(crate) struct ModelView {
     pub(crate) name: Arc<str>,
     pub(crate) loaded: bool,
+    /// On some route.
+    pub(crate) needs: Needs,
     pub(crate) rates: Rates,
     pub(crate) context_cost: ContextCost,
     pub(crate) samples: u64,
@@ -111,7 +114,9 @@ impl BackendView {
             slots = slots.max(state.slots(&model, now).map(|slots| slots.count));
             if shows(&model) && (pools.listed.contains_key(&**name) || model.paper.updates > 0) {
                 let name = if &**name == UNNAMED { &pools.everyone.name } else { name };
-                models.push(ModelView::of(name.clone(), &model, &settings));
+                let needs =
+                    model.findings.needs(&state, &settings, now).and(model.findings.checked());
+                models.push(ModelView::of(name.clone(), &model, needs, &settings));
             }
         }
         models.sort_by_key(|model| std::cmp::Reverse(model.updates));
@@ -157,11 +162,12 @@ impl ModelView {
         1000.0 / self.rates.decode.0
     }
 
-    fn of(name: Arc<str>, model: &ModelState, settings: &Settings) -> Self {
+    fn of(name: Arc<str>, model: &ModelState, needs: Needs, settings: &Settings) -> Self {
         let (paper, coefficients) = (&model.paper, model.paper.coefficients);
         Self {
             name,
             loaded: model.loaded,
+            needs,
             rates: model.learner.rates(fast_share(settings)),
             context_cost: model.learner.context_cost(),
             samples: model.learner.samples(),

@@ -2,11 +2,11 @@
 
 use bytes::Bytes;
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};
-use http::{HeaderValue, Response};
+use http::{HeaderValue, Response, StatusCode};
 
 use super::held::{LARGEST_READ, is_encoded};
 use super::{Head, HttpExchange};
-use crate::api::Problem;
+use crate::api::{Api, Json, Problem};
 use crate::exchange::{End, ExchangeError};
 use crate::model::Outcome;
 
@@ -69,22 +69,44 @@ impl HttpExchange {
                     format!("the reply was cut, and the next backend refused to go on: {cause}");
                 Problem::new(502, "backend_failed", message)
             }
-            _ => error.problem(&self.exchange.inquiry().pool.name),
+            _ => self
+                .overflow(error)
+                .unwrap_or_else(|| error.problem(&self.exchange.inquiry().pool.name)),
         }
+    }
+
+    /// A prompt over the context, told so that an agent compacts its history. Claude Code goes by
+    /// these words, and Codex by this code.
+    fn overflow(&self, error: &ExchangeError) -> Option<Problem> {
+        const WORDS: &str = "prompt is too long";
+        self.inference.as_ref().filter(|it| matches!(it.api, Api::Messages | Api::Responses))?;
+        let said = &error.backends_words().filter(|said| said.is_overflow())?.message;
+        let message =
+            if said.starts_with(WORDS) { said.clone() } else { format!("{WORDS}: {said}") };
+        Some(Problem::new(400, "context_length_exceeded", message))
     }
 
     /// An engine's error goes on as it is, unless the client could not read it.
     fn error_response(&self, error: &ExchangeError) -> Response<Bytes> {
+        if let Some(overflow) = self.overflow(error) {
+            return overflow.response(self.envelope);
+        }
         let answer = error.backends_answer();
         let Some((answer, reply)) =
             answer.and_then(|answer| Some((answer, answer.reply.as_deref()?)))
         else {
             return error.problem(&self.exchange.inquiry().pool.name).response(self.envelope);
         };
-        let (mut response, status) = (reply.clone(), reply.status().as_u16());
+        let mut response = reply.clone();
         if self.inference.is_none() {
             return response;
         }
+        // The client of another API does not know this engine's own statuses.
+        let meant = answer.error.status.filter(|_| self.lacks_route());
+        if let Some(meant) = meant.and_then(|status| StatusCode::from_u16(status).ok()) {
+            *response.status_mut() = meant;
+        }
+        let status = response.status().as_u16();
         if !self.client_can_read(&response) {
             let message = Some(answer.error.message.clone()).filter(|message| !message.is_empty());
             let message = message.unwrap_or_else(|| format!("the backend answered {status}"));
@@ -111,6 +133,8 @@ impl HttpExchange {
         if is_encoded(error.headers()) || error.body().len() > LARGEST_READ {
             return self.sent.translator.is_none();
         }
-        self.envelope.fits(error.body())
+        let is_standard =
+            || Json::parse(error.body()).is_ok_and(|it| it.get("error").get("message").is_string());
+        self.envelope.fits(error.body()) && (!self.lacks_route() || is_standard())
     }
 }

@@ -49,6 +49,10 @@ pub(super) fn is_encoded(headers: &HeaderMap) -> bool {
     codings.any(|coding| !coding.is_empty() && !coding.eq_ignore_ascii_case(b"identity"))
 }
 
+fn answered(error: EngineError, reply: Response<Bytes>) -> Failure {
+    Failure::Answered(Answer { error, reply: Some(Box::new(reply)) })
+}
+
 impl Held {
     pub(super) fn new(head: &Parts, length: Option<usize>, charge: Charge) -> Self {
         let kind = head.headers.get(CONTENT_TYPE);
@@ -125,7 +129,7 @@ impl HttpExchange {
                 let error = self.read_error(&head, &held.body);
                 // With no body, the client gets the message in an error of the gateway's making.
                 head.headers.remove(CONTENT_ENCODING);
-                self.answered(error, Response::from_parts(*head, Bytes::new()))
+                answered(error, Response::from_parts(*head, Bytes::new()))
             }
             (None, Overflow::TooLarge) => Failure::Broken("its reply is too large to hold".into()),
             (None, Overflow::NoMemory) => Failure::NoMemoryForReply,
@@ -136,7 +140,7 @@ impl HttpExchange {
         if let Some(head) = held.head.take() {
             let error = self.read_error(&head, &held.body);
             let reply = Response::from_parts(*head, held.into_body(self.memory_cap()));
-            return Err(self.answered(error, reply));
+            return Err(answered(error, reply));
         }
         let elapsed = self.elapsed(env.now);
         if let Some(translator) = &mut self.sent.translator {
@@ -191,12 +195,6 @@ impl HttpExchange {
         let engine = self.exchange.backend().map(|backend| backend.engine).unwrap_or_default();
         let readable = if is_encoded(&head.headers) { &[] } else { body };
         EngineError::read(head.status.as_u16(), readable, engine)
-    }
-
-    fn answered(&self, error: EngineError, reply: Response<Bytes>) -> Failure {
-        let refuses_usage = self.sent.asked_usage && error.refuses_stream_options();
-        let answer = Answer { error, reply: Some(Box::new(reply)) };
-        if refuses_usage { Failure::RefusesUsage(answer) } else { Failure::Answered(answer) }
     }
 
     fn memory_cap(&self) -> usize {

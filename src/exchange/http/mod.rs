@@ -2,8 +2,8 @@
 //! come out. A reply's header is held until its first token, and a JSON reply until it is whole, so
 //! that up to then an attempt can be dropped unseen.
 
+mod changes;
 mod closing;
-
 mod held;
 mod holdings;
 mod keep_alive;
@@ -13,12 +13,14 @@ mod request;
 #[cfg(test)]
 mod tests;
 mod things;
+mod trial;
 mod unread;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::Waker;
 
+use self::changes::Changes;
 use self::holdings::Holdings;
 use self::keep_alive::KeepAlive;
 use self::output::Output;
@@ -97,6 +99,7 @@ pub(crate) struct HttpExchange {
     continued_by: Option<EngineSet>,
     /// `None` unless the client asked for a stream.
     keep_alive: Option<KeepAlive>,
+    changes: Changes,
     sent: Sent,
     reply: Reply,
     edits: Patch,
@@ -158,6 +161,7 @@ impl HttpExchange {
             relay,
             continued_by: None,
             keep_alive,
+            changes: Changes::default(),
             sent: Sent::default(),
             reply: Reply::Awaited,
             output: Output::default(),
@@ -178,10 +182,17 @@ impl HttpExchange {
 
     /// As [`Exchange::poll`]. After [`Action::Send`], call [`HttpExchange::draft`].
     pub(crate) fn poll(&mut self, env: &mut Env<'_>, waker: &Waker) -> Action {
-        let action = self.exchange.poll(env, waker);
+        let is_repeat = self.exchange.is_repeating();
+        let mut action = self.exchange.poll(env, waker);
         if action == Action::Send {
             (self.reply, self.sent) = (Reply::Awaited, Sent::default());
             self.unread = None;
+            if !is_repeat {
+                self.plan_changes();
+            }
+            if self.answer_with_estimate(env) {
+                action = Action::Done;
+            }
         }
         self.write_ending();
         action
@@ -215,7 +226,15 @@ impl HttpExchange {
     /// The attempt could not be sent, or its connection broke. Call [`HttpExchange::poll`] next.
     pub(crate) fn on_failure(&mut self, failure: Failure, env: &mut Env<'_>) {
         self.before_failure(env);
-        self.exchange.on_failure(failure, env);
+        let failure = match failure {
+            Failure::Unsendable(problem) if self.lacks_route() && problem.status < 500 => {
+                Failure::Untranslatable(problem)
+            }
+            other => other,
+        };
+        if !self.repeat_with_a_change(&failure, env) {
+            self.exchange.on_failure(failure, env);
+        }
         self.write_ending();
     }
 

@@ -10,7 +10,7 @@ use http::response::Parts;
 use super::held::{Held, is_encoded, is_error};
 use super::unread::Unread;
 use super::{Flow, Head, HttpExchange};
-use crate::api::{Framing, UpstreamStream};
+use crate::api::{Api, Framing, UpstreamStream};
 use crate::exchange::{Delivered, Env, Failure, Progress, Stage};
 use crate::model::{ByteCount, Generated, Instant, Usage};
 use crate::routing::EngineSet;
@@ -179,6 +179,9 @@ impl HttpExchange {
         let (usage, output, is_started) = (relay.usage, relay.generated, relay.is_started());
         let response_id = relay.response_id.take_if(|_| is_started);
         response_id.inspect(|id| self.note_made(id));
+        if output.bytes > ByteCount::ZERO {
+            self.note_accepted(env.now);
+        }
         self.write_to_stream(progress, env.now);
         self.pass_events_on(events, env);
         match pushed {
@@ -209,7 +212,10 @@ impl HttpExchange {
             _ if !relay.is_started() => Delivered::Nothing,
             _ if relay.is_holding() => Delivered::Reasoning,
             Some(_) => Delivered::Resumable(*self.continued_by.get_or_insert_with(|| {
-                EngineSet::matching(|engine, style| inference.api.is_continued_by(engine, style))
+                EngineSet::by_route(|engine, style, has_route| {
+                    (if has_route { inference.api } else { Api::Chat })
+                        .is_continued_by(engine, style)
+                })
             })),
             None => Delivered::Unresumable,
         };
@@ -233,6 +239,9 @@ impl HttpExchange {
         let (usage, output) = self.counts(usage, output);
         if env.router.killers.has_suspects() {
             self.identify(env);
+        }
+        if self.output.status().is_some_and(|status| status.is_success()) {
+            self.note_accepted(env.now);
         }
         self.exchange.on_reply(usage, output, env);
         self.exchange.hand_on_place(env);

@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::{HttpExchange, Inference};
 use crate::api::translate::ReplyTranslator;
-use crate::api::{self, Needs, Outgoing, Patch, Problem, Target};
+use crate::api::{self, Need, Needs, Outgoing, Patch, Problem, Target};
 use crate::config::Overflow;
 use crate::memory::Charge;
 use crate::model::{ByteCount, Instant, Work};
@@ -64,10 +64,9 @@ impl HttpExchange {
     /// For the attempt that has just begun. `None` if the body was dropped to free memory.
     pub(crate) fn draft(&mut self) -> Option<Draft> {
         let (backend, inquiry) = (self.exchange.backend()?, self.exchange.inquiry());
-        let refused_usage = self.exchange.was_refused_usage_by(&backend.replica.backend);
+        let needs = self.needs();
         let edits = self.inference.clone().zip(self.relay.as_mut()).map(|(inference, relay)| {
-            let mut target = target(&inference, backend, inquiry);
-            target.ask_usage &= !refused_usage;
+            let mut target = target(&inference, backend, inquiry, needs);
             if relay.is_started() {
                 let limit = inference
                     .scan
@@ -101,7 +100,12 @@ impl HttpExchange {
     }
 }
 
-fn target(inference: &Inference, backend: &AssignedBackend, inquiry: &Inquiry) -> Target {
+fn target(
+    inference: &Inference,
+    backend: &AssignedBackend,
+    inquiry: &Inquiry,
+    needs: Needs,
+) -> Target {
     let settings = &inquiry.settings;
     let named = inference.scan.model.as_deref().filter(|name| !is_default(name));
     let named = match inquiry.tried.is_fallback {
@@ -123,8 +127,8 @@ fn target(inference: &Inference, backend: &AssignedBackend, inquiry: &Inquiry) -
             .cache_salt
             .clone()
             .filter(|_| !backend.is_paid && inquiry.request.work != Work::Opaque),
-        ask_usage: !backend.refuses_usage,
-        needs: Needs::default(),
+        ask_usage: !needs.has(Need::NoStreamOptions),
+        needs,
         resume: None,
     }
 }

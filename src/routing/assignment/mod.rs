@@ -14,7 +14,8 @@ use super::admission::Charge;
 use super::backend::InFlight;
 use super::estimate::{Estimate, Forecast, Question};
 use super::strategy::Reason;
-use super::{Condition, DecisionRecord, Inquiry, Member, Pool, Replica, Request};
+use super::{Condition, DecisionRecord, Findings, Inquiry, Member, Pool, Replica, Request};
+use crate::api::Needs;
 use crate::config::Settings;
 use crate::engines::Engine;
 use crate::model::{Instant, Millis, Tokens, Work};
@@ -57,7 +58,8 @@ pub(crate) struct AssignedBackend {
     pub(crate) replica: Replica,
     pub(crate) member: Arc<Member>,
     pub(crate) engine: Engine,
-    pub(crate) refuses_usage: bool,
+    pub(crate) needs: Needs,
+    pub(crate) findings: Findings,
     pub(crate) is_paid: bool,
     /// It was picked for want of a healthy backend.
     pub(crate) last_resort: bool,
@@ -164,7 +166,8 @@ impl Assignment {
                 replica: replica.clone(),
                 member: backend.member().clone(),
                 engine: backend.engine(),
-                refuses_usage: backend.refuses_usage,
+                needs: winner.snapshot.needs,
+                findings: model.findings,
                 is_paid: backend.is_paid(),
                 last_resort: winner.drawbacks.serious.condition != Condition::Up,
                 was_out: !condition.can_serve(),
@@ -189,6 +192,16 @@ impl Assignment {
             charge,
             counted: Counted { replica: replica.clone(), key },
         }))
+    }
+
+    /// Counts one more call in the same place, if the backend's `requests_per_minute` allows it.
+    pub(crate) fn take_further_call(&self, now: Instant) -> bool {
+        let mut backend = self.backend.replica.backend.lock();
+        let is_allowed = !backend.is_at_rate_limit(now);
+        if is_allowed {
+            backend.count_towards_rate_limit(now);
+        }
+        is_allowed
     }
 
     /// The strategy's own prediction of the whole attempt.

@@ -4,6 +4,7 @@ mod batch;
 mod capacity;
 mod context;
 mod faults;
+mod findings;
 mod health;
 pub(super) mod identity;
 mod load;
@@ -25,6 +26,7 @@ use std::sync::Arc;
 use parking_lot::{Mutex, MutexGuard};
 
 pub(crate) use self::context::ContextCost;
+pub(crate) use self::findings::{Evidence, Findings};
 pub(crate) use self::health::Condition;
 pub(super) use self::load::InFlight;
 pub(super) use self::model::{ModelState, SharedModel};
@@ -173,11 +175,6 @@ impl Backend {
     /// Whether it may get new work.
     pub(crate) fn can_serve(&self, now: Instant) -> bool {
         self.lock().can_serve(now)
-    }
-
-    /// The engine rejects `stream_options`.
-    pub(crate) fn stop_asking_for_usage(&self) {
-        self.lock().refuses_usage = true;
     }
 
     /// Requests that the process being replaced still has there.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::findings::Findings;
 use super::predictors::Predictors;
 use super::speed::Learner;
 use crate::config::Settings;
@@ -21,6 +22,7 @@ pub(crate) struct ModelState {
     pub(crate) paper: Predictors,
     pub(crate) in_flight: usize,
     pub(crate) loaded: bool,
+    pub(crate) findings: Findings,
     /// Milliseconds to load it into memory.
     pub(crate) cold_load: Mean,
     /// On an engine whose slots are per model: one request at a time, until it is seen to run more.
@@ -40,6 +42,7 @@ impl ModelState {
             paper: Predictors::new(settings),
             in_flight: 0,
             loaded: true,
+            findings: Findings::default(),
             cold_load: Mean::guess(COLD_LOAD_GUESS.0),
             parallel: 1,
             last_sent_at: Instant::LONG_AGO,

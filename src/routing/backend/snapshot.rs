@@ -8,6 +8,7 @@ use super::model::ModelState;
 use super::predictors::{Coefficients, fast_share};
 use super::speed::Rates;
 use super::state::BackendState;
+use crate::api::Needs;
 use crate::config::{ApiStyle, Settings, Tier};
 use crate::engines::Engine;
 use crate::model::{Instant, Millis, Pace, Tokens};
@@ -15,6 +16,7 @@ use crate::model::{Instant, Millis, Pace, Tokens};
 #[derive(Clone, Copy)]
 pub(crate) struct Snapshot {
     pub(crate) setup: Setup,
+    pub(crate) needs: Needs,
     pub(crate) condition: Condition,
     /// It is out, idle, and has rested long enough for one request to test it.
     pub(crate) due_a_trial: bool,
@@ -148,6 +150,7 @@ impl Snapshot {
                 tier: spec.tier,
                 total_vram_mb: spec.total_vram_mb,
             },
+            needs: model.findings.needs(backend, settings, now),
             condition: backend.health.condition(now),
             due_a_trial: backend.health.is_due_a_trial(now) && load.requests() == 0,
             at_warm_up_limit: backend.health.is_at_warm_up_limit(load.requests(), now),

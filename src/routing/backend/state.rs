@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::Member;
 use super::capacity::{SlotGuess, Slots};
+use super::findings::Findings;
 use super::health::{Condition, Health};
 use super::load::Load;
 use super::model::{ModelState, SharedModel};
@@ -34,7 +35,6 @@ pub(crate) struct BackendState {
     pub(in crate::routing) slot_guess: SlotGuess,
     pub(in crate::routing) drained: bool,
     pub(in crate::routing) free_vram_mb: f64,
-    pub(in crate::routing) refuses_usage: bool,
     pub(in crate::routing) totals: Totals,
     /// Only if it has a limit on them.
     recent_requests: Window,
@@ -52,7 +52,6 @@ impl BackendState {
             load: Load::default(),
             slot_guess: SlotGuess::default(),
             drained: false,
-            refuses_usage: false,
             totals: Totals::default(),
             recent_requests: Window::default(),
         }
@@ -78,7 +77,17 @@ impl BackendState {
     }
 
     pub(crate) fn set_facts(&mut self, facts: Arc<Facts>) {
+        let is_same =
+            |old: &Arc<Facts>| (old.engine, &old.version) == (facts.engine, &facts.version);
+        if !self.facts.as_ref().is_some_and(is_same) {
+            self.forget_needs();
+        }
         self.facts = Some(facts);
+    }
+
+    /// It may have come back with other routes or templates.
+    pub(crate) fn forget_needs(&mut self) {
+        self.models.values().for_each(|model| model.lock().findings = Findings::default());
     }
 
     /// As configured, or else as discovered.

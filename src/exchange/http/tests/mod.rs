@@ -4,6 +4,7 @@ mod blame;
 mod cut_short;
 mod keep_alive;
 mod memory;
+mod needs;
 mod replies;
 mod safety;
 mod schedules;

@@ -1,0 +1,217 @@
+//! The changes that an attempt's request gets, and what its reply shows of the backend's needs.
+
+use http::header::CONTENT_TYPE;
+use http::{HeaderValue, StatusCode};
+use serde_json::json;
+
+use super::trial::{Candidates, Trial};
+use super::{Head, HttpExchange, Inference};
+use crate::api::{Need, Needs, OrderCheck};
+use crate::config::Repair;
+use crate::engines::SystemOrder;
+use crate::exchange::{Env, Failure};
+use crate::model::Instant;
+use crate::routing::{AssignedBackend, Evidence};
+
+/// For one request, on all its backends together.
+const MOST_REPEATS: u8 = 6;
+
+#[derive(Default)]
+pub(super) struct Changes {
+    /// What the backend of this attempt is known to need.
+    known: Needs,
+    /// What it likely needs, and a refusal can disprove.
+    presumed: Needs,
+    trial: Trial,
+    is_accepted: bool,
+    repeats: u8,
+    /// Needs that were found, and are yet to be logged.
+    news: Needs,
+}
+
+impl HttpExchange {
+    /// The changes that were made to the request.
+    pub(crate) fn changes_made(&self) -> Needs {
+        let Some(inference) = &self.inference else { return Needs::default() };
+        self.needs().among(applicable(inference))
+    }
+
+    /// A line for the log, once for each need that is found.
+    pub(crate) fn take_news(&mut self) -> Option<String> {
+        let news = Some(std::mem::take(&mut self.changes.news)).filter(|it| !it.is_empty())?;
+        let backend = &self.exchange.report().attempts.last()?.backend.replica.backend.id;
+        Some(format!("backend {backend} needs {news} for {:?}", self.exchange.inquiry().pool.name))
+    }
+
+    /// Calls to make before the request is written. They are wanted once for each model on an
+    /// engine, and only by a request that the answer could change.
+    pub(crate) fn wanted_check(&self) -> Option<OrderCheck> {
+        let (inference, backend) = self.inference.as_ref().zip(self.exchange.backend())?;
+        let is_open = self.depends_on_check(inference, backend)
+            && !self.needs().has(Need::OneSystemMessage)
+            && backend.replica.with_findings(|it| it.hoists(inference.api)).is_none();
+        is_open.then(|| {
+            let model = backend.replica.name_in_requests();
+            OrderCheck::new(inference.api, model.as_deref().or(inference.scan.model.as_deref()))
+        })
+    }
+
+    pub(crate) fn on_checked(&mut self, hoists: bool) {
+        let Some((inference, backend)) = self.inference.as_ref().zip(self.exchange.backend())
+        else {
+            return;
+        };
+        let before = backend.replica.with_findings(|findings| {
+            let before = findings.hoists(inference.api);
+            findings.set_hoists(inference.api, hoists);
+            before
+        });
+        if hoists {
+            self.changes.known = self.changes.known.with(Need::OneSystemMessage);
+            self.changes.news =
+                Needs::from_iter(before.is_none().then_some(Need::OneSystemMessage));
+        }
+    }
+
+    /// For an attempt on a backend that has just been chosen.
+    pub(super) fn plan_changes(&mut self) {
+        let Some((inference, backend)) = self.inference.as_ref().zip(self.exchange.backend())
+        else {
+            return;
+        };
+        let Changes { repeats, news, .. } = self.changes;
+        self.changes = Changes { known: backend.needs, repeats, news, ..Changes::default() };
+        if self.depends_on_check(inference, backend)
+            && backend.findings.hoists(inference.api) == Some(true)
+        {
+            self.changes.known = backend.needs.with(Need::OneSystemMessage);
+        }
+        // OpenAI and Anthropic take only their own reasoning. Others insist on getting it all back.
+        if backend.member.spec.is_marked_paid() && self.may_repair() && self.is_on_agents_route() {
+            self.changes.presumed =
+                Needs::from(Need::NoOpenReasoning).except(backend.findings.done_without);
+        }
+    }
+
+    pub(super) fn needs(&self) -> Needs {
+        let Changes { known, presumed, trial, .. } = &self.changes;
+        let needs = known.and(trial.tried);
+        match self.lacks_route() {
+            // No engine drops the line from a chat.
+            true if self.may_repair() => needs.with(Need::NoBillingLine),
+            true => needs,
+            // What was presumed is tried by doing without it.
+            false => needs.and(*presumed).except(presumed.among(trial.tried)),
+        }
+    }
+
+    /// Whether the gateway makes up for a route that the attempt's backend lacks.
+    pub(super) fn lacks_route(&self) -> bool {
+        let needs = self.changes.known.and(self.changes.trial.tried);
+        self.without_route().is_some_and(|need| needs.has(need))
+    }
+
+    /// Returns whether the request is to go to the same backend again, with one more change.
+    pub(super) fn repeat_with_a_change(&mut self, failure: &Failure, env: &Env<'_>) -> bool {
+        let Failure::Answered(answer) = failure else { return false };
+        let candidates = self.candidates().filter(|_| self.changes.repeats < MOST_REPEATS);
+        let trial = candidates.and_then(|it| self.changes.trial.after(&answer.error, &it));
+        let Some(trial) = trial.filter(|_| self.exchange.repeat(failure, env)) else {
+            return false;
+        };
+        self.changes.trial = trial;
+        self.changes.repeats += 1;
+        true
+    }
+
+    /// The backend has taken the request in its present form.
+    pub(super) fn note_accepted(&mut self, now: Instant) {
+        if std::mem::replace(&mut self.changes.is_accepted, true) {
+            return;
+        }
+        let Some((inference, backend)) = self.inference.as_ref().zip(self.exchange.backend())
+        else {
+            return;
+        };
+        let (needs, Trial { mut helped, is_firm, .. }) = (self.needs(), self.changes.trial.clone());
+        if backend.is_paid {
+            // It cannot read what another has sealed, and must still be sent its own.
+            helped = helped.except(Need::NoSealedReasoning);
+        }
+        let (helped, done_without) = (helped.among(needs), applicable(inference).except(needs));
+        let evidence = Evidence { helped, is_firm, done_without };
+        if backend.findings.are_changed_by(evidence) {
+            let news = backend.replica.with_findings(|findings| findings.learn(evidence, now));
+            self.changes.news = self.changes.news.and(news);
+        }
+    }
+
+    /// Returns whether the request was a count of tokens that its backend cannot make.
+    pub(super) fn answer_with_estimate(&mut self, env: &Env<'_>) -> bool {
+        if self.without_route() != Some(Need::EstimatedCount) || !self.lacks_route() {
+            return false;
+        }
+        self.note_accepted(env.now);
+        let inquiry = self.exchange.inquiry();
+        let tokens = inquiry.pool.prompt_tokens(&inquiry.request).whole().max(1);
+        let (mut head, body) =
+            http::Response::new(json!({"input_tokens": tokens}).to_string()).into_parts();
+        head.headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        self.output.head(Head::Own(Box::new(head), body.len()), StatusCode::OK);
+        self.output.body(body);
+        self.exchange.on_own_reply(env);
+        true
+    }
+
+    fn candidates(&self) -> Option<Candidates> {
+        let (inference, backend) = self.inference.as_ref().zip(self.exchange.backend())?;
+        let (engine, style) = (backend.engine, backend.member.spec.api_style);
+        let mut repairs = Needs::default();
+        if self.may_repair() {
+            let open = Needs::REPAIRS.except(self.needs()).and(self.changes.presumed);
+            repairs = open.among(inference.scan.changed_by);
+        }
+        if engine.is_recognised() {
+            repairs = repairs.except(Need::StandardFields).except(Need::NoOpenReasoning);
+        }
+        if self.lacks_route() {
+            // A translation has made these.
+            let made = Needs::from_iter([Need::PlainFunctions, Need::NoSealedReasoning]);
+            repairs = repairs.except(made);
+        }
+        let may_translate = self.exchange.inquiry().rights.includes_engine(engine, style, false);
+        Some(Candidates {
+            route: self.without_route().filter(|_| may_translate && !self.lacks_route()),
+            repairs: repairs
+                .and(Needs::from_iter(self.sent.asked_usage.then_some(Need::NoStreamOptions))),
+            unlikely: backend.findings.done_without,
+            seems_too_long: backend.context_too_small,
+        })
+    }
+
+    fn depends_on_check(&self, inference: &Inference, backend: &AssignedBackend) -> bool {
+        inference.scan.changed_by.has(Need::OneSystemMessage)
+            && backend.engine.quirks().system_order == SystemOrder::MayBeHoisted
+            && self.is_on_agents_route()
+            && self.may_repair()
+    }
+
+    /// Whether the backend is asked in Anthropic's API or on Responses.
+    fn is_on_agents_route(&self) -> bool {
+        self.without_route().is_some() && !self.lacks_route()
+    }
+
+    fn without_route(&self) -> Option<Need> {
+        Need::without_route(self.inference.as_ref()?.api)
+    }
+
+    fn may_repair(&self) -> bool {
+        self.exchange.inquiry().settings.repair != Repair::Off
+    }
+}
+
+/// The needs that would change the request.
+fn applicable(inference: &Inference) -> Needs {
+    let repairs = inference.scan.changed_by.among(Needs::REPAIRS);
+    repairs.and(Needs::from_iter(Need::without_route(inference.api)))
+}

@@ -1,0 +1,92 @@
+//! What one model on one backend was found to need.
+//!
+//! A refusal alone proves nothing, since a client can bring one about. A need is kept only when the
+//! changed request was served; and where the evidence is weak, or the replica has served such a
+//! request as it was, only when that happens twice in a row.
+
+use super::state::BackendState;
+use crate::api::{Api, Need, Needs};
+use crate::config::{Repair, Settings};
+use crate::model::{Instant, Millis};
+
+/// An engine behind a proxy can be upgraded unseen, and finding a need again costs one refusal.
+const RECHECK_AFTER: Millis = Millis::seconds(600.0);
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Findings {
+    needed: Needs,
+    found_at: Option<Instant>,
+    /// Those that have helped once.
+    suspected: Needs,
+    /// It has served a request that each of these would have changed.
+    pub(crate) done_without: Needs,
+    /// Whether it moves later system messages to the front, once that was checked.
+    hoists_on_messages: Option<bool>,
+    hoists_on_responses: Option<bool>,
+}
+
+/// What a served request shows.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Evidence {
+    /// It was refused without these.
+    pub(crate) helped: Needs,
+    /// Those whose refusal was no mere failure, which could have passed by itself.
+    pub(crate) is_firm: Needs,
+    pub(crate) done_without: Needs,
+}
+
+impl Findings {
+    /// With what is known of its kind of engine, and what the operator says.
+    pub(crate) fn needs(&self, backend: &BackendState, settings: &Settings, now: Instant) -> Needs {
+        let is_paid = backend.is_paid();
+        let known = Needs::of_engine(backend.engine(), backend.spec().api_style, is_paid);
+        let needs = known.and(self.current(now));
+        match settings.repair {
+            Repair::Off => needs.except(Needs::REPAIRS),
+            Repair::Always if !is_paid => needs.and(Needs::HARMLESS),
+            Repair::Always | Repair::Auto => needs,
+        }
+    }
+
+    /// Most requests show nothing new, and need take no lock.
+    pub(crate) fn are_changed_by(&self, evidence: Evidence) -> bool {
+        let settled = self.done_without.except(self.suspected);
+        !evidence.helped.and(evidence.done_without.except(settled)).is_empty()
+    }
+
+    /// Returns the needs that are news.
+    pub(crate) fn learn(&mut self, evidence: Evidence, now: Instant) -> Needs {
+        let Evidence { helped, is_firm, done_without } = evidence;
+        let found = helped.among(is_firm.except(self.done_without).and(self.suspected));
+        let news = found.except(self.needed);
+        self.suspected = self.suspected.and(helped).except(done_without);
+        self.done_without = self.done_without.except(found).and(done_without);
+        self.needed = self.needed.except(done_without);
+        if !found.is_empty() {
+            (self.needed, self.found_at) = (self.current(now).and(found), Some(now));
+        }
+        news
+    }
+
+    pub(crate) fn hoists(&self, api: Api) -> Option<bool> {
+        if api == Api::Responses { self.hoists_on_responses } else { self.hoists_on_messages }
+    }
+
+    pub(crate) fn set_hoists(&mut self, api: Api, hoists: bool) {
+        match api {
+            Api::Responses => self.hoists_on_responses = Some(hoists),
+            _ => self.hoists_on_messages = Some(hoists),
+        }
+    }
+
+    /// What the checks have shown, on any route.
+    pub(crate) fn checked(&self) -> Needs {
+        let hoists = [self.hoists_on_messages, self.hoists_on_responses].contains(&Some(true));
+        Needs::from_iter(hoists.then_some(Need::OneSystemMessage))
+    }
+
+    fn current(&self, now: Instant) -> Needs {
+        let is_current = self.found_at.is_some_and(|at| now - at < RECHECK_AFTER);
+        if is_current { self.needed } else { Needs::default() }
+    }
+}
