@@ -118,7 +118,7 @@ impl Needs {
             (Need::OneSystemMessage, quirks.system_order == SystemOrder::Hoisted),
             // Anthropic's API reads the line.
             (Need::NoBillingLine, !quirks.drops_billing_line && !is_paid),
-            (Need::PlainFunctions, quirks.only_plain_functions),
+            (Need::PlainFunctions, quirks.has_partial_routes),
             // An unrecognised server may be a proxy for the API that sealed it.
             (Need::NoSealedReasoning, engine.is_recognised()),
         ];

@@ -33,7 +33,7 @@ pub(super) const PROFILE: Profile = Profile {
         format!("/metrics?model={model}&autoload=false")
     }),
     quirks: Quirks {
-        only_plain_functions: true,
+        has_partial_routes: true,
         takes_named_tool_choice: false,
         chat_continuation: ChatContinuation::Always,
         repeats_partial_message: true,

@@ -35,7 +35,7 @@ pub(super) const PROFILE: Profile = Profile {
     metrics_path: None,
     quirks: Quirks {
         system_order: SystemOrder::Hoisted,
-        only_plain_functions: true,
+        has_partial_routes: true,
         slots_per_model: true,
         model_names_ignore_case: true,
         adds_latest_tag: true,

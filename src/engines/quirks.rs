@@ -21,8 +21,9 @@ pub(crate) struct Quirks {
     pub(crate) system_order: SystemOrder,
     /// It leaves Claude Code's billing line out of a prompt that comes on its Messages route.
     pub(crate) drops_billing_line: bool,
-    /// It drops or mishandles `custom` and `namespace` tools, and gives no error.
-    pub(crate) only_plain_functions: bool,
+    /// Its Messages and Responses routes carry less than its chat. With no error they drop or
+    /// mishandle `custom` and `namespace` tools, a reply's format and a forced tool call.
+    pub(crate) has_partial_routes: bool,
     /// `tool_choice` may name a function.
     pub(crate) takes_named_tool_choice: bool,
 
@@ -100,7 +101,7 @@ impl Quirks {
         reranks: true,
         system_order: SystemOrder::Kept,
         drops_billing_line: false,
-        only_plain_functions: false,
+        has_partial_routes: false,
         takes_named_tool_choice: true,
         chat_continuation: ChatContinuation::Unknown,
         continues_completions: true,

@@ -78,6 +78,8 @@ pub(crate) struct Scan {
     pub(super) samples: u64,
     pub(crate) stream: bool,
     pub(crate) tools: bool,
+    /// It asks for a format, or forces a tool call.
+    pub(crate) constrains_reply: bool,
     pub(crate) resumable: bool,
     pub(crate) hold: Hold,
     pub(crate) carriers: Carriers,
@@ -212,7 +214,9 @@ impl<'a> Fields<'a> {
         }
         let span = cursor.value()?;
         let value = cursor.json(&span);
-        self.scan.obstacle = self.scan.obstacle.max(obstacle(api, &key, value));
+        let obstacle = obstacle(api, &key, value);
+        self.scan.obstacle = self.scan.obstacle.max(obstacle);
+        self.scan.constrains_reply |= obstacle == Some(Obstacle::Format);
         self.scan.has_engine_controls |=
             is_engine_control(&key, value, matches!(api, Api::Responses | Api::Native))
                 || (NESTED_KEYS.contains(&&*key) && has_engine_controls(value));

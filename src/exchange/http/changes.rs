@@ -86,6 +86,9 @@ impl HttpExchange {
         {
             self.changes.known = backend.needs.with(Need::OneSystemMessage);
         }
+        if inference.scan.constrains_reply && self.is_chat_better(inference, backend) {
+            self.changes.known = self.changes.known.and(Needs::from_iter(self.without_route()));
+        }
         // OpenAI and Anthropic take only their own reasoning. Others insist on getting it all back.
         if backend.member.spec.is_marked_paid() && self.may_repair() && self.is_on_agents_route() {
             self.changes.presumed =
@@ -165,13 +168,12 @@ impl HttpExchange {
 
     fn candidates(&self) -> Option<Candidates> {
         let (inference, backend) = self.inference.as_ref().zip(self.exchange.backend())?;
-        let (engine, style) = (backend.engine, backend.member.spec.api_style);
         let mut repairs = Needs::default();
         if self.may_repair() {
             let open = Needs::REPAIRS.except(self.needs()).and(self.changes.presumed);
             repairs = open.among(inference.scan.changed_by);
         }
-        if engine.is_recognised() {
+        if backend.engine.is_recognised() {
             repairs = repairs.except(Need::StandardFields).except(Need::NoOpenReasoning);
         }
         if self.lacks_route() {
@@ -179,14 +181,27 @@ impl HttpExchange {
             let made = Needs::from_iter([Need::PlainFunctions, Need::NoSealedReasoning]);
             repairs = repairs.except(made);
         }
-        let may_translate = self.exchange.inquiry().rights.includes_engine(engine, style, false);
         Some(Candidates {
-            route: self.without_route().filter(|_| may_translate && !self.lacks_route()),
+            route: self.without_route().filter(|_| self.may_translate(backend)),
+            is_chat_better: self.is_chat_better(inference, backend),
             repairs: repairs
                 .and(Needs::from_iter(self.sent.asked_usage.then_some(Need::NoStreamOptions))),
             unlikely: backend.findings.done_without,
             seems_too_long: backend.context_too_small,
         })
+    }
+
+    /// Whether the backend's own route carries less than a translation would.
+    fn is_chat_better(&self, inference: &Inference, backend: &AssignedBackend) -> bool {
+        backend.engine.quirks().has_partial_routes
+            && !inference.api.translated_to().is_empty()
+            && self.may_translate(backend)
+            && self.may_repair()
+    }
+
+    fn may_translate(&self, backend: &AssignedBackend) -> bool {
+        let (rights, style) = (&self.exchange.inquiry().rights, backend.member.spec.api_style);
+        self.is_on_agents_route() && rights.includes_engine(backend.engine, style, false)
     }
 
     fn depends_on_check(&self, inference: &Inference, backend: &AssignedBackend) -> bool {

@@ -9,6 +9,8 @@ use crate::api::{EngineError, Need, Needs};
 pub(super) struct Candidates {
     /// The need of a backend without the route.
     pub(super) route: Option<Need>,
+    /// A translation may help although the backend has the route.
+    pub(super) is_chat_better: bool,
     pub(super) repairs: Needs,
     /// Those that the backend has done without before.
     pub(super) unlikely: Needs,
@@ -67,6 +69,7 @@ impl Trial {
             500 => guesses.except(candidates.unlikely).iter().next(),
             _ => None,
         };
-        Some((guess?, status != 500))
+        let as_chat = candidates.route.filter(|_| candidates.is_chat_better && status == 400);
+        guess.map(|need| (need, status != 500)).or(as_chat.map(|route| (route, false)))
     }
 }
