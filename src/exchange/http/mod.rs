@@ -60,6 +60,8 @@ pub(crate) struct Inference {
     pub(crate) cache_salt: Option<CacheSalt>,
     /// The most that one reply may ask for.
     pub(crate) output_cap: Option<u64>,
+    /// Its client fails on an event before the one that opens the reply.
+    pub(crate) needs_opening_first: bool,
 }
 
 impl Inference {
@@ -137,12 +139,14 @@ impl HttpExchange {
             None if method.is_idempotent() => RouteKind::Repeatable,
             None => RouteKind::Once,
         };
-        let relay = inference.as_ref().map(|Inference { api, scan, .. }| {
-            let resumable = scan.resumable && inquiry.settings.resume && api.may_resume();
-            Relay::new(*api, resumable, scan.choices)
-                .holding(scan.hold)
-                .asking_to_store(scan.asks_to_store(*api))
-        });
+        let relay =
+            inference.as_ref().map(|Inference { api, scan, needs_opening_first, .. }| {
+                let resumable = scan.resumable && inquiry.settings.resume && api.may_resume();
+                Relay::new(*api, resumable, scan.choices)
+                    .holding(scan.hold)
+                    .needing_opening_first(*needs_opening_first)
+                    .asking_to_store(scan.asks_to_store(*api))
+            });
         let keep_alive = KeepAlive::new(inquiry.settings.stream_keep_alive, env.now)
             .filter(|_| inquiry.request.stream);
         let holdings = Holdings::new(body, inquiry.settings.buffered_bytes_cap);

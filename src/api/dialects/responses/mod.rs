@@ -19,6 +19,8 @@ const DIALECT: Dialect = Dialect {
     encoder: reply::encoder,
     closing_events,
     has_blocks: true,
+    // Codex takes comments for silence, and leaves after 300 s of them.
+    filler: "event: keepalive\ndata: {\"type\":\"keepalive\"}\n\n",
     ..openai::DIALECT
 };
 
