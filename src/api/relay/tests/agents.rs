@@ -18,7 +18,7 @@ fn simulated(path: &str, tool: &str, prompt: &str) -> Vec<u8> {
 }
 
 /// Each API's streams: those of real engines, and simulated ones for reasoning.
-fn streams(path: &str) -> Vec<Vec<u8>> {
+pub(super) fn streams(path: &str) -> Vec<Vec<u8>> {
     let on_each = |name: &str| ENGINES.map(|engine| format!("{engine}/{name}")).to_vec();
     let mut recorded = match path.rsplit('/').next().unwrap() {
         "completions" => [on_each("tool-call-sse"), on_each("chat-sse")].concat(),
@@ -53,7 +53,7 @@ fn cuts(stream: &[u8]) -> Vec<usize> {
     ends.windows(2).flat_map(|pair| [pair[0], pair[0] + 1, pair[0].midpoint(pair[1])]).collect()
 }
 
-fn read(path: &str, stream: &[u8]) -> Turn {
+pub(super) fn read(path: &str, stream: &[u8]) -> Turn {
     let stream = String::from_utf8_lossy(stream);
     Turn::read(path, &stream).unwrap_or_else(|broken| panic!("{broken}\n{stream}"))
 }

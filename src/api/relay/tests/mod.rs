@@ -3,6 +3,7 @@ use serde_json::{Value, json};
 mod agents;
 mod endings;
 mod resuming;
+mod translating;
 
 use super::*;
 use crate::api::read_whole;
