@@ -11,6 +11,7 @@ use super::value::{Value, parsed};
 
 /// `sun_path` holds 108 bytes with the terminator.
 const LONGEST_SOCKET_PATH: usize = 107;
+const CHAT_ROUTE: &str = "/chat/completions";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Address {
@@ -18,6 +19,18 @@ pub(crate) struct Address {
     pub(crate) tls: bool,
     /// Put before every path: empty, or with a leading and no trailing slash.
     pub(crate) base_path: String,
+    pub(crate) api_root: ApiRoot,
+    /// The URL has a version in its path, and does not say which [`ApiRoot`] is meant.
+    pub(crate) is_root_guessed: bool,
+}
+
+/// Where a server has the routes that clients ask for under `/v1`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ApiRoot {
+    /// `BASE/v1/chat/completions`
+    UnderV1,
+    /// `BASE/chat/completions`
+    AtBase,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,8 +44,9 @@ pub(crate) enum Target {
 }
 
 impl Address {
-    /// Reads `[http[s]://]HOST[:PORT][/PATH]` or `unix:SOCKET[:/PATH]`. A trailing `/v1`, as client
-    /// libraries want it, is dropped. The error never repeats the text, which may hold a key.
+    /// Reads `[http[s]://]HOST[:PORT][/PATH]` or `unix:SOCKET[:/PATH]`. A trailing `/v1` or
+    /// `/chat/completions` says where the API is, and is no part of the base. The error never
+    /// repeats the text, which may hold a key.
     pub(crate) fn parse(text: &str) -> Result<Self, BadAddress> {
         let text = text.trim();
         let (scheme, rest) = text.split_once("://").unwrap_or(("http", text));
@@ -56,7 +70,29 @@ impl Address {
         if path.contains(['?', '#']) {
             return Err(BadAddress::Query);
         }
-        Ok(Self { target, tls, base_path: base_path(&path).into() })
+        let (base, stated) = split_base(&path);
+        Ok(Self {
+            target,
+            tls,
+            base_path: base.into(),
+            api_root: stated.unwrap_or_else(|| likely_root(base)),
+            is_root_guessed: stated.is_none() && has_version(base),
+        })
+    }
+
+    pub(crate) fn with_api_root(&self, api_root: ApiRoot) -> Self {
+        Self { api_root, is_root_guessed: false, ..self.clone() }
+    }
+
+    /// What follows `base_path` in a request for `path`.
+    pub(crate) fn after_base<'a>(&self, path: &'a str) -> &'a str {
+        let in_api = path.strip_prefix("/v1").filter(|rest| rest.starts_with('/'));
+        in_api.filter(|_| self.api_root == ApiRoot::AtBase).unwrap_or(path)
+    }
+
+    /// The path that a request for `path` has on the backend.
+    pub(crate) fn full_path(&self, path: &str) -> String {
+        [self.base_path.as_str(), self.after_base(path)].concat()
     }
 
     /// The backend's own `Host` header.
@@ -95,11 +131,35 @@ fn tcp_target(scheme: &str, rest: &str) -> Result<(Target, String), BadAddress> 
     Ok((Target::Tcp { host, port }, url.path().into()))
 }
 
-/// People paste the URL that their client uses.
-fn base_path(path: &str) -> &str {
+/// The base, and the root if the path says which. People paste the URL that their client uses.
+fn split_base(path: &str) -> (&str, Option<ApiRoot>) {
+    let path = path.trim_end_matches('/');
+    let base = without_v1(path);
+    match path.strip_suffix(CHAT_ROUTE) {
+        _ if base != path => (base, Some(ApiRoot::UnderV1)),
+        Some(base) if !base.ends_with('/') => (base, Some(ApiRoot::AtBase)),
+        _ => (path, None),
+    }
+}
+
+fn without_v1(path: &str) -> &str {
     let path = path.trim_end_matches('/');
     let endpoints = ["/v1", "/v1/chat/completions", "/v1/completions", "/v1/models"];
-    endpoints.iter().find_map(|endpoint| path.strip_suffix(endpoint)).map_or(path, base_path)
+    endpoints.iter().find_map(|endpoint| path.strip_suffix(endpoint)).map_or(path, without_v1)
+}
+
+/// A base such as `/api/paas/v4` or `/v1beta/openai` has the API's version already.
+fn likely_root(base: &str) -> ApiRoot {
+    let last = base.strip_suffix("/openai").unwrap_or(base).rsplit('/').next();
+    if last.is_some_and(is_version) { ApiRoot::AtBase } else { ApiRoot::UnderV1 }
+}
+
+fn has_version(base: &str) -> bool {
+    base.split('/').any(is_version)
+}
+
+fn is_version(segment: &str) -> bool {
+    segment.strip_prefix('v').is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
 }
 
 fn socket_path(path: &str) -> Result<&str, BadAddress> {
@@ -126,12 +186,21 @@ pub(super) fn is_loopback(host: &str) -> bool {
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let scheme = if self.tls { "https://" } else { "http://" };
+        let base = &self.base_path;
+        let path = match self.api_root {
+            _ if self.is_root_guessed => base.clone(),
+            ApiRoot::AtBase => format!("{base}{CHAT_ROUTE}"),
+            ApiRoot::UnderV1 if has_version(base) || base.ends_with(CHAT_ROUTE) => {
+                format!("{base}/v1")
+            }
+            ApiRoot::UnderV1 => base.clone(),
+        };
         let Target::Unix(socket) = &self.target else {
-            return write!(f, "{scheme}{}{}", self.authority(), self.base_path);
+            return write!(f, "{scheme}{}{path}", self.authority());
         };
         let scheme = if self.tls { scheme } else { "" };
-        let colon = if self.base_path.is_empty() { "" } else { ":" };
-        write!(f, "{scheme}unix:{}{colon}{}", socket.display(), self.base_path)
+        let colon = if path.is_empty() { "" } else { ":" };
+        write!(f, "{scheme}unix:{}{colon}{path}", socket.display())
     }
 }
 

@@ -39,7 +39,7 @@ mod web_origin;
 
 use std::path::Path;
 
-pub(crate) use address::{Address, Listener, Port, Target};
+pub(crate) use address::{Address, ApiRoot, Listener, Port, Target};
 pub(crate) use backend::*;
 pub(crate) use certificate::{read_certificate, read_pem};
 pub(crate) use client::{ClientId, ClientSpec, Clients, check_client_name};

@@ -5,7 +5,7 @@
 
 use std::net::SocketAddr;
 use std::path::Path;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
@@ -21,6 +21,7 @@ use pingora::{Error, ErrorType};
 use rustix::io::Errno;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
+use tokio::sync::OnceCell;
 use x509_parser::parse_x509_certificate;
 
 use crate::config::{Address, BackendSpec, Secret, Target};
@@ -54,6 +55,10 @@ pub(crate) struct Client {
     /// One for each address of the engine.
     peers: Result<Vec<HttpPeer>, CallError>,
     answered_last: AtomicUsize,
+    /// Its address, once the backend has shown where its API is.
+    checked_address: OnceCell<Address>,
+    /// That differs from the one in `spec`, and the router has yet to hear of it.
+    has_moved: AtomicBool,
 }
 
 pub(crate) struct Call<'a> {
@@ -89,18 +94,50 @@ impl Client {
             }
             Ok(peers)
         });
-        Self { spec, peers, answered_last: AtomicUsize::new(0) }
+        Self {
+            spec,
+            peers,
+            answered_last: AtomicUsize::new(0),
+            checked_address: OnceCell::new(),
+            has_moved: AtomicBool::new(false),
+        }
     }
 
     /// For a server outside the fleet.
     pub(crate) async fn to(address: Address, key: Option<Secret>) -> Result<Self, CallError> {
         let addrs = super::addresses::resolve(&address, REPLY_TIMEOUT).await?;
         let spec = BackendSpec { api_key: key, ..BackendSpec::new("", address) };
-        Ok(Self::new(spec, Ok(&addrs), REPLY_TIMEOUT))
+        let client = Self::new(spec, Ok(&addrs), REPLY_TIMEOUT);
+        client.check_address().await;
+        Ok(client)
     }
 
     pub(crate) fn spec(&self) -> &BackendSpec {
         &self.spec
+    }
+
+    pub(super) fn address(&self) -> &Address {
+        self.checked_address.get().unwrap_or(&self.spec.address)
+    }
+
+    /// Asks where the API is, if the URL leaves that open, until the backend has answered.
+    pub(super) async fn check_address(&self) {
+        let guess = &self.spec.address;
+        let find = async || {
+            let root = super::base::find_api_root(self, guess).await?;
+            let is_right = root == guess.api_root;
+            self.has_moved.store(!is_right, Ordering::Relaxed);
+            Ok::<_, CallError>(if is_right { guess.clone() } else { guess.with_api_root(root) })
+        };
+        if guess.is_root_guessed {
+            // The call that follows fails too, and reports it.
+            let _ = self.checked_address.get_or_try_init(find).await;
+        }
+    }
+
+    /// Whether [`Self::address`] has changed since the last call.
+    pub(super) fn take_has_moved(&self) -> bool {
+        self.has_moved.swap(false, Ordering::Relaxed)
     }
 
     pub(super) fn has_key(&self) -> bool {
@@ -122,7 +159,16 @@ impl Client {
     }
 
     pub(crate) async fn call(&self, call: &Call<'_>) -> Result<Reply, CallError> {
-        let head = self.head(call).map_err(|_| {
+        self.call_at(self.address(), call).await
+    }
+
+    /// `address` may differ from its own only in where the API is.
+    pub(super) async fn call_at(
+        &self,
+        address: &Address,
+        call: &Call<'_>,
+    ) -> Result<Reply, CallError> {
+        let head = self.head(address, call).map_err(|_| {
             CallError::Misconfigured("its key or path cannot be put in an HTTP request".into())
         })?;
         loop {
@@ -160,9 +206,9 @@ impl Client {
         Err(first_error.unwrap_or_else(no_address))
     }
 
-    fn head(&self, call: &Call<'_>) -> pingora::Result<RequestHeader> {
-        let BackendSpec { address, api_key, probe_key, .. } = &self.spec;
-        let path = format!("{}{}", address.base_path, call.path);
+    fn head(&self, address: &Address, call: &Call<'_>) -> pingora::Result<RequestHeader> {
+        let BackendSpec { api_key, probe_key, .. } = &self.spec;
+        let path = address.full_path(call.path);
         let mut head = RequestHeader::build(call.method.clone(), path.as_bytes(), None)?;
         head.insert_header(header::HOST, address.authority())?;
         head.insert_header(header::USER_AGENT, concat!("dio/", env!("CARGO_PKG_VERSION")))?;

@@ -4,6 +4,7 @@
 //! not. Here each backend has tasks of its own, and the router hears why one is out.
 
 mod addresses;
+mod base;
 pub(crate) mod client;
 mod discovery;
 mod gpus;
@@ -199,6 +200,9 @@ impl Fleet {
 
     /// Passes on a probe, or else the facts, unless the backend was replaced in the meantime.
     fn report(&self, observer: &Arc<Observer>, probe: Option<Probe>) {
+        if observer.client.take_has_moved() {
+            self.change(Vec::new(), |_| {});
+        }
         let _unchanging = self.groups.lock();
         if self.observer(observer.id()).is_some_and(|member| Arc::ptr_eq(&member, observer)) {
             self.backends_of(observer).for_each(|it| self.tell_of(&it, observer, probe.clone()));

@@ -91,7 +91,13 @@ impl Observer {
         let part = |all: usize| if all == 0 { 0 } else { (all / ranks).max(1) };
         let (max_conns, slots) = (part(spec.max_conns), spec.slots.map(part));
         let member = |(rank, id)| Member {
-            spec: BackendSpec { id, max_conns, slots, ..spec.clone() },
+            spec: BackendSpec {
+                id,
+                address: self.client.address().clone(),
+                max_conns,
+                slots,
+                ..spec.clone()
+            },
             addrs: addrs.clone(),
             pod: self.host.pod.clone(),
             rank: (ranks > 1).then_some(rank),
@@ -140,6 +146,7 @@ impl Observer {
 
     /// `None` if the gateway could not ask.
     pub(super) async fn probe(&self) -> Option<Probe> {
+        self.client.check_address().await;
         let probe = self.prober.probe(&self.client, self.engine().unwrap_or_default()).await?;
         let mut seen = self.seen.lock();
         if matches!(probe, Probe::Down(_) | Probe::Misconfigured(_)) {
@@ -160,6 +167,7 @@ impl Observer {
 
     /// On an error, the last facts stand.
     pub(super) async fn discover(&self) -> Result<(), CallError> {
+        self.client.check_address().await;
         let (before, stale) = {
             let seen = self.seen.lock();
             (seen.facts.clone(), seen.stale)

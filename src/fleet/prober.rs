@@ -1,12 +1,16 @@
 //! Asks one backend for its health.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use http::StatusCode;
 use parking_lot::Mutex;
 
+use super::base::probe_inference;
 use super::client::{CallError, Client};
-use crate::engines::{self, Engine, MODELS_PATH, Probe};
+use crate::config::ApiStyle;
+use crate::engines::{self, Engine, MODELS_PATH, Probe, Reply};
 
 /// A judgement: SGLang's recovery path generates a token, and takes at least a second.
 const RECOVER_EVERY: Duration = Duration::from_secs(5);
@@ -16,6 +20,8 @@ pub(super) struct Prober {
     /// How many of an engine's paths it turned out to lack. LM Studio logs an error for each try.
     lacking: Mutex<Option<(Engine, usize)>>,
     recovery_asked_at: Mutex<Option<Instant>>,
+    /// It lacks all the paths, and has shown a route for inference.
+    has_inference: AtomicBool,
 }
 
 impl Prober {
@@ -44,13 +50,19 @@ impl Prober {
     }
 
     async fn first_answer(&self, client: &Client, engine: Engine) -> Result<Probe, CallError> {
-        let configured = client.spec().health_path.as_deref();
-        let paths = configured.iter().chain(engine.profile().health_paths).chain(&[MODELS_PATH]);
+        let spec = client.spec();
+        let (configured, is_paid) = (spec.health_path.as_deref(), spec.is_marked_paid());
+        // Only its list shows that a paid API's URL and key are right.
+        let usual = if is_paid { &[] } else { engine.profile().health_paths };
+        let paths = configured.iter().chain(usual).chain(&[MODELS_PATH]);
         let known = self.lacking.lock().filter(|(of, _)| *of == engine && configured.is_none());
         let mut status = StatusCode::NOT_FOUND;
         for (index, path) in paths.enumerate().skip(known.map_or(0, |(_, lacking)| lacking)) {
             let reply = client.get(path).await?;
             status = reply.status();
+            if is_paid && *path == MODELS_PATH && proves_nothing(&reply) {
+                break;
+            }
             if let Some(probe) = engines::health(&reply, path, engine, client.has_key()) {
                 *self.lacking.lock() = Some((engine, index));
                 return Ok(probe);
@@ -58,9 +70,24 @@ impl Prober {
         }
         *self.lacking.lock() = None;
         let has_no_route = status.is_client_error() || status.is_success();
-        if has_no_route && !client.spec().models.is_empty() {
+        if !has_no_route || (spec.models.is_empty() && spec.model_names.is_empty()) {
+            let list = client.address().full_path(MODELS_PATH);
+            let reason = format!("it has no health route, and {list} answers {status}");
+            return Ok(Probe::Misconfigured(reason));
+        }
+        // Requests would show a wrong URL of these only once they are needed.
+        let may_stand_by = is_paid || spec.backup || spec.api_key.is_some();
+        if !may_stand_by || spec.api_style != ApiStyle::OpenAi || self.has_inference.load(Relaxed) {
             return Ok(Probe::Up);
         }
-        Ok(Probe::Misconfigured(format!("it has no health route, and /v1/models answers {status}")))
+        let probe = probe_inference(client).await?;
+        self.has_inference.store(probe == Probe::Up, Relaxed);
+        Ok(probe)
     }
+}
+
+/// A web site may answer any path with a page, and an API's front any path with 403.
+fn proves_nothing(list: &Reply) -> bool {
+    let is_page = list.status().is_success() && engines::models(&engines::json(list)).is_none();
+    is_page || list.status() == StatusCode::FORBIDDEN
 }

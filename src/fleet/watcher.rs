@@ -170,7 +170,7 @@ impl Watch {
     }
 
     async fn rare_probes(&self) {
-        // It asks the backend nothing.
+        // It asks the backend for no list of models.
         let _ = self.observer.discover().await;
         let mut probed_at: Option<Instant> = None;
         loop {

@@ -1,7 +1,7 @@
 //! Turns a backend's redirect to itself into one to the gateway, as nginx's `proxy_redirect` does.
 
 use crate::api::encode_path;
-use crate::config::Address;
+use crate::config::{Address, ApiRoot};
 
 /// How the start of the client's path was replaced on the way, as by `/backends/ID` or a location.
 #[derive(Debug, Default, PartialEq)]
@@ -30,6 +30,8 @@ impl Prefixes {
     pub(super) fn location(&self, url: &str, backend: &Address) -> Option<String> {
         let rest = ["http://", "https://"].iter().find_map(|scheme| after(url, scheme))?;
         let rest = under(after(rest, &backend.authority())?, &backend.base_path)?;
+        let is_in_api = backend.api_root == ApiRoot::AtBase && rest.starts_with('/');
+        let rest = &*[if is_in_api { "/v1" } else { "" }, rest].concat();
         let (prefix, rest) = under(rest, &self.backend).map_or(("", rest), |it| (&self.client, it));
         let path = [prefix, rest].concat();
         Some(match path.as_bytes() {
@@ -77,6 +79,8 @@ mod tests {
             (plain, "/llm/a", "/v1/a", "http://gpu/v10", Some("/v10")),
             (based, "/a", "/a", "http://gpu:81/base/b", Some("/b")),
             (based, "/a", "/a", "http://gpu:81/basement", None),
+            ("http://api/v4", "/v1/a", "/v1/a", "http://api/v4/b?c", Some("/v1/b?c")),
+            ("http://api/v4", "/llm/a", "/v1/a", "http://api/v4/b", Some("/llm/b")),
         ] {
             let (prefixes, backend) =
                 (Prefixes::between(asked, sent), Address::parse(backend).unwrap());

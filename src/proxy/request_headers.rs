@@ -161,9 +161,10 @@ fn target(to: &Addressing<'_>, client: &Uri) -> Result<Uri> {
         (None, Some(_)) if to.path != "/" => encode_path(to.path.trim_end_matches('/')),
         _ => encode_path(to.path),
     };
-    let base = &to.backend.member.spec.address.base_path;
+    let address = &to.backend.member.spec.address;
+    let (base, path) = (address.base_path.as_str(), address.after_base(&path));
     let query = to.caller.alterations.query.as_deref().or(client.query());
-    let target = [base.as_str(), &*path, query.map_or("", |_| "?"), query.unwrap_or("")].concat();
+    let target = [base, path, query.map_or("", |_| "?"), query.unwrap_or("")].concat();
     target.try_into().or_err(ErrorType::InvalidHTTPHeader, "the path cannot be sent")
 }
 

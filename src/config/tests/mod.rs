@@ -1,3 +1,4 @@
+mod bases;
 mod doubtful;
 mod old_spellings;
 mod properties;

@@ -65,7 +65,7 @@ proptest! {
     }
 
     #[test]
-    fn an_address_is_printed_so_that_it_parses_again(text in "(https?://|unix:)?(\\[::1\\]|/v1|[a1:/.%é]){1,8}") {
+    fn an_address_is_printed_so_that_it_parses_again(text in "(https?://|unix:)?(\\[::1\\]|/v1|/v4|/openai|/chat/completions|[a1:/.%é]){1,8}") {
         if let Ok(address) = Address::parse(&text) {
             prop_assert_eq!(Address::parse(&address.to_string()), Ok(address));
         }

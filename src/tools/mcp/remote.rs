@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::config::{Address, Secret, Target};
+use crate::config::{Address, ApiRoot, Secret, Target};
 use crate::engines::Reply;
 use crate::fleet::client::{Call, Client};
 
@@ -49,6 +49,7 @@ fn default_admin(gateway: &Address) -> Address {
             target: Target::Tcp { host: "127.0.0.1".into(), port: port.saturating_add(1) },
             tls: false,
             base_path: String::new(),
+            ..gateway.with_api_root(ApiRoot::UnderV1)
         },
         _ => gateway.clone(),
     }
