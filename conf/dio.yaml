@@ -36,6 +36,12 @@ models:
   #default: meta-llama/Llama-3.2-3B-Instruct
   #aliases:
   #  small: meta-llama/Llama-3.2-3B-Instruct
+  #  # `*` stands for any text. A name that a backend serves stays its own.
+  #  claude-*: meta-llama/Llama-3.2-3B-Instruct
+  #  # Defaults fill what a request leaves unset.
+  #  exact:
+  #    model: meta-llama/Llama-3.2-3B-Instruct
+  #    defaults: {temperature: 0}
 
 scheduler:
   strategy: phased

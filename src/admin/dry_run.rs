@@ -32,9 +32,15 @@ pub(super) async fn of_body(
     };
     let asker = Asker { router: &gateway.router, settings: &settings, client: None };
     let (reader, charge) = (Reader::new(asker, request, &passage), gateway.memory.empty_charge());
-    let content = off_thread_if_large(body.len(), move || reader.read(body, charge))
+    let mut content = off_thread_if_large(body.len(), move || reader.read(body, charge))
         .await
         .map_err(refused)?;
+    if let Some(alias) = content.alias_with_defaults(asker) {
+        let (reader, size) = (Reader::new(asker, request, &passage), content.body.len());
+        let charge = gateway.memory.empty_charge();
+        let add = move || reader.add_defaults(content, &alias, charge);
+        content = off_thread_if_large(size, add).await.map_err(refused)?;
+    }
     let owners = &gateway.owners_of(&content.object_keys()).await.unwrap_or_default();
     let arrival = Arrival {
         head: request,

@@ -35,6 +35,8 @@ pub(crate) struct Status {
     /// `None` with no store.
     pub(crate) cluster: Option<ClusterStatus>,
     pub(crate) storage: StorageStatus,
+    /// A sentence for each alias whose model no backend serves.
+    pub(crate) alias_problems: Vec<String>,
     pub(crate) totals: Totals,
     pub(crate) backends: Vec<BackendStatus>,
     /// The newest first.
@@ -166,6 +168,9 @@ impl Status {
             holding: Holding::of(&working_set),
             clients: ClientsStatus::default(),
             storage: gateway.storage_status(),
+            alias_problems: (router.aliases_to_nothing(&settings).into_iter())
+                .map(|alias| settings.model_aliases.complaint(alias))
+                .collect(),
             cluster,
             totals: Totals { sent, ..gateway.telemetry.totals() },
             backends,

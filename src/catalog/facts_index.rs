@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use crate::config::untagged;
 use crate::engines::{Facts, ModelFacts};
 use crate::routing::Replica;
 
@@ -34,8 +35,4 @@ impl Listed {
         }
         Self { facts, positions }
     }
-}
-
-fn untagged(name: &str) -> &str {
-    name.strip_suffix(":latest").unwrap_or(name)
 }

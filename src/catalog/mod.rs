@@ -23,7 +23,7 @@ use crate::config::Settings;
 use crate::engines::{self, ModelFacts, OLLAMA_GREETING};
 use crate::fleet::client::{Call, CallError};
 use crate::gateway::Gateway;
-use crate::intake::Asker;
+use crate::intake::{Asker, why_not_found};
 use crate::model::Millis;
 use crate::routing::{Backend, ModelError, Pool, Replica};
 
@@ -146,16 +146,15 @@ impl Model {
             .collect()
     }
 
-    /// The same, and again under each of their aliases.
+    /// The same, and again under each of their aliases that is no pattern.
     async fn all(asker: Asker<'_>, gateway: &Gateway) -> Vec<Self> {
         if gateway.router.models().iter().all(|pool| pool.is_empty()) {
             gateway.fleet.refresh_models().await;
         }
         let mut models = Self::listed(asker);
         let listed: HashSet<_> = models.iter().map(|model| model.name.clone()).collect();
-        for alias in
-            gateway.settings().model_aliases.keys().filter(|a| !listed.contains(a.as_str()))
-        {
+        let aliases = asker.settings.model_aliases.iter().filter(|alias| !alias.is_pattern());
+        for alias in aliases.map(|alias| &alias.name).filter(|it| !listed.contains(it.as_str())) {
             let pool = gateway.router.find(Some(alias), asker.settings);
             let pool = pool.filter(|pool| asker.sees(alias, pool));
             let model = pool.and_then(|pool| Self::of(&pool));
@@ -183,7 +182,11 @@ async fn resolve(asker: Asker<'_>, gateway: &Gateway, name: &str) -> Result<Arc<
         ModelError::Undiscovered => {
             Problem::unavailable("a backend has not listed its models yet", Millis::ZERO)
         }
-        ModelError::Unknown { .. } | ModelError::Ambiguous { .. } => not_found(name),
+        ModelError::Unknown { .. } | ModelError::Ambiguous { .. } => {
+            let mut problem = not_found(name);
+            problem.message += &why_not_found(asker, Some(name));
+            problem
+        }
     })?;
     if pool.is_empty() && asker.may_use(Some(name), Some(&pool)) {
         return Err(Problem::unavailable("the model's backends are away", Millis::seconds(5.0)));

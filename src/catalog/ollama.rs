@@ -31,13 +31,7 @@ pub(super) async fn running(asker: Asker<'_>, caller: Caller<'_>) -> Value {
     let mut entries =
         join_all(hosts.map(|host| caller.list(host, "/api/ps", "models"))).await.concat();
     // A host's `models` setting may hide some of what it runs, and so may the client's.
-    let is_seen = |name: &str| {
-        caller
-            .gateway
-            .router
-            .find(Some(name), asker.settings)
-            .is_some_and(|it| asker.sees(name, &it))
-    };
+    let is_seen = |name: &str| asker.pool_as_written(name).is_some_and(|it| asker.sees(name, &it));
     entries.retain(|entry| entry["name"].as_str().is_some_and(is_seen));
     let index = &mut FactsIndex::default();
     for mut model in Model::listed(asker) {

@@ -17,7 +17,8 @@ pub(super) async fn list(asker: Asker<'_>, caller: Caller<'_>) -> Value {
     let (models, mut index) = (Model::all(asker, caller.gateway).await, FactsIndex::default());
     let mut entries: Vec<_> = models.iter().map(|model| entry(model, &mut index)).collect();
     let unlisted = behind_the_clients_key(caller).await.into_iter();
-    entries.extend(unlisted.filter(|entry| asker.may_use(entry["id"].as_str(), None)));
+    let is_allowed = |id: &str| asker.may_use(Some(id), None) && asker.may_name(id);
+    entries.extend(unlisted.filter(|entry| entry["id"].as_str().is_some_and(is_allowed)));
     let mut seen = HashSet::new();
     entries.retain(|entry| entry["id"].as_str().is_some_and(|id| seen.insert(id.to_owned())));
     // The last three are Anthropic's, whose clients call the same path.
@@ -37,7 +38,8 @@ pub(super) async fn one(
         Some(model) => Ok(entry(&model, &mut FactsIndex::default())),
         None => {
             let mut entries = behind_the_clients_key(caller).await.into_iter();
-            entries.find(|entry| entry["id"] == name).ok_or_else(|| not_found(name))
+            let id = asker.router.unaliased(Some(name), asker.settings).unwrap_or(name);
+            entries.find(|entry| entry["id"] == id).ok_or_else(|| not_found(name))
         }
     }
 }

@@ -51,9 +51,8 @@ fn describe(status: &Status) -> String {
             totals.requests, totals.failed, totals.shed
         ),
     ];
-    lines.extend(
-        status.storage.problems.iter().map(|it| format!("WARNING: {}", printable(it, 600))),
-    );
+    let problems = status.storage.problems.iter().chain(&status.alias_problems);
+    lines.extend(problems.map(|it| format!("WARNING: {}", printable(it, 600))));
     lines.push(String::new());
     let rows = [COLUMNS.map(String::from)].into_iter().chain(backends.iter().map(row));
     lines.extend(table(&Vec::from_iter(rows.map(Vec::from)), COLUMNS.len()));

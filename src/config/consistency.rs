@@ -9,7 +9,10 @@ use super::certificate::{check_authorities, parse_pair};
 use super::client_key::HASH_PREFIX;
 use super::draft::Draft;
 use super::reader::Origin;
-use super::{AdminListen, Discover, Location, Secret, StrategyName, Target, Template};
+use super::{
+    AdminListen, BackendSpec, Discover, Location, Secret, StrategyName, Target, Template,
+    UnknownModel, untagged,
+};
 
 pub(super) fn check(draft: &mut Draft) {
     certificate(draft);
@@ -20,6 +23,7 @@ pub(super) fn check(draft: &mut Draft) {
     clients(draft);
     paid_backends(draft);
     kubernetes_names(draft);
+    aliases(draft);
     if draft.settings.strategy == StrategyName::Hash && draft.settings.hash_key.is_none() {
         draft.reader.error(&origin(draft, &["strategy"]), "the `hash` strategy needs `hash_key`");
     }
@@ -152,6 +156,40 @@ fn paid_backends(draft: &mut Draft) {
         }
         if !is_allowed {
             draft.reader.notice(origin, "nobody has `allow_paid`, so this backend is never used");
+        }
+    }
+}
+
+/// These are notices, since a backend may have more names than the settings show.
+fn aliases(draft: &mut Draft) {
+    let at = origin(draft, &["model_aliases"]);
+    let Draft { settings, reader, .. } = draft;
+    let (aliases, backends) = (&settings.model_aliases, &settings.backends);
+    let names_all = |backend: &BackendSpec| !backend.models.is_empty() || backend.is_marked_paid();
+    let are_all_known = !backends.is_empty()
+        && backends.iter().all(names_all)
+        && settings.unknown_model == UnknownModel::Reject;
+    let served = backends.iter().flat_map(|backend| {
+        backend.models.iter().chain(backend.model_names.keys()).chain(backend.model_names.values())
+    });
+    for alias in aliases.iter() {
+        let is_meant = |model: &String| {
+            let spellings =
+                [untagged(model), untagged(model).rsplit('/').next().unwrap_or_default()];
+            spellings.iter().any(|it| it.eq_ignore_ascii_case(untagged(&alias.model)))
+        };
+        if served.clone().any(is_meant) {
+            continue;
+        }
+        if are_all_known {
+            reader.notice(&at, aliases.complaint(alias));
+        } else if aliases.named(&alias.model).is_some_and(|next| next.model != alias.model) {
+            let (name, model) = (&alias.name, &alias.model);
+            let message = format!(
+                "the alias `{name}` needs a backend that serves `{model}` by that name; \
+                 one alias does not lead on to another"
+            );
+            reader.notice(&at, message);
         }
     }
 }

@@ -4,6 +4,7 @@
 //! [`draft::Draft`] reads the trees, weakest source first, through the table in [`settings`].
 
 mod address;
+mod aliases;
 mod backend;
 mod backend_list;
 mod blanks;
@@ -22,6 +23,7 @@ mod nginx;
 mod node;
 mod operand;
 mod reader;
+mod request_defaults;
 mod request_variables;
 mod rules;
 mod secret;
@@ -40,6 +42,7 @@ mod web_origin;
 use std::path::Path;
 
 pub(crate) use address::{Address, ApiRoot, Listener, Port, Target};
+pub(crate) use aliases::{Alias, Aliases, untagged};
 pub(crate) use backend::*;
 pub(crate) use certificate::{read_certificate, read_pem};
 pub(crate) use client::{ClientId, ClientSpec, Clients, check_client_name};
@@ -49,6 +52,7 @@ pub(crate) use inputs::Inputs;
 #[cfg(any(test, fuzzing))]
 pub(crate) use nginx::lower_text;
 pub(crate) use reader::ConfigErrors;
+pub(crate) use request_defaults::{OUTPUT_LIMITS, RequestDefaults};
 pub(crate) use request_variables::Variables;
 pub(crate) use secret::{Secret, unguessable};
 pub(crate) use settings::Settings;

@@ -19,6 +19,8 @@ const MOST_COPIED_BYTES: usize = 32 << 20;
 pub(super) struct Node {
     pub(super) origin: Origin,
     pub(super) kind: Kind,
+    /// It matters only where no setting gives a scalar its type.
+    pub(super) is_quoted: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -46,7 +48,7 @@ impl Entry {
 
 impl Node {
     pub(super) fn new(origin: &Origin, kind: Kind) -> Self {
-        Self { origin: origin.clone(), kind }
+        Self { origin: origin.clone(), kind, is_quoted: false }
     }
 
     pub(super) fn text(origin: &Origin, text: impl Into<String>) -> Self {
@@ -204,6 +206,9 @@ impl<'a> Builder<'a> {
                     line if line.contains("${") => {
                         "; inside brackets, write `$NAME`, or put `${NAME}` in quotes"
                     }
+                    line if line.split(['{', ',']).any(|it| it.trim_start().starts_with('*')) => {
+                        "; a name that starts with `*` needs quotes"
+                    }
                     _ => "",
                 };
                 self.fail(&origin, &format!("not valid YAML: {}{hint}", error.info()))
@@ -216,6 +221,7 @@ impl<'a> Builder<'a> {
         if depth > DEEPEST {
             return self.fail(&origin, "nested too deeply");
         }
+        let is_quoted = matches!(event, Event::Scalar(_, style, ..) if style != ScalarStyle::Plain);
         let (kind, anchor) = match event {
             Event::Scalar(_, _, _, Some(tag)) if !tag.is_yaml_core_schema() => {
                 return self.fail(&origin, "a value that starts with `!` needs quotes");
@@ -229,7 +235,7 @@ impl<'a> Builder<'a> {
             Event::Alias(anchor) => return self.alias(anchor, &origin, depth),
             _ => return self.fail(&origin, "not valid YAML: a value is missing"),
         };
-        let node = Node { origin, kind };
+        let node = Node { origin, kind, is_quoted };
         if anchor != 0 {
             self.anchors.insert(anchor, node.clone());
         }
@@ -264,7 +270,9 @@ impl<'a> Builder<'a> {
     fn pair_up(&mut self, children: Vec<Node>) -> Vec<Entry> {
         let (mut entries, mut merged, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
         let mut children = children.into_iter();
-        while let (Some(Node { origin, kind }), Some(value)) = (children.next(), children.next()) {
+        while let (Some(Node { origin, kind, .. }), Some(value)) =
+            (children.next(), children.next())
+        {
             match kind {
                 Kind::Text(key) if key == "<<" => {
                     for source in value.items() {

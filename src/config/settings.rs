@@ -177,8 +177,8 @@ settings! {
 
     /// The model meant by `default`, or by no name.
     default_model: Option<String> = None, "models.default";
-    /// Other names for models.
-    model_aliases: BTreeMap<String, String> = BTreeMap::new(), "models.aliases";
+    /// Other names for models, or patterns such as `claude-*`. Each is a model, or a `model` with request `defaults`.
+    model_aliases: Aliases = Aliases::default(), "models.aliases";
     /// What happens to a name that no backend lists.
     unknown_model: UnknownModel = UnknownModel::Reject, "models.unknown";
     /// For a model, the others to try in order when it has no backend or would shed the request.
@@ -323,6 +323,14 @@ impl Settings {
             return vec![Listener::tcp(&self.host, self.port, self.tls_cert.is_some())];
         }
         self.listen.clone()
+    }
+
+    /// Whether they speak of a model of this name: as the default, an alias's, or in a fallback.
+    pub(crate) fn mentions_model(&self, name: &str) -> bool {
+        let in_chains = self.model_fallbacks.iter().flat_map(|(it, next)| next.iter().chain([it]));
+        let of_aliases = self.model_aliases.iter().map(|alias| &alias.model);
+        let mut all = self.default_model.iter().chain(of_aliases).chain(in_chains);
+        all.any(|model| untagged(model) == untagged(name))
     }
 
     pub(crate) fn queue_timeout_of(&self, priority: Priority) -> Duration {

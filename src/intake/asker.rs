@@ -9,7 +9,7 @@ use http::{HeaderMap, HeaderName};
 use crate::api::Problem;
 use crate::config::{ClientId, ClientSpec, Passthrough, Priority, Settings};
 use crate::model::Millis;
-use crate::routing::{Backend, Pool, Replica, RequestedBudget, Rights, Router, Sender, is_default};
+use crate::routing::{Backend, Pool, Replica, RequestedBudget, Rights, Router, Sender};
 
 const PRIORITY: HeaderName = HeaderName::from_static("x-dio-priority");
 const BUDGET: HeaderName = HeaderName::from_static("x-dio-budget-ms");
@@ -107,6 +107,31 @@ impl Asker<'_> {
         if is_allowed { Ok(()) } else { Err(self.forbidden_model(name)) }
     }
 
+    /// For a name that reaches an engine as it is, where a pattern's model is not the one that runs.
+    pub(super) fn check_model_as_written(self, name: &str) -> Result<(), Problem> {
+        match self.may_name(name) {
+            true => self.check_model(Some(name)),
+            false => Err(self.forbidden_model(Some(name))),
+        }
+    }
+
+    /// False if only a pattern could let the client use this name.
+    pub(crate) fn may_name(self, name: &str) -> bool {
+        self.allowed_models()
+            .is_none_or(|all| !self.is_caught_by_pattern(name) || all.iter().any(|it| it == name))
+    }
+
+    pub(super) fn is_caught_by_pattern(self, name: &str) -> bool {
+        let alias = self.router.alias(Some(name), self.settings);
+        alias.is_some_and(|it| it.is_pattern() && it.name != name)
+    }
+
+    /// What a name means without patterns. Through one, a client's model that is away or misspelt
+    /// would stand for another.
+    pub(crate) fn pool_as_written(self, name: &str) -> Option<Arc<Pool>> {
+        self.router.find(Some(name), self.settings).filter(|_| !self.is_caught_by_pattern(name))
+    }
+
     /// Leaves the replicas on which a passed request keeps to the client's models. `is_listed` is
     /// whether it names a known model, which is checked by itself.
     pub(super) fn keep_reachable(
@@ -136,9 +161,8 @@ impl Asker<'_> {
 
     pub(super) fn reach(self) -> Reach {
         Reach(self.allowed_models().map(|names| {
-            let allowed = Vec::from_iter(
-                names.iter().filter_map(|name| self.router.find(Some(name), self.settings)),
-            );
+            let allowed =
+                Vec::from_iter(names.iter().filter_map(|name| self.pool_as_written(name)));
             let slots = |pool: &Arc<Pool>| pool.replicas().into_iter().map(|it| it.backend.slot());
             let mut reach =
                 HashMap::from_iter(allowed.iter().flat_map(slots).map(|slot| (slot, true)));
@@ -158,8 +182,13 @@ impl Asker<'_> {
             names => names.join(", "),
         };
         let name = name.unwrap_or("default");
+        let is_on_list = self.allowed_models().unwrap_or_default().iter().any(|it| it == name);
+        let why = match is_on_list && self.is_caught_by_pattern(name) {
+            true => ", which no backend lists and a pattern sends to another model",
+            false => "",
+        };
         let message =
-            format!("this client may not use the model `{name:.200}`; it may use: {allowed}");
+            format!("this client may not use the model `{name:.200}`{why}; it may use: {allowed}");
         Problem::new(403, "model_not_allowed", message)
     }
 
@@ -186,14 +215,13 @@ impl Asker<'_> {
         let (router, settings) = (self.router, self.settings);
         if let Some(pool) = pool.filter(|pool| router.is_listed(pool)) {
             return *pool.name == *configured
-                || router
-                    .find(Some(configured), settings)
-                    .is_some_and(|it| Arc::ptr_eq(&it, pool));
+                || self.pool_as_written(configured).is_some_and(|it| Arc::ptr_eq(&it, pool));
         }
-        let unaliased =
-            |name: &str| settings.model_aliases.get(name).map_or(name, String::as_str).to_owned();
-        let name = name.filter(|name| !is_default(name)).or(settings.default_model.as_deref());
-        name.is_some_and(|name| unaliased(name) == unaliased(configured))
+        let meant = match self.is_caught_by_pattern(configured) {
+            true => Some(configured),
+            false => router.unaliased(Some(configured), settings),
+        };
+        meant.is_some() && meant == router.unaliased(name, settings)
     }
 }
 

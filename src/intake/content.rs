@@ -9,13 +9,12 @@ use http::request::Parts;
 use ring::digest::{Context, SHA256};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Asker, Passage};
+use super::{Asker, Passage, defaults};
 use crate::api::{
     self, Api, BatchInput, CacheSalt, Form, Json, Mention, NamedModel, Problem, Route, Scan,
 };
 use crate::clients::{ObjectKey, Ownership, UNNAMED};
-use crate::config::Overflow;
-
+use crate::config::{Alias, Overflow};
 use crate::memory::Charge;
 
 pub(crate) struct Reader {
@@ -108,8 +107,32 @@ impl Reader {
         }
     }
 
+    /// Fills in what the request leaves unset, and scans it again. The defaults are the operator's,
+    /// so they may hold what a client may not set. `charge` is for the new body.
+    pub(crate) fn add_defaults(
+        self,
+        mut content: Content,
+        alias: &Alias,
+        mut charge: Charge,
+    ) -> Result<Content, Problem> {
+        let Kind::Inference(scanned) = &mut content.kind else { return Ok(content) };
+        let patch = defaults::patch(&alias.defaults, scanned.api, &content.body);
+        if !patch.is_empty() {
+            let body = patch.applied_to(&content.body);
+            let salt = scanned.scan.salt;
+            scanned.scan = api::scan_salted(scanned.api, &body, self.prompt_seed(), salt)?;
+            charge.set(body.len(), self.memory_cap);
+            (content.body, content.is_changed) = (charge.attach(body.into()), true);
+        }
+        Ok(content)
+    }
+
+    fn prompt_seed(&self) -> u64 {
+        self.cache_owner.as_ref().map_or(0, |name| xxh3_64(name.as_bytes())) ^ self.seed
+    }
+
     fn inference(&self, api: Api, body: Bytes, charge: Charge) -> Result<Content, Problem> {
-        let seed = self.cache_owner.as_ref().map_or(0, |name| xxh3_64(name.as_bytes())) ^ self.seed;
+        let seed = self.prompt_seed();
         let mut scan = api::scan(api, &body, seed)?;
         let own_salt = scan.salt;
         let cleaned = self.cleaned(api, &scan, &body, charge);
@@ -257,6 +280,13 @@ impl Content {
     /// Whether it cannot be judged without them.
     pub(crate) fn needs_owners(&self, asker: Asker<'_>) -> bool {
         asker.is_guarded() && self.mentions.iter().any(|mention| mention.is_certain)
+    }
+
+    /// The one for [`Reader::add_defaults`], if it goes by an alias that has any.
+    pub(crate) fn alias_with_defaults(&self, asker: Asker<'_>) -> Option<Arc<Alias>> {
+        let Kind::Inference(scanned) = &self.kind else { return None };
+        let alias = asker.router.alias(scanned.scan.model.as_deref(), asker.settings);
+        alias.filter(|alias| !alias.defaults.is_empty()).cloned()
     }
 
     /// The model that it is routed by. The inner `None` is the default one.

@@ -6,6 +6,7 @@
 
 mod asker;
 mod content;
+mod defaults;
 mod inference;
 mod objects;
 mod passage;
@@ -25,7 +26,7 @@ pub(crate) use self::content::{Content, Reader};
 use self::objects::Objects;
 pub(crate) use self::passage::Passage;
 pub(crate) use self::passed::KeyUse;
-pub(crate) use self::pools::{Lookup, look_up};
+pub(crate) use self::pools::{Lookup, look_up, why_not_found};
 pub(crate) use self::review::review;
 use crate::api::{BatchInput, Envelope, Need, Patch, Problem, Route};
 use crate::clients::{Expectation, Meter, Ownership};
@@ -103,7 +104,15 @@ pub(crate) fn take_in(
 ) -> Result<Admitted, Problem> {
     let Arrival { head, passage, forbids_translation, content, owners, batch_input } = arrival;
     let Content { kind, models, mentions, .. } = content;
-    models.iter().try_for_each(|model| asker.check_model(Some(&model.name)))?;
+    let routed_by = match kind {
+        Kind::Inference(_) => models.iter().find(|it| it.is_in_json()),
+        Kind::Passed(_) => models.iter().find(|it| it.routes()),
+    };
+    // Only that one is replaced by its alias's model.
+    models.iter().try_for_each(|model| match Some(model) == routed_by {
+        true => asker.check_model(Some(&model.name)),
+        false => asker.check_model_as_written(&model.name),
+    })?;
     let objects = Objects::check(asker, &mentions, owners)?;
     let without_route = match passage.route {
         Route::Inference(api) => Need::without_route(api),
@@ -121,9 +130,7 @@ pub(crate) fn take_in(
     let case = Case { asker, head, passage, objects, rights };
     match kind {
         Kind::Inference(inference) => case.inference(*inference, now),
-        Kind::Passed(passed) => {
-            case.passed(*passed, models.iter().find(|it| it.routes()), batch_input, now, rng)
-        }
+        Kind::Passed(passed) => case.passed(*passed, routed_by, batch_input, now, rng),
     }
 }
 

@@ -8,16 +8,16 @@ use http::Method;
 use http::header::UPGRADE;
 
 use super::content::Passed;
-use super::{Admitted, Case};
+use super::{Admitted, Asker, Case};
 use crate::api::{
     BatchInput, NamedModel, Patch, Problem, Route, is_inference_on_no_object, runs_no_model,
 };
 use crate::clients::Expectation;
-use crate::config::{BackendSpec, Settings};
+use crate::config::BackendSpec;
 use crate::engines::Engine;
 use crate::exchange::{Fallbacks, Subject};
 use crate::model::{Instant, PromptSize, Work};
-use crate::routing::{Backend, Pool, Replica, Request, is_default};
+use crate::routing::{Backend, Pool, Replica, Request};
 
 /// Whether a request may carry the key of a server that is not recognised. That may be a paid API,
 /// where the key also opens the operator's files and jobs.
@@ -61,10 +61,16 @@ impl Case<'_> {
         self.check_listing(&passed)?;
         let batch = passed.batch_input.as_ref().or(begun.as_ref());
         let in_batch = batch.into_iter().flat_map(|batch| &batch.models);
-        in_batch.clone().try_for_each(|name| asker.check_model(Some(name)))?;
+        in_batch.clone().try_for_each(|name| asker.check_model_as_written(name))?;
         let name = model.map(|model| &model.name).or(in_batch.clone().next());
         // An engine may know names that it does not list, so it judges an unknown one itself.
-        let model_pool = name.and_then(|name| self.pool_of(name));
+        // A pattern is no reason to pull or delete its model, and a batch's lines are not renamed.
+        let follows_patterns =
+            model.is_some() && passage.route != Route::Management && head.method != Method::DELETE;
+        let model_pool = name.and_then(|name| self.pool_of(name, follows_patterns));
+        if let Some(name) = name.filter(|_| model_pool.is_none()) {
+            asker.check_model_as_written(name)?;
+        }
         let naming = match (&model_pool, name) {
             (Some(_), _) => Naming::Listed,
             (None, Some(_)) => Naming::Unlisted,
@@ -98,8 +104,7 @@ impl Case<'_> {
         let (mut path, mut query, mut edits) = (passage.path.clone(), None, Patch::default());
         // To a route that pulls or deletes, a like name is another model.
         if passage.route != Route::Management {
-            let renaming =
-                listed.map(|model| (model, name_on(&replicas, &model.name, asker.settings)));
+            let renaming = listed.map(|model| (model, name_on(&replicas, &model.name, asker)));
             let renaming = renaming.filter(|(model, name)| model.name != *name);
             if let Some(scan) = &passed.scan {
                 let in_json = renaming.as_ref().filter(|(model, _)| model.is_in_json());
@@ -140,8 +145,11 @@ impl Case<'_> {
         Ok(())
     }
 
-    fn pool_of(&self, name: &str) -> Option<Arc<Pool>> {
-        let pool = self.asker.router.find(Some(name), self.asker.settings)?;
+    fn pool_of(&self, name: &str, follows_patterns: bool) -> Option<Arc<Pool>> {
+        let pool = match follows_patterns {
+            true => self.asker.router.find(Some(name), self.asker.settings),
+            false => self.asker.pool_as_written(name),
+        }?;
         let is_in_it = |only: &Arc<Backend>| pool.replicas().iter().any(|it| it.backend.is(only));
         self.passage.only.as_ref().is_none_or(is_in_it).then_some(pool)
     }
@@ -232,18 +240,14 @@ impl Case<'_> {
 
 /// The name by which these replicas know the model that the client calls `named`. Their names
 /// differ by `:latest` at most, which an engine that lists it adds by itself.
-fn name_on(replicas: &[Replica], named: &str, settings: &Settings) -> String {
+fn name_on(replicas: &[Replica], named: &str, asker: Asker<'_>) -> String {
     let adds_tag = |replica: &&Replica| replica.backend.engine().quirks().adds_latest_tag;
     let as_listed = replicas.iter().filter(|it| !adds_tag(it)).find_map(|it| it.model.as_deref());
     let with_optional_tag = || {
         let listed = replicas.iter().find_map(|it| it.model.as_deref())?;
         Some(if listed.strip_suffix(":latest") == Some(named) { named } else { listed })
     };
-    let unlisted = || {
-        let default = settings.default_model.as_deref().filter(|_| is_default(named));
-        let named = default.unwrap_or(named);
-        settings.model_aliases.get(named).map_or(named, String::as_str)
-    };
+    let unlisted = || asker.router.unaliased(Some(named), asker.settings).unwrap_or(named);
     as_listed.or_else(with_optional_tag).unwrap_or_else(unlisted).into()
 }
 

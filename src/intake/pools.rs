@@ -25,14 +25,25 @@ pub(super) struct Pools {
 }
 
 pub(crate) fn look_up(asker: Asker<'_>, model: Option<&str>, now: Instant) -> Lookup {
-    let is_listing = || asker.router.backends().iter().any(|backend| is_listing(backend, now));
+    let is_any_listing = || asker.router.backends().iter().any(|backend| is_listing(backend, now));
     match asker.router.resolve(model, asker.settings) {
-        Ok(pool) if !is_stand_in(asker, &pool) || !is_listing() => Lookup::Settled,
-        Ok(_) => Lookup::Listing,
-        Err(ModelError::Undiscovered) if is_listing() => Lookup::Listing,
+        Ok(pool) if is_too_early_for(asker, model, &pool, now) => Lookup::Listing,
+        Ok(_) => Lookup::Settled,
+        Err(ModelError::Undiscovered) if is_any_listing() => Lookup::Listing,
         Err(ModelError::Unknown { .. }) => Lookup::Unknown,
         Err(_) => Lookup::Settled,
     }
+}
+
+/// Whether a backend that is about to list its models may have a better claim to the name than
+/// this pool: a paid API's, or a pattern's.
+fn is_too_early_for(asker: Asker<'_>, model: Option<&str>, pool: &Pool, now: Instant) -> bool {
+    let is_any = |holds: &dyn Fn(&Backend) -> bool| {
+        asker.router.backends().iter().any(|backend| is_listing(backend, now) && holds(backend))
+    };
+    (is_stand_in(asker, pool) && is_any(&|_| true))
+        || (model.is_some_and(|name| asker.is_caught_by_pattern(name))
+            && is_any(&|backend| backend.member().spec.models.is_empty()))
 }
 
 fn is_listing(backend: &Backend, now: Instant) -> bool {
@@ -62,7 +73,7 @@ impl Pools {
         // Another model or a paid API is a last resort, and not one for a moment's ignorance.
         let is_early = || look_up(asker, model, now) == Lookup::Listing;
         match found {
-            Ok(pool) if !is_stand_in(asker, &pool) || !is_early() => {
+            Ok(pool) if !is_too_early_for(asker, model, &pool, now) => {
                 Ok(Self { first: pool, fallbacks, is_fallback: false })
             }
             Ok(_) => Err(refusal(asker, model, ModelError::Undiscovered)),
@@ -93,7 +104,11 @@ fn refusal(asker: Asker<'_>, model: Option<&str>, error: ModelError) -> Problem 
         ModelError::Unknown { on_offer } => Problem::new(
             404,
             "model_not_found",
-            format!("model `{name:.200}` not found; on offer: {}", listed(on_offer)),
+            format!(
+                "model `{name:.200}` not found{}; on offer: {}",
+                why_not_found(asker, model),
+                listed(on_offer)
+            ),
         ),
         ModelError::Ambiguous { on_offer } => Problem::new(
             400,
@@ -101,4 +116,10 @@ fn refusal(asker: Asker<'_>, model: Option<&str>, error: ModelError) -> Problem 
             format!("name a model, as no default is set; on offer: {}", listed(on_offer)),
         ),
     }
+}
+
+/// What follows "not found" for a name that no backend serves.
+pub(crate) fn why_not_found(asker: Asker<'_>, model: Option<&str>) -> String {
+    let alias = asker.router.alias(model, asker.settings).filter(|_| asker.may_use(model, None));
+    alias.map_or_else(String::new, |it| format!(": {}", asker.settings.model_aliases.complaint(it)))
 }

@@ -62,7 +62,8 @@ impl Preparation<'_> {
         let (reader, charge) = (Reader::new(asker, head, passage), gateway.memory.empty_charge());
         // Only among named clients are fields taken out, which takes a copy for a moment.
         let room_for_copy = room.for_copy(if asker.is_guarded() { plain.len() } else { 0 }).await?;
-        let content = off_thread_if_large(plain.len(), move || reader.read(plain, charge)).await?;
+        let mut content =
+            off_thread_if_large(plain.len(), move || reader.read(plain, charge)).await?;
         drop(room_for_copy);
 
         let keys = content.object_keys();
@@ -79,6 +80,13 @@ impl Preparation<'_> {
         };
         if let Some(model) = content.model() {
             await_model(gateway, asker, model).await;
+        }
+        // Which alias applies is known only once the models are.
+        if let Some(alias) = content.alias_with_defaults(asker) {
+            let (reader, size) = (Reader::new(asker, head, passage), content.body.len());
+            let (_room, charge) = (room.for_copy(size).await?, gateway.memory.empty_charge());
+            let add = move || reader.add_defaults(content, &alias, charge);
+            content = Box::pin(off_thread_if_large(size, add)).await?;
         }
         let batch_input = content
             .input_file(asker, &owners)

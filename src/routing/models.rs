@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::absences::{Absences, Sources, address_of};
 use super::backend::BackendState;
 use super::{Backend, Pool, Replica};
-use crate::config::{Settings, UnknownModel};
+use crate::config::{Alias, Settings, UnknownModel, untagged};
 use crate::engines::ModelFacts;
 use crate::model::Instant;
 
@@ -179,10 +179,9 @@ impl Models {
     pub(super) fn pool_for(&self, name: Option<&str>, settings: &Settings) -> Option<&Arc<Pool>> {
         let forwards = settings.unknown_model == UnknownModel::Forward;
         let found = match self.meant(name, settings) {
-            Some(name) => {
-                let alias = settings.model_aliases.get(name);
-                self.listed.get(name).or_else(|| self.find(alias.map_or(name, String::as_str)))
-            }
+            Some(name) => self.listed.get(name).or_else(|| {
+                self.find(self.alias(Some(name), settings).map_or(name, |alias| &alias.model))
+            }),
             None => match self.present().take(2).collect::<Vec<_>>()[..] {
                 [(_, only)] => Some(only),
                 [] => self.listed.values().next().filter(|_| self.listed.len() == 1),
@@ -195,6 +194,46 @@ impl Models {
             None if forwards => Some(&self.everyone),
             None => Some(&self.unlisted).filter(|pool| !pool.is_empty()),
         }
+    }
+
+    /// The alias that a request for `name` goes by. Nothing else chooses one.
+    pub(super) fn alias<'a>(
+        &self,
+        name: Option<&str>,
+        settings: &'a Settings,
+    ) -> Option<&'a Arc<Alias>> {
+        let aliases = Some(&settings.model_aliases).filter(|all| !all.is_empty())?;
+        let name = self.meant(name, settings)?;
+        if let Some(exact) = aliases.named(name).filter(|_| !self.listed.contains_key(name)) {
+            return Some(exact);
+        }
+        let own = aliases.named(untagged(name));
+        match self.find(name) {
+            // It can only add its defaults.
+            Some(pool) => {
+                own.filter(|own| self.find(&own.model).is_some_and(|it| Arc::ptr_eq(it, pool)))
+            }
+            // A model that the settings speak of is itself, also while its backends are away.
+            None => {
+                own.or_else(|| aliases.matching(name).filter(|_| !settings.mentions_model(name)))
+            }
+        }
+    }
+
+    /// The name of the model that is asked for, after the default and the aliases.
+    pub(super) fn unaliased<'a>(
+        &self,
+        name: Option<&'a str>,
+        settings: &'a Settings,
+    ) -> Option<&'a str> {
+        self.alias(name, settings).map(|alias| &*alias.model).or(self.meant(name, settings))
+    }
+
+    /// None while a backend has yet to list its models.
+    pub(super) fn aliases_to_nothing<'a>(&self, settings: &'a Settings) -> Vec<&'a Arc<Alias>> {
+        let can_tell = !self.undiscovered && !self.everyone.is_empty();
+        let is_unserved = |alias: &Alias| self.pool_for(Some(&alias.name), settings).is_none();
+        settings.model_aliases.iter().filter(|alias| can_tell && is_unserved(alias)).collect()
     }
 
     /// Whether the pool is one model's, and not the one for any name that no backend lists.
@@ -236,13 +275,6 @@ impl Models {
 
 pub(crate) fn is_default(name: &str) -> bool {
     matches!(name, "" | "default" | "dio-default")
-}
-
-pub(crate) fn untagged(name: &str) -> &str {
-    match name.rsplit_once(':') {
-        Some((model, tag)) if tag.eq_ignore_ascii_case("latest") => model,
-        _ => name,
-    }
 }
 
 /// Pools that have a backend in common, be it by way of others, count clients' shares together.

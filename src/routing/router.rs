@@ -14,7 +14,6 @@ use super::estimate::Question;
 use super::faults::{Killers, RetryBudget};
 use super::history::History;
 use super::membership::{Change, Membership};
-use super::models::untagged;
 use super::peers::Outbox;
 use super::pool::Replicas;
 use super::saved::Unclaimed;
@@ -23,7 +22,7 @@ use super::strategy::{self, Customised, Ranking, Reason};
 use super::waiting::Queue;
 use super::working_set::{Prompted, WorkingSet};
 use super::*;
-use crate::config::{Priority, Settings};
+use crate::config::{Alias, Priority, Settings, untagged};
 use crate::engines::{Facts, Gauges, Probe};
 use crate::model::{Instant, Millis, Work};
 
@@ -130,6 +129,29 @@ impl Router {
     /// As [`Self::resolve`], without the cost of saying why there is none.
     pub(crate) fn find(&self, model: Option<&str>, settings: &Settings) -> Option<Arc<Pool>> {
         self.fleet.models().pool_for(model, settings).cloned()
+    }
+
+    /// The alias that a request for `model` goes by.
+    pub(crate) fn alias<'a>(
+        &self,
+        model: Option<&str>,
+        settings: &'a Settings,
+    ) -> Option<&'a Arc<Alias>> {
+        self.fleet.models().alias(model, settings)
+    }
+
+    /// The name of the model that is asked for, after the default and the aliases.
+    pub(crate) fn unaliased<'a>(
+        &self,
+        model: Option<&'a str>,
+        settings: &'a Settings,
+    ) -> Option<&'a str> {
+        self.fleet.models().unaliased(model, settings)
+    }
+
+    /// The aliases whose model no backend serves, once all have listed theirs.
+    pub(crate) fn aliases_to_nothing<'a>(&self, settings: &'a Settings) -> Vec<&'a Arc<Alias>> {
+        self.fleet.models().aliases_to_nothing(settings)
     }
 
     /// For each of [`Self::models`], the backends that may get its requests.

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use super::admission::{self, LatencyBudget};
 use super::backend::{ContextCost, ModelState, Rates, fast_share};
-use super::models::{UNNAMED, untagged};
+use super::models::UNNAMED;
 use super::{Backend, Condition, Member, Request, Router};
 use crate::api::Needs;
-use crate::config::{AdmissionMode, Settings};
+use crate::config::{AdmissionMode, Settings, untagged};
 use crate::engines::{Engine, Gauges};
 use crate::model::{Instant, Millis, Totals};
 

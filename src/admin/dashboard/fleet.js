@@ -19,6 +19,7 @@ function problems(status, recent) {
   add(failed > 0, "bad", `Requests that failed in the last minute: ${count(failed)}.`);
   add(status.cluster && !status.cluster.shared, "bad", `This gateway is alone: ${status.cluster?.reason ?? "it connects to the store"}.`);
   for (const problem of status.storage.problems) add(true, "bad", `Storage: ${problem}.`);
+  for (const problem of status.alias_problems) add(true, "warn", `Models: ${problem}.`);
   add(status.cluster?.warning, "warn", `The store: ${status.cluster?.warning}.`);
   add(shed > 0, "warn", `Requests that were shed in the last minute: ${count(shed)}.`);
   add(status.holding.count > 0, "warn", `Requests that wait for KV memory: ${count(status.holding.count)}.`);

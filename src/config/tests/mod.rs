@@ -1,3 +1,4 @@
+mod aliases;
 mod bases;
 mod doubtful;
 mod old_spellings;
@@ -306,8 +307,8 @@ fn a_no_break_space_stays_in_a_value_and_separates_outside_one() {
     let text =
         "models:_{aliases:_{a:_b_c,_d:_'e:_f_#'}}_#_g\nsecurity:\n__address_rules:\n__-_deny_all";
     let got = settings(&text.replace('_', "\u{a0}").replace("s\u{a0}r", "s_r"));
-    assert_eq!(got.model_aliases["a"], "b\u{a0}c");
-    assert_eq!(got.model_aliases["d"], "e:\u{a0}f\u{a0}#");
+    assert_eq!(got.model_aliases.show()["a"], "b\u{a0}c");
+    assert_eq!(got.model_aliases.show()["d"], "e:\u{a0}f\u{a0}#");
     assert!(!got.address_rules.admit(None));
 }
 

@@ -34,6 +34,7 @@ use self::unread::Unread;
 use super::{Action, Env, Exchange, Failure, Fallbacks, RouteKind};
 use crate::api::{Api, CacheSalt, Envelope, Patch, Problem, Relay, Scan};
 use crate::clients::Meter;
+use crate::config::Alias;
 use crate::memory::KeptBody;
 use crate::model::{Instant, Millis, Outcome};
 use crate::routing::{Backend, EngineSet, Inquiry, Pool};
@@ -95,6 +96,8 @@ pub(crate) struct HttpExchange {
     is_head_request: bool,
     envelope: Envelope,
     inference: Option<Inference>,
+    /// The one that an inference request goes by.
+    alias: Option<Arc<Alias>>,
     /// The one stream that the client sees, over all attempts. Inference only.
     relay: Option<Relay>,
     /// The kinds of backend that can go on from a partial reply, once one has begun.
@@ -147,6 +150,8 @@ impl HttpExchange {
                     .needing_opening_first(*needs_opening_first)
                     .asking_to_store(scan.asks_to_store(*api))
             });
+        let alias = (inference.as_ref())
+            .and_then(|it| env.router.alias(it.scan.model.as_deref(), &inquiry.settings).cloned());
         let keep_alive = KeepAlive::new(inquiry.settings.stream_keep_alive, env.now)
             .filter(|_| inquiry.request.stream);
         let holdings = Holdings::new(body, inquiry.settings.buffered_bytes_cap);
@@ -162,6 +167,7 @@ impl HttpExchange {
             facts: VecDeque::new(),
             envelope,
             inference,
+            alias,
             relay,
             continued_by: None,
             keep_alive,

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::{HttpExchange, Inference};
 use crate::api::translate::ReplyTranslator;
 use crate::api::{self, Need, Needs, Outgoing, Patch, Problem, Target};
-use crate::config::Overflow;
+use crate::config::{Alias, Overflow};
 use crate::memory::Charge;
 use crate::model::{ByteCount, Instant, Work};
 use crate::routing::{AssignedBackend, Inquiry, is_default};
@@ -66,7 +66,7 @@ impl HttpExchange {
         let (backend, inquiry) = (self.exchange.backend()?, self.exchange.inquiry());
         let needs = self.needs();
         let edits = self.inference.clone().zip(self.relay.as_mut()).map(|(inference, relay)| {
-            let mut target = target(&inference, backend, inquiry, needs);
+            let mut target = target(&inference, self.alias.as_deref(), backend, inquiry, needs);
             if relay.is_started() {
                 let limit = inference
                     .scan
@@ -102,6 +102,7 @@ impl HttpExchange {
 
 fn target(
     inference: &Inference,
+    alias: Option<&Alias>,
     backend: &AssignedBackend,
     inquiry: &Inquiry,
     needs: Needs,
@@ -110,14 +111,13 @@ fn target(
     let named = inference.scan.model.as_deref().filter(|name| !is_default(name));
     let named = match inquiry.tried.is_fallback {
         true => Some(&*inquiry.pool.name),
-        false => named.or(settings.default_model.as_deref()),
+        false => alias.map(|it| &*it.model).or(named).or(settings.default_model.as_deref()),
     };
     Target {
         engine: backend.engine,
         style: backend.member.spec.api_style,
         served_model: backend.replica.name_in_requests(),
-        requested_model: named
-            .map(|name| settings.model_aliases.get(name).map_or(name, String::as_str).into()),
+        requested_model: named.map(Into::into),
         context: backend
             .replica
             .context
