@@ -318,6 +318,7 @@ impl Exchange {
         self.meter.finish_attempt(usage, generated.tokens(), self.inquiry.tried.resuming);
         let flowed = attempt.assignment.reported_output();
         let lesson = attempt.assignment.finish(usage, output, env.now);
+        let usage = lesson.usage();
         let streamed = || Some(self.inquiry.pool.output_tokens(output)).filter(|n| n.0 > 0.0);
         self.report.usage = Usage { output_tokens: usage.output_tokens.or_else(streamed), ..usage };
         env.router
@@ -465,10 +466,10 @@ impl Exchange {
     pub(crate) fn finish(&mut self, outcome: Outcome, env: &mut Env<'_>) {
         self.on_client_left(env);
         if let Some(lesson) = self.lesson.take() {
-            lesson.learn(&env.router.history);
+            self.report.cache_check = lesson.learn(&env.router.history);
         }
         if let Some(turn) = self.turn.take() {
-            env.router.end_turn(turn, self.report.usage, env.now);
+            env.router.end_turn(turn, self.report.usage, self.report.cache_check, env.now);
         }
         self.hand_on_place(env);
         if self.inquiry.request.work != Work::Opaque && !self.report.attempts.is_empty() {

@@ -3,7 +3,7 @@
 use super::Failure;
 use crate::config::SloTarget;
 use crate::model::{Instant, Millis, Usage};
-use crate::routing::{AssignedBackend, Assignment, LatencyBudget, Refusal};
+use crate::routing::{AssignedBackend, Assignment, CacheCheck, LatencyBudget, Refusal};
 
 pub(crate) struct Report {
     /// When the whole request had been read.
@@ -20,7 +20,7 @@ pub(crate) struct Report {
     /// Of what the budget covers.
     pub(crate) predicted: Option<Millis>,
     pub(crate) usage: Usage,
-
+    pub(crate) cache_check: CacheCheck,
     /// It failed, and sending it again would be no use.
     pub(crate) is_hopeless: bool,
 }
@@ -57,7 +57,7 @@ impl Report {
             first_token: None,
             predicted: None,
             usage: Usage::default(),
-
+            cache_check: CacheCheck::default(),
             is_hopeless: false,
         }
     }

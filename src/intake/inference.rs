@@ -82,6 +82,7 @@ impl Case<'_> {
         let request = Request {
             sender,
             work,
+            api: api.label(),
             prompt,
             max_tokens: scan.max_tokens.map(Tokens::from),
             stream: scan.stream,

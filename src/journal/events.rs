@@ -23,6 +23,7 @@ pub(crate) struct Event {
 pub(crate) enum Kind {
     State,
     Speed,
+    Cache,
     Drain,
     Shedding,
     Failures,

@@ -3,6 +3,7 @@
 mod charts;
 mod events;
 mod fair_store;
+mod lost_hits;
 mod spells;
 mod stories;
 mod story;
@@ -16,6 +17,8 @@ use self::charts::Charts;
 pub(crate) use self::charts::{BackendSums, Point, Range, Sums};
 use self::events::Events;
 pub(crate) use self::events::{Event, Kind, Level, MOST_EVENTS};
+pub(crate) use self::lost_hits::Checked;
+use self::lost_hits::LostHits;
 use self::spells::Spells;
 use self::stories::Stories;
 pub(crate) use self::story::{Attempt, Facts, Story};
@@ -38,6 +41,7 @@ pub(crate) struct Journal {
     pub(crate) charts: Mutex<Charts>,
     watch: Mutex<Watch>,
     spells: Mutex<Spells>,
+    lost_hits: Mutex<LostHits>,
     events: Mutex<Events>,
 }
 
@@ -72,6 +76,11 @@ impl Journal {
             begun.into_iter().for_each(|event| self.note(event));
         }
         self.stories.lock().add(request);
+    }
+
+    pub(crate) fn cache_checked(&self, request: &Checked<'_>, now: UnixMs) {
+        let event = self.lost_hits.lock().count(request, now);
+        event.into_iter().for_each(|event| self.note(event));
     }
 
     /// Notes what has changed since the last look.

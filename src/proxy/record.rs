@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use http::header::USER_AGENT;
 use pingora_proxy::Session;
 
 use super::arrival::Received;
@@ -31,6 +32,8 @@ pub(super) fn conclude(gateway: &Gateway, session: &Session, received: &Received
             let outcome = exchange.finish(env);
 
             if let Some(record) = basics(&forwarding.caller, session, outcome) {
+                let agent = session.req_header().headers.get(USER_AGENT);
+                retelling::check_cache(gateway, &forwarding.caller, agent, exchange.exchange());
                 record_forwarded(gateway, &forwarding.caller, exchange, record, env.now);
             }
         }),

@@ -1,10 +1,13 @@
 //! An ended request, as the journal and a recording want it.
 
+use http::HeaderValue;
+
 use super::caller::Caller;
 use crate::exchange::Exchange;
 use crate::gateway::Gateway;
-use crate::journal::{Attempt, Facts};
+use crate::journal::{Attempt, Checked, Facts};
 use crate::model::{Tokens, Work};
+use crate::routing::CacheCheck;
 use crate::telemetry::RequestRecord;
 use crate::trace::Ended;
 
@@ -46,6 +49,26 @@ pub(super) fn keep_story(
         }));
     }
     gateway.journal.ended(facts);
+}
+
+pub(super) fn check_cache(
+    gateway: &Gateway,
+    caller: &Caller,
+    user_agent: Option<&HeaderValue>,
+    exchange: &Exchange,
+) {
+    let (inquiry, report) = (exchange.inquiry(), exchange.report());
+    let last = report.attempts.last().filter(|_| report.cache_check != CacheCheck::Ordinary);
+    let Some(attempt) = last else { return };
+    let request = Checked {
+        client: caller.pass.client.as_ref().map(|client| &client.name),
+        user_agent: user_agent.map_or(&[], HeaderValue::as_bytes),
+        model: &inquiry.pool.name,
+        backend: &attempt.backend.replica.backend.id,
+        layout: &inquiry.request.prompt.layout,
+        check: report.cache_check,
+    };
+    gateway.journal.cache_checked(&request, gateway.unix_now());
 }
 
 pub(super) fn feed_recording(gateway: &Gateway, record: &RequestRecord<'_>, exchange: &Exchange) {

@@ -215,6 +215,8 @@ impl<'a> Question<'a> {
             self.working_set.prospect(id, &self.prompted(), replica.backend.cache.slot(), indexed)
         });
         let cached = prospect.filter(|_| speed.loaded).map_or(indexed, |prospect| prospect.cached);
+        let unchanged = replica.backend.cache.unchanged_part(&self.request.prompt);
+        let cached = cached.min(self.sizes.prompt_tokens(unchanged));
         let own = speed.prefill_time(self.prompt - cached, cached);
         let load_factor = load.factor + speed.context_cost.added_load(1, self.prompt);
         let reply = rates.decode * self.expected_output * load_factor * (1.0 + load.prefill_duty);

@@ -40,6 +40,7 @@ mod working_set;
 pub(crate) use admission::LatencyBudget;
 pub(crate) use assignment::{AssignedBackend, Assignment, Dropped, Lesson};
 pub(crate) use backend::{Backend, Condition, Evidence, Findings, Member, Pod, is_part_of};
+pub(crate) use cache::{CacheCheck, LostHit};
 pub(crate) use decide::Refusal;
 pub(crate) use dispatch::Routed;
 pub(crate) use explain::explain;

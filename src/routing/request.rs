@@ -13,6 +13,8 @@ pub(crate) struct Request {
     pub(crate) id: Arc<str>,
     pub(crate) sender: Sender,
     pub(crate) work: Work,
+    /// The label of the client's API.
+    pub(crate) api: &'static str,
     pub(crate) prompt: Prompt,
     pub(crate) max_tokens: Option<Tokens>,
     pub(crate) stream: bool,

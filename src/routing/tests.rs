@@ -1,6 +1,7 @@
 //! The router's own rules. Its latencies are tested in `bench::claims`.
 
 mod absences;
+mod hits;
 mod peers;
 
 use std::sync::Arc;

@@ -2,7 +2,7 @@
 
 use super::estimate::{Estimate, Question};
 use super::working_set::{Capacity, Placement, Sighting};
-use super::{Backend, Inquiry, Router, Turn};
+use super::{Backend, CacheCheck, Inquiry, Router, Turn};
 use crate::config::{Settings, StrategyName};
 use crate::model::{Instant, Tokens, Usage};
 
@@ -17,9 +17,11 @@ impl Router {
     }
 
     /// `usage` is the reply's, if there was one.
-    pub(crate) fn end_turn(&self, turn: Turn, usage: Usage, now: Instant) {
-        self.outbox.turn_ended(turn.conversation, usage);
-        self.working_set.end_turn(turn, usage, now);
+    pub(crate) fn end_turn(&self, turn: Turn, usage: Usage, check: CacheCheck, now: Instant) {
+        // Other gateways would blame the miss on the size.
+        let shared = if check.tells_of_size() { usage } else { Usage::default() };
+        self.outbox.turn_ended(turn.conversation, shared);
+        self.working_set.end_turn(turn, usage, check, now);
     }
 
     pub(super) fn place_turn(&self, question: &Question<'_>, winner: &Estimate<'_>) {

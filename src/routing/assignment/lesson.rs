@@ -5,13 +5,15 @@
 
 use std::sync::Arc;
 
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
 use super::plan::Plan;
 use super::stream::{COLD_LOAD_MEMORY, Timing};
 use super::{Assignment, Context};
 use crate::config::SloTarget;
 use crate::model::{ByteCount, Instant, Millis, Pace, Tokens, Usage, Work};
 use crate::routing::backend::{BackendState, ModelState, Workload, fast_share, token_feature};
-use crate::routing::cache::Caches;
+use crate::routing::cache::{CacheCheck, Caches, Reply, Traffic};
 use crate::routing::history::History;
 use crate::routing::mean::Mean;
 use crate::routing::{PredictionRecord, Replica};
@@ -44,6 +46,7 @@ pub(crate) struct Lesson {
     output: ByteCount,
     generated: Tokens,
     ended_at: Instant,
+    traffic: Traffic,
     /// If it was streamed.
     first_output_at: Option<Instant>,
     next_in_line_at: Option<Instant>,
@@ -63,6 +66,7 @@ enum SpeedSample {
 impl Assignment {
     /// The engine has sent all of its reply, of which `output` is generated text.
     pub(crate) fn finish(mut self, usage: Usage, output: ByteCount, now: Instant) -> Lesson {
+        let usage = self.with_cached_count(usage);
         let generated = match self.context.request.work {
             Work::Generate => usage.output_tokens.unwrap_or(self.plan.sizes.output_tokens(output)),
             _ => Tokens::ZERO,
@@ -79,6 +83,7 @@ impl Assignment {
             self.note_success(&mut backend, now);
             speed = (!self.client_slow).then(|| self.sample_speed(&backend, usage, generated, now));
         }
+        let traffic = self.traffic(&backend, generated, now);
         drop(backend);
         Lesson {
             first_output_at: self.stream.first_token_at,
@@ -90,6 +95,7 @@ impl Assignment {
             output,
             generated,
             ended_at: now,
+            traffic,
             speed,
         }
     }
@@ -117,6 +123,34 @@ impl Assignment {
         if why != Dropped::ClientLeft || !has_started {
             let added = request.prompt.blocks.get(self.plan.cached_blocks..).unwrap_or_default();
             caches.index.forget(added, self.context.pool.salt, &replica.backend.cache);
+        }
+    }
+
+    fn with_cached_count(&self, usage: Usage) -> Usage {
+        let Context { request, pool, .. } = &self.context;
+        if request.work != Work::Generate || usage.prompt_tokens.is_none() {
+            return usage;
+        }
+        let route =
+            xxh3_64_with_seed(request.api.as_bytes(), pool.salt ^ u64::from(request.stream));
+        let cached_tokens = self.backend.replica.backend.cache.count(route, usage.cached_tokens);
+        Usage { cached_tokens, ..usage }
+    }
+
+    /// The request is still in the backend's load.
+    fn traffic(&self, backend: &BackendState, generated: Tokens, now: Instant) -> Traffic {
+        let (load, cache) = (&backend.load, &self.backend.replica.backend.cache);
+        let beside = load.all_requests().saturating_sub(1) as u64;
+        let own = self.plan.cached + self.plan.uncached + generated;
+        Traffic {
+            at: now,
+            epoch: cache.epoch(),
+            clock: cache.now(),
+            sent: load.sent(),
+            beside,
+            memory: (load.memory() - own).max(Tokens::ZERO),
+            has_strangers: load.predecessors() > 0
+                || backend.scrape().is_some_and(|scrape| scrape.others > 0.0),
         }
     }
 
@@ -179,10 +213,15 @@ impl Lesson {
         self.plan.inferred_first_token(self.generated, self.elapsed())
     }
 
-    pub(crate) fn learn(self, history: &History) {
+    /// As the engine gave it, with a zero that it left out.
+    pub(crate) fn usage(&self) -> Usage {
+        self.usage
+    }
+
+    pub(crate) fn learn(self, history: &History) -> CacheCheck {
         let (Context { request, pool, settings }, plan) = (&self.context, &self.plan);
         if request.work == Work::Opaque {
-            return;
+            return CacheCheck::default();
         }
         let mut model = self.replica.state.lock();
         if let Some(speed) = &self.speed {
@@ -206,10 +245,6 @@ impl Lesson {
             }
         }
         pool.sizes.lock().learn(request, self.usage, self.output, self.generated);
-        if let Some((all, cached)) = self.usage.prompt_tokens.zip(self.usage.cached_tokens) {
-            let expected_share = plan.cached / (plan.cached + plan.uncached).max(Tokens(1.0));
-            self.replica.backend.cache.correct(expected_share * all, cached);
-        }
         let record = PredictionRecord {
             at: self.ended_at,
             backend: self.replica.backend.id.clone(),
@@ -221,6 +256,25 @@ impl Lesson {
             dual: fast_share(settings) < 1.0,
         };
         history.record_prediction(record, settings);
+        self.check_cache()
+    }
+
+    fn check_cache(&self) -> CacheCheck {
+        let (Context { request, pool, .. }, plan) = (&self.context, &self.plan);
+        let Some((tokens, found)) = self.usage.prompt_tokens.zip(self.usage.cached_tokens) else {
+            return CacheCheck::default();
+        };
+        self.replica.backend.cache.correct(&Reply {
+            prompt: &request.prompt,
+            salt: pool.salt,
+            tokens,
+            expected: plan.cached / (plan.cached + plan.uncached).max(Tokens(1.0)) * tokens,
+            found,
+            generated: self.generated,
+            clocked: plan.uncached + plan.expected_output,
+            sent_at: plan.sent_at,
+            end: self.traffic,
+        })
     }
 
     fn elapsed(&self) -> Millis {

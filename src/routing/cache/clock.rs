@@ -1,10 +1,13 @@
 //! A model of one engine's cache eviction: a clock that counts the tokens written to it. A block
 //! is gone once more than the cache's size has been written since its last use.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use crate::model::Tokens;
+use parking_lot::Mutex;
+
+use super::replies::{CacheCheck, Replies, Reply};
+use crate::model::{ByteCount, Prompt, Tokens};
 
 /// Assumed of a cache whose size is not known, until reported cached tokens say otherwise.
 /// A judgement: too large costs one miss, and too small gives up hits.
@@ -12,7 +15,7 @@ const DEFAULT_SIZE: u64 = 2_000_000;
 const LARGEST_SIZE: u64 = 1 << 28;
 /// Reported cached tokens may differ from ours by a few blocks and a share, since ours come from
 /// bytes. A judgement.
-const SLACK: Tokens = Tokens(256.0);
+pub(super) const SLACK: Tokens = Tokens(256.0);
 const SLACK_SHARE: f64 = 0.25;
 /// A miss shrinks the assumed size by one part in this many, and an unexpected hit grows it. A hit
 /// is proof and a miss has other causes, so growth is faster. Tuned in virtual time.
@@ -27,6 +30,12 @@ pub(crate) struct CacheClock {
     void: AtomicU64,
     size: AtomicU64,
     largest: AtomicU64,
+    /// It has reported a cached token, so it has a cache.
+    has_hit: AtomicBool,
+    /// Its template was last seen to keep reasoning past a user message.
+    keeps_reasoning: AtomicBool,
+    /// Nothing is taken under this lock.
+    replies: Mutex<Replies>,
 }
 
 impl CacheClock {
@@ -38,6 +47,9 @@ impl CacheClock {
             void: AtomicU64::new(start),
             size: AtomicU64::new(DEFAULT_SIZE),
             largest: AtomicU64::new(LARGEST_SIZE),
+            has_hit: AtomicBool::new(false),
+            keeps_reasoning: AtomicBool::new(false),
+            replies: Mutex::default(),
         }
     }
 
@@ -75,6 +87,7 @@ impl CacheClock {
     /// The engine restarted.
     pub(crate) fn forget_all(&self) {
         self.void.store(self.now(), Relaxed);
+        *self.replies.lock() = Replies::default();
     }
 
     pub(crate) fn set_capacity(&self, capacity: Tokens) {
@@ -84,14 +97,43 @@ impl CacheClock {
         }
     }
 
-    /// Corrects the cache's size from what the engine says that it had.
-    pub(crate) fn correct(&self, expected: Tokens, reported: Tokens) {
-        let size = self.size();
-        let slack = SLACK + SLACK_SHARE * expected.max(reported);
-        if reported < expected - slack {
-            self.set_size(size - size / SHRINK_DIVISOR);
-        } else if reported > expected + slack {
-            self.set_size((size + size / GROW_DIVISOR).saturating_add(reported.whole()));
-        }
+    /// The start of a prompt that the engine renders as it did on the turn before.
+    pub(crate) fn unchanged_part(&self, prompt: &Prompt) -> ByteCount {
+        let dropped = prompt.reasoning_dropped_from.filter(|_| !self.keeps_reasoning.load(Relaxed));
+        dropped.unwrap_or(prompt.bytes)
     }
+
+    /// A reply's cached tokens. No count is zero on a `route` that has given one.
+    pub(crate) fn count(&self, route: u64, given: Option<Tokens>) -> Option<Tokens> {
+        self.replies.lock().count(route, given)
+    }
+
+    /// Corrects the cache's size from what the engine says that it had.
+    pub(crate) fn correct(&self, reply: &Reply<'_>) -> CacheCheck {
+        let stated = Some(self.largest.load(Relaxed)).filter(|&tokens| tokens < LARGEST_SIZE);
+        let mut replies = self.replies.lock();
+        if let Some(kept) = replies.kept_reasoning(reply) {
+            self.keeps_reasoning.store(kept, Relaxed);
+        }
+        let check = replies.check(reply, stated.map(Tokens::from));
+        drop(replies);
+        let (size, found) = (self.size(), reply.found);
+        let has_hit = self.has_hit.fetch_or(found > Tokens::ZERO, Relaxed) || found > Tokens::ZERO;
+        match check {
+            CacheCheck::ReasoningDropped => {}
+            // An engine whose cache is off loses every hit, and none should be expected of it.
+            CacheCheck::Lost(_) if has_hit => {}
+            _ if falls_short(found, reply.expected) => self.set_size(size - size / SHRINK_DIVISOR),
+            _ if falls_short(reply.expected, found) => {
+                self.set_size((size + size / GROW_DIVISOR).saturating_add(found.whole()))
+            }
+            _ => {}
+        }
+        check
+    }
+}
+
+/// Whether it is less by more than an error of ours.
+pub(super) fn falls_short(tokens: Tokens, of: Tokens) -> bool {
+    tokens < of - (SLACK + SLACK_SHARE * of)
 }

@@ -3,12 +3,15 @@
 mod clock;
 mod index;
 mod last_backend;
+mod replies;
 
 pub(super) use self::clock::CacheClock;
 pub(super) use self::index::bytes_before;
 use self::index::{Matches, PrefixIndex};
 use self::last_backend::LastBackend;
 pub(super) use self::last_backend::Visit;
+pub(crate) use self::replies::{CacheCheck, LostHit};
+pub(super) use self::replies::{Reply, Traffic};
 use super::Request;
 use crate::config::Settings;
 use crate::model::{Block, ByteCount, Tokens, Work};

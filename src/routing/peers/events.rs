@@ -155,7 +155,7 @@ impl Peers {
             let (prompt_tokens, cached_tokens) =
                 counts.map(|(all, cached)| (Tokens(all.into()), Tokens(cached.into()))).unzip();
             let usage = Usage { prompt_tokens, cached_tokens, ..Usage::default() };
-            router.working_set.end_turn(turn, usage, now);
+            router.working_set.end_turn(turn, usage, Default::default(), now);
         }
     }
 

@@ -9,6 +9,7 @@ use super::residents::Resident;
 use super::{ConversationId, Prompted};
 use crate::config::Priority;
 use crate::model::{ByteCount, Instant, Millis, Tokens, Usage};
+use crate::routing::CacheCheck;
 use crate::routing::mean::Mean;
 
 /// An idle resident is expected back for this many times what its context takes to rebuild. Tuned
@@ -231,14 +232,20 @@ impl Ledger {
     }
 
     /// The turn was answered, and `usage` may say how much of its prompt the engine had.
-    pub(super) fn learn(&mut self, id: ConversationId, usage: Usage) {
+    pub(super) fn learn(&mut self, id: ConversationId, usage: Usage, check: CacheCheck) {
         let counts = usage.prompt_tokens.zip(usage.cached_tokens);
         let cached = counts.map(|(all, cached)| cached / all.max(Tokens(1.0)));
         if let Some(conversation) = self.conversations.get(id)
             && let Some(last) = conversation.last
             && let Some(memory) = self.engines.get_mut(&last.slot)
         {
-            memory.correct(last.expected, cached, conversation.idle_since);
+            match check {
+                CacheCheck::ReasoningDropped => {}
+                CacheCheck::Lost(_) => memory.note_lost_hit(last.expected),
+                CacheCheck::Ordinary | CacheCheck::Hit => {
+                    memory.correct(last.expected, cached, conversation.idle_since)
+                }
+            }
         }
     }
 

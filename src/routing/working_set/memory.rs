@@ -236,6 +236,14 @@ impl Memory {
         self.overspent = self.overspent.min(self.burst()) + time;
     }
 
+    /// It says nothing of the size, but holding cannot protect a context that is never found.
+    pub(super) fn note_lost_hit(&mut self, expected: Expected) {
+        if matches!(expected, Expected::Kept(_)) {
+            self.had_chance_to_hit = true;
+            self.found.add(0.0, FOUND_MEMORY);
+        }
+    }
+
     /// A turn was answered, whose turn before ended at `since`. `cached` is the share of its prompt
     /// that the engine says it had.
     pub(super) fn correct(&mut self, expected: Expected, cached: Option<f64>, since: Instant) {

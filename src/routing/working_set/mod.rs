@@ -29,7 +29,7 @@ pub(super) use self::memory::{Capacity, Sighting};
 pub(crate) use self::view::WorkingSetView;
 use super::cache::bytes_before;
 use super::sizes::Sizes;
-use super::{Inquiry, LatencyBudget, Pool, Request};
+use super::{CacheCheck, Inquiry, LatencyBudget, Pool, Request};
 use crate::config::Priority;
 use crate::model::{ByteCount, Instant, Tokens, Usage, Work};
 
@@ -126,10 +126,10 @@ impl WorkingSet {
         memories.map(|memory| memory.residents.live(None, now).1).chain(held).sum()
     }
 
-    pub(super) fn end_turn(&self, turn: Turn, usage: Usage, now: Instant) {
+    pub(super) fn end_turn(&self, turn: Turn, usage: Usage, check: CacheCheck, now: Instant) {
         let mut ledger = self.at(now);
         if ledger.is_latest(turn.conversation, turn.number) {
-            ledger.learn(turn.conversation, usage);
+            ledger.learn(turn.conversation, usage, check);
         }
         drop(ledger);
         drop(turn);
