@@ -3,6 +3,7 @@
 //! It refuses only a body that cannot be routed or clamped; the rest is the engine's to judge. Of
 //! duplicate keys the last counts, as in every engine's parser, but all are edited.
 
+mod outline;
 mod prompt;
 #[cfg(test)]
 mod prompt_tests;
@@ -12,6 +13,7 @@ mod size;
 mod template;
 #[cfg(test)]
 pub(super) mod tests;
+mod vocabulary;
 
 use std::borrow::Cow;
 

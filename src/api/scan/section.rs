@@ -6,6 +6,8 @@
 
 use smallvec::SmallVec;
 
+use super::outline::{Item, Outline};
+use super::vocabulary::{Kind, Role, is_plain_type, is_rendered};
 use crate::api::json::{Cursor, Json, Malformed, Span};
 use crate::api::{Need, Needs};
 
@@ -60,61 +62,6 @@ pub(super) struct Section {
     pub(super) messages: usize,
     /// The element that is being read.
     item: Item,
-}
-
-/// The course of a conversation.
-#[derive(Default)]
-pub(super) struct Outline {
-    /// The messages at its start that hold tools, as Codex's first does.
-    pub(super) leading_tools: usize,
-    /// Those, and the system messages after them.
-    pub(super) leading_system: usize,
-    pub(super) has_tools: bool,
-    pub(super) has_reply: bool,
-    /// The first piece of a round of calls with reasoning, which a new user message has just closed.
-    pub(super) closed_round: Option<usize>,
-    /// The first piece with reasoning since the user last spoke.
-    reasoning_from: Option<usize>,
-    /// A result has followed that reasoning, so an earlier prompt had it.
-    reasoning_was_sent: bool,
-}
-
-#[derive(Default)]
-struct Item {
-    role: Role,
-    kind: Kind,
-    has_reasoning: bool,
-    results: usize,
-    parts: usize,
-    /// In its parts.
-    housekeeping_bytes: usize,
-}
-
-#[derive(Clone, Copy, Default, PartialEq)]
-enum Role {
-    #[default]
-    None,
-    System,
-    Developer,
-    User,
-    Assistant,
-    /// A tool's, usually.
-    Other,
-}
-
-/// What an object's `type` says.
-#[derive(Clone, Copy, Default, PartialEq)]
-enum Kind {
-    #[default]
-    None,
-    Text,
-    Reasoning,
-    /// Only the API that made it can read it.
-    Sealed,
-    Call,
-    Result,
-    Tools,
-    Other,
 }
 
 /// How deep an object stands.
@@ -410,106 +357,6 @@ struct Mark {
     pieces: usize,
     uncut_bytes: usize,
     unhashed_bytes: usize,
-}
-
-impl Outline {
-    /// `item` has `before` messages before it, and `first` is its first piece.
-    fn add(&mut self, item: &Item, before: usize, first: usize) {
-        let (is_tools, is_system) =
-            (item.kind == Kind::Tools, matches!(item.role, Role::System | Role::Developer));
-        self.has_tools |= is_tools;
-        self.leading_tools += usize::from(is_tools && self.leading_tools == before);
-        self.leading_system +=
-            usize::from((is_tools || is_system) && self.leading_system == before);
-        if item.role == Role::Assistant || item.kind == Kind::Call || item.has_reasoning {
-            (self.has_reply, self.closed_round) = (true, None);
-            self.reasoning_from = self.reasoning_from.or(item.has_reasoning.then_some(first));
-        } else if item.role == Role::User && (item.results == 0 || item.parts > 0) {
-            let was_sent = std::mem::take(&mut self.reasoning_was_sent);
-            let round = self.reasoning_from.take().filter(|_| was_sent);
-            self.closed_round = self.closed_round.or(round);
-        } else if !is_system {
-            self.reasoning_was_sent = self.reasoning_from.is_some();
-        }
-    }
-}
-
-impl Role {
-    fn named(name: &str) -> Self {
-        match name {
-            "system" => Self::System,
-            "developer" => Self::Developer,
-            "user" => Self::User,
-            "assistant" => Self::Assistant,
-            _ => Self::Other,
-        }
-    }
-}
-
-impl Kind {
-    fn named(name: &str) -> Self {
-        match name {
-            "text" | "input_text" | "output_text" | "message" => Self::Text,
-            "reasoning" | "thinking" => Self::Reasoning,
-            "redacted_thinking" | "compaction" => Self::Sealed,
-            "additional_tools" => Self::Tools,
-            _ if name.ends_with("_call") || name.ends_with("tool_use") => Self::Call,
-            _ if name.ends_with("_output") || name.ends_with("tool_result") => Self::Result,
-            _ => Self::Other,
-        }
-    }
-}
-
-/// Of a message, a call, a result or reasoning, beside its text.
-fn is_rendered(field: &str) -> bool {
-    matches!(
-        field,
-        "role"
-            | "type"
-            | "name"
-            | "namespace"
-            | "arguments"
-            | "input"
-            | "action"
-            | "tool_calls"
-            | "function_call"
-            | "call_id"
-            | "tool_call_id"
-            | "tool_use_id"
-            | "tool_name"
-            | "is_error"
-            | "tools"
-            | "reasoning"
-            | "reasoning_content"
-            | "thinking"
-            | "summary"
-            | "refusal"
-            | "parts"
-    )
-}
-
-/// Whether an engine that has only plain functions takes an item or a part of this type.
-fn is_plain_type(name: &str) -> bool {
-    matches!(
-        name,
-        "message"
-            | "text"
-            | "input_text"
-            | "output_text"
-            | "image"
-            | "input_image"
-            | "image_url"
-            | "function_call"
-            | "function_call_output"
-            | "tool_use"
-            | "tool_result"
-            | "tool_reference"
-            | "thinking"
-            | "redacted_thinking"
-            | "reasoning"
-            | "reasoning_text"
-            | "summary_text"
-    )
 }
 
 /// The needs that would change a prompt of these sections, of which the last is the conversation.

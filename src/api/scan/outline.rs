@@ -1,0 +1,54 @@
+//! Where a conversation's system prompt ends, and which of its reasoning a template may drop.
+
+use super::vocabulary::{Kind, Role};
+
+#[derive(Default)]
+pub(super) struct Outline {
+    /// The messages at its start that hold tools, as Codex's first does.
+    pub(super) leading_tools: usize,
+    /// Those, and the system messages after them.
+    pub(super) leading_system: usize,
+    pub(super) has_tools: bool,
+    pub(super) has_reply: bool,
+    /// The first piece of a round of calls with reasoning, which a new user message has just closed.
+    pub(super) closed_round: Option<usize>,
+    /// The first piece with reasoning since the user last spoke.
+    reasoning_from: Option<usize>,
+    /// A result has followed that reasoning, so an earlier prompt had it.
+    reasoning_was_sent: bool,
+}
+
+/// One element of a conversation.
+#[derive(Default)]
+pub(super) struct Item {
+    pub(super) role: Role,
+    pub(super) kind: Kind,
+    pub(super) has_reasoning: bool,
+    pub(super) results: usize,
+    /// Its other parts.
+    pub(super) parts: usize,
+    /// In its parts.
+    pub(super) housekeeping_bytes: usize,
+}
+
+impl Outline {
+    /// `item` has `before` messages before it, and `first` is its first piece.
+    pub(super) fn add(&mut self, item: &Item, before: usize, first: usize) {
+        let (is_tools, is_system) =
+            (item.kind == Kind::Tools, matches!(item.role, Role::System | Role::Developer));
+        self.has_tools |= is_tools;
+        self.leading_tools += usize::from(is_tools && self.leading_tools == before);
+        self.leading_system +=
+            usize::from((is_tools || is_system) && self.leading_system == before);
+        if item.role == Role::Assistant || item.kind == Kind::Call || item.has_reasoning {
+            (self.has_reply, self.closed_round) = (true, None);
+            self.reasoning_from = self.reasoning_from.or(item.has_reasoning.then_some(first));
+        } else if item.role == Role::User && (item.results == 0 || item.parts > 0) {
+            let was_sent = std::mem::take(&mut self.reasoning_was_sent);
+            let round = self.reasoning_from.take().filter(|_| was_sent);
+            self.closed_round = self.closed_round.or(round);
+        } else if !is_system {
+            self.reasoning_was_sent = self.reasoning_from.is_some();
+        }
+    }
+}
