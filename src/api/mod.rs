@@ -20,6 +20,7 @@ mod objects;
 mod outgoing;
 mod problem;
 mod relay;
+mod repair;
 mod route;
 mod scan;
 mod tally;

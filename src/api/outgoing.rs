@@ -7,8 +7,9 @@ use bytes::Bytes;
 
 use super::edit::Edits;
 use super::limit::{Bounds, Lowered};
-use super::translate::{Destination, ReplyTranslator, Resume, Source};
-use super::{Api, CacheSalt, Needs, Patch, Problem, Scan};
+use super::neutral::Wording;
+use super::translate::{Decoder, Destination, ReplyTranslator, Resume, Source, Translation};
+use super::{Api, CacheSalt, Need, Needs, Patch, Problem, Scan, repair};
 use crate::config::ApiStyle;
 use crate::engines::Engine;
 
@@ -79,6 +80,7 @@ pub(crate) fn outgoing(
         bounds: edits.bounds,
         client_model: scan.model.as_deref().or(edits.model).unwrap_or_default(),
         ask_usage: target.ask_usage,
+        needs: target.needs,
         resume: target.resume.as_ref().map(|(text, tokens)| Resume {
             // Some templates drop the last whitespace. Without it, all make it again alike.
             text: if api.continues_by_template() { text.trim_end() } else { text },
@@ -87,44 +89,62 @@ pub(crate) fn outgoing(
         }),
     };
     let source = Source { body: &body, edits: &patch, now };
-    let mut translated = (endpoint.translate)(api, &source, &destination)?;
-    match (&target.cache_salt, &mut translated) {
-        (Some(salt), None) => salt.add_to(&mut patch, target.engine),
-        (Some(salt), Some(translated)) => {
-            let mut salting = Patch::default();
-            salt.add_to(&mut salting, target.engine);
-            salting.apply_in_place(&mut translated.body);
+    let repairs = scan.changed_by.among(target.needs);
+    let repaired = match (endpoint.spelling)(&destination).filter(|_| !repairs.is_empty()) {
+        Some(spelling) => repair::in_own_api(api, spelling, &source, repairs, &destination)?,
+        None => None,
+    };
+    let no_edits = Patch::default();
+    let edited = repaired.as_ref().map(|it| Source { body: &it.body, edits: &no_edits, now });
+    let translated = (endpoint.translate)(api, edited.as_ref().unwrap_or(&source), &destination)?;
+
+    let mut sent = Outgoing {
+        path: endpoint.upstream_path,
+        clamped_to,
+        asked_usage: edits.ask_usage,
+        ..Outgoing::default()
+    };
+    let mut written = None;
+    if let Some(repaired) = repaired {
+        (written, sent.warnings) = (Some(repaired.body), repaired.warnings.0);
+        if !repaired.lowered.is_empty() {
+            let wording = Wording { tools: repaired.lowered, ..Wording::of(&source, &destination) };
+            let reply = Translation::new(api, Decoder::Of(api), wording, target.engine);
+            sent.translator = Some(Box::new(reply));
         }
-        (None, _) => {}
     }
-    Ok(match translated {
-        None => Outgoing {
-            path: endpoint.upstream_path,
-            body: if patch.is_empty() { body } else { patch.applied_to(&body).into() },
-            clamped_to,
-            asked_usage: edits.ask_usage,
-            ..Outgoing::default()
-        },
-        Some(translated) => Outgoing {
-            path: Some(translated.path),
-            body: translated.body.into(),
-            clamped_to,
-            asked_usage: translated.asked_usage,
-            warnings: translated.warnings.0,
-            translator: translated.reply,
-        },
-    })
+    if let Some(translated) = translated {
+        (written, sent.path) = (Some(translated.body), Some(translated.path));
+        (sent.asked_usage, sent.translator) =
+            (translated.asked_usage, translated.reply.or(sent.translator));
+        sent.warnings.extend(translated.warnings.0);
+    }
+    let salt = target.cache_salt.as_ref().filter(|_| !target.needs.has(Need::StandardFields));
+    if written.is_some() {
+        patch = Patch::default();
+    }
+    salt.into_iter().for_each(|salt| salt.add_to(&mut patch, target.engine));
+    sent.body = match written {
+        Some(mut written) => {
+            patch.apply_in_place(&mut written);
+            written.into()
+        }
+        None if patch.is_empty() => body,
+        None => patch.applied_to(&body).into(),
+    };
+    Ok(sent)
 }
 
 impl Target {
     fn bounds(&self, api: Api, scan: &Scan) -> Bounds {
+        let is_sent_as_chat = api == Api::Messages && self.needs.has(Need::MessagesAsChat);
         Bounds {
             cap: self.max_tokens_cap,
             context: self.context,
             prompt_bytes: scan.prompt_bytes,
             engine_stops_at_context: self.engine.quirks().stops_at_context,
             // The other two become completions, which have a short default.
-            unlimited_by_default: api.endpoint().unlimited_by_default
+            unlimited_by_default: (api.endpoint().unlimited_by_default || is_sent_as_chat)
                 && !scan.raw_prompt
                 && self.style == ApiStyle::OpenAi,
         }

@@ -15,6 +15,7 @@ use serde_json::Value;
 
 use super::events::Reading;
 use super::neutral::{Encoder, Wording};
+use super::repair::Spelling;
 use super::translate::{Carriers, Destination, Source, Translated, Untranslatable};
 use super::{Choices, Framing, Json, Problem};
 use crate::config::ApiStyle;
@@ -118,6 +119,8 @@ pub(super) struct Endpoint {
     pub(super) continued_by: Option<fn(&Quirks, ApiStyle) -> bool>,
     /// The kinds of backend that can be told all that a body asks for.
     pub(super) carriers: fn(Api, body: &[u8]) -> Carriers,
+    /// How it is written once repaired. `None` if it is never repaired, or is translated.
+    pub(super) spelling: fn(&Destination<'_>) -> Option<&'static Spelling>,
     /// Gives `None` when the body can go out as it is.
     pub(super) translate: Translate,
 }
@@ -157,6 +160,7 @@ impl Endpoint {
         translated_to: &[],
         continued_by: None,
         carriers: |_, _| Carriers::default(),
+        spelling: |_| None,
         translate: |_, _, _| Ok(None),
     };
 }

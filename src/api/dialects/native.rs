@@ -1,6 +1,6 @@
 //! Routes that engines define for themselves. They are routed and clamped, and never translated.
 
-use super::{Dialect, Endpoint, openai};
+use super::{Dialect, Endpoint, anthropic, openai};
 use crate::api::events::{Reading, UNKNOWN_EVENT_BYTES};
 use crate::api::{EngineError, Json};
 use crate::model::Work;
@@ -52,8 +52,12 @@ pub(super) const RERANK: Endpoint = Endpoint {
 };
 
 /// The gateway answers for a backend that lacks it.
-pub(super) const COUNT_TOKENS: Endpoint =
-    Endpoint { paths: &["/v1/messages/count_tokens"], served_by: |_, _| true, ..TOKENIZE };
+pub(super) const COUNT_TOKENS: Endpoint = Endpoint {
+    paths: &["/v1/messages/count_tokens"],
+    served_by: |_, _| true,
+    spelling: |_| Some(&anthropic::request::SPELLING),
+    ..TOKENIZE
+};
 
 /// These run no model.
 pub(super) const TOKENIZE: Endpoint = Endpoint {

@@ -1,6 +1,6 @@
 //! Changes to a JSON object that leave its other bytes as they are, and cost one copy.
 
-use super::{Json, Span};
+use super::{Json, Span, Writer};
 
 #[derive(Clone, Default)]
 pub(crate) struct Patch {
@@ -65,9 +65,35 @@ impl Patch {
             let members = self.added.join(",") + if is_empty { "" } else { "," };
             self.changes.push((brace + 1..brace + 1, members));
         }
+        self.settled().0.changes
+    }
+
+    /// For a body that is written anew.
+    pub(in crate::api) fn settled(mut self) -> Settled {
         self.changes.reverse();
         self.changes.sort_by_key(|(span, _)| (span.start, span.end));
         self.changes.dedup_by(|later, kept| later.0 == kept.0);
-        self.changes
+        Settled(self)
+    }
+}
+
+/// A patch whose changes are in order, one for each span.
+pub(in crate::api) struct Settled(Patch);
+
+impl Settled {
+    pub(in crate::api) fn write_added(&self, out: &mut Writer) {
+        self.0.added.iter().for_each(|member| _ = out.item().raw(member));
+    }
+
+    /// Writes a value of `body`, with the changes that lie in it.
+    pub(in crate::api) fn write_value(&self, out: &mut Writer, body: &[u8], value: Json<'_>) {
+        let Span { start, end } = value.span_in(body).unwrap_or_default();
+        let changes = &self.0.changes[self.0.changes.partition_point(|(at, _)| at.start < start)..];
+        let mut copied = 0;
+        for (span, text) in changes.iter().take_while(|(span, _)| span.end <= end) {
+            out.raw(value.raw().get(copied..span.start - start).unwrap_or_default()).raw(text);
+            copied = span.end - start;
+        }
+        out.raw(value.raw().get(copied..).unwrap_or_default());
     }
 }

@@ -166,6 +166,13 @@ impl<'a> Json<'a> {
 #[derive(Clone)]
 pub(crate) struct Unescaped<'a>(&'a str);
 
+impl<'a> Unescaped<'a> {
+    /// What is left, still escaped.
+    pub(crate) fn rest(&self) -> &'a str {
+        self.0
+    }
+}
+
 impl Iterator for Unescaped<'_> {
     type Item = char;
 

@@ -18,6 +18,8 @@ pub(crate) struct Item<'a> {
     pub(crate) raw: Json<'a>,
     /// It has an id, by which a server might look it up.
     pub(crate) has_id: bool,
+    /// The model is not to go on with it, even if it is its own and the last.
+    pub(crate) is_finished: bool,
     /// `raw` does not say what it holds.
     pub(crate) is_changed: bool,
 }
@@ -104,7 +106,7 @@ pub(crate) struct ToolResult<'a> {
 
 impl<'a> Item<'a> {
     pub(crate) fn new(role: Role, parts: Vec<Part<'a>>, raw: Json<'a>) -> Self {
-        Self { role, parts, raw, has_id: false, is_changed: false }
+        Self { role, parts, raw, has_id: false, is_finished: false, is_changed: false }
     }
 
     /// From a field of the request, such as `system`. `None` if it says nothing.
@@ -244,6 +246,11 @@ impl Arguments<'_> {
             },
         }
     }
+}
+
+/// What the model is told of a tool that its search has found.
+pub(crate) fn tool_reference(name: &str) -> String {
+    format!("The tool `{name}` can be called.")
 }
 
 /// Writes texts as one string, with blank lines between them.

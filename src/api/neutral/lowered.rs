@@ -12,7 +12,7 @@ pub(crate) struct LoweredTool {
     pub(crate) kind: LoweredKind,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum LoweredKind {
     Function,
     /// It takes free text, which the function has as its one string, `input`.

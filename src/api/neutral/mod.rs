@@ -9,13 +9,13 @@ mod turns;
 
 pub(crate) use self::item::{
     Arguments, BLANK_LINE, Call, Content, Image, Item, Part, Reasoning, Role, ToolResult,
-    write_joined,
+    tool_reference, write_joined,
 };
 pub(crate) use self::lowered::{LoweredKind, LoweredTool, LoweredTools};
 pub(crate) use self::reply::{
     Change, Counts, Encoder, Event, Fragment, Identity, PartKind, Place, Reply, ReplyPart, Step,
     Stop, Stream, Timings, Voice, Wording, writer,
 };
-pub(crate) use self::request::{Fields, Format, Request, Sampling};
+pub(crate) use self::request::{Fields, Format, Request, Sampling, Schema};
 pub(crate) use self::tool::{Tool, ToolChoice, ToolKind, ToolName};
 pub(crate) use self::turns::Turns;

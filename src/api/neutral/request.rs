@@ -11,8 +11,8 @@ pub(crate) struct Request<'a> {
     pub(crate) turns: Turns<'a>,
     /// In place of turns, a prompt that passes through no chat template.
     pub(crate) plain_prompt: Option<Json<'a>>,
-    /// The model is to go on with the last message, if that is its own.
-    pub(crate) continues_last: bool,
+    /// Its turns go on from a conversation that the server has stored.
+    pub(crate) follows_stored: bool,
     pub(crate) tools: Vec<Tool<'a>>,
     pub(crate) tool_choice: ToolChoice<'a>,
     pub(crate) parallel_calls: Option<bool>,

@@ -29,7 +29,11 @@ impl<'a> Turns<'a> {
         while let Some(item) = self.0.next_if(|next| {
             let belongs = |next: &Item<'_>| match next.role {
                 role if role.instructs() => true,
-                Role::Assistant => last_speaker == Some(Role::Assistant),
+                Role::Assistant => {
+                    last_speaker == Some(Role::Assistant)
+                        && (has_calls
+                            || turn.last().is_some_and(|last: &Item<'_>| !last.role.instructs()))
+                }
                 _ => has_calls,
             };
             turn.is_empty() || next.as_ref().is_ok_and(belongs)

@@ -31,8 +31,9 @@ use super::engine_controls::{NESTED_KEYS, has_engine_controls, is_engine_control
 use super::json::{Cursor, Json, Malformed, Span};
 use super::objects::CONTINUING_KEYS;
 use super::relay::Hold;
+use super::repair::may_be_nonstandard;
 use super::translate::Carriers;
-use super::{Api, Choices, Needs, Problem};
+use super::{Api, Choices, Need, Needs, Problem};
 use crate::model::{Prompt, PromptSize};
 
 /// Most specific first.
@@ -155,6 +156,8 @@ struct Fields<'a> {
     continues: bool,
     /// Some field asks for what TGI's `/generate` cannot do.
     beyond_tgi: bool,
+    /// Some field may be one that a paid API refuses.
+    is_nonstandard: bool,
     /// A key that was given more often than can be edited.
     overused: Option<&'static str>,
 }
@@ -198,6 +201,7 @@ impl<'a> Fields<'a> {
     fn member(&mut self, api: Api, cursor: &mut Cursor<'a>, key: &Span) -> Result<(), Malformed> {
         let written = cursor.json(key).name().unwrap_or_default();
         let key = canonical(&written, api.dialect().keys_ignore_case);
+        self.is_nonstandard |= may_be_nonstandard(api, &key);
         if api.endpoint().prompt_keys.contains(&&*key) && cursor.peek() != Some(b'n') {
             self.conversation = Some(Section::read(cursor, Holds::Messages)?);
             return Ok(());
@@ -374,6 +378,9 @@ impl<'a> Fields<'a> {
         let unhashed: usize = sections.iter().map(|section| section.unhashed_bytes).sum();
         (scan.prompt_bytes, scan.prompt) = (prompt.bytes.0 + unhashed as u64, prompt);
         scan.changed_by = changed_by(&sections);
+        if self.is_nonstandard {
+            scan.changed_by = scan.changed_by.with(Need::StandardFields);
+        }
         Ok(scan)
     }
 }
@@ -392,7 +399,7 @@ impl OutputLimit {
 }
 
 /// As the Python engines read a switch.
-fn is_on(value: Json<'_>) -> bool {
+pub(super) fn is_on(value: Json<'_>) -> bool {
     let words = ["true", "t", "yes", "y", "on", "1"];
     let says_so = |text: Cow<'_, str>| words.iter().any(|word| text.eq_ignore_ascii_case(word));
     value.raw() == "true" || value.as_f64() == Some(1.0) || value.name().is_some_and(says_so)

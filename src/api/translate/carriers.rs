@@ -24,6 +24,7 @@ impl Carriers {
                 client_model: "",
                 bounds: Bounds::default(),
                 ask_usage: false,
+                needs: Default::default(),
                 resume: None,
             })
         });

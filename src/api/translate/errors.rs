@@ -25,6 +25,8 @@ pub(crate) enum Untranslatable {
     NotOnePrompt,
     #[error("`{0}` cannot be translated to chat completions, which is all that the backend has")]
     NotInChat(String),
+    #[error("`tool_choice` demands `{0}`, which is no tool that the backend can call")]
+    Demands(String),
     #[error("the request {0}")]
     TooLarge(#[from] TooLarge),
     #[error("the request {0}")]
@@ -32,6 +34,10 @@ pub(crate) enum Untranslatable {
 }
 
 impl Untranslatable {
+    pub(crate) fn demands(tool: &str) -> Self {
+        Self::Demands(plain(tool))
+    }
+
     /// `kind` is the `type` of an item or a part.
     pub(crate) fn not_in_chat(kind: Json<'_>) -> Self {
         Self::NotInChat(kind.name().map_or("content".into(), |kind| plain(&kind)))

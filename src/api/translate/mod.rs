@@ -10,6 +10,7 @@ mod parts;
 mod reply;
 mod restart;
 mod seam;
+mod settings;
 #[cfg(test)]
 mod tests;
 
@@ -23,9 +24,11 @@ pub(crate) use self::reply::Output;
 pub(super) use self::reply::{Decoder, Translation};
 pub(super) use self::restart::THINKING_TAG;
 pub(super) use self::seam::{Handover, Seam, Spent};
+pub(super) use self::settings::Known;
 use super::events::read_error;
 use super::json::{Json, Patch};
 use super::limit::{Bounds, Lowered};
+use super::{Need, Needs};
 use crate::config::ApiStyle;
 use crate::engines::{Engine, Quirks};
 use crate::model::Usage;
@@ -50,6 +53,7 @@ pub(super) struct Destination<'a> {
     pub(super) bounds: Bounds,
     /// False after the engine refused `stream_options`.
     pub(super) ask_usage: bool,
+    pub(super) needs: Needs,
     pub(super) resume: Option<Resume<'a>>,
 }
 
@@ -108,6 +112,11 @@ pub(crate) trait ReplyTranslator: Send + Sync {
 impl Destination<'_> {
     pub(super) fn quirks(&self) -> &'static Quirks {
         self.engine.quirks()
+    }
+
+    /// Whether it takes an API in its own form, rather than as a chat.
+    pub(super) fn takes_without(&self, translation: Need) -> bool {
+        self.style == ApiStyle::OpenAi && !self.needs.has(translation)
     }
 
     /// The output limit to send for the one that the client gave. A negative one is unlimited.

@@ -29,7 +29,13 @@ impl Warnings {
         self.add(format!("{} is not supported by this backend and was ignored", plain(option)));
     }
 
-    fn add(&mut self, line: String) {
+    /// `kind` is the `type` of a tool, or of its call.
+    pub(crate) fn left_out(&mut self, kind: Json<'_>) {
+        let kind = plain(&kind.name().unwrap_or_default());
+        self.add(format!("{kind} is a tool that this backend cannot run and was left out"));
+    }
+
+    pub(crate) fn add(&mut self, line: String) {
         if self.0.len() < Self::MOST && !self.0.contains(&line) {
             self.0.push(line);
         }

@@ -16,6 +16,7 @@ fn to(engine: Engine) -> Destination<'static> {
         client_model: "smol",
         bounds: Bounds::default(),
         ask_usage: true,
+        needs: Default::default(),
         resume: None,
     }
 }

@@ -2,6 +2,7 @@
 
 mod events;
 mod reply;
+pub(super) mod request;
 
 use serde_json::{Value, json};
 
@@ -9,8 +10,9 @@ use super::openai::resume::Extension;
 use super::{Api, Dialect, Endpoint, Envelope, openai};
 use crate::api::allowance::ANTHROPIC_HEADERS;
 use crate::api::frames::SSE_COMMENT;
+use crate::api::neutral::{Fields, Wording};
 use crate::api::translate::{Destination, Source, Translated, Untranslatable};
-use crate::api::{Framing, Json, Problem};
+use crate::api::{Framing, Json, Need, Problem};
 
 const DIALECT: Dialect = Dialect {
     path_prefix: Some("/v1/messages"),
@@ -38,9 +40,22 @@ pub(super) const MESSAGES: Endpoint = Endpoint {
     served_by: |_, _| true,
     translated_to: &[Api::Chat],
     continued_by: Some(openai::continues_any_api),
-    translate: ask_for_rest,
+    spelling: |to| to.takes_without(Need::MessagesAsChat).then_some(&request::SPELLING),
+    translate,
     ..Endpoint::USUAL
 };
+
+fn translate(
+    api: Api,
+    source: &Source<'_>,
+    to: &Destination<'_>,
+) -> Result<Option<Translated>, Untranslatable> {
+    if to.takes_without(Need::MessagesAsChat) {
+        return ask_for_rest(api, source, to);
+    }
+    let request = request::decode(&Fields::of(source.body, false)?, to)?;
+    openai::request::send(request, api, Wording::of(source, to), source, to).map(Some)
+}
 
 fn ask_for_rest(
     api: Api,

@@ -3,17 +3,27 @@
 use std::borrow::Cow;
 use std::collections::VecDeque;
 
+use crate::api::dialects::openai;
 use crate::api::json::{Json, MOST_HELD, TooMany, Walk, Writer};
 use crate::api::neutral::{
-    Arguments, Call, Content, Image, Item, Part, Reasoning, Role, Tool, ToolKind, ToolName,
-    ToolResult, Turns, write_joined,
+    Arguments, Call, Content, Image, Item, Part, Reasoning, Request, Role, Tool, ToolKind,
+    ToolName, ToolResult, Turns, write_joined,
 };
+use crate::api::repair::Spelling;
 use crate::api::translate::{Untranslatable, list, text};
 
 /// Bounds the calls of one message that are paired with results. A judgement.
 const MOST_OPEN_CALLS: usize = 4096;
 /// Results come in about the order of their calls, so a short look keeps pairing linear.
 const LOOK_AHEAD: usize = 256;
+
+pub(super) const SPELLING: Spelling = Spelling {
+    read: |fields| {
+        Ok(Request { turns: read_messages(fields.get("messages"))?, ..Request::default() })
+    },
+    write_item: write_message,
+    ..openai::request::SPELLING
+};
 
 pub(super) fn read_messages(messages: Json<'_>) -> Result<Turns<'_>, Untranslatable> {
     let mut calls = OpenCalls::default();

@@ -47,6 +47,7 @@ pub(super) const CHAT: Endpoint = Endpoint {
     answer_without_prompt: Some(|model, unloaded, now| {
         loaded(model, unloaded, now, ("message", json!({"role": "assistant", "content": ""})))
     }),
+    spelling: |to| is_native(to).then_some(&messages::SPELLING),
     ..GENERATE
 };
 

@@ -65,7 +65,6 @@ impl<'a> OllamaRequest<'a> {
         let request = Request {
             turns,
             plain_prompt,
-            continues_last: true,
             tools,
             sampling,
             stream: self.stream.as_bool() != Some(false),

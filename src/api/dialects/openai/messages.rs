@@ -6,17 +6,19 @@ use base64::prelude::BASE64_STANDARD;
 use crate::api::json::{Json, Span, TooMany, Walk, Writer};
 use crate::api::neutral::{
     Arguments, BLANK_LINE, Call, Content, Image, Item, Part, Reasoning, Role, ToolName, ToolResult,
-    write_joined,
+    tool_reference, write_joined,
 };
+use crate::api::repair::write_content;
 use crate::api::translate::Untranslatable;
 use crate::engines::Quirks;
 
 /// A tool message takes text alone, so its images go in a user message after the results.
 const IMAGE_FOLLOWS: &str = "(The image follows.)";
+const REASONING_KEYS: [&str; 2] = ["reasoning", "reasoning_content"];
 
 pub(super) fn read_message<'a>(walk: &mut Walk<'a>) -> Result<Item<'a>, TooMany> {
     let (mut parts, mut calls) = (Vec::new(), Vec::new());
-    let names = ["role", "tool_call_id", "reasoning", "reasoning_content"];
+    let names = ["role", "tool_call_id", REASONING_KEYS[0], REASONING_KEYS[1]];
     let (raw, [role, call_id, thoughts @ ..]) = walk.object(names, |walk, name| {
         match name {
             "content" => parts = Part::read_all(walk, |walk| Ok(read_part(walk)))?,
@@ -31,11 +33,14 @@ pub(super) fn read_message<'a>(walk: &mut Walk<'a>) -> Result<Item<'a>, TooMany>
         let result = ToolResult { call_id, parts, is_error: false, is_of_function: true };
         return Ok(Item::new(Role::User, vec![Content::Result(result).into()], raw));
     }
-    if let Some(thought) = thoughts.into_iter().find(|thought| thought.is_string()) {
-        parts.insert(0, Content::Reasoning(Reasoning::plain(thought.escaped())).into());
+    let role = Role::named(&role);
+    if role == Role::Assistant {
+        if let Some(thought) = thoughts.into_iter().find(|thought| thought.is_string()) {
+            parts.insert(0, Content::Reasoning(Reasoning::plain(thought.escaped())).into());
+        }
+        parts.append(&mut calls);
     }
-    parts.append(&mut calls);
-    Ok(Item::new(Role::named(&role), parts, raw))
+    Ok(Item::new(role, parts, raw))
 }
 
 /// Only text is ever taken out of a chat.
@@ -46,13 +51,26 @@ fn read_part<'a>(walk: &mut Walk<'a>) -> Part<'a> {
 }
 
 fn read_call<'a>(walk: &mut Walk<'a>) -> Part<'a> {
-    let (raw, [id, function, custom]) = walk.pick(["id", "function", "custom"]);
-    let is_custom = function.is_null() && custom.is_object();
-    let [name, arguments, input] =
-        (if is_custom { custom } else { function }).pick(["name", "arguments", "input"]);
-    let arguments = if is_custom { Arguments::Input(input) } else { Arguments::Json(arguments) };
+    let (raw, [id, function]) = walk.pick(["id", "function"]);
+    let [name, arguments] = function.pick(["name", "arguments"]);
+    let arguments = Arguments::Json(arguments);
     let call = Call { id: id.raw().into(), tool: ToolName::of(name), arguments };
     Part::new(Content::Call(Box::new(call)), raw)
+}
+
+/// A chat's own message that a repair has changed. The assistant's has only lost its reasoning.
+pub(super) fn write_repaired(out: &mut Writer, item: &Item<'_>) {
+    if let Some(result) = item.results().next() {
+        out.open_without(item.raw, &["content"]);
+        write_content(out.key("content"), &result.parts, "text", |_, _| {});
+    } else if item.role == Role::Assistant {
+        out.open_without(item.raw, &REASONING_KEYS);
+    } else {
+        out.open_without(item.raw, &["role", "content"]);
+        out.key("role").string(&item.role_name().unwrap_or_default());
+        write_content(out.key("content"), &item.parts, "text", |_, _| {});
+    }
+    out.raw("}");
 }
 
 /// Writes the items of another API into a list of messages.
@@ -89,7 +107,11 @@ impl<'w> MessageWriter<'w> {
             }
             // Many templates know no `developer`.
             let role = if item.role.instructs() { Some("system".into()) } else { item.role_name() };
-            self.write_message(&role.ok_or(Untranslatable::NoRole)?, std::iter::once(item))?;
+            let role = role.ok_or_else(|| match item.parts.first().map(|part| &part.content) {
+                Some(Content::Other(kind)) => Untranslatable::not_in_chat(*kind),
+                _ => Untranslatable::NoRole,
+            })?;
+            self.write_message(&role, std::iter::once(item))?;
         }
         Ok(())
     }
@@ -126,6 +148,7 @@ impl<'w> MessageWriter<'w> {
         if thoughts.peek().is_some() {
             write_joined(out.key(self.reasoning_field), thoughts);
         }
+        let is_finished = items.clone().last().is_none_or(|last| last.is_finished);
         let has_calls = items.clone().any(Item::has_calls);
         if has_calls {
             out.key("tool_calls").raw("[");
@@ -133,7 +156,7 @@ impl<'w> MessageWriter<'w> {
             out.raw("]");
         }
         out.raw("}");
-        self.open_content = (role == "assistant" && !has_calls).then_some(content);
+        self.open_content = (role == "assistant" && !has_calls && !is_finished).then_some(content);
         Ok(())
     }
 
@@ -164,7 +187,7 @@ fn image<'a>(part: &Part<'a>) -> Option<Image<'a>> {
     }
 }
 
-pub(super) fn write_call(out: &mut Writer, call: &Call<'_>) {
+fn write_call(out: &mut Writer, call: &Call<'_>) {
     out.raw(r#"{"id":"#).raw(&call.id).raw(r#","type":"function","function":{"name":"#);
     call.arguments.write(out.string(&call.tool.name).key("arguments")).raw("}}");
 }
@@ -241,9 +264,7 @@ impl<'w> Text<'w> {
         match &part.content {
             Content::Text(text) => self.add(text),
             Content::Image(_) => self.add(IMAGE_FOLLOWS),
-            Content::ToolReference(name) => {
-                self.add_unescaped(&format!("The tool `{name}` can be called."));
-            }
+            Content::ToolReference(name) => self.add_unescaped(&tool_reference(name)),
             Content::File(base64) => {
                 let bytes = BASE64_STANDARD.decode(base64.replace(r"\/", "/"));
                 let text = bytes.ok().and_then(|bytes| String::from_utf8(bytes).ok());

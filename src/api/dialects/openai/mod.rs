@@ -14,6 +14,7 @@ use crate::api::allowance::OPENAI_HEADERS;
 use crate::api::edit::ASK_FOR_USAGE;
 use crate::api::frames::SSE_COMMENT;
 use crate::api::neutral::{Fields, Request, Wording};
+use crate::api::repair::Spelling;
 use crate::api::translate::{Destination, Source, Translated, Untranslatable};
 use crate::api::{Choices, Framing, Json, Problem};
 use crate::config::ApiStyle;
@@ -50,6 +51,7 @@ pub(super) const CHAT: Endpoint = Endpoint {
     is_universal: true,
     served_by: |_, _| true,
     continued_by: Some(continues_chat),
+    spelling,
     translate,
     ..Endpoint::USUAL
 };
@@ -62,6 +64,7 @@ pub(super) const COMPLETIONS: Endpoint = Endpoint {
     usage_on_request: true,
     served_by: |_, _| true,
     continued_by: Some(|quirks, _| quirks.continues_completions),
+    spelling,
     translate,
     ..Endpoint::USUAL
 };
@@ -94,6 +97,10 @@ fn count_prompts(prompt: Json<'_>) -> u32 {
 /// Where a translated request goes.
 pub(super) fn path(api: Api) -> &'static str {
     api.endpoint().paths.first().unwrap_or(&"/")
+}
+
+fn spelling(to: &Destination<'_>) -> Option<&'static Spelling> {
+    (to.style == ApiStyle::OpenAi).then_some(&request::SPELLING)
 }
 
 fn translate(

@@ -1,34 +1,39 @@
 //! Chat completions and completions, from and to the neutral request.
 
-use super::messages::{MessageWriter, read_message};
+use super::messages::{MessageWriter, read_message, write_repaired};
 use super::resume::{self, Extension};
 use crate::api::Api;
 use crate::api::dialects::tgi;
 use crate::api::edit::ASK_FOR_USAGE;
-use crate::api::json::{Json, Patch, TooMany, Walk, Writer};
+use crate::api::json::{Json, Patch, Walk, Writer};
 use crate::api::neutral::{
-    Fields, Format, Request, Sampling, Tool, ToolChoice, ToolKind, ToolName, Turns, Wording,
-    write_joined,
+    Fields, Format, Request, Sampling, Tool, ToolChoice, Turns, Wording, write_joined,
 };
+use crate::api::repair::{Repairs, Spelling, limit_field};
 use crate::api::translate::{
     Decoder, Destination, Echo, Source, Translated, Translation, Untranslatable, list,
 };
 use crate::config::ApiStyle;
+use crate::engines::ChatContinuation;
 
 const TEMPLATE_ARGUMENTS: &str = "chat_template_kwargs";
 /// Some engines and templates fail on a function without a schema.
 const NO_PARAMETERS: &str = r#"{"type":"object","properties":{}}"#;
 
-/// A chat's messages and tools.
+/// A chat's tools are never read, and so never changed.
+pub(crate) const SPELLING: Spelling = Spelling {
+    read,
+    system_key: None,
+    items_key: "messages",
+    write_item: write_repaired,
+    write_tool,
+    write_choice,
+};
+
+/// A chat's messages.
 pub(super) fn read<'a>(fields: &Fields<'a>) -> Result<Request<'a>, Untranslatable> {
     let messages = Walk::over(list("messages", fields.get("messages"))?);
-    Ok(Request {
-        turns: Turns::new(None, messages.each(read_message)),
-        continues_last: true,
-        tools: Walk::over(list("tools", fields.get("tools"))?).list(read_tool)?,
-        tool_choice: read_choice(fields.get("tool_choice"))?,
-        ..Request::default()
-    })
+    Ok(Request { turns: Turns::new(None, messages.each(read_message)), ..Request::default() })
 }
 
 /// `kept` names the options that are of use.
@@ -51,51 +56,6 @@ pub(super) fn read_sampling<'a>(
     }
 }
 
-fn read_tool<'a>(walk: &mut Walk<'a>) -> Result<Tool<'a>, TooMany> {
-    let (raw, [kind, function, custom]) = walk.pick(["type", "function", "custom"]);
-    let [name, description, parameters, format] =
-        (if kind.is("custom") { custom } else { function }).pick([
-            "name",
-            "description",
-            "parameters",
-            "format",
-        ]);
-    let kind = match kind.name().as_deref() {
-        None | Some("function") => ToolKind::Function,
-        Some("custom") => ToolKind::Custom { grammar: format.get("grammar").get("definition") },
-        Some(_) => ToolKind::Hosted(kind),
-    };
-    Ok(Tool::new(kind, name, description, parameters, raw))
-}
-
-fn read_choice(choice: Json<'_>) -> Result<ToolChoice<'_>, TooMany> {
-    fn named(tool: Json<'_>) -> ToolName<'_> {
-        let [function, custom] = tool.pick(["function", "custom"]);
-        ToolName::of(if function.is_null() { custom } else { function }.get("name"))
-    }
-    let [kind, allowed] = choice.pick(["type", "allowed_tools"]);
-    Ok(match kind.name().as_deref() {
-        Some("function" | "custom") => ToolChoice::Named(named(choice)),
-        Some("allowed_tools") => ToolChoice::Among {
-            tools: Walk::over(allowed.get("tools")).list(|walk| Ok(named(walk.value())))?,
-            is_required: allowed.get("mode").is("required"),
-        },
-        Some(_) => ToolChoice::Other(kind),
-        None => read_mode(choice),
-    })
-}
-
-/// A choice that is a string, which the Responses API has too.
-pub(crate) fn read_mode(choice: Json<'_>) -> ToolChoice<'_> {
-    match choice.name().as_deref() {
-        _ if choice.is_null() => ToolChoice::Unsaid,
-        Some("auto") => ToolChoice::Auto,
-        Some("none") => ToolChoice::Never,
-        Some("required") => ToolChoice::Required,
-        _ => ToolChoice::Other(choice),
-    }
-}
-
 /// Makes a request of another API one that the backend takes. `api` is the client's.
 pub(crate) fn send(
     mut request: Request<'_>,
@@ -108,23 +68,32 @@ pub(crate) fn send(
         return tgi::request::send(request, api, wording, source, to);
     }
     let quirks = to.quirks();
+    let mut repairs = Repairs::for_translation(&mut request, to)?;
     let mut out = begin(source, to);
     let mut open_message = None;
     if let Some(prompt) = request.plain_prompt {
         out.field("prompt", prompt);
     } else {
         let mut messages = MessageWriter::new(out.key("messages").raw("["), quirks);
-        loop {
-            let turn = request.turns.next_turn()?;
+        while let Some(turn) = repairs.next_turn(&mut request)? {
             messages.write_turn(&turn)?;
-            if request.turns.are_over() {
-                break;
-            }
         }
-        open_message = messages.open_content.filter(|_| request.continues_last);
+        open_message = messages.open_content;
         out.raw("]");
     }
+    let wording = Wording { tools: repairs.finish(&mut request)?, ..wording };
+    if let ToolChoice::Named(name) = &request.tool_choice
+        && !quirks.takes_named_tool_choice
+    {
+        request.tools.retain(|tool| tool.name == *name);
+        request.tool_choice = ToolChoice::Required;
+    }
+    if open_message.is_some() && quirks.chat_continuation == ChatContinuation::Unknown {
+        request.warnings.add("this backend may not continue a last assistant message".into());
+    }
     write_tools(&mut out, &request);
+    let limit = if request.plain_prompt.is_some() { "max_tokens" } else { limit_field(to.needs) };
+    out.field_if_some(limit, request.sampling.max_tokens);
     write_sampling(&mut out, &request.sampling, to);
     for (name, value) in resume::fields_that_continue(quirks) {
         out.field_if_some(name, open_message.as_ref().map(|_| value));
@@ -176,7 +145,7 @@ fn write_tools(out: &mut Writer, request: &Request<'_>) {
     write_choice(out, &request.tool_choice);
 }
 
-pub(super) fn write_tool(out: &mut Writer, tool: &Tool<'_>) {
+fn write_tool(out: &mut Writer, tool: &Tool<'_>) {
     write_function(out.raw(r#"{"type":"function","function":{"#), tool).raw("}}");
 }
 
@@ -190,7 +159,7 @@ pub(crate) fn write_function<'w>(out: &'w mut Writer, tool: &Tool<'_>) -> &'w mu
     out.key("parameters").raw(parameters).field_if_some("strict", tool.strict)
 }
 
-pub(super) fn write_choice(out: &mut Writer, choice: &ToolChoice<'_>) {
+fn write_choice(out: &mut Writer, choice: &ToolChoice<'_>) {
     match choice {
         ToolChoice::Named(tool) => {
             out.field("tool_choice", r#"{"type":"function","function":{"name":"#);
@@ -211,7 +180,6 @@ pub(crate) fn write_mode(out: &mut Writer, choice: &ToolChoice<'_>) {
 }
 
 fn write_sampling(out: &mut Writer, sampling: &Sampling<'_>, to: &Destination<'_>) {
-    out.field_if_some("max_tokens", sampling.max_tokens);
     write_template_arguments(out, sampling, to);
     for (name, value) in sampling.options.iter().filter(|(name, _)| *name != TEMPLATE_ARGUMENTS) {
         out.field(name, value);

@@ -2,16 +2,19 @@
 
 mod custom_input;
 mod events;
+mod input;
 mod item;
 mod reply;
+mod request;
 mod settings;
 
 use serde_json::json;
 
 use super::openai::resume::{Extension, is_open_turn};
 use super::{Api, Dialect, Endpoint, Position, openai};
+use crate::api::neutral::{Fields, Wording};
 use crate::api::translate::{Destination, Source, Translated, Untranslatable};
-use crate::api::{Json, Problem};
+use crate::api::{Json, Need, Problem};
 use crate::config::ApiStyle;
 
 const DIALECT: Dialect = Dialect {
@@ -37,9 +40,22 @@ pub(super) const RESPONSES: Endpoint = Endpoint {
         openai::continues_any_api(quirks, style)
             || (quirks.continues_incomplete_item && style == ApiStyle::OpenAi)
     }),
-    translate: ask_for_rest,
+    spelling: |to| to.takes_without(Need::ResponsesAsChat).then_some(&request::SPELLING),
+    translate,
     ..Endpoint::USUAL
 };
+
+fn translate(
+    api: Api,
+    source: &Source<'_>,
+    to: &Destination<'_>,
+) -> Result<Option<Translated>, Untranslatable> {
+    if to.takes_without(Need::ResponsesAsChat) {
+        return ask_for_rest(api, source, to);
+    }
+    let request = request::decode(&Fields::of(source.body, false)?, to)?;
+    openai::request::send(request, api, Wording::of(source, to), source, to).map(Some)
+}
 
 fn ask_for_rest(
     api: Api,

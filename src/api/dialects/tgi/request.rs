@@ -7,6 +7,7 @@ use crate::api::Api;
 use crate::api::dialects::openai::resume::only_prompt;
 use crate::api::json::{Json, Writer};
 use crate::api::neutral::{Content, Format, Item, Part, Request, Role, Sampling, Wording};
+use crate::api::repair::Repairs;
 use crate::api::translate::{
     Decoder, Destination, Source, Translated, Translation, Untranslatable,
 };
@@ -65,9 +66,7 @@ pub(crate) fn send(
     if let Some(field) = LACKED.into_iter().find(is_set) {
         return Err(Untranslatable::FieldNotOnTgi(field));
     }
-    if !request.tools.is_empty() {
-        return Err(Untranslatable::FieldNotOnTgi("tools"));
-    }
+    let mut repairs = Repairs::for_translation(&mut request, to)?;
     let is_chat = request.plain_prompt.is_none();
     let mut stops = stops(request.sampling.get("stop"))?;
     if is_chat && stops.len() < USUAL_MOST_STOPS {
@@ -76,7 +75,11 @@ pub(crate) fn send(
     let mut out = Writer::for_source(source.body.len());
     out.raw(r#"{"inputs":""#);
     let partial = Value::from(to.resume.map_or("", |resume| resume.text)).to_string();
-    write_inputs(&mut out, &mut request, Json::checked(&partial).escaped())?;
+    write_inputs(&mut out, &mut request, &mut repairs, Json::checked(&partial).escaped())?;
+    repairs.finish(&mut request)?;
+    if !request.tools.is_empty() {
+        return Err(Untranslatable::FieldNotOnTgi("tools"));
+    }
     out.raw(r#"","parameters":{"#);
     let tokens_left = to.resume.and_then(|resume| resume.tokens_left);
     out.field_if_some("max_new_tokens", tokens_left.or(request.sampling.max_tokens));
@@ -100,9 +103,10 @@ fn stops(given: Json<'_>) -> Result<Vec<String>, Untranslatable> {
 }
 
 /// `/generate` applies no chat template, so the turns become lines. `partial` is the reply so far.
-fn write_inputs(
+fn write_inputs<'a>(
     out: &mut Writer,
-    request: &mut Request<'_>,
+    request: &mut Request<'a>,
+    repairs: &mut Repairs<'a>,
     partial: &str,
 ) -> Result<(), Untranslatable> {
     if let Some(prompt) = request.plain_prompt {
@@ -112,10 +116,11 @@ fn write_inputs(
         return Ok(());
     }
     let mut said = Vec::new();
-    while !request.turns.are_over() {
-        let mut turn = request.turns.next_turn()?;
-        let may_be_open = request.continues_last && request.turns.are_over();
-        let is_open = |last: &mut Item<'_>| last.role == Role::Assistant && !last.has_calls();
+    while let Some(mut turn) = repairs.next_turn(request)? {
+        let may_be_open = request.turns.are_over();
+        let is_open = |last: &mut Item<'_>| {
+            last.role == Role::Assistant && !last.has_calls() && !last.is_finished
+        };
         if let Some(last) = turn.pop_if(|last| may_be_open && is_open(last)) {
             said = texts(&last.parts)?;
         }

@@ -1,0 +1,105 @@
+//! Changes to a request that its backend needs. Each is made on the neutral form, whether the
+//! request is translated or stays in its own API.
+//!
+//! A turn is repaired by what it and earlier turns hold, never later ones. So a conversation that
+//! grows keeps the bytes that the engine has cached.
+
+mod fields;
+mod functions;
+mod own_api;
+mod reasoning;
+mod system;
+#[cfg(test)]
+mod tests;
+
+pub(super) use self::fields::{limit_field, may_be_nonstandard};
+use self::functions::Functions;
+pub(super) use self::own_api::{Spelling, in_own_api, write_content};
+use super::neutral::{Item, LoweredTools, Request};
+use super::translate::{Destination, Untranslatable};
+use super::{Need, Needs};
+
+/// The repairs of one request, which are made as its turns are read.
+pub(super) struct Repairs<'a> {
+    needs: Needs,
+    speaks_ollama: bool,
+    functions: Option<Functions<'a>>,
+    is_first_turn: bool,
+    has_changed_items: bool,
+}
+
+impl<'a> Repairs<'a> {
+    /// Chat has plain functions alone, and reasoning only as text.
+    pub(super) fn for_translation(
+        request: &mut Request<'a>,
+        to: &Destination<'_>,
+    ) -> Result<Self, Untranslatable> {
+        if to.needs.has(Need::StandardFields) {
+            fields::keep_standard_options(request);
+        }
+        let needs = to.needs.with(Need::PlainFunctions).with(Need::NoSealedReasoning);
+        Self::begin(request, needs, false)
+    }
+
+    fn begin(
+        request: &mut Request<'a>,
+        needs: Needs,
+        speaks_ollama: bool,
+    ) -> Result<Self, Untranslatable> {
+        let functions = needs.has(Need::PlainFunctions).then(|| Functions::of(request));
+        Ok(Self {
+            needs,
+            speaks_ollama,
+            functions: functions.transpose()?,
+            is_first_turn: true,
+            has_changed_items: false,
+        })
+    }
+
+    /// `None` after the last. A repair may leave a turn empty.
+    pub(super) fn next_turn(
+        &mut self,
+        request: &mut Request<'a>,
+    ) -> Result<Option<Vec<Item<'a>>>, Untranslatable> {
+        if request.turns.are_over() {
+            return Ok(None);
+        }
+        let mut turn = request.turns.next_turn()?;
+        let (items, is_first) = (turn.len(), std::mem::take(&mut self.is_first_turn));
+        if self.needs.has(Need::NoBillingLine) {
+            system::remove_billing_line(&mut turn);
+        }
+        if self.needs.has(Need::NoSealedReasoning) {
+            reasoning::unseal(&mut turn, self.speaks_ollama);
+        }
+        if self.needs.has(Need::NoOpenReasoning) {
+            reasoning::remove_open(&mut turn);
+        }
+        if let Some(functions) = &mut self.functions {
+            functions.lower_turn(&mut turn, request)?;
+        }
+        if self.needs.has(Need::OneSystemMessage) {
+            turn = system::fold(turn, is_first, request.follows_stored);
+        }
+        self.has_changed_items |= turn.len() != items || turn.iter().any(|item| item.is_changed);
+        Ok(Some(turn))
+    }
+
+    /// Once the turns are read, which may bring tools of their own.
+    pub(super) fn finish(self, request: &mut Request<'a>) -> Result<LoweredTools, Untranslatable> {
+        self.functions.map_or_else(|| Ok(LoweredTools::default()), |it| it.finish(request))
+    }
+}
+
+/// Keeps the parts for which `keep` is true, and the items that this does not leave empty.
+fn retain_parts<'a>(
+    turn: &mut Vec<Item<'a>>,
+    mut keep: impl FnMut(&mut super::neutral::Part<'a>) -> bool,
+) {
+    turn.retain_mut(|item| {
+        let parts = item.parts.len();
+        item.parts.retain_mut(&mut keep);
+        item.is_changed |= item.parts.len() != parts || item.parts.iter().any(|it| it.is_changed);
+        parts == 0 || !item.parts.is_empty()
+    });
+}

@@ -1,0 +1,28 @@
+//! The repairs by which a conversation moves between engines and a paid API.
+
+use super::retain_parts;
+use crate::api::neutral::{Content, Item, Role};
+
+/// Leaves reasoning as plain text, where it has any.
+pub(super) fn unseal(turn: &mut Vec<Item<'_>>, speaks_ollama: bool) {
+    retain_parts(turn, |part| {
+        let Content::Reasoning(reasoning) = &mut part.content else { return true };
+        // Ollama keeps plain text in the place of a seal, and reads it from there alone.
+        if reasoning.is_plain || (speaks_ollama && !reasoning.is_sealed) {
+            return true;
+        }
+        (reasoning.is_sealed, reasoning.is_plain, part.is_changed) = (false, true, true);
+        reasoning.texts.iter().any(|text| !text.is_empty())
+    });
+}
+
+/// Leaves only what a paid API has sealed.
+pub(super) fn remove_open(turn: &mut Vec<Item<'_>>) {
+    retain_parts(turn, |part| !matches!(&part.content, Content::Reasoning(it) if !it.is_sealed));
+    // OpenAI ties its reasoning to the ids of the items after it, and refuses ids that it never gave.
+    if turn.iter().flat_map(Item::reasonings).next().is_none() {
+        for item in turn.iter_mut().filter(|item| item.role == Role::Assistant) {
+            item.is_changed |= std::mem::take(&mut item.has_id);
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! The fields of a Messages or Responses request other than its conversation, as a chat's.
+
+use super::{Destination, Untranslatable};
+use crate::api::Json;
+use crate::api::neutral::{Fields, Request};
+use crate::api::scan::is_on;
+use crate::config::ApiStyle;
+
+/// Chat has these under the same names, or engines do.
+const CARRIED: [&str; 33] = [
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "typical_p",
+    "top_n_sigma",
+    "seed",
+    "stop",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "repeat_penalty",
+    "repeat_last_n",
+    "mirostat",
+    "mirostat_tau",
+    "mirostat_eta",
+    "logit_bias",
+    "min_tokens",
+    "ignore_eos",
+    "stop_token_ids",
+    "skip_special_tokens",
+    "reasoning_effort",
+    "chat_template_kwargs",
+    "structured_outputs",
+    "grammar",
+    "json_schema",
+    "regex",
+    "ebnf",
+    "cache_prompt",
+    "cache_salt",
+    "extra_key",
+    "lora_path",
+    "priority",
+];
+/// In the order in which the scan prefers them.
+const LIMITS: [&str; 3] = ["max_completion_tokens", "max_tokens", "max_output_tokens"];
+
+/// The top-level fields of one API.
+pub(crate) struct Known {
+    /// Those that its decoder reads, or that leave the reply as it is.
+    pub(crate) settled: &'static [&'static str],
+    /// Those that change the reply, and that a chat cannot say.
+    pub(crate) refused: &'static [&'static str],
+}
+
+impl<'a> Request<'a> {
+    /// An unknown field is only named in a warning, since clients add one every month.
+    pub(crate) fn read_settings(
+        &mut self,
+        fields: &Fields<'a>,
+        known: &Known,
+        to: &Destination<'_>,
+    ) -> Result<(), Untranslatable> {
+        for field in fields.0.iter().filter(|field| !field.value.is_null()) {
+            let name = &*field.name;
+            if known.refused.contains(&name) {
+                if field.value.is_set() {
+                    return Err(Untranslatable::NotInChat(name.into()));
+                }
+            } else if let Some(name) = CARRIED.into_iter().find(|carried| *carried == name) {
+                self.sampling.set(name, field.value);
+            } else if ![known.settled, &LIMITS, &["model", "stream"]]
+                .iter()
+                .any(|it| it.contains(&name))
+            {
+                self.warnings.ignored(name);
+            }
+        }
+        let limit = LIMITS.into_iter().find(|name| fields.get(name).lenient_number().is_some());
+        self.sampling.max_tokens = limit.and_then(|name| to.output_limit(fields.get(name)));
+        self.stream = is_on(fields.get("stream"));
+        Ok(())
+    }
+
+    /// `field` is the client's name for how the model is to think.
+    pub(crate) fn think(
+        &mut self,
+        field: &str,
+        is_on: Option<bool>,
+        effort: Json<'a>,
+        to: &Destination<'_>,
+    ) {
+        let quirks = to.quirks();
+        let takes_effort = quirks.takes_reasoning_effort && to.style == ApiStyle::OpenAi;
+        self.sampling.thinking = if effort.is("none") { Some(false) } else { is_on };
+        // Engines refuse a level that they do not know, and all know these three.
+        let level = match effort.name().as_deref() {
+            _ if self.sampling.thinking == Some(false) => match quirks.takes_template_arguments {
+                true => return,
+                false => (quirks.speaks_ollama || effort.is("none")).then_some(r#""none""#),
+            },
+            _ if effort.is_null() => return,
+            // It refuses any level for a model that cannot think.
+            _ if quirks.speaks_ollama => None,
+            Some("minimal" | "low") => Some(r#""low""#),
+            Some("medium") => Some(r#""medium""#),
+            Some("high" | "xhigh" | "max") => Some(r#""high""#),
+            _ => None,
+        };
+        match level.filter(|_| takes_effort) {
+            Some(level) => self.sampling.set("reasoning_effort", Json::checked(level)),
+            None => self.warnings.ignored(field),
+        }
+    }
+}
