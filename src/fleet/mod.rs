@@ -90,6 +90,10 @@ impl Fleet {
         let newcomers = observers(&groups).filter(|new| {
             !before.is_empty() && !observers(&before).any(|old| Arc::ptr_eq(old, new))
         });
+        // But saved state may put a backend to work before its first probe.
+        let in_use = observers(&groups).filter(|it| before.is_empty() && !it.client.spec().down);
+        let checks = Vec::from_iter(in_use.map(|it| it.client.check_address()));
+        let _ = timeout(PATIENCE, join_all(checks)).await;
         let looks = first_looks(newcomers.cloned().collect()).await;
         self.change(looks, |current| {
             current.retain(|old| old.added && groups.iter().all(|new| new.spec.id != old.spec.id));

@@ -286,6 +286,14 @@ async fn a_backend_is_called_under_its_own_base() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_gateway_knows_where_the_api_is_before_it_takes_requests() {
+    let api = Hosted::under("/llm/v2/v1", true).await;
+    let dio = Dio::spawn(None, &["-b", &format!("{}/llm/v2", api.url)]);
+    let status = dio.admin("/debug/status").await.json();
+    assert_eq!(status["backends"][0]["url"], format!("{}/llm/v2/v1", api.url));
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_wrong_base_is_reported_before_the_backend_is_needed() {
     for lists_models in [true, false] {
         let api = Hosted::under("/inference", lists_models).await;
