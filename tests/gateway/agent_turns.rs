@@ -15,7 +15,8 @@ pub fn turn_request(path: &str, tool: Option<&str>, prompt: &str) -> Value {
         _ => with(chat(prompt), json!({"stream": true})),
     };
     if let Some(tool) = tool {
-        request["tools"] = json!([{"type": "function", "function": {"name": tool}}]);
+        let function = json!({"name": tool, "parameters": {"type": "object", "properties": {}}});
+        request["tools"] = json!([{"type": "function", "function": function}]);
     }
     request
 }
