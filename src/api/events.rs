@@ -12,7 +12,6 @@ use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 use smallvec::SmallVec;
 
-use super::dialects::openai;
 use super::json::{Json, Malformed};
 use super::neutral::{Counts, Event, Fragment, Place, Voice};
 use super::{Api, Choices, EngineError};
@@ -178,7 +177,7 @@ pub(crate) fn read_whole(
             if reading.finished.len() < listed
                 && engine.quirks().sends_finish_reasons
                 && !api.has_unknown_streams()
-                && openai::has_unfinished_choice(body) =>
+                && has_unfinished_choice(body) =>
         {
             Some("its reply has no finish reason".into())
         }
@@ -195,6 +194,13 @@ pub(crate) fn read_whole(
         _ => !Json::checked_body(body).is_set(),
     };
     Ok(reading)
+}
+
+/// Whether a whole reply says of a choice that it has no finish reason.
+pub(super) fn has_unfinished_choice(reply: &[u8]) -> bool {
+    let choices = Json::parse(reply).unwrap_or_default().get("choices");
+    let mut fields = choices.items().flat_map(Json::members);
+    fields.any(|(key, value)| key.is("finish_reason") && value.is_null())
 }
 
 /// Checking all of the text at once is faster than string by string. But a string that is skipped

@@ -17,17 +17,13 @@ use super::events::Reading;
 use super::neutral::{Encoder, Wording};
 use super::repair::Spelling;
 use super::translate::{Carriers, Destination, Source, Translated, Untranslatable};
-use super::{Choices, Framing, Json, Problem};
+use super::{Api, Choices, Framing, Json, Problem};
 use crate::config::ApiStyle;
 use crate::engines::{Engine, Quirks};
 use crate::model::Work;
 
 macro_rules! apis {
     ($($variant:ident = $endpoint:path,)*) => {
-        /// One kind of inference request.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub(crate) enum Api { $($variant,)* }
-
         impl Api {
             pub(crate) const ALL: &[Self] = &[$(Self::$variant),*];
 

@@ -84,6 +84,13 @@ impl<'a> Json<'a> {
         self.as_f64().or_else(|| self.name()?.trim().replace('_', "").parse().ok())
     }
 
+    /// As the Python engines read a switch.
+    pub(crate) fn is_on(self) -> bool {
+        let words = ["true", "t", "yes", "y", "on", "1"];
+        let says_so = |text: Cow<'_, str>| words.iter().any(|word| text.eq_ignore_ascii_case(word));
+        self.0 == "true" || self.as_f64() == Some(1.0) || self.name().is_some_and(says_so)
+    }
+
     /// Whether it says anything: it is not null, false, zero or empty.
     pub(crate) fn is_set(self) -> bool {
         match self.0.as_bytes().first() {

@@ -1,5 +1,7 @@
 //! What requests and replies say, in no dialect. Each dialect decodes to this, and encodes from it.
 
+mod checks;
+mod errors;
 mod item;
 mod lowered;
 mod reply;
@@ -7,6 +9,8 @@ mod request;
 mod tool;
 mod turns;
 
+pub(crate) use self::checks::{Warnings, list, text};
+pub(crate) use self::errors::{BadReply, Untranslatable};
 pub(crate) use self::item::{
     Arguments, BLANK_LINE, Call, Content, Image, Item, Part, Reasoning, Role, ToolResult,
     tool_reference, write_joined,

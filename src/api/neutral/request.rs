@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use super::{Tool, ToolChoice, Turns};
 use crate::api::json::{Json, MOST_HELD, TooMany};
-use crate::api::translate::Warnings;
+use crate::api::neutral::Warnings;
 
 #[derive(Default)]
 pub(crate) struct Request<'a> {

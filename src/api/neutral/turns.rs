@@ -4,7 +4,7 @@ use std::iter::Peekable;
 
 use super::{Item, Part, Role};
 use crate::api::json::{MOST_HELD, TooMany};
-use crate::api::translate::Untranslatable;
+use crate::api::neutral::Untranslatable;
 
 type Items<'a> = Box<dyn Iterator<Item = Result<Item<'a>, Untranslatable>> + 'a>;
 

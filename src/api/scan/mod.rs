@@ -239,7 +239,7 @@ impl<'a> Fields<'a> {
             "stream" => {
                 self.stream(value, span, written == "stream" || api.dialect().keys_ignore_case)
             }
-            "background" => self.scan.is_background = is_on(value),
+            "background" => self.scan.is_background = value.is_on(),
             "stream_options" if self.scan.stream_options.len() == MOST_EDITS => {
                 self.overused = Some("stream_options")
             }
@@ -247,7 +247,7 @@ impl<'a> Fields<'a> {
                 self.scan.stream_options.push(span);
                 self.scan.has_stream_options |= written == "stream_options";
                 let is_plain = written == "stream_options" && self.scan.stream_options.len() == 1;
-                self.scan.includes_usage = is_plain && is_on(value.get("include_usage"));
+                self.scan.includes_usage = is_plain && value.get("include_usage").is_on();
             }
             "raw" | "suffix" => self.scan.raw_prompt |= value.is_set(),
             "store" => self.scan.declines_storing = value.as_bool() == Some(false),
@@ -304,11 +304,11 @@ impl<'a> Fields<'a> {
 
     fn stream(&mut self, value: Json<'a>, span: Span, counts: bool) {
         if counts {
-            self.stream = (!value.is_null()).then(|| is_on(value));
+            self.stream = (!value.is_null()).then(|| value.is_on());
         }
         if self.scan.odd_streams.len() == MOST_EDITS {
             self.overused = Some("stream");
-        } else if !counts || (is_on(value) && value.raw() != "true") {
+        } else if !counts || (value.is_on() && value.raw() != "true") {
             self.scan.odd_streams.push(span);
         }
     }
@@ -396,13 +396,6 @@ impl OutputLimit {
         };
         Some(Self { key, span: span.clone(), tokens })
     }
-}
-
-/// As the Python engines read a switch.
-pub(super) fn is_on(value: Json<'_>) -> bool {
-    let words = ["true", "t", "yes", "y", "on", "1"];
-    let says_so = |text: Cow<'_, str>| words.iter().any(|word| text.eq_ignore_ascii_case(word));
-    value.raw() == "true" || value.as_f64() == Some(1.0) || value.name().is_some_and(says_so)
 }
 
 /// The key as Ollama reads it, which is in any case. In other APIs that matters only for keys by

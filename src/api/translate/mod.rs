@@ -5,8 +5,6 @@
 
 mod carriers;
 mod echo;
-mod errors;
-mod parts;
 mod reply;
 mod restart;
 mod seam;
@@ -18,16 +16,15 @@ use std::time::{Duration, SystemTime};
 
 pub(crate) use self::carriers::Carriers;
 pub(super) use self::echo::Echo;
-pub(crate) use self::errors::{BadReply, Untranslatable};
-pub(super) use self::parts::{Warnings, list, text};
 pub(crate) use self::reply::Output;
-pub(super) use self::reply::{Decoder, Translation};
+pub(super) use self::reply::{Decoder, OwnDecoder, Translation};
 pub(super) use self::restart::THINKING_TAG;
 pub(super) use self::seam::{Handover, Seam, Spent};
 pub(super) use self::settings::Known;
 use super::events::read_error;
 use super::json::{Json, Patch};
 use super::limit::{Bounds, Lowered};
+pub(super) use super::neutral::{BadReply, Untranslatable, Warnings, list, text};
 use super::{Need, Needs};
 use crate::config::ApiStyle;
 use crate::engines::{Engine, Quirks};

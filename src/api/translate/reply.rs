@@ -8,9 +8,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::seam::{Handover, Seam};
 use super::{BadReply, Destination, Echo, ReplyTranslator, Source};
-use crate::api::dialects::openai::has_unfinished_choice;
-use crate::api::dialects::tgi::TgiDecoder;
-use crate::api::events::{Boundary, Reading, decode};
+use crate::api::events::{Boundary, Reading, decode, has_unfinished_choice};
 use crate::api::neutral::{
     Change, Encoder, Event, PartKind, Reply, Step, Stop, Stream, Voice, Wording,
 };
@@ -25,7 +23,13 @@ const MOST_KEPT: usize = 16 << 20;
 pub(in crate::api) enum Decoder {
     /// In the API in which it was asked.
     Of(Api),
-    Tgi(TgiDecoder),
+    Own(Box<dyn OwnDecoder>),
+}
+
+/// Reads a form of an engine's own, which no client asks for.
+pub(in crate::api) trait OwnDecoder: Send + Sync {
+    fn event(&mut self, data: &[u8]) -> Result<Reading<'static>, BadReply>;
+    fn whole(&mut self, body: &[u8]) -> Result<Reading<'static>, BadReply>;
 }
 
 /// Takes the client's events, each step's together with what they say.
@@ -90,8 +94,8 @@ impl Translation {
     fn decode<'a>(&mut self, payload: &'a [u8], is_whole: bool) -> Result<Reading<'a>, BadReply> {
         let is_own_dialect = self.passes_ids();
         let reading = match &mut self.decoder {
-            Decoder::Tgi(decoder) if is_whole => decoder.whole(payload)?,
-            Decoder::Tgi(decoder) => decoder.event(payload)?,
+            Decoder::Own(decoder) if is_whole => decoder.whole(payload)?,
+            Decoder::Own(decoder) => decoder.event(payload)?,
             Decoder::Of(api) => match decode(*api, payload, is_own_dialect) {
                 Some(reading) => reading,
                 None => {

@@ -3,7 +3,6 @@
 use super::{Destination, Untranslatable};
 use crate::api::Json;
 use crate::api::neutral::{Fields, Request};
-use crate::api::scan::is_on;
 use crate::config::ApiStyle;
 
 /// Chat has these under the same names, or engines do.
@@ -78,7 +77,7 @@ impl<'a> Request<'a> {
         }
         let limit = LIMITS.into_iter().find(|name| fields.get(name).lenient_number().is_some());
         self.sampling.max_tokens = limit.and_then(|name| to.output_limit(fields.get(name)));
-        self.stream = is_on(fields.get("stream"));
+        self.stream = fields.get("stream").is_on();
         Ok(())
     }
 

@@ -144,13 +144,6 @@ fn for_tgi(
     tgi::request::send(request, api, Wording { wants_usage, ..Wording::of(source, to) }, source, to)
 }
 
-/// Whether a whole reply says of a choice that it has no finish reason.
-pub(crate) fn has_unfinished_choice(reply: &[u8]) -> bool {
-    let choices = Json::parse(reply).unwrap_or_default().get("choices");
-    let mut fields = choices.items().flat_map(Json::members);
-    fields.any(|(key, value)| key.is("finish_reason") && value.is_null())
-}
-
 /// What is left of a usage event that the client did not ask for. Asked for usage, llama.cpp moves
 /// its `timings` there.
 pub(crate) fn timings_without_usage(api: Api, payload: &[u8]) -> Option<String> {

@@ -3,22 +3,18 @@
 use crate::api::Json;
 use crate::api::events::Reading;
 use crate::api::neutral::{Event, Stop, Voice};
-use crate::api::translate::{BadReply, reply_json};
+use crate::api::translate::{BadReply, OwnDecoder, reply_json};
 use crate::model::{Tokens, Usage};
 
 /// It takes out the stop sequence, which TGI sends and no other API does.
-pub(crate) struct TgiDecoder {
+pub(super) struct TgiDecoder {
     stops: Vec<String>,
     /// Text that may be the start of one.
     held: String,
 }
 
-impl TgiDecoder {
-    pub(crate) fn new(stops: Vec<String>) -> Self {
-        Self { stops, held: String::new() }
-    }
-
-    pub(crate) fn event(&mut self, data: &[u8]) -> Result<Reading<'static>, BadReply> {
+impl OwnDecoder for TgiDecoder {
+    fn event(&mut self, data: &[u8]) -> Result<Reading<'static>, BadReply> {
         if data == b"[DONE]" {
             return Ok(Reading::decoding(false));
         }
@@ -38,12 +34,18 @@ impl TgiDecoder {
         Ok(reading)
     }
 
-    pub(crate) fn whole(&mut self, body: &[u8]) -> Result<Reading<'static>, BadReply> {
+    fn whole(&mut self, body: &[u8]) -> Result<Reading<'static>, BadReply> {
         let reply = reply_json(body)?;
         let [text, details] =
             reply.items().next().unwrap_or(reply).pick(["generated_text", "details"]);
         self.held = text.text().ok_or(BadReply::Lacks("text"))?.into();
         Ok(self.last(details))
+    }
+}
+
+impl TgiDecoder {
+    pub(super) fn new(stops: Vec<String>) -> Self {
+        Self { stops, held: String::new() }
     }
 
     fn last(&mut self, details: Json<'_>) -> Reading<'static> {

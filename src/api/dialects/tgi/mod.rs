@@ -5,8 +5,6 @@
 mod events;
 pub(in crate::api) mod request;
 
-pub(in crate::api) use self::events::TgiDecoder;
-
 /// The sampling options that `/generate` takes beyond OpenAI's: Ollama's name, and its own.
 pub(super) const SAMPLING_OPTIONS: &[(&str, &str)] =
     &[("top_k", "top_k"), ("typical_p", "typical_p"), ("repeat_penalty", "repetition_penalty")];

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::TgiDecoder;
+use super::events::TgiDecoder;
 use crate::api::Api;
 use crate::api::dialects::openai::resume::only_prompt;
 use crate::api::json::{Json, Writer};
@@ -85,7 +85,8 @@ pub(crate) fn send(
     out.field_if_some("max_new_tokens", tokens_left.or(request.sampling.max_tokens));
     write_parameters(out.field("stop", json!(stops)), &request.sampling);
     out.raw("}}");
-    let reply = Translation::new(api, Decoder::Tgi(TgiDecoder::new(stops)), wording, to.engine);
+    let reply =
+        Translation::new(api, Decoder::Own(Box::new(TgiDecoder::new(stops))), wording, to.engine);
     let path = if request.stream { "/generate_stream" } else { "/generate" };
     Ok(Translated {
         warnings: request.warnings,

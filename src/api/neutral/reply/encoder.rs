@@ -4,8 +4,8 @@ use std::time::SystemTime;
 
 use super::{Reply, Step};
 use crate::api::json::{Json, Writer};
+use crate::api::neutral::BadReply;
 use crate::api::neutral::LoweredTools;
-use crate::api::translate::BadReply;
 
 /// An event has about this much around what it says.
 const WRAPPING_BYTES: usize = 320;

@@ -11,7 +11,7 @@ pub(crate) use self::event::{Counts, Event, Fragment, Identity, Place, Stop, Tim
 use self::parts::Parts;
 pub(crate) use self::parts::{Change, PartKind, ReplyPart};
 use crate::api::json::Writer;
-use crate::api::translate::BadReply;
+use crate::api::neutral::BadReply;
 use crate::model::Tokens;
 
 /// In this order, with any number of changes and remarks.

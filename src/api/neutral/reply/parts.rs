@@ -6,7 +6,7 @@
 use serde::de::IgnoredAny;
 
 use super::{Fragment, Voice};
-use crate::api::translate::BadReply;
+use crate::api::neutral::BadReply;
 
 /// A fragment belongs to one of this many latest parts, which keeps the search linear.
 const LOOK_BACK: usize = 256;

@@ -1,6 +1,6 @@
 //! Why a translation fails.
 
-use super::parts::plain;
+use super::checks::plain;
 use crate::api::json::{Json, Malformed, TooLarge, TooMany};
 use crate::api::{EngineError, Problem};
 
