@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use serde_json::Value;
 
-use crate::api::{self, Api, Choices, Framing, Relay, Target};
+use crate::api::{self, Api, Choices, Framing, Need, Needs, Relay, Target};
 use crate::config::{Address, ApiStyle, BackendSpec, Settings};
 use crate::engines::Engine;
 use crate::model::{ByteCount, Instant, Millis, Usage};
@@ -67,8 +67,11 @@ pub fn request(body: &[u8]) -> bool {
         assert!(tree.is_err() || !problem.message.contains("not valid JSON"), "{problem}");
         return false;
     }
-    for choice in 0..6 {
-        let Some(sent) = outgoing(api, body, &target(choice, choice >= 3)) else { continue };
+    let as_chat = Needs::HARMLESS.with(Need::MessagesAsChat).with(Need::ResponsesAsChat);
+    let needs = [Needs::default(), Needs::REPAIRS, as_chat];
+    for (choice, needs) in (0..6).flat_map(|choice| needs.map(|needs| (choice, needs))) {
+        let target = Target { needs, ..target(choice, choice >= 3) };
+        let Some(sent) = outgoing(api, body, &target) else { continue };
         let is_ollamas = sent.path.is_some_and(|path| path.starts_with("/api/"));
         let sent = api::Json::parse(&sent.body).unwrap();
         assert!(!sent.get("model").is_string() || sent.get("model").is("m"));

@@ -8,7 +8,9 @@ use bytes::Bytes;
 use super::edit::Edits;
 use super::limit::{Bounds, Lowered};
 use super::neutral::Wording;
-use super::translate::{Decoder, Destination, ReplyTranslator, Resume, Source, Translation};
+use super::translate::{
+    Decoder, Destination, ReplyTranslator, Resume, Source, Translation, Warnings,
+};
 use super::{Api, CacheSalt, Need, Needs, Patch, Problem, Scan, repair};
 use crate::config::ApiStyle;
 use crate::engines::Engine;
@@ -104,9 +106,9 @@ pub(crate) fn outgoing(
         asked_usage: edits.ask_usage,
         ..Outgoing::default()
     };
-    let mut written = None;
+    let (mut written, mut warnings) = (None, Warnings::default());
     if let Some(repaired) = repaired {
-        (written, sent.warnings) = (Some(repaired.body), repaired.warnings.0);
+        (written, warnings) = (Some(repaired.body), repaired.warnings);
         if !repaired.lowered.is_empty() {
             let wording = Wording { tools: repaired.lowered, ..Wording::of(&source, &destination) };
             let reply = Translation::new(api, Decoder::Of(api), wording, target.engine);
@@ -117,13 +119,19 @@ pub(crate) fn outgoing(
         (written, sent.path) = (Some(translated.body), Some(translated.path));
         (sent.asked_usage, sent.translator) =
             (translated.asked_usage, translated.reply.or(sent.translator));
-        sent.warnings.extend(translated.warnings.0);
+        warnings.0.extend(translated.warnings.0);
     }
-    let salt = target.cache_salt.as_ref().filter(|_| !target.needs.has(Need::StandardFields));
     if written.is_some() {
         patch = Patch::default();
     }
-    salt.into_iter().for_each(|salt| salt.add_to(&mut patch, target.engine));
+    match &target.cache_salt {
+        Some(salt) if !target.needs.has(Need::StandardFields) => {
+            salt.add_to(&mut patch, target.engine)
+        }
+        Some(salt) if salt.was_asked_for => warnings.ignored("cache_salt"),
+        _ => {}
+    }
+    sent.warnings = warnings.0;
     sent.body = match written {
         Some(mut written) => {
             patch.apply_in_place(&mut written);

@@ -3,6 +3,9 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 
+use serde::Serialize;
+use serde_json::ser::{Formatter, Serializer};
+
 use super::Json;
 
 /// Any translation may be this large. A judgement: small bodies can grow many times over, harmlessly.
@@ -49,9 +52,18 @@ impl Writer {
         self
     }
 
-    /// Writes what `text` shows as a string.
-    pub(crate) fn shown(&mut self, text: std::fmt::Arguments<'_>) -> &mut Self {
-        let _ = serde_json::to_writer(&mut *self, &text);
+    /// Adds text to a string that is open.
+    pub(crate) fn in_string(&mut self, text: &str) -> &mut Self {
+        struct Unquoted;
+        impl Formatter for Unquoted {
+            fn begin_string<W: ?Sized + Write>(&mut self, _: &mut W) -> io::Result<()> {
+                Ok(())
+            }
+            fn end_string<W: ?Sized + Write>(&mut self, _: &mut W) -> io::Result<()> {
+                Ok(())
+            }
+        }
+        let _ = text.serialize(&mut Serializer::with_formatter(&mut *self, Unquoted));
         self
     }
 

@@ -238,7 +238,9 @@ impl Arguments<'_> {
     /// As a function takes them: a string that holds an object.
     pub(crate) fn write(self, out: &mut Writer) -> &mut Writer {
         match self {
-            Self::Input(input) => out.shown(format_args!(r#"{{"input":"{}"}}"#, input.escaped())),
+            Self::Input(input) => {
+                out.raw(r#""{\"input\":\""#).in_string(input.escaped()).raw(r#"\"}""#)
+            }
             Self::Json(json) | Self::Search(json) => match json.raw() {
                 "null" | r#""""# => out.string("{}"),
                 text if json.is_string() => out.raw(text),

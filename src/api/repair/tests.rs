@@ -277,10 +277,13 @@ fn documents_of_text_and_images_are_carried() {
     let expected = json!([block("Title"), block("Body"), image("https://a.example/p")]);
     assert_eq!(chat["messages"][0]["content"], expected);
 
-    let parts = json!([{"type": "input_file", "file_data": "data:text/plain;base64,ImEiCg=="},
+    let parts = json!([{"type": "input_file", "filename": "a.txt", "file_data": "data:text/plain;base64,ImEi\nCg=="},
         {"type": "input_image", "image_url": "data:x", "detail": "original"}]);
     let chat = sent(Api::Responses, &json!({"input": [said("user", parts)]}), &chat_only());
-    assert_eq!(chat["messages"][0]["content"], json!([block("\"a\"\n"), image("data:x")]));
+    assert_eq!(
+        chat["messages"][0]["content"],
+        json!([block("a.txt"), block("\"a\"\n"), image("data:x")])
+    );
 }
 
 #[test]

@@ -250,28 +250,31 @@ impl<'w> Text<'w> {
 
     fn add(&mut self, escaped: &str) {
         if !escaped.is_empty() {
-            let before = if self.owes_blank_line { BLANK_LINE } else { "" };
-            self.out.raw(before).raw(escaped);
-            (self.is_empty, self.owes_blank_line) = (false, false);
+            self.go_on().raw(escaped);
         }
     }
 
-    fn add_unescaped(&mut self, text: &str) {
-        self.add(Json::checked(&serde_json::Value::from(text).to_string()).escaped());
+    fn go_on(&mut self) -> &mut Writer {
+        self.is_empty = false;
+        self.out.raw(if std::mem::take(&mut self.owes_blank_line) { BLANK_LINE } else { "" })
     }
 
     fn add_part(&mut self, part: &Part<'_>) -> Result<(), Untranslatable> {
         match &part.content {
             Content::Text(text) => self.add(text),
             Content::Image(_) => self.add(IMAGE_FOLLOWS),
-            Content::ToolReference(name) => self.add_unescaped(&tool_reference(name)),
+            Content::ToolReference(name) => _ = self.go_on().in_string(&tool_reference(name)),
             Content::File(base64) => {
-                let bytes = BASE64_STANDARD.decode(base64.replace(r"\/", "/"));
+                let letters = base64.contains('\\').then(|| {
+                    Json::unescape(base64).filter(|c| !c.is_whitespace()).collect::<String>()
+                });
+                let bytes = BASE64_STANDARD.decode(letters.as_deref().unwrap_or(base64));
+                drop(letters);
                 let text = bytes.ok().and_then(|bytes| String::from_utf8(bytes).ok());
                 let expected = "UTF-8 text in base64";
                 let text =
                     text.ok_or(Untranslatable::WrongType { field: "file_data", expected })?;
-                self.add_unescaped(&text);
+                self.go_on().in_string(&text);
             }
             Content::Other(kind) | Content::Hosted(kind) => {
                 return Err(Untranslatable::not_in_chat(*kind));

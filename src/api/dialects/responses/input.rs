@@ -85,15 +85,17 @@ pub(super) fn read_item<'a>(walk: &mut Walk<'a>, is_stored: bool) -> Result<Item
 }
 
 fn read_part<'a>(walk: &mut Walk<'a>) -> Part<'a> {
-    let (raw, [kind, text, refusal, url, detail, file, sealed]) = walk.pick([
+    let names = [
         "type",
         "text",
         "refusal",
         "image_url",
         "detail",
         "file_data",
+        "filename",
         "encrypted_content",
-    ]);
+    ];
+    let (raw, [kind, text, refusal, url, detail, file, filename, sealed]) = walk.pick(names);
     let content = match &*kind.name().unwrap_or_default() {
         _ if text.is_string() => Some(Content::Text(text.escaped())),
         "refusal" => Some(Content::Text(refusal.escaped())),
@@ -101,10 +103,14 @@ fn read_part<'a>(walk: &mut Walk<'a>) -> Part<'a> {
             let url = if url.is_object() { url.get("url") } else { url };
             Some(Content::Image(Image::Url { url: url.escaped(), detail }))
         }
-        "input_file" => file
-            .escaped()
-            .strip_prefix("data:text")
-            .and_then(|rest| rest.split_once(";base64,").map(|(_, base64)| Content::File(base64))),
+        "input_file" => {
+            let data =
+                file.escaped().strip_prefix("data:text").and_then(|it| it.split_once(";base64,"));
+            data.map(|(_, base64)| {
+                let parts = [Content::Text(filename.escaped()), Content::File(base64)];
+                Content::Document(parts.map(Part::from).into())
+            })
+        }
         // Codex passes on what one agent says to another here, which only OpenAI would encrypt.
         "encrypted_content" if sealed.escaped().len() < TELLING_BYTES || !is_cipher(sealed) => {
             Some(Content::Text(sealed.escaped()))

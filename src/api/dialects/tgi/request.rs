@@ -140,8 +140,8 @@ fn write_item(out: &mut Writer, item: &Item<'_>) -> Result<(), Untranslatable> {
     }
     let texts = texts(&item.parts)?;
     if !texts.is_empty() || item.parts.is_empty() || item.has_calls() {
-        let role = Value::from(item.role_name().ok_or(Untranslatable::NoRole)?).to_string();
-        write_texts(out.raw(Json::checked(&role).escaped()).raw(": "), &texts).raw("\\n");
+        let role = item.role_name().ok_or(Untranslatable::NoRole)?;
+        write_texts(out.in_string(&role).raw(": "), &texts).raw("\\n");
     }
     Ok(())
 }
