@@ -132,7 +132,7 @@ impl Replies {
             self.lost(reply, capacity).map_or(CacheCheck::Ordinary, CacheCheck::Lost)
         } else if falls_short(Tokens::ZERO, reply.expected) {
             let holder = self.last_with(reply, reply.offset_of(reply.found - SLACK));
-            outlasted = holder.and_then(|holder| self.gap(holder, reply));
+            outlasted = holder.map(|holder| self.least_gap(holder, reply));
             CacheCheck::Hit
         } else {
             CacheCheck::Ordinary
@@ -166,7 +166,7 @@ impl Replies {
 
     fn lost(&self, reply: &Reply<'_>, capacity: Option<Tokens>) -> Option<LostHit> {
         let holder = self.last_with(reply, reply.offset_of(reply.found + SLACK))?;
-        let gap = self.gap(holder, reply)?;
+        let gap = self.most_gap(holder, reply)?;
         // Ours comes from bytes, and an image can put that far off.
         let expected = reply.expected.min(holder.tokens);
         let room = capacity.map_or(Tokens::ZERO, |capacity| capacity - holder.tokens);
@@ -197,8 +197,17 @@ impl Replies {
         })
     }
 
-    /// `None` if it is not known.
-    fn gap(&self, earlier: &Remembered, reply: &Reply<'_>) -> Option<Gap> {
+    /// Only the replies that ended in between. Once a request runs, its prefix is safe.
+    fn least_gap(&self, earlier: &Remembered, reply: &Reply<'_>) -> Gap {
+        let between = || {
+            self.recent.iter().filter(|it| it.end.at > earlier.end.at && it.end.at <= reply.sent_at)
+        };
+        let taken_in = between().next_back().map_or(earlier.taken_in, |last| last.taken_in);
+        Gap { requests: between().count() as u64, tokens: taken_in - earlier.taken_in }
+    }
+
+    /// All that could have displaced it. `None` if that is not known.
+    fn most_gap(&self, earlier: &Remembered, reply: &Reply<'_>) -> Option<Gap> {
         let (then, now) = (earlier.end, reply.end);
         if then.has_strangers || now.has_strangers || reply.sent_at - then.at > SURELY_NOT_EXPIRED {
             return None;
