@@ -17,6 +17,8 @@ CACHE = Path(os.environ.get("DIO_TEST_CACHE", Path.home() / ".cache/dio-tests"))
 BIN = CACHE / "engines/bin"
 MODEL = CACHE / "smol.gguf"
 TOOL_MODEL = CACHE / "granite.gguf"
+# Its tokenizer, its template and one of its 28 layers: for long prompts whose replies are forced.
+FIRST_LAYER = CACHE / "granite-first-layer.gguf"
 GIVEN_PORTS: set[int] = set()
 
 # SmolLM2's chat format. Like those in Ollama's library, it leaves a last assistant turn open.
@@ -147,6 +149,12 @@ class Ollama(Server):
             "PARAMETER repeat_penalty 1\n"
         )
         ollama_cli(self, "create", model, "-f", str(modelfile))
+
+
+class Mock(Server):
+    def __init__(self, folder: Path, model: str) -> None:
+        super().__init__(folder)
+        self.command = [dio(), "mock", f"--port={self.port}", f"--model={model}", "--context=2048"]
 
 
 class Gateway(Server):

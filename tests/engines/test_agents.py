@@ -7,8 +7,8 @@ from contextlib import ExitStack
 import anthropic
 import openai
 import pytest
+from sdks import anthropic_at, openai_at
 from servers import TOOL_MODEL, Gateway, LlamaServer, get, get_json, wait_for
-from test_clients import openai_at
 
 MODEL = "granite"
 NOTE = "Buy milk, eggs, bread, apples, rice, beans, tea and soap on the way home"
@@ -61,7 +61,7 @@ def responses_loop(url, run):
 
 
 def messages_loop(url, run):
-    client = anthropic.Anthropic(base_url=url, api_key="none", max_retries=0)
+    client = anthropic_at(url)
     tools, messages = [TOOL | {"input_schema": SCHEMA}], [ASK]
     for _ in range(3):
         with client.messages.stream(

@@ -9,15 +9,12 @@ import mcp
 import ollama
 import openai
 import pytest
+from sdks import anthropic_at, openai_at
 from servers import Served, dio, ollama_cli
 
 QUESTION = "What is the capital of France?"
 MESSAGES: Any = [{"role": "user", "content": QUESTION}]
 GREEDY = {"temperature": 0, "num_predict": 8}
-
-
-def openai_at(url: str) -> openai.OpenAI:
-    return openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
 
 
 def chat(url: str, model: str, messages: Any = MESSAGES) -> tuple[str, int, int]:
@@ -92,12 +89,10 @@ def test_openai_models(served: Served) -> None:
 
 
 def test_anthropic_messages(served: Served) -> None:
-    def messages(url: str) -> anthropic.resources.Messages:
-        return anthropic.Anthropic(base_url=url, api_key="none", max_retries=0).messages
-
     ask: dict[str, Any] = {"model": served.model, "messages": MESSAGES}
     greedy: dict[str, Any] = ask | {"max_tokens": 8, "extra_body": {"temperature": 0}}
-    direct, through = messages(served.direct_url), messages(served.gateway.url)
+    direct = anthropic_at(served.direct_url).messages
+    through = anthropic_at(served.gateway.url).messages
     text = direct.create(**greedy).content[0].text
     assert text and through.create(**greedy).content[0].text == text
     with through.stream(**greedy) as stream:
@@ -105,8 +100,7 @@ def test_anthropic_messages(served: Served) -> None:
     try:
         counted = direct.count_tokens(**ask)
     except anthropic.NotFoundError:
-        with pytest.raises(anthropic.APIStatusError):
-            through.count_tokens(**ask)
+        assert through.count_tokens(**ask).input_tokens > 0
     else:
         assert through.count_tokens(**ask).input_tokens == counted.input_tokens
 

@@ -10,8 +10,9 @@ import anthropic
 import ollama
 import openai
 import pytest
+from sdks import openai_at
 from servers import Fleet, Gateway, LlamaServer, dio, get, ollama_cli, wait_for
-from test_clients import chat, openai_at
+from test_clients import chat
 
 STORY = "Write a long story about a lighthouse."
 FRESH: Any = [{"role": "user", "content": STORY}]
