@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
 from numpy.typing import NDArray
-from servers import CACHE, TOOL_MODEL
+from servers import CACHE, FIRST_LAYER, TOOL_MODEL
 
 SOURCE = CACHE / "granite"
 NAMES = {
@@ -38,12 +39,14 @@ def stored_tensors() -> Iterator[tuple[str, Weights]]:
             )
 
 
-def tensors(head_size: int) -> Iterator[tuple[str, Weights]]:
+def tensors(head_size: int, layers: int) -> Iterator[tuple[str, Weights]]:
     for name, weights in stored_tensors():
         if name in NAMES:
             yield NAMES[name], weights
             continue
         layer, part = name.removeprefix("model.layers.").split(".", 1)
+        if int(layer) >= layers:
+            continue
         if part == "shared_mlp.input_linear":
             yield from zip(
                 [f"blk.{layer}.ffn_gate", f"blk.{layer}.ffn_up"], np.split(weights, 2), strict=True
@@ -77,11 +80,8 @@ def add_tokenizer(writer: Any, config: Any) -> None:
     writer.add_chat_template((SOURCE / "chat_template.jinja").read_text())
 
 
-def main() -> None:
-    config, partial = (
-        json.loads((SOURCE / "config.json").read_text()),
-        TOOL_MODEL.with_suffix(".partial"),
-    )
+def write(target: Path, config: Any) -> None:
+    partial = target.with_suffix(".partial")
     writer = gguf.GGUFWriter(partial, "granite")
     for add, key in [
         (writer.add_block_count, "num_hidden_layers"),
@@ -99,7 +99,8 @@ def main() -> None:
     ]:
         add(config[key])
     add_tokenizer(writer, config)
-    for name, weights in tensors(config["hidden_size"] // config["num_attention_heads"]):
+    head_size = config["hidden_size"] // config["num_attention_heads"]
+    for name, weights in tensors(head_size, config["num_hidden_layers"]):
         kind = (
             gguf.GGMLQuantizationType.Q8_0 if weights.ndim == 2 else gguf.GGMLQuantizationType.F32
         )
@@ -108,7 +109,13 @@ def main() -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    partial.rename(TOOL_MODEL)
+    partial.rename(target)
+
+
+def main() -> None:
+    config = json.loads((SOURCE / "config.json").read_text())
+    write(TOOL_MODEL, config)
+    write(FIRST_LAYER, config | {"num_hidden_layers": 1})
 
 
 if __name__ == "__main__":

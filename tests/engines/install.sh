@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs llama.cpp, Ollama, two small models and the client packages under
+# Installs llama.cpp, Ollama, two small models, the client packages, Claude Code and Codex under
 # $DIO_TEST_CACHE. What is already there is kept.
 set -euo pipefail
 
@@ -21,6 +21,12 @@ if ! cmp -s "$here/requirements.txt" "$cache/clients/requirements.txt"; then
     cp "$here/requirements.txt" "$cache/clients/"
 fi
 
+if ! cmp -s "$here/package.json" "$cache/agents/installed.json"; then
+    install -D -m 644 "$here/package.json" "$cache/agents/package.json"
+    npm install --silent --no-audit --prefix "$cache/agents"
+    cp "$here/package.json" "$cache/agents/installed.json"
+fi
+
 if [[ ! -f $cache/smol.gguf ]]; then
     # One by one, since a pattern needs the repository's listing, which not every mirror has.
     for file in config.json generation_config.json merges.txt model.safetensors \
@@ -31,7 +37,7 @@ if [[ ! -f $cache/smol.gguf ]]; then
     "$cache/clients/bin/python" "$here/convert.py"
 fi
 
-if [[ ! -f $cache/granite.gguf ]]; then
+if [[ ! -f $cache/granite.gguf || ! -f $cache/granite-first-layer.gguf ]]; then
     for file in config.json chat_template.jinja tokenizer.json model.safetensors; do
         HF_HUB_DISABLE_TELEMETRY=1 "$cache/clients/bin/hf" download --quiet \
             ibm-granite/granite-4.0-350m "$file" --local-dir "$cache/granite"
