@@ -82,7 +82,10 @@ fn read<'a>(fields: &Fields<'a>) -> Result<Request<'a>, Untranslatable> {
             Some("any") => ToolChoice::Required,
             Some("tool") => ToolChoice::Named(ToolName::of(name)),
             Some(_) => ToolChoice::Other(kind),
-            None => ToolChoice::Other(choice),
+            None => {
+                let expected = "an object with a `type`";
+                return Err(Untranslatable::WrongType { field: "tool_choice", expected });
+            }
         },
         parallel_calls: one_call.as_bool().map(|one_call| !one_call),
         ..Request::default()
