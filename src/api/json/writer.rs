@@ -44,7 +44,12 @@ impl Writer {
 
     /// JSON that must not break a line of NDJSON. Only its whitespace can hold a line break.
     pub(crate) fn on_one_line(&mut self, text: &str) -> &mut Self {
-        text.split(['\r', '\n']).fold(self, Self::raw)
+        let mut copied = 0;
+        for at in memchr::memchr2_iter(b'\r', b'\n', text.as_bytes()) {
+            self.raw(&text[copied..at]);
+            copied = at + 1;
+        }
+        self.raw(&text[copied..])
     }
 
     pub(crate) fn string(&mut self, text: &str) -> &mut Self {
