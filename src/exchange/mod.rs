@@ -32,7 +32,8 @@ pub(crate) use self::failure::Failure;
 use self::failure::Kind;
 pub(crate) use self::fallback::Fallbacks;
 pub(crate) use self::http::{
-    Fact, Flow, Head, HttpExchange, Incoming, Inference, Payload, Place, Subject, Write,
+    Fact, FillerEvents, Flow, Head, HttpExchange, Incoming, Inference, Payload, Place, Subject,
+    Write,
 };
 use self::report::AttemptRecord;
 pub(crate) use self::report::Report;

@@ -10,16 +10,14 @@ use super::asker::parsed_header;
 use super::content::Scanned;
 use super::pools::Pools;
 use super::{Admitted, Case, KeyUse};
-use crate::api::{Api, Patch, Problem};
+use crate::api::{Patch, Problem};
 use crate::clients::Expectation;
 use crate::config::{ClientId, Tier};
-use crate::exchange::{Fallbacks, Inference, Subject};
+use crate::exchange::{Fallbacks, FillerEvents, Inference, Subject};
 use crate::model::{Instant, Tokens, Work};
 use crate::routing::{EngineSet, Request};
 
 const TIER: HeaderName = HeaderName::from_static("x-dio-tier");
-/// OpenAI's own libraries send it, whatever program they are in.
-const OFFICIAL_SDK: HeaderName = HeaderName::from_static("x-stainless-lang");
 /// Where agents name a conversation, the most specific first.
 static SESSION_HEADERS: [HeaderName; 8] = [
     HeaderName::from_static("x-claude-code-session-id"),
@@ -117,7 +115,7 @@ impl Case<'_> {
                 scan: Arc::new(scan),
                 cache_salt,
                 output_cap,
-                needs_opening_first: api == Api::Responses && headers.contains_key(OFFICIAL_SDK),
+                filler_events: FillerEvents::for_client(api, headers),
             }),
             edits: Patch::default(),
             path: passage.path.clone(),

@@ -30,6 +30,27 @@ async fn a_silent_stream_gets_filler_and_then_its_reply() {
 }
 
 #[tokio::test]
+async fn filler_on_responses_is_an_event_for_a_client_that_may_need_one() {
+    const EVENT: &str = "event: keepalive\ndata: {\"type\":\"keepalive\"}\n\n";
+    let [a] = mocks(Config::instant());
+    let dio = Dio::start(&[&a], &["--stream-keep-alive", "20ms"]).await;
+    a.inject(Fault::Hang);
+    for (header, value, fillers) in [
+        ("user-agent", "codex_exec/1.0", [EVENT; 4]),
+        ("x-stainless-lang", "python", [FILLER; 4]),
+        ("user-agent", "other", [FILLER, FILLER, EVENT, EVENT]),
+    ] {
+        let request = dio.post("/v1/responses").json(&json!({"input": "a", "stream": true}));
+        let mut response = request.header(header, value).send().await.unwrap();
+        let (expected, mut got) = (fillers.concat(), Vec::new());
+        while got.len() < expected.len() {
+            got.extend(response.chunk().await.unwrap().unwrap());
+        }
+        assert!(got.starts_with(expected.as_bytes()), "{value}: {}", String::from_utf8_lossy(&got));
+    }
+}
+
+#[tokio::test]
 async fn a_queued_stream_can_be_kept_alive() {
     let [a] = mocks(Config::instant());
     let backend = format!("a={};max_conns=1", a.url());

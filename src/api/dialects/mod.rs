@@ -67,6 +67,8 @@ pub(super) struct Dialect {
     pub(super) has_blocks: bool,
     /// Bytes that its clients' parsers pass over, before or between events.
     pub(super) filler: &'static str,
+    /// For a client that takes those bytes for silence.
+    pub(super) filler_event: Option<&'static str>,
     /// Whether its own server reads a request's keys in any case.
     pub(super) keys_ignore_case: bool,
 }

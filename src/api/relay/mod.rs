@@ -20,7 +20,7 @@ use self::withheld::{Verdict, Withheld};
 use super::choices::{Choices, Progress};
 use super::dialects::{Position, openai};
 use super::events::{Reading, UNKNOWN_EVENT_BYTES, is_cut_off, read_event};
-use super::frames::{Framer, Framing, SSE_COMMENT};
+use super::frames::{Framer, Framing};
 use super::translate::{Output, ReplyTranslator, Spent};
 use super::{Api, EngineError, Problem};
 use crate::engines::Engine;
@@ -43,8 +43,6 @@ pub(crate) struct Relay {
     transcript: Option<Transcript>,
     is_resumable: bool,
     asks_to_store: bool,
-    /// The client takes no event before the one that opens the reply.
-    needs_opening_first: bool,
     /// Kept for as long as the request could be sent again.
     withheld: Option<Box<Withheld>>,
     opening: Opening,
@@ -112,7 +110,6 @@ impl Relay {
             transcript: resumable.then(Transcript::default),
             is_resumable: resumable,
             asks_to_store: false,
-            needs_opening_first: false,
             withheld: None,
             opening: Opening::new(api.dialect().has_blocks),
             spent: Spent::default(),
@@ -123,10 +120,6 @@ impl Relay {
             events: 0,
             response_id: None,
         }
-    }
-
-    pub(crate) fn needing_opening_first(self, needs_opening_first: bool) -> Self {
-        Self { needs_opening_first, ..self }
     }
 
     /// How the client's stream is framed.
@@ -235,11 +228,12 @@ impl Relay {
     /// Bytes that keep a silent connection open, and that the client's parser ignores. They may go
     /// before or between any two takes. Empty once the last event is out.
     pub(crate) fn filler(&self) -> &'static [u8] {
-        match self.framing() {
-            _ if self.ended => b"",
-            Framing::Sse if self.needs_opening_first && !self.started => SSE_COMMENT.as_bytes(),
-            _ => self.api.dialect().filler.as_bytes(),
-        }
+        if self.ended { b"" } else { self.api.dialect().filler.as_bytes() }
+    }
+
+    /// Filler that is an event, where the API has one.
+    pub(crate) fn filler_event(&self) -> Option<&'static [u8]> {
+        self.api.dialect().filler_event.map(str::as_bytes)
     }
 
     /// The last bytes of a stream whose backend is gone. With a problem, they are right also for a

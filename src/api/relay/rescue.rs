@@ -30,8 +30,7 @@ impl Relay {
         };
         *self = Self::new(self.api, self.is_resumable, self.choices.asked)
             .holding(hold)
-            .asking_to_store(self.asks_to_store)
-            .needing_opening_first(self.needs_opening_first);
+            .asking_to_store(self.asks_to_store);
         self.transcript.take_if(|_| is_stored);
     }
 

@@ -22,6 +22,7 @@ use std::task::Waker;
 
 use self::changes::Changes;
 use self::holdings::Holdings;
+pub(crate) use self::keep_alive::FillerEvents;
 use self::keep_alive::KeepAlive;
 use self::output::Output;
 pub(crate) use self::output::{Head, Write};
@@ -61,8 +62,7 @@ pub(crate) struct Inference {
     pub(crate) cache_salt: Option<CacheSalt>,
     /// The most that one reply may ask for.
     pub(crate) output_cap: Option<u64>,
-    /// Its client fails on an event before the one that opens the reply.
-    pub(crate) needs_opening_first: bool,
+    pub(crate) filler_events: FillerEvents,
 }
 
 impl Inference {
@@ -142,14 +142,12 @@ impl HttpExchange {
             None if method.is_idempotent() => RouteKind::Repeatable,
             None => RouteKind::Once,
         };
-        let relay =
-            inference.as_ref().map(|Inference { api, scan, needs_opening_first, .. }| {
-                let resumable = scan.resumable && inquiry.settings.resume && api.may_resume();
-                Relay::new(*api, resumable, scan.choices)
-                    .holding(scan.hold)
-                    .needing_opening_first(*needs_opening_first)
-                    .asking_to_store(scan.asks_to_store(*api))
-            });
+        let relay = inference.as_ref().map(|Inference { api, scan, .. }| {
+            let resumable = scan.resumable && inquiry.settings.resume && api.may_resume();
+            Relay::new(*api, resumable, scan.choices)
+                .holding(scan.hold)
+                .asking_to_store(scan.asks_to_store(*api))
+        });
         let alias = (inference.as_ref())
             .and_then(|it| env.router.alias(it.scan.model.as_deref(), &inquiry.settings).cloned());
         let keep_alive = KeepAlive::new(inquiry.settings.stream_keep_alive, env.now)

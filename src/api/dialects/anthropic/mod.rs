@@ -28,6 +28,7 @@ const DIALECT: Dialect = Dialect {
     closing_events: |problem, _| format!("event: error\ndata: {}\n\n", error(problem)),
     has_blocks: true,
     filler: SSE_COMMENT,
+    filler_event: None,
     keys_ignore_case: false,
 };
 

@@ -35,6 +35,7 @@ const DIALECT: Dialect = Dialect {
     has_blocks: false,
     // Its Go and Python clients fail on a blank line. A space leads the next line's JSON instead.
     filler: " ",
+    filler_event: None,
     keys_ignore_case: true,
 };
 

@@ -37,6 +37,7 @@ pub(super) const DIALECT: Dialect = Dialect {
     closing_events: |problem, _| format!("data: {}\n\n{DONE}", stream_error(problem)),
     has_blocks: false,
     filler: SSE_COMMENT,
+    filler_event: None,
     keys_ignore_case: false,
 };
 

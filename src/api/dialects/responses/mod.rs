@@ -22,8 +22,7 @@ const DIALECT: Dialect = Dialect {
     encoder: reply::encoder,
     closing_events,
     has_blocks: true,
-    // Codex takes comments for silence, and leaves after 300 s of them.
-    filler: "event: keepalive\ndata: {\"type\":\"keepalive\"}\n\n",
+    filler_event: Some("event: keepalive\ndata: {\"type\":\"keepalive\"}\n\n"),
     ..openai::DIALECT
 };
 

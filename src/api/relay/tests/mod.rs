@@ -269,22 +269,9 @@ fn filler_changes_no_event() {
             out.extend(relay.take());
             out.extend(relay.filler());
         }
-        let kept = events(&out).into_iter().filter(|event| event["type"] != "keepalive");
-        assert!(out.len() > stream.len() && kept.eq(events(&stream)), "{name}");
+        assert!(out.len() > stream.len() && events(&out) == events(&stream), "{name}");
         if relay.framing() == Framing::Ndjson {
             assert_eq!(str::from_utf8(&out).unwrap().lines().count(), events(&stream).len());
         }
-    }
-}
-
-#[test]
-fn filler_on_responses_is_an_event_wherever_the_client_takes_one() {
-    let stream = recordings::body("vllm/responses-sse");
-    for needs_opening_first in [false, true] {
-        let mut relay = relay_of(Api::Responses, false).needing_opening_first(needs_opening_first);
-        let mut upstream = relay.begin(Engine::Vllm, Framing::Sse, None, false);
-        assert_eq!(relay.filler().starts_with(b":"), needs_opening_first);
-        relay.push(&mut upstream, &stream[..stream.len() / 2], false, Duration::ZERO).unwrap();
-        assert!(relay.is_started() && relay.filler().starts_with(b"event: keepalive\n"));
     }
 }

@@ -9,7 +9,7 @@ fn a_silent_stream_gets_filler_in_every_api_and_its_failure_is_an_event() {
     for (api, filler, error) in [
         (Api::Chat, FILLER, "data: {\"error\""),
         (Api::Completions, FILLER, "data: {\"error\""),
-        (Api::Responses, "event: keepalive\ndata: {\"type\":\"keepalive\"}\n\n", "event: error"),
+        (Api::Responses, FILLER, "event: error"),
         (Api::Messages, FILLER, "event: error"),
         (Api::OllamaChat, " ", "{\"error\""),
         (Api::OllamaGenerate, " ", "{\"error\""),
