@@ -128,7 +128,7 @@ fn goes_as_written(api: Api, name: &str) -> bool {
         }
         Api::Embeddings | Api::Rerank => is_in(&OF_ENCODERS),
         // Nothing else changes a count.
-        Api::CountTokens => name == "chat_template_kwargs",
+        Api::CountTokens | Api::Tokenize => name == "chat_template_kwargs",
         Api::Native => false,
         _ if is_in(&OLLAMAS_OWN) || is_in(&OUTPUT_LIMITS) || name == "num_ctx" => false,
         _ if is_in(&OF_ENCODERS) && name != "truncate_prompt_tokens" => false,
@@ -139,7 +139,7 @@ fn goes_as_written(api: Api, name: &str) -> bool {
         }
         Api::Messages => name != "stop",
         Api::Completions => name != "chat_template_kwargs",
-        _ => true,
+        Api::Chat | Api::Responses => true,
     }
 }
 
@@ -229,6 +229,7 @@ mod tests {
             (Api::OllamaGenerate, json!({"options": options, "think": false})),
             (Api::OllamaEmbed, json!({"options": {"num_ctx": 512}})),
             (Api::CountTokens, json!({"chat_template_kwargs": kwargs})),
+            (Api::Tokenize, json!({"chat_template_kwargs": kwargs})),
             (Api::Embeddings, json!({})),
             (Api::Native, json!({})),
         ] {

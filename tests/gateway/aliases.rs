@@ -145,6 +145,27 @@ async fn defaults_fill_what_a_request_leaves_unset_in_every_api() {
 }
 
 #[tokio::test]
+async fn defaults_reach_an_engine_that_has_only_chat_completions() {
+    let engine = serving(&["m"]);
+    let defaults = json!({
+        "temperature": 0.2, "min_p": 0.1, "seed": 4, "max_tokens": 7, "stop": ["END"],
+        "reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": false},
+    });
+    let config = format!("models: {{aliases: {{c*: {{model: m, defaults: {defaults}}}}}}}");
+    let dio = in_front_of(&engine, &config).await;
+    for (path, body) in [
+        ("/v1/messages", asking("claude")),
+        ("/v1/responses", json!({"model": "codex", "input": "a"})),
+    ] {
+        engine.stub(path, 404, "application/json", r#"{"detail":"Not Found"}"#);
+        let reply = dio.send(path, &body).await;
+        assert_eq!(reply.status, 200, "{reply:?}");
+        let sent = engine.requests().into_iter().rfind(|it| it.path == CHAT).unwrap().json();
+        assert_eq!(with(sent.clone(), defaults.clone()), sent, "{path}");
+    }
+}
+
+#[tokio::test]
 async fn defaults_are_capped_and_explained_as_a_clients_own_fields_are() {
     let engine = serving(&["m", "other"]);
     let config = "server: {max_tokens_cap: 5}\nclients: [{name: a, keys: [a]}]\nmodels: {aliases: {\
