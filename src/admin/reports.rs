@@ -189,6 +189,7 @@ fn backend(view: &BackendView) -> Value {
             "rates": model.rates,
             "samples": model.samples,
             "loaded": model.loaded,
+            "needs": Vec::from_iter(model.needs.names()),
             "error_ms": model.mae_ms,
             "error_ratio": model.mape_pct / 100.0,
             "nlms": {

@@ -60,6 +60,8 @@ pub(crate) struct BackendStatus {
     /// Some gateway has yet to say that it knows whether it is.
     pub(crate) drain_unconfirmed: bool,
     pub(crate) models: Vec<String>,
+    /// The changes that requests for some of its models get, beyond those for all engines of its kind.
+    pub(crate) needs: Vec<String>,
     /// The part of new conversations that it gets, if it is a canary.
     pub(crate) traffic_share: Option<f64>,
     /// With those of a process that still drains after an upgrade, and of the other gateways.
@@ -215,6 +217,7 @@ impl BackendStatus {
             drained: view.drained,
             drain_unconfirmed: false,
             models: view.models.iter().map(|model| view.pool_name(&model.name).into()).collect(),
+            needs: view.found_needs.names().map(String::from).collect(),
             traffic_share: spec.traffic_share.map(|share| share.0),
             in_flight: view.in_flight + view.foreign + view.of_peers,
             capacity: view

@@ -59,7 +59,9 @@ fn describe(status: &Status) -> String {
     let reasons = backends.iter().filter_map(|b| {
         Some(format!("{}: {}", b.id, printable(b.reason.as_ref().or(b.slow.as_ref())?, 300)))
     });
-    let reasons: Vec<_> = reasons.collect();
+    let needs = backends.iter().filter(|it| !it.needs.is_empty());
+    let needs = needs.map(|it| format!("{} needs {}", it.id, printable(&it.needs.join(", "), 300)));
+    let reasons: Vec<_> = reasons.chain(needs).collect();
     if !reasons.is_empty() {
         lines.push(String::new());
         lines.extend(reasons);

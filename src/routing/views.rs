@@ -32,6 +32,8 @@ pub(crate) struct BackendView {
     pub(crate) affinity_hits: u64,
     pub(crate) free_vram_mb: f64,
     pub(crate) scrape: Option<ScrapeView>,
+    /// Of any of its models, and not known from its kind of engine.
+    pub(crate) found_needs: Needs,
     /// The most used first.
     pub(crate) models: Vec<ModelView>,
 }
@@ -109,13 +111,15 @@ impl BackendView {
         let (settings, pools) = (router.settings(), router.fleet.models());
         let state = backend.lock();
         let (mut models, mut slots) = (Vec::new(), None);
+        let mut found_needs = Needs::default();
         for (name, model) in state.models() {
             let model = model.lock();
+            let found = model.findings.found(now);
+            found_needs = found_needs.and(found);
             slots = slots.max(state.slots(&model, now).map(|slots| slots.count));
             if shows(&model) && (pools.listed.contains_key(&**name) || model.paper.updates > 0) {
                 let name = if &**name == UNNAMED { &pools.everyone.name } else { name };
-                let needs =
-                    model.findings.needs(&state, &settings, now).and(model.findings.checked());
+                let needs = model.findings.needs(&state, &settings, now).and(found);
                 models.push(ModelView::of(name.clone(), &model, needs, &settings));
             }
         }
@@ -151,6 +155,7 @@ impl BackendView {
                 at: scrape.at,
                 fresh: scrape.is_fresh(&settings, now),
             }),
+            found_needs,
             models,
         }
     }

@@ -79,10 +79,10 @@ impl Findings {
         }
     }
 
-    /// What the checks have shown, on any route.
-    pub(crate) fn checked(&self) -> Needs {
+    /// What refusals and checks have shown, on any route.
+    pub(crate) fn found(&self, now: Instant) -> Needs {
         let hoists = [self.hoists_on_messages, self.hoists_on_responses].contains(&Some(true));
-        Needs::from_iter(hoists.then_some(Need::OneSystemMessage))
+        self.current(now).and(Needs::from_iter(hoists.then_some(Need::OneSystemMessage)))
     }
 
     fn current(&self, now: Instant) -> Needs {
