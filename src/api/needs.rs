@@ -71,7 +71,6 @@ impl Need {
             "extra_forbidden",
             "unrecognized",
         ];
-        const REASONING: &[&str] = &["reasoning", "thinking", "signature"];
         let says = |words| refusal.says(words);
         match self {
             Self::MessagesAsChat | Self::ResponsesAsChat | Self::EstimatedCount => {
@@ -83,9 +82,11 @@ impl Need {
             Self::OneSystemMessage => says(&["system message", "role", "developer", "jinja"]),
             Self::NoBillingLine => says(&["x-anthropic-billing-header"]),
             Self::PlainFunctions => says(&["tool", "namespace"]),
-            Self::NoSealedReasoning => says(REASONING) || says(&["encrypted"]),
+            Self::NoSealedReasoning => says(&["encrypted", "signature", "redacted"]),
             // OpenAI looks a reasoning item up by its id, and wants its `content` empty.
-            Self::NoOpenReasoning => says(REASONING) || says(&["item with id", "array too long"]),
+            Self::NoOpenReasoning => {
+                says(&["reasoning", "thinking", "item with id", "array too long"])
+            }
             Self::StandardFields => {
                 says(&["max_completion_tokens", "unsupported parameter", "is unsupported"])
                     || says(UNKNOWN_FIELD)

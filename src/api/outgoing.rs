@@ -42,6 +42,8 @@ pub(crate) struct Outgoing {
     pub(crate) body: Bytes,
     /// The output limit that replaced a larger one.
     pub(crate) clamped_to: Option<u64>,
+    /// Whether it was repaired, translated or resumed, and not merely edited.
+    pub(crate) is_rewritten: bool,
     /// Whether `stream_options` was added, so that a refusal deserves a try without it.
     pub(crate) asked_usage: bool,
     /// Options that were left out, for `X-DIO-Warning`.
@@ -121,6 +123,7 @@ pub(crate) fn outgoing(
             (translated.asked_usage, translated.reply.or(sent.translator));
         warnings.0.extend(translated.warnings.0);
     }
+    sent.is_rewritten = written.is_some();
     if written.is_some() {
         patch = Patch::default();
     }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 
+use super::errors::ErrorSign::MessageStarts;
 use super::profile::Rehearsal;
 use super::prometheus::Page;
 use super::text::{name, positive, version};
@@ -32,8 +33,14 @@ pub(super) const PROFILE: Profile = Profile {
         let model = utf8_percent_encode(model, NON_ALPHANUMERIC);
         format!("/metrics?model={model}&autoload=false")
     }),
+    // It answers 500 when a model has no projector for them.
+    errors: &[
+        (MessageStarts("image input is not supported"), 400),
+        (MessageStarts("audio input is not supported"), 400),
+    ],
     quirks: Quirks {
         has_partial_routes: true,
+        indexes_response_events: false,
         takes_named_tool_choice: false,
         chat_continuation: ChatContinuation::Always,
         repeats_partial_message: true,

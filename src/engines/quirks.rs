@@ -22,8 +22,11 @@ pub(crate) struct Quirks {
     /// It leaves Claude Code's billing line out of a prompt that comes on its Messages route.
     pub(crate) drops_billing_line: bool,
     /// Its Messages and Responses routes carry less than its chat. With no error they drop or
-    /// mishandle `custom` and `namespace` tools, a reply's format and a forced tool call.
+    /// mishandle `custom` and `namespace` tools, a reply's format, a forced tool call and an image
+    /// in a tool's result.
     pub(crate) has_partial_routes: bool,
+    /// The events of its Responses streams say which item they belong to.
+    pub(crate) indexes_response_events: bool,
     /// `tool_choice` may name a function.
     pub(crate) takes_named_tool_choice: bool,
 
@@ -102,6 +105,7 @@ impl Quirks {
         system_order: SystemOrder::Kept,
         drops_billing_line: false,
         has_partial_routes: false,
+        indexes_response_events: true,
         takes_named_tool_choice: true,
         chat_continuation: ChatContinuation::Unknown,
         continues_completions: true,

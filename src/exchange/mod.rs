@@ -32,8 +32,7 @@ pub(crate) use self::failure::Failure;
 use self::failure::Kind;
 pub(crate) use self::fallback::Fallbacks;
 pub(crate) use self::http::{
-    Fact, FillerEvents, Flow, Head, HttpExchange, Incoming, Inference, Payload, Place, Subject,
-    Write,
+    Fact, Flow, Head, HttpExchange, Incoming, Inference, Payload, Place, Program, Subject, Write,
 };
 use self::report::AttemptRecord;
 pub(crate) use self::report::Report;

@@ -13,7 +13,7 @@ use super::{Admitted, Case, KeyUse};
 use crate::api::{Patch, Problem};
 use crate::clients::Expectation;
 use crate::config::{ClientId, Tier};
-use crate::exchange::{Fallbacks, FillerEvents, Inference, Subject};
+use crate::exchange::{Fallbacks, Inference, Program, Subject};
 use crate::model::{Instant, Tokens, Work};
 use crate::routing::{EngineSet, Request};
 
@@ -115,7 +115,7 @@ impl Case<'_> {
                 scan: Arc::new(scan),
                 cache_salt,
                 output_cap,
-                filler_events: FillerEvents::for_client(api, headers),
+                program: Program::of(api, headers),
             }),
             edits: Patch::default(),
             path: passage.path.clone(),

@@ -32,7 +32,6 @@ pub(super) async fn begin_attempt(
         if next_action(forwarding, session).await? == Action::Done {
             return Err(aborted());
         }
-        check_order(forwarding).await;
         match prepare(forwarding).await {
             Ok(peer) => return Ok(peer),
             Err(failure) => forwarding.drive(|exchange, env| exchange.on_failure(failure, env)),
@@ -65,24 +64,20 @@ async fn next_action(forwarding: &Forwarding, session: &mut Session) -> Result<A
     }
 }
 
-/// The first request that depends on it waits for the answer, so that all of a conversation's turns
-/// are written alike.
-async fn check_order(forwarding: &Forwarding) {
-    let wanted = forwarding.drive(|http, _| {
-        Some((http.wanted_check()?, http.exchange().backend()?.replica.backend.id.clone()))
-    });
-    if let Some((check, id)) = wanted
-        && let Some(hoists) = Box::pin(forwarding.gateway.fleet.hoists(&id, &check)).await
-    {
-        forwarding.drive(|http, _| http.on_checked(hoists));
-    }
-}
-
 async fn prepare(forwarding: &Forwarding) -> Result<Box<HttpPeer>, Failure> {
-    let (draft, backend, is_fresh) = forwarding.drive(|http, _| {
+    let (check, mut draft, backend, is_fresh) = forwarding.drive(|http, _| {
         let backend = http.exchange().backend().map(|backend| backend.replica.backend.id.clone());
-        (http.draft(), backend, http.exchange().needs_fresh_connection())
+        (http.wanted_check(), http.draft(), backend, http.exchange().needs_fresh_connection())
     });
+    // The request waits for the answer, so that all of a conversation's turns are written alike.
+    if let Some((check, id)) = check.zip(backend.as_ref())
+        && let Some(hoists) = Box::pin(forwarding.gateway.fleet.hoists(id, &check)).await
+    {
+        draft = forwarding.drive(|http, _| {
+            http.on_checked(hoists);
+            http.draft()
+        });
+    }
     let draft =
         draft.ok_or_else(|| Failure::Shortage("its body was dropped to free memory".into()))?;
     let peer = backend.and_then(|id| forwarding.gateway.fleet.peer(&id));

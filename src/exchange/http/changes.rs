@@ -5,8 +5,8 @@ use http::{HeaderValue, StatusCode};
 use serde_json::json;
 
 use super::trial::{Candidates, Trial};
-use super::{Head, HttpExchange, Inference};
-use crate::api::{Need, Needs, OrderCheck};
+use super::{Head, HttpExchange, Inference, Program};
+use crate::api::{Api, Need, Needs, OrderCheck};
 use crate::config::Repair;
 use crate::engines::SystemOrder;
 use crate::exchange::{Env, Failure};
@@ -33,7 +33,9 @@ impl HttpExchange {
     /// The changes that were made to the request.
     pub(crate) fn changes_made(&self) -> Needs {
         let Some(inference) = &self.inference else { return Needs::default() };
-        self.needs().among(applicable(inference))
+        let changes = self.needs().among(applicable(inference));
+        // The scan errs on the side of a repair.
+        if self.sent.is_rewritten { changes } else { changes.except(Needs::REPAIRS) }
     }
 
     /// A line for the log, once for each need that is found.
@@ -86,7 +88,7 @@ impl HttpExchange {
         {
             self.changes.known = backend.needs.with(Need::OneSystemMessage);
         }
-        if inference.scan.constrains_reply && self.is_chat_better(inference, backend) {
+        if self.is_chat_better(inference, backend) && self.needs_full_route(inference, backend) {
             self.changes.known = self.changes.known.and(Needs::from_iter(self.without_route()));
         }
         // OpenAI and Anthropic take only their own reasoning. Others insist on getting it all back.
@@ -186,6 +188,8 @@ impl HttpExchange {
             is_chat_better: self.is_chat_better(inference, backend),
             repairs: repairs
                 .and(Needs::from_iter(self.sent.asked_usage.then_some(Need::NoStreamOptions))),
+            risky: (self.changes.presumed)
+                .and(Needs::from_iter(backend.is_paid.then_some(Need::NoSealedReasoning))),
             unlikely: backend.findings.done_without,
             seems_too_long: backend.context_too_small,
         })
@@ -197,6 +201,20 @@ impl HttpExchange {
             && !inference.api.translated_to().is_empty()
             && self.may_translate(backend)
             && self.may_repair()
+    }
+
+    /// Whether a partial route would get the request wrong, and give no error.
+    fn needs_full_route(&self, inference: &Inference, backend: &AssignedBackend) -> bool {
+        let Inference { api, scan, program, .. } = inference;
+        let may_have_image_in_result =
+            scan.tools && self.exchange.inquiry().request.prompt.has_media;
+        let needs_indexes = *program == Program::OfficialSdk && scan.stream;
+        // It would call a response that was cut at its limit completed.
+        let may_be_cut = *api == Api::Responses && scan.max_tokens.is_some();
+        scan.constrains_reply
+            || may_be_cut
+            || may_have_image_in_result
+            || (needs_indexes && !backend.engine.quirks().indexes_response_events)
     }
 
     fn may_translate(&self, backend: &AssignedBackend) -> bool {

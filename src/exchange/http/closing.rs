@@ -5,8 +5,8 @@ use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderValue, Response, StatusCode};
 
 use super::held::{LARGEST_READ, is_encoded};
-use super::{Head, HttpExchange};
-use crate::api::{Api, Json, Problem};
+use super::{Head, HttpExchange, Program};
+use crate::api::{Api, Framing, Json, Problem};
 use crate::exchange::{End, ExchangeError};
 use crate::model::Outcome;
 
@@ -46,6 +46,13 @@ impl HttpExchange {
             End::ClientLeft => return self.output.abandon(),
         };
         let problem = error.map(|error| self.problem_in_stream(error));
+        let is_codex_stream = self
+            .inference
+            .as_ref()
+            .is_some_and(|it| it.program == Program::Codex && it.scan.stream);
+        if is_codex_stream && error.is_some_and(|error| self.overflow(error).is_some()) {
+            self.output.head(Head::OwnStream(Framing::Sse), StatusCode::OK);
+        }
         match (self.relay.as_mut().filter(|_| self.output.is_event_stream()), error) {
             (Some(relay), _) => self.output.body(relay.close(problem.as_ref())),
             (None, None) => {}
@@ -101,8 +108,9 @@ impl HttpExchange {
         if self.inference.is_none() {
             return response;
         }
-        // The client of another API does not know this engine's own statuses.
-        let meant = answer.error.status.filter(|_| self.lacks_route());
+        // The client of another API does not know this engine's own statuses, and any client would
+        // repeat a bad request that is called a failure.
+        let meant = answer.error.status.filter(|&meant| meant == 400 || self.lacks_route());
         if let Some(meant) = meant.and_then(|status| StatusCode::from_u16(status).ok()) {
             *response.status_mut() = meant;
         }

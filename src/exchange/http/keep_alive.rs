@@ -5,49 +5,19 @@
 
 use std::time::Duration;
 
-use http::header::{HeaderName, USER_AGENT};
-use http::{HeaderMap, StatusCode};
+use http::StatusCode;
 
 use super::reply::Reply;
-use super::{Head, HttpExchange};
-use crate::api::Api;
+use super::{Head, HttpExchange, Program};
 use crate::model::{Instant, Millis};
 
 /// However long the client has waited, an engine gets this long to refuse the request with a status
 /// of its own. A judgement: checking a request takes milliseconds.
 const TIME_TO_REFUSE: Millis = Millis::seconds(1.0);
 
-/// A client that is not known gets so many comments in a row, and then events.
+/// A client that is not known gets so many comments in a row, and then events. It may fail on an
+/// event that it does not expect, or be Codex behind a proxy.
 const COMMENTS_BEFORE_EVENTS: u32 = 2;
-
-/// When filler is to be an event. Codex takes comments for silence, and leaves after 300 s of them.
-/// But a strict client fails on an event that it does not expect.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum FillerEvents {
-    Always,
-    /// The client may be Codex behind a proxy.
-    InLongSilence,
-    Never,
-}
-
-impl FillerEvents {
-    pub(crate) fn for_client(api: Api, headers: &HeaderMap) -> Self {
-        /// OpenAI's own libraries send it, whatever program they are in.
-        const OFFICIAL_SDK: HeaderName = HeaderName::from_static("x-stainless-lang");
-        const CODEX: HeaderName = HeaderName::from_static("originator");
-        let is_codex = || {
-            let program = headers.get(USER_AGENT);
-            headers.contains_key(CODEX)
-                || program.is_some_and(|it| it.as_bytes().starts_with(b"codex"))
-        };
-        match api {
-            Api::Responses if headers.contains_key(OFFICIAL_SDK) => Self::Never,
-            Api::Responses if is_codex() => Self::Always,
-            Api::Responses => Self::InLongSilence,
-            _ => Self::Never,
-        }
-    }
-}
 
 pub(super) struct KeepAlive {
     /// The longest silence.
@@ -111,10 +81,10 @@ impl HttpExchange {
     pub(super) fn write_filler_if_due(&mut self, now: Instant) {
         let Some(relay) = self.relay.as_ref().filter(|_| now >= self.filler_due()) else { return };
         let fillers = self.keep_alive.as_ref().map_or(0, |it| it.fillers);
-        let is_event = match self.inference.as_ref().map(|it| it.filler_events) {
-            Some(FillerEvents::Always) => true,
-            Some(FillerEvents::InLongSilence) => fillers >= COMMENTS_BEFORE_EVENTS,
-            Some(FillerEvents::Never) | None => false,
+        let is_event = match self.inference.as_ref().map(|it| it.program) {
+            Some(Program::Codex) => true,
+            Some(Program::Other) => fillers >= COMMENTS_BEFORE_EVENTS,
+            Some(Program::OfficialSdk) | None => false,
         };
         let filler = relay.filler_event().filter(|_| is_event).unwrap_or(relay.filler());
         self.write_to_stream(filler.into(), now);

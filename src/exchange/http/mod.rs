@@ -8,6 +8,7 @@ mod held;
 mod holdings;
 mod keep_alive;
 mod output;
+mod program;
 mod reply;
 mod request;
 #[cfg(test)]
@@ -22,10 +23,10 @@ use std::task::Waker;
 
 use self::changes::Changes;
 use self::holdings::Holdings;
-pub(crate) use self::keep_alive::FillerEvents;
 use self::keep_alive::KeepAlive;
 use self::output::Output;
 pub(crate) use self::output::{Head, Write};
+pub(crate) use self::program::Program;
 use self::reply::Reply;
 pub(crate) use self::request::Payload;
 use self::request::Sent;
@@ -62,7 +63,7 @@ pub(crate) struct Inference {
     pub(crate) cache_salt: Option<CacheSalt>,
     /// The most that one reply may ask for.
     pub(crate) output_cap: Option<u64>,
-    pub(crate) filler_events: FillerEvents,
+    pub(crate) program: Program,
 }
 
 impl Inference {

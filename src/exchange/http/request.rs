@@ -26,6 +26,7 @@ pub(crate) struct Draft {
 pub(crate) struct Sent {
     pub(crate) clamped_to: Option<u64>,
     pub(crate) warnings: Vec<String>,
+    pub(super) is_rewritten: bool,
     pub(super) asked_usage: bool,
     pub(super) translator: Option<Box<dyn ReplyTranslator>>,
 }
@@ -85,8 +86,9 @@ impl HttpExchange {
 
     /// Takes the written draft, and returns what is to be sent. `room` was set aside for writing it.
     pub(crate) fn on_sending(&mut self, outgoing: Outgoing, room: Charge) -> Payload {
-        let Outgoing { path, body, clamped_to, asked_usage, warnings, translator } = outgoing;
-        self.sent = Sent { clamped_to, warnings, asked_usage, translator };
+        let Outgoing { path, body, clamped_to, is_rewritten, asked_usage, warnings, translator } =
+            outgoing;
+        self.sent = Sent { clamped_to, warnings, is_rewritten, asked_usage, translator };
         Payload { path, body: self.holdings.count_if_copy(body, room) }
     }
 

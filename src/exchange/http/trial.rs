@@ -12,6 +12,8 @@ pub(super) struct Candidates {
     /// A translation may help although the backend has the route.
     pub(super) is_chat_better: bool,
     pub(super) repairs: Needs,
+    /// Those that could bring on a refusal of their own, which would hide the true one.
+    pub(super) risky: Needs,
     /// Those that the backend has done without before.
     pub(super) unlikely: Needs,
     /// The prompt seems too long for the backend, which is reason enough for a refusal.
@@ -62,7 +64,7 @@ impl Trial {
         if let Some(named) = left.iter().find(|need| need.is_named_in(refusal)) {
             return Some((named, true));
         }
-        let guesses = left.except(Needs::from_iter(ONLY_IF_NAMED));
+        let guesses = left.except(Needs::from_iter(ONLY_IF_NAMED)).except(candidates.risky);
         let guess = match status {
             _ if candidates.seems_too_long => None,
             400 | 422 => guesses.iter().next(),

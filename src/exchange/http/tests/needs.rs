@@ -16,7 +16,7 @@ fn one(engine: Engine) -> Fleet {
 }
 
 fn paid() -> Fleet {
-    Fleet::with(1, without_retries(), |_, spec| {
+    Fleet::with(1, Settings { allow_paid: true, ..without_retries() }, |_, spec| {
         (spec.engine, spec.paid) = (Some(Engine::OpenAi), Some(true));
     })
 }
@@ -30,6 +30,13 @@ fn mixed() -> Fleet {
 
 fn saying(text: &str) -> Value {
     json!({"model": "m", "max_tokens": 99, "messages": [{"role": "user", "content": text}]})
+}
+
+/// In any of the three APIs.
+fn hello(stream: bool) -> Value {
+    let mut body = saying("a");
+    (body["input"], body["stream"]) = ("a".into(), stream.into());
+    body
 }
 
 fn with_late_system() -> Value {
@@ -62,7 +69,13 @@ impl Call<'_> {
     }
 
     fn serve(mut self) {
-        self.reply(200, &[JSON], &answer("a"));
+        let reply = match self.http.inference().unwrap().api {
+            _ if self.http.lacks_route() => answer("a"),
+            Api::Messages => json!({"type": "message", "stop_reason": "end_turn"}).to_string(),
+            Api::Responses => json!({"id": "r", "status": "completed", "output": []}).to_string(),
+            _ => answer("a"),
+        };
+        self.reply(200, &[JSON], &reply);
         assert_eq!(
             (self.client.status, self.finish()),
             (Some(200), Outcome::Ok),
@@ -87,17 +100,17 @@ impl Call<'_> {
 fn a_refusal_of_stream_options_is_remembered_only_if_the_request_is_served_without() {
     let (fleet, no) = (one(Engine::Vllm), refusal("Extra inputs are not permitted"));
     let asks = |payload: Payload| String::from_utf8_lossy(&payload.body).contains("stream_options");
-    let mut bad = fleet.call(Api::Chat, chat(true));
+    let mut bad = fleet.call(Api::Chat, hello(true));
     assert!(!asks(bad.refused(400, &no)));
     bad.reply(400, &[JSON], &no);
     assert_eq!((bad.client.status, bad.finish()), (Some(400), Outcome::ClientError));
 
-    let mut good = fleet.receive(Api::Chat, chat(true));
+    let mut good = fleet.receive(Api::Chat, hello(true));
     assert!(asks(good.send()));
     good.refused(400, &no);
     good.reply(200, &[SSE], &(token("a") + &finish()));
     assert_eq!(good.finish(), Outcome::Ok);
-    assert!(!asks(fleet.receive(Api::Chat, chat(true)).send()));
+    assert!(!asks(fleet.receive(Api::Chat, hello(true)).send()));
 }
 
 #[test]
@@ -139,7 +152,7 @@ fn an_overflow_is_told_as_agents_know_it() {
             (Api::Responses, r#""code":"context_length_exceeded""#),
         ] {
             let fleet = one(Engine::Vllm);
-            let mut call = fleet.call(api, chat(false));
+            let mut call = fleet.call(api, hello(false));
             call.reply(400, &[JSON], str::from_utf8(&error).unwrap());
             assert!(
                 call.client.status == Some(400) && call.text().contains(sign),
@@ -148,4 +161,279 @@ fn an_overflow_is_told_as_agents_know_it() {
             );
         }
     }
+}
+
+#[test]
+fn a_request_may_need_several_changes_which_cost_nothing_and_are_remembered() {
+    let fleet = fleet_of(Engine::LlamaCpp, 1, without_retries());
+    let mut call = fleet.call(Api::Messages, with_late_system());
+    let mut waiter = fleet.receive(Api::Chat, saying("b"));
+    assert_eq!(waiter.poll(), Action::Wait);
+    assert_eq!(call.refused(404, NO_ROUTE).path, CHAT);
+    assert_eq!(call.changes(), "messages_as_chat");
+    call.refused(500, STRICT);
+    assert!(!fleet.router.backends()[0].has_failed_lately());
+    assert_eq!(waiter.poll(), Action::Wait);
+    drop(waiter);
+    call.serve();
+    let next = fleet.call(Api::Messages, with_late_system());
+    assert_eq!(next.changes(), "messages_as_chat, one_system_message");
+    next.serve();
+    assert_eq!(fleet.call(Api::Responses, json!({"input": "a"})).changes(), "");
+}
+
+#[test]
+fn a_change_is_tried_after_filler_and_after_an_error_with_status_200() {
+    let fleet = one(Engine::OpenAi);
+    let mut call = fleet.call(Api::Messages, hello(true));
+    call.wait(21.0);
+    assert_eq!(call.client.status, Some(200));
+    assert_eq!(call.refused(404, NO_ROUTE).path, CHAT);
+    call.reply(200, &[SSE], &(token("a") + &finish()));
+    assert!(call.text().contains("message_stop") && call.finish() == Outcome::Ok);
+
+    let lm_studio = r#"{"error":"Unexpected endpoint or method. (POST /v1/responses)"}"#;
+    for stream in [false, true] {
+        assert_eq!(fleet.call(Api::Responses, hello(stream)).refused(200, lm_studio).path, CHAT);
+    }
+}
+
+#[test]
+fn needs_are_forgotten_after_a_restart_an_upgrade_or_a_while() {
+    let at = Instant::START + WARMED_UP;
+    let restart = |fleet: &Fleet| {
+        for probe in [Probe::Down("refused".into()), Probe::Up] {
+            fleet.router.report_probe(&fleet.router.backends()[0], probe, at);
+        }
+    };
+    let upgrade = |fleet: &Fleet| {
+        let backend = &fleet.router.backends()[0];
+        let facts = Facts { version: Some("2".into()), ..(*backend.facts().unwrap()).clone() };
+        fleet.router.report_facts(backend, facts);
+    };
+    let cases: [(&dyn Fn(&Fleet), _, _); 4] = [
+        (&|_| {}, 590.0, CHAT),
+        (&|_| {}, 610.0, None),
+        (&restart, 1.0, None),
+        (&upgrade, 1.0, None),
+    ];
+    for (happen, seconds, path) in cases {
+        let fleet = one(Engine::Vllm);
+        let mut call = fleet.call(Api::Messages, saying("a"));
+        call.refused(404, NO_ROUTE);
+        call.serve();
+        happen(&fleet);
+        let later = at + Millis::seconds(seconds);
+        assert_eq!(fleet.receive_at(Api::Messages, saying("a"), later).send().path, path);
+    }
+}
+
+#[test]
+fn a_bad_request_gets_the_engines_error_after_few_tries_and_teaches_nothing() {
+    let fleet = one(Engine::LlamaCpp);
+    let mut call = fleet.call(Api::Chat, with_late_system());
+    call.refused(400, &refusal("bad temperature"));
+    call.reply(400, &[JSON], &refusal("bad temperature"));
+    assert!(call.client.status == Some(400) && call.text().contains("bad temperature"));
+    assert_eq!(fleet.call(Api::Chat, with_late_system()).changes(), "");
+}
+
+#[test]
+fn weak_evidence_must_come_twice_in_a_row() {
+    let refused_then_served = |fleet: &Fleet, status, body: &str| {
+        let mut call = fleet.call(Api::Chat, with_late_system());
+        assert_eq!(call.changes(), "");
+        call.refused(status, body);
+        call.serve();
+    };
+    let is_kept = |fleet: &Fleet| !fleet.call(Api::Chat, with_late_system()).changes().is_empty();
+    let (reworded, failing, lenient) = (one(Engine::Vllm), one(Engine::Vllm), one(Engine::Vllm));
+    refused_then_served(&reworded, 400, &refusal("no"));
+    assert!(is_kept(&reworded));
+    for _ in 0..2 {
+        refused_then_served(&failing, 500, "Internal Server Error");
+    }
+    assert!(is_kept(&failing));
+    for _ in 0..3 {
+        lenient.call(Api::Chat, with_late_system()).serve();
+        refused_then_served(&lenient, 400, STRICT);
+    }
+    assert!(!is_kept(&lenient));
+}
+
+#[test]
+fn the_setting_turns_repairs_off_or_forces_them_and_leaves_translation_alone() {
+    let fleet = |engine, repair| fleet_of(engine, 1, Settings { repair, ..without_retries() });
+    let changes = |fleet: Fleet| fleet.call(Api::Messages, with_late_system()).changes();
+    assert_eq!(changes(fleet(Engine::Ollama, Repair::Auto)), "one_system_message");
+    assert_eq!(changes(fleet(Engine::Ollama, Repair::Off)), "");
+    assert_eq!(changes(fleet(Engine::LlamaCpp, Repair::Auto)), "");
+    assert_eq!(changes(fleet(Engine::LlamaCpp, Repair::Always)), "one_system_message");
+    let off = fleet(Engine::Vllm, Repair::Off);
+    let mut call = off.call(Api::Messages, with_late_system());
+    assert!(call.http.wanted_check().is_none());
+    assert_eq!(call.refused(404, NO_ROUTE).path, CHAT);
+    call.reply(400, &[JSON], STRICT);
+    assert_eq!(call.client.status, Some(400));
+}
+
+#[test]
+fn a_paid_api_gets_the_fields_that_it_asks_for() {
+    let fleet = paid();
+    let mut call = fleet.receive(Api::Chat, saying("a"));
+    let limit = |payload: Payload| {
+        let body: Value = serde_json::from_slice(&payload.body).unwrap();
+        [body["max_tokens"].as_u64(), body["max_completion_tokens"].as_u64()]
+    };
+    assert_eq!(limit(call.send()), [Some(99), None]);
+    let no = refusal("Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead.");
+    assert_eq!(limit(call.refused(400, &no)), [None, Some(99)]);
+    call.serve();
+    assert_eq!(limit(fleet.receive(Api::Chat, saying("a")).send()), [None, Some(99)]);
+}
+
+#[test]
+fn reasoning_is_removed_for_a_backend_that_cannot_read_it() {
+    let history =
+        |item: Value| json!({"model": "m", "input": [item, {"role": "user", "content": "a"}]});
+    let sealed = history(json!({"type": "reasoning", "summary": [], "encrypted_content": "x"}));
+    let content = json!([{"type": "reasoning_text", "text": "x"}]);
+    let open = history(json!({"type": "reasoning", "summary": [], "content": content}));
+    let changes = |fleet: &Fleet, body: &Value| fleet.call(Api::Responses, body.clone()).changes();
+    let (engine, api) = (one(Engine::Vllm), paid());
+    assert_eq!([changes(&engine, &sealed), changes(&engine, &open)], ["no_sealed_reasoning", ""]);
+    assert_eq!([changes(&api, &sealed), changes(&api, &open)], ["", "no_open_reasoning"]);
+
+    let mut wanted_back = api.call(Api::Responses, open.clone());
+    wanted_back.refused(400, &refusal("reasoning must be passed back"));
+    wanted_back.serve();
+    let mut anothers = api.call(Api::Responses, sealed.clone());
+    anothers.refused(400, &refusal("The encrypted content could not be verified."));
+    anothers.serve();
+    assert_eq!([changes(&api, &sealed), changes(&api, &open)], ["", ""]);
+}
+
+#[test]
+fn the_route_is_preferred_while_it_has_room_and_a_conversation_stays() {
+    let fleet = mixed();
+    for turn in 0..5 {
+        let call = fleet.call(Api::Messages, saying(&turn.to_string()));
+        assert_eq!(call.backend_id(), "b1");
+        call.serve();
+    }
+    let running = fleet.call(Api::Messages, saying("a"));
+    let mut body = saying(&"word ".repeat(2000));
+    let spilled = fleet.call(Api::Messages, body.clone());
+    assert_eq!(spilled.backend_id(), "b0");
+    spilled.serve();
+    running.serve();
+    let turns = ["assistant", "user"].map(|role| json!({"role": role, "content": "a"}));
+    body["messages"].as_array_mut().unwrap().extend(turns);
+    assert_eq!(fleet.call(Api::Messages, body).backend_id(), "b0");
+}
+
+#[test]
+fn what_cannot_be_translated_waits_for_the_route_or_is_refused_by_name() {
+    let fleet = mixed();
+    let running = fleet.call(Api::Messages, saying("a"));
+    let mut waiting = fleet.receive(Api::Responses, follow_up());
+    assert!(waiting.send_if_it_can_be().is_none() && waiting.client.status.is_none());
+    running.serve();
+    assert!(waiting.send_if_it_can_be().is_some() && waiting.backend_id() == "b1");
+
+    let mut timed_out = fleet.receive(Api::Responses, follow_up());
+    timed_out.send_if_it_can_be();
+    timed_out.reach_deadline();
+    assert_eq!(timed_out.client.status, Some(503));
+    waiting.drive(|http, env| http.on_failure(Failure::Unreachable("refused".into()), env));
+    waiting.send_if_it_can_be();
+    assert_eq!(waiting.client.status, Some(503));
+
+    let unknown = one(Engine::OpenAi);
+    let mut call = unknown.call(Api::Responses, follow_up());
+    call.reply(404, &[JSON], NO_ROUTE);
+    assert!(call.send_if_it_can_be().is_none());
+    assert!(call.client.status == Some(400) && call.text().contains("previous_response_id"));
+}
+
+#[test]
+fn a_translated_stream_goes_on_wherever_a_chat_can() {
+    let fleet = fleet_of(Engine::Tgi, 2, Settings::default());
+    let mut call = fleet.call(Api::Messages, hello(true));
+    call.head(200, &[SSE]);
+    call.chunk(&token("One"));
+    call.break_connection();
+    let rest: Value = serde_json::from_slice(&call.send().body).unwrap();
+    assert_eq!(rest["messages"][1], json!({"role": "assistant", "content": "One"}));
+    call.reply(200, &[SSE], &(token(" two") + &finish()));
+    assert!(call.text().contains(" two") && call.finish() == Outcome::Ok);
+}
+
+#[test]
+fn an_error_on_a_translated_route_is_in_the_clients_form() {
+    let tgi = r#"{"error":"no good","error_type":"generation"}"#;
+    for (api, stream) in
+        [Api::Messages, Api::Responses].into_iter().flat_map(|it| [(it, false), (it, true)])
+    {
+        for (status, told) in [(422, 422), (429, 429), (424, 500)] {
+            let fleet = one(Engine::Tgi);
+            let mut call = fleet.call(api, hello(stream));
+            call.reply(status, &[JSON], tgi);
+            let error: Value = call.text().parse().unwrap();
+            assert_eq!(
+                (call.client.status, &error["error"]["message"]),
+                (Some(told), &json!("no good"))
+            );
+            assert_eq!(error["type"] == "error", api == Api::Messages);
+        }
+    }
+}
+
+#[test]
+fn a_route_that_carries_less_than_chat_is_passed_over_where_that_matters() {
+    let mut formatted = saying("a");
+    formatted["output_config"] = json!({"format": {"type": "json_schema", "schema": {}}});
+    let image = json!({"type": "image", "source": {"type": "url", "url": "https://example.com/a"}});
+    let mut pictured = saying("a");
+    pictured["tools"] = json!([{"name": "read", "input_schema": {}}]);
+    pictured["messages"][0]["content"] =
+        json!([{"type": "tool_result", "tool_use_id": "a", "content": [image]}]);
+    assert_eq!(one(Engine::LlamaCpp).receive(Api::Messages, pictured).send().path, CHAT);
+    let limited = json!({"input": "a", "max_output_tokens": 20});
+    assert_eq!(one(Engine::Ollama).receive(Api::Responses, limited).send().path, CHAT);
+    for (engine, path) in [(Engine::LlamaCpp, CHAT), (Engine::Ollama, CHAT), (Engine::Vllm, None)] {
+        assert_eq!(one(engine).receive(Api::Messages, formatted.clone()).send().path, path);
+    }
+    let fleet = one(Engine::LlamaCpp);
+    let mut call = fleet.call(Api::Messages, saying("a"));
+    assert_eq!(call.refused(400, &refusal("Cannot determine type of 'item'")).path, CHAT);
+    call.serve();
+    assert_eq!(fleet.call(Api::Messages, saying("a")).changes(), "");
+}
+
+#[test]
+fn a_responses_stream_suits_the_program_that_reads_it() {
+    let fleet = one(Engine::LlamaCpp);
+    let from = |(name, value): (&str, &str)| {
+        let head = http::Request::post("/v1/responses").header(name, value).body(()).unwrap();
+        let (head, body) = (head.into_parts().0, json!({"input": "a", "stream": true}));
+        fleet.arrive(&head, body.to_string(), &[], Instant::START + WARMED_UP).unwrap()
+    };
+    assert_eq!(from(("x-stainless-lang", "python")).send().path, CHAT);
+    let mut codex = from(("originator", "codex_exec"));
+    assert_eq!(codex.send().path, Some("/v1/responses"));
+    codex.reply(400, &[JSON], &refusal("the request exceeds the available context size"));
+    let text = codex.text();
+    let failed = text.split_once("event: response.failed\ndata: ").unwrap().1;
+    let code = &failed.parse::<Value>().unwrap()["response"]["error"]["code"];
+    assert_eq!((codex.client.status, code), (Some(200), &json!("context_length_exceeded")));
+    assert_eq!(codex.finish(), Outcome::ClientError);
+}
+
+#[test]
+fn an_image_for_a_model_of_text_is_the_requests_fault() {
+    let fleet = fleet_of(Engine::LlamaCpp, 1, Settings::default());
+    let mut call = fleet.call(Api::Chat, saying("a"));
+    call.reply(500, &[JSON], &refusal("image input is not supported - hint: ..."));
+    assert_eq!((call.client.status, call.finish()), (Some(400), Outcome::ClientError));
 }
