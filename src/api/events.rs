@@ -305,7 +305,10 @@ impl<'a> Reading<'a> {
         let structured = [delta.tool_calls, delta.function_call, delta.audio].into_iter().flatten();
         self.output_bytes += structured.map(|raw| generated_in(json(Some(raw)))).sum::<usize>();
         if let Some(decoded) = &mut self.decoded {
-            decoded.events.extend((0..).zip(json(delta.tool_calls).items()).map(call_fragment));
+            // Older TGI streams a call by itself, and not in a list.
+            let calls = json(delta.tool_calls);
+            let calls = calls.items().chain(calls.is_object().then_some(calls));
+            decoded.events.extend((0..).zip(calls).map(call_fragment));
         }
     }
 }

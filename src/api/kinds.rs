@@ -16,3 +16,11 @@ pub(crate) enum Api {
     OllamaEmbed,
     OllamaEmbeddings,
 }
+
+impl Api {
+    /// Its clients ask for the longest reply of their makers' models, whatever the context, and take
+    /// a refusal as a sign to shorten the conversation.
+    pub(crate) fn is_for_agents(self) -> bool {
+        matches!(self, Self::Messages | Self::Responses)
+    }
+}

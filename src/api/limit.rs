@@ -14,6 +14,10 @@ pub(super) struct Bounds {
     pub(super) cap: Option<u64>,
     pub(super) context: Option<u64>,
     pub(super) prompt_bytes: u64,
+    /// A limit that does not fit beside so many tokens is fitted.
+    pub(super) least_prompt_tokens: u64,
+    /// The engine has said that the limit does not fit.
+    pub(super) is_refused: bool,
     /// The engine stops at the end of its context. Others refuse a prompt and a limit that
     /// together exceed it.
     pub(super) engine_stops_at_context: bool,
@@ -39,11 +43,15 @@ impl Bounds {
         if self.engine_stops_at_context {
             return Some(wanted.min(context)).filter(|&fitted| fitted < asked).map(Lowered::To);
         }
-        if wanted >= context && self.unlimited_by_default {
+        let is_over =
+            self.is_refused || wanted > context.saturating_sub(self.least_prompt_tokens.max(1));
+        if is_over && self.unlimited_by_default {
             return Some(Lowered::ToContext(context));
         }
-        // Whether a limit of the client's own fits beside the prompt is for the engine to say.
-        (wanted >= context || capped.is_some()).then(|| Lowered::To(wanted.min(self.room(context))))
+        // The room that was refused may have been this estimate.
+        let fitted = wanted.min(self.room(context)).div_ceil(if self.is_refused { 2 } else { 1 });
+        // Whether any other limit fits beside the prompt is for the engine to say.
+        (is_over || capped.is_some()).then_some(Lowered::To(fitted))
     }
 
     /// The limit that stands for none, where an engine would otherwise stop after a few tokens.

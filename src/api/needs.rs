@@ -20,6 +20,12 @@ pub(crate) enum Need {
     EstimatedCount,
     /// It refuses `stream_options`.
     NoStreamOptions,
+    /// A prompt leaves less room than the output limit asks for. It holds for one request.
+    FittedLimit,
+    /// Its template wants the user and the assistant to take turns, tools' results aside.
+    AlternatingRoles,
+    /// It refuses the ids that another server gave to tool calls.
+    PlainCallIds,
     /// Its template takes one system message, which must be first, and no `developer` role.
     OneSystemMessage,
     /// It would render Claude Code's billing line, which differs between sessions.
@@ -30,22 +36,31 @@ pub(crate) enum Need {
     NoSealedReasoning,
     /// It takes no reasoning but what it has sealed itself.
     NoOpenReasoning,
-    /// It takes OpenAI's current fields, and none that only engines have.
+    /// It refuses `max_tokens` in a chat, as OpenAI's reasoning models do.
+    NewLimitName,
+    /// It refuses `max_completion_tokens`.
+    OldLimitName,
+    /// It takes no field that only engines have.
     StandardFields,
 }
 
 impl Need {
-    /// With their names in headers and reports.
-    const ALL: [(Self, &str); 10] = [
+    /// With their names in headers and reports. Of two that a refusal names, the first is tried first.
+    const ALL: [(Self, &str); 15] = [
         (Self::MessagesAsChat, "messages_as_chat"),
         (Self::ResponsesAsChat, "responses_as_chat"),
         (Self::EstimatedCount, "estimated_count"),
         (Self::NoStreamOptions, "no_stream_options"),
+        (Self::FittedLimit, "fitted_limit"),
+        (Self::AlternatingRoles, "alternating_roles"),
+        (Self::PlainCallIds, "plain_call_ids"),
         (Self::OneSystemMessage, "one_system_message"),
         (Self::NoBillingLine, "no_billing_line"),
         (Self::PlainFunctions, "plain_functions"),
         (Self::NoSealedReasoning, "no_sealed_reasoning"),
         (Self::NoOpenReasoning, "no_open_reasoning"),
+        (Self::NewLimitName, "new_limit_name"),
+        (Self::OldLimitName, "old_limit_name"),
         (Self::StandardFields, "standard_fields"),
     ];
 
@@ -72,12 +87,20 @@ impl Need {
             "unrecognized",
         ];
         let says = |words| refusal.says(words);
+        let says_field_is_unknown =
+            || says(&["unsupported parameter", "is unsupported"]) || says(UNKNOWN_FIELD);
         match self {
             Self::MessagesAsChat | Self::ResponsesAsChat | Self::EstimatedCount => {
                 refusal.lacks_route()
             }
             Self::NoStreamOptions => {
                 says(&["stream_options", "include_usage", "stream options"]) || says(UNKNOWN_FIELD)
+            }
+            Self::FittedLimit => refusal.is_overflow(),
+            Self::AlternatingRoles => says(&["alternate", "role 'user' after"]),
+            Self::PlainCallIds => {
+                says(&["ids must be unique", "tool_use.id", "tool call id"])
+                    || (says(&["call"]) && says(&["string too long"]))
             }
             Self::OneSystemMessage => says(&["system message", "role", "developer", "jinja"]),
             Self::NoBillingLine => says(&["x-anthropic-billing-header"]),
@@ -87,10 +110,9 @@ impl Need {
             Self::NoOpenReasoning => {
                 says(&["reasoning", "thinking", "item with id", "array too long"])
             }
-            Self::StandardFields => {
-                says(&["max_completion_tokens", "unsupported parameter", "is unsupported"])
-                    || says(UNKNOWN_FIELD)
-            }
+            Self::NewLimitName => says(&["max_completion_tokens"]),
+            Self::OldLimitName => says(&["max_completion_tokens"]) && says_field_is_unknown(),
+            Self::StandardFields => says_field_is_unknown(),
         }
     }
 }
@@ -101,9 +123,14 @@ pub(crate) struct Needs(u16);
 impl Needs {
     /// Those that the setting `repair` turns off.
     pub(crate) const REPAIRS: Self = Self::HARMLESS
+        .and(Self::OF_FIELDS)
+        .with(Need::AlternatingRoles)
+        .with(Need::PlainCallIds)
         .with(Need::NoSealedReasoning)
-        .with(Need::NoOpenReasoning)
-        .with(Need::StandardFields);
+        .with(Need::NoOpenReasoning);
+    /// The repairs of a request's settings, which no recognised engine needs.
+    pub(crate) const OF_FIELDS: Self =
+        Self(0).with(Need::NewLimitName).with(Need::OldLimitName).with(Need::StandardFields);
     /// The repairs that every engine can take.
     pub(crate) const HARMLESS: Self =
         Self(0).with(Need::OneSystemMessage).with(Need::NoBillingLine).with(Need::PlainFunctions);
@@ -139,7 +166,7 @@ impl Needs {
         Self(self.0 & others.0)
     }
 
-    pub(crate) fn and(self, others: Self) -> Self {
+    pub(crate) const fn and(self, others: Self) -> Self {
         Self(self.0 | others.0)
     }
 

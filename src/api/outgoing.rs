@@ -153,6 +153,8 @@ impl Target {
             cap: self.max_tokens_cap,
             context: self.context,
             prompt_bytes: scan.prompt_bytes,
+            least_prompt_tokens: if api.is_for_agents() { scan.size.least } else { 0 },
+            is_refused: self.needs.has(Need::FittedLimit),
             engine_stops_at_context: self.engine.quirks().stops_at_context,
             // The other two become completions, which have a short default.
             unlimited_by_default: (api.endpoint().unlimited_by_default || is_sent_as_chat)

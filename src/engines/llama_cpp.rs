@@ -41,7 +41,7 @@ pub(super) const PROFILE: Profile = Profile {
     quirks: Quirks {
         has_partial_routes: true,
         indexes_response_events: false,
-        takes_named_tool_choice: false,
+        tool_choices: super::ToolChoices::Modes,
         chat_continuation: ChatContinuation::Always,
         repeats_partial_message: true,
         stores_responses: false,

@@ -24,7 +24,7 @@ pub(crate) use self::health::{KEY_REJECTED, health};
 pub(crate) use self::ollama::GREETING as OLLAMA_GREETING;
 pub(crate) use self::openai::{MODELS_PATH, models};
 pub(crate) use self::profile::{Build, Details, OnDemand, OwnList, Profile, Routes};
-pub(crate) use self::quirks::{ChatContinuation, Quirks, SystemOrder};
+pub(crate) use self::quirks::{ChatContinuation, Quirks, SystemOrder, ToolChoices};
 #[cfg(any(test, fuzzing))]
 pub(crate) use self::recognition::gauges;
 pub(crate) use self::recognition::{by_metrics, by_model_list, gauges_by_rank};

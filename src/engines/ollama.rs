@@ -36,6 +36,18 @@ pub(super) const PROFILE: Profile = Profile {
     quirks: Quirks {
         system_order: SystemOrder::Hoisted,
         has_partial_routes: true,
+        searches_the_web: true,
+        tool_choices: super::ToolChoices::None,
+        chat_options: Some(&[
+            "temperature",
+            "top_p",
+            "seed",
+            "stop",
+            "presence_penalty",
+            "frequency_penalty",
+            "reasoning_effort",
+        ]),
+        reasoning_field: "reasoning",
         slots_per_model: true,
         model_names_ignore_case: true,
         adds_latest_tag: true,

@@ -27,8 +27,11 @@ pub(crate) struct Quirks {
     pub(crate) has_partial_routes: bool,
     /// The events of its Responses streams say which item they belong to.
     pub(crate) indexes_response_events: bool,
-    /// `tool_choice` may name a function.
-    pub(crate) takes_named_tool_choice: bool,
+    /// On its Messages route it runs Anthropic's `web_search` tool.
+    pub(crate) searches_the_web: bool,
+    pub(crate) tool_choices: ToolChoices,
+    /// All the options that its chat reads, where it is known to pass over most.
+    pub(crate) chat_options: Option<&'static [&'static str]>,
 
     pub(crate) chat_continuation: ChatContinuation,
     /// A completion's prompt reaches the model as it is, so a partial reply can be appended.
@@ -70,6 +73,15 @@ pub(crate) struct Quirks {
     pub(crate) salt_fields: &'static [&'static str],
 }
 
+/// The values of `tool_choice` that a chat obeys.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum ToolChoices {
+    All,
+    /// Not a function's name.
+    Modes,
+    None,
+}
+
 /// What an engine does with a chat that ends in an assistant message.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum ChatContinuation {
@@ -106,7 +118,9 @@ impl Quirks {
         drops_billing_line: false,
         has_partial_routes: false,
         indexes_response_events: true,
-        takes_named_tool_choice: true,
+        searches_the_web: false,
+        tool_choices: ToolChoices::All,
+        chat_options: None,
         chat_continuation: ChatContinuation::Unknown,
         continues_completions: true,
         continues_incomplete_item: false,

@@ -10,7 +10,7 @@ mod window;
 
 pub(crate) use lenient::Lenient;
 pub(crate) use outcome::Outcome;
-pub(crate) use prompt::{Block, Layout, Prompt, PromptSize, Work};
+pub(crate) use prompt::{Block, Layout, Prompt, PromptSize, Rewrite, Work};
 pub(crate) use totals::Totals;
 pub(crate) use units::{ByteCount, Instant, Millis, Pace, Tokens};
 pub(crate) use usage::{Bill, Generated, Usage};

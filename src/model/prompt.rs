@@ -24,10 +24,17 @@ pub(crate) struct Prompt {
     /// It holds an earlier reply, so some backend has probably seen its start.
     pub(crate) mid_conversation: bool,
     pub(crate) has_media: bool,
-    /// Its last user message closes a round of calls, whose reasoning most templates then leave out.
-    /// What they render differs from the turn before from here on.
-    pub(crate) reasoning_dropped_from: Option<ByteCount>,
+    /// Why, and from where on, a template may render it otherwise than on the turn before.
+    pub(crate) rewrite: Option<(Rewrite, ByteCount)>,
     pub(crate) layout: Layout,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Rewrite {
+    /// Its last user message closes a round of calls, whose reasoning most templates then leave out.
+    ReasoningDropped,
+    /// A search has just found tools. Some templates show them there, and the rest in the list.
+    ToolsAdded,
 }
 
 /// Where the parts of a prompt end.

@@ -73,6 +73,8 @@ pub(crate) enum BadReply {
     TooLong,
     #[error("the backend's tool call has arguments that are no JSON object")]
     ToolArguments,
+    #[error("the backend changed the name of a tool call")]
+    ToolName,
     #[error("the backend's reply {0}")]
     TooLarge(#[from] TooLarge),
 }

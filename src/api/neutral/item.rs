@@ -84,6 +84,8 @@ pub(crate) struct Call<'a> {
     pub(crate) id: Cow<'a, str>,
     pub(crate) tool: ToolName<'a>,
     pub(crate) arguments: Arguments<'a>,
+    /// A function stands for the tool that the client called.
+    pub(crate) is_lowered: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -225,6 +227,19 @@ impl<'a> Part<'a> {
 impl<'a> From<Content<'a>> for Part<'a> {
     fn from(content: Content<'a>) -> Self {
         Self::new(content, Json::default())
+    }
+}
+
+impl Call<'_> {
+    /// As JSON. Nine letters and digits are the only form that Mistral's templates take.
+    pub(crate) fn numbered_id(number: u64) -> Cow<'static, str> {
+        format!("\"call{number:05}\"").into()
+    }
+}
+
+impl<'a> Content<'a> {
+    pub(crate) fn call(id: Cow<'a, str>, tool: ToolName<'a>, arguments: Arguments<'a>) -> Self {
+        Self::Call(Box::new(Call { id, tool, arguments, is_lowered: false }))
     }
 }
 

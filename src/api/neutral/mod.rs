@@ -4,6 +4,7 @@ mod checks;
 mod errors;
 mod item;
 mod lowered;
+mod options;
 mod reply;
 mod request;
 mod tool;
@@ -16,6 +17,7 @@ pub(crate) use self::item::{
     tool_reference, write_joined,
 };
 pub(crate) use self::lowered::{LoweredKind, LoweredTool, LoweredTools};
+pub(crate) use self::options::{carried_option, is_engines_tuning};
 pub(crate) use self::reply::{
     Change, Counts, Encoder, Event, Fragment, Identity, PartKind, Place, Reply, ReplyPart, Step,
     Stop, Stream, Timings, Voice, Wording, writer,

@@ -57,6 +57,15 @@ pub(crate) struct Field<'a> {
     pub(crate) value: Json<'a>,
 }
 
+impl Request<'_> {
+    /// Leaves out the other options, and warns of them.
+    pub(crate) fn keep_options(&mut self, is_taken: impl Fn(&str) -> bool) {
+        for (name, _) in self.sampling.options.extract_if(.., |(name, _)| !is_taken(name)) {
+            self.warnings.ignored(name);
+        }
+    }
+}
+
 impl<'a> Sampling<'a> {
     pub(crate) fn get(&self, name: &str) -> Json<'a> {
         self.options

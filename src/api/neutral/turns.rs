@@ -10,7 +10,10 @@ type Items<'a> = Box<dyn Iterator<Item = Result<Item<'a>, Untranslatable>> + 'a>
 
 /// A turn is the items that must be seen together: a message with the system messages after it,
 /// or the assistant's items with all that follows their calls before it speaks again.
-pub(crate) struct Turns<'a>(Peekable<Items<'a>>);
+pub(crate) struct Turns<'a> {
+    items: Peekable<Items<'a>>,
+    keeps_users_together: bool,
+}
 
 impl<'a> Turns<'a> {
     /// `system` stands before the `items`.
@@ -19,14 +22,19 @@ impl<'a> Turns<'a> {
         items: impl Iterator<Item = Result<Item<'a>, E>> + 'a,
     ) -> Self {
         let items = system.map(Ok).into_iter().chain(items.map(|item| item.map_err(Into::into)));
-        Self((Box::new(items) as Items<'a>).peekable())
+        Self { items: (Box::new(items) as Items<'a>).peekable(), keeps_users_together: false }
+    }
+
+    /// From here on, every turn lasts until the assistant speaks again.
+    pub(crate) fn keep_users_together(&mut self) {
+        self.keeps_users_together = true;
     }
 
     /// Empty after the last.
     pub(crate) fn next_turn(&mut self) -> Result<Vec<Item<'a>>, Untranslatable> {
         let (mut turn, mut weight) = (Vec::new(), 0);
         let (mut last_speaker, mut has_calls) = (None, false);
-        while let Some(item) = self.0.next_if(|next| {
+        while let Some(item) = self.items.next_if(|next| {
             let belongs = |next: &Item<'_>| match next.role {
                 role if role.instructs() => true,
                 Role::Assistant => {
@@ -34,7 +42,7 @@ impl<'a> Turns<'a> {
                         && (has_calls
                             || turn.last().is_some_and(|last: &Item<'_>| !last.role.instructs()))
                 }
-                _ => has_calls,
+                _ => has_calls || self.keeps_users_together,
             };
             turn.is_empty() || next.as_ref().is_ok_and(belongs)
         }) {
@@ -51,7 +59,7 @@ impl<'a> Turns<'a> {
     }
 
     pub(crate) fn are_over(&mut self) -> bool {
-        self.0.peek().is_none()
+        self.items.peek().is_none()
     }
 }
 

@@ -40,6 +40,10 @@ impl Opening {
         is_in_first_part
     }
 
+    pub(super) fn forget(&mut self) {
+        self.events = Vec::new();
+    }
+
     pub(super) fn size(&self) -> usize {
         self.events.len()
     }

@@ -49,6 +49,7 @@ impl Relay {
     /// Frees the text that a resume would need, and lets the client have what was held.
     pub(crate) fn give_up_resuming(&mut self) {
         self.transcript = None;
+        self.opening.forget();
         self.release();
     }
 
@@ -91,6 +92,7 @@ impl Relay {
                 request: Json::default(),
                 model: "",
                 sent_at: UNIX_EPOCH,
+                prompt_bytes: 0,
                 tools: LoweredTools::default(),
                 wants_usage: !hide_usage,
             };

@@ -1,22 +1,31 @@
-//! The repair of a request's fields for a paid API, which refuses those that it does not know.
+//! The repairs of a request's fields for a paid API, which refuses those that it does not know.
 //!
 //! A field that constrains the reply, such as `grammar`, stays, for that API to refuse by name.
 
-use crate::api::neutral::{Fields, Request};
+use crate::api::neutral::{Fields, Request, is_engines_tuning};
 use crate::api::translate::Warnings;
 use crate::api::{Api, Json, Need, Needs};
 
-/// The name of a chat's output limit. OpenAI's reasoning models refuse the older one.
+const OLD_LIMIT: &str = "max_tokens";
+const NEW_LIMIT: &str = "max_completion_tokens";
+
+/// The name of a chat's output limit.
 pub(crate) fn limit_field(needs: Needs) -> &'static str {
-    if needs.has(Need::StandardFields) { "max_completion_tokens" } else { "max_tokens" }
+    if needs.has(Need::NewLimitName) { NEW_LIMIT } else { OLD_LIMIT }
 }
 
-/// Whether a request with this field might be changed, as it is or translated.
-pub(crate) fn may_be_nonstandard(api: Api, field: &str) -> bool {
+/// The needs that might change a request with this field, as it is or translated.
+pub(crate) fn changed_with_field(api: Api, field: &str) -> Needs {
     match (api, field) {
-        (Api::Chat | Api::Messages, "max_tokens") | (Api::Responses, "max_output_tokens") => true,
-        (Api::OllamaChat | Api::OllamaGenerate, "options") | (Api::Messages, "top_k") => true,
-        _ => is_engines_own(api, field),
+        (Api::Chat | Api::Messages, OLD_LIMIT) | (Api::Responses, "max_output_tokens") => {
+            Need::NewLimitName.into()
+        }
+        (Api::Chat, NEW_LIMIT) => Need::OldLimitName.into(),
+        (Api::OllamaChat | Api::OllamaGenerate, "options") => {
+            Needs::from(Need::NewLimitName).with(Need::StandardFields)
+        }
+        (Api::Messages, "top_k") => Need::StandardFields.into(),
+        _ => Needs::from_iter(is_engines_own(api, field).then_some(Need::StandardFields)),
     }
 }
 
@@ -26,55 +35,46 @@ fn is_engines_own(api: Api, field: &str) -> bool {
         "seed" | "presence_penalty" | "frequency_penalty" => {
             matches!(api, Api::Messages | Api::CountTokens | Api::Responses)
         }
-        "min_p"
-        | "typical_p"
-        | "top_n_sigma"
-        | "repetition_penalty"
-        | "repeat_penalty"
-        | "repeat_last_n"
-        | "length_penalty"
-        | "mirostat"
-        | "mirostat_tau"
-        | "mirostat_eta"
-        | "min_tokens"
-        | "ignore_eos"
-        | "stop_token_ids"
-        | "skip_special_tokens"
-        | "chat_template_kwargs"
-        | "cache_prompt"
-        | "n_keep"
-        | "cache_salt"
-        | "extra_key"
-        | "priority" => true,
-        _ => false,
+        _ => is_engines_tuning(field),
     }
 }
 
 /// Of a request that is translated.
 pub(super) fn keep_standard_options(request: &mut Request<'_>) {
-    let Request { sampling, warnings, .. } = request;
-    for (name, _) in sampling.options.extract_if(.., |(name, _)| is_engines_own(Api::Chat, name)) {
-        warnings.ignored(name);
-    }
-    sampling.thinking = None;
+    request.keep_options(|name| !is_engines_tuning(name));
+    request.sampling.thinking = None;
 }
 
 /// Of a request that stays in its own API. Returns whether any was changed.
-pub(super) fn keep_standard(api: Api, fields: &mut Fields<'_>, warnings: &mut Warnings) -> bool {
-    let has_newer_limit = !fields.get("max_completion_tokens").is_null();
-    let mut has_changed = false;
-    fields.0.retain_mut(|field| match &*field.name {
-        "max_tokens" if api == Api::Chat => {
-            (field.key, has_changed) = (Json::checked(r#""max_completion_tokens""#), true);
-            !has_newer_limit
+pub(super) fn repair(
+    api: Api,
+    needs: Needs,
+    fields: &mut Fields<'_>,
+    warnings: &mut Warnings,
+) -> bool {
+    let count = fields.0.len();
+    if needs.has(Need::StandardFields) {
+        for field in fields.0.extract_if(.., |field| is_engines_own(api, &field.name)) {
+            warnings.ignored(&field.name);
         }
-        "max_completion_tokens" => !field.value.is_null(),
-        name if is_engines_own(api, name) => {
-            warnings.ignored(name);
-            has_changed = true;
-            false
+    }
+    let is_renamed = match api {
+        Api::Chat if needs.has(Need::NewLimitName) => {
+            name_limit(fields, r#""max_completion_tokens""#)
         }
-        _ => true,
-    });
-    has_changed
+        Api::Chat if needs.has(Need::OldLimitName) => name_limit(fields, r#""max_tokens""#),
+        _ => false,
+    };
+    is_renamed || fields.0.len() < count
+}
+
+/// Leaves one output limit, under `key`. Where there are both, engines go by the newer.
+fn name_limit(fields: &mut Fields<'_>, key: &'static str) -> bool {
+    let beaten = if fields.get(NEW_LIMIT).is_null() { NEW_LIMIT } else { OLD_LIMIT };
+    fields.0.retain(|field| field.name != beaten);
+    let mut is_renamed = false;
+    for field in fields.0.iter_mut().filter(|it| it.name == OLD_LIMIT || it.name == NEW_LIMIT) {
+        is_renamed |= std::mem::replace(&mut field.key, Json::checked(key)).raw() != key;
+    }
+    is_renamed
 }

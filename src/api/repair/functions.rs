@@ -35,14 +35,25 @@ pub(super) struct Functions<'a> {
     places: HashMap<ToolName<'a>, usize>,
     /// The type of a tool that was left out.
     left_out: Option<Json<'a>>,
+    /// The engine runs Anthropic's tool for that.
+    searches_the_web: bool,
     pub(super) has_changed_tools: bool,
 }
 
 impl<'a> Functions<'a> {
-    pub(super) fn of(request: &mut Request<'a>) -> Result<Self, Untranslatable> {
-        let mut functions = Self::default();
+    pub(super) fn of(
+        request: &mut Request<'a>,
+        searches_the_web: bool,
+    ) -> Result<Self, Untranslatable> {
+        let mut functions = Self { searches_the_web, ..Self::default() };
         functions.define(std::mem::take(&mut request.tools), request)?;
         Ok(functions)
+    }
+
+    /// Whether the engine runs a tool, or reads a call or result, of this type.
+    fn runs(&self, kind: Json<'_>) -> bool {
+        self.searches_the_web
+            && (kind.escaped().starts_with("web_search") || kind.is("server_tool_use"))
     }
 
     /// Adds tools to the request, and returns the names of their functions.
@@ -68,6 +79,7 @@ impl<'a> Functions<'a> {
                     }
                     Kind::Custom
                 }
+                ToolKind::Hosted(kind) if self.runs(kind) => Kind::Function,
                 ToolKind::Hosted(kind) => {
                     request.warnings.left_out(kind);
                     (self.left_out, self.has_changed_tools) = (Some(kind), true);
@@ -154,7 +166,7 @@ impl<'a> Functions<'a> {
             }
         }
         retain_parts(turn, |part| match part.content {
-            Content::Hosted(kind) => {
+            Content::Hosted(kind) if !self.runs(kind) => {
                 request.warnings.left_out(kind);
                 false
             }
@@ -176,7 +188,8 @@ impl<'a> Functions<'a> {
                     Arguments::Input(_) => Kind::Custom,
                     Arguments::Search(_) => Kind::Search,
                 };
-                part.is_changed |= self.rename(&mut call.tool, kind)?;
+                call.is_lowered = self.rename(&mut call.tool, kind)?;
+                part.is_changed |= call.is_lowered;
             }
             Content::Tools(tools) => _ = self.add(tools, request)?,
             Content::Result(result) if !result.is_of_function => {

@@ -4,20 +4,22 @@
 //! A turn is repaired by what it and earlier turns hold, never later ones. So a conversation that
 //! grows keeps the bytes that the engine has cached.
 
+mod billing_line;
+mod call_ids;
 mod fields;
 mod functions;
 mod own_api;
 mod reasoning;
-mod system;
+mod roles;
 #[cfg(test)]
 mod tests;
 
-pub(super) use self::fields::{limit_field, may_be_nonstandard};
+pub(super) use self::fields::{changed_with_field, limit_field};
 use self::functions::Functions;
 pub(super) use self::own_api::{Spelling, in_own_api, write_content};
 use super::neutral::{Item, LoweredTools, Request};
 use super::translate::{Destination, Untranslatable};
-use super::{Need, Needs};
+use super::{Api, Need, Needs};
 
 /// The repairs of one request, which are made as its turns are read.
 pub(super) struct Repairs<'a> {
@@ -25,6 +27,7 @@ pub(super) struct Repairs<'a> {
     speaks_ollama: bool,
     functions: Option<Functions<'a>>,
     is_first_turn: bool,
+    calls_renamed: u64,
     has_changed_items: bool,
 }
 
@@ -38,20 +41,27 @@ impl<'a> Repairs<'a> {
             fields::keep_standard_options(request);
         }
         let needs = to.needs.with(Need::PlainFunctions).with(Need::NoSealedReasoning);
-        Self::begin(request, needs, false)
+        Self::begin(request, needs, None, to)
     }
 
+    /// `own_api` is `None` for a translation.
     fn begin(
         request: &mut Request<'a>,
         needs: Needs,
-        speaks_ollama: bool,
+        own_api: Option<Api>,
+        to: &Destination<'_>,
     ) -> Result<Self, Untranslatable> {
-        let functions = needs.has(Need::PlainFunctions).then(|| Functions::of(request));
+        let searches = own_api == Some(Api::Messages) && to.quirks().searches_the_web;
+        let functions = needs.has(Need::PlainFunctions).then(|| Functions::of(request, searches));
+        if needs.has(Need::AlternatingRoles) {
+            request.turns.keep_users_together();
+        }
         Ok(Self {
             needs,
-            speaks_ollama,
+            speaks_ollama: own_api.is_some() && to.quirks().speaks_ollama,
             functions: functions.transpose()?,
             is_first_turn: true,
+            calls_renamed: 0,
             has_changed_items: false,
         })
     }
@@ -67,7 +77,7 @@ impl<'a> Repairs<'a> {
         let mut turn = request.turns.next_turn()?;
         let (items, is_first) = (turn.len(), std::mem::take(&mut self.is_first_turn));
         if self.needs.has(Need::NoBillingLine) {
-            system::remove_billing_line(&mut turn);
+            billing_line::remove(&mut turn);
         }
         if self.needs.has(Need::NoSealedReasoning) {
             reasoning::unseal(&mut turn, self.speaks_ollama);
@@ -79,7 +89,13 @@ impl<'a> Repairs<'a> {
             functions.lower_turn(&mut turn, request)?;
         }
         if self.needs.has(Need::OneSystemMessage) {
-            turn = system::fold(turn, is_first, request.follows_stored);
+            turn = roles::fold_system(turn, is_first, request.follows_stored);
+        }
+        if self.needs.has(Need::AlternatingRoles) {
+            turn = roles::join_users(turn);
+        }
+        if self.needs.has(Need::PlainCallIds) {
+            call_ids::make_plain(&mut turn, &mut self.calls_renamed);
         }
         self.has_changed_items |= turn.len() != items || turn.iter().any(|item| item.is_changed);
         Ok(Some(turn))

@@ -8,7 +8,7 @@ use crate::api::neutral::{
     write_joined,
 };
 use crate::api::translate::{Destination, Source, Untranslatable, Warnings};
-use crate::api::{Api, Need, Needs};
+use crate::api::{Api, Needs};
 
 const TOOL_KEYS: [&str; 3] = ["tools", "tool_choice", "parallel_tool_calls"];
 
@@ -54,9 +54,8 @@ fn rewrite(
 ) -> Result<Option<Repaired>, Untranslatable> {
     let mut fields = Fields::of(source.body, api.dialect().keys_ignore_case)?;
     let mut request = (spelling.read)(&fields)?;
-    let has_changed_fields = needs.has(Need::StandardFields)
-        && fields::keep_standard(api, &mut fields, &mut request.warnings);
-    let mut repairs = Repairs::begin(&mut request, needs, to.quirks().speaks_ollama)?;
+    let has_changed_fields = fields::repair(api, needs, &mut fields, &mut request.warnings);
+    let mut repairs = Repairs::begin(&mut request, needs, Some(api), to)?;
     let mut out = Writer::for_source(source.body.len());
     let edits = source.edits.clone().settled();
     edits.write_added(out.raw("{"));
@@ -171,7 +170,7 @@ pub(crate) fn write_content(
                 open_text(out, Json::default());
                 out.string(&tool_reference(name)).raw("}");
             }
-            Content::Result(_) | Content::Reasoning(_) if first.is_changed => {
+            Content::Call(_) | Content::Result(_) | Content::Reasoning(_) if first.is_changed => {
                 write_other(out, first)
             }
             _ => _ = out.raw(first.raw.raw()),

@@ -205,8 +205,8 @@ fn without_a_need_system_messages_stay_but_never_part_a_call_from_its_result() {
 
 #[test]
 fn settings_are_carried_and_unknown_ones_are_named() {
-    let shared =
-        json!({"temperature": 0.5, "top_k": 3, "min_p": 0.1, "seed": 7, "cache_salt": "s"});
+    let shared = json!({"temperature": 0.5, "top_k": 3, "min_p": 0.1, "seed": 7, "cache_salt": "s",
+        "dry_base": 2, "vllm_xargs": {"a": 1}});
     let schema = json!({"type": "object"});
     let format = json!({"type": "json_schema", "schema": schema, "name": "n", "strict": true});
     for (api, own, name) in [
@@ -575,7 +575,7 @@ fn each_side_is_sent_only_the_reasoning_that_it_can_read() {
 fn a_paid_api_gets_its_own_field_names() {
     let to = Target {
         max_tokens_cap: Some(5),
-        ..target(Engine::OpenAi, &[&AS_CHAT, &[Need::StandardFields]])
+        ..target(Engine::OpenAi, &[&AS_CHAT, &[Need::StandardFields, Need::NewLimitName]])
     };
     for (api, fields, warnings) in [
         (Api::Chat, json!({"max_tokens": 9, "top_k": 3}), 1),
@@ -592,9 +592,127 @@ fn a_paid_api_gets_its_own_field_names() {
         );
         assert_eq!(warned(api, &body, &to).len(), warnings);
     }
+    for (need, given, taken) in [
+        (Need::StandardFields, "max_tokens", "max_tokens"),
+        (Need::OldLimitName, "max_completion_tokens", "max_tokens"),
+    ] {
+        let sent = sent(Api::Chat, &with(hello(Api::Chat), json!({given: 9})), &needing(need));
+        assert_eq!(sent, with(hello(Api::Chat), json!({taken: 9})));
+    }
     let body = with(hello(Api::Messages), json!({"max_tokens": 9, "top_k": 3}));
     let with_more = with(body.clone(), json!({"min_p": 0.1}));
     assert_eq!(sent(Api::Messages, &with_more, &needing(Need::StandardFields)), body);
+}
+
+#[test]
+fn the_user_never_speaks_twice_where_roles_must_take_turns() {
+    let needs = [Need::AlternatingRoles, Need::OneSystemMessage];
+    let to = target(Engine::Vllm, &[&AS_CHAT, &needs]);
+    let opening = [
+        said("user", "a"),
+        said("user", "b"),
+        said("assistant", "c"),
+        said("system", "d"),
+        said("user", "e"),
+    ];
+    let calling = json!({"role": "assistant", "content": "", "tool_calls": [call("1", "t", "{}")]});
+    let result = json!({"type": "tool_result", "tool_use_id": "1", "content": "f"});
+    let expected = json!([
+        said("user", "a\n\nb"),
+        said("assistant", "c"),
+        said("user", "d\n\ne"),
+        calling,
+        tool_message("1", "f\n\ng")
+    ]);
+    for (api, key, rest) in [
+        (Api::Chat, "messages", vec![calling.clone(), tool_message("1", "f"), said("user", "g")]),
+        (
+            Api::Messages,
+            "messages",
+            vec![
+                said(
+                    "assistant",
+                    json!([{"type": "tool_use", "id": "1", "name": "t", "input": {}}]),
+                ),
+                said("user", json!([result, block("g")])),
+            ],
+        ),
+        (
+            Api::Responses,
+            "input",
+            vec![
+                json!({"type": "function_call", "call_id": "1", "name": "t", "arguments": "{}"}),
+                json!({"type": "function_call_output", "call_id": "1", "output": "f"}),
+                said("user", "g"),
+            ],
+        ),
+    ] {
+        let items = [opening.to_vec(), rest].concat();
+        assert_eq!(sent(api, &json!({key: items}), &to)["messages"], expected, "{api:?}");
+    }
+}
+
+#[test]
+fn calls_get_ids_that_are_plain_and_distinct_and_nothing_else_changes() {
+    const ID: &str = "functions.t:0";
+    let chat = [
+        json!({"role": "assistant", "reasoning": "r", "tool_calls": [call(ID, "t", "{}")]}),
+        tool_message(ID, "a"),
+    ];
+    let messages = [
+        said("assistant", json!([{"type": "tool_use", "id": ID, "name": "t", "input": {}}])),
+        said("user", json!([{"type": "tool_result", "tool_use_id": ID, "content": "a"}])),
+    ];
+    let responses = [
+        json!({"type": "custom_tool_call", "call_id": ID, "namespace": "n", "name": "t", "input": "i"}),
+        json!({"type": "custom_tool_call_output", "call_id": ID, "output": "a"}),
+    ];
+    let plain = regex::Regex::new(r#"id":"([0-9a-z]{9})""#).unwrap();
+    for (api, key, round) in [
+        (Api::Chat, "messages", chat),
+        (Api::Messages, "messages", messages),
+        (Api::Responses, "input", responses),
+    ] {
+        let items = [round.clone(), round].concat();
+        let body = json!({key: items});
+        let repaired = sent(api, &body, &needing(Need::PlainCallIds)).to_string();
+        let ids = Vec::from_iter(plain.captures_iter(&repaired).map(|it| it[1].to_owned()));
+        assert!(
+            ids.len() == 4 && ids[0] == ids[1] && ids[1] != ids[2] && ids[2] == ids[3],
+            "{repaired}"
+        );
+        let restored = plain.replace_all(&repaired, format!(r#"id":"{ID}""#));
+        assert_eq!(restored.parse::<Value>().unwrap(), body);
+    }
+}
+
+#[test]
+fn ollama_keeps_its_own_search_and_its_chat_is_sent_only_what_it_reads() {
+    let own = sent(Api::Messages, &claude_code(), &target(Engine::Ollama, &[&FOR_AN_ENGINE]));
+    assert_eq!(own["tools"], claude_code()["tools"]);
+
+    let to = target(Engine::Ollama, &[&AS_CHAT]);
+    let choosing =
+        |choice| with(codex(), json!({"tool_choice": choice, "top_k": 3, "reasoning": null}));
+    let named = choosing(json!({"type": "custom", "name": "exec"}));
+    let chat = sent(Api::Responses, &named, &to);
+    assert_eq!(chat["messages"][3]["reasoning"], "Look first.");
+    assert_eq!(names(&chat["tools"], "/function/name"), ["exec"]);
+    assert_eq!(warned(Api::Responses, &named, &to), ["tool_choice", "top_k"]);
+    assert!(sent(Api::Responses, &choosing(json!("none")), &to)["tools"].is_null());
+}
+
+#[test]
+fn an_agents_limit_that_cannot_fit_beside_its_prompt_gives_way() {
+    let messages = [said("user", "word ".repeat(10_000))];
+    let limit = |api, asked: u64, needs: &[Need]| {
+        let to = Target { context: Some(131_072), ..target(Engine::Vllm, &[needs]) };
+        sent(api, &json!({"max_tokens": asked, "messages": messages}), &to)["max_tokens"].as_u64()
+    };
+    assert_eq!(limit(Api::Messages, 128_000, &AS_CHAT), None);
+    assert!((110_000..118_000).contains(&limit(Api::Messages, 128_000, &[]).unwrap()));
+    assert_eq!(limit(Api::Messages, 120_000, &[]), Some(120_000));
+    assert_eq!(limit(Api::Chat, 128_000, &[]), Some(128_000));
 }
 
 #[test]
@@ -675,7 +793,7 @@ proptest! {
 
     #[test]
     fn any_json_gives_json_or_a_refusal(body in misshapen()) {
-        let paid = [Need::NoOpenReasoning, Need::StandardFields, Need::OneSystemMessage];
+        let paid: Vec<_> = Needs::REPAIRS.except(Need::PlainFunctions).iter().collect();
         let tgi = Target { style: ApiStyle::TgiGenerate, ..chat_only() };
         let resumed = Target { resume: Some(("a".into(), 1)), ..target(Engine::Ollama, &[&FOR_AN_ENGINE]) };
         for to in [chat_only(), target(Engine::Vllm, &[&FOR_AN_ENGINE]), target(Engine::OpenAi, &[&paid]), tgi, resumed] {
@@ -694,7 +812,7 @@ proptest! {
     fn a_growing_conversation_keeps_its_bytes_and_a_repair_is_final(
         kinds in prop::collection::vec(0..5u8, 1..7),
         repairs in prop::sample::subsequence(
-            [&FOR_AN_ENGINE[..], &[Need::NoOpenReasoning]].concat(), 0..=5),
+            [&FOR_AN_ENGINE[..], &[Need::NoOpenReasoning, Need::AlternatingRoles, Need::PlainCallIds]].concat(), 0..=7),
         api in prop::sample::select(vec![Api::Chat, Api::Messages, Api::Responses]),
         is_translated: bool,
     ) {

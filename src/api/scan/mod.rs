@@ -31,9 +31,9 @@ use super::engine_controls::{NESTED_KEYS, has_engine_controls, is_engine_control
 use super::json::{Cursor, Json, Malformed, Span};
 use super::objects::CONTINUING_KEYS;
 use super::relay::Hold;
-use super::repair::may_be_nonstandard;
+use super::repair::changed_with_field;
 use super::translate::Carriers;
-use super::{Api, Choices, Need, Needs, Problem};
+use super::{Api, Choices, Needs, Problem};
 use crate::model::{Prompt, PromptSize};
 
 /// Most specific first.
@@ -156,8 +156,6 @@ struct Fields<'a> {
     continues: bool,
     /// Some field asks for what TGI's `/generate` cannot do.
     beyond_tgi: bool,
-    /// Some field may be one that a paid API refuses.
-    is_nonstandard: bool,
     /// A key that was given more often than can be edited.
     overused: Option<&'static str>,
 }
@@ -201,7 +199,7 @@ impl<'a> Fields<'a> {
     fn member(&mut self, api: Api, cursor: &mut Cursor<'a>, key: &Span) -> Result<(), Malformed> {
         let written = cursor.json(key).name().unwrap_or_default();
         let key = canonical(&written, api.dialect().keys_ignore_case);
-        self.is_nonstandard |= may_be_nonstandard(api, &key);
+        self.scan.changed_by = self.scan.changed_by.and(changed_with_field(api, &key));
         if api.endpoint().prompt_keys.contains(&&*key) && cursor.peek() != Some(b'n') {
             self.conversation = Some(Section::read(cursor, Holds::Messages)?);
             return Ok(());
@@ -377,10 +375,7 @@ impl<'a> Fields<'a> {
         scan.session = scan.salted(self.cache_key.unwrap_or(first_message));
         let unhashed: usize = sections.iter().map(|section| section.unhashed_bytes).sum();
         (scan.prompt_bytes, scan.prompt) = (prompt.bytes.0 + unhashed as u64, prompt);
-        scan.changed_by = changed_by(&sections);
-        if self.is_nonstandard {
-            scan.changed_by = scan.changed_by.with(Need::StandardFields);
-        }
+        scan.changed_by = scan.changed_by.and(changed_by(&sections));
         Ok(scan)
     }
 }

@@ -1,4 +1,4 @@
-//! Where a conversation's system prompt ends, and which of its reasoning a template may drop.
+//! Where a conversation's system prompt ends, and what a template may render anew on its last turn.
 
 use super::vocabulary::{Kind, Role};
 
@@ -12,6 +12,10 @@ pub(super) struct Outline {
     pub(super) has_reply: bool,
     /// The first piece of a round of calls with reasoning, which a new user message has just closed.
     pub(super) closed_round: Option<usize>,
+    /// A search has found tools since the assistant last spoke.
+    pub(super) has_new_tools: bool,
+    /// Something stands on the user's side since the assistant last spoke.
+    has_user_spoken: bool,
     /// The first piece with reasoning since the user last spoke.
     reasoning_from: Option<usize>,
     /// A result has followed that reasoning, so an earlier prompt had it.
@@ -24,6 +28,7 @@ pub(super) struct Item {
     pub(super) role: Role,
     pub(super) kind: Kind,
     pub(super) has_reasoning: bool,
+    pub(super) loads_tools: bool,
     pub(super) results: usize,
     /// Its other parts.
     pub(super) parts: usize,
@@ -32,6 +37,14 @@ pub(super) struct Item {
 }
 
 impl Outline {
+    /// Whether `item` has the user speak after a message or a result of the user's own.
+    pub(super) fn is_users_again(&self, item: &Item) -> bool {
+        match item.results {
+            0 => item.role == Role::User && self.has_user_spoken,
+            _ => item.parts > 0,
+        }
+    }
+
     /// `item` has `before` messages before it, and `first` is its first piece.
     pub(super) fn add(&mut self, item: &Item, before: usize, first: usize) {
         let (is_tools, is_system) =
@@ -40,7 +53,12 @@ impl Outline {
         self.leading_tools += usize::from(is_tools && self.leading_tools == before);
         self.leading_system +=
             usize::from((is_tools || is_system) && self.leading_system == before);
-        if item.role == Role::Assistant || item.kind == Kind::Call || item.has_reasoning {
+        let is_reply =
+            item.role == Role::Assistant || item.kind == Kind::Call || item.has_reasoning;
+        self.has_new_tools = !is_reply && (self.has_new_tools || item.loads_tools);
+        // A later system message may become the user's.
+        self.has_user_spoken = !is_reply && self.leading_system <= before;
+        if is_reply {
             (self.has_reply, self.closed_round) = (true, None);
             self.reasoning_from = self.reasoning_from.or(item.has_reasoning.then_some(first));
         } else if item.role == Role::User && (item.results == 0 || item.parts > 0) {

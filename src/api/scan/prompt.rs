@@ -11,7 +11,7 @@ use super::section::{Holds, Piece, Section};
 use super::size::Sizer;
 use super::template::TemplateInputs;
 use crate::api::json::Cursor;
-use crate::model::{Block, ByteCount, Layout, Prompt, PromptSize};
+use crate::model::{Block, ByteCount, Layout, Prompt, PromptSize, Rewrite};
 
 /// An image counts as this much text, about 750 tokens.
 const MEDIA_BYTES: u64 = 3000;
@@ -110,7 +110,8 @@ pub(super) fn digest(
         opening: hash(digest.opening.as_bytes(), seed),
         mid_conversation: outline.has_reply,
         has_media: digest.has_media,
-        reasoning_dropped_from: dropped_from,
+        rewrite: (outline.has_new_tools.then_some((Rewrite::ToolsAdded, layout.tools_end)))
+            .or(dropped_from.map(|from| (Rewrite::ReasoningDropped, from))),
         layout,
         ..digest.hasher.finish()
     };

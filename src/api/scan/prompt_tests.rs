@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{PromptHasher, Scan, scan};
 use crate::api::{Api, Need, seeded};
-use crate::model::Block;
+use crate::model::{Block, Rewrite};
 
 fn scanned(api: Api, body: &Value) -> Scan {
     scan(api, body.to_string().as_bytes(), 7).unwrap()
@@ -226,10 +226,13 @@ fn reasoning_is_dropped_only_on_the_turn_that_closes_a_round_of_calls() {
             scanned(api, &body(&steps, "a")).prompt
         };
         for (letters, kept) in [("urcrcau", "u"), ("urcaus", "u"), ("urcauucrcau", "urcauuc")] {
-            assert_eq!(prompt(letters).reasoning_dropped_from, Some(prompt(kept).bytes));
+            assert_eq!(
+                prompt(letters).rewrite,
+                Some((Rewrite::ReasoningDropped, prompt(kept).bytes))
+            );
         }
         for letters in ["urcrc", "urcs", "urau", "uccau", "urcaurc"] {
-            assert_eq!(prompt(letters).reasoning_dropped_from, None, "{letters}");
+            assert_eq!(prompt(letters).rewrite, None, "{letters}");
         }
         assert!(prompt("uc").mid_conversation && !prompt("us").mid_conversation);
     }
@@ -266,7 +269,6 @@ fn only_a_request_that_a_repair_could_change_is_marked() {
         (tool(json!({"type": "web_search_20250305"})), &[PlainFunctions]),
         (list(json!([{"type": "custom_tool_call"}])), &[PlainFunctions]),
         (list(json!([{"type": "function_call", "namespace": "a"}])), &[PlainFunctions]),
-        (list(json!([{"tool_calls": [{"type": "custom"}]}])), &[PlainFunctions]),
         (list(json!([{"type": "reasoning"}])), &[NoSealedReasoning, NoOpenReasoning]),
         (list(json!([{"reasoning_content": "a"}])), &[NoOpenReasoning]),
         (list(json!([{"type": "message", "id": "a"}])), &[NoOpenReasoning]),
@@ -277,5 +279,47 @@ fn only_a_request_that_a_repair_could_change_is_marked() {
         {
             assert_eq!(found.has(need), needs.contains(&need), "{need:?} in {body}");
         }
+    }
+}
+
+#[test]
+fn roles_that_do_not_take_turns_and_calls_are_marked() {
+    let result = json!({"type": "tool_result"});
+    let item = |letter| match letter {
+        's' => said("system"),
+        'u' => said("user"),
+        'a' => said("assistant"),
+        'c' => json!({"role": "assistant", "tool_calls": [{"id": "c"}]}),
+        't' => said("tool"),
+        'r' => json!({"role": "user", "content": [result, result]}),
+        _ => json!({"role": "user", "content": [result, {"type": "text", "text": "a"}]}),
+    };
+    let found = |letters: &str| {
+        scanned(Api::Chat, &json!({"messages": Vec::from_iter(letters.chars().map(item))}))
+            .changed_by
+    };
+    for letters in ["ssuau", "ucttau", "ucrs", "usas"] {
+        assert!(!found(letters).has(Need::AlternatingRoles), "{letters}");
+    }
+    for letters in ["suu", "usu", "uasu", "uctu", "ucru", "ucm"] {
+        assert!(found(letters).has(Need::AlternatingRoles), "{letters}");
+    }
+    assert!(found("uct").has(Need::PlainCallIds) && !found("uau").has(Need::PlainCallIds));
+}
+
+#[test]
+fn only_the_turn_on_which_a_search_finds_tools_may_be_rewritten_from_the_tools_on() {
+    let reference = json!([{"type": "tool_result", "content": [{"type": "tool_reference"}]}]);
+    for found in
+        [json!({"role": "user", "content": reference}), json!({"type": "tool_search_output"})]
+    {
+        let prompt = |last| {
+            let messages = json!([said("user"), said("assistant"), found, said(last)]);
+            scanned(Api::Messages, &json!({"tools": [{"name": "search"}], "messages": messages}))
+                .prompt
+        };
+        let loading = prompt("system");
+        assert_eq!(loading.rewrite, Some((Rewrite::ToolsAdded, loading.layout.tools_end)));
+        assert_eq!(prompt("assistant").rewrite, None);
     }
 }

@@ -17,7 +17,9 @@ const MOST_FIELDS: usize = 64;
 /// Claude Code puts this at the head of the system prompt, with a new value each session.
 const BILLING_LINE: &str = "x-anthropic-billing-header";
 /// The needs that can change a prompt.
-const REPAIRS: [Need; 5] = [
+const REPAIRS: [Need; 7] = [
+    Need::AlternatingRoles,
+    Need::PlainCallIds,
     Need::OneSystemMessage,
     Need::NoBillingLine,
     Need::PlainFunctions,
@@ -123,6 +125,7 @@ impl Section {
         }
         let is_late_system = item.role == Role::System && self.messages > 0;
         self.note(Need::OneSystemMessage, is_late_system || item.role == Role::Developer);
+        self.note(Need::AlternatingRoles, self.outline.is_users_again(&item));
         self.outline.add(&item, self.messages, first);
         self.messages += 1;
     }
@@ -230,6 +233,8 @@ impl Section {
                 "role" => role = Role::named(value.escaped()),
                 "type" => {
                     kind = Kind::named(value.escaped());
+                    self.item.loads_tools |=
+                        matches!(value.escaped(), "tool_reference" | "tool_search_output");
                     self.note(Need::PlainFunctions, !is_plain_type(value.escaped()));
                     if kind == Kind::Text {
                         return Ok(());
@@ -262,7 +267,7 @@ impl Section {
             // A paid API looks up the ids of items, and knows only its own.
             "id" => self.note(Need::NoOpenReasoning, level == Level::Item),
             "namespace" => self.note(Need::PlainFunctions, true),
-            "tool_calls" => self.note(Need::PlainFunctions, value.raw().contains(r#""custom""#)),
+            "tool_calls" => self.note(Need::PlainCallIds, value.is_set()),
             _ => {}
         }
     }
@@ -273,6 +278,7 @@ impl Section {
             self.note(Need::NoSealedReasoning, true);
             self.note(Need::NoOpenReasoning, true);
         }
+        self.note(Need::PlainCallIds, kind == Kind::Call);
         match level {
             Level::Item => (self.item.kind, self.item.role) = (kind, role),
             Level::Part if kind == Kind::Result => self.item.results += 1,

@@ -57,6 +57,7 @@ impl<'a> Wording<'a> {
             request: Json::checked_body(source.body),
             model: to.client_model,
             sent_at: source.now,
+            prompt_bytes: to.bounds.prompt_bytes,
             tools: Default::default(),
             wants_usage: false,
         }
@@ -76,7 +77,7 @@ impl Translation {
         Self {
             api,
             decoder,
-            reply: Reply::new(wording.model, wording.sent_at, seed),
+            reply: Reply::new(wording.model, wording.sent_at, seed, wording.prompt_bytes),
             encoder: (api.dialect().encoder)(api, wording),
             stream: Stream::default(),
             seam: None,

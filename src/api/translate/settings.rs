@@ -2,45 +2,9 @@
 
 use super::{Destination, Untranslatable};
 use crate::api::Json;
-use crate::api::neutral::{Fields, Request};
+use crate::api::neutral::{Fields, Request, carried_option};
 use crate::config::ApiStyle;
 
-/// Chat has these under the same names, or engines do.
-const CARRIED: [&str; 33] = [
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "typical_p",
-    "top_n_sigma",
-    "seed",
-    "stop",
-    "presence_penalty",
-    "frequency_penalty",
-    "repetition_penalty",
-    "repeat_penalty",
-    "repeat_last_n",
-    "mirostat",
-    "mirostat_tau",
-    "mirostat_eta",
-    "logit_bias",
-    "min_tokens",
-    "ignore_eos",
-    "stop_token_ids",
-    "skip_special_tokens",
-    "reasoning_effort",
-    "chat_template_kwargs",
-    "structured_outputs",
-    "grammar",
-    "json_schema",
-    "regex",
-    "ebnf",
-    "cache_prompt",
-    "cache_salt",
-    "extra_key",
-    "lora_path",
-    "priority",
-];
 /// In the order in which the scan prefers them.
 const LIMITS: [&str; 3] = ["max_completion_tokens", "max_tokens", "max_output_tokens"];
 
@@ -66,7 +30,7 @@ impl<'a> Request<'a> {
                 if field.value.is_set() {
                     return Err(Untranslatable::NotInChat(name.into()));
                 }
-            } else if let Some(name) = CARRIED.into_iter().find(|carried| *carried == name) {
+            } else if let Some(name) = carried_option(name) {
                 self.sampling.set(name, field.value);
             } else if ![known.settled, &LIMITS, &["model", "stream"]]
                 .iter()

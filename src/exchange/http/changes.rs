@@ -7,7 +7,7 @@ use serde_json::json;
 use super::trial::{Candidates, Trial};
 use super::{Head, HttpExchange, Inference, Program};
 use crate::api::{Api, Need, Needs, OrderCheck};
-use crate::config::Repair;
+use crate::config::{Overflow, Repair};
 use crate::engines::SystemOrder;
 use crate::exchange::{Env, Failure};
 use crate::model::Instant;
@@ -22,6 +22,10 @@ pub(super) struct Changes {
     known: Needs,
     /// What it likely needs, and a refusal can disprove.
     presumed: Needs,
+    /// Its own route would move later system messages to the front. Its chat is another matter.
+    hoists: bool,
+    /// This request's check has shown that.
+    has_checked: bool,
     trial: Trial,
     is_accepted: bool,
     repeats: u8,
@@ -68,11 +72,7 @@ impl HttpExchange {
             findings.set_hoists(inference.api, hoists);
             before
         });
-        if hoists {
-            self.changes.known = self.changes.known.with(Need::OneSystemMessage);
-            self.changes.news =
-                Needs::from_iter(before.is_none().then_some(Need::OneSystemMessage));
-        }
+        (self.changes.hoists, self.changes.has_checked) = (hoists, before.is_none());
     }
 
     /// For an attempt on a backend that has just been chosen.
@@ -83,11 +83,8 @@ impl HttpExchange {
         };
         let Changes { repeats, news, .. } = self.changes;
         self.changes = Changes { known: backend.needs, repeats, news, ..Changes::default() };
-        if self.depends_on_check(inference, backend)
-            && backend.findings.hoists(inference.api) == Some(true)
-        {
-            self.changes.known = backend.needs.with(Need::OneSystemMessage);
-        }
+        self.changes.hoists = self.depends_on_check(inference, backend)
+            && backend.findings.hoists(inference.api) == Some(true);
         if self.is_chat_better(inference, backend) && self.needs_full_route(inference, backend) {
             self.changes.known = self.changes.known.and(Needs::from_iter(self.without_route()));
         }
@@ -99,14 +96,15 @@ impl HttpExchange {
     }
 
     pub(super) fn needs(&self) -> Needs {
-        let Changes { known, presumed, trial, .. } = &self.changes;
+        let Changes { known, presumed, hoists, trial, .. } = &self.changes;
         let needs = known.and(trial.tried);
         match self.lacks_route() {
             // No engine drops the line from a chat.
             true if self.may_repair() => needs.with(Need::NoBillingLine),
             true => needs,
             // What was presumed is tried by doing without it.
-            false => needs.and(*presumed).except(presumed.among(trial.tried)),
+            false => (needs.and(*presumed).except(presumed.among(trial.tried)))
+                .and(Needs::from_iter(hoists.then_some(Need::OneSystemMessage))),
         }
     }
 
@@ -143,6 +141,9 @@ impl HttpExchange {
             // It cannot read what another has sealed, and must still be sent its own.
             helped = helped.except(Need::NoSealedReasoning);
         }
+        if self.changes.hoists && self.changes.has_checked && !self.lacks_route() {
+            self.changes.news = self.changes.news.with(Need::OneSystemMessage);
+        }
         let (helped, done_without) = (helped.among(needs), applicable(inference).except(needs));
         let evidence = Evidence { helped, is_firm, done_without };
         if backend.findings.are_changed_by(evidence) {
@@ -176,7 +177,7 @@ impl HttpExchange {
             repairs = open.among(inference.scan.changed_by);
         }
         if backend.engine.is_recognised() {
-            repairs = repairs.except(Need::StandardFields).except(Need::NoOpenReasoning);
+            repairs = repairs.except(Needs::OF_FIELDS).except(Need::NoOpenReasoning);
         }
         if self.lacks_route() {
             // A translation has made these.
@@ -187,7 +188,10 @@ impl HttpExchange {
             route: self.without_route().filter(|_| self.may_translate(backend)),
             is_chat_better: self.is_chat_better(inference, backend),
             repairs: repairs
-                .and(Needs::from_iter(self.sent.asked_usage.then_some(Need::NoStreamOptions))),
+                .and(Needs::from_iter(self.sent.asked_usage.then_some(Need::NoStreamOptions)))
+                .and(Needs::from_iter(
+                    self.may_fit_limit(inference, backend).then_some(Need::FittedLimit),
+                )),
             risky: (self.changes.presumed)
                 .and(Needs::from_iter(backend.is_paid.then_some(Need::NoSealedReasoning))),
             unlikely: backend.findings.done_without,
@@ -195,9 +199,23 @@ impl HttpExchange {
         })
     }
 
+    /// Whether a lower output limit could make the request fit.
+    fn may_fit_limit(&self, inference: &Inference, backend: &AssignedBackend) -> bool {
+        inference.api.is_for_agents()
+            && inference.scan.max_tokens.is_some()
+            && self.exchange.inquiry().settings.max_tokens_overflow == Overflow::Clamp
+            && !backend.engine.quirks().stops_at_context
+            && backend.replica.context.is_some_and(|context| self.sent.clamped_to != Some(context))
+    }
+
     /// Whether the backend's own route carries less than a translation would.
     fn is_chat_better(&self, inference: &Inference, backend: &AssignedBackend) -> bool {
-        backend.engine.quirks().has_partial_routes
+        let quirks = backend.engine.quirks();
+        // In Messages, the only tools that are no functions are those that a server runs.
+        let may_search =
+            inference.api == Api::Messages && inference.scan.changed_by.has(Need::PlainFunctions);
+        quirks.has_partial_routes
+            && !(quirks.searches_the_web && may_search)
             && !inference.api.translated_to().is_empty()
             && self.may_translate(backend)
             && self.may_repair()

@@ -6,7 +6,7 @@ use http::{HeaderValue, Response, StatusCode};
 
 use super::held::{LARGEST_READ, is_encoded};
 use super::{Head, HttpExchange, Program};
-use crate::api::{Api, Framing, Json, Problem};
+use crate::api::{Framing, Json, Problem};
 use crate::exchange::{End, ExchangeError};
 use crate::model::Outcome;
 
@@ -86,7 +86,7 @@ impl HttpExchange {
     /// these words, and Codex by this code.
     fn overflow(&self, error: &ExchangeError) -> Option<Problem> {
         const WORDS: &str = "prompt is too long";
-        self.inference.as_ref().filter(|it| matches!(it.api, Api::Messages | Api::Responses))?;
+        self.inference.as_ref().filter(|it| it.api.is_for_agents())?;
         let said = &error.backends_words().filter(|said| said.is_overflow())?.message;
         let message =
             if said.starts_with(WORDS) { said.clone() } else { format!("{WORDS}: {said}") };

@@ -18,7 +18,8 @@ pub(crate) enum Program {
 
 impl Program {
     pub(crate) fn of(api: Api, headers: &HeaderMap) -> Self {
-        let names_codex = |name| headers.get(name).is_some_and(|it| it.as_bytes().starts_with(b"codex"));
+        let names_codex =
+            |name| headers.get(name).is_some_and(|it| it.as_bytes().starts_with(b"codex"));
         match api {
             Api::Responses if headers.contains_key("x-stainless-lang") => Self::OfficialSdk,
             Api::Responses if names_codex("originator") || names_codex("user-agent") => Self::Codex,

@@ -26,45 +26,65 @@ pub(super) struct Trial {
     pub(super) tried: Needs,
     /// With the last one tried, which has helped if the request is served.
     pub(super) helped: Needs,
-    /// Those tried after a refusal that would not have passed by itself.
+    /// Those that a refusal named.
     pub(super) is_firm: Needs,
     /// The last one tried, and the refusal that it was to end.
     last: Option<(Need, EngineError)>,
 }
 
+/// What it shows of the backend if a change helps.
+#[derive(Clone, Copy, PartialEq)]
+enum Proof {
+    Firm,
+    /// The refusal may have been this request's own fault, or have passed by itself.
+    Weak,
+    None,
+}
+
 impl Trial {
     /// The trial with one more change, if any is worth a try.
     pub(super) fn after(&self, refusal: &EngineError, candidates: &Candidates) -> Option<Self> {
-        let (need, is_firm) = self.choose(refusal, candidates)?;
+        let (need, proof) = self.choose(refusal, candidates)?;
         let in_vain = self.last.iter().filter(|(_, before)| before == refusal).map(|(it, _)| *it);
+        let helped = self.helped.except(Needs::from_iter(in_vain));
         Some(Self {
             tried: self.tried.with(need),
-            helped: self.helped.except(Needs::from_iter(in_vain)).with(need),
-            is_firm: if is_firm { self.is_firm.with(need) } else { self.is_firm },
+            helped: if proof == Proof::None { helped } else { helped.with(need) },
+            is_firm: if proof == Proof::Firm { self.is_firm.with(need) } else { self.is_firm },
             last: Some((need, refusal.clone())),
         })
     }
 
-    fn choose(&self, refusal: &EngineError, candidates: &Candidates) -> Option<(Need, bool)> {
-        /// These would change most requests, so any bad request would be sent twice.
-        const ONLY_IF_NAMED: [Need; 3] =
-            [Need::NoStreamOptions, Need::StandardFields, Need::NoBillingLine];
+    fn choose(&self, refusal: &EngineError, candidates: &Candidates) -> Option<(Need, Proof)> {
+        /// The others would change most requests, so any bad request would be sent twice.
+        const WORTH_A_GUESS: [Need; 4] = [
+            Need::OneSystemMessage,
+            Need::PlainFunctions,
+            Need::NoSealedReasoning,
+            Need::NoOpenReasoning,
+        ];
         let status = refusal.status?;
         if let Some(route) = candidates.route.filter(|it| it.is_named_in(refusal)) {
-            return Some((route, !matches!(status, 400 | 403)));
+            return Some((
+                route,
+                if matches!(status, 400 | 403) { Proof::Weak } else { Proof::Firm },
+            ));
         }
         let left = candidates.repairs.except(self.tried);
         let left = match status {
-            _ if refusal.is_overflow() => return None,
+            _ if Need::FittedLimit.is_named_in(refusal) => {
+                let may_help = left.has(Need::FittedLimit) && !candidates.seems_too_long;
+                return may_help.then_some((Need::FittedLimit, Proof::None));
+            }
             400 | 422 => left,
             404 => left.among(Need::NoOpenReasoning.into()),
-            500 => left.except(Need::NoStreamOptions).except(Need::StandardFields),
+            500 => left.except(Need::NoStreamOptions).except(Needs::OF_FIELDS),
             _ => return None,
         };
         if let Some(named) = left.iter().find(|need| need.is_named_in(refusal)) {
-            return Some((named, true));
+            return Some((named, Proof::Firm));
         }
-        let guesses = left.except(Needs::from_iter(ONLY_IF_NAMED)).except(candidates.risky);
+        let guesses = left.among(Needs::from_iter(WORTH_A_GUESS)).except(candidates.risky);
         let guess = match status {
             _ if candidates.seems_too_long => None,
             400 | 422 => guesses.iter().next(),
@@ -72,6 +92,6 @@ impl Trial {
             _ => None,
         };
         let as_chat = candidates.route.filter(|_| candidates.is_chat_better && status == 400);
-        guess.map(|need| (need, status != 500)).or(as_chat.map(|route| (route, false)))
+        guess.map(|need| (need, Proof::Weak)).or(as_chat.map(|route| (route, Proof::None)))
     }
 }

@@ -1,8 +1,8 @@
 //! What one model on one backend was found to need.
 //!
 //! A refusal alone proves nothing, since a client can bring one about. A need is kept only when the
-//! changed request was served; and where the evidence is weak, or the replica has served such a
-//! request as it was, only when that happens twice in a row.
+//! changed request was served, and where the evidence is weak, only when that happens twice in a row.
+//! While the replica serves such requests as they are, the odd ones change nothing for the others.
 
 use super::state::BackendState;
 use crate::api::{Api, Need, Needs};
@@ -16,8 +16,10 @@ const RECHECK_AFTER: Millis = Millis::seconds(600.0);
 pub(crate) struct Findings {
     needed: Needs,
     found_at: Option<Instant>,
-    /// Those that have helped once.
+    /// Those that have helped since it last did without them.
     suspected: Needs,
+    /// When the latest of them first helped.
+    suspected_at: Option<Instant>,
     /// It has served a request that each of these would have changed.
     pub(crate) done_without: Needs,
     /// Whether it moves later system messages to the front, once that was checked.
@@ -30,7 +32,7 @@ pub(crate) struct Findings {
 pub(crate) struct Evidence {
     /// It was refused without these.
     pub(crate) helped: Needs,
-    /// Those whose refusal was no mere failure, which could have passed by itself.
+    /// Those that their refusal named.
     pub(crate) is_firm: Needs,
     pub(crate) done_without: Needs,
 }
@@ -57,7 +59,12 @@ impl Findings {
     /// Returns the needs that are news.
     pub(crate) fn learn(&mut self, evidence: Evidence, now: Instant) -> Needs {
         let Evidence { helped, is_firm, done_without } = evidence;
-        let found = helped.among(is_firm.except(self.done_without).and(self.suspected));
+        if !helped.except(self.suspected).is_empty() {
+            self.suspected_at = Some(now);
+        }
+        let has_lasted = self.suspected_at.is_some_and(|at| now - at >= RECHECK_AFTER);
+        let disproved = if has_lasted { Needs::default() } else { self.done_without };
+        let found = helped.among(is_firm.and(self.suspected)).except(disproved);
         let news = found.except(self.needed);
         self.suspected = self.suspected.and(helped).except(done_without);
         self.done_without = self.done_without.except(found).and(done_without);
@@ -81,8 +88,12 @@ impl Findings {
 
     /// What refusals and checks have shown, on any route.
     pub(crate) fn found(&self, now: Instant) -> Needs {
-        let hoists = [self.hoists_on_messages, self.hoists_on_responses].contains(&Some(true));
-        self.current(now).and(Needs::from_iter(hoists.then_some(Need::OneSystemMessage)))
+        let current = self.current(now);
+        let hoists = [Api::Messages, Api::Responses].into_iter().any(|api| {
+            self.hoists(api) == Some(true)
+                && !Need::without_route(api).is_some_and(|it| current.has(it))
+        });
+        current.and(Needs::from_iter(hoists.then_some(Need::OneSystemMessage)))
     }
 
     fn current(&self, now: Instant) -> Needs {

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use parking_lot::Mutex;
 
 use super::replies::{CacheCheck, Replies, Reply};
-use crate::model::{ByteCount, Prompt, Tokens};
+use crate::model::{ByteCount, Prompt, Rewrite, Tokens};
 
 /// Assumed of a cache whose size is not known, until reported cached tokens say otherwise.
 /// A judgement: too large costs one miss, and too small gives up hits.
@@ -34,6 +34,8 @@ pub(crate) struct CacheClock {
     has_hit: AtomicBool,
     /// Its template was last seen to keep reasoning past a user message.
     keeps_reasoning: AtomicBool,
+    /// The last conversation in which a search had found tools was still cached.
+    defers_tools: AtomicBool,
     /// Nothing is taken under this lock.
     replies: Mutex<Replies>,
 }
@@ -49,6 +51,7 @@ impl CacheClock {
             largest: AtomicU64::new(LARGEST_SIZE),
             has_hit: AtomicBool::new(false),
             keeps_reasoning: AtomicBool::new(false),
+            defers_tools: AtomicBool::new(true),
             replies: Mutex::default(),
         }
     }
@@ -99,8 +102,15 @@ impl CacheClock {
 
     /// The start of a prompt that the engine renders as it did on the turn before.
     pub(crate) fn unchanged_part(&self, prompt: &Prompt) -> ByteCount {
-        let dropped = prompt.reasoning_dropped_from.filter(|_| !self.keeps_reasoning.load(Relaxed));
-        dropped.unwrap_or(prompt.bytes)
+        let rewrite = prompt.rewrite.filter(|&(cause, _)| !self.survives(cause).load(Relaxed));
+        rewrite.map_or(prompt.bytes, |(_, from)| from)
+    }
+
+    fn survives(&self, cause: Rewrite) -> &AtomicBool {
+        match cause {
+            Rewrite::ReasoningDropped => &self.keeps_reasoning,
+            Rewrite::ToolsAdded => &self.defers_tools,
+        }
     }
 
     /// A reply's cached tokens. No count is zero on a `route` that has given one.
@@ -112,15 +122,17 @@ impl CacheClock {
     pub(crate) fn correct(&self, reply: &Reply<'_>) -> CacheCheck {
         let stated = Some(self.largest.load(Relaxed)).filter(|&tokens| tokens < LARGEST_SIZE);
         let mut replies = self.replies.lock();
-        if let Some(kept) = replies.kept_reasoning(reply) {
-            self.keeps_reasoning.store(kept, Relaxed);
+        if let Some((cause, from)) = reply.prompt.rewrite
+            && let Some(survived) = replies.survived(reply, from)
+        {
+            self.survives(cause).store(survived, Relaxed);
         }
         let check = replies.check(reply, stated.map(Tokens::from));
         drop(replies);
         let (size, found) = (self.size(), reply.found);
         let has_hit = self.has_hit.fetch_or(found > Tokens::ZERO, Relaxed) || found > Tokens::ZERO;
         match check {
-            CacheCheck::ReasoningDropped => {}
+            CacheCheck::Rewritten => {}
             // An engine whose cache is off loses every hit, and none should be expected of it.
             CacheCheck::Lost(_) if has_hit => {}
             _ if falls_short(found, reply.expected) => self.set_size(size - size / SHRINK_DIVISOR),

@@ -30,8 +30,8 @@ pub(crate) enum CacheCheck {
     Ordinary,
     Hit,
     Lost(LostHit),
-    /// The template may have left out earlier reasoning, so that nothing was sure.
-    ReasoningDropped,
+    /// The template may have rendered earlier turns anew, so that nothing was sure.
+    Rewritten,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -126,8 +126,8 @@ impl Replies {
 
     pub(super) fn check(&mut self, reply: &Reply<'_>, capacity: Option<Tokens>) -> CacheCheck {
         let mut outlasted = None;
-        let check = if reply.prompt.reasoning_dropped_from.is_some() {
-            CacheCheck::ReasoningDropped
+        let check = if reply.prompt.rewrite.is_some() {
+            CacheCheck::Rewritten
         } else if falls_short(reply.found, reply.expected) {
             self.lost(reply, capacity).map_or(CacheCheck::Ordinary, CacheCheck::Lost)
         } else if falls_short(Tokens::ZERO, reply.expected) {
@@ -155,10 +155,9 @@ impl Replies {
         check
     }
 
-    /// Whether the engine found a round of calls although a user message had closed it. `None` if
-    /// this reply does not tell.
-    pub(super) fn kept_reasoning(&self, reply: &Reply<'_>) -> Option<bool> {
-        let from = reply.prompt.reasoning_dropped_from?;
+    /// Whether the engine found the turn before, although a template may rewrite it `from` there on.
+    /// `None` if this reply does not tell.
+    pub(super) fn survived(&self, reply: &Reply<'_>, from: ByteCount) -> Option<bool> {
         let last_turn = self.last_with(reply, from)?;
         let round = last_turn.tokens * (1.0 - from.as_f64() / last_turn.bytes.as_f64());
         (round > SLACK).then(|| reply.found > last_turn.tokens - round / 2.0)

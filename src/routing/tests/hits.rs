@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::engines::Gauges;
+use crate::model::Rewrite;
 
 /// Of each message of a `conversation`.
 const MESSAGE: f64 = 512.0;
@@ -150,7 +151,7 @@ fn a_missing_count_is_zero_only_where_one_was_given_before() {
 fn a_closed_round_is_not_expected_until_the_template_is_seen_to_keep_it() {
     let closing = |number| {
         let mut request = turn(number, 41);
-        request.prompt.reasoning_dropped_from = Some(ByteCount(10 * 2048));
+        request.prompt.rewrite = Some((Rewrite::ReasoningDropped, ByteCount(10 * 2048)));
         request
     };
     let mut rig = engine(Some(1e6));
@@ -161,6 +162,23 @@ fn a_closed_round_is_not_expected_until_the_template_is_seen_to_keep_it() {
         rig.answer(turn(number, 40), Some(0.0));
         assert_eq!(rig.expected(closing(number)), expected * MESSAGE as u64, "{number}");
         let check = rig.answer(closing(number), Some(f64::from(found) * MESSAGE));
-        assert_eq!((check, rig.sizes()), (CacheCheck::ReasoningDropped, sizes));
+        assert_eq!((check, rig.sizes()), (CacheCheck::Rewritten, sizes));
+    }
+}
+
+#[test]
+fn found_tools_keep_the_conversation_until_the_template_is_seen_to_list_them() {
+    let loading = |number| {
+        let mut request = turn(number, 41);
+        request.prompt.rewrite = Some((Rewrite::ToolsAdded, ByteCount(10 * 2048)));
+        request
+    };
+    let mut rig = engine(Some(1e6));
+    let sizes = rig.sizes();
+    for (number, (expected, found)) in (1..).zip([(40, 40), (40, 10), (10, 10)]) {
+        rig.answer(turn(number, 40), Some(0.0));
+        assert_eq!(rig.expected(loading(number)), expected * MESSAGE as u64, "{number}");
+        let check = rig.answer(loading(number), Some(f64::from(found) * MESSAGE));
+        assert_eq!((check, rig.sizes()), (CacheCheck::Rewritten, sizes));
     }
 }

@@ -240,7 +240,7 @@ impl Ledger {
             && let Some(memory) = self.engines.get_mut(&last.slot)
         {
             match check {
-                CacheCheck::ReasoningDropped => {}
+                CacheCheck::Rewritten => {}
                 CacheCheck::Lost(_) => memory.note_lost_hit(last.expected),
                 CacheCheck::Ordinary | CacheCheck::Hit => {
                     memory.correct(last.expected, cached, conversation.idle_since)

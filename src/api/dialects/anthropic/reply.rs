@@ -121,7 +121,7 @@ fn write_stop<'w>(out: &'w mut Writer, reply: &Reply) -> &'w mut Writer {
 
 /// `input_tokens` leaves out what came from the cache.
 fn write_usage<'w>(out: &'w mut Writer, reply: &Reply) -> &'w mut Writer {
-    let ((prompt, output), cached) = (reply.tokens(), reply.cached_tokens());
+    let ((prompt, output), cached) = (reply.tokens_or_estimate(), reply.cached_tokens());
     out.key("usage").raw("{").field("input_tokens", prompt - cached.unwrap_or(0));
     out.field_if_some("cache_creation_input_tokens", cached.map(|_| 0));
     out.field_if_some("cache_read_input_tokens", cached).field("output_tokens", output).raw("}")

@@ -2,7 +2,7 @@
 
 use crate::api::json::{Json, TooMany, Walk, Writer};
 use crate::api::neutral::{
-    Arguments, Call, Content, Fields, Format, Image, Item, Part, Reasoning, Request, Role, Tool,
+    Arguments, Content, Fields, Format, Image, Item, Part, Reasoning, Request, Role, Tool,
     ToolChoice, ToolKind, ToolName, ToolResult, Turns, write_joined,
 };
 use crate::api::repair::{Spelling, write_content};
@@ -157,11 +157,7 @@ fn read_block<'a>(walk: &mut Walk<'a>) -> Result<Part<'a>, TooMany> {
             document([title, context], vec![Content::Text(source.data.escaped()).into()])
         }
         "search_result" => document([title, source.raw], parts),
-        "tool_use" => Content::Call(Box::new(Call {
-            id: id.raw().into(),
-            tool: ToolName::of(name),
-            arguments: Arguments::Json(input),
-        })),
+        "tool_use" => Content::call(id.raw().into(), ToolName::of(name), Arguments::Json(input)),
         "tool_result" => Content::Result(ToolResult {
             call_id: call_id.raw().into(),
             parts,
@@ -233,8 +229,10 @@ fn write_message(out: &mut Writer, item: &Item<'_>) {
 
 fn write_block(out: &mut Writer, part: &Part<'_>) {
     match &part.content {
+        Content::Call(call) => _ = out.open_without(part.raw, &["id"]).field("id", &call.id),
         Content::Result(result) => {
-            out.open_without(part.raw, &["content"]).key("content");
+            out.open_without(part.raw, &["tool_use_id", "content"]);
+            out.field("tool_use_id", &result.call_id).key("content");
             write_content(out, &result.parts, "text", write_block);
         }
         Content::Reasoning(reasoning) => {

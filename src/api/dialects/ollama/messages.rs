@@ -120,7 +120,7 @@ pub(super) fn write_message(out: &mut Writer, item: &Item<'_>) {
 struct OpenCalls<'a> {
     /// Each one's id and name, as JSON.
     waiting: VecDeque<(Cow<'a, str>, Json<'a>)>,
-    ids_made: usize,
+    ids_made: u64,
 }
 
 impl<'a> OpenCalls<'a> {
@@ -133,8 +133,7 @@ impl<'a> OpenCalls<'a> {
             if self.waiting.len() < MOST_OPEN_CALLS {
                 self.waiting.push_back((id.clone(), name));
             }
-            let call = Call { id, tool: ToolName::of(name), arguments: Arguments::Json(arguments) };
-            Ok(Part::new(Content::Call(Box::new(call)), raw))
+            Ok(Part::new(Content::call(id, ToolName::of(name), Arguments::Json(arguments)), raw))
         })
     }
 
@@ -150,9 +149,8 @@ impl<'a> OpenCalls<'a> {
         }
     }
 
-    /// Nine letters and digits, the only form that Mistral's templates take.
     fn new_id(&mut self) -> Cow<'a, str> {
         self.ids_made += 1;
-        format!("\"call{:05}\"", self.ids_made).into()
+        Call::numbered_id(self.ids_made)
     }
 }

@@ -53,18 +53,29 @@ fn read_part<'a>(walk: &mut Walk<'a>) -> Part<'a> {
 fn read_call<'a>(walk: &mut Walk<'a>) -> Part<'a> {
     let (raw, [id, function]) = walk.pick(["id", "function"]);
     let [name, arguments] = function.pick(["name", "arguments"]);
-    let arguments = Arguments::Json(arguments);
-    let call = Call { id: id.raw().into(), tool: ToolName::of(name), arguments };
-    Part::new(Content::Call(Box::new(call)), raw)
+    Part::new(Content::call(id.raw().into(), ToolName::of(name), Arguments::Json(arguments)), raw)
 }
 
-/// A chat's own message that a repair has changed. The assistant's has only lost its reasoning.
+/// A chat's own message that a repair has changed. The assistant's keeps its words.
 pub(super) fn write_repaired(out: &mut Writer, item: &Item<'_>) {
     if let Some(result) = item.results().next() {
-        out.open_without(item.raw, &["content"]);
+        out.open_without(item.raw, &["tool_call_id", "content"]);
+        out.field_if_some("tool_call_id", Some(&result.call_id).filter(|id| *id != "null"));
         write_content(out.key("content"), &result.parts, "text", |_, _| {});
     } else if item.role == Role::Assistant {
-        out.open_without(item.raw, &REASONING_KEYS);
+        let lost: &[_] = if item.reasonings().next().is_none() { &REASONING_KEYS } else { &[] };
+        let rewritten: &[_] = if item.has_calls() { &["tool_calls"] } else { &[] };
+        out.open_without(item.raw, &[lost, rewritten].concat());
+        if item.has_calls() {
+            out.key("tool_calls").raw("[");
+            for part in &item.parts {
+                if let Content::Call(call) = &part.content {
+                    let id = Some(&call.id).filter(|id| *id != "null");
+                    out.item().open_without(part.raw, &["id"]).field_if_some("id", id).raw("}");
+                }
+            }
+            out.raw("]");
+        }
     } else {
         out.open_without(item.raw, &["role", "content"]);
         out.key("role").string(&item.role_name().unwrap_or_default());

@@ -14,7 +14,7 @@ use crate::api::translate::{
     Decoder, Destination, Echo, Source, Translated, Translation, Untranslatable, list,
 };
 use crate::config::ApiStyle;
-use crate::engines::ChatContinuation;
+use crate::engines::{ChatContinuation, ToolChoices};
 
 const TEMPLATE_ARGUMENTS: &str = "chat_template_kwargs";
 /// Some engines and templates fail on a function without a schema.
@@ -82,11 +82,9 @@ pub(crate) fn send(
         out.raw("]");
     }
     let wording = Wording { tools: repairs.finish(&mut request)?, ..wording };
-    if let ToolChoice::Named(name) = &request.tool_choice
-        && !quirks.takes_named_tool_choice
-    {
-        request.tools.retain(|tool| tool.name == *name);
-        request.tool_choice = ToolChoice::Required;
+    fit_choice(&mut request, quirks.tool_choices);
+    if let Some(taken) = quirks.chat_options {
+        request.keep_options(|name| taken.contains(&name));
     }
     if open_message.is_some() && quirks.chat_continuation == ChatContinuation::Unknown {
         request.warnings.add("this backend may not continue a last assistant message".into());
@@ -129,6 +127,22 @@ pub(crate) fn begin(source: &Source<'_>, to: &Destination<'_>) -> Writer {
         out.key("model").string(model);
     }
     out
+}
+
+/// Where an engine would pass over the choice, its list of tools comes as near to it as it can.
+fn fit_choice(request: &mut Request<'_>, obeyed: ToolChoices) {
+    if let ToolChoice::Named(name) = &request.tool_choice
+        && obeyed != ToolChoices::All
+    {
+        request.tools.retain(|tool| tool.name == *name);
+        request.tool_choice = ToolChoice::Required;
+    }
+    match request.tool_choice {
+        _ if obeyed != ToolChoices::None => {}
+        ToolChoice::Never => request.tools.clear(),
+        ToolChoice::Required => request.warnings.ignored("tool_choice"),
+        _ => {}
+    }
 }
 
 fn write_tools(out: &mut Writer, request: &Request<'_>) {

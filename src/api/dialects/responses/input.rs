@@ -3,8 +3,7 @@
 use super::request::{TOOL_SEARCH, read_tools};
 use crate::api::json::{Json, TooMany, Walk, Writer};
 use crate::api::neutral::{
-    Arguments, Call, Content, Image, Item, Part, Reasoning, Role, ToolName, ToolResult,
-    write_joined,
+    Arguments, Content, Image, Item, Part, Reasoning, Role, ToolName, ToolResult, write_joined,
 };
 use crate::api::repair::write_content;
 
@@ -45,9 +44,10 @@ pub(super) fn read_item<'a>(walk: &mut Walk<'a>, is_stored: bool) -> Result<Item
     };
     let only = |role, content| item(role, vec![Part::new(content, raw)]);
     let call = |name, arguments| {
-        let call =
-            Call { id: call_id.raw().into(), tool: ToolName::within(namespace, name), arguments };
-        only(Role::Assistant, Content::Call(Box::new(call)))
+        only(
+            Role::Assistant,
+            Content::call(call_id.raw().into(), ToolName::within(namespace, name), arguments),
+        )
     };
     let result = |parts, is_of_function| {
         let call_id = call_id.raw().into();
@@ -157,18 +157,33 @@ pub(super) fn write_item(out: &mut Writer, item: &Item<'_>) {
             out.field("summary", "[]").field("content", r#"[{"type":"reasoning_text","text":"#);
             write_joined(out, reasoning.texts.iter().copied()).raw("}]");
         }
-        Some(Content::Call(call)) => {
-            let rewritten = ["type", "id", "name", "namespace", "arguments", "input", "execution"];
+        Some(Content::Call(call)) if call.is_lowered => {
+            let rewritten =
+                ["type", "id", "call_id", "name", "namespace", "arguments", "input", "execution"];
             out.open_without(item.raw, &rewritten).key("type").string("function_call");
+            out.field("call_id", &call.id);
             call.arguments.write(out.key("name").string(&call.tool.name).key("arguments"));
+        }
+        Some(Content::Call(call)) => {
+            out.open_without(item.raw, &["call_id"]).field("call_id", &call.id);
+        }
+        // A list of tools that a search has found is in a field of its own.
+        Some(Content::Result(result))
+            if result.parts.iter().any(|it| matches!(it.content, Content::Tools(_))) =>
+        {
+            out.open_without(item.raw, &["call_id"]).field("call_id", &result.call_id);
         }
         Some(Content::Result(result)) => {
             if result.is_of_function {
-                out.open_without(item.raw, &["type", "id", "output", "tools", "execution"]);
+                out.open_without(
+                    item.raw,
+                    &["type", "id", "call_id", "output", "tools", "execution"],
+                );
                 out.key("type").string("function_call_output");
             } else {
-                out.open_without(item.raw, &["id", "output"]);
+                out.open_without(item.raw, &["id", "call_id", "output"]);
             }
+            out.field("call_id", &result.call_id);
             write_content(out.key("output"), &result.parts, "input_text", |_, _| {});
         }
         _ if item.role == Role::Assistant => _ = out.open_without(item.raw, &["id"]),

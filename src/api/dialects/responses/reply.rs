@@ -190,7 +190,7 @@ fn completed_at(reply: &Reply) -> u64 {
 }
 
 fn write_usage(out: &mut Writer, reply: &Reply) {
-    let (prompt, output) = reply.tokens();
+    let (prompt, output) = reply.tokens_or_estimate();
     out.raw("{").field("input_tokens", prompt).key("input_tokens_details").raw("{");
     out.field("cached_tokens", reply.cached_tokens().unwrap_or(0));
     out.field("cache_write_tokens", 0).raw("}");

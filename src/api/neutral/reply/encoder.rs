@@ -35,6 +35,7 @@ pub(crate) struct Wording<'a> {
     /// As the client wrote it.
     pub(crate) model: &'a str,
     pub(crate) sent_at: SystemTime,
+    pub(crate) prompt_bytes: u64,
     pub(crate) tools: LoweredTools,
     /// On an API whose streams have usage only if they are asked.
     pub(crate) wants_usage: bool,

@@ -41,6 +41,7 @@ pub(crate) struct Reply {
     pub(crate) sent_at: SystemTime,
     /// Makes the ids that no engine gave.
     pub(crate) seed: u64,
+    prompt_bytes: u64,
     pub(crate) parts: Parts,
     /// The items of a JSON list, for the next words.
     pub(crate) logprobs: String,
@@ -64,12 +65,13 @@ pub(crate) struct GivenIdentity {
 }
 
 impl Reply {
-    pub(crate) fn new(model: &str, sent_at: SystemTime, seed: u64) -> Self {
+    pub(crate) fn new(model: &str, sent_at: SystemTime, seed: u64, prompt_bytes: u64) -> Self {
         Self {
             given: None,
             model: serde_json::Value::from(model).to_string(),
             sent_at,
             seed,
+            prompt_bytes,
             parts: Parts::default(),
             logprobs: String::new(),
             counts: Counts::default(),
@@ -210,6 +212,19 @@ impl Reply {
     pub(crate) fn tokens(&self) -> (u64, u64) {
         let usage = self.counts.usage;
         (usage.prompt_tokens.map_or(0, Tokens::whole), usage.output_tokens.map_or(0, Tokens::whole))
+    }
+
+    /// The same, but estimated if the engine has finished without counting. By these numbers an agent
+    /// knows when to shorten its conversation.
+    pub(crate) fn tokens_or_estimate(&self) -> (u64, u64) {
+        const BYTES_PER_TOKEN: u64 = 4;
+        let usage = self.counts.usage;
+        match (usage.prompt_tokens, usage.output_tokens, &self.stop) {
+            (None, None, Some(_)) => [self.prompt_bytes, self.parts.bytes_said() as u64]
+                .map(|it| it.div_ceil(BYTES_PER_TOKEN))
+                .into(),
+            _ => self.tokens(),
+        }
     }
 
     /// Never more than the prompt's tokens.

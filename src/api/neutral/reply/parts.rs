@@ -66,6 +66,8 @@ pub(crate) struct Parts {
     is_interleaved: bool,
     calls: usize,
     bytes: usize,
+    /// Of words that were forgotten.
+    bytes_forgotten: usize,
 }
 
 impl ReplyPart {
@@ -89,6 +91,11 @@ impl ReplyPart {
 impl Parts {
     pub(crate) fn bytes(&self) -> usize {
         self.bytes
+    }
+
+    /// Of all words and arguments.
+    pub(super) fn bytes_said(&self) -> usize {
+        self.bytes_forgotten + self.all.iter().map(|part| part.text.len()).sum::<usize>()
     }
 
     pub(crate) fn has_calls(&self) -> bool {
@@ -140,6 +147,10 @@ impl Parts {
         if at < self.current {
             let says_nothing = fragment.arguments.trim().is_empty();
             return if says_nothing { Ok(()) } else { Err(BadReply::ToolArguments) };
+        }
+        // The client has been told the name, so a further piece of it cannot be added.
+        if !call.name.is_empty() && !fragment.name.is_empty() && call.name != fragment.name {
+            return Err(BadReply::ToolName);
         }
         for (kept, new) in [
             (&mut call.given_id, &fragment.id),
@@ -207,6 +218,7 @@ impl Parts {
         if let Some(part) = self.all.get_mut(at).filter(|it| matches!(it.kind, PartKind::Words(_)))
         {
             self.bytes -= part.text.len();
+            self.bytes_forgotten += part.text.len();
             part.text.clear();
             self.told = Some(0);
         }

@@ -26,6 +26,7 @@ fn translation(from: &str, to: &str) -> Box<dyn ReplyTranslator> {
         request: Json::checked("{\"tools\": [\n{\"type\": \"function\", \"name\": \"f\"}]}"),
         model: "asked",
         sent_at: SystemTime::UNIX_EPOCH,
+        prompt_bytes: 400,
         tools: LoweredTools::from([
             ("files__patch".into(), tool("patch", Some("files"), LoweredKind::Custom)),
             ("clock__now".into(), tool("now", Some("clock"), LoweredKind::Function)),
@@ -76,6 +77,33 @@ fn from_chat(to: &str, deltas: &[Value], finish: &str) -> Vec<u8> {
 
 fn call(index: Option<u32>, id: Option<&str>, name: Option<&str>, arguments: &str) -> Value {
     json!({"tool_calls": [{"index": index, "id": id, "function": {"name": name, "arguments": arguments}}]})
+}
+
+#[test]
+fn a_call_outside_a_list_is_read_and_a_name_in_pieces_is_an_error() {
+    let alone = json!({"tool_calls": {"index": 0, "function": {"name": "f", "arguments": "{}"}}});
+    let pieces =
+        [call(Some(0), Some("a"), Some("get_"), ""), call(Some(0), None, Some("time"), "{}")];
+    for to in ["/v1/messages", "/v1/responses"] {
+        let turn = read(to, &from_chat(to, std::slice::from_ref(&alone), "tool_calls"));
+        assert_eq!(turn.calls, [("f".into(), "{}".into())]);
+        assert!(read(to, &from_chat(to, &pieces, "tool_calls")).error.is_some());
+    }
+}
+
+#[test]
+fn usage_that_the_engine_leaves_out_is_estimated_for_an_agent_and_not_booked() {
+    let stream = chunk("a", json!({"content": "word".repeat(7)}), None)
+        + &chunk("a", json!({}), Some("stop"));
+    for to in ["/v1/messages", "/v1/responses"] {
+        let (all, relay) = relayed(to, Hold::Nothing, &[(CHAT, stream.as_bytes())], 7);
+        let all = String::from_utf8(all).unwrap();
+        assert!(
+            all.contains(r#""input_tokens":100"#) && all.contains(r#""output_tokens":7"#),
+            "{all}"
+        );
+        assert_eq!(relay.usage.prompt_tokens, None);
+    }
 }
 
 #[test]

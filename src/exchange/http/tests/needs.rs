@@ -247,18 +247,91 @@ fn weak_evidence_must_come_twice_in_a_row() {
         call.serve();
     };
     let is_kept = |fleet: &Fleet| !fleet.call(Api::Chat, with_late_system()).changes().is_empty();
-    let (reworded, failing, lenient) = (one(Engine::Vllm), one(Engine::Vllm), one(Engine::Vllm));
-    refused_then_served(&reworded, 400, &refusal("no"));
-    assert!(is_kept(&reworded));
-    for _ in 0..2 {
-        refused_then_served(&failing, 500, "Internal Server Error");
+    for (status, body) in [(400, &*refusal("no")), (500, "Internal Server Error")] {
+        let fleet = one(Engine::Vllm);
+        for _ in 0..2 {
+            refused_then_served(&fleet, status, body);
+        }
+        assert!(is_kept(&fleet));
     }
-    assert!(is_kept(&failing));
-    for _ in 0..3 {
-        lenient.call(Api::Chat, with_late_system()).serve();
-        refused_then_served(&lenient, 400, STRICT);
+}
+
+#[test]
+fn one_clients_odd_requests_change_nothing_for_those_who_are_served() {
+    for (api, status, words, change) in [
+        (Api::Chat, 400, STRICT, "one_system_message"),
+        (Api::Messages, 404, NO_ROUTE, "messages_as_chat"),
+    ] {
+        let fleet = one(Engine::LlamaCpp);
+        let at = |minutes: f64| {
+            let now = Instant::START + WARMED_UP + Millis::seconds(60.0 * minutes);
+            let mut call = fleet.receive_at(api, with_late_system(), now);
+            call.send();
+            call
+        };
+        for minutes in [0.0, 1.0, 9.0, 18.0, 27.0, 29.0] {
+            let mut call = at(minutes);
+            assert_eq!(call.changes(), "", "{minutes}");
+            if minutes != 0.0 && minutes != 9.0 {
+                call.refused(status, words);
+            }
+            call.serve();
+        }
+        assert_eq!(at(30.0).changes(), change, "for ten minutes it has served none unchanged");
     }
-    assert!(!is_kept(&lenient));
+}
+
+#[test]
+fn a_route_that_was_checked_and_is_missing_folds_no_turn() {
+    let fleet = one(Engine::Vllm);
+    let mut first = fleet.call(Api::Messages, with_late_system());
+    first.http.on_checked(true);
+    let sent = first.refused(404, NO_ROUTE).body;
+    first.serve();
+    assert_eq!(fleet.receive(Api::Messages, with_late_system()).send().body, sent);
+}
+
+#[test]
+fn a_limit_that_the_engine_finds_too_long_is_fitted_for_that_request() {
+    let fleet = one(Engine::Tgi);
+    fleet.describe(0, ModelFacts { context: Some(1000), ..ModelFacts::default() });
+    let mut body = saying(&"word ".repeat(200));
+    body["max_tokens"] = 800.into();
+    let limit = |payload: Payload| {
+        serde_json::from_slice::<Value>(&payload.body).unwrap()["max_tokens"].as_u64()
+    };
+    let too_long = refusal("`inputs` tokens + `max_new_tokens` must be <= 1000");
+    for fits in [true, true, false] {
+        let mut call = fleet.receive(Api::Messages, body.clone());
+        assert_eq!(limit(call.send()), Some(800));
+        assert_eq!(limit(call.refused(422, &too_long)), None);
+        if fits {
+            call.serve();
+        } else {
+            call.reply(422, &[JSON], &too_long);
+            assert!(call.text().contains("prompt is too long"));
+        }
+    }
+}
+
+#[test]
+fn a_refusal_is_answered_with_the_one_change_that_it_names() {
+    let user = json!({"role": "user", "content": "a"});
+    let calling = json!({"role": "assistant", "tool_calls": [{"id": "t:0"}]});
+    let body = json!({"max_completion_tokens": 9, "top_k": 3, "messages": [user, user, calling]});
+    for (words, change) in [
+        ("Conversation roles must alternate user/assistant", "alternating_roles"),
+        ("messages.1.content.0: `tool_use` ids must be unique", "plain_call_ids"),
+        ("Tool call id was t:0 but must be a-z, A-Z, 0-9", "plain_call_ids"),
+        ("extra_forbidden: max_completion_tokens", "old_limit_name"),
+        ("extra_forbidden: top_k", "standard_fields"),
+    ] {
+        let fleet = paid();
+        let mut call = fleet.call(Api::Chat, body.clone());
+        call.refused(400, &refusal(words));
+        call.serve();
+        assert_eq!(fleet.call(Api::Chat, body.clone()).changes(), change);
+    }
 }
 
 #[test]
@@ -405,9 +478,11 @@ fn a_route_that_carries_less_than_chat_is_passed_over_where_that_matters() {
         assert_eq!(one(engine).receive(Api::Messages, formatted.clone()).send().path, path);
     }
     let fleet = one(Engine::LlamaCpp);
-    let mut call = fleet.call(Api::Messages, saying("a"));
-    assert_eq!(call.refused(400, &refusal("Cannot determine type of 'item'")).path, CHAT);
-    call.serve();
+    for _ in 0..3 {
+        let mut call = fleet.call(Api::Messages, saying("a"));
+        assert_eq!(call.refused(400, &refusal("Cannot determine type of 'item'")).path, CHAT);
+        call.serve();
+    }
     assert_eq!(fleet.call(Api::Messages, saying("a")).changes(), "");
 }
 

@@ -1,57 +1,31 @@
-//! The repairs of system messages.
+//! The repairs for templates that take their roles in one order alone.
 
 use crate::api::Json;
 use crate::api::neutral::{Content, Item, Part, Role};
-
-/// Claude Code puts this at the head of its system prompt, with a value for each session.
-const BILLING_LINE: &str = "x-anthropic-billing-header";
-
-pub(super) fn remove_billing_line(turn: &mut Vec<Item<'_>>) {
-    turn.retain_mut(|item| {
-        let has_line = |part: &Part<'_>| part.text().is_some_and(|it| it.starts_with(BILLING_LINE));
-        if !item.role.instructs() || !item.parts.iter().any(has_line) {
-            return true;
-        }
-        item.parts.retain_mut(|part| {
-            while let Some(rest) = part.text().and_then(|text| text.strip_prefix(BILLING_LINE)) {
-                (part.content, part.is_changed) = (Content::Text(after_line(rest)), true);
-            }
-            !part.is_changed || part.text() != Some("")
-        });
-        item.is_changed = true;
-        !item.parts.is_empty()
-    });
-}
-
-/// The line is a list of `key=value;`. A proxy may have joined the next block to it with no break.
-fn after_line(text: &str) -> &str {
-    let is_value = |pair: &str| {
-        pair.contains('=') && !pair.trim_start_matches([':', ' ']).contains([' ', '\\'])
-    };
-    let pairs = text.split_inclusive(';').take_while(|pair| pair.ends_with(';') && is_value(pair));
-    let rest = text.get(pairs.map(str::len).sum()..).unwrap_or_default();
-    let mut line = Json::unescape(rest);
-    let has_words =
-        line.by_ref().take_while(|&c| c != '\n').skip(1).filter(|&c| c == ' ').count() > 0;
-    if has_words && rest.len() < text.len() { rest } else { line.rest() }
-}
 
 /// Leaves no system message but one at the head of the conversation.
 ///
 /// A later one joins the user's message or result before it. Between a call and its result it waits
 /// for that result, and with nothing to join it becomes a message of the user's.
-pub(super) fn fold(turn: Vec<Item<'_>>, is_first: bool, follows_stored: bool) -> Vec<Item<'_>> {
+pub(super) fn fold_system(
+    turn: Vec<Item<'_>>,
+    is_first: bool,
+    follows_stored: bool,
+) -> Vec<Item<'_>> {
     let is_message = |item: &Item<'_>| item.role.instructs() && !has_tools(&item.parts);
     if !turn.iter().any(is_message) {
         return turn;
     }
     let mut folded: Vec<Item<'_>> = Vec::with_capacity(turn.len());
     let (mut is_leading, mut head, mut waiting) = (is_first, None, Vec::new());
+    let has_calls = turn.iter().any(Item::has_calls);
     for mut item in turn {
         if !is_message(&item) {
             is_leading &= item.role.instructs();
-            if takes_text(&item) && !waiting.is_empty() {
-                append(&mut item, std::mem::take(&mut waiting));
+            match std::mem::take(&mut waiting) {
+                parts if !has_calls => folded.extend(as_users(parts)),
+                parts if takes_text(&item) && !parts.is_empty() => append(&mut item, parts),
+                parts => waiting = parts,
             }
             folded.push(item);
             continue;
@@ -72,10 +46,38 @@ pub(super) fn fold(turn: Vec<Item<'_>>, is_first: bool, follows_stored: bool) ->
             },
         }
     }
-    let mut own = Item::new(Role::User, Vec::new(), Json::default());
-    append(&mut own, waiting);
-    folded.extend(Some(own).filter(|own| !own.parts.is_empty()));
+    folded.extend(as_users(waiting));
     folded
+}
+
+fn as_users(parts: Vec<Part<'_>>) -> Option<Item<'_>> {
+    let mut own = Item::new(Role::User, Vec::new(), Json::default());
+    append(&mut own, parts);
+    Some(own).filter(|own| !own.parts.is_empty())
+}
+
+/// Adds what the user says to the message or result before it, so that the roles take turns.
+pub(super) fn join_users(turn: Vec<Item<'_>>) -> Vec<Item<'_>> {
+    let mut joined: Vec<Item<'_>> = Vec::with_capacity(turn.len());
+    for mut item in turn {
+        match joined.last_mut().filter(|last| takes_text(last)) {
+            _ if !takes_text(&item) => {}
+            _ if item.has_results() => {
+                let is_said = |part: &mut Part<'_>| !matches!(part.content, Content::Result(_));
+                let said: Vec<_> = item.parts.extract_if(.., is_said).collect();
+                if !said.is_empty() {
+                    append(&mut item, said);
+                }
+            }
+            Some(last) => {
+                append(last, item.parts);
+                continue;
+            }
+            None => {}
+        }
+        joined.push(item);
+    }
+    joined
 }
 
 /// The result of a search for tools is a list of them, and has no place for text.
