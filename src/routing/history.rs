@@ -9,11 +9,11 @@ use parking_lot::Mutex;
 use serde::Serialize;
 
 use super::Refusal;
-use super::decide::{Decision, Standing};
-use super::estimate::{Estimate, Question};
-use super::strategy::{Reason, Terms};
 use crate::config::Settings;
 use crate::model::{Instant, Millis, Tokens};
+use crate::routing::pricing::decide::{Decision, Standing};
+use crate::routing::pricing::estimate::{Estimate, Question};
+use crate::routing::pricing::strategy::{Reason, Terms};
 
 /// The cheapest backends that are recorded beside the winner.
 const RUNNERS_UP: usize = 3;

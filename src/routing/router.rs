@@ -7,24 +7,24 @@ use std::sync::atomic::Ordering::Relaxed;
 use arc_swap::ArcSwap;
 use fastrand::Rng;
 
-use super::assignment::Order;
 use super::cache::{Caches, TableUse};
-use super::decide::{Standing, decide};
-use super::estimate::Question;
 use super::faults::{Killers, RetryBudget};
 use super::history::History;
-use super::membership::{Change, Membership};
 use super::peers::Outbox;
-use super::pool::Replicas;
-use super::saved::Unclaimed;
+use crate::routing::fleet::membership::{Change, Membership};
+use crate::routing::fleet::pool::Replicas;
+use crate::routing::learning::assignment::Order;
+use crate::routing::learning::saved::Unclaimed;
+use crate::routing::pricing::decide::{Standing, decide};
+use crate::routing::pricing::estimate::Question;
 
-use super::strategy::{self, Customised, Ranking, Reason};
-use super::waiting::Queue;
 use super::working_set::{Prompted, WorkingSet};
 use super::*;
 use crate::config::{Alias, Priority, Settings, untagged};
 use crate::engines::{Facts, Gauges, Probe};
 use crate::model::{Instant, Millis, Work};
+use crate::routing::pricing::strategy::{self, Customised, Ranking, Reason};
+use crate::routing::queue::waiting::Queue;
 
 pub(crate) struct Router {
     pub(crate) history: History,

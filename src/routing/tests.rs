@@ -334,14 +334,23 @@ fn turns_for_long_prompts_come_at_the_same_times_whatever_is_left_of_a_budget() 
     let refused_at = |left: f64| -> Vec<u32> {
         // It keeps its budget unless room is being made for long prompts.
         let wait = Millis(0.8 * left);
-        let forecast = estimate::Forecast { wait, first_token: wait, reply: Millis::ZERO };
+        let forecast = pricing::estimate::Forecast { wait, first_token: wait, reply: Millis::ZERO };
         let is_refused = |&second: &u32| {
             let now = Instant::START + Millis::seconds(f64::from(second) + 0.25);
-            let recent =
-                admission::RecentLatencies { last_shed_at: Some(now), ..Default::default() };
-            admission::BudgetCheck::new(&recent, &request, Millis(left), period, &settings, now)
-                .excess(crate::config::AdmissionMode::Empirical, &forecast, false)
-                .is_some()
+            let recent = pricing::admission::RecentLatencies {
+                last_shed_at: Some(now),
+                ..Default::default()
+            };
+            pricing::admission::BudgetCheck::new(
+                &recent,
+                &request,
+                Millis(left),
+                period,
+                &settings,
+                now,
+            )
+            .excess(crate::config::AdmissionMode::Empirical, &forecast, false)
+            .is_some()
         };
         (0..10).filter(is_refused).collect()
     };

@@ -1,10 +1,10 @@
 //! What the router tells the working set: of the fleet, and of each turn of a long conversation.
 
-use super::estimate::{Estimate, Question};
 use super::working_set::{Capacity, Placement, Sighting};
 use super::{Backend, CacheCheck, Inquiry, Router, Turn};
 use crate::config::{Settings, StrategyName};
 use crate::model::{Instant, Tokens, Usage};
+use crate::routing::pricing::estimate::{Estimate, Question};
 
 impl Router {
     /// Call once for a request, before it is routed. It must then wait while the turn is held.

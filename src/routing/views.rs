@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use super::admission::{self, LatencyBudget};
-use super::backend::{ContextCost, ModelState, Rates, fast_share};
-use super::models::UNNAMED;
 use super::{Backend, Condition, Member, Request, Router};
 use crate::api::Needs;
 use crate::config::{AdmissionMode, Settings, untagged};
 use crate::engines::{Engine, Gauges};
 use crate::model::{Instant, Millis, Totals};
+use crate::routing::fleet::backend::{ContextCost, ModelState, Rates, fast_share};
+use crate::routing::fleet::models::UNNAMED;
+use crate::routing::pricing::admission::{self, LatencyBudget};
 
 pub(crate) struct BackendView {
     pub(crate) id: Arc<str>,

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::Peers;
 use crate::config::{ClientId, Priority};
 use crate::model::{Block, ByteCount, Instant, Millis, Prompt, Tokens, Usage};
-use crate::routing::assignment::{Assignment, Order};
+use crate::routing::learning::assignment::{Assignment, Order};
 use crate::routing::working_set::ConversationId;
 use crate::routing::{Inquiry, Request, Rights, Router, Sender, Tried};
 

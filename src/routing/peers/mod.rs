@@ -13,11 +13,11 @@ use std::sync::Arc;
 
 pub(crate) use self::events::{Event, Outbox};
 pub(crate) use self::standing::{Standing, Told};
-use super::backend::PeerLoad;
-use super::peer_lines::Front;
 use super::{Backend, Pool, Router, Turn};
 use crate::config::Priority;
 use crate::model::Instant;
+use crate::routing::fleet::backend::PeerLoad;
+use crate::routing::queue::peer_lines::Front;
 
 /// What the other gateways have told, by their ids.
 #[derive(Default)]

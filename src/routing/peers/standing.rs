@@ -8,11 +8,12 @@ use serde::{Deserialize, Serialize};
 use super::Peers;
 use crate::config::{ClientId, Priority};
 use crate::model::{Instant, Millis};
-use crate::routing::admission::Served;
-use crate::routing::backend::PeerLoad;
-use crate::routing::decide::{self, decide};
-use crate::routing::peer_lines::Front;
-use crate::routing::{Pool, Router, waiting};
+use crate::routing::fleet::backend::PeerLoad;
+use crate::routing::pricing::decide::{self, decide};
+use crate::routing::queue::line::Served;
+use crate::routing::queue::peer_lines::Front;
+use crate::routing::queue::waiting;
+use crate::routing::{Pool, Router};
 
 /// Bounds each list of pools, and a gateway's backends and open turns.
 const MOST_POOLS: usize = 1024;

@@ -10,7 +10,7 @@ use super::{ConversationId, Prompted};
 use crate::config::Priority;
 use crate::model::{ByteCount, Instant, Millis, Tokens, Usage};
 use crate::routing::CacheCheck;
-use crate::routing::mean::Mean;
+use crate::routing::learning::mean::Mean;
 
 /// An idle resident is expected back for this many times what its context takes to rebuild. Tuned
 /// in virtual time. It cannot be learned from the pauses seen, as an ended session has none.

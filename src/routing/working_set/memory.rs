@@ -5,7 +5,7 @@ use super::conversations::{Conversations, Expected};
 use super::residents::{Displacement, Residents};
 use super::{ConversationId, Prompted};
 use crate::model::{Instant, Millis, Tokens};
-use crate::routing::mean::Mean;
+use crate::routing::learning::mean::Mean;
 
 /// The share of a busy engine's time that goes on rebuilding contexts. Less serves more turns, and
 /// makes waits longer. It rises steeply to the most as the longest wait nears the time that it takes

@@ -28,10 +28,10 @@ pub(super) use self::ledger::{Placement, Prospect};
 pub(super) use self::memory::{Capacity, Sighting};
 pub(crate) use self::view::WorkingSetView;
 use super::cache::bytes_before;
-use super::sizes::Sizes;
 use super::{CacheCheck, Inquiry, LatencyBudget, Pool, Request};
 use crate::config::Priority;
 use crate::model::{ByteCount, Instant, Tokens, Usage, Work};
+use crate::routing::learning::sizes::Sizes;
 
 pub(crate) struct WorkingSet {
     /// Taken after a line's lock, and never while a backend's is held.
@@ -51,7 +51,7 @@ pub(crate) struct Turn {
 }
 
 /// A request, and how its bytes turn into tokens.
-pub(super) struct Prompted<'a> {
+pub(crate) struct Prompted<'a> {
     pub(super) request: &'a Request,
     pub(super) salt: u64,
     pub(super) sizes: Sizes,

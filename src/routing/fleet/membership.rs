@@ -1,0 +1,99 @@
+//! Who is in the fleet, and which models each backend has.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use arc_swap::{ArcSwap, Guard};
+use parking_lot::Mutex;
+
+use crate::config::Settings;
+use crate::engines::{Facts, Probe};
+use crate::model::Instant;
+use crate::routing::cache::CacheClock;
+use crate::routing::fleet::backend::identity::{self, Identity};
+use crate::routing::fleet::models::Models;
+use crate::routing::{Backend, Member};
+
+/// What a backend said before it joined.
+pub(crate) struct FirstLook {
+    pub(crate) id: String,
+    pub(crate) facts: Option<Arc<Facts>>,
+    pub(crate) probe: Option<Probe>,
+}
+
+/// Requests read it without a lock.
+#[derive(Default)]
+pub(crate) struct Membership {
+    /// Stands for the host that the gateway runs on.
+    pub(crate) own_host: u64,
+    backends: ArcSwap<Vec<Arc<Backend>>>,
+    models: ArcSwap<Models>,
+    /// Held while the fleet changes. The value is past every cache stamp of a removed backend.
+    changing: Mutex<u64>,
+    /// The latest time that it was told, for changes that bring none.
+    now: Mutex<Instant>,
+}
+
+/// The right to change the membership, which one caller has at a time.
+pub(crate) struct Change<'a> {
+    of: &'a Membership,
+    retired_stamp: parking_lot::MutexGuard<'a, u64>,
+}
+
+impl Membership {
+    pub(crate) fn backends(&self) -> Arc<Vec<Arc<Backend>>> {
+        self.backends.load_full()
+    }
+
+    pub(crate) fn models(&self) -> Guard<Arc<Models>> {
+        self.models.load()
+    }
+
+    pub(crate) fn set_time(&self, now: Instant) {
+        let mut latest = self.now.lock();
+        *latest = latest.max(now);
+    }
+
+    pub(crate) fn change(&self) -> Change<'_> {
+        Change { of: self, retired_stamp: self.changing.lock() }
+    }
+}
+
+impl Change<'_> {
+    /// A backend with the same address keeps its state; a removed one finishes its requests.
+    pub(crate) fn set_backends(&mut self, members: Vec<Member>) {
+        let before = self.of.backends();
+        let places = identity::pair(
+            &Vec::from_iter(members.iter().map(Identity::of)),
+            &Vec::from_iter(before.iter().map(|backend| Identity::of(&backend.member()))),
+        );
+        *self.retired_stamp =
+            before.iter().map(|backend| backend.cache.now()).fold(*self.retired_stamp, u64::max);
+        let taken: HashSet<_> = before.iter().map(|backend| backend.cache.slot()).collect();
+        let mut free_slots = (0..=u16::MAX).filter(|&slot| !taken.contains(&usize::from(slot)));
+        let mut backends = Vec::new();
+        for (member, place) in members.into_iter().zip(places) {
+            if let Some(old) = place.map(|at| &before[at]) {
+                let id = &member.spec.id;
+                backends.push(if *old.id == **id {
+                    old.clone()
+                } else {
+                    Arc::new(old.renamed(id))
+                });
+                old.lock().set_member(member);
+            } else if let Some(slot) = free_slots.next() {
+                let cache = CacheClock::new(slot, *self.retired_stamp);
+                backends.push(Arc::new(Backend::new(member, cache, self.of.own_host)));
+            }
+        }
+        self.of.backends.store(Arc::new(backends));
+    }
+
+    /// Sorts the backends into pools again, by what is now known of their models.
+    pub(crate) fn rebuild_pools(&mut self, settings: &Settings) {
+        let now = *self.of.now.lock();
+        let models = self.of.models().rebuilt(&self.of.backends(), settings, now);
+        models.pools().for_each(|pool| pool.assume_rates(settings));
+        self.of.models.store(Arc::new(models));
+    }
+}

@@ -1,0 +1,127 @@
+//! What was believed when a request was sent, to hold its timings against.
+
+use super::{Context, Order};
+use crate::model::{Instant, Millis, Tokens, Work};
+use crate::routing::LatencyBudget;
+use crate::routing::fleet::backend::{BackendState, ContextCost, ModelState, Rates};
+use crate::routing::learning::sizes::Sizes;
+use crate::routing::pricing::estimate::Forecast;
+use crate::routing::pricing::strategy::Reason;
+
+/// A prediction below this share of the budget is never near a refusal, so its error is no guide.
+/// Tuned in virtual time.
+const NEGLIGIBLE_SHARE_OF_BUDGET: f64 = 0.1;
+
+/// A block is up to a sixteenth of the prompt before it, so `cached` can be off by about this share.
+const ERROR_OF_CACHED: f64 = 0.06;
+
+#[derive(Clone, Copy)]
+pub(super) struct Plan {
+    pub(super) sent_at: Instant,
+    /// Time in the gateway's queue.
+    pub(super) queued: Millis,
+    pub(super) rates: Rates,
+    pub(super) context_cost: ContextCost,
+    pub(super) sizes: Sizes,
+    pub(super) forecast: Forecast,
+    /// The strategy's own prediction of the whole request.
+    pub(super) predicted: Millis,
+    /// The blocks of the prompt that the backend held before.
+    pub(super) cached_blocks: usize,
+    pub(super) cached: Tokens,
+    pub(super) uncached: Tokens,
+    /// The prefill work in those.
+    pub(super) work: Tokens,
+    /// Other requests' prefill work that it had yet to do.
+    pub(super) backlog: Tokens,
+    pub(super) expected_output: Tokens,
+    /// With this request.
+    pub(super) load_factor: f64,
+    /// Where this prompt ends on the backend's prefill clock.
+    pub(super) prefill_until: Tokens,
+    /// Another request was in flight.
+    pub(super) contended: bool,
+    /// No other prompt was seen to be ahead of it.
+    pub(super) prefills_alone: bool,
+    /// It had to wait for a slot in the engine.
+    pub(super) crowded: bool,
+    /// The model had to be loaded.
+    pub(super) cold: bool,
+    /// It was sent there to measure the backend.
+    pub(super) is_measurement: bool,
+}
+
+impl Plan {
+    /// Before the request is added to the backend's load.
+    pub(super) fn new(order: &Order<'_>, backend: &BackendState, model: &ModelState) -> Self {
+        let Order { question, winner, .. } = *order;
+        let (rates, context_cost) =
+            (winner.snapshot.speed.rates, winner.snapshot.speed.context_cost);
+        let uncached = match question.request.work {
+            Work::Opaque => Tokens::ZERO,
+            _ => (question.prompt - winner.cached).max(Tokens::ZERO),
+        };
+        Self {
+            sent_at: question.now,
+            queued: order.queued,
+            rates,
+            context_cost,
+            sizes: question.sizes,
+            forecast: winner.forecast,
+            predicted: winner.price.predicted,
+            cached_blocks: question.cache.depth(&winner.replica.backend.cache),
+            cached: winner.cached,
+            uncached,
+            work: context_cost.prefill_work(uncached, winner.cached),
+            backlog: backend.load.prefill.backlog(rates.prefill, question.now),
+            expected_output: question.expected_output,
+            load_factor: backend.load.factor(context_cost),
+            prefill_until: backend.load.prefill.sent(),
+            contended: backend.load.shared_requests() > 0,
+            prefills_alone: backend.load.decoding_context().is_some()
+                && !winner.crowded
+                && model.loaded,
+            crowded: winner.crowded,
+            cold: !model.loaded,
+            is_measurement: order.reason == Reason::Measurement,
+        }
+    }
+
+    /// Whether an error in `cached` would be small beside the rest of the prompt.
+    pub(super) fn knows_its_prefill(&self) -> bool {
+        self.uncached >= ERROR_OF_CACHED * self.cached
+    }
+
+    pub(super) fn decoding(&self, output: Tokens) -> Millis {
+        self.rates.decode * output * self.load_factor
+    }
+
+    /// A whole reply hides its first token, so its time is split as the forecast would split it.
+    pub(super) fn inferred_first_token(&self, output: Tokens, elapsed: Millis) -> Millis {
+        let first_token = self.forecast.first_token;
+        elapsed * (first_token / (first_token + self.decoding(output)))
+    }
+
+    /// Tells admission how long the part that the budget covers took, beside its prediction.
+    pub(super) fn report_latency(
+        &self,
+        Context { request, pool, settings }: &Context,
+        elapsed: Millis,
+        predicted: Option<Millis>,
+        now: Instant,
+    ) {
+        // Its long waits are meant, and must not get interactive work shed.
+        if request.is_batch() {
+            return;
+        }
+        let budget = LatencyBudget::of(request, &pool.name, settings).limit;
+        let mut recent = pool.latencies.lock();
+        recent.observed.add((self.queued + elapsed).0, self.sent_at + elapsed, settings, now);
+        if let Some((predicted, budget)) = predicted.zip(budget).filter(|_| !self.cold) {
+            let predicted = predicted * settings.prediction_scale;
+            if predicted > NEGLIGIBLE_SHARE_OF_BUDGET * budget {
+                recent.ratios.add(elapsed / predicted, now, settings, now);
+            }
+        }
+    }
+}

@@ -1,0 +1,7 @@
+//! What replies teach, and how that outlasts a restart.
+
+pub(super) mod assignment;
+pub(super) mod demand;
+pub(super) mod mean;
+pub(super) mod saved;
+pub(super) mod sizes;

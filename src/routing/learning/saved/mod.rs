@@ -1,0 +1,178 @@
+//! What survives an upgrade or a restart: taking it from a router, and giving it to the next.
+
+mod format;
+mod learned;
+mod marks;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use base64::Engine as _;
+use base64::prelude::BASE64_STANDARD;
+use parking_lot::Mutex;
+
+pub(crate) use self::format::Saved;
+use self::format::{SavedBackend, SavedFacts, SavedModel, SavedSizes};
+pub(crate) use self::learned::Learned;
+pub(crate) use self::marks::DrainMark;
+use crate::model::{ByteCount, Instant};
+use crate::routing::cache::Visit;
+use crate::routing::fleet::backend::identity::{self, Identity};
+use crate::routing::fleet::models::Models;
+use crate::routing::{Backend, Condition, Router};
+
+/// Changes whenever prompts are cut into blocks or hashed differently.
+const INDEX_SCHEME: u32 = 2;
+/// Schemes from this one on hash plain messages, tools and calls alike. Their other blocks match
+/// nothing, and expire.
+const OLDEST_USEFUL_SCHEME: u32 = 1;
+/// A block's record, little-endian: key (8 bytes), successor (4), forks (4), age in tokens (4).
+const RECORD_BYTES: usize = 20;
+
+/// Saved state that waits for its backends and models to appear.
+#[derive(Default)]
+pub(crate) struct Unclaimed(Mutex<Saved>);
+
+impl Saved {
+    pub(crate) fn of(router: &Router, now: Instant) -> Self {
+        let backends = router.backends();
+        let mut records: HashMap<usize, (&Backend, Vec<u8>)> = backends
+            .iter()
+            .map(|backend| (backend.cache.slot(), (&**backend, Vec::new())))
+            .collect();
+        router.caches.index.export(|key, successor, forks, holders| {
+            for (slot, stamp) in holders {
+                let Some((backend, records)) = records.get_mut(&slot) else { continue };
+                if stamp >= backend.cache.oldest() {
+                    let age = backend.cache.now().saturating_sub(stamp) as u32;
+                    records.extend(key.to_le_bytes());
+                    records.extend([successor, forks, age].map(u32::to_le_bytes).as_flattened());
+                }
+            }
+        });
+        let save = |backend: &Arc<Backend>| {
+            let records =
+                records.get(&backend.cache.slot()).map_or(&[][..], |(_, records)| records);
+            save_backend(router, backend, records, now)
+        };
+        let pools = router.models().into_iter();
+        Self {
+            marks: Vec::new(),
+            index_scheme: INDEX_SCHEME,
+            seed: router.seed(),
+            backends: backends.iter().map(save).collect(),
+            models: pools
+                .map(|pool| (pool.name.to_string(), SavedSizes::of(*pool.sizes.lock()).into()))
+                .collect(),
+        }
+    }
+
+    /// These take the place of the marks that it was saved with.
+    pub(crate) fn set_marks(&mut self, marks: Vec<DrainMark>) {
+        self.backends.iter_mut().for_each(|backend| backend.drained = false);
+        self.marks = marks;
+    }
+
+    /// Call before any request, and before or after the backends are set. Returns notices.
+    pub(crate) fn restore(mut self, router: &Router, now: Instant) -> Vec<String> {
+        let mut notices = Vec::new();
+        if (OLDEST_USEFUL_SCHEME..=INDEX_SCHEME).contains(&self.index_scheme) {
+            router.seed.store(self.seed, Relaxed);
+        } else if !self.backends.is_empty() {
+            notices.push(
+                "the saved prefix index has another scheme and is dropped; the rest is loaded"
+                    .into(),
+            );
+            for backend in &mut self.backends {
+                (backend.blocks, backend.openings) = Default::default();
+            }
+        }
+        *router.unclaimed.0.lock() = self;
+        let members = router.backends().iter().map(|backend| (*backend.member()).clone()).collect();
+        router.set_backends(members, now);
+        notices
+    }
+}
+
+impl Unclaimed {
+    pub(crate) fn give_to_backends(&self, router: &Router, now: Instant) {
+        let (mut saved, backends) = (self.0.lock(), router.backends());
+        let identity =
+            |one: &SavedBackend| Identity { id: one.id.clone(), address: one.address.clone() };
+        let places = identity::pair(
+            &Vec::from_iter(saved.backends.iter().map(identity)),
+            &Vec::from_iter(backends.iter().map(|backend| Identity::of(&backend.member()))),
+        );
+        for (one, place) in std::mem::take(&mut saved.backends).into_iter().zip(places) {
+            match place {
+                Some(at) => restore_backend(router, &backends[at], one, now),
+                None => saved.backends.push(one),
+            }
+        }
+        DrainMark::give_to_backends(&mut saved.marks, router);
+    }
+
+    pub(crate) fn give_to_pools(&self, models: &Models) {
+        let mut saved = self.0.lock();
+        for (name, pool) in &models.listed {
+            if let Some(sizes) = saved.models.remove(name).and_then(|saved| saved.0?.restore()) {
+                *pool.sizes.lock() = sizes;
+            }
+        }
+    }
+}
+
+fn save_backend(router: &Router, backend: &Backend, records: &[u8], now: Instant) -> SavedBackend {
+    let openings = router.caches.openings.keys_of(backend.cache.slot());
+    let blocks = BASE64_STANDARD.encode(records);
+    let state = backend.lock();
+    SavedBackend {
+        id: backend.id.to_string(),
+        address: Identity::of(state.member()).address,
+        drained: state.drained,
+        condition: state.health.condition(now).name().into(),
+        reason: state.health.reason(now).into(),
+        facts: state.facts().map(|facts| SavedFacts::of(facts)),
+        models: state
+            .models()
+            .map(|(name, model)| (name.to_string(), SavedModel::of(&model.lock()).into()))
+            .collect(),
+        cache_tokens: backend.cache.size(),
+        blocks,
+        openings,
+    }
+}
+
+fn restore_backend(router: &Router, backend: &Backend, saved: SavedBackend, now: Instant) {
+    let (settings, cache) = (router.settings(), &backend.cache);
+    let mut state = backend.lock();
+    state.drained |= saved.drained;
+    state.health.inherit(condition_named(&saved.condition), saved.reason, now);
+    if let (None, Some(facts)) = (state.facts(), saved.facts) {
+        state.set_facts(Arc::new(facts.restore()));
+    }
+    for (name, model) in saved.models.into_iter().filter_map(|(name, it)| Some((name, it.0?))) {
+        model.restore(&mut state.model(&name, &settings).lock());
+    }
+    drop(state);
+    if saved.cache_tokens > 0 {
+        cache.set_size(saved.cache_tokens);
+    }
+    cache.advance(cache.size() + 1);
+    let records = BASE64_STANDARD.decode(saved.blocks).unwrap_or_default();
+    for record in records.as_chunks::<RECORD_BYTES>().0 {
+        let word = |index: usize| u32::from_le_bytes(record.as_chunks().0[index]);
+        let key = u64::from(word(0)) | u64::from(word(1)) << 32;
+        router.caches.index.import(key, word(2), word(3), cache, word(4).into());
+    }
+    for key in saved.openings {
+        router.caches.openings.record(key, Visit { slot: cache.slot(), prompt: ByteCount::ZERO });
+    }
+}
+
+fn condition_named(name: &str) -> Condition {
+    use Condition::*;
+    let all = [Up, Full, Unresponsive, Failing, Misconfigured, Hung, Loading, Dead];
+    all.into_iter().find(|condition| condition.name() == name).unwrap_or(Starting)
+}

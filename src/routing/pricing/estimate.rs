@@ -1,0 +1,363 @@
+//! What would happen to a request on one backend, whichever strategy ranks the backends.
+//!
+//! ```text
+//! own         = prefill × uncached tokens × (1 + their context / doubling)
+//! wait        = prefill work already there, or the time until a slot frees
+//! first token = wait + cold load + fixed + own + decode × load
+//! reply       = expected output × decode × load × (1 + share of time in prefill)
+//! ```
+
+use crate::config::Settings;
+use crate::model::{Instant, Millis, Tokens, Work};
+use crate::routing::cache::CacheView;
+use crate::routing::fleet::backend::Snapshot;
+use crate::routing::fleet::canary::Side;
+use crate::routing::fleet::pool::Replicas;
+use crate::routing::learning::sizes::Sizes;
+use crate::routing::pricing::strategy::Price;
+use crate::routing::queue::pacing;
+use crate::routing::working_set::{Prompted, Prospect, WorkingSet};
+use crate::routing::{Condition, Pool, Replica, Request, Rights, Tried};
+
+/// Our count of KV memory misses what the engine shares between requests, so a backend is out of
+/// memory only if its own gauge is above this too. A judgement.
+const GAUGE_CONFIRMS_FULL: f64 = 0.7;
+/// Fewer cached tokens of a conversation's own are not worth keeping. A judgement.
+const FEW: Tokens = Tokens(16.0);
+
+/// One request at one moment: all that is the same for every backend.
+pub(crate) struct Question<'a> {
+    pub(crate) request: &'a Request,
+    pub(crate) rights: &'a Rights,
+    pub(crate) tried: &'a Tried,
+    pub(crate) settings: &'a Settings,
+    pub(crate) pool: &'a Pool,
+    pub(crate) replicas: &'a Replicas,
+    pub(crate) canary: Side,
+    pub(crate) sizes: Sizes,
+    pub(crate) cache: CacheView<'a>,
+    pub(crate) working_set: &'a WorkingSet,
+    pub(crate) prompt: Tokens,
+    /// The start of the prompt that many conversations share.
+    pub(crate) shared: Tokens,
+    pub(crate) expected_output: Tokens,
+    /// Requests ahead in the gateway's queue, for each backend.
+    pub(crate) queued_ahead: f64,
+    /// The keys of the backends whose next place is for a waiter at another gateway.
+    pub(crate) left_to_peers: &'a [u64],
+    pub(crate) now: Instant,
+}
+
+/// The answer for one backend.
+pub(crate) struct Estimate<'a> {
+    pub(crate) replica: &'a Replica,
+    /// The replica's place in the pool.
+    pub(crate) index: usize,
+    pub(crate) snapshot: Snapshot,
+    pub(crate) drawbacks: Drawbacks,
+    /// The request would have to wait in the gateway.
+    pub(crate) full: bool,
+    /// The request would wait for a slot in the engine.
+    pub(crate) crowded: bool,
+    pub(crate) has_route: bool,
+    pub(crate) cached: Tokens,
+    /// For a turn of a long conversation.
+    pub(crate) prospect: Option<Prospect>,
+    pub(crate) forecast: Forecast,
+    pub(crate) price: Price,
+}
+
+impl Estimate<'_> {
+    /// Whether a request may be sent there only to find something out. Loading a model takes
+    /// seconds and may evict another, so it is done only where that is the best price.
+    pub(crate) fn may_be_tested(&self) -> bool {
+        !self.full && self.snapshot.speed.loaded
+    }
+}
+
+/// What is expected to happen, with no weights.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Forecast {
+    pub(crate) wait: Millis,
+    /// Includes `wait`.
+    pub(crate) first_token: Millis,
+    pub(crate) reply: Millis,
+}
+
+impl Forecast {
+    pub(crate) fn total(&self) -> Millis {
+        self.first_token + self.reply
+    }
+}
+
+/// Why a backend cannot be used at all.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Exclusion {
+    AnotherIsRequired,
+    RouteNotServed,
+    Drained,
+    MarkedDown,
+    AlreadyTried,
+    OtherBuild,
+    CannotContinue,
+    Unhealthy,
+    Paid,
+    PaidNotAllowed,
+    AtRateLimit,
+    TooSmall,
+}
+
+impl Exclusion {
+    pub(crate) fn describe(self) -> &'static str {
+        match self {
+            Self::AnotherIsRequired => "the request belongs to another backend",
+            Self::RouteNotServed => "its engine does not serve this route",
+            Self::Drained => "drained",
+            Self::MarkedDown => "marked down",
+            Self::AlreadyTried => "already tried",
+            Self::OtherBuild => "another build of the model",
+            Self::CannotContinue => "its model cannot continue a reply",
+            Self::Unhealthy => "unhealthy",
+            Self::Paid => "paid, and the request may be at fault",
+            Self::PaidNotAllowed => "paid, and the client has no allow_paid",
+            Self::AtRateLimit => "at its requests_per_minute",
+            Self::TooSmall => "context too small",
+        }
+    }
+}
+
+/// Reasons to prefer any other backend, whatever the cost. They compare in the order of the
+/// fields, so each counts for nothing if all backends have it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Drawbacks {
+    /// It is better to wait for a full backend than to use one with these.
+    pub(crate) serious: Serious,
+    /// These count only among backends with room.
+    pub(crate) minor: Minor,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Serious {
+    /// It would refuse the request for good, which is worse than any failure.
+    too_small: bool,
+    /// `Up` for any backend that can serve.
+    pub(crate) condition: Condition,
+    just_failed: bool,
+    /// Out for failures that may be over: a better bet for a re-send than the one that just failed.
+    resting: bool,
+    pub(crate) blocked: bool,
+    /// It is a canary and the conversation is not its own, or the other way round.
+    off_side: bool,
+    /// It is a backup, and the request is batch work, which can wait for the others.
+    kept_in_reserve: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Minor {
+    silent: bool,
+    pub(crate) loses_replies: bool,
+    /// It is out, and a request that has failed once should not be the one to test it.
+    unproven: bool,
+    says_it_is_full: bool,
+    backup: bool,
+    thrashing: bool,
+    on_failed_host: bool,
+    warming_up: bool,
+    /// The request would be translated, and its conversation has nothing cached there.
+    pub(crate) lacks_route: bool,
+}
+
+impl Drawbacks {
+    /// The weightiest.
+    pub(crate) fn describe(self) -> Option<&'static str> {
+        let Self { serious, minor } = self;
+        let reasons = [
+            (serious.too_small, Exclusion::TooSmall.describe()),
+            (serious.condition != Condition::Up, serious.condition.name()),
+            (serious.just_failed, "just failed this request"),
+            (serious.resting, Condition::Failing.name()),
+            (serious.blocked, "blocked by tier or memory"),
+            (serious.off_side, "the conversation is on the other side of a traffic_share"),
+            (serious.kept_in_reserve, "backup"),
+            (minor.silent, "silent"),
+            (minor.loses_replies, "loses more replies than others"),
+            (minor.unproven, "not yet seen to work again"),
+            (minor.says_it_is_full, "full"),
+            (minor.backup, "backup"),
+            (minor.thrashing, "its cache thrashes"),
+            (minor.on_failed_host, "on the host that just failed"),
+            (minor.warming_up, "warming up"),
+            (minor.lacks_route, "it lacks this route, which another has"),
+        ];
+        reasons.into_iter().find_map(|(applies, reason)| applies.then_some(reason))
+    }
+}
+
+/// Whether a backend can start a request now.
+struct Room {
+    full: bool,
+    /// Until enough replies end there, if the request must wait for that.
+    wait: Option<Millis>,
+}
+
+impl<'a> Question<'a> {
+    /// The strategy has yet to fill in the price.
+    pub(crate) fn estimate(&self, index: usize) -> Result<Estimate<'a>, Exclusion> {
+        let replica = &self.replicas.all[index];
+        let snapshot = replica.snapshot(self.settings, self.now);
+        self.check(replica, &snapshot)?;
+        let Snapshot { speed, load, .. } = &snapshot;
+        let rates = speed.rates;
+        let indexed = match speed.loaded {
+            true => self.sizes.prompt_tokens(self.cache.cached(&replica.backend.cache)),
+            false => Tokens::ZERO,
+        };
+        let prospect = self.tried.conversation.and_then(|id| {
+            self.working_set.prospect(id, &self.prompted(), replica.backend.cache.slot(), indexed)
+        });
+        let cached = prospect.filter(|_| speed.loaded).map_or(indexed, |prospect| prospect.cached);
+        let unchanged = replica.backend.cache.unchanged_part(&self.request.prompt);
+        let cached = cached.min(self.sizes.prompt_tokens(unchanged));
+        let own = speed.prefill_time(self.prompt - cached, cached);
+        let load_factor = load.factor + speed.context_cost.added_load(1, self.prompt);
+        let reply = rates.decode * self.expected_output * load_factor * (1.0 + load.prefill_duty);
+        let mut room = self.room(&snapshot, own + reply);
+        let is_paced = pacing::must_wait(self, &snapshot, own);
+        room.full |= is_paced || self.left_to_peers.contains(&replica.backend.key());
+        let backlog =
+            load.backlog_pace * load.backlog + own * if is_paced { self.queued_ahead } else { 0.0 };
+        let wait = backlog.max(room.wait.unwrap_or_default()) + load.overdue;
+        let first_token =
+            wait + speed.cold_load + rates.fixed + own + rates.decode * Tokens(load_factor);
+        let mut drawbacks = self.drawbacks(index, &snapshot);
+        drawbacks.minor.thrashing = self.settings.hold && prospect.is_some_and(|one| one.closed);
+        let has_route = self.has_route(&snapshot);
+        drawbacks.minor.lacks_route = !has_route && cached - self.shared < FEW;
+        Ok(Estimate {
+            replica,
+            index,
+            drawbacks,
+            snapshot,
+            full: room.full,
+            crowded: room.wait.is_some(),
+            has_route,
+            cached,
+            prospect,
+            forecast: Forecast { wait, first_token, reply },
+            price: Price::default(),
+        })
+    }
+
+    pub(crate) fn prompted(&self) -> Prompted<'a> {
+        Prompted { request: self.request, salt: self.pool.salt, sizes: self.sizes }
+    }
+
+    /// The KV memory in use there, with this request.
+    pub(crate) fn memory_needed(&self, snapshot: &Snapshot) -> Tokens {
+        snapshot.load.memory + self.prompt - self.shared
+    }
+
+    /// Whether the prompt, by its estimated size, fits the replica's context.
+    pub(crate) fn fits(&self, replica: &Replica) -> bool {
+        replica.context.is_none_or(|context| self.prompt < context.into())
+    }
+
+    fn has_route(&self, snapshot: &Snapshot) -> bool {
+        !self.rights.without_route().is_some_and(|need| snapshot.needs.has(need))
+    }
+
+    fn fits_somewhere(&self) -> bool {
+        self.replicas.all.iter().any(|replica| self.fits(replica))
+    }
+
+    fn check(&self, replica: &Replica, snapshot: &Snapshot) -> Result<(), Exclusion> {
+        let (rights, tried, setup) = (self.rights, self.tried, &snapshot.setup);
+        let digests = tried.digest.as_ref().zip(replica.digest.as_ref());
+        // A client that names a model knows where its prompt goes, but a fallback is our choice.
+        let needs_leave = setup.marked_paid || (setup.paid && tried.is_fallback);
+        let is_out = !snapshot.condition.can_serve() && !snapshot.due_a_trial;
+        let is_served =
+            rights.includes_engine(setup.engine, setup.api_style, self.has_route(snapshot));
+        let exclusions = [
+            (needs_leave && !rights.may_use_paid(), Exclusion::PaidNotAllowed),
+            (!rights.includes(&replica.backend), Exclusion::AnotherIsRequired),
+            (!is_served, Exclusion::RouteNotServed),
+            (setup.drained && !rights.is_pinned(), Exclusion::Drained),
+            (setup.down && !rights.is_pinned(), Exclusion::MarkedDown),
+            (tried.never.iter().any(|one| one.is(&replica.backend)), Exclusion::AlreadyTried),
+            (digests.is_some_and(|(a, b)| a != b), Exclusion::OtherBuild),
+            (tried.resuming && replica.cannot_continue, Exclusion::CannotContinue),
+            (tried.used_last_resort && !snapshot.condition.may_answer(), Exclusion::Unhealthy),
+            (tried.comparing && !snapshot.condition.can_serve(), Exclusion::Unhealthy),
+            (tried.has_fallback && is_out, Exclusion::Unhealthy),
+            (snapshot.load.at_rate_limit, Exclusion::AtRateLimit),
+            (tried.comparing && setup.paid, Exclusion::Paid),
+            (tried.is_retry && !self.fits(replica) && self.fits_somewhere(), Exclusion::TooSmall),
+        ];
+        exclusions.into_iter().find(|(applies, _)| *applies).map_or(Ok(()), |(_, why)| Err(why))
+    }
+
+    fn drawbacks(&self, index: usize, snapshot: &Snapshot) -> Drawbacks {
+        let replica = &self.replicas.all[index];
+        let (failed, condition) = (self.tried.just_failed.as_deref(), snapshot.condition);
+        let resting = failed.is_some() && condition == Condition::Failing && !snapshot.due_a_trial;
+        let usable = condition.can_serve() || snapshot.due_a_trial || resting;
+        Drawbacks {
+            serious: Serious {
+                condition: if usable { Condition::Up } else { condition },
+                just_failed: failed.is_some_and(|failed| failed.is(&replica.backend)),
+                resting,
+                too_small: !self.fits(replica),
+                blocked: false,
+                off_side: self.replicas.canaries.is_off_side(index, self.canary),
+                kept_in_reserve: snapshot.setup.backup && self.request.is_batch(),
+            },
+            minor: Minor {
+                silent: snapshot.is_silent,
+                loses_replies: false,
+                unproven: self.tried.is_retry && !condition.can_serve(),
+                says_it_is_full: condition == Condition::Full,
+                backup: snapshot.setup.backup,
+                thrashing: false,
+                on_failed_host: failed.is_some_and(|b| b.host_hash == replica.backend.host_hash),
+                warming_up: snapshot.at_warm_up_limit,
+                lacks_route: false,
+            },
+        }
+    }
+
+    /// `service` is how long this request would take once it runs.
+    fn room(&self, snapshot: &Snapshot, service: Millis) -> Room {
+        let load = &snapshot.load;
+        if self.request.work == Work::Opaque {
+            return Room { full: load.at_max_conns, wait: load.at_max_conns.then_some(service) };
+        }
+        let at_a_limit = load.at_max_conns || self.lacks_memory(snapshot);
+        let beyond_slots = load.slots.and_then(|slots| slots.wanted.checked_sub(slots.count));
+        if !at_a_limit && beyond_slots.is_none() {
+            return Room { full: false, wait: None };
+        }
+        let full = at_a_limit || load.slots.is_some_and(|slots| slots.are_exhausted());
+        let waiting_there = beyond_slots.unwrap_or(0);
+        let competing = load.slots.map_or(load.all_requests, |slots| slots.wanted);
+        let running = competing.saturating_sub(waiting_there).max(1) as f64;
+        let ahead = waiting_there as f64 + if full { self.queued_ahead } else { 0.0 };
+        let wait = (load.mean_time_left.unwrap_or(service) + ahead * service) / running;
+        Room { full, wait: Some(wait.max(load.longest_unstarted)) }
+    }
+
+    fn lacks_memory(&self, snapshot: &Snapshot) -> bool {
+        snapshot.load.requests > 0
+            && snapshot.kv_capacity.is_some_and(|capacity| self.memory_needed(snapshot) > capacity)
+            && snapshot.reported.kv_usage.is_none_or(|usage| usage > GAUGE_CONFIRMS_FULL)
+    }
+
+    /// Whether no backend holds a part of the prompt that is the conversation's own, so that the
+    /// request may go anywhere to find something out.
+    pub(crate) fn has_no_cache_to_lose(&self) -> bool {
+        /// Less than this share of the prompt is not worth keeping. A judgement.
+        const SMALL_SHARE: f64 = 0.1;
+        let own = self.sizes.prompt_tokens(self.cache.longest()) - self.shared;
+        own < FEW || own < SMALL_SHARE * self.prompt
+    }
+}

@@ -1,0 +1,90 @@
+//! A dry run: the decision for a request that is not sent, with every backend's cost terms.
+
+use std::sync::Arc;
+
+use fastrand::Rng;
+use serde::Serialize;
+
+use crate::model::{Instant, Millis};
+use crate::routing::fleet::backend::Rates;
+use crate::routing::history::CostRecord;
+use crate::routing::pricing::decide::{Standing, budget_of, decide};
+use crate::routing::{Condition, Inquiry, Router};
+
+#[derive(Debug, Serialize)]
+pub(crate) struct Explanation {
+    pub(crate) model: Arc<str>,
+    pub(crate) strategy: &'static str,
+    pub(crate) prompt_tokens: u64,
+    pub(crate) expected_output_tokens: u64,
+    pub(crate) chosen: Option<Arc<str>>,
+    pub(crate) reason: Option<&'static str>,
+    pub(crate) would_queue: bool,
+    pub(crate) budget_ms: Option<Millis>,
+    /// Whether it would pass admission, were that enforced.
+    pub(crate) admissible: bool,
+    pub(crate) enforced: bool,
+    /// The cheapest first.
+    pub(crate) candidates: Vec<PricedBackend>,
+    pub(crate) excluded: Vec<ExcludedBackend>,
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct PricedBackend {
+    #[serde(flatten)]
+    pub(crate) cost: CostRecord,
+    pub(crate) rates: Rates,
+    pub(crate) healthy: bool,
+    pub(crate) full: bool,
+    /// Why another backend is preferred, whatever the cost.
+    pub(crate) held_back: Option<&'static str>,
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct ExcludedBackend {
+    pub(crate) worker_id: Arc<str>,
+    pub(crate) reason: &'static str,
+}
+
+pub(crate) fn explain(
+    router: &Router,
+    inquiry: &Inquiry,
+    now: Instant,
+    rng: &mut Rng,
+) -> Explanation {
+    let inquiry = &mut inquiry.clone();
+    inquiry.tried.conversation = router.working_set.recognise(inquiry);
+    let (replicas, ranking) = (inquiry.pool.replicas.load(), router.ranking(&inquiry.settings));
+    let question = router.question(inquiry, &replicas, inquiry.pool.waiting_before(inquiry), now);
+    let decision = decide(&question, &ranking, Standing::DryRun, rng);
+    let priced = decision.options.iter().chain(&decision.passed_over).map(|one| PricedBackend {
+        cost: CostRecord::of(one),
+        rates: one.snapshot.speed.rates,
+        healthy: one.drawbacks.serious.condition == Condition::Up,
+        full: one.full,
+        held_back: one.drawbacks.describe(),
+    });
+    let mut candidates: Vec<_> = priced.collect();
+    candidates.sort_by(|a, b| a.cost.terms.total_ms.0.total_cmp(&b.cost.terms.total_ms.0));
+    let excluded = decision.excluded.iter().map(|&(index, why)| ExcludedBackend {
+        worker_id: replicas.all[index].backend.id.clone(),
+        reason: why.describe(),
+    });
+    let chosen = decision.choice.map(|choice| &decision.options[choice.option]);
+    let budget = budget_of(&question);
+    Explanation {
+        model: inquiry.pool.name.clone(),
+        strategy: inquiry.settings.strategy.name(),
+        prompt_tokens: question.prompt.whole(),
+        expected_output_tokens: question.expected_output.whole(),
+        chosen: chosen.map(|one| one.replica.backend.id.clone()),
+        reason: decision.choice.map(|choice| choice.reason.describe()),
+        would_queue: chosen.is_some_and(|one| one.full),
+        budget_ms: budget.limit,
+        admissible: chosen.is_some()
+            && decision.admission.as_ref().is_none_or(|a| a.excess.is_none()),
+        enforced: budget.enforced,
+        candidates,
+        excluded: excluded.collect(),
+    }
+}

@@ -1,0 +1,8 @@
+//! What a request would cost on each backend, whether to take it, and where to send it.
+
+pub(super) mod admission;
+pub(super) mod decide;
+pub(super) mod estimate;
+pub(super) mod explain;
+pub(super) mod policy;
+pub(super) mod strategy;

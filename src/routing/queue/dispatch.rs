@@ -1,0 +1,146 @@
+//! Who goes when: a request starts at once or joins a line, and free places go to those who wait.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::task::Waker;
+
+use fastrand::Rng;
+
+use crate::config::Priority;
+use crate::model::{Instant, Work};
+use crate::routing::pricing::decide::Standing;
+use crate::routing::queue::line::Served;
+use crate::routing::queue::peer_lines::Yield;
+use crate::routing::queue::waiting::Waiter;
+use crate::routing::router::Decided;
+use crate::routing::{Assignment, Backend, Inquiry, Pool, QueuePlace, Refusal, Router, Sender};
+
+/// Waiters that may decline a free backend, in one pass, before the rest are left for later. It
+/// bounds the time for which a line is locked.
+const MOST_DECLINING: usize = 64;
+
+pub(crate) enum Routed {
+    Go(Box<Assignment>),
+    Queued(QueuePlace),
+    Refused(Refusal),
+}
+
+impl Router {
+    pub(crate) fn route(&self, inquiry: &Inquiry, now: Instant, rng: &mut Rng) -> Routed {
+        let (pool, priority) = (&inquiry.pool, inquiry.request.priority());
+        pool.mark_used();
+        if !inquiry.tried.is_retry && inquiry.request.work != Work::Opaque {
+            pool.demand.lock().arrive(now);
+        }
+        let waiters = pool.line(priority).len();
+        // Room for batch work opens as time passes, and is for whoever waits on any model.
+        let is_behind = !pool.peer_lines.is_empty()
+            || waiters > 0
+            || (priority == Priority::Batch && self.queue.depth() > 0);
+        let standing = if is_behind { Standing::ArrivingBehindOthers } else { Standing::Arriving };
+        let ahead = if inquiry.tried.is_retry { 0 } else { pool.waiting_before(inquiry) };
+        let predicted = match self.decide_and_commit(inquiry, standing, ahead, &[], now, rng) {
+            Decided::Assigned(assignment) => return Routed::Go(assignment),
+            Decided::Refused(refusal) => return Routed::Refused(refusal),
+            Decided::MustWait { predicted, .. } => predicted,
+        };
+        let has_other_models = self.fleet.models().listed.len() > 1;
+        let Some(place) = self.queue.join(inquiry, has_other_models, now) else {
+            self.history.count_full_queue();
+            return Routed::Refused(Refusal::QueueFull { predicted });
+        };
+        // A place may have come free since the decision, with nobody in line to be given it.
+        match priority {
+            Priority::Interactive => _ = self.serve_line(pool, priority, usize::MAX, now, rng),
+            Priority::Batch => self.serve_waiters(None, now, rng),
+        }
+        match place.poll(Waker::noop()) {
+            Some(Ok(assignment)) => Routed::Go(assignment),
+            Some(Err(refusal)) => Routed::Refused(refusal),
+            None => Routed::Queued(place),
+        }
+    }
+
+    /// Hands free places to waiting requests: those on `backend`, or on all.
+    pub(crate) fn serve_waiters(&self, backend: Option<&Backend>, now: Instant, rng: &mut Rng) {
+        let batch_waits = self.queue.depth_of(Priority::Batch) > 0;
+        if batch_waits && backend.is_some_and(|backend| backend.lock().load.batch.is_owed()) {
+            self.serve_lines(backend, Priority::Batch, now, rng);
+        }
+        for priority in [Priority::Interactive, Priority::Batch] {
+            self.serve_lines(backend, priority, now, rng);
+        }
+    }
+
+    /// A prompt is done there, which may have made room for batch work.
+    pub(crate) fn serve_batch(&self, backend: &Backend, now: Instant, rng: &mut Rng) {
+        if self.queue.depth_of(Priority::Batch) > 0 {
+            self.serve_waiters(Some(backend), now, rng);
+        }
+    }
+
+    /// Models that share a backend take turns by the rank of their first waiter.
+    fn serve_lines(&self, on: Option<&Backend>, priority: Priority, now: Instant, rng: &mut Rng) {
+        let pools = self.queue.pools_waiting_for(on, priority);
+        if let [only] = &pools[..] {
+            self.serve_line(only, priority, usize::MAX, now, rng);
+            return;
+        }
+        let turn = |at: usize| {
+            let shares = pools[at].shares.load();
+            let front = pools[at].line(priority).front(|client| shares.served(client, priority));
+            Some(Reverse((front?, at)))
+        };
+        let mut turns = BinaryHeap::from_iter((0..pools.len()).filter_map(turn));
+        while let Some(Reverse((rank, at))) = turns.pop() {
+            // Its client may have been served in another line meanwhile.
+            let has_fallen_back = turn(at).is_some_and(|Reverse((latest, _))| latest > rank);
+            if has_fallen_back || self.serve_line(&pools[at], priority, 1, now, rng) > 0 {
+                turns.extend(turn(at));
+            }
+        }
+    }
+
+    /// Returns how many were answered, which is at most `most`.
+    fn serve_line(
+        &self,
+        pool: &Pool,
+        priority: Priority,
+        most: usize,
+        now: Instant,
+        rng: &mut Rng,
+    ) -> usize {
+        let (shares, mut answered, mut declined) = (pool.shares.load(), 0, 0);
+        let served = |client| shares.served(client, priority);
+        let mut left_to_peers = Vec::new();
+        pool.line(priority).serve(served, |Waiter { inquiry, since }| {
+            let sender = Sender { priority, ..inquiry.request.sender };
+            let may_yield = answered + declined == 0 && !inquiry.tried.is_retry;
+            if answered == most {
+                return Served::Stop;
+            }
+            if may_yield {
+                match pool.peer_lines.yields(sender, *since, &shares, now) {
+                    Yield::Only(keys) if !pool.is_within(&keys) => left_to_peers = keys,
+                    _ => return Served::Stop,
+                }
+            }
+            let standing = Standing::Waiting(now - *since);
+            let decided =
+                self.decide_and_commit(inquiry, standing, declined, &left_to_peers, now, rng);
+            let answer = match decided {
+                Decided::Assigned(assignment) => Ok(assignment),
+                Decided::Refused(refusal) => Err(refusal),
+                Decided::MustWait { whole_pool_is_full: true, .. } => return Served::Stop,
+                Decided::MustWait { .. } if declined == MOST_DECLINING => return Served::Stop,
+                Decided::MustWait { .. } => {
+                    declined += 1;
+                    return Served::Skipped;
+                }
+            };
+            answered += 1;
+            Served::Answered(answer)
+        });
+        answered
+    }
+}

@@ -1,0 +1,68 @@
+//! Keeps the line in the gateway, and not in the engines.
+//!
+//! Engines serve first come, first served, so priorities and shares hold only among requests that
+//! have not been sent. So batch work and named clients' work leave an engine only a short backlog.
+//! While it has interactive work, it gets the next batch prompt when it has all but finished the
+//! last. Batch work then also leaves it some slots and memory, and stops at the count beyond which
+//! more would slow every reply and add little:
+//!
+//! ```text
+//! work   = own prefill + output × decode × added load     what one more request costs the engine
+//! steps  = output × decode                                what all requests in flight share
+//! enough = USEFUL_SHARE / (1 − USEFUL_SHARE) × steps / work
+//! ```
+//!
+//! The constants were tuned in virtual time, on `dio bench --teams`.
+
+use crate::config::ClientId;
+use crate::model::{Millis, Work};
+use crate::routing::fleet::backend::Snapshot;
+use crate::routing::pricing::estimate::Question;
+
+/// The prefill that may be left to do when the next prompt is sent: for batch work beside
+/// interactive work, and otherwise enough to keep an engine busy whose speed is only guessed.
+const BACKLOG_IN_COMPANY: Millis = Millis(40.0);
+const USUAL_BACKLOG: Millis = Millis::seconds(2.0);
+const FREE_SHARE_OF_SLOTS: f64 = 1.0 / 16.0;
+const FREE_SHARE_OF_MEMORY: f64 = 0.05;
+/// Of what the engine could do with any number of requests in flight.
+const USEFUL_SHARE: f64 = 0.9;
+
+/// Whether the request must wait for this backend. `own` is its prefill there.
+pub(crate) fn must_wait(question: &Question<'_>, snapshot: &Snapshot, own: Millis) -> bool {
+    let (load, batch) = (&snapshot.load, snapshot.batch);
+    let request = question.request;
+    let is_named = request.sender.client != ClientId::UNNAMED && request.work != Work::Opaque;
+    let is_exempt = if request.is_batch() { batch.is_owed } else { !is_named };
+    if load.all_requests == 0 || is_exempt {
+        return false;
+    }
+    if !request.is_batch() || !batch.has_company {
+        let backlog = load.backlog.max(batch.unstarted).min(batch.since_no_queue);
+        return load.backlog_pace * backlog > USUAL_BACKLOG;
+    }
+    let takes_last_slots = load.slots.is_some_and(|slots| {
+        (slots.wanted + 1) as f64 > (1.0 - FREE_SHARE_OF_SLOTS) * slots.count as f64
+    });
+    // The requests in flight will grow by their replies.
+    let replies = question.expected_output * (load.requests + 1) as f64;
+    let takes_last_memory = snapshot.kv_capacity.is_some_and(|all| {
+        question.memory_needed(snapshot) + replies > (1.0 - FREE_SHARE_OF_MEMORY) * all
+    });
+    (load.backlog_pace * load.backlog.max(batch.unstarted)).max(batch.hidden_backlog)
+        > BACKLOG_IN_COMPANY
+        || takes_last_slots
+        || takes_last_memory
+        || batch.requests as f64 >= enough(question, snapshot, own)
+}
+
+fn enough(question: &Question<'_>, snapshot: &Snapshot, own: Millis) -> f64 {
+    let steps = snapshot.speed.rates.decode * question.expected_output;
+    let work = own + steps * snapshot.speed.context_cost.added_load(1, question.prompt);
+    // An embedding has no steps to share, and is paced by its prefill alone.
+    if steps <= Millis::ZERO {
+        f64::INFINITY
+    } else {
+        USEFUL_SHARE / (1.0 - USEFUL_SHARE) * (steps / work)
+    }
+}
