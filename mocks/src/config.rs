@@ -22,6 +22,9 @@ pub struct Config {
     /// Close a connection that is idle for this long [default: never]
     #[arg(long, value_name = "MS")]
     pub keep_alive_ms: Option<u64>,
+    /// Leave cached tokens out of a chat's usage, as vLLM does by default
+    #[arg(long)]
+    pub hide_cached_tokens: bool,
     /// Keep recent requests for `Mock::requests`.
     #[arg(skip)]
     pub record: bool,
@@ -39,6 +42,7 @@ impl Config {
             context: None,
             reply_tokens: 24,
             keep_alive_ms: None,
+            hide_cached_tokens: false,
             record: true,
             spec,
         }

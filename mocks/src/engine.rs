@@ -9,6 +9,7 @@
 //! ```
 //!
 //! A sequence reserves memory for its prompt and whole reply when it starts, so none is preempted.
+//! What only host memory has is copied back first, one sequence at a time, beside the steps.
 
 use std::collections::VecDeque;
 
@@ -43,12 +44,17 @@ pub struct Load {
     pub waiting: usize,
     pub kv_usage: f64,
     pub prompt_tokens: u64,
+    /// From either memory.
     pub cached_tokens: u64,
+    /// Those of them that came from host memory.
+    pub restored_tokens: u64,
 }
 
 struct Sequence {
     job: Job,
     cached: usize,
+    /// What is left of its copy from host memory, in milliseconds.
+    restoring: f64,
     prefilled: usize,
     generated: usize,
 }
@@ -58,10 +64,12 @@ pub struct Engine {
     waiting: VecDeque<Job>,
     running: Vec<Sequence>,
     cache: BlockCache,
+    host: Option<BlockCache>,
     /// Memory outside the shared blocks: the ends of prompts, and replies.
     private_tokens: usize,
     prompt_tokens: u64,
     cached_tokens: u64,
+    restored_tokens: u64,
 }
 
 impl Engine {
@@ -78,9 +86,11 @@ impl Engine {
             waiting: VecDeque::new(),
             running: Vec::new(),
             cache: BlockCache::default(),
+            host: (spec.host_tokens > 0).then(BlockCache::default),
             private_tokens: 0,
             prompt_tokens: 0,
             cached_tokens: 0,
+            restored_tokens: 0,
         }
     }
 
@@ -119,17 +129,20 @@ impl Engine {
             kv_usage: (self.used_tokens() as f64 / self.spec.kv_tokens as f64).min(1.0),
             prompt_tokens: self.prompt_tokens,
             cached_tokens: self.cached_tokens,
+            restored_tokens: self.restored_tokens,
         }
     }
 
     /// Schedules a step and returns its milliseconds, or `None` when there is no work.
     pub fn begin_step(&mut self) -> Option<f64> {
         let (mut budget, mut decoding, mut context) = (self.spec.batch_tokens, 0, 0);
-        let (mut index, mut attended) = (0, 0.0);
+        let (mut index, mut attended, mut first_copy) = (0, 0.0, None);
         while index < self.running.len() || (budget > 0 && self.start_next()) {
             let sequence = &mut self.running[index];
             let left = sequence.job.prompt_tokens - sequence.prefilled;
-            if left == 0 {
+            if sequence.restoring > 0.0 {
+                first_copy.get_or_insert(sequence.restoring);
+            } else if left == 0 {
                 decoding += 1;
                 context += sequence.prefilled + sequence.generated;
             } else {
@@ -146,7 +159,17 @@ impl Engine {
             + spec.attention_ms * attended
             + spec.decode_ms * f64::from(decoding)
             + spec.context_ms * context as f64;
-        (index > 0).then_some(ms * spec.slowdown)
+        let is_only_copying = decoding == 0 && budget == spec.batch_tokens;
+        let ms = first_copy.filter(|_| is_only_copying).map_or(ms, |copy| copy.min(ms));
+        self.copy_back(ms);
+        (index > 0).then_some(ms * self.spec.slowdown)
+    }
+
+    fn copy_back(&mut self, mut ms: f64) {
+        for sequence in &mut self.running {
+            let spent = sequence.restoring.min(ms);
+            (sequence.restoring, ms) = (sequence.restoring - spent, ms - spent);
+        }
     }
 
     /// Ends the step that [`Engine::begin_step`] began.
@@ -181,19 +204,30 @@ impl Engine {
         }
         let Some(job) = self.waiting.pop_front() else { return false };
         self.cache.acquire(&job.blocks);
+        let on_host = self.host.as_mut().map_or(0, |host| {
+            let (hits, _) = host.lookup(&job.blocks);
+            host.acquire(&job.blocks);
+            host.shrink_to(self.spec.host_tokens / block);
+            hits
+        });
         self.private_tokens += self.private_part(&job);
         self.cache.shrink_to(self.spec.kv_tokens.saturating_sub(self.private_tokens) / block);
         // The last prompt token is always computed: it yields the first output.
-        let cached = hits.min((job.prompt_tokens - 1) / block) * block;
+        let [on_gpu, cached] =
+            [hits, hits.max(on_host)].map(|hits| hits.min((job.prompt_tokens - 1) / block) * block);
+        let restoring = self.spec.restore_ms * (cached - on_gpu) as f64;
+        self.restored_tokens += (cached - on_gpu) as u64;
         self.prompt_tokens += job.prompt_tokens as u64;
         self.cached_tokens += cached as u64;
-        self.running.push(Sequence { job, cached, prefilled: cached, generated: 0 });
+        self.running.push(Sequence { job, cached, restoring, prefilled: cached, generated: 0 });
         true
     }
 
     fn retire(&mut self, index: usize) {
         let Sequence { job, prefilled, .. } = self.running.remove(index);
-        self.cache.release(&job.blocks, prefilled / self.spec.block_tokens);
+        for cache in self.host.iter_mut().chain([&mut self.cache]) {
+            cache.release(&job.blocks, prefilled / self.spec.block_tokens);
+        }
         self.private_tokens -= self.private_part(&job);
     }
 
@@ -255,6 +289,23 @@ mod tests {
             drain(&mut engine)[0].1.cached_tokens
         };
         assert_eq!([1, 2, 1, 3, 1, 2].map(&mut cached), [0, 0, 640, 0, 640, 320]);
+    }
+
+    #[test]
+    fn host_memory_gives_back_what_the_gpu_has_dropped_one_copy_at_a_time() {
+        let spec = Spec { kv_tokens: 1400, host_tokens: 2600, restore_ms: 1.0, ..Spec::paced(1.0) };
+        let mut engine = Engine::new(spec);
+        let mut first_tokens = |prompts: [u64; 2]| {
+            prompts.into_iter().for_each(|prompt| engine.submit(job(prompt, prompt, 641, 1)));
+            Vec::from_iter(drain(&mut engine).iter().map(|(ms, it)| (*ms, it.cached_tokens)))
+        };
+        first_tokens([1, 2]);
+        first_tokens([3, 4]);
+        let back = first_tokens([1, 2]);
+        assert_eq!((back[0].1, back[1].1), (640, 640));
+        assert!((570.0..650.0).contains(&back[0].0) && back[1].0 > 1200.0, "{back:?}");
+        first_tokens([5, 6]);
+        assert_eq!(first_tokens([3, 4])[0].1, 0);
     }
 
     #[test]

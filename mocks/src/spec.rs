@@ -19,6 +19,10 @@ pub struct Spec {
     pub batch_tokens: usize,
     /// KV memory, in tokens.
     pub kv_tokens: usize,
+    /// Host memory that keeps a copy of every computed block, in tokens.
+    pub host_tokens: usize,
+    /// Milliseconds to bring one token back from there.
+    pub restore_ms: f64,
     /// Tokens in a block of the prefix cache.
     pub block_tokens: usize,
     /// Sequences that run at once.
@@ -37,6 +41,9 @@ impl Spec {
         context_ms: 0.00005,
         batch_tokens: 2048,
         kv_tokens: 450_000,
+        host_tokens: 0,
+        // An assumption: 25 GB/s, and the 128 KiB that a token of any profile takes on each GPU.
+        restore_ms: 0.00524,
         block_tokens: 64,
         max_seqs: 128,
         slowdown: 1.0,
@@ -109,6 +116,12 @@ pub struct SpecFlags {
     /// KV memory, in tokens [450000]
     #[arg(long)]
     pub kv_tokens: Option<usize>,
+    /// Host memory to which the cache is offloaded, in tokens [0]
+    #[arg(long)]
+    pub host_tokens: Option<usize>,
+    /// Milliseconds to bring a token back from host memory [0.00524]
+    #[arg(long, value_parser = non_negative)]
+    pub restore_ms: Option<f64>,
     /// Tokens in a block of the prefix cache [64]
     #[arg(long)]
     pub block_tokens: Option<usize>,
@@ -132,6 +145,8 @@ impl SpecFlags {
             context_ms: self.context_ms.unwrap_or(base.context_ms),
             batch_tokens: self.batch_tokens.unwrap_or(base.batch_tokens),
             kv_tokens: self.kv_tokens.unwrap_or(base.kv_tokens),
+            host_tokens: self.host_tokens.unwrap_or(base.host_tokens),
+            restore_ms: self.restore_ms.unwrap_or(base.restore_ms),
             block_tokens: self.block_tokens.unwrap_or(base.block_tokens),
             max_seqs: self.max_seqs.unwrap_or(base.max_seqs),
             slowdown: self.slowdown.unwrap_or(base.slowdown),

@@ -111,7 +111,11 @@ pub(crate) struct Gauges {
     /// From 0 to 1.
     pub(crate) kv_usage: Option<f64>,
     pub(crate) kv_capacity_tokens: Option<f64>,
-    /// Lifetime counters.
+    /// Of the host memory to which the cache is offloaded.
+    pub(crate) host_capacity_tokens: Option<f64>,
+    /// What a token has taken to come back from there.
+    pub(crate) restore_seconds_per_token: Option<f64>,
+    /// Lifetime counters, in tokens. The hits are those of every tier.
     pub(crate) prefix_hits: Option<f64>,
     pub(crate) prefix_queries: Option<f64>,
     /// From engines that export a rate and no counters.

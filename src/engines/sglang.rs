@@ -122,6 +122,10 @@ fn gauges(page: &Page<'_>) -> Gauges {
         waiting: total("sglang:num_queue_reqs"),
         kv_usage: mean("sglang:token_usage"),
         kv_capacity_tokens: total("sglang:max_total_num_tokens").filter(|tokens| *tokens > 0.0),
+        host_capacity_tokens: total("sglang:hicache_host_total_tokens"),
+        restore_seconds_per_token: (page.sum("sglang:load_back_duration_seconds_sum"))
+            .zip(page.sum("sglang:load_back_tokens_total").filter(|tokens| *tokens > 0.0))
+            .map(|(time, tokens)| time / tokens),
         // The counter of hits appears with the first hit.
         prefix_hits: page.sum("sglang:cached_tokens_total").or(prefix_queries.map(|_| 0.0)),
         prefix_queries,

@@ -108,12 +108,18 @@ fn gauges(page: &Page<'_>) -> Gauges {
         names.iter().find_map(|name| page.sum(name))
     };
     let mean = |names: [&str; 2]| names.iter().find_map(|name| page.mean(name));
+    let restored = counter("external_prefix_cache_hits").filter(|tokens| *tokens > 0.0);
+    let hosts = page.series("vllm:kv_offload_config_info");
     Gauges {
         running: page.sum("vllm:num_requests_running"),
         waiting: page.sum("vllm:num_requests_waiting"),
         kv_usage: mean(["vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"]),
         kv_capacity_tokens: capacity(page),
-        prefix_hits: counter("prefix_cache_hits"),
+        host_capacity_tokens: sum(hosts.filter_map(|it| it.number("cpu_kv_cache_size_tokens"))),
+        restore_seconds_per_token: counter("kv_offload_load_time")
+            .zip(restored)
+            .map(|(time, tokens)| time / tokens),
+        prefix_hits: counter("prefix_cache_hits").map(|hits| hits + restored.unwrap_or(0.0)),
         prefix_queries: counter("prefix_cache_queries"),
         prefix_hit_rate: mean(["vllm:prefix_cache_hit_rate", "vllm:gpu_prefix_cache_hit_rate"]),
         started_at: None,

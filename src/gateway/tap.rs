@@ -75,6 +75,8 @@ fn replicas(view: &BackendView) -> impl Iterator<Item = Replica> {
         slots: view.slots,
         has_metrics: gauges.is_some(),
         kv_tokens: gauges.and_then(|gauges| gauges.kv_capacity_tokens).map(|tokens| tokens as u64),
+        host_tokens: gauges.and_then(|it| it.host_capacity_tokens).map(|tokens| tokens as u64),
+        restore_ms: gauges.and_then(|it| it.restore_seconds_per_token).map(|time| 1e3 * time),
         fixed_ms: model.rates.fixed.0,
         prefill_ms: model.rates.prefill.0,
         decode_ms: model.rates.decode.0,

@@ -51,7 +51,8 @@ pub(super) struct Reply {
     pub(super) model: String,
     pub(super) prompt: Prompt,
     pub(super) streamed: bool,
-    pub(super) cached_tokens: usize,
+    /// `None` is not reported.
+    pub(super) cached_tokens: Option<usize>,
     api: Api,
     id: String,
     created: u64,
@@ -102,7 +103,7 @@ impl Reply {
                 _ => Output::Text,
             },
             agent: AgentTurn::of(request, &prompt).filter(|_| request["stream"] == true),
-            cached_tokens: 0,
+            cached_tokens: Some(0),
             sequence: 0,
             api,
             id,
@@ -318,14 +319,14 @@ impl Reply {
 
     fn usage(&self) -> Value {
         let (input, output) = (self.prompt.tokens(), self.prompt.positions.len());
-        let cached = self.cached_tokens;
+        let cached = self.cached_tokens.unwrap_or(0);
         match self.api {
             Api::Messages => json!({"input_tokens": input - cached, "output_tokens": output,
                 "cache_creation_input_tokens": 0, "cache_read_input_tokens": cached}),
             Api::Responses => json!({"input_tokens": input, "output_tokens": output,
                 "total_tokens": input + output, "input_tokens_details": {"cached_tokens": cached}}),
             _ => json!({"prompt_tokens": input, "total_tokens": input + output,
-                "completion_tokens": output, "prompt_tokens_details": {"cached_tokens": cached}}),
+                "completion_tokens": output, "prompt_tokens_details": self.cached_tokens.map(|it| json!({"cached_tokens": it}))}),
         }
     }
 }

@@ -101,7 +101,8 @@ impl Run {
         let token = self.tokens.recv().await?;
         if token.count == 1 {
             self.first_token_ms = self.open.note_first_token();
-            self.reply.cached_tokens = token.cached_tokens;
+            self.reply.cached_tokens =
+                Some(token.cached_tokens).filter(|_| !self.open.shared.config.hide_cached_tokens);
         }
         let broken = match self.fault.take_if(|(at, _)| token.count > *at) {
             Some((at, Break::Stall)) => {

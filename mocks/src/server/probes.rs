@@ -45,14 +45,29 @@ fn metrics(shared: &Shared) -> Response {
     let started = shared.started.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
     let mut page =
         format!("# TYPE process_start_time_seconds gauge\nprocess_start_time_seconds {started}\n");
-    for (name, kind, labels, value) in [
+    let offload = format!("cpu_kv_cache_size_tokens=\"{}\",{model}", spec.host_tokens);
+    let restored = load.restored_tokens as f64;
+    let of_host = [
+        ("kv_offload_config_info", "gauge", &offload, 1.0),
+        (
+            "kv_offload_load_time_total",
+            "counter",
+            &model,
+            restored * spec.restore_ms * spec.slowdown / 1e3,
+        ),
+        ("external_prefix_cache_hits_total", "counter", &model, restored),
+    ];
+    let usual = [
         ("num_requests_running", "gauge", &model, load.running as f64),
         ("num_requests_waiting", "gauge", &model, load.waiting as f64),
         ("kv_cache_usage_perc", "gauge", &model, load.kv_usage),
         ("prefix_cache_queries_total", "counter", &model, load.prompt_tokens as f64),
-        ("prefix_cache_hits_total", "counter", &model, load.cached_tokens as f64),
+        ("prefix_cache_hits_total", "counter", &model, load.cached_tokens as f64 - restored),
         ("cache_config_info", "gauge", &cache, 1.0),
-    ] {
+    ];
+    for (name, kind, labels, value) in
+        usual.into_iter().chain(of_host.into_iter().filter(|_| spec.host_tokens > 0))
+    {
         let _ = writeln!(page, "# TYPE vllm:{name} {kind}\nvllm:{name}{{{labels}}} {value:?}");
     }
     if state.faults.take_one(Fault::EndlessMetrics) {

@@ -7,7 +7,7 @@ use fastrand::Rng;
 
 use super::crowd::{Crowd, made_up_session};
 use super::trace::Trace;
-use super::traffic::{Conversation, MAX_TOKENS, Shape};
+use super::traffic::{Conversation, MAX_TOKENS, Shape, mix};
 use crate::tools::bench::Ms;
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
@@ -60,6 +60,7 @@ pub(crate) struct Variant {
     pub(crate) agents: Option<usize>,
     /// What these leave out is the workload's own.
     pub(crate) engine: SpecFlags,
+    pub(crate) reports_cached: bool,
     /// Divides the engines' KV memory, in a row whose label says so.
     pub(crate) cache_divisor: usize,
 }
@@ -74,6 +75,7 @@ impl Default for Variant {
             length: 1.0,
             agents: None,
             engine: SpecFlags::default(),
+            reports_cached: false,
             cache_divisor: 1,
         }
     }
@@ -103,8 +105,9 @@ pub(crate) struct Scenario {
     pub(crate) engines: Vec<Spec>,
     /// The engines report neither metrics nor cached tokens. Virtual time only.
     pub(crate) ollama: bool,
-    /// The engines report this share of their KV memory, as if the rest were host memory. Virtual
-    /// time only.
+    /// Replies have their cached tokens, which on vLLM takes an option.
+    pub(crate) reports_cached: bool,
+    /// The engines say that they have this many times their KV memory. Virtual time only.
     pub(crate) reported_memory: f64,
     /// In order of time.
     pub(crate) changes: Vec<Change>,
@@ -272,6 +275,7 @@ impl Scenario {
             max_tokens: MAX_TOKENS,
             engines,
             ollama,
+            reports_cached: false,
             reported_memory: 1.0,
             changes,
             patience: Ms::INFINITY,
@@ -298,6 +302,11 @@ impl Scenario {
         let agents = &self.crowd.as_ref()?.agents;
         let is_last = agents.iter().any(|agent| agent.end == conversation + 1);
         (!is_last).then_some((conversation + 1, 0))
+    }
+
+    /// The agents of a crowd name their sessions, as Claude Code and Codex do.
+    pub(crate) fn session_name(&self, conversation: usize) -> Option<u64> {
+        self.crowd.as_ref().map(|_| mix(self.seed, conversation as u64))
     }
 
     /// Whether a turn that is due at this time is still sent.

@@ -114,7 +114,9 @@ impl Plan {
     }
 
     fn row(&self, label: &str, with: &[Contender], scenario: impl Fn(u64) -> Scenario) -> Row {
-        let scenarios = self.seeds.clone().map(scenario).collect();
+        let reports_cached = self.variant.reports_cached;
+        let scenarios =
+            self.seeds.clone().map(|seed| Scenario { reports_cached, ..scenario(seed) }).collect();
         Row { label: label.into(), scenarios, contenders: with.to_vec() }
     }
 

@@ -77,7 +77,7 @@ pub(crate) struct Args {
     /// Run real gateways on simulated engines, in real time
     #[arg(long, help_heading = "Live")]
     live: bool,
-    /// Run a router that COMMAND starts on $PORT for the URLs in $BACKENDS
+    /// Run a router that COMMAND starts on $PORT for the URLs in $BACKENDS; $ENGINE has the first one's constants
     #[arg(long, value_name = "NAME=COMMAND", value_parser = Contender::command, help_heading = "Live")]
     exec: Vec<Contender>,
     /// Send the workload to this OpenAI URL; repeat to compare
@@ -99,6 +99,9 @@ pub(crate) struct Args {
     /// Engines in the fleet; traffic grows with it [default: the workload's]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1024), help_heading = "Simulated engines")]
     engines: Option<u32>,
+    /// Have replies say their cached tokens, as vLLM's do with --enable-prompt-tokens-details
+    #[arg(long, help_heading = "Simulated engines")]
+    report_cached_tokens: bool,
     #[command(flatten, next_help_heading = "Simulated engines")]
     engine: SpecFlags,
 }
@@ -241,6 +244,7 @@ fn plan(args: &Args) -> Result<Plan, CommandError> {
             engines: args.engines.map(|count| count as usize),
             duration: args.duration.map(|seconds| seconds * 1e3),
             engine: args.engine,
+            reports_cached: args.report_cached_tokens,
             ..Variant::default()
         },
         trace,

@@ -13,7 +13,7 @@ use crate::tools::what_if::{Questions, load, page, study, text};
 #[derive(clap::Args)]
 #[command(
     after_help = "The three strategies are always compared. With none of --engines, --memory, \
-    --load and --budget-ms,\na usual set of those is asked too."
+    --offload, --load and --budget-ms,\na usual set of those is asked too."
 )]
 pub(crate) struct Args {
     /// A trace from `dio record`
@@ -27,6 +27,9 @@ pub(crate) struct Args {
     /// Multiples of each engine's KV memory
     #[arg(long, value_delimiter = ',', value_name = "X", value_parser = within(0.01..=100.0))]
     memory: Vec<f64>,
+    /// Host memory to offload the cache to, in multiples of each engine's KV memory; 0 is none
+    #[arg(long, value_delimiter = ',', value_name = "X", value_parser = within(0.0..=100.0))]
+    offload: Vec<f64>,
     /// Multiples of the traffic
     #[arg(long, value_delimiter = ',', value_name = "X", value_parser = within(0.01..=20.0))]
     load: Vec<f64>,
@@ -45,8 +48,18 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<(), Box<dyn Error>> {
-    let Args { file, model, engines, memory, load: loads, budget_ms: budget, out, json, force } =
-        args;
+    let Args {
+        file,
+        model,
+        engines,
+        memory,
+        offload,
+        load: loads,
+        budget_ms: budget,
+        out,
+        json,
+        force,
+    } = args;
     let out = out.unwrap_or_else(|| file.with_added_extension("html"));
     if out.is_file() && !is_page(&out) {
         return Err(
@@ -60,7 +73,7 @@ pub(crate) fn run(args: Args) -> Result<(), Box<dyn Error>> {
         BufReader::with_capacity(1 << 20, File::open(&file).map_err(|error| named(&error))?);
     let recording = load(input).map_err(|error| named(&error))?;
     let engines = engines.into_iter().map(usize::from).collect();
-    let questions = Questions { model, engines, memory, load: loads, budget, force };
+    let questions = Questions { model, engines, memory, offload, load: loads, budget, force };
     let study = study(&recording, &questions, &progress);
     progress.finish_and_clear();
     let study = study.map_err(|error| named(&error))?;

@@ -112,7 +112,14 @@ fn limits(replica: &Replica, evidence: &Evidence) -> Spec {
     let kv_tokens =
         replica.kv_tokens.map_or(UNLIMITED_MEMORY, |tokens| tokens.min(1 << 30) as usize);
     let max_seqs = replica.slots.unwrap_or(UNLIMITED_SEQUENCES);
-    Spec { kv_tokens, max_seqs, block_tokens: evidence.block_tokens, ..Spec::GPU }
+    Spec {
+        kv_tokens,
+        host_tokens: replica.host_tokens.unwrap_or(0).min(1 << 30) as usize,
+        restore_ms: replica.restore_ms.map_or(Spec::GPU.restore_ms, |ms| ms.clamp(0.0, 10.0)),
+        max_seqs,
+        block_tokens: evidence.block_tokens,
+        ..Spec::GPU
+    }
 }
 
 #[derive(Clone, Copy)]

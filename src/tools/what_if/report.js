@@ -19,6 +19,7 @@ fillTable($("engines"), study.engines, [
   ["Prefill, tokens/s", (engine) => count(1000 / engine.prefill_ms), "n"],
   ["Decode, tokens/s", (engine) => count(1000 / engine.step_ms), "n"],
   ["KV memory, tokens", (engine) => count(engine.kv_tokens), "n"],
+  ["Host memory, tokens", (engine) => count(engine.host_tokens), "n"],
   ["At once", (engine) => count(engine.max_seqs), "n"],
 ]);
 

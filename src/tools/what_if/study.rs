@@ -43,6 +43,7 @@ pub(crate) struct Questions {
     pub(crate) model: Option<String>,
     pub(crate) engines: Vec<usize>,
     pub(crate) memory: Vec<f64>,
+    pub(crate) offload: Vec<f64>,
     pub(crate) load: Vec<f64>,
     pub(crate) budget: Option<Ms>,
     /// Answer even if the model is not to be trusted.
@@ -94,6 +95,8 @@ pub(super) struct Conditions {
     /// Multiples of what was recorded.
     pub(super) memory: f64,
     pub(super) load: f64,
+    /// Host memory, as a multiple of the recorded KV memory. `None` leaves it as it was.
+    pub(super) offload: Option<f64>,
 }
 
 #[derive(Clone, Serialize)]
@@ -126,7 +129,8 @@ pub(crate) fn study(
     let lab =
         Lab { fleet: fit_fleet(&traffic, &model)?, model: &model, traffic: &traffic, progress };
     let strategy = recording.fleet.strategy.clone();
-    let today = Conditions { strategy, engines: lab.fleet.len(), memory: 1.0, load: 1.0 };
+    let today =
+        Conditions { strategy, engines: lab.fleet.len(), memory: 1.0, load: 1.0, offload: None };
     let (recorded, replayed) = (Figures::recorded(&traffic), lab.replay(&today)?);
     let error = |of: fn(&Figures) -> Option<Ms>| {
         Some(of(&replayed.figures)? / of(&recorded)?.max(0.1) - 1.0)
@@ -232,11 +236,13 @@ struct Lab<'a> {
 impl Lab<'_> {
     fn answer(&self, questions: &Questions, study: &mut Study) -> Result<(), BenchError> {
         let (today, size) = (study.replayed.conditions.clone(), self.fleet.len());
-        let Questions { engines, memory, load, budget, .. } = questions;
-        let usual = engines.is_empty() && memory.is_empty() && load.is_empty() && budget.is_none();
-        let (engines, memory, load) = match usual {
-            true => (&vec![size - 1, size + 1], &vec![2.0], &vec![1.5, 2.0]),
-            false => (engines, memory, load),
+        let Questions { engines, memory, offload, load, budget, .. } = questions;
+        let usual = engines.is_empty()
+            && [memory, offload, load].iter().all(|it| it.is_empty())
+            && budget.is_none();
+        let (engines, memory, offload, load) = match usual {
+            true => (&vec![size - 1, size + 1], &vec![2.0], &vec![3.0], &vec![1.5, 2.0]),
+            false => (engines, memory, offload, load),
         };
         let default = || Conditions { strategy: DEFAULT.into(), ..today.clone() };
         let mut asked =
@@ -245,6 +251,7 @@ impl Lab<'_> {
             engines.iter().filter(|&&n| n > 0).map(|&engines| Conditions { engines, ..default() }),
         );
         asked.extend(memory.iter().map(|&memory| Conditions { memory, ..default() }));
+        asked.extend(offload.iter().map(|&it| Conditions { offload: Some(it), ..default() }));
         asked.extend(load.iter().map(|&load| Conditions { load, ..default() }));
         let asked = Vec::from_iter(
             asked
@@ -322,13 +329,9 @@ impl Lab<'_> {
         }
         let fleet =
             self.resized(conditions.engines).into_iter().map(|Fitted { spec, habits, .. }| {
-                (
-                    Spec {
-                        kv_tokens: (spec.kv_tokens as f64 * conditions.memory) as usize,
-                        ..*spec
-                    },
-                    *habits,
-                )
+                let times = |factor: f64| (spec.kv_tokens as f64 * factor) as usize;
+                let host_tokens = conditions.offload.map_or(spec.host_tokens, times);
+                (Spec { kv_tokens: times(conditions.memory), host_tokens, ..*spec }, *habits)
             });
         let script = Replay { traffic, load: conditions.load, progress: self.progress };
         let samples = sim::replay(&script, fleet.collect(), &settings.to_string())?;

@@ -42,6 +42,7 @@ impl Conditions {
             (self.engines != engines_today).then(|| format!(", {}", engines(self.engines))),
         );
         label.extend((self.memory != 1.0).then(|| format!(", KV memory × {}", self.memory)));
+        label.extend(self.offload.map(|times| format!(", host memory of {times} × the KV")));
         label.extend((self.load != 1.0).then(|| format!(", traffic × {}", self.load)));
         label
     }

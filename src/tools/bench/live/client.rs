@@ -55,9 +55,9 @@ impl Client {
     }
 
     /// Sends a turn. `sent` and `conversation` are left to the caller.
-    pub(crate) async fn ask(&self, body: String) -> Sample {
+    pub(crate) async fn ask(&self, body: String, session: Option<u64>) -> Sample {
         let (mut sample, start) = (Sample::default(), Instant::now());
-        if let Err(fate) = self.exchange(body, start, &mut sample).await {
+        if let Err(fate) = self.exchange(body, session, start, &mut sample).await {
             sample.fate = fate;
         }
         sample.total = since(start);
@@ -97,10 +97,19 @@ impl Client {
         }
     }
 
-    async fn exchange(&self, body: String, start: Instant, out: &mut Sample) -> Result<(), Fate> {
+    async fn exchange(
+        &self,
+        body: String,
+        session: Option<u64>,
+        start: Instant,
+        out: &mut Sample,
+    ) -> Result<(), Fate> {
         let lost = |error: reqwest::Error| Fate::Lost(causes(&error));
         let request = self.request(reqwest::Method::POST, "chat/completions");
-        let request = request.header("content-type", "application/json").body(body);
+        let mut request = request.header("content-type", "application/json").body(body);
+        if let Some(session) = session {
+            request = request.header("x-claude-code-session-id", format!("{session:016x}"));
+        }
         let mut reply = request.send().await.map_err(lost)?;
         let header = |name: &str| reply.headers().get(name)?.to_str().ok();
         out.engine = header("x-mock-name").or(header("x-dio-backend")).map(Into::into);

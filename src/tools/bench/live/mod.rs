@@ -57,7 +57,12 @@ impl Live {
         let stack = Stack::start(scenario, &contender.kind, self.speed, None)?;
         let samples = self.run_on(&stack, scenario, progress)?;
         let engine_lateness_ms = Some(stack.lateness() * self.speed);
-        Ok(Summary { engine_lateness_ms, ..Summary::of_run(scenario, &samples, budget) })
+        let cache_hits = Some(stack.cache_hits());
+        Ok(Summary {
+            engine_lateness_ms,
+            cache_hits,
+            ..Summary::of_run(scenario, &samples, budget)
+        })
     }
 
     pub(crate) fn run_on(
@@ -130,7 +135,7 @@ impl Run {
             self.sleep_until(at + turn.pause).await;
             let body = self.client.body(&self.scenario, talk, index);
             let sent = since(self.start) * self.speed;
-            let sample = self.client.ask(body).await;
+            let sample = self.client.ask(body, self.scenario.session_name(conversation)).await;
             let first_token = sample.first_token.map(|ms| ms * self.speed);
             let total = sample.total * self.speed;
             samples.push(Sample { conversation, sent, first_token, total, ..sample });

@@ -47,7 +47,11 @@ impl Stack {
         }
         let engine = |(index, spec): (usize, &Spec)| {
             let spec = Spec { slowdown: spec.slowdown / speed, ..*spec };
-            let config = Config { record: false, ..Config::new(spec) };
+            let config = Config {
+                record: false,
+                hide_cached_tokens: !scenario.reports_cached,
+                ..Config::new(spec)
+            };
             let mock = Mock::start(config.named(&format!("e{index}")).serving(&[MODEL]));
             Ok((mock.map_err(BenchError::cannot("start an engine"))?, spec))
         };
@@ -58,7 +62,9 @@ impl Stack {
             Kind::Dio { settings, gateways: 1 } => (start_gateway(settings, &urls, port)?, None),
             Kind::Command(command) => {
                 let port = port_for_command().ok_or(BenchError::NoPort)?;
-                let variables = [("PORT", port.to_string()), ("BACKENDS", urls.join(" "))];
+                let engine = json!(engines.first().map(|(_, spec)| spec)).to_string();
+                let variables =
+                    [("PORT", port.to_string()), ("BACKENDS", urls.join(" ")), ("ENGINE", engine)];
                 (
                     Process::start(command, &[], &variables)?,
                     Some(format!("http://127.0.0.1:{port}")),
@@ -98,6 +104,13 @@ impl Stack {
         }
     }
 
+    /// The share of all prompt tokens that the engines had cached.
+    pub(super) fn cache_hits(&self) -> f64 {
+        let stats = || self.engines.iter().map(|(mock, _)| mock.stats());
+        let all: u64 = stats().map(|stats| stats.prompt_tokens).sum();
+        stats().map(|stats| stats.cached_tokens).sum::<u64>() as f64 / all.max(1) as f64
+    }
+
     /// How late the engines' steps ended, on average.
     pub(super) fn lateness(&self) -> Ms {
         let stats = || self.engines.iter().map(|(mock, _)| mock.stats());
@@ -119,7 +132,8 @@ impl Stack {
                 self.url = url;
             }
             let client = self.client()?;
-            let reply = tokio::time::timeout(START_LIMIT / 10, client.ask(hello.to_string())).await;
+            let reply =
+                tokio::time::timeout(START_LIMIT / 10, client.ask(hello.to_string(), None)).await;
             if reply.is_ok_and(|sample| sample.fate == Fate::Served) {
                 return Ok(());
             }

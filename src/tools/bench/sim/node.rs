@@ -44,7 +44,7 @@ impl Habits {
             slots: None,
             has_metrics: !scenario.ollama,
             reported_memory: Some(scenario.reported_memory),
-            reports_cached: !scenario.ollama,
+            reports_cached: scenario.reports_cached && !scenario.ollama,
             overhead: 0.0,
         }
     }
@@ -83,12 +83,15 @@ impl Node {
 
     pub(super) fn gauges(&self) -> Option<Gauges> {
         let load = self.engine.load();
-        let memory = self.engine.spec().kv_tokens as f64;
+        let spec = self.engine.spec();
+        let (memory, restore_ms) = (spec.kv_tokens as f64, spec.restore_ms * spec.slowdown);
         (self.habits.has_metrics && self.fault != Some(Fault::Dead)).then(|| Gauges {
             running: Some(load.running as f64),
             waiting: Some(load.waiting as f64),
             kv_usage: Some(load.kv_usage),
             kv_capacity_tokens: self.habits.reported_memory.map(|share| memory * share),
+            host_capacity_tokens: (spec.host_tokens > 0).then_some(spec.host_tokens as f64),
+            restore_seconds_per_token: (load.restored_tokens > 0).then_some(restore_ms / 1e3),
             prefix_hits: Some(load.cached_tokens as f64),
             prefix_queries: Some(load.prompt_tokens as f64),
             ..Gauges::default()

@@ -44,13 +44,17 @@ impl Script for Scenario {
         let talk = &self.conversations[conversation];
         let first_question = talk.turns[if talk.history { 0 } else { turn }].question.iter();
         let messages = || talk.messages(turn).map(|(_, pieces)| pieces);
+        let shows_reply = talk.history && turn > 0;
+        let name = self.session_name(conversation);
         Ask {
             request: Request {
-                prompt: prompt(messages(), talk.history && turn > 0),
+                prompt: prompt(messages(), shows_reply),
                 max_tokens: Some(Tokens(self.max_tokens as f64)),
                 stream: self.stream && !self.unstreamed.contains(&conversation),
                 tools: self.tools,
-                session: first_question.fold(0, |hash, piece| mix(hash, piece.id)),
+                session: name
+                    .unwrap_or_else(|| first_question.fold(0, |hash, piece| mix(hash, piece.id))),
+                names_session: name.is_some() && shows_reply,
                 ..Request::default()
             },
             client: self.team_of(conversation),
