@@ -4,7 +4,7 @@ use prometheus::{GaugeVec, Opts, Registry, TextEncoder};
 
 use crate::config::Priority;
 use crate::gateway::Gateway;
-use crate::routing::{BackendView, HoldReason, WorkingSetView};
+use crate::routing::{BackendView, HoldReason};
 
 pub(super) fn render(gateway: &Gateway) -> prometheus::Result<String> {
     gateway.drop_stale_series();
@@ -76,22 +76,23 @@ fn gauges(gateway: &Gateway) -> prometheus::Result<Registry> {
         }
     }
 
-    let working_set = WorkingSetView::of(router, gateway.now());
+    let turns = router.held_turns(gateway.now());
     let residents = gauge("dio_residents", "Long conversations that the engine has in KV memory.", by_backend)?;
     let used = gauge("dio_resident_tokens", "KV memory that long conversations take.", by_backend)?;
     let size = gauge("dio_resident_capacity_tokens", "KV memory that they may take.", by_backend)?;
-    for (id, memory) in &working_set.memories {
-        set(&residents, &[id], memory.residents as f64);
+    for backend in router.backends().iter() {
+        let (id, Some(memory)) = (&backend.id, backend.cache_use()) else { continue };
+        set(&residents, &[id], memory.live.count as f64);
         set(&used, &[id], memory.used.0.round());
         set(&size, &[id], memory.size.0.round());
     }
     let held = gauge("dio_held_requests", "Requests that wait for a place in KV memory.", &["reason"])?;
     for reason in HoldReason::ALL {
-        set(&held, &[reason.name()], working_set.held.iter().filter(|one| one.reason == reason).count() as f64);
+        set(&held, &[reason.name()], turns.iter().filter(|one| one.reason == reason).count() as f64);
     }
-    let longest = working_set.held.iter().map(|one| one.waited.as_seconds()).fold(0.0, f64::max);
+    let longest = turns.iter().map(|one| one.waited.as_seconds()).fold(0.0, f64::max);
     set(&gauge("dio_longest_hold_seconds", "How long the oldest of them has waited.", &[])?, &[], longest);
     let shortfall = gauge("dio_kv_shortfall_tokens", "The further KV memory in which they would fit.", &[])?;
-    set(&shortfall, &[], working_set.shortfall.0.round());
+    set(&shortfall, &[], turns.iter().fold(0.0, |sum, one| sum + one.memory.0).round());
     Ok(registry)
 }

@@ -10,7 +10,7 @@ use crate::fleet::GpuReading;
 use crate::gateway::{ClusterStatus, Gateway, StorageStatus};
 use crate::journal::words;
 use crate::model::{Millis, Pace, Totals};
-use crate::routing::{AdmissionView, BackendView, DecisionRecord, WorkingSetView};
+use crate::routing::{AdmissionView, BackendView, DecisionRecord, HeldView};
 
 const RECENT_DECISIONS: usize = 8;
 const HELD_LISTED: usize = 20;
@@ -130,18 +130,19 @@ impl Status {
     fn without_clients(gateway: &Gateway) -> Self {
         let (router, now) = (&gateway.router, gateway.now());
         let settings = gateway.settings();
-        let (working_set, cluster) = (WorkingSetView::of(router, now), gateway.store.status());
+        let cluster = gateway.store.status();
         let backends = gateway.backend_views().into_iter().map(|view| {
             let gpus = gateway.fleet.gpus.of(&view.id);
             let mut slow = gateway.journal.slowness(&view.id);
             slow.iter_mut().for_each(|it| {
                 it.extend(GpuReading::describe(&gpus).map(|why| format!("; {why}")))
             });
-            let residents = working_set.memories.get(&view.id).map(|memory| Residents {
-                count: memory.residents,
-                tokens: memory.used.whole(),
-                capacity_tokens: memory.size.whole(),
-            });
+            let residents =
+                router.backend(&view.id).and_then(|it| it.cache_use()).map(|memory| Residents {
+                    count: memory.live.count,
+                    tokens: memory.used.whole(),
+                    capacity_tokens: memory.size.whole(),
+                });
             let mut gateways = cluster.iter().flat_map(|cluster| &cluster.gateways);
             BackendStatus {
                 drain_unconfirmed: gateways
@@ -167,7 +168,7 @@ impl Status {
             sheds: sheds(&settings, budget_ms, admission.enforced),
             first_token_weight: settings.first_token_weight,
             queue_depth: router.queue_depth(),
-            holding: Holding::of(&working_set),
+            holding: Holding::of(&router.held_turns(now)),
             clients: ClientsStatus::default(),
             storage: gateway.storage_status(),
             alias_problems: (router.aliases_to_nothing(&settings).into_iter())
@@ -235,8 +236,8 @@ impl BackendStatus {
 }
 
 impl Holding {
-    fn of(view: &WorkingSetView) -> Self {
-        let longest = view.held.iter().take(HELD_LISTED).map(|held| Held {
+    fn of(held: &[HeldView]) -> Self {
+        let longest = held.iter().take(HELD_LISTED).map(|held| Held {
             request_id: held.request.to_string(),
             model: held.model.to_string(),
             tokens: held.prompt.whole(),
@@ -244,8 +245,8 @@ impl Holding {
             reason: held.reason.name().into(),
         });
         Self {
-            count: view.held.len(),
-            shortfall_tokens: view.shortfall.whole(),
+            count: held.len(),
+            shortfall_tokens: held.iter().map(|one| one.memory.whole()).sum(),
             longest: longest.collect(),
         }
     }

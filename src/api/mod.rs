@@ -59,7 +59,7 @@ pub(crate) use tally::Tally;
 pub(crate) use websocket::ServerFrames;
 
 #[cfg(test)]
-fn seeded(cases: u32) -> proptest::test_runner::Config {
+pub(crate) fn seeded(cases: u32) -> proptest::test_runner::Config {
     let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
     proptest::test_runner::Config {
         cases,

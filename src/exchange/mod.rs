@@ -6,8 +6,8 @@
 //! directly. [`HttpExchange`] puts HTTP replies in and takes writes to the client out.
 //!
 //! ```text
-//!                        ┌──────────── another attempt ─────────────┐
-//! Arrived ──> Held ──> NeedsBackend ──> Queued ──> Attempting: Awaiting, Streaming, Closing ──> Ended
+//!                 ┌───────────── another attempt ─────────────┐
+//! Arrived ──> NeedsBackend ──> Queued ──> Attempting: Awaiting, Streaming, Closing ──> Ended
 //! ```
 
 mod attempt;
@@ -42,8 +42,8 @@ use crate::api::Problem;
 use crate::clients::Meter;
 use crate::model::{Bill, Generated, Instant, Millis, Outcome, Usage, Work};
 use crate::routing::{
-    AssignedBackend, Assignment, Completion, Dropped, EngineSet, Inquiry, LatencyBudget, Lesson,
-    Pool, QueuePlace, Refusal, Routed, Router, Turn,
+    Answer, AssignedBackend, Assignment, Completion, Dropped, EngineSet, Inquiry, LatencyBudget,
+    Lesson, OpenTurn, Pool, QueuePlace, Refusal, Routed, Router,
 };
 
 /// What every event is handed.
@@ -84,10 +84,6 @@ pub(crate) enum End {
 
 enum State {
     Arrived,
-    /// For a place in an engine's KV memory. At `until` it goes on without one.
-    Held {
-        until: Instant,
-    },
     NeedsBackend,
     Queued {
         place: QueuePlace,
@@ -107,7 +103,7 @@ pub(crate) struct Exchange {
     inquiry: Inquiry,
     state: State,
     /// Of a long conversation, until [`Exchange::finish`].
-    turn: Option<Turn>,
+    turn: Option<OpenTurn>,
     delivered: Delivered,
     retries: Retries,
     blame: Blame,
@@ -188,8 +184,8 @@ impl Exchange {
     pub(crate) fn poll(&mut self, env: &mut Env<'_>, waker: &Waker) -> Action {
         loop {
             let action = self.find_backend(env, waker);
-            // It has fallen back to another model.
-            if !matches!(self.state, State::Arrived) {
+            // It has fallen back to another model, or must wait for something else.
+            if !matches!(self.state, State::Arrived | State::NeedsBackend) {
                 return action;
             }
         }
@@ -201,16 +197,10 @@ impl Exchange {
         }
         if let State::Arrived = self.state {
             self.turn = env.router.begin_turn(&mut self.inquiry, env.now);
-            let until = self.turn.as_ref().and_then(|turn| turn.held_until);
-            self.state = until.map_or(State::NeedsBackend, |until| State::Held { until });
-        }
-        if matches!(self.state, State::Held { .. })
-            && !self.turn.as_ref().is_some_and(|turn| turn.is_held(waker))
-        {
-            self.end_hold(env.now);
+            self.state = State::NeedsBackend;
         }
         if let State::NeedsBackend = self.state {
-            if self.report.attempts.is_empty() {
+            if self.report.attempts.is_empty() && !self.inquiry.tried.has_waited {
                 env.router.retry_budget.count_request();
             }
             self.inquiry.tried.has_fallback = self.delivered == Delivered::Nothing
@@ -218,16 +208,20 @@ impl Exchange {
             match env.router.route(&self.inquiry, env.now, env.rng) {
                 Routed::Go(assignment) => return self.begin_attempt(assignment, env.now),
                 Routed::Refused(refusal) => self.refuse(refusal, env),
-                Routed::Queued(place) => self.state = State::Queued { place, since: env.now },
+                Routed::Queued(place) => {
+                    self.inquiry.tried.was_held |= place.is_held();
+                    self.state = State::Queued { place, since: env.now };
+                }
             }
         }
-        if let State::Queued { place, since } = &self.state
+        if let State::Queued { place, .. } = &self.state
             && let Some(answer) = place.poll(waker)
         {
-            self.report.queued += env.now - *since;
+            self.leave_line(env.now);
             match answer {
-                Ok(assignment) => return self.begin_attempt(assignment, env.now),
-                Err(refusal) => self.refuse(refusal, env),
+                Answer::Go(assignment) => return self.begin_attempt(assignment, env.now),
+                Answer::Refused(refusal) => self.refuse(refusal, env),
+                Answer::AskAgain => {}
             }
         }
         if self.end().is_some() { Action::Done } else { Action::Wait }
@@ -236,8 +230,11 @@ impl Exchange {
     /// When [`Exchange::on_time`] must be called next.
     pub(crate) fn deadline(&self) -> Instant {
         match &self.state {
-            State::Queued { since, .. } => *since + self.longest_wait(),
-            State::Held { until } | State::Pausing { until } => *until,
+            State::Queued { place, since } => match self.inquiry.tried.held_until {
+                Some(until) if place.is_held() => until,
+                _ => *since + self.longest_wait(),
+            },
+            State::Pausing { until } => *until,
             State::Attempting(attempt) => attempt
                 .deadline
                 .min(self.blame.accepted_at(&attempt.assignment.backend, attempt.sent_at)),
@@ -253,9 +250,9 @@ impl Exchange {
             return;
         }
         match &self.state {
-            State::Queued { since, .. } => {
-                let waited = env.now - *since;
-                self.report.queued += waited;
+            State::Queued { place, .. } if place.is_held() => _ = self.leave_line(env.now),
+            State::Queued { .. } => {
+                let waited = self.leave_line(env.now);
                 if self.budget_in_queue().is_some_and(|budget| waited > budget) {
                     env.router.history.count_shed();
                     self.refuse(Refusal::Shed { predicted: waited, retry_after: waited }, env);
@@ -263,7 +260,6 @@ impl Exchange {
                     self.refuse(Refusal::QueueTimeout { waited }, env);
                 }
             }
-            State::Held { .. } => self.end_hold(env.now),
             State::Pausing { .. } => self.state = State::NeedsBackend,
             State::Attempting(attempt) => match self.timeout(env.now) {
                 Some(failure) => self.on_failure(failure, env),
@@ -426,10 +422,7 @@ impl Exchange {
             self.inquiry.rights.forbid_paid();
             self.drop_repeat(env);
             // Its entry in the queue has the rights that it had.
-            if let State::Queued { since, .. } = self.state {
-                self.report.queued += env.now - since;
-                self.state = State::NeedsBackend;
-            }
+            self.leave_line(env.now);
         }
     }
 
@@ -439,11 +432,8 @@ impl Exchange {
         if self.finish_if_closing(env) || self.end().is_some() {
             return;
         }
-        self.end_hold(env.now);
         self.drop_repeat(env);
-        if let State::Queued { since, .. } = self.state {
-            self.report.queued += env.now - since;
-        }
+        self.leave_line(env.now);
         if let Some(attempt) = self.take_attempt(State::NeedsBackend) {
             if attempt.assignment.has_stalled(env.now) {
                 self.blame.lost_by(&attempt.assignment.backend, env);
@@ -469,7 +459,7 @@ impl Exchange {
             self.report.cache_check = lesson.learn(&env.router.history);
         }
         if let Some(turn) = self.turn.take() {
-            env.router.end_turn(turn, self.report.usage, self.report.cache_check, env.now);
+            env.router.end_turn(turn, env.now);
         }
         self.hand_on_place(env);
         if self.inquiry.request.work != Work::Opaque && !self.report.attempts.is_empty() {
@@ -501,14 +491,16 @@ impl Exchange {
         self.retries.needs_fresh_connection()
     }
 
-    fn end_hold(&mut self, now: Instant) {
-        if let (State::Held { .. }, Some(turn)) = (&self.state, &self.turn) {
-            turn.let_through();
-            let held = now - turn.began;
-            self.report.held += held;
-            self.report.queued += held;
-            self.state = State::NeedsBackend;
+    /// Returns how long it has waited there, if it does.
+    fn leave_line(&mut self, now: Instant) -> Millis {
+        let State::Queued { place, since } = &self.state else { return Millis::ZERO };
+        let waited = now - *since;
+        self.report.queued += waited;
+        if place.is_held() {
+            self.report.held += waited;
         }
+        (self.state, self.inquiry.tried.has_waited) = (State::NeedsBackend, true);
+        waited
     }
 
     fn begin_attempt(&mut self, assignment: Box<Assignment>, now: Instant) -> Action {

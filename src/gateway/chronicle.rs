@@ -111,7 +111,7 @@ impl Counts {
     fn since(&self, before: &Self, gateway: &Gateway, views: &[BackendView]) -> Point {
         let seconds = (self.at - before.at).as_seconds() as f32;
         let (now, then) = (&self.all, &before.all);
-        let waiting = gateway.router.queue_depth() + gateway.router.working_set.held();
+        let waiting = gateway.router.queue_depth() + gateway.router.held();
         let all = Sums {
             seconds,
             requests: gain(now.requests, then.requests),

@@ -18,9 +18,8 @@ mod router;
 mod tests;
 mod turns;
 mod views;
-mod working_set;
 
-pub(crate) use cache::{CacheCheck, LostHit};
+pub(crate) use cache::{CacheCheck, LostHit, OpenTurn};
 pub(crate) use faults::{ModelFailure, Purpose};
 pub(crate) use fleet::backend::{Backend, Condition, Evidence, Findings, Member, Pod, is_part_of};
 pub(crate) use fleet::membership::FirstLook;
@@ -35,9 +34,23 @@ pub(crate) use pricing::decide::Refusal;
 pub(crate) use pricing::explain::explain;
 pub use pricing::policy::{Candidate, CostTerm, Policy, Strategy};
 pub(crate) use queue::dispatch::Routed;
-pub(crate) use queue::waiting::QueuePlace;
+pub(crate) use queue::holding::HoldReason;
+pub(crate) use queue::view::HeldView;
+pub(crate) use queue::waiting::{Answer, QueuePlace};
 pub(crate) use request::{Inquiry, Request, RequestedBudget, Sender, Tried};
 pub(crate) use rights::{EngineSet, Rights};
 pub(crate) use router::Router;
 pub(crate) use views::{AdmissionView, BackendView};
-pub(crate) use working_set::{HoldReason, Turn, WorkingSetView};
+
+macro_rules! tune {
+    ($name:ident) => {
+        crate::routing::tune!(stringify!($name), $name)
+    };
+    ($name:expr, $value:expr) => {{
+        static V: std::sync::OnceLock<f64> = std::sync::OnceLock::new();
+        *V.get_or_init(|| {
+            std::env::var($name).ok().and_then(|it| it.parse().ok()).unwrap_or($value)
+        })
+    }};
+}
+pub(crate) use tune;

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::working_set::ConversationId;
+use super::cache::Turn;
 use super::{Backend, Pool, Rights};
 use crate::config::{ClientId, ClientSpec, Priority, Settings, Tier};
 
-use crate::model::{Millis, Prompt, Tokens, Work};
+use crate::model::{Instant, Millis, Prompt, Tokens, Work};
 
 #[derive(Debug, Default)]
 pub(crate) struct Request {
@@ -115,8 +115,12 @@ pub(crate) struct Tried {
     pub(crate) comparing: bool,
     /// A further attempt: it is not shed, and waits at the head of the queue.
     pub(crate) is_retry: bool,
-    /// Its place in the working set.
-    pub(crate) conversation: Option<ConversationId>,
+    /// Of a long conversation.
+    pub(crate) turn: Option<Turn>,
+    /// Until then it may be held.
+    pub(crate) held_until: Option<Instant>,
+    /// It has left the line, and is routed anew.
+    pub(crate) has_waited: bool,
     /// It has waited for a place in KV memory, and is not shed after that.
     pub(crate) was_held: bool,
     /// Another model stands ready, so a backend that is out is no last resort.

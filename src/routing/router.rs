@@ -16,9 +16,10 @@ use crate::routing::fleet::pool::Replicas;
 use crate::routing::learning::assignment::Order;
 use crate::routing::learning::saved::Unclaimed;
 use crate::routing::pricing::decide::{Standing, decide};
-use crate::routing::pricing::estimate::Question;
+use crate::routing::pricing::estimate::{Ahead, Question};
 
-use super::working_set::{Prompted, WorkingSet};
+use super::queue::holding::Hold;
+use super::queue::line::Wait;
 use super::*;
 use crate::config::{Alias, Priority, Settings, untagged};
 use crate::engines::{Facts, Gauges, Probe};
@@ -31,7 +32,6 @@ pub(crate) struct Router {
 
     pub(crate) retry_budget: RetryBudget,
     pub(crate) killers: Killers,
-    pub(crate) working_set: WorkingSet,
     pub(crate) outbox: Outbox,
     pub(super) fleet: Membership,
     pub(super) caches: Caches,
@@ -39,6 +39,8 @@ pub(crate) struct Router {
     pub(super) unclaimed: Unclaimed,
     /// Keys the prefix hashes.
     pub(super) seed: AtomicU64,
+    /// In tokens. A shorter prompt is no long conversation's, and none is while no cache's size is known.
+    pub(super) shortest_followed: AtomicU64,
     settings: ArcSwap<Settings>,
     policy: Policy,
     pub(super) queue: Queue,
@@ -48,7 +50,13 @@ pub(crate) struct Router {
 pub(super) enum Decided {
     Assigned(Box<Assignment>),
     Refused(Refusal),
-    MustWait { whole_pool_is_full: bool, predicted: Millis },
+    Held(Hold),
+    /// `awaited` is the key of the backend that it would choose.
+    MustWait {
+        whole_pool_is_full: bool,
+        awaited: Option<u64>,
+        predicted: Millis,
+    },
 }
 
 /// Settings and lookups.
@@ -59,7 +67,7 @@ impl Router {
 
             retry_budget: RetryBudget::default(),
             killers: Killers::default(),
-            working_set: WorkingSet::default(),
+            shortest_followed: AtomicU64::new(u64::MAX),
             outbox: Outbox::default(),
             fleet: Membership::default(),
             caches: Caches::new(&settings),
@@ -183,11 +191,25 @@ impl Router {
     }
 
     pub(crate) fn queue_depth(&self) -> usize {
-        self.queue.depth()
+        self.queue.depth(Wait::ForRoom)
+    }
+
+    /// The turns that wait for memory.
+    pub(crate) fn held(&self) -> usize {
+        self.queue.depth(Wait::ForMemory)
+    }
+
+    /// The one that has waited longest comes first.
+    pub(crate) fn held_turns(&self, now: Instant) -> Vec<HeldView> {
+        let models = self.fleet.models();
+        let pools = models.pools().filter(|pool| pool.has_waiters());
+        let mut held = Vec::from_iter(pools.flat_map(|pool| pool.held_turns(now)));
+        held.sort_by(|a, b| b.waited.0.total_cmp(&a.waited.0));
+        held
     }
 
     pub(crate) fn queue_depth_of(&self, priority: Priority) -> usize {
-        self.queue.depth_of(priority)
+        self.queue.depth_of(priority, Wait::ForRoom)
     }
 
     /// The table that the active strategy uses.
@@ -265,9 +287,8 @@ impl Router {
             state.forget_needs();
             backend.cache.forget_all();
         }
-        if let Some(capacity) = state.kv_capacity() {
-            backend.cache.set_capacity(capacity);
-        }
+        drop(state);
+        backend.cache.read_gauges(&gauges);
     }
 
     /// Call about ten times a second.
@@ -284,12 +305,12 @@ impl Router {
         for pool in self.fleet.models().pools().filter(|pool| pool.is_used()) {
             pool.latencies.lock().tick(&settings, now);
             pool.assume_rates(&settings);
-            if self.queue.depth() == 0 && pool.peer_lines.is_empty() {
+            if self.queue_depth() + self.held() == 0 && pool.peer_lines.is_empty() {
                 pool.shares.load().forget();
             }
         }
         self.killers.tick(now);
-        self.tick_working_set(&settings, now);
+        self.tick_caches(&settings, now);
         self.serve_waiters(None, now, rng);
     }
 
@@ -306,22 +327,26 @@ impl Router {
         assignment.abandon(why, &self.caches, now);
     }
 
-    /// `ahead` is the number of requests before this one in its line. The backends whose keys are
-    /// in `left_to_peers` count as full.
     pub(super) fn decide_and_commit(
         &self,
         inquiry: &Inquiry,
         standing: Standing,
-        ahead: usize,
-        left_to_peers: &[u64],
+        ahead: &Ahead,
         now: Instant,
         rng: &mut Rng,
     ) -> Decided {
         let (replicas, ranking) = (inquiry.pool.replicas.load(), self.ranking(&inquiry.settings));
-        let question = Question { left_to_peers, ..self.question(inquiry, &replicas, ahead, now) };
+        let question = self.question(inquiry, &replicas, ahead, now);
         let decision = decide(&question, &ranking, standing, rng);
         if decision.waits_for_successor(&question, standing) {
-            return Decided::MustWait { whole_pool_is_full: false, predicted: Millis::ZERO };
+            return Decided::MustWait {
+                whole_pool_is_full: false,
+                awaited: None,
+                predicted: Millis::ZERO,
+            };
+        }
+        if let Some(hold) = decision.hold {
+            return Decided::Held(hold);
         }
         self.history.count_decision(&decision, standing, inquiry.tried.is_retry);
         if let Some(refusal) = decision.refusal {
@@ -348,15 +373,15 @@ impl Router {
                 has_alternative,
                 queued,
                 is_from_line: matches!(standing, Standing::Waiting(_)),
-                batch_waits: self.queue.depth_of(Priority::Batch) > 0,
+                batch_waits: self.queue_depth_of(Priority::Batch) > 0,
                 uses_slopes,
             };
             let mut assignment = Assignment::start(&order)?;
             self.history.flow.attempts.fetch_add(1, Relaxed);
             if inquiry.request.work != Work::Opaque {
-                let gained = question.prompt - winner.cached + question.expected_output;
-                self.caches.record(&question.cache, &winner.replica.backend.cache, gained);
-                self.place_turn(&question, winner);
+                let expected =
+                    self.note_in_cache(&question, winner, question.prompt - winner.cached);
+                assignment.expect(expected);
                 inquiry.pool.demand.lock().note_size(&question, winner);
                 self.outbox.sent(&order, &assignment);
                 let name = if ranking.replaces_ranking() {
@@ -372,6 +397,7 @@ impl Router {
         });
         assigned.unwrap_or_else(|| Decided::MustWait {
             whole_pool_is_full: decision.whole_pool_is_full(),
+            awaited: decision.choice.map(|it| decision.options[it.option].replica.backend.key()),
             predicted: decision.earliest_first_token(),
         })
     }
@@ -384,7 +410,7 @@ impl Router {
         &'a self,
         Inquiry { request, pool, settings, rights, tried }: &'a Inquiry,
         replicas: &'a Replicas,
-        ahead: usize,
+        ahead: &'a Ahead,
         now: Instant,
     ) -> Question<'a> {
         let clocks = replicas.all.iter().map(|replica| &*replica.backend.cache);
@@ -393,9 +419,7 @@ impl Router {
             LatencyBudget::of(request, &pool.name, settings).enforced || !self.policy.is_empty();
         let mut cache = self.caches.look_up(request, pool.salt, affinity, needs_forecast, clocks);
         let sizes = *pool.sizes.lock();
-        let turn = Prompted { request, salt: pool.salt, sizes };
-        if tried.conversation.is_some_and(|id| self.working_set.extends(id, &turn, cache.longest()))
-        {
+        if tried.turn.is_some_and(|turn| turn.extends(&request.prompt, cache.longest())) {
             cache.ignore_fork();
         }
         let shared = sizes.prompt_tokens(cache.shared());
@@ -412,9 +436,8 @@ impl Router {
             shared,
             expected_output: sizes.expected_output(request),
             cache,
-            working_set: &self.working_set,
-            left_to_peers: &[],
-            queued_ahead: ahead as f64 / replicas.all.len().max(1) as f64,
+            ahead,
+            queued_ahead: ahead.waiters as f64 / replicas.all.len().max(1) as f64,
             now,
         }
     }

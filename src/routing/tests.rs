@@ -285,7 +285,7 @@ fn the_queue_holds_ten_thousand_and_serves_them_in_order() {
     drop((places.remove(0), open));
     rig.router.serve_waiters(None, rig.now, &mut rig.rng);
     assert!(places[1].poll(Waker::noop()).is_none());
-    assert!(matches!(places[0].poll(Waker::noop()), Some(Ok(_))));
+    assert!(matches!(places[0].poll(Waker::noop()), Some(Answer::Go(_))));
     assert_eq!(rig.router.queue_depth(), 9998);
 }
 
@@ -324,7 +324,7 @@ fn a_flooded_model_leaves_room_in_the_queue_and_holds_no_other_up() {
     drop(others.remove(0));
     rig.router.serve_waiters(Some(&other), rig.now, &mut rig.rng);
     let Routed::Queued(next) = &others[0] else { panic!("not queued") };
-    assert!(matches!(next.poll(Waker::noop()), Some(Ok(_))));
+    assert!(matches!(next.poll(Waker::noop()), Some(Answer::Go(_))));
 }
 
 #[test]

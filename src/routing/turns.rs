@@ -1,69 +1,87 @@
-//! What the router tells the working set: of the fleet, and of each turn of a long conversation.
+//! What the router tells the caches: of the fleet, and of each turn of a long conversation.
 
-use super::working_set::{Capacity, Placement, Sighting};
-use super::{Backend, CacheCheck, Inquiry, Router, Turn};
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::cache::{Arrival, Capacity, Expected, OpenTurn, Placement};
+use super::fleet::backend::BackendState;
+use super::pricing::estimate::{Estimate, Question};
+use super::queue::holding::latest_start;
+use super::{Backend, Inquiry, Router};
 use crate::config::{Settings, StrategyName};
-use crate::model::{Instant, Tokens, Usage};
-use crate::routing::pricing::estimate::{Estimate, Question};
+use crate::model::{Instant, Tokens, Work};
 
 impl Router {
-    /// Call once for a request, before it is routed. It must then wait while the turn is held.
-    pub(crate) fn begin_turn(&self, inquiry: &mut Inquiry, now: Instant) -> Option<Turn> {
-        let is_used = self.uses_working_set(&inquiry.settings);
-        let turn = is_used.then(|| self.working_set.begin_turn(inquiry, now))??;
-        inquiry.tried.conversation = Some(turn.conversation);
-        inquiry.tried.was_held = turn.held_until.is_some();
-        Some(turn)
+    /// Call once for a request, before it is routed. `None` if it is no long conversation's.
+    pub(crate) fn begin_turn(&self, inquiry: &mut Inquiry, now: Instant) -> Option<OpenTurn> {
+        let Inquiry { request, pool, settings, .. } = &*inquiry;
+        let is_long =
+            || pool.prompt_tokens(request).whole() >= self.shortest_followed.load(Relaxed);
+        if request.work != Work::Generate || !self.follows_conversations(settings) || !is_long() {
+            return None;
+        }
+        let open = self.caches.conversations.open(request, pool.salt, Arrival::Here, now);
+        inquiry.tried.turn = Some(open.turn);
+        inquiry.tried.held_until = latest_start(inquiry, now);
+        Some(open)
     }
 
-    /// `usage` is the reply's, if there was one.
-    pub(crate) fn end_turn(&self, turn: Turn, usage: Usage, check: CacheCheck, now: Instant) {
-        // Other gateways would blame the miss on the size.
-        let shared = if check.tells_of_size() { usage } else { Usage::default() };
-        self.outbox.turn_ended(turn.conversation, shared);
-        self.working_set.end_turn(turn, usage, check, now);
+    pub(crate) fn end_turn(&self, open: OpenTurn, now: Instant) {
+        self.outbox.turn_ended(open.turn.conversation);
+        self.caches.conversations.set_time(now);
     }
 
-    pub(super) fn place_turn(&self, question: &Question<'_>, winner: &Estimate<'_>) {
-        let Some(id) = question.tried.conversation else { return };
-        let (speed, prompt) = (&winner.snapshot.speed, question.prompt);
+    /// The request is sent to `winner`, which has to compute `uncached` of it.
+    pub(super) fn note_in_cache(
+        &self,
+        question: &Question<'_>,
+        winner: &Estimate<'_>,
+        uncached: Tokens,
+    ) -> Option<Expected> {
+        let (cache, written) = (&winner.replica.backend.cache, uncached + question.expected_output);
+        self.caches.record(&question.cache, cache, written);
+        let (speed, prompt) = (&winner.snapshot.speed, question.long_prompt()?);
         let placement = Placement {
-            slot: winner.replica.backend.cache.slot(),
-            shared: question.cache.shared_blocks(),
             cached: winner.cached,
-            prefill: speed.prefill_time(prompt - winner.cached, winner.cached),
-            rebuild: speed.prefill_time(prompt - question.shared, question.shared),
+            prefill: speed.prefill_time(question.prompt - winner.cached, winner.cached),
+            rebuild: speed.prefill_time(question.prompt - question.shared, question.shared),
+            written,
+            now: question.now,
         };
-        self.working_set.place(id, &question.prompted(), &placement);
+        Some(self.caches.conversations.place(
+            prompt,
+            question.cache.shared_blocks(),
+            cache,
+            &placement,
+        ))
     }
 
-    pub(super) fn tick_working_set(&self, settings: &Settings, now: Instant) {
-        let (backends, is_used) = (self.backends(), self.uses_working_set(settings));
-        let fleet = backends.iter().filter(|_| is_used);
-        let fleet: Vec<_> = fleet.map(|backend| sighting(backend, now)).collect();
-        self.working_set.tick(&fleet, is_used && settings.hold, now);
+    pub(super) fn tick_caches(&self, settings: &Settings, now: Instant) {
+        self.caches.conversations.set_time(now);
+        let may_hold = settings.hold && self.follows_conversations(settings);
+        let tick = |backend: &Backend| {
+            let state = backend.lock();
+            let (stated, is_idle) = (capacity(&state), state.load.all_requests() == 0);
+            drop(state);
+            backend.cache.tick(stated, may_hold, is_idle, now);
+            stated.map(|it| it.short_prompt().whole())
+        };
+        let shortest = self.backends().iter().filter_map(|backend| tick(backend)).min();
+        self.shortest_followed.store(shortest.unwrap_or(u64::MAX), Relaxed);
     }
 
-    pub(super) fn uses_working_set(&self, settings: &Settings) -> bool {
+    pub(super) fn follows_conversations(&self, settings: &Settings) -> bool {
         settings.strategy == StrategyName::Phased
             && settings.engine_metrics
             && !self.ranking(settings).replaces_ranking()
     }
 }
 
-fn sighting(backend: &Backend, now: Instant) -> Sighting {
-    let state = backend.lock();
-    let slots = || {
-        let facts = state.facts()?;
-        let [model] = facts.models.as_deref()? else { return None };
-        Some(Capacity::Slots { count: facts.slots?, each: Tokens::from(model.context?) })
-    };
-    Sighting {
-        slot: backend.cache.slot(),
-        epoch: backend.cache.epoch(),
-        capacity: state.kv_capacity().map(Capacity::Tokens).or_else(slots),
-        can_serve: state.can_serve(now) && !state.spec().backup,
-        is_idle: state.load.all_requests() == 0,
-        never_hits: state.scrape().is_some_and(|scrape| scrape.gauges.prefix_hits == Some(0.0)),
+fn capacity(backend: &BackendState) -> Option<Capacity> {
+    if let Some(gpu) = backend.kv_capacity() {
+        let host = backend.scrape().and_then(|it| it.gauges.host_capacity_tokens);
+        return Some(Capacity::Tokens { gpu, host: Tokens(host.unwrap_or(0.0)) });
     }
+    let facts = backend.facts()?;
+    let [model] = facts.models.as_deref()? else { return None };
+    Some(Capacity::Slots { count: facts.slots?, each: Tokens::from(model.context?) })
 }

@@ -1,7 +1,7 @@
 //! Which backends hold which prompt prefixes.
 //!
 //! One table maps a block to its holders, so one walk gives every backend's matched length.
-//! A holder's stamp is its [`CacheClock`] at the block's last use, and tells when the block is gone.
+//! A holder's stamp is its [`EngineCache`] at the block's last use, and tells when the block is gone.
 //! The table itself is bounded by keeping two generations and dropping the older one whole.
 
 use std::collections::HashMap;
@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use smallvec::SmallVec;
 
-use super::clock::CacheClock;
+use super::engine::EngineCache;
 use crate::model::{Block, ByteCount};
 
 const SHARDS: usize = 64;
@@ -127,7 +127,7 @@ impl PrefixIndex {
         blocks: &[Block],
         salt: u64,
         matches: &Matches,
-        cache: &CacheClock,
+        cache: &EngineCache,
         tokens: u64,
     ) {
         let stamped = holder(cache, cache.advance(tokens));
@@ -156,7 +156,7 @@ impl PrefixIndex {
         }
     }
 
-    pub(crate) fn forget(&self, blocks: &[Block], salt: u64, cache: &CacheClock) {
+    pub(crate) fn forget(&self, blocks: &[Block], salt: u64, cache: &EngineCache) {
         for block in blocks {
             let key = block.hash ^ salt;
             let shard = &mut *self.shard(key);
@@ -199,7 +199,7 @@ impl PrefixIndex {
         key: u64,
         successor: u32,
         forks: u32,
-        cache: &CacheClock,
+        cache: &EngineCache,
         age: u64,
     ) {
         self.update(&mut self.shard(key), key, |entry| {
@@ -267,7 +267,7 @@ impl Matches {
         *self.depths.clone().select_nth_unstable_by(rank, |a, b| b.cmp(a)).1 as usize
     }
 
-    pub(crate) fn depth(&self, cache: &CacheClock) -> usize {
+    pub(crate) fn depth(&self, cache: &EngineCache) -> usize {
         self.depths.get(cache.slot()).map_or(0, |&depth| depth as usize)
     }
 
@@ -317,7 +317,7 @@ impl Entry {
     }
 }
 
-fn holder(cache: &CacheClock, stamp: u64) -> u64 {
+fn holder(cache: &EngineCache, stamp: u64) -> u64 {
     (cache.slot() as u64) << STAMP_BITS | stamp_of(stamp)
 }
 

@@ -1,17 +1,27 @@
 //! What the engines probably have in their caches.
 
-mod clock;
+mod conversations;
+mod counters;
+mod engine;
 mod index;
 mod last_backend;
+mod rebuilding;
 mod replies;
+mod residents;
+mod size;
+mod templates;
 
-pub(super) use self::clock::CacheClock;
-pub(super) use self::index::bytes_before;
-use self::index::{Matches, PrefixIndex};
+pub(crate) use self::conversations::OpenTurn;
+pub(super) use self::conversations::{Arrival, ConversationId, Conversations, Turn};
+pub(crate) use self::engine::CacheUse;
+pub(super) use self::engine::{EngineCache, Expected, LongPrompt, Placement, Prospect};
+use self::index::{Matches, PrefixIndex, bytes_before};
 use self::last_backend::LastBackend;
 pub(super) use self::last_backend::Visit;
 pub(crate) use self::replies::{CacheCheck, LostHit};
 pub(super) use self::replies::{Reply, Traffic};
+pub(super) use self::size::Capacity;
+use self::templates::Templates;
 use super::Request;
 use crate::config::Settings;
 use crate::model::{Block, ByteCount, Tokens, Work};
@@ -29,6 +39,7 @@ pub(crate) enum Affinity {
 pub(crate) struct Caches {
     pub(super) index: PrefixIndex,
     pub(super) openings: LastBackend,
+    pub(super) conversations: Conversations,
     /// Stands in for the index where no decision needs that.
     sessions: LastBackend,
 }
@@ -58,6 +69,7 @@ impl Caches {
         Self {
             index: PrefixIndex::new(settings.prefix_index_blocks),
             openings: LastBackend::new(settings.affinity_cache_size),
+            conversations: Conversations::default(),
             sessions: LastBackend::new(settings.affinity_cache_size),
         }
     }
@@ -94,7 +106,7 @@ impl Caches {
         salt: u64,
         affinity: Affinity,
         needs_forecast: bool,
-        caches: impl Iterator<Item = &'b CacheClock> + Clone,
+        caches: impl Iterator<Item = &'b EngineCache> + Clone,
     ) -> CacheView<'a> {
         let slots = caches.clone().map(|cache| cache.slot() + 1).max().unwrap_or(0);
         let mut oldest = vec![u64::MAX; slots];
@@ -112,7 +124,7 @@ impl Caches {
 
     /// Called when the request is sent, so that a burst sees itself. `gained` is what the
     /// backend's cache takes in.
-    pub(super) fn record(&self, view: &CacheView<'_>, cache: &CacheClock, gained: Tokens) {
+    pub(super) fn record(&self, view: &CacheView<'_>, cache: &EngineCache, gained: Tokens) {
         let prompt = &view.request.prompt;
         let visit = Visit { slot: cache.slot(), prompt: prompt.bytes };
         if view.uses_index {
@@ -128,7 +140,7 @@ impl Caches {
 
 impl CacheView<'_> {
     /// The blocks of the prompt that this backend holds.
-    pub(crate) fn depth(&self, cache: &CacheClock) -> usize {
+    pub(crate) fn depth(&self, cache: &EngineCache) -> usize {
         self.matches.depth(cache)
     }
 
@@ -137,7 +149,7 @@ impl CacheView<'_> {
         self.matches.depth_at_rank(rank)
     }
 
-    pub(crate) fn cached(&self, cache: &CacheClock) -> ByteCount {
+    pub(crate) fn cached(&self, cache: &EngineCache) -> ByteCount {
         match self.session.filter(|visit| visit.slot == cache.slot()) {
             Some(visit) => visit.prompt.min(self.request.prompt.bytes),
             None => bytes_before(self.blocks(), self.depth(cache)),
@@ -164,12 +176,12 @@ impl CacheView<'_> {
     }
 
     /// The bytes that this backend lacks and is not charged for, as they are worth copying.
-    pub(crate) fn uncharged_bytes(&self, cache: &CacheClock) -> f64 {
+    pub(crate) fn uncharged_bytes(&self, cache: &EngineCache) -> f64 {
         self.matches.uncharged_bytes(self.depth(cache))
     }
 
     /// Whether this backend has seen the conversation, by the table that the strategy uses.
-    pub(crate) fn is_hit(&self, cache: &CacheClock) -> bool {
+    pub(crate) fn is_hit(&self, cache: &EngineCache) -> bool {
         match self.affinity {
             Affinity::Openings => self.opening.is_some_and(|visit| visit.slot == cache.slot()),
             _ if !self.uses_index => self.session.is_some_and(|visit| visit.slot == cache.slot()),

@@ -7,9 +7,11 @@ use std::collections::VecDeque;
 
 use hashlink::LruCache;
 
-use super::clock::{SLACK, falls_short};
 use crate::model::{Block, ByteCount, Instant, Millis, Prompt, Tokens};
 
+/// Reported cached tokens may differ from ours by a few blocks and a share, since ours come from bytes.
+const SLACK: Tokens = Tokens(256.0);
+const SLACK_SHARE: f64 = 0.25;
 /// Replies that are remembered for each backend. A judgement.
 const MOST_REPLIES: usize = 64;
 const MOST_ROUTES: usize = 64;
@@ -226,9 +228,6 @@ impl Reply<'_> {
     }
 }
 
-impl CacheCheck {
-    /// Whether a miss could have come from the cache's size.
-    pub(crate) fn tells_of_size(self) -> bool {
-        matches!(self, Self::Ordinary | Self::Hit)
-    }
+pub(super) fn falls_short(tokens: Tokens, of: Tokens) -> bool {
+    tokens + SLACK + SLACK_SHARE * of < of
 }

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use crate::config::Settings;
 use crate::engines::{Facts, Probe};
 use crate::model::Instant;
-use crate::routing::cache::CacheClock;
+use crate::routing::cache::EngineCache;
 use crate::routing::fleet::backend::identity::{self, Identity};
 use crate::routing::fleet::models::Models;
 use crate::routing::{Backend, Member};
@@ -82,7 +82,7 @@ impl Change<'_> {
                 });
                 old.lock().set_member(member);
             } else if let Some(slot) = free_slots.next() {
-                let cache = CacheClock::new(slot, *self.retired_stamp);
+                let cache = EngineCache::new(slot, *self.retired_stamp);
                 backends.push(Arc::new(Backend::new(member, cache, self.of.own_host)));
             }
         }

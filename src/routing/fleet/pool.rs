@@ -16,6 +16,7 @@ use crate::routing::learning::demand::Demand;
 use crate::routing::learning::sizes::Sizes;
 use crate::routing::pricing::admission::RecentLatencies;
 use crate::routing::pricing::strategy::{PhasedMemory, Rotation};
+use crate::routing::queue::line::Wait;
 use crate::routing::queue::peer_lines::PeerLines;
 use crate::routing::queue::shares::Shares;
 use crate::routing::queue::waiting::ModelLine;
@@ -141,17 +142,36 @@ impl Pool {
         &self.lines[priority as usize]
     }
 
+    /// For room.
     pub(crate) fn waiting(&self) -> usize {
-        self.lines.iter().map(|line| line.len()).sum()
+        self.lines.iter().map(|line| line.len(Wait::ForRoom)).sum()
+    }
+
+    pub(crate) fn has_waiters(&self) -> bool {
+        !self.lines.iter().all(|line| line.is_empty())
+    }
+
+    /// Whether a turn is held, here or at another gateway, that one of this priority must not pass.
+    pub(crate) fn has_held_before(&self, priority: Priority) -> bool {
+        self.lines[..=priority as usize].iter().any(|line| line.len(Wait::ForMemory) > 0)
+            || self.peer_lines.holds_any(priority)
     }
 
     /// About how many waiters would go before a request that joined now. While its client's own are
     /// served, each other client gets about as many turns.
     pub(crate) fn waiting_before(&self, Inquiry { request, .. }: &Inquiry) -> usize {
         let line = self.line(request.priority());
-        let more_urgent =
-            if request.is_batch() { self.line(Priority::Interactive).len() } else { 0 };
-        more_urgent + if line.len() == 0 { 0 } else { line.waiting_before(request.sender.client) }
+        let more_urgent = if request.is_batch() {
+            self.line(Priority::Interactive).len(Wait::ForRoom)
+        } else {
+            0
+        };
+        more_urgent
+            + if line.len(Wait::ForRoom) == 0 {
+                0
+            } else {
+                line.waiting_before(request.sender.client)
+            }
     }
 
     pub(crate) fn is_empty(&self) -> bool {

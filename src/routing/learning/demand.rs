@@ -62,8 +62,10 @@ impl Demand {
     }
 
     pub(crate) fn note_size(&mut self, question: &Question<'_>, on: &Estimate<'_>) {
-        let kept =
-            on.cached.max(on.prospect.map_or(Tokens::ZERO, |it| it.repeated)).min(question.prompt);
+        let kept = on
+            .cached
+            .max(question.long_prompt().map_or(Tokens::ZERO, |it| it.repeated()))
+            .min(question.prompt);
         let work = on.snapshot.speed.context_cost.prefill_work(question.prompt - kept, kept);
         self.work.add(work.0, SIZES_MEMORY);
         self.context.add(question.prompt.0, SIZES_MEMORY);
@@ -106,16 +108,20 @@ impl Router {
         };
         let (budget, replicas) =
             (LatencyBudget::configured(&pool.name, settings), pool.replicas.load());
-        let (mut servers, mut capacity, mut memory) = (0.0, 0.0, Tokens::ZERO);
+        let (mut servers, mut capacity) = (0.0, 0.0);
+        let (mut memory, mut contexts) = (Tokens::ZERO, Tokens::ZERO);
         for replica in &replicas.all {
             let member = replica.backend.member();
             if !member.spec.backup && !member.spec.is_marked_paid() {
                 servers += f64::from(member.rank.is_none_or(|rank| rank == 0));
                 capacity += requests_a_second(replica, sizes, budget, settings, now);
-                memory += replica.backend.lock().kv_capacity().unwrap_or_default();
+                if let Some(cache) = replica.backend.cache.usage() {
+                    memory += cache.size;
+                    contexts += cache.live.memory;
+                }
             }
         }
-        let contexts = self.working_set.memory_needed(pool, now);
+        contexts += pool.held_turns(now).iter().map(|held| held.memory).sum();
         let by_memory = if memory > Tokens::ZERO { contexts / memory } else { 0.0 };
         (servers * (rate / capacity).max(by_memory) - NEGLIGIBLE).max(0.0).ceil()
     }

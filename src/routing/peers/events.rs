@@ -10,9 +10,10 @@ use serde::{Deserialize, Serialize};
 
 use super::Peers;
 use crate::config::{ClientId, Priority};
-use crate::model::{Block, ByteCount, Instant, Millis, Prompt, Tokens, Usage};
+use crate::model::{Block, ByteCount, Instant, Millis, Prompt, Tokens};
+use crate::routing::cache::{Arrival, ConversationId};
 use crate::routing::learning::assignment::{Assignment, Order};
-use crate::routing::working_set::ConversationId;
+use crate::routing::pricing::estimate::Ahead;
 use crate::routing::{Inquiry, Request, Rights, Router, Sender, Tried};
 
 /// Beyond this many that the store has not taken, the oldest are dropped.
@@ -29,7 +30,7 @@ const CURRENT_FOR: Millis = Millis::seconds(2.0);
 pub(crate) struct Event {
     #[serde(skip_serializing_if = "Option::is_none")]
     sent: Option<Sent>,
-    /// The turn, and its prompt and cached tokens if the engine said.
+    /// The turn, and a place that 0.6.0 fills with its counts.
     #[serde(skip_serializing_if = "Option::is_none")]
     ended: Option<(u64, Option<(u32, u32)>)>,
 }
@@ -101,17 +102,15 @@ impl Outbox {
             session: request.session,
             uncached: assignment.uncached().0 as u32,
             flags: flags.iter().filter(|(is_set, _)| *is_set).map(|(_, flag)| flag).sum(),
-            turn: tried.conversation.map(|id| id.0),
+            turn: tried.turn.map(|turn| turn.conversation.0),
             charge: assignment.is_charged().then_some((sender.client.0, sender.share as f32)),
         };
         self.push(order.question.now, Event { sent: Some(sent), ended: None });
     }
 
-    pub(in crate::routing) fn turn_ended(&self, turn: ConversationId, usage: Usage) {
+    pub(in crate::routing) fn turn_ended(&self, turn: ConversationId) {
         if self.is_open.load(Relaxed) {
-            let counts = usage.prompt_tokens.zip(usage.cached_tokens);
-            let counts = counts.map(|(all, cached)| (all.0 as u32, cached.0 as u32));
-            self.push(Instant::START, Event { sent: None, ended: Some((turn.0, counts)) });
+            self.push(Instant::START, Event { sent: None, ended: Some((turn.0, None)) });
         }
     }
 
@@ -149,13 +148,9 @@ impl Peers {
             let is_current = age + Millis(sent.age_ms.into()) < CURRENT_FOR;
             self.follow_sent(is_current.then_some(gateway), sent, router, now);
         }
-        if let Some((turn, counts)) = event.ended
-            && let Some(turn) = self.all.get_mut(&gateway).and_then(|peer| peer.turns.remove(&turn))
-        {
-            let (prompt_tokens, cached_tokens) =
-                counts.map(|(all, cached)| (Tokens(all.into()), Tokens(cached.into()))).unzip();
-            let usage = Usage { prompt_tokens, cached_tokens, ..Usage::default() };
-            router.working_set.end_turn(turn, usage, Default::default(), now);
+        if let Some(((turn, _), peer)) = event.ended.zip(self.all.get_mut(&gateway)) {
+            router.caches.conversations.set_time(now);
+            peer.turns.remove(&turn);
         }
     }
 
@@ -182,22 +177,27 @@ impl Peers {
         if let Some((gateway, turn)) = gateway.zip(sent.turn)
             && let turns = &mut self.all.entry(gateway).or_default().turns
             && turns.len() < MOST_TURNS
-            && router.uses_working_set(&inquiry.settings)
+            && router.follows_conversations(&inquiry.settings)
         {
             // A turn whose end was lost is over, and one that is sent again goes on as a new one.
             turns.remove(&turn);
-            let turn = turns.entry(turn).or_insert(router.working_set.follow_turn(&inquiry, now));
-            inquiry.tried.conversation = Some(turn.conversation);
+            let arrival =
+                if inquiry.tried.was_held { Arrival::HeldElsewhere } else { Arrival::Elsewhere };
+            let open = router.caches.conversations.open(&inquiry.request, sent.pool, arrival, now);
+            inquiry.tried.turn = Some(turns.entry(turn).or_insert(open).turn);
         }
-        let (question, backend) =
-            (router.question(&inquiry, &replicas, 0, now), &replicas.all[index].backend);
-        let (estimate, uncached) = (
-            question.estimate(index).ok(),
-            Tokens(sent.uncached.into()).min(question.prompt * 2.0),
-        );
-        router.caches.record(&question.cache, &backend.cache, uncached + question.expected_output);
-        let estimate = estimate.filter(|_| gateway.is_some())?;
-        router.place_turn(&question, &estimate);
+        let (ahead, backend) = (Ahead::default(), &replicas.all[index].backend);
+        let question = router.question(&inquiry, &replicas, &ahead, now);
+        let uncached = Tokens(sent.uncached.into()).min(question.prompt * 2.0);
+        let Some(estimate) = question.estimate(index).ok().filter(|_| gateway.is_some()) else {
+            router.caches.record(
+                &question.cache,
+                &backend.cache,
+                uncached + question.expected_output,
+            );
+            return None;
+        };
+        router.note_in_cache(&question, &estimate, uncached);
         inquiry.pool.mark_used();
         inquiry.pool.demand.lock().note_size(&question, &estimate);
         if sent.charge.is_some() {

@@ -2,19 +2,18 @@
 //! what they tell.
 //!
 //! Counts are told whole, and are forgotten with the gateway that told them. A request that was sent
-//! is told once, and the others follow it through their own prefix index and working set. If that
+//! is told once, and the others follow it through their own model of the caches. If that
 //! news is lost, the cost is a cache miss.
 
 mod events;
 mod standing;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 pub(crate) use self::events::{Event, Outbox};
 pub(crate) use self::standing::{Standing, Told};
-use super::{Backend, Pool, Router, Turn};
-use crate::config::Priority;
+use super::{Backend, OpenTurn, Pool, Router};
 use crate::model::Instant;
 use crate::routing::fleet::backend::PeerLoad;
 use crate::routing::queue::peer_lines::Front;
@@ -32,13 +31,12 @@ pub(crate) struct Peers {
 struct Peer {
     /// By the backend's key.
     loads: HashMap<u64, PeerLoad>,
-    /// These three by the pool's salt.
+    /// These two by the pool's salt.
     fronts: Vec<(u64, Front)>,
-    held: Vec<(u64, (Priority, Instant))>,
     /// Requests a second, and those that wait.
     demand: HashMap<u64, (f64, usize)>,
     /// By its own number for the conversation.
-    turns: HashMap<u64, Turn>,
+    turns: HashMap<u64, OpenTurn>,
 }
 
 impl Peers {
@@ -66,7 +64,6 @@ impl Peers {
             let models = router.fleet.models();
             let pools = self.changed_pools.iter().filter_map(|&salt| models.with_salt(salt));
             pools.for_each(|pool| self.apply_lines(pool));
-            router.working_set.set_held_elsewhere(self.first_held(), now);
         }
         self.changed_backends.clear();
         self.changed_pools.clear();
@@ -86,20 +83,10 @@ impl Peers {
         pool.demand.lock().elsewhere =
             demands.fold((0.0, 0), |sum, it| (sum.0 + it.0, sum.1 + it.1));
     }
-
-    fn first_held(&self) -> BTreeMap<u64, (Priority, Instant)> {
-        let mut first = BTreeMap::new();
-        for &(pool, place) in self.all.values().flat_map(|peer| &peer.held) {
-            let known = first.entry(pool).or_insert(place);
-            *known = if place < *known { place } else { *known };
-        }
-        first
-    }
 }
 
 impl Peer {
     fn pools(&self) -> impl Iterator<Item = u64> {
-        let (fronts, held) = (self.fronts.iter().map(|it| it.0), self.held.iter().map(|it| it.0));
-        fronts.chain(held).chain(self.demand.keys().copied())
+        self.fronts.iter().map(|it| it.0).chain(self.demand.keys().copied())
     }
 }

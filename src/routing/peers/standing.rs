@@ -10,7 +10,8 @@ use crate::config::{ClientId, Priority};
 use crate::model::{Instant, Millis};
 use crate::routing::fleet::backend::PeerLoad;
 use crate::routing::pricing::decide::{self, decide};
-use crate::routing::queue::line::Served;
+use crate::routing::pricing::estimate::Ahead;
+use crate::routing::queue::line::{Served, Wait};
 use crate::routing::queue::peer_lines::Front;
 use crate::routing::queue::waiting;
 use crate::routing::{Pool, Router};
@@ -82,11 +83,8 @@ impl Told {
                 standing.loads.push((backend.key(), load));
             }
         }
-        standing.fronts = fronts(router, now);
-        let held = router.working_set.first_held().into_iter().take(MOST_POOLS);
-        standing.held = Vec::from_iter(held.map(|(pool, (priority, since))| {
-            Waiter::new(pool, ClientId::UNNAMED, priority, now - since)
-        }));
+        (standing.fronts, standing.held) =
+            (fronts(router, Wait::ForRoom, now), fronts(router, Wait::ForMemory, now));
         standing.whole = is_whole.then(|| Whole::of(router, now));
         let has_waiters = !standing.fronts.is_empty() || !standing.held.is_empty();
         let had_waiters = std::mem::replace(&mut self.had_waiters, has_waiters);
@@ -98,8 +96,7 @@ impl Peers {
     /// `at` is when it was told.
     pub(crate) fn hear(&mut self, gateway: u64, standing: Standing, router: &Router, at: Instant) {
         let peer = self.all.entry(gateway).or_default();
-        self.changed_pools
-            .extend(peer.fronts.iter().map(|it| it.0).chain(peer.held.iter().map(|it| it.0)));
+        self.changed_pools.extend(peer.fronts.iter().map(|it| it.0));
         if let Some(Whole { open_turns, demand }) = standing.whole {
             self.changed_backends.extend(peer.loads.drain().map(|(key, _)| key));
             self.changed_pools.extend(peer.demand.keys());
@@ -117,21 +114,21 @@ impl Peers {
             peer.loads.insert(key, load);
             self.changed_backends.insert(key);
         }
-        let fronts = standing.fronts.iter().take(MOST_POOLS).map(|it| (it.pool, it.as_front(at)));
+        let lists = [(&standing.fronts, Wait::ForRoom), (&standing.held, Wait::ForMemory)];
+        let fronts = lists.into_iter().flat_map(|(list, wait)| {
+            list.iter().take(MOST_POOLS).map(move |it| (it.pool, it.as_front(wait, at)))
+        });
         let before = std::mem::replace(&mut peer.fronts, fronts.collect());
         let models = router.fleet.models();
         for (pool, front) in &peer.fronts {
             if !before.iter().any(|(of, it)| (of, it.client) == (pool, front.client))
                 && let Some(pool) = models.with_salt(*pool)
-                && pool.line(front.priority).waiting_of(front.client) == 0
+                && !pool.line(front.priority).has_any_of(front.client)
             {
                 pool.shares.load().begin_waiting(front.client, front.priority);
             }
         }
-        let held = standing.held.iter().take(MOST_POOLS).map(|it| (it.pool, it.as_front(at)));
-        peer.held = held.map(|(pool, front)| (pool, (front.priority, front.since))).collect();
-        self.changed_pools
-            .extend(peer.fronts.iter().map(|it| it.0).chain(peer.held.iter().map(|it| it.0)));
+        self.changed_pools.extend(peer.fronts.iter().map(|it| it.0));
     }
 }
 
@@ -149,7 +146,7 @@ impl Whole {
             (pool.salt, (pool.demand.lock().own_rate(now) * 1e3) as u32, pool.waiting() as u32)
         });
         let demand = demand.filter(|&(_, rate, waiting)| rate > 0 || waiting > 0).collect();
-        Self { open_turns: router.working_set.open_here(), demand }
+        Self { open_turns: router.caches.conversations.open_here(), demand }
     }
 }
 
@@ -164,9 +161,10 @@ impl Waiter {
         }
     }
 
-    fn as_front(&self, told_at: Instant) -> Front {
+    fn as_front(&self, wait: Wait, told_at: Instant) -> Front {
         let priority = if self.batch { Priority::Batch } else { Priority::Interactive };
         Front {
+            wait,
             client: ClientId(self.client),
             priority,
             since: told_at - Millis(self.waited_ms.into()),
@@ -175,15 +173,37 @@ impl Waiter {
     }
 }
 
-fn fronts(router: &Router, now: Instant) -> Vec<Waiter> {
+fn fronts(router: &Router, wait: Wait, now: Instant) -> Vec<Waiter> {
     let mut fronts = Vec::new();
     for priority in [Priority::Interactive, Priority::Batch] {
         for pool in router.queue.pools_waiting_for(None, priority).iter().take(MOST_POOLS / 2) {
-            fronts.extend(fronts_of(router, pool, priority, now));
+            match wait {
+                Wait::ForRoom => fronts.extend(fronts_of(router, pool, priority, now)),
+                Wait::ForMemory => fronts.extend(first_held(pool, priority, now)),
+            }
         }
     }
     fronts.truncate(MOST_POOLS);
     fronts
+}
+
+fn first_held(pool: &Pool, priority: Priority, now: Instant) -> Option<Waiter> {
+    let (shares, mut first) = (pool.shares.load(), None);
+    pool.line(priority).serve(
+        |client| shares.served(client, priority),
+        |waiter, wait| {
+            if wait == Wait::ForMemory {
+                first = Some(Waiter::new(
+                    pool.salt,
+                    waiter.inquiry.request.sender.client,
+                    priority,
+                    now - waiter.since,
+                ));
+            }
+            Served::SkipAlike
+        },
+    );
+    first
 }
 
 /// Each backend is told with the first waiter that can use it.
@@ -192,8 +212,12 @@ fn fronts_of(router: &Router, pool: &Pool, priority: Priority, now: Instant) -> 
     let serving = replicas.all.iter().map(|it| &it.backend).filter(|it| it.can_serve(now));
     let mut untold = HashSet::<u64>::from_iter(serving.map(|backend| backend.key()));
     let (mut fronts, mut looked_at) = (Vec::new(), 0);
-    let look = |waiting::Waiter { inquiry, since }: &waiting::Waiter| {
-        let question = router.question(inquiry, &replicas, looked_at, now);
+    let look = |waiting::Waiter { inquiry, since, .. }: &mut waiting::Waiter, wait| {
+        if wait == Wait::ForMemory {
+            return Served::SkipAlike;
+        }
+        let ahead = Ahead { waiters: looked_at, ..Ahead::default() };
+        let question = router.question(inquiry, &replicas, &ahead, now);
         let ranking = router.ranking(&inquiry.settings);
         // Chance only breaks ties.
         let decision =

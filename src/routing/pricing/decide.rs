@@ -4,11 +4,12 @@
 use fastrand::Rng;
 
 use crate::config::AdmissionMode;
-use crate::model::{Instant, Millis};
+use crate::model::{Instant, Millis, Tokens};
 use crate::routing::Condition;
 use crate::routing::pricing::admission::{self, BudgetCheck, LatencyBudget};
 use crate::routing::pricing::estimate::{Estimate, Exclusion, Question};
 use crate::routing::pricing::strategy::{Ranking, Reason, Selection, lowest};
+use crate::routing::queue::holding::{Hold, HoldReason};
 
 /// A budget that is all but spent is still checked, and is never zero.
 const LEAST_BUDGET: Millis = Millis(1.0);
@@ -55,6 +56,8 @@ pub(crate) struct Decision<'a> {
     /// `None` if the budget was not checked.
     pub(crate) admission: Option<Admission>,
     pub(crate) refusal: Option<Refusal>,
+    /// The turn must wait for memory.
+    pub(crate) hold: Option<Hold>,
     pub(crate) choice: Option<Selection>,
 }
 
@@ -80,8 +83,13 @@ pub(crate) fn decide<'a>(
         decision.refusal = Some(decision.why_none_is_left());
         return decision;
     }
-    decision.admit(question, standing);
-    let may_choose = decision.refusal.is_none() && standing != Standing::ArrivingBehindOthers;
+    decision.hold = decision.why_held(question);
+    if decision.hold.is_none() {
+        decision.admit(question, standing);
+    }
+    let may_choose = decision.refusal.is_none()
+        && decision.hold.is_none()
+        && standing != Standing::ArrivingBehindOthers;
     if may_choose || standing == Standing::DryRun {
         decision.choice = choose(question, ranking, &decision.options, rng);
     }
@@ -118,6 +126,18 @@ impl<'a> Decision<'a> {
             None => self.options.iter().all(|it| it.snapshot.condition == Condition::Loading),
         };
         has_waited && !tried.has_fallback && !question.rights.is_pinned() && is_expected()
+    }
+
+    fn why_held(&self, question: &Question<'_>) -> Option<Hold> {
+        let is_held = self
+            .options
+            .iter()
+            .all(|it| it.drawbacks.serious.thrashing && it.snapshot.condition.can_serve());
+        let cached = self.options.iter().map(|it| it.cached).fold(Tokens::ZERO, Tokens::max);
+        let reason =
+            if question.ahead.has_held { HoldReason::BehindOthers } else { HoldReason::MemoryFull };
+        is_held
+            .then_some(Hold { reason, memory: question.prompt - cached + question.expected_output })
     }
 
     fn why_none_is_left(&self) -> Refusal {
@@ -159,6 +179,7 @@ impl<'a> Decision<'a> {
         if options.len() + excluded.len() == question.replicas.all.len() {
             excuse_translation(&mut options);
         }
+        spare_backups(&mut options);
         mark_those_that_lose_replies(&mut options, question.now);
         Self {
             options,
@@ -166,6 +187,7 @@ impl<'a> Decision<'a> {
             excluded,
             admission: None,
             refusal: None,
+            hold: None,
             choice: None,
         }
     }
@@ -238,6 +260,16 @@ fn excuse_translation(options: &mut [Estimate<'_>]) {
         && !options.iter().any(|one| one.has_route && is_ready(one))
     {
         options.iter_mut().for_each(|one| one.drawbacks.minor.lacks_route = false);
+    }
+}
+
+/// A turn that the others would hold does not spill to a backup, which may cost money.
+fn spare_backups(options: &mut [Estimate<'_>]) {
+    if options.iter().any(|it| it.drawbacks.serious.thrashing && !it.snapshot.setup.backup) {
+        let backups = options.iter_mut().filter(|it| it.snapshot.setup.backup);
+        backups.for_each(|it| {
+            it.drawbacks.serious.thrashing |= !it.prospect.is_some_and(|it| it.is_home)
+        });
     }
 }
 

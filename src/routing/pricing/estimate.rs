@@ -9,15 +9,14 @@
 
 use crate::config::Settings;
 use crate::model::{Instant, Millis, Tokens, Work};
-use crate::routing::cache::CacheView;
+use crate::routing::cache::{CacheView, LongPrompt, Prospect};
 use crate::routing::fleet::backend::Snapshot;
 use crate::routing::fleet::canary::Side;
 use crate::routing::fleet::pool::Replicas;
 use crate::routing::learning::sizes::Sizes;
 use crate::routing::pricing::strategy::Price;
 use crate::routing::queue::pacing;
-use crate::routing::working_set::{Prompted, Prospect, WorkingSet};
-use crate::routing::{Condition, Pool, Replica, Request, Rights, Tried};
+use crate::routing::{Condition, Inquiry, Pool, Replica, Request, Rights, Tried};
 
 /// Our count of KV memory misses what the engine shares between requests, so a backend is out of
 /// memory only if its own gauge is above this too. A judgement.
@@ -36,16 +35,37 @@ pub(crate) struct Question<'a> {
     pub(crate) canary: Side,
     pub(crate) sizes: Sizes,
     pub(crate) cache: CacheView<'a>,
-    pub(crate) working_set: &'a WorkingSet,
     pub(crate) prompt: Tokens,
     /// The start of the prompt that many conversations share.
     pub(crate) shared: Tokens,
     pub(crate) expected_output: Tokens,
     /// Requests ahead in the gateway's queue, for each backend.
     pub(crate) queued_ahead: f64,
-    /// The keys of the backends whose next place is for a waiter at another gateway.
-    pub(crate) left_to_peers: &'a [u64],
+    pub(crate) ahead: &'a Ahead,
     pub(crate) now: Instant,
+}
+
+/// What goes before a request.
+#[derive(Default)]
+pub(crate) struct Ahead {
+    /// In its line, for room.
+    pub(crate) waiters: usize,
+    /// A turn is held, which has the first claim on time and room for rebuilding.
+    pub(crate) has_held: bool,
+    /// The keys of the backends whose next place is for a waiter at another gateway.
+    pub(crate) left_to_peers: Vec<u64>,
+    /// The keys of those that are making room for a held turn, and take no other long one till then.
+    pub(crate) reserved: Vec<u64>,
+}
+
+impl Ahead {
+    pub(crate) fn of_newcomer(inquiry @ Inquiry { request, pool, tried, .. }: &Inquiry) -> Self {
+        Self {
+            waiters: if tried.is_retry { 0 } else { pool.waiting_before(inquiry) },
+            has_held: tried.turn.is_some() && pool.has_held_before(request.priority()),
+            ..Self::default()
+        }
+    }
 }
 
 /// The answer for one backend.
@@ -150,6 +170,8 @@ pub(crate) struct Serious {
     off_side: bool,
     /// It is a backup, and the request is batch work, which can wait for the others.
     kept_in_reserve: bool,
+    /// The turn would have to rebuild its context there, and must wait for that.
+    pub(crate) thrashing: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -160,7 +182,6 @@ pub(crate) struct Minor {
     unproven: bool,
     says_it_is_full: bool,
     backup: bool,
-    thrashing: bool,
     on_failed_host: bool,
     warming_up: bool,
     /// The request would be translated, and its conversation has nothing cached there.
@@ -179,12 +200,12 @@ impl Drawbacks {
             (serious.blocked, "blocked by tier or memory"),
             (serious.off_side, "the conversation is on the other side of a traffic_share"),
             (serious.kept_in_reserve, "backup"),
+            (serious.thrashing, "its cache thrashes"),
             (minor.silent, "silent"),
             (minor.loses_replies, "loses more replies than others"),
             (minor.unproven, "not yet seen to work again"),
             (minor.says_it_is_full, "full"),
             (minor.backup, "backup"),
-            (minor.thrashing, "its cache thrashes"),
             (minor.on_failed_host, "on the host that just failed"),
             (minor.warming_up, "warming up"),
             (minor.lacks_route, "it lacks this route, which another has"),
@@ -212,25 +233,34 @@ impl<'a> Question<'a> {
             true => self.sizes.prompt_tokens(self.cache.cached(&replica.backend.cache)),
             false => Tokens::ZERO,
         };
-        let prospect = self.tried.conversation.and_then(|id| {
-            self.working_set.prospect(id, &self.prompted(), replica.backend.cache.slot(), indexed)
-        });
+        let prospect =
+            self.long_prompt().map(|it| replica.backend.cache.prospect(it, indexed, self.now));
         let cached = prospect.filter(|_| speed.loaded).map_or(indexed, |prospect| prospect.cached);
-        let unchanged = replica.backend.cache.unchanged_part(&self.request.prompt);
+        let unchanged = replica.backend.cache.templates.unchanged_part(&self.request.prompt);
         let cached = cached.min(self.sizes.prompt_tokens(unchanged));
         let own = speed.prefill_time(self.prompt - cached, cached);
         let load_factor = load.factor + speed.context_cost.added_load(1, self.prompt);
         let reply = rates.decode * self.expected_output * load_factor * (1.0 + load.prefill_duty);
         let mut room = self.room(&snapshot, own + reply);
         let is_paced = pacing::must_wait(self, &snapshot, own);
-        room.full |= is_paced || self.left_to_peers.contains(&replica.backend.key());
+        let key = replica.backend.key();
+        room.full |= is_paced
+            || self.ahead.left_to_peers.contains(&key)
+            || (prospect.is_some() && self.ahead.reserved.contains(&key));
         let backlog =
             load.backlog_pace * load.backlog + own * if is_paced { self.queued_ahead } else { 0.0 };
         let wait = backlog.max(room.wait.unwrap_or_default()) + load.overdue;
-        let first_token =
-            wait + speed.cold_load + rates.fixed + own + rates.decode * Tokens(load_factor);
+        let restore = prospect.map_or(Millis::ZERO, |it| it.restore);
+        let first_token = wait
+            + speed.cold_load
+            + rates.fixed
+            + restore
+            + own
+            + rates.decode * Tokens(load_factor);
         let mut drawbacks = self.drawbacks(index, &snapshot);
-        drawbacks.minor.thrashing = self.settings.hold && prospect.is_some_and(|one| one.closed);
+        drawbacks.serious.thrashing = self.may_be_held()
+            && prospect
+                .is_some_and(|it| it.must_rebuild && (self.ahead.has_held || !it.can_rebuild));
         let has_route = self.has_route(&snapshot);
         drawbacks.minor.lacks_route = !has_route && cached - self.shared < FEW;
         Ok(Estimate {
@@ -248,8 +278,13 @@ impl<'a> Question<'a> {
         })
     }
 
-    pub(crate) fn prompted(&self) -> Prompted<'a> {
-        Prompted { request: self.request, salt: self.pool.salt, sizes: self.sizes }
+    pub(crate) fn long_prompt(&self) -> Option<LongPrompt<'a>> {
+        let (request, salt, sizes) = (self.request, self.pool.salt, self.sizes);
+        Some(LongPrompt { turn: self.tried.turn.as_ref()?, request, salt, sizes })
+    }
+
+    fn may_be_held(&self) -> bool {
+        !self.tried.is_retry && self.tried.held_until.is_some_and(|until| self.now < until)
     }
 
     /// The KV memory in use there, with this request.
@@ -311,6 +346,7 @@ impl<'a> Question<'a> {
                 blocked: false,
                 off_side: self.replicas.canaries.is_off_side(index, self.canary),
                 kept_in_reserve: snapshot.setup.backup && self.request.is_batch(),
+                thrashing: false,
             },
             minor: Minor {
                 silent: snapshot.is_silent,
@@ -318,7 +354,6 @@ impl<'a> Question<'a> {
                 unproven: self.tried.is_retry && !condition.can_serve(),
                 says_it_is_full: condition == Condition::Full,
                 backup: snapshot.setup.backup,
-                thrashing: false,
                 on_failed_host: failed.is_some_and(|b| b.host_hash == replica.backend.host_hash),
                 warming_up: snapshot.at_warm_up_limit,
                 lacks_route: false,

@@ -9,6 +9,8 @@ use crate::model::{Instant, Millis};
 use crate::routing::fleet::backend::Rates;
 use crate::routing::history::CostRecord;
 use crate::routing::pricing::decide::{Standing, budget_of, decide};
+use crate::routing::pricing::estimate::Ahead;
+use crate::routing::queue::holding::latest_start;
 use crate::routing::{Condition, Inquiry, Router};
 
 #[derive(Debug, Serialize)]
@@ -53,9 +55,12 @@ pub(crate) fn explain(
     rng: &mut Rng,
 ) -> Explanation {
     let inquiry = &mut inquiry.clone();
-    inquiry.tried.conversation = router.working_set.recognise(inquiry);
+    inquiry.tried.turn =
+        router.caches.conversations.preview(&inquiry.request, inquiry.pool.salt, now);
+    inquiry.tried.held_until = latest_start(inquiry, now);
     let (replicas, ranking) = (inquiry.pool.replicas.load(), router.ranking(&inquiry.settings));
-    let question = router.question(inquiry, &replicas, inquiry.pool.waiting_before(inquiry), now);
+    let ahead = Ahead::of_newcomer(inquiry);
+    let question = router.question(inquiry, &replicas, &ahead, now);
     let decision = decide(&question, &ranking, Standing::DryRun, rng);
     let priced = decision.options.iter().chain(&decision.passed_over).map(|one| PricedBackend {
         cost: CostRecord::of(one),

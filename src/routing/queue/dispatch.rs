@@ -6,14 +6,16 @@ use std::task::Waker;
 
 use fastrand::Rng;
 
+use super::holding::HoldReason;
+use super::line::{Served, Wait};
+use super::peer_lines::Yield;
+use super::waiting::{Answer, QueuePlace, Waiter};
 use crate::config::Priority;
 use crate::model::{Instant, Work};
 use crate::routing::pricing::decide::Standing;
-use crate::routing::queue::line::Served;
-use crate::routing::queue::peer_lines::Yield;
-use crate::routing::queue::waiting::Waiter;
+use crate::routing::pricing::estimate::Ahead;
 use crate::routing::router::Decided;
-use crate::routing::{Assignment, Backend, Inquiry, Pool, QueuePlace, Refusal, Router, Sender};
+use crate::routing::{Assignment, Backend, Inquiry, Pool, Refusal, Router, Sender};
 
 /// Waiters that may decline a free backend, in one pass, before the rest are left for later. It
 /// bounds the time for which a line is locked.
@@ -27,27 +29,42 @@ pub(crate) enum Routed {
 
 impl Router {
     pub(crate) fn route(&self, inquiry: &Inquiry, now: Instant, rng: &mut Rng) -> Routed {
-        let (pool, priority) = (&inquiry.pool, inquiry.request.priority());
+        let (pool, tried) = (&inquiry.pool, &inquiry.tried);
         pool.mark_used();
-        if !inquiry.tried.is_retry && inquiry.request.work != Work::Opaque {
+        if !tried.is_retry && !tried.has_waited && inquiry.request.work != Work::Opaque {
             pool.demand.lock().arrive(now);
         }
-        let waiters = pool.line(priority).len();
+        self.start_or_join(inquiry, now, rng)
+    }
+
+    fn start_or_join(&self, inquiry: &Inquiry, now: Instant, rng: &mut Rng) -> Routed {
+        let (pool, priority) = (&inquiry.pool, inquiry.request.priority());
+        let ahead = Ahead::of_newcomer(inquiry);
         // Room for batch work opens as time passes, and is for whoever waits on any model.
-        let is_behind = !pool.peer_lines.is_empty()
-            || waiters > 0
-            || (priority == Priority::Batch && self.queue.depth() > 0);
+        let is_behind = pool.peer_lines.has_waiters()
+            || pool.line(priority).len(Wait::ForRoom) > 0
+            || ahead.has_held
+            || (priority == Priority::Batch && self.queue.depth(Wait::ForRoom) > 0);
         let standing = if is_behind { Standing::ArrivingBehindOthers } else { Standing::Arriving };
-        let ahead = if inquiry.tried.is_retry { 0 } else { pool.waiting_before(inquiry) };
-        let predicted = match self.decide_and_commit(inquiry, standing, ahead, &[], now, rng) {
+        let (hold, predicted) = match self.decide_and_commit(inquiry, standing, &ahead, now, rng) {
             Decided::Assigned(assignment) => return Routed::Go(assignment),
             Decided::Refused(refusal) => return Routed::Refused(refusal),
-            Decided::MustWait { predicted, .. } => predicted,
+            Decided::Held(hold) => (Some(hold), Default::default()),
+            Decided::MustWait { predicted, .. } => (None, predicted),
         };
         let has_other_models = self.fleet.models().listed.len() > 1;
-        let Some(place) = self.queue.join(inquiry, has_other_models, now) else {
-            self.history.count_full_queue();
-            return Routed::Refused(Refusal::QueueFull { predicted });
+        let place = match self.queue.join(inquiry, hold, has_other_models, now) {
+            Some(place) => place,
+            // Holding is only a gain, and no reason to refuse.
+            None if hold.is_some() => {
+                let mut unheld = inquiry.clone();
+                unheld.tried.held_until = None;
+                return self.start_or_join(&unheld, now, rng);
+            }
+            None => {
+                self.history.count_full_queue();
+                return Routed::Refused(Refusal::QueueFull { predicted });
+            }
         };
         // A place may have come free since the decision, with nobody in line to be given it.
         match priority {
@@ -55,15 +72,16 @@ impl Router {
             Priority::Batch => self.serve_waiters(None, now, rng),
         }
         match place.poll(Waker::noop()) {
-            Some(Ok(assignment)) => Routed::Go(assignment),
-            Some(Err(refusal)) => Routed::Refused(refusal),
+            Some(Answer::Go(assignment)) => Routed::Go(assignment),
+            Some(Answer::Refused(refusal)) => Routed::Refused(refusal),
+            Some(Answer::AskAgain) => self.start_or_join(inquiry, now, rng),
             None => Routed::Queued(place),
         }
     }
 
     /// Hands free places to waiting requests: those on `backend`, or on all.
     pub(crate) fn serve_waiters(&self, backend: Option<&Backend>, now: Instant, rng: &mut Rng) {
-        let batch_waits = self.queue.depth_of(Priority::Batch) > 0;
+        let batch_waits = self.queue.depth_of(Priority::Batch, Wait::ForRoom) > 0;
         if batch_waits && backend.is_some_and(|backend| backend.lock().load.batch.is_owed()) {
             self.serve_lines(backend, Priority::Batch, now, rng);
         }
@@ -74,7 +92,7 @@ impl Router {
 
     /// A prompt is done there, which may have made room for batch work.
     pub(crate) fn serve_batch(&self, backend: &Backend, now: Instant, rng: &mut Rng) {
-        if self.queue.depth_of(Priority::Batch) > 0 {
+        if self.queue.depth_of(Priority::Batch, Wait::ForRoom) > 0 {
             self.serve_waiters(Some(backend), now, rng);
         }
     }
@@ -112,28 +130,51 @@ impl Router {
     ) -> usize {
         let (shares, mut answered, mut declined) = (pool.shares.load(), 0, 0);
         let served = |client| shares.served(client, priority);
-        let mut left_to_peers = Vec::new();
-        pool.line(priority).serve(served, |Waiter { inquiry, since }| {
+        let mut ahead = Ahead {
+            has_held: priority == Priority::Batch && pool.has_held_before(Priority::Interactive),
+            ..Ahead::default()
+        };
+        pool.line(priority).serve(served, |Waiter { inquiry, since, hold }, wait| {
             let sender = Sender { priority, ..inquiry.request.sender };
-            let may_yield = answered + declined == 0 && !inquiry.tried.is_retry;
             if answered == most {
                 return Served::Stop;
             }
-            if may_yield {
+            if inquiry.tried.turn.is_some() {
+                ahead.has_held |= pool.peer_lines.has_held_before(sender, *since, &shares);
+            }
+            if wait == Wait::ForRoom && answered + declined == 0 && !inquiry.tried.is_retry {
                 match pool.peer_lines.yields(sender, *since, &shares, now) {
-                    Yield::Only(keys) if !pool.is_within(&keys) => left_to_peers = keys,
+                    Yield::Only(keys) if !pool.is_within(&keys) => ahead.left_to_peers = keys,
                     _ => return Served::Stop,
                 }
             }
-            let standing = Standing::Waiting(now - *since);
+            ahead.waiters = declined;
             let decided =
-                self.decide_and_commit(inquiry, standing, declined, &left_to_peers, now, rng);
-            let answer = match decided {
-                Decided::Assigned(assignment) => Ok(assignment),
-                Decided::Refused(refusal) => Err(refusal),
-                Decided::MustWait { whole_pool_is_full: true, .. } => return Served::Stop,
-                Decided::MustWait { .. } if declined == MOST_DECLINING => return Served::Stop,
-                Decided::MustWait { .. } => {
+                self.decide_and_commit(inquiry, Standing::Waiting(now - *since), &ahead, now, rng);
+            let answer = match (decided, hold) {
+                (Decided::Assigned(assignment), _) => Answer::Go(assignment),
+                (Decided::Refused(refusal), _) => Answer::Refused(refusal),
+                (Decided::Held(_), None) => Answer::AskAgain,
+                // Held turns go strictly in order, so that a large context is not passed over for ever.
+                (Decided::Held(why), Some(hold)) => {
+                    (*hold, ahead.has_held) = (why, true);
+                    return Served::SkipAlike;
+                }
+                (Decided::MustWait { awaited, .. }, Some(hold)) => {
+                    (hold.reason, ahead.has_held) = (HoldReason::ResidentsBusy, true);
+                    ahead.reserved.extend(awaited);
+                    return Served::SkipAlike;
+                }
+                (Decided::MustWait { whole_pool_is_full: true, .. }, None) => {
+                    return Served::SkipAlike;
+                }
+                (Decided::MustWait { .. }, None) if declined == MOST_DECLINING => {
+                    return Served::SkipAlike;
+                }
+                (Decided::MustWait { awaited, .. }, None) => {
+                    if inquiry.tried.turn.is_some() && crate::routing::tune!("FIFO", 0.0) > 0.0 {
+                        ahead.reserved.extend(awaited);
+                    }
                     declined += 1;
                     return Served::Skipped;
                 }

@@ -1,5 +1,5 @@
-//! Lines of waiters under one limit for all of them. In a line each client has a lane, and the
-//! lane of the client that has been served least goes first.
+//! Lines of waiters under one limit for all of them. In a line each client has a lane for each kind
+//! of wait, and the client that has been served least goes first.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
@@ -12,6 +12,7 @@ use std::task::Waker;
 use parking_lot::Mutex;
 
 use crate::config::ClientId;
+use crate::model::Instant;
 
 /// Where there are several models or clients, one may have this many times the places that are
 /// left: nine tenths of the whole when it is alone. A judgement.
@@ -20,7 +21,15 @@ const LONGEST_LINE_PER_FREE_PLACE: usize = 9;
 /// A judgement.
 const SKIPS_IN_A_ROW: usize = 8;
 
-/// What all lines share. It has no lock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Wait {
+    /// On a backend that can start it.
+    ForRoom,
+    /// For an engine's time or room to rebuild its context.
+    ForMemory,
+}
+
+/// What all lines share for one kind of wait. It has no lock.
 #[derive(Default)]
 pub(crate) struct SharedRoom {
     waiting: AtomicUsize,
@@ -32,6 +41,8 @@ pub(crate) struct SharedRoom {
 pub(crate) struct Position {
     /// A retry has waited once already, so it goes before these.
     is_first_attempt: bool,
+    /// In microseconds.
+    since: u64,
     arrival: u64,
 }
 
@@ -50,10 +61,12 @@ pub(crate) struct Taken(Arc<SharedRoom>);
 /// Waiters of type `W`, each of which gets one answer `A`.
 pub(crate) struct Line<W, A> {
     /// Taken before any backend's lock.
-    lanes: Mutex<BTreeMap<ClientId, Lane<W, A>>>,
-    length: AtomicUsize,
+    lanes: Mutex<Lanes<W, A>>,
+    /// By the kind of wait.
+    lengths: [AtomicUsize; 2],
 }
 
+type Lanes<W, A> = BTreeMap<(Wait, ClientId), Lane<W, A>>;
 /// Never empty.
 type Lane<W, A> = BTreeMap<Position, Entry<W, A>>;
 
@@ -71,7 +84,7 @@ struct Mailbox<A> {
 /// A waiter's end of its entry. Dropping it leaves the line.
 pub(crate) struct Ticket<W, A> {
     line: Arc<Line<W, A>>,
-    client: ClientId,
+    lane: (Wait, ClientId),
     position: Position,
     mailbox: Arc<Mutex<Mailbox<A>>>,
 }
@@ -80,6 +93,8 @@ pub(crate) struct Ticket<W, A> {
 pub(crate) enum Served<A> {
     Answered(A),
     Skipped,
+    /// It waits on, and so do all behind it that wait for the same.
+    SkipAlike,
     /// It waits on, and so do all behind it.
     Stop,
 }
@@ -96,6 +111,7 @@ impl SharedRoom {
         holds: usize,
         size: usize,
         is_retry: bool,
+        since: Instant,
     ) -> Option<(Taken, Position)> {
         let fits = |waiting: usize| {
             let free = size.saturating_sub(waiting);
@@ -104,7 +120,8 @@ impl SharedRoom {
         };
         self.waiting.fetch_update(SeqCst, SeqCst, |n| fits(n).then_some(n + 1)).ok()?;
         let arrival = self.arrivals.fetch_add(1, SeqCst);
-        Some((Taken(self.clone()), Position { is_first_attempt: !is_retry, arrival }))
+        let since = (1e3 * since.since_start().0) as u64;
+        Some((Taken(self.clone()), Position { is_first_attempt: !is_retry, since, arrival }))
     }
 }
 
@@ -116,35 +133,43 @@ impl Drop for Taken {
 
 impl<W, A> Default for Line<W, A> {
     fn default() -> Self {
-        Self { lanes: Mutex::default(), length: AtomicUsize::new(0) }
+        Self { lanes: Mutex::default(), lengths: Default::default() }
     }
 }
 
 impl<W, A> Line<W, A> {
-    pub(crate) fn len(&self) -> usize {
-        self.length.load(SeqCst)
+    pub(crate) fn len(&self, wait: Wait) -> usize {
+        self.lengths[wait as usize].load(SeqCst)
     }
 
-    pub(crate) fn waiting_of(&self, client: ClientId) -> usize {
-        self.lanes.lock().get(&client).map_or(0, Lane::len)
+    pub(crate) fn is_empty(&self) -> bool {
+        self.lengths.iter().all(|length| length.load(SeqCst) == 0)
     }
 
-    /// If the lanes took turns.
+    pub(crate) fn waiting_of(&self, client: ClientId, wait: Wait) -> usize {
+        self.lanes.lock().get(&(wait, client)).map_or(0, Lane::len)
+    }
+
+    pub(crate) fn has_any_of(&self, client: ClientId) -> bool {
+        [Wait::ForRoom, Wait::ForMemory].into_iter().any(|wait| self.waiting_of(client, wait) > 0)
+    }
+
+    /// Of those that wait for room, if the lanes took turns.
     pub(crate) fn waiting_before(&self, client: ClientId) -> usize {
         let lanes = self.lanes.lock();
-        let own = lanes.get(&client).map_or(0, Lane::len);
-        (own * lanes.len()).max(lanes.len()).min(self.len())
+        let own = lanes.get(&(Wait::ForRoom, client)).map_or(0, Lane::len);
+        (own * lanes.len()).max(lanes.len()).min(self.len(Wait::ForRoom))
     }
 
     pub(crate) fn front(&self, served: impl Fn(ClientId) -> u64) -> Option<Rank> {
         let lanes = self.lanes.lock();
-        let fronts = lanes.iter().filter_map(|(&client, lane)| Some((client, lane.keys().next()?)));
-        fronts.map(|(client, position)| position.rank(served(client))).min()
+        fronts(&lanes).map(|((_, client), position)| position.rank(served(client))).min()
     }
 
     pub(crate) fn join(
         self: &Arc<Self>,
         client: ClientId,
+        wait: Wait,
         waiter: W,
         room: (Taken, Position),
     ) -> Ticket<W, A> {
@@ -152,51 +177,58 @@ impl<W, A> Line<W, A> {
         let mailbox = Arc::new(Mutex::new(Mailbox { answer: None, waker: None }));
         let (entry, mut lanes) =
             (Entry { waiter, mailbox: mailbox.clone(), _taken: taken }, self.lanes.lock());
-        lanes.entry(client).or_default().insert(position, entry);
-        self.length.fetch_add(1, SeqCst);
-        Ticket { line: self.clone(), client, position, mailbox }
+        lanes.entry((wait, client)).or_default().insert(position, entry);
+        self.lengths[wait as usize].fetch_add(1, SeqCst);
+        Ticket { line: self.clone(), lane: (wait, client), position, mailbox }
     }
 
     /// Offers each waiter to `serve`, by [`Rank`]. `served` is asked again after each offer.
     pub(crate) fn serve(
         &self,
         served: impl Fn(ClientId) -> u64,
-        mut serve: impl FnMut(&W) -> Served<A>,
+        mut serve: impl FnMut(&mut W, Wait) -> Served<A>,
     ) {
         let mut lanes = self.lanes.lock();
-        let turn = |client, position: &Position, skips: usize| {
-            Reverse((skips / SKIPS_IN_A_ROW, position.rank(served(client)), client, skips))
+        let turn = |lane: (Wait, ClientId), position: Position, skips: usize| {
+            Reverse((skips / SKIPS_IN_A_ROW, position.rank(served(lane.1)), lane, skips))
         };
-        let fronts = lanes.iter().filter_map(|(&client, lane)| Some((client, lane.keys().next()?)));
-        let mut turns = BinaryHeap::from_iter(fronts.map(|(client, front)| turn(client, front, 0)));
-        while let Some(Reverse((_, Rank { position, .. }, client, mut skips))) = turns.pop() {
-            let Some(entry) = lanes.get(&client).and_then(|lane| lane.get(&position)) else {
+        let mut turns =
+            BinaryHeap::from_iter(fronts(&lanes).map(|(lane, front)| turn(lane, front, 0)));
+        while let Some(Reverse((_, Rank { position, .. }, key, mut skips))) = turns.pop() {
+            let Some(entry) = lanes.get_mut(&key).and_then(|lane| lane.get_mut(&position)) else {
                 return;
             };
-            match serve(&entry.waiter) {
+            match serve(&mut entry.waiter, key.0) {
                 Served::Stop => return,
                 Served::Skipped => skips += 1,
+                Served::SkipAlike => {
+                    turns.retain(|Reverse((_, _, other, _))| other.0 != key.0);
+                    continue;
+                }
                 Served::Answered(answer) => {
                     entry.mailbox.lock().deliver(answer);
-                    self.remove(&mut lanes, client, position);
+                    self.remove(&mut lanes, key, position);
                 }
             }
             let behind =
                 |lane: &Lane<W, A>| Some(*lane.range((Excluded(position), Unbounded)).next()?.0);
-            turns
-                .extend(lanes.get(&client).and_then(behind).map(|next| turn(client, &next, skips)));
+            turns.extend(lanes.get(&key).and_then(behind).map(|next| turn(key, next, skips)));
         }
     }
 
-    fn remove(&self, lanes: &mut BTreeMap<ClientId, Lane<W, A>>, client: ClientId, at: Position) {
-        let Some(lane) = lanes.get_mut(&client) else { return };
+    fn remove(&self, lanes: &mut Lanes<W, A>, key: (Wait, ClientId), at: Position) {
+        let Some(lane) = lanes.get_mut(&key) else { return };
         if lane.remove(&at).is_some() {
-            self.length.fetch_sub(1, SeqCst);
+            self.lengths[key.0 as usize].fetch_sub(1, SeqCst);
         }
         if lane.is_empty() {
-            lanes.remove(&client);
+            lanes.remove(&key);
         }
     }
+}
+
+fn fronts<W, A>(lanes: &Lanes<W, A>) -> impl Iterator<Item = ((Wait, ClientId), Position)> {
+    lanes.iter().filter_map(|(&key, lane)| Some((key, *lane.keys().next()?)))
 }
 
 impl Position {
@@ -213,6 +245,10 @@ impl<A> Mailbox<A> {
 }
 
 impl<W, A> Ticket<W, A> {
+    pub(crate) fn is_held(&self) -> bool {
+        self.lane.0 == Wait::ForMemory
+    }
+
     /// Takes the answer if there is one. Otherwise `waker` is woken when there is.
     pub(crate) fn poll(&self, waker: &Waker) -> Option<A> {
         let mut mailbox = self.mailbox.lock();
@@ -223,6 +259,6 @@ impl<W, A> Ticket<W, A> {
 
 impl<W, A> Drop for Ticket<W, A> {
     fn drop(&mut self) {
-        self.line.remove(&mut self.line.lanes.lock(), self.client, self.position);
+        self.line.remove(&mut self.line.lanes.lock(), self.lane, self.position);
     }
 }

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 
+use super::line::Wait;
 use crate::config::{ClientId, Priority};
 use crate::model::{Instant, Millis};
 use crate::routing::Sender;
@@ -19,10 +20,13 @@ use crate::routing::queue::shares::Shares;
 const LONGEST_YIELD: Millis = Millis(300.0);
 const AGE_MARGIN: Millis = Millis(500.0);
 const WORK_MARGIN: f64 = 8000.0;
+/// Gateways learn of each other's waits with a delay, and two must never each think the other first.
+const CLOCK_ERROR: Millis = Millis(20.0);
 
 /// In one gateway's line, the first that waits for some backend.
 #[derive(Clone)]
 pub(crate) struct Front {
+    pub(crate) wait: Wait,
     pub(crate) client: ClientId,
     pub(crate) priority: Priority,
     pub(crate) since: Instant,
@@ -39,7 +43,8 @@ pub(crate) enum Yield {
 
 #[derive(Default)]
 pub(crate) struct PeerLines {
-    has_any: AtomicBool,
+    /// By the kind of wait.
+    has_any: [AtomicBool; 2],
     /// Only the shares' lock is taken under this one.
     state: Mutex<State>,
 }
@@ -51,14 +56,50 @@ struct State {
     yielding_since: [Option<Instant>; 2],
 }
 
+impl Front {
+    fn is_ahead(&self, own: Sender, since: Instant, shares: &Shares) -> bool {
+        let served = |client| f64::from_bits(shares.served(client, own.priority));
+        match self.priority == own.priority {
+            false => self.priority < own.priority,
+            true if self.client == own.client => self.since < since,
+            true => served(self.client) + WORK_MARGIN / own.share < served(own.client),
+        }
+    }
+}
+
 impl PeerLines {
     pub(crate) fn is_empty(&self) -> bool {
-        !self.has_any.load(Relaxed)
+        !self.has_any.iter().any(|has| has.load(Relaxed))
+    }
+
+    /// For room.
+    pub(crate) fn has_waiters(&self) -> bool {
+        self.has_any[Wait::ForRoom as usize].load(Relaxed)
+    }
+
+    /// Of this priority, or of a more urgent one.
+    pub(crate) fn holds_any(&self, priority: Priority) -> bool {
+        let is_one = |it: &Front| it.wait == Wait::ForMemory && it.priority <= priority;
+        self.has_held() && self.state.lock().fronts.iter().any(is_one)
+    }
+
+    fn has_held(&self) -> bool {
+        self.has_any[Wait::ForMemory as usize].load(Relaxed)
     }
 
     pub(crate) fn set(&self, fronts: Vec<Front>) {
-        self.has_any.store(!fronts.is_empty(), Relaxed);
+        for wait in [Wait::ForRoom, Wait::ForMemory] {
+            self.has_any[wait as usize].store(fronts.iter().any(|it| it.wait == wait), Relaxed);
+        }
         self.state.lock().fronts = fronts;
+    }
+
+    /// Whether another gateway holds a turn that goes before the first that is held here.
+    pub(crate) fn has_held_before(&self, own: Sender, since: Instant, shares: &Shares) -> bool {
+        let is_ahead = |it: &Front| {
+            it.wait == Wait::ForMemory && it.is_ahead(own, since - CLOCK_ERROR, shares)
+        };
+        self.has_held() && self.state.lock().fronts.iter().any(is_ahead)
     }
 
     /// What the first in this gateway's line, which has waited `since`, leaves to the others.
@@ -69,16 +110,12 @@ impl PeerLines {
         shares: &Shares,
         now: Instant,
     ) -> Yield {
-        if self.is_empty() {
+        if !self.has_waiters() {
             return Yield::Only(Vec::new());
         }
         let State { fronts, yielding_since } = &mut *self.state.lock();
-        let served = |client| f64::from_bits(shares.served(client, own.priority));
-        let is_ahead = |front: &Front| match front.priority == own.priority {
-            false => front.priority < own.priority,
-            true if front.client == own.client => front.since + AGE_MARGIN < since,
-            true => served(front.client) + WORK_MARGIN / own.share < served(own.client),
-        };
+        let is_ahead =
+            |it: &Front| it.wait == Wait::ForRoom && it.is_ahead(own, since - AGE_MARGIN, shares);
         let began = &mut yielding_since[own.priority as usize];
         let yields = fronts.iter().any(is_ahead) && now - *began.get_or_insert(now) < LONGEST_YIELD;
         began.take_if(|_| !yields);

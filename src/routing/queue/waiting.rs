@@ -7,61 +7,82 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::holding::Hold;
+use super::line::{Line, SharedRoom, Ticket, Wait};
 use crate::config::Priority;
 use crate::model::Instant;
-use crate::routing::queue::line::{Line, SharedRoom, Ticket};
 use crate::routing::{Assignment, Backend, Inquiry, Pool, Refusal};
 
 pub(crate) struct Waiter {
     pub(crate) inquiry: Inquiry,
     pub(crate) since: Instant,
+    /// If it waits for memory.
+    pub(crate) hold: Option<Hold>,
 }
 
-pub(crate) type ModelLine = Line<Waiter, Result<Box<Assignment>, Refusal>>;
-pub(crate) type QueuePlace = Ticket<Waiter, Result<Box<Assignment>, Refusal>>;
+pub(crate) enum Answer {
+    Go(Box<Assignment>),
+    Refused(Refusal),
+    /// It lost its context while it waited for room, and is to be routed anew.
+    AskAgain,
+}
+
+pub(crate) type ModelLine = Line<Waiter, Answer>;
+pub(crate) type QueuePlace = Ticket<Waiter, Answer>;
 
 #[derive(Default)]
 pub(crate) struct Queue {
-    /// One for each priority, so that batch work cannot take the places of interactive work.
-    rooms: [Arc<SharedRoom>; 2],
+    /// By priority and kind of wait, so that none can take the places of another.
+    rooms: [[Arc<SharedRoom>; 2]; 2],
     /// The pools that may have waiters. No other lock is taken while this one is held.
     pools: Mutex<Vec<Arc<Pool>>>,
 }
 
 impl Queue {
-    pub(crate) fn depth(&self) -> usize {
-        self.rooms.iter().map(|room| room.waiting()).sum()
+    pub(crate) fn depth(&self, wait: Wait) -> usize {
+        self.rooms.iter().map(|rooms| rooms[wait as usize].waiting()).sum()
     }
 
-    pub(crate) fn depth_of(&self, priority: Priority) -> usize {
-        self.rooms[priority as usize].waiting()
+    pub(crate) fn depth_of(&self, priority: Priority, wait: Wait) -> usize {
+        self.rooms[priority as usize][wait as usize].waiting()
+    }
+
+    /// Whether any request of this priority waits, for whatever.
+    pub(crate) fn has_any(&self, priority: Priority) -> bool {
+        self.rooms[priority as usize].iter().any(|room| room.waiting() > 0)
     }
 
     /// `None` if there is no room. `has_other_models` is said of the fleet.
     pub(crate) fn join(
         &self,
         inquiry: &Inquiry,
+        hold: Option<Hold>,
         has_other_models: bool,
         now: Instant,
     ) -> Option<QueuePlace> {
         let Inquiry { request, pool, settings, tried, .. } = inquiry;
         let (client, priority) = (request.sender.client, request.priority());
-        let line = pool.line(priority);
-        let own = line.waiting_of(client);
-        let take = |holds| {
-            let is_let_in = tried.is_retry || tried.was_held;
-            self.rooms[priority as usize].take(holds, settings.queue_size, is_let_in)
-        };
+        let (line, wait) = (pool.line(priority), hold.map_or(Wait::ForRoom, |_| Wait::ForMemory));
+        let since = tried.turn.filter(|_| hold.is_some()).map_or(now, |turn| turn.waiting_since);
+        let is_let_in = tried.is_retry || (tried.was_held && hold.is_none());
         // Each client leaves room for the others, and without clients each model does.
-        let room = take(match settings.clients.is_empty() {
-            false => own,
-            true if has_other_models => line.len(),
+        let holds = match settings.clients.is_empty() {
+            false => line.waiting_of(client, wait),
+            true if has_other_models => line.len(wait),
             true => 0,
-        })?;
-        if own == 0 {
+        };
+        let room = self.rooms[priority as usize][wait as usize].take(
+            holds,
+            settings.queue_size,
+            is_let_in,
+            since,
+        )?;
+        if !line.has_any_of(client) {
             pool.shares.load().begin_waiting(client, priority);
         }
-        let place = line.join(client, Waiter { inquiry: inquiry.clone(), since: now }, room);
+        let mut inquiry = inquiry.clone();
+        inquiry.tried.was_held |= hold.is_some();
+        let place = line.join(client, wait, Waiter { inquiry, since, hold }, room);
         let mut pools = self.pools.lock();
         if !pools.iter().any(|other| Arc::ptr_eq(other, pool)) {
             pools.push(pool.clone());
@@ -75,16 +96,16 @@ impl Queue {
         backend: Option<&Backend>,
         priority: Priority,
     ) -> Vec<Arc<Pool>> {
-        if self.depth_of(priority) == 0 {
+        if !self.has_any(priority) {
             return Vec::new();
         }
         let mut pools = {
             let mut pools = self.pools.lock();
-            pools.retain(|pool| pool.waiting() > 0);
+            pools.retain(|pool| pool.has_waiters());
             pools.clone()
         };
         pools.retain(|pool| {
-            pool.line(priority).len() > 0 && backend.is_none_or(|backend| pool.has(backend))
+            !pool.line(priority).is_empty() && backend.is_none_or(|backend| pool.has(backend))
         });
         pools
     }

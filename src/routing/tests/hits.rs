@@ -40,10 +40,9 @@ impl Rig {
         let cached_tokens = cached.map(Tokens);
         let usage = Usage { prompt_tokens: Some(tokens), cached_tokens, ..Usage::default() };
         let lesson = sent.finish(usage, ByteCount(40), self.now);
-        let usage = lesson.usage();
         let check = lesson.learn(&self.router.history);
         if let Some(turn) = turn {
-            self.router.end_turn(turn, usage, check, self.now);
+            self.router.end_turn(turn, self.now);
         }
         check
     }
@@ -59,10 +58,10 @@ impl Rig {
         serde_json::json!(explanation)["candidates"][0]["cached_tokens"].as_u64().unwrap()
     }
 
-    /// As the prefix index and the working set believe it.
+    /// As the prefix index and the residents have it.
     fn sizes(&self) -> (u64, Option<Tokens>) {
-        let memories = WorkingSetView::of(&self.router, self.now).memories;
-        (self.router.backend("b0").unwrap().cache.size(), memories.get("b0").map(|it| it.size))
+        let backend = self.router.backend("b0").unwrap();
+        (backend.cache.size(), backend.cache_use().map(|it| it.size))
     }
 }
 

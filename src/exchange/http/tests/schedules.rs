@@ -167,6 +167,6 @@ fn check_reply(ended: &Ended) {
 
 fn check_counts(fleet: &Fleet, world: &World<'_>) {
     let (router, in_flight) = (&fleet.router, world.backends().iter().map(|b| b.in_flight).sum());
-    let counts = [in_flight, router.queue_depth(), router.working_set.held(), fleet.memory.used()];
+    let counts = [in_flight, router.queue_depth(), router.held(), fleet.memory.used()];
     assert_eq!(counts, [0; 4], "in flight, queued, held, bytes");
 }

@@ -39,7 +39,7 @@ pub(crate) use self::state::BackendState;
 use crate::config::{BackendSpec, Target};
 use crate::engines::{Engine, Facts};
 use crate::model::{Instant, Totals};
-use crate::routing::cache::CacheClock;
+use crate::routing::cache::{CacheUse, EngineCache};
 
 /// A backend with its resolved addresses, the preferred one first.
 #[derive(Clone, Debug, PartialEq)]
@@ -93,13 +93,13 @@ pub(crate) struct Backend {
     pub(crate) address_hash: u64,
     key: u64,
     pub(crate) host_hash: u64,
-    pub(crate) cache: Arc<CacheClock>,
+    pub(crate) cache: Arc<EngineCache>,
     state: Arc<Mutex<BackendState>>,
 }
 
 impl Backend {
     /// `own_host` stands for the host that the gateway runs on.
-    pub(crate) fn new(member: Member, cache: CacheClock, own_host: u64) -> Self {
+    pub(crate) fn new(member: Member, cache: EngineCache, own_host: u64) -> Self {
         let hash = |text: &str| xxhash_rust::xxh3::xxh3_64(text.as_bytes());
         let (host, address) = match (&member.spec.address.target, member.addrs.first()) {
             (Target::Unix(path), _) => (String::new(), path.display().to_string()),
@@ -154,6 +154,11 @@ impl Backend {
     /// Its number in the fleet, which a later backend may get once it has left.
     pub(crate) fn slot(&self) -> usize {
         self.cache.slot()
+    }
+
+    /// `None` while the size of its cache is not known.
+    pub(crate) fn cache_use(&self) -> Option<CacheUse> {
+        self.cache.usage()
     }
 
     pub(crate) fn member(&self) -> Arc<Member> {

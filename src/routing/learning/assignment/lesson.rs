@@ -266,17 +266,20 @@ impl Lesson {
         let Some((tokens, found)) = self.usage.prompt_tokens.zip(self.usage.cached_tokens) else {
             return CacheCheck::default();
         };
-        self.replica.backend.cache.correct(&Reply {
-            prompt: &request.prompt,
-            salt: pool.salt,
-            tokens,
-            expected: plan.cached / (plan.cached + plan.uncached).max(Tokens(1.0)) * tokens,
-            found,
-            generated: self.generated,
-            clocked: plan.uncached + plan.expected_output,
-            sent_at: plan.sent_at,
-            end: self.traffic,
-        })
+        self.replica.backend.cache.correct(
+            &Reply {
+                prompt: &request.prompt,
+                salt: pool.salt,
+                tokens,
+                expected: plan.cached / (plan.cached + plan.uncached).max(Tokens(1.0)) * tokens,
+                found,
+                generated: self.generated,
+                clocked: plan.uncached + plan.expected_output,
+                sent_at: plan.sent_at,
+                end: self.traffic,
+            },
+            plan.expected,
+        )
     }
 
     fn elapsed(&self) -> Millis {
@@ -300,8 +303,8 @@ impl Lesson {
             loading =
                 told.unwrap_or(Millis(model.cold_load.value).min(MOST_SPENT_LOADING * elapsed));
         }
-        if !waited_in_engine && elapsed > loading {
-            model.learner.observe(work, elapsed - loading);
+        if !waited_in_engine && elapsed > loading + self.plan.restore {
+            model.learner.observe(work, elapsed - loading - self.plan.restore);
         }
     }
 
@@ -313,7 +316,7 @@ impl Lesson {
             None if plan.knows_its_prefill() => (plan.uncached, plan.cached),
             None => return,
         };
-        let rest = rates.fixed + plan.decoding(Tokens(1.0));
+        let rest = rates.fixed + plan.restore + plan.decoding(Tokens(1.0));
         // A tool parser may have held the whole reply back.
         let unseen = if self.context.request.tools { plan.decoding(self.generated) } else { rest };
         let stands_out = rates.prefill * plan.context_cost.prefill_work(new, cached) > unseen * 2.0;

@@ -14,6 +14,7 @@ use crate::api::Needs;
 use crate::config::Settings;
 use crate::engines::Engine;
 use crate::model::{Instant, Millis, Tokens, Work};
+use crate::routing::cache::Expected;
 use crate::routing::fleet::backend::InFlight;
 use crate::routing::pricing::estimate::{Estimate, Forecast, Question};
 use crate::routing::pricing::strategy::Reason;
@@ -204,6 +205,11 @@ impl Assignment {
             backend.count_towards_rate_limit(now);
         }
         is_allowed
+    }
+
+    /// What its reply should say of the cache, if it is a long conversation's.
+    pub(crate) fn expect(&mut self, expected: Option<Expected>) {
+        self.plan.expected = expected;
     }
 
     /// The strategy's own prediction of the whole attempt.

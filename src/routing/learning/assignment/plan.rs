@@ -3,6 +3,7 @@
 use super::{Context, Order};
 use crate::model::{Instant, Millis, Tokens, Work};
 use crate::routing::LatencyBudget;
+use crate::routing::cache::Expected;
 use crate::routing::fleet::backend::{BackendState, ContextCost, ModelState, Rates};
 use crate::routing::learning::sizes::Sizes;
 use crate::routing::pricing::estimate::Forecast;
@@ -29,6 +30,9 @@ pub(super) struct Plan {
     /// The blocks of the prompt that the backend held before.
     pub(super) cached_blocks: usize,
     pub(super) cached: Tokens,
+    pub(super) expected: Option<Expected>,
+    /// The time to bring its context back from host memory.
+    pub(super) restore: Millis,
     pub(super) uncached: Tokens,
     /// The prefill work in those.
     pub(super) work: Tokens,
@@ -71,6 +75,8 @@ impl Plan {
             predicted: winner.price.predicted,
             cached_blocks: question.cache.depth(&winner.replica.backend.cache),
             cached: winner.cached,
+            expected: None,
+            restore: winner.prospect.map_or(Millis::ZERO, |it| it.restore),
             uncached,
             work: context_cost.prefill_work(uncached, winner.cached),
             backlog: backend.load.prefill.backlog(rates.prefill, question.now),
@@ -87,9 +93,10 @@ impl Plan {
         }
     }
 
-    /// Whether an error in `cached` would be small beside the rest of the prompt.
+    /// Whether an error in `cached`, or a copy from host memory, would be small beside the rest.
     pub(super) fn knows_its_prefill(&self) -> bool {
         self.uncached >= ERROR_OF_CACHED * self.cached
+            && self.restore <= ERROR_OF_CACHED * (self.rates.prefill * self.work)
     }
 
     pub(super) fn decoding(&self, output: Tokens) -> Millis {

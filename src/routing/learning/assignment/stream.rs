@@ -139,7 +139,7 @@ impl Assignment {
             return;
         }
         let own = Workload { requests: 1.0, prefill: plan.work, decode: Tokens(plan.load_factor) };
-        let computing = rates.time_for(own) + rates.prefill * plan.backlog;
+        let computing = plan.restore + rates.time_for(own) + rates.prefill * plan.backlog;
         let last_end_at = backend.load.last_end_at();
         let waited_for_a_slot = elapsed > PATIENCE * computing + LATE_BY
             && last_end_at > plan.sent_at

@@ -6,7 +6,7 @@
 //!          + 8 × (weight + requests in flight) × own × (share of KV memory in use)²
 //! later  = up to 4 × a reply beside the backend's residents, for a long conversation
 //!          + (weight + 2 × requests in flight) × (16 × own, if it moves + 3 × what it displaces)
-//! cost   = weight × (fixed + wait + own) + reply + caused + later + cold load + the paper's penalties
+//! cost   = weight × (fixed + wait + restore + own) + reply + caused + later + cold load + the paper's penalties
 //! ```
 //!
 //! The cheapest backend wins, but for two exceptions: now and then a backend that gets no work is
@@ -25,10 +25,9 @@ use super::penalties::Penalties;
 use super::{Price, Ranking, Reason, Selection, Terms, lowest, sample, with_room};
 use crate::config::Ablation;
 use crate::model::{Millis, Tokens, Work};
-use crate::routing::cache::Affinity;
+use crate::routing::cache::{Affinity, Prospect, Turn};
 use crate::routing::learning::mean::Mean;
 use crate::routing::pricing::estimate::{Estimate, Question};
-use crate::routing::working_set::Prospect;
 
 /// A backend that was never tried looks a little better than the median, so that it is tried.
 const UNTRIED_DISCOUNT: f64 = 0.9;
@@ -158,7 +157,8 @@ pub(super) fn terms(question: &Question<'_>, estimate: &Estimate<'_>) -> Terms {
     let own = snapshot.speed.prefill_time(charged, question.prompt - charged);
     let others = snapshot.reported.others;
     let in_flight = snapshot.load.all_requests as f64 + others;
-    let first_token_ms = weight * (rates.fixed + own);
+    let restore = estimate.prospect.map_or(Millis::ZERO, |it| it.restore);
+    let first_token_ms = weight * (rates.fixed + restore + own);
     let mut terms = Terms {
         first_token_ms,
         reply_ms: estimate.forecast.reply,
@@ -178,9 +178,9 @@ pub(super) fn terms(question: &Question<'_>, estimate: &Estimate<'_>) -> Terms {
             EVICTION_WEIGHT * (weight + in_flight) * own * pressure.min(HIGHEST_PRESSURE).powi(2);
         terms.wait_ms = weight * estimate.forecast.wait;
         terms.caused_ms = delays + evictions;
-        if let Some(prospect) = estimate.prospect {
+        if let Some((turn, prospect)) = question.tried.turn.as_ref().zip(estimate.prospect) {
             let stall = weight + STALL_WEIGHT * in_flight;
-            terms.later_ms = later_turns(question, estimate, prospect, own, stall);
+            terms.later_ms = later_turns(question, estimate, turn, prospect, own, stall);
         }
     }
     terms.summed()
@@ -190,18 +190,21 @@ pub(super) fn terms(question: &Question<'_>, estimate: &Estimate<'_>) -> Terms {
 fn later_turns(
     question: &Question<'_>,
     estimate: &Estimate<'_>,
+    turn: &Turn,
     prospect: Prospect,
     own: Millis,
     stall: f64,
 ) -> Millis {
     let speed = &estimate.snapshot.speed;
-    let moved = if prospect.is_move { MOVE_WEIGHT * own } else { Millis::ZERO };
-    let turns = (prospect.goes_on / (1.0 - prospect.goes_on)).min(TURNS_AHEAD);
-    let context = question.prompt + NEIGHBOUR_WEIGHT * prospect.neighbours;
+    let is_move = turn.last.is_some_and(|last| last.backend != estimate.replica.backend.slot());
+    let moved = if is_move { crate::routing::tune!(MOVE_WEIGHT) * own } else { Millis::ZERO };
+    let turns = (turn.goes_on / (1.0 - turn.goes_on)).min(crate::routing::tune!(TURNS_AHEAD));
+    let context = question.prompt + crate::routing::tune!(NEIGHBOUR_WEIGHT) * prospect.neighbours;
     let reply = speed.rates.decode
         * question.expected_output
         * (1.0 + speed.context_cost.added_load(1, context));
-    turns * reply + stall * (moved + DISPLACEMENT_WEIGHT * prospect.displaced)
+    turns * reply
+        + stall * (moved + crate::routing::tune!(DISPLACEMENT_WEIGHT) * prospect.displaced)
 }
 
 /// Unlike the paper, this does not take KV use for VRAM use, which would charge it twice.

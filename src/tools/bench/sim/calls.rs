@@ -286,7 +286,7 @@ impl<'a> World<'a> {
 }
 
 fn waiting_in(router: &Router) -> usize {
-    router.queue_depth() + router.working_set.held()
+    router.queue_depth() + router.held()
 }
 
 /// The size of the reply up to this token.

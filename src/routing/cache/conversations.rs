@@ -1,0 +1,327 @@
+//! Long conversations, each known by blocks near the end of its last prompt.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use hashlink::LinkedHashMap;
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
+use super::bytes_before;
+use super::engine::{EngineCache, Expected, LongPrompt, Placement};
+use super::residents::ResidentId;
+use crate::model::{ByteCount, Instant, Millis, Prompt};
+use crate::routing::Request;
+use crate::routing::learning::mean::Mean;
+use crate::routing::tune;
+
+/// Beyond this many, the one that was heard from longest ago is forgotten.
+const MOST_REMEMBERED: usize = 50_000;
+/// Questions on one document share a prefix too, but only a conversation keeps growing. One that
+/// shows no reply must have grown this often in a row, as questions do once in 120 times.
+const MOST_GROWTH: u8 = 4;
+/// An idle resident is expected back for this many times what its context takes to rebuild. Tuned
+/// in virtual time. It cannot be learned from the pauses seen, as an ended session has none.
+const LEASE: f64 = 20.0;
+/// After this many times that, a conversation counts as new, as a person's does after thinking, and
+/// is never held.
+const REBUILDS_UNTIL_NEW: f64 = 100.0;
+/// Turns that the share of returning ones looks back on.
+const RETURNS_MEMORY: u32 = 128;
+/// A turn that repeats this share of the last has edited only its end. In recorded sessions 95% of
+/// turns repeat 95%, and a block is up to 6% of a prompt.
+const UNEDITED_SHARE: f64 = 0.88;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct ConversationId(pub(crate) u64);
+
+/// One request of a long conversation, with what was known of that when it arrived.
+#[derive(Clone, Copy)]
+pub(crate) struct Turn {
+    pub(crate) conversation: ConversationId,
+    /// Among all turns, so that the late end of one cannot close the next.
+    pub(super) number: u64,
+    pub(crate) last: Option<LastTurn>,
+    /// It came soon enough after the last for the context to have been worth keeping.
+    pub(crate) is_returning: bool,
+    /// Of one that returns, where that is known.
+    pub(super) pause: Option<Millis>,
+    pub(super) idle_since: Instant,
+    /// The recent share of long prompts that go on with a conversation.
+    pub(crate) goes_on: f64,
+    /// Its client may have given up and asked again, and has then not waited in vain.
+    pub(crate) waiting_since: Instant,
+}
+
+/// The last turn that was sent to a backend.
+#[derive(Clone, Copy)]
+pub(crate) struct LastTurn {
+    /// Its number in the fleet.
+    pub(crate) backend: usize,
+    pub(super) resident: ResidentId,
+    pub(super) prompt: ByteCount,
+    /// The place and the hash of its last block but one. The last ends with the prompt, and so
+    /// differs whenever the text there grows.
+    settled_block: Option<(usize, u64)>,
+    /// What its context takes to compute again.
+    pub(crate) rebuild: Millis,
+}
+
+/// Dropping it ends the turn.
+pub(crate) struct OpenTurn {
+    conversations: Conversations,
+    pub(crate) turn: Turn,
+}
+
+/// Through which gateway a turn comes. Another's is heard of only when it is sent.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Arrival {
+    Here,
+    Elsewhere,
+    HeldElsewhere,
+}
+
+/// Nothing is taken under its lock.
+#[derive(Clone)]
+pub(crate) struct Conversations(Arc<Mutex<Table>>);
+
+struct Table {
+    all: LinkedHashMap<ConversationId, Conversation>,
+    by_mark: HashMap<u64, ConversationId>,
+    turns: u64,
+    returns: Mean,
+    now: Instant,
+}
+
+#[derive(Default)]
+struct Conversation {
+    /// What its next turn is recognised by.
+    marks: SmallVec<[u64; 3]>,
+    /// The number of the turn that waits or is under way.
+    open: Option<u64>,
+    /// That one has been sent.
+    is_placed: bool,
+    /// The last was another gateway's, whose end may not be known here yet.
+    is_elsewhere: bool,
+    idle_since: Instant,
+    /// Counts up for each prompt that was longer than the one before. Another counts down if it
+    /// shows a reply, and otherwise starts the count again.
+    growth: u8,
+    /// Of a turn that was never sent.
+    waiting_since: Option<Instant>,
+    last: Option<(LastTurn, Arc<EngineCache>)>,
+}
+
+impl Turn {
+    /// Whether its prompt adds to the last, and changes at most the end of it.
+    pub(crate) fn extends(&self, prompt: &Prompt, matched: ByteCount) -> bool {
+        self.last.is_some_and(|last| {
+            prompt.bytes > last.prompt && matched.as_f64() >= UNEDITED_SHARE * last.prompt.as_f64()
+        })
+    }
+
+    pub(super) fn lease(&self, rebuild: Millis) -> Millis {
+        (if self.is_returning { 1.0 } else { self.goes_on }) * tune!(LEASE) * rebuild
+    }
+}
+
+impl LastTurn {
+    pub(super) fn is_repeated_by(&self, prompt: &Prompt) -> bool {
+        let is_here =
+            |(at, hash): (usize, u64)| prompt.blocks.get(at).is_some_and(|it| it.hash == hash);
+        self.settled_block.is_some_and(is_here) && prompt.bytes > self.prompt
+    }
+}
+
+impl Conversation {
+    fn has_grown_to(&self, prompt: &Prompt) -> bool {
+        self.last.as_ref().is_some_and(|(last, _)| prompt.bytes > last.prompt)
+    }
+
+    fn growth_with(&self, prompt: &Prompt) -> u8 {
+        match self.has_grown_to(prompt) {
+            true => (self.growth + 1).min(MOST_GROWTH),
+            false if prompt.mid_conversation => self.growth.saturating_sub(1),
+            false => 0,
+        }
+    }
+}
+
+impl Default for Conversations {
+    fn default() -> Self {
+        let (all, by_mark) = Default::default();
+        let table =
+            Table { all, by_mark, turns: 0, returns: Mean::guess(0.0), now: Instant::START };
+        Self(Arc::new(Mutex::new(table)))
+    }
+}
+
+impl Conversations {
+    /// The turn that a request would be. It changes nothing.
+    pub(crate) fn preview(&self, request: &Request, salt: u64, now: Instant) -> Option<Turn> {
+        let table = self.0.lock();
+        Some(table.turn(table.recognise(request, salt)?, request, Arrival::Here, now))
+    }
+
+    pub(crate) fn open(
+        &self,
+        request: &Request,
+        salt: u64,
+        arrival: Arrival,
+        now: Instant,
+    ) -> OpenTurn {
+        let table = &mut *self.0.lock();
+        (table.turns, table.now) = (table.turns + 1, table.now.max(now));
+        let id = table.recognise(request, salt).unwrap_or_else(|| table.begin());
+        let turn = table.turn(id, request, arrival, now);
+        table.returns.add(f64::from(turn.is_returning), RETURNS_MEMORY);
+        if let Some(conversation) = table.all.to_back(&id) {
+            (conversation.open, conversation.is_elsewhere) =
+                (Some(turn.number), arrival != Arrival::Here);
+            conversation.waiting_since = Some(turn.waiting_since);
+        }
+        OpenTurn { conversations: self.clone(), turn }
+    }
+
+    /// The first `shared` blocks of its prompt are common to many conversations.
+    pub(crate) fn place(
+        &self,
+        prompt: LongPrompt<'_>,
+        shared: usize,
+        cache: &Arc<EngineCache>,
+        at: &Placement,
+    ) -> Expected {
+        let LongPrompt { turn, request, salt, .. } = prompt;
+        let before = self.0.lock().all.get(&turn.conversation).and_then(|it| it.last.clone());
+        let here = before.as_ref().filter(|(_, there)| Arc::ptr_eq(there, cache));
+        let (resident, expected) = cache.place(prompt, here.map(|(last, _)| last), at);
+        if let Some((last, there)) = before.as_ref().filter(|_| here.is_none()) {
+            there.abandon(last.resident);
+        }
+        let blocks = &request.prompt.blocks;
+        let last = LastTurn {
+            backend: cache.slot(),
+            resident,
+            prompt: request.prompt.bytes,
+            settled_block: blocks.len().checked_sub(2).map(|at| (at, blocks[at].hash)),
+            rebuild: at.rebuild,
+        };
+        let mut table = self.0.lock();
+        table.mark(turn.conversation, request, salt, shared);
+        let is_open = table.all.get_mut(&turn.conversation).is_some_and(|it| {
+            if it.waiting_since.take().is_some() {
+                it.growth = it.growth_with(&request.prompt);
+            }
+            (it.last, it.is_placed) = (Some((last, cache.clone())), it.open.is_some());
+            it.is_placed
+        });
+        drop(table);
+        // Its client left while it was being sent.
+        if !is_open {
+            cache.end_turn(resident, at.now);
+        }
+        expected
+    }
+
+    /// The conversations that have a turn under way through this gateway.
+    pub(crate) fn open_here(&self) -> Vec<u64> {
+        let table = self.0.lock();
+        let open = table.all.iter().filter(|(_, it)| it.open.is_some() && !it.is_elsewhere);
+        open.map(|(id, _)| id.0).collect()
+    }
+
+    pub(crate) fn set_time(&self, now: Instant) {
+        let mut table = self.0.lock();
+        table.now = table.now.max(now);
+    }
+}
+
+impl Table {
+    /// The conversation that `request` goes on with. One that is open has branched, and is no match.
+    fn recognise(&self, request: &Request, salt: u64) -> Option<ConversationId> {
+        let blocks = request.prompt.blocks.iter().rev().map(|block| block.hash);
+        let marks = blocks.chain(request.names_session.then_some(request.session));
+        let mut known = marks.filter_map(|mark| self.by_mark.get(&(mark ^ salt)).copied());
+        let may_go_on = |it: &Conversation| {
+            it.open.is_none() || (it.is_elsewhere && it.has_grown_to(&request.prompt))
+        };
+        known.find(|id| self.all.get(id).is_some_and(may_go_on))
+    }
+
+    fn turn(&self, id: ConversationId, request: &Request, arrival: Arrival, now: Instant) -> Turn {
+        let new = Conversation::default();
+        let known = self.all.get(&id).unwrap_or(&new);
+        let last = known.last.as_ref().map(|(last, _)| *last);
+        let knows_pause = known.open.is_none() && arrival != Arrival::HeldElsewhere;
+        let pause = knows_pause.then(|| now - known.idle_since);
+        let needed = if request.prompt.mid_conversation {
+            1
+        } else {
+            tune!("GROW", MOST_GROWTH as f64) as u8
+        };
+        let is_returning = known.growth_with(&request.prompt) >= needed
+            && last
+                .is_some_and(|last| pause.unwrap_or_default() < REBUILDS_UNTIL_NEW * last.rebuild);
+        Turn {
+            conversation: id,
+            number: self.turns,
+            last,
+            is_returning,
+            pause: pause.filter(|_| is_returning),
+            idle_since: known.idle_since,
+            goes_on: self.returns.value,
+            waiting_since: known.waiting_since.filter(|_| is_returning).unwrap_or(now),
+        }
+    }
+
+    fn begin(&mut self) -> ConversationId {
+        if self.all.len() >= MOST_REMEMBERED
+            && let Some(oldest) =
+                self.all.iter().find(|(_, it)| it.open.is_none()).map(|(id, _)| *id)
+            && let Some(conversation) = self.all.remove(&oldest)
+        {
+            self.unmark(oldest, &conversation.marks);
+        }
+        self.all.insert(ConversationId(self.turns), Conversation::default());
+        ConversationId(self.turns)
+    }
+
+    /// Agents edit the end of a prompt, so a block three quarters into its own part is a mark too.
+    fn mark(&mut self, id: ConversationId, request: &Request, salt: u64, shared: usize) {
+        let own = request.prompt.blocks.get(shared..).unwrap_or_default();
+        let begins = bytes_before(&request.prompt.blocks, shared).0;
+        let three_quarters = begins + request.prompt.bytes.0.saturating_sub(begins) * 3 / 4;
+        let inner = own[..own.partition_point(|block| block.end.0 <= three_quarters)].last();
+        let blocks = own.last().into_iter().chain(inner).map(|block| block.hash);
+        let marks = blocks.chain(request.names_session.then_some(request.session));
+        let marks: SmallVec<[u64; 3]> = marks.map(|mark| mark ^ salt).collect();
+        let Some(conversation) = self.all.get_mut(&id) else { return };
+        let before = std::mem::replace(&mut conversation.marks, marks.clone());
+        self.unmark(id, &before);
+        self.by_mark.extend(marks.into_iter().map(|mark| (mark, id)));
+    }
+
+    fn unmark(&mut self, id: ConversationId, marks: &[u64]) {
+        for mark in marks {
+            if self.by_mark.get(mark) == Some(&id) {
+                self.by_mark.remove(mark);
+            }
+        }
+    }
+}
+
+impl Drop for OpenTurn {
+    fn drop(&mut self) {
+        let mut table = self.conversations.0.lock();
+        let now = table.now;
+        let conversation = table.all.get_mut(&self.turn.conversation);
+        let Some(conversation) = conversation.filter(|it| it.open == Some(self.turn.number)) else {
+            return;
+        };
+        (conversation.open, conversation.idle_since) = (None, now);
+        let was_placed = std::mem::take(&mut conversation.is_placed);
+        let last = conversation.last.clone().filter(|_| was_placed);
+        drop(table);
+        last.into_iter().for_each(|(last, cache)| cache.end_turn(last.resident, now));
+    }
+}
