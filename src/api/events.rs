@@ -309,13 +309,17 @@ impl<'a> Reading<'a> {
             let calls = json(delta.tool_calls);
             let calls = calls.items().chain(calls.is_object().then_some(calls));
             decoded.events.extend((0..).zip(calls).map(call_fragment));
+            let legacy = Some(json(delta.function_call))
+                .filter(|call| call.is_set() && !json(delta.tool_calls).is_set());
+            decoded.events.extend(legacy.map(|call| call_fragment((0, call))));
         }
     }
 }
 
 fn call_fragment((position, call): (u64, Json<'_>)) -> Event<'_> {
     let [index, id, function] = call.pick(["index", "id", "function"]);
-    let [name, arguments] = function.pick(["name", "arguments"]);
+    let [name, arguments] =
+        (if function.is_null() { call } else { function }).pick(["name", "arguments"]);
     // Ollama gives the arguments as an object.
     let as_written = || if arguments.is_null() { "" } else { arguments.raw() }.into();
     Event::Call(Fragment {

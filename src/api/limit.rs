@@ -39,14 +39,20 @@ impl Bounds {
         let asked = asked.unwrap_or(u64::MAX);
         let capped = self.cap.filter(|&cap| cap < asked);
         let wanted = capped.unwrap_or(asked);
-        let Some(context) = self.context else { return capped.map(Lowered::To) };
+        let Some(context) = self.context else {
+            return match self.is_refused {
+                true if self.unlimited_by_default => Some(Lowered::ToContext(wanted)),
+                true => Some(Lowered::To(wanted.div_ceil(2).min(REPLY_IN_UNKNOWN_CONTEXT))),
+                false => capped.map(Lowered::To),
+            };
+        };
         if self.engine_stops_at_context {
             return Some(wanted.min(context)).filter(|&fitted| fitted < asked).map(Lowered::To);
         }
         let is_over =
             self.is_refused || wanted > context.saturating_sub(self.least_prompt_tokens.max(1));
         if is_over && self.unlimited_by_default {
-            return Some(Lowered::ToContext(context));
+            return Some(Lowered::ToContext(context.min(wanted)));
         }
         // The room that was refused may have been this estimate.
         let fitted = wanted.min(self.room(context)).div_ceil(if self.is_refused { 2 } else { 1 });

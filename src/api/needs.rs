@@ -20,7 +20,7 @@ pub(crate) enum Need {
     EstimatedCount,
     /// It refuses `stream_options`.
     NoStreamOptions,
-    /// A prompt leaves less room than the output limit asks for. It holds for one request.
+    /// The output limit is more than the context or the API allows. It holds for one request.
     FittedLimit,
     /// Its template wants the user and the assistant to take turns, tools' results aside.
     AlternatingRoles,
@@ -40,16 +40,19 @@ pub(crate) enum Need {
     NewLimitName,
     /// It refuses `max_completion_tokens`.
     OldLimitName,
+    /// It refuses the `reasoning_effort` that a translation would give it.
+    NoReasoningEffort,
     /// It takes no field that only engines have.
     StandardFields,
 }
 
 impl Need {
     /// With their names in headers and reports. Of two that a refusal names, the first is tried first.
-    const ALL: [(Self, &str); 15] = [
+    const ALL: [(Self, &str); 16] = [
         (Self::MessagesAsChat, "messages_as_chat"),
         (Self::ResponsesAsChat, "responses_as_chat"),
         (Self::EstimatedCount, "estimated_count"),
+        (Self::NoReasoningEffort, "no_reasoning_effort"),
         (Self::NoStreamOptions, "no_stream_options"),
         (Self::FittedLimit, "fitted_limit"),
         (Self::AlternatingRoles, "alternating_roles"),
@@ -96,7 +99,22 @@ impl Need {
             Self::NoStreamOptions => {
                 says(&["stream_options", "include_usage", "stream options"]) || says(UNKNOWN_FIELD)
             }
-            Self::FittedLimit => refusal.is_overflow(),
+            Self::FittedLimit => {
+                let is_too_large =
+                    says(&["max_tokens", "max_completion_tokens", "max_output_tokens"])
+                        && says(&[
+                            "too large",
+                            "range",
+                            "at most",
+                            "less than",
+                            "maximum",
+                            "exceed",
+                        ]);
+                refusal.is_overflow() || (is_too_large && matches!(refusal.status, Some(400 | 422)))
+            }
+            Self::NoReasoningEffort => {
+                says(&["reasoning_effort"]) && (says_field_is_unknown() || says(&["not support"]))
+            }
             Self::AlternatingRoles => says(&["alternate", "role 'user' after"]),
             Self::PlainCallIds => {
                 says(&["ids must be unique", "tool_use.id", "tool call id"])
@@ -118,12 +136,13 @@ impl Need {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Needs(u16);
+pub(crate) struct Needs(u32);
 
 impl Needs {
     /// Those that the setting `repair` turns off.
     pub(crate) const REPAIRS: Self = Self::HARMLESS
         .and(Self::OF_FIELDS)
+        .with(Need::NoReasoningEffort)
         .with(Need::AlternatingRoles)
         .with(Need::PlainCallIds)
         .with(Need::NoSealedReasoning)
@@ -154,11 +173,11 @@ impl Needs {
     }
 
     pub(crate) fn has(self, need: Need) -> bool {
-        self.0 & (1 << need as u16) != 0
+        self.0 & (1 << need as u32) != 0
     }
 
     pub(crate) const fn with(self, need: Need) -> Self {
-        Self(self.0 | 1 << need as u16)
+        Self(self.0 | 1 << need as u32)
     }
 
     /// Those that are in both.

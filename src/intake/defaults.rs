@@ -26,6 +26,8 @@ const SAMPLERS: [&str; 11] = [
     "repeat_penalty",
     "repeat_last_n",
 ];
+/// The fields by which a client of any API says whether the model is to think.
+const THINKING: [&str; 3] = ["thinking", "reasoning", "reasoning_effort"];
 const OLLAMAS_OWN: [&str; 4] = ["options", "think", "keep_alive", "format"];
 const RESPONSES_OWN: [&str; 4] = ["reasoning", "text", "truncation", "include"];
 const MESSAGES_OWN: [&str; 3] = ["thinking", "output_config", "stop_sequences"];
@@ -54,7 +56,8 @@ struct Setting<'a> {
 pub(super) fn patch(defaults: &RequestDefaults, api: Api, body: &[u8]) -> Patch {
     let settings = settings(defaults, api);
     let is_ollama = is_ollamas(api);
-    let keys = settings.iter().map(|it| it.group.unwrap_or(it.name)).chain(OUTPUT_LIMITS);
+    let keys =
+        settings.iter().map(|it| it.group.unwrap_or(it.name)).chain(OUTPUT_LIMITS).chain(THINKING);
     let mut given = BTreeMap::from_iter(keys.map(|key| (key, Json::default())));
     for (key, value) in Json::checked_body(body).members() {
         let key = key.name().unwrap_or_default();
@@ -64,11 +67,21 @@ pub(super) fn patch(defaults: &RequestDefaults, api: Api, body: &[u8]) -> Patch 
     }
     let given = |key: &str| given.get(key).copied().unwrap_or_default();
     let has_limit = !is_ollama && OUTPUT_LIMITS.iter().any(|name| !given(name).is_null());
+    let [thinking, reasoning, effort] = THINKING.map(given);
+    // `adaptive`, which Claude Code always sends, leaves it open.
+    let chooses_thinking = (thinking.is_set() && !thinking.get("type").is("adaptive"))
+        || reasoning.get("effort").is_set()
+        || effort.is_set();
 
     let (mut patch, mut lacking) = (Patch::default(), BTreeMap::<_, serde_json::Map<_, _>>::new());
     for Setting { group, name, value } in settings {
         let old = group.map_or_else(|| given(name), |group| given(group).get(name));
-        if !old.is_null() || (has_limit && OUTPUT_LIMITS.contains(&name)) {
+        let is_switch =
+            group == Some("chat_template_kwargs") && matches!(name, "enable_thinking" | "thinking");
+        if !old.is_null()
+            || (has_limit && OUTPUT_LIMITS.contains(&name))
+            || (is_switch && chooses_thinking)
+        {
             continue;
         }
         match group.filter(|_| old.span_in(body).is_none()) {

@@ -10,7 +10,7 @@ use super::asker::parsed_header;
 use super::content::Scanned;
 use super::pools::Pools;
 use super::{Admitted, Case, KeyUse};
-use crate::api::{Patch, Problem};
+use crate::api::{Api, Patch, Problem};
 use crate::clients::Expectation;
 use crate::config::{ClientId, Tier};
 use crate::exchange::{Fallbacks, Inference, Program, Subject};
@@ -49,7 +49,8 @@ impl Case<'_> {
         }
         let work = api.work(scan.has_prompt);
         // Another model's embeddings mean something else.
-        let may_fall_back = work == Work::Generate && !rights.is_pinned();
+        let may_fall_back =
+            (work == Work::Generate || api == Api::CountTokens) && !rights.is_pinned();
         let mut pools = Pools::of(asker, scan.model.as_deref(), may_fall_back, now)?;
         if !objects.mentioned.is_empty() {
             // Only one model has the stored things. It is a fallback if that is where they were made.

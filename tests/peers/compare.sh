@@ -5,6 +5,8 @@
 #   cargo build --release && tests/peers/compare.sh [ARGUMENTS OF dio bench]
 #
 # PEERS names the rivals, from: round-robin least-conn smg vllm-router. The default is all.
+# For crowds of agents there are by-session, smg-balanced and vllm-scheduler, which are set up as
+# docs/benchmarks.md says.
 # It may also name three-gateways or three-alone: three of dio behind nginx, with Valkey or without.
 # tests/cluster/run.sh installs that.
 set -eu
@@ -54,6 +56,13 @@ start_router() {
         --prometheus-host 127.0.0.1 --prometheus-port "$metrics" --worker-urls $BACKENDS
 }
 
+# Its cost models are the engine's true constants, and its timeouts run as fast as the engine.
+start_scheduler() {
+    config=$(python3 "$(dirname "$COMPARE")/scheduler.py")
+    start_router "$venv/bin/vllm-router" --enable-program-scheduling \
+        --program-scheduling-config-json "$config"
+}
+
 start_gateways() {
     engines=
     for url in $BACKENDS; do engines="$engines -b $url"; done
@@ -78,6 +87,9 @@ start-three-alone) start_gateways ;;
 start-three-gateways) start_store && start_gateways --cluster-url "redis://127.0.0.1:$store" ;;
 start-round-robin) start_nginx '' ;;
 start-least-conn) start_nginx 'least_conn;' ;;
+start-by-session) start_nginx "hash \$http_x_claude_code_session_id consistent;" ;;
+start-smg-balanced) start_router "$venv/bin/smg" launch --balance-abs-threshold 6 ;;
+start-vllm-scheduler) start_scheduler ;;
 start-smg) start_router "$venv/bin/smg" launch ;;
 start-vllm-router) start_router "$venv/bin/vllm-router" ;;
 esac
@@ -97,7 +109,8 @@ for peer in ${PEERS:-round-robin least-conn smg vllm-router}; do
     case $peer in
     round-robin) name='nginx round-robin' ;;
     least-conn) name='nginx least_conn' ;;
-    smg | vllm-router | three-*) name=$peer ;;
+    by-session) name='nginx by session' ;;
+    smg | smg-balanced | vllm-router | vllm-scheduler | three-*) name=$peer ;;
     *)
         echo "PEERS names $peer, which is unknown" >&2
         exit 1

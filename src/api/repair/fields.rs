@@ -24,6 +24,9 @@ pub(crate) fn changed_with_field(api: Api, field: &str) -> Needs {
         (Api::OllamaChat | Api::OllamaGenerate, "options") => {
             Needs::from(Need::NewLimitName).with(Need::StandardFields)
         }
+        (Api::Messages, "output_config" | "reasoning_effort")
+        | (Api::Responses, "reasoning" | "reasoning_effort")
+        | (Api::OllamaChat | Api::OllamaGenerate, "think") => Need::NoReasoningEffort.into(),
         (Api::Messages, "top_k") => Need::StandardFields.into(),
         _ => Needs::from_iter(is_engines_own(api, field).then_some(Need::StandardFields)),
     }

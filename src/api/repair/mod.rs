@@ -29,6 +29,8 @@ pub(super) struct Repairs<'a> {
     is_first_turn: bool,
     calls_renamed: u64,
     has_changed_items: bool,
+    /// The conversation ends in a round of calls whose reasoning was removed.
+    is_in_round_without_reasoning: bool,
 }
 
 impl<'a> Repairs<'a> {
@@ -39,6 +41,9 @@ impl<'a> Repairs<'a> {
     ) -> Result<Self, Untranslatable> {
         if to.needs.has(Need::StandardFields) {
             fields::keep_standard_options(request);
+        }
+        if to.needs.has(Need::NoReasoningEffort) {
+            request.keep_options(|name| name != "reasoning_effort");
         }
         let needs = to.needs.with(Need::PlainFunctions).with(Need::NoSealedReasoning);
         Self::begin(request, needs, None, to)
@@ -63,6 +68,7 @@ impl<'a> Repairs<'a> {
             is_first_turn: true,
             calls_renamed: 0,
             has_changed_items: false,
+            is_in_round_without_reasoning: false,
         })
     }
 
@@ -83,7 +89,11 @@ impl<'a> Repairs<'a> {
             reasoning::unseal(&mut turn, self.speaks_ollama);
         }
         if self.needs.has(Need::NoOpenReasoning) {
+            let had_reasoning = has_reasoning(&turn);
             reasoning::remove_open(&mut turn);
+            self.is_in_round_without_reasoning = turn.iter().any(Item::has_calls)
+                && !has_reasoning(&turn)
+                && (had_reasoning || self.is_in_round_without_reasoning);
         }
         if let Some(functions) = &mut self.functions {
             functions.lower_turn(&mut turn, request)?;
@@ -105,6 +115,10 @@ impl<'a> Repairs<'a> {
     pub(super) fn finish(self, request: &mut Request<'a>) -> Result<LoweredTools, Untranslatable> {
         self.functions.map_or_else(|| Ok(LoweredTools::default()), |it| it.finish(request))
     }
+}
+
+fn has_reasoning(turn: &[Item<'_>]) -> bool {
+    turn.iter().flat_map(Item::reasonings).next().is_some()
 }
 
 /// Keeps the parts for which `keep` is true, and the items that this does not leave empty.

@@ -72,6 +72,10 @@ fn rewrite(
     if !(has_changed_fields || repairs.has_changed_items || has_changed_tools) {
         return Ok(None);
     }
+    if api == Api::Messages && repairs.is_in_round_without_reasoning {
+        // With thinking on, Anthropic insists that such a round begins with its own.
+        fields.0.retain(|field| field.name != "thinking");
+    }
     let mut lowered = LoweredTools::default();
     if has_changed_tools {
         lowered = repairs.finish(&mut request)?;

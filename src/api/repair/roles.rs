@@ -69,11 +69,12 @@ pub(super) fn join_users(turn: Vec<Item<'_>>) -> Vec<Item<'_>> {
                     append(&mut item, said);
                 }
             }
-            Some(last) => {
+            Some(last) if last.has_results() || last.raw.get("name") == item.raw.get("name") => {
                 append(last, item.parts);
                 continue;
             }
-            None => {}
+            // Two people's words must not become one's.
+            _ => {}
         }
         joined.push(item);
     }

@@ -297,6 +297,12 @@ fn what_would_change_the_reply_is_refused_by_name() {
         (Api::Messages, "document", json!({"messages": [said("user", result)]})),
         (Api::Messages, "mcp_servers", json!({"mcp_servers": [{}]})),
         (Api::Messages, "messages", json!({"messages": "hi"})),
+        (Api::Messages, "max_tokens", json!({"max_tokens": "many"})),
+        (
+            Api::Responses,
+            "name",
+            json!({"tools": [{"type": "function", "function": {"name": "f"}}]}),
+        ),
         (Api::Messages, "web_search", json!({"tools": search, "tool_choice": {"type": "any"}})),
         (
             Api::Messages,
@@ -713,6 +719,40 @@ fn an_agents_limit_that_cannot_fit_beside_its_prompt_gives_way() {
     assert!((110_000..118_000).contains(&limit(Api::Messages, 128_000, &[]).unwrap()));
     assert_eq!(limit(Api::Messages, 120_000, &[]), Some(120_000));
     assert_eq!(limit(Api::Chat, 128_000, &[]), Some(128_000));
+}
+
+#[test]
+fn calls_of_one_id_get_their_results_in_order() {
+    let calls =
+        json!({"role": "assistant", "tool_calls": [call("0", "f", "{}"), call("0", "g", "{}")]});
+    let body = json!({"messages": [calls, tool_message("0", "F"), tool_message("0", "G")]});
+    let messages = &sent(Api::Chat, &body, &needing(Need::PlainCallIds))["messages"];
+    assert_eq!(
+        [1, 2].map(|at| &messages[at]["tool_call_id"]),
+        [0, 1].map(|at| &messages[0]["tool_calls"][at]["id"])
+    );
+    assert_ne!(messages[1]["tool_call_id"], messages[2]["tool_call_id"]);
+}
+
+#[test]
+fn roles_take_turns_around_an_image_in_a_result_and_two_people_stay_two() {
+    let to = target(Engine::Vllm, &[&AS_CHAT, &[Need::AlternatingRoles, Need::OneSystemMessage]]);
+    let roles = names(&sent(Api::Messages, &claude_code(), &to)["messages"], "/role");
+    assert_eq!(roles[3..], ["tool", "tool", "assistant", "user"]);
+    let people = ["a", "b"].map(|name| with(said("user", "hi"), json!({"name": name})));
+    let body = json!({"messages": people});
+    assert_eq!(sent(Api::Chat, &body, &to), body);
+}
+
+#[test]
+fn a_round_that_an_engine_began_goes_on_at_anthropic_without_thinking() {
+    let mut body = claude_code();
+    body["messages"][2]["content"][1] = block("\n\n");
+    let repaired = sent(Api::Messages, &body, &needing(Need::NoOpenReasoning));
+    assert_eq!(names(&repaired["messages"][2]["content"], "/type"), ["tool_use"; 2]);
+    assert!(repaired["thinking"].is_null());
+    body["messages"].as_array_mut().unwrap().extend([said("assistant", "a"), said("user", "b")]);
+    assert!(sent(Api::Messages, &body, &needing(Need::NoOpenReasoning))["thinking"].is_object());
 }
 
 #[test]

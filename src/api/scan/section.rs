@@ -222,6 +222,8 @@ impl Section {
                 "text" | "output" => return self.content(cursor, Level::Inner),
                 "image_url" | "images" | "source" | "input_audio" | "audio_url" | "video_url"
                 | "file" | "file_data" => {
+                    // A chat has it in a message of the user's, after the result.
+                    self.note(Need::AlternatingRoles, level == Level::Inner);
                     return self.media(cursor);
                 }
                 _ => {}

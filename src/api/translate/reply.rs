@@ -175,7 +175,7 @@ impl ReplyTranslator for Translation {
 
     fn end(&mut self, elapsed: Duration, out: &mut dyn Output) {
         self.reply.elapsed = elapsed;
-        if self.reply.stop.is_some() {
+        if self.reply.stop.is_some() || self.reply.early_stop.is_some() {
             // A stream that cannot be closed is seen to be unfinished.
             let _ = self.add(Event::End, out);
         }

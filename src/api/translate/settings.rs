@@ -39,6 +39,12 @@ impl<'a> Request<'a> {
                 self.warnings.ignored(name);
             }
         }
+        let is_odd = |name: &&str| {
+            !fields.get(name).is_null() && fields.get(name).lenient_number().is_none()
+        };
+        if let Some(field) = LIMITS.into_iter().find(is_odd) {
+            return Err(Untranslatable::WrongType { field, expected: "a number" });
+        }
         let limit = LIMITS.into_iter().find(|name| fields.get(name).lenient_number().is_some());
         self.sampling.max_tokens = limit.and_then(|name| to.output_limit(fields.get(name)));
         self.stream = fields.get("stream").is_on();

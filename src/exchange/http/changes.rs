@@ -141,6 +141,10 @@ impl HttpExchange {
             // It cannot read what another has sealed, and must still be sent its own.
             helped = helped.except(Need::NoSealedReasoning);
         }
+        if !backend.member.spec.is_marked_paid() {
+            // A server of one's own that refuses one engine's field may well take the others.
+            helped = helped.except(Need::StandardFields);
+        }
         if self.changes.hoists && self.changes.has_checked && !self.lacks_route() {
             self.changes.news = self.changes.news.with(Need::OneSystemMessage);
         }
@@ -158,8 +162,8 @@ impl HttpExchange {
             return false;
         }
         self.note_accepted(env.now);
-        let inquiry = self.exchange.inquiry();
-        let tokens = inquiry.pool.prompt_tokens(&inquiry.request).whole().max(1);
+        // What was learned of the model would tell of other clients' prompts.
+        let tokens = self.inference.as_ref().map_or(0, |it| it.scan.size.likely).max(1);
         let (mut head, body) =
             http::Response::new(json!({"input_tokens": tokens}).to_string()).into_parts();
         head.headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
@@ -183,6 +187,8 @@ impl HttpExchange {
             // A translation has made these.
             let made = Needs::from_iter([Need::PlainFunctions, Need::NoSealedReasoning]);
             repairs = repairs.except(made);
+        } else if self.is_on_agents_route() {
+            repairs = repairs.except(Need::NoReasoningEffort);
         }
         Some(Candidates {
             route: self.without_route().filter(|_| self.may_translate(backend)),
@@ -205,7 +211,8 @@ impl HttpExchange {
             && inference.scan.max_tokens.is_some()
             && self.exchange.inquiry().settings.max_tokens_overflow == Overflow::Clamp
             && !backend.engine.quirks().stops_at_context
-            && backend.replica.context.is_some_and(|context| self.sent.clamped_to != Some(context))
+            && (backend.replica.context.zip(self.sent.clamped_to))
+                .is_none_or(|(context, limit)| limit < context)
     }
 
     /// Whether the backend's own route carries less than a translation would.

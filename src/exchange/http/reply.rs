@@ -99,6 +99,7 @@ impl HttpExchange {
             (head.status, head.headers.get(CONTENT_TYPE).map(|kind| kind.as_bytes()));
         let is_error = is_error(status);
         let held = || Reply::Held(Held::new(head, length, self.holdings.charge_for(length)));
+        let is_translated = self.lacks_route();
         let has_header = self.output.status().is_some();
         let (Some(inference), Some(relay), Some(backend)) =
             (&self.inference, &mut self.relay, self.exchange.backend())
@@ -116,6 +117,13 @@ impl HttpExchange {
                 true => Err(Failure::Broken("it compressed its reply without being asked".into())),
                 false => Ok(Reply::Flowing),
             },
+            framing
+                if status.is_success()
+                    && is_translated
+                    && framing.is_some() != inference.scan.stream =>
+            {
+                Err(Failure::Broken("its reply was not in the form that was asked for".into()))
+            }
             Some(framing) if status.is_success() => {
                 let (translator, hide_usage) = (self.sent.translator.take(), self.sent.asked_usage);
                 Ok(Reply::Stream(

@@ -77,7 +77,7 @@ pub(crate) struct Args {
     /// Run real gateways on simulated engines, in real time
     #[arg(long, help_heading = "Live")]
     live: bool,
-    /// Run a router that COMMAND starts on $PORT for the URLs in $BACKENDS; $ENGINE has the first one's constants
+    /// Run a router that COMMAND starts on $PORT for the URLs in $BACKENDS; it also gets $SPEED, and the first engine's constants in $ENGINE
     #[arg(long, value_name = "NAME=COMMAND", value_parser = Contender::command, help_heading = "Live")]
     exec: Vec<Contender>,
     /// Send the workload to this OpenAI URL; repeat to compare

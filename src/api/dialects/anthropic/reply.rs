@@ -71,7 +71,11 @@ fn write_change(change: Change, reply: &Reply, out: &mut Stream) -> Result<(), B
             delta(at, kind, key, part.text.get(from..).unwrap_or_default())
         }
         Change::Closed(at) => {
-            let seal = &reply.part(at)?.seal;
+            let part = reply.part(at)?;
+            if part.kind == PartKind::Call {
+                reply.can_give_as_object(part)?;
+            }
+            let seal = &part.seal;
             if !seal.is_empty() {
                 delta(at, "signature_delta", "signature", seal)?;
             }

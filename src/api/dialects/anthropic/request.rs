@@ -54,6 +54,10 @@ pub(super) fn decode<'a>(
     if budget.is_set() {
         request.warnings.ignored("thinking.budget_tokens");
     }
+    if memchr::memmem::find(fields.get("tools").raw().as_bytes(), br#""input_examples""#).is_some()
+    {
+        request.warnings.ignored("input_examples");
+    }
     request.read_settings(fields, &KNOWN, to)?;
     if let Some(stops) = Some(fields.get("stop_sequences")).filter(|stops| stops.is_set()) {
         request.sampling.set("stop", stops);

@@ -87,7 +87,7 @@ fn read_choice<'a>(choice: Choice<'a>, reading: &mut Reading<'a>) {
             reading.finished.push(index);
             reading.tell(|| {
                 Event::Finish(match reason {
-                    "length" => Stop::Length,
+                    "length" | "model_length" | "max_tokens" => Stop::Length,
                     "content_filter" => Stop::Filtered,
                     _ => sequence().map_or(Stop::Done, |it| Stop::Sequence(it.into())),
                 })

@@ -3,14 +3,14 @@
 use base64::Engine as _;
 use base64::prelude::BASE64_STANDARD;
 
+use crate::api::Need;
 use crate::api::json::{Json, Span, TooMany, Walk, Writer};
 use crate::api::neutral::{
     Arguments, BLANK_LINE, Call, Content, Image, Item, Part, Reasoning, Role, ToolName, ToolResult,
     tool_reference, write_joined,
 };
 use crate::api::repair::write_content;
-use crate::api::translate::Untranslatable;
-use crate::engines::Quirks;
+use crate::api::translate::{Destination, Untranslatable};
 
 /// A tool message takes text alone, so its images go in a user message after the results.
 const IMAGE_FOLLOWS: &str = "(The image follows.)";
@@ -88,13 +88,16 @@ pub(super) fn write_repaired(out: &mut Writer, item: &Item<'_>) {
 pub(super) struct MessageWriter<'w> {
     out: &'w mut Writer,
     reasoning_field: &'static str,
+    alternates_roles: bool,
     /// Where the last message's content lies, if the model could go on with it.
     pub(super) open_content: Option<Span>,
 }
 
 impl<'w> MessageWriter<'w> {
-    pub(super) fn new(out: &'w mut Writer, quirks: &Quirks) -> Self {
-        Self { out, reasoning_field: quirks.reasoning_field, open_content: None }
+    pub(super) fn new(out: &'w mut Writer, to: &Destination<'_>) -> Self {
+        let (reasoning_field, alternates_roles) =
+            (to.quirks().reasoning_field, to.needs.has(Need::AlternatingRoles));
+        Self { out, reasoning_field, alternates_roles, open_content: None }
     }
 
     /// The assistant's items become one message, and nothing stands between that and its results.
@@ -108,6 +111,13 @@ impl<'w> MessageWriter<'w> {
         let shown = results().flat_map(|result| &result.parts).flat_map(Part::leaves);
         let mut images = shown.filter_map(image).peekable();
         if images.peek().is_some() {
+            if self.alternates_roles {
+                self.out
+                    .item()
+                    .raw(r#"{"role":"assistant","content":"#)
+                    .string(IMAGE_FOLLOWS)
+                    .raw("}");
+            }
             self.out.item().raw(r#"{"role":"user","content":["#);
             images.for_each(|image| write_image(self.out, image));
             self.out.raw("]}");

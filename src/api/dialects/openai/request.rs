@@ -74,7 +74,7 @@ pub(crate) fn send(
     if let Some(prompt) = request.plain_prompt {
         out.field("prompt", prompt);
     } else {
-        let mut messages = MessageWriter::new(out.key("messages").raw("["), quirks);
+        let mut messages = MessageWriter::new(out.key("messages").raw("["), to);
         while let Some(turn) = repairs.next_turn(&mut request)? {
             messages.write_turn(&turn)?;
         }
@@ -82,6 +82,12 @@ pub(crate) fn send(
         out.raw("]");
     }
     let wording = Wording { tools: repairs.finish(&mut request)?, ..wording };
+    if api.is_for_agents() && request.tools.iter().any(|tool| tool.name.name.is_empty()) {
+        return Err(Untranslatable::WrongType {
+            field: "tools",
+            expected: "tools that each have a `name`",
+        });
+    }
     fit_choice(&mut request, quirks.tool_choices);
     if let Some(taken) = quirks.chat_options {
         request.keep_options(|name| taken.contains(&name));

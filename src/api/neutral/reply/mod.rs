@@ -48,6 +48,8 @@ pub(crate) struct Reply {
     pub(crate) counts: Counts,
     pub(crate) timings: Timings,
     pub(crate) stop: Option<Stop>,
+    /// One after which more output came.
+    pub(crate) early_stop: Option<Stop>,
     /// Since the request was sent.
     pub(crate) elapsed: Duration,
     pub(crate) first_output: Option<Duration>,
@@ -77,6 +79,7 @@ impl Reply {
             counts: Counts::default(),
             timings: Timings::default(),
             stop: None,
+            early_stop: None,
             elapsed: Duration::ZERO,
             first_output: None,
             asides: Vec::new(),
@@ -86,6 +89,21 @@ impl Reply {
     }
 
     pub(crate) fn add(&mut self, event: Event<'_>) -> Result<(), BadReply> {
+        // Some servers give a finish reason after each call.
+        let says_more = match &event {
+            Event::Words(_, words) => !words.trim().is_empty(),
+            Event::Call(fragment) => !fragment.is_repeat && !fragment.name.is_empty(),
+            _ => false,
+        };
+        if says_more && self.stage == Stage::Finished && !self.is_over {
+            (self.stage, self.early_stop) = (Stage::Open, self.stop.take());
+            self.parts.announce("");
+        }
+        if matches!(event, Event::End)
+            && let Some(stop) = self.early_stop.take()
+        {
+            self.add(Event::Finish(stop))?;
+        }
         match event {
             Event::Start(_) if self.stage > Stage::Unbegun => {}
             Event::Start(identity) => {

@@ -92,6 +92,25 @@ fn a_call_outside_a_list_is_read_and_a_name_in_pieces_is_an_error() {
 }
 
 #[test]
+fn output_after_a_finish_reason_is_kept() {
+    let first = chunk("a", call(Some(0), Some("a"), Some("f"), "{}"), Some("tool_calls"));
+    let stream = first
+        + &chunk("a", call(Some(1), Some("b"), Some("g"), "{}"), Some("tool_calls"))
+        + &chunk("a", json!({"content": "So."}), None);
+    for to in ["/v1/messages", "/v1/responses"] {
+        let turn = read(to, &relayed(to, Hold::Nothing, &[(CHAT, stream.as_bytes())], 7).0);
+        assert_eq!((turn.calls.len(), &*turn.text, turn.error), (2, "So.", None));
+    }
+}
+
+#[test]
+fn a_message_never_ends_well_with_half_of_a_calls_arguments() {
+    let cut = [call(Some(0), Some("a"), Some("f"), r#"{"a":1,"b":"cu"#)];
+    let stream = String::from_utf8(from_chat("/v1/messages", &cut, "tool_calls")).unwrap();
+    assert!(stream.contains("event: error") && !stream.contains("message_stop"), "{stream}");
+}
+
+#[test]
 fn usage_that_the_engine_leaves_out_is_estimated_for_an_agent_and_not_booked() {
     let stream = chunk("a", json!({"content": "word".repeat(7)}), None)
         + &chunk("a", json!({}), Some("stop"));

@@ -153,6 +153,7 @@ fn an_overflow_is_told_as_agents_know_it() {
         ] {
             let fleet = one(Engine::Vllm);
             let mut call = fleet.call(api, hello(false));
+            call.refused(400, str::from_utf8(&error).unwrap());
             call.reply(400, &[JSON], str::from_utf8(&error).unwrap());
             assert!(
                 call.client.status == Some(400) && call.text().contains(sign),
@@ -311,6 +312,41 @@ fn a_limit_that_the_engine_finds_too_long_is_fitted_for_that_request() {
             call.reply(422, &[JSON], &too_long);
             assert!(call.text().contains("prompt is too long"));
         }
+    }
+}
+
+#[test]
+fn claude_codes_limit_and_effort_give_way_to_a_chat_api_that_refuses_them() {
+    let (fleet, mut body) = (paid(), saying("a"));
+    (body["max_tokens"], body["output_config"]) = (128_000.into(), json!({"effort": "high"}));
+    let mut call = fleet.call(Api::Messages, body);
+    call.refused(404, NO_ROUTE);
+    call.refused(400, &refusal("Unrecognized request argument supplied: reasoning_effort"));
+    let sent = call.refused(400, &refusal("max_tokens is too large: 128000. At most 16384."));
+    let sent: Value = serde_json::from_slice(&sent.body).unwrap();
+    assert!(sent["max_tokens"].is_null() && sent["reasoning_effort"].is_null(), "{sent}");
+    call.serve();
+}
+
+#[test]
+fn a_field_that_a_server_of_ones_own_refuses_is_left_out_of_that_request_alone() {
+    let (fleet, mut body) = (one(Engine::OpenAi), saying("a"));
+    body["min_p"] = 0.1.into();
+    for _ in 0..3 {
+        let mut call = fleet.call(Api::Chat, body.clone());
+        assert_eq!(call.changes(), "");
+        call.refused(400, &refusal("Unrecognized request argument supplied: min_p"));
+        call.serve();
+    }
+}
+
+#[test]
+fn a_translated_reply_in_the_other_form_is_a_failure() {
+    for (stream, kind, reply) in [(true, JSON, answer("a")), (false, SSE, token("a") + &finish())] {
+        let fleet = one(Engine::Tgi);
+        let mut call = fleet.call(Api::Messages, hello(stream));
+        call.reply(200, &[kind], &reply);
+        assert_eq!(call.client.status, Some(502));
     }
 }
 
