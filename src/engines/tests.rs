@@ -123,6 +123,24 @@ fn real_metrics_are_summed_over_ranks() {
 }
 
 #[test]
+fn host_memory_is_read_with_its_hits_and_the_cost_of_a_token() {
+    let vllm = "vllm:num_requests_running 0\nvllm:prefix_cache_hits_total 300\n\
+        vllm:external_prefix_cache_hits_total 1000\nvllm:kv_offload_load_time_total 0.5\n\
+        vllm:kv_offload_config_info{cpu_kv_cache_size_tokens=\"9000\",engine=\"0\"} 1\n\
+        vllm:kv_offload_config_info{cpu_kv_cache_size_tokens=\"None\",engine=\"1\"} 1\n";
+    let sglang = "sglang:num_running_reqs 0\nsglang:cached_tokens_total 1300\n\
+        sglang:hicache_host_total_tokens 9000\nsglang:load_back_tokens_total 1000\n\
+        sglang:load_back_duration_seconds_sum 0.5\n";
+    for gauges in [vllm, sglang].map(scraped) {
+        let read =
+            [gauges.host_capacity_tokens, gauges.prefix_hits, gauges.restore_seconds_per_token];
+        assert_eq!(read, [9000.0, 1300.0, 0.0005].map(Some));
+    }
+    let plain = gauges(&response("vllm/metrics-under-load")).unwrap();
+    assert_eq!((plain.host_capacity_tokens, plain.restore_seconds_per_token), (None, None));
+}
+
+#[test]
 fn old_vllm_names_count_once() {
     let old = "vllm:gpu_cache_usage_perc 0.5\nvllm:gpu_prefix_cache_hits_total 3\n\
         vllm:cache_config_info{block_size=\"16\",num_gpu_blocks=\"10\"} 1\n";

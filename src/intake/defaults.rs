@@ -229,6 +229,18 @@ mod tests {
         chat_template_kwargs: {enable_thinking: false}}";
 
     #[test]
+    fn a_client_that_chooses_to_think_beats_the_templates_switch() {
+        for (api, body, has_switch) in [
+            (Api::Messages, r#"{"thinking": {"type": "enabled"}}"#, false),
+            (Api::Messages, r#"{"thinking": {"type": "adaptive"}}"#, true),
+            (Api::Responses, r#"{"reasoning": {"effort": "high"}}"#, false),
+            (Api::Chat, r#"{"reasoning_effort": "high"}"#, false),
+        ] {
+            assert_eq!(filled(USUAL, api, body).contains("enable_thinking"), has_switch, "{body}");
+        }
+    }
+
+    #[test]
     fn each_api_gets_a_default_by_its_own_name() {
         let (kwargs, stop) = (json!({"enable_thinking": false}), ["END"]);
         let options = json!({"temperature": 0.2, "num_predict": 9, "stop": stop, "num_ctx": 512});

@@ -41,16 +41,3 @@ pub(crate) use request::{Inquiry, Request, RequestedBudget, Sender, Tried};
 pub(crate) use rights::{EngineSet, Rights};
 pub(crate) use router::Router;
 pub(crate) use views::{AdmissionView, BackendView};
-
-macro_rules! tune {
-    ($name:ident) => {
-        crate::routing::tune!(stringify!($name), $name)
-    };
-    ($name:expr, $value:expr) => {{
-        static V: std::sync::OnceLock<f64> = std::sync::OnceLock::new();
-        *V.get_or_init(|| {
-            std::env::var($name).ok().and_then(|it| it.parse().ok()).unwrap_or($value)
-        })
-    }};
-}
-pub(crate) use tune;

@@ -13,7 +13,6 @@ use super::residents::ResidentId;
 use crate::model::{ByteCount, Instant, Millis, Prompt};
 use crate::routing::Request;
 use crate::routing::learning::mean::Mean;
-use crate::routing::tune;
 
 /// Beyond this many, the one that was heard from longest ago is forgotten.
 const MOST_REMEMBERED: usize = 50_000;
@@ -121,7 +120,7 @@ impl Turn {
     }
 
     pub(super) fn lease(&self, rebuild: Millis) -> Millis {
-        (if self.is_returning { 1.0 } else { self.goes_on }) * tune!(LEASE) * rebuild
+        (if self.is_returning { 1.0 } else { self.goes_on }) * LEASE * rebuild
     }
 }
 
@@ -254,11 +253,7 @@ impl Table {
         let last = known.last.as_ref().map(|(last, _)| *last);
         let knows_pause = known.open.is_none() && arrival != Arrival::HeldElsewhere;
         let pause = knows_pause.then(|| now - known.idle_since);
-        let needed = if request.prompt.mid_conversation {
-            1
-        } else {
-            tune!("GROW", MOST_GROWTH as f64) as u8
-        };
+        let needed = if request.prompt.mid_conversation { 1 } else { MOST_GROWTH };
         let is_returning = known.growth_with(&request.prompt) >= needed
             && last
                 .is_some_and(|last| pause.unwrap_or_default() < REBUILDS_UNTIL_NEW * last.rebuild);

@@ -20,11 +20,15 @@ use crate::engines::Gauges;
 use crate::model::{Instant, Millis, Pace, Tokens};
 use crate::routing::Request;
 use crate::routing::learning::sizes::Sizes;
-use crate::routing::tune;
 
 const MOST_WRITTEN_AT_ONCE: u64 = 1 << 28;
 /// Until the engine says: 25 GB/s, at 128 KiB a token.
 const USUAL_RESTORE: Pace = Pace(0.005);
+/// Of a short prompt. A context that has lost only its end is the next to be evicted whole, and
+/// holding it then spares the others. Tuned in virtual time.
+const SHARE_WORTH_HOLDING: f64 = 0.25;
+/// Of its size. A miss is blamed on the prompt only where this much would have kept it.
+const SURELY_KEPT: f64 = 0.5;
 /// A context that should be gone was found if the engine had this share of it.
 const FOUND_AGAIN: f64 = 0.9;
 
@@ -172,6 +176,7 @@ impl EngineCache {
         self.change(|state| {
             let told = gauges.restore_seconds_per_token.filter(|time| (0.0..1.0).contains(time));
             state.restore = told.map_or(state.restore, |seconds| Pace(1e3 * seconds));
+            state.has_hit |= gauges.prefix_hits > Some(0.0);
             if let Some(evidence) = state.counters.read(gauges) {
                 state.learn_from_residents(evidence);
             }
@@ -236,7 +241,7 @@ impl EngineCache {
         // Batch conversations give way in memory too.
         let gives_way = residents.live.has_batch && !prompt.request.is_batch();
         let is_protected = state.may_hold && size.finds_residents() && !gives_way;
-        let lacks_much = prompt.tokens() - cached >= tune!("LACK", 1.0) * stated.short_prompt();
+        let lacks_much = prompt.tokens() - cached >= SHARE_WORTH_HOLDING * stated.short_prompt();
         Prospect {
             cached,
             restore: state.restore * on_host.unwrap_or_default().min(cached),
@@ -302,7 +307,8 @@ impl EngineCache {
         self.change(|state| {
             self.templates.learn(reply, &state.replies);
             let stated = state.size.stated.filter(|_| state.size.slot().is_none());
-            let check = state.replies.check(reply, stated.map(|_| state.size.tokens()));
+            let check =
+                state.replies.check(reply, stated.map(|_| SURELY_KEPT * state.size.tokens()));
             state.has_hit |= reply.found > Tokens::ZERO;
             if turn.is_some() {
                 state.counters = Counters::default();
@@ -384,7 +390,13 @@ impl State {
     }
 
     fn learn_from_residents(&mut self, evidence: Evidence) {
-        self.size.count_residents(evidence);
+        // While a smaller size could explain the misses, they do not show that it keeps nothing.
+        let is_unexplained = !self.has_hit || self.size.is_at_its_least();
+        self.size.count_residents(if is_unexplained {
+            evidence
+        } else {
+            Evidence { misses: 0.0, ..evidence }
+        });
         self.size.learn(evidence, true);
         if evidence.finds >= 1.0 {
             self.rebuilding.forgive();

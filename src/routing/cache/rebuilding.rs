@@ -6,10 +6,9 @@
 
 use crate::model::Millis;
 use crate::routing::learning::mean::Mean;
-use crate::routing::tune;
 
 /// Less serves more turns, and makes waits longer.
-const SHARE: f64 = 0.07;
+const SHARE: f64 = 0.08;
 /// Beyond that share, this much of the memory may be rebuilt before anyone is held.
 const BURST: f64 = 0.5;
 /// The rebuilds and the pauses that the means look back on.
@@ -39,7 +38,7 @@ impl Rebuilding {
 
     pub(super) fn pass_time(&mut self, elapsed: Millis, is_idle: bool) {
         // Where most pauses are that long, rebuilding serves more turns than the residents ask for.
-        let share = if is_idle || self.long_pauses.value > 0.5 { 1.0 } else { tune!(SHARE) };
+        let share = if is_idle || self.long_pauses.value > 0.5 { 1.0 } else { SHARE };
         self.overspent = (self.overspent - share * elapsed).max(Millis::ZERO);
     }
 
@@ -61,6 +60,6 @@ impl Rebuilding {
     }
 
     fn burst(&self) -> Millis {
-        tune!(BURST) * Millis(self.refill.value)
+        BURST * Millis(self.refill.value)
     }
 }

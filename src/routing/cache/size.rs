@@ -61,7 +61,7 @@ impl Capacity {
         }
     }
 
-    /// A shorter prompt is never held, and neither is one that lacks less than this.
+    /// A shorter prompt is never held.
     pub(crate) fn short_prompt(self) -> Tokens {
         SHORT_PROMPT.min(SHORT_SHARE * self.tokens())
     }
@@ -109,6 +109,10 @@ impl Size {
         if self.stated.is_none() {
             self.scale = (tokens / GUESS).clamp(LEAST_OF_GUESS, MOST);
         }
+    }
+
+    pub(super) fn is_at_its_least(&self) -> bool {
+        self.scale <= LEAST_OF_STATED
     }
 
     pub(super) fn finds_residents(&self) -> bool {

@@ -54,8 +54,8 @@ pub(crate) struct Ahead {
     pub(crate) has_held: bool,
     /// The keys of the backends whose next place is for a waiter at another gateway.
     pub(crate) left_to_peers: Vec<u64>,
-    /// The keys of those that are making room for a held turn, and take no other long one till then.
-    pub(crate) reserved: Vec<u64>,
+    /// The key of one that is making room for a held turn, and takes no other long one till then.
+    pub(crate) reserved: Option<u64>,
 }
 
 impl Ahead {
@@ -246,7 +246,7 @@ impl<'a> Question<'a> {
         let key = replica.backend.key();
         room.full |= is_paced
             || self.ahead.left_to_peers.contains(&key)
-            || (prospect.is_some() && self.ahead.reserved.contains(&key));
+            || (prospect.is_some() && self.ahead.reserved == Some(key));
         let backlog =
             load.backlog_pace * load.backlog + own * if is_paced { self.queued_ahead } else { 0.0 };
         let wait = backlog.max(room.wait.unwrap_or_default()) + load.overdue;

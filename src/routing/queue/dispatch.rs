@@ -162,7 +162,7 @@ impl Router {
                 }
                 (Decided::MustWait { awaited, .. }, Some(hold)) => {
                     (hold.reason, ahead.has_held) = (HoldReason::ResidentsBusy, true);
-                    ahead.reserved.extend(awaited);
+                    ahead.reserved = awaited;
                     return Served::SkipAlike;
                 }
                 (Decided::MustWait { whole_pool_is_full: true, .. }, None) => {
@@ -171,10 +171,7 @@ impl Router {
                 (Decided::MustWait { .. }, None) if declined == MOST_DECLINING => {
                     return Served::SkipAlike;
                 }
-                (Decided::MustWait { awaited, .. }, None) => {
-                    if inquiry.tried.turn.is_some() && crate::routing::tune!("FIFO", 0.0) > 0.0 {
-                        ahead.reserved.extend(awaited);
-                    }
+                (Decided::MustWait { .. }, None) => {
                     declined += 1;
                     return Served::Skipped;
                 }

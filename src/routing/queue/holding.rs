@@ -40,7 +40,6 @@ pub(crate) fn latest_start(inquiry: &Inquiry, now: Instant) -> Option<Instant> {
     let timeouts = settings.queue_timeout_of(request.priority()).min(settings.first_token_timeout);
     let budget = LatencyBudget::of(request, &pool.name, settings).enforced_limit();
     let deadline = budget.unwrap_or(Millis::FOREVER).min(timeouts.into());
-    let by_deadline =
-        now + (crate::routing::tune!(SHARE_OF_DEADLINE) * deadline - turn.last?.rebuild);
+    let by_deadline = now + (SHARE_OF_DEADLINE * deadline - turn.last?.rebuild);
     Some(by_deadline.min(turn.waiting_since + settings.max_hold.into()))
 }

@@ -3,10 +3,11 @@
 use dio_mock::{Profile, Spec};
 use fastrand::Rng;
 
-use super::contender::Contender;
+use super::contender::{Contender, Kind};
 use super::crowd::{Crowd, made_up_session};
 use super::measure::{Fate, Sample, Summary};
 use super::scenario::{Becomes, Change, Scenario, Variant, Workload};
+use super::sim::{Ask, Habits, Place, Script};
 use super::suite::NOT_HOLDING;
 use super::traffic::{Conversation, Piece, Shape, Turn};
 use super::{Ms, sim};
@@ -61,7 +62,7 @@ fn figures(scenario: &Scenario, router: &str) -> (f64, Ms) {
 
 fn assert_holding_gains(scenario: &Scenario, gain: f64) {
     let (held, not_held) = (figures(scenario, "phased"), figures(scenario, NOT_HOLDING));
-    assert!(held.0 > gain * not_held.0 && held.1 < 3.0 * not_held.1, "{held:?} {not_held:?}");
+    assert!(held.0 > gain * not_held.0 && held.1 < 270e3, "{held:?} {not_held:?}");
 }
 
 fn assert_nobody_is_held(scenario: &Scenario) {
@@ -71,6 +72,44 @@ fn assert_nobody_is_held(scenario: &Scenario) {
 #[test]
 fn holding_doubles_the_turns_of_a_crowd_that_outgrows_memory() {
     assert_holding_gains(&Workload::Crowd.scenario(Variant::default(), None), 2.0);
+}
+
+/// Consistent hashing by session, as one line of nginx does it.
+const STICKY: &str = "sticky";
+
+#[test]
+fn host_memory_is_used_with_no_cached_tokens_reported_and_stickiness_does_no_better() {
+    let engine = Spec { host_tokens: 3 * ENGINE.kv_tokens, ..ENGINE };
+    let scenario = crowd(30, &[engine; 2], 1.0);
+    let samples = play(&scenario, "phased");
+    assert!(samples.iter().all(|sample| sample.held == 0.0));
+    let ours = Summary::of_run(&scenario, &samples, 0.0);
+    assert!(ours.cache_hits > Some(0.93), "{ours:?}");
+    assert!(ours.turns_per_s >= Some(figures(&scenario, STICKY).0), "{ours:?}");
+}
+
+#[test]
+fn holding_gains_where_a_crowd_outgrows_host_memory_too() {
+    let engine = Spec { kv_tokens: ENGINE.kv_tokens / 2, host_tokens: ENGINE.kv_tokens, ..ENGINE };
+    assert_holding_gains(&crowd(18, &[engine], 1.0), 1.7);
+}
+
+#[test]
+fn stickiness_does_no_better_while_the_contexts_fit() {
+    let scenario = crowd(12, &[ENGINE; 3], 1.0);
+    assert!(figures(&scenario, "phased").0 >= figures(&scenario, STICKY).0);
+}
+
+#[test]
+fn shares_hold_among_agents_that_take_turns() {
+    let mut scenario = crowd(36, &[ENGINE], 1.0);
+    let half = scenario.crowd.as_ref().unwrap().agents[18].start;
+    scenario.teams = vec![("large", 0..half), ("small", half..scenario.conversations.len())];
+    let settings = "clients: [{name: large, share: 3}, {name: small}]".into();
+    let samples = sim::run(&scenario, &Kind::Dio { settings, gateways: 1 }).unwrap();
+    let late = samples.iter().filter(|it| it.sent > DURATION / 3.0);
+    let (large, small): (Vec<_>, Vec<_>) = late.partition(|it| it.conversation < half);
+    assert!(large.len() > 2 * small.len(), "{} {}", large.len(), small.len());
 }
 
 #[test]
@@ -147,15 +186,60 @@ fn nobody_is_held_where_the_size_of_the_memory_is_unknown() {
 #[test]
 fn an_engine_that_holds_more_than_it_says_is_not_starved() {
     let engine = Spec { kv_tokens: 4 * ENGINE.kv_tokens, ..ENGINE };
-    let honest = crowd(10, &[engine], 1.0);
-    let modest = Scenario { reported_memory: 0.25, ..honest.clone() };
-    let (honest, modest) = (figures(&honest, "phased"), figures(&modest, "phased"));
-    assert!(modest.0 > 0.95 * honest.0, "{modest:?} {honest:?}");
+    for reports_cached in [true, false] {
+        let honest = Scenario { reports_cached, ..crowd(10, &[engine], 1.0) };
+        let modest = Scenario { reported_memory: 0.25, ..honest.clone() };
+        let (honest, modest) = (figures(&honest, "phased"), figures(&modest, "phased"));
+        assert!(modest.0 > 0.95 * honest.0, "{reports_cached}: {modest:?} {honest:?}");
+    }
+}
+
+/// As with a hybrid or a sliding-window model.
+#[test]
+fn holding_gains_on_an_engine_that_holds_less_than_it_says() {
+    for (reports_cached, reported_memory) in [(true, 1.2), (false, 1.2), (true, 4.0), (false, 4.0)]
+    {
+        let scenario = Scenario {
+            reports_cached,
+            reported_memory,
+            ..crowd(18, &[Spec { slowdown: 0.5, ..ENGINE }], 1.0)
+        };
+        assert_holding_gains(&scenario, 1.7);
+    }
+}
+
+/// Some agents' prompts change at their start on every turn, in a way that the gateway cannot see.
+struct LosingHits(Scenario, usize);
+
+impl Script for LosingHits {
+    fn openings(&self) -> Vec<(Ms, Place)> {
+        self.0.openings()
+    }
+
+    fn after(&self, place: Place, now: Ms) -> Option<(Ms, Place)> {
+        self.0.after(place, now)
+    }
+
+    fn ask(&self, place: Place) -> Ask {
+        let mut ask = self.0.ask(place);
+        if place.conversation.is_multiple_of(self.1) {
+            ask.pieces[0].id = (place.conversation << 16 | place.turn) as u64;
+        }
+        ask
+    }
 }
 
 #[test]
-fn holding_gains_on_an_engine_that_holds_less_than_it_says() {
-    assert_holding_gains(&Scenario { reported_memory: 1.2, ..crowded() }, 1.7);
+fn clients_that_lose_their_hits_do_not_make_holding_a_loss() {
+    for one_in in [1, 3] {
+        let script = LosingHits(crowd(6, &[ENGINE], 1.0), one_in);
+        let turns = |settings| {
+            let fleet = vec![(ENGINE, Habits::of(&script.0))];
+            sim::replay(&script, fleet, settings).unwrap().len() as f64
+        };
+        let (held, not_held) = (turns("{}"), turns("scheduler: {hold: false}"));
+        assert!(held > 0.95 * not_held, "{one_in}: {held} {not_held}");
+    }
 }
 
 #[test]

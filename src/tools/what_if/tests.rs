@@ -99,6 +99,19 @@ fn the_default_one_engine_fewer_and_more_traffic_are_forecast() {
 }
 
 #[test]
+fn what_offloading_would_give_is_forecast() {
+    let mut scenario = agents(Workload::Agents, Profile::TwoH100With32B, 0.4);
+    scenario.engines.iter_mut().for_each(|spec| spec.kv_tokens = 30_000);
+    let questions = Questions { offload: vec![8.0], force: true, ..Questions::default() };
+    let study = studied(&record(&scenario, "m"), questions);
+    let [.., without, with] = &study.scenarios[..] else { panic!("{}", text(&study)) };
+    let [without, with] = [without, with].map(|row| row.figures.total_mean_ms.unwrap());
+    scenario.engines.iter_mut().for_each(|spec| spec.host_tokens = 240_000);
+    let truth = Spread::of(run(&scenario, "phased").iter().map(|it| it.total)).unwrap().mean;
+    assert!(with < 0.9 * without && (with / truth - 1.0).abs() < 0.2, "{truth}\n{}", text(&study));
+}
+
+#[test]
 fn an_engine_on_which_each_sequence_has_its_own_cost_is_fitted() {
     let cpu = Spec { step_ms: 1.0, decode_ms: 8.0, ..Spec::GPU };
     let scenario =

@@ -9,6 +9,8 @@ use crate::routing::Request;
 const COMPANY_LASTS: Millis = Millis::seconds(120.0);
 /// Waiting batch work gets one request in after this many others. A judgement.
 const MOST_PASSING: u32 = 19;
+/// What the first chat may find of batch prompts that were sent before it.
+const MOST_HIDDEN_ALONE: Millis = Millis::seconds(1.0);
 /// The prompt tokens that an engine takes on in one step, which also makes a token of every reply.
 /// It is vLLM's usual number.
 const PROMPT_TOKENS_IN_A_STEP: Tokens = Tokens(2048.0);
@@ -75,12 +77,12 @@ impl BatchLoad {
         load_factor: f64,
         now: Instant,
     ) {
-        // Nothing waits for it then, so it could run far ahead.
-        if !self.has_company(now) {
-            return;
-        }
         let steps = rates.decode * Tokens(load_factor * (work / PROMPT_TOKENS_IN_A_STEP));
         self.hidden_until = self.hidden_until.max(now) + rates.prefill * work + steps;
+        if !self.has_company(now) {
+            // Nothing waits for it then, so it could run far ahead.
+            self.hidden_until = self.hidden_until.min(now + MOST_HIDDEN_ALONE);
+        }
     }
 
     pub(super) fn hidden_backlog(&self, now: Instant) -> Millis {

@@ -54,21 +54,31 @@ pub(crate) struct Slots {
     pub(crate) wanted: usize,
     /// The requests in flight at which further ones wait in the gateway.
     limit: usize,
+    /// The engine has neither said nor shown its count.
+    pub(crate) is_on_trust: bool,
 }
 
 impl Slots {
     pub(super) fn known(count: usize, wanted: usize) -> Self {
-        Self { count: count.max(1), wanted, limit: count.max(1) }
+        Self { count: count.max(1), wanted, limit: count.max(1), is_on_trust: false }
     }
 
     pub(super) fn guessed(count: usize, wanted: usize) -> Self {
-        Self { count, wanted, limit: count + 1 + count / SLOTS_PER_EXTRA_REQUEST }
+        Self {
+            count,
+            wanted,
+            limit: count + 1 + count / SLOTS_PER_EXTRA_REQUEST,
+            is_on_trust: false,
+        }
     }
 
     /// For an engine of unknown size that is seen to run `running` requests. The rest of a burst
     /// stays in the gateway, where a backend that frees up or joins can still take it.
     pub(super) fn beyond(running: usize, wanted: usize) -> Self {
-        Self::known(running.saturating_mul(2).max(SLOTS_ON_TRUST), wanted)
+        Self {
+            is_on_trust: true,
+            ..Self::known(running.saturating_mul(2).max(SLOTS_ON_TRUST), wanted)
+        }
     }
 
     pub(crate) fn are_exhausted(self) -> bool {

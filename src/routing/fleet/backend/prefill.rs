@@ -24,7 +24,7 @@ pub(crate) struct PrefillClock {
     /// The prompt tokens that `sent` stands for.
     sent_tokens: Tokens,
     queue: Option<SeenQueue>,
-    /// When a scrape last showed that nothing waits, and `sent` then.
+    /// If the last scrape showed that nothing waits: when, and `sent` then.
     no_queue: Option<(Instant, Tokens)>,
     /// Tokens sent lately, fading, and when the last were.
     recent: Tokens,
@@ -105,7 +105,8 @@ impl PrefillClock {
                 known => Some(known.map_or(speed, |known| known.midpoint(speed))),
             }
         });
-        self.queue = Some(SeenQueue { front, seen_at: now, tokens_per_ms });
+        (self.queue, self.no_queue) =
+            (Some(SeenQueue { front, seen_at: now, tokens_per_ms }), None);
         (self.backlog, self.at) = (self.sent - front, now);
     }
 

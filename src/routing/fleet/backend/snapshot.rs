@@ -102,6 +102,7 @@ pub(crate) struct BatchNow {
     pub(crate) hidden_backlog: Millis,
     /// What is left of the prefill work sent since a scrape last showed that nothing waits there.
     pub(crate) since_no_queue: Tokens,
+    pub(crate) since_last_end: Millis,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -191,6 +192,7 @@ impl Snapshot {
                 is_owed: load.batch.is_owed(),
                 unstarted: load.unstarted(),
                 since_no_queue: load.prefill.left_since_no_queue(rates.prefill, now),
+                since_last_end: now - load.last_end_at(),
                 hidden_backlog: load.batch.hidden_backlog(now),
             },
             reported: reported.unwrap_or_default(),

@@ -108,7 +108,15 @@ impl Hashed {
         if key.is_empty() {
             return None;
         }
-        let option_of = |index: usize| with_room(options).find(|(_, option)| option.index == index);
+        // A key waits while its backend is short of memory, which may still have its context on the host.
+        let has_place = |it: &Estimate<'_>| {
+            let load = &it.snapshot.load;
+            !it.full
+                || !(load.at_max_conns || load.slots.is_some_and(|slots| slots.are_exhausted()))
+        };
+        let option_of = |index: usize| {
+            options.iter().enumerate().find(|(_, it)| it.index == index && has_place(it))
+        };
         let usable = |index| option_of(index).is_some();
         let weights =
             || Vec::from_iter(replicas.all.iter().map(|r| r.backend.member().spec.weight));

@@ -197,14 +197,13 @@ fn later_turns(
 ) -> Millis {
     let speed = &estimate.snapshot.speed;
     let is_move = turn.last.is_some_and(|last| last.backend != estimate.replica.backend.slot());
-    let moved = if is_move { crate::routing::tune!(MOVE_WEIGHT) * own } else { Millis::ZERO };
-    let turns = (turn.goes_on / (1.0 - turn.goes_on)).min(crate::routing::tune!(TURNS_AHEAD));
-    let context = question.prompt + crate::routing::tune!(NEIGHBOUR_WEIGHT) * prospect.neighbours;
+    let moved = if is_move { MOVE_WEIGHT * own } else { Millis::ZERO };
+    let turns = (turn.goes_on / (1.0 - turn.goes_on)).min(TURNS_AHEAD);
+    let context = question.prompt + NEIGHBOUR_WEIGHT * prospect.neighbours;
     let reply = speed.rates.decode
         * question.expected_output
         * (1.0 + speed.context_cost.added_load(1, context));
-    turns * reply
-        + stall * (moved + crate::routing::tune!(DISPLACEMENT_WEIGHT) * prospect.displaced)
+    turns * reply + stall * (moved + DISPLACEMENT_WEIGHT * prospect.displaced)
 }
 
 /// Unlike the paper, this does not take KV use for VRAM use, which would charge it twice.

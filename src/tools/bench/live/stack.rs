@@ -63,8 +63,12 @@ impl Stack {
             Kind::Command(command) => {
                 let port = port_for_command().ok_or(BenchError::NoPort)?;
                 let engine = json!(engines.first().map(|(_, spec)| spec)).to_string();
-                let variables =
-                    [("PORT", port.to_string()), ("BACKENDS", urls.join(" ")), ("ENGINE", engine), ("SPEED", speed.to_string())];
+                let variables = [
+                    ("PORT", port.to_string()),
+                    ("BACKENDS", urls.join(" ")),
+                    ("ENGINE", engine),
+                    ("SPEED", speed.to_string()),
+                ];
                 (
                     Process::start(command, &[], &variables)?,
                     Some(format!("http://127.0.0.1:{port}")),

@@ -36,7 +36,7 @@ pub(crate) struct Habits {
 }
 
 impl Habits {
-    pub(super) fn of(scenario: &Scenario) -> Self {
+    pub(crate) fn of(scenario: &Scenario) -> Self {
         Self {
             engine: if scenario.ollama { engines::Engine::Ollama } else { engines::Engine::Vllm },
             weight: 1,
