@@ -42,6 +42,7 @@ mod telemetry;
 #[cfg(feature = "tools")]
 mod tools;
 mod trace;
+mod waiters;
 
 #[doc(hidden)]
 pub use cli::main;

@@ -39,6 +39,7 @@ use crate::clock::Clock;
 use crate::config::{Address, BackendSpec, Discover, Secret, Settings};
 use crate::engines::{Engine, Facts, Gauges, Probe, Reply};
 use crate::routing::{Backend, FirstLook, Router};
+use crate::waiters::Waiters;
 
 /// How long a change of members waits for DNS, and then for the newcomers. The watcher does the rest.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -49,6 +50,8 @@ const REFRESH_LIMIT: Duration = Duration::from_secs(1);
 
 pub(crate) struct Fleet {
     pub(crate) gpus: Gpus,
+    /// Woken by each probe, list of models and change of members.
+    pub(crate) waiters: Waiters,
     router: Arc<Router>,
     clock: Clock,
     groups: Mutex<Vec<Group>>,
@@ -64,6 +67,7 @@ impl Fleet {
     pub(crate) fn new(router: Arc<Router>, clock: Clock) -> Self {
         Self {
             gpus: Gpus::default(),
+            waiters: Waiters::default(),
             router,
             clock,
             groups: Mutex::default(),
@@ -199,6 +203,7 @@ impl Fleet {
         }
         self.router.swap_backends(members.collect(), first_looks, self.clock.now());
         self.members_changed.notify_one();
+        self.waiters.wake();
         result
     }
 
@@ -210,6 +215,7 @@ impl Fleet {
         let _unchanging = self.groups.lock();
         if self.observer(observer.id()).is_some_and(|member| Arc::ptr_eq(&member, observer)) {
             self.backends_of(observer).for_each(|it| self.tell_of(&it, observer, probe.clone()));
+            self.waiters.wake();
         }
     }
 

@@ -7,6 +7,8 @@ use std::sync::{Arc, Weak};
 use bytes::Bytes;
 use parking_lot::Mutex;
 
+use crate::waiters::Waiters;
+
 /// Dropping a smaller body would free too little to be worth losing its retries. A judgement.
 const WORTH_DROPPING: usize = 64 << 10;
 
@@ -28,6 +30,10 @@ pub(crate) struct MemoryBudget {
     copies: AtomicUsize,
     /// Bodies that were sent, and are kept only in case of a retry.
     droppable: Mutex<Vec<Weak<Slot>>>,
+    pub(crate) waiters: Waiters,
+    /// With less than this in use, something that was refused would fit. Until then the small
+    /// requests that come and go wake nobody.
+    wanted_below: AtomicUsize,
 }
 
 /// A part of the budget, which is given back when this is dropped.
@@ -95,10 +101,22 @@ impl MemoryBudget {
     fn take(&self, bytes: usize, needed: usize, ceiling: usize) -> bool {
         let within = |used: usize| (used.saturating_add(needed) <= ceiling).then(|| used + bytes);
         while self.used.fetch_update(SeqCst, SeqCst, within).is_err() {
-            let Some(slot) = self.droppable.lock().pop() else { return false };
-            drop(slot.upgrade().and_then(|slot| slot.lock().take()));
+            let (slot, wanted) = (self.droppable.lock().pop(), ceiling.saturating_sub(needed) + 1);
+            match slot {
+                Some(slot) => drop(slot.upgrade().and_then(|slot| slot.lock().take())),
+                None if self.wanted_below.fetch_max(wanted, SeqCst) >= wanted => return false,
+                // What was given back before that was noted has woken nobody.
+                None => {}
+            }
         }
         true
+    }
+
+    fn give_back(&self, bytes: usize) {
+        if self.used.fetch_sub(bytes, SeqCst) - bytes < self.wanted_below.load(SeqCst) {
+            self.wanted_below.store(0, SeqCst);
+            self.waiters.wake();
+        }
     }
 }
 
@@ -141,9 +159,9 @@ impl Charge {
         }
         let before = std::mem::replace(&mut self.bytes, bytes);
         match bytes.checked_sub(before) {
-            Some(more) => self.budget.used.fetch_add(more, SeqCst),
-            None => self.budget.used.fetch_sub(before - bytes, SeqCst),
-        };
+            Some(more) => _ = self.budget.used.fetch_add(more, SeqCst),
+            None => self.budget.give_back(before - bytes),
+        }
         bytes < before
     }
 
@@ -156,10 +174,10 @@ impl Charge {
 impl Drop for Charge {
     fn drop(&mut self) {
         if self.bytes > 0 {
-            self.budget.used.fetch_sub(self.bytes, SeqCst);
+            self.budget.give_back(self.bytes);
         }
-        if self.is_copy {
-            self.budget.copies.fetch_sub(1, SeqCst);
+        if self.is_copy && self.budget.copies.fetch_sub(1, SeqCst) == 1 {
+            self.budget.waiters.wake();
         }
     }
 }
@@ -192,6 +210,8 @@ impl KeptBody {
                 droppable.retain(|slot| slot.strong_count() > 0);
             }
             droppable.push(Arc::downgrade(&self.slot));
+            drop(droppable);
+            self.budget.waiters.wake();
         }
     }
 }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use http::Version;
 use http::header::{CONTENT_LENGTH, EXPECT};
 use pingora_proxy::Session;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 
 use super::pingora::BodyReader;
 use crate::api::{Encoding, Problem, largest_copy};
@@ -163,23 +163,77 @@ impl<'a> Room<'a> {
     }
 
     async fn wait_for(self, mut has_room: impl FnMut() -> bool) -> Result<Duration, Problem> {
-        let (step, mut waited) = (Duration::from_millis(20), Duration::ZERO);
-        while !has_room() {
-            if waited >= LONGEST_PAUSE.min(self.settings.client_timeout) {
-                let message =
-                    "the gateway's memory for request bodies (buffered_bytes_cap) is full";
-                return Err(Problem::unavailable(message, Millis::seconds(1.0)));
-            }
-            sleep(step).await;
-            waited += step;
+        if has_room() {
+            return Ok(Duration::ZERO);
         }
-        Ok(waited)
+        let (began, longest) = (Instant::now(), LONGEST_PAUSE.min(self.settings.client_timeout));
+        if Box::pin(self.memory.waiters.until(longest, has_room)).await {
+            return Ok(began.elapsed());
+        }
+        let message = "the gateway's memory for request bodies (buffered_bytes_cap) is full";
+        Err(Problem::unavailable(message, Millis::seconds(1.0)))
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use futures_util::FutureExt;
+
     use super::*;
+    use crate::waiters::ended;
+
+    const MB: usize = 1 << 20;
+
+    fn budget() -> (Arc<MemoryBudget>, Settings) {
+        (Arc::default(), Settings { buffered_bytes_cap: 8 * MB, ..Settings::default() })
+    }
+
+    #[tokio::test]
+    async fn bodies_that_wait_get_memory_in_their_order_as_it_is_given_back_or_may_be_dropped() {
+        let (memory, settings) = budget();
+        let room = Room::new(&memory, &settings, Priority::Interactive);
+        let [mut shrinks, ends, sent] = [(); 3].map(|()| {
+            let mut charge = memory.empty_charge();
+            assert!(charge.grow(2 * MB, room.cap));
+            charge
+        });
+        let mut sent = memory.keep(sent.attach(vec![0; 2 * MB].into()));
+        let mut charges = [(); 4].map(|()| memory.empty_charge());
+        let mut waiting = charges.each_mut().map(|charge| {
+            let mut wait = Box::pin(room.reserve(charge, 2 * MB));
+            assert!((&mut wait).now_or_never().is_none());
+            Some(wait)
+        });
+        drop(ends);
+        assert_eq!(ended(&mut waiting), [0]);
+        shrinks.set(0, room.cap);
+        assert_eq!(ended(&mut waiting), [1]);
+        sent.allow_dropping();
+        assert_eq!(ended(&mut waiting), [2]);
+    }
+
+    #[tokio::test]
+    async fn a_copy_beyond_the_room_is_let_in_when_the_one_before_it_ends() {
+        let (memory, settings) = budget();
+        let (room, mut bodies) =
+            (Room::new(&memory, &settings, Priority::Interactive), memory.empty_charge());
+        bodies.set(8 * MB, room.cap);
+        let first = room.for_copy(MB).await.unwrap();
+        let mut waiting = [Some(Box::pin(room.for_copy(MB)))];
+        assert!(ended(&mut waiting).is_empty());
+        drop(first);
+        assert_eq!(ended(&mut waiting), [0]);
+    }
+
+    #[tokio::test]
+    async fn a_pause_for_memory_ends_in_503() {
+        let (memory, settings) = budget();
+        let settings = Settings { client_timeout: Duration::from_millis(5), ..settings };
+        let (room, mut bodies) =
+            (Room::new(&memory, &settings, Priority::Interactive), memory.empty_charge());
+        bodies.set(8 * MB, room.cap);
+        assert_eq!(room.reserve(&mut memory.empty_charge(), 1).await.unwrap_err().status, 503);
+    }
 
     #[test]
     fn a_buffer_is_never_much_larger_than_what_has_arrived() {

@@ -31,7 +31,7 @@ pub(super) struct Rate {
     pub(super) own: Window,
     pub(super) elsewhere: Window,
     /// For replies under way. It does not leave with the minute.
-    set_aside: u64,
+    pub(super) set_aside: u64,
     /// All that this process has counted or set aside, less what it gave back.
     pub(super) total: u64,
     fresh: Fresh,
@@ -114,6 +114,13 @@ impl Rate {
 
     pub(super) fn fits_but_for_set_aside(&self, amount: u64, most: u64, now: Instant) -> bool {
         self.set_aside > 0 && self.used(now).saturating_add(amount) <= most
+    }
+
+    /// How long it takes until `amount` fits beside what is set aside, if time alone can do that.
+    pub(super) fn fits_in(&self, amount: u64, most: u64, now: Instant) -> Millis {
+        let room = most.checked_sub(amount.saturating_add(self.set_aside));
+        let wait = room.map(|room| self.own.time_until_together(&self.elsewhere, room, now));
+        wait.filter(|&wait| wait > Millis::ZERO).unwrap_or(Millis::FOREVER)
     }
 
     /// What this process has used in the last minute, or has set aside.

@@ -20,8 +20,9 @@ use self::tokens::Drawn;
 use crate::api::{Allowance, Problem};
 use crate::config::{ClientId, ClientSpec};
 use crate::model::{Instant, Millis};
+use crate::waiters::Waiters;
 
-/// Nothing is taken under its lock.
+/// Only its waiters' locks are taken under its own.
 #[derive(Default)]
 pub(crate) struct Limits(Mutex<Books>);
 
@@ -29,6 +30,8 @@ pub(crate) struct Limits(Mutex<Books>);
 struct Books {
     accounts: HashMap<ClientId, Account>,
     company: Company,
+    /// Of the clients that have had a request wait lately.
+    waiting: HashMap<ClientId, Arc<Waiters>>,
 }
 
 /// One request that its client's limits have let in.
@@ -45,8 +48,11 @@ pub(crate) struct Permit {
 #[derive(Debug)]
 pub(crate) struct Limited {
     pub(crate) problem: Problem,
-    /// For this long it is worth asking again, as news from other gateways may change the answer.
+    pub(crate) client: ClientId,
+    /// For this long it is worth asking again whenever the client's waiters are woken.
     pub(crate) patience: Millis,
+    /// By then enough has left the minute, which wakes nobody.
+    pub(crate) fits_in: Millis,
 }
 
 /// What clients have used in the last minute, for the process that takes over.
@@ -63,7 +69,7 @@ impl Limits {
         client: &Arc<ClientSpec>,
         now: Instant,
     ) -> Result<Permit, Limited> {
-        let Books { accounts, company } = &mut *self.0.lock();
+        let Books { accounts, company, .. } = &mut *self.0.lock();
         let account = accounts.entry(client.id).or_default();
         let (most, most_open) = (client.requests_per_minute, client.max_concurrent);
         over(client, most, "requests a minute", account.requests.judge(1, most, company, now))?;
@@ -85,6 +91,13 @@ impl Limits {
         })
     }
 
+    /// They are woken when the client gets tokens or a place back, and by news from other gateways.
+    pub(crate) fn waiters(&self, client: ClientId) -> Arc<Waiters> {
+        let waiting = &mut self.0.lock().waiting;
+        waiting.retain(|_, waiters| Arc::strong_count(waiters) > 1);
+        waiting.entry(client).or_default().clone()
+    }
+
     /// `None` for a client with no limit by the minute.
     pub(crate) fn allowance(&self, client: &ClientSpec, now: Instant) -> Option<Allowance> {
         if client.requests_per_minute == 0 && client.tokens_per_minute == 0 {
@@ -101,7 +114,7 @@ impl Limits {
     /// Work that went on in the background has turned out to be this much more than was counted.
     pub(crate) fn add_late(&self, client: &ClientSpec, tokens: u64, now: Instant) {
         if client.tokens_per_minute > 0 {
-            let Books { accounts, company } = &mut *self.0.lock();
+            let Books { accounts, company, .. } = &mut *self.0.lock();
             let account = accounts.entry(client.id).or_default();
             account.tokens.add(tokens, company, now);
             account.note_debt(client.tokens_per_minute, now);
@@ -158,9 +171,14 @@ impl Permit {
     }
 
     fn change(&self, change: impl FnOnce(&mut Account, &Company)) {
-        let Books { accounts, company } = &mut *self.limits.0.lock();
-        change(accounts.entry(self.client.id).or_default(), company);
+        let Books { accounts, company, waiting } = &mut *self.limits.0.lock();
+        let account = accounts.entry(self.client.id).or_default();
+        let set_aside = account.tokens.set_aside;
+        change(account, company);
         company.note_change(&self.client);
+        if account.tokens.set_aside < set_aside || self.client.max_concurrent > 0 {
+            waiting.get(&self.client.id).inspect(|waiters| waiters.wake());
+        }
     }
 }
 
@@ -173,11 +191,13 @@ impl Drop for Permit {
 
 fn over(client: &ClientSpec, most: u64, of: &str, verdict: Verdict) -> Result<(), Limited> {
     let Verdict::Over { wait, patience } = verdict else { return Ok(()) };
-    Err(Limited { problem: refusal(client, most, of, wait), patience })
+    Err(Limited { patience, ..refusal(client, most, of, wait) })
 }
 
-fn refusal(client: &ClientSpec, most: u64, of: &str, wait: Millis) -> Problem {
-    Problem::limited(format!("the client `{}` is limited to {most} {of}", client.name), wait)
+fn refusal(client: &ClientSpec, most: u64, of: &str, wait: Millis) -> Limited {
+    let message = format!("the client `{}` is limited to {most} {of}", client.name);
+    let problem = Problem::limited(message, wait);
+    Limited { problem, client: client.id, patience: Millis::ZERO, fits_in: Millis::FOREVER }
 }
 
 #[cfg(test)]

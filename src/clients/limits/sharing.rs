@@ -93,14 +93,15 @@ impl Fresh {
 impl Limits {
     /// A round with the store has ended, and there are so many gateways. Zero ends the sharing.
     pub(crate) fn note_round(&self, gateways: usize, now: Instant) {
-        let company = &mut self.0.lock().company;
+        let Books { company, waiting, .. } = &mut *self.0.lock();
         (company.gateways, company.last_round_at) = (gateways as u64, now);
         company.rounds += 1;
+        waiting.values().for_each(|waiters| waiters.wake());
     }
 
     /// Has all that is in use told again, for a gateway that may have missed it.
     pub(crate) fn tell_again(&self, now: Instant) {
-        let Books { accounts, company } = &mut *self.0.lock();
+        let Books { accounts, company, .. } = &mut *self.0.lock();
         let in_use = accounts.iter().filter(|(_, it)| {
             it.open > 0 || it.requests.own.used(now) > 0 || it.tokens.own.used(now) > 0
         });
@@ -108,7 +109,7 @@ impl Limits {
     }
 
     pub(crate) fn take_untold(&self, most: usize, now: Instant) -> Vec<ClientUse> {
-        let Books { accounts, company } = &mut *self.0.lock();
+        let Books { accounts, company, .. } = &mut *self.0.lock();
         // What a predecessor handed over, it has told itself.
         let told = |rate: &Rate| (rate.total, rate.taken(now).min(rate.total));
         let of = |id: ClientId| {
@@ -124,7 +125,8 @@ impl Limits {
 
     /// `is_predecessor` says that its use so far was handed over already.
     pub(crate) fn hear(&self, gateway: u64, told: &ClientUse, is_predecessor: bool, now: Instant) {
-        let accounts = &mut self.0.lock().accounts;
+        let Books { accounts, waiting, .. } = &mut *self.0.lock();
+        waiting.get(&told.client()).inspect(|waiters| waiters.wake());
         let account = accounts.entry(told.client()).or_default();
         let before = account.peers.extract_if(.., |peer| peer.gateway == gateway).next();
         for (at, rate) in [&mut account.requests, &mut account.tokens].into_iter().enumerate() {

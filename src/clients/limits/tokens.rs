@@ -71,9 +71,9 @@ impl Permit {
         if prompt.least > most {
             let limit =
                 format!("{UNIT}, which this prompt of about {} is over alone", prompt.likely);
-            let mut problem = refusal(client, most, &limit, Millis::FOREVER);
-            problem.is_hopeless = true;
-            return Err(Limited { problem, patience: Millis::ZERO });
+            let mut limited = refusal(client, most, &limit, Millis::FOREVER);
+            limited.problem.is_hopeless = true;
+            return Err(limited);
         }
         let books = &mut *self.limits.0.lock();
         let (account, company) = (books.accounts.entry(client.id).or_default(), &mut books.company);
@@ -82,13 +82,17 @@ impl Permit {
         let usual = account.replies.map_or(FIRST_USUAL_REPLY, |it| it.usual);
         let needed = prompt.likely.saturating_add(all(usual as u64)).clamp(1, most);
         if now < account.in_debt_until {
-            let problem = refusal(client, most, UNIT, account.in_debt_until - now);
-            return Err(Limited { problem, patience: Millis::ZERO });
+            return Err(refusal(client, most, UNIT, account.in_debt_until - now));
         }
         let may_come_back = account.tokens.fits_but_for_set_aside(needed, most, now);
         let patience = if may_come_back { UNTIL_REPLIES_END } else { UNTIL_SETTLED };
-        over(client, most, UNIT, account.tokens.judge(needed, most, company, now))
-            .map_err(|it| Limited { patience: it.patience.max(patience), ..it })?;
+        over(client, most, UNIT, account.tokens.judge(needed, most, company, now)).map_err(
+            |it| Limited {
+                patience: it.patience.max(patience),
+                fits_in: account.tokens.fits_in(needed, most, now),
+                ..it
+            },
+        )?;
 
         let likely_output = all(match (account.replies, longest) {
             (_, longest) if is_background => longest.unwrap_or(most),
@@ -161,8 +165,7 @@ impl Permit {
 
     pub(in crate::clients) fn overdraft(&self, now: Instant) -> Option<Limited> {
         let quota = self.limits.allowance(&self.client, now)?.tokens?;
-        let problem = || refusal(&self.client, quota.limit, UNIT, quota.full_in);
-        (quota.remaining == 0).then(|| Limited { problem: problem(), patience: Millis::ZERO })
+        (quota.remaining == 0).then(|| refusal(&self.client, quota.limit, UNIT, quota.full_in))
     }
 }
 

@@ -9,8 +9,9 @@ pub const CORE: [&str; 10] = [
     "model", "clients", "cluster", "routing", "exchange", "api", "engines", "access", "journal",
     "trace",
 ];
-/// The rest of the crate that the core may use: the settings, and the count of bytes held.
-const BESIDE_THE_CORE: [&str; 2] = ["config", "memory"];
+/// The rest of the crate that the core may use: the settings, the count of bytes held, and the
+/// lines of requests that it wakes.
+const BESIDE_THE_CORE: [&str; 3] = ["config", "memory", "waiters"];
 
 /// What the core may not use. The longest match in this list and the next decides.
 const FORBIDDEN: &str = "std::time::Instant std::time::SystemTime::now \
