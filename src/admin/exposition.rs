@@ -58,11 +58,12 @@ fn gauges(gateway: &Gateway) -> prometheus::Result<Registry> {
     let decode = gauge("dio_learned_decode_seconds", "Learned time per output token.", by_model)?;
     let error = gauge("dio_prediction_error_ratio", "Mean relative error of the predictions.", by_model)?;
 
+    let overlap = gateway.overlap();
     for view in BackendView::measured(router, gateway.now()) {
         let id = &*view.id;
         set(&up, &[id], f64::from(view.can_serve));
         set(&state, &[id, view.state()], 1.0);
-        set(&in_flight, &[id], (view.in_flight + view.foreign) as f64);
+        set(&in_flight, &[id], (view.in_flight + overlap.requests_on(&view)) as f64);
         if let Some(scrape) = view.scrape.as_ref().filter(|scrape| scrape.fresh) {
             scrape.gauges.kv_usage.inspect(|&value| set(&kv_usage, &[id], value));
             scrape.gauges.waiting.inspect(|&value| set(&waiting, &[id], value));

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde_json::{Map, Value, json};
 
+use crate::cluster::Overlap;
 use crate::config::Settings;
 use crate::gateway::Gateway;
 use crate::model::Instant;
@@ -18,6 +19,7 @@ const MOST_SAMPLES: usize = 200;
 pub(super) struct Reports<'a> {
     router: &'a Router,
     settings: Arc<Settings>,
+    overlap: Overlap,
     views: Vec<BackendView>,
     now: Instant,
     /// The Unix time at which the router's clock began, in milliseconds.
@@ -30,6 +32,7 @@ impl<'a> Reports<'a> {
         Self {
             router,
             settings: gateway.settings(),
+            overlap: gateway.overlap(),
             views: gateway.backend_views(),
             now: gateway.now(),
             epoch,
@@ -139,7 +142,7 @@ impl<'a> Reports<'a> {
     }
 
     fn backends(&self) -> Map<String, Value> {
-        self.views.iter().map(|view| (view.id.to_string(), backend(view))).collect()
+        self.views.iter().map(|view| (view.id.to_string(), backend(view, &self.overlap))).collect()
     }
 
     fn scrapes(&self) -> Map<String, Value> {
@@ -183,7 +186,7 @@ impl<'a> Reports<'a> {
     }
 }
 
-fn backend(view: &BackendView) -> Value {
+fn backend(view: &BackendView, overlap: &Overlap) -> Value {
     let models = view.models.iter().map(|model| {
         let learned = json!({
             "rates": model.rates,
@@ -209,7 +212,7 @@ fn backend(view: &BackendView) -> Value {
         "reason": view.reason,
         "can_serve": view.can_serve,
         "warming": view.warming,
-        "in_flight": view.in_flight + view.foreign,
+        "in_flight": view.in_flight + overlap.requests_on(view),
         "requests": view.totals.sent,
         "affinity_hits": view.affinity_hits,
         "tier": view.member.spec.tier.name(),

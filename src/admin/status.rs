@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use serde::{Deserialize, Serialize};
 
 use super::clients::ClientsStatus;
+use crate::cluster::Overlap;
 use crate::config::Settings;
 use crate::fleet::GpuReading;
 use crate::gateway::{ClusterStatus, Gateway, StorageStatus};
@@ -130,7 +131,7 @@ impl Status {
     fn without_clients(gateway: &Gateway) -> Self {
         let (router, now) = (&gateway.router, gateway.now());
         let settings = gateway.settings();
-        let cluster = gateway.store.status();
+        let (cluster, overlap) = (gateway.store.status(), gateway.overlap());
         let backends = gateway.backend_views().into_iter().map(|view| {
             let gpus = gateway.fleet.gpus.of(&view.id);
             let mut slow = gateway.journal.slowness(&view.id);
@@ -149,7 +150,7 @@ impl Status {
                     .any(|it| it.drained.contains(&view.key) != view.drained),
                 slow,
                 gpus,
-                ..BackendStatus::of(&view, residents)
+                ..BackendStatus::of(&view, residents, &overlap)
             }
         });
         let backends: Vec<_> = backends.collect();
@@ -202,7 +203,7 @@ fn sheds(settings: &Settings, budget: Option<Millis>, budgets_hold: bool) -> Str
 }
 
 impl BackendStatus {
-    fn of(view: &BackendView, residents: Option<Residents>) -> Self {
+    fn of(view: &BackendView, residents: Option<Residents>, overlap: &Overlap) -> Self {
         let spec = &view.member.spec;
         let rates = view.models.iter().find(|model| model.samples > 0).map(|model| model.rates);
         let scrape = view.scrape.as_ref().filter(|scrape| scrape.fresh);
@@ -220,7 +221,7 @@ impl BackendStatus {
             models: view.models.iter().map(|model| view.pool_name(&model.name).into()).collect(),
             needs: view.found_needs.names().map(String::from).collect(),
             traffic_share: spec.traffic_share.map(|share| share.0),
-            in_flight: view.in_flight + view.foreign + view.of_peers,
+            in_flight: view.in_flight + view.of_peers.max(overlap.misses_mark_on(view).into()),
             capacity: view
                 .slots
                 .into_iter()

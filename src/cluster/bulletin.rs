@@ -4,11 +4,15 @@
 //! a default and keeps the version, so that two releases can share a store. It has hashes and
 //! counts, and no prompt and no key.
 
+use std::collections::BTreeMap;
+
+use base64::Engine as _;
+use base64::prelude::BASE64_STANDARD;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::clients::ClientUse;
-use crate::routing::{Event, Standing};
+use crate::routing::{Backend, Event, Router, Standing};
 
 const VERSION: u8 = 1;
 
@@ -35,6 +39,56 @@ pub(super) struct About {
     pub(super) queued: u32,
     /// By the backend's key: when the mark was set, in Unix milliseconds, and whether it is drained.
     pub(super) marks: Vec<(u64, u64, bool)>,
+    /// For the other processes of its gateway.
+    pub(super) backends: Vec<BackendUse>,
+}
+
+/// The backend's key, the process's requests there, and whether it may send more.
+pub(super) type BackendUse = (u64, usize, bool);
+
+/// As they go over the control socket, whose messages are text.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(from = "Vec<String>", into = "Vec<String>")]
+pub(crate) struct Bulletins(pub(crate) Vec<Vec<u8>>);
+
+impl From<Vec<String>> for Bulletins {
+    /// What is not Base64 shows as a damaged message.
+    fn from(all: Vec<String>) -> Self {
+        Self(all.iter().map(|it| BASE64_STANDARD.decode(it).unwrap_or_default()).collect())
+    }
+}
+
+impl From<Bulletins> for Vec<String> {
+    fn from(all: Bulletins) -> Self {
+        all.0.iter().map(|it| BASE64_STANDARD.encode(it)).collect()
+    }
+}
+
+impl Bulletins {
+    /// In the name of a dio 0.6.0 that drains, which tells only of requests and marks, by id.
+    pub(crate) fn of_0_6_0(
+        pid: u32,
+        lineage: u64,
+        router: &Router,
+        requests: &BTreeMap<String, usize>,
+        is_drained: impl Fn(&Backend) -> bool,
+    ) -> Self {
+        let mut about = About { version: "0.6.0".into(), ..About::default() };
+        for backend in router.backends().iter() {
+            let (key, count) = (backend.key(), requests.get(&*backend.id).copied().unwrap_or(0));
+            about.marks.extend(is_drained(backend).then_some((key, 0, true)));
+            about.backends.push((key, count, !is_drained(backend)));
+        }
+        let loads = about.backends.iter().map(|&(key, count, _)| (key, count));
+        let (standing, about) = (Some(Standing::of_requests(loads)), Some(about));
+        Self(vec![encode(&Bulletin {
+            from: pid.into(),
+            lineage,
+            standing,
+            about,
+            ..Bulletin::default()
+        })])
+    }
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]

@@ -1,24 +1,28 @@
 //! Gateways that act as one. No I/O: bulletins go in and out as bytes, with the time.
 //!
 //! In each round a [`Member`] leaves a bulletin in the store, if it has news, and reads those of the
-//! others. Requests only ever read what it has made of them, and never wait for the store.
+//! others. Requests only ever read what it has made of them, and never wait for the store. The
+//! processes of an upgrade do the same over the control socket.
 
+mod board;
 mod bulletin;
 mod marks;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
 
 use fastrand::Rng;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::board::{Board, Reader};
 use self::bulletin::{About, Bulletin};
-pub(crate) use self::bulletin::{Unreadable, decode, encode};
+pub(crate) use self::bulletin::{Bulletins, Unreadable, decode, encode};
 use self::marks::Marks;
 use crate::clients::Limits;
 use crate::model::{Instant, Millis};
-use crate::routing::{Peers, Router, Told};
+use crate::routing::{Backend, BackendView, Peers, Router, Told};
 
 pub(crate) const ROUND: Millis = Millis(20.0);
 /// All counts are told this often, whether or not they have changed.
@@ -78,6 +82,25 @@ pub(crate) struct GatewayView {
     pub(crate) drained: HashSet<u64>,
 }
 
+/// What the other processes of this gateway last told of the backends, by their keys.
+#[derive(Default)]
+pub(crate) struct Overlap {
+    requests: HashMap<u64, usize>,
+    usable: HashSet<u64>,
+}
+
+impl Overlap {
+    pub(crate) fn requests_on(&self, backend: &BackendView) -> usize {
+        let requests = self.requests.get(&backend.key).copied().unwrap_or(0);
+        requests.max(self.misses_mark_on(backend).into())
+    }
+
+    /// Such a backend is not idle yet, since a process may still send it what is in its queue.
+    pub(crate) fn misses_mark_on(&self, backend: &BackendView) -> bool {
+        backend.drained && self.usable.contains(&backend.key)
+    }
+}
+
 impl Member {
     pub(crate) fn new(id: u64, lineage: u64, name: String, local: Local<'_>) -> Self {
         local.router.outbox.set_open(true);
@@ -110,41 +133,56 @@ impl Member {
     /// The bulletin for this round, if there is anything to tell.
     pub(crate) fn compose(&mut self, local: Local<'_>, unix_ms: u64) -> Option<Vec<u8>> {
         let Local { router, limits, now } = local;
-        let is_whole =
-            self.marks.reconcile(router, unix_ms) || now - self.told_whole_at >= WHOLE_EVERY;
+        self.heed_marks(router, unix_ms);
+        let is_whole = now - self.told_whole_at >= WHOLE_EVERY;
+        // Before the loads are read, so that they have all that was sent before a mark.
+        let about = is_whole.then(|| {
+            self.told_whole_at = now;
+            self.about(router)
+        });
         let events = router.outbox.take_events(MOST_BLOCKS, now);
         let (standing, clients) =
             (self.told.next(router, is_whole, now), limits.take_untold(MOST_CLIENTS, now));
         if standing.is_none() && events.is_empty() && clients.is_empty() {
             return None;
         }
-        let about = is_whole.then(|| {
-            self.told_whole_at = now;
-            self.about(router)
-        });
         let (from, lineage, seed) = (self.id, self.lineage, seed_of(router));
         Some(encode(&Bulletin { from, lineage, seed, standing, events, clients, about }))
     }
 
-    /// `age` is by the store's clock.
+    /// From the store, by whose clock it has this `age`. This gateway's own processes are heard
+    /// directly.
     pub(crate) fn read(
         &mut self,
         bytes: &[u8],
         age: Millis,
         local: Local<'_>,
     ) -> Result<(), Unreadable> {
-        let (Local { router, limits, now }, bulletin) = (local, decode::<Bulletin>(bytes)?);
+        let bulletin = decode::<Bulletin>(bytes)?;
+        if bulletin.lineage != self.lineage {
+            self.hear(bulletin, age, local);
+        }
+        Ok(())
+    }
+
+    /// From the control socket.
+    pub(crate) fn read_direct(&mut self, bytes: &[u8], local: Local<'_>) -> Result<(), Unreadable> {
+        decode(bytes).map(|bulletin| self.hear(bulletin, Millis::ZERO, local))
+    }
+
+    fn hear(&mut self, bulletin: Bulletin, age: Millis, local: Local<'_>) {
+        let Local { router, limits, now } = local;
         let Bulletin { from, lineage, seed, standing, events, clients, about } = bulletin;
         let is_known = self.others.contains_key(&from);
         if from == self.id || (!is_known && self.others.len() >= MOST_GATEWAYS) {
-            return Ok(());
+            return;
         }
         about.iter().for_each(|about| self.marks.hear(&about.marks));
         if seed == seed_of(router) {
             events.into_iter().for_each(|event| self.peers.follow(from, event, age, router, now));
         }
         if age >= EXPIRY {
-            return Ok(());
+            return;
         }
         if !is_known {
             self.tell_all_again(local);
@@ -152,21 +190,17 @@ impl Member {
         let new = || Other { lineage, heard_at: now, about: About::default() };
         let other = self.others.entry(from).or_insert_with(new);
         other.heard_at = now - age;
-        if let Some(About { name, version, queued, marks }) = about {
+        if let Some(about) = about {
             let [name, version] =
-                [name, version].map(|text| text.chars().take(LONGEST_NAME).collect());
-            other.about = About { name, version, queued, marks };
+                [about.name, about.version].map(|text| text.chars().take(LONGEST_NAME).collect());
+            other.about = About { name, version, ..about };
         }
-        // The two processes of an upgrade tell each other of their load directly.
-        let is_self = lineage == self.lineage;
         if let Some(standing) = standing {
-            let standing = if is_self { standing.without_loads() } else { standing };
             self.peers.hear(from, standing, router, now - age);
         }
         let settings = router.settings();
         let known = clients.iter().filter(|told| settings.clients.has(told.client()));
-        known.for_each(|told| limits.hear(from, told, is_self, now));
-        Ok(())
+        known.for_each(|told| limits.hear(from, told, lineage == self.lineage, now));
     }
 
     /// The store has answered, and all that it had was read.
@@ -188,11 +222,41 @@ impl Member {
     }
 
     /// The gateway goes on as if it had never had a store.
-    pub(crate) fn leave(mut self, local: Local<'_>, rng: &mut Rng) {
-        self.others.values_mut().for_each(|other| other.heard_at = Instant::LONG_AGO);
+    pub(crate) fn leave_store(&mut self, local: Local<'_>, rng: &mut Rng) {
+        let others = self.others.values_mut().filter(|other| other.lineage != self.lineage);
+        others.for_each(|other| other.heard_at = Instant::LONG_AGO);
         self.let_time_pass(local, rng);
-        local.limits.note_round(0, local.now);
-        local.router.outbox.set_open(false);
+        self.in_touch_since = None;
+        self.silent.clear();
+        if self.others.is_empty() {
+            self.marks = Marks::default();
+        }
+        self.assume_company(1, local.limits);
+    }
+
+    /// Whether requests leave news for the bulletins.
+    fn set_open(&mut self, is_open: bool, local: Local<'_>) {
+        local.router.outbox.set_open(is_open);
+        local.limits.note_round(is_open.into(), Instant::LONG_AGO);
+        self.tell_all_again(local);
+    }
+
+    /// Takes in the drain marks that were set here, and sets those that were heard.
+    pub(crate) fn heed_marks(&mut self, router: &Router, unix_ms: u64) {
+        if self.marks.reconcile(router, unix_ms) {
+            self.told_whole_at = Instant::LONG_AGO;
+        }
+    }
+
+    pub(crate) fn overlap(&self) -> Overlap {
+        let mut overlap = Overlap::default();
+        let own = self.others.values().filter(|other| other.lineage == self.lineage);
+        for &(key, requests, is_usable) in own.flat_map(|other| &other.about.backends) {
+            let sum = overlap.requests.entry(key).or_default();
+            *sum = sum.saturating_add(requests);
+            overlap.usable.extend(is_usable.then_some(key));
+        }
+        overlap
     }
 
     /// This one first.
@@ -221,7 +285,12 @@ impl Member {
 
     fn about(&self, router: &Router) -> About {
         let (version, queued) = (env!("CARGO_PKG_VERSION").into(), router.queue_depth() as u32);
-        About { name: self.name.clone(), version, queued, marks: self.marks.told() }
+        let use_of = |it: &Arc<Backend>| {
+            let is_usable = !it.is_drained();
+            (it.key(), it.own_requests(), is_usable)
+        };
+        let backends = router.backends().iter().map(use_of).collect();
+        About { name: self.name.clone(), version, queued, marks: self.marks.told(), backends }
     }
 
     fn tell_all_again(&mut self, local: Local<'_>) {
@@ -229,7 +298,12 @@ impl Member {
         local.limits.tell_again(local.now);
     }
 
-    fn let_time_pass(&mut self, Local { router, limits, now }: Local<'_>, rng: &mut Rng) {
+    /// Forgets those that have fallen silent, and has what was read count.
+    pub(crate) fn let_time_pass(
+        &mut self,
+        Local { router, limits, now }: Local<'_>,
+        rng: &mut Rng,
+    ) {
         self.silent.retain(|_, heard_at| now - *heard_at < SILENT_NAMED_FOR);
         for (id, other) in self.others.extract_if(.., |_, other| now - other.heard_at >= EXPIRY) {
             if self.silent.len() < MOST_GATEWAYS && other.lineage != self.lineage {

@@ -112,6 +112,66 @@ fn the_later_drain_mark_stands_everywhere() {
     }
 }
 
+/// An upgrade's processes, the newest last.
+struct Processes([Gateway; 3], [Board; 3]);
+
+impl Processes {
+    fn new(engines: usize) -> Self {
+        let gateways = [(); 3].map(|()| Gateway::new(0, engines));
+        let member = |id: usize| Member::new(id as u64, 7, String::new(), gateways[id].at(0.0));
+        let boards = [0, 1, 2].map(|id| Board::new(member(id)));
+        Self(gateways, boards)
+    }
+
+    fn round_of(&mut self, older: usize, ms: f64) {
+        for (from, to) in [(older, 2), (2, older)] {
+            let (there, here) = (self.0[from].at(ms), self.0[to].at(ms));
+            self.1[from].open(there);
+            self.1[to].open(here);
+            for bytes in self.1[from].news_for(Reader::Process(to as u32), there, ms as u64) {
+                self.1[to].member.read_direct(&bytes, here).unwrap();
+                if to == 2 {
+                    self.1[to].pass_on(from as u32, bytes, here.now);
+                }
+            }
+            self.1[to].member.heed_marks(here.router, ms as u64);
+            self.1[to].member.let_time_pass(here, &mut Rng::with_seed(1));
+        }
+    }
+}
+
+#[test]
+fn processes_that_drain_hear_of_each_other_through_the_newest_and_the_store_hears_each_once() {
+    let mut all = Processes::new(2);
+    let _sent = [0, 1, 1].map(|at| all.0[at].send("a", 0.0));
+    [0, 1, 0].into_iter().for_each(|older| all.round_of(older, 20.0));
+    assert_eq!(all.0.each_ref().map(Gateway::of_peers), [2, 1, 3]);
+    let from = |bytes: &Vec<u8>| decode::<Bulletin>(bytes).unwrap().from;
+    let for_store = all.1[2].news_for(Reader::Store, all.0[2].at(40.0), 40);
+    assert!(!for_store.is_empty() && for_store.iter().all(|bytes| from(bytes) == 2));
+    assert!(all.1[2].news_for(Reader::Store, all.0[2].at(60.0), 60).is_empty());
+}
+
+#[test]
+fn a_drained_backend_is_busy_until_each_process_knows_and_a_silent_one_undoes_no_mark() {
+    let mut all = Processes::new(1);
+    let busy = |all: &Processes| {
+        let view = &BackendView::all(&all.0[2].router, Instant::START)[0];
+        all.1[2].member.overlap().requests_on(view)
+    };
+    all.round_of(0, 20.0);
+    all.0[2].router.set_drained("e0", true);
+    all.round_of(0, 40.0);
+    assert_eq!(busy(&all), 1);
+    all.round_of(0, 60.0);
+    assert_eq!(busy(&all), 0);
+    all.1[2].member.let_time_pass(all.0[2].at(5000.0), &mut Rng::with_seed(1));
+    all.1[2].close_if_unread(all.0[2].at(5000.0));
+    all.0[2].router.set_drained("e0", false);
+    all.round_of(0, 6000.0);
+    assert!([0, 2].iter().all(|&at| !all.0[at].router.backends()[0].is_drained()));
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
         rng_seed: proptest::test_runner::RngSeed::Fixed(1), cases: 1024, ..ProptestConfig::default()

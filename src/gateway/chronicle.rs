@@ -153,7 +153,7 @@ impl Counts {
             reply_ms: (now.reply_ms - then.reply_ms).0 as f32,
             reported_tokens,
             cached_tokens,
-            in_flight: (view.in_flight + view.foreign + view.of_peers) as f32 * seconds,
+            in_flight: (view.in_flight + view.of_peers) as f32 * seconds,
             speed: speed.unwrap_or(0.0) as f32 * seconds,
             speed_seconds: if speed.is_some() { seconds } else { 0.0 },
         }

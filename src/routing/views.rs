@@ -23,8 +23,6 @@ pub(crate) struct BackendView {
     pub(crate) drained: bool,
     pub(crate) warming: bool,
     pub(crate) in_flight: usize,
-    /// Held by the process that this one replaces.
-    pub(crate) foreign: usize,
     /// Sent by other gateways.
     pub(crate) of_peers: usize,
     pub(crate) slots: Option<usize>,
@@ -143,7 +141,6 @@ impl BackendView {
             drained: state.drained,
             warming: state.health.is_warming(now),
             in_flight: state.load.requests(),
-            foreign: state.load.predecessors(),
             of_peers: state.load.peers.requests.into(),
             slots,
             totals: Totals { sent: state.load.sent(), ..state.totals },

@@ -8,11 +8,12 @@ use serde::Serialize;
 use tokio::net::{UnixListener, UnixStream};
 
 use super::change_error::ChangeError;
-use super::control::{Channel, LoadReply, Refusal, Request};
+use super::control::{Channel, Refusal, Request, RoundReply};
 use super::supervisor::Supervisor;
 use super::{recording, reload, replace};
 use crate::admin;
 use crate::gateway::UsageReader;
+use crate::routing::Backend;
 
 const USAGE_PART_BYTES: usize = 64 << 10;
 
@@ -67,21 +68,22 @@ async fn converse(supervisor: Arc<Supervisor>, mut channel: Channel) -> io::Resu
             reply(channel, Ok(admin::in_trouble(&supervisor.gateway, 0..u64::MAX))).await
         }
         Request::Record => recording::feed(&supervisor.gateway, channel).await,
+        Request::Round { pid, bulletins, stories } => {
+            let gateway = &supervisor.gateway;
+            gateway.hear(bulletins, Some(pid));
+            gateway.journal.add_stories(stories);
+            let (bulletins, database) = (gateway.news_for(pid), gateway.facts.condition().location);
+            reply(channel, Ok(RoundReply { bulletins, database })).await
+        }
         Request::Leftovers(leftovers) => {
-            supervisor.leftovers.receive(&supervisor.gateway, leftovers);
+            supervisor.earlier.receive(&supervisor.gateway, leftovers);
             reply(channel, Ok(())).await
         }
-        Request::Load { pid, in_flight, drained, stories } => {
-            match stories {
-                Some(stories) => supervisor.gateway.journal.add_stories(stories),
-                None => supervisor.leftovers.expect_from(pid),
-            }
-            let marks = supervisor.marks();
-            supervisor.note_load(pid, in_flight, drained);
-            let own = supervisor.own_load();
-            let others = supervisor.overlap.lock().sum(own, Some(pid));
-            let database = supervisor.gateway.facts.condition().location;
-            reply(channel, Ok(LoadReply { others, marks, database })).await
+        Request::Load { pid, in_flight, drained } => {
+            let is_drained = |backend: &Backend| drained.contains(&*backend.id);
+            let load =
+                supervisor.earlier.trade_load(&supervisor.gateway, pid, &in_flight, is_drained);
+            reply(channel, Ok(load)).await
         }
     }
 }
@@ -121,9 +123,10 @@ async fn reply(
 async fn mark(supervisor: &Supervisor, id: String, drained: bool) -> Result<(), ChangeError> {
     let _turn = supervisor.turn().await?;
     if !supervisor.gateway.router.set_drained(&id, drained) {
-        return Err(ChangeError::NoBackend { id, known: supervisor.marks().into_keys().collect() });
+        let known =
+            supervisor.gateway.router.backends().iter().map(|it| it.id.to_string()).collect();
+        return Err(ChangeError::NoBackend { id, known });
     }
-    supervisor.apply_foreign_load();
     let mark = if drained { "drained" } else { "no longer drained" };
     supervisor.gateway.look_for_events(&supervisor.gateway.measured_views());
     supervisor.gateway.save_events();

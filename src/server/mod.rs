@@ -30,7 +30,7 @@ use tokio::sync::Notify;
 
 use crate::config::{Port, Settings, Sources};
 use crate::gateway::Gateway;
-use crate::routing::Policy;
+use crate::routing::{Backend, Policy};
 use crate::telemetry::console;
 use control::ControlSocket;
 pub(crate) use control::{Feed, GatewayChoice, Reloaded, Request, Upgraded};
@@ -132,19 +132,18 @@ async fn succeed(
     if let Some(failure) = gateway.fleet.unlisted().first() {
         return Err(format!("the Pods cannot be listed now ({failure})").into());
     }
-    let Snapshot { state, history, loads, limits, database } = predecessor.state().await?;
+    let Snapshot { state, history, bulletins, loads, limits, database } =
+        predecessor.state().await?;
     let has_no_database = limits.usage.is_some();
     supervisor.state.take_over(Handed { database, state, history, usage: limits.usage }).await?;
     gateway.store.lineage.store(limits.lineage, Relaxed);
-    gateway.clients.limits.restore(limits.recent, gateway.now());
     gateway.telemetry.change("upgrade", true);
+    gateway.hear(bulletins, None);
     for (pid, load) in loads {
         // The marks came from them.
-        supervisor.note_load(pid, load, supervisor.drained());
-        if has_no_database {
-            supervisor.leftovers.expect_from(pid);
-        }
+        supervisor.earlier.trade_load(gateway, pid, &load, Backend::is_drained);
     }
+    gateway.clients.limits.restore(limits.recent, gateway.now());
     if has_no_database && let Some(control) = &supervisor.control {
         upgrade::ask_for_company(gateway, control.path()).await;
     }

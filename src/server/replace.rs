@@ -13,13 +13,8 @@ pub(super) async fn run(supervisor: &Supervisor) -> Result<Upgraded, ChangeError
     let mut phase = supervisor.turn().await?;
     let gateway = &supervisor.gateway;
     gateway.handing_over.store(true, Relaxed);
-    let loads = || {
-        let mut loads = supervisor.overlap.lock().by_process();
-        loads.push((std::process::id(), supervisor.own_load()));
-        loads
-    };
     let (sockets, control) = (&supervisor.listening.sockets, supervisor.control.as_ref());
-    let handover = Handover { gateway, sockets, control, loads: &loads };
+    let handover = Handover { gateway, sockets, control };
     match start_successor(&supervisor.program, &handover).await {
         Ok((upgraded, control)) => {
             *phase = Phase::Replaced(upgraded.pid, control);

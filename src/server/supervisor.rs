@@ -1,6 +1,5 @@
 //! Answers signals and commands while the gateway runs, and drains it at the end.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -14,12 +13,13 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 
 use super::change_error::ChangeError;
-use super::control::{self, ControlSocket, Load, LoadReply, Request};
+use super::control::{self, ControlSocket, Request, RoundReply};
 use super::services::Listening;
 use super::state::State;
-use super::upgrade::{LeftoverPost, Overlap, Predecessor, Program};
+use super::upgrade::{EarlierProcesses, Predecessor, Program};
 use super::watch::ConfigWatcher;
 use super::{commands, reload, replace, systemd};
+use crate::cluster::ROUND;
 use crate::config::{Inputs, Settings, Sources};
 use crate::disk;
 use crate::gateway::Gateway;
@@ -27,7 +27,6 @@ use crate::journal::{Kind, Level};
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 const SAVE_INTERVAL: Duration = Duration::from_secs(300);
-const LOAD_INTERVAL: Duration = Duration::from_millis(50);
 /// A client that has just been answered is the one most likely to reuse its connection.
 const QUIET_BEFORE_EXIT: Duration = Duration::from_millis(250);
 /// Time for busy clients to be told `Connection: close` after an upgrade.
@@ -42,9 +41,8 @@ pub(super) struct Supervisor {
     pub(super) listening: Listening,
     pub(super) control: Option<ControlSocket>,
     pub(super) config_watcher: Mutex<ConfigWatcher>,
-    pub(super) overlap: Mutex<Overlap>,
     pub(super) state: State,
-    pub(super) leftovers: LeftoverPost,
+    pub(super) earlier: EarlierProcesses,
     /// Held by a reload, an upgrade, a drain mark or a save, so that they take turns.
     phase: tokio::sync::Mutex<Phase>,
     replaced: Notify,
@@ -91,14 +89,13 @@ impl Supervisor {
         Arc::new(Self {
             started_with: gateway.settings(),
             state,
-            leftovers: LeftoverPost::default(),
+            earlier: EarlierProcesses::default(),
             gateway,
             sources,
             program: Program::of_this_process(),
             listening,
             control,
             config_watcher: Mutex::new(ConfigWatcher::new(inputs)),
-            overlap: Mutex::default(),
             phase: tokio::sync::Mutex::new(Phase::Serving),
             replaced: Notify::new(),
             stop_accepting,
@@ -139,7 +136,7 @@ impl Supervisor {
         let workers = self.listening.workers.clone();
         let watchdog = tokio::spawn(systemd::feed_watchdog(self.gateway.clone(), workers));
         tokio::spawn(self.clone().answer_signals(signals));
-        tokio::spawn(self.clone().expire_loads());
+        tokio::spawn(self.clone().forget_the_silent());
         tokio::spawn(self.clone().watch_files());
         tokio::spawn(self.clone().save_regularly());
         tokio::spawn(self.clone().keep_facts_saved());
@@ -198,11 +195,10 @@ impl Supervisor {
         }
     }
 
-    async fn expire_loads(self: Arc<Self>) {
+    async fn forget_the_silent(self: Arc<Self>) {
         loop {
             sleep(LOOK_INTERVAL).await;
-            self.overlap.lock().expire(Instant::now());
-            self.apply_foreign_load();
+            self.gateway.forget_the_silent();
         }
     }
 
@@ -266,7 +262,7 @@ impl Supervisor {
         tokio::spawn(async move { this.state.save_caches().await });
         sleep(self.gateway.settings().shutdown_delay).await;
         self.remove_listener_files();
-        if !self.awaits_leftovers() {
+        if !self.earlier.is_awaited() {
             self.remove_control_files();
         }
         self.close_listeners();
@@ -280,7 +276,7 @@ impl Supervisor {
             let (start, mut last_busy) = (Instant::now(), Instant::now());
             while last_busy.elapsed() < QUIET_BEFORE_EXIT || start.elapsed() < linger {
                 sleep(Duration::from_millis(10)).await;
-                if self.gateway.open_requests() > 0 || self.awaits_leftovers() {
+                if self.gateway.open_requests() > 0 || self.earlier.is_awaited() {
                     last_busy = Instant::now();
                 }
             }
@@ -288,34 +284,27 @@ impl Supervisor {
         let grace = self.gateway.settings().shutdown_grace;
         let drained = tokio::select! {
             drained = timeout(grace, quiet) => drained.is_ok(),
-            () = self.share_load(phase) => true,
+            () = self.trade_bulletins(phase) => true,
         };
         if let (false, open @ 1..) = (drained, self.gateway.open_requests()) {
             log::warn!("shutdown_grace is over; cutting {open} open requests");
         }
     }
 
-    /// Trades in-flight counts with whichever process now answers on the control socket.
-    async fn share_load(&self, phase: Phase) {
-        let Phase::Replaced(_, Some(socket)) = phase else {
+    /// With whichever process now answers on the control socket. A round that fails is like one
+    /// that the store has missed: all counts are soon told again.
+    async fn trade_bulletins(&self, phase: Phase) {
+        let Phase::Replaced(successor, Some(socket)) = phase else {
             return std::future::pending().await;
         };
-        // The successor's answer covers every other process.
-        *self.overlap.lock() = Overlap::default();
-        let mut told = self.drained();
         loop {
-            let (pid, in_flight) = (std::process::id(), self.own_load());
-            let stories = Some(self.gateway.journal.take_news());
-            let request = Request::Load { pid, in_flight, drained: told.clone(), stories };
-            if let Ok(LoadReply { others, marks, database }) =
+            let (bulletins, stories) =
+                (self.gateway.news_for(successor), self.gateway.journal.take_news());
+            let request = Request::Round { pid: std::process::id(), bulletins, stories };
+            if let Ok(RoundReply { bulletins, database }) =
                 control::ask(&socket, &request, LINGER).await
             {
-                for (id, &drained) in &marks {
-                    // By its own id alone: a server's would take in its ranks.
-                    self.gateway.router.backend(id).inspect(|it| it.set_drained(drained));
-                }
-                told = only_drained(marks);
-                self.note_load(0, others, self.drained());
+                self.gateway.hear(bulletins, None);
                 if let Some(location) = database
                     .filter(|it| self.gateway.facts.condition().location.as_ref() != Some(it))
                 {
@@ -323,7 +312,7 @@ impl Supervisor {
                     let _ = self.gateway.facts.move_to(location).await;
                 }
             }
-            sleep(LOAD_INTERVAL).await;
+            sleep(ROUND.as_duration()).await;
         }
     }
 
@@ -367,10 +356,6 @@ impl Supervisor {
         }
     }
 
-    fn awaits_leftovers(&self) -> bool {
-        self.leftovers.is_awaited(&self.overlap.lock())
-    }
-
     fn remove_listener_files(&self) {
         for path in self.listening.sockets.iter().filter_map(|socket| socket.unix_path()) {
             let _ = std::fs::remove_file(path);
@@ -383,40 +368,6 @@ impl Supervisor {
             let _ = std::fs::remove_file(control.path());
         }
     }
-
-    pub(super) fn own_load(&self) -> Load {
-        let views = self.gateway.measured_views();
-        views
-            .into_iter()
-            .map(|view| (view.id.to_string(), view.in_flight))
-            .filter(|(_, n)| *n > 0)
-            .collect()
-    }
-
-    /// For each backend, whether it is drained.
-    pub(super) fn marks(&self) -> BTreeMap<String, bool> {
-        let views = self.gateway.measured_views();
-        views.into_iter().map(|view| (view.id.to_string(), view.drained)).collect()
-    }
-
-    pub(super) fn drained(&self) -> BTreeSet<String> {
-        only_drained(self.marks())
-    }
-
-    pub(super) fn note_load(&self, pid: u32, load: Load, drained: BTreeSet<String>) {
-        self.overlap.lock().report(pid, load, drained, Instant::now());
-        self.apply_foreign_load();
-    }
-
-    pub(super) fn apply_foreign_load(&self) {
-        let is_alone = self.overlap.lock().is_empty();
-        let drained = if is_alone { BTreeSet::new() } else { self.drained() };
-        let load = self.overlap.lock().foreign_load(&drained);
-        for backend in self.gateway.router.backends().iter() {
-            let id = &*backend.id;
-            backend.set_predecessor_load(load.get(id).copied().unwrap_or(0));
-        }
-    }
 }
 
 impl Drop for Supervisor {
@@ -424,8 +375,4 @@ impl Drop for Supervisor {
     fn drop(&mut self) {
         self.close_listeners();
     }
-}
-
-fn only_drained(marks: BTreeMap<String, bool>) -> BTreeSet<String> {
-    marks.into_iter().filter_map(|(id, drained)| drained.then_some(id)).collect()
 }

@@ -138,6 +138,48 @@ async fn a_drain_just_after_an_upgrade_holds_for_the_old_processs_queue() {
 }
 
 #[tokio::test]
+async fn a_request_that_waits_in_the_old_process_goes_before_the_new_ones() {
+    let [mock] = mocks(Config::instant());
+    let mut gateway = Dio::with_args(&["-b", &format!("{};max_conns=1", mock.url())]).await;
+    gateway.client = client().pool_max_idle_per_host(0).build().unwrap();
+    let _successors = gateway.successors();
+    let held = gateway.hold_stream(&mock).await;
+    let send = |text| tokio::spawn(Reply::of(gateway.post(CHAT).json(&chat(text))));
+    let is_queued = async || gateway.metric("dio_queue_depth", "").await == 1.0;
+    gateway.ok(&["upgrade"]);
+    let older = send("older");
+    until("it waits", is_queued).await;
+    // Between processes, waits that begin within half a second count as equal.
+    tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+    gateway.ok(&["upgrade"]);
+    let newer = send("newer");
+    until("it waits", is_queued).await;
+    assert_eq!(gateway.metric("dio_in_flight", "b0").await, 1.0);
+    mock.heal();
+    held.ends_whole().await;
+    assert_eq!([older.await.unwrap().status, newer.await.unwrap().status], [200, 200]);
+    assert!(format!("{:?}", mock.requests().last().unwrap().body).contains("newer"));
+}
+
+#[tokio::test]
+async fn backends_at_one_address_keep_their_own_marks_and_load_through_an_upgrade() {
+    let [mock] = mocks(Config::instant());
+    let backends = ["a", "b"].map(|id| json!({"id": id, "url": mock.url()}));
+    let gateway = Dio::with_yaml(&json!({"backends": backends}).to_string()).await;
+    let _successors = gateway.successors();
+    gateway.ok(&["drain", "b"]);
+    let held = gateway.hold_stream(&mock).await;
+    gateway.ok(&["upgrade"]);
+    assert!(gateway.fails(&["drain", "a", "--timeout", "300ms"]).contains("still has 1 in flight"));
+    gateway.ok(&["drain", "b", "--undo"]);
+    mock.heal();
+    held.ends_whole().await;
+    gateway.ok(&["drain", "a", "--timeout", "60s"]);
+    let status: Value = gateway.ok(&["status", "--json"]).parse().unwrap();
+    assert_eq!([0, 1].map(|at| status["backends"][at]["drained"] == true), [true, false]);
+}
+
+#[tokio::test]
 async fn a_drain_that_cannot_be_saved_holds_and_says_so() {
     let ([mock], folder) = (mocks(Config::instant()), tempfile::tempdir().unwrap());
     let file = folder.path().join("state");

@@ -19,7 +19,7 @@ use self::sharing::Company;
 use self::tokens::Drawn;
 use crate::api::{Allowance, Problem};
 use crate::config::{ClientId, ClientSpec};
-use crate::model::{Instant, Millis};
+use crate::model::{Instant, Millis, Window};
 use crate::waiters::Waiters;
 
 /// Only its waiters' locks are taken under its own.
@@ -140,12 +140,13 @@ impl Limits {
         RecentUse(self.0.lock().accounts.iter().map(of).collect())
     }
 
-    /// Call before any request.
+    /// Call before any request. It covers what has been heard from the old process so far.
     pub(crate) fn restore(&self, recent: RecentUse, now: Instant) {
         let accounts = &mut self.0.lock().accounts;
         for (id, amounts) in recent.0 {
             let Account { requests, tokens, .. } = accounts.entry(ClientId(id)).or_default();
             for (rate, amounts) in [requests, tokens].into_iter().zip(amounts) {
+                rate.elsewhere = Window::default();
                 amounts.into_iter().for_each(|(age, amount)| _ = rate.own.add(amount, now - age));
             }
         }

@@ -22,7 +22,7 @@ const PEER_KEPT: Millis = Millis::seconds(120.0);
 /// The gateways that share the limits.
 #[derive(Default)]
 pub(super) struct Company {
-    /// With this one. It is 0 while no store is configured.
+    /// With this one. It is 0 while there is neither a store nor an upgrade.
     gateways: u64,
     rounds: usize,
     last_round_at: Instant,

@@ -11,6 +11,7 @@
 
 mod link;
 mod mirror;
+mod overlap;
 mod owners;
 mod service;
 mod usage;
@@ -32,7 +33,7 @@ pub(crate) use self::service::StoreService;
 pub(super) use self::usage::SharedUsage;
 use super::Gateway;
 use crate::clients::Claim;
-use crate::cluster::GatewayView;
+use crate::cluster::{Board, GatewayView};
 
 /// A request waits this long for one round.
 const LONGEST_ROUND: Duration = Duration::from_millis(100);
@@ -40,12 +41,14 @@ const LONGEST_FAREWELL: Duration = Duration::from_secs(2);
 /// Beyond this many that the store has not taken, the oldest reach it only from the database.
 const MOST_UNTOLD: usize = 100_000;
 
-/// What the rest of the gateway sees of it. Nothing is taken under its locks.
+/// What the rest of the gateway sees of it. Of its locks, only the board's has others under it.
 pub(crate) struct Store {
     /// The same for the processes that replace each other in upgrades.
     pub(crate) lineage: AtomicU64,
     /// The port that clients use, for the gateway's name.
     pub(crate) port: AtomicU64,
+    /// `None` until there is a store or an upgrade.
+    board: Mutex<Option<Board>>,
     status: Mutex<Option<ClusterStatus>>,
     warning: Mutex<Option<String>>,
     /// The rounds' connection, while the store answers.
@@ -76,6 +79,7 @@ impl Store {
         Self {
             lineage: AtomicU64::new(fastrand::u64(..)),
             port: AtomicU64::new(0),
+            board: Mutex::default(),
             status: Mutex::default(),
             warning: Mutex::default(),
             link: Mutex::default(),

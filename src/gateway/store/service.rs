@@ -1,7 +1,6 @@
 //! The rounds with the store: one call each, which leaves this gateway's news and fetches the rest.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -14,7 +13,7 @@ use tokio::time::sleep;
 use super::link::{EntryId, Link, MOST_READ, Place, StoreError, bytes, entries, text};
 use super::{ClusterStatus, company_note, mirror, owners};
 use crate::clients::Claim;
-use crate::cluster::{self, Local, Member, ROUND, Unreadable};
+use crate::cluster::{self, ROUND, Reader, Unreadable};
 use crate::gateway::Gateway;
 use crate::journal::{Kind, Level};
 use crate::model::{Instant, Millis};
@@ -59,7 +58,6 @@ impl BackgroundService for StoreService {
 struct Session<'a> {
     gateway: &'a Arc<Gateway>,
     place: Place,
-    member: Member,
     rng: Rng,
     status: ClusterStatus,
     contents: Contents,
@@ -85,10 +83,8 @@ struct Contents {
 
 impl<'a> Session<'a> {
     fn new(gateway: &'a Arc<Gateway>, place: Place) -> Self {
-        let name = gateway.store.name();
-        let lineage = gateway.store.lineage.load(Relaxed);
+        gateway.with_board(|board, _| board.has_store = true);
         Self {
-            member: Member::new(fastrand::u64(..), lineage, name, local(gateway)),
             status: ClusterStatus { name: place.name.clone(), ..ClusterStatus::default() },
             gateway,
             place,
@@ -106,7 +102,8 @@ impl<'a> Session<'a> {
         let (store, facts) = (&self.gateway.store, &self.gateway.facts);
         *store.untold.lock() = Some(Default::default());
         if let Ok(Some(company)) = facts.note(&company_note(&self.place.name)).await {
-            self.member.assume_company(company, &self.gateway.clients.limits);
+            self.gateway
+                .with_board(|board, local| board.member.assume_company(company, local.limits));
             self.remembered_company = company;
         }
         while self.is_wanted() {
@@ -119,11 +116,15 @@ impl<'a> Session<'a> {
             (self.status.shared, self.status.reason) = (false, Some(error.to_string()));
             self.contents.checked_at = None;
             *store.link.lock() = None;
-            self.member.miss_round(local(self.gateway), &mut self.rng);
+            self.gateway.with_board(|board, local| board.member.miss_round(local, &mut self.rng));
             self.show();
             sleep(RECONNECT_AFTER).await;
         }
-        self.member.leave(local(self.gateway), &mut self.rng);
+        self.gateway.with_board(|board, local| {
+            board.has_store = false;
+            board.member.leave_store(local, &mut self.rng);
+        });
+        self.gateway.forget_the_silent();
         *store.status.lock() = None;
         *store.link.lock() = None;
         *store.untold.lock() = None;
@@ -157,8 +158,8 @@ impl<'a> Session<'a> {
             entry.arg(("MAXLEN", "~", MOST_ENTRIES, "*"));
             entry
         };
-        let mut commands = redis::pipe();
-        if let Some(bulletin) = self.member.compose(local(gateway), gateway.unix_ms(now) as u64) {
+        let (mut commands, unix_ms) = (redis::pipe(), gateway.unix_ms(now) as u64);
+        for bulletin in gateway.with_board(|it, local| it.news_for(Reader::Store, local, unix_ms)) {
             commands.add_command(add_entry("news")).arg("b").arg(bulletin);
         }
         if self.unsent.is_empty()
@@ -176,16 +177,17 @@ impl<'a> Session<'a> {
         let answers = link.run(&commands).await?;
         self.unsent.clear();
         let [own @ .., news, stored] = &answers[..] else { return Err(StoreError::Nonsense) };
-        let local = local(gateway);
-        if let [id] = own {
+        let now = gateway.now();
+        if let Some(id) = own.last() {
             let ms = text(id).and_then(|id| id.split_once('-')?.0.parse().ok());
-            self.store_clock = Some((ms.ok_or(StoreError::Nonsense)?, local.now));
+            self.store_clock = Some((ms.ok_or(StoreError::Nonsense)?, now));
         }
         let (news, stored) = (entries(news)?, owners::read_news(gateway, stored)?);
         let store_ms =
-            self.store_clock.map_or(0, |(ms, at)| ms.saturating_add((local.now - at).0 as u64));
+            self.store_clock.map_or(0, |(ms, at)| ms.saturating_add((now - at).0 as u64));
         for (id, bytes) in &news {
-            let read = self.member.read(bytes, Millis(store_ms.saturating_sub(id.0) as f64), local);
+            let age = Millis(store_ms.saturating_sub(id.0) as f64);
+            let read = gateway.with_board(|board, local| board.member.read(bytes, age, local));
             self.contents.news_read = *id;
             self.note(read);
         }
@@ -267,7 +269,10 @@ impl<'a> Session<'a> {
     }
 
     fn end_round(&mut self, link: &Link) {
-        self.member.end_round(local(self.gateway), &mut self.rng);
+        let company = self.gateway.with_board(|board, local| {
+            board.member.end_round(local, &mut self.rng);
+            board.member.company()
+        });
         let was_shared = std::mem::replace(&mut self.status.shared, true);
         if !was_shared {
             self.status.reason = None;
@@ -281,7 +286,6 @@ impl<'a> Session<'a> {
         if !was_shared || self.gateway.now() - self.shown_at >= STATUS_EVERY {
             self.show();
         }
-        let company = self.member.company();
         if std::mem::replace(&mut self.remembered_company, company) != company {
             let (gateway, name) = (self.gateway.clone(), self.place.name.clone());
             tokio::spawn(async move { gateway.remember_company(&name, company).await });
@@ -301,8 +305,9 @@ impl<'a> Session<'a> {
     }
 
     fn show(&mut self) {
-        self.status.gateways = self.member.gateways(&self.gateway.router);
-        self.status.silent = self.member.silent();
+        (self.status.gateways, self.status.silent) = self.gateway.with_board(|board, local| {
+            (board.member.gateways(local.router), board.member.silent())
+        });
         *self.gateway.store.status.lock() = Some(self.status.clone());
         self.shown_at = self.gateway.now();
     }
@@ -336,8 +341,4 @@ async fn make_usable(
         }
     }
     Ok(())
-}
-
-fn local(gateway: &Gateway) -> Local<'_> {
-    Local { router: &gateway.router, limits: &gateway.clients.limits, now: gateway.now() }
 }

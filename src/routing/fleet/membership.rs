@@ -86,6 +86,7 @@ impl Change<'_> {
                 backends.push(Arc::new(Backend::new(member, cache, self.of.own_host)));
             }
         }
+        Backend::mark_twins(&mut backends);
         self.of.backends.store(Arc::new(backends));
     }
 

@@ -133,9 +133,10 @@ impl Peers {
 }
 
 impl Standing {
-    /// For a process whose load is known by another way.
-    pub(crate) fn without_loads(self) -> Self {
-        Self { loads: Vec::new(), ..self }
+    /// Of a process that tells only how many requests it has, by the backend's key.
+    pub(crate) fn of_requests(counts: impl Iterator<Item = (u64, usize)>) -> Self {
+        let loads = counts.map(|(key, count)| (key, PeerLoad::of_requests(count))).collect();
+        Self { loads, whole: Some(Whole::default()), ..Self::default() }
     }
 }
 

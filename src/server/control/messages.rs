@@ -6,11 +6,12 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::clients::{Day, UsageRow};
+use crate::cluster::Bulletins;
 use crate::facts::Location;
 use crate::gateway::OldClaim;
 use crate::journal::Story;
 
-/// In-flight requests by backend id.
+/// In-flight requests by backend id, as dio 0.6.0 tells them.
 pub(in crate::server) type Load = BTreeMap<String, usize>;
 
 #[derive(Deserialize, Serialize)]
@@ -42,16 +43,27 @@ pub(crate) enum Request {
     },
     /// The reply is the process's id. Batches follow until the connection is closed.
     Record,
+    /// From a process that still drains. The reply is a [`RoundReply`].
+    Round {
+        pid: u32,
+        bulletins: Bulletins,
+        /// Those that have ended since the last round.
+        stories: Vec<Story>,
+    },
     Leftovers(Leftovers),
-    /// From a process that still drains. The reply is a [`LoadReply`].
+    /// From a dio 0.6.0 that still drains. The reply is a [`LoadReply`].
     Load {
         pid: u32,
         in_flight: Load,
         /// The drain marks that it has been told of.
         drained: BTreeSet<String>,
-        /// Those that have ended since it last told. dio 0.6.0 has them in its [`Leftovers`].
-        stories: Option<Vec<Story>>,
     },
+}
+
+#[derive(Deserialize, Serialize)]
+pub(in crate::server) struct RoundReply {
+    pub(in crate::server) bulletins: Bulletins,
+    pub(in crate::server) database: Option<Location>,
 }
 
 /// From a dio 0.6.0 that still drains: what it has counted and stored since it last told.
@@ -70,13 +82,11 @@ pub(crate) struct Leftovers {
 #[error("{0}")]
 pub(in crate::server) struct Refusal(pub(in crate::server) String);
 
-#[derive(Deserialize, Serialize)]
+#[derive(Serialize)]
 pub(in crate::server) struct LoadReply {
-    /// The load of all the other processes.
     pub(in crate::server) others: Load,
     /// For each backend, whether it is drained.
     pub(in crate::server) marks: BTreeMap<String, bool>,
-    pub(in crate::server) database: Option<Location>,
 }
 
 #[derive(Deserialize, Serialize)]

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use crate::clients::RecentUse;
+use crate::cluster::Bulletins;
 use crate::config::Guards;
 use crate::facts::Location;
 use crate::gateway::AddedBackend;
@@ -47,7 +48,10 @@ pub(in crate::server) struct Snapshot {
     /// This and `history` are in the format of the caches' files.
     pub(in crate::server) state: String,
     pub(in crate::server) history: String,
-    /// Of the old process, and of older ones that still drain.
+    /// Of the old process, and of older ones that still drain. dio 0.6.0 has `loads` instead.
+    #[serde(default)]
+    pub(in crate::server) bulletins: Bulletins,
+    #[serde(default, skip_serializing)]
     pub(in crate::server) loads: Vec<(u32, Load)>,
     #[serde(alias = "clients")]
     pub(in crate::server) limits: LimitsSoFar,

@@ -9,17 +9,16 @@
 //! | starts accepting; `Ready` | stops accepting and drains |
 //!
 //! Until `Ready` the old process has given up nothing, so after any failure it just goes on.
+//! While it drains, the two trade the bulletins that gateways trade, over the control socket.
 
-mod leftovers;
+mod earlier;
 mod messages;
 mod new_process;
 mod old_process;
-mod overlap;
 mod program;
 
-pub(super) use leftovers::{LeftoverPost, ask_for_company};
+pub(super) use earlier::{EarlierProcesses, ask_for_company};
 pub(super) use messages::Snapshot;
 pub(super) use new_process::{Inheritance, Predecessor};
 pub(super) use old_process::{Handover, start_successor};
-pub(super) use overlap::Overlap;
 pub(super) use program::Program;

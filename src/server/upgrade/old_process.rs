@@ -13,7 +13,7 @@ use tokio::time::{sleep, timeout};
 use super::messages::{LimitsSoFar, Offer, Snapshot, Step};
 use super::program::Program;
 use crate::gateway::Gateway;
-use crate::server::control::{Channel, ControlSocket, Load, Upgraded};
+use crate::server::control::{Channel, ControlSocket, Upgraded};
 use crate::server::listen::sockets::Socket;
 use crate::server::state::{self, Format, SavedState};
 
@@ -26,8 +26,6 @@ pub(in crate::server) struct Handover<'a> {
     pub(in crate::server) gateway: &'a Gateway,
     pub(in crate::server) sockets: &'a [Socket],
     pub(in crate::server) control: Option<&'a ControlSocket>,
-    /// Of this process, and of older ones that still drain.
-    pub(in crate::server) loads: &'a (dyn Fn() -> Vec<(u32, Load)> + Sync),
 }
 
 /// Returns once the new process is ready, with its control socket.
@@ -52,7 +50,8 @@ pub(in crate::server) async fn start_successor(
     let mut channel = Channel::from_std(ours)?;
     let mut child = program.start(theirs, &transfer)?;
 
-    let error = match timeout(TIME_LIMIT, hand_over(handover, &mut channel, &transfer)).await {
+    let handed = hand_over(handover, child.id(), &mut channel, &transfer);
+    let error = match timeout(TIME_LIMIT, handed).await {
         Ok(Ok((version, control))) => {
             return Ok((Upgraded { old_pid, pid: child.id(), version }, control));
         }
@@ -72,6 +71,7 @@ pub(in crate::server) async fn start_successor(
 
 async fn hand_over(
     handover: &Handover<'_>,
+    pid: u32,
     channel: &mut Channel,
     transfer: &Path,
 ) -> io::Result<(String, Option<PathBuf>)> {
@@ -88,14 +88,14 @@ async fn hand_over(
                 let (added, guards) = (state::added(gateway), Some(gateway.settings().guards()));
                 channel.send(&Offer { sockets, added, guards }).await?;
             }
-            Step::WantState => channel.send(&snapshot(handover).await?).await?,
+            Step::WantState => channel.send(&snapshot(gateway, pid).await?).await?,
             Step::Ready { version, control } => return Ok((version, control)),
             Step::Failed { reason } => return Err(io::Error::other(reason)),
         }
     }
 }
 
-async fn snapshot(&Handover { gateway, loads, .. }: &Handover<'_>) -> io::Result<Snapshot> {
+async fn snapshot(gateway: &Gateway, pid: u32) -> io::Result<Snapshot> {
     let database = gateway.facts.condition().location;
     if let Some(location) = database.clone() {
         // Its file may have been deleted. A place that cannot be used shows in the status.
@@ -107,9 +107,10 @@ async fn snapshot(&Handover { gateway, loads, .. }: &Handover<'_>) -> io::Result
     }
     let state = block_in_place(|| SavedState::of(gateway).encode())?;
     let history = block_in_place(|| gateway.journal.hand_over().encode())?;
+    let bulletins = gateway.news_for(pid);
     let recent = gateway.clients.limits.recent_use(gateway.now());
     let limits = LimitsSoFar { recent, lineage: gateway.store.lineage.load(Relaxed), usage: None };
-    Ok(Snapshot { state, history, loads: loads(), limits, database })
+    Ok(Snapshot { state, history, bulletins, loads: Vec::new(), limits, database })
 }
 
 async fn send_sockets(sockets: &[Socket], transfer: &Path) -> io::Result<()> {

@@ -44,8 +44,6 @@ pub(crate) struct InFlight {
 
 pub(crate) struct Load {
     in_flight: Slab<InFlight>,
-    /// Held by the process that this one replaces.
-    predecessors: usize,
     pub(crate) peers: PeerLoad,
     streaming: usize,
     context: Tokens,
@@ -67,7 +65,6 @@ impl Default for Load {
     fn default() -> Self {
         Self {
             in_flight: Slab::new(),
-            predecessors: 0,
             peers: PeerLoad::default(),
             streaming: 0,
             context: Tokens::ZERO,
@@ -91,26 +88,13 @@ impl Load {
         self.in_flight.len()
     }
 
-    pub(crate) fn predecessors(&self) -> usize {
-        self.predecessors
-    }
-
-    pub(super) fn set_predecessors(&mut self, requests: usize) {
-        self.predecessors = requests;
-    }
-
     /// Those of other processes, that this one has been told of.
     pub(crate) fn foreign(&self) -> usize {
-        self.predecessors + usize::from(self.peers.requests)
+        self.peers.requests.into()
     }
 
     pub(crate) fn all_requests(&self) -> usize {
         self.requests() + self.foreign()
-    }
-
-    /// Those of all gateways, whose sizes are known.
-    pub(crate) fn shared_requests(&self) -> usize {
-        self.requests() + usize::from(self.peers.requests)
     }
 
     /// This process's part, for the other gateways.
@@ -129,7 +113,7 @@ impl Load {
         }
         self.peers = peers;
         self.batch.set_peers(peers, now);
-        if self.shared_requests() == 0 {
+        if self.all_requests() == 0 {
             self.prefill = PrefillClock::default();
         }
     }
@@ -141,13 +125,13 @@ impl Load {
 
     /// How many times longer a token takes than on the idle backend.
     pub(crate) fn factor(&self, cost: ContextCost) -> f64 {
-        1.0 + cost.added_load(self.shared_requests(), self.context + self.peers.context())
+        1.0 + cost.added_load(self.all_requests(), self.context + self.peers.context())
     }
 
     /// The context that slows decoding, or `None` while a prompt may still be being computed.
     pub(crate) fn decoding_context(&self) -> Option<Tokens> {
         let (streaming, context) = (self.streaming(), self.context + self.peers.context());
-        (streaming == self.shared_requests()).then(|| decoding_context(streaming, context))
+        (streaming == self.all_requests()).then(|| decoding_context(streaming, context))
     }
 
     pub(crate) fn memory(&self) -> Tokens {
@@ -246,7 +230,7 @@ impl Load {
         self.memory -= request.memory;
         self.unstarted -= request.shown_work;
         self.batch.remove(&request.request);
-        if self.shared_requests() == 0 {
+        if self.all_requests() == 0 {
             self.prefill = PrefillClock::default();
         }
         if self.in_flight.is_empty() {

@@ -20,6 +20,7 @@ mod snapshot;
 mod speed;
 mod state;
 
+use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
@@ -92,6 +93,7 @@ pub(crate) struct Backend {
     /// Stable across processes, for rendezvous hashing.
     pub(crate) address_hash: u64,
     key: u64,
+    has_twin: bool,
     pub(crate) host_hash: u64,
     pub(crate) cache: Arc<EngineCache>,
     state: Arc<Mutex<BackendState>>,
@@ -112,6 +114,7 @@ impl Backend {
             id: member.spec.id.as_str().into(),
             address_hash,
             key: if member.is_on_own_host() { address_hash ^ own_host } else { address_hash },
+            has_twin: false,
             host_hash: hash(&host),
             cache: Arc::new(cache),
             state: Arc::new(Mutex::new(BackendState::new(member))),
@@ -133,9 +136,18 @@ impl Backend {
     }
 
     /// The same on every gateway that reaches it at the same address. Loopback on another host
-    /// is another address.
+    /// is another address. Backends that share an address differ by their ids.
     pub(crate) fn key(&self) -> u64 {
-        self.key
+        self.key ^ if self.has_twin { xxhash_rust::xxh3::xxh3_64(self.id.as_bytes()) } else { 0 }
+    }
+
+    pub(in crate::routing::fleet) fn mark_twins(all: &mut [Arc<Self>]) {
+        let mut at_address = HashMap::<u64, usize>::new();
+        all.iter().for_each(|backend| *at_address.entry(backend.key).or_default() += 1);
+        for backend in all.iter_mut().filter(|it| it.has_twin != (at_address[&it.key] > 1)) {
+            *backend =
+                Arc::new(Self { has_twin: !backend.has_twin, ..backend.renamed(&backend.id) });
+        }
     }
 
     pub(crate) fn is_drained(&self) -> bool {
@@ -182,9 +194,8 @@ impl Backend {
         self.lock().can_serve(now)
     }
 
-    /// Requests that the process being replaced still has there.
-    pub(crate) fn set_predecessor_load(&self, requests: usize) {
-        self.lock().load.set_predecessors(requests);
+    pub(crate) fn own_requests(&self) -> usize {
+        self.lock().load.requests()
     }
 
     /// Its totals follow it through a change of id.

@@ -1,4 +1,4 @@
-//! What other gateways have on a backend.
+//! What other gateways, and the other processes of an upgrade, have on a backend.
 
 use std::ops::Add;
 
@@ -24,6 +24,11 @@ impl PeerLoad {
     pub(super) fn new(counts: [usize; 4], context: Tokens, memory: Tokens) -> Self {
         let [a, b, c, d] = counts.map(|count| count as u32);
         Self::from([a, b, c, d, context.0 as u32, memory.0 as u32])
+    }
+
+    /// Of requests of which nothing else is known.
+    pub(crate) fn of_requests(count: usize) -> Self {
+        Self::new([count, 0, 0, count], Tokens::ZERO, Tokens::ZERO)
     }
 
     pub(super) fn context(self) -> Tokens {

@@ -28,13 +28,13 @@ impl Scrape {
     pub(super) fn after(before: Option<&Self>, gauges: Gauges, load: &Load, now: Instant) -> Self {
         let there = gauges.running.unwrap_or(0.0) + gauges.waiting.unwrap_or(0.0);
         // Gauges lag, so requests that ended since the last scrape may still be in them.
-        let ours = load.shared_requests().max(before.map_or(0, |scrape| scrape.ours));
+        let ours = load.all_requests().max(before.map_or(0, |scrape| scrape.ours));
         Self {
             gauges,
             at: now,
             hit_rate: hit_rate(before, &gauges).clamp(0.0, 1.0),
-            others: (there - (ours + load.predecessors()) as f64).max(0.0),
-            ours: load.shared_requests(),
+            others: (there - ours as f64).max(0.0),
+            ours: load.all_requests(),
         }
     }
 

@@ -171,7 +171,7 @@ impl Snapshot {
                 paper: model.paper.coefficients,
             },
             load: LoadNow {
-                requests: load.shared_requests(),
+                requests: load.all_requests(),
                 all_requests: load.all_requests(),
                 factor: load.factor(context_cost),
                 memory: load.memory(),

@@ -151,8 +151,7 @@ impl Assignment {
             sent: load.sent(),
             beside,
             memory: (load.memory() - own).max(Tokens::ZERO),
-            has_strangers: load.predecessors() > 0
-                || backend.scrape().is_some_and(|scrape| scrape.others > 0.0),
+            has_strangers: backend.scrape().is_some_and(|scrape| scrape.others > 0.0),
         }
     }
 

@@ -83,7 +83,7 @@ impl Plan {
             expected_output: question.expected_output,
             load_factor: backend.load.factor(context_cost),
             prefill_until: backend.load.prefill.sent(),
-            contended: backend.load.shared_requests() > 0,
+            contended: backend.load.all_requests() > 0,
             prefills_alone: backend.load.decoding_context().is_some()
                 && !winner.crowded
                 && model.loaded,

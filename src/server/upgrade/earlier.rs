@@ -1,43 +1,66 @@
-//! What a dio 0.6.0 process counts and stores while it drains. It has no database, so it sends
-//! that to whichever process answers on the control socket.
+//! A dio 0.6.0 that still drains. It has no database and trades no bulletins on the control socket,
+//! so it sends its load, and what it counts and stores, in messages of its own.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::path::Path;
-use std::time::Duration;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustix::process::{Pid, test_kill_process};
 use serde::Deserialize;
 
-use super::Overlap;
+use crate::cluster::Bulletins;
 use crate::gateway::{ClusterStatus, Gateway};
-use crate::server::control::{self, Leftovers, Request};
+use crate::routing::Backend;
+use crate::server::control::{self, Leftovers, Load, LoadReply, Request};
 
+/// A process that stopped telling its load was killed.
+const EXPIRY: Duration = Duration::from_secs(3);
 const PATIENCE: Duration = Duration::from_secs(2);
 /// Each draining process has one batch on its way, so few ids need be kept.
 const IDS_KEPT: usize = 1024;
 
 #[derive(Default)]
-pub(in crate::server) struct LeftoverPost {
+pub(in crate::server) struct EarlierProcesses {
     /// The ids of the batches that this process has taken in.
     received: Mutex<VecDeque<u64>>,
-    senders: Mutex<BTreeSet<u32>>,
+    /// By pid.
+    heard_at: Mutex<BTreeMap<u32, Instant>>,
 }
 
-impl LeftoverPost {
-    pub(in crate::server) fn expect_from(&self, pid: u32) {
-        self.senders.lock().insert(pid);
+impl EarlierProcesses {
+    pub(in crate::server) fn trade_load(
+        &self,
+        gateway: &Gateway,
+        pid: u32,
+        load: &Load,
+        is_drained: impl Fn(&Backend) -> bool,
+    ) -> LoadReply {
+        self.heard_at.lock().insert(pid, Instant::now());
+        let lineage = gateway.store.lineage.load(Relaxed);
+        gateway
+            .hear(Bulletins::of_0_6_0(pid, lineage, &gateway.router, load, is_drained), Some(pid));
+        let overlap = gateway.overlap();
+        let (others, marks) = (gateway.measured_views().iter())
+            .map(|view| {
+                let (id, all) = (view.id.to_string(), view.in_flight + overlap.requests_on(view));
+                let others = all.saturating_sub(load.get(&id).copied().unwrap_or(0));
+                ((id.clone(), others), (id, view.drained))
+            })
+            .unzip();
+        LoadReply { others, marks }
     }
 
-    /// Whether a process that may send more still runs.
-    pub(in crate::server) fn is_awaited(&self, overlap: &Overlap) -> bool {
+    /// Whether one that may send more still runs.
+    pub(in crate::server) fn is_awaited(&self) -> bool {
         let runs = |pid| {
             i32::try_from(pid)
                 .ok()
                 .and_then(Pid::from_raw)
                 .is_some_and(|pid| test_kill_process(pid).is_ok())
         };
-        self.senders.lock().iter().any(|&pid| overlap.has(pid) && runs(pid))
+        self.heard_at.lock().iter().any(|(&pid, at)| at.elapsed() < EXPIRY && runs(pid))
     }
 
     pub(in crate::server) fn receive(&self, gateway: &Gateway, leftovers: Leftovers) {
