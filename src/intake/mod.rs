@@ -26,7 +26,7 @@ pub(crate) use self::content::{Content, Reader};
 use self::objects::Objects;
 pub(crate) use self::passage::Passage;
 pub(crate) use self::passed::KeyUse;
-pub(crate) use self::pools::{Lookup, look_up, why_not_found};
+pub(crate) use self::pools::{Lookup, is_listing, look_up, why_not_found};
 pub(crate) use self::review::review;
 use crate::api::{BatchInput, Envelope, Need, Patch, Problem, Route};
 use crate::clients::{Expectation, Meter, Ownership};

@@ -46,7 +46,7 @@ fn is_too_early_for(asker: Asker<'_>, model: Option<&str>, pool: &Pool, now: Ins
             && is_any(&|backend| backend.member().spec.models.is_empty()))
 }
 
-fn is_listing(backend: &Backend, now: Instant) -> bool {
+pub(crate) fn is_listing(backend: &Backend, now: Instant) -> bool {
     let is_alive = matches!(backend.condition(now), Condition::Up | Condition::Starting);
     let is_for_use = !backend.is_drained() && !backend.member().spec.down;
     backend.facts().is_none() && is_alive && is_for_use && !backend.member().spec.is_marked_paid()

@@ -10,13 +10,16 @@ use super::body::Room;
 use super::encoding::{Undecoded, decode};
 use super::redirect::Prefixes;
 use crate::api::{Problem, Route};
-use crate::clients::Limited;
+use crate::clients::{Limited, Ownership};
 use crate::gateway::{Gateway, off_thread_if_large};
 use crate::intake::{self, Admitted, Arrival, Asker, KeyUse, Lookup, Passage, Reader};
 use crate::model::{Instant, Millis};
+use crate::routing::Backend;
 
 /// How long a request waits for a backend that has yet to list its models.
 const DISCOVERY_WAIT: Duration = Duration::from_secs(2);
+/// Backends are asked together, and all that waited must not go to the first that answers.
+const WAIT_FOR_THE_REST: Duration = Duration::from_millis(50);
 
 /// How the request that a backend gets differs from the client's.
 #[derive(Default)]
@@ -78,7 +81,7 @@ impl Preparation<'_> {
             owners => owners.unwrap_or_default(),
         };
         if let Some(model) = content.model() {
-            await_model(gateway, asker, model).await;
+            await_model(gateway, asker, model, &owners).await;
         }
         // Which alias applies is known only once the models are.
         if let Some(alias) = content.alias_with_defaults(asker) {
@@ -102,14 +105,30 @@ impl Preparation<'_> {
     }
 }
 
-async fn await_model(gateway: &Gateway, asker: Asker<'_>, model: Option<&str>) {
+async fn await_model(
+    gateway: &Gateway,
+    asker: Asker<'_>,
+    model: Option<&str>,
+    owners: &[Ownership],
+) {
     let look_up = || intake::look_up(asker, model, gateway.now());
-    if look_up() == Lookup::Unknown {
+    let is_any_listing = |counts: &(dyn Fn(&Backend) -> bool + Sync)| {
+        let backends = gateway.router.backends();
+        backends.iter().any(|backend| intake::is_listing(backend, gateway.now()) && counts(backend))
+    };
+    // Until it has listed the model, the backend that holds a stored thing seems to lack it.
+    let is_holder = |backend: &Backend| owners.iter().any(|it| it.holder == backend.holder());
+    let is_early =
+        |lookup| lookup == Lookup::Listing || (!owners.is_empty() && is_any_listing(&is_holder));
+    let mut lookup = look_up();
+    if lookup == Lookup::Unknown {
         Box::pin(gateway.fleet.refresh_models()).await;
+        lookup = look_up();
     }
-    if look_up() == Lookup::Listing {
-        Box::pin(gateway.fleet.waiters.until(DISCOVERY_WAIT, || look_up() != Lookup::Listing))
-            .await;
+    if is_early(lookup) {
+        let waiters = &gateway.fleet.waiters;
+        Box::pin(waiters.until(DISCOVERY_WAIT, || !is_early(look_up()))).await;
+        Box::pin(waiters.until(WAIT_FOR_THE_REST, || !is_any_listing(&|_| true))).await;
     }
 }
 
@@ -142,8 +161,8 @@ mod tests {
     use futures_util::FutureExt;
 
     use super::*;
-    use crate::clients::{Expectation, Meter};
-    use crate::config::{Address, BackendSpec, ClientSpec, Settings};
+    use crate::clients::{Expectation, Meter, ObjectKey};
+    use crate::config::{Address, BackendSpec, ClientId, ClientSpec, Settings};
     use crate::model::PromptSize;
     use crate::routing::Policy;
     use crate::waiters::ended;
@@ -165,17 +184,30 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_request_goes_on_as_soon_as_a_backend_has_listed_its_models() {
+    async fn a_request_goes_on_as_soon_as_the_backend_that_it_needs_has_listed_its_models() {
         let (gateway, mock) =
             (gateway(), dio_mock::Mock::start(dio_mock::Config::instant()).unwrap());
-        let backend = BackendSpec::new("b".to_owned(), Address::parse(&mock.url()).unwrap());
-        let settings = Settings { backends: vec![backend], ..Settings::default() };
+        let silent = BackendSpec::new("a".to_owned(), Address::parse(&mock.url()).unwrap());
+        let known = BackendSpec { id: "b".into(), models: vec!["known".into()], ..silent.clone() };
+        let settings = Settings { backends: vec![silent, known], ..Settings::default() };
         gateway.fleet.apply(&settings).await;
         let asker = Asker { router: &gateway.router, settings: &settings, client: None };
-        let mut waiting = [Some(Box::pin(await_model(&gateway, asker, Some("mock-model"))))];
-        assert!(ended(&mut waiting).is_empty());
+        let holder = gateway.router.backends()[0].holder();
+        let stored = [Ownership {
+            key: ObjectKey(1),
+            holder,
+            owner: ClientId::UNNAMED,
+            is_response: true,
+            is_fresh: true,
+        }];
+        let wait = |model, owners| Box::pin(await_model(&gateway, asker, Some(model), owners));
+        assert!(wait("known", &[]).now_or_never().is_some());
+        let mut waiting = [wait("mock-model", &[]), wait("known", &stored)].map(|mut wait| {
+            assert!((&mut wait).now_or_never().is_none());
+            Some(wait)
+        });
         gateway.fleet.refresh_models().await;
-        assert_eq!(ended(&mut waiting), [0]);
+        assert_eq!(ended(&mut waiting), [0, 1]);
     }
 
     #[tokio::test]
