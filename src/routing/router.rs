@@ -12,13 +12,13 @@ use super::faults::{Killers, RetryBudget};
 use super::history::History;
 use super::peers::Outbox;
 use crate::routing::fleet::membership::{Change, Membership};
-use crate::routing::fleet::pool::Replicas;
 use crate::routing::learning::assignment::Order;
 use crate::routing::learning::saved::Unclaimed;
+use crate::routing::pool::Replicas;
 use crate::routing::pricing::decide::{Standing, decide};
 use crate::routing::pricing::estimate::{Ahead, Question};
 
-use super::queue::holding::Hold;
+use super::pricing::holding::Hold;
 use super::queue::line::Wait;
 use super::*;
 use crate::config::{Alias, Priority, Settings, untagged};

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::cache::{Arrival, Capacity, Expected, OpenTurn, Placement};
 use super::fleet::backend::BackendState;
 use super::pricing::estimate::{Estimate, Question};
-use super::queue::holding::latest_start;
+use super::pricing::holding::latest_start;
 use super::{Backend, Inquiry, Router};
 use crate::config::{Settings, StrategyName};
 use crate::model::{Instant, Tokens, Work};

@@ -12,7 +12,7 @@ use super::engine::{EngineCache, Expected, LongPrompt, Placement};
 use super::residents::ResidentId;
 use crate::model::{ByteCount, Instant, Millis, Prompt};
 use crate::routing::Request;
-use crate::routing::learning::mean::Mean;
+use crate::routing::mean::Mean;
 
 /// Beyond this many, the one that was heard from longest ago is forgotten.
 const MOST_REMEMBERED: usize = 50_000;

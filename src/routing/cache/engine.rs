@@ -19,7 +19,7 @@ use super::{Templates, bytes_before};
 use crate::engines::Gauges;
 use crate::model::{Instant, Millis, Pace, Tokens};
 use crate::routing::Request;
-use crate::routing::learning::sizes::Sizes;
+use crate::routing::sizes::Sizes;
 
 const MOST_WRITTEN_AT_ONCE: u64 = 1 << 28;
 /// Until the engine says: 25 GB/s, at 128 KiB a token.

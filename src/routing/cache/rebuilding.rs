@@ -5,7 +5,7 @@
 //! The constants were tuned in virtual time, for the mean turn.
 
 use crate::model::Millis;
-use crate::routing::learning::mean::Mean;
+use crate::routing::mean::Mean;
 
 /// Less serves more turns, and makes waits longer.
 const SHARE: f64 = 0.08;

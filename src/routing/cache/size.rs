@@ -5,7 +5,7 @@
 //! that hold more and less than they say.
 
 use crate::model::Tokens;
-use crate::routing::learning::mean::Mean;
+use crate::routing::mean::Mean;
 
 /// Of a cache whose size is not known. Too large costs one miss, and too small gives up hits.
 const GUESS: Tokens = Tokens(2e6);

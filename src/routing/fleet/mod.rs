@@ -5,4 +5,3 @@ pub(super) mod backend;
 pub(super) mod canary;
 pub(super) mod membership;
 pub(super) mod models;
-pub(super) mod pool;

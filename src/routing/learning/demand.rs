@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use crate::config::Settings;
 use crate::model::{Instant, Millis, Tokens};
-use crate::routing::learning::mean::Mean;
+use crate::routing::mean::Mean;
 use crate::routing::pricing::estimate::{Estimate, Question};
 use crate::routing::{LatencyBudget, Pool, Replica, Router};
 

@@ -2,6 +2,4 @@
 
 pub(super) mod assignment;
 pub(super) mod demand;
-pub(super) mod mean;
 pub(super) mod saved;
-pub(super) mod sizes;

@@ -8,8 +8,8 @@ use crate::model::{Instant, Millis, Tokens};
 use crate::routing::Condition;
 use crate::routing::pricing::admission::{self, BudgetCheck, LatencyBudget};
 use crate::routing::pricing::estimate::{Estimate, Exclusion, Question};
+use crate::routing::pricing::holding::{Hold, HoldReason};
 use crate::routing::pricing::strategy::{Ranking, Reason, Selection, lowest};
-use crate::routing::queue::holding::{Hold, HoldReason};
 
 /// A budget that is all but spent is still checked, and is never zero.
 const LEAST_BUDGET: Millis = Millis(1.0);

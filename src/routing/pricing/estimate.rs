@@ -12,10 +12,10 @@ use crate::model::{Instant, Millis, Tokens, Work};
 use crate::routing::cache::{CacheView, LongPrompt, Prospect};
 use crate::routing::fleet::backend::Snapshot;
 use crate::routing::fleet::canary::Side;
-use crate::routing::fleet::pool::Replicas;
-use crate::routing::learning::sizes::Sizes;
+use crate::routing::pool::Replicas;
+use crate::routing::pricing::pacing;
 use crate::routing::pricing::strategy::Price;
-use crate::routing::queue::pacing;
+use crate::routing::sizes::Sizes;
 use crate::routing::{Condition, Inquiry, Pool, Replica, Request, Rights, Tried};
 
 /// Our count of KV memory misses what the engine shares between requests, so a backend is out of

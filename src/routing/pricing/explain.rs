@@ -10,7 +10,7 @@ use crate::routing::fleet::backend::Rates;
 use crate::routing::history::CostRecord;
 use crate::routing::pricing::decide::{Standing, budget_of, decide};
 use crate::routing::pricing::estimate::Ahead;
-use crate::routing::queue::holding::latest_start;
+use crate::routing::pricing::holding::latest_start;
 use crate::routing::{Condition, Inquiry, Router};
 
 #[derive(Debug, Serialize)]

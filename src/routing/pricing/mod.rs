@@ -4,5 +4,7 @@ pub(super) mod admission;
 pub(super) mod decide;
 pub(super) mod estimate;
 pub(super) mod explain;
+pub(super) mod holding;
+pub(super) mod pacing;
 pub(super) mod policy;
 pub(super) mod strategy;

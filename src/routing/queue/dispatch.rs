@@ -6,7 +6,6 @@ use std::task::Waker;
 
 use fastrand::Rng;
 
-use super::holding::HoldReason;
 use super::line::{Served, Wait};
 use super::peer_lines::Yield;
 use super::waiting::{Answer, QueuePlace, Waiter};
@@ -14,6 +13,7 @@ use crate::config::Priority;
 use crate::model::{Instant, Work};
 use crate::routing::pricing::decide::Standing;
 use crate::routing::pricing::estimate::Ahead;
+use crate::routing::pricing::holding::HoldReason;
 use crate::routing::router::Decided;
 use crate::routing::{Assignment, Backend, Inquiry, Pool, Refusal, Router, Sender};
 

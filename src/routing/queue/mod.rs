@@ -1,10 +1,7 @@
 //! Every request that waits in the gateway, and who goes next.
 
 pub(super) mod dispatch;
-pub(super) mod holding;
 pub(super) mod line;
-pub(super) mod pacing;
 pub(super) mod peer_lines;
-pub(super) mod shares;
 pub(super) mod view;
 pub(super) mod waiting;

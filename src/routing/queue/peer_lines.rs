@@ -13,7 +13,7 @@ use super::line::Wait;
 use crate::config::{ClientId, Priority};
 use crate::model::{Instant, Millis};
 use crate::routing::Sender;
-use crate::routing::queue::shares::Shares;
+use crate::routing::shares::Shares;
 
 /// Another gateway takes a place within two rounds of the store. Judgements, as are the margins:
 /// a closer order is not worth a place that stands empty.

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::holding::HoldReason;
 use super::line::{Served, Wait};
 use crate::config::Priority;
 use crate::model::{Instant, Millis, Tokens};
 use crate::routing::Pool;
+use crate::routing::pricing::holding::HoldReason;
 
 pub(crate) struct HeldView {
     pub(crate) request: Arc<str>,

@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::holding::Hold;
 use super::line::{Line, SharedRoom, Ticket, Wait};
 use crate::config::Priority;
 use crate::model::Instant;
+use crate::routing::pricing::holding::Hold;
 use crate::routing::{Assignment, Backend, Inquiry, Pool, Refusal};
 
 pub(crate) struct Waiter {

@@ -7,7 +7,7 @@
 //! [`Learner`]: super::Learner
 
 use crate::model::{Pace, Tokens};
-use crate::routing::learning::mean::Mean;
+use crate::routing::mean::Mean;
 
 /// Until something is learned. Judgements: GPUs have been measured at 18,000 to 26,000 in prefill,
 /// where models with sliding windows are far above, and at 88,000 to 289,000 in decode.

@@ -9,7 +9,7 @@ use super::predictors::Predictors;
 use super::speed::Learner;
 use crate::config::Settings;
 use crate::model::{Instant, Millis};
-use crate::routing::learning::mean::Mean;
+use crate::routing::mean::Mean;
 
 /// Until a load was timed. A judgement: a few gigabytes from a local disk.
 const COLD_LOAD_GUESS: Millis = Millis::seconds(5.0);

@@ -17,7 +17,7 @@ use crate::routing::fleet::backend::{
     BackendState, ModelState, Workload, fast_share, token_feature,
 };
 use crate::routing::history::History;
-use crate::routing::learning::mean::Mean;
+use crate::routing::mean::Mean;
 use crate::routing::{PredictionRecord, Replica};
 
 /// Fewer tokens at a stream's end are too few to time. A judgement.

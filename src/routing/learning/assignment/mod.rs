@@ -18,7 +18,7 @@ use crate::routing::cache::Expected;
 use crate::routing::fleet::backend::InFlight;
 use crate::routing::pricing::estimate::{Estimate, Forecast, Question};
 use crate::routing::pricing::strategy::Reason;
-use crate::routing::queue::shares::Charge;
+use crate::routing::shares::Charge;
 use crate::routing::{
     Condition, DecisionRecord, Findings, Inquiry, Member, Pool, Replica, Request,
 };

@@ -5,9 +5,9 @@ use crate::model::{Instant, Millis, Tokens, Work};
 use crate::routing::LatencyBudget;
 use crate::routing::cache::Expected;
 use crate::routing::fleet::backend::{BackendState, ContextCost, ModelState, Rates};
-use crate::routing::learning::sizes::Sizes;
 use crate::routing::pricing::estimate::Forecast;
 use crate::routing::pricing::strategy::Reason;
+use crate::routing::sizes::Sizes;
 
 /// A prediction below this share of the budget is never near a refusal, so its error is no guide.
 /// Tuned in virtual time.

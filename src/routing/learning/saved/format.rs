@@ -14,8 +14,8 @@ use crate::model::{Lenient, Millis, Pace, Tokens};
 use crate::routing::fleet::backend::{
     Coefficients, ContextCost, Learner, ModelState, Predictors, Rates,
 };
-use crate::routing::learning::mean::Mean;
-use crate::routing::learning::sizes::Sizes;
+use crate::routing::mean::Mean;
+use crate::routing::sizes::Sizes;
 
 /// A file may hold anything, so what is read is brought within these.
 const LONGEST_COLD_LOAD_MS: f64 = 1e7;

@@ -26,7 +26,7 @@ use super::{Price, Ranking, Reason, Selection, Terms, lowest, sample, with_room}
 use crate::config::Ablation;
 use crate::model::{Millis, Tokens, Work};
 use crate::routing::cache::{Affinity, Prospect, Turn};
-use crate::routing::learning::mean::Mean;
+use crate::routing::mean::Mean;
 use crate::routing::pricing::estimate::{Estimate, Question};
 
 /// A backend that was never tried looks a little better than the median, so that it is tried.

@@ -13,13 +13,13 @@ use crate::routing::faults::Unserved;
 use crate::routing::fleet::backend::{Rates, SharedModel, Snapshot, fast_share};
 use crate::routing::fleet::canary::Canaries;
 use crate::routing::learning::demand::Demand;
-use crate::routing::learning::sizes::Sizes;
 use crate::routing::pricing::admission::RecentLatencies;
 use crate::routing::pricing::strategy::{PhasedMemory, Rotation};
 use crate::routing::queue::line::Wait;
 use crate::routing::queue::peer_lines::PeerLines;
-use crate::routing::queue::shares::Shares;
 use crate::routing::queue::waiting::ModelLine;
+use crate::routing::shares::Shares;
+use crate::routing::sizes::Sizes;
 use crate::routing::{Backend, Findings, Inquiry, Request};
 
 /// It outlives changes to its backends.

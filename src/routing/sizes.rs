@@ -2,7 +2,7 @@
 
 use crate::model::{ByteCount, Tokens, Usage, Work};
 use crate::routing::Request;
-use crate::routing::learning::mean::Mean;
+use crate::routing::mean::Mean;
 
 /// Until the first reply tells. About right for English text and for chat.
 const BYTES_PER_TOKEN_GUESS: f64 = 4.0;
