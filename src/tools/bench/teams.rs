@@ -256,8 +256,9 @@ mod tests {
 
     #[test]
     fn the_first_chat_finds_room_in_a_flood_that_had_the_fleet_to_itself() {
-        for (label, flood) in &FLOODS[4..] {
-            let figures @ [earliest, p95, .., alone] = flood.figures(ENGINE, 1).unwrap();
+        for ((label, flood), engine) in FLOODS[4..].iter().zip([Profile::H100With8B.spec(), ENGINE])
+        {
+            let figures @ [earliest, p95, .., alone] = flood.figures(engine, 1).unwrap();
             assert!(earliest <= 1000.0 && p95 <= 500.0 && alone >= 0.95, "{label}: {figures:?}");
         }
     }

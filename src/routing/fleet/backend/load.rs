@@ -244,9 +244,7 @@ impl Load {
     /// A scrape shows that this many of our requests wait. Whole replies hide their first token,
     /// but the requests that wait in an engine are its newest.
     pub(super) fn saw_waiting(&mut self, waiting: usize, now: Instant) {
-        if waiting == 0 {
-            self.prefill.saw_no_queue(now);
-        }
+        self.prefill.scraped(waiting > 0, now);
         let may_wait = |one: &&InFlight| !one.started && one.request.work != Work::Opaque;
         let mut newest: Vec<&InFlight> = self.iter().filter(may_wait).collect();
         newest.sort_unstable_by(|a, b| b.prefill_from.0.total_cmp(&a.prefill_from.0));

@@ -105,13 +105,12 @@ impl PrefillClock {
                 known => Some(known.map_or(speed, |known| known.midpoint(speed))),
             }
         });
-        (self.queue, self.no_queue) =
-            (Some(SeenQueue { front, seen_at: now, tokens_per_ms }), None);
+        self.queue = Some(SeenQueue { front, seen_at: now, tokens_per_ms });
         (self.backlog, self.at) = (self.sent - front, now);
     }
 
-    pub(super) fn saw_no_queue(&mut self, now: Instant) {
-        self.no_queue = Some((now, self.sent));
+    pub(super) fn scraped(&mut self, has_waiters: bool, now: Instant) {
+        self.no_queue = (!has_waiters).then_some((now, self.sent));
     }
 
     /// It bounds the backlog where the learned rate is too slow.
