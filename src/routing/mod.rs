@@ -3,6 +3,7 @@
 //! [`decide`] is the heart: it prices a request on each backend, applies admission and lets the
 //! strategy choose. [`Router`] holds the state that it reads, and carries its decisions out.
 
+mod assigning;
 mod cache;
 mod faults;
 mod fleet;
@@ -13,6 +14,7 @@ mod peers;
 mod pool;
 mod pricing;
 mod queue;
+mod reports;
 mod request;
 mod rights;
 mod router;

@@ -15,7 +15,7 @@ impl Router {
     pub(crate) fn begin_turn(&self, inquiry: &mut Inquiry, now: Instant) -> Option<OpenTurn> {
         let Inquiry { request, pool, settings, .. } = &*inquiry;
         let is_long =
-            || pool.prompt_tokens(request).whole() >= self.shortest_followed.load(Relaxed);
+            || pool.prompt_tokens(request).whole() >= self.caches.shortest_followed.load(Relaxed);
         if request.work != Work::Generate || !self.follows_conversations(settings) || !is_long() {
             return None;
         }
@@ -66,7 +66,7 @@ impl Router {
             stated.map(|it| it.short_prompt().whole())
         };
         let shortest = self.backends().iter().filter_map(|backend| tick(backend)).min();
-        self.shortest_followed.store(shortest.unwrap_or(u64::MAX), Relaxed);
+        self.caches.shortest_followed.store(shortest.unwrap_or(u64::MAX), Relaxed);
     }
 
     pub(super) fn follows_conversations(&self, settings: &Settings) -> bool {

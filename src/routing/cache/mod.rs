@@ -22,6 +22,8 @@ pub(crate) use self::replies::{CacheCheck, LostHit};
 pub(super) use self::replies::{Reply, Traffic};
 pub(super) use self::size::Capacity;
 use self::templates::Templates;
+use std::sync::atomic::AtomicU64;
+
 use super::Request;
 use crate::config::Settings;
 use crate::model::{Block, ByteCount, Tokens, Work};
@@ -42,6 +44,10 @@ pub(crate) struct Caches {
     pub(super) conversations: Conversations,
     /// Stands in for the index where no decision needs that.
     sessions: LastBackend,
+    /// Keys the prefix hashes.
+    pub(super) seed: AtomicU64,
+    /// In tokens. A shorter prompt is no long conversation's, and none is while no size is known.
+    pub(super) shortest_followed: AtomicU64,
 }
 
 /// How full a table is.
@@ -65,12 +71,14 @@ pub(crate) struct CacheView<'a> {
 }
 
 impl Caches {
-    pub(super) fn new(settings: &Settings) -> Self {
+    pub(super) fn new(settings: &Settings, seed: u64) -> Self {
         Self {
             index: PrefixIndex::new(settings.prefix_index_blocks),
             openings: LastBackend::new(settings.affinity_cache_size),
             conversations: Conversations::default(),
             sessions: LastBackend::new(settings.affinity_cache_size),
+            seed: AtomicU64::new(seed),
+            shortest_followed: AtomicU64::new(u64::MAX),
         }
     }
 

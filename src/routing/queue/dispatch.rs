@@ -11,10 +11,10 @@ use super::peer_lines::Yield;
 use super::waiting::{Answer, QueuePlace, Waiter};
 use crate::config::Priority;
 use crate::model::{Instant, Work};
+use crate::routing::assigning::Decided;
 use crate::routing::pricing::decide::Standing;
 use crate::routing::pricing::estimate::Ahead;
 use crate::routing::pricing::holding::HoldReason;
-use crate::routing::router::Decided;
 use crate::routing::{Assignment, Backend, Inquiry, Pool, Refusal, Router, Sender};
 
 /// Waiters that may decline a free backend, in one pass, before the rest are left for later. It

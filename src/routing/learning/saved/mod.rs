@@ -78,7 +78,7 @@ impl Saved {
     pub(crate) fn restore(mut self, router: &Router, now: Instant) -> Vec<String> {
         let mut notices = Vec::new();
         if (OLDEST_USEFUL_SCHEME..=INDEX_SCHEME).contains(&self.index_scheme) {
-            router.seed.store(self.seed, Relaxed);
+            router.caches.seed.store(self.seed, Relaxed);
         } else if !self.backends.is_empty() {
             notices.push(
                 "the saved prefix index has another scheme and is dropped; the rest is loaded"

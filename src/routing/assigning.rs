@@ -1,0 +1,146 @@
+//! Asks for a decision, and carries it out.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use fastrand::Rng;
+
+use super::learning::assignment::Order;
+use super::pool::Replicas;
+use super::pricing::decide::{Standing, decide};
+use super::pricing::estimate::{Ahead, Question};
+use super::pricing::holding::Hold;
+use super::pricing::strategy::{Ranking, Reason};
+use super::{Assignment, Dropped, Inquiry, LatencyBudget, Refusal, Router};
+use crate::config::Priority;
+use crate::model::{Instant, Millis, Work};
+
+/// What came of one decision.
+pub(super) enum Decided {
+    Assigned(Box<Assignment>),
+    Refused(Refusal),
+    Held(Hold),
+    /// `awaited` is the key of the backend that it would choose.
+    MustWait {
+        whole_pool_is_full: bool,
+        awaited: Option<u64>,
+        predicted: Millis,
+    },
+}
+
+impl Router {
+    /// Frees the place of an attempt that gave no whole reply.
+    pub(crate) fn drop_attempt(&self, assignment: Assignment, why: Dropped, now: Instant) {
+        assignment.abandon(why, &self.caches, now);
+    }
+
+    pub(super) fn decide_and_commit(
+        &self,
+        inquiry: &Inquiry,
+        standing: Standing,
+        ahead: &Ahead,
+        now: Instant,
+        rng: &mut Rng,
+    ) -> Decided {
+        let (replicas, ranking) = (inquiry.pool.replicas.load(), self.ranking(&inquiry.settings));
+        let question = self.question(inquiry, &replicas, ahead, now);
+        let decision = decide(&question, &ranking, standing, rng);
+        if decision.waits_for_successor(&question, standing) {
+            return Decided::MustWait {
+                whole_pool_is_full: false,
+                awaited: None,
+                predicted: Millis::ZERO,
+            };
+        }
+        if let Some(hold) = decision.hold {
+            return Decided::Held(hold);
+        }
+        self.history.count_decision(&decision, standing, inquiry.tried.is_retry);
+        if let Some(refusal) = decision.refusal {
+            if matches!(refusal, Refusal::Shed { .. }) {
+                inquiry.pool.latencies.lock().last_shed_at = Some(now);
+            }
+            return Decided::Refused(refusal);
+        }
+        if let Some(choice) = decision.choice
+            && !matches!(choice.reason, Reason::AllFull | Reason::Trial)
+        {
+            ranking.chosen(&question, &decision.options, choice);
+        }
+        let assigned = decision.winner().and_then(|(winner, reason)| {
+            let queued =
+                if let Standing::Waiting(waited) = standing { waited } else { Millis::ZERO };
+            let uses_slopes = ranking.uses_slopes();
+            let has_alternative = decision.has_healthy_option() || inquiry.tried.has_fallback;
+            let order = Order {
+                inquiry,
+                question: &question,
+                winner,
+                reason,
+                has_alternative,
+                queued,
+                is_from_line: matches!(standing, Standing::Waiting(_)),
+                batch_waits: self.queue_depth_of(Priority::Batch) > 0,
+                uses_slopes,
+            };
+            let mut assignment = Assignment::start(&order)?;
+            self.history.flow.attempts.fetch_add(1, Relaxed);
+            if inquiry.request.work != Work::Opaque {
+                let expected =
+                    self.note_in_cache(&question, winner, question.prompt - winner.cached);
+                assignment.expect(expected);
+                inquiry.pool.demand.lock().note_size(&question, winner);
+                self.outbox.sent(&order, &assignment);
+                let name = if ranking.replaces_ranking() {
+                    "custom"
+                } else {
+                    inquiry.settings.strategy.name()
+                };
+                let (options, choice) = (&decision.options, (winner, reason));
+                assignment.backend.decision =
+                    Some(self.history.record_dispatch(&question, options, choice, name));
+            }
+            Some(Decided::Assigned(assignment))
+        });
+        assigned.unwrap_or_else(|| Decided::MustWait {
+            whole_pool_is_full: decision.whole_pool_is_full(),
+            awaited: decision.choice.map(|it| decision.options[it.option].replica.backend.key()),
+            predicted: decision.earliest_first_token(),
+        })
+    }
+
+    pub(super) fn question<'a>(
+        &'a self,
+        Inquiry { request, pool, settings, rights, tried }: &'a Inquiry,
+        replicas: &'a Replicas,
+        ahead: &'a Ahead,
+        now: Instant,
+    ) -> Question<'a> {
+        let clocks = replicas.all.iter().map(|replica| &*replica.backend.cache);
+        let affinity = self.ranking(settings).affinity();
+        let needs_forecast =
+            LatencyBudget::of(request, &pool.name, settings).enforced || !self.policy.is_empty();
+        let mut cache = self.caches.look_up(request, pool.salt, affinity, needs_forecast, clocks);
+        let sizes = *pool.sizes.lock();
+        if tried.turn.is_some_and(|turn| turn.extends(&request.prompt, cache.longest())) {
+            cache.ignore_fork();
+        }
+        let shared = sizes.prompt_tokens(cache.shared());
+        Question {
+            canary: replicas.canaries.for_request(request, &replicas.all, &cache),
+            request,
+            rights,
+            tried,
+            settings,
+            pool,
+            replicas,
+            sizes,
+            prompt: sizes.prompt_tokens(request.prompt.bytes),
+            shared,
+            expected_output: sizes.expected_output(request),
+            cache,
+            ahead,
+            queued_ahead: ahead.waiters as f64 / replicas.all.len().max(1) as f64,
+            now,
+        }
+    }
+}
