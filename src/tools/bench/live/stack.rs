@@ -12,7 +12,7 @@ use super::block_on;
 use super::client::Client;
 use super::process::Process;
 use crate::tools::bench::Ms;
-use crate::tools::bench::contender::Kind;
+use crate::tools::bench::contender::{self, Kind};
 use crate::tools::bench::error::BenchError;
 use crate::tools::bench::measure::Fate;
 use crate::tools::bench::scenario::{Becomes, Scenario};
@@ -59,7 +59,9 @@ impl Stack {
             scenario.engines.iter().enumerate().map(engine).collect::<Result<_, BenchError>>()?;
         let urls: Vec<String> = engines.iter().map(|(mock, _)| mock.url()).collect();
         let (router, url) = match kind {
-            Kind::Dio { settings, gateways: 1 } => (start_gateway(settings, &urls, port)?, None),
+            Kind::Dio { settings, gateways: 1 } => {
+                (start_gateway(settings, &urls, speed, port)?, None)
+            }
             Kind::Command(command) => {
                 let port = port_for_command().ok_or(BenchError::NoPort)?;
                 let engine = json!(engines.first().map(|(_, spec)| spec)).to_string();
@@ -149,6 +151,7 @@ impl Stack {
 fn start_gateway(
     settings: &str,
     urls: &[String],
+    speed: f64,
     port: Option<u16>,
 ) -> Result<Process, BenchError> {
     let binary = std::env::current_exe().map_err(BenchError::cannot("find dio"))?;
@@ -156,6 +159,12 @@ fn start_gateway(
         vec![binary.display().to_string(), "serve".into(), format!("--port={}", port.unwrap_or(0))];
     arguments
         .extend(urls.iter().enumerate().map(|(index, url)| format!("--backend=e{index}={url}")));
+    if let Ok(at) = contender::load(settings) {
+        // The bounds on a wait run as fast as the engines do.
+        for (flag, time) in [("max-hold", at.max_hold), ("queue-timeout", at.queue_timeout)] {
+            arguments.push(format!("--{flag}={:.0}ms", (time.as_secs_f64() * 1e3 / speed).ceil()));
+        }
+    }
     let hidden = if port.is_none() { "yes" } else { "" };
     Process::start(SERVE, &arguments, &[("SETTINGS", settings.into()), ("HIDDEN", hidden.into())])
 }
