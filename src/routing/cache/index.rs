@@ -1,6 +1,8 @@
 //! Which backends hold which prompt prefixes.
 //!
-//! One table maps a block to its holders, so one walk gives every backend's matched length.
+//! Each block has its holders, so one walk gives every backend's matched length. Blocks that follow
+//! one another lie side by side in a run, which a table finds by its first. So a long prompt costs a
+//! look-up only where it leaves a run, and not a miss in the processor's cache for each block.
 //! A holder's stamp is its [`EngineCache`] at the block's last use, and tells when the block is gone.
 //! The table itself is bounded by keeping two generations and dropping the older one whole.
 
@@ -9,16 +11,16 @@ use std::hash::{BuildHasherDefault, Hasher};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 
 use super::engine::EngineCache;
 use crate::model::{Block, ByteCount};
 
 const SHARDS: usize = 64;
-/// A new block is rarely in the processor's cache, and taking a lock waits for all earlier accesses.
-/// So shards share locks, and a long prompt's misses overlap. A judgement.
-const SHARDS_PER_LOCK: usize = 8;
+/// In blocks. A run is also at most this part of a shard's generation, which it leaves as one.
+const LONGEST_RUN: usize = 64;
+const RUNS_PER_GENERATION: usize = 8;
 /// Future uses of a prefix, over the whole fleet, that each fork so far promises. Tuned in
 /// virtual time.
 const REUSES_PER_FORK: f64 = 0.5;
@@ -27,7 +29,7 @@ const STAMP_BITS: u32 = 48;
 const HOLDERS_PER_ENTRY: usize = 4;
 
 pub(crate) struct PrefixIndex {
-    groups: Vec<Mutex<[Shard; SHARDS_PER_LOCK]>>,
+    shards: Vec<Mutex<Shard>>,
     generation_size: AtomicUsize,
     evictions: AtomicU64,
 }
@@ -51,12 +53,15 @@ struct Shard {
     young: Table,
     old: Table,
     young_weight: usize,
+    young_blocks: usize,
+    old_blocks: usize,
 }
 
-type Table = HashMap<u64, Entry, BuildHasherDefault<Prehashed>>;
+type Table = HashMap<u64, Vec<Entry>, BuildHasherDefault<Prehashed>>;
 
 #[derive(Default)]
 struct Entry {
+    key: u64,
     /// Slot above stamp, in slot order.
     holders: SmallVec<[u64; 2]>,
     /// Part of the hash of the block that last followed; 0 for none.
@@ -68,7 +73,7 @@ struct Entry {
 impl PrefixIndex {
     pub(crate) fn new(blocks: usize) -> Self {
         let index = Self {
-            groups: (0..SHARDS / SHARDS_PER_LOCK).map(|_| Mutex::default()).collect(),
+            shards: (0..SHARDS).map(|_| Mutex::default()).collect(),
             generation_size: AtomicUsize::new(0),
             evictions: AtomicU64::new(0),
         };
@@ -86,31 +91,28 @@ impl PrefixIndex {
         let is_live = |holder: &u64| {
             oldest.get(slot_of(*holder)).is_some_and(|&oldest| stamp_of(*holder) >= oldest)
         };
-        let (mut forks, mut holder_counts, mut successor) = (Vec::new(), Vec::new(), 0);
-        for block in blocks {
-            let shard = self.shard(block.hash ^ salt);
-            let entry = shard.get(block.hash ^ salt);
-            let Some(entry) = entry.filter(|entry| entry.holders.iter().any(is_live)) else {
-                break;
-            };
-            forks.push(entry.forks);
-            holder_counts.push(entry.holders.len());
-            successor = entry.successor;
-        }
-        // Who holds a block holds those before it. So from the end, a block that has no more
-        // holders than were found tells nothing new, as with most of a system prompt.
-        let mut found = 0;
-        for (at, &count) in holder_counts.iter().enumerate().rev() {
-            if count <= found {
-                continue;
-            }
-            let key = blocks[at].hash ^ salt;
-            let shard = self.shard(key);
-            for &holder in shard.get(key).iter().flat_map(|entry| &entry.holders) {
-                if is_live(&holder) && matches.depths[slot_of(holder)] == 0 {
-                    matches.depths[slot_of(holder)] = at as u32 + 1;
-                    found += 1;
+        let (mut forks, mut successor) = (Vec::new(), 0);
+        while let Some(first) = blocks.get(forks.len()) {
+            let (start, shard) = (forks.len(), self.shard(first.hash ^ salt));
+            let run = shard.get(first.hash ^ salt);
+            let known = &run[..common_length(run, &blocks[start..], salt)];
+            let held = known.iter().take_while(|entry| entry.holders.iter().any(is_live)).count();
+            // Who holds a block holds those before it. So from the end, a block that has no more
+            // holders than were found tells nothing new, as with most of a system prompt.
+            let mut found = 0;
+            for (at, entry) in known[..held].iter().enumerate().rev() {
+                let holders = if entry.holders.len() > found { &entry.holders[..] } else { &[] };
+                for &holder in holders.iter().filter(|holder| is_live(holder)) {
+                    let depth = &mut matches.depths[slot_of(holder)];
+                    if *depth as usize <= start {
+                        (*depth, found) = ((start + at + 1) as u32, found + 1);
+                    }
                 }
+            }
+            forks.extend(known[..held].iter().map(|entry| entry.forks));
+            successor = known[..held].last().map_or(successor, |entry| entry.successor);
+            if held < known.len().max(1) {
+                break;
             }
         }
         matches.longest = forks.len();
@@ -131,38 +133,42 @@ impl PrefixIndex {
         tokens: u64,
     ) {
         let stamped = holder(cache, cache.advance(tokens));
-        let key = |depth: usize| blocks[depth].hash ^ salt;
-        let mut by_group: [SmallVec<[usize; 4]>; SHARDS / SHARDS_PER_LOCK] = Default::default();
-        for depth in 0..blocks.len() {
-            by_group[shard_of(key(depth)) / SHARDS_PER_LOCK].push(depth);
-        }
-        for (group, depths) in self.groups.iter().zip(&by_group).filter(|it| !it.1.is_empty()) {
-            let (mut shards, shard_of) = (group.lock(), |key| shard_of(key) % SHARDS_PER_LOCK);
-            // A loop this short has many of its misses under way at once.
-            for key in depths.iter().copied().map(key) {
-                std::hint::black_box(shards[shard_of(key)].get(key));
-            }
-            for &depth in depths {
-                self.update(&mut shards[shard_of(key(depth))], key(depth), |entry| {
+        let mut start = 0;
+        while let Some(first) = blocks.get(start) {
+            start += self.update(first.hash ^ salt, |run| {
+                let rest = &blocks[start..];
+                let mut length = common_length(run, rest, salt);
+                // Short of the longest match, what follows has a run of its own.
+                if length == run.len() && (length == 0 || start + length >= matches.longest) {
+                    let new = rest.iter().take(self.longest_run()).skip(length);
+                    run.reserve_exact(new.len());
+                    run.extend(new.map(|it| Entry { key: it.hash ^ salt, ..Entry::default() }));
+                    length = run.len();
+                }
+                for (entry, next) in run[..length].iter_mut().zip(start + 1..) {
                     entry.hold(stamped);
-                    if let Some(next) = blocks.get(depth + 1) {
-                        entry.successor = tag(next);
-                    }
-                    if matches.forks_at_longest && depth + 1 == matches.longest {
+                    entry.successor = blocks.get(next).map_or(entry.successor, tag);
+                    if matches.forks_at_longest && next == matches.longest {
                         entry.forks = entry.forks.saturating_add(1);
                     }
-                });
-            }
+                }
+                length
+            });
         }
     }
 
-    pub(crate) fn forget(&self, blocks: &[Block], salt: u64, cache: &EngineCache) {
-        for block in blocks {
-            let key = block.hash ^ salt;
-            let shard = &mut *self.shard(key);
-            if let Some(entry) = shard.young.get_mut(&key).or_else(|| shard.old.get_mut(&key)) {
+    /// The backend has only the first `kept` of the prompt's blocks.
+    pub(crate) fn forget(&self, blocks: &[Block], kept: usize, salt: u64, cache: &EngineCache) {
+        let mut start = 0;
+        while let Some(first) = blocks.get(start) {
+            let key = first.hash ^ salt;
+            let Shard { young, old, .. } = &mut *self.shard(key);
+            let Some(run) = young.get_mut(&key).or_else(|| old.get_mut(&key)) else { return };
+            let length = common_length(run, &blocks[start..], salt);
+            for entry in run[..length].iter_mut().skip(kept.saturating_sub(start)) {
                 entry.holders.retain(|holder| slot_of(*holder) != cache.slot());
             }
+            start += length;
         }
     }
 
@@ -172,7 +178,7 @@ impl PrefixIndex {
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.shards().map(|shard| shard.young.len() + shard.old.len()).sum()
+        self.shards().map(|shard| shard.young_blocks + shard.old_blocks).sum()
     }
 
     pub(crate) fn evictions(&self) -> u64 {
@@ -185,10 +191,10 @@ impl PrefixIndex {
         mut visit: impl FnMut(u64, u32, u32, &mut dyn Iterator<Item = (usize, u64)>),
     ) {
         for shard in self.shards() {
-            for (&key, entry) in shard.old.iter().chain(&shard.young) {
+            for entry in shard.old.values().chain(shard.young.values()).flatten() {
                 let mut holders =
                     entry.holders.iter().map(|&holder| (slot_of(holder), stamp_of(holder)));
-                visit(key, entry.successor, entry.forks, &mut holders);
+                visit(entry.key, entry.successor, entry.forks, &mut holders);
             }
         }
     }
@@ -202,54 +208,67 @@ impl PrefixIndex {
         cache: &EngineCache,
         age: u64,
     ) {
-        self.update(&mut self.shard(key), key, |entry| {
-            entry.hold(holder(cache, cache.now().saturating_sub(age)));
-            (entry.successor, entry.forks) = (successor, forks);
+        self.update(key, |run| {
+            if run.is_empty() {
+                *run = vec![Entry { key, ..Entry::default() }];
+            }
+            run[0].hold(holder(cache, cache.now().saturating_sub(age)));
+            (run[0].successor, run[0].forks) = (successor, forks);
         });
     }
 
-    fn update(&self, shard: &mut Shard, key: u64, change: impl FnOnce(&mut Entry)) {
-        let Shard { young, old, young_weight } = shard;
-        if *young_weight >= self.generation_size.load(Relaxed) * HOLDERS_PER_ENTRY {
-            self.evictions.fetch_add(old.len() as u64, Relaxed);
+    /// Makes the run that begins with `key` young. If it is empty, `change` must add that block.
+    fn update<T>(&self, key: u64, change: impl FnOnce(&mut Vec<Entry>) -> T) -> T {
+        let Shard { young, old, young_weight, young_blocks, old_blocks } = &mut *self.shard(key);
+        let room = self.generation_size.load(Relaxed).saturating_sub(self.longest_run());
+        if *young_weight > room * HOLDERS_PER_ENTRY {
+            self.evictions.fetch_add(*old_blocks as u64, Relaxed);
             old.clear();
             std::mem::swap(young, old);
-            *young_weight = 0;
+            (*young_weight, *old_blocks) = (0, std::mem::take(young_blocks));
         }
-        let entry = young.entry(key).or_insert_with(|| {
-            let entry = old.remove(&key).unwrap_or_default();
-            *young_weight += HOLDERS_PER_ENTRY - 1 + entry.holders.len();
-            entry
+        let run = young.entry(key).or_insert_with(|| {
+            let run = old.remove(&key).unwrap_or_default();
+            (*young_blocks, *old_blocks) = (*young_blocks + run.len(), *old_blocks - run.len());
+            *young_weight += weight(&run);
+            run
         });
-        let before = entry.holders.len();
-        change(entry);
-        *young_weight += entry.holders.len() - before;
+        let (weight_before, blocks_before) = (weight(run), run.len());
+        let result = change(run);
+        *young_weight += weight(run) - weight_before;
+        *young_blocks += run.len() - blocks_before;
+        result
     }
 
-    fn shard(&self, key: u64) -> MappedMutexGuard<'_, Shard> {
-        self.lock(shard_of(key))
+    fn longest_run(&self) -> usize {
+        (self.generation_size.load(Relaxed) / RUNS_PER_GENERATION).clamp(1, LONGEST_RUN)
+    }
+
+    fn shard(&self, key: u64) -> MutexGuard<'_, Shard> {
+        // The tables use the lowest and the highest bits.
+        self.shards[(key >> 40) as usize % SHARDS].lock()
     }
 
     /// Locks each in turn.
-    fn shards(&self) -> impl Iterator<Item = MappedMutexGuard<'_, Shard>> {
-        (0..SHARDS).map(|shard| self.lock(shard))
+    fn shards(&self) -> impl Iterator<Item = MutexGuard<'_, Shard>> {
+        self.shards.iter().map(Mutex::lock)
     }
-
-    fn lock(&self, shard: usize) -> MappedMutexGuard<'_, Shard> {
-        let group = self.groups[shard / SHARDS_PER_LOCK].lock();
-        MutexGuard::map(group, |shards| &mut shards[shard % SHARDS_PER_LOCK])
-    }
-}
-
-fn shard_of(key: u64) -> usize {
-    // The tables use the lowest and the highest bits.
-    (key >> 40) as usize % SHARDS
 }
 
 impl Shard {
-    fn get(&self, key: u64) -> Option<&Entry> {
-        self.young.get(&key).or_else(|| self.old.get(&key))
+    /// The run that begins with `key`, or an empty one.
+    fn get(&self, key: u64) -> &[Entry] {
+        self.young.get(&key).or_else(|| self.old.get(&key)).map_or(&[], Vec::as_slice)
     }
+}
+
+/// How many of `blocks` the run begins with.
+fn common_length(run: &[Entry], blocks: &[Block], salt: u64) -> usize {
+    run.iter().zip(blocks).take_while(|(entry, block)| entry.key == block.hash ^ salt).count()
+}
+
+fn weight(run: &[Entry]) -> usize {
+    run.iter().map(|entry| HOLDERS_PER_ENTRY - 1 + entry.holders.len()).sum()
 }
 
 impl Matches {
@@ -348,5 +367,55 @@ impl Hasher for Prehashed {
 
     fn write_u64(&mut self, key: u64) {
         self.0 = key;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// Prompts that begin with the same words begin with the same blocks.
+    fn blocks(words: &[u8]) -> Vec<Block> {
+        let block = |length: usize| Block {
+            hash: xxhash_rust::xxh3::xxh3_64(&words[..length]),
+            end: ByteCount(length as u64),
+        };
+        (1..=words.len()).map(block).collect()
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+            ..ProptestConfig::with_cases(64)
+        })]
+
+        /// Each prompt takes up an earlier one at some point, and may be taken back in part.
+        #[test]
+        fn a_backend_holds_what_it_was_sent_however_the_runs_fall(
+            steps in prop::collection::vec((0..3_usize, 0..20_usize, 0..150_usize, 0..90_usize, 0..5_u8), 1..20),
+        ) {
+            let (index, caches) = (PrefixIndex::new(500_000), [0, 1, 2].map(|slot| EngineCache::new(slot, 0)));
+            let mut prompts = vec![Vec::new()];
+            let mut held = std::collections::HashSet::new();
+            for (slot, earlier, kept, added, word) in steps {
+                let mut words: Vec<u8> = prompts[earlier % prompts.len()].clone();
+                words.truncate(kept);
+                words.extend(vec![word; added]);
+                let prompt = blocks(&words);
+                let matches = index.lookup(&prompt, 7, &[0; 3]);
+                for cache in &caches {
+                    let known = prompt.iter().take_while(|it| held.contains(&(cache.slot(), it.hash)));
+                    prop_assert_eq!(matches.depth(cache), known.count());
+                }
+                index.record(&prompt, 7, &matches, &caches[slot], 1);
+                match word {
+                    0 => index.forget(&prompt, matches.depth(&caches[slot]), 7, &caches[slot]),
+                    _ => held.extend(prompt.iter().map(|block| (slot, block.hash))),
+                }
+                prompts.push(words);
+            }
+        }
     }
 }

@@ -123,8 +123,8 @@ impl Assignment {
         }
         drop(backend);
         if why != Dropped::ClientLeft || !has_started {
-            let added = request.prompt.blocks.get(self.plan.cached_blocks..).unwrap_or_default();
-            caches.index.forget(added, self.context.pool.salt, &replica.backend.cache);
+            let (blocks, kept) = (&request.prompt.blocks, self.plan.cached_blocks);
+            caches.index.forget(blocks, kept, self.context.pool.salt, &replica.backend.cache);
         }
     }
 
