@@ -6,7 +6,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
-use serde::Serialize;
+use serde::{Serialize, Serializer};
+use smallvec::SmallVec;
 
 use super::Refusal;
 use crate::config::Settings;
@@ -94,7 +95,12 @@ pub(crate) struct DecisionRecord {
     #[serde(flatten)]
     pub(crate) winner: CostRecord,
     /// The cheapest of the others.
-    pub(crate) runners_up: Vec<CostRecord>,
+    #[serde(serialize_with = "as_list")]
+    pub(crate) runners_up: SmallVec<[CostRecord; RUNNERS_UP]>,
+}
+
+fn as_list<S: Serializer>(costs: &[CostRecord], serializer: S) -> Result<S::Ok, S::Error> {
+    costs.serialize(serializer)
 }
 
 impl DecisionRecord {
@@ -193,14 +199,12 @@ impl History {
         self.counters.admitted.fetch_add(u64::from(!question.tried.is_retry), Relaxed);
         self.counters.affinity_hits.fetch_add(u64::from(affinity_hit), Relaxed);
         count(&self.counters.affinity_decisions);
-        let by_score =
-            |a: &&Estimate<'_>, b: &&Estimate<'_>| a.price.score.total_cmp(&b.price.score);
-        let mut others: Vec<_> = options.iter().filter(|one| one.index != winner.index).collect();
-        if others.len() > RUNNERS_UP {
-            others.select_nth_unstable_by(RUNNERS_UP, by_score);
+        let mut others = SmallVec::<[&Estimate<'_>; RUNNERS_UP + 1]>::new();
+        for one in options.iter().filter(|one| one.index != winner.index) {
+            let cheaper = others.iter().rposition(|it| it.price.score <= one.price.score);
+            others.insert(cheaper.map_or(0, |at| at + 1), one);
             others.truncate(RUNNERS_UP);
         }
-        others.sort_by(by_score);
         let is_weighted = winner.price.terms.first_token_ms > Millis::ZERO;
         let record = Arc::new(DecisionRecord {
             at: question.now,

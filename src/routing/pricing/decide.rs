@@ -168,13 +168,13 @@ impl<'a> Decision<'a> {
         let (mut options, mut excluded) = (Vec::with_capacity(indices.len()), Vec::new());
         for index in indices {
             match question.estimate(index) {
-                Ok(mut estimate) => {
-                    estimate.price = ranking.price(question, &estimate);
-                    estimate.drawbacks.serious.blocked = estimate.price.blocked;
-                    options.push(estimate);
-                }
+                Ok(estimate) => options.push(estimate),
                 Err(exclusion) => excluded.push((index, exclusion)),
             }
+        }
+        for estimate in &mut options {
+            estimate.price = ranking.price(question, estimate);
+            estimate.drawbacks.serious.blocked = estimate.price.blocked;
         }
         if options.len() + excluded.len() == question.replicas.all.len() {
             excuse_translation(&mut options);
@@ -196,7 +196,7 @@ impl<'a> Decision<'a> {
         let check = budget_of(question).enforced_limit().map(|limit| budget_check(question, limit));
         let mode = admission::mode(question.settings);
         self.options.iter().any(|option| {
-            option.drawbacks.describe().is_none()
+            option.drawbacks.are_none()
                 && !option.full
                 && !option.crowded
                 && check.as_ref().is_none_or(|check| excess(check, mode, option).is_none())
@@ -235,7 +235,15 @@ impl<'a> Decision<'a> {
             Standing::Waiting(_) => return,
             _ => Millis::ZERO,
         };
-        let check = budget_check(question, (limit - waited).max(LEAST_BUDGET));
+        let left = (limit - waited).max(LEAST_BUDGET);
+        // With nothing to enforce, all that is asked is whether some backend would do.
+        let will_do =
+            |it: &Estimate<'_>| BudgetCheck::is_needless(mode, &it.forecast, is_idle(it), left);
+        if !budget.enforced && self.options.iter().any(will_do) {
+            self.admission = Some(Admission { excess: None, enforced: false });
+            return;
+        }
+        let check = budget_check(question, left);
         let mut excesses = self.options.iter().map(|option| excess(&check, mode, option));
         let least = excesses.try_fold(Millis::FOREVER, |least, excess| Some(excess?.min(least)));
         let admission = Admission { excess: least, enforced: budget.enforced };
@@ -254,8 +262,7 @@ impl<'a> Decision<'a> {
 
 /// A translation is no drawback unless a backend that has the route could start the request now.
 fn excuse_translation(options: &mut [Estimate<'_>]) {
-    let is_ready =
-        |one: &Estimate<'_>| !one.full && !one.crowded && one.drawbacks.describe().is_none();
+    let is_ready = |one: &Estimate<'_>| !one.full && !one.crowded && one.drawbacks.are_none();
     if options.iter().any(|one| !one.has_route)
         && !options.iter().any(|one| one.has_route && is_ready(one))
     {
@@ -274,7 +281,7 @@ fn spare_backups(options: &mut [Estimate<'_>]) {
 }
 
 fn mark_those_that_lose_replies(options: &mut [Estimate<'_>], now: Instant) {
-    let usual = options.iter().filter(|one| one.drawbacks.describe().is_none());
+    let usual = options.iter().filter(|one| one.drawbacks.are_none());
     let least = usual.map(|one| one.snapshot.losses.share()).fold(1.0, f64::min);
     for option in options {
         // One that is out has its trials.
@@ -314,5 +321,9 @@ fn budget_check<'a>(question: &Question<'a>, left: Millis) -> BudgetCheck<'a> {
 }
 
 fn excess(check: &BudgetCheck<'_>, mode: AdmissionMode, option: &Estimate<'_>) -> Option<Millis> {
-    check.excess(mode, &option.forecast, option.snapshot.load.all_requests == 0)
+    check.excess(mode, &option.forecast, is_idle(option))
+}
+
+fn is_idle(option: &Estimate<'_>) -> bool {
+    option.snapshot.load.all_requests == 0
 }

@@ -148,7 +148,7 @@ impl Exclusion {
 
 /// Reasons to prefer any other backend, whatever the cost. They compare in the order of the
 /// fields, so each counts for nothing if all backends have it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Drawbacks {
     /// It is better to wait for a full backend than to use one with these.
     pub(crate) serious: Serious,
@@ -156,7 +156,7 @@ pub(crate) struct Drawbacks {
     pub(crate) minor: Minor,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Serious {
     /// It would refuse the request for good, which is worse than any failure.
     too_small: bool,
@@ -174,7 +174,7 @@ pub(crate) struct Serious {
     pub(crate) thrashing: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Minor {
     silent: bool,
     pub(crate) loses_replies: bool,
@@ -189,6 +189,10 @@ pub(crate) struct Minor {
 }
 
 impl Drawbacks {
+    pub(crate) fn are_none(self) -> bool {
+        self == Self::default()
+    }
+
     /// The weightiest.
     pub(crate) fn describe(self) -> Option<&'static str> {
         let Self { serious, minor } = self;

@@ -21,8 +21,9 @@ const WARM_UP: Millis = Millis::seconds(10.0);
 const FIRST_WARM_UP_LIMIT: usize = 4;
 
 /// From best to worst: with nothing better, the first is tried.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Condition {
+    #[default]
     Up,
     Full,
     Starting,

@@ -2,7 +2,9 @@
 
 use std::collections::VecDeque;
 
-use crate::config::{Ablation, NlmsMode, Settings};
+use smallvec::SmallVec;
+
+use crate::config::{Ablation, NlmsMode, Settings, StrategyName};
 use crate::model::{Millis, Tokens};
 use crate::routing::Request;
 
@@ -117,7 +119,10 @@ impl Predictors {
         settings: &Settings,
     ) {
         self.fit_nlms(tokens, latency, contended, settings);
-        self.fit_rls(tokens, latency);
+        // The debug routes show the other slopes under every strategy, and nothing shows this one.
+        if settings.strategy == StrategyName::Rls {
+            self.fit_rls(tokens, latency);
+        }
         self.recent.truncate(GUARD_WINDOW - 1);
         self.recent.push_front(latency.0);
     }
@@ -149,7 +154,7 @@ impl Predictors {
         if self.recent.len() < GUARD_FEWEST {
             return predicted.max(1.0);
         }
-        let mut recent = Vec::from_iter(self.recent.iter().copied());
+        let mut recent = SmallVec::<[f64; GUARD_WINDOW]>::from_iter(self.recent.iter().copied());
         let quartile = (recent.len() - 1) / 4;
         recent.select_nth_unstable_by(quartile, f64::total_cmp).1.max(1.0)
     }
@@ -199,11 +204,15 @@ fn is_plausible(times: impl IntoIterator<Item = f64>) -> bool {
 mod tests {
     use super::*;
 
+    fn under_rls() -> Settings {
+        Settings { strategy: StrategyName::Rls, ..Settings::default() }
+    }
+
     fn trained(
         samples: impl IntoIterator<Item = (f64, f64)>,
         contended: bool,
     ) -> (Predictors, f64) {
-        let settings = Settings::default();
+        let settings = under_rls();
         let mut predictors = Predictors::new(&settings);
         for (tokens, latency) in samples {
             predictors.fit(Tokens(tokens), Millis(latency), contended, &settings);
@@ -260,7 +269,7 @@ mod tests {
 
     #[test]
     fn prompts_of_nearly_one_length_never_make_it_diverge() {
-        let (settings, mut rng) = (Settings::default(), fastrand::Rng::with_seed(1));
+        let (settings, mut rng) = (under_rls(), fastrand::Rng::with_seed(1));
         for (tokens, latency) in
             [(65.0, 0.3), (564.0, 1.0), (564.0, 900.0), (8000.0, 50.0), (2e6, 9e4)]
         {

@@ -123,6 +123,10 @@ impl PrefillClock {
     }
 
     fn recent_tokens(&self, now: Instant) -> Tokens {
+        // Of a large fleet most are idle, and each is priced.
+        if self.recent == Tokens::ZERO {
+            return Tokens::ZERO;
+        }
         self.recent * (-((now - self.recent_at).max(Millis::ZERO) / DUTY_MEMORY)).exp()
     }
 }

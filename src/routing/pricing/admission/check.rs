@@ -62,6 +62,21 @@ impl<'a> BudgetCheck<'a> {
         self.settings.prediction_scale * covered
     }
 
+    /// Whether `mode` takes the request there, whatever the recent latencies are.
+    pub(crate) fn is_needless(
+        mode: AdmissionMode,
+        forecast: &Forecast,
+        is_idle: bool,
+        budget: Millis,
+    ) -> bool {
+        match mode {
+            AdmissionMode::RankOnly => true,
+            AdmissionMode::Absolute => false,
+            AdmissionMode::Strict => is_idle,
+            AdmissionMode::Empirical => is_idle || forecast.wait <= HARMLESS_WAIT * budget,
+        }
+    }
+
     /// By how much the request would miss its budget there, if `mode` refuses it.
     pub(crate) fn excess(
         &self,
@@ -70,13 +85,9 @@ impl<'a> BudgetCheck<'a> {
         is_idle: bool,
     ) -> Option<Millis> {
         let expected = match mode {
-            AdmissionMode::RankOnly => return None,
-            AdmissionMode::Absolute => self.predicted(forecast),
-            _ if is_idle => return None,
+            _ if Self::is_needless(mode, forecast, is_idle, self.budget) => return None,
+            AdmissionMode::RankOnly | AdmissionMode::Absolute => self.predicted(forecast),
             AdmissionMode::Strict => self.latency_tail?,
-            AdmissionMode::Empirical if forecast.wait <= HARMLESS_WAIT * self.budget => {
-                return None;
-            }
             AdmissionMode::Empirical => {
                 let wait = self.settings.prediction_scale * forecast.wait;
                 self.predicted(forecast).max(wait + self.least_need) * self.error_ratio

@@ -28,7 +28,7 @@ pub(crate) trait Ranking: Sync {
         Affinity::None
     }
 
-    /// Whether it predicts by the paper's slopes, which are fitted only then.
+    /// Whether it predicts by the paper's slopes.
     fn uses_slopes(&self) -> bool {
         false
     }
