@@ -34,7 +34,7 @@ impl BatchInput {
             input.output = input.output.saturating_add(each.saturating_mul(scan.replies()));
             input.steers_engine |= scan.has_engine_controls || scan.has_salt_field;
             input.models.extend(scan.other_models.into_iter().chain([scan.model?]));
-            let found = objects_in_prompt(body, true).ok()?.into_iter();
+            let found = objects_in_prompt(body).ok()?.into_iter();
             let new = Vec::from_iter(found.filter(|it| !mentions.contains(it)));
             mentions.extend(new);
             if input.models.len() > MOST_MODELS || super::check_count(mentions).is_err() {

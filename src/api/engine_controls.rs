@@ -82,7 +82,7 @@ pub(super) fn has_engine_controls(value: Json<'_>) -> bool {
 
 fn is_among(patterns: &[&str], name: &str) -> bool {
     let matches = |it: &&str| it.strip_suffix('*').map_or(*it == name, |it| name.starts_with(it));
-    patterns.iter().any(matches)
+    patterns.iter().filter(|it| it.bytes().next() == name.bytes().next()).any(matches)
 }
 
 impl Removal {

@@ -13,7 +13,7 @@ use super::json::{Cursor, Malformed, Span};
 use super::{Json, Problem};
 
 /// Fields that name a stored thing at any depth. A prompt draws on it.
-const ATTACHING_KEYS: [&str; 5] =
+pub(super) const ATTACHING_KEYS: [&str; 5] =
     ["file_id", "file_ids", "vector_store_ids", "container", "container_id"];
 /// The same, at the top of any request.
 pub(super) const CONTINUING_KEYS: [&str; 3] =
@@ -135,18 +135,10 @@ pub(super) fn object_in_field<'a>(
         .map(|id| Mention { id: id.into(), is_certain })
 }
 
-/// The things that a request for inference draws on. `body` is well-formed JSON. With `has_items`,
-/// an item of its input that is only an id counts too.
-pub(crate) fn objects_in_prompt(body: &[u8], has_items: bool) -> Result<Vec<Mention>, Problem> {
-    // Few bodies have one of the keys, or a letter that is escaped, and the rest need no walk.
-    static SIGNS: LazyLock<Option<Regex>> = LazyLock::new(|| {
-        let keys = [&ATTACHING_KEYS[..], &CONTINUING_KEYS].concat();
-        Regex::new(&format!(r#""(?:{})"|\\u00[5-7]"#, keys.join("|"))).ok()
-    });
-    match has_items || SIGNS.as_ref().is_none_or(|signs| signs.is_match(body)) {
-        true => Walk::over(body, false),
-        false => Ok(Vec::new()),
-    }
+/// The things that a request for inference draws on. `body` is well-formed JSON. Unless
+/// its scan has `may_name_objects`, they can only be items of its input that are just an id.
+pub(crate) fn objects_in_prompt(body: &[u8]) -> Result<Vec<Mention>, Problem> {
+    Walk::over(body, false)
 }
 
 /// The things that a JSON body names, on a route that is passed through.
@@ -252,6 +244,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::api::{Api, scan};
 
     fn certain(mentions: Vec<Mention>) -> String {
         Vec::from_iter(mentions.into_iter().filter(|it| it.is_certain).map(|it| it.id)).join(" ")
@@ -275,7 +268,7 @@ mod tests {
             (r#"{"messages":[{"content":[{"type":"tool_use","input":{"file_id":"x"}}]}]}"#, ""),
             (r#"{"tools":[{"parameters":{"default":{"container":"x"}}}]}"#, ""),
         ] {
-            assert_eq!(certain(objects_in_prompt(body.as_bytes(), true).unwrap()), ids, "{body}");
+            assert_eq!(certain(objects_in_prompt(body.as_bytes()).unwrap()), ids, "{body}");
         }
     }
 
@@ -312,6 +305,21 @@ mod tests {
         assert_eq!(objects_in_body(body.as_bytes()).unwrap_err().status, 400);
     }
 
+    #[test]
+    fn the_scan_sees_every_key_that_names_a_thing() {
+        let may_name = |body: &str| scan(Api::Chat, body.as_bytes(), 0).unwrap().may_name_objects;
+        let places = ["{KEY:1}", r#"{"messages":[{"content":[{"file":{KEY:1}}]}]}"#];
+        let places = places.into_iter().chain([r#"{"tools":[{KEY:1}]}"#, r#"{"options":{KEY:1}}"#]);
+        let attaching = places.flat_map(|place| ATTACHING_KEYS.map(|key| (place, key)));
+        for (place, key) in attaching.chain(CONTINUING_KEYS.map(|key| ("{KEY:1}", key))) {
+            let escaped = format!("\\u{:04x}{}", key.as_bytes()[0], &key[1..]);
+            for key in [key, &escaped] {
+                assert!(may_name(&place.replace("KEY", &format!("\"{key}\""))), "{place} {key}");
+            }
+        }
+        assert!(!may_name(r#"{"messages":[{"role":"user","content":"file_id"}]}"#));
+    }
+
     proptest! {
         #![proptest_config(crate::api::seeded(256))]
 
@@ -320,7 +328,7 @@ mod tests {
             let body = format!(r#"{{"input":[{text},{{"file_id":"{id}"}}],"a":{text}}}"#);
             if let Ok(found) = Walk::over(body.as_bytes(), false) {
                 prop_assert!(id == "auto" || found.iter().any(|it| it.id == id));
-                prop_assert_eq!(objects_in_prompt(body.as_bytes(), false).unwrap(), found);
+                prop_assert!(scan(Api::Responses, body.as_bytes(), 0).unwrap().may_name_objects);
             }
         }
     }

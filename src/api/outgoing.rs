@@ -92,14 +92,15 @@ pub(crate) fn outgoing(
             tokens_left: limit.map(|limit| limit.saturating_sub(*tokens).max(1)),
         }),
     };
-    let source = Source { body: &body, edits: &patch, now };
+    let source = Source { body: &body, members: &scan.members, edits: &patch, now };
     let repairs = scan.changed_by.among(target.needs);
     let repaired = match (endpoint.spelling)(&destination).filter(|_| !repairs.is_empty()) {
         Some(spelling) => repair::in_own_api(api, spelling, &source, repairs, &destination)?,
         None => None,
     };
     let no_edits = Patch::default();
-    let edited = repaired.as_ref().map(|it| Source { body: &it.body, edits: &no_edits, now });
+    let edited =
+        repaired.as_ref().map(|it| Source { body: &it.body, members: &[], edits: &no_edits, now });
     let translated = (endpoint.translate)(api, edited.as_ref().unwrap_or(&source), &destination)?;
 
     let mut sent = Outgoing {

@@ -76,7 +76,9 @@ pub(super) struct Passed {
 impl Reader {
     pub(crate) fn new(asker: Asker<'_>, head: &Parts, passage: &Passage) -> Self {
         let Asker { router, settings, client } = asker;
-        let kind = head.headers.get_all(CONTENT_TYPE).iter();
+        // Inference has one form of body, and no id in its path.
+        let is_passed = !matches!(passage.route, Route::Inference(_));
+        let kind = head.headers.get_all(CONTENT_TYPE).iter().filter(|_| is_passed);
         let kinds = Vec::from_iter(kind.map(|kind| String::from_utf8_lossy(kind.as_bytes())));
         let is_apart = asker.is_guarded() && !settings.share_caches;
         let cap = Some(settings.max_tokens_cap).filter(|&cap| cap > 0);
@@ -85,7 +87,7 @@ impl Reader {
         Self {
             route: passage.route,
             path: passage.path.clone(),
-            route_length: passage.route_length(settings),
+            route_length: if is_passed { passage.route_length(settings) } else { 0 },
             query: head.uri.query().unwrap_or_default().into(),
             content_type: kinds.join(";"),
             seed: router.seed(),
@@ -144,16 +146,18 @@ impl Reader {
         let (mut models, query) = (api::models_in_json(&scan), Form::of_query(&self.query));
         query.check_size()?;
         models.extend(query.models());
+        let has_items = self.is_guarded && api == Api::Responses;
+        let mentions = match has_items || scan.may_name_objects {
+            true => api::objects_in_prompt(&body)?,
+            false => Vec::new(),
+        };
         let inference = Scanned {
             api,
             scan,
             cache_salt: self.cache_salt(own_salt),
             output_cap: self.output_cap,
         };
-        let (kind, mentions) = (
-            Kind::Inference(Box::new(inference)),
-            api::objects_in_prompt(&body, self.is_guarded && api == Api::Responses)?,
-        );
+        let kind = Kind::Inference(Box::new(inference));
         Ok(Content { body, is_changed, kind, models, mentions })
     }
 

@@ -22,13 +22,15 @@ impl Marks {
     /// Of the first block of `bytes`.
     #[inline]
     pub(super) fn of(bytes: &[u8], first_is_escaped: bool) -> Self {
-        let mut padded = [b' '; BLOCK];
-        let block = bytes.first_chunk::<BLOCK>().unwrap_or_else(|| {
-            padded[..bytes.len()].copy_from_slice(bytes);
-            &padded
-        });
-        let is = |lane: u8x16, byte: u8| lane.cmp_eq(u8x16::splat(byte));
-        let is_end = |lane: u8x16| is(lane, b'"') | lane.min(u8x16::splat(0x1f)).cmp_eq(lane);
+        let mut padded;
+        let block = match bytes.first_chunk::<BLOCK>() {
+            Some(block) => block,
+            None => {
+                padded = [b' '; BLOCK];
+                padded[..bytes.len()].copy_from_slice(bytes);
+                &padded
+            }
+        };
         let (ends, backslashes) = (bits(block, is_end), bits(block, |lane| is(lane, b'\\')));
         let escapers = escapers(backslashes & !u64::from(first_is_escaped));
         let escaped = escapers << 1 | u64::from(first_is_escaped);
@@ -39,6 +41,48 @@ impl Marks {
             escapes_next: escapers >> (BLOCK - 1) == 1,
         }
     }
+}
+
+/// Whether a block is plain text whose only escapes are `\n` and `\"`, which is quicker to tell than
+/// its [`Marks`]. `bytes` begins one byte before it, and a backslash there must be an escape's first.
+#[inline]
+pub(super) fn is_usual(bytes: &[u8; BLOCK + 1]) -> bool {
+    let (mut unusual, mut least) = (u8x16::splat(0), u8x16::splat(u8::MAX));
+    for (&before, &lane) in bytes.as_chunks().0.iter().zip(bytes[1..].as_chunks().0) {
+        let (is_escaped, lane) = (is(u8x16::new(before), b'\\'), u8x16::new(lane));
+        unusual |= is_escaped ^ (is(lane, b'"') | (is_escaped & is(lane, b'n')));
+        least = least.min(lane);
+    }
+    (unusual | is_control(least)).move_mask() == 0
+}
+
+/// The length of the string that `bytes` continue, if it ends within a few bytes and has no escape.
+/// Most keys, roles and types do.
+#[inline]
+pub(super) fn short_length(bytes: &[u8]) -> Option<usize> {
+    let length = match bytes.first_chunk::<16>() {
+        Some(&lane) => {
+            let lane = u8x16::new(lane);
+            (is_end(lane) | is(lane, b'\\')).move_mask().trailing_zeros() as usize
+        }
+        None => bytes.iter().position(|byte| matches!(byte, b'"' | b'\\' | ..b' '))?,
+    };
+    (length < 16 && bytes.get(length) == Some(&b'"')).then_some(length)
+}
+
+#[inline]
+fn is(lane: u8x16, byte: u8) -> u8x16 {
+    lane.cmp_eq(u8x16::splat(byte))
+}
+
+#[inline]
+fn is_end(lane: u8x16) -> u8x16 {
+    is(lane, b'"') | is_control(lane)
+}
+
+#[inline]
+fn is_control(lane: u8x16) -> u8x16 {
+    lane.min(u8x16::splat(0x1f)).cmp_eq(lane)
 }
 
 #[inline]
@@ -72,7 +116,7 @@ mod tests {
 
         #[test]
         fn a_string_ends_where_serde_json_ends_it(
-            sound in r#"(a{1,9}|n|é|\\\\|\\"|\\n|\\t|\\u00e9){0,60}"#,
+            sound in r#"(a{1,9}|n|é|\\\\|\\"|\\n|\\t|\\u00e9){0,60}(( word|\\n|\\"){40,80}(\\\\|\\t)?){0,2}"#,
             rest in r#"[\\\\"nu0x\n]{0,8}"#,
         ) {
             let text = format!("\"{sound}{rest}");

@@ -4,15 +4,14 @@
 //! byte-order mark, half of a surrogate pair, `NaN` and `Infinity`. Prompts are mostly long
 //! strings, so those are searched 64 bytes at a time.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use super::Json;
-use super::block::{BLOCK, Marks};
+use super::block::{BLOCK, Marks, is_usual, short_length};
 
 /// Bounds the stack. It is serde_json's limit too.
 const MAX_DEPTH: usize = 128;
-/// Most keys and roles end within this many bytes, too few to be worth a block search. A judgement.
-const SHORT_STRING: usize = 10;
 
 pub(crate) type Span = Range<usize>;
 
@@ -30,6 +29,15 @@ pub(crate) struct Cursor<'a> {
     text: &'a str,
     at: usize,
     depth: usize,
+    watched_keys: &'static [&'static str],
+    pub(crate) seen: Seen,
+}
+
+/// What a cursor has passed over, which saves a search of the text for it.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Seen {
+    pub(crate) watched_key: bool,
+    pub(crate) unicode_escape: bool,
 }
 
 impl<'a> Cursor<'a> {
@@ -41,13 +49,19 @@ impl<'a> Cursor<'a> {
     }
 
     pub(super) fn over(text: &'a str) -> Self {
-        Self { text, at: 0, depth: 0 }
+        Self { text, at: 0, depth: 0, watched_keys: &[], seen: Seen::default() }
+    }
+
+    /// Looks out for these keys, at any depth and however they are escaped.
+    pub(crate) fn watching(self, watched_keys: &'static [&'static str]) -> Self {
+        Self { watched_keys, ..self }
     }
 
     pub(crate) fn position(&self) -> usize {
         self.at
     }
 
+    #[inline]
     pub(crate) fn raw(&self, span: &Span) -> &'a str {
         self.text.get(span.clone()).unwrap_or_default()
     }
@@ -65,7 +79,17 @@ impl<'a> Cursor<'a> {
         self.value().ok().map(|span| self.json(&span))
     }
 
+    /// At a key of checked JSON: passes over it, and gives its name.
+    pub(super) fn name(&mut self) -> Cow<'a, str> {
+        let start = self.at;
+        match self.short_string() {
+            true => self.raw(&(start + 1..self.at - 1)).into(),
+            false => self.value().ok().and_then(|span| self.json(&span).name()).unwrap_or_default(),
+        }
+    }
+
     /// The first byte of the next token.
+    #[inline]
     pub(crate) fn peek(&mut self) -> Option<u8> {
         while matches!(self.byte(), Some(b' ' | b'\n' | b'\r' | b'\t')) {
             self.at += 1;
@@ -78,17 +102,25 @@ impl<'a> Cursor<'a> {
     }
 
     /// Passes over any value.
+    #[inline]
     pub(crate) fn value(&mut self) -> Parsed<Span> {
-        let first = self.peek();
-        let start = self.at;
+        let (first, start) = (self.peek(), self.at);
         match first {
-            Some(b'"') => self.string(),
+            Some(b'"') if self.short_string() => {}
+            Some(b'"') => self.string()?,
+            _ => self.other_value()?,
+        }
+        Ok(start..self.at)
+    }
+
+    #[inline(never)]
+    fn other_value(&mut self) -> Parsed {
+        match self.byte() {
             Some(b'{') => self.object(|cursor, _| cursor.value().map(drop)),
             Some(b'[') => self.array(|cursor| cursor.value().map(drop)),
             Some(b'-' | b'0'..=b'9') => self.number(),
             _ => self.literal(),
-        }?;
-        Ok(start..self.at)
+        }
     }
 
     /// At a `{`. `member` gets each key, with its quotes, and must pass over the value.
@@ -98,8 +130,14 @@ impl<'a> Cursor<'a> {
                 return cursor.fail("expected a key");
             }
             let start = cursor.at;
-            cursor.string()?;
+            let is_short = cursor.short_string();
+            if !is_short {
+                cursor.string()?;
+            }
             let key = start..cursor.at;
+            if !cursor.watched_keys.is_empty() {
+                cursor.watch(&key, is_short);
+            }
             if !cursor.eat(b':') {
                 return cursor.fail("expected `:`");
             }
@@ -110,6 +148,15 @@ impl<'a> Cursor<'a> {
     /// At a `[`. `element` must pass over one value.
     pub(crate) fn array(&mut self, element: impl FnMut(&mut Self) -> Parsed) -> Parsed {
         self.list(b']', element)
+    }
+
+    #[inline]
+    fn watch(&mut self, key: &Span, is_short: bool) {
+        let is_watched = |name: &[u8]| self.watched_keys.iter().any(|it| it.as_bytes() == name);
+        self.seen.watched_key |= match is_short {
+            true => is_watched(&self.text.as_bytes()[key.start + 1..key.end - 1]),
+            false => self.json(key).name().is_some_and(|name| is_watched(name.as_bytes())),
+        };
     }
 
     fn list(&mut self, close: u8, mut item: impl FnMut(&mut Self) -> Parsed) -> Parsed {
@@ -131,20 +178,18 @@ impl<'a> Cursor<'a> {
         Ok(())
     }
 
+    /// At a quote. Passes over the string if it is short and has no escape, and else stays.
+    #[inline]
+    fn short_string(&mut self) -> bool {
+        let length = self.text.as_bytes().get(self.at + 1..).and_then(short_length);
+        self.at += length.map_or(0, |length| length + 2);
+        length.is_some()
+    }
+
     fn string(&mut self) -> Parsed {
-        let bytes = self.text.as_bytes();
-        // Everything before `checked` is known to be inside the string.
-        let mut checked = self.at + 1;
-        let short_end = bytes.len().min(checked + SHORT_STRING);
-        while checked < short_end && !matches!(bytes[checked], b'"' | b'\\' | ..b' ') {
-            checked += 1;
-        }
-        if bytes.get(checked) == Some(&b'"') {
-            self.at = checked + 1;
-            return Ok(());
-        }
-        let mut is_escaped = false;
-        for base in (checked..bytes.len()).step_by(BLOCK) {
+        let (bytes, mut is_escaped) = (self.text.as_bytes(), false);
+        let mut base = self.at + 1;
+        while base < bytes.len() {
             let Marks { ends, rare_escapes, escapes_next } = Marks::of(&bytes[base..], is_escaped);
             let mut marks = ends | rare_escapes;
             while marks != 0 {
@@ -160,17 +205,25 @@ impl<'a> Cursor<'a> {
                 }
                 marks &= marks - 1;
             }
-            is_escaped = escapes_next;
+            (base, is_escaped) = (base + BLOCK, escapes_next);
+            // Text that has rare escapes mostly goes on to have more.
+            if rare_escapes == 0 && is_escaped == (bytes.get(base - 1) == Some(&b'\\')) {
+                while bytes.get(base - 1..).and_then(<[u8]>::first_chunk).is_some_and(is_usual) {
+                    base += BLOCK;
+                }
+                is_escaped = bytes.get(base - 1) == Some(&b'\\');
+            }
         }
         self.at = bytes.len();
         self.fail("an unfinished string")
     }
 
     /// At a backslash.
-    fn check_escape(&self) -> Parsed {
+    fn check_escape(&mut self) -> Parsed {
         match self.text.as_bytes().get(self.at + 1..).unwrap_or_default() {
             [b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't', ..] => Ok(()),
             [b'u', a, b, c, d, ..] if [a, b, c, d].iter().all(|it| it.is_ascii_hexdigit()) => {
+                self.seen.unicode_escape = true;
                 Ok(())
             }
             _ => self.fail("an invalid escape"),
@@ -225,6 +278,7 @@ impl<'a> Cursor<'a> {
     }
 
     /// Passes over the next token, if it is this byte.
+    #[inline]
     pub(super) fn eat(&mut self, byte: u8) -> bool {
         let found = self.peek() == Some(byte);
         self.at += usize::from(found);

@@ -2,6 +2,7 @@
 
 mod block;
 mod cursor;
+mod object;
 mod patch;
 mod view;
 mod walk;
@@ -9,6 +10,7 @@ mod writer;
 
 pub(crate) use cursor::Malformed;
 pub(super) use cursor::{Cursor, Span};
+pub(super) use object::{MemberSpans, Object};
 pub(crate) use patch::Patch;
 pub(crate) use view::Json;
 pub(super) use walk::{MOST_HELD, TooMany, Walk};

@@ -116,7 +116,8 @@ impl<'a> Json<'a> {
 
     pub(crate) fn text(self) -> Option<Cow<'a, str>> {
         let escaped = self.is_string().then(|| self.escaped())?;
-        Some(if escaped.contains('\\') { self.chars().collect() } else { escaped.into() })
+        let has_escape = escaped.bytes().fold(false, |found, byte| found | (byte == b'\\'));
+        Some(if has_escape { self.chars().collect() } else { escaped.into() })
     }
 
     /// The text of a short string, so that a huge one is not copied only to be compared.

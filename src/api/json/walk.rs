@@ -101,7 +101,7 @@ impl<'a> Walk<'a> {
     }
 
     fn name(&mut self) -> Cow<'a, str> {
-        let name = self.value().name().unwrap_or_default();
+        let name = self.cursor.name();
         self.cursor.eat(b':');
         let is_folded = self.any_case && name.bytes().any(|byte| byte.is_ascii_uppercase());
         if is_folded { name.to_ascii_lowercase().into() } else { name }

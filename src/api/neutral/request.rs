@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use super::{Tool, ToolChoice, Turns};
-use crate::api::json::{Json, MOST_HELD, TooMany};
+use crate::api::json::{Json, MOST_HELD, Object, TooMany};
 use crate::api::neutral::Warnings;
 
 #[derive(Default)]
@@ -88,15 +88,14 @@ impl<'a> Format<'a> {
 }
 
 impl<'a> Fields<'a> {
-    /// `body` has been scanned. With `any_case`, the names are in lower case.
-    pub(crate) fn of(body: &'a [u8], any_case: bool) -> Result<Self, TooMany> {
+    /// With `any_case`, the names are in lower case.
+    pub(crate) fn of(request: Object<'a>, any_case: bool) -> Result<Self, TooMany> {
         let field = |(key, value): (Json<'a>, _)| {
             let name = key.name().unwrap_or_default();
             let name = if any_case { name.to_ascii_lowercase().into() } else { name };
             Field { name, key, value }
         };
-        let members = Json::checked_body(body).members();
-        let fields: Vec<_> = members.take(MOST_HELD + 1).map(field).collect();
+        let fields: Vec<_> = request.members().take(MOST_HELD + 1).map(field).collect();
         if fields.len() > MOST_HELD { Err(TooMany) } else { Ok(Self(fields)) }
     }
 

@@ -5,6 +5,7 @@
 //! reply was finished, since some deaths look like clean ends.
 
 mod opening;
+mod pattern;
 mod rescue;
 #[cfg(test)]
 mod tests;
@@ -14,6 +15,7 @@ mod withheld;
 use std::time::Duration;
 
 use self::opening::Opening;
+use self::pattern::Pattern;
 use self::transcript::Transcript;
 pub(crate) use self::withheld::Hold;
 use self::withheld::{Verdict, Withheld};
@@ -77,6 +79,7 @@ struct UpstreamState {
     incomplete: bool,
     /// Since the request was sent, as of the last chunk.
     elapsed: Duration,
+    pattern: Pattern,
 }
 
 /// Where a translator's events go.
@@ -161,8 +164,23 @@ impl Relay {
             error: None,
             incomplete: false,
             elapsed: Duration::ZERO,
+            pattern: Pattern::default(),
         };
         UpstreamStream { framer: Framer::new(framing), translator, state }
+    }
+
+    /// Takes a chunk that is one usual event of a stream in full flow. If it returns true, the client
+    /// is to have the chunk as it is. Otherwise call [`Relay::push`].
+    pub(crate) fn pass_unchanged(&mut self, upstream: &mut UpstreamStream, chunk: &[u8]) -> bool {
+        let UpstreamStream { framer, state, .. } = upstream;
+        let is_flowing = self.started && self.withheld.is_none() && state.error.is_none();
+        let is_next = framer.held_bytes() == 0 && self.out.is_empty() && self.early.is_empty();
+        let reading = (is_flowing && is_next).then(|| state.pattern.read(chunk)).flatten();
+        let Some(mut reading) = reading else { return false };
+        self.events += 1;
+        state.incomplete = reading.incomplete.unwrap_or(state.incomplete);
+        self.note(state, &mut reading, chunk);
+        true
     }
 
     /// An error means that this backend's part is over and the reply is unfinished.
@@ -275,9 +293,16 @@ impl Relay {
 
     /// Takes an event that the client is to have as it is.
     fn pass(&mut self, state: &mut UpstreamState, event: &[u8], framing: Framing) {
+        if let Some(reading) = state.pattern.read(event) {
+            self.events += 1;
+            return self.accept(state, event, reading);
+        }
         let Some(payload) = framing.payload(event) else { return self.pass_at_once(event) };
         self.events += 1;
         let reading = self.read(&payload);
+        if !self.api.has_unknown_streams() {
+            state.pattern.learn(event, &reading);
+        }
         if !(reading.usage_only && state.hide_usage) {
             return self.accept(state, event, reading);
         }

@@ -4,7 +4,6 @@ use std::time::UNIX_EPOCH;
 
 use super::Relay;
 use super::withheld::{Hold, Withheld};
-use crate::api::Json;
 use crate::api::neutral::{LoweredTools, Wording};
 use crate::api::translate::{Decoder, Handover, ReplyTranslator, Seam, Spent, Translation};
 use crate::engines::Engine;
@@ -89,7 +88,7 @@ impl Relay {
         let mut translator = translator.unwrap_or_else(|| {
             // The client's own events have the model, the time and the request's settings.
             let wording = Wording {
-                request: Json::default(),
+                request: None,
                 model: "",
                 sent_at: UNIX_EPOCH,
                 prompt_bytes: 0,

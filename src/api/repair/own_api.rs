@@ -52,7 +52,7 @@ fn rewrite(
     needs: Needs,
     to: &Destination<'_>,
 ) -> Result<Option<Repaired>, Untranslatable> {
-    let mut fields = Fields::of(source.body, api.dialect().keys_ignore_case)?;
+    let mut fields = Fields::of(source.request(), api.dialect().keys_ignore_case)?;
     let mut request = (spelling.read)(&fields)?;
     let has_changed_fields = fields::repair(api, needs, &mut fields, &mut request.warnings);
     let mut repairs = Repairs::begin(&mut request, needs, Some(api), to)?;

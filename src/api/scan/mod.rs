@@ -28,8 +28,8 @@ use self::size::Sizer;
 use self::template::TemplateInputs;
 use super::dialects::tgi;
 use super::engine_controls::{NESTED_KEYS, has_engine_controls, is_engine_control};
-use super::json::{Cursor, Json, Malformed, Span};
-use super::objects::CONTINUING_KEYS;
+use super::json::{Cursor, Json, Malformed, MemberSpans, Span};
+use super::objects::{ATTACHING_KEYS, CONTINUING_KEYS};
 use super::relay::Hold;
 use super::repair::changed_with_field;
 use super::translate::Carriers;
@@ -67,6 +67,8 @@ const MOST_EDITS: usize = 10_000;
 /// A longer value is taken for a part of the prompt.
 const LONGEST_SETTING: usize = 256;
 const MOST_OTHER_MODELS: usize = 64;
+/// The places of more members than this are not kept.
+const MOST_MEMBERS: usize = 64;
 /// Bounds a model's name or a response's id. A judgement: a path on disk fits.
 pub(super) const LONGEST_NAME: usize = 4096;
 
@@ -98,6 +100,10 @@ pub(crate) struct Scan {
     pub(crate) is_background: bool,
     pub(crate) size: PromptSize,
     pub(crate) has_engine_controls: bool,
+    /// It has a key under which a stored thing may be named.
+    pub(crate) may_name_objects: bool,
+    /// Of an agent's request, which may be translated. Otherwise empty.
+    pub(super) members: Vec<MemberSpans>,
     pub(crate) session: u64,
     pub(crate) prompt: Prompt,
     /// `prompt.bytes`, and what only some engines render. Limits go by this.
@@ -178,16 +184,26 @@ pub(crate) fn scan_salted(
 ) -> Result<Scan, Problem> {
     let malformed =
         |error: Malformed| Problem::invalid(format!("the body is not valid JSON: {error}"));
-    let mut cursor = Cursor::new(body).map_err(malformed)?;
+    let mut cursor = Cursor::new(body).map_err(malformed)?.watching(&ATTACHING_KEYS);
     if cursor.peek() != Some(b'{') {
         cursor.value().and_then(|_| cursor.end()).map_err(malformed)?;
         return Err(Problem::invalid("the body must be a JSON object"));
     }
     let mut fields = Fields { scan: Scan { salt, ..Scan::default() }, ..Fields::default() };
-    cursor
-        .object(|cursor, key| fields.member(api, cursor, &key))
-        .and_then(|()| cursor.end())
-        .map_err(malformed)?;
+    let mut members = Vec::new();
+    let member = |cursor: &mut _, key| {
+        let start = Cursor::position(cursor);
+        fields.member(api, cursor, &key)?;
+        if api.is_for_agents() && members.len() <= MOST_MEMBERS {
+            members.push(MemberSpans { key, value: start..cursor.position() });
+        }
+        Ok(())
+    };
+    cursor.object(member).and_then(|()| cursor.end()).map_err(malformed)?;
+    if members.len() <= MOST_MEMBERS {
+        fields.scan.members = members;
+    }
+    fields.scan.may_name_objects |= cursor.seen.watched_key;
     let beyond_tgi = fields.beyond_tgi;
     let mut scan = fields.finish(api, &cursor, seed)?;
     scan.carriers = (api.endpoint().carriers)(api, body);
@@ -230,7 +246,10 @@ impl<'a> Fields<'a> {
             self.sizer.attachment(value.raw());
         }
         self.template.read(&key, value);
-        self.continues |= CONTINUING_KEYS.contains(&&*key) && value.is_set();
+        if CONTINUING_KEYS.contains(&&*key) {
+            self.scan.may_name_objects = true;
+            self.continues |= value.is_set();
+        }
         let count = || value.lenient_number().map(|count| count as u32);
         match &*key {
             "model" => self.model(value, span, written == "model"),

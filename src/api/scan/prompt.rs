@@ -15,6 +15,8 @@ use crate::model::{Block, ByteCount, Layout, Prompt, PromptSize, Rewrite};
 
 /// An image counts as this much text, about 750 tokens.
 const MEDIA_BYTES: u64 = 3000;
+/// Of a long prompt.
+const USUAL_BLOCKS: usize = 96;
 const OPENING_CHARS: usize = 256;
 const SESSION_BYTES: usize = 2048;
 
@@ -77,9 +79,9 @@ pub(super) fn digest(
     seed: u64,
 ) -> (Prompt, u64) {
     let Some((conversation, context)) = sections.split_last() else { return Default::default() };
-    let hasher = PromptHasher::new(template.mixed_into(seed));
-    let mut digest =
-        Digest { hasher, opening: String::new(), room: OPENING_CHARS, has_media: false };
+    let mut hasher = PromptHasher::new(template.mixed_into(seed));
+    hasher.blocks.reserve((cursor.position() / 256).min(USUAL_BLOCKS) + 1);
+    let mut digest = Digest { hasher, opening: seed, room: OPENING_CHARS, has_media: false };
     let mut layout = Layout::default();
     for section in context {
         section.pieces.iter().for_each(|piece| digest.add(cursor, piece));
@@ -107,7 +109,7 @@ pub(super) fn digest(
     layout.tools_end = tools_end.unwrap_or(layout.tools_end);
     layout.system_end = system_end.unwrap_or(layout.system_end).max(layout.tools_end);
     let mut prompt = Prompt {
-        opening: hash(digest.opening.as_bytes(), seed),
+        opening: digest.opening,
         mid_conversation: outline.has_reply,
         has_media: digest.has_media,
         rewrite: (outline.has_new_tools.then_some((Rewrite::ToolsAdded, layout.tools_end)))
@@ -121,8 +123,8 @@ pub(super) fn digest(
 
 struct Digest {
     hasher: PromptHasher,
-    opening: String,
-    /// The characters that `opening` lacks.
+    /// A hash of the first characters, and how many it lacks.
+    opening: u64,
     room: usize,
     has_media: bool,
 }
@@ -133,9 +135,13 @@ impl Digest {
             Piece::Role(span) | Piece::Text(span) => {
                 let text = cursor.raw(span);
                 self.hasher.text(text.as_bytes());
-                let head = leading_chars(text, self.room);
-                self.room -= head.chars().count();
-                self.opening.push_str(head);
+                if self.room > 0 {
+                    let (head, chars) = leading_chars(text, self.room);
+                    // The hash takes a far slower way for over 240 bytes.
+                    self.opening =
+                        head.as_bytes().chunks(128).fold(self.opening, |a, b| hash(b, a));
+                    self.room -= chars;
+                }
             }
             Piece::Other(span) => self.hasher.text(cursor.raw(span).as_bytes()),
             Piece::Media(span) => {
@@ -153,6 +159,7 @@ impl Digest {
 
 /// `sizer` has what stands outside the sections.
 pub(super) fn size(cursor: &Cursor<'_>, sections: &[&Section], mut sizer: Sizer) -> PromptSize {
+    sizer.may_have_escapes = cursor.seen.unicode_escape;
     for section in sections {
         sizer.unread(section.uncut_bytes + section.unhashed_bytes);
         for piece in &section.pieces {
@@ -167,9 +174,13 @@ pub(super) fn size(cursor: &Cursor<'_>, sections: &[&Section], mut sizer: Sizer)
     sizer.finish()
 }
 
-fn leading_chars(text: &str, count: usize) -> &str {
-    let ascii = text.get(..count.min(text.len())).filter(|head| head.is_ascii());
-    ascii.unwrap_or_else(|| text.char_indices().nth(count).map_or(text, |(at, _)| &text[..at]))
+/// With how many they are.
+fn leading_chars(text: &str, most: usize) -> (&str, usize) {
+    if let Some(head) = text.get(..most.min(text.len())).filter(|head| head.is_ascii()) {
+        return (head, head.len());
+    }
+    let head = text.char_indices().nth(most).map_or(text, |(at, _)| &text[..at]);
+    (head, head.chars().count())
 }
 
 fn session_key(cursor: &Cursor<'_>, pieces: &[Piece]) -> u64 {

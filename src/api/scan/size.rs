@@ -3,7 +3,10 @@
 //! Tokenizers give about four bytes of prose or code to a token, and seldom over six characters.
 //! They give a digit a token of its own, or three digits one.
 
-use memchr::memmem;
+use std::sync::LazyLock;
+
+use memchr::memmem::Finder;
+use wide::{CmpLt, i8x16};
 
 use crate::model::PromptSize;
 
@@ -18,21 +21,22 @@ pub(super) struct Sizer {
     digits: u64,
     token_ids: u64,
     media: u64,
+    /// False if the body is known to have no `\u`, so that its texts need no search.
+    pub(super) may_have_escapes: bool,
 }
 
 impl Sizer {
     /// `text` is as it is written in JSON.
     pub(super) fn text(&mut self, text: &str) {
-        let (mut digits, mut continuations) = (0, 0);
-        // Sums that fit a byte are made many at a time.
-        for block in text.as_bytes().chunks(192) {
-            let count =
-                |is: fn(u8) -> bool| block.iter().fold(0_u8, |n, &b| n.wrapping_add(is(b).into()));
-            digits += u64::from(count(|byte| byte.is_ascii_digit()));
-            continuations += u64::from(count(|byte| byte & 0xc0 == 0x80));
-        }
+        static ESCAPE: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(br"\u"));
+        let (mut digits, continuations) = count(text.as_bytes());
         let (length, mut escapes) = (text.len() as u64, 0);
-        for at in memmem::find_iter(text.as_bytes(), br"\u").take_while(|_| length > 5) {
+        let mut from = if self.may_have_escapes && length > 5 { 0 } else { text.len() };
+        while let Some(found) =
+            text.get(from..).filter(|it| !it.is_empty()).and_then(|it| ESCAPE.find(it.as_bytes()))
+        {
+            let at = from + found;
+            from = at + 2;
             let code = text.as_bytes().iter().skip(at + 2).take(4);
             digits =
                 digits.saturating_sub(code.filter(|byte| byte.is_ascii_digit()).count() as u64);
@@ -70,13 +74,36 @@ impl Sizer {
     }
 
     pub(super) fn finish(self) -> PromptSize {
-        let Self { bytes, characters, digits, token_ids, media } = self;
+        let Self { bytes, characters, digits, token_ids, media, .. } = self;
         PromptSize {
             likely: (bytes + 3 * digits).div_ceil(4) + token_ids + MEDIA_TOKENS * media,
             least: characters / 6 + digits / 3 + token_ids,
             is_partial: false,
         }
     }
+}
+
+/// The digits, and the bytes that continue a character.
+fn count(text: &[u8]) -> (u64, u64) {
+    let (lanes, rest) = text.as_chunks::<16>();
+    let count_rest = |is: fn(&&u8) -> bool| rest.iter().filter(is).count() as u64;
+    let mut digits = count_rest(|byte| byte.is_ascii_digit());
+    let mut continuations = count_rest(|byte| **byte & 0xc0 == 0x80);
+    // Each column's sum fits a byte. A comparison gives -1 where it holds.
+    for group in lanes.chunks(u8::MAX.into()) {
+        let (mut of_digits, mut of_continuations) = (i8x16::ZERO, i8x16::ZERO);
+        for lane in group {
+            let lane = i8x16::new(lane.map(u8::cast_signed));
+            // This moves the digits to the ten lowest values.
+            let moved = lane + i8x16::splat(i8::MIN.wrapping_sub_unsigned(b'0'));
+            of_digits -= moved.cmp_lt(i8x16::splat(i8::MIN + 10));
+            of_continuations -= lane.cmp_lt(i8x16::splat(0xc0_u8.cast_signed()));
+        }
+        let sum = |sums: i8x16| sums.to_array().map(|it| u32::from(it as u8)).iter().sum::<u32>();
+        digits += u64::from(sum(of_digits));
+        continuations += u64::from(sum(of_continuations));
+    }
+    (digits, continuations)
 }
 
 /// Whether its middle is base64, or a list of fractions.

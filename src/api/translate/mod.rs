@@ -22,7 +22,7 @@ pub(super) use self::restart::THINKING_TAG;
 pub(super) use self::seam::{Handover, Seam, Spent};
 pub(super) use self::settings::Known;
 use super::events::read_error;
-use super::json::{Json, Patch};
+use super::json::{Json, MemberSpans, Object, Patch};
 use super::limit::{Bounds, Lowered};
 pub(super) use super::neutral::{BadReply, Untranslatable, Warnings, list, text};
 use super::{Need, Needs};
@@ -33,6 +33,8 @@ use crate::model::Usage;
 /// A client's request.
 pub(super) struct Source<'a> {
     pub(super) body: &'a [u8],
+    /// Where the scan found its members. Empty if that is not known.
+    pub(super) members: &'a [MemberSpans],
     /// What it needs if it stays in its own API.
     pub(super) edits: &'a Patch,
     /// Dates a translated reply.
@@ -103,6 +105,12 @@ pub(crate) trait ReplyTranslator: Send + Sync {
 
     fn held_bytes(&self) -> usize {
         0
+    }
+}
+
+impl<'a> Source<'a> {
+    pub(super) fn request(&self) -> Object<'a> {
+        Object::new(self.body, self.members)
     }
 }
 

@@ -54,7 +54,7 @@ impl<'a> Wording<'a> {
     /// With no lowered tools, and no usage unless the API always has it.
     pub(in crate::api) fn of(source: &Source<'a>, to: &Destination<'a>) -> Self {
         Self {
-            request: Json::checked_body(source.body),
+            request: Some(source.request()),
             model: to.client_model,
             sent_at: source.now,
             prompt_bytes: to.bounds.prompt_bytes,
@@ -73,7 +73,7 @@ impl Translation {
         engine: Engine,
     ) -> Self {
         let nanos = wording.sent_at.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
-        let seed = xxh3_64_with_seed(&nanos.to_le_bytes(), wording.request.raw().len() as u64);
+        let seed = xxh3_64_with_seed(&nanos.to_le_bytes(), wording.prompt_bytes);
         Self {
             api,
             decoder,

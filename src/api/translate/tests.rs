@@ -34,8 +34,12 @@ fn attempt(
     to: &Destination<'_>,
 ) -> Result<Option<Translated>, Untranslatable> {
     let body = body.to_string();
-    let source =
-        Source { body: body.as_bytes(), edits: &Patch::default(), now: SystemTime::UNIX_EPOCH };
+    let source = Source {
+        body: body.as_bytes(),
+        members: &[],
+        edits: &Patch::default(),
+        now: SystemTime::UNIX_EPOCH,
+    };
     (api.endpoint().translate)(api, &source, to)
 }
 

@@ -62,9 +62,19 @@ impl Held {
             is_text: kind.is_some_and(|kind| kind.as_bytes().starts_with(b"text/")),
             length,
             head: is_error(head.status).then(|| Box::new(head.clone())),
-            body: Vec::with_capacity(length.unwrap_or(0).min(LARGEST_READ)),
+            body: Vec::new(),
             charge,
         }
+    }
+
+    fn add(&mut self, chunk: Bytes) {
+        if !self.body.is_empty() {
+            return self.body.extend_from_slice(&chunk);
+        }
+        // Most replies come in one chunk, whose buffer is taken over.
+        self.body = chunk.into();
+        let expected = self.length.unwrap_or(0).min(LARGEST_READ);
+        self.body.reserve_exact(expected.saturating_sub(self.body.len()));
     }
 
     /// Makes room for the part that has come, if there would be room for the rest too.
@@ -84,11 +94,11 @@ impl Held {
 }
 
 impl HttpExchange {
-    pub(super) fn held_chunk(&mut self, chunk: &[u8], end: bool, env: &mut Env<'_>) -> Flow {
+    pub(super) fn held_chunk(&mut self, chunk: Bytes, end: bool, env: &mut Env<'_>) -> Flow {
         let Reply::Held(mut held) = std::mem::replace(&mut self.reply, Reply::Flowing) else {
             return Flow::Abort;
         };
-        held.body.extend_from_slice(chunk);
+        held.add(chunk);
         let is_translated = self.sent.translator.is_some() && held.head.is_none();
         if held.body.len() > LARGEST_READ && held.head.is_none() && !is_translated {
             self.tally_whole(&held.body);

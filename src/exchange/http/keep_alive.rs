@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::StatusCode;
 
 use super::reply::Reply;
@@ -87,15 +88,17 @@ impl HttpExchange {
             Some(Program::OfficialSdk) | None => false,
         };
         let filler = relay.filler_event().filter(|_| is_event).unwrap_or(relay.filler());
-        self.write_to_stream(filler.into(), now);
+        self.write_to_stream(filler, now);
         if let Some(keep_alive) = &mut self.keep_alive {
             keep_alive.fillers = fillers.saturating_add(1);
         }
     }
 
     /// Writes events or filler, after the stream's header if that is not out yet.
-    pub(super) fn write_to_stream(&mut self, bytes: Vec<u8>, now: Instant) {
-        let Some(relay) = self.relay.as_ref().filter(|_| !bytes.is_empty()) else { return };
+    pub(super) fn write_to_stream(&mut self, bytes: impl Into<Bytes> + AsRef<[u8]>, now: Instant) {
+        let Some(relay) = self.relay.as_ref().filter(|_| !bytes.as_ref().is_empty()) else {
+            return;
+        };
         match (&self.reply, self.exchange.backend()) {
             (Reply::Stream(status, _), Some(_)) => {
                 self.output.head(Head::Stream(relay.framing()), *status);

@@ -63,8 +63,8 @@ impl HttpExchange {
     pub(crate) fn on_chunk(&mut self, chunk: Bytes, end: bool, env: &mut Env<'_>) -> Flow {
         match self.reply {
             _ if self.exchange.backend().is_none() => Flow::Abort,
-            Reply::Stream(..) => self.stream_chunk(&chunk, end, env),
-            Reply::Held(_) => self.held_chunk(&chunk, end, env),
+            Reply::Stream(..) => self.stream_chunk(chunk, end, env),
+            Reply::Held(_) => self.held_chunk(chunk, end, env),
             Reply::Flowing | Reply::Awaited => {
                 self.tally(&chunk, end);
                 self.output.body(chunk);
@@ -171,14 +171,15 @@ impl HttpExchange {
         self.exchange.on_progress(progress, env);
     }
 
-    fn stream_chunk(&mut self, chunk: &[u8], end: bool, env: &mut Env<'_>) -> Flow {
-        self.tally(chunk, end);
+    fn stream_chunk(&mut self, chunk: Bytes, end: bool, env: &mut Env<'_>) -> Flow {
+        self.tally(&chunk, end);
         let elapsed = self.elapsed(env.now);
         let (Reply::Stream(_, upstream), Some(relay)) = (&mut self.reply, &mut self.relay) else {
             return Flow::Abort;
         };
         let events = relay.events;
-        let pushed = relay.push(upstream, chunk, end, elapsed);
+        let is_unchanged = !end && relay.pass_unchanged(upstream, &chunk);
+        let pushed = if is_unchanged { Ok(()) } else { relay.push(upstream, &chunk, end, elapsed) };
         // Progress that comes with a failure is not worth giving up the status for.
         let progress = if pushed.is_ok() { relay.take_progress() } else { Vec::new() };
         if !self.holdings.count_stream(relay.held_bytes() + upstream.held_bytes()) {
@@ -192,6 +193,9 @@ impl HttpExchange {
         }
         self.write_to_stream(progress, env.now);
         self.pass_events_on(events, env);
+        if is_unchanged {
+            self.write_to_stream(chunk, env.now);
+        }
         match pushed {
             Err(error) => return self.fail(Failure::in_band(error), end, env),
             Ok(()) if end => self.served(usage, output, env),

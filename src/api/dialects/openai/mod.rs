@@ -131,7 +131,7 @@ fn for_tgi(
     source: &Source<'_>,
     to: &Destination<'_>,
 ) -> Result<Translated, Untranslatable> {
-    let fields = Fields::of(source.body, false)?;
+    let fields = Fields::of(source.request(), false)?;
     if tgi::request::lacks("n", fields.get("n")) {
         return Err(Untranslatable::NotOnTgi("`n` above 1"));
     }

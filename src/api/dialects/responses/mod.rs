@@ -52,7 +52,7 @@ fn translate(
     if to.takes_without(Need::ResponsesAsChat) {
         return ask_for_rest(api, source, to);
     }
-    let request = request::decode(&Fields::of(source.body, false)?, to)?;
+    let request = request::decode(&Fields::of(source.request(), false)?, to)?;
     openai::request::send(request, api, Wording::of(source, to), source, to).map(Some)
 }
 

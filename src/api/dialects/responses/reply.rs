@@ -21,7 +21,7 @@ struct ResponsesEncoder {
 }
 
 pub(super) fn encoder(_: Api, wording: Wording<'_>) -> Box<dyn Encoder> {
-    let settings = wording.request.is_object().then(|| settings::of_request(wording.request));
+    let settings = wording.request.map(settings::of_request);
     Box::new(ResponsesEncoder { settings, tools: wording.tools, input: CustomInput::default() })
 }
 

@@ -1,6 +1,6 @@
 //! The fields in which a response repeats its request. Strict clients need every one of them.
 
-use crate::api::json::{Json, Writer};
+use crate::api::json::{Json, Object, Walk, Writer};
 use crate::api::neutral::writer;
 
 /// Each with the value that it has if the request leaves it out.
@@ -38,7 +38,7 @@ const OF_THE_REPLY: [&str; 10] = [
 ];
 
 /// Members of a JSON object, on one line.
-pub(super) fn of_request(request: Json<'_>) -> String {
+pub(super) fn of_request(request: Object<'_>) -> String {
     let mut given = [Json::default(); REPEATED.len()];
     let [mut tools, mut text, mut reasoning] = [Json::default(); 3];
     let mut size = 0;
@@ -86,12 +86,17 @@ fn finished(out: Writer) -> String {
 }
 
 fn write_tools(out: &mut Writer, tools: Json<'_>) {
-    const OF_A_FUNCTION: [(&str, &str); 3] =
-        [("description", "null"), ("parameters", "null"), ("strict", "null")];
+    const NAMES: [&str; 4] = ["type", "description", "parameters", "strict"];
     out.raw("[");
-    for tool in tools.items() {
-        let is_function = tool.members().any(|(key, value)| key.is("type") && value.is("function"));
-        write_with(out.item(), tool, if is_function { &OF_A_FUNCTION } else { &[] });
+    for (tool, [kind, given @ ..]) in Walk::over(tools).each(|walk| walk.pick(NAMES)) {
+        let members = tool.raw().strip_suffix('}').unwrap_or("{");
+        out.item().on_one_line(members.trim_ascii_end());
+        for (name, value) in NAMES[1..].iter().zip(given).filter(|_| kind.is("function")) {
+            if value.span_in(members.as_bytes()).is_none() {
+                out.key(name).raw("null");
+            }
+        }
+        out.raw("}");
     }
     out.raw("]");
 }

@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use super::{Reply, Step};
-use crate::api::json::{Json, Writer};
+use crate::api::json::{Object, Writer};
 use crate::api::neutral::BadReply;
 use crate::api::neutral::LoweredTools;
 
@@ -30,8 +30,8 @@ pub(crate) trait Encoder: Send + Sync {
 
 /// What the client's request says of the form of its reply.
 pub(crate) struct Wording<'a> {
-    /// Null if it is not at hand.
-    pub(crate) request: Json<'a>,
+    /// `None` if it is not at hand.
+    pub(crate) request: Option<Object<'a>>,
     /// As the client wrote it.
     pub(crate) model: &'a str,
     pub(crate) sent_at: SystemTime,

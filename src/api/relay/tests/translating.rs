@@ -7,7 +7,6 @@ use proptest::prelude::*;
 
 use super::agents::{read, streams};
 use super::*;
-use crate::api::Json;
 use crate::api::neutral::{LoweredKind, LoweredTool, LoweredTools, Wording};
 use crate::api::translate::{Decoder, Translation};
 
@@ -22,8 +21,9 @@ fn translation(from: &str, to: &str) -> Box<dyn ReplyTranslator> {
         namespace: namespace.map(Into::into),
         kind,
     };
+    let request = b"{\"tools\": [\n{\"type\": \"function\", \"name\": \"f\"}]}";
     let wording = Wording {
-        request: Json::checked("{\"tools\": [\n{\"type\": \"function\", \"name\": \"f\"}]}"),
+        request: Some(crate::api::json::Object::new(request, &[])),
         model: "asked",
         sent_at: SystemTime::UNIX_EPOCH,
         prompt_bytes: 400,
