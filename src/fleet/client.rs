@@ -10,7 +10,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use bytes::BytesMut;
-use http::{HeaderMap, Method, header};
+use http::{HeaderMap, HeaderValue, Method, header};
 use pingora::connectors::http::v1::Connector;
 use pingora::http::RequestHeader;
 use pingora::protocols::http::v1::client::HttpSession;
@@ -54,6 +54,8 @@ pub(crate) struct Client {
     spec: BackendSpec,
     /// One for each address of the engine.
     peers: Result<Vec<HttpPeer>, CallError>,
+    /// The `Host` header, if its address makes one.
+    pub(super) host: Option<HeaderValue>,
     answered_last: AtomicUsize,
     /// Its address, once the backend has shown where its API is.
     checked_address: OnceCell<Address>,
@@ -95,6 +97,7 @@ impl Client {
             Ok(peers)
         });
         Self {
+            host: spec.address.authority().try_into().ok(),
             spec,
             peers,
             answered_last: AtomicUsize::new(0),

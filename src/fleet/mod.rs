@@ -22,6 +22,7 @@ use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
 use futures_util::future::{join, join_all};
+use http::HeaderValue;
 use parking_lot::Mutex;
 use pingora::upstreams::peer::HttpPeer;
 use tokio::sync::Notify;
@@ -157,11 +158,14 @@ impl Fleet {
         }
     }
 
-    /// Where the proxy reaches a backend. Ask for each attempt: it also tells that the backend is in use.
-    pub(crate) fn peer(&self, id: &str) -> Option<HttpPeer> {
-        let observer = self.observer(id)?;
+    /// Where the proxy reaches a backend, and its `Host` header. Ask for each attempt: it also tells
+    /// that the backend is in use.
+    pub(crate) fn peer(&self, id: &str) -> Option<(Box<HttpPeer>, HeaderValue)> {
+        let by_id = self.by_id.load();
+        let observer = by_id.get(id)?;
         observer.note_use();
-        observer.client.peer().ok().cloned()
+        let client = &observer.client;
+        Some((Box::new(client.peer().ok()?.clone()), client.host.clone()?))
     }
 
     /// One call to one backend.

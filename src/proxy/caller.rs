@@ -122,5 +122,11 @@ fn request_id(headers: &HeaderMap) -> Arc<str> {
         (1..=LONGEST_ID).contains(&id.len()) && id.bytes().all(|b| b.is_ascii_graphic())
     };
     let given = headers.get(REQUEST_ID).and_then(|id| id.to_str().ok()).filter(is_plain);
-    given.map_or_else(|| format!("{:032x}", fastrand::u128(..)).into(), Into::into)
+    given.map_or_else(random_id, Into::into)
+}
+
+fn random_id() -> Arc<str> {
+    let mut digits = [b'0'; 32];
+    let _ = hex::encode_to_slice(fastrand::u128(..).to_le_bytes(), &mut digits);
+    str::from_utf8(&digits).unwrap_or_default().into()
 }

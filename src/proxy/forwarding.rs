@@ -10,6 +10,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use fastrand::Rng;
 use futures_util::future::BoxFuture;
+use http::HeaderValue;
 use parking_lot::Mutex;
 use pingora::http::{RequestHeader, ResponseHeader};
 use pingora::protocols::http::HttpTask;
@@ -20,10 +21,12 @@ use super::caller::Caller;
 use super::pingora::Feed;
 use super::request_headers::{self, Addressing};
 use super::{booking, reply_headers};
+use crate::api::Outgoing;
 use crate::config::Settings;
 use crate::exchange::{Env, Flow, HttpExchange, Incoming, Payload, Write};
 use crate::gateway::Gateway;
 use crate::intake::{self, Asker};
+use crate::memory::Charge;
 use crate::model::Instant;
 
 pub(super) struct Forwarding {
@@ -40,6 +43,8 @@ struct State {
     rng: Rng,
     /// What the attempt under way has yet to send.
     payload: Option<Payload>,
+    /// The `Host` header of its backend.
+    host: Option<HeaderValue>,
     /// The last that a backend sent, until the client is to have it.
     backend_head: Option<ResponseHeader>,
     ready: VecDeque<HttpTask>,
@@ -63,6 +68,7 @@ impl Forwarding {
             exchange,
             rng,
             payload: None,
+            host: None,
             backend_head: None,
             ready: VecDeque::new(),
             commit: None,
@@ -96,8 +102,15 @@ impl Forwarding {
         !self.state.lock().ready.is_empty()
     }
 
-    pub(super) fn set_payload(&self, payload: Payload) {
-        self.state.lock().payload = Some(payload);
+    /// For what needs no time, and gives the client nothing.
+    pub(super) fn with_exchange<T>(&self, act: impl FnOnce(&mut HttpExchange) -> T) -> T {
+        act(&mut self.state.lock().exchange)
+    }
+
+    /// `room` was set aside for writing `outgoing`.
+    pub(super) fn on_sending(&self, outgoing: Outgoing, room: Charge, host: HeaderValue) {
+        let state = &mut *self.state.lock();
+        (state.payload, state.host) = (Some(state.exchange.on_sending(outgoing, room)), Some(host));
     }
 
     /// Whether the attempt's body was never handed to Pingora.
@@ -115,7 +128,8 @@ impl Forwarding {
     /// Turns the client's header into the backend's.
     pub(super) fn address(&self, session: &Session, request: &mut RequestHeader) -> Result<()> {
         let state = self.state.lock();
-        let (Some(backend), Some(payload)) = (state.exchange.exchange().backend(), &state.payload)
+        let (Some(backend), Some(payload), Some(host)) =
+            (state.exchange.exchange().backend(), &state.payload, &state.host)
         else {
             return Err(aborted());
         };
@@ -124,6 +138,7 @@ impl Forwarding {
             path: &self.path,
             api: state.exchange.inference().map(|inference| inference.api),
             backend,
+            host,
             is_fallback: state.exchange.exchange().inquiry().tried.is_fallback,
             payload,
         };

@@ -44,7 +44,7 @@ pub(crate) struct Proxy {
 
 /// One request, between hooks.
 pub(crate) struct Context {
-    /// `None` until `request_filter` has run.
+    /// `None` until `request_filter` has run, and after `logging`.
     received: Option<Received>,
     _open: OpenRequest,
 }
@@ -52,7 +52,7 @@ pub(crate) struct Context {
 /// A request that is cut off by the end of the process is booked all the same.
 impl Drop for Context {
     fn drop(&mut self) {
-        if let Ok(forwarding) = self.forwarding() {
+        if let Some(Received::Forwarded(forwarding)) = &self.received {
             forwarding.drive(HttpExchange::on_client_left);
         }
     }
@@ -186,8 +186,8 @@ impl ProxyHttp for Proxy {
     }
 
     async fn logging(&self, session: &mut Session, _error: Option<&Error>, context: &mut Context) {
-        if let Some(received) = &context.received {
-            record::conclude(&self.gateway, session, received);
+        if let Some(received) = context.received.take() {
+            record::conclude(&self.gateway, session, &received);
         }
     }
 

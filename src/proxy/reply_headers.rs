@@ -8,6 +8,7 @@ use http::{HeaderValue, Response, Version};
 use percent_encoding::{CONTROLS, utf8_percent_encode};
 use pingora::http::ResponseHeader;
 use pingora::{Error, ErrorType, Result};
+use smallvec::SmallVec;
 
 use super::caller::Caller;
 use super::redirect::Prefixes;
@@ -31,6 +32,7 @@ const WARNING: HeaderName = HeaderName::from_static("x-dio-warning");
 /// Tells an nginx in front not to hold a stream back.
 const BUFFERING: HeaderName = HeaderName::from_static("x-accel-buffering");
 const KEEP_ALIVE: HeaderName = HeaderName::from_static("keep-alive");
+const USUALLY_ADDED: usize = 8;
 const LONGEST_WARNING: usize = 1000;
 
 /// For a reply that the gateway gives without asking a backend.
@@ -67,6 +69,7 @@ pub(super) fn forwarded(
         }
     };
     let response = &mut parts;
+    response.headers.try_reserve(USUALLY_ADDED).map_err(unwritable)?;
     framing.map_or(Ok(()), |framing| mark_as_stream(response, framing))?;
     if let Some(attempt) = exchange.exchange().report().attempts.last() {
         let backend = &attempt.backend.member.spec.address;
@@ -130,8 +133,10 @@ fn for_client(response: &mut Parts, length: Option<usize>, caller: &Caller) -> R
     response.version = Version::HTTP_11;
     response.headers.remove(header::TRANSFER_ENCODING);
     let has_body = !is_upgrade && !matches!(response.status.as_u16(), 204 | 304);
-    let states_length = response.headers.contains_key(header::CONTENT_LENGTH);
+    let mut stated = response.headers.get_all(header::CONTENT_LENGTH).iter().peekable();
+    let states_length = stated.peek().is_some();
     match length {
+        Some(length) if stated.eq([itoa::Buffer::new().format(length)]) => {}
         Some(length) if has_body => set(response, header::CONTENT_LENGTH, length)?,
         None if has_body && caller.takes_chunks && !states_length => {
             set(response, header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"))?;
@@ -174,7 +179,7 @@ fn add_routing(
     if let Some(attempt) = report.attempts.last() {
         set(response, BACKEND, &*attempt.backend.replica.backend.id)?;
         if is_whole {
-            set(response, END_TO_END, tenths(now - attempt.sent_at))?;
+            set(response, END_TO_END, &*tenths(now - attempt.sent_at))?;
         }
     }
     if exchange.inquiry().tried.is_fallback {
@@ -202,14 +207,15 @@ fn add_routing(
     let latency = report.spent(now).filter(|_| is_served).unwrap_or(predicted);
     let budget = report.budget.limit;
     let is_over = http.outcome() == Outcome::Shed || budget.is_some_and(|budget| latency > budget);
-    let budget =
-        budget.map_or(HeaderValue::from_static("none"), |budget| (budget.0.round() as u64).into());
-    set(response, BUDGET, budget)?;
+    let mut digits = itoa::Buffer::new();
+    set(response, BUDGET, budget.map_or("none", |budget| digits.format(budget.0.round() as u64)))?;
     set(response, OVER_BUDGET, HeaderValue::from_static(if is_over { "1" } else { "0" }))?;
-    set(response, PREDICTED, tenths(predicted))
+    set(response, PREDICTED, &*tenths(predicted))
 }
 
-fn tenths(span: Millis) -> String {
+fn tenths(span: Millis) -> SmallVec<[u8; 24]> {
     let tenths = (span.0 * 10.0).round() as u64;
-    [itoa::Buffer::new().format(tenths / 10), ".", itoa::Buffer::new().format(tenths % 10)].concat()
+    let mut text = SmallVec::from_slice(itoa::Buffer::new().format(tenths / 10).as_bytes());
+    text.extend_from_slice(&[b'.', b'0' + (tenths % 10) as u8]);
+    text
 }

@@ -5,7 +5,6 @@ use http::{HeaderValue, Uri, Version};
 use pingora::http::RequestHeader;
 use pingora::{ErrorType, OrErr, Result};
 use pingora_proxy::Session;
-use smallvec::SmallVec;
 
 use super::caller::{Caller, peer_address};
 use crate::access::{self, HeaderEdit, KEY_HEADERS, presents_key};
@@ -16,11 +15,13 @@ use crate::exchange::Payload;
 use crate::routing::AssignedBackend;
 use crate::telemetry::push_ip;
 
-pub(super) const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
-const RANK: HeaderName = HeaderName::from_static("x-data-parallel-rank");
-const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
-const FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
-const FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
+/// Pingora takes a name that it is to write as it is if it is text, and copies a `HeaderName`.
+const ID_NAME: &str = "x-request-id";
+const RANK: &str = "x-data-parallel-rank";
+const FORWARDED_FOR: &str = "x-forwarded-for";
+const FORWARDED_HOST: &str = "x-forwarded-host";
+const FORWARDED_PROTO: &str = "x-forwarded-proto";
+pub(super) const REQUEST_ID: HeaderName = HeaderName::from_static(ID_NAME);
 
 /// All that leaves the house. Any other may have a cookie, a team's name or an inner address.
 const SENT_TO_PAID: [&str; 17] = [
@@ -51,6 +52,7 @@ pub(super) struct Addressing<'a> {
     /// `None` for a request that is passed through.
     pub(super) api: Option<Api>,
     pub(super) backend: &'a AssignedBackend,
+    pub(super) host: &'a HeaderValue,
     pub(super) is_fallback: bool,
     pub(super) payload: &'a Payload,
 }
@@ -62,11 +64,10 @@ pub(super) fn address(
     request: &mut RequestHeader,
 ) -> Result<()> {
     let (caller, client) = (to.caller, session.req_header());
-    request.set_uri(target(to, &client.uri)?);
-    let authority = to.backend.member.spec.address.authority();
-    let variables = caller.variables(session, &authority);
-    request.insert_header(header::HOST, &authority)?;
-    request.insert_header(REQUEST_ID, &*caller.request_id)?;
+    set_target(to, &client.uri, request)?;
+    let variables = caller.variables(session, to.host.to_str().unwrap_or_default());
+    request.insert_header(header::HOST, to.host)?;
+    request.insert_header(ID_NAME, &*caller.request_id)?;
     add_forwarded(request, session, variables.tls)?;
     for name in [header::EXPECT, header::TRANSFER_ENCODING] {
         request.remove_header(&name);
@@ -153,7 +154,7 @@ fn clients_spelling<'a>(raw: &'a str, path: &str) -> Option<&'a str> {
     [raw].into_iter().chain(after_backend).find(spells_it).filter(|raw| !has_dot_segments(raw))
 }
 
-fn target(to: &Addressing<'_>, client: &Uri) -> Result<Uri> {
+fn set_target(to: &Addressing<'_>, client: &Uri, request: &mut RequestHeader) -> Result<()> {
     let path = match (to.payload.path, to.api) {
         (Some(path), _) => path.into(),
         (None, None) => clients_spelling(client.path(), to.path)
@@ -164,25 +165,33 @@ fn target(to: &Addressing<'_>, client: &Uri) -> Result<Uri> {
     let address = &to.backend.member.spec.address;
     let (base, path) = (address.base_path.as_str(), address.after_base(&path));
     let query = to.caller.alterations.query.as_deref().or(client.query());
-    let target = [base, path, query.map_or("", |_| "?"), query.unwrap_or("")].concat();
-    target.try_into().or_err(ErrorType::InvalidHTTPHeader, "the path cannot be sent")
+    let is_plain = base.is_empty() && query.is_none() && client.authority().is_none();
+    if !is_plain || request.raw_path() != path.as_bytes() {
+        let target = [base, path, query.map_or("", |_| "?"), query.unwrap_or("")].concat();
+        let uri = target.try_into().or_err(ErrorType::InvalidHTTPHeader, "the path cannot be sent");
+        request.set_uri(uri?);
+    }
+    Ok(())
 }
 
 fn add_forwarded(request: &mut RequestHeader, session: &Session, is_tls: bool) -> Result<()> {
     let client = session.req_header();
+    // Few requests have any, and one pass costs less than three look-ups.
+    let is_forwarded = client.headers.keys().any(|name| name.as_str().starts_with("x-forwarded-"));
+    let has = |name: &str| is_forwarded && client.headers.contains_key(name);
     if let Some(address) = peer_address(session) {
-        let mut ip = String::new();
-        push_ip(&mut ip, address.ip().to_canonical());
-        let earlier = client.headers.get_all(FORWARDED_FOR).iter().map(HeaderValue::as_bytes);
-        let chain: SmallVec<[&[u8]; 2]> = earlier.chain([ip.as_bytes()]).collect();
-        request.insert_header(FORWARDED_FOR, chain.join(&b", "[..]))?;
+        let mut chain = Vec::new();
+        for earlier in is_forwarded.then(|| client.headers.get_all(FORWARDED_FOR)).iter().flatten()
+        {
+            chain.extend([earlier.as_bytes(), b", "].concat());
+        }
+        push_ip(&mut chain, address.ip().to_canonical());
+        request.insert_header(FORWARDED_FOR, chain)?;
     }
-    if let Some(host) =
-        access::authority(client).filter(|_| !client.headers.contains_key(FORWARDED_HOST))
-    {
+    if let Some(host) = access::authority(client).filter(|_| !has(FORWARDED_HOST)) {
         request.insert_header(FORWARDED_HOST, host)?;
     }
-    if !client.headers.contains_key(FORWARDED_PROTO) {
+    if !has(FORWARDED_PROTO) {
         let scheme = if is_tls { "https" } else { "http" };
         request.insert_header(FORWARDED_PROTO, HeaderValue::from_static(scheme))?;
     }

@@ -65,7 +65,7 @@ async fn next_action(forwarding: &Forwarding, session: &mut Session) -> Result<A
 }
 
 async fn prepare(forwarding: &Forwarding) -> Result<Box<HttpPeer>, Failure> {
-    let (check, mut draft, backend, is_fresh) = forwarding.drive(|http, _| {
+    let (check, mut draft, backend, is_fresh) = forwarding.with_exchange(|http| {
         let backend = http.exchange().backend().map(|backend| backend.replica.backend.id.clone());
         (http.wanted_check(), http.draft(), backend, http.exchange().needs_fresh_connection())
     });
@@ -81,13 +81,13 @@ async fn prepare(forwarding: &Forwarding) -> Result<Box<HttpPeer>, Failure> {
     let draft =
         draft.ok_or_else(|| Failure::Shortage("its body was dropped to free memory".into()))?;
     let peer = backend.and_then(|id| forwarding.gateway.fleet.peer(&id));
-    let mut peer = Box::new(peer.ok_or_else(|| Failure::Unreachable("it has no address".into()))?);
+    let (mut peer, host) = peer.ok_or_else(|| Failure::Unreachable("it has no address".into()))?;
     let room =
         Room::new(&forwarding.gateway.memory, &forwarding.caller.settings, Priority::Interactive);
     let charge = room.for_copy(draft.size()).await.map_err(Failure::Unsendable)?;
     let outgoing = off_thread_if_large(draft.size(), move || draft.write(SystemTime::now())).await;
     let outgoing = outgoing.map_err(Failure::Unsendable)?;
-    forwarding.set_payload(forwarding.drive(|exchange, _| exchange.on_sending(outgoing, charge)));
+    forwarding.on_sending(outgoing, charge, host);
 
     let (options, timeout) = (&mut peer.options, forwarding.caller.settings.connect_timeout);
     options.connection_timeout = Some(timeout);

@@ -3,7 +3,7 @@
 //! Each request pays for it, so numbers are written by `itoa`, which is several times faster than
 //! `write!`.
 
-use std::fmt::Write;
+use std::io::Write;
 use std::net::IpAddr;
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -14,7 +14,17 @@ use crate::model::Millis;
 /// A client chooses the path, the id and the model, so their length is bounded here.
 const LONGEST_VALUE: usize = 256;
 
-pub(super) fn write(out: &mut String, format: LogFormat, at: SystemTime, r: &RequestRecord<'_>) {
+/// By byte: whether a value may have it without quotes.
+static IS_PLAIN: [bool; 256] = {
+    let (mut table, mut byte) = ([false; 256], b'!');
+    while byte <= b'~' {
+        table[byte as usize] = !matches!(byte, b'"' | b'\\' | b'=');
+        byte += 1;
+    }
+    table
+};
+
+pub(super) fn write(out: &mut Vec<u8>, format: LogFormat, at: SystemTime, r: &RequestRecord<'_>) {
     let mut line = Line { out, json: format == LogFormat::Json };
     let time = humantime::format_rfc3339_millis(at.max(UNIX_EPOCH));
     let _ = match line.json {
@@ -23,11 +33,10 @@ pub(super) fn write(out: &mut String, format: LogFormat, at: SystemTime, r: &Req
     };
     line.text("id", Some(r.id));
     if let Some(client) = r.client {
-        let quote = if line.json { "\"" } else { "" };
         line.key("client");
-        line.out.push_str(quote);
+        line.quote_if_json();
         push_ip(line.out, client);
-        line.out.push_str(quote);
+        line.quote_if_json();
     }
     line.text("client_name", r.client_name);
     line.text("priority", r.is_batch.then_some("batch"));
@@ -53,41 +62,57 @@ pub(super) fn write(out: &mut String, format: LogFormat, at: SystemTime, r: &Req
     line.flag("estimated", r.bill.is_estimated().then_some(true));
     line.flag("affinity_hit", r.affinity_hit);
     line.text("cause", r.cause);
-    line.out.push_str(if line.json { "}\n" } else { "\n" });
+    line.push(if line.json { "}\n" } else { "\n" });
 }
 
-pub(crate) fn push_ip(out: &mut String, ip: IpAddr) {
-    let IpAddr::V4(ip) = ip else { return out.push_str(&ip.to_string()) };
+pub(crate) fn push_ip(out: &mut Vec<u8>, ip: IpAddr) {
+    let IpAddr::V4(ip) = ip else { return out.extend(ip.to_string().into_bytes()) };
     out.reserve("255.255.255.255.".len());
     for octet in ip.octets() {
-        out.push_str(itoa::Buffer::new().format(octet));
-        out.push('.');
+        out.extend((octet >= 100).then_some(b'0' + octet / 100));
+        out.extend((octet >= 10).then_some(b'0' + octet / 10 % 10));
+        out.extend([b'0' + octet % 10, b'.']);
     }
     out.pop();
 }
 
 struct Line<'a> {
-    out: &'a mut String,
+    out: &'a mut Vec<u8>,
     json: bool,
 }
 
 impl Line<'_> {
+    fn push(&mut self, text: &str) {
+        self.out.extend_from_slice(text.as_bytes());
+    }
+
+    fn quote_if_json(&mut self) {
+        self.out.extend(self.json.then_some(b'"'));
+    }
+
     fn key(&mut self, key: &str) {
-        let (before, after) = if self.json { (",\"", "\":") } else { (" ", "=") };
-        self.out.extend([before, key, after]);
+        if self.json {
+            self.push(",\"");
+            self.push(key);
+            self.push("\":");
+        } else {
+            self.out.push(b' ');
+            self.push(key);
+            self.out.push(b'=');
+        }
     }
 
     fn number(&mut self, key: &str, value: Option<impl itoa::Integer>) {
         if let Some(value) = value {
             self.key(key);
-            self.out.push_str(itoa::Buffer::new().format(value));
+            self.push(itoa::Buffer::new().format(value));
         }
     }
 
     fn flag(&mut self, key: &str, value: Option<bool>) {
         if let Some(value) = value {
             self.key(key);
-            self.out.push_str(if value { "true" } else { "false" });
+            self.push(if value { "true" } else { "false" });
         }
     }
 
@@ -95,24 +120,30 @@ impl Line<'_> {
     fn ms(&mut self, key: &str, value: Option<Millis>) {
         if let Some(tenths) = value.map(|ms| (ms.0 * 10.0 + 0.5) as u64) {
             self.number(key, Some(tenths / 10));
-            self.out.extend(['.', char::from(b'0' + (tenths % 10) as u8)]);
+            self.out.extend([b'.', b'0' + (tenths % 10) as u8]);
         }
     }
 
     fn text(&mut self, key: &str, value: Option<&str>) {
         let Some(value) = value else { return };
         self.key(key);
-        let is_plain = |byte: u8| byte.is_ascii_graphic() && !matches!(byte, b'"' | b'\\' | b'=');
-        if (1..=LONGEST_VALUE).contains(&value.len()) && value.bytes().all(is_plain) {
-            let quote = if self.json { "\"" } else { "" };
-            self.out.extend([quote, value, quote]);
-            return;
+        if !(1..=LONGEST_VALUE).contains(&value.len())
+            || !value.bytes().all(|it| IS_PLAIN[usize::from(it)])
+        {
+            return self.escaped(value);
         }
-        self.out.push('"');
+        self.quote_if_json();
+        self.push(value);
+        self.quote_if_json();
+    }
+
+    #[cold]
+    fn escaped(&mut self, value: &str) {
+        self.out.push(b'"');
         for c in value.chars().take(LONGEST_VALUE) {
             match c {
-                '"' | '\\' => self.out.extend(['\\', c]),
-                ' '..='~' => self.out.push(c),
+                '"' | '\\' => self.out.extend([b'\\', c as u8]),
+                ' '..='~' => self.out.push(c as u8),
                 _ => {
                     for unit in c.encode_utf16(&mut [0; 2]) {
                         let _ = write!(self.out, "\\u{unit:04x}");
@@ -120,7 +151,7 @@ impl Line<'_> {
                 }
             }
         }
-        self.out.push('"');
+        self.out.push(b'"');
     }
 }
 
@@ -131,9 +162,9 @@ mod tests {
     use super::*;
 
     fn line(format: LogFormat, record: &RequestRecord<'_>) -> String {
-        let mut out = String::new();
+        let mut out = Vec::new();
         write(&mut out, format, UNIX_EPOCH, record);
-        out
+        String::from_utf8(out).unwrap()
     }
 
     #[test]

@@ -42,12 +42,12 @@ impl AccessLog {
     }
 
     pub(super) fn write(&self, record: &RequestRecord<'_>) {
-        thread_local!(static LINE: RefCell<String> = const { RefCell::new(String::new()) });
+        thread_local!(static LINE: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
         let Some(writer) = &self.writer else { return };
         LINE.with_borrow_mut(|line| {
             line.clear();
             access_line::write(line, self.format, SystemTime::now(), record);
-            writer.push(line.as_bytes());
+            writer.push(line);
         });
     }
 

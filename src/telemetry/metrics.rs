@@ -6,9 +6,6 @@ use prometheus::core::{Collector, MetricVec, MetricVecBuilder};
 use prometheus::proto::MetricFamily;
 use prometheus::{HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry};
 
-use super::RequestRecord;
-use crate::model::{Millis, Outcome};
-
 const LATENCY_SECONDS: &[f64] = &[
     0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0, 3.0, 5.0, 10.0, 20.0, 40.0, 80.0, 160.0,
     320.0, 900.0,
@@ -22,20 +19,20 @@ type LabelTest<'a> = (&'a str, &'a dyn Fn(&str) -> bool);
 
 pub(super) struct Metrics {
     registry: Registry,
-    requests: IntCounterVec,
-    tokens: IntCounterVec,
-    affinity: IntCounterVec,
+    pub(super) requests: IntCounterVec,
+    pub(super) tokens: IntCounterVec,
+    pub(super) affinity: IntCounterVec,
     retries: IntCounterVec,
-    resumes: IntCounterVec,
-    shed: IntCounterVec,
-    fallbacks: IntCounterVec,
+    pub(super) resumes: IntCounterVec,
+    pub(super) shed: IntCounterVec,
+    pub(super) fallbacks: IntCounterVec,
     changes: IntCounterVec,
     dropped_lines: IntCounter,
-    first_token: HistogramVec,
-    per_token: HistogramVec,
-    duration: HistogramVec,
-    queue_wait: HistogramVec,
-    prediction: HistogramVec,
+    pub(super) first_token: HistogramVec,
+    pub(super) per_token: HistogramVec,
+    pub(super) duration: HistogramVec,
+    pub(super) queue_wait: HistogramVec,
+    pub(super) prediction: HistogramVec,
 }
 
 impl Metrics {
@@ -129,57 +126,6 @@ impl Metrics {
         Ok(metrics)
     }
 
-    pub(super) fn record(&self, r: &RequestRecord<'_>) {
-        let backend = r.backend.unwrap_or_default();
-        let model = r.model.unwrap_or_default();
-        let observe = |histogram: &HistogramVec, value: f64| {
-            if value.is_finite() {
-                histogram.with_label_values(&[backend, model]).observe(value);
-            }
-        };
-        self.requests.with_label_values(&[backend, model, r.route, r.outcome.name()]).inc();
-        for (kind, count) in
-            [("prompt", r.prompt_tokens), ("cached", r.cached_tokens), ("output", r.output_tokens)]
-        {
-            if let Some(count) = count {
-                self.tokens.with_label_values(&[backend, model, kind]).inc_by(count);
-            }
-        }
-        if let Some(hit) = r.affinity_hit {
-            self.affinity.with_label_values(&[backend, if hit { "hit" } else { "miss" }]).inc();
-        }
-        if r.resumes > 0 {
-            self.resumes.with_label_values(&[model]).inc_by(r.resumes.into());
-        }
-        if r.is_fallback {
-            self.fallbacks.with_label_values(&[model]).inc();
-        }
-        if r.outcome == Outcome::Shed {
-            self.shed.with_label_values(&[model]).inc();
-        }
-        // The histograms show what people wait for, and batch work is meant to wait.
-        if r.is_batch {
-            return;
-        }
-        if r.queue_ms > Millis::ZERO {
-            observe(&self.queue_wait, r.queue_ms.as_seconds());
-        }
-        if let Some(ms) = r.first_token_ms {
-            observe(&self.first_token, ms.as_seconds());
-        }
-        if r.outcome != Outcome::Ok || r.backend.is_none() {
-            return;
-        }
-        observe(&self.duration, r.total_ms.as_seconds());
-        if let (Some(first), Some(tokens @ 2..)) = (r.first_token_ms, r.output_tokens) {
-            observe(&self.per_token, (r.total_ms - first).as_seconds() / (tokens - 1) as f64);
-        }
-        if let (Some(predicted), 1) = (r.predicted_ms, r.attempts) {
-            let observed = r.first_token_ms.unwrap_or(r.total_ms) - r.queue_ms;
-            observe(&self.prediction, observed / predicted);
-        }
-    }
-
     pub(super) fn count_retry(&self, backend: &str, reason: &str) {
         self.retries.with_label_values(&[backend, reason]).inc();
     }
@@ -232,29 +178,5 @@ fn retain<T: MetricVecBuilder>(series: &MetricVec<T>, is_current: &[LabelTest<'_
             // It fails only when a concurrent scrape removed the series first.
             let _ = series.remove(&labels);
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn text(metrics: &Metrics) -> String {
-        prometheus::TextEncoder::new().encode_to_string(&metrics.gather()).unwrap()
-    }
-
-    #[test]
-    fn a_removed_backend_or_model_takes_its_series_along() {
-        let metrics = Metrics::new().unwrap();
-        for backend in ["stays", "leaves"] {
-            metrics.record(&RequestRecord { backend: Some(backend), ..Default::default() });
-            metrics.count_retry(backend, "connect");
-            let model = Some(backend);
-            metrics.record(&RequestRecord { model, resumes: 1, ..Default::default() });
-        }
-        let stays = |name: &str| name == "stays";
-        metrics.retain(&[("backend", &stays), ("model", &stays)]);
-        assert!(text(&metrics).contains("stays"));
-        assert!(!text(&metrics).contains("leaves"));
     }
 }

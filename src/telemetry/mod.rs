@@ -3,6 +3,7 @@
 mod access_line;
 mod access_log;
 mod by_client;
+mod collector;
 pub(crate) mod console;
 mod log_writer;
 mod metrics;
@@ -20,6 +21,7 @@ use crate::model::Totals;
 pub(crate) use access_line::push_ip;
 use access_log::AccessLog;
 use by_client::ByClient;
+use collector::Collector;
 use metrics::Metrics;
 pub(crate) use record::RequestRecord;
 use tracing::Tracing;
@@ -29,8 +31,7 @@ pub(crate) struct Telemetry {
     pub(crate) by_client: ByClient,
     pub(crate) tracing: Option<Tracing>,
     metrics: Metrics,
-    /// Kept apart from the metrics, whose series leave with their backends.
-    totals: Mutex<Totals>,
+    collector: Mutex<Collector>,
     access_log: ArcSwap<AccessLog>,
 }
 
@@ -43,22 +44,21 @@ impl Telemetry {
             by_client: ByClient::default(),
             tracing: Tracing::from_environment(),
             metrics,
-            totals: Mutex::default(),
+            collector: Mutex::default(),
             access_log: ArcSwap::from_pointee(access_log),
         })
     }
 
     /// Counts and logs a request that has ended. It never waits for I/O.
     pub(crate) fn record(&self, record: &RequestRecord<'_>) {
-        self.metrics.record(record);
-        record.add_to(&mut self.totals.lock());
+        self.collector.lock().add(record, &self.metrics);
         self.access_log.load().write(record);
     }
 
     /// Counts an attempt on `backend` that failed and was followed by another.
     pub(crate) fn retry(&self, backend: &str, reason: &'static str) {
         self.metrics.count_retry(backend, reason);
-        self.totals.lock().retried += 1;
+        self.collector.lock().totals.retried += 1;
     }
 
     /// Counts a reload or an upgrade.
@@ -92,17 +92,19 @@ impl Telemetry {
         is_backend: impl Fn(&str) -> bool,
         is_model: impl Fn(&str) -> bool,
     ) {
+        self.collector.lock().flush(&self.metrics);
         self.metrics.retain(&[("backend", &is_backend), ("model", &is_model)]);
     }
 
     /// The counters and histograms. Gauges are read from the router when they are asked for.
     pub(crate) fn gather(&self) -> Vec<MetricFamily> {
+        self.collector.lock().flush(&self.metrics);
         self.metrics.gather()
     }
 
     /// Of the whole gateway, but for `sent`, which the router counts.
     pub(crate) fn totals(&self) -> Totals {
-        *self.totals.lock()
+        self.collector.lock().totals
     }
 }
 
@@ -112,6 +114,53 @@ mod tests {
 
     fn logging_to(path: &std::path::Path) -> Settings {
         Settings { access_log: crate::config::LogTarget::File(path.into()), ..Settings::default() }
+    }
+
+    fn without_log() -> Telemetry {
+        let settings =
+            Settings { access_log: crate::config::LogTarget::Off, ..Settings::default() };
+        Telemetry::new(&settings).unwrap()
+    }
+
+    fn text(telemetry: &Telemetry) -> String {
+        prometheus::TextEncoder::new().encode_to_string(&telemetry.gather()).unwrap()
+    }
+
+    #[test]
+    fn each_scrape_has_every_request_once() {
+        let telemetry = without_log();
+        let (backend, model, output_tokens) = (Some("b"), Some("m"), Some(7));
+        let record = RequestRecord { backend, model, output_tokens, ..RequestRecord::default() };
+        for requests in [2, 4] {
+            (0..2).for_each(|_| telemetry.record(&record));
+            for page in [text(&telemetry), text(&telemetry)] {
+                for line in [
+                    format!(r#"model="m",outcome="ok",route=""}} {requests}"#),
+                    format!(r#"kind="output",model="m"}} {}"#, 7 * requests),
+                    format!(r#"duration_seconds_count{{backend="b",model="m"}} {requests}"#),
+                ] {
+                    assert!(page.lines().any(|it| it.ends_with(&line)), "{line} in {page}");
+                }
+                assert!(!page.contains("cached\"") && !page.contains("first_token"), "{page}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_removed_backend_or_model_takes_its_series_along() {
+        let telemetry = without_log();
+        for name in ["stays", "leaves"] {
+            telemetry.record(&RequestRecord { backend: Some(name), ..Default::default() });
+            telemetry.retry(name, "connect");
+            telemetry.record(&RequestRecord {
+                model: Some(name),
+                resumes: 1,
+                ..Default::default()
+            });
+        }
+        telemetry.retain(|name| name == "stays", |name| name == "stays");
+        assert!(text(&telemetry).contains("stays"));
+        assert!(!text(&telemetry).contains("leaves"));
     }
 
     #[test]

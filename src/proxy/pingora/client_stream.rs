@@ -28,6 +28,8 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 const MOST_HELD: usize = 16 << 10;
 /// Room for a header and a short reply. A judgement.
 const USUALLY_HELD: usize = 2 << 10;
+/// Room for a stream's usual event.
+const MOST_GATHERED: usize = 1 << 10;
 /// Past this much of the next requests, a hang-up shows only when a write fails. A judgement.
 const MOST_READ_AHEAD: usize = 16 << 10;
 
@@ -133,7 +135,7 @@ impl ClientStream {
             let all: SmallVec<[_; 4]> =
                 [IoSlice::new(&self.held)].into_iter().chain(parts.iter().copied()).collect();
             let inner = Pin::new(&mut self.socket.get_mut().inner);
-            let written = ready!(inner.poll_write_vectored(context, &all))?;
+            let written = ready!(poll_write_parts(inner, context, &all))?;
             drop(all);
             if written == 0 {
                 return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
@@ -145,6 +147,24 @@ impl ClientStream {
         self.held = BytesMut::new();
         Poll::Ready(Ok(of_parts))
     }
+}
+
+/// `writev` goes through the kernel's layer for files, and `send` does not. That costs more than
+/// gathering a few parts.
+fn poll_write_parts(
+    stream: Pin<&mut Stream>,
+    context: &mut Context<'_>,
+    parts: &[IoSlice<'_>],
+) -> Poll<io::Result<usize>> {
+    if let [part] = parts {
+        return stream.poll_write(context, part);
+    }
+    if parts.iter().map(|part| part.len()).sum::<usize>() > MOST_GATHERED {
+        return stream.poll_write_vectored(context, parts);
+    }
+    let mut gathered = SmallVec::<[u8; MOST_GATHERED]>::new();
+    parts.iter().for_each(|part| gathered.extend_from_slice(part));
+    stream.poll_write(context, &gathered)
 }
 
 impl AsyncRead for ClientStream {
@@ -204,7 +224,7 @@ impl AsyncWrite for ClientStream {
             return Poll::Ready(Ok(size));
         }
         match ready!(self.poll_release(context, parts))? {
-            0 => self.inner().poll_write_vectored(context, parts),
+            0 => poll_write_parts(self.inner(), context, parts),
             written => Poll::Ready(Ok(written)),
         }
     }
