@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from chats import MODEL, PATH, chat, stream_events, whole_reply
+from chats import MODEL, PATH, USAGE, chat, stream_events, whole_reply
 from processes import Limits, free_port, nginx, running
 
 # Debian's nginx-light brings it.
@@ -16,13 +16,24 @@ def streaming(writes: list[str]) -> str:
     return f"default_type text/event-stream; echo_read_request_body; {events}"
 
 
+def vllm_metrics(kv_tokens: int) -> str:
+    idle = ["num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"]
+    cache = f'vllm:cache_config_info{{block_size="16",num_gpu_blocks="{kv_tokens // 16}"}} 1\n'
+    return "".join(f"vllm:{name} 0\n" for name in idle) + cache
+
+
 @contextmanager
 def fixed_reply(
-    count: int, streams: bool = False, own_streams: dict[str, list[str]] | None = None
+    count: int,
+    streams: bool = False,
+    own_streams: dict[str, list[str]] | None = None,
+    prompt_tokens: int = USAGE["prompt_tokens"],
+    kv_tokens: int = 0,
 ) -> Iterator[list[str]]:
     """One nginx on `count` ports. It reads the body, and answers at once.
 
     Beside chat completions it has only the paths of `own_streams`, each with what it writes.
+    With `kv_tokens` it has metrics too, as an idle vLLM with a cache of that size.
     """
     ports = [free_port() for _ in range(count)]
     if streams:
@@ -35,8 +46,10 @@ def fixed_reply(
         address = f"127.0.0.1:{free_port()}"
         inner = f"""
             upstream inner {{ server {address}; keepalive 64; keepalive_requests 1000000; }}
-            server {{ listen {address}; return 200 '{whole_reply()}'; }}"""
+            server {{ listen {address}; return 200 '{whole_reply(prompt_tokens)}'; }}"""
     routes = {PATH: reply} | {path: streaming(it) for path, it in (own_streams or {}).items()}
+    if kv_tokens:
+        routes["/metrics"] = f"default_type text/plain; return 200 '{vllm_metrics(kv_tokens)}';"
     models = {"object": "list", "data": [{"id": MODEL, "object": "model"}]}
     http = f"""
         default_type application/json;

@@ -42,10 +42,11 @@ def request(body: str) -> bytes:
     return f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data
 
 
-def whole_reply() -> str:
+def whole_reply(prompt_tokens: int) -> str:
+    usage = USAGE | {"prompt_tokens": prompt_tokens, "total_tokens": prompt_tokens + EVENTS}
     message = {"role": "assistant", "content": "Hello."}
     choices = [{"index": 0, "message": message, "finish_reason": "stop"}]
-    return json.dumps({**ENVELOPE, "object": "chat.completion", "choices": choices, "usage": USAGE})
+    return json.dumps({**ENVELOPE, "object": "chat.completion", "choices": choices, "usage": usage})
 
 
 def stream_events() -> list[str]:

@@ -24,15 +24,20 @@ def load(
 ) -> int:
     """Returns how many requests were answered. They take turns with so many keys."""
     head, tail = body.split("MARK")
+    script = f"""
+        local head, tail, number = [==[{head}]==], [==[{tail}]==], {random.randrange(10**12)}
+        local headers = {{["Content-Type"] = "application/json"}}
+        function request()
+            number = number + 1
+            if {keys} > 0 then headers["X-Api-Key"] = "key-" .. number % {keys} end
+            return wrk.format("POST", nil, headers, head .. number .. tail)
+        end"""
+    return run_wrk(server, script, connections, seconds, path)
+
+
+def run_wrk(server: Server, lua: str, connections: int, seconds: int, path: str = PATH) -> int:
     with tempfile.NamedTemporaryFile("w", suffix=".lua") as script:
-        script.write(f"""
-            local head, tail, number = [==[{head}]==], [==[{tail}]==], {random.randrange(10**12)}
-            local headers = {{["Content-Type"] = "application/json"}}
-            function request()
-                number = number + 1
-                if {keys} > 0 then headers["X-Api-Key"] = "key-" .. number % {keys} end
-                return wrk.format("POST", nil, headers, head .. number .. tail)
-            end""")
+        script.write(lua)
         script.flush()
         command = f"wrk -t1 -c{connections} -d{seconds}s --timeout 60s -s {script.name}"
         url = f"http://127.0.0.1:{server.port}{path}"

@@ -1,11 +1,11 @@
 #!/usr/bin/env python3
-"""Measures dio's CPU, memory and isolation beside nginx and smg, in one run, on loopback.
+"""Measures dio's CPU, memory and isolation beside nginx, bare Pingora and smg, on loopback.
 
-    cargo build --release && tests/peers/overhead.py
+    cargo build --release --bin dio --example bare_pingora && tests/peers/overhead.py
     tests/peers/overhead.py --only json-1k --without smg --rounds 3    # for tuning
 
-Needs Linux, two cores, wrk, and nginx with its echo module. smg takes part once compare.sh has
-installed it.
+Needs Linux, two cores, wrk, and nginx with its echo module. Pingora takes part once its example
+is built, and smg once compare.sh has installed it.
 """
 
 import argparse
@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+import conversations
 import cpu
 import held
 import isolation
@@ -39,6 +40,7 @@ ROWS: dict[str, Callable[[Setup], Iterator[Row]]] = {
     "stream-100k": partial(cpu.per_request, kb=100, streams=True),
     "json-1m": partial(cpu.per_request, kb=1000),
     "backends-40": partial(cpu.per_request, kb=1, count=40),
+    "conversations": conversations.cost,
     "events-100": partial(cpu.per_event, streams=100, token_ms=10, tokens=400),
     "events-1000": partial(cpu.per_event, streams=1000, token_ms=100, tokens=80),
     "idle": memory.idle,
@@ -71,10 +73,11 @@ def arguments() -> argparse.Namespace:
     add = parser.add_argument
     binary = os.environ.get("BINARY", Path(__file__).resolve().parents[2] / "target/release/dio")
     add("--only", nargs="+", choices=ROWS, default=list(ROWS), metavar="ROW", help=", ".join(ROWS))
-    add("--without", nargs="+", choices=["nginx", "smg"], default=[])
+    add("--without", nargs="+", choices=["nginx", "pingora", "smg"], default=[])
     add("--rounds", type=int, default=5, help="default: 5")
     add("--seconds", type=int, default=2, help="of load in each round; default: 2")
     add("--binary", type=Path, default=binary, help="default: $BINARY, or the release build")
+    add("--pingora", type=Path, help="default: examples/bare_pingora, beside the binary")
     add("--baseline", type=Path, metavar="BINARY", help="another dio to measure beside it")
     add("--flags", type=shlex.split, default=[], help="for dio, as in --flags='--threads 1'")
     add("--pinned", action="store_true", help="give each proxy one core, and the load the other")
@@ -103,11 +106,13 @@ def settings(setup: Setup, rows: list[str]) -> Iterator[str]:
         yield f"The baseline is {version(setup.baseline, '--version')}, set up alike."
     if "nginx" in setup.names:
         yield (
-            f"{version(NGINX, '-v')} with one worker, no access log, kept-alive backend "
-            "connections, `proxy_buffering off` and request bodies in memory."
+            f"{version(NGINX, '-v')} with one worker, its usual access log in a file, kept-alive "
+            "backend connections, `proxy_buffering off` and request bodies in memory."
         )
+    if "pingora" in setup.names:
+        yield "Bare Pingora with round robin, dio's threads and allocator, and a buffered log."
     if "smg" in setup.names:
-        yield f"{version(str(SMG), '--version').splitlines()[0]} with `--log-level error`."
+        yield f"{version(str(SMG), '--version').splitlines()[0]} on its defaults, which log requests."
     yield (
         f"CPU is user and system time: the median of {setup.rounds} rounds of {setup.seconds} s, in "
         f"which the proxies take turns. wrk keeps {cpu.CONNECTIONS} connections busy, and every "
@@ -128,11 +133,14 @@ def main() -> None:
     os.sched_setaffinity(0, cores[1:] if options.pinned else cores)
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
-    names = ["dio", "nginx"] + ["smg"] * SMG.exists() + ["baseline"] * bool(options.baseline)
+    pingora = options.pingora or options.binary.parent / "examples/bare_pingora"
+    names = ["dio", "nginx"] + ["pingora"] * pingora.exists() + ["smg"] * SMG.exists()
+    names += ["baseline"] * bool(options.baseline)
     setup = Setup(
         names=[name for name in names if name not in options.without],
         binary=str(options.binary.resolve()),
         baseline=options.baseline and str(options.baseline.resolve()),
+        pingora=str(pingora.resolve()),
         dio_flags=options.flags,
         proxy_cores=frozenset(cores[:1] if options.pinned else cores),
         memory_cap=options.cap_mib << 20,

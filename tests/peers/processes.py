@@ -15,6 +15,7 @@ from pathlib import Path
 from chats import PATH
 
 NGINX = shutil.which("nginx") or "/usr/sbin/nginx"
+PORTS_GIVEN: set[int] = set()
 
 
 class Failed(Exception):
@@ -41,8 +42,8 @@ class Server:
     port: int
 
     def cpu_seconds(self) -> float:
-        fields = Path(f"/proc/{self.pid}/stat").read_text().rsplit(")", 1)[1].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        """From the process's CPU clock. /proc counts in ticks, too coarse for a short round."""
+        return time.clock_gettime(~self.pid << 3 | 2)
 
     def resident_kb(self) -> int:
         return self._status_kb("VmRSS:")
@@ -67,12 +68,19 @@ class Server:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
+    """Never the same one twice, which the kernel would give until somebody listens on it."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            port = int(listener.getsockname()[1])
+        if port not in PORTS_GIVEN:
+            PORTS_GIVEN.add(port)
+            return port
 
 
 @contextmanager
-def running(command: list[str], port: int, limits: Limits, probe: str) -> Iterator[Server]:
+def running(
+    command: list[str], port: int, limits: Limits, probe: str, patience: int = 60
+) -> Iterator[Server]:
     """Waits until it answers the chat request `probe`. Its output goes to a file."""
     with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w") as log:
         environment = {name: text for name, text in os.environ.items() if name[:4] != "DIO_"}
@@ -80,7 +88,7 @@ def running(command: list[str], port: int, limits: Limits, probe: str) -> Iterat
             limits.around(command), cwd=scratch, env=environment, stdout=log, stderr=log
         )
         try:
-            server, give_up_at = Server(process.pid, port), time.monotonic() + 60
+            server, give_up_at = Server(process.pid, port), time.monotonic() + patience
             while not answers(server, probe):
                 if process.poll() is not None or time.monotonic() > give_up_at:
                     raise Failed(f"{command[0]} does not serve:\n{Path(log.name).read_text()}")
@@ -114,5 +122,6 @@ def nginx(http: str, port: int, limits: Limits, probe: str, main: str = "") -> I
                 proxy_http_version 1.1; proxy_set_header Connection ""; proxy_buffering off;
                 {http}
             }}""")
-        with running([NGINX, "-e", "stderr", "-c", str(config)], port, limits, probe) as server:
+        command = [NGINX, "-e", "stderr", "-p", scratch, "-c", str(config)]
+        with running(command, port, limits, probe) as server:
             yield server

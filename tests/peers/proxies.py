@@ -18,6 +18,8 @@ class Setup:
     binary: str
     # Another dio, which takes part as "baseline".
     baseline: str | None
+    # The example `bare_pingora`.
+    pingora: str
     dio_flags: list[str]
     proxy_cores: frozenset[int]
     memory_cap: int
@@ -35,14 +37,20 @@ class Setup:
     ) -> AbstractContextManager[Server]:
         port, limits = free_port(), Limits(self.proxy_cores, self.memory_cap if capped else None)
         probe = chat(100, max_tokens=1, stream=streams)
+        addresses = [url.removeprefix("http://") for url in backends]
         if name == "nginx":
-            servers = "".join(f"server {url.removeprefix('http://')};" for url in backends)
+            servers = "".join(f"server {address};" for address in addresses)
             http = f"""
                 upstream engines {{ {servers} keepalive 64; keepalive_requests 1000000; }}
-                server {{ listen 127.0.0.1:{port}; location / {{ proxy_pass http://engines; }} }}"""
+                server {{
+                    listen 127.0.0.1:{port}; access_log access.log;
+                    location / {{ proxy_pass http://engines; }}
+                }}"""
             return nginx(http, port, limits, probe)
-        if name == "smg":
-            flags = f"launch --host 127.0.0.1 --port {port} --log-level error"
+        if name == "pingora":
+            command = [self.pingora, f"127.0.0.1:{port}", *addresses]
+        elif name == "smg":
+            flags = f"launch --host 127.0.0.1 --port {port}"
             metrics = f"--prometheus-host 127.0.0.1 --prometheus-port {free_port()}"
             command = [str(SMG), *flags.split(), *metrics.split(), "--worker-urls", *backends]
         else:
