@@ -79,7 +79,7 @@ impl Router {
                 has_alternative,
                 queued,
                 is_from_line: matches!(standing, Standing::Waiting(_)),
-                batch_waits: self.queue_depth_of(Priority::Batch) > 0,
+                batch_waits: self.queue.has_any(Priority::Batch),
                 uses_slopes,
             };
             let mut assignment = Assignment::start(&order)?;

@@ -1,7 +1,7 @@
 //! What a gateway sends to `dio record`: a head, and then the requests that have ended.
 //!
-//! It is MessagePack, by position, since every request pays for it. A recording goes on across an
-//! upgrade, so new fields go at the end, with defaults.
+//! It is MessagePack: the head by name, and requests by position, since every one pays for it. A
+//! recording goes on across an upgrade, so new fields go at the end, with defaults.
 
 use std::borrow::Cow;
 
@@ -68,7 +68,7 @@ impl Batch {
 
     pub(crate) fn encode(self, is_closing: bool, fleet: Option<Fleet>) -> Vec<u8> {
         let head = Head { count: self.count, missed: self.missed, is_closing, fleet };
-        [rmp_serde::to_vec(&head).unwrap_or_default(), self.requests].concat()
+        [rmp_serde::to_vec_named(&head).unwrap_or_default(), self.requests].concat()
     }
 
     pub(crate) fn is_closing(bytes: &[u8]) -> bool {
@@ -87,6 +87,17 @@ impl Batch {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::trace::Replica;
+
+    #[test]
+    fn a_fleet_arrives_whole_whichever_of_its_sizes_are_known() {
+        for (host_tokens, restore_ms) in [(None, None), (Some(9), None), (None, Some(0.5))] {
+            let replica = Replica { host_tokens, restore_ms, fixed_ms: 5.0, ..Replica::default() };
+            let fleet = Some(Fleet { replicas: vec![replica], ..Fleet::default() });
+            let bytes = Batch::default().encode(false, fleet.clone());
+            assert_eq!(Batch::decode(&bytes).unwrap().0.fleet, fleet);
+        }
+    }
 
     #[test]
     fn a_batch_that_nobody_fetches_stops_growing_and_counts_the_rest() {

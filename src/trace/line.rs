@@ -102,16 +102,16 @@ pub(crate) struct Replica {
     pub(crate) slots: Option<usize>,
     pub(crate) has_metrics: bool,
     pub(crate) kv_tokens: Option<u64>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) host_tokens: Option<u64>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) restore_ms: Option<f64>,
     pub(crate) fixed_ms: f64,
     pub(crate) prefill_ms: f64,
     pub(crate) decode_ms: f64,
     /// The contexts, in tokens, at which a token takes twice as long.
     pub(crate) prefill_doubling: f64,
     pub(crate) decode_doubling: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) host_tokens: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) restore_ms: Option<f64>,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {

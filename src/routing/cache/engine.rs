@@ -87,6 +87,8 @@ pub(crate) struct Prospect {
     pub(crate) displaced: Millis,
     /// The contexts of the other residents that are expected back.
     pub(crate) neighbours: Tokens,
+    /// A batch conversation is among the residents that are expected back.
+    pub(crate) has_batch: bool,
 }
 
 /// A turn that is sent to an engine.
@@ -238,8 +240,7 @@ impl EngineCache {
         };
         let (displaced, fits) = residents.displaced(needed, size.tokens(), resident, now);
         let on_host = resident.zip(size.on_gpu()).map(|(id, gpu)| residents.beyond(id, gpu));
-        // Batch conversations give way in memory too.
-        let gives_way = residents.live.has_batch && !prompt.request.is_batch();
+        let gives_way = residents.live.batch_gives_way() && !prompt.request.is_batch();
         let is_protected = state.may_hold && size.finds_residents() && !gives_way;
         let lacks_much = prompt.tokens() - cached >= SHARE_WORTH_HOLDING * stated.short_prompt();
         Prospect {
@@ -250,6 +251,7 @@ impl EngineCache {
             can_rebuild: !state.rebuilding.is_over_its_share()
                 || (fits && displaced <= Millis::ZERO),
             displaced,
+            has_batch: residents.live.batch > 0,
             neighbours: (residents.live.memory - own.unwrap_or_default()).max(Tokens::ZERO),
         }
     }

@@ -55,7 +55,15 @@ pub(super) struct Residents {
 pub(crate) struct Live {
     pub(crate) count: usize,
     pub(crate) memory: Tokens,
-    pub(super) has_batch: bool,
+    /// Those of `count` that are batch work.
+    pub(super) batch: usize,
+}
+
+impl Live {
+    /// Batch conversations give way in memory too, but for one beside interactive ones.
+    pub(super) fn batch_gives_way(&self) -> bool {
+        self.batch > usize::from(self.count > self.batch)
+    }
 }
 
 /// So that a shared prefix counts once.
@@ -195,7 +203,7 @@ impl Residents {
         }
         let own = self.blocks.own(&context);
         self.live.memory += own;
-        self.live.has_batch |= context.is_batch;
+        self.live.batch = self.live.batch.max(usize::from(context.is_batch));
         let resident =
             Resident { context, own, idle_since: None, others: self.others, is_cut: false };
         self.all.insert(id, resident);
@@ -251,7 +259,7 @@ impl Residents {
         self.live = live.fold(Live::default(), |sum, it| Live {
             count: sum.count + 1,
             memory: sum.memory + it.own,
-            has_batch: sum.has_batch || it.context.is_batch,
+            batch: sum.batch + usize::from(it.context.is_batch),
         });
     }
 

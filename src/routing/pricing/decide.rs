@@ -4,7 +4,7 @@
 use fastrand::Rng;
 
 use crate::config::AdmissionMode;
-use crate::model::{Instant, Millis, Tokens};
+use crate::model::{Instant, Millis};
 use crate::routing::Condition;
 use crate::routing::pricing::admission::{self, BudgetCheck, LatencyBudget};
 use crate::routing::pricing::estimate::{Estimate, Exclusion, Question};
@@ -133,11 +133,11 @@ impl<'a> Decision<'a> {
             .options
             .iter()
             .all(|it| it.drawbacks.serious.thrashing && it.snapshot.condition.can_serve());
-        let cached = self.options.iter().map(|it| it.cached).fold(Tokens::ZERO, Tokens::max);
+        // What is left of its context will be gone too, by the time that it goes.
+        let memory = question.prompt - question.shared + question.expected_output;
         let reason =
             if question.ahead.has_held { HoldReason::BehindOthers } else { HoldReason::MemoryFull };
-        is_held
-            .then_some(Hold { reason, memory: question.prompt - cached + question.expected_output })
+        is_held.then_some(Hold { reason, memory })
     }
 
     fn why_none_is_left(&self) -> Refusal {

@@ -262,9 +262,12 @@ impl<'a> Question<'a> {
             + own
             + rates.decode * Tokens(load_factor);
         let mut drawbacks = self.drawbacks(index, &snapshot);
+        let is_owed = self.request.is_batch() && snapshot.batch.is_owed;
         drawbacks.serious.thrashing = self.may_be_held()
-            && prospect
-                .is_some_and(|it| it.must_rebuild && (self.ahead.has_held || !it.can_rebuild));
+            && prospect.is_some_and(|it| {
+                let may_go = (is_owed && !it.has_batch) || (it.can_rebuild && !self.ahead.has_held);
+                it.must_rebuild && !may_go
+            });
         let has_route = self.has_route(&snapshot);
         drawbacks.minor.lacks_route = !has_route && cached - self.shared < FEW;
         Ok(Estimate {

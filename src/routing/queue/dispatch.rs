@@ -81,7 +81,7 @@ impl Router {
 
     /// Hands free places to waiting requests: those on `backend`, or on all.
     pub(crate) fn serve_waiters(&self, backend: Option<&Backend>, now: Instant, rng: &mut Rng) {
-        let batch_waits = self.queue.depth_of(Priority::Batch, Wait::ForRoom) > 0;
+        let batch_waits = self.queue.has_any(Priority::Batch);
         if batch_waits && backend.is_some_and(|backend| backend.lock().load.batch.is_owed()) {
             self.serve_lines(backend, Priority::Batch, now, rng);
         }

@@ -113,6 +113,24 @@ fn shares_hold_among_agents_that_take_turns() {
 }
 
 #[test]
+fn batch_agents_are_not_starved_and_do_not_spoil_holding() {
+    let mut scenario = crowd(24, &[ENGINE], 1.0);
+    let people = scenario.crowd.as_ref().unwrap().agents[18].start;
+    scenario.teams = vec![("day", 0..people), ("night", people..scenario.conversations.len())];
+    let settings = "{scheduler: {max_hold: 1h}, admission: {queue_timeout: 1h}, \
+        server: {first_token_timeout: 1h}, clients: [{name: day}, {name: night, priority: batch}]}";
+    let kind = Kind::Dio { settings: settings.into(), gateways: 1 };
+    let late = |samples: Vec<Sample>, is_batch: bool| {
+        let counts = |it: &&Sample| (it.conversation >= people) == is_batch;
+        samples.iter().filter(counts).filter(|it| it.sent > DURATION / 3.0).count()
+    };
+    let samples = sim::run(&scenario, &kind).unwrap();
+    let (day, night) = (late(samples.clone(), false), late(samples, true));
+    let alone = late(play(&crowded(), "phased"), false);
+    assert!(25 * night > day && 10 * day > 7 * alone, "{day} {night} {alone}");
+}
+
+#[test]
 fn holding_gains_on_much_faster_and_much_slower_engines() {
     for slowdown in [0.1, 5.0] {
         let scenario = crowd(18, &[Spec { slowdown, ..ENGINE }], slowdown);
@@ -281,6 +299,9 @@ fn a_held_request_goes_through_before_a_deadline() {
     assert!((5e3..5.2e3).contains(&longest_hold("scheduler.max_hold=5s")));
     assert!(longest_hold("admission.slo_ms=30s") < 24e3);
     assert!(longest_hold("admission.queue_timeout=40s") < 32e3);
+    let hurried = play(&crowd(40, &[ENGINE], 1.0), "phased,admission.queue_timeout=20s");
+    let refused = hurried.iter().filter(|it| it.held > 0.0 && it.fate != Fate::Served);
+    assert!((0.0..20.2e3).contains(&refused.map(|it| it.total).reduce(Ms::max).unwrap()));
 }
 
 #[test]

@@ -212,8 +212,8 @@ fn needs_are_forgotten_after_a_restart_an_upgrade_or_a_while() {
         let facts = Facts { version: Some("2".into()), ..(*backend.facts().unwrap()).clone() };
         fleet.router.report_facts(backend, facts);
     };
-    let cases: [(&dyn Fn(&Fleet), _, _); 4] = [
-        (&|_| {}, 590.0, CHAT),
+    let cases = [
+        (&(|_: &Fleet| {}) as &dyn Fn(&Fleet), 590.0, CHAT),
         (&|_| {}, 610.0, None),
         (&restart, 1.0, None),
         (&upgrade, 1.0, None),
