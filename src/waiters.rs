@@ -18,7 +18,7 @@ use tokio::time::{Instant, timeout};
 pub(crate) struct Waiters(Mutex<BTreeMap<u64, Arc<Notify>>>);
 
 /// Dropping it leaves the line.
-struct Waiter<'a> {
+struct Sleeper<'a> {
     line: &'a Waiters,
     number: u64,
     call: Arc<Notify>,
@@ -55,10 +55,15 @@ impl Waiters {
         }
     }
 
-    fn join(&self) -> Waiter<'_> {
+    fn join(&self) -> Sleeper<'_> {
         let mut all = self.0.lock();
         let number = all.last_key_value().map_or(0, |(last, _)| last + 1);
-        Waiter { line: self, number, call: all.entry(number).or_default().clone(), has_turn: false }
+        Sleeper {
+            line: self,
+            number,
+            call: all.entry(number).or_default().clone(),
+            has_turn: false,
+        }
     }
 
     fn call_from(&self, number: u64) {
@@ -68,7 +73,7 @@ impl Waiters {
     }
 }
 
-impl Waiter<'_> {
+impl Sleeper<'_> {
     fn call_next(&mut self) {
         if std::mem::take(&mut self.has_turn) {
             self.line.call_from(self.number + 1);
@@ -76,7 +81,7 @@ impl Waiter<'_> {
     }
 }
 
-impl Drop for Waiter<'_> {
+impl Drop for Sleeper<'_> {
     fn drop(&mut self) {
         self.line.0.lock().remove(&self.number);
         self.has_turn |= self.call.notified().now_or_never().is_some();

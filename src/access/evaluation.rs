@@ -7,8 +7,8 @@ use subtle::ConstantTimeEq;
 
 use crate::config::{Condition, Expression, Lookups, Piece, Template, Test, Variables};
 
-/// A rule can double a client's text each time it runs. A judgement: eight times the longest
-/// header line that nginx takes by default.
+/// A rule can double a client's text each time it runs. Eight times the longest header line that
+/// nginx takes by default.
 const LONGEST_VALUE: usize = 64 << 10;
 /// Lookups that depend on one another may form a cycle. nginx gives up at 100; files have 2 or 3.
 const DEEPEST_LOOKUP: usize = 32;

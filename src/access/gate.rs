@@ -21,7 +21,7 @@ const NEVER_IN_URL: &AsciiSet = &CONTROLS.add(b' ');
 const FORWARDED_UNDER_V1: [&str; 2] = ["/chat/completions", "/responses"];
 
 #[derive(Debug)]
-pub(crate) enum Decision {
+pub(crate) enum GateDecision {
     /// It is for the backends, at [`Pass::path`].
     Serve,
     /// It is for one of the gateway's own routes, which has checks of its own.
@@ -39,7 +39,7 @@ pub(crate) fn check(
     variables: &Variables<'_>,
     path: &str,
     is_own_route: bool,
-) -> (Decision, Pass) {
+) -> (GateDecision, Pass) {
     let mut evaluation = Evaluation::new(variables, &settings.variables, Values::at(path));
     let (mut end, scope) = walk(settings, &mut evaluation);
     let by_rule = match end {
@@ -51,7 +51,7 @@ pub(crate) fn check(
         End::Forbidden => Some(forbidden()),
         End::Broken => {
             let message = "the gateway's rules loop, leave no path, or have `<hidden>` for a key";
-            Some(Decision::Refuse(Problem::new(500, "broken_rules", message)))
+            Some(GateDecision::Refuse(Problem::new(500, "broken_rules", message)))
         }
     };
     let mut pass = Pass::new(&scope, evaluation);
@@ -63,12 +63,12 @@ pub(crate) fn check(
     let by_origin = judge_origin(settings, request, &mut pass).filter(|_| is_served);
     let decision = match (by_rule, by_origin) {
         // A preflight carries no key, so a rule that asks for one must not stop a listed origin's.
-        (_, Some(preflight @ Decision::Answer(_))) if asks_for_key(&end) => preflight,
+        (_, Some(preflight @ GateDecision::Answer(_))) if asks_for_key(&end) => preflight,
         (Some(decision), _) | (None, Some(decision)) => decision,
-        _ if is_own_route => Decision::OwnRoute,
+        _ if is_own_route => GateDecision::OwnRoute,
         _ => match identify(settings, variables) {
-            Err(problem) => Decision::Refuse(problem),
-            Ok(_) if !is_served => Decision::Refuse(not_found(path)),
+            Err(problem) => GateDecision::Refuse(problem),
+            Ok(_) if !is_served => GateDecision::Refuse(not_found(path)),
             Ok(client) => {
                 pass.client = client;
                 check_equivalents(settings, variables, path, &mut pass)
@@ -84,7 +84,7 @@ fn check_equivalents(
     variables: &Variables<'_>,
     path: &str,
     pass: &mut Pass,
-) -> Decision {
+) -> GateDecision {
     let denial = |path: &str| {
         let mut evaluation = Evaluation::new(variables, &settings.variables, Values::at(path));
         match walk(settings, &mut evaluation).0 {
@@ -96,7 +96,7 @@ fn check_equivalents(
         }
     };
     let Route::Inference(api) = Route::of(variables.method, pass.path()) else {
-        return Decision::Serve;
+        return GateDecision::Serve;
     };
     // It is forwarded without a `/` at its end, and perhaps under another name.
     let (asked, served) = (path.trim_end_matches('/'), pass.path().trim_end_matches('/'));
@@ -112,11 +112,11 @@ fn check_equivalents(
             .any(|other| denial(&format!("{prefix}{}", other.path())).is_some())
     };
     pass.forbids_translation = asked.strip_suffix(served).is_some_and(is_shut);
-    Decision::Serve
+    GateDecision::Serve
 }
 
 /// A refusal, or the answer to a preflight.
-fn judge_origin(settings: &Settings, request: &Parts, pass: &mut Pass) -> Option<Decision> {
+fn judge_origin(settings: &Settings, request: &Parts, pass: &mut Pass) -> Option<GateDecision> {
     match web_origin(request, settings) {
         WebOrigin::Listed(origin) => pass.share_with(origin),
         _ if pass.engine_judges_origin => return None,
@@ -124,7 +124,7 @@ fn judge_origin(settings: &Settings, request: &Parts, pass: &mut Pass) -> Option
         WebOrigin::DesktopApp(origin) => pass.share_with(origin),
         WebOrigin::Foreign => {
             let message = "this web origin is not in allowed_origins";
-            return Some(Decision::Refuse(Problem::new(403, "forbidden_origin", message)));
+            return Some(GateDecision::Refuse(Problem::new(403, "forbidden_origin", message)));
         }
     }
     (request.method == Method::OPTIONS).then(|| {
@@ -135,7 +135,7 @@ fn judge_origin(settings: &Settings, request: &Parts, pass: &mut Pass) -> Option
         headers.insert(header::ACCESS_CONTROL_MAX_AGE, HeaderValue::from(600));
         let asked = request.headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS);
         headers.extend(asked.map(|asked| (header::ACCESS_CONTROL_ALLOW_HEADERS, asked.clone())));
-        Decision::Answer(response)
+        GateDecision::Answer(response)
     })
 }
 
@@ -147,15 +147,15 @@ fn asks_for_key(end: &End<'_>) -> bool {
     matches!(end, End::Reply(reply) if reply.status == StatusCode::UNAUTHORIZED)
 }
 
-fn fixed(reply: &FixedReply, evaluation: &mut Evaluation<'_>) -> Decision {
+fn fixed(reply: &FixedReply, evaluation: &mut Evaluation<'_>) -> GateDecision {
     let text = reply.text.as_ref().map(|text| evaluation.render(text));
     let mut response = empty(reply.status);
     match (reply.status.as_u16(), text) {
-        (NO_REPLY, None) => return Decision::Close,
-        (401, None) => return Decision::Refuse(unauthorized()),
+        (NO_REPLY, None) => return GateDecision::Close,
+        (401, None) => return GateDecision::Refuse(unauthorized()),
         (status @ 400.., None) => {
             let message = reply.status.canonical_reason().unwrap_or("refused").to_lowercase();
-            return Decision::Refuse(Problem::new(status, "refused_by_rule", message));
+            return GateDecision::Refuse(Problem::new(status, "refused_by_rule", message));
         }
         (204 | 304, _) | (_, None) => {}
         (301..=303 | 307 | 308, Some(url)) => {
@@ -170,15 +170,15 @@ fn fixed(reply: &FixedReply, evaluation: &mut Evaluation<'_>) -> Decision {
             *response.body_mut() = text.into();
         }
     }
-    Decision::Answer(response)
+    GateDecision::Answer(response)
 }
 
-fn add_slash(path: &str, request: &Parts) -> Decision {
+fn add_slash(path: &str, request: &Parts) -> GateDecision {
     let query = request.uri.query().map(|query| format!("?{query}")).unwrap_or_default();
     let url = header_value(format!("{}/{query}", encode_path(path)));
     let mut response = empty(StatusCode::MOVED_PERMANENTLY);
     response.headers_mut().extend(url.map(|url| (header::LOCATION, url)));
-    Decision::Answer(response)
+    GateDecision::Answer(response)
 }
 
 fn empty(status: StatusCode) -> Response<Bytes> {
@@ -187,9 +187,9 @@ fn empty(status: StatusCode) -> Response<Bytes> {
     response
 }
 
-fn forbidden() -> Decision {
+fn forbidden() -> GateDecision {
     let message = "this request is not allowed from this address";
-    Decision::Refuse(Problem::new(403, "forbidden_address", message))
+    GateDecision::Refuse(Problem::new(403, "forbidden_address", message))
 }
 
 fn not_found(path: &str) -> Problem {

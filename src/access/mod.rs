@@ -12,7 +12,7 @@ pub(crate) mod tests;
 mod walk;
 mod web;
 
-pub(crate) use gate::{Decision, check};
+pub(crate) use gate::{GateDecision, check};
 pub(crate) use keys::{KEY_HEADERS, presents_key};
 pub(crate) use pass::{HeaderEdit, Pass, backend_edits};
 pub(crate) use proxies::{is_trusted_proxy, origin};

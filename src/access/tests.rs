@@ -10,7 +10,7 @@ fn settings(yaml: &str) -> Settings {
 }
 
 /// `line` is a method and a path. The client is 192.0.2.7.
-fn ask(settings: &Settings, line: &str, headers: &[(&str, &str)]) -> (Decision, Pass) {
+fn ask(settings: &Settings, line: &str, headers: &[(&str, &str)]) -> (GateDecision, Pass) {
     let (method, path) = line.split_once(' ').unwrap();
     let request = Request::builder().method(method).uri(path);
     let request =
@@ -35,11 +35,11 @@ pub(crate) fn variables(parts: &http::request::Parts) -> Variables<'_> {
 
 fn outcome(settings: &Settings, line: &str, headers: &[(&str, &str)]) -> String {
     match ask(settings, line, headers) {
-        (Decision::Serve, pass) => pass.path().into(),
-        (Decision::OwnRoute, _) => "own".into(),
-        (Decision::Answer(response), _) => response.status().as_str().into(),
-        (Decision::Refuse(problem), _) => problem.status.to_string(),
-        (Decision::Close, _) => "closed".into(),
+        (GateDecision::Serve, pass) => pass.path().into(),
+        (GateDecision::OwnRoute, _) => "own".into(),
+        (GateDecision::Answer(response), _) => response.status().as_str().into(),
+        (GateDecision::Refuse(problem), _) => problem.status.to_string(),
+        (GateDecision::Close, _) => "closed".into(),
     }
 }
 
@@ -124,7 +124,7 @@ fn desktop_apps_are_admitted_and_web_pages_are_not() {
         let (decision, pass) = ask(&settings, "POST /api/chat", &[("origin", origin)]);
         let shared =
             HeaderEdit::Set(http::header::ACCESS_CONTROL_ALLOW_ORIGIN, origin.parse().unwrap());
-        assert!(matches!(decision, Decision::Serve), "{origin}");
+        assert!(matches!(decision, GateDecision::Serve), "{origin}");
         assert!(pass.reply_edits(StatusCode::OK).any(|edit| *edit == shared));
     }
     for origin in ["null", "https://app", "http://tauri.example", "chrome-extension://a"] {
@@ -149,6 +149,6 @@ fn another_spelling_gets_round_no_rule() {
 #[test]
 fn a_redirect_escapes_what_it_took_from_the_path() {
     let settings = settings("server: {rules: [{return: 301, text: /new$uri}]}");
-    let (Decision::Answer(reply), _) = ask(&settings, "GET /%C3%A9%20a", &[]) else { panic!() };
+    let (GateDecision::Answer(reply), _) = ask(&settings, "GET /%C3%A9%20a", &[]) else { panic!() };
     assert_eq!(reply.headers()["location"], "/new/%C3%A9%20a");
 }

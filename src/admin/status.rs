@@ -70,7 +70,7 @@ pub(crate) struct BackendStatus {
     pub(crate) capacity: Option<usize>,
     pub(crate) kv_usage: Option<f64>,
     /// `None` where the size of its memory is not known.
-    pub(crate) residents: Option<Residents>,
+    pub(crate) residents: Option<ResidentsStatus>,
     /// Per token, for the model that it served most; `None` until something was learned.
     pub(crate) prefill_ms: Option<Pace>,
     pub(crate) decode_ms: Option<Pace>,
@@ -80,7 +80,7 @@ pub(crate) struct BackendStatus {
 /// The long conversations that an engine has in its KV memory.
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default)]
-pub(crate) struct Residents {
+pub(crate) struct ResidentsStatus {
     pub(crate) count: usize,
     pub(crate) tokens: u64,
     /// What they may fill.
@@ -94,12 +94,12 @@ pub(crate) struct Holding {
     pub(crate) count: usize,
     /// The further memory in which all would fit.
     pub(crate) shortfall_tokens: u64,
-    pub(crate) longest: Vec<Held>,
+    pub(crate) longest: Vec<HeldStatus>,
 }
 
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default)]
-pub(crate) struct Held {
+pub(crate) struct HeldStatus {
     pub(crate) request_id: String,
     pub(crate) model: String,
     pub(crate) tokens: u64,
@@ -138,12 +138,13 @@ impl Status {
             slow.iter_mut().for_each(|it| {
                 it.extend(GpuReading::describe(&gpus).map(|why| format!("; {why}")))
             });
-            let residents =
-                router.backend(&view.id).and_then(|it| it.cache_use()).map(|memory| Residents {
+            let residents = router.backend(&view.id).and_then(|it| it.cache_use()).map(|memory| {
+                ResidentsStatus {
                     count: memory.live.count,
                     tokens: memory.used.whole(),
                     capacity_tokens: memory.size.whole(),
-                });
+                }
+            });
             let mut gateways = cluster.iter().flat_map(|cluster| &cluster.gateways);
             BackendStatus {
                 drain_unconfirmed: gateways
@@ -203,7 +204,7 @@ fn sheds(settings: &Settings, budget: Option<Millis>, budgets_hold: bool) -> Str
 }
 
 impl BackendStatus {
-    fn of(view: &BackendView, residents: Option<Residents>, overlap: &Overlap) -> Self {
+    fn of(view: &BackendView, residents: Option<ResidentsStatus>, overlap: &Overlap) -> Self {
         let spec = &view.member.spec;
         let rates = view.models.iter().find(|model| model.samples > 0).map(|model| model.rates);
         let scrape = view.scrape.as_ref().filter(|scrape| scrape.fresh);
@@ -238,7 +239,7 @@ impl BackendStatus {
 
 impl Holding {
     fn of(held: &[HeldView]) -> Self {
-        let longest = held.iter().take(HELD_LISTED).map(|held| Held {
+        let longest = held.iter().take(HELD_LISTED).map(|held| HeldStatus {
             request_id: held.request.to_string(),
             model: held.model.to_string(),
             tokens: held.prompt.whole(),

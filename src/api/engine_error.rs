@@ -3,7 +3,7 @@
 use super::Json;
 use crate::engines::Engine;
 
-/// A judgement: enough for a stack trace's gist, and short enough for a log line.
+/// Enough for a stack trace's gist, and short enough for a log line.
 const LONGEST_MESSAGE: usize = 2000;
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]

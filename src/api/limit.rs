@@ -1,10 +1,10 @@
 //! Fits a request's output limit to the gateway's cap and to the model's context.
 
-/// For a prompt's size in tokens, on the high side. A judgement: English takes about four bytes a
-/// token, and code about three.
+/// For a prompt's size in tokens, on the high side. English takes about four bytes a token, and
+/// code about three.
 const DENSE_BYTES_PER_TOKEN: u64 = 3;
 const USUAL_BYTES_PER_TOKEN: u64 = 4;
-/// A judgement: what a chat template adds, with a default system prompt.
+/// What a chat template adds, with a default system prompt.
 const TEMPLATE_TOKENS: u64 = 64;
 /// Ollama's default context.
 const REPLY_IN_UNKNOWN_CONTEXT: u64 = 4096;

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::admin::{BackendStatus, Status};
 use crate::routing::is_part_of;
-use crate::server::{GatewayChoice, Request};
+use crate::server::{ControlRequest, GatewayChoice};
 use crate::table::printable;
 
 const PAUSE: Duration = Duration::from_millis(100);
@@ -28,12 +28,12 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: Args) -> Result<(), Box<dyn std::error::Error>> {
     let (id, gateway) = (&args.id, args.gateway.find()?);
-    gateway.ask::<()>(&Request::Drain { id: id.clone(), drained: !args.undo })?;
+    gateway.ask::<()>(&ControlRequest::Drain { id: id.clone(), drained: !args.undo })?;
     if args.undo {
         let start = Instant::now();
         let is_news = |it: &BackendStatus| is_part_of(&it.id, id) && it.drain_unconfirmed;
         while start.elapsed() < UNDO_PATIENCE
-            && gateway.ask::<Status>(&Request::Status)?.backends.iter().any(is_news)
+            && gateway.ask::<Status>(&ControlRequest::Status)?.backends.iter().any(is_news)
         {
             std::thread::sleep(PAUSE);
         }
@@ -41,7 +41,7 @@ pub(crate) fn run(args: Args) -> Result<(), Box<dyn std::error::Error>> {
     }
     let (start, mut told) = (Instant::now(), false);
     loop {
-        let status: Status = gateway.ask(&Request::Status)?;
+        let status: Status = gateway.ask(&ControlRequest::Status)?;
         let parts = Vec::from_iter(status.backends.iter().filter(|it| is_part_of(&it.id, id)));
         if parts.is_empty() {
             return Err(format!("{id} was removed meanwhile, and may still have requests").into());

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::journal::{Event, words};
 use crate::routing::is_part_of;
-use crate::server::{GatewayChoice, Request};
+use crate::server::{ControlRequest, GatewayChoice};
 use crate::table::printable;
 
 #[derive(clap::Args)]
@@ -25,7 +25,8 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<(), Box<dyn Error>> {
-    let mut events: Vec<Event> = args.gateway.find()?.ask(&Request::Events { last: args.since })?;
+    let mut events: Vec<Event> =
+        args.gateway.find()?.ask(&ControlRequest::Events { last: args.since })?;
     if let Some(id) = &args.backend {
         events.retain(|event| event.backend.as_ref().is_some_and(|own| is_part_of(own, id)));
     }

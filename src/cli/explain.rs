@@ -4,7 +4,7 @@ use std::error::Error;
 use std::io::{Write, stdout};
 
 use crate::journal::{Story, words};
-use crate::server::{GatewayChoice, Request};
+use crate::server::{ControlRequest, GatewayChoice};
 use crate::table::{printable, table};
 
 const COLUMNS: [&str; 6] = ["TIME", "REQUEST", "TROUBLE", "MODEL", "BACKENDS", "TOOK"];
@@ -21,7 +21,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(Args { id, json, gateway }: Args) -> Result<(), Box<dyn Error>> {
-    let stories: Vec<Story> = gateway.find()?.ask(&Request::Explain { id: id.clone() })?;
+    let stories: Vec<Story> = gateway.find()?.ask(&ControlRequest::Explain { id: id.clone() })?;
     let text = match &id {
         Some(id) if stories.is_empty() => {
             let kept = "it keeps the latest requests, and for a day those that were slow or failed";

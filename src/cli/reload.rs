@@ -2,7 +2,7 @@
 
 use std::io::{Write, stderr, stdout};
 
-use crate::server::{GatewayChoice, Reloaded, Request};
+use crate::server::{ControlRequest, GatewayChoice, Reloaded};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -11,7 +11,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<(), Box<dyn std::error::Error>> {
-    let reply = args.gateway.find()?.ask(&Request::Reload);
+    let reply = args.gateway.find()?.ask(&ControlRequest::Reload);
     let Reloaded { summary, notices } = reply.map_err(|why| format!("not reloaded: {why}"))?;
     for notice in notices {
         writeln!(stderr(), "notice: {notice}")?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::admin::{BackendStatus, Status};
 use crate::gateway::ClusterStatus;
-use crate::server::{GatewayChoice, Request};
+use crate::server::{ControlRequest, GatewayChoice};
 use crate::table::{printable, table};
 
 const COLUMNS: [&str; 12] = [
@@ -34,7 +34,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<(), Box<dyn std::error::Error>> {
-    let status: Status = args.gateway.find()?.ask(&Request::Status)?;
+    let status: Status = args.gateway.find()?.ask(&ControlRequest::Status)?;
     let text = if args.json { serde_json::to_string_pretty(&status)? } else { describe(&status) };
     Ok(writeln!(stdout(), "{text}")?)
 }

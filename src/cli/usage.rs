@@ -4,7 +4,7 @@ use std::error::Error;
 use std::io::{Write, stdout};
 
 use crate::clients::{Counts, Day, UsageRow};
-use crate::server::{GatewayChoice, Request};
+use crate::server::{ControlRequest, GatewayChoice};
 use crate::table::{printable, table};
 
 const KEY_COLUMNS: [&str; 3] = ["day", "client", "model"];
@@ -40,7 +40,7 @@ pub(crate) fn run(args: Args) -> Result<(), Box<dyn Error>> {
     if from.zip(to).is_some_and(|(from, to)| from > to) {
         return Err("--from is after --to".into());
     }
-    let request = Request::Usage { from, to, local, client: args.client.clone() };
+    let request = ControlRequest::Usage { from, to, local, client: args.client.clone() };
     let mut rows: Vec<UsageRow> = args.gateway.find()?.ask(&request)?;
     // The gateway may be of a release that does not filter, until it is upgraded.
     rows.retain(|row| args.client.as_ref().is_none_or(|name| *row.client == **name));

@@ -1,7 +1,7 @@
 //! Bulletins on their way. A process writes each once, and the store and every other process of an
 //! upgrade take it at their own pace.
 
-use super::{EXPIRY, Local, Member};
+use super::{EXPIRY, Local, Participant};
 use crate::model::Instant;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -12,7 +12,7 @@ pub(crate) enum Reader {
 }
 
 pub(crate) struct Board {
-    pub(crate) member: Member,
+    pub(crate) member: Participant,
     pub(crate) has_store: bool,
     is_open: bool,
     /// Those of the last [`EXPIRY`], among which each process has told all its counts.
@@ -26,7 +26,7 @@ struct Pinned {
 }
 
 impl Board {
-    pub(crate) fn new(member: Member) -> Self {
+    pub(crate) fn new(member: Participant) -> Self {
         Self { member, has_store: false, is_open: false, pinned: Vec::new() }
     }
 

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::clients::ClientUse;
-use crate::routing::{Backend, Event, Router, Standing};
+use crate::routing::{Backend, PeerEvent, PeerState, Router};
 
 const VERSION: u8 = 1;
 
@@ -24,8 +24,8 @@ pub(super) struct Bulletin {
     pub(super) lineage: u64,
     /// Stands for the seed of its prefix hashes.
     pub(super) seed: u32,
-    pub(super) standing: Option<Standing>,
-    pub(super) events: Vec<Event>,
+    pub(super) standing: Option<PeerState>,
+    pub(super) events: Vec<PeerEvent>,
     pub(super) clients: Vec<ClientUse>,
     /// Only with a whole standing.
     pub(super) about: Option<About>,
@@ -80,7 +80,7 @@ impl Bulletins {
             about.backends.push((key, count, !is_drained(backend)));
         }
         let loads = about.backends.iter().map(|&(key, count, _)| (key, count));
-        let (standing, about) = (Some(Standing::of_requests(loads)), Some(about));
+        let (standing, about) = (Some(PeerState::of_requests(loads)), Some(about));
         Self(vec![encode(&Bulletin {
             from: pid.into(),
             lineage,

@@ -1,6 +1,6 @@
 //! Gateways that act as one. No I/O: bulletins go in and out as bytes, with the time.
 //!
-//! In each round a [`Member`] leaves a bulletin in the store, if it has news, and reads those of the
+//! In each round a [`Participant`] leaves a bulletin in the store, if it has news, and reads those of the
 //! others. Requests only ever read what it has made of them, and never wait for the store. The
 //! processes of an upgrade do the same over the control socket.
 
@@ -46,7 +46,7 @@ pub(crate) struct Local<'a> {
 }
 
 /// This process, among the others.
-pub(crate) struct Member {
+pub(crate) struct Participant {
     id: u64,
     lineage: u64,
     name: String,
@@ -101,7 +101,7 @@ impl Overlap {
     }
 }
 
-impl Member {
+impl Participant {
     pub(crate) fn new(id: u64, lineage: u64, name: String, local: Local<'_>) -> Self {
         local.router.outbox.set_open(true);
         Self {

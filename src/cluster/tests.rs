@@ -56,11 +56,11 @@ impl Gateway {
     }
 }
 
-fn members(gateways: &[Gateway; 2]) -> [Member; 2] {
-    [0, 1].map(|id| Member::new(id, id, format!("g{id}"), gateways[id as usize].at(0.0)))
+fn members(gateways: &[Gateway; 2]) -> [Participant; 2] {
+    [0, 1].map(|id| Participant::new(id, id, format!("g{id}"), gateways[id as usize].at(0.0)))
 }
 
-fn round(gateways: &[Gateway; 2], members: &mut [Member; 2], ms: f64) {
+fn round(gateways: &[Gateway; 2], members: &mut [Participant; 2], ms: f64) {
     for (from, to) in [(0, 1), (1, 0)] {
         if let Some(bulletin) = members[from].compose(gateways[from].at(ms), ms as u64) {
             members[to].read(&bulletin, Millis::ZERO, gateways[to].at(ms)).unwrap();
@@ -118,7 +118,8 @@ struct Processes([Gateway; 3], [Board; 3]);
 impl Processes {
     fn new(engines: usize) -> Self {
         let gateways = [(); 3].map(|()| Gateway::new(0, engines));
-        let member = |id: usize| Member::new(id as u64, 7, String::new(), gateways[id].at(0.0));
+        let member =
+            |id: usize| Participant::new(id as u64, 7, String::new(), gateways[id].at(0.0));
         let boards = [0, 1, 2].map(|id| Board::new(member(id)));
         Self(gateways, boards)
     }

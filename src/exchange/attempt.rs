@@ -5,7 +5,7 @@ use super::failure::{Failure, Timeout};
 use crate::model::{ByteCount, Generated, Instant, Millis, Tokens, Usage};
 use crate::routing::{Assignment, Inquiry};
 
-/// How long to wait for usage and the closing event after the finish reason. A judgement.
+/// How long to wait for usage and the closing event after the finish reason.
 const CLOSING_PATIENCE: Millis = Millis::seconds(5.0);
 
 /// What has come of a reply so far.

@@ -14,16 +14,16 @@
 use super::failure::{Failure, Kind};
 use super::{Env, RouteKind};
 use crate::model::{Instant, Millis, Work};
-use crate::routing::{AssignedBackend, Backend, Condition, Inquiry, ModelFailure};
+use crate::routing::{AssignedBackend, Backend, Fitness, Inquiry, ModelFailure};
 
-/// When no backend is known to serve others, so many must fail alike. A judgement.
+/// When no backend is known to serve others, so many must fail alike.
 pub(super) const MOST_COMPARED: usize = 3;
 /// An engine refuses a request as it reads it. So one that has had it for this long, and so many
-/// times as long as the other took to refuse, has accepted it. Judgements.
+/// times as long as the other took to refuse, has accepted it.
 const ACCEPTED_AFTER: Millis = Millis::seconds(1.0);
 const ACCEPTED_AFTER_REFUSALS: f64 = 4.0;
 /// A body that kills an engine does so within this time, beyond so many times its forecast first
-/// token. Judgements.
+/// token.
 const KILLS_WITHIN: Millis = Millis::seconds(3.0);
 const KILLS_WITHIN_FORECASTS: f64 = 3.0;
 
@@ -260,7 +260,7 @@ impl Blame {
             env.router.killers.suspect(
                 body,
                 &inquiry.request.id,
-                on.replica.backend.slot(),
+                on.replica.backend.number(),
                 sent_at,
                 env.now,
             );
@@ -278,9 +278,9 @@ impl Open {
         match self.kind {
             Kind::TimedOut => backend.blame_silence(self.cause, now),
             Kind::Refused | Kind::RouteMissing => {
-                backend.blame(Condition::Misconfigured, &self.cause, self.at, now)
+                backend.blame(Fitness::Misconfigured, &self.cause, self.at, now)
             }
-            _ => backend.blame(Condition::Failing, &self.cause, self.at, now),
+            _ => backend.blame(Fitness::Failing, &self.cause, self.at, now),
         }
     }
 }

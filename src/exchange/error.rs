@@ -7,8 +7,8 @@ use crate::api::{EngineError, Problem};
 use crate::model::{Millis, Outcome};
 use crate::routing::Refusal;
 
-/// What `Retry-After` says when nothing better is known. Judgements: a few probes of a backend
-/// that is out, and the time for which a 429 counts.
+/// What `Retry-After` says when nothing better is known. A few probes of a backend that is out, and
+/// the time for which a 429 counts.
 const RETRY_WHEN_DOWN: Millis = Millis::seconds(2.0);
 const RETRY_WHEN_BUSY: Millis = Millis::seconds(1.0);
 

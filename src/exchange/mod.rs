@@ -42,8 +42,8 @@ use crate::api::Problem;
 use crate::clients::Meter;
 use crate::model::{Bill, Generated, Instant, Millis, Outcome, Usage, Work};
 use crate::routing::{
-    Answer, AssignedBackend, Assignment, Completion, Dropped, EngineSet, Inquiry, LatencyBudget,
-    Lesson, OpenTurn, Pool, QueuePlace, Refusal, Routed, Router,
+    AssignedBackend, Assignment, Completion, Dropped, EngineSet, Inquiry, LatencyBudget, Lesson,
+    OpenTurn, Pool, QueuePlace, Refusal, Routed, Router, WaitOutcome,
 };
 
 /// What every event is handed.
@@ -219,9 +219,9 @@ impl Exchange {
         {
             self.leave_line(env.now);
             match answer {
-                Answer::Go(assignment) => return self.begin_attempt(assignment, env.now),
-                Answer::Refused(refusal) => self.refuse(refusal, env),
-                Answer::AskAgain => {}
+                WaitOutcome::Go(assignment) => return self.begin_attempt(assignment, env.now),
+                WaitOutcome::Refused(refusal) => self.refuse(refusal, env),
+                WaitOutcome::AskAgain => {}
             }
         }
         if self.end().is_some() { Action::Done } else { Action::Wait }

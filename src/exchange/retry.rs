@@ -8,12 +8,10 @@ use crate::model::{Instant, Millis};
 use crate::routing::{Backend, Inquiry, Purpose};
 
 /// Failures of backends that were known to be out, which do not count as the one re-send.
-/// A judgement.
 const MOST_TRIALS: u8 = 2;
-/// Further backends that are asked for what one does not have, such as a job. A judgement.
+/// Further backends that are asked for what one does not have, such as a job.
 const MOST_SEARCHED: u8 = 7;
-/// When the gateway is short of descriptors, a request tries again this often, and this many
-/// times. Judgements.
+/// When the gateway is short of descriptors, a request tries again this often, and this many times.
 const SHORTAGE_PAUSE: Millis = Millis(100.0);
 const MOST_PAUSES: u8 = 100;
 

@@ -44,7 +44,7 @@ use crate::waiters::Waiters;
 
 /// How long a change of members waits for DNS, and then for the newcomers. The watcher does the rest.
 const PATIENCE: Duration = Duration::from_secs(2);
-/// A judgement: nearly every request has ended by then.
+/// Nearly every request has ended by then.
 const LONGEST_REQUEST: Duration = Duration::from_secs(600);
 const REFRESH_EVERY: Duration = Duration::from_secs(1);
 const REFRESH_LIMIT: Duration = Duration::from_secs(1);

@@ -17,8 +17,8 @@ use crate::config::BackendSpec;
 use crate::engines::{Build, Engine, Facts, OnDemand, Probe};
 use crate::routing::Member;
 
-/// An engine that may sleep is scraped for this long after a request is sent. A judgement: long
-/// enough for the request to show in a scrape.
+/// An engine that may sleep is scraped for this long after a request is sent. Long enough for the
+/// request to show in a scrape.
 const IN_USE_FOR: Duration = Duration::from_secs(2);
 /// The time after a request within which its model is loaded.
 const LONGEST_LOAD: Duration = Duration::from_secs(60);

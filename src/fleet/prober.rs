@@ -12,7 +12,7 @@ use super::client::{CallError, Client};
 use crate::config::ApiStyle;
 use crate::engines::{self, Engine, MODELS_PATH, Probe, Reply};
 
-/// A judgement: SGLang's recovery path generates a token, and takes at least a second.
+/// SGLang's recovery path generates a token, and takes at least a second.
 const RECOVER_EVERY: Duration = Duration::from_secs(5);
 
 #[derive(Default)]

@@ -9,7 +9,7 @@ use crate::engines::{self, Engine, Facts, Gauges};
 
 /// llama-server answers a scrape only between batches, and a prefill can be long.
 const TIMEOUT: Duration = Duration::from_secs(30);
-/// Bounds the calls of one scrape. A judgement: llama-server loads four models by default.
+/// Bounds the calls of one scrape. Llama-server loads four models by default.
 const MOST_MODEL_PAGES: usize = 16;
 
 pub(super) enum Scrape {

@@ -25,7 +25,7 @@ const PROBE_WHILE_OUT: Duration = Duration::from_millis(500);
 /// Also how often an engine that loads on demand is asked what it has loaded.
 const DISCOVERY_STEP: Duration = Duration::from_secs(1);
 const SCRAPE_WHILE_UNSUPPORTED: Duration = Duration::from_secs(30);
-/// A paid API counts every call. Judgements.
+/// A paid API counts every call.
 const PROBE_OF_PAID: Duration = Duration::from_secs(300);
 const PROBE_OF_PAID_WHILE_OUT: Duration = Duration::from_secs(30);
 const RESOLVE_LIMIT: Duration = Duration::from_secs(15);

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use super::Gateway;
 use crate::config::SloTarget;
 use crate::routing::{BackendView, LatencyBudget, Request};
-use crate::trace::{Batch, Ended, Fleet, Replica};
+use crate::trace::{Batch, Ended, TracedFleet, TracedReplica};
 
 #[derive(Default)]
 pub(crate) struct Tap {
@@ -48,14 +48,14 @@ impl Drop for OpenTap<'_> {
 }
 
 impl Gateway {
-    pub(crate) fn fleet_for_recording(&self) -> Fleet {
+    pub(crate) fn fleet_for_recording(&self) -> TracedFleet {
         let (settings, models) = (self.settings(), self.router.models());
         let budgets = models.iter().filter(|_| settings.slo_target == SloTarget::FirstToken);
         let budgets = budgets.filter_map(|pool| {
             let budget = LatencyBudget::of(&Request::default(), &pool.name, &settings);
             Some((pool.name.to_string(), budget.enforced_limit()?.0))
         });
-        Fleet {
+        TracedFleet {
             strategy: settings.strategy.name().into(),
             gateways: self.store.status().map_or(1, |cluster| cluster.gateways.len().max(1)),
             budgets_ms: budgets.collect(),
@@ -64,9 +64,9 @@ impl Gateway {
     }
 }
 
-fn replicas(view: &BackendView) -> impl Iterator<Item = Replica> {
+fn replicas(view: &BackendView) -> impl Iterator<Item = TracedReplica> {
     let (spec, gauges) = (&view.member.spec, view.scrape.as_ref().map(|scrape| scrape.gauges));
-    view.models.iter().map(move |model| Replica {
+    view.models.iter().map(move |model| TracedReplica {
         backend: view.id.to_string(),
         model: view.pool_name(&model.name).into(),
         engine: view.engine.name().into(),

@@ -163,14 +163,15 @@ impl Asker<'_> {
         Reach(self.allowed_models().map(|names| {
             let allowed =
                 Vec::from_iter(names.iter().filter_map(|name| self.pool_as_written(name)));
-            let slots = |pool: &Arc<Pool>| pool.replicas().into_iter().map(|it| it.backend.slot());
+            let numbers =
+                |pool: &Arc<Pool>| pool.replicas().into_iter().map(|it| it.backend.number());
             let mut reach =
-                HashMap::from_iter(allowed.iter().flat_map(slots).map(|slot| (slot, true)));
+                HashMap::from_iter(allowed.iter().flat_map(numbers).map(|number| (number, true)));
             let models = self.router.models();
             let others =
                 models.iter().filter(|pool| !allowed.iter().any(|it| Arc::ptr_eq(it, pool)));
-            for slot in others.flat_map(slots) {
-                reach.entry(slot).and_modify(|has_all| *has_all = false);
+            for number in others.flat_map(numbers) {
+                reach.entry(number).and_modify(|has_all| *has_all = false);
             }
             reach
         }))
@@ -225,17 +226,17 @@ impl Asker<'_> {
     }
 }
 
-/// For each backend, by its slot, whether the client may use all of its models, if it may use any.
+/// For each backend, by its number, whether the client may use all of its models, if it may use any.
 /// `None` is every model.
 pub(super) struct Reach(Option<HashMap<usize, bool>>);
 
 impl Reach {
     pub(super) fn has_any_of(&self, backend: &Backend) -> bool {
-        self.0.as_ref().is_none_or(|reach| reach.contains_key(&backend.slot()))
+        self.0.as_ref().is_none_or(|reach| reach.contains_key(&backend.number()))
     }
 
     pub(super) fn has_all_of(&self, backend: &Backend) -> bool {
-        self.0.as_ref().is_none_or(|reach| reach.get(&backend.slot()) == Some(&true))
+        self.0.as_ref().is_none_or(|reach| reach.get(&backend.number()) == Some(&true))
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Asker;
 use crate::api::Problem;
 use crate::model::{Instant, Millis};
-use crate::routing::{Backend, Condition, ModelError, Pool};
+use crate::routing::{Backend, Fitness, ModelError, Pool};
 
 /// Whether it is worth finding out more before a model's name is judged.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -47,7 +47,7 @@ fn is_too_early_for(asker: Asker<'_>, model: Option<&str>, pool: &Pool, now: Ins
 }
 
 pub(crate) fn is_listing(backend: &Backend, now: Instant) -> bool {
-    let is_alive = matches!(backend.condition(now), Condition::Up | Condition::Starting);
+    let is_alive = matches!(backend.condition(now), Fitness::Up | Fitness::Starting);
     let is_for_use = !backend.is_drained() && !backend.member().spec.down;
     backend.facts().is_none() && is_alive && is_for_use && !backend.member().spec.is_marked_paid()
 }

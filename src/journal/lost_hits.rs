@@ -9,7 +9,7 @@ use super::{Event, Kind, Level, UnixMs};
 use crate::model::{ByteCount, Instant, Layout};
 use crate::routing::{CacheCheck, LostHit};
 
-/// A lost hit counts one and a hit takes this much off, so over a third must be lost. Judgements.
+/// A lost hit counts one and a hit takes this much off, so over a third must be lost.
 const EVIDENCE_NEEDED: f64 = 3.0;
 const HIT_WEIGHT: f64 = 0.5;
 /// Evidence lasts this long, and one program's event comes at most this often.

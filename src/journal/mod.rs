@@ -30,7 +30,7 @@ use crate::model::Lenient;
 pub(crate) type UnixMs = u64;
 
 const DAY: UnixMs = 86_400_000;
-/// An event this long before a request may still explain it. A judgement.
+/// An event this long before a request may still explain it.
 const BEFORE_A_STORY: UnixMs = 600_000;
 const EVENTS_WITH_A_STORY: usize = 5;
 

@@ -6,7 +6,6 @@ use super::words::between;
 use super::{Event, Kind, Level, UnixMs};
 use crate::model::Outcome;
 
-/// A judgement.
 pub(super) const SPELL_ENDS_AFTER: UnixMs = 10_000;
 
 #[derive(Clone, Default, Deserialize, Serialize)]

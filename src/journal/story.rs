@@ -11,7 +11,6 @@ use crate::model::{Bill, Millis, Outcome};
 use crate::routing::{CostRecord, DecisionRecord};
 
 /// A request is slow after this many times what was predicted for its length, and this much more.
-/// Judgements.
 const SLOW_FACTOR: f64 = 2.0;
 const SLOW_MARGIN: Millis = Millis::seconds(1.0);
 /// Of a request with more, the first and the last are told.

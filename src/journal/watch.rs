@@ -9,8 +9,8 @@ use super::spells::SPELL_ENDS_AFTER;
 use super::words::between;
 use super::{Event, Kind, Level, UnixMs};
 
-/// A speed has changed at this factor, and is back within the second. Judgements: the learned rate
-/// of a steady engine wanders by up to a third.
+/// A speed has changed at this factor, and is back within the second. The learned rate of a steady
+/// engine wanders by up to a third.
 const CHANGED: f64 = 2.0;
 const BACK: f64 = 1.4;
 /// The first samples move a rate too far to call anything usual.

@@ -9,17 +9,17 @@ use parking_lot::Mutex;
 
 use crate::waiters::Waiters;
 
-/// Dropping a smaller body would free too little to be worth losing its retries. A judgement.
+/// Dropping a smaller body would free too little to be worth losing its retries.
 const WORTH_DROPPING: usize = 64 << 10;
 
-/// Large things leave an eighth of the budget spare, for those that take at most a 64th of it.
-/// Judgements: on the default of 1 GiB, that is room for a thousand prompts of 128 KiB.
+/// Large things leave an eighth of the budget spare, for those that take at most a 64th of it. On
+/// the default of 1 GiB, that is room for a thousand prompts of 128 KiB.
 const SPARE_DIVISOR: usize = 8;
 const SMALL_DIVISOR: usize = 64;
-/// A large thing of unknown size is expected to need a quarter of the budget. A judgement.
+/// A large thing of unknown size is expected to need a quarter of the budget.
 const UNKNOWN_DIVISOR: usize = 4;
 
-type Slot = Mutex<Option<Bytes>>;
+type BodyCopy = Mutex<Option<Bytes>>;
 
 #[derive(Default)]
 pub(crate) struct MemoryBudget {
@@ -29,7 +29,7 @@ pub(crate) struct MemoryBudget {
     /// The copies of bodies that exist now.
     copies: AtomicUsize,
     /// Bodies that were sent, and are kept only in case of a retry.
-    droppable: Mutex<Vec<Weak<Slot>>>,
+    droppable: Mutex<Vec<Weak<BodyCopy>>>,
     pub(crate) waiters: Waiters,
     /// With less than this in use, something that was refused would fit. Until then the small
     /// requests that come and go wake nobody.
@@ -50,7 +50,7 @@ pub(crate) struct Charge {
 /// A request's body, kept for further attempts for as long as memory allows.
 pub(crate) struct KeptBody {
     budget: Arc<MemoryBudget>,
-    slot: Arc<Slot>,
+    slot: Arc<BodyCopy>,
     is_droppable: bool,
 }
 

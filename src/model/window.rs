@@ -14,12 +14,12 @@ const SLOT: Millis = Millis::seconds(1.0);
 #[derive(Debug, Default)]
 pub(crate) struct Window {
     /// The oldest first.
-    slots: VecDeque<Slot>,
+    slots: VecDeque<Bucket>,
     used: u64,
 }
 
 #[derive(Debug)]
-struct Slot {
+struct Bucket {
     first_at: Instant,
     last_at: Instant,
     amount: u64,
@@ -43,7 +43,9 @@ impl Window {
                 (slot.last_at, slot.amount) = (slot.last_at.max(now), slot.amount + amount);
                 slot.first_at
             }
-            None => self.slots.push_back_mut(Slot { first_at: now, last_at: now, amount }).first_at,
+            None => {
+                self.slots.push_back_mut(Bucket { first_at: now, last_at: now, amount }).first_at
+            }
         }
     }
 
@@ -92,7 +94,7 @@ impl Window {
     }
 }
 
-impl Slot {
+impl Bucket {
     fn has_left(&self, now: Instant) -> bool {
         now - self.last_at >= LENGTH
     }

@@ -22,7 +22,7 @@ use super::pingora::{Feed, StandIn, flush};
 use super::preparation::{Alterations, Preparation, Ready, within_limits};
 use super::redirect::Prefixes;
 use super::{reply_headers, request_headers};
-use crate::access::{self, Decision};
+use crate::access::{self, GateDecision};
 use crate::api::{Envelope, Problem, Route, normalise_path};
 use crate::clients::Meter;
 use crate::config::{Passthrough, Priority, Settings, StrategyName};
@@ -155,14 +155,14 @@ async fn judge(
         access::check(&settings, session.req_header(), &variables, &path, admin::owns(&path));
     caller.pass = pass;
     match decision {
-        Decision::Serve => serve(gateway, session, caller, &path).await,
-        Decision::Answer(response) => {
+        GateDecision::Serve => serve(gateway, session, caller, &path).await,
+        GateDecision::Answer(response) => {
             caller.route = Some("rule");
             Ok(Reception::Answer(response))
         }
-        Decision::Refuse(problem) => Err(problem.into()),
-        Decision::Close => Err(Unread::ClientLeft),
-        Decision::OwnRoute => {
+        GateDecision::Refuse(problem) => Err(problem.into()),
+        GateDecision::Close => Err(Unread::ClientLeft),
+        GateDecision::OwnRoute => {
             caller.route = None;
             let body =
                 match access::presents_key(&session.req_header().headers, &settings.admin_key) {

@@ -17,8 +17,8 @@ use crate::model::Millis;
 
 /// On top of `client_timeout`, an upload earns a second for this many bytes.
 const SLOWEST_BYTES_PER_SECOND: u32 = 8 << 10;
-/// How long reading pauses for memory before the request is refused. A judgement: the shortest
-/// idle limit that is common in a proxy in front.
+/// How long reading pauses for memory before the request is refused. The shortest idle limit that
+/// is common in a proxy in front.
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const MOST_RESERVED_ON_TRUST: usize = 1 << 20;
 /// A smaller copy costs less than its connection's buffers, and does not wait for room.

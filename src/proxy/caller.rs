@@ -8,7 +8,7 @@ use pingora_proxy::Session;
 
 use super::preparation::Alterations;
 use super::request_headers::REQUEST_ID;
-use crate::access::{self, Decision, Pass};
+use crate::access::{self, GateDecision, Pass};
 use crate::api::{Allowance, Envelope, Problem, normalise_path};
 
 use crate::config::{ClientSpec, Settings, Variables};
@@ -81,8 +81,8 @@ impl Caller {
         };
         let path = normalise_path(request.uri.path()).unwrap_or_default();
         match access::check(settings, request, &variables, &path, false) {
-            (Decision::Serve, pass) => Ok(pass.client),
-            (Decision::Refuse(problem), _) => Err(problem),
+            (GateDecision::Serve, pass) => Ok(pass.client),
+            (GateDecision::Refuse(problem), _) => Err(problem),
             _ => Err(Problem::new(403, "refused_by_rule", "a rule now refuses this request")),
         }
     }

@@ -10,7 +10,7 @@ use super::body::{Room, too_large};
 use crate::api::{Encoding, Problem, UnknownEncoding};
 
 /// A decoder's window is outside the memory budget: at most 16 MiB for Brotli, and for zstd no more
-/// than it has decoded. So only a few run at once. A judgement.
+/// than it has decoded. So only a few run at once.
 static DECODERS: Semaphore = Semaphore::const_new(4);
 
 #[derive(Debug, thiserror::Error)]

@@ -19,7 +19,6 @@ use crate::model::Millis;
 /// Engines close idle connections after five seconds.
 const POOLED_FOR: Duration = Duration::from_secs(3);
 /// A reused connection that closes this soon, with no reply, was closed before the request came.
-/// A judgement.
 const STALE_WITHIN: Millis = Millis::seconds(1.0);
 
 /// Asks the exchange for a backend, waiting in the queue if need be. An error means that the

@@ -22,20 +22,20 @@ const RUNNERS_UP: usize = 3;
 #[derive(Default)]
 pub(crate) struct History {
     pub(crate) counters: Counters,
-    pub(crate) flow: Flow,
+    pub(crate) flow: FlowCounts,
     decisions: Mutex<VecDeque<Arc<DecisionRecord>>>,
     predictions: Mutex<VecDeque<PredictionRecord>>,
 }
 
 /// Counted as it happens, and never reset.
 #[derive(Default)]
-pub(crate) struct Flow {
+pub(crate) struct FlowCounts {
     pub(crate) attempts: AtomicU64,
     /// A stream's are estimated from its text until it ends.
     pub(crate) generated_tokens: AtomicU64,
 }
 
-impl Flow {
+impl FlowCounts {
     /// A reply has grown from `before` to `after`.
     pub(crate) fn generated(&self, before: Tokens, after: Tokens) {
         if after > before {

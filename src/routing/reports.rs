@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
-use super::fleet::membership::Change;
+use super::fleet::membership::MembershipChange;
 use super::{Backend, FirstLook, Member, Router};
 use crate::config::untagged;
 use crate::engines::{Facts, Gauges, Probe};
@@ -32,8 +32,8 @@ impl Router {
 
     pub(crate) fn report_probe(&self, backend: &Backend, probe: Probe, now: Instant) {
         match probe {
-            Probe::Down(_) | Probe::Loading => self.killers.backend_died(backend.slot(), now),
-            Probe::Up => self.killers.backend_is_up(backend.slot()),
+            Probe::Down(_) | Probe::Loading => self.killers.backend_died(backend.number(), now),
+            Probe::Up => self.killers.backend_is_up(backend.number()),
             Probe::Slow | Probe::Misconfigured(_) => {}
         }
         let has_restarted = backend.lock().health.probed(probe, now);
@@ -45,7 +45,7 @@ impl Router {
 
     /// A request could not connect.
     pub(crate) fn report_unreachable(&self, backend: &Backend, cause: &str, now: Instant) {
-        self.killers.backend_died(backend.slot(), now);
+        self.killers.backend_died(backend.number(), now);
         let mut state = backend.lock();
         if state.spec().max_fails > 0 {
             state.health.unreachable(cause);
@@ -97,7 +97,7 @@ impl Router {
         self.serve_waiters(None, now, rng);
     }
 
-    fn rebuild_pools(&self, change: &mut Change<'_>) {
+    fn rebuild_pools(&self, change: &mut MembershipChange<'_>) {
         change.rebuild_pools(&self.settings());
         self.unclaimed.give_to_pools(&self.fleet.models());
     }

@@ -16,7 +16,7 @@ use crate::routing::Sender;
 /// An output token takes a busy engine about this many times as long as a prompt token. It is
 /// 3 to 10 on the GPU profiles of `dio mock`.
 const OUTPUT_WEIGHT: f64 = 4.0;
-/// So that empty requests are not free. A judgement.
+/// So that empty requests are not free.
 const WORK_OF_ANY_REQUEST: f64 = 16.0;
 
 /// For the models that share engines. Nothing is taken under its lock.
@@ -32,7 +32,7 @@ struct Standings {
 }
 
 /// What a request was counted as, to be corrected when it ends.
-pub(crate) struct Charge {
+pub(crate) struct ShareCharge {
     shares: Arc<Shares>,
     sender: Sender,
     counted: f64,
@@ -57,13 +57,13 @@ impl Shares {
         sender: Sender,
         uncached: Tokens,
         output: Tokens,
-    ) -> Charge {
+    ) -> ShareCharge {
         let Standings { served, clock } = &mut self.0.lock()[sender.priority as usize];
         let (served, counted) =
             (served.entry(sender.client).or_insert(*clock), work(uncached, output));
         *clock = clock.max(*served);
         *served += counted / sender.share;
-        Charge { shares: self.clone(), sender, counted }
+        ShareCharge { shares: self.clone(), sender, counted }
     }
 
     /// Nobody waits, so nobody is ahead or behind.
@@ -72,7 +72,7 @@ impl Shares {
     }
 }
 
-impl Charge {
+impl ShareCharge {
     pub(crate) fn settle(self, uncached: Tokens, output: Tokens) {
         let Sender { client, priority, share, .. } = self.sender;
         if let Some(served) = self.shares.0.lock()[priority as usize].served.get_mut(&client) {

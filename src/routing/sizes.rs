@@ -7,9 +7,9 @@ use crate::routing::mean::Mean;
 /// Until the first reply tells. About right for English text and for chat.
 const BYTES_PER_TOKEN_GUESS: f64 = 4.0;
 const REPLY_GUESS: Tokens = Tokens(128.0);
-/// Replies that the means look back on. A judgement.
+/// Replies that the means look back on.
 const MEMORY: u32 = 64;
-/// A shorter prompt is mostly chat template, and a shorter reply mostly rounding. Judgements.
+/// A shorter prompt is mostly chat template, and a shorter reply mostly rounding.
 const SHORTEST_TELLING_PROMPT: ByteCount = ByteCount(512);
 const SHORTEST_TELLING_REPLY: Tokens = Tokens(8.0);
 /// No tokenizer lies outside these, so a sample that does is an engine's mistake.

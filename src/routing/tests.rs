@@ -158,7 +158,7 @@ fn a_failed_request_and_a_restarted_engine_leave_no_prefix_behind() {
 fn a_re_send_prefers_a_healthy_backend_then_a_resting_one_then_the_one_that_failed() {
     let mut rig = Rig::new(Settings::default(), members(3));
     let resting = rig.router.backend("b1").unwrap();
-    resting.lock().take_out(Condition::Failing, "it broke".into(), rig.now);
+    resting.lock().take_out(Fitness::Failing, "it broke".into(), rig.now);
     let failed = rig.router.backend("b0");
     let tried = Tried { just_failed: failed, used_last_resort: true, ..Tried::default() };
     for expected in ["b2", "b1", "b0"] {
@@ -243,7 +243,7 @@ fn neither_a_test_nor_a_trial_loads_a_model() {
         rig.describe(&warm, listed(true));
         rig.describe(&cold, listed(false));
         if is_out {
-            cold.lock().take_out(Condition::Failing, "it broke".into(), rig.now);
+            cold.lock().take_out(Fitness::Failing, "it broke".into(), rig.now);
         }
         let reaches_b1 = |rig: &mut Rig, prompts: std::ops::Range<u64>| {
             prompts.into_iter().any(|prompt| {
@@ -285,7 +285,7 @@ fn the_queue_holds_ten_thousand_and_serves_them_in_order() {
     drop((places.remove(0), open));
     rig.router.serve_waiters(None, rig.now, &mut rig.rng);
     assert!(places[1].poll(Waker::noop()).is_none());
-    assert!(matches!(places[0].poll(Waker::noop()), Some(Answer::Go(_))));
+    assert!(matches!(places[0].poll(Waker::noop()), Some(WaitOutcome::Go(_))));
     assert_eq!(rig.router.queue_depth(), 9998);
 }
 
@@ -324,7 +324,7 @@ fn a_flooded_model_leaves_room_in_the_queue_and_holds_no_other_up() {
     drop(others.remove(0));
     rig.router.serve_waiters(Some(&other), rig.now, &mut rig.rng);
     let Routed::Queued(next) = &others[0] else { panic!("not queued") };
-    assert!(matches!(next.poll(Waker::noop()), Some(Answer::Go(_))));
+    assert!(matches!(next.poll(Waker::noop()), Some(WaitOutcome::Go(_))));
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::cache::{Arrival, Capacity, Expected, OpenTurn, Placement};
+use super::cache::{Capacity, Expected, OpenTurn, Placement, Via};
 use super::fleet::backend::BackendState;
 use super::pricing::estimate::{Estimate, Question};
 use super::pricing::holding::latest_start;
@@ -19,7 +19,7 @@ impl Router {
         if request.work != Work::Generate || !self.follows_conversations(settings) || !is_long() {
             return None;
         }
-        let open = self.caches.conversations.open(request, pool.salt, Arrival::Here, now);
+        let open = self.caches.conversations.open(request, pool.salt, Via::Here, now);
         inquiry.tried.turn = Some(open.turn);
         inquiry.tried.held_until = latest_start(inquiry, now);
         Some(open)

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Backend, Condition, Member, Request, Router};
+use super::{Backend, Fitness, Member, Request, Router};
 use crate::api::Needs;
 use crate::config::{AdmissionMode, Settings, untagged};
 use crate::engines::{Engine, Gauges};
@@ -16,7 +16,7 @@ pub(crate) struct BackendView {
     pub(crate) key: u64,
     pub(crate) member: Arc<Member>,
     pub(crate) engine: Engine,
-    pub(crate) condition: Condition,
+    pub(crate) condition: Fitness,
     /// Why it gets no new work; empty when it does.
     pub(crate) reason: String,
     pub(crate) can_serve: bool,

@@ -8,7 +8,7 @@ use serde::Serialize;
 use tokio::net::{UnixListener, UnixStream};
 
 use super::change_error::ChangeError;
-use super::control::{Channel, Refusal, Request, RoundReply};
+use super::control::{Channel, ControlError, ControlRequest, RoundReply};
 use super::supervisor::Supervisor;
 use super::{recording, reload, replace};
 use crate::admin;
@@ -40,46 +40,48 @@ async fn converse(supervisor: Arc<Supervisor>, mut channel: Channel) -> io::Resu
         Err(error) => {
             let refusal =
                 format!("dio {} cannot read that command: {error}", env!("CARGO_PKG_VERSION"));
-            return channel.send(&Err::<(), _>(Refusal(refusal))).await;
+            return channel.send(&Err::<(), _>(ControlError(refusal))).await;
         }
     };
     match request {
-        Request::Status => reply(channel, Ok(admin::Status::of(&supervisor.gateway).await)).await,
-        Request::Reload => reply(channel, reload::run(&supervisor).await).await,
-        Request::Upgrade => reply(channel, replace::run(&supervisor).await).await,
-        Request::Drain { id, drained } => {
+        ControlRequest::Status => {
+            reply(channel, Ok(admin::Status::of(&supervisor.gateway).await)).await
+        }
+        ControlRequest::Reload => reply(channel, reload::run(&supervisor).await).await,
+        ControlRequest::Upgrade => reply(channel, replace::run(&supervisor).await).await,
+        ControlRequest::Drain { id, drained } => {
             reply(channel, mark(&supervisor, id, drained).await).await
         }
-        Request::Usage { from, to, local, client } => {
+        ControlRequest::Usage { from, to, local, client } => {
             match UsageReader::open(&supervisor.gateway, from, to, local).await {
                 Ok(rows) => send_usage(channel, rows, client).await,
-                Err(error) => channel.send(&Err::<(), _>(Refusal(error.to_string()))).await,
+                Err(error) => channel.send(&Err::<(), _>(ControlError(error.to_string()))).await,
             }
         }
-        Request::Events { last } => {
+        ControlRequest::Events { last } => {
             let last = last.map_or(u64::MAX, |last| (last.as_secs_f64() * 1e3) as u64);
             let since = supervisor.gateway.unix_now().saturating_sub(last);
             reply(channel, Ok(supervisor.gateway.journal.events(since))).await
         }
-        Request::Explain { id: Some(id) } => {
+        ControlRequest::Explain { id: Some(id) } => {
             reply(channel, Ok(admin::explain(&supervisor.gateway, &id))).await
         }
-        Request::Explain { id: None } => {
+        ControlRequest::Explain { id: None } => {
             reply(channel, Ok(admin::in_trouble(&supervisor.gateway, 0..u64::MAX))).await
         }
-        Request::Record => recording::feed(&supervisor.gateway, channel).await,
-        Request::Round { pid, bulletins, stories } => {
+        ControlRequest::Record => recording::feed(&supervisor.gateway, channel).await,
+        ControlRequest::Round { pid, bulletins, stories } => {
             let gateway = &supervisor.gateway;
             gateway.hear(bulletins, Some(pid));
             gateway.journal.add_stories(stories);
             let (bulletins, database) = (gateway.news_for(pid), gateway.facts.condition().location);
             reply(channel, Ok(RoundReply { bulletins, database })).await
         }
-        Request::Leftovers(leftovers) => {
+        ControlRequest::Leftovers(leftovers) => {
             supervisor.earlier.receive(&supervisor.gateway, leftovers);
             reply(channel, Ok(())).await
         }
-        Request::Load { pid, in_flight, drained } => {
+        ControlRequest::Load { pid, in_flight, drained } => {
             let is_drained = |backend: &Backend| drained.contains(&*backend.id);
             let load =
                 supervisor.earlier.trade_load(&supervisor.gateway, pid, &in_flight, is_drained);
@@ -117,7 +119,7 @@ async fn reply(
     mut channel: Channel,
     result: Result<impl Serialize, ChangeError>,
 ) -> io::Result<()> {
-    channel.send(&result.map_err(|error| Refusal(error.to_string()))).await
+    channel.send(&result.map_err(|error| ControlError(error.to_string()))).await
 }
 
 async fn mark(supervisor: &Supervisor, id: String, drained: bool) -> Result<(), ChangeError> {

@@ -33,7 +33,7 @@ use crate::gateway::Gateway;
 use crate::routing::{Backend, Policy};
 use crate::telemetry::console;
 use control::ControlSocket;
-pub(crate) use control::{Feed, GatewayChoice, Reloaded, Request, Upgraded};
+pub(crate) use control::{ControlRequest, Feed, GatewayChoice, Reloaded, Upgraded};
 use listen::sockets::{self, Socket, Source};
 use listen::tls::Certificate;
 use listen::workers::Workers;
@@ -41,7 +41,7 @@ use services::Listening;
 pub(crate) use services::mount;
 use state::{Handed, State};
 use supervisor::{Signals, Supervisor};
-use upgrade::{Inheritance, Predecessor, Snapshot};
+use upgrade::{HandedState, Inheritance, Predecessor};
 
 /// Runs a gateway until a signal ends the process. It returns only when the gateway cannot start.
 pub(crate) fn serve(sources: Sources) -> Result<(), Box<dyn Error>> {
@@ -132,7 +132,7 @@ async fn succeed(
     if let Some(failure) = gateway.fleet.unlisted().first() {
         return Err(format!("the Pods cannot be listed now ({failure})").into());
     }
-    let Snapshot { state, history, bulletins, loads, limits, database } =
+    let HandedState { state, history, bulletins, loads, limits, database } =
         predecessor.state().await?;
     let has_no_database = limits.usage.is_some();
     supervisor.state.take_over(Handed { database, state, history, usage: limits.usage }).await?;

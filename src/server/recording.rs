@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 
-use super::control::{Channel, Refusal};
+use super::control::{Channel, ControlError};
 use crate::gateway::Gateway;
 
 /// Well under the quiet that a process keeps before it exits, so that its last requests get out.
@@ -16,10 +16,10 @@ const BATCHES_BETWEEN_FLEETS: u64 = 20;
 
 pub(super) async fn feed(gateway: &Gateway, mut channel: Channel) -> io::Result<()> {
     let Some(tap) = gateway.tap.open() else {
-        let refusal = Refusal("another `dio record` is running on this gateway".into());
+        let refusal = ControlError("another `dio record` is running on this gateway".into());
         return channel.send(&Err::<u32, _>(refusal)).await;
     };
-    channel.send(&Ok::<_, Refusal>(std::process::id())).await?;
+    channel.send(&Ok::<_, ControlError>(std::process::id())).await?;
     for number in 0.. {
         let fleet = (number % BATCHES_BETWEEN_FLEETS == 0).then(|| gateway.fleet_for_recording());
         channel.send_bytes(&tap.take().encode(gateway.closing.load(Relaxed), fleet)).await?;

@@ -13,7 +13,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 
 use super::change_error::ChangeError;
-use super::control::{self, ControlSocket, Request, RoundReply};
+use super::control::{self, ControlRequest, ControlSocket, RoundReply};
 use super::services::Listening;
 use super::state::State;
 use super::upgrade::{EarlierProcesses, Predecessor, Program};
@@ -300,7 +300,7 @@ impl Supervisor {
         loop {
             let (bulletins, stories) =
                 (self.gateway.news_for(successor), self.gateway.journal.take_news());
-            let request = Request::Round { pid: std::process::id(), bulletins, stories };
+            let request = ControlRequest::Round { pid: std::process::id(), bulletins, stories };
             if let Ok(RoundReply { bulletins, database }) =
                 control::ask(&socket, &request, LINGER).await
             {

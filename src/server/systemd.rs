@@ -13,7 +13,7 @@ use sd_notify::NotifyState;
 use super::listen::workers::Workers;
 use crate::gateway::Gateway;
 
-/// A judgement: a manager whose queue stays full for longer is not listening.
+/// A manager whose queue stays full for longer is not listening.
 const SEND_LIMIT: Duration = Duration::from_secs(1);
 
 pub(super) fn ready() {

@@ -25,7 +25,7 @@ static IS_PLAIN: [bool; 256] = {
 };
 
 pub(super) fn write(out: &mut Vec<u8>, format: LogFormat, at: SystemTime, r: &RequestRecord<'_>) {
-    let mut line = Line { out, json: format == LogFormat::Json };
+    let mut line = LogLine { out, json: format == LogFormat::Json };
     let time = humantime::format_rfc3339_millis(at.max(UNIX_EPOCH));
     let _ = match line.json {
         true => write!(line.out, "{{\"time\":\"{time}\""),
@@ -76,12 +76,12 @@ pub(crate) fn push_ip(out: &mut Vec<u8>, ip: IpAddr) {
     out.pop();
 }
 
-struct Line<'a> {
+struct LogLine<'a> {
     out: &'a mut Vec<u8>,
     json: bool,
 }
 
-impl Line<'_> {
+impl LogLine<'_> {
     fn push(&mut self, text: &str) {
         self.out.extend_from_slice(text.as_bytes());
     }

@@ -13,7 +13,7 @@ use super::log_writer::{LogWriter, Options};
 use super::{RequestRecord, access_line, console};
 use crate::config::{LogFormat, LogTarget, Settings};
 
-/// A judgement: short enough to follow with `tail -f`.
+/// Short enough to follow with `tail -f`.
 const BATCH_PAUSE: Duration = Duration::from_millis(20);
 
 pub(crate) struct AccessLog {

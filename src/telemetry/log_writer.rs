@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 use prometheus::IntCounter;
 
-/// Past this backlog, lines are dropped and counted. A judgement: about 50,000 access lines.
+/// Past this backlog, lines are dropped and counted. About 50,000 access lines.
 const BACKLOG_BYTES: usize = 16 << 20;
-/// The longest that a flush waits for a log that moves, and for one write that does not return.
-/// Both are judgements: a working log takes milliseconds.
+/// The longest that a flush waits for a log that moves, and for one write that does not return. A
+/// working log takes milliseconds.
 const FLUSH_LIMIT: Duration = Duration::from_secs(2);
 const STUCK_AFTER: Duration = Duration::from_millis(500);
 /// A pipe keeps writes up to this size whole when two processes share it, as in an upgrade.

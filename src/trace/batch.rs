@@ -7,7 +7,7 @@ use std::borrow::Cow;
 
 use serde::{Deserialize, Serialize};
 
-use super::Fleet;
+use super::TracedFleet;
 use crate::model::{Block, ByteCount, Millis};
 
 #[derive(Default, Deserialize, Serialize)]
@@ -17,7 +17,7 @@ pub(crate) struct Head {
     pub(crate) missed: u64,
     /// The process takes no new connections. Another may have taken over.
     pub(crate) is_closing: bool,
-    pub(crate) fleet: Option<Fleet>,
+    pub(crate) fleet: Option<TracedFleet>,
 }
 
 #[derive(Clone, Default, Deserialize, Serialize)]
@@ -66,7 +66,7 @@ impl Batch {
         }
     }
 
-    pub(crate) fn encode(self, is_closing: bool, fleet: Option<Fleet>) -> Vec<u8> {
+    pub(crate) fn encode(self, is_closing: bool, fleet: Option<TracedFleet>) -> Vec<u8> {
         let head = Head { count: self.count, missed: self.missed, is_closing, fleet };
         [rmp_serde::to_vec_named(&head).unwrap_or_default(), self.requests].concat()
     }
@@ -87,13 +87,18 @@ impl Batch {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::trace::Replica;
+    use crate::trace::TracedReplica;
 
     #[test]
     fn a_fleet_arrives_whole_whichever_of_its_sizes_are_known() {
         for (host_tokens, restore_ms) in [(None, None), (Some(9), None), (None, Some(0.5))] {
-            let replica = Replica { host_tokens, restore_ms, fixed_ms: 5.0, ..Replica::default() };
-            let fleet = Some(Fleet { replicas: vec![replica], ..Fleet::default() });
+            let replica = TracedReplica {
+                host_tokens,
+                restore_ms,
+                fixed_ms: 5.0,
+                ..TracedReplica::default()
+            };
+            let fleet = Some(TracedFleet { replicas: vec![replica], ..TracedFleet::default() });
             let bytes = Batch::default().encode(false, fleet.clone());
             assert_eq!(Batch::decode(&bytes).unwrap().0.fleet, fleet);
         }

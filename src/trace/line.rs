@@ -14,7 +14,7 @@ pub(crate) const HEAD_BLOCK_TOKENS: usize = 64;
 
 #[derive(Debug, Deserialize, Serialize)]
 #[serde(expecting = "an object with timestamp, input_length, output_length and hash_ids")]
-pub(crate) struct Line<'a> {
+pub(crate) struct TraceLine<'a> {
     /// Its arrival, in milliseconds.
     #[serde(deserialize_with = "number", serialize_with = "rounded")]
     pub(crate) timestamp: f64,
@@ -76,24 +76,24 @@ pub(crate) struct Details<'a> {
     pub(crate) missed: u64,
     /// On the first line, and now and then.
     #[serde(skip_serializing_if = "is_default")]
-    pub(crate) fleet: Option<Fleet>,
+    pub(crate) fleet: Option<TracedFleet>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
-pub(crate) struct Fleet {
+pub(crate) struct TracedFleet {
     pub(crate) strategy: String,
     /// That share a store, with this one. Their traffic is not in the file.
     pub(crate) gateways: usize,
     /// Of the models that shed for a first token's budget.
     pub(crate) budgets_ms: BTreeMap<String, f64>,
-    pub(crate) replicas: Vec<Replica>,
+    pub(crate) replicas: Vec<TracedReplica>,
 }
 
 /// One model on one backend, with its learned rates.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
-pub(crate) struct Replica {
+pub(crate) struct TracedReplica {
     pub(crate) backend: String,
     pub(crate) model: String,
     pub(crate) engine: String,

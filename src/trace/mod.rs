@@ -8,8 +8,8 @@ mod recorder;
 
 pub(crate) use self::batch::{Batch, Ended, Head};
 #[cfg(any(test, feature = "tools"))]
-pub(crate) use self::line::{BLOCK_TOKENS, HEAD_BLOCK_TOKENS, Line};
-pub(crate) use self::line::{Fleet, Replica};
+pub(crate) use self::line::{BLOCK_TOKENS, HEAD_BLOCK_TOKENS, TraceLine};
+pub(crate) use self::line::{TracedFleet, TracedReplica};
 #[cfg(any(test, feature = "tools"))]
 pub(crate) use self::reader::{BadTrace, read};
 pub(crate) use self::recorder::Recorder;

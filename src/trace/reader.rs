@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, Read};
 
-use super::line::{Line, VERSION};
+use super::line::{TraceLine, VERSION};
 
 const MOST_TOKENS: usize = 10_000_000;
 const LONGEST_LINE: u64 = 64 << 20;
@@ -40,7 +40,7 @@ pub(crate) enum BadLine {
 /// Hands each request to `take`. Returns the number of the last line, if that was cut short.
 pub(crate) fn read(
     mut input: impl BufRead,
-    mut take: impl FnMut(Line<'_>),
+    mut take: impl FnMut(TraceLine<'_>),
 ) -> Result<Option<usize>, BadTrace> {
     let (mut bytes, mut is_empty, mut cut_short) = (Vec::new(), true, None);
     for number in 1.. {
@@ -60,7 +60,7 @@ pub(crate) fn read(
         if let Some(earlier) = cut_short {
             return Err(BadTrace::Line(earlier, BadLine::NotWhole));
         }
-        match serde_json::from_slice::<Line<'_>>(text) {
+        match serde_json::from_slice::<TraceLine<'_>>(text) {
             Ok(line) => {
                 refuse_newer(line.dio.as_ref().and_then(|details| details.version))?;
                 check(&line).map_err(at)?;
@@ -82,7 +82,7 @@ fn refuse_newer(version: Option<u64>) -> Result<(), BadTrace> {
     version.filter(|&version| version > VERSION).map_or(Ok(()), |it| Err(BadTrace::Newer(it)))
 }
 
-fn check(line: &Line<'_>) -> Result<(), BadLine> {
+fn check(line: &TraceLine<'_>) -> Result<(), BadLine> {
     if line.input_length.max(line.output_length) > MOST_TOKENS {
         return Err(BadLine::TooLong);
     }

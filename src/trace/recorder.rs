@@ -10,8 +10,8 @@ use std::hash::Hasher;
 use hashlink::LinkedHashMap;
 use siphasher::sip::SipHasher24;
 
-use super::line::{BLOCK_TOKENS, Details, HEAD_BLOCK_TOKENS, Line, VERSION};
-use super::{Ended, Fleet, Head};
+use super::line::{BLOCK_TOKENS, Details, HEAD_BLOCK_TOKENS, TraceLine, VERSION};
+use super::{Ended, Head, TracedFleet};
 use crate::journal::words;
 use crate::model::{ByteCount, Millis};
 
@@ -31,15 +31,15 @@ pub(crate) struct Recorder {
     pub(crate) lines: u64,
     pub(crate) missed: u64,
     unwritten_missed: u64,
-    fleet: Option<Fleet>,
+    fleet: Option<TracedFleet>,
     fleet_due: f64,
     /// By model. It is fixed, so that equal prefixes meet the grid at equal places.
     bytes_per_token: HashMap<String, f64>,
     /// By a block near the end of their last prompt.
-    conversations: LinkedHashMap<u64, LastTurn>,
+    conversations: LinkedHashMap<u64, RecordedTurn>,
 }
 
-struct LastTurn {
+struct RecordedTurn {
     session: u64,
     bytes: ByteCount,
     ended: f64,
@@ -106,7 +106,7 @@ impl Recorder {
             missed: std::mem::take(&mut self.unwritten_missed),
             fleet,
         };
-        let line = Line {
+        let line = TraceLine {
             timestamp,
             input_length: tokens(request.prompt_tokens),
             output_length: tokens(request.output_tokens),
@@ -154,7 +154,7 @@ impl Recorder {
     fn session(&mut self, request: &Ended<'_>) -> u64 {
         let salt = request.session ^ xxhash_rust::xxh3::xxh3_64(request.model.as_bytes());
         let leads_here =
-            |last: &LastTurn| last.bytes < request.bytes && last.ended <= request.arrived;
+            |last: &RecordedTurn| last.bytes < request.bytes && last.ended <= request.arrived;
         let candidates = request.blocks.iter().rev().map(|block| block.hash ^ salt);
         let mut candidates = candidates.take_while(|_| request.mid_conversation);
         let known = candidates.find(|mark| self.conversations.get(mark).is_some_and(leads_here));
@@ -165,7 +165,7 @@ impl Recorder {
             // The client may have had the reply's end a moment before the gateway noted it.
             let ended = request.arrived + 0.9 * request.total.0;
             self.conversations
-                .insert(block.hash ^ salt, LastTurn { session, bytes: request.bytes, ended });
+                .insert(block.hash ^ salt, RecordedTurn { session, bytes: request.bytes, ended });
             if self.conversations.len() > MOST_CONVERSATIONS {
                 self.conversations.pop_front();
             }

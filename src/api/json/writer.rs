@@ -8,7 +8,7 @@ use serde_json::ser::{Formatter, Serializer};
 
 use super::Json;
 
-/// Any translation may be this large. A judgement: small bodies can grow many times over, harmlessly.
+/// Any translation may be this large. Small bodies can grow many times over, harmlessly.
 const ALWAYS_ALLOWED: usize = 4 << 20;
 /// A larger one may be this many quarters of its source, which keeps both together under three
 /// times the source.

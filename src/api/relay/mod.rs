@@ -17,7 +17,7 @@ use std::time::Duration;
 use self::opening::Opening;
 use self::pattern::Pattern;
 use self::transcript::Transcript;
-pub(crate) use self::withheld::Hold;
+pub(crate) use self::withheld::Withholding;
 use self::withheld::{Verdict, Withheld};
 use super::choices::{Choices, Progress};
 use super::dialects::{Position, openai};
@@ -28,7 +28,7 @@ use super::{Api, EngineError, Problem};
 use crate::engines::Engine;
 use crate::model::{ByteCount, Generated, Usage};
 
-/// The most that is held back from the client. A judgement: real preambles are a few kilobytes.
+/// The most that is held back from the client. Real preambles are a few kilobytes.
 const MOST_HELD: usize = 1 << 20;
 
 pub(crate) struct Relay {

@@ -3,13 +3,13 @@
 use std::time::UNIX_EPOCH;
 
 use super::Relay;
-use super::withheld::{Hold, Withheld};
+use super::withheld::{Withheld, Withholding};
 use crate::api::neutral::{LoweredTools, Wording};
 use crate::api::translate::{Decoder, Handover, ReplyTranslator, Seam, Spent, Translation};
 use crate::engines::Engine;
 
 impl Relay {
-    pub(crate) fn holding(self, hold: Hold) -> Self {
+    pub(crate) fn holding(self, hold: Withholding) -> Self {
         Self { withheld: Withheld::new(hold), ..self }
     }
 
@@ -22,9 +22,9 @@ impl Relay {
     pub(super) fn start_over(&mut self, engine_stores: bool) {
         // The id that the client gets must be that of the engine which finishes the response.
         let is_stored = self.asks_to_store && engine_stores;
-        let hold = match self.withheld.as_ref().map_or(Hold::Nothing, |it| it.hold) {
-            Hold::IfItReasons if is_stored => Hold::Nothing,
-            Hold::AllButReasoning if is_stored => Hold::Everything,
+        let hold = match self.withheld.as_ref().map_or(Withholding::Nothing, |it| it.hold) {
+            Withholding::IfItReasons if is_stored => Withholding::Nothing,
+            Withholding::AllButReasoning if is_stored => Withholding::Everything,
             hold => hold,
         };
         *self = Self::new(self.api, self.is_resumable, self.choices.asked)

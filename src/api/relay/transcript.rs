@@ -3,7 +3,7 @@
 use crate::api::events::Reading;
 use crate::api::translate::THINKING_TAG;
 
-/// A judgement: about a million tokens, which is more than any context takes back.
+/// About a million tokens, which is more than any context takes back.
 const LONGEST: usize = 4 << 20;
 /// Whitespace before a thinking tag is looked past for this long.
 const TAG_WITHIN: usize = 16;

@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use crate::api::events::Reading;
 
-/// Codex and Claude Code give up after 300 s with no output. Both are judgements.
+/// Codex and Claude Code give up after 300 s with no output.
 const LONGEST_SILENCE: Duration = Duration::from_secs(120);
 const MOST_BYTES: usize = 4 << 20;
 
 /// How much of a reply is held.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Hold {
+pub(crate) enum Withholding {
     #[default]
     Nothing,
     /// What follows reasoning, if the reply begins with any.
@@ -32,7 +32,7 @@ pub(super) enum Verdict {
 }
 
 pub(super) struct Withheld {
-    pub(super) hold: Hold,
+    pub(super) hold: Withholding,
     pub(super) events: Vec<u8>,
     /// What the client has.
     pub(super) reasoning: String,
@@ -44,14 +44,14 @@ pub(super) struct Withheld {
 }
 
 impl Withheld {
-    pub(super) fn new(hold: Hold) -> Option<Box<Self>> {
-        (hold != Hold::Nothing).then(|| {
+    pub(super) fn new(hold: Withholding) -> Option<Box<Self>> {
+        (hold != Withholding::Nothing).then(|| {
             Box::new(Self {
                 hold,
                 events: Vec::new(),
                 reasoning: String::new(),
                 next_sequence_number: 0,
-                is_past_reasoning: hold == Hold::Everything,
+                is_past_reasoning: hold == Withholding::Everything,
                 flowed_at: Duration::ZERO,
             })
         })
@@ -76,8 +76,9 @@ impl Withheld {
     ) -> Verdict {
         self.is_past_reasoning |=
             !is_in_first_part || reading.output_bytes > reading.reasoning.len();
-        let is_plain =
-            self.hold == Hold::IfItReasons && self.reasoning.is_empty() && self.is_past_reasoning;
+        let is_plain = self.hold == Withholding::IfItReasons
+            && self.reasoning.is_empty()
+            && self.is_past_reasoning;
         let is_overdue =
             reading.output_bytes > 0 && now.saturating_sub(self.flowed_at) > LONGEST_SILENCE;
         if is_plain || self.size() > MOST_BYTES || (is_overdue && self.is_past_reasoning) {

@@ -30,7 +30,7 @@ use super::dialects::tgi;
 use super::engine_controls::{NESTED_KEYS, has_engine_controls, is_engine_control};
 use super::json::{Cursor, Json, Malformed, MemberSpans, Span};
 use super::objects::{ATTACHING_KEYS, CONTINUING_KEYS};
-use super::relay::Hold;
+use super::relay::Withholding;
 use super::repair::changed_with_field;
 use super::translate::Carriers;
 use super::{Api, Choices, Needs, Problem};
@@ -62,14 +62,14 @@ const CONTEXT_KEYS: [(&str, Holds); 6] = [
 pub(super) const SALT_KEYS: [&str; 2] = ["cache_salt", "extra_key"];
 /// These choose an adapter, which is a model of its own.
 const ADAPTER_KEYS: [&str; 2] = ["lora_path", "adapter_id"];
-/// Bounds the places that are edited. A judgement: a batch may have a limit for each prompt.
+/// Bounds the places that are edited. A batch may have a limit for each prompt.
 const MOST_EDITS: usize = 10_000;
 /// A longer value is taken for a part of the prompt.
 const LONGEST_SETTING: usize = 256;
 const MOST_OTHER_MODELS: usize = 64;
 /// The places of more members than this are not kept.
 const MOST_MEMBERS: usize = 64;
-/// Bounds a model's name or a response's id. A judgement: a path on disk fits.
+/// Bounds a model's name or a response's id. A path on disk fits.
 pub(super) const LONGEST_NAME: usize = 4096;
 
 #[derive(Debug, Default)]
@@ -86,7 +86,7 @@ pub(crate) struct Scan {
     /// It asks for a format, or forces a tool call.
     pub(crate) constrains_reply: bool,
     pub(crate) resumable: bool,
-    pub(crate) hold: Hold,
+    pub(crate) hold: Withholding,
     pub(crate) carriers: Carriers,
     /// The needs that would change this request, if its backend had them.
     pub(crate) changed_by: Needs,

@@ -1,7 +1,7 @@
 //! The fields of a request that bear on saving its reply when the engine dies.
 
 use super::Scan;
-use crate::api::relay::Hold;
+use crate::api::relay::Withholding;
 use crate::api::{Api, Json};
 
 /// Why a second engine could not faithfully go on from the text so far. A later one rules out more.
@@ -61,14 +61,14 @@ impl Scan {
     pub(crate) fn hold_for_resuming(&mut self, api: Api) {
         self.hold = match self.obstacle {
             _ if !self.stream || !api.has_known_replies() || api == Api::Completions => {
-                Hold::Nothing
+                Withholding::Nothing
             }
-            Some(Obstacle::OneEngine) => Hold::Nothing,
-            Some(Obstacle::NoSeam) if self.tools => Hold::Everything,
-            Some(Obstacle::NoSeam) => Hold::Nothing,
-            Some(Obstacle::Format) => Hold::AllButReasoning,
-            _ if self.tools => Hold::AllButReasoning,
-            Some(Obstacle::Mismatch) | None => Hold::IfItReasons,
+            Some(Obstacle::OneEngine) => Withholding::Nothing,
+            Some(Obstacle::NoSeam) if self.tools => Withholding::Everything,
+            Some(Obstacle::NoSeam) => Withholding::Nothing,
+            Some(Obstacle::Format) => Withholding::AllButReasoning,
+            _ if self.tools => Withholding::AllButReasoning,
+            Some(Obstacle::Mismatch) | None => Withholding::IfItReasons,
         };
     }
 }

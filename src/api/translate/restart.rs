@@ -2,8 +2,8 @@
 
 use crate::api::events::Reading;
 
-/// How much of the reply's opening must come again. A judgement: about six tokens, few enough that
-/// a sampled restart often still matches, and too many for most text to repeat by chance.
+/// How much of the reply's opening must come again. About six tokens, few enough that a sampled
+/// restart often still matches, and too many for most text to repeat by chance.
 const OPENING_BYTES: usize = 24;
 /// Only this much of the reply is searched for a repeat of its own opening.
 const SEARCHED_BYTES: usize = 4096;

@@ -5,7 +5,7 @@ use super::tokens::ReplyLengths;
 use crate::api::Quota;
 use crate::model::{Instant, Millis, Window};
 
-/// The weight of the newest request in a client's usual duration. A judgement.
+/// The weight of the newest request in a client's usual duration.
 const DURATION_STEP: f64 = 0.25;
 /// A burst is let in by parts, each once the others have heard of the last. This covers nearly all
 /// of a limit.

@@ -1,6 +1,6 @@
 //! The lines to change in an nginx that stays in front of the gateway.
 
-use super::pool::Pool;
+use super::pool::NginxPool;
 use super::routes::Route;
 use crate::config::Settings;
 use crate::config::reader::{Origin, printable};
@@ -15,7 +15,7 @@ impl Handover {
     /// `None` once nginx sends everything to the gateway.
     ///
     /// The pool's own block stays as it is, so the gateway can go on reading its backends there.
-    pub(super) fn new(pool: &Pool<'_>, routes: &[Route<'_>]) -> Option<Self> {
+    pub(super) fn new(pool: &NginxPool<'_>, routes: &[Route<'_>]) -> Option<Self> {
         let upstream = pool.gateway_name();
         let pending: Vec<_> =
             routes.iter().filter(|route| route.target != Some(&upstream)).collect();

@@ -10,14 +10,14 @@ use crate::config::node::{Entry, Kind, Node};
 use crate::config::reader::{Origin, Reader, quote};
 use crate::config::types::not_a_choice;
 
-pub(super) struct Pool<'a> {
+pub(super) struct NginxPool<'a> {
     pub(super) name: &'a str,
     pub(super) origin: &'a Origin,
     /// `None` for an address that a `proxy_pass` names directly.
     pub(super) block: Option<&'a [Directive]>,
 }
 
-impl Pool<'_> {
+impl NginxPool<'_> {
     pub(super) fn is_called(&self, name: &str) -> bool {
         self.name.eq_ignore_ascii_case(name)
     }
@@ -57,15 +57,15 @@ pub(super) fn collect<'a>(
     http: &'a [Directive],
     routes: &[Route<'a>],
     reader: &mut Reader,
-) -> Vec<Pool<'a>> {
-    let mut pools: Vec<Pool<'a>> = Vec::new();
+) -> Vec<NginxPool<'a>> {
+    let mut pools: Vec<NginxPool<'a>> = Vec::new();
     for upstream in named(http, "upstream") {
         let origin = &upstream.origin;
         match (upstream.args.as_slice(), upstream.block.as_deref()) {
             ([name], _) if pools.iter().any(|pool| pool.is_called(name)) => {
                 reader.error(origin, format!("a second upstream {}", quote(name)));
             }
-            ([name], block @ Some(_)) => pools.push(Pool { name, origin, block }),
+            ([name], block @ Some(_)) => pools.push(NginxPool { name, origin, block }),
             _ => reader.error(origin, "expected `upstream NAME { ... }`"),
         }
     }
@@ -75,16 +75,16 @@ pub(super) fn collect<'a>(
         if pools.iter().any(|pool| pool.block.is_some() && pool.is_called(host)) {
             reader.error(origin, "an upstream's name cannot have a port");
         } else if !pools.iter().any(|pool| pool.is_called(name)) {
-            pools.push(Pool { name, origin, block: None });
+            pools.push(NginxPool { name, origin, block: None });
         }
     }
     pools
 }
 
 pub(super) fn choose<'a>(
-    mut pools: Vec<Pool<'a>>,
+    mut pools: Vec<NginxPool<'a>>,
     wanted: Option<&str>,
-) -> Result<Pool<'a>, NoPool> {
+) -> Result<NginxPool<'a>, NoPool> {
     let names: Vec<&str> = pools.iter().map(|pool| pool.name).collect();
     pools.retain(|pool| wanted.is_none_or(|name| pool.is_called(name)));
     match (pools.pop(), wanted) {
@@ -96,7 +96,7 @@ pub(super) fn choose<'a>(
 }
 
 impl Lowering<'_> {
-    pub(super) fn pool(&mut self, pool: &Pool<'_>, routes: &[Route<'_>]) {
+    pub(super) fn pool(&mut self, pool: &NginxPool<'_>, routes: &[Route<'_>]) {
         let (tls, mut shared) = self.backend_tls(pool, routes);
         shared.extend(self.backend_key.take());
         let mut backends = Vec::new();
@@ -177,7 +177,7 @@ impl Lowering<'_> {
     }
 
     /// Whether the backends speak TLS, and the fields that go with it.
-    fn backend_tls(&mut self, pool: &Pool<'_>, routes: &[Route<'_>]) -> (bool, Vec<Entry>) {
+    fn backend_tls(&mut self, pool: &NginxPool<'_>, routes: &[Route<'_>]) -> (bool, Vec<Entry>) {
         let read = |this: &mut Self, route: &Route<'_>| {
             if !route.tls {
                 return None;
@@ -214,7 +214,7 @@ impl Lowering<'_> {
         (fields.is_some(), fields.into_iter().flatten().map(entry).collect())
     }
 
-    fn method(&mut self, pool: &Pool<'_>, method: Option<&Directive>) {
+    fn method(&mut self, pool: &NginxPool<'_>, method: Option<&Directive>) {
         let origin = method.map_or(pool.origin, |method| &method.origin);
         let name = method.map_or("round robin", |method| &method.name);
         let strategy = match (name, method.map_or(&[][..], |method| &method.args)) {

@@ -11,7 +11,7 @@ use crate::config::{Overflow, Repair};
 use crate::engines::SystemOrder;
 use crate::exchange::{Env, Failure};
 use crate::model::Instant;
-use crate::routing::{AssignedBackend, Evidence};
+use crate::routing::{AssignedBackend, Shown};
 
 /// For one request, on all its backends together.
 const MOST_REPEATS: u8 = 6;
@@ -149,7 +149,7 @@ impl HttpExchange {
             self.changes.news = self.changes.news.with(Need::OneSystemMessage);
         }
         let (helped, done_without) = (helped.among(needs), applicable(inference).except(needs));
-        let evidence = Evidence { helped, is_firm, done_without };
+        let evidence = Shown { helped, is_firm, done_without };
         if backend.findings.are_changed_by(evidence) {
             let news = backend.replica.with_findings(|findings| findings.learn(evidence, now));
             self.changes.news = self.changes.news.and(news);

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderValue, Response, StatusCode};
 
-use super::held::{LARGEST_READ, is_encoded};
+use super::buffered::{LARGEST_READ, is_encoded};
 use super::{Head, HttpExchange, Program};
 use crate::api::{Framing, Json, Problem};
 use crate::exchange::{End, ExchangeError};

@@ -6,7 +6,7 @@ use crate::memory::{Charge, KeptBody};
 use crate::model::{Instant, Millis};
 
 /// A backend that cannot take a request mostly says so at once, so the body is kept this long after
-/// it is sent, however short memory is. A judgement.
+/// it is sent, however short memory is.
 const KEPT_AFTER_SENDING: Millis = Millis::seconds(1.0);
 /// A stream's bytes are counted in steps of this size, so that few events touch the shared count.
 const STREAM_STEP: usize = 4 << 10;

@@ -13,7 +13,7 @@ use super::{Head, HttpExchange, Program};
 use crate::model::{Instant, Millis};
 
 /// However long the client has waited, an engine gets this long to refuse the request with a status
-/// of its own. A judgement: checking a request takes milliseconds.
+/// of its own. Checking a request takes milliseconds.
 const TIME_TO_REFUSE: Millis = Millis::seconds(1.0);
 
 /// A client that is not known gets so many comments in a row, and then events. It may fail on an

@@ -2,9 +2,9 @@
 //! come out. A reply's header is held until its first token, and a JSON reply until it is whole, so
 //! that up to then an attempt can be dropped unseen.
 
+mod buffered;
 mod changes;
 mod closing;
-mod held;
 mod holdings;
 mod keep_alive;
 mod output;

@@ -7,7 +7,7 @@ use http::StatusCode;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::response::Parts;
 
-use super::held::{Held, is_encoded, is_error};
+use super::buffered::{BufferedReply, is_encoded, is_error};
 use super::unread::Unread;
 use super::{Flow, Head, HttpExchange};
 use crate::api::{Api, Framing, UpstreamStream};
@@ -20,7 +20,7 @@ pub(super) enum Reply {
     /// Passed on as it comes.
     Flowing,
     /// Held until it is complete.
-    Held(Held),
+    Held(BufferedReply),
     /// Passed on event by event, from its first token.
     Stream(StatusCode, UpstreamStream),
 }
@@ -98,7 +98,8 @@ impl HttpExchange {
         let (status, kind) =
             (head.status, head.headers.get(CONTENT_TYPE).map(|kind| kind.as_bytes()));
         let is_error = is_error(status);
-        let held = || Reply::Held(Held::new(head, length, self.holdings.charge_for(length)));
+        let held =
+            || Reply::Held(BufferedReply::new(head, length, self.holdings.charge_for(length)));
         let is_translated = self.lacks_route();
         let has_header = self.output.status().is_some();
         let (Some(inference), Some(relay), Some(backend)) =

@@ -25,7 +25,7 @@ pub(super) struct Endpoint {
 
 /// What an InferencePool says of its Pods.
 #[derive(Clone, PartialEq)]
-pub(super) struct Selection {
+pub(super) struct PodSelection {
     pub(super) labels: String,
     ports: Vec<u16>,
 }
@@ -56,7 +56,7 @@ pub(super) fn of_slice(slice: &Value, port: u16) -> Result<Vec<Endpoint>, String
     Ok(items(&slice["endpoints"]).filter_map(endpoint).collect())
 }
 
-pub(super) fn of_pool(pool: &Value) -> Result<Selection, String> {
+pub(super) fn of_pool(pool: &Value) -> Result<PodSelection, String> {
     let labels = pool["spec"]["selector"]["matchLabels"].as_object().into_iter().flatten();
     let labels =
         Vec::from_iter(labels.filter_map(|(key, it)| Some(format!("{key}={}", it.as_str()?))));
@@ -65,11 +65,11 @@ pub(super) fn of_pool(pool: &Value) -> Result<Selection, String> {
     if labels.is_empty() || ports.is_empty() {
         return Err("the InferencePool has no selector or no targetPorts".into());
     }
-    Ok(Selection { labels: labels.join(","), ports })
+    Ok(PodSelection { labels: labels.join(","), ports })
 }
 
 /// Each of the pool's ports is an engine. One that is not active finishes its streams.
-pub(super) fn of_pod(pod: &Value, Selection { ports, .. }: &Selection) -> Vec<Endpoint> {
+pub(super) fn of_pod(pod: &Value, PodSelection { ports, .. }: &PodSelection) -> Vec<Endpoint> {
     let (metadata, status) = (&pod["metadata"], &pod["status"]);
     let has_ended = status["phase"] == "Succeeded" || status["phase"] == "Failed";
     let is_ready =
@@ -126,7 +126,7 @@ mod tests {
 
     #[test]
     fn a_pod_narrows_its_pools_ports() {
-        let selection = Selection { labels: String::new(), ports: vec![8000, 8001, 8002] };
+        let selection = PodSelection { labels: String::new(), ports: vec![8000, 8001, 8002] };
         let serving = |annotations: Value| {
             let pod = json!({
                 "metadata": {"name": "a", "uid": "a", "annotations": annotations},

@@ -129,7 +129,7 @@ impl Source<'_> {
         }
     }
 
-    async fn follow_pods(&self, selection: &endpoints::Selection) -> Infallible {
+    async fn follow_pods(&self, selection: &endpoints::PodSelection) -> Infallible {
         let which = watcher::Config::default().labels(&selection.labels);
         let read = |pod: &Value| endpoints::of_pod(pod, selection);
         self.watch(GroupVersionKind::gvk("", "v1", "Pod"), which, read, |pods| {

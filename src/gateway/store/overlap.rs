@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use fastrand::Rng;
 
-use crate::cluster::{Board, Bulletins, Local, Member, Overlap, Reader};
+use crate::cluster::{Board, Bulletins, Local, Overlap, Participant, Reader};
 use crate::gateway::Gateway;
 
 impl Gateway {
@@ -49,7 +49,8 @@ impl Gateway {
     pub(super) fn with_board<T>(&self, act: impl FnOnce(&mut Board, Local<'_>) -> T) -> T {
         let (mut board, local) = (self.store.board.lock(), self.local());
         let lineage = self.store.lineage.load(Relaxed);
-        let new = || Board::new(Member::new(fastrand::u64(..), lineage, self.store.name(), local));
+        let new =
+            || Board::new(Participant::new(fastrand::u64(..), lineage, self.store.name(), local));
         let board = board.get_or_insert_with(new);
         board.open(local);
         act(board, local)

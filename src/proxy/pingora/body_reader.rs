@@ -21,7 +21,7 @@ pub(crate) struct BodyReader<'a> {
 }
 
 impl<'a> BodyReader<'a> {
-    /// The most that one read adds. A judgement: a long prompt takes one or two.
+    /// The most that one read adds. A long prompt takes one or two.
     pub(crate) const LARGEST_READ: usize = 128 << 10;
 
     /// `length` is the header's `Content-Length`. Unless the request has `Expect`, the session must

@@ -24,13 +24,13 @@ use pingora::protocols::{
 use smallvec::SmallVec;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 
-/// More than this is written at once: copying it would cost about as much. A judgement.
+/// More than this is written at once: copying it would cost about as much.
 const MOST_HELD: usize = 16 << 10;
-/// Room for a header and a short reply. A judgement.
+/// Room for a header and a short reply.
 const USUALLY_HELD: usize = 2 << 10;
 /// Room for a stream's usual event.
 const MOST_GATHERED: usize = 1 << 10;
-/// Past this much of the next requests, a hang-up shows only when a write fails. A judgement.
+/// Past this much of the next requests, a hang-up shows only when a write fails.
 const MOST_READ_AHEAD: usize = 16 << 10;
 
 /// A session lends its stream only as a shared reference, hence the lock and the atomics.

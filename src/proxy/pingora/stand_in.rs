@@ -29,7 +29,7 @@ use super::client_stream::ClientStream;
 /// Pingora's write timeout covers one whole write. In pieces of this size it limits a stall, and
 /// not the time that a slow but steady client takes.
 const LARGEST_WRITE: usize = 64 << 10;
-/// A write that takes longer is held up by the client. A judgement.
+/// A write that takes longer is held up by the client.
 const SLOW_WRITE: Duration = Duration::from_millis(500);
 /// Pingora hands over at most this many parts at once, so after as many, more have often arrived.
 const FULL_BATCH: usize = 4;

@@ -74,7 +74,7 @@ pub(crate) struct OpenTurn {
 
 /// Through which gateway a turn comes. Another's is heard of only when it is sent.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Arrival {
+pub(crate) enum Via {
     Here,
     Elsewhere,
     HeldElsewhere,
@@ -82,9 +82,9 @@ pub(crate) enum Arrival {
 
 /// Nothing is taken under its lock.
 #[derive(Clone)]
-pub(crate) struct Conversations(Arc<Mutex<Table>>);
+pub(crate) struct Conversations(Arc<Mutex<ConversationTable>>);
 
-struct Table {
+struct ConversationTable {
     all: LinkedHashMap<ConversationId, Conversation>,
     by_mark: HashMap<u64, ConversationId>,
     turns: u64,
@@ -149,8 +149,13 @@ impl Conversation {
 impl Default for Conversations {
     fn default() -> Self {
         let (all, by_mark) = Default::default();
-        let table =
-            Table { all, by_mark, turns: 0, returns: Mean::guess(0.0), now: Instant::START };
+        let table = ConversationTable {
+            all,
+            by_mark,
+            turns: 0,
+            returns: Mean::guess(0.0),
+            now: Instant::START,
+        };
         Self(Arc::new(Mutex::new(table)))
     }
 }
@@ -159,14 +164,14 @@ impl Conversations {
     /// The turn that a request would be. It changes nothing.
     pub(crate) fn preview(&self, request: &Request, salt: u64, now: Instant) -> Option<Turn> {
         let table = self.0.lock();
-        Some(table.turn(table.recognise(request, salt)?, request, Arrival::Here, now))
+        Some(table.turn(table.recognise(request, salt)?, request, Via::Here, now))
     }
 
     pub(crate) fn open(
         &self,
         request: &Request,
         salt: u64,
-        arrival: Arrival,
+        arrival: Via,
         now: Instant,
     ) -> OpenTurn {
         let table = &mut *self.0.lock();
@@ -176,7 +181,7 @@ impl Conversations {
         table.returns.add(f64::from(turn.is_returning), RETURNS_MEMORY);
         if let Some(conversation) = table.all.to_back(&id) {
             (conversation.open, conversation.is_elsewhere) =
-                (Some(turn.number), arrival != Arrival::Here);
+                (Some(turn.number), arrival != Via::Here);
             conversation.waiting_since = Some(turn.waiting_since);
         }
         OpenTurn { conversations: self.clone(), turn }
@@ -199,7 +204,7 @@ impl Conversations {
         }
         let blocks = &request.prompt.blocks;
         let last = LastTurn {
-            backend: cache.slot(),
+            backend: cache.number(),
             resident,
             prompt: request.prompt.bytes,
             settled_block: blocks.len().checked_sub(2).map(|at| (at, blocks[at].hash)),
@@ -235,7 +240,7 @@ impl Conversations {
     }
 }
 
-impl Table {
+impl ConversationTable {
     /// The conversation that `request` goes on with. One that is open has branched, and is no match.
     fn recognise(&self, request: &Request, salt: u64) -> Option<ConversationId> {
         let blocks = request.prompt.blocks.iter().rev().map(|block| block.hash);
@@ -247,11 +252,11 @@ impl Table {
         known.find(|id| self.all.get(id).is_some_and(may_go_on))
     }
 
-    fn turn(&self, id: ConversationId, request: &Request, arrival: Arrival, now: Instant) -> Turn {
+    fn turn(&self, id: ConversationId, request: &Request, arrival: Via, now: Instant) -> Turn {
         let new = Conversation::default();
         let known = self.all.get(&id).unwrap_or(&new);
         let last = known.last.as_ref().map(|(last, _)| *last);
-        let knows_pause = known.open.is_none() && arrival != Arrival::HeldElsewhere;
+        let knows_pause = known.open.is_none() && arrival != Via::HeldElsewhere;
         let pause = knows_pause.then(|| now - known.idle_since);
         let needed = if request.prompt.mid_conversation { 1 } else { MOST_GROWTH };
         let is_returning = known.growth_with(&request.prompt) >= needed

@@ -3,7 +3,7 @@
 //! The counters do not say which request hit. So they are held against a run of long turns, and all
 //! other traffic is taken to have hit or missed, whichever surprises less.
 
-use super::size::Evidence;
+use super::size::SizeEvidence;
 use crate::engines::Gauges;
 use crate::model::Tokens;
 
@@ -41,7 +41,7 @@ impl Counters {
         self.evicted += evicted;
     }
 
-    pub(super) fn read(&mut self, gauges: &Gauges) -> Option<Evidence> {
+    pub(super) fn read(&mut self, gauges: &Gauges) -> Option<SizeEvidence> {
         let now = gauges.prefix_queries.map(Tokens).zip(gauges.prefix_hits.map(Tokens));
         if self.last_read.is_some() && (1.0..TURNS).contains(&self.turns) {
             return None;
@@ -51,7 +51,7 @@ impl Counters {
         run.evidence(now.0 - then.0, now.1 - then.1)
     }
 
-    fn evidence(&self, queries: Tokens, hits: Tokens) -> Option<Evidence> {
+    fn evidence(&self, queries: Tokens, hits: Tokens) -> Option<SizeEvidence> {
         // The engine has yet to look at most of them, or has restarted.
         if queries < self.prompts / 2.0 {
             return None;
@@ -61,7 +61,7 @@ impl Counters {
         let (error, turn) = (ERROR * self.prompts, self.prompts / self.turns);
         let misses = ((expected - hits - error) / turn).clamp(0.0, self.residents);
         let finds = ((hits - others - expected - error).min(self.evicted) / turn).max(0.0);
-        Some(Evidence { hits: self.residents - misses, misses, finds })
+        Some(SizeEvidence { hits: self.residents - misses, misses, finds })
     }
 }
 

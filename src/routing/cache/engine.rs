@@ -12,9 +12,9 @@ use parking_lot::Mutex;
 use super::conversations::{LastTurn, Turn};
 use super::counters::Counters;
 use super::rebuilding::Rebuilding;
-use super::replies::{CacheCheck, Replies, Reply, falls_short};
-use super::residents::{Context, Live, ResidentId, Residents};
-use super::size::{Capacity, Evidence, Size};
+use super::replies::{CacheCheck, CountedReply, Replies, falls_short};
+use super::residents::{Live, ResidentId, Residents, TurnContext};
+use super::size::{Capacity, Size, SizeEvidence};
 use super::{Templates, bytes_before};
 use crate::engines::Gauges;
 use crate::model::{Instant, Millis, Pace, Tokens};
@@ -41,10 +41,10 @@ pub(crate) struct EngineCache {
     horizon: AtomicU64,
     pub(crate) templates: Templates,
     /// Nothing is taken under this lock.
-    state: Mutex<State>,
+    state: Mutex<CacheState>,
 }
 
-struct State {
+struct CacheState {
     size: Size,
     restore: Pace,
     residents: Residents,
@@ -122,7 +122,7 @@ pub(crate) struct CacheUse {
 impl EngineCache {
     /// `start` must be past every stamp that an earlier owner of the number left.
     pub(crate) fn new(number: u16, start: u64) -> Self {
-        let state = State::new(None, start);
+        let state = CacheState::new(None, start);
         Self {
             number,
             clock: AtomicU64::new(start),
@@ -133,7 +133,7 @@ impl EngineCache {
         }
     }
 
-    pub(crate) fn slot(&self) -> usize {
+    pub(crate) fn number(&self) -> usize {
         usize::from(self.number)
     }
 
@@ -169,8 +169,8 @@ impl EngineCache {
     pub(crate) fn forget_all(&self) {
         self.void.store(self.now(), Relaxed);
         self.change(|state| {
-            let fresh = State::new(state.size.stated, self.now());
-            *state = State { may_hold: state.may_hold, has_hit: state.has_hit, ..fresh };
+            let fresh = CacheState::new(state.size.stated, self.now());
+            *state = CacheState { may_hold: state.may_hold, has_hit: state.has_hit, ..fresh };
         });
     }
 
@@ -207,7 +207,7 @@ impl EngineCache {
 
     /// `None` while its size is not known.
     pub(crate) fn usage(&self) -> Option<CacheUse> {
-        let State { size, residents, .. } = &*self.state.lock();
+        let CacheState { size, residents, .. } = &*self.state.lock();
         let (live, used) = (residents.live, residents.memory());
         size.stated.map(|_| CacheUse { live, used, size: size.tokens() })
     }
@@ -220,12 +220,15 @@ impl EngineCache {
         now: Instant,
     ) -> Prospect {
         let state = self.state.lock();
-        let (State { size, residents, .. }, turn) = (&*state, prompt.turn);
+        let (CacheState { size, residents, .. }, turn) = (&*state, prompt.turn);
         let Some(stated) = size.stated else {
             return Prospect { cached: indexed, ..Prospect::default() };
         };
-        let resident =
-            turn.last.as_ref().filter(|last| last.backend == self.slot()).map(|last| last.resident);
+        let resident = turn
+            .last
+            .as_ref()
+            .filter(|last| last.backend == self.number())
+            .map(|last| last.resident);
         let (kept, own) = (prompt.kept_by(residents), resident.and_then(|id| residents.whole(id)));
         let cached = match turn.last {
             _ if own.is_some() => kept.max(prompt.repeated()),
@@ -305,7 +308,7 @@ impl EngineCache {
     }
 
     /// Corrects the size from what a reply says that the engine had. `turn` is `None` for a short one.
-    pub(crate) fn correct(&self, reply: &Reply<'_>, turn: Option<Expected>) -> CacheCheck {
+    pub(crate) fn correct(&self, reply: &CountedReply<'_>, turn: Option<Expected>) -> CacheCheck {
         self.change(|state| {
             self.templates.learn(reply, &state.replies);
             let stated = state.size.stated.filter(|_| state.size.slot().is_none());
@@ -326,7 +329,7 @@ impl EngineCache {
         })
     }
 
-    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+    fn change<T>(&self, change: impl FnOnce(&mut CacheState) -> T) -> T {
         let mut state = self.state.lock();
         let result = change(&mut state);
         self.horizon.store(state.size.horizon().whole(), Relaxed);
@@ -334,7 +337,7 @@ impl EngineCache {
     }
 }
 
-impl State {
+impl CacheState {
     fn new(stated: Option<Capacity>, clock: u64) -> Self {
         Self {
             size: Size::new(stated),
@@ -365,20 +368,20 @@ impl State {
         }
     }
 
-    fn learn_from(&mut self, reply: &Reply<'_>, expected: Expected, is_lost: bool) {
+    fn learn_from(&mut self, reply: &CountedReply<'_>, expected: Expected, is_lost: bool) {
         let is_miss = falls_short(reply.found, reply.expected);
         let (hits, misses) = (f64::from(!is_miss), f64::from(is_miss));
         match expected {
             Expected::Kept { since } if is_miss && self.overfull_at >= since => {}
             // It says nothing of the size, but holding cannot protect a context that is never found.
             Expected::Kept { .. } if is_lost => {
-                self.size.count_residents(Evidence { hits, misses, finds: 0.0 })
+                self.size.count_residents(SizeEvidence { hits, misses, finds: 0.0 })
             }
             Expected::Kept { .. } => {
-                self.learn_from_residents(Evidence { hits, misses, finds: 0.0 })
+                self.learn_from_residents(SizeEvidence { hits, misses, finds: 0.0 })
             }
             Expected::Evicted(share) if reply.found >= share * reply.tokens => {
-                self.learn_from_residents(Evidence { finds: 1.0, ..Evidence::default() })
+                self.learn_from_residents(SizeEvidence { finds: 1.0, ..SizeEvidence::default() })
             }
             // Residents' turns tell more, and slots hold conversations and not tokens.
             _ if !self.residents.is_empty() || self.size.slot().is_some() => {}
@@ -386,18 +389,18 @@ impl State {
             _ if is_lost && self.has_hit => {}
             _ => {
                 let finds = f64::from(falls_short(reply.expected, reply.found));
-                self.size.learn(Evidence { hits, misses, finds }, false);
+                self.size.learn(SizeEvidence { hits, misses, finds }, false);
             }
         }
     }
 
-    fn learn_from_residents(&mut self, evidence: Evidence) {
+    fn learn_from_residents(&mut self, evidence: SizeEvidence) {
         // While a smaller size could explain the misses, they do not show that it keeps nothing.
         let is_unexplained = !self.has_hit || self.size.is_at_its_least();
         self.size.count_residents(if is_unexplained {
             evidence
         } else {
-            Evidence { misses: 0.0, ..evidence }
+            SizeEvidence { misses: 0.0, ..evidence }
         });
         self.size.learn(evidence, true);
         if evidence.finds >= 1.0 {
@@ -431,11 +434,11 @@ impl LongPrompt<'_> {
     }
 
     /// `slot` is the memory that it takes whatever its length.
-    fn context(&self, slot: Option<Tokens>, rebuild: Millis) -> Context {
+    fn context(&self, slot: Option<Tokens>, rebuild: Millis) -> TurnContext {
         let blocks = &self.request.prompt.blocks;
         let end =
             |bytes| if slot.is_some() { Tokens::ZERO } else { self.sizes.prompt_tokens(bytes) };
-        Context {
+        TurnContext {
             blocks: blocks.iter().map(|block| (block.hash ^ self.salt, end(block.end))).collect(),
             rest: slot.unwrap_or(self.tokens() - self.tokens_before(blocks.len()) + self.output()),
             rebuild,

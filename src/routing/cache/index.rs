@@ -37,7 +37,7 @@ pub(crate) struct PrefixIndex {
 /// What one walk found.
 #[derive(Default)]
 pub(crate) struct Matches {
-    /// Blocks held, by backend slot.
+    /// Blocks held, by backend number.
     depths: Vec<u32>,
     /// By depth: the bytes beyond it that a backend is not charged for lacking.
     uncharged: Vec<f64>,
@@ -50,19 +50,19 @@ pub(crate) struct Matches {
 
 #[derive(Default)]
 struct Shard {
-    young: Table,
-    old: Table,
+    young: BlockTable,
+    old: BlockTable,
     young_weight: usize,
     young_blocks: usize,
     old_blocks: usize,
 }
 
-type Table = HashMap<u64, Vec<Entry>, BuildHasherDefault<Prehashed>>;
+type BlockTable = HashMap<u64, Vec<BlockEntry>, BuildHasherDefault<Prehashed>>;
 
 #[derive(Default)]
-struct Entry {
+struct BlockEntry {
     key: u64,
-    /// Slot above stamp, in slot order.
+    /// Number above stamp, in number order.
     holders: SmallVec<[u64; 2]>,
     /// Part of the hash of the block that last followed; 0 for none.
     successor: u32,
@@ -85,11 +85,11 @@ impl PrefixIndex {
         self.generation_size.store((blocks / SHARDS / 2).max(4), Relaxed);
     }
 
-    /// `salt` keeps models apart. `oldest` has each slot's oldest live stamp.
+    /// `salt` keeps models apart. `oldest` has each number's oldest live stamp.
     pub(crate) fn lookup(&self, blocks: &[Block], salt: u64, oldest: &[u64]) -> Matches {
         let mut matches = Matches { depths: vec![0; oldest.len()], ..Matches::default() };
         let is_live = |holder: &u64| {
-            oldest.get(slot_of(*holder)).is_some_and(|&oldest| stamp_of(*holder) >= oldest)
+            oldest.get(number_of(*holder)).is_some_and(|&oldest| stamp_of(*holder) >= oldest)
         };
         let (mut forks, mut successor) = (Vec::new(), 0);
         while let Some(first) = blocks.get(forks.len()) {
@@ -103,7 +103,7 @@ impl PrefixIndex {
             for (at, entry) in known[..held].iter().enumerate().rev() {
                 let holders = if entry.holders.len() > found { &entry.holders[..] } else { &[] };
                 for &holder in holders.iter().filter(|holder| is_live(holder)) {
-                    let depth = &mut matches.depths[slot_of(holder)];
+                    let depth = &mut matches.depths[number_of(holder)];
                     if *depth as usize <= start {
                         (*depth, found) = ((start + at + 1) as u32, found + 1);
                     }
@@ -142,7 +142,9 @@ impl PrefixIndex {
                 if length == run.len() && (length == 0 || start + length >= matches.longest) {
                     let new = rest.iter().take(self.longest_run()).skip(length);
                     run.reserve_exact(new.len());
-                    run.extend(new.map(|it| Entry { key: it.hash ^ salt, ..Entry::default() }));
+                    run.extend(
+                        new.map(|it| BlockEntry { key: it.hash ^ salt, ..BlockEntry::default() }),
+                    );
                     length = run.len();
                 }
                 for (entry, next) in run[..length].iter_mut().zip(start + 1..) {
@@ -166,7 +168,7 @@ impl PrefixIndex {
             let Some(run) = young.get_mut(&key).or_else(|| old.get_mut(&key)) else { return };
             let length = common_length(run, &blocks[start..], salt);
             for entry in run[..length].iter_mut().skip(kept.saturating_sub(start)) {
-                entry.holders.retain(|holder| slot_of(*holder) != cache.slot());
+                entry.holders.retain(|holder| number_of(*holder) != cache.number());
             }
             start += length;
         }
@@ -185,7 +187,7 @@ impl PrefixIndex {
         self.evictions.load(Relaxed)
     }
 
-    /// Visits each block, older ones first: its key, successor, forks and (slot, stamp) holders.
+    /// Visits each block, older ones first: its key, successor, forks and (number, stamp) holders.
     pub(crate) fn export(
         &self,
         mut visit: impl FnMut(u64, u32, u32, &mut dyn Iterator<Item = (usize, u64)>),
@@ -193,7 +195,7 @@ impl PrefixIndex {
         for shard in self.shards() {
             for entry in shard.old.values().chain(shard.young.values()).flatten() {
                 let mut holders =
-                    entry.holders.iter().map(|&holder| (slot_of(holder), stamp_of(holder)));
+                    entry.holders.iter().map(|&holder| (number_of(holder), stamp_of(holder)));
                 visit(entry.key, entry.successor, entry.forks, &mut holders);
             }
         }
@@ -210,7 +212,7 @@ impl PrefixIndex {
     ) {
         self.update(key, |run| {
             if run.is_empty() {
-                *run = vec![Entry { key, ..Entry::default() }];
+                *run = vec![BlockEntry { key, ..BlockEntry::default() }];
             }
             run[0].hold(holder(cache, cache.now().saturating_sub(age)));
             (run[0].successor, run[0].forks) = (successor, forks);
@@ -218,7 +220,7 @@ impl PrefixIndex {
     }
 
     /// Makes the run that begins with `key` young. If it is empty, `change` must add that block.
-    fn update<T>(&self, key: u64, change: impl FnOnce(&mut Vec<Entry>) -> T) -> T {
+    fn update<T>(&self, key: u64, change: impl FnOnce(&mut Vec<BlockEntry>) -> T) -> T {
         let Shard { young, old, young_weight, young_blocks, old_blocks } = &mut *self.shard(key);
         let room = self.generation_size.load(Relaxed).saturating_sub(self.longest_run());
         if *young_weight > room * HOLDERS_PER_ENTRY {
@@ -257,17 +259,17 @@ impl PrefixIndex {
 
 impl Shard {
     /// The run that begins with `key`, or an empty one.
-    fn get(&self, key: u64) -> &[Entry] {
+    fn get(&self, key: u64) -> &[BlockEntry] {
         self.young.get(&key).or_else(|| self.old.get(&key)).map_or(&[], Vec::as_slice)
     }
 }
 
 /// How many of `blocks` the run begins with.
-fn common_length(run: &[Entry], blocks: &[Block], salt: u64) -> usize {
+fn common_length(run: &[BlockEntry], blocks: &[Block], salt: u64) -> usize {
     run.iter().zip(blocks).take_while(|(entry, block)| entry.key == block.hash ^ salt).count()
 }
 
-fn weight(run: &[Entry]) -> usize {
+fn weight(run: &[BlockEntry]) -> usize {
     run.iter().map(|entry| HOLDERS_PER_ENTRY - 1 + entry.holders.len()).sum()
 }
 
@@ -287,7 +289,7 @@ impl Matches {
     }
 
     pub(crate) fn depth(&self, cache: &EngineCache) -> usize {
-        self.depths.get(cache.slot()).map_or(0, |&depth| depth as usize)
+        self.depths.get(cache.number()).map_or(0, |&depth| depth as usize)
     }
 
     /// The bytes beyond `depth` that ranking does not charge, as they are worth copying.
@@ -327,9 +329,9 @@ pub(crate) fn bytes_before(blocks: &[Block], depth: usize) -> ByteCount {
         .map_or(ByteCount::ZERO, |block| block.end)
 }
 
-impl Entry {
+impl BlockEntry {
     fn hold(&mut self, holder: u64) {
-        match self.holders.binary_search_by_key(&slot_of(holder), |&other| slot_of(other)) {
+        match self.holders.binary_search_by_key(&number_of(holder), |&other| number_of(other)) {
             Ok(at) => self.holders[at] = holder,
             Err(at) => self.holders.insert(at, holder),
         }
@@ -337,10 +339,10 @@ impl Entry {
 }
 
 fn holder(cache: &EngineCache, stamp: u64) -> u64 {
-    (cache.slot() as u64) << STAMP_BITS | stamp_of(stamp)
+    (cache.number() as u64) << STAMP_BITS | stamp_of(stamp)
 }
 
-fn slot_of(holder: u64) -> usize {
+fn number_of(holder: u64) -> usize {
     (holder >> STAMP_BITS) as usize
 }
 
@@ -396,23 +398,23 @@ mod tests {
         fn a_backend_holds_what_it_was_sent_however_the_runs_fall(
             steps in prop::collection::vec((0..3_usize, 0..20_usize, 0..150_usize, 0..90_usize, 0..5_u8), 1..20),
         ) {
-            let (index, caches) = (PrefixIndex::new(500_000), [0, 1, 2].map(|slot| EngineCache::new(slot, 0)));
+            let (index, caches) = (PrefixIndex::new(500_000), [0, 1, 2].map(|number| EngineCache::new(number, 0)));
             let mut prompts = vec![Vec::new()];
             let mut held = std::collections::HashSet::new();
-            for (slot, earlier, kept, added, word) in steps {
+            for (number, earlier, kept, added, word) in steps {
                 let mut words: Vec<u8> = prompts[earlier % prompts.len()].clone();
                 words.truncate(kept);
                 words.extend(vec![word; added]);
                 let prompt = blocks(&words);
                 let matches = index.lookup(&prompt, 7, &[0; 3]);
                 for cache in &caches {
-                    let known = prompt.iter().take_while(|it| held.contains(&(cache.slot(), it.hash)));
+                    let known = prompt.iter().take_while(|it| held.contains(&(cache.number(), it.hash)));
                     prop_assert_eq!(matches.depth(cache), known.count());
                 }
-                index.record(&prompt, 7, &matches, &caches[slot], 1);
+                index.record(&prompt, 7, &matches, &caches[number], 1);
                 match word {
-                    0 => index.forget(&prompt, matches.depth(&caches[slot]), 7, &caches[slot]),
-                    _ => held.extend(prompt.iter().map(|block| (slot, block.hash))),
+                    0 => index.forget(&prompt, matches.depth(&caches[number]), 7, &caches[number]),
+                    _ => held.extend(prompt.iter().map(|block| (number, block.hash))),
                 }
                 prompts.push(words);
             }

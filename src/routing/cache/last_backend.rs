@@ -11,8 +11,8 @@ use crate::model::ByteCount;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Visit {
-    /// The backend's slot.
-    pub(crate) slot: usize,
+    /// The backend's number.
+    pub(crate) number: usize,
     pub(crate) prompt: ByteCount,
 }
 
@@ -43,9 +43,9 @@ impl LastBackend {
     }
 
     /// The oldest first.
-    pub(crate) fn keys_of(&self, slot: usize) -> Vec<u64> {
+    pub(crate) fn keys_of(&self, number: usize) -> Vec<u64> {
         let visits = self.visits.lock();
-        visits.iter().filter(|(_, visit)| visit.slot == slot).map(|(&key, _)| key).collect()
+        visits.iter().filter(|(_, visit)| visit.number == number).map(|(&key, _)| key).collect()
     }
 
     pub(super) fn clear(&self) {

@@ -12,14 +12,14 @@ mod size;
 mod templates;
 
 pub(crate) use self::conversations::OpenTurn;
-pub(super) use self::conversations::{Arrival, ConversationId, Conversations, Turn};
+pub(super) use self::conversations::{ConversationId, Conversations, Turn, Via};
 pub(crate) use self::engine::CacheUse;
 pub(super) use self::engine::{EngineCache, Expected, LongPrompt, Placement, Prospect};
 use self::index::{Matches, PrefixIndex, bytes_before};
 use self::last_backend::LastBackend;
 pub(super) use self::last_backend::Visit;
 pub(crate) use self::replies::{CacheCheck, LostHit};
-pub(super) use self::replies::{Reply, Traffic};
+pub(super) use self::replies::{CountedReply, Traffic};
 pub(super) use self::size::Capacity;
 use self::templates::Templates;
 use std::sync::atomic::AtomicU64;
@@ -116,9 +116,9 @@ impl Caches {
         needs_forecast: bool,
         caches: impl Iterator<Item = &'b EngineCache> + Clone,
     ) -> CacheView<'a> {
-        let slots = caches.clone().map(|cache| cache.slot() + 1).max().unwrap_or(0);
-        let mut oldest = vec![u64::MAX; slots];
-        caches.for_each(|cache| oldest[cache.slot()] = cache.oldest());
+        let numbers = caches.clone().map(|cache| cache.number() + 1).max().unwrap_or(0);
+        let mut oldest = vec![u64::MAX; numbers];
+        caches.for_each(|cache| oldest[cache.number()] = cache.oldest());
         let uses_index = affinity == Affinity::Prefixes || needs_forecast;
         let blocks = if uses_index { &request.prompt.blocks[..] } else { &[] };
         let matches = self.index.lookup(blocks, salt, &oldest);
@@ -134,7 +134,7 @@ impl Caches {
     /// backend's cache takes in.
     pub(super) fn record(&self, view: &CacheView<'_>, cache: &EngineCache, gained: Tokens) {
         let prompt = &view.request.prompt;
-        let visit = Visit { slot: cache.slot(), prompt: prompt.bytes };
+        let visit = Visit { number: cache.number(), prompt: prompt.bytes };
         if view.uses_index {
             self.index.record(&prompt.blocks, view.salt, &view.matches, cache, gained.whole());
         } else {
@@ -158,7 +158,7 @@ impl CacheView<'_> {
     }
 
     pub(crate) fn cached(&self, cache: &EngineCache) -> ByteCount {
-        match self.session.filter(|visit| visit.slot == cache.slot()) {
+        match self.session.filter(|visit| visit.number == cache.number()) {
             Some(visit) => visit.prompt.min(self.request.prompt.bytes),
             None => bytes_before(self.blocks(), self.depth(cache)),
         }
@@ -191,8 +191,10 @@ impl CacheView<'_> {
     /// Whether this backend has seen the conversation, by the table that the strategy uses.
     pub(crate) fn is_hit(&self, cache: &EngineCache) -> bool {
         match self.affinity {
-            Affinity::Openings => self.opening.is_some_and(|visit| visit.slot == cache.slot()),
-            _ if !self.uses_index => self.session.is_some_and(|visit| visit.slot == cache.slot()),
+            Affinity::Openings => self.opening.is_some_and(|visit| visit.number == cache.number()),
+            _ if !self.uses_index => {
+                self.session.is_some_and(|visit| visit.number == cache.number())
+            }
             Affinity::Prefixes | Affinity::None => self.depth(cache) > self.matches.shared,
         }
     }

@@ -12,7 +12,7 @@ use crate::model::{Block, ByteCount, Instant, Millis, Prompt, Tokens};
 /// Reported cached tokens may differ from ours by a few blocks and a share, since ours come from bytes.
 const SLACK: Tokens = Tokens(256.0);
 const SLACK_SHARE: f64 = 0.25;
-/// Replies that are remembered for each backend. A judgement.
+/// Replies that are remembered for each backend.
 const MOST_REPLIES: usize = 64;
 const MOST_ROUTES: usize = 64;
 /// After this many replies in a row with no count, the engine is taken to have stopped giving one.
@@ -20,7 +20,6 @@ const MOST_OMITTED: u32 = 256;
 /// Paid APIs expire a prefix, and Ollama unloads a model, after five minutes.
 const SURELY_NOT_EXPIRED: Millis = Millis::seconds(240.0);
 /// A prefix outlasts this share of the room beside it, or of what another was seen to outlast.
-/// Judgements.
 const SHARE_OF_ROOM: f64 = 0.25;
 const SHARE_OF_OUTLASTED: f64 = 0.5;
 
@@ -48,7 +47,7 @@ pub(crate) struct LostHit {
 }
 
 /// A reply with a count of cached tokens.
-pub(crate) struct Reply<'a> {
+pub(crate) struct CountedReply<'a> {
     pub(crate) prompt: &'a Prompt,
     /// Keeps models apart.
     pub(crate) salt: u64,
@@ -126,7 +125,11 @@ impl Replies {
         Some(Tokens::ZERO)
     }
 
-    pub(super) fn check(&mut self, reply: &Reply<'_>, capacity: Option<Tokens>) -> CacheCheck {
+    pub(super) fn check(
+        &mut self,
+        reply: &CountedReply<'_>,
+        capacity: Option<Tokens>,
+    ) -> CacheCheck {
         let mut outlasted = None;
         let check = if reply.prompt.rewrite.is_some() {
             CacheCheck::Rewritten
@@ -159,13 +162,13 @@ impl Replies {
 
     /// Whether the engine found the turn before, although a template may rewrite it `from` there on.
     /// `None` if this reply does not tell.
-    pub(super) fn survived(&self, reply: &Reply<'_>, from: ByteCount) -> Option<bool> {
+    pub(super) fn survived(&self, reply: &CountedReply<'_>, from: ByteCount) -> Option<bool> {
         let last_turn = self.last_with(reply, from)?;
         let round = last_turn.tokens * (1.0 - from.as_f64() / last_turn.bytes.as_f64());
         (round > SLACK).then(|| reply.found > last_turn.tokens - round / 2.0)
     }
 
-    fn lost(&self, reply: &Reply<'_>, capacity: Option<Tokens>) -> Option<LostHit> {
+    fn lost(&self, reply: &CountedReply<'_>, capacity: Option<Tokens>) -> Option<LostHit> {
         let holder = self.last_with(reply, reply.offset_of(reply.found + SLACK))?;
         let gap = self.most_gap(holder, reply)?;
         // Ours comes from bytes, and an image can put that far off.
@@ -187,7 +190,7 @@ impl Replies {
     }
 
     /// The last request that had ended when this one was sent, with the same prompt past `offset`.
-    fn last_with(&self, reply: &Reply<'_>, offset: ByteCount) -> Option<&Remembered> {
+    fn last_with(&self, reply: &CountedReply<'_>, offset: ByteCount) -> Option<&Remembered> {
         let blocks = &reply.prompt.blocks;
         let at = blocks.partition_point(|block| block.end <= offset);
         let block = blocks.get(at)?;
@@ -199,7 +202,7 @@ impl Replies {
     }
 
     /// Only the replies that ended in between. Once a request runs, its prefix is safe.
-    fn least_gap(&self, earlier: &Remembered, reply: &Reply<'_>) -> Gap {
+    fn least_gap(&self, earlier: &Remembered, reply: &CountedReply<'_>) -> Gap {
         let between = || {
             self.recent.iter().filter(|it| it.end.at > earlier.end.at && it.end.at <= reply.sent_at)
         };
@@ -208,7 +211,7 @@ impl Replies {
     }
 
     /// All that could have displaced it. `None` if that is not known.
-    fn most_gap(&self, earlier: &Remembered, reply: &Reply<'_>) -> Option<Gap> {
+    fn most_gap(&self, earlier: &Remembered, reply: &CountedReply<'_>) -> Option<Gap> {
         let (then, now) = (earlier.end, reply.end);
         if then.has_strangers || now.has_strangers || reply.sent_at - then.at > SURELY_NOT_EXPIRED {
             return None;
@@ -222,7 +225,7 @@ impl Replies {
     }
 }
 
-impl Reply<'_> {
+impl CountedReply<'_> {
     fn offset_of(&self, tokens: Tokens) -> ByteCount {
         ByteCount((self.prompt.bytes.as_f64() * (tokens / self.tokens.max(Tokens(1.0)))) as u64)
     }

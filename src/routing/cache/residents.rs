@@ -17,7 +17,7 @@ const MOST_RESIDENTS: usize = 1024;
 pub(crate) struct ResidentId(pub(super) u64);
 
 /// A context, as one turn leaves it.
-pub(super) struct Context {
+pub(super) struct TurnContext {
     /// The key of each block of its prompt, and the memory up to that block's end.
     pub(super) blocks: Vec<(u64, Tokens)>,
     /// Its memory beyond those: the end of the prompt, and the reply.
@@ -29,7 +29,7 @@ pub(super) struct Context {
 }
 
 struct Resident {
-    context: Context,
+    context: TurnContext,
     /// The memory that only it uses, as of its last change.
     own: Tokens,
     /// `None` during a turn.
@@ -106,7 +106,7 @@ impl Blocks {
         self.all.get(&key).is_some_and(|(users, _)| *users > 1)
     }
 
-    fn own(&self, Context { blocks, rest, .. }: &Context) -> Tokens {
+    fn own(&self, TurnContext { blocks, rest, .. }: &TurnContext) -> Tokens {
         let shared = blocks.partition_point(|&(key, _)| self.is_shared(key));
         end(blocks) - end(&blocks[..shared]) + *rest
     }
@@ -180,7 +180,7 @@ impl Residents {
     pub(super) fn enter(
         &mut self,
         id: ResidentId,
-        context: Context,
+        context: TurnContext,
         follows: Option<ResidentId>,
         much: Tokens,
     ) -> ResidentId {
@@ -240,7 +240,7 @@ impl Residents {
             if self.blocks.memory <= room {
                 return true;
             }
-            let Context { blocks, rest, .. } = &mut resident.context;
+            let TurnContext { blocks, rest, .. } = &mut resident.context;
             self.blocks.memory -= std::mem::take(rest);
             while let Some((key, end)) = blocks.pop_if(|_| self.blocks.memory > room) {
                 resident.is_cut |= end > Tokens::ZERO;
@@ -275,10 +275,10 @@ mod tests {
     use super::*;
 
     /// A shared block, and `own` more of 100 tokens each.
-    fn context(conversation: u64, own: u64) -> Context {
+    fn context(conversation: u64, own: u64) -> TurnContext {
         let key = |at| if at == 0 { 0 } else { conversation << 16 | at };
         let blocks = (0..=own).map(|at| (key(at), Tokens(100.0 * (at + 1) as f64))).collect();
-        Context {
+        TurnContext {
             blocks,
             rest: Tokens(10.0),
             rebuild: Millis(1.0),

@@ -37,7 +37,7 @@ pub(crate) enum Capacity {
 
 /// What some requests found in the cache. Each figure counts requests.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Evidence {
+pub(super) struct SizeEvidence {
     /// Those that should have found their context, and did.
     pub(super) hits: f64,
     pub(super) misses: f64,
@@ -119,7 +119,7 @@ impl Size {
         self.found.value >= FEWEST_FOUND
     }
 
-    pub(super) fn count_residents(&mut self, Evidence { hits, misses, .. }: Evidence) {
+    pub(super) fn count_residents(&mut self, SizeEvidence { hits, misses, .. }: SizeEvidence) {
         for _ in 0..(hits + misses).round() as usize {
             self.found.add(hits / (hits + misses), FOUND_MEMORY);
         }
@@ -129,7 +129,7 @@ impl Size {
     /// Any other prompt may have come by another way.
     pub(super) fn learn(
         &mut self,
-        Evidence { hits, misses, finds }: Evidence,
+        SizeEvidence { hits, misses, finds }: SizeEvidence,
         is_of_residents: bool,
     ) {
         let (least, most) = match self.stated {

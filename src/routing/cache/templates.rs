@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::replies::{Replies, Reply};
+use super::replies::{CountedReply, Replies};
 use crate::model::{ByteCount, Prompt, Rewrite};
 
 /// Each says whether a conversation survived the last such turn.
@@ -25,7 +25,7 @@ impl Templates {
         rewrite.map_or(prompt.bytes, |(_, from)| from)
     }
 
-    pub(super) fn learn(&self, reply: &Reply<'_>, earlier: &Replies) {
+    pub(super) fn learn(&self, reply: &CountedReply<'_>, earlier: &Replies) {
         if let Some((cause, from)) = reply.prompt.rewrite
             && let Some(survived) = earlier.survived(reply, from)
         {

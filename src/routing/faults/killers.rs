@@ -3,8 +3,8 @@
 //! Being in flight at a death proves little: in a restart every request is. A body is refused only
 //! if it is singled out: engines died just after they took it, it has not been seen to be harmless
 //! since, and no other body has as much against it. After two such deaths it is refused while those
-//! engines are down, to save the rest. It then gets another chance, and after a third it is
-//! refused for [`MARK_LASTS`]. The constants are judgements.
+//! engines are down, to save the rest. It then gets another chance, and after a third it is refused
+//! for [`MARK_LASTS`].
 
 use std::collections::VecDeque;
 use std::sync::atomic::AtomicBool;
@@ -24,7 +24,7 @@ const MOST_BODIES: usize = 4096;
 const MOST_DEATHS: usize = 256;
 
 pub(crate) struct Killers {
-    evidence: Mutex<Evidence>,
+    evidence: Mutex<Suspects>,
     /// While it is false, no request needs the lock or a hash of its body.
     has_suspects: AtomicBool,
 }
@@ -38,7 +38,7 @@ pub(crate) struct RefusedBody {
     pub(crate) request_id: String,
 }
 
-struct Evidence {
+struct Suspects {
     bodies: LruCache<u64, Body>,
     deaths: VecDeque<Death>,
 }
@@ -52,21 +52,21 @@ struct Body {
 }
 
 struct SuspectAttempt {
-    slot: usize,
+    number: usize,
     sent_at: Instant,
     at: Instant,
 }
 
 #[derive(PartialEq)]
 struct Death {
-    slot: usize,
+    number: usize,
     at: Instant,
     is_back: bool,
 }
 
 impl Default for Killers {
     fn default() -> Self {
-        let evidence = Evidence { bodies: LruCache::new(MOST_BODIES), deaths: VecDeque::new() };
+        let evidence = Suspects { bodies: LruCache::new(MOST_BODIES), deaths: VecDeque::new() };
         Self { evidence: Mutex::new(evidence), has_suspects: AtomicBool::new(false) }
     }
 }
@@ -76,23 +76,23 @@ impl Killers {
         self.has_suspects.load(Relaxed)
     }
 
-    /// The backend in `slot` was healthy when it was sent the body, and failed soon after.
+    /// The backend in `number` was healthy when it was sent the body, and failed soon after.
     pub(crate) fn suspect(
         &self,
         fingerprint: u64,
         request_id: &str,
-        slot: usize,
+        number: usize,
         sent_at: Instant,
         now: Instant,
     ) {
         let mut evidence = self.evidence.lock();
         let mut body = evidence.bodies.remove(&fingerprint).unwrap_or_default();
-        let is_known = |other: &SuspectAttempt| other.slot == slot && sent_at <= other.at;
+        let is_known = |other: &SuspectAttempt| other.number == number && sent_at <= other.at;
         if body.harmless_at.is_none_or(|at| now - at > DEATH_WINDOW)
             && !body.failures.iter().any(is_known)
         {
-            body.failures.retain(|old| old.slot != slot || evidence.death_at(old).is_some());
-            body.failures.push(SuspectAttempt { slot, sent_at, at: now });
+            body.failures.retain(|old| old.number != number || evidence.death_at(old).is_some());
+            body.failures.push(SuspectAttempt { number, sent_at, at: now });
             body.last_request_id = request_id.into();
         }
         evidence.bodies.insert(fingerprint, body);
@@ -122,17 +122,20 @@ impl Killers {
         refused
     }
 
-    pub(crate) fn backend_died(&self, slot: usize, now: Instant) {
+    pub(crate) fn backend_died(&self, number: usize, now: Instant) {
         let deaths = &mut self.evidence.lock().deaths;
-        if !deaths.iter().any(|death| death.slot == slot && !death.is_back) {
+        if !deaths.iter().any(|death| death.number == number && !death.is_back) {
             deaths.truncate(MOST_DEATHS - 1);
-            deaths.push_front(Death { slot, at: now, is_back: false });
+            deaths.push_front(Death { number, at: now, is_back: false });
         }
     }
 
-    pub(crate) fn backend_is_up(&self, slot: usize) {
+    pub(crate) fn backend_is_up(&self, number: usize) {
         let deaths = &mut self.evidence.lock().deaths;
-        deaths.iter_mut().filter(|death| death.slot == slot).for_each(|death| death.is_back = true);
+        deaths
+            .iter_mut()
+            .filter(|death| death.number == number)
+            .for_each(|death| death.is_back = true);
     }
 
     /// `has_survivors` says that some backend is left for the body to kill.
@@ -172,11 +175,11 @@ impl Killers {
     }
 }
 
-impl Evidence {
+impl Suspects {
     /// The death that the failure was in flight at.
     fn death_at(&self, failure: &SuspectAttempt) -> Option<&Death> {
         self.deaths.iter().rev().find(|death| {
-            death.slot == failure.slot
+            death.number == failure.number
                 && death.at >= failure.sent_at
                 && death.at - failure.at < DEATH_WINDOW
         })

@@ -2,7 +2,7 @@
 //!
 //! When all of them fail alike, comparing them blames each request in turn. But if many different
 //! requests fail and none is served, it is the fleet. This is only reported: routing goes on as
-//! before, so the first request that works ends it. The constants are judgements.
+//! before, so the first request that works ends it.
 
 use crate::model::{Instant, Millis};
 

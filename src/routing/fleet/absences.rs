@@ -20,7 +20,7 @@ const MOST_ABSENT: usize = 10_000;
 
 /// The backends that were found under one address of the config.
 #[derive(Default)]
-struct Source {
+struct AddressBackends {
     /// Those whose models are known, and those of them that were in the fleet before this change.
     described: usize,
     described_before: usize,
@@ -29,9 +29,9 @@ struct Source {
 
 /// The fleet after a change, by the addresses of the config.
 #[derive(Default)]
-pub(crate) struct Sources {
-    by_address: HashMap<String, Source>,
-    slots: HashSet<usize>,
+pub(crate) struct FleetByAddress {
+    by_address: HashMap<String, AddressBackends>,
+    numbers: HashSet<usize>,
 }
 
 #[derive(Clone)]
@@ -46,9 +46,9 @@ pub(crate) struct Absence {
 #[derive(Clone, Default)]
 pub(crate) struct Absences(BTreeMap<String, Absence>);
 
-impl Sources {
+impl FleetByAddress {
     pub(crate) fn add(&mut self, backend: &Backend, is_described: bool, is_new: bool) {
-        self.slots.insert(backend.slot());
+        self.numbers.insert(backend.number());
         let source = self.by_address.entry(address_of(backend)).or_default();
         source.described += usize::from(is_described);
         source.described_before += usize::from(is_described && !is_new);
@@ -69,12 +69,12 @@ impl Absence {
 
 impl Absences {
     /// Call while the pool still has its last replicas.
-    pub(crate) fn begin(&mut self, pool: &Arc<Pool>, fleet: &Sources, now: Instant) {
+    pub(crate) fn begin(&mut self, pool: &Arc<Pool>, fleet: &FleetByAddress, now: Instant) {
         self.0.entry(pool.name.to_string()).or_insert_with(|| {
             let replicas = pool.replicas.load();
             // A backend that stays and drops a model has spoken for itself.
             let left = replicas.all.iter().filter(|replica| {
-                replica.model.is_some() && !fleet.slots.contains(&replica.backend.slot())
+                replica.model.is_some() && !fleet.numbers.contains(&replica.backend.number())
             });
             let addresses = HashSet::<String>::from_iter(left.map(|it| address_of(&it.backend)));
             let expected_from = addresses.into_iter().filter_map(|address| {
@@ -94,7 +94,7 @@ impl Absences {
     /// waiters, though its model is not expected.
     pub(crate) fn review(
         &mut self,
-        fleet: &Sources,
+        fleet: &FleetByAddress,
         may_return: impl Fn(&Pool) -> bool,
         now: Instant,
     ) -> Vec<Arc<Pool>> {

@@ -10,7 +10,7 @@ use crate::config::Settings;
 use crate::engines::{Facts, Probe};
 use crate::model::Instant;
 use crate::routing::cache::EngineCache;
-use crate::routing::fleet::backend::identity::{self, Identity};
+use crate::routing::fleet::backend::identity::{self, BackendIdentity};
 use crate::routing::fleet::models::Models;
 use crate::routing::{Backend, Member};
 
@@ -35,7 +35,7 @@ pub(crate) struct Membership {
 }
 
 /// The right to change the membership, which one caller has at a time.
-pub(crate) struct Change<'a> {
+pub(crate) struct MembershipChange<'a> {
     of: &'a Membership,
     retired_stamp: parking_lot::MutexGuard<'a, u64>,
 }
@@ -54,23 +54,24 @@ impl Membership {
         *latest = latest.max(now);
     }
 
-    pub(crate) fn change(&self) -> Change<'_> {
-        Change { of: self, retired_stamp: self.changing.lock() }
+    pub(crate) fn change(&self) -> MembershipChange<'_> {
+        MembershipChange { of: self, retired_stamp: self.changing.lock() }
     }
 }
 
-impl Change<'_> {
+impl MembershipChange<'_> {
     /// A backend with the same address keeps its state; a removed one finishes its requests.
     pub(crate) fn set_backends(&mut self, members: Vec<Member>) {
         let before = self.of.backends();
         let places = identity::pair(
-            &Vec::from_iter(members.iter().map(Identity::of)),
-            &Vec::from_iter(before.iter().map(|backend| Identity::of(&backend.member()))),
+            &Vec::from_iter(members.iter().map(BackendIdentity::of)),
+            &Vec::from_iter(before.iter().map(|backend| BackendIdentity::of(&backend.member()))),
         );
         *self.retired_stamp =
             before.iter().map(|backend| backend.cache.now()).fold(*self.retired_stamp, u64::max);
-        let taken: HashSet<_> = before.iter().map(|backend| backend.cache.slot()).collect();
-        let mut free_slots = (0..=u16::MAX).filter(|&slot| !taken.contains(&usize::from(slot)));
+        let taken: HashSet<_> = before.iter().map(|backend| backend.cache.number()).collect();
+        let mut free_numbers =
+            (0..=u16::MAX).filter(|&number| !taken.contains(&usize::from(number)));
         let mut backends = Vec::new();
         for (member, place) in members.into_iter().zip(places) {
             if let Some(old) = place.map(|at| &before[at]) {
@@ -81,8 +82,8 @@ impl Change<'_> {
                     Arc::new(old.renamed(id))
                 });
                 old.lock().set_member(member);
-            } else if let Some(slot) = free_slots.next() {
-                let cache = EngineCache::new(slot, *self.retired_stamp);
+            } else if let Some(number) = free_numbers.next() {
+                let cache = EngineCache::new(number, *self.retired_stamp);
                 backends.push(Arc::new(Backend::new(member, cache, self.of.own_host)));
             }
         }

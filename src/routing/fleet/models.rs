@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::config::{Alias, Settings, UnknownModel, untagged};
 use crate::engines::ModelFacts;
 use crate::model::Instant;
-use crate::routing::fleet::absences::{Absences, Sources, address_of};
+use crate::routing::fleet::absences::{Absences, FleetByAddress, address_of};
 use crate::routing::fleet::backend::BackendState;
 use crate::routing::{Backend, Pool, Replica};
 
@@ -75,9 +75,9 @@ impl Models {
     ) -> Self {
         let mut by_name: BTreeMap<String, Vec<Replica>> = BTreeMap::new();
         let (mut unlisted, mut everyone, mut undiscovered) = (Vec::new(), Vec::new(), false);
-        let (mut sources, mut unready) = (Sources::default(), Vec::new());
+        let (mut sources, mut unready) = (FleetByAddress::default(), Vec::new());
         let before = self.everyone.replicas.load();
-        let before = HashSet::<usize>::from_iter(before.all.iter().map(|it| it.backend.slot()));
+        let before = HashSet::<usize>::from_iter(before.all.iter().map(|it| it.backend.number()));
         for backend in backends {
             let (mut state, mut is_described) = (backend.lock(), true);
             let any = Replica {
@@ -105,7 +105,7 @@ impl Models {
                 }
             }
             drop(state);
-            sources.add(backend, is_described, !before.contains(&backend.slot()));
+            sources.add(backend, is_described, !before.contains(&backend.number()));
             everyone.push(any);
         }
         let mut absences = self.absences.clone();
@@ -281,16 +281,16 @@ pub(crate) fn is_default(name: &str) -> bool {
 fn join_shares(pools: &BTreeMap<String, Arc<Pool>>) {
     let mut groups: Vec<(HashSet<usize>, Vec<&Pool>)> = Vec::new();
     for pool in pools.values().filter(|pool| !pool.is_empty()) {
-        let slots: HashSet<_> =
-            pool.replicas.load().all.iter().map(|it| it.backend.slot()).collect();
-        let touched = groups.extract_if(.., |(others, _)| !others.is_disjoint(&slots));
-        let joined = touched.reduce(|mut all, (slots, pools)| {
-            all.0.extend(slots);
+        let numbers: HashSet<_> =
+            pool.replicas.load().all.iter().map(|it| it.backend.number()).collect();
+        let touched = groups.extract_if(.., |(others, _)| !others.is_disjoint(&numbers));
+        let joined = touched.reduce(|mut all, (numbers, pools)| {
+            all.0.extend(numbers);
             all.1.extend(pools);
             all
         });
         let mut group = joined.unwrap_or_default();
-        group.0.extend(slots);
+        group.0.extend(numbers);
         group.1.push(pool);
         groups.push(group);
     }

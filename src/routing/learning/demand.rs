@@ -18,7 +18,7 @@ use crate::routing::mean::Mean;
 use crate::routing::pricing::estimate::{Estimate, Question};
 use crate::routing::{LatencyBudget, Pool, Replica, Router};
 
-/// Arrivals fade at this pace, and sizes look back on so many requests. Judgements.
+/// Arrivals fade at this pace, and sizes look back on so many requests.
 const MEMORY: Millis = Millis::seconds(30.0);
 const SIZES_MEMORY: u32 = 512;
 /// Those who wait should be served within this.

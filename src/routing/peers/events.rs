@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::Peers;
 use crate::config::{ClientId, Priority};
 use crate::model::{Block, ByteCount, Instant, Millis, Prompt, Tokens};
-use crate::routing::cache::{Arrival, ConversationId};
+use crate::routing::cache::{ConversationId, Via};
 use crate::routing::learning::assignment::{Assignment, Order};
 use crate::routing::pricing::estimate::Ahead;
 use crate::routing::{Inquiry, Request, Rights, Router, Sender, Tried};
@@ -27,9 +27,9 @@ const CURRENT_FOR: Millis = Millis::seconds(2.0);
 /// A part of the bulletin. Exactly one field is set, and a later release may add others.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(crate) struct Event {
+pub(crate) struct PeerEvent {
     #[serde(skip_serializing_if = "Option::is_none")]
-    sent: Option<Sent>,
+    sent: Option<PeerRequest>,
     /// The turn, and a place that 0.6.0 fills with its counts.
     #[serde(skip_serializing_if = "Option::is_none")]
     ended: Option<(u64, Option<(u32, u32)>)>,
@@ -37,7 +37,7 @@ pub(crate) struct Event {
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-struct Sent {
+struct PeerRequest {
     backend: u64,
     pool: u64,
     age_ms: u32,
@@ -65,7 +65,7 @@ const WAS_HELD: u8 = 8;
 #[derive(Default)]
 pub(crate) struct Outbox {
     is_open: AtomicBool,
-    events: Mutex<VecDeque<(Instant, Event)>>,
+    events: Mutex<VecDeque<(Instant, PeerEvent)>>,
 }
 
 impl Outbox {
@@ -88,7 +88,7 @@ impl Outbox {
             (request.is_batch(), BATCH),
             (tried.was_held, WAS_HELD),
         ];
-        let sent = Sent {
+        let sent = PeerRequest {
             backend: order.winner.replica.backend.key(),
             pool: pool.salt,
             age_ms: 0,
@@ -105,17 +105,17 @@ impl Outbox {
             turn: tried.turn.map(|turn| turn.conversation.0),
             charge: assignment.is_charged().then_some((sender.client.0, sender.share as f32)),
         };
-        self.push(order.question.now, Event { sent: Some(sent), ended: None });
+        self.push(order.question.now, PeerEvent { sent: Some(sent), ended: None });
     }
 
     pub(in crate::routing) fn turn_ended(&self, turn: ConversationId) {
         if self.is_open.load(Relaxed) {
-            self.push(Instant::START, Event { sent: None, ended: Some((turn.0, None)) });
+            self.push(Instant::START, PeerEvent { sent: None, ended: Some((turn.0, None)) });
         }
     }
 
     /// Takes the oldest events, up to about `most` blocks.
-    pub(crate) fn take_events(&self, most: usize, now: Instant) -> Vec<Event> {
+    pub(crate) fn take_events(&self, most: usize, now: Instant) -> Vec<PeerEvent> {
         let (mut events, mut taken, mut size) = (self.events.lock(), Vec::new(), 0);
         while let Some((at, mut event)) = events.pop_front_if(|_| size < most) {
             size += 8 + event.sent.as_ref().map_or(0, |sent| sent.blocks.len());
@@ -125,7 +125,7 @@ impl Outbox {
         taken
     }
 
-    fn push(&self, at: Instant, event: Event) {
+    fn push(&self, at: Instant, event: PeerEvent) {
         let mut events = self.events.lock();
         if events.len() == MOST_UNSENT {
             events.pop_front();
@@ -139,7 +139,7 @@ impl Peers {
     pub(crate) fn follow(
         &mut self,
         gateway: u64,
-        event: Event,
+        event: PeerEvent,
         age: Millis,
         router: &Router,
         now: Instant,
@@ -158,7 +158,7 @@ impl Peers {
     fn follow_sent(
         &mut self,
         gateway: Option<u64>,
-        sent: Sent,
+        sent: PeerRequest,
         router: &Router,
         now: Instant,
     ) -> Option<()> {
@@ -181,8 +181,7 @@ impl Peers {
         {
             // A turn whose end was lost is over, and one that is sent again goes on as a new one.
             turns.remove(&turn);
-            let arrival =
-                if inquiry.tried.was_held { Arrival::HeldElsewhere } else { Arrival::Elsewhere };
+            let arrival = if inquiry.tried.was_held { Via::HeldElsewhere } else { Via::Elsewhere };
             let open = router.caches.conversations.open(&inquiry.request, sent.pool, arrival, now);
             inquiry.tried.turn = Some(turns.entry(turn).or_insert(open).turn);
         }
@@ -222,7 +221,7 @@ impl Peers {
     }
 }
 
-impl Sent {
+impl PeerRequest {
     fn request(&self) -> Request {
         let mut end = 0;
         // Sizes are subtracted from each other, so they must rise whatever was sent.

@@ -11,8 +11,8 @@ mod standing;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-pub(crate) use self::events::{Event, Outbox};
-pub(crate) use self::standing::{Standing, Told};
+pub(crate) use self::events::{Outbox, PeerEvent};
+pub(crate) use self::standing::{PeerState, Told};
 use super::{Backend, OpenTurn, Pool, Router};
 use crate::model::Instant;
 use crate::routing::fleet::backend::PeerLoad;

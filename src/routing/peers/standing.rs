@@ -27,12 +27,12 @@ const MOST_LOOKED_AT: usize = 16;
 /// A part of the bulletin. A new field needs a default.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(crate) struct Standing {
+pub(crate) struct PeerState {
     /// By the backend's key: those that have changed, or with `whole` all that are not idle.
     loads: Vec<(u64, PeerLoad)>,
     /// In each line the first that can use each backend, and the first that is held for each pool.
-    fronts: Vec<Waiter>,
-    held: Vec<Waiter>,
+    fronts: Vec<PeerWaiter>,
+    held: Vec<PeerWaiter>,
     whole: Option<Whole>,
 }
 
@@ -47,7 +47,7 @@ struct Whole {
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-struct Waiter {
+struct PeerWaiter {
     pool: u64,
     client: u64,
     batch: bool,
@@ -71,11 +71,11 @@ impl Told {
         router: &Router,
         is_whole: bool,
         now: Instant,
-    ) -> Option<Standing> {
+    ) -> Option<PeerState> {
         if is_whole {
             self.loads.clear();
         }
-        let mut standing = Standing::default();
+        let mut standing = PeerState::default();
         for backend in router.backends().iter() {
             let (load, told) =
                 (backend.lock().load.for_peers(), self.loads.entry(backend.key()).or_default());
@@ -94,7 +94,7 @@ impl Told {
 
 impl Peers {
     /// `at` is when it was told.
-    pub(crate) fn hear(&mut self, gateway: u64, standing: Standing, router: &Router, at: Instant) {
+    pub(crate) fn hear(&mut self, gateway: u64, standing: PeerState, router: &Router, at: Instant) {
         let peer = self.all.entry(gateway).or_default();
         self.changed_pools.extend(peer.fronts.iter().map(|it| it.0));
         if let Some(Whole { open_turns, demand }) = standing.whole {
@@ -132,7 +132,7 @@ impl Peers {
     }
 }
 
-impl Standing {
+impl PeerState {
     /// Of a process that tells only how many requests it has, by the backend's key.
     pub(crate) fn of_requests(counts: impl Iterator<Item = (u64, usize)>) -> Self {
         let loads = counts.map(|(key, count)| (key, PeerLoad::of_requests(count))).collect();
@@ -151,7 +151,7 @@ impl Whole {
     }
 }
 
-impl Waiter {
+impl PeerWaiter {
     fn new(pool: u64, client: ClientId, priority: Priority, waited: Millis) -> Self {
         Self {
             pool,
@@ -174,7 +174,7 @@ impl Waiter {
     }
 }
 
-fn fronts(router: &Router, wait: Wait, now: Instant) -> Vec<Waiter> {
+fn fronts(router: &Router, wait: Wait, now: Instant) -> Vec<PeerWaiter> {
     let mut fronts = Vec::new();
     for priority in [Priority::Interactive, Priority::Batch] {
         for pool in router.queue.pools_waiting_for(None, priority).iter().take(MOST_POOLS / 2) {
@@ -188,13 +188,13 @@ fn fronts(router: &Router, wait: Wait, now: Instant) -> Vec<Waiter> {
     fronts
 }
 
-fn first_held(pool: &Pool, priority: Priority, now: Instant) -> Option<Waiter> {
+fn first_held(pool: &Pool, priority: Priority, now: Instant) -> Option<PeerWaiter> {
     let (shares, mut first) = (pool.shares.load(), None);
     pool.line(priority).serve(
         |client| shares.served(client, priority),
         |waiter, wait| {
             if wait == Wait::ForMemory {
-                first = Some(Waiter::new(
+                first = Some(PeerWaiter::new(
                     pool.salt,
                     waiter.inquiry.request.sender.client,
                     priority,
@@ -208,7 +208,7 @@ fn first_held(pool: &Pool, priority: Priority, now: Instant) -> Option<Waiter> {
 }
 
 /// Each backend is told with the first waiter that can use it.
-fn fronts_of(router: &Router, pool: &Pool, priority: Priority, now: Instant) -> Vec<Waiter> {
+fn fronts_of(router: &Router, pool: &Pool, priority: Priority, now: Instant) -> Vec<PeerWaiter> {
     let (shares, replicas) = (pool.shares.load(), pool.replicas.load());
     let serving = replicas.all.iter().map(|it| &it.backend).filter(|it| it.can_serve(now));
     let mut untold = HashSet::<u64>::from_iter(serving.map(|backend| backend.key()));
@@ -230,9 +230,9 @@ fn fronts_of(router: &Router, pool: &Pool, priority: Priority, now: Instant) -> 
                 backends.clear();
             }
             let client = inquiry.request.sender.client;
-            fronts.push(Waiter {
+            fronts.push(PeerWaiter {
                 backends,
-                ..Waiter::new(pool.salt, client, priority, now - *since)
+                ..PeerWaiter::new(pool.salt, client, priority, now - *since)
             });
         }
         looked_at += 1;

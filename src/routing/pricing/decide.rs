@@ -5,7 +5,7 @@ use fastrand::Rng;
 
 use crate::config::AdmissionMode;
 use crate::model::{Instant, Millis};
-use crate::routing::Condition;
+use crate::routing::Fitness;
 use crate::routing::pricing::admission::{self, BudgetCheck, LatencyBudget};
 use crate::routing::pricing::estimate::{Estimate, Exclusion, Question};
 use crate::routing::pricing::holding::{Hold, HoldReason};
@@ -123,7 +123,7 @@ impl<'a> Decision<'a> {
             matches!(standing, Standing::Waiting(_)) || (tried.was_held && !tried.is_retry);
         let is_expected = || match &self.refusal {
             Some(refusal) => *refusal == Refusal::NoBackend && question.replicas.are_away,
-            None => self.options.iter().all(|it| it.snapshot.condition == Condition::Loading),
+            None => self.options.iter().all(|it| it.snapshot.condition == Fitness::Loading),
         };
         has_waited && !tried.has_fallback && !question.rights.is_pinned() && is_expected()
     }

@@ -16,12 +16,12 @@ use crate::routing::pool::Replicas;
 use crate::routing::pricing::pacing;
 use crate::routing::pricing::strategy::Price;
 use crate::routing::sizes::Sizes;
-use crate::routing::{Condition, Inquiry, Pool, Replica, Request, Rights, Tried};
+use crate::routing::{Fitness, Inquiry, Pool, Replica, Request, Rights, Tried};
 
 /// Our count of KV memory misses what the engine shares between requests, so a backend is out of
-/// memory only if its own gauge is above this too. A judgement.
+/// memory only if its own gauge is above this too.
 const GAUGE_CONFIRMS_FULL: f64 = 0.7;
-/// Fewer cached tokens of a conversation's own are not worth keeping. A judgement.
+/// Fewer cached tokens of a conversation's own are not worth keeping.
 const FEW: Tokens = Tokens(16.0);
 
 /// One request at one moment: all that is the same for every backend.
@@ -161,7 +161,7 @@ pub(crate) struct Serious {
     /// It would refuse the request for good, which is worse than any failure.
     too_small: bool,
     /// `Up` for any backend that can serve.
-    pub(crate) condition: Condition,
+    pub(crate) condition: Fitness,
     just_failed: bool,
     /// Out for failures that may be over: a better bet for a re-send than the one that just failed.
     resting: bool,
@@ -198,9 +198,9 @@ impl Drawbacks {
         let Self { serious, minor } = self;
         let reasons = [
             (serious.too_small, Exclusion::TooSmall.describe()),
-            (serious.condition != Condition::Up, serious.condition.name()),
+            (serious.condition != Fitness::Up, serious.condition.name()),
             (serious.just_failed, "just failed this request"),
-            (serious.resting, Condition::Failing.name()),
+            (serious.resting, Fitness::Failing.name()),
             (serious.blocked, "blocked by tier or memory"),
             (serious.off_side, "the conversation is on the other side of a traffic_share"),
             (serious.kept_in_reserve, "backup"),
@@ -219,7 +219,7 @@ impl Drawbacks {
 }
 
 /// Whether a backend can start a request now.
-struct Room {
+struct Vacancy {
     full: bool,
     /// Until enough replies end there, if the request must wait for that.
     wait: Option<Millis>,
@@ -342,11 +342,11 @@ impl<'a> Question<'a> {
     fn drawbacks(&self, index: usize, snapshot: &Snapshot) -> Drawbacks {
         let replica = &self.replicas.all[index];
         let (failed, condition) = (self.tried.just_failed.as_deref(), snapshot.condition);
-        let resting = failed.is_some() && condition == Condition::Failing && !snapshot.due_a_trial;
+        let resting = failed.is_some() && condition == Fitness::Failing && !snapshot.due_a_trial;
         let usable = condition.can_serve() || snapshot.due_a_trial || resting;
         Drawbacks {
             serious: Serious {
-                condition: if usable { Condition::Up } else { condition },
+                condition: if usable { Fitness::Up } else { condition },
                 just_failed: failed.is_some_and(|failed| failed.is(&replica.backend)),
                 resting,
                 too_small: !self.fits(replica),
@@ -359,7 +359,7 @@ impl<'a> Question<'a> {
                 silent: snapshot.is_silent,
                 loses_replies: false,
                 unproven: self.tried.is_retry && !condition.can_serve(),
-                says_it_is_full: condition == Condition::Full,
+                says_it_is_full: condition == Fitness::Full,
                 backup: snapshot.setup.backup,
                 on_failed_host: failed.is_some_and(|b| b.host_hash == replica.backend.host_hash),
                 warming_up: snapshot.at_warm_up_limit,
@@ -369,15 +369,15 @@ impl<'a> Question<'a> {
     }
 
     /// `service` is how long this request would take once it runs.
-    fn room(&self, snapshot: &Snapshot, service: Millis) -> Room {
+    fn room(&self, snapshot: &Snapshot, service: Millis) -> Vacancy {
         let load = &snapshot.load;
         if self.request.work == Work::Opaque {
-            return Room { full: load.at_max_conns, wait: load.at_max_conns.then_some(service) };
+            return Vacancy { full: load.at_max_conns, wait: load.at_max_conns.then_some(service) };
         }
         let at_a_limit = load.at_max_conns || self.lacks_memory(snapshot);
         let beyond_slots = load.slots.and_then(|slots| slots.wanted.checked_sub(slots.count));
         if !at_a_limit && beyond_slots.is_none() {
-            return Room { full: false, wait: None };
+            return Vacancy { full: false, wait: None };
         }
         let full = at_a_limit || load.slots.is_some_and(|slots| slots.are_exhausted());
         let waiting_there = beyond_slots.unwrap_or(0);
@@ -385,7 +385,7 @@ impl<'a> Question<'a> {
         let running = competing.saturating_sub(waiting_there).max(1) as f64;
         let ahead = waiting_there as f64 + if full { self.queued_ahead } else { 0.0 };
         let wait = (load.mean_time_left.unwrap_or(service) + ahead * service) / running;
-        Room { full, wait: Some(wait.max(load.longest_unstarted)) }
+        Vacancy { full, wait: Some(wait.max(load.longest_unstarted)) }
     }
 
     fn lacks_memory(&self, snapshot: &Snapshot) -> bool {
@@ -397,7 +397,7 @@ impl<'a> Question<'a> {
     /// Whether no backend holds a part of the prompt that is the conversation's own, so that the
     /// request may go anywhere to find something out.
     pub(crate) fn has_no_cache_to_lose(&self) -> bool {
-        /// Less than this share of the prompt is not worth keeping. A judgement.
+        /// Less than this share of the prompt is not worth keeping.
         const SMALL_SHARE: f64 = 0.1;
         let own = self.sizes.prompt_tokens(self.cache.longest()) - self.shared;
         own < FEW || own < SMALL_SHARE * self.prompt

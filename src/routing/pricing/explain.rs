@@ -11,7 +11,7 @@ use crate::routing::history::CostRecord;
 use crate::routing::pricing::decide::{Standing, budget_of, decide};
 use crate::routing::pricing::estimate::Ahead;
 use crate::routing::pricing::holding::latest_start;
-use crate::routing::{Condition, Inquiry, Router};
+use crate::routing::{Fitness, Inquiry, Router};
 
 #[derive(Debug, Serialize)]
 pub(crate) struct Explanation {
@@ -65,7 +65,7 @@ pub(crate) fn explain(
     let priced = decision.options.iter().chain(&decision.passed_over).map(|one| PricedBackend {
         cost: CostRecord::of(one),
         rates: one.snapshot.speed.rates,
-        healthy: one.drawbacks.serious.condition == Condition::Up,
+        healthy: one.drawbacks.serious.condition == Fitness::Up,
         full: one.full,
         held_back: one.drawbacks.describe(),
     });

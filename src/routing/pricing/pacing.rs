@@ -22,7 +22,7 @@ use crate::routing::pricing::estimate::Question;
 /// The prefill that may be left to do when the next prompt is sent: for batch work beside
 /// interactive work; for batch work alone, behind which the first chat will wait; and otherwise
 /// enough to keep an engine busy whose speed is only guessed.
-const BACKLOG_IN_COMPANY: Millis = Millis(40.0);
+const SHARED_BACKLOG: Millis = Millis(40.0);
 const BACKLOG_OF_BATCH: Millis = Millis(300.0);
 const USUAL_BACKLOG: Millis = Millis::seconds(2.0);
 const FREE_SHARE_OF_SLOTS: f64 = 1.0 / 16.0;
@@ -56,7 +56,7 @@ pub(crate) fn must_wait(question: &Question<'_>, snapshot: &Snapshot, own: Milli
         question.memory_needed(snapshot) + replies > (1.0 - FREE_SHARE_OF_MEMORY) * all
     });
     let is_enough = |share| batch.requests as f64 >= enough(question, snapshot, own, share);
-    let has_its_fill = match batch.has_company {
+    let has_its_fill = match batch.is_shared {
         false => {
             let may_hit_unknown_limit = load.slots.is_none_or(|slots| slots.is_on_trust)
                 && batch.since_last_end > QUICK_TURNOVER;
@@ -65,7 +65,7 @@ pub(crate) fn must_wait(question: &Question<'_>, snapshot: &Snapshot, own: Milli
         }
         true => {
             (load.backlog_pace * load.backlog.max(batch.unstarted)).max(batch.hidden_backlog)
-                > BACKLOG_IN_COMPANY
+                > SHARED_BACKLOG
                 || is_enough(USEFUL_SHARE)
         }
     };

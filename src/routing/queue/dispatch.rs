@@ -8,7 +8,7 @@ use fastrand::Rng;
 
 use super::line::{Served, Wait};
 use super::peer_lines::Yield;
-use super::waiting::{Answer, QueuePlace, Waiter};
+use super::waiting::{QueuePlace, WaitOutcome, Waiter};
 use crate::config::Priority;
 use crate::model::{Instant, Work};
 use crate::routing::assigning::Decided;
@@ -72,9 +72,9 @@ impl Router {
             Priority::Batch => self.serve_waiters(None, now, rng),
         }
         match place.poll(Waker::noop()) {
-            Some(Answer::Go(assignment)) => Routed::Go(assignment),
-            Some(Answer::Refused(refusal)) => Routed::Refused(refusal),
-            Some(Answer::AskAgain) => self.start_or_join(inquiry, now, rng),
+            Some(WaitOutcome::Go(assignment)) => Routed::Go(assignment),
+            Some(WaitOutcome::Refused(refusal)) => Routed::Refused(refusal),
+            Some(WaitOutcome::AskAgain) => self.start_or_join(inquiry, now, rng),
             None => Routed::Queued(place),
         }
     }
@@ -152,9 +152,9 @@ impl Router {
             let decided =
                 self.decide_and_commit(inquiry, Standing::Waiting(now - *since), &ahead, now, rng);
             let answer = match (decided, hold) {
-                (Decided::Assigned(assignment), _) => Answer::Go(assignment),
-                (Decided::Refused(refusal), _) => Answer::Refused(refusal),
-                (Decided::Held(_), None) => Answer::AskAgain,
+                (Decided::Assigned(assignment), _) => WaitOutcome::Go(assignment),
+                (Decided::Refused(refusal), _) => WaitOutcome::Refused(refusal),
+                (Decided::Held(_), None) => WaitOutcome::AskAgain,
                 // Held turns go strictly in order, so that a large context is not passed over for ever.
                 (Decided::Held(why), Some(hold)) => {
                     (*hold, ahead.has_held) = (why, true);

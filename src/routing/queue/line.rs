@@ -15,10 +15,9 @@ use crate::config::ClientId;
 use crate::model::Instant;
 
 /// Where there are several models or clients, one may have this many times the places that are
-/// left: nine tenths of the whole when it is alone. A judgement.
+/// left: nine tenths of the whole when it is alone.
 const LONGEST_LINE_PER_FREE_PLACE: usize = 9;
 /// After this many of a lane's waiters have declined in one pass, the other lanes go first.
-/// A judgement.
 const SKIPS_IN_A_ROW: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -38,7 +37,7 @@ pub(crate) struct SharedRoom {
 
 /// The lowest is served first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Position {
+pub(crate) struct LinePosition {
     /// A retry has waited once already, so it goes before these.
     is_first_attempt: bool,
     /// In microseconds.
@@ -52,7 +51,7 @@ pub(crate) struct Rank {
     is_first_attempt: bool,
     /// What its client has been served, over its share.
     served: u64,
-    position: Position,
+    position: LinePosition,
 }
 
 /// One of the shared places, given back when dropped.
@@ -68,9 +67,9 @@ pub(crate) struct Line<W, A> {
 
 type Lanes<W, A> = BTreeMap<(Wait, ClientId), Lane<W, A>>;
 /// Never empty.
-type Lane<W, A> = BTreeMap<Position, Entry<W, A>>;
+type Lane<W, A> = BTreeMap<LinePosition, LineEntry<W, A>>;
 
-struct Entry<W, A> {
+struct LineEntry<W, A> {
     waiter: W,
     mailbox: Arc<Mutex<Mailbox<A>>>,
     _taken: Taken,
@@ -85,7 +84,7 @@ struct Mailbox<A> {
 pub(crate) struct Ticket<W, A> {
     line: Arc<Line<W, A>>,
     lane: (Wait, ClientId),
-    position: Position,
+    position: LinePosition,
     mailbox: Arc<Mutex<Mailbox<A>>>,
 }
 
@@ -112,7 +111,7 @@ impl SharedRoom {
         size: usize,
         is_retry: bool,
         since: Instant,
-    ) -> Option<(Taken, Position)> {
+    ) -> Option<(Taken, LinePosition)> {
         let fits = |waiting: usize| {
             let free = size.saturating_sub(waiting);
             let leaves_room = free > 1 && holds < free * LONGEST_LINE_PER_FREE_PLACE;
@@ -121,7 +120,7 @@ impl SharedRoom {
         self.waiting.fetch_update(SeqCst, SeqCst, |n| fits(n).then_some(n + 1)).ok()?;
         let arrival = self.arrivals.fetch_add(1, SeqCst);
         let since = (1e3 * since.since_start().0) as u64;
-        Some((Taken(self.clone()), Position { is_first_attempt: !is_retry, since, arrival }))
+        Some((Taken(self.clone()), LinePosition { is_first_attempt: !is_retry, since, arrival }))
     }
 }
 
@@ -171,12 +170,12 @@ impl<W, A> Line<W, A> {
         client: ClientId,
         wait: Wait,
         waiter: W,
-        room: (Taken, Position),
+        room: (Taken, LinePosition),
     ) -> Ticket<W, A> {
         let (taken, position) = room;
         let mailbox = Arc::new(Mutex::new(Mailbox { answer: None, waker: None }));
         let (entry, mut lanes) =
-            (Entry { waiter, mailbox: mailbox.clone(), _taken: taken }, self.lanes.lock());
+            (LineEntry { waiter, mailbox: mailbox.clone(), _taken: taken }, self.lanes.lock());
         lanes.entry((wait, client)).or_default().insert(position, entry);
         self.lengths[wait as usize].fetch_add(1, SeqCst);
         Ticket { line: self.clone(), lane: (wait, client), position, mailbox }
@@ -189,7 +188,7 @@ impl<W, A> Line<W, A> {
         mut serve: impl FnMut(&mut W, Wait) -> Served<A>,
     ) {
         let mut lanes = self.lanes.lock();
-        let turn = |lane: (Wait, ClientId), position: Position, skips: usize| {
+        let turn = |lane: (Wait, ClientId), position: LinePosition, skips: usize| {
             Reverse((skips / SKIPS_IN_A_ROW, position.rank(served(lane.1)), lane, skips))
         };
         let mut turns =
@@ -216,7 +215,7 @@ impl<W, A> Line<W, A> {
         }
     }
 
-    fn remove(&self, lanes: &mut Lanes<W, A>, key: (Wait, ClientId), at: Position) {
+    fn remove(&self, lanes: &mut Lanes<W, A>, key: (Wait, ClientId), at: LinePosition) {
         let Some(lane) = lanes.get_mut(&key) else { return };
         if lane.remove(&at).is_some() {
             self.lengths[key.0 as usize].fetch_sub(1, SeqCst);
@@ -227,11 +226,11 @@ impl<W, A> Line<W, A> {
     }
 }
 
-fn fronts<W, A>(lanes: &Lanes<W, A>) -> impl Iterator<Item = ((Wait, ClientId), Position)> {
+fn fronts<W, A>(lanes: &Lanes<W, A>) -> impl Iterator<Item = ((Wait, ClientId), LinePosition)> {
     lanes.iter().filter_map(|(&key, lane)| Some((key, *lane.keys().next()?)))
 }
 
-impl Position {
+impl LinePosition {
     fn rank(self, served: u64) -> Rank {
         Rank { is_first_attempt: self.is_first_attempt, served, position: self }
     }

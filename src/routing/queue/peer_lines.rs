@@ -15,8 +15,8 @@ use crate::model::{Instant, Millis};
 use crate::routing::Sender;
 use crate::routing::shares::Shares;
 
-/// Another gateway takes a place within two rounds of the store. Judgements, as are the margins:
-/// a closer order is not worth a place that stands empty.
+/// Another gateway takes a place within two rounds of the store. A closer order is not worth a
+/// place that stands empty.
 const LONGEST_YIELD: Millis = Millis(300.0);
 const AGE_MARGIN: Millis = Millis(500.0);
 const WORK_MARGIN: f64 = 8000.0;
@@ -46,11 +46,11 @@ pub(crate) struct PeerLines {
     /// By the kind of wait.
     has_any: [AtomicBool; 2],
     /// Only the shares' lock is taken under this one.
-    state: Mutex<State>,
+    state: Mutex<KnownLines>,
 }
 
 #[derive(Default)]
-struct State {
+struct KnownLines {
     fronts: Vec<Front>,
     /// By priority.
     yielding_since: [Option<Instant>; 2],
@@ -113,7 +113,7 @@ impl PeerLines {
         if !self.has_waiters() {
             return Yield::Only(Vec::new());
         }
-        let State { fronts, yielding_since } = &mut *self.state.lock();
+        let KnownLines { fronts, yielding_since } = &mut *self.state.lock();
         let is_ahead =
             |it: &Front| it.wait == Wait::ForRoom && it.is_ahead(own, since - AGE_MARGIN, shares);
         let began = &mut yielding_since[own.priority as usize];

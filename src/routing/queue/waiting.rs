@@ -20,15 +20,15 @@ pub(crate) struct Waiter {
     pub(crate) hold: Option<Hold>,
 }
 
-pub(crate) enum Answer {
+pub(crate) enum WaitOutcome {
     Go(Box<Assignment>),
     Refused(Refusal),
     /// It lost its context while it waited for room, and is to be routed anew.
     AskAgain,
 }
 
-pub(crate) type ModelLine = Line<Waiter, Answer>;
-pub(crate) type QueuePlace = Ticket<Waiter, Answer>;
+pub(crate) type ModelLine = Line<Waiter, WaitOutcome>;
+pub(crate) type QueuePlace = Ticket<Waiter, WaitOutcome>;
 
 #[derive(Default)]
 pub(crate) struct Queue {

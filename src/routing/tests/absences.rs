@@ -77,7 +77,7 @@ fn a_waiter_is_served_by_the_successor_whatever_comes_between() {
         assert!(place.poll(Waker::noop()).is_none());
         rig.swap(&[(unanswering(), Some("m"))]);
         rig.pass(Millis(100.0));
-        let Some(Answer::Go(sent)) = place.poll(Waker::noop()) else { panic!("not sent") };
+        let Some(WaitOutcome::Go(sent)) = place.poll(Waker::noop()) else { panic!("not sent") };
         assert_eq!(&*sent.backend.replica.backend.id, "b");
     }
 }
@@ -91,7 +91,7 @@ fn a_waiter_is_not_sent_to_a_successor_that_is_still_loading() {
         rig.router.report_probe(&rig.router.backend("b").unwrap(), probe, rig.now);
         rig.pass(MINUTE);
         assert_eq!(
-            place.poll(Waker::noop()).map(|it| matches!(it, Answer::Go(_))),
+            place.poll(Waker::noop()).map(|it| matches!(it, WaitOutcome::Go(_))),
             is_sent.then_some(true)
         );
     }
@@ -116,7 +116,7 @@ fn a_model_that_the_operator_removed_is_unknown_at_once_and_its_waiters_are_soon
     rig.swap(&[]);
     assert!(rig.is_unknown("m"));
     rig.pass(Millis::seconds(11.0));
-    assert!(matches!(place.poll(Waker::noop()), Some(Answer::Refused(Refusal::NoBackend))));
+    assert!(matches!(place.poll(Waker::noop()), Some(WaitOutcome::Refused(Refusal::NoBackend))));
 }
 
 #[test]

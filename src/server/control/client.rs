@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 
 use super::channel::Channel;
-use super::messages::{Refusal, Request};
+use super::messages::{ControlError, ControlRequest};
 use super::runtime_dir;
 
 /// Longer than an upgrade may take.
@@ -81,7 +81,7 @@ fn list(paths: &[PathBuf]) -> String {
 }
 
 impl Client {
-    pub(crate) fn ask<T: DeserializeOwned>(&self, request: &Request) -> io::Result<T> {
+    pub(crate) fn ask<T: DeserializeOwned>(&self, request: &ControlRequest) -> io::Result<T> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         runtime.block_on(ask(&self.0, request, PATIENCE))
     }
@@ -89,13 +89,13 @@ impl Client {
 
 pub(in crate::server) async fn ask<T: DeserializeOwned>(
     socket: &Path,
-    request: &Request,
+    request: &ControlRequest,
     patience: Duration,
 ) -> io::Result<T> {
     let exchange = async {
         let mut channel = Channel::connect(socket).await?;
         channel.send(request).await?;
-        channel.receive::<Result<T, Refusal>>().await
+        channel.receive::<Result<T, ControlError>>().await
     };
     let reply =
         tokio::time::timeout(patience, exchange).await.map_err(io::Error::from).and_then(|r| r);

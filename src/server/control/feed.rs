@@ -9,7 +9,7 @@ use tokio::time::{sleep, timeout};
 
 use super::channel::Channel;
 use super::client::Client;
-use super::messages::{Refusal, Request};
+use super::messages::{ControlError, ControlRequest};
 use crate::trace::Batch;
 
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -34,8 +34,8 @@ impl Feed {
 async fn connect(socket: &std::path::Path) -> io::Result<Channel> {
     let opening = async {
         let mut channel = Channel::connect(socket).await?;
-        channel.send(&Request::Record).await?;
-        channel.receive::<Result<u32, Refusal>>().await?.map_err(io::Error::other)?;
+        channel.send(&ControlRequest::Record).await?;
+        channel.receive::<Result<u32, ControlError>>().await?.map_err(io::Error::other)?;
         Ok(channel)
     };
     timeout(PATIENCE, opening).await?

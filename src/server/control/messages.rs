@@ -12,11 +12,11 @@ use crate::gateway::OldClaim;
 use crate::journal::Story;
 
 /// In-flight requests by backend id, as dio 0.6.0 tells them.
-pub(in crate::server) type Load = BTreeMap<String, usize>;
+pub(in crate::server) type ReleasedLoad = BTreeMap<String, usize>;
 
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "snake_case", tag = "command")]
-pub(crate) enum Request {
+pub(crate) enum ControlRequest {
     Status,
     Reload,
     Upgrade,
@@ -54,7 +54,7 @@ pub(crate) enum Request {
     /// From a dio 0.6.0 that still drains. The reply is a [`LoadReply`].
     Load {
         pid: u32,
-        in_flight: Load,
+        in_flight: ReleasedLoad,
         /// The drain marks that it has been told of.
         drained: BTreeSet<String>,
     },
@@ -80,11 +80,11 @@ pub(crate) struct Leftovers {
 /// The reply to a request that failed: a message for the operator.
 #[derive(Debug, Deserialize, Serialize, thiserror::Error)]
 #[error("{0}")]
-pub(in crate::server) struct Refusal(pub(in crate::server) String);
+pub(in crate::server) struct ControlError(pub(in crate::server) String);
 
 #[derive(Serialize)]
 pub(in crate::server) struct LoadReply {
-    pub(in crate::server) others: Load,
+    pub(in crate::server) others: ReleasedLoad,
     /// For each backend, whether it is drained.
     pub(in crate::server) marks: BTreeMap<String, bool>,
 }

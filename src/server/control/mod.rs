@@ -11,6 +11,6 @@ pub(super) use channel::Channel;
 pub(crate) use client::GatewayChoice;
 pub(super) use client::ask;
 pub(crate) use feed::Feed;
-pub(super) use messages::{Leftovers, Load, LoadReply, Refusal, RoundReply};
-pub(crate) use messages::{Reloaded, Request, Upgraded};
+pub(super) use messages::{ControlError, Leftovers, LoadReply, ReleasedLoad, RoundReply};
+pub(crate) use messages::{ControlRequest, Reloaded, Upgraded};
 pub(super) use socket::ControlSocket;

@@ -19,11 +19,9 @@ use super::workers::Workers;
 use crate::gateway::Gateway;
 
 /// Kept for probes, the admin port, logs and state: an eighth of the limit, or at least this many.
-/// A judgement.
 const FEWEST_SPARE: u64 = 64;
-/// A lower limit earns a warning. A judgement: it is enough for a full queue of the default size.
+/// A lower limit earns a warning. It is enough for a full queue of the default size.
 const ENOUGH_FILES: u64 = 16_384;
-/// A judgement.
 const LOOK_INTERVAL: Duration = Duration::from_millis(10);
 
 pub(in crate::server) fn raise_limit() {

@@ -29,7 +29,7 @@ impl Format for SavedJournal {
 }
 
 #[derive(Default)]
-pub(super) struct Caches {
+pub(super) struct CacheFile {
     state: SavedState,
     pub(super) journal: SavedJournal,
 }
@@ -40,7 +40,7 @@ impl SavedState {
     }
 }
 
-impl Caches {
+impl CacheFile {
     /// From this release's files, or from dio 0.6.0's if it has run since.
     pub(super) fn read(state_file: &Path) -> Self {
         let [state, journal] = files(state_file);

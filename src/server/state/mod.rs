@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use self::caches::Caches;
+use self::caches::CacheFile;
 pub(super) use self::caches::SavedState;
 pub(super) use self::earlier::Usage as OldUsage;
 pub(super) use self::file::Format;
@@ -87,7 +87,7 @@ impl State {
         let fleet = gateway.facts.fleet().await.unwrap_or_default();
         let added = fleet.added.iter().filter_map(|row| serde_json::from_str(&row.backend).ok());
         start_fleet(gateway, &Vec::from_iter(added)).await;
-        let mut caches = self.state_file().map(|path| Caches::read(&path)).unwrap_or_default();
+        let mut caches = self.state_file().map(|path| CacheFile::read(&path)).unwrap_or_default();
         caches.journal.events = gateway.facts.events().await.unwrap_or_default();
         caches.restore(gateway, fleet.marks.clone());
         if let Some(other) = neighbour {
@@ -123,7 +123,7 @@ impl State {
                 return Err(io::Error::other(format!("cannot write the database: {error}")));
             }
         }
-        let caches = Caches::decode(&state, &history);
+        let caches = CacheFile::decode(&state, &history);
         gateway.facts.add_events(caches.journal.events.clone());
         // The running process's marks stand. The database adds those of backends that it lacks.
         let (mut saved, mut marks) =

@@ -13,7 +13,7 @@ use serde::Deserialize;
 use crate::cluster::Bulletins;
 use crate::gateway::{ClusterStatus, Gateway};
 use crate::routing::Backend;
-use crate::server::control::{self, Leftovers, Load, LoadReply, Request};
+use crate::server::control::{self, ControlRequest, Leftovers, LoadReply, ReleasedLoad};
 
 /// A process that stopped telling its load was killed.
 const EXPIRY: Duration = Duration::from_secs(3);
@@ -34,7 +34,7 @@ impl EarlierProcesses {
         &self,
         gateway: &Gateway,
         pid: u32,
-        load: &Load,
+        load: &ReleasedLoad,
         is_drained: impl Fn(&Backend) -> bool,
     ) -> LoadReply {
         self.heard_at.lock().insert(pid, Instant::now());
@@ -83,7 +83,7 @@ pub(in crate::server) async fn ask_for_company(gateway: &Gateway, control: &Path
     struct Status {
         cluster: ClusterStatus,
     }
-    if let Ok(Status { cluster }) = control::ask(control, &Request::Status, PATIENCE).await {
+    if let Ok(Status { cluster }) = control::ask(control, &ControlRequest::Status, PATIENCE).await {
         let unheard = if cluster.shared { 0 } else { cluster.silent.len() };
         gateway.remember_company(&cluster.name, cluster.gateways.len() + unheard).await;
     }

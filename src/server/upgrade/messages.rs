@@ -9,7 +9,7 @@ use crate::cluster::Bulletins;
 use crate::config::Guards;
 use crate::facts::Location;
 use crate::gateway::AddedBackend;
-use crate::server::control::Load;
+use crate::server::control::ReleasedLoad;
 use crate::server::listen::sockets::Name;
 use crate::server::state::OldUsage;
 
@@ -44,7 +44,7 @@ pub(super) struct Offer {
 }
 
 #[derive(Deserialize, Serialize)]
-pub(in crate::server) struct Snapshot {
+pub(in crate::server) struct HandedState {
     /// This and `history` are in the format of the caches' files.
     pub(in crate::server) state: String,
     pub(in crate::server) history: String,
@@ -52,7 +52,7 @@ pub(in crate::server) struct Snapshot {
     #[serde(default)]
     pub(in crate::server) bulletins: Bulletins,
     #[serde(default, skip_serializing)]
-    pub(in crate::server) loads: Vec<(u32, Load)>,
+    pub(in crate::server) loads: Vec<(u32, ReleasedLoad)>,
     #[serde(alias = "clients")]
     pub(in crate::server) limits: LimitsSoFar,
     pub(in crate::server) database: Option<Location>,

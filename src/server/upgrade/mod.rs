@@ -5,7 +5,7 @@
 //! | New process | Old process |
 //! |---|---|
 //! | loads its config; `Hello` | sends the sockets through Pingora's transfer, then `Offer` |
-//! | resolves the backends; `WantState` | `Snapshot` |
+//! | resolves the backends; `WantState` | `HandedState` |
 //! | starts accepting; `Ready` | stops accepting and drains |
 //!
 //! Until `Ready` the old process has given up nothing, so after any failure it just goes on.
@@ -18,7 +18,7 @@ mod old_process;
 mod program;
 
 pub(super) use earlier::{EarlierProcesses, ask_for_company};
-pub(super) use messages::Snapshot;
+pub(super) use messages::HandedState;
 pub(super) use new_process::{Inheritance, Predecessor};
 pub(super) use old_process::{Handover, start_successor};
 pub(super) use program::Program;

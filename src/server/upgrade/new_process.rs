@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, RawFd};
 
 use pingora::server::Fds;
 
-use super::messages::{Offer, Snapshot, Step, TRANSFER_VARIABLE};
+use super::messages::{HandedState, Offer, Step, TRANSFER_VARIABLE};
 use crate::config::Guards;
 use crate::gateway::AddedBackend;
 use crate::server::control::{Channel, ControlSocket};
@@ -43,7 +43,7 @@ impl Predecessor {
         Ok(Inheritance { sockets: sockets.collect(), added, guards })
     }
 
-    pub(in crate::server) async fn state(&mut self) -> io::Result<Snapshot> {
+    pub(in crate::server) async fn state(&mut self) -> io::Result<HandedState> {
         self.channel.send(&Step::WantState).await?;
         self.channel.receive().await.map_err(|error| {
             io::Error::other(format!("cannot take over the state ({error}); restart instead"))

@@ -10,7 +10,7 @@ use pingora::server::Fds;
 use tokio::task::{block_in_place, spawn_blocking};
 use tokio::time::{sleep, timeout};
 
-use super::messages::{LimitsSoFar, Offer, Snapshot, Step};
+use super::messages::{HandedState, LimitsSoFar, Offer, Step};
 use super::program::Program;
 use crate::gateway::Gateway;
 use crate::server::control::{Channel, ControlSocket, Upgraded};
@@ -95,7 +95,7 @@ async fn hand_over(
     }
 }
 
-async fn snapshot(gateway: &Gateway, pid: u32) -> io::Result<Snapshot> {
+async fn snapshot(gateway: &Gateway, pid: u32) -> io::Result<HandedState> {
     let database = gateway.facts.condition().location;
     if let Some(location) = database.clone() {
         // Its file may have been deleted. A place that cannot be used shows in the status.
@@ -110,7 +110,7 @@ async fn snapshot(gateway: &Gateway, pid: u32) -> io::Result<Snapshot> {
     let bulletins = gateway.news_for(pid);
     let recent = gateway.clients.limits.recent_use(gateway.now());
     let limits = LimitsSoFar { recent, lineage: gateway.store.lineage.load(Relaxed), usage: None };
-    Ok(Snapshot { state, history, bulletins, loads: Vec::new(), limits, database })
+    Ok(HandedState { state, history, bulletins, loads: Vec::new(), limits, database })
 }
 
 async fn send_sockets(sockets: &[Socket], transfer: &Path) -> io::Result<()> {

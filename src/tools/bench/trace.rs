@@ -8,7 +8,7 @@ use fastrand::Rng;
 
 use super::traffic::{Conversation, Piece, Turn, mix};
 use crate::tools::bench::Ms;
-use crate::trace::{self, BLOCK_TOKENS, BadTrace, Line};
+use crate::trace::{self, BLOCK_TOKENS, BadTrace, TraceLine};
 
 /// The gap between two requests includes the first one's reply, which is taken to have needed this
 /// long, and this much more for each token. A guess at a hosted model.
@@ -38,7 +38,7 @@ impl Trace {
     pub(crate) fn read(input: impl BufRead) -> Result<Trace, BadTrace> {
         let mut entries = Vec::new();
         let cut_short = trace::read(input, |line| {
-            let Line { timestamp, input_length, output_length, hash_ids, session, .. } = line;
+            let TraceLine { timestamp, input_length, output_length, hash_ids, session, .. } = line;
             entries.push(Entry { timestamp, input_length, output_length, hash_ids, session });
         })?;
         cut_short.inspect(|line| log::warn!("line {line} of the trace is cut short, and left out"));

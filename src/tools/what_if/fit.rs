@@ -12,14 +12,14 @@ use crate::engines;
 use crate::tools::bench::Ms;
 use crate::tools::bench::sim::Habits;
 use crate::tools::bench::traffic::{blocks, mix};
-use crate::trace::Replica;
+use crate::trace::TracedReplica;
 
 /// The step, a prompt token, its attention, a decoding sequence, its context, and the time that a
 /// request spends outside the engine.
 type Constants = [f64; COUNT];
 const COUNT: usize = 6;
 
-/// Judgements, as are the rest. Latencies are compared as ratios, after this is added to both.
+/// Latencies are compared as ratios, after this is added to both.
 const NOISE: Ms = 20.0;
 /// An error beyond this, as a logarithm, counts only in proportion: it is a stall that no model has.
 const OUTLIER: f64 = 0.25;
@@ -57,7 +57,7 @@ impl Fitted {
 /// `sent` are the requests that the backend got, of which the busiest `most` in a row are used.
 pub(super) fn fit(
     recording: &Recording,
-    replica: &Replica,
+    replica: &TracedReplica,
     mut sent: Vec<usize>,
     most: usize,
 ) -> Fitted {
@@ -97,7 +97,7 @@ fn sent_at(request: &Recorded) -> Ms {
 
 /// As a GPU, whose step takes about as long for many sequences as for one; and as a CPU, on which
 /// each has its own cost. The descent does not get from the one to the other.
-fn starts(replica: &Replica) -> [Constants; 2] {
+fn starts(replica: &TracedReplica) -> [Constants; 2] {
     let step = replica.decode_ms.clamp(0.05, 1e4);
     let prefill = replica.prefill_ms.clamp(1e-3, 500.0);
     let context = step / replica.decode_doubling.clamp(500.0, 2e6);
@@ -108,7 +108,7 @@ fn starts(replica: &Replica) -> [Constants; 2] {
     })
 }
 
-fn limits(replica: &Replica, evidence: &Evidence) -> Spec {
+fn limits(replica: &TracedReplica, evidence: &Evidence) -> Spec {
     let kv_tokens =
         replica.kv_tokens.map_or(UNLIMITED_MEMORY, |tokens| tokens.min(1 << 30) as usize);
     let max_seqs = replica.slots.unwrap_or(UNLIMITED_SEQUENCES);
@@ -176,7 +176,7 @@ impl Evidence {
         &self,
         model: Model,
         limit: Limit,
-        replica: &Replica,
+        replica: &TracedReplica,
         start: &Constants,
     ) -> Model {
         let limits = model.limits;

@@ -5,7 +5,7 @@ use std::io::BufRead;
 
 use super::recording::{Ending, Recorded, Recording};
 use crate::config::StrategyName;
-use crate::trace::{self, BLOCK_TOKENS, BadTrace, HEAD_BLOCK_TOKENS, Line};
+use crate::trace::{self, BLOCK_TOKENS, BadTrace, HEAD_BLOCK_TOKENS, TraceLine};
 
 /// Between this many and twice as many ids are known. They stand for 250 million tokens, which is
 /// beyond any fleet's memory.
@@ -63,7 +63,7 @@ struct Loader {
 }
 
 impl Loader {
-    fn add(&mut self, mut line: Line<'_>) {
+    fn add(&mut self, mut line: TraceLine<'_>) {
         let Some(mut details) = line.dio.take() else { return };
         self.recording.missed = self.recording.missed.saturating_add(details.missed);
         self.starts += usize::from(details.version.is_some());

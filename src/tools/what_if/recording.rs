@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use crate::tools::bench::Ms;
 use crate::tools::bench::traffic::{Piece, mix};
-use crate::trace::{Fleet, Replica};
+use crate::trace::{TracedFleet, TracedReplica};
 
 #[derive(Default)]
 pub(crate) struct Recording {
@@ -15,9 +15,9 @@ pub(crate) struct Recording {
     pub(super) backends: Vec<String>,
     pub(super) started: String,
     /// The last that was written.
-    pub(super) fleet: Fleet,
+    pub(super) fleet: TracedFleet,
     /// The last of each, by model and backend, with those that have left.
-    pub(super) replicas: BTreeMap<(String, String), Replica>,
+    pub(super) replicas: BTreeMap<(String, String), TracedReplica>,
     /// Requests that the recorder left out.
     pub(super) missed: u64,
     pub(super) notes: Vec<String>,

@@ -14,7 +14,7 @@ use crate::tools::bench::traffic::mix;
 
 pub(super) const BATCH_CLIENT: &str = "batch";
 /// Conversations that were under way at the start meet empty caches, as the real ones did not. So
-/// this part of such a recording is played but not counted. Judgements.
+/// this part of such a recording is played but not counted.
 const WARM_UP: f64 = 0.1;
 const LONGEST_WARM_UP: Ms = 600e3;
 /// Copies of the traffic are shifted by multiples of this part of its span, which spreads them.

@@ -19,7 +19,6 @@ use crate::tools::bench::{Ms, parallel, sim};
 pub(super) const DEFAULT: &str = StrategyName::Phased.name();
 const STRATEGIES: [&str; 3] =
     [StrategyName::RoundRobin.name(), StrategyName::LeastLoaded.name(), DEFAULT];
-/// Judgements, as are the rest.
 const FEWEST_REQUESTS: usize = 100;
 const SHORTEST_RECORDING: Ms = 30e3;
 /// With no budget given, a first token this much later than today's is as good. Without leeway,

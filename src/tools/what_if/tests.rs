@@ -10,7 +10,7 @@ use crate::tools::bench::contender::Contender;
 use crate::tools::bench::measure::{Sample, Spread};
 use crate::tools::bench::scenario::{Becomes, Change, Scenario, Variant, Workload};
 use crate::tools::bench::sim::{self, Place, Script};
-use crate::trace::{Ended, Fleet, Head, Recorder, Replica};
+use crate::trace::{Ended, Head, Recorder, TracedFleet, TracedReplica};
 
 fn agents(workload: Workload, profile: Profile, load: f64) -> Scenario {
     let engine = SpecFlags { profile: Some(profile), ..SpecFlags::default() };
@@ -23,7 +23,7 @@ fn run(scenario: &Scenario, strategy: &str) -> Vec<Sample> {
 
 /// Its learned rates are a guess, far from every profile's.
 fn record(scenario: &Scenario, model: &str) -> Vec<u8> {
-    let replica = |(index, spec): (usize, &Spec)| Replica {
+    let replica = |(index, spec): (usize, &Spec)| TracedReplica {
         backend: format!("e{index}"),
         model: model.into(),
         engine: "vllm".into(),
@@ -33,10 +33,11 @@ fn record(scenario: &Scenario, model: &str) -> Vec<u8> {
         decode_ms: 20.0,
         prefill_doubling: 40e3,
         decode_doubling: 160e3,
-        ..Replica::default()
+        ..TracedReplica::default()
     };
     let replicas = scenario.engines.iter().enumerate().map(replica).collect();
-    let fleet = Some(Fleet { strategy: "least_loaded".into(), replicas, ..Fleet::default() });
+    let fleet =
+        Some(TracedFleet { strategy: "least_loaded".into(), replicas, ..TracedFleet::default() });
     let (mut recorder, mut text) = (Recorder::new(&[7; 16], 0.0), Vec::new());
     recorder.note(Head { fleet, ..Head::default() });
     let mut samples = run(scenario, "least_loaded");

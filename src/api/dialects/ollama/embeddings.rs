@@ -6,8 +6,8 @@ use crate::api::Api;
 use crate::api::json::{Json, Writer};
 use crate::api::translate::{BadReply, Output, ReplyTranslator, reply_json};
 
-/// A vector whose length is this near to 1 keeps its exact numbers. A judgement: above the
-/// rounding of 32-bit floats.
+/// A vector whose length is this near to 1 keeps its exact numbers. Above the rounding of 32-bit
+/// floats.
 const UNIT_TOLERANCE: f64 = 1e-4;
 const NO_EMBEDDINGS: BadReply = BadReply::Lacks("embeddings");
 

@@ -15,7 +15,7 @@ const LONGEST_LOAD_MS: f64 = 1e7;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Line<'a> {
+struct OllamaLine<'a> {
     #[serde(borrow)]
     message: Option<&'a RawValue>,
     response: Option<&'a RawValue>,
@@ -27,7 +27,7 @@ struct Line<'a> {
 }
 
 pub(super) fn read<'a>(payload: &'a [u8], reading: &mut Reading<'a>) -> Option<()> {
-    let line: Line<'_> = parsed(payload)?;
+    let line: OllamaLine<'_> = parsed(payload)?;
     let [model, created, logprobs, reason, times @ ..] = match reading.is_decoding() {
         true => Json::checked_body(payload).pick([
             "model",

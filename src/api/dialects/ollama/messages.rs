@@ -12,7 +12,7 @@ use crate::api::neutral::{
 use crate::api::repair::Spelling;
 use crate::api::translate::{Untranslatable, list, text};
 
-/// Bounds the calls of one message that are paired with results. A judgement.
+/// Bounds the calls of one message that are paired with results.
 const MOST_OPEN_CALLS: usize = 4096;
 /// Results come in about the order of their calls, so a short look keeps pairing linear.
 const LOOK_AHEAD: usize = 256;

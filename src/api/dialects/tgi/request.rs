@@ -14,7 +14,7 @@ use crate::api::translate::{
 
 /// TGI's default for `--max-stop-sequences`.
 const USUAL_MOST_STOPS: usize = 4;
-/// Bounds what is kept for the reply. A judgement: far more than a server is set to take.
+/// Bounds what is kept for the reply. Far more than a server is set to take.
 const MOST_STOPS: usize = 256;
 /// What TGI has a parameter for, under OpenAI's names.
 const OPTIONS: [&str; 8] = [

@@ -59,7 +59,7 @@ pub(super) fn read(path: &str, stream: &[u8]) -> Turn {
 }
 
 /// What the client gets from one engine after another, and an error if none finishes.
-fn relayed(path: &str, hold: Hold, attempts: &[&[u8]], size: usize) -> Turn {
+fn relayed(path: &str, hold: Withholding, attempts: &[&[u8]], size: usize) -> Turn {
     let (mut relay, mut all) = (relay_of(api_at(path), true).holding(hold), Vec::new());
     for (number, stream) in attempts.iter().enumerate() {
         if number > 0
@@ -84,7 +84,7 @@ fn relayed(path: &str, hold: Hold, attempts: &[&[u8]], size: usize) -> Turn {
 /// The answer is one attempt's, and the reasoning is the start of each earlier one's and all of its.
 fn check_whole(path: &str, attempts: &[&[u8]], wholes: &[&[u8]], size: usize) {
     let (turn, wholes) = (
-        relayed(path, Hold::AllButReasoning, attempts, size),
+        relayed(path, Withholding::AllButReasoning, attempts, size),
         Vec::from_iter(wholes.iter().map(|it| read(path, it))),
     );
     let served = wholes.iter().rfind(|it| {
@@ -102,7 +102,7 @@ fn a_held_turn_that_is_cut_anywhere_arrives_whole_or_ends_with_no_part_of_a_call
         let streams = streams(path);
         for (number, first) in streams.iter().enumerate() {
             let whole = feed(
-                &mut relay_of(api_at(path), true).holding(Hold::AllButReasoning),
+                &mut relay_of(api_at(path), true).holding(Withholding::AllButReasoning),
                 first,
                 50,
                 false,
@@ -111,7 +111,8 @@ fn a_held_turn_that_is_cut_anywhere_arrives_whole_or_ends_with_no_part_of_a_call
             for (count, cut) in cuts(first).into_iter().enumerate() {
                 let second = &streams[streams.len() - 1 - (number + count) % 3];
                 check_whole(path, &[&first[..cut], second], &[first, second], usize::MAX);
-                let alone = relayed(path, Hold::AllButReasoning, &[&first[..cut]], usize::MAX);
+                let alone =
+                    relayed(path, Withholding::AllButReasoning, &[&first[..cut]], usize::MAX);
                 assert!(
                     alone == read(path, first)
                         || (alone.error.is_some()
@@ -144,8 +145,8 @@ fn plain_text_goes_on_in_its_block_and_a_stream_that_is_not_held_ends_well() {
             String::from_utf8(streams[1].clone()).unwrap().replace("The", "Thus").into_bytes();
         for first in &streams {
             for cut in cuts(first) {
-                let had = relayed(path, Hold::Nothing, &[&first[..cut]], usize::MAX);
-                let turn = relayed(path, Hold::Nothing, &[&first[..cut], &rest], usize::MAX);
+                let had = relayed(path, Withholding::Nothing, &[&first[..cut]], usize::MAX);
+                let turn = relayed(path, Withholding::Nothing, &[&first[..cut], &rest], usize::MAX);
                 if had.error.is_some() && turn.error.is_none() {
                     assert_eq!(
                         turn,
@@ -170,13 +171,13 @@ fn a_hold_ends_at_its_limits_and_plain_text_is_never_held() {
     let (small, large, thought) =
         (text("a"), text(&"a".repeat(5 << 20)), chunk("a", json!({"reasoning": "a"}), None));
     for (hold, events, is_holding, is_started) in [
-        (Hold::AllButReasoning, vec![(&small, 1), (&small, 120)], true, false),
-        (Hold::AllButReasoning, vec![(&small, 1), (&small, 121)], false, true),
-        (Hold::AllButReasoning, vec![(&thought, 500), (&small, 600)], true, true),
-        (Hold::AllButReasoning, vec![(&large, 1)], false, true),
-        (Hold::IfItReasons, vec![(&small, 1)], false, true),
-        (Hold::IfItReasons, vec![(&thought, 1), (&small, 1)], true, true),
-        (Hold::Everything, vec![(&thought, 1)], true, false),
+        (Withholding::AllButReasoning, vec![(&small, 1), (&small, 120)], true, false),
+        (Withholding::AllButReasoning, vec![(&small, 1), (&small, 121)], false, true),
+        (Withholding::AllButReasoning, vec![(&thought, 500), (&small, 600)], true, true),
+        (Withholding::AllButReasoning, vec![(&large, 1)], false, true),
+        (Withholding::IfItReasons, vec![(&small, 1)], false, true),
+        (Withholding::IfItReasons, vec![(&thought, 1), (&small, 1)], true, true),
+        (Withholding::Everything, vec![(&thought, 1)], true, false),
     ] {
         let mut relay = relay_of(Api::Chat, true).holding(hold);
         let mut upstream = relay.begin(Engine::Vllm, Framing::Sse, None, false);

@@ -39,7 +39,12 @@ fn translation(from: &str, to: &str) -> Box<dyn ReplyTranslator> {
 }
 
 /// What the client at `to` gets from one engine after another, each with the API that it speaks.
-fn relayed(to: &str, hold: Hold, attempts: &[(&str, &[u8])], size: usize) -> (Vec<u8>, Relay) {
+fn relayed(
+    to: &str,
+    hold: Withholding,
+    attempts: &[(&str, &[u8])],
+    size: usize,
+) -> (Vec<u8>, Relay) {
     let (mut relay, mut all) = (relay_of(Api::at(to).unwrap(), true).holding(hold), Vec::new());
     for (from, stream) in attempts {
         if relay.is_started() && !relay.is_holding() && relay.resumable_text().is_none() {
@@ -72,7 +77,7 @@ fn comparable(mut turn: Turn) -> Turn {
 fn from_chat(to: &str, deltas: &[Value], finish: &str) -> Vec<u8> {
     let chunks = deltas.iter().map(|delta| chunk("a", delta.clone(), None));
     let stream = String::from_iter(chunks.chain([chunk("a", json!({}), Some(finish))]));
-    relayed(to, Hold::Nothing, &[(CHAT, stream.as_bytes())], 7).0
+    relayed(to, Withholding::Nothing, &[(CHAT, stream.as_bytes())], 7).0
 }
 
 fn call(index: Option<u32>, id: Option<&str>, name: Option<&str>, arguments: &str) -> Value {
@@ -98,7 +103,7 @@ fn output_after_a_finish_reason_is_kept() {
         + &chunk("a", call(Some(1), Some("b"), Some("g"), "{}"), Some("tool_calls"))
         + &chunk("a", json!({"content": "So."}), None);
     for to in ["/v1/messages", "/v1/responses"] {
-        let turn = read(to, &relayed(to, Hold::Nothing, &[(CHAT, stream.as_bytes())], 7).0);
+        let turn = read(to, &relayed(to, Withholding::Nothing, &[(CHAT, stream.as_bytes())], 7).0);
         assert_eq!((turn.calls.len(), &*turn.text, turn.error), (2, "So.", None));
     }
 }
@@ -115,7 +120,7 @@ fn usage_that_the_engine_leaves_out_is_estimated_for_an_agent_and_not_booked() {
     let stream = chunk("a", json!({"content": "word".repeat(7)}), None)
         + &chunk("a", json!({}), Some("stop"));
     for to in ["/v1/messages", "/v1/responses"] {
-        let (all, relay) = relayed(to, Hold::Nothing, &[(CHAT, stream.as_bytes())], 7);
+        let (all, relay) = relayed(to, Withholding::Nothing, &[(CHAT, stream.as_bytes())], 7);
         let all = String::from_utf8(all).unwrap();
         assert!(
             all.contains(r#""input_tokens":100"#) && all.contains(r#""output_tokens":7"#),
@@ -129,7 +134,7 @@ fn usage_that_the_engine_leaves_out_is_estimated_for_an_agent_and_not_booked() {
 fn every_stream_says_the_same_in_every_api() {
     for (from, to) in PATHS.into_iter().flat_map(|from| PATHS.map(|to| (from, to))) {
         for stream in streams(from) {
-            let (out, relay) = relayed(to, Hold::Nothing, &[(from, &stream)], usize::MAX);
+            let (out, relay) = relayed(to, Withholding::Nothing, &[(from, &stream)], usize::MAX);
             assert_eq!(comparable(read(to, &out)), comparable(read(from, &stream)), "{from} {to}");
             let mut untouched = relay_of(Api::at(from).unwrap(), false);
             feed(&mut untouched, &stream, usize::MAX, false).1.unwrap();
@@ -150,7 +155,7 @@ proptest! {
         let streams = streams(from);
         let stream = &streams[pick % streams.len()];
         let attempt = (from, &stream[..cut % (stream.len() + 1)]);
-        let (turn, whole) = (read(to, &relayed(to, Hold::Nothing, &[attempt], size).0), read(from, stream));
+        let (turn, whole) = (read(to, &relayed(to, Withholding::Nothing, &[attempt], size).0), read(from, stream));
         match turn.error {
             None => prop_assert_eq!(comparable(turn), comparable(whole)),
             Some(_) => prop_assert!(
@@ -173,7 +178,7 @@ proptest! {
             streams.swap_remove(pick % streams.len())
         });
         let attempts = [(first_api, &first[..cut % first.len()]), (second_api, &second[..])];
-        let turn = comparable(read(to, &relayed(to, Hold::AllButReasoning, &attempts, 99).0));
+        let turn = comparable(read(to, &relayed(to, Withholding::AllButReasoning, &attempts, 99).0));
         let wholes = [read(first_api, &first), read(second_api, &second)].map(comparable);
         let is_served = |it: &Turn| {
             (&it.text, &it.calls) == (&turn.text, &turn.calls) && turn.reasoning.ends_with(&it.reasoning)
@@ -297,7 +302,7 @@ fn a_whole_reply_keeps_its_parts_its_stop_reason_and_its_counts() {
 #[test]
 fn a_cached_count_that_the_engine_did_not_give_is_not_learned_as_zero() {
     let stream = recordings::body("vllm/chat-sse-include-usage-default-flags");
-    let (out, relay) = relayed(RESPONSES, Hold::Nothing, &[(CHAT, &stream)], 50);
+    let (out, relay) = relayed(RESPONSES, Withholding::Nothing, &[(CHAT, &stream)], 50);
     let usage = events(&out).pop().unwrap()["response"]["usage"].take();
     assert_eq!(usage["input_tokens_details"]["cached_tokens"], 0);
     assert!(relay.usage.cached_tokens.is_none() && relay.usage.prompt_tokens.is_some());
@@ -305,7 +310,7 @@ fn a_cached_count_that_the_engine_did_not_give_is_not_learned_as_zero() {
 
 #[test]
 fn a_second_engines_own_fields_and_signature_survive_a_seam() {
-    let mut relay = relay_of(Api::Chat, true).holding(Hold::IfItReasons);
+    let mut relay = relay_of(Api::Chat, true).holding(Withholding::IfItReasons);
     feed(&mut relay, chunk("a", json!({"reasoning": "So"}), None).as_bytes(), 9, false)
         .1
         .unwrap_err();
@@ -320,7 +325,7 @@ fn a_second_engines_own_fields_and_signature_survive_a_seam() {
 
     let stream = streams(MESSAGES).remove(4);
     let at = memchr::memmem::find(&stream, b"signature_delta").unwrap();
-    let mut relay = relay_of(Api::Messages, true).holding(Hold::AllButReasoning);
+    let mut relay = relay_of(Api::Messages, true).holding(Withholding::AllButReasoning);
     feed(&mut relay, &stream[..at], 99, false).1.unwrap_err();
     let signature = |stream: &[u8]| {
         events(stream).iter().find_map(|it| it["delta"]["signature"].as_str().map(String::from))

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::world::{Ask, Habit, Nature, Shape, World};
 use super::*;
-use crate::routing::Condition;
+use crate::routing::Fitness;
 
 const SHAPES: [Shape; 2] = [Shape::Json, Shape::Chat];
 
@@ -226,7 +226,7 @@ fn a_trial_of_a_hung_engine_holds_a_request_for_seconds() {
         hung.blame_silence("silent".into(), world.now());
         let (attempts, patience) = (world.attempts[0], Millis::seconds(10.0));
         assert_eq!(lost(&mut world, 0..300, |id| Ask { patience, ..Ask::new(id, shape) }), 0);
-        assert!(world.attempts[0] > attempts && world.condition(0) == Condition::Hung);
+        assert!(world.attempts[0] > attempts && world.condition(0) == Fitness::Hung);
     }
 }
 

@@ -20,7 +20,7 @@ use http::request::Parts;
 use serde_json::{Value, json};
 
 use super::{Fact, Flow, Head, HttpExchange, Payload, Write};
-use crate::access::{self, Decision, Pass};
+use crate::access::{self, GateDecision, Pass};
 use crate::api::{Api, Problem};
 use crate::clients::{Limits, Meter, Ownership};
 use crate::config::{Address, BackendSpec, Settings};
@@ -279,8 +279,8 @@ impl Call<'_> {
 
 fn pass(settings: &Settings, head: &Parts) -> Result<Pass, Problem> {
     match access::check(settings, head, &access::tests::variables(head), head.uri.path(), false) {
-        (Decision::Serve, pass) => Ok(pass),
-        (Decision::Refuse(problem), _) => Err(problem),
+        (GateDecision::Serve, pass) => Ok(pass),
+        (GateDecision::Refuse(problem), _) => Err(problem),
         (other, _) => panic!("{other:?}"),
     }
 }

@@ -4,10 +4,10 @@ use super::{PeerLoad, Rates};
 use crate::model::{Instant, Millis, Tokens, Work};
 use crate::routing::Request;
 
-/// Interactive clients count as being about for this long after their last request. A judgement:
-/// longer than most pauses in a chat.
-const COMPANY_LASTS: Millis = Millis::seconds(120.0);
-/// Waiting batch work gets one request in after this many others. A judgement.
+/// Interactive clients count as being about for this long after their last request. Longer than
+/// most pauses in a chat.
+const SHARED_FOR: Millis = Millis::seconds(120.0);
+/// Waiting batch work gets one request in after this many others.
 const MOST_PASSING: u32 = 19;
 /// What the first chat may find of batch prompts that were sent before it.
 const MOST_HIDDEN_ALONE: Millis = Millis::seconds(1.0);
@@ -55,8 +55,8 @@ impl BatchLoad {
         self.tick(now);
     }
 
-    pub(super) fn has_company(&self, now: Instant) -> bool {
-        self.interactive > 0 || now - self.interactive_at < COMPANY_LASTS
+    pub(super) fn is_shared(&self, now: Instant) -> bool {
+        self.interactive > 0 || now - self.interactive_at < SHARED_FOR
     }
 
     /// Whether batch work goes first here for once, so that it is never starved for good.
@@ -79,7 +79,7 @@ impl BatchLoad {
     ) {
         let steps = rates.decode * Tokens(load_factor * (work / PROMPT_TOKENS_IN_A_STEP));
         self.hidden_until = self.hidden_until.max(now) + rates.prefill * work + steps;
-        if !self.has_company(now) {
+        if !self.is_shared(now) {
             // Nothing waits for it then, so it could run far ahead.
             self.hidden_until = self.hidden_until.min(now + MOST_HIDDEN_ALONE);
         }

@@ -5,13 +5,13 @@
 
 use crate::model::{Instant, Millis};
 
-/// A guess that nothing confirms is dropped, in case the engine was given more slots. A judgement.
+/// A guess that nothing confirms is dropped, in case the engine was given more slots.
 const GUESS_LASTS: Millis = Millis::seconds(60.0);
 /// What an engine of unknown size gets at once. It is vLLM's usual `--max-num-seqs`.
 const SLOTS_ON_TRUST: usize = 256;
 /// An engine must stop at the same count this many times in a row. Tuned in virtual time.
 const SIGHTINGS_UNTIL_BELIEVED: u32 = 3;
-/// Beyond a guess go one request, and one more for this many slots. A judgement.
+/// Beyond a guess go one request, and one more for this many slots.
 const SLOTS_PER_EXTRA_REQUEST: usize = 16;
 
 #[derive(Default)]

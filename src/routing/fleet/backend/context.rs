@@ -9,21 +9,21 @@
 use crate::model::{Pace, Tokens};
 use crate::routing::mean::Mean;
 
-/// Until something is learned. Judgements: GPUs have been measured at 18,000 to 26,000 in prefill,
-/// where models with sliding windows are far above, and at 88,000 to 289,000 in decode.
+/// Until something is learned. GPUs have been measured at 18,000 to 26,000 in prefill, where models
+/// with sliding windows are far above, and at 88,000 to 289,000 in decode.
 const PREFILL_GUESS: Tokens = Tokens(40_000.0);
 const DECODE_GUESS: Tokens = Tokens(160_000.0);
-/// A judgement: below a CPU's, and beyond any context.
+/// Below a CPU's, and beyond any context.
 const LEAST_DOUBLING: Tokens = Tokens(500.0);
 const MOST_DOUBLING: Tokens = Tokens(2e6);
 /// A sequence slows decoding by itself, as much as this much more context would. Tuned in
 /// virtual time.
 const CONTEXT_PER_SEQUENCE: Tokens = Tokens(1000.0);
-/// The samples that the fit looks back on and needs, and what the guess counts for. Judgements.
+/// The samples that the fit looks back on and needs, and what the guess counts for.
 const MEMORY: u32 = 512;
 const FEWEST_SAMPLES: u32 = 3;
 const EVIDENCE_OF_GUESS: f64 = 0.3;
-/// In logarithms. A sample that is further off shows a throttle or a cache miss. A judgement.
+/// In logarithms. A sample that is further off shows a throttle or a cache miss.
 const LARGEST_ERROR: f64 = 0.8;
 
 /// The contexts at which a token takes twice as long.

@@ -1,11 +1,10 @@
 //! What a backend is told about the attempts that failed on it. Whose fault each was is decided in
 //! `exchange`.
 
-use super::{Backend, Condition};
+use super::{Backend, Fitness};
 use crate::model::{Instant, Millis};
 
 /// A backend that produced tokens this recently is not hung, whatever one request found.
-/// A judgement.
 const JUST_PROGRESSED: Millis = Millis::seconds(1.0);
 
 impl Backend {
@@ -35,13 +34,7 @@ impl Backend {
     }
 
     /// The failure at `failed_at` was its fault. `max_fails` in a row take it out.
-    pub(crate) fn blame(
-        &self,
-        condition: Condition,
-        cause: &str,
-        failed_at: Instant,
-        now: Instant,
-    ) {
+    pub(crate) fn blame(&self, condition: Fitness, cause: &str, failed_at: Instant, now: Instant) {
         let mut state = self.lock();
         let max_fails = state.spec().max_fails;
         let Some(in_a_row) = state.health.record.blame(failed_at) else { return };
@@ -58,7 +51,7 @@ impl Backend {
     pub(crate) fn blame_silence(&self, cause: String, now: Instant) {
         let mut state = self.lock();
         if now - state.health.progress_at() > JUST_PROGRESSED {
-            state.take_out(Condition::Hung, cause, now);
+            state.take_out(Fitness::Hung, cause, now);
         }
     }
 

@@ -29,7 +29,7 @@ pub(crate) struct Findings {
 
 /// What a served request shows.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Evidence {
+pub(crate) struct Shown {
     /// It was refused without these.
     pub(crate) helped: Needs,
     /// Those that their refusal named.
@@ -51,14 +51,14 @@ impl Findings {
     }
 
     /// Most requests show nothing new, and need take no lock.
-    pub(crate) fn are_changed_by(&self, evidence: Evidence) -> bool {
+    pub(crate) fn are_changed_by(&self, evidence: Shown) -> bool {
         let settled = self.done_without.except(self.suspected);
         !evidence.helped.and(evidence.done_without.except(settled)).is_empty()
     }
 
     /// Returns the needs that are news.
-    pub(crate) fn learn(&mut self, evidence: Evidence, now: Instant) -> Needs {
-        let Evidence { helped, is_firm, done_without } = evidence;
+    pub(crate) fn learn(&mut self, evidence: Shown, now: Instant) -> Needs {
+        let Shown { helped, is_firm, done_without } = evidence;
         if !helped.except(self.suspected).is_empty() {
             self.suspected_at = Some(now);
         }

@@ -1,9 +1,9 @@
 //! Whether a backend should get new work, and why not. One that is only busy is healthy.
 //!
-//! The constants are judgements, checked by the tests with faults.
+//! The constants are checked by the tests with faults.
 
 use super::losses::Losses;
-use super::record::Record;
+use super::record::TrackRecord;
 use crate::engines::Probe;
 use crate::model::{Instant, Millis};
 
@@ -22,7 +22,7 @@ const FIRST_WARM_UP_LIMIT: usize = 4;
 
 /// From best to worst: with nothing better, the first is tried.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Condition {
+pub(crate) enum Fitness {
     #[default]
     Up,
     Full,
@@ -35,7 +35,7 @@ pub(crate) enum Condition {
     Dead,
 }
 
-impl Condition {
+impl Fitness {
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Up => "up",
@@ -66,12 +66,12 @@ impl Condition {
 }
 
 pub(crate) struct Health {
-    probed: Condition,
+    probed: Fitness,
     probe_reason: String,
     slow_probes: u32,
     /// What requests showed and a probe cannot: only a request that works clears it.
     outage: Option<Outage>,
-    pub(super) record: Record,
+    pub(super) record: TrackRecord,
     pub(super) losses: Losses,
     full_until: Instant,
     progress_at: Instant,
@@ -79,7 +79,7 @@ pub(crate) struct Health {
 }
 
 struct Outage {
-    condition: Condition,
+    condition: Fitness,
     reason: String,
     rest: Millis,
     trial_at: Instant,
@@ -91,11 +91,11 @@ struct Outage {
 impl Default for Health {
     fn default() -> Self {
         Self {
-            probed: Condition::Starting,
+            probed: Fitness::Starting,
             probe_reason: "not probed yet".into(),
             slow_probes: 0,
             outage: None,
-            record: Record::default(),
+            record: TrackRecord::default(),
             losses: Losses::default(),
             full_until: Instant::LONG_AGO,
             progress_at: Instant::LONG_AGO,
@@ -105,10 +105,10 @@ impl Default for Health {
 }
 
 impl Health {
-    pub(crate) fn condition(&self, now: Instant) -> Condition {
+    pub(crate) fn condition(&self, now: Instant) -> Fitness {
         match &self.outage {
             Some(outage) => self.probed.max(outage.condition),
-            None if now < self.full_until => self.probed.max(Condition::Full),
+            None if now < self.full_until => self.probed.max(Fitness::Full),
             None => self.probed,
         }
     }
@@ -136,9 +136,9 @@ impl Health {
 
     pub(crate) fn reason(&self, now: Instant) -> &str {
         match (self.condition(now), &self.outage) {
-            (Condition::Up, _) if self.losses.stand_out(0.0, now) => "it loses replies",
-            (Condition::Up, _) => "",
-            (Condition::Full, _) => "it answered 429 or 503",
+            (Fitness::Up, _) if self.losses.stand_out(0.0, now) => "it loses replies",
+            (Fitness::Up, _) => "",
+            (Fitness::Full, _) => "it answered 429 or 503",
             (condition, Some(outage)) if condition == outage.condition => &outage.reason,
             _ => &self.probe_reason,
         }
@@ -146,7 +146,7 @@ impl Health {
 
     /// Whether a backend that is out has rested, so that one request may test it.
     pub(crate) fn is_due_a_trial(&self, now: Instant) -> bool {
-        self.probed == Condition::Up && self.outage.as_ref().is_some_and(|s| now >= s.trial_at)
+        self.probed == Fitness::Up && self.outage.as_ref().is_some_and(|s| now >= s.trial_at)
     }
 
     /// A backend that joins or returns takes four requests at once, and one more for each that works.
@@ -164,24 +164,24 @@ impl Health {
         self.slow_probes =
             if probe == Probe::Slow { self.slow_probes.saturating_add(1) } else { 0 };
         (self.probed, self.probe_reason) = match probe {
-            Probe::Up => (Condition::Up, String::new()),
-            Probe::Loading => (Condition::Loading, "it is loading its model".into()),
-            Probe::Down(reason) => (Condition::Dead, reason),
-            Probe::Misconfigured(reason) => (Condition::Misconfigured, reason),
+            Probe::Up => (Fitness::Up, String::new()),
+            Probe::Loading => (Fitness::Loading, "it is loading its model".into()),
+            Probe::Down(reason) => (Fitness::Dead, reason),
+            Probe::Misconfigured(reason) => (Fitness::Misconfigured, reason),
             Probe::Slow
                 if self.slow_probes >= SLOW_PROBES_UNTIL_OUT
                     && now - self.progress_at > PROGRESS_COUNTS_FOR =>
             {
-                (Condition::Unresponsive, "it answers neither probes nor requests".into())
+                (Fitness::Unresponsive, "it answers neither probes nor requests".into())
             }
             Probe::Slow => return false,
         };
-        let restarted = self.probed == Condition::Up && before >= Condition::Loading;
+        let restarted = self.probed == Fitness::Up && before >= Fitness::Loading;
         if restarted {
             (self.outage, self.losses) = (None, Losses::default());
             self.record.clear(now);
         }
-        if self.probed == Condition::Up && before != Condition::Up {
+        if self.probed == Fitness::Up && before != Fitness::Up {
             self.warming = Some((now, FIRST_WARM_UP_LIMIT));
         }
         restarted
@@ -196,10 +196,10 @@ impl Health {
     /// Tokens arrived.
     pub(crate) fn progressed(&mut self, now: Instant) {
         self.progress_at = now;
-        if self.probed == Condition::Unresponsive {
-            self.probed = Condition::Up;
+        if self.probed == Fitness::Unresponsive {
+            self.probed = Fitness::Up;
         }
-        if self.outage.as_ref().is_some_and(|s| s.condition == Condition::Hung) {
+        if self.outage.as_ref().is_some_and(|s| s.condition == Fitness::Hung) {
             self.end_outage(now);
         }
     }
@@ -219,7 +219,7 @@ impl Health {
     }
 
     pub(crate) fn unreachable(&mut self, reason: &str) {
-        (self.probed, self.probe_reason) = (Condition::Dead, reason.into());
+        (self.probed, self.probe_reason) = (Fitness::Dead, reason.into());
     }
 
     pub(crate) fn refused(&mut self, now: Instant) {
@@ -228,7 +228,7 @@ impl Health {
 
     pub(crate) fn take_out(
         &mut self,
-        condition: Condition,
+        condition: Fitness,
         reason: String,
         longest_rest: Millis,
         now: Instant,
@@ -253,14 +253,14 @@ impl Health {
     }
 
     /// Takes over an earlier process's finding, until the next probe or trial.
-    pub(crate) fn inherit(&mut self, condition: Condition, reason: String, now: Instant) {
-        if self.probed != Condition::Starting {
+    pub(crate) fn inherit(&mut self, condition: Fitness, reason: String, now: Instant) {
+        if self.probed != Fitness::Starting {
             return;
         }
         match condition {
-            Condition::Up | Condition::Full => self.probed = Condition::Up,
-            Condition::Failing | Condition::Hung => {
-                self.probed = Condition::Up;
+            Fitness::Up | Fitness::Full => self.probed = Fitness::Up,
+            Fitness::Failing | Fitness::Hung => {
+                self.probed = Fitness::Up;
                 self.take_out(condition, reason, FIRST_REST, now);
             }
             _ => (self.probed, self.probe_reason) = (condition, reason),

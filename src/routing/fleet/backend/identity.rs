@@ -6,12 +6,12 @@
 use super::Member;
 use crate::config::Target;
 
-pub(crate) struct Identity {
+pub(crate) struct BackendIdentity {
     pub(crate) id: String,
     pub(crate) address: String,
 }
 
-impl Identity {
+impl BackendIdentity {
     pub(crate) fn of(member: &Member) -> Self {
         let address = &member.spec.address;
         let target = match &address.target {
@@ -31,7 +31,7 @@ impl Identity {
 }
 
 /// For each of `now`, its place in `before`. No place is given twice.
-pub(crate) fn pair(now: &[Identity], before: &[Identity]) -> Vec<Option<usize>> {
+pub(crate) fn pair(now: &[BackendIdentity], before: &[BackendIdentity]) -> Vec<Option<usize>> {
     let (mut places, mut taken) = (vec![None; now.len()], vec![false; before.len()]);
     for any_id in [false, true] {
         for (new, place) in now.iter().zip(&mut places).filter(|(_, place)| place.is_none()) {

@@ -15,10 +15,9 @@ use crate::routing::Request;
 
 /// Fewer waiting requests than this are a passing moment, not a queue. Tuned in virtual time.
 const SHORTEST_QUEUE: usize = 3;
-/// Among more requests than this, one is about to end whatever their ages. A judgement.
+/// Among more requests than this, one is about to end whatever their ages.
 const MOST_TIMED_ONE_BY_ONE: usize = 8;
 /// A reply that has outlived its forecast is taken to have this share of it still to go.
-/// A judgement.
 const SHARE_LEFT_WHEN_LATE: f64 = 0.3;
 
 /// One request on a backend.

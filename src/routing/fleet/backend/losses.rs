@@ -4,7 +4,7 @@
 //! says whose fault that was. And a backend that loses every second reply never fails several in a
 //! row. So backends are compared by this share, which bad requests raise on all of them alike.
 //!
-//! The constants are judgements, checked by the tests with faults.
+//! The constants are checked by the tests with faults.
 
 use crate::model::{Instant, Millis};
 

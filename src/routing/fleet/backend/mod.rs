@@ -27,8 +27,8 @@ use std::sync::Arc;
 use parking_lot::{Mutex, MutexGuard};
 
 pub(crate) use self::context::ContextCost;
-pub(crate) use self::findings::{Evidence, Findings};
-pub(crate) use self::health::Condition;
+pub(crate) use self::findings::{Findings, Shown};
+pub(crate) use self::health::Fitness;
 pub(crate) use self::load::InFlight;
 pub(crate) use self::model::{ModelState, SharedModel};
 pub(crate) use self::peers::PeerLoad;
@@ -164,8 +164,8 @@ impl Backend {
     }
 
     /// Its number in the fleet, which a later backend may get once it has left.
-    pub(crate) fn slot(&self) -> usize {
-        self.cache.slot()
+    pub(crate) fn number(&self) -> usize {
+        self.cache.number()
     }
 
     /// `None` while the size of its cache is not known.
@@ -185,7 +185,7 @@ impl Backend {
         self.lock().engine()
     }
 
-    pub(crate) fn condition(&self, now: Instant) -> Condition {
+    pub(crate) fn condition(&self, now: Instant) -> Fitness {
         self.lock().health.condition(now)
     }
 

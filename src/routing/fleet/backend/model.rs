@@ -11,7 +11,7 @@ use crate::config::Settings;
 use crate::model::{Instant, Millis};
 use crate::routing::mean::Mean;
 
-/// Until a load was timed. A judgement: a few gigabytes from a local disk.
+/// Until a load was timed. A few gigabytes from a local disk.
 const COLD_LOAD_GUESS: Millis = Millis::seconds(5.0);
 
 /// Locked after its backend, if both are needed. Requests in flight keep it alive.

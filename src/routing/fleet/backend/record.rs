@@ -1,4 +1,4 @@
-//! How a backend has done since it last served a request. The constants are judgements.
+//! How a backend has done since it last served a request.
 
 use crate::model::{Instant, Millis};
 
@@ -8,7 +8,7 @@ const VARIED_REQUESTS: usize = 3;
 /// A failure may be a death, so for this long after one the backend is probed often.
 const IN_DOUBT_FOR: Millis = Millis::seconds(1.0);
 
-pub(crate) struct Record {
+pub(crate) struct TrackRecord {
     since: Instant,
     /// Failures that were shown to be its fault.
     blamed: u32,
@@ -17,14 +17,14 @@ pub(crate) struct Record {
     failed_at: Instant,
 }
 
-impl Default for Record {
+impl Default for TrackRecord {
     fn default() -> Self {
         let long_ago = Instant::LONG_AGO;
         Self { since: long_ago, blamed: 0, failed: Vec::new(), failed_at: long_ago }
     }
 }
 
-impl Record {
+impl TrackRecord {
     pub(super) fn clear(&mut self, now: Instant) {
         (self.since, self.blamed) = (now, 0);
         self.failed.clear();

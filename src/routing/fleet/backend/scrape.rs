@@ -5,16 +5,16 @@ use crate::config::Settings;
 use crate::engines::Gauges;
 use crate::model::{Instant, Millis};
 
-/// A reading counts for this many scrape intervals and then [`SLOW_SCRAPE`]. A judgement.
+/// A reading counts for this many scrape intervals and then [`SLOW_SCRAPE`].
 const INTERVALS_FRESH: f64 = 3.0;
 const SLOW_SCRAPE: Millis = Millis::seconds(2.0);
-/// The weights of earlier scrapes and of the newest in the hit rate. A judgement.
+/// The weights of earlier scrapes and of the newest in the hit rate.
 const HIT_RATE_BLEND: (f64, f64) = (0.8, 0.2);
 /// A process's start time is derived from the uptime, and so wobbles by a second or so.
 const START_TIME_WOBBLE_SECONDS: f64 = 2.0;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Scrape {
+pub(crate) struct LastScrape {
     pub(crate) gauges: Gauges,
     pub(crate) at: Instant,
     /// Over recent scrapes, not the engine's lifetime.
@@ -24,7 +24,7 @@ pub(crate) struct Scrape {
     ours: usize,
 }
 
-impl Scrape {
+impl LastScrape {
     pub(super) fn after(before: Option<&Self>, gauges: Gauges, load: &Load, now: Instant) -> Self {
         let there = gauges.running.unwrap_or(0.0) + gauges.waiting.unwrap_or(0.0);
         // Gauges lag, so requests that ended since the last scrape may still be in them.
@@ -55,7 +55,7 @@ fn gain(now: Option<f64>, then: Option<f64>) -> Option<f64> {
     Some(now? - then.unwrap_or(0.0))
 }
 
-fn hit_rate(before: Option<&Scrape>, gauges: &Gauges) -> f64 {
+fn hit_rate(before: Option<&LastScrape>, gauges: &Gauges) -> f64 {
     let then = before.map(|scrape| scrape.gauges).unwrap_or_default();
     let last_rate = before.map(|scrape| scrape.hit_rate);
     let queries = gain(gauges.prefix_queries, then.prefix_queries).unwrap_or(0.0);

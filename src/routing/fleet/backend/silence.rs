@@ -5,7 +5,7 @@
 
 use crate::model::Instant;
 
-/// One late request may just be long. A judgement.
+/// One late request may just be long.
 const UNANSWERED_WHEN_SILENT: u32 = 4;
 
 pub(crate) struct Silence {

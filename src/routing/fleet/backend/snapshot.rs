@@ -2,7 +2,7 @@
 
 use super::capacity::Slots;
 use super::context::ContextCost;
-use super::health::Condition;
+use super::health::Fitness;
 use super::losses::Losses;
 use super::model::ModelState;
 use super::predictors::{Coefficients, fast_share};
@@ -17,7 +17,7 @@ use crate::model::{Instant, Millis, Pace, Tokens};
 pub(crate) struct Snapshot {
     pub(crate) setup: Setup,
     pub(crate) needs: Needs,
-    pub(crate) condition: Condition,
+    pub(crate) condition: Fitness,
     /// It is out, idle, and has rested long enough for one request to test it.
     pub(crate) due_a_trial: bool,
     /// It has just joined or returned, and has as many requests as it is trusted with.
@@ -25,7 +25,7 @@ pub(crate) struct Snapshot {
     /// It leaves requests unanswered that are due.
     pub(crate) is_silent: bool,
     pub(crate) losses: Losses,
-    pub(crate) speed: Speed,
+    pub(crate) speed: LearnedSpeed,
     pub(crate) load: LoadNow,
     pub(crate) batch: BatchNow,
     /// From a fresh scrape; all zero or `None` without one.
@@ -52,7 +52,7 @@ pub(crate) struct Setup {
 
 /// What was learned about the model there.
 #[derive(Clone, Copy)]
-pub(crate) struct Speed {
+pub(crate) struct LearnedSpeed {
     pub(crate) rates: Rates,
     pub(crate) context_cost: ContextCost,
     /// False while `rates` are only assumed.
@@ -94,7 +94,7 @@ pub(crate) struct LoadNow {
 pub(crate) struct BatchNow {
     pub(crate) requests: usize,
     /// It has interactive work, or has had some lately.
-    pub(crate) has_company: bool,
+    pub(crate) is_shared: bool,
     pub(crate) is_owed: bool,
     /// The prefill work of streams that have no first token yet.
     pub(crate) unstarted: Tokens,
@@ -114,7 +114,7 @@ pub(crate) struct Reported {
     pub(crate) hit_rate: f64,
 }
 
-impl Speed {
+impl LearnedSpeed {
     /// For `new` prompt tokens on top of `cached` ones.
     pub(crate) fn prefill_time(&self, new: Tokens, cached: Tokens) -> Millis {
         self.rates.prefill * self.context_cost.prefill_work(new.max(Tokens::ZERO), cached)
@@ -157,7 +157,7 @@ impl Snapshot {
             at_warm_up_limit: backend.health.is_at_warm_up_limit(load.requests(), now),
             is_silent: load.silence.since(now).is_some(),
             losses: backend.health.losses,
-            speed: Speed {
+            speed: LearnedSpeed {
                 rates,
                 context_cost,
                 measured: model.learner.samples() > 0,
@@ -188,7 +188,7 @@ impl Snapshot {
             },
             batch: BatchNow {
                 requests: load.batch.requests(),
-                has_company: load.batch.has_company(now),
+                is_shared: load.batch.is_shared(now),
                 is_owed: load.batch.is_owed(),
                 unstarted: load.unstarted(),
                 since_no_queue: load.prefill.left_since_no_queue(rates.prefill, now),

@@ -26,7 +26,7 @@ const PREFILL_LEEWAY: f64 = 1.25;
 const FADE_HALF_LIFE: Millis = Millis::seconds(20.0);
 /// After [`Learner::distrust`], the past counts as this many samples.
 const SAMPLES_WHEN_DISTRUSTED: u64 = 2;
-/// The bounds of the three rates. A judgement: beyond the fastest GPU and the slowest CPU.
+/// The bounds of the three rates. Beyond the fastest GPU and the slowest CPU.
 const FLOORS: [f64; 3] = [0.1, 0.001, 0.05];
 const CEILINGS: [f64; 3] = [2_000.0, 500.0, 10_000.0];
 

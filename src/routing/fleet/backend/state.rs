@@ -6,29 +6,29 @@ use std::sync::Arc;
 use super::Member;
 use super::capacity::{SlotGuess, Slots};
 use super::findings::Findings;
-use super::health::{Condition, Health};
+use super::health::{Fitness, Health};
 use super::load::Load;
 use super::model::{ModelState, SharedModel};
-use super::scrape::Scrape;
+use super::scrape::LastScrape;
 use crate::config::{BackendSpec, Settings};
 use crate::engines::{Engine, Facts, Gauges};
 use crate::model::{Instant, Millis, Tokens, Totals, Window};
 
-/// Requests must be at least this overdue before their backend is called hung. A judgement.
+/// Requests must be at least this overdue before their backend is called hung.
 const HUNG_AFTER: Millis = Millis::seconds(10.0);
-/// Above this use of KV memory, a request that waits in the engine may be waiting for memory
-/// and not for a slot. A judgement.
+/// Above this use of KV memory, a request that waits in the engine may be waiting for memory and
+/// not for a slot.
 const MEMORY_NEARLY_FULL: f64 = 0.9;
 /// Above this share of time in prefill, it may be waiting for that. Tuned in virtual time.
 const MOSTLY_PREFILL: f64 = 0.6;
-/// For how long the count of running requests in a scrape proves that the engine runs as many.
-/// A judgement: a few scrapes.
+/// For how long the count of running requests in a scrape proves that the engine runs as many. A
+/// few scrapes.
 const RUNNING_COUNT_LASTS: Millis = Millis::seconds(5.0);
 
 pub(crate) struct BackendState {
     member: Arc<Member>,
     facts: Option<Arc<Facts>>,
-    scrape: Option<Scrape>,
+    scrape: Option<LastScrape>,
     models: BTreeMap<Arc<str>, SharedModel>,
     pub(in crate::routing) health: Health,
     pub(in crate::routing) load: Load,
@@ -138,11 +138,11 @@ impl BackendState {
         self.models.retain(|name, _| is_served(name));
     }
 
-    pub(crate) fn scrape(&self) -> Option<&Scrape> {
+    pub(crate) fn scrape(&self) -> Option<&LastScrape> {
         self.scrape.as_ref()
     }
 
-    pub(crate) fn fresh_scrape(&self, settings: &Settings, now: Instant) -> Option<&Scrape> {
+    pub(crate) fn fresh_scrape(&self, settings: &Settings, now: Instant) -> Option<&LastScrape> {
         self.scrape.as_ref().filter(|scrape| scrape.is_fresh(settings, now))
     }
 
@@ -174,7 +174,7 @@ impl BackendState {
 
     /// Returns whether the engine has restarted.
     pub(crate) fn scraped(&mut self, gauges: Gauges, now: Instant) -> bool {
-        let scrape = Scrape::after(self.scrape.as_ref(), gauges, &self.load, now);
+        let scrape = LastScrape::after(self.scrape.as_ref(), gauges, &self.load, now);
         let (running, waiting) = (gauges.running.unwrap_or(0.0), gauges.waiting.unwrap_or(0.0));
         self.slot_guess.saw_running(running as usize);
         if waiting >= 1.0
@@ -205,7 +205,7 @@ impl BackendState {
         if overdue > HUNG_AFTER.max(2.0 * allowed) && self.health.condition(now).can_serve() {
             let seconds = overdue.as_seconds();
             let reason = format!("its requests are {seconds:.0} s overdue and none progresses");
-            self.take_out(Condition::Hung, reason, now);
+            self.take_out(Fitness::Hung, reason, now);
         }
         for mut model in self.models.values().map(|model| model.lock()) {
             if model.in_flight == 0 {
@@ -223,7 +223,7 @@ impl BackendState {
         self.load.silence.end();
         if fleet_progress_at > since && self.health.condition(now).can_serve() {
             self.take_out(
-                Condition::Hung,
+                Fitness::Hung,
                 "its clients gave up on it while others served".into(),
                 now,
             );
@@ -238,7 +238,7 @@ impl BackendState {
     }
 
     /// Stops new work until a trial succeeds.
-    pub(crate) fn take_out(&mut self, condition: Condition, reason: String, now: Instant) {
+    pub(crate) fn take_out(&mut self, condition: Fitness, reason: String, now: Instant) {
         let longest_rest = self.spec().fail_timeout.into();
         self.health.take_out(condition, reason, longest_rest, now);
     }

@@ -9,10 +9,10 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::plan::Plan;
 use super::stream::{COLD_LOAD_MEMORY, Timing};
-use super::{Assignment, Context};
+use super::{Assignment, Circumstances};
 use crate::config::SloTarget;
 use crate::model::{ByteCount, Instant, Millis, Pace, Tokens, Usage, Work};
-use crate::routing::cache::{CacheCheck, Caches, Reply, Traffic};
+use crate::routing::cache::{CacheCheck, Caches, CountedReply, Traffic};
 use crate::routing::fleet::backend::{
     BackendState, ModelState, Workload, fast_share, token_feature,
 };
@@ -20,15 +20,14 @@ use crate::routing::history::History;
 use crate::routing::mean::Mean;
 use crate::routing::{PredictionRecord, Replica};
 
-/// Fewer tokens at a stream's end are too few to time. A judgement.
+/// Fewer tokens at a stream's end are too few to time.
 const FEWEST_TIMED_TOKENS: Tokens = Tokens(4.0);
 /// A backend that was measured in this share of the expected time is measured again at once,
 /// with its past distrusted. Tuned in virtual time.
 const SURPRISINGLY_FAST: f64 = 0.7;
-/// A request sent this long before another reached the engine first. A judgement.
+/// A request sent this long before another reached the engine first.
 const SURELY_EARLIER: Millis = Millis(100.0);
 /// When the engine does not say, loading is taken to be at most this share of a cold request.
-/// A judgement.
 const MOST_SPENT_LOADING: f64 = 0.5;
 
 /// Why an attempt ended without a whole reply.
@@ -42,7 +41,7 @@ pub(crate) enum Dropped {
 
 pub(crate) struct Lesson {
     replica: Replica,
-    context: Context,
+    context: Circumstances,
     plan: Plan,
     usage: Usage,
     output: ByteCount,
@@ -129,7 +128,7 @@ impl Assignment {
     }
 
     fn with_cached_count(&self, usage: Usage) -> Usage {
-        let Context { request, pool, .. } = &self.context;
+        let Circumstances { request, pool, .. } = &self.context;
         if request.work != Work::Generate || usage.prompt_tokens.is_none() {
             return usage;
         }
@@ -220,7 +219,7 @@ impl Lesson {
     }
 
     pub(crate) fn learn(self, history: &History) -> CacheCheck {
-        let (Context { request, pool, settings }, plan) = (&self.context, &self.plan);
+        let (Circumstances { request, pool, settings }, plan) = (&self.context, &self.plan);
         if request.work == Work::Opaque {
             return CacheCheck::default();
         }
@@ -261,12 +260,12 @@ impl Lesson {
     }
 
     fn check_cache(&self) -> CacheCheck {
-        let (Context { request, pool, .. }, plan) = (&self.context, &self.plan);
+        let (Circumstances { request, pool, .. }, plan) = (&self.context, &self.plan);
         let Some((tokens, found)) = self.usage.prompt_tokens.zip(self.usage.cached_tokens) else {
             return CacheCheck::default();
         };
         self.replica.backend.cache.correct(
-            &Reply {
+            &CountedReply {
                 prompt: &request.prompt,
                 salt: pool.salt,
                 tokens,
@@ -331,7 +330,7 @@ impl Lesson {
     }
 
     fn learn_from_error(&self, model: &mut ModelState) {
-        let (Context { request, settings, .. }, plan) = (&self.context, &self.plan);
+        let (Circumstances { request, settings, .. }, plan) = (&self.context, &self.plan);
         let elapsed = self.elapsed();
         model.paper.fit(token_feature(request, settings), elapsed, plan.contended, settings);
         model.paper.count(elapsed, plan.contended);

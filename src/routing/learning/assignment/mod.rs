@@ -18,26 +18,23 @@ use crate::routing::cache::Expected;
 use crate::routing::fleet::backend::InFlight;
 use crate::routing::pricing::estimate::{Estimate, Forecast, Question};
 use crate::routing::pricing::strategy::Reason;
-use crate::routing::shares::Charge;
-use crate::routing::{
-    Condition, DecisionRecord, Findings, Inquiry, Member, Pool, Replica, Request,
-};
+use crate::routing::shares::ShareCharge;
+use crate::routing::{DecisionRecord, Findings, Fitness, Inquiry, Member, Pool, Replica, Request};
 
-/// A request that says nothing for this many times its forecast is overdue. A judgement.
+/// A request that says nothing for this many times its forecast is overdue.
 const PATIENCE: f64 = 3.0;
 /// The first forecasts guess at a GPU, and a healthy CPU was measured to take this many times
 /// as long.
 const PATIENCE_WITH_A_GUESS: f64 = 100.0;
-/// A reply is taken to be at most this many times the usual length. A judgement.
+/// A reply is taken to be at most this many times the usual length.
 const LONGEST_REPLY: f64 = 8.0;
 
-/// A request is late, which alone proves nothing, after this many times its forecast and this
-/// much more. Judgements.
+/// A request is late, which alone proves nothing, after this many times its forecast and this much
+/// more.
 const LATE_AFTER_FORECASTS: f64 = 1.5;
 const LATE_MARGIN: Millis = Millis(200.0);
 /// A real request that tests a hung backend goes elsewhere after this many times its forecast and
 /// this much more. Each failed trial adds a share, in case the backend has only become slow.
-/// Judgements.
 const TRIAL_FORECASTS: f64 = 2.0;
 const TRIAL_MARGIN: Millis = Millis(500.0);
 const MORE_FOR_EACH_TRIAL: f64 = 0.25;
@@ -45,13 +42,13 @@ const LONGEST_TRIAL: Millis = Millis::seconds(30.0);
 
 pub(crate) struct Assignment {
     pub(crate) backend: AssignedBackend,
-    context: Context,
+    context: Circumstances,
     plan: Plan,
     stream: StreamProgress,
     late_at: Instant,
     client_slow: bool,
     /// Towards its client's share, if it waited.
-    charge: Option<Charge>,
+    charge: Option<ShareCharge>,
     counted: Counted,
 }
 
@@ -80,7 +77,7 @@ pub(crate) struct AssignedBackend {
     pub(crate) decision: Option<Arc<DecisionRecord>>,
 }
 
-struct Context {
+struct Circumstances {
     request: Arc<Request>,
     pool: Arc<Pool>,
     settings: Arc<Settings>,
@@ -153,7 +150,7 @@ impl Assignment {
         let first_sign =
             if request.shows_first_token() { forecast.first_token } else { forecast.total() };
         let late_at = now + LATE_AFTER_FORECASTS * first_sign + LATE_MARGIN;
-        let is_trial = has_prompt && condition == Condition::Hung && order.has_alternative;
+        let is_trial = has_prompt && condition == Fitness::Hung && order.has_alternative;
         (plan.load_factor, plan.prefill_until) =
             (backend.load.factor(plan.context_cost), backend.load.prefill.sent());
         if request.is_batch() && !request.shows_first_token() {
@@ -172,7 +169,7 @@ impl Assignment {
                 needs: winner.snapshot.needs,
                 findings: model.findings,
                 is_paid: backend.is_paid(),
-                last_resort: winner.drawbacks.serious.condition != Condition::Up,
+                last_resort: winner.drawbacks.serious.condition != Fitness::Up,
                 was_out: !condition.can_serve(),
                 trial_patience: is_trial
                     .then(|| trial_patience(first_sign, backend.health.failed_trials())),
@@ -183,7 +180,7 @@ impl Assignment {
                 score: order.uses_slopes.then_some(winner.price.terms.total_ms),
                 decision: None,
             },
-            context: Context {
+            context: Circumstances {
                 request: request.clone(),
                 pool: pool.clone(),
                 settings: settings.clone(),

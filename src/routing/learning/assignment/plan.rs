@@ -1,6 +1,6 @@
 //! What was believed when a request was sent, to hold its timings against.
 
-use super::{Context, Order};
+use super::{Circumstances, Order};
 use crate::model::{Instant, Millis, Tokens, Work};
 use crate::routing::LatencyBudget;
 use crate::routing::cache::Expected;
@@ -112,7 +112,7 @@ impl Plan {
     /// Tells admission how long the part that the budget covers took, beside its prediction.
     pub(super) fn report_latency(
         &self,
-        Context { request, pool, settings }: &Context,
+        Circumstances { request, pool, settings }: &Circumstances,
         elapsed: Millis,
         predicted: Option<Millis>,
         now: Instant,

@@ -7,19 +7,19 @@ use crate::routing::fleet::backend::{BackendState, ModelState, Workload};
 
 /// Decoding is timed over this many tokens. Tuned in virtual time.
 const TOKENS_PER_SAMPLE: Tokens = Tokens(32.0);
-/// A stream shows its backend that it is alive at least this often. A judgement.
+/// A stream shows its backend that it is alive at least this often.
 const REPORT_EVERY: Millis = Millis(250.0);
-/// The next token is overdue after this, and so many times its expected gap. Judgements.
+/// The next token is overdue after this, and so many times its expected gap.
 const GAP_ALLOWANCE: Millis = Millis::seconds(1.0);
 const GAPS_ALLOWED: f64 = 10.0;
-/// A client that leaves a stream after this silence, and [`PATIENCE`] gaps, left because it stalled.
-/// A judgement.
+/// A client that leaves a stream after this silence, and [`PATIENCE`] gaps, left because it
+/// stalled.
 const STALLED_AFTER: Millis = Millis(500.0);
 /// A first token waited for a slot if it is later than expected by more than the first of these,
 /// and follows another reply's end within the second. Tuned in virtual time.
 const LATE_BY: Millis = Millis(200.0);
 const SOON_AFTER: Millis = Millis(50.0);
-/// Loads that the time to load a model looks back on. A judgement.
+/// Loads that the time to load a model looks back on.
 pub(super) const COLD_LOAD_MEMORY: u32 = 4;
 
 pub(super) struct StreamProgress {

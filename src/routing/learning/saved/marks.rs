@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::routing::fleet::backend::identity::{self, Identity};
+use crate::routing::fleet::backend::identity::{self, BackendIdentity};
 use crate::routing::{Backend, Router};
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
@@ -21,7 +21,7 @@ impl DrainMark {
         // Under this lock no mark is on its way from the one list to the other.
         let unclaimed = router.unclaimed.0.lock();
         let of = |backend: &Backend| {
-            let Identity { id, address } = Identity::of(&backend.member());
+            let BackendIdentity { id, address } = BackendIdentity::of(&backend.member());
             Self { address, id, drained: backend.is_drained() }
         };
         let backends = router.backends();
@@ -45,7 +45,7 @@ impl DrainMark {
         let backends = router.backends();
         let places = identity::pair(
             &Vec::from_iter(marks.iter().map(Self::identity)),
-            &Vec::from_iter(backends.iter().map(|backend| Identity::of(&backend.member()))),
+            &Vec::from_iter(backends.iter().map(|backend| BackendIdentity::of(&backend.member()))),
         );
         for (mark, place) in std::mem::take(marks).into_iter().zip(places) {
             match place {
@@ -57,20 +57,20 @@ impl DrainMark {
         }
     }
 
-    fn identity(&self) -> Identity {
-        Identity { id: self.id.clone(), address: self.address.clone() }
+    fn identity(&self) -> BackendIdentity {
+        BackendIdentity { id: self.id.clone(), address: self.address.clone() }
     }
 }
 
 impl Backend {
     /// Stands for it as the place of stored things. It outlasts a new id, and a new answer from DNS.
     pub(crate) fn holder(&self) -> u64 {
-        holder_at(&Identity::of(&self.member()))
+        holder_at(&BackendIdentity::of(&self.member()))
     }
 }
 
 /// This is stored, so it must not change.
-fn holder_at(Identity { id, address }: &Identity) -> u64 {
+fn holder_at(BackendIdentity { id, address }: &BackendIdentity) -> u64 {
     match id.split('@').nth(1) {
         Some(one_of_several) => xxh3_64(format!("{address}@{one_of_several}").as_bytes()),
         None => xxh3_64(address.as_bytes()),

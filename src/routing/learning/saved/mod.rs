@@ -18,9 +18,9 @@ pub(crate) use self::learned::Learned;
 pub(crate) use self::marks::DrainMark;
 use crate::model::{ByteCount, Instant};
 use crate::routing::cache::Visit;
-use crate::routing::fleet::backend::identity::{self, Identity};
+use crate::routing::fleet::backend::identity::{self, BackendIdentity};
 use crate::routing::fleet::models::Models;
-use crate::routing::{Backend, Condition, Router};
+use crate::routing::{Backend, Fitness, Router};
 
 /// Changes whenever prompts are cut into blocks or hashed differently.
 const INDEX_SCHEME: u32 = 2;
@@ -39,11 +39,11 @@ impl Saved {
         let backends = router.backends();
         let mut records: HashMap<usize, (&Backend, Vec<u8>)> = backends
             .iter()
-            .map(|backend| (backend.cache.slot(), (&**backend, Vec::new())))
+            .map(|backend| (backend.cache.number(), (&**backend, Vec::new())))
             .collect();
         router.caches.index.export(|key, successor, forks, holders| {
-            for (slot, stamp) in holders {
-                let Some((backend, records)) = records.get_mut(&slot) else { continue };
+            for (number, stamp) in holders {
+                let Some((backend, records)) = records.get_mut(&number) else { continue };
                 if stamp >= backend.cache.oldest() {
                     let age = backend.cache.now().saturating_sub(stamp) as u32;
                     records.extend(key.to_le_bytes());
@@ -53,7 +53,7 @@ impl Saved {
         });
         let save = |backend: &Arc<Backend>| {
             let records =
-                records.get(&backend.cache.slot()).map_or(&[][..], |(_, records)| records);
+                records.get(&backend.cache.number()).map_or(&[][..], |(_, records)| records);
             save_backend(router, backend, records, now)
         };
         let pools = router.models().into_iter();
@@ -98,11 +98,13 @@ impl Saved {
 impl Unclaimed {
     pub(crate) fn give_to_backends(&self, router: &Router, now: Instant) {
         let (mut saved, backends) = (self.0.lock(), router.backends());
-        let identity =
-            |one: &SavedBackend| Identity { id: one.id.clone(), address: one.address.clone() };
+        let identity = |one: &SavedBackend| BackendIdentity {
+            id: one.id.clone(),
+            address: one.address.clone(),
+        };
         let places = identity::pair(
             &Vec::from_iter(saved.backends.iter().map(identity)),
-            &Vec::from_iter(backends.iter().map(|backend| Identity::of(&backend.member()))),
+            &Vec::from_iter(backends.iter().map(|backend| BackendIdentity::of(&backend.member()))),
         );
         for (one, place) in std::mem::take(&mut saved.backends).into_iter().zip(places) {
             match place {
@@ -124,12 +126,12 @@ impl Unclaimed {
 }
 
 fn save_backend(router: &Router, backend: &Backend, records: &[u8], now: Instant) -> SavedBackend {
-    let openings = router.caches.openings.keys_of(backend.cache.slot());
+    let openings = router.caches.openings.keys_of(backend.cache.number());
     let blocks = BASE64_STANDARD.encode(records);
     let state = backend.lock();
     SavedBackend {
         id: backend.id.to_string(),
-        address: Identity::of(state.member()).address,
+        address: BackendIdentity::of(state.member()).address,
         drained: state.drained,
         condition: state.health.condition(now).name().into(),
         reason: state.health.reason(now).into(),
@@ -167,12 +169,15 @@ fn restore_backend(router: &Router, backend: &Backend, saved: SavedBackend, now:
         router.caches.index.import(key, word(2), word(3), cache, word(4).into());
     }
     for key in saved.openings {
-        router.caches.openings.record(key, Visit { slot: cache.slot(), prompt: ByteCount::ZERO });
+        router
+            .caches
+            .openings
+            .record(key, Visit { number: cache.number(), prompt: ByteCount::ZERO });
     }
 }
 
-fn condition_named(name: &str) -> Condition {
-    use Condition::*;
+fn condition_named(name: &str) -> Fitness {
+    use Fitness::*;
     let all = [Up, Full, Unresponsive, Failing, Misconfigured, Hung, Loading, Dead];
     all.into_iter().find(|condition| condition.name() == name).unwrap_or(Starting)
 }

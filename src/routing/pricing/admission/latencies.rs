@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use crate::config::Settings;
 use crate::model::{Instant, Millis};
 
-/// A percentile of fewer samples is noise. A judgement.
+/// A percentile of fewer samples is noise.
 const FEWEST_SAMPLES: usize = 8;
 /// Samples age out, so that admission cannot lock shut. Tuned in virtual time, for recovery
 /// within 5 s of an overload's end.
@@ -23,12 +23,12 @@ pub(crate) struct RecentLatencies {
 
 #[derive(Default)]
 pub(crate) struct Samples {
-    recent: VecDeque<Sample>,
+    recent: VecDeque<LatencySample>,
     /// The configured percentile, as of the last tick.
     pub(super) tail: Option<f64>,
 }
 
-struct Sample {
+struct LatencySample {
     value: f64,
     /// When the measured time ended. A JSON reply tells of its first token only later.
     ended_at: Instant,
@@ -45,7 +45,7 @@ impl RecentLatencies {
 impl Samples {
     pub(crate) fn add(&mut self, value: f64, ended_at: Instant, settings: &Settings, now: Instant) {
         self.recent.truncate(settings.recent_latency_window.max(FEWEST_SAMPLES) - 1);
-        self.recent.push_front(Sample { value, ended_at, reported_at: now });
+        self.recent.push_front(LatencySample { value, ended_at, reported_at: now });
     }
 
     pub(crate) fn len(&self) -> usize {

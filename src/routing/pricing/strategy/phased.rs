@@ -52,10 +52,10 @@ const MOVE_WEIGHT: f64 = 16.0;
 const DISPLACEMENT_WEIGHT: f64 = 3.0;
 
 /// A backend unused for this long may have become faster, so it is measured again, but by no more
-/// than one request in so many. Judgements.
+/// than one request in so many.
 const MEASURE_AFTER: Millis = Millis::seconds(20.0);
 const REQUESTS_PER_MEASUREMENT: u64 = 200;
-/// One that was never used has only a guessed speed, so it is measured sooner. A judgement.
+/// One that was never used has only a guessed speed, so it is measured sooner.
 const REQUESTS_PER_FIRST_TRY: u64 = 20;
 
 /// A session goes to its home unless that costs this much more.
@@ -196,7 +196,7 @@ fn later_turns(
     stall: f64,
 ) -> Millis {
     let speed = &estimate.snapshot.speed;
-    let is_move = turn.last.is_some_and(|last| last.backend != estimate.replica.backend.slot());
+    let is_move = turn.last.is_some_and(|last| last.backend != estimate.replica.backend.number());
     let moved = if is_move { MOVE_WEIGHT * own } else { Millis::ZERO };
     let turns = (turn.goes_on / (1.0 - turn.goes_on)).min(TURNS_AHEAD);
     let context = question.prompt + NEIGHBOUR_WEIGHT * prospect.neighbours;

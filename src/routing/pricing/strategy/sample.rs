@@ -1,7 +1,7 @@
 //! In a large fleet, the backends that are worth pricing first.
 //!
 //! The best of several dozen is as good as the best of all, once those that hold the most of the
-//! prompt are among them. The sizes are judgements, checked in virtual time on 128 engines.
+//! prompt are among them. The sizes are checked in virtual time on 128 engines.
 
 use fastrand::Rng;
 

@@ -5,14 +5,14 @@ use std::collections::VecDeque;
 use fastrand::Rng;
 
 use crate::clients::Limits;
-use crate::cluster::{Local, Member};
+use crate::cluster::{Local, Participant};
 use crate::model::{Instant, Millis};
 use crate::routing::Router;
 
 pub(super) struct Store {
     /// From a gateway's call to the moment when others can read it.
     delay: Millis,
-    gateways: Vec<(Member, Limits, usize)>,
+    gateways: Vec<(Participant, Limits, usize)>,
     /// Those that some gateway has yet to read, after `dropped` that all have.
     log: VecDeque<(Instant, Vec<u8>)>,
     dropped: usize,
@@ -24,7 +24,7 @@ impl Store {
         let gateway = |(router, id): (&Router, u64)| {
             let limits = Limits::default();
             let local = Local { router, limits: &limits, now: Instant::START };
-            (Member::new(id, id, String::new(), local), limits, 0)
+            (Participant::new(id, id, String::new(), local), limits, 0)
         };
         let gateways = routers.iter().zip(0..).map(gateway).collect();
         Self { delay, gateways, log: VecDeque::new(), dropped: 0, written_bytes: 0 }

@@ -10,7 +10,7 @@ pub(super) use self::client::{Ask, Nature, Received, Shape};
 pub(super) use self::engine::Habit;
 use self::engine::{Script, Step};
 use super::*;
-use crate::routing::{BackendView, Condition};
+use crate::routing::{BackendView, Fitness};
 
 /// The router's tick. An engine does one thing in each.
 const STEP: Millis = Millis(100.0);
@@ -77,7 +77,7 @@ impl<'a> World<'a> {
         Instant::START + WARMED_UP + self.steps as f64 * STEP
     }
 
-    pub(super) fn condition(&self, engine: usize) -> Condition {
+    pub(super) fn condition(&self, engine: usize) -> Fitness {
         self.fleet.router.backends()[engine].condition(self.now())
     }
 

@@ -20,7 +20,7 @@ const LARGEST_TRANSLATED: usize = 128 << 20;
 /// A larger reply is only tallied, as it arrives, so that it never holds up its thread.
 pub(super) const LARGEST_READ: usize = 1 << 20;
 
-pub(super) struct Held {
+pub(super) struct BufferedReply {
     status: StatusCode,
     is_json: bool,
     is_text: bool,
@@ -53,7 +53,7 @@ fn answered(error: EngineError, reply: Response<Bytes>) -> Failure {
     Failure::Answered(Answer { error, reply: Some(Box::new(reply)) })
 }
 
-impl Held {
+impl BufferedReply {
     pub(super) fn new(head: &Parts, length: Option<usize>, charge: Charge) -> Self {
         let kind = head.headers.get(CONTENT_TYPE);
         Self {
@@ -118,7 +118,7 @@ impl HttpExchange {
     /// Lets the reply flow on, if the client can take it as it is.
     fn stop_holding(
         &mut self,
-        mut held: Held,
+        mut held: BufferedReply,
         overflow: Overflow,
         env: &mut Env<'_>,
     ) -> Result<(), Failure> {
@@ -146,7 +146,7 @@ impl HttpExchange {
         })
     }
 
-    fn whole_reply(&mut self, mut held: Held, env: &mut Env<'_>) -> Result<(), Failure> {
+    fn whole_reply(&mut self, mut held: BufferedReply, env: &mut Env<'_>) -> Result<(), Failure> {
         if let Some(head) = held.head.take() {
             let error = self.read_error(&head, &held.body);
             let reply = Response::from_parts(*head, held.into_body(self.memory_cap()));
@@ -157,7 +157,7 @@ impl HttpExchange {
             let translated = translator.whole(&held.body, elapsed);
             held.body = translated.map_err(|error| Failure::in_band(error.into()))?;
         }
-        let Held { status, is_json, is_text, .. } = held;
+        let BufferedReply { status, is_json, is_text, .. } = held;
         let body = held.into_body(self.memory_cap());
         let readable = self.inference.as_ref().zip(self.exchange.backend());
         let read = readable.filter(|_| body.len() <= LARGEST_READ).map(|(inference, backend)| {
