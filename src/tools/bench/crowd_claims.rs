@@ -299,9 +299,11 @@ fn a_held_request_goes_through_before_a_deadline() {
     assert!((5e3..5.2e3).contains(&longest_hold("scheduler.max_hold=5s")));
     assert!(longest_hold("admission.slo_ms=30s") < 24e3);
     assert!(longest_hold("admission.queue_timeout=40s") < 32e3);
-    let hurried = play(&crowd(40, &[ENGINE], 1.0), "phased,admission.queue_timeout=20s");
+    // With few slots it must then wait for room, and the two waits have one timeout.
+    let narrow = crowd(30, &[Spec { max_seqs: 2, ..ENGINE }], 1.0);
+    let hurried = play(&narrow, "phased,admission.queue_timeout=20s");
     let refused = hurried.iter().filter(|it| it.held > 0.0 && it.fate != Fate::Served);
-    assert!((0.0..20.2e3).contains(&refused.map(|it| it.total).reduce(Ms::max).unwrap()));
+    assert!(refused.map(|it| it.total).reduce(Ms::max).unwrap() < 20.2e3);
 }
 
 #[test]

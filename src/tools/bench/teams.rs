@@ -250,7 +250,9 @@ mod tests {
             let figures @ [_, first, before, _, _, keeps, alone] =
                 flood.figures(ENGINE, 1).unwrap();
             assert!(first <= 500.0 && before > 5000.0, "{label}: {figures:?}");
-            assert!(keeps >= 0.85 && alone >= 0.95, "{label}: {figures:?}");
+            // Until the first JSON reply ends, the flood is paced by a guessed speed.
+            let least_alone = if flood.is_streamed { 0.95 } else { 0.9 };
+            assert!(keeps >= 0.85 && alone >= least_alone, "{label}: {figures:?}");
         }
     }
 
