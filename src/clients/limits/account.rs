@@ -12,6 +12,9 @@ const DURATION_STEP: f64 = 0.25;
 const UNTIL_BURST_IS_IN: Millis = Millis::seconds(1.5);
 /// A request that has ended at another gateway is known to have by then.
 const UNTIL_END_IS_KNOWN: Millis = Millis(150.0);
+/// An upgrade must refuse nobody who keeps to a limit, even if the other process stalls or its last
+/// news is lost. By then it is heard or forgotten.
+const UNTIL_UPGRADE_IS_HEARD: Millis = Millis::seconds(3.0);
 
 #[derive(Default)]
 pub(super) struct Account {
@@ -50,9 +53,11 @@ impl Account {
             self.open.saturating_add(elsewhere),
             self.freshly_opened.amount(company).min(self.open),
         );
+        let is_upgrading = self.peers.iter().any(|peer| peer.is_predecessor && peer.open > 0);
         let patience = match most {
             0 => return Verdict::Within,
             _ if self.open >= company.part_of(most, now) => Millis::ZERO,
+            _ if all >= most && is_upgrading => UNTIL_UPGRADE_IS_HEARD,
             _ if all >= most => UNTIL_END_IS_KNOWN,
             _ if company.must_hear_first(fresh, 1, most - all, now) => UNTIL_BURST_IS_IN,
             _ => return Verdict::Within,

@@ -37,6 +37,8 @@ pub(super) struct Fresh([(usize, u64); ROUNDS_UNTIL_HEARD]);
 pub(super) struct PeerUse {
     gateway: u64,
     pub(super) open: u64,
+    /// It is the other process of an upgrade.
+    pub(super) is_predecessor: bool,
     totals: [u64; 2],
     at: Instant,
 }
@@ -141,7 +143,8 @@ impl Limits {
         }
         account.peers.retain(|peer| peer.open > 0 || now - peer.at < PEER_KEPT);
         let totals = told.used.map(|(total, _)| total);
-        account.peers.push(PeerUse { gateway, open: told.open.into(), totals, at: now });
+        let open = told.open.into();
+        account.peers.push(PeerUse { gateway, open, is_predecessor, totals, at: now });
     }
 
     /// Its requests are over. What they used leaves the count by itself.
@@ -187,6 +190,18 @@ mod tests {
             }
         }
         admitted
+    }
+
+    #[test]
+    fn a_place_that_the_old_process_has_is_waited_for_until_it_would_be_forgotten() {
+        let client = Arc::new(ClientSpec { max_concurrent: 1, ..ClientSpec::new("a") });
+        let (limits, now) = (Arc::<Limits>::default(), Instant::START);
+        let told = |open| ClientUse { client: client.id.0, open, ..ClientUse::default() };
+        limits.note_round(1, now);
+        limits.hear(7, &told(1), true, now);
+        assert!(limits.admit(&client, now).is_err_and(|it| it.patience >= Millis::seconds(3.0)));
+        limits.hear(7, &told(0), true, now);
+        assert!(limits.admit(&client, now).is_ok());
     }
 
     #[test]
