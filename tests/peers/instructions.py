@@ -33,6 +33,8 @@ from processes import Failed, Limits, Server, free_port, running
 RECORD = Path(__file__).with_suffix(".json")
 MOST_GROWTH = 1.1
 PATIENCE = 300
+# Valgrind leaves its pipes behind when it is killed.
+PIPES = tempfile.TemporaryDirectory()
 NUMBERS = itertools.count()
 # valgrind counts `rep movsb` once for each byte, and glibc uses it on some processors only.
 NO_REP = "GLIBC_TUNABLES=" + ":".join(
@@ -83,15 +85,16 @@ def under_callgrind(binary: Path, fleet: Fleet, dumps: str) -> Iterator[Server]:
         port, probe = free_port(), chat(100, stream=fleet.streams)
         tool = "valgrind --tool=callgrind --instr-atstart=no --separate-threads=yes"
         flags = f"serve --port {port} --admin-listen 127.0.0.1:0 --runtime-dir . --threads 1"
-        command = ["env", NO_REP, *tool.split(), f"--callgrind-out-file={dumps}/out", str(binary)]
+        files = [f"--callgrind-out-file={dumps}/out", f"--vgdb-prefix={PIPES.name}/pipe"]
+        command = ["env", NO_REP, *tool.split(), *files, str(binary)]
         command += [*flags.split(), *(f"-b{url}" for url in urls)]
         with running(command, port, Limits(), probe, PATIENCE) as server:
             yield server
 
 
 def tell(server: Server, *command: str) -> None:
-    vgdb = ["vgdb", f"--pid={server.pid}", "--max-invoke-ms=0", *command]
-    subprocess.run(vgdb, check=True, capture_output=True, timeout=PATIENCE)
+    vgdb = ["vgdb", f"--pid={server.pid}", f"--vgdb-prefix={PIPES.name}/pipe", "--max-invoke-ms=0"]
+    subprocess.run([*vgdb, *command], check=True, capture_output=True, timeout=PATIENCE)
 
 
 def profile(server: Server, case: Case, dumps: Path) -> Path:
