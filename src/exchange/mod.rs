@@ -232,7 +232,7 @@ impl Exchange {
         match &self.state {
             State::Queued { place, since } => match self.inquiry.tried.held_until {
                 Some(until) if place.is_held() => until,
-                _ => *since + (self.longest_wait() - self.held_so_far()),
+                _ => *since + (self.longest_wait() - self.waited_before()),
             },
             State::Pausing { until } => *until,
             State::Attempting(attempt) => attempt
@@ -252,7 +252,7 @@ impl Exchange {
         match &self.state {
             State::Queued { place, .. } if place.is_held() => _ = self.leave_line(env.now),
             State::Queued { .. } => {
-                let waited = self.leave_line(env.now) + self.held_so_far();
+                let waited = self.waited_before() + self.leave_line(env.now);
                 if self.budget_in_queue().is_some_and(|budget| waited > budget) {
                     env.router.history.count_shed();
                     self.refuse(Refusal::Shed { predicted: waited, retry_after: waited }, env);
@@ -594,9 +594,10 @@ impl Exchange {
         self.report.budget.enforced_limit().filter(|_| !tried.is_retry && !tried.was_held)
     }
 
-    /// A wait for memory and the wait for room after it have one timeout.
-    fn held_so_far(&self) -> Millis {
-        if self.report.attempts.is_empty() { self.report.held } else { Millis::ZERO }
+    /// A wait for memory and the waits for room around it have one timeout.
+    fn waited_before(&self) -> Millis {
+        let counts = self.report.attempts.is_empty() && self.report.held > Millis::ZERO;
+        if counts { self.report.queued } else { Millis::ZERO }
     }
 
     fn longest_wait(&self) -> Millis {
