@@ -82,7 +82,7 @@ fn gauges(gateway: &Gateway) -> prometheus::Result<Registry> {
     let used = gauge("dio_resident_tokens", "KV memory that long conversations take.", by_backend)?;
     let size = gauge("dio_resident_capacity_tokens", "KV memory that they may take.", by_backend)?;
     for backend in router.backends().iter() {
-        let (id, Some(memory)) = (&backend.id, backend.cache_use()) else { continue };
+        let (id, Some(memory)) = (&backend.id, backend.cache_use(gateway.now())) else { continue };
         set(&residents, &[id], memory.live.count as f64);
         set(&used, &[id], memory.used.0.round());
         set(&size, &[id], memory.size.0.round());

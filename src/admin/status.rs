@@ -138,13 +138,14 @@ impl Status {
             slow.iter_mut().for_each(|it| {
                 it.extend(GpuReading::describe(&gpus).map(|why| format!("; {why}")))
             });
-            let residents = router.backend(&view.id).and_then(|it| it.cache_use()).map(|memory| {
-                ResidentsStatus {
-                    count: memory.live.count,
-                    tokens: memory.used.whole(),
-                    capacity_tokens: memory.size.whole(),
-                }
-            });
+            let residents =
+                router.backend(&view.id).and_then(|it| it.cache_use(now)).map(|memory| {
+                    ResidentsStatus {
+                        count: memory.live.count,
+                        tokens: memory.used.whole(),
+                        capacity_tokens: memory.size.whole(),
+                    }
+                });
             let mut gateways = cluster.iter().flat_map(|cluster| &cluster.gateways);
             BackendStatus {
                 drain_unconfirmed: gateways

@@ -75,6 +75,15 @@ async fn a_held_request_is_shown_kept_alive_and_then_served() {
 }
 
 #[tokio::test]
+async fn a_dead_engine_shows_no_residents() {
+    let Thrashing { dio, mock, .. } = Thrashing::start().await;
+    assert_eq!(dio.chat(&Thrashing::request(0, 0)).await.status, 200);
+    assert!(dio.backends().await[0]["residents"].is_object());
+    drop(mock);
+    until("they are gone", async || dio.backends().await[0]["residents"].is_null()).await;
+}
+
+#[tokio::test]
 async fn a_client_that_leaves_frees_its_place_and_reaches_no_engine() {
     let mut fleet = Thrashing::start().await;
     let (_, reply) = fleet.until_one_is_held().await;

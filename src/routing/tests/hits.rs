@@ -61,7 +61,7 @@ impl Rig {
     /// As the prefix index and the residents have it.
     fn sizes(&self) -> (u64, Option<Tokens>) {
         let backend = self.router.backend("b0").unwrap();
-        (backend.cache.size(), backend.cache_use().map(|it| it.size))
+        (backend.cache.size(), backend.cache.usage().map(|it| it.size))
     }
 }
 

@@ -168,9 +168,10 @@ impl Backend {
         self.cache.number()
     }
 
-    /// `None` while the size of its cache is not known.
-    pub(crate) fn cache_use(&self) -> Option<CacheUse> {
-        self.cache.usage()
+    /// `None` while the size of its cache is not known, or the engine is dead.
+    pub(crate) fn cache_use(&self, now: Instant) -> Option<CacheUse> {
+        let is_dead = self.lock().health.condition(now) == Fitness::Dead;
+        self.cache.usage().filter(|_| !is_dead)
     }
 
     pub(crate) fn member(&self) -> Arc<Member> {
