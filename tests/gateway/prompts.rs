@@ -109,7 +109,9 @@ async fn a_program_whose_hits_are_lost_is_named_in_one_event_that_outlasts_a_res
         assert!(text.contains(part), "{text}");
     }
     assert!(!text.contains("hush"));
-    // Its reply waits for a commit, which takes the event along.
+    // The journal hands its events to the database four times a second. The next reply waits for
+    // a commit, which takes them along.
+    tokio::time::sleep(std::time::Duration::from_secs(1)).await;
     assert_eq!(dio.send_as("secret", RESPONSES, &json!({"input": "x"})).await.status, 200);
     drop(dio);
     assert_eq!(told(&Dio::with_yaml(&config).await), events);
