@@ -235,3 +235,20 @@ async fn a_file_can_be_read_where_nothing_can_be_written() {
     );
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
 }
+
+#[tokio::test]
+async fn trouble_lasts_until_what_waits_is_saved_though_other_writes_succeed() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("db");
+    let (database, other) = (opened(&path).await, rusqlite::Connection::open(&path).unwrap());
+    let refuse =
+        "CREATE TRIGGER full BEFORE INSERT ON events BEGIN SELECT RAISE(ABORT, 'full'); END";
+    other.execute_batch(refuse).unwrap();
+    database.add_events(vec![event()]);
+    assert!(database.flush().await.is_err());
+    database.set_note("small", 1).await.unwrap();
+    assert!(database.condition().trouble.is_some());
+    other.execute_batch("DROP TRIGGER full").unwrap();
+    database.flush().await.unwrap();
+    assert_eq!(database.condition().trouble, None);
+}

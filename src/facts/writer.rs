@@ -158,7 +158,11 @@ impl Writer {
             let done = work(&transaction, writer.run)?;
             transaction.commit().map(|()| done)
         });
-        let refused = written.as_ref().err().map(Failure::to_string);
+        let refused = match &written {
+            Err(failure) => Some(failure.to_string()),
+            // A small write may fit where the facts that wait do not, and only their commit tells.
+            Ok(_) => self.refused.clone().filter(|_| !self.unsaved.is_empty()),
+        };
         if std::mem::replace(&mut self.refused, refused) != self.refused {
             self.publish();
         }
