@@ -25,6 +25,15 @@ pub struct Config {
     /// Leave cached tokens out of a chat's usage, as vLLM does by default
     #[arg(long)]
     pub hide_cached_tokens: bool,
+    /// Have vLLM's sleep routes, and take this long to wake
+    #[arg(long, value_name = "MS", value_parser = crate::spec::non_negative)]
+    pub wake_ms: Option<f64>,
+    /// Take this long to fall asleep [default: 0]
+    #[arg(long, value_name = "MS", requires = "wake_ms", value_parser = crate::spec::non_negative)]
+    pub sleep_ms: Option<f64>,
+    /// Start asleep
+    #[arg(long, requires = "wake_ms")]
+    pub asleep: bool,
     /// Keep recent requests for `Mock::requests`.
     #[arg(skip)]
     pub record: bool,
@@ -43,6 +52,9 @@ impl Config {
             reply_tokens: 24,
             keep_alive_ms: None,
             hide_cached_tokens: false,
+            wake_ms: None,
+            sleep_ms: None,
+            asleep: false,
             record: true,
             spec,
         }
@@ -64,6 +76,11 @@ impl Config {
 
     pub fn serving(self, models: &[&str]) -> Config {
         Config { models: models.iter().map(|&model| model.into()).collect(), ..self }
+    }
+
+    /// Starts asleep, and takes these times to wake and to sleep.
+    pub fn sleeping(self, wake_ms: f64, sleep_ms: f64) -> Config {
+        Config { wake_ms: Some(wake_ms), sleep_ms: Some(sleep_ms), asleep: true, ..self }
     }
 
     pub fn with_key(self, key: &str) -> Config {

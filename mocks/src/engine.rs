@@ -115,6 +115,12 @@ impl Engine {
         self.cache.release(blocks, blocks.len());
     }
 
+    /// As a sleep does. Call it while nothing runs.
+    pub fn drop_cache(&mut self, keeps_host: bool) {
+        self.cache.shrink_to(0);
+        self.host.iter_mut().filter(|_| !keeps_host).for_each(|host| host.shrink_to(0));
+    }
+
     pub fn abort(&mut self, id: u64) {
         match self.running.iter().position(|sequence| sequence.job.id == id) {
             Some(index) => self.retire(index),

@@ -77,6 +77,12 @@ fn gauges(gateway: &Gateway) -> prometheus::Result<Registry> {
         }
     }
 
+    let switching = router.switching_view(gateway.now());
+    let used = gauge("dio_device_used_ratio", "The part of the device that its backends take.", &["device"])?;
+    switching.devices.iter().for_each(|it| it.name.iter().for_each(|name| set(&used, &[name], it.used_share)));
+    let awaiting = gauge("dio_wake_queue_depth", "The part of the queue that waits for a model to wake.", &[])?;
+    set(&awaiting, &[], switching.waits.iter().map(|it| it.requests).sum::<usize>() as f64);
+
     let turns = router.held_turns(gateway.now());
     let residents = gauge("dio_residents", "Long conversations that the engine has in KV memory.", by_backend)?;
     let used = gauge("dio_resident_tokens", "KV memory that long conversations take.", by_backend)?;

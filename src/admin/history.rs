@@ -47,5 +47,8 @@ pub(crate) fn explain(gateway: &Gateway, id: &str) -> Vec<Story> {
     {
         stories.insert(0, Story::under_way(gateway.unix_ms(last.at) as UnixMs, last));
     }
+    if let Some(wait) = gateway.router.wait_of(id, gateway.now()) {
+        stories.insert(0, Story::waiting(id, gateway.unix_now(), &wait));
+    }
     stories
 }

@@ -4,6 +4,7 @@ mod app;
 mod changes;
 mod clients;
 pub(crate) mod dashboard;
+mod devices;
 mod dry_run;
 mod exposition;
 mod history;

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use serde::{Deserialize, Serialize};
 
 use super::clients::ClientsStatus;
+use super::devices::SwitchingStatus;
 use crate::cluster::Overlap;
 use crate::config::Settings;
 use crate::fleet::GpuReading;
@@ -32,6 +33,7 @@ pub(crate) struct Status {
     pub(crate) first_token_weight: f64,
     pub(crate) queue_depth: usize,
     pub(crate) holding: Holding,
+    pub(crate) switching: SwitchingStatus,
     pub(crate) clients: ClientsStatus,
     /// `None` with no store.
     pub(crate) cluster: Option<ClusterStatus>,
@@ -172,6 +174,7 @@ impl Status {
             first_token_weight: settings.first_token_weight,
             queue_depth: router.queue_depth(),
             holding: Holding::of(&router.held_turns(now)),
+            switching: SwitchingStatus::of(gateway),
             clients: ClientsStatus::default(),
             storage: gateway.storage_status(),
             alias_problems: (router.aliases_to_nothing(&settings).into_iter())

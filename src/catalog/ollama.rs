@@ -71,7 +71,10 @@ pub(super) async fn show(
         model.replicas.iter().filter(|replica| is_ollama(&replica.backend)).collect();
     let only_on_ollama = hosts.len() == model.replicas.len();
     let now = caller.gateway.now();
-    hosts.retain(|host| host.backend.condition(now).can_serve());
+    // One that only rests may have a process to ask, and is not woken for this if it has none.
+    let rests = |host: &Replica| host.backend.away().is_some();
+    let only_on_ollama = only_on_ollama && !hosts.iter().any(|host| rests(host));
+    hosts.retain(|host| host.backend.condition(now).can_serve() || rests(host));
     let mut failure = format!("no backend with model '{}' is up", model.name);
     for host in hosts {
         let body = json!({"model": host.model, "verbose": verbose.as_bool()}).to_string();

@@ -31,7 +31,7 @@ pub(crate) async fn residency(
         if let Err(problem) = unload(gateway, &hosts, client_model).await {
             return Some(problem.response(api.envelope()));
         }
-    } else if !others.iter().any(|replica| replica.backend.can_serve(gateway.now())) {
+    } else if !others.iter().any(|replica| replica.backend.is_available(gateway.now())) {
         return None;
     }
     let answer = api.answer_without_prompt(client_model, unloads, SystemTime::now())?;

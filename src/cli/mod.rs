@@ -40,11 +40,13 @@ mod key;
 mod man;
 mod record;
 mod reload;
+mod rest;
 mod serve;
 mod status;
 mod upgrade;
 mod usage;
 mod version;
+mod wake;
 
 commands! {
     /// Find engines and write a dio.yaml for them
@@ -67,6 +69,10 @@ commands! {
     Upgrade => upgrade,
     /// Take a backend out for maintenance, and wait until it is idle
     Drain => drain,
+    /// Wake a model that runs on demand, and wait until it serves
+    Wake => wake,
+    /// Rest a model that runs on demand, once its requests have ended
+    Rest => rest,
     /// Make a key for a client
     Key => key,
     /// Print requests and tokens by day, client and model

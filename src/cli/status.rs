@@ -4,7 +4,9 @@ use std::io::{Write, stdout};
 use std::time::Duration;
 
 use crate::admin::{BackendStatus, Status};
+use crate::config::MemorySize;
 use crate::gateway::ClusterStatus;
+use crate::journal::words;
 use crate::server::{ControlRequest, GatewayChoice};
 use crate::table::{printable, table};
 
@@ -23,6 +25,8 @@ const COLUMNS: [&str; 12] = [
     "ADDRESS",
 ];
 const MODELS_SHOWN: usize = 2;
+const RESTING_SHOWN: usize = 4;
+const CHANGES_SHOWN: usize = 8;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -57,7 +61,7 @@ fn describe(status: &Status) -> String {
     let rows = [COLUMNS.map(String::from)].into_iter().chain(backends.iter().map(row));
     lines.extend(table(&Vec::from_iter(rows.map(Vec::from)), COLUMNS.len()));
     let reasons = backends.iter().filter_map(|b| {
-        Some(format!("{}: {}", b.id, printable(b.reason.as_ref().or(b.slow.as_ref())?, 300)))
+        Some(format!("{}: {}", b.id, printable(b.reason.as_ref().or(b.slow.as_ref())?, 600)))
     });
     let needs = backends.iter().filter(|it| !it.needs.is_empty());
     let needs = needs.map(|it| format!("{} needs {}", it.id, printable(&it.needs.join(", "), 300)));
@@ -66,6 +70,7 @@ fn describe(status: &Status) -> String {
         lines.push(String::new());
         lines.extend(reasons);
     }
+    lines.extend(describe_switching(status));
     lines.extend(describe_holding(status));
     lines.extend(status.cluster.iter().flat_map(describe_cluster));
     lines.join("\n")
@@ -87,6 +92,56 @@ fn describe_cluster(cluster: &ClusterStatus) -> Vec<String> {
     });
     let title = [String::new(), format!("cluster {}: {state}", cluster.name)];
     title.into_iter().chain(table(&Vec::from_iter([head].into_iter().chain(rows)), 2)).collect()
+}
+
+fn describe_switching(Status { switching, .. }: &Status) -> Vec<String> {
+    let mut rows = vec![["DEVICE", "USED", "IN MEMORY", "RESTING"].map(String::from).to_vec()];
+    for device in &switching.devices {
+        let list = |is_active: bool, most: usize| {
+            let engines = device.engines.iter().filter(|it| it.active == is_active);
+            let mut names = Vec::from_iter(engines.clone().take(most).map(|it| {
+                let name = printable(it.models.first().unwrap_or(&it.backend), 48);
+                if matches!(&*it.state, "awake" | "asleep" | "stopped") {
+                    name
+                } else {
+                    format!("{name} ({})", it.state)
+                }
+            }));
+            names.extend(
+                engines.count().checked_sub(most).filter(|&n| n > 0).map(|n| format!("+{n}")),
+            );
+            if names.is_empty() { "-".into() } else { names.join(", ") }
+        };
+        let size =
+            device.size_bytes.map(|size| format!(" of {}", MemorySize(size))).unwrap_or_default();
+        let (name, used) = match &device.name {
+            Some(name) => (printable(name, 48), format!("{:.0}%{size}", device.used * 100.0)),
+            None => ("(none)".into(), "-".into()),
+        };
+        rows.push(vec![name, used, list(true, usize::MAX), list(false, RESTING_SHOWN)]);
+    }
+    if rows.len() == 1 {
+        return Vec::new();
+    }
+    let mut lines = Vec::from_iter([String::new()].into_iter().chain(table(&rows, usize::MAX)));
+    lines.extend(
+        switching.frozen.then(|| "WARNING: no engine is switched until the store answers".into()),
+    );
+    lines.extend(switching.waiting.iter().map(|it| {
+        let (model, kind) = (printable(&it.model, 48), if it.batch { " batch" } else { "" });
+        format!(
+            "{}{kind} waiting for {model}, the longest for {}: {}",
+            it.requests,
+            words::span(it.longest_ms),
+            it.reason
+        )
+    }));
+    let news = switching.timeline.iter().rev().filter(|it| !it.text.is_empty()).take(CHANGES_SHOWN);
+    let news = Vec::from_iter(news.map(|it| {
+        format!("{}  {} {}", words::time(it.at_ms), it.backend, printable(&it.text, 500))
+    }));
+    lines.extend((!news.is_empty()).then(String::new).into_iter().chain(news.into_iter().rev()));
+    lines
 }
 
 fn describe_holding(Status { holding, .. }: &Status) -> Vec<String> {

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::clients::ClientUse;
-use crate::routing::{Backend, PeerEvent, PeerState, Router};
+use crate::routing::{Backend, PeerEvent, PeerState, Router, SwitchNews};
 
 const VERSION: u8 = 1;
 
@@ -29,6 +29,9 @@ pub(super) struct Bulletin {
     pub(super) clients: Vec<ClientUse>,
     /// Only with a whole standing.
     pub(super) about: Option<About>,
+    /// Only where there are engines on demand.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) switching: Option<SwitchNews>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]

@@ -22,13 +22,15 @@ pub(crate) use self::bulletin::{Bulletins, Unreadable, decode, encode};
 use self::marks::Marks;
 use crate::clients::Limits;
 use crate::model::{Instant, Millis};
-use crate::routing::{Backend, BackendView, Peers, Router, Told};
+use crate::routing::{Backend, BackendView, Lease, Peers, Router, SwitchNews, Told};
 
 pub(crate) const ROUND: Millis = Millis(20.0);
 /// All counts are told this often, whether or not they have changed.
 const WHOLE_EVERY: Millis = Millis(500.0);
 /// A gateway that has been silent this long is gone, and its requests with it.
 const EXPIRY: Millis = Millis::seconds(2.5);
+/// For this long after a round it may switch engines. The others do not take it for gone before then.
+const LEASE: Millis = Millis::seconds(1.5);
 /// These bound one bulletin, to about a megabyte.
 const MOST_BLOCKS: usize = 50_000;
 const MOST_CLIENTS: usize = 4000;
@@ -57,6 +59,9 @@ pub(crate) struct Participant {
     silent: BTreeMap<String, Instant>,
     peers: Peers,
     marks: Marks,
+    /// Heard in this round, each with its process and whether that is of this gateway. They count
+    /// after the round's loads, or an engine could be taken for idle too early.
+    switch_news: Vec<((u64, bool), SwitchNews)>,
     /// The gateways among which limits are divided, and since when the store has answered.
     company: usize,
     in_touch_since: Option<Instant>,
@@ -114,6 +119,7 @@ impl Participant {
             silent: BTreeMap::new(),
             peers: Peers::default(),
             marks: Marks::default(),
+            switch_news: Vec::new(),
             company: 1,
             in_touch_since: None,
         }
@@ -140,14 +146,15 @@ impl Participant {
             self.told_whole_at = now;
             self.about(router)
         });
+        let switching = router.switch_news((unix_ms, self.id), is_whole, now);
         let events = router.outbox.take_events(MOST_BLOCKS, now);
         let (standing, clients) =
             (self.told.next(router, is_whole, now), limits.take_untold(MOST_CLIENTS, now));
-        if standing.is_none() && events.is_empty() && clients.is_empty() {
+        if standing.is_none() && events.is_empty() && clients.is_empty() && switching.is_none() {
             return None;
         }
         let (from, lineage, seed) = (self.id, self.lineage, seed_of(router));
-        Some(encode(&Bulletin { from, lineage, seed, standing, events, clients, about }))
+        Some(encode(&Bulletin { from, lineage, seed, standing, events, clients, about, switching }))
     }
 
     /// From the store, by whose clock it has this `age`. This gateway's own processes are heard
@@ -172,7 +179,8 @@ impl Participant {
 
     fn hear(&mut self, bulletin: Bulletin, age: Millis, local: Local<'_>) {
         let Local { router, limits, now } = local;
-        let Bulletin { from, lineage, seed, standing, events, clients, about } = bulletin;
+        let Bulletin { from, lineage, seed, standing, events, clients, about, switching } =
+            bulletin;
         let is_known = self.others.contains_key(&from);
         if from == self.id || (!is_known && self.others.len() >= MOST_GATEWAYS) {
             return;
@@ -198,6 +206,7 @@ impl Participant {
         if let Some(standing) = standing {
             self.peers.hear(from, standing, router, now - age);
         }
+        self.switch_news.extend(switching.map(|news| ((from, lineage == self.lineage), news)));
         let settings = router.settings();
         let known = clients.iter().filter(|told| settings.clients.has(told.client()));
         known.for_each(|told| limits.hear(from, told, lineage == self.lineage, now));
@@ -212,6 +221,12 @@ impl Participant {
         let is_settled = local.now - *self.in_touch_since.get_or_insert(local.now) >= EXPIRY;
         self.company = if is_settled { company } else { self.company.max(company) };
         local.limits.note_round(self.company, local.now);
+        if is_settled {
+            let (is_sole, has_silent) = (self.company == 1, !self.silent.is_empty());
+            let lease =
+                Lease { until: local.now + LEASE, is_sole: is_sole && !has_silent, has_silent };
+            local.router.set_lease(Some(lease), local.now);
+        }
     }
 
     /// The store has not answered, so the last bulletin may be lost.
@@ -228,6 +243,7 @@ impl Participant {
         self.let_time_pass(local, rng);
         self.in_touch_since = None;
         self.silent.clear();
+        local.router.set_lease(None, local.now);
         if self.others.is_empty() {
             self.marks = Marks::default();
         }
@@ -305,14 +321,21 @@ impl Participant {
         rng: &mut Rng,
     ) {
         self.silent.retain(|_, heard_at| now - *heard_at < SILENT_NAMED_FOR);
+        let mut gone = Vec::new();
         for (id, other) in self.others.extract_if(.., |_, other| now - other.heard_at >= EXPIRY) {
             if self.silent.len() < MOST_GATEWAYS && other.lineage != self.lineage {
                 self.silent.insert(other.about.name, other.heard_at);
             }
             self.peers.forget(id);
             limits.forget_gateway(id);
+            gone.push(id);
         }
-        if self.peers.apply(router, now) {
+        let has_changed = self.peers.apply(router, now);
+        self.switch_news
+            .drain(..)
+            .for_each(|(from, news)| router.hear_switch_news(from, news, now));
+        gone.into_iter().for_each(|id| router.forget_process(id, now));
+        if has_changed {
             router.serve_waiters(None, now, rng);
         }
     }

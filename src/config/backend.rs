@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::Value as Json;
@@ -13,7 +14,7 @@ use super::settings::{Field, field};
 use super::template::Template;
 use super::types::not_a_choice;
 use super::value::{Fraction, Value, parsed};
-use super::{Address, ApiStyle, BadValue, Discover, Secret, Tier};
+use super::{Address, ApiStyle, BadValue, Discover, MemorySize, OnDemand, Secret, Tier};
 use crate::engines::Engine;
 
 macro_rules! backend {
@@ -62,6 +63,12 @@ backend! {
     free_vram_mb: f64 = 24_000.0, "free_vram_mb", amount;
     /// Its GPUs on this host, by index or UUID as `nvidia-smi -L` lists them. They are read through NVML.
     gpus: Vec<String> = Vec::new(), "gpus", each(gpu);
+    /// Names for the GPUs that it shares with other backends, so that engines [on demand](models.md) take turns there.
+    devices: Vec<String> = Vec::new(), "devices", distinct;
+    /// What it takes on each of its `devices`, such as `30GiB`. Unset, all.
+    memory: Option<MemorySize> = None, "memory";
+    /// How dio may wake and rest it. Unset, it is always up.
+    on_demand: Option<Arc<OnDemand>> = None, "on_demand";
     /// Key sent to it. A server that is no known engine gets it only with probes, inference and `passthrough_allow`.
     api_key: Option<Secret> = None, "api_key";
     /// Headers to set on its requests. A paid API gets these, and not those of `server.set_headers`.
@@ -112,6 +119,12 @@ impl BackendSpec {
         let if_paid = self.is_marked_paid().then_some(PAID_REQUESTS_PER_MINUTE);
         self.requests_per_minute.or(if_paid).filter(|&most| most > 0)
     }
+}
+
+fn distinct(mut names: Vec<String>) -> Result<Vec<String>, BadValue> {
+    names.sort();
+    names.dedup();
+    Ok(names)
 }
 
 fn gpu(name: String) -> Result<String, BadValue> {

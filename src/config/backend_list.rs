@@ -85,6 +85,8 @@ fn read_one(default_id: String, node: &Node, reader: &mut Reader) -> Option<Back
     for entry in entries.iter().filter(|entry| entry.key != "id" && entry.key != "url") {
         set(&mut backend, entry, reader);
     }
+    // Its ranks sleep and wake together.
+    backend.route_to_ranks &= backend.on_demand.is_none();
     if find("free_vram_mb").is_none() {
         backend.free_vram_mb = backend.total_vram_mb;
     }
@@ -116,7 +118,8 @@ fn set(backend: &mut BackendSpec, Entry { key, origin, value }: &Entry, reader: 
 /// The backend with those of its fields that are not at their default.
 pub(super) fn show(backend: &BackendSpec) -> Json {
     let mut plain = BackendSpec::new("", backend.address.clone());
-    plain.free_vram_mb = backend.total_vram_mb;
+    (plain.free_vram_mb, plain.route_to_ranks) =
+        (backend.total_vram_mb, backend.on_demand.is_none());
     let changed = BACKEND_FIELDS
         .iter()
         .filter(|field| (field.show)(backend) != (field.show)(&plain))

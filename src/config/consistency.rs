@@ -11,7 +11,7 @@ use super::draft::Draft;
 use super::reader::Origin;
 use super::{
     AdminListen, BackendSpec, Discover, Location, Secret, StrategyName, Target, Template,
-    UnknownModel, untagged,
+    UnknownModel, devices, on_demand, untagged,
 };
 
 pub(super) fn check(draft: &mut Draft) {
@@ -24,6 +24,8 @@ pub(super) fn check(draft: &mut Draft) {
     paid_backends(draft);
     kubernetes_names(draft);
     aliases(draft);
+    devices::check(draft);
+    on_demand::check(draft);
     if draft.settings.strategy == StrategyName::Hash && draft.settings.hash_key.is_none() {
         draft.reader.error(&origin(draft, &["strategy"]), "the `hash` strategy needs `hash_key`");
     }

@@ -24,6 +24,8 @@ pub(crate) enum BadValue {
     NotTime(String),
     #[error("{} is not a part from 0% to 100%, such as 5%", quote(.0))]
     NotPart(String),
+    #[error("{} is not an amount of memory with its unit, such as 24GiB", quote(.0))]
+    NotMemory(String),
     #[error("{value} is not between {least} and {most}")]
     OutOfRange { value: Box<Json>, least: Box<Json>, most: Box<Json> },
     #[error("must be at least {ms}ms")]

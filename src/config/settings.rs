@@ -293,6 +293,9 @@ settings! {
     /// PEM file of the authorities to trust for the store, in place of the system's.
     cluster_tls_ca: Option<PathBuf> = None, "cluster.tls_ca";
 
+    /// The size of each device that backends share, such as `gpu-a/0: 80GiB`.
+    devices: Devices = Devices::default(), "devices";
+
     /// Named clients, each with its keys, priority, share and limits.
     clients: Clients = Clients::default(), "clients";
 

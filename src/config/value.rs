@@ -104,7 +104,7 @@ impl Value for bool {
     }
 }
 
-fn number(text: &str) -> Result<f64, BadValue> {
+pub(super) fn number(text: &str) -> Result<f64, BadValue> {
     match text.replace('_', "").parse::<f64>() {
         Ok(number) if number.is_finite() => Ok(number),
         _ if text.contains(',') => Err(BadValue::Comma(text.into())),

@@ -9,7 +9,10 @@ use super::errors::ErrorSign::MessageStarts;
 use super::profile::Rehearsal;
 use super::prometheus::Page;
 use super::text::{name, positive, version};
-use super::{ChatContinuation, Details, Facts, Gauges, ModelFacts, Profile, Quirks, Reply, Routes};
+use super::{
+    ChatContinuation, Details, Facts, Gauges, Loading, ModelFacts, ModelSleep, Post, Profile,
+    Quirks, Reply, Routes, Sleep,
+};
 
 pub(super) const PROFILE: Profile = Profile {
     other_names: &["llama-server"],
@@ -23,6 +26,12 @@ pub(super) const PROFILE: Profile = Profile {
             {"role":"user","content":"Count."},{"role":"assistant","content":"One, two"}]}"#,
         continues: |shown| shown["prompt"].as_str().is_some_and(|it| it.ends_with("One, two")),
     }),
+    sleep: Some(Sleep::Models(ModelSleep {
+        load: &[Post::to("/models/load")],
+        unload: Post::to("/models/unload"),
+        state: loading,
+        options: "no model of its own, in router mode",
+    })),
     gauges,
     started_at,
     // Measured on b9222: scraped every 0.1 s, it stops noticing that a client has left.
@@ -110,6 +119,17 @@ fn describe_model(model: &mut ModelFacts) {
     model.loaded = model.listing["status"]["value"].as_str().map(|status| status == "loaded");
     let flags = model.listing["status"]["args"].as_array();
     model.cannot_continue = flags.is_some_and(|it| it.contains(&"--no-prefill-assistant".into()));
+}
+
+/// A child that sleeps by itself wakes at the next request, so it counts as loaded.
+fn loading(model: &ModelFacts) -> Option<Loading> {
+    let status = &model.listing["status"];
+    Some(match status["value"].as_str()? {
+        "loaded" | "sleeping" => Loading::Loaded,
+        "loading" => Loading::UnderWay,
+        _ if status["failed"] == true => Loading::Failed,
+        _ => Loading::NotLoaded,
+    })
 }
 
 fn gauges(page: &Page<'_>) -> Gauges {

@@ -13,6 +13,7 @@ mod prometheus;
 mod quirks;
 mod recognition;
 mod sglang;
+mod sleep;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -23,11 +24,12 @@ pub(crate) use self::facts::{Facts, Gauges, ModelFacts, Probe};
 pub(crate) use self::health::{KEY_REJECTED, health};
 pub(crate) use self::ollama::GREETING as OLLAMA_GREETING;
 pub(crate) use self::openai::{MODELS_PATH, models};
-pub(crate) use self::profile::{Build, Details, OnDemand, OwnList, Profile, Routes};
+pub(crate) use self::profile::{Build, Details, OwnList, Profile, Routes, SelfLoading};
 pub(crate) use self::quirks::{ChatContinuation, Quirks, SystemOrder, ToolChoices};
 #[cfg(any(test, fuzzing))]
 pub(crate) use self::recognition::gauges;
 pub(crate) use self::recognition::{by_metrics, by_model_list, gauges_by_rank};
+pub(crate) use self::sleep::{Asking, Loading, ModelSleep, Post, ServerSleep, Sleep};
 pub(crate) use self::text::json;
 
 /// An engine's whole answer to one call.

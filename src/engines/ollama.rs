@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 use super::profile::Telltale;
 use super::text::{label, model, positive, text, version};
 use super::{
-    Build, ChatContinuation, Details, ModelFacts, OnDemand, OwnList, Probe, Profile, Quirks, Reply,
-    Routes, SystemOrder,
+    Build, ChatContinuation, Details, Loading, ModelFacts, ModelSleep, OwnList, Post, Probe,
+    Profile, Quirks, Reply, Routes, SelfLoading, Sleep, SystemOrder,
 };
 
 pub(crate) const GREETING: &str = "Ollama is running";
@@ -26,12 +26,22 @@ pub(super) const PROFILE: Profile = Profile {
         checks_key: true,
         read: |facts, page| facts.version = version(&page["version"]),
     }),
-    on_demand: Some(OnDemand {
+    self_loading: Some(SelfLoading {
         loaded_path: "/api/ps",
         mark_loaded,
         build_path: "/api/show",
         read_build: build,
     }),
+    sleep: Some(Sleep::Models(ModelSleep {
+        // An embedding model refuses the first.
+        load: &[
+            Post { path: "/api/generate", body: r#"{"keep_alive":-1,"stream":false}"# },
+            Post { path: "/api/embed", body: r#"{"keep_alive":-1}"# },
+        ],
+        unload: Post { path: "/api/generate", body: r#"{"keep_alive":0,"stream":false}"# },
+        state: |model| Some(if model.loaded? { Loading::Loaded } else { Loading::NotLoaded }),
+        options: "its usual routes",
+    })),
     metrics_path: None,
     quirks: Quirks {
         system_order: SystemOrder::Hoisted,

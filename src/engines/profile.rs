@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::errors::ErrorSign;
 use super::prometheus::Page;
-use super::{Facts, Gauges, ModelFacts, Probe, Quirks, Reply};
+use super::{Facts, Gauges, ModelFacts, Probe, Quirks, Reply, Sleep};
 
 pub(crate) struct Profile {
     /// What else the `engine` setting may call it.
@@ -35,7 +35,8 @@ pub(crate) struct Profile {
     /// Adds the names by which it knows its models, beside the listed ones.
     pub(crate) add_names: fn(&mut [ModelFacts]),
     pub(crate) details: Option<Details>,
-    pub(crate) on_demand: Option<OnDemand>,
+    pub(crate) self_loading: Option<SelfLoading>,
+    pub(crate) sleep: Option<Sleep>,
     /// Set if it depends on how it was started whether it goes on with a partial reply.
     pub(crate) rehearsal: Option<Rehearsal>,
 
@@ -74,7 +75,8 @@ impl Profile {
         add_names: |_| {},
         describe_model: |_| {},
         details: None,
-        on_demand: None,
+        self_loading: None,
+        sleep: None,
         rehearsal: None,
         metrics_path: Some("/metrics"),
         gauges: |_| Gauges::default(),
@@ -129,7 +131,7 @@ pub(crate) struct Rehearsal {
 }
 
 /// How to follow an engine whose models come and go.
-pub(crate) struct OnDemand {
+pub(crate) struct SelfLoading {
     /// Lists the models that are in memory.
     pub(crate) loaded_path: &'static str,
     pub(crate) mark_loaded: fn(&mut [ModelFacts], &Value),

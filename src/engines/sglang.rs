@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 
 use super::prometheus::{Page, Sample, sum};
 use super::text::name;
-use super::{ChatContinuation, Gauges, ModelFacts, Probe, Profile, Quirks, Routes, SystemOrder};
+use super::{
+    Asking, ChatContinuation, Gauges, ModelFacts, Post, Probe, Profile, Quirks, Routes,
+    ServerSleep, Sleep, SystemOrder,
+};
 
 pub(super) const PROFILE: Profile = Profile {
     owner: Some("sglang"),
@@ -17,6 +20,13 @@ pub(super) const PROFILE: Profile = Profile {
     // One failed `/health` keeps `/ready` at 503 until another succeeds.
     recovery_path: Some("/health"),
     add_names,
+    sleep: Some(Sleep::Server(ServerSleep {
+        ask: Asking::Trial("/health_generate"),
+        sleep: Post::to("/release_memory_occupation"),
+        wake: Post::to("/resume_memory_occupation"),
+        deep: None,
+        options: "--enable-memory-saver and --enable-weights-cpu-backup",
+    })),
     gauges,
     rank_label: Some(("sglang:max_total_num_tokens", "dp_rank")),
     quirks: Quirks {

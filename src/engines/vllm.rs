@@ -3,13 +3,17 @@
 use serde_json::Value;
 
 use super::prometheus::{Page, sum};
-use super::text::version;
-use super::{ChatContinuation, Details, Facts, Gauges, Profile, Quirks, Routes, SystemOrder};
+use super::text::{text, version};
+use super::{
+    Asking, ChatContinuation, Details, Facts, Gauges, Post, Profile, Quirks, Reply, Routes,
+    ServerSleep, Sleep, SystemOrder,
+};
 
 pub(super) const PROFILE: Profile = Profile {
     owner: Some("vllm"),
     open_metrics_prefix: Some("vllm:"),
     details: Some(Details { path: "/version", checks_key: true, read: describe }),
+    sleep: Some(SLEEP),
     gauges,
     rank_label: Some(("vllm:num_requests_running", "engine")),
     quirks: Quirks {
@@ -36,6 +40,33 @@ pub(super) const PROFILE: Profile = Profile {
     routes: ROUTES,
     ..Profile::USUAL
 };
+
+const SLEEP: Sleep = Sleep::Server(ServerSleep {
+    ask: Asking::Page("/is_sleeping"),
+    // On its defaults it would abort what runs, and drop the cache in host memory.
+    sleep: Post::to("/sleep?level=1&mode=wait&reset_connector=false"),
+    wake: Post::to("/wake_up"),
+    // Without the second step it answers nonsense, and reports no error.
+    deep: Some((
+        has_dropped_weights,
+        &[
+            Post::to("/wake_up?tags=weights"),
+            Post { path: "/collective_rpc", body: r#"{"method":"reload_weights"}"# },
+            Post::to("/wake_up?tags=kv_cache"),
+            Post::to("/reset_prefix_cache"),
+        ],
+    )),
+    options: "--enable-sleep-mode, and VLLM_SERVER_DEV_MODE=1 in its environment",
+});
+
+fn has_dropped_weights(metrics: &Reply) -> bool {
+    is_in_state(&Page::parse(text(metrics)), "discard_all", 1.0)
+}
+
+fn is_in_state(page: &Page<'_>, state: &str, value: f64) -> bool {
+    let mut states = page.series("vllm:engine_sleep_state");
+    states.any(|it| it.label("sleep_state") == Some(state) && it.value == value)
+}
 
 const ROUTES: Routes = Routes {
     management: &[
@@ -123,9 +154,7 @@ fn gauges(page: &Page<'_>) -> Gauges {
         prefix_queries: counter("prefix_cache_queries"),
         prefix_hit_rate: mean(["vllm:prefix_cache_hit_rate", "vllm:gpu_prefix_cache_hit_rate"]),
         started_at: None,
-        asleep: page
-            .series("vllm:engine_sleep_state")
-            .any(|state| state.label("sleep_state") == Some("awake") && state.value == 0.0),
+        asleep: is_in_state(page, "awake", 0.0),
     }
 }
 

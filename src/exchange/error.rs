@@ -41,8 +41,13 @@ impl ExchangeError {
     /// Whether it is the better answer when no further attempt can be made. A request that needs
     /// its own route is not at fault if the backends that have it are only busy.
     pub(super) fn says_more_than_refusal(&self, refusal: &Refusal) -> bool {
-        !matches!(self, Self::Attempt { failure: Failure::Untranslatable(_), .. })
-            || matches!(refusal, Refusal::NoBackend | Refusal::RouteNotServed)
+        let is_untranslatable =
+            matches!(self, Self::Attempt { failure: Failure::Untranslatable(_), .. });
+        match refusal {
+            Refusal::NotAwake { .. } => false,
+            Refusal::NoBackend | Refusal::RouteNotServed => true,
+            _ => !is_untranslatable,
+        }
     }
 
     /// What the backend said, in an error reply or inside another.
@@ -78,8 +83,10 @@ impl ExchangeError {
 
     pub(crate) fn outcome(&self) -> Outcome {
         match self {
-            Self::Refused(Refusal::NoBackend) => Outcome::NoBackend,
-            Self::Refused(Refusal::RouteNotServed | Refusal::PaidNotAllowed)
+            Self::Refused(Refusal::NoBackend | Refusal::NotAwake { .. }) => Outcome::NoBackend,
+            Self::Refused(
+                Refusal::RouteNotServed | Refusal::PaidNotAllowed | Refusal::NothingToWake,
+            )
             | Self::KillsEngines => Outcome::ClientError,
             Self::Refused(_) => Outcome::Shed,
             Self::Forbidden(_) => Outcome::ClientError,
@@ -111,10 +118,19 @@ fn refused(refusal: &Refusal, model: &str) -> Problem {
             format!("no backend of `{model}` can take requests"),
             RETRY_WHEN_DOWN,
         ),
+        Refusal::NotAwake { ref cause, retry_after } => Problem::unavailable(
+            format!("`{model}` is not awake: {cause}"),
+            retry_after.max(RETRY_WHEN_DOWN),
+        ),
         Refusal::RouteNotServed => {
             let message = format!("no engine that has `{model}` serves this route");
             Problem::new(404, "route_not_served", message)
         }
+        Refusal::NothingToWake => Problem::new(
+            404,
+            "engines_rest",
+            "the engines rest, and only a request that runs a model wakes one",
+        ),
         Refusal::PaidNotAllowed => {
             let message =
                 format!("`{model}` is on paid backends, and this client has no allow_paid");

@@ -23,10 +23,14 @@ impl Fallbacks {
         self.left.retain(is_kept);
     }
 
+    pub(super) fn are_left(&self) -> bool {
+        !self.left.is_empty()
+    }
+
     /// Whether a later model has a backend that works, and that the request may use.
     pub(super) fn stand_ready(&self, inquiry: &Inquiry, now: Instant) -> bool {
         let allow_paid = inquiry.rights.may_use_paid();
-        self.left.iter().any(|pool| pool.has_healthy(|it| allow_paid || !it.is_paid(), now))
+        self.left.iter().any(|pool| pool.has_available(|it| allow_paid || !it.is_paid(), now))
     }
 
     /// The header names the model, so no other may answer once it is out.

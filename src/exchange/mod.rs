@@ -18,6 +18,7 @@ mod fallback;
 mod http;
 mod report;
 mod retry;
+mod waiting;
 
 use std::sync::Arc;
 use std::task::Waker;
@@ -208,10 +209,7 @@ impl Exchange {
             match env.router.route(&self.inquiry, env.now, env.rng) {
                 Routed::Go(assignment) => return self.begin_attempt(assignment, env.now),
                 Routed::Refused(refusal) => self.refuse(refusal, env),
-                Routed::Queued(place) => {
-                    self.inquiry.tried.was_held |= place.is_held();
-                    self.state = State::Queued { place, since: env.now };
-                }
+                Routed::Queued(place) => self.join_line(place, env.now),
             }
         }
         if let State::Queued { place, .. } = &self.state
@@ -230,10 +228,7 @@ impl Exchange {
     /// When [`Exchange::on_time`] must be called next.
     pub(crate) fn deadline(&self) -> Instant {
         match &self.state {
-            State::Queued { place, since } => match self.inquiry.tried.held_until {
-                Some(until) if place.is_held() => until,
-                _ => *since + (self.longest_wait() - self.waited_before()),
-            },
+            State::Queued { place, since } => self.end_of_wait(place, *since),
             State::Pausing { until } => *until,
             State::Attempting(attempt) => attempt
                 .deadline
@@ -250,16 +245,7 @@ impl Exchange {
             return;
         }
         match &self.state {
-            State::Queued { place, .. } if place.is_held() => _ = self.leave_line(env.now),
-            State::Queued { .. } => {
-                let waited = self.waited_before() + self.leave_line(env.now);
-                if self.budget_in_queue().is_some_and(|budget| waited > budget) {
-                    env.router.history.count_shed();
-                    self.refuse(Refusal::Shed { predicted: waited, retry_after: waited }, env);
-                } else {
-                    self.refuse(Refusal::QueueTimeout { waited }, env);
-                }
-            }
+            State::Queued { .. } => self.end_wait(env),
             State::Pausing { .. } => self.state = State::NeedsBackend,
             State::Attempting(attempt) => match self.timeout(env.now) {
                 Some(failure) => self.on_failure(failure, env),
@@ -491,18 +477,6 @@ impl Exchange {
         self.retries.needs_fresh_connection()
     }
 
-    /// Returns how long it has waited there, if it does.
-    fn leave_line(&mut self, now: Instant) -> Millis {
-        let State::Queued { place, since } = &self.state else { return Millis::ZERO };
-        let waited = now - *since;
-        self.report.queued += waited;
-        if place.is_held() {
-            self.report.held += waited;
-        }
-        (self.state, self.inquiry.tried.has_waited) = (State::NeedsBackend, true);
-        waited
-    }
-
     fn begin_attempt(&mut self, assignment: Box<Assignment>, now: Instant) -> Action {
         let tried = &mut self.inquiry.tried;
         tried.is_retry = true;
@@ -586,23 +560,5 @@ impl Exchange {
 
     fn is_repeating(&self) -> bool {
         matches!(self.state, State::Repeating(_))
-    }
-
-    /// A request that was admitted once is never shed.
-    fn budget_in_queue(&self) -> Option<Millis> {
-        let tried = &self.inquiry.tried;
-        self.report.budget.enforced_limit().filter(|_| !tried.is_retry && !tried.was_held)
-    }
-
-    /// A wait for memory and the waits for room around it have one timeout.
-    fn waited_before(&self) -> Millis {
-        let counts = self.report.attempts.is_empty() && self.report.held > Millis::ZERO;
-        if counts { self.report.queued } else { Millis::ZERO }
-    }
-
-    fn longest_wait(&self) -> Millis {
-        let Inquiry { request, settings, .. } = &self.inquiry;
-        let timeout = Millis::from(settings.queue_timeout_of(request.priority()));
-        self.budget_in_queue().map_or(timeout, |budget| budget.min(timeout))
     }
 }

@@ -15,6 +15,8 @@ pub(crate) struct Report {
     pub(crate) queued: Millis,
     /// The part of `queued` for which it waited for a place in KV memory.
     pub(crate) held: Millis,
+    /// It has found its model resting.
+    pub(crate) awaited_wake: bool,
     /// From arrival. For a whole reply it is inferred.
     pub(crate) first_token: Option<Millis>,
     /// Of what the budget covers.
@@ -54,6 +56,7 @@ impl Report {
             resumes: 0,
             queued: Millis::ZERO,
             held: Millis::ZERO,
+            awaited_wake: false,
             first_token: None,
             predicted: None,
             usage: Usage::default(),

@@ -9,6 +9,8 @@ use crate::routing::{Backend, Inquiry, Purpose};
 
 /// Failures of backends that were known to be out, which do not count as the one re-send.
 const MOST_TRIALS: u8 = 2;
+/// Engines on demand that were found gone, and that the request then waits for.
+const MOST_RESTARTS: u8 = 2;
 /// Further backends that are asked for what one does not have, such as a job.
 const MOST_SEARCHED: u8 = 7;
 /// When the gateway is short of descriptors, a request tries again this often, and this many times.
@@ -56,6 +58,7 @@ pub(super) struct Retries {
     comparisons: u8,
     trials: u8,
     resends: u8,
+    restarts: u8,
     body_is_gone: bool,
 }
 
@@ -68,6 +71,7 @@ impl Retries {
             comparisons: 0,
             trials: 0,
             resends: 0,
+            restarts: 0,
             body_is_gone: false,
         }
     }
@@ -125,6 +129,13 @@ impl Retries {
                 if attempt.on.member.spec.api_style != ApiStyle::TgiGenerate {
                     inquiry.rights.require_route();
                 }
+                true
+            }
+            // An engine that dio can start again is worth waiting for.
+            Remedy::Elsewhere
+                if replica.backend.needs_waking(env.now)
+                    && take(&mut self.restarts, MOST_RESTARTS) =>
+            {
                 true
             }
             Remedy::Elsewhere => {

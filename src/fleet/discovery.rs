@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 
 use super::client::{Call, CallError, Client};
 use crate::engines::{
-    self, Build, Details, Engine, Facts, KEY_REJECTED, MODELS_PATH, ModelFacts, OnDemand, OwnList,
-    Reply,
+    self, Build, Details, Engine, Facts, KEY_REJECTED, MODELS_PATH, ModelFacts, OwnList, Reply,
+    SelfLoading,
 };
 
 /// Finds the engine and its models. `before` saves asking again what kind of engine it is.
@@ -76,8 +76,8 @@ async fn by_own_list(client: &Client, engine: Engine) -> Result<Option<Facts>, C
         return Err(unreachable(path, &reply));
     }
     let Some(mut models) = read(&engines::json(&reply)) else { return Ok(None) };
-    if let Some(on_demand) = &engine.profile().on_demand {
-        (on_demand.mark_loaded)(&mut models, &fetch(client, on_demand.loaded_path).await?);
+    if let Some(self_loading) = &engine.profile().self_loading {
+        (self_loading.mark_loaded)(&mut models, &fetch(client, self_loading.loaded_path).await?);
     }
     let mut facts = Facts { engine, models: Some(models), ..Facts::default() };
     add_details(client, &mut facts).await?;
@@ -116,15 +116,15 @@ async fn recognise(client: &Client, lists_models: bool) -> Result<Engine, CallEr
 
 pub(super) async fn build_of(
     client: &Client,
-    on_demand: &OnDemand,
+    self_loading: &SelfLoading,
     model: &str,
 ) -> Result<Build, CallError> {
     let body = json!({"model": model}).to_string();
-    let reply = client.call(&Call::post(on_demand.build_path, body.as_bytes())).await?;
+    let reply = client.call(&Call::post(self_loading.build_path, body.as_bytes())).await?;
     if reply.status().is_server_error() {
-        return Err(unreachable(on_demand.build_path, &reply));
+        return Err(unreachable(self_loading.build_path, &reply));
     }
-    Ok((on_demand.read_build)(&engines::json(&reply)))
+    Ok((self_loading.read_build)(&engines::json(&reply)))
 }
 
 pub(super) async fn fetch(client: &Client, path: &str) -> Result<Value, CallError> {

@@ -1,6 +1,6 @@
 //! One configured backend, and the engines that its name stands for.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -9,7 +9,7 @@ use super::addresses::{self, Host};
 use super::client::CallError;
 use super::kubernetes;
 use super::observer::Observer;
-use crate::config::{BackendSpec, Discover};
+use crate::config::{BackendSpec, Discover, Target};
 
 pub(super) type Answer = Result<Vec<SocketAddr>, CallError>;
 
@@ -49,6 +49,12 @@ impl Group {
         self
     }
 
+    /// Whether DNS says where it is.
+    pub(super) fn has_name(&self) -> bool {
+        matches!(&self.spec.address.target, Target::Tcp { host, .. } if host.parse::<IpAddr>().is_err())
+            && self.spec.discover == Discover::Dns
+    }
+
     pub(super) fn is_resolved(&self) -> bool {
         let first = self.observers.first();
         first.map_or(self.spec.discover != Discover::Dns, |it| it.unresolved.is_none())
@@ -61,7 +67,11 @@ impl Group {
         connect_timeout: Duration,
         renew: bool,
     ) -> bool {
-        let hosts = answer.map(|addrs| addresses::hosts(&self.spec.id, &addrs, &self.hosts()));
+        let hosts = answer.map(|addrs| match self.spec.on_demand {
+            // Its commands and its memory are those of one engine.
+            Some(_) => vec![Host { id: self.spec.id.clone(), addrs, pod: None }],
+            None => addresses::hosts(&self.spec.id, &addrs, &self.hosts()),
+        });
         self.set_hosts(hosts, connect_timeout, renew)
     }
 

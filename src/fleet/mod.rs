@@ -13,6 +13,7 @@ mod kubernetes;
 mod observer;
 mod prober;
 mod scraper;
+mod switching;
 mod watcher;
 
 use std::collections::HashMap;
@@ -34,6 +35,7 @@ use self::gpus::Gpus;
 use self::group::Group;
 use self::observer::Observer;
 use self::prober::Prober;
+use self::switching::Processes;
 pub(crate) use self::watcher::Watcher;
 use crate::api::OrderCheck;
 use crate::clock::Clock;
@@ -46,11 +48,13 @@ use crate::waiters::Waiters;
 const PATIENCE: Duration = Duration::from_secs(2);
 /// Nearly every request has ended by then.
 const LONGEST_REQUEST: Duration = Duration::from_secs(600);
+const RESOLVE_LIMIT: Duration = Duration::from_secs(15);
 const REFRESH_EVERY: Duration = Duration::from_secs(1);
 const REFRESH_LIMIT: Duration = Duration::from_secs(1);
 
 pub(crate) struct Fleet {
     pub(crate) gpus: Gpus,
+    pub(crate) processes: Arc<Processes>,
     /// Woken by each probe, list of models and change of members.
     pub(crate) waiters: Waiters,
     router: Arc<Router>,
@@ -68,6 +72,7 @@ impl Fleet {
     pub(crate) fn new(router: Arc<Router>, clock: Clock) -> Self {
         Self {
             gpus: Gpus::default(),
+            processes: Arc::default(),
             waiters: Waiters::default(),
             router,
             clock,
@@ -81,6 +86,12 @@ impl Fleet {
 
     /// Makes the backends of `settings` the members, beside those added over HTTP.
     pub(crate) async fn apply(&self, settings: &Settings) {
+        let is_needed = settings.backends.iter().any(|it| it.on_demand.is_some());
+        let processes = self.processes.clone();
+        if let Ok(Err(error)) = tokio::task::spawn_blocking(move || processes.open(is_needed)).await
+        {
+            log::error!("no engine can be run, as there is no folder for its files: {error}");
+        }
         let before = self.groups.lock().clone();
         let is_configured = |id: &str| settings.backends.iter().any(|spec| spec.id == id);
         let restored = std::mem::take(&mut *self.restored.lock());
@@ -184,6 +195,37 @@ impl Fleet {
         OrderCheck::shows_hoisting(&as_sent?, &as_hoisted?)
     }
 
+    /// Resolves a backend's name now.
+    async fn look_up_again(&self, id: &str) {
+        let group = self.groups.lock().iter().find(|it| it.spec.id == id && it.has_name()).cloned();
+        if let Some(group) = group {
+            self.resolve(group).await;
+        }
+    }
+
+    async fn resolve(&self, group: Group) {
+        let answer = addresses::resolve(&group.spec.address, RESOLVE_LIMIT).await;
+        self.regroup(group, |group, timeout| group.update(answer, timeout, false)).await;
+    }
+
+    /// `update` is handed the time to connect, and returns whether it changed the group.
+    async fn regroup(&self, mut group: Group, update: impl FnOnce(&mut Group, Duration) -> bool) {
+        let before = group.observers.clone();
+        if !update(&mut group, self.router.settings().connect_timeout) {
+            return;
+        }
+        let serving =
+            group.observers.iter().filter(|it| !it.client.spec().down && it.unresolved.is_none());
+        log::info!("backend {} now has {} member(s)", group.spec.id, serving.count());
+        let is_new = |new: &&Arc<Observer>| !before.iter().any(|old| Arc::ptr_eq(old, new));
+        let looks = first_looks(group.observers.iter().filter(is_new).cloned().collect()).await;
+        self.change(looks, |current| {
+            if let Some(same) = current.iter_mut().find(|old| old.spec == group.spec) {
+                same.observers = group.observers;
+            }
+        });
+    }
+
     fn observer(&self, id: &str) -> Option<Arc<Observer>> {
         self.by_id.load().get(id).cloned()
     }
@@ -279,7 +321,8 @@ fn observers(groups: &[Group]) -> impl Iterator<Item = &Arc<Observer>> {
 async fn first_looks(newcomers: Vec<Arc<Observer>>) -> Vec<Look> {
     let mut looks = Vec::new();
     for observer in newcomers {
-        if !observer.client.spec().down {
+        // A probe alone cannot tell whether an engine on demand is awake.
+        if !observer.client.spec().down && observer.client.spec().on_demand.is_none() {
             looks.push(first_look(observer));
         }
     }

@@ -2,11 +2,12 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 
 use super::addresses::Host;
 use super::client::{CallError, Client};
@@ -14,7 +15,7 @@ use super::discovery;
 use super::prober::Prober;
 use super::scraper::{Scrape, Scraper};
 use crate::config::BackendSpec;
-use crate::engines::{Build, Engine, Facts, OnDemand, Probe};
+use crate::engines::{Build, Engine, Facts, Probe, SelfLoading};
 use crate::routing::Member;
 
 /// An engine that may sleep is scraped for this long after a request is sent. Long enough for the
@@ -32,6 +33,9 @@ pub(super) struct Observer {
     pub(super) ranks: AtomicUsize,
     prober: Prober,
     pub(super) scraper: Scraper,
+    /// These two are of an engine on demand. The first is notified when its phase has changed.
+    pub(super) switched: Notify,
+    pub(super) is_found_sleepless: AtomicBool,
     used_at: Mutex<Option<Instant>>,
     seen: Mutex<Seen>,
 }
@@ -65,6 +69,8 @@ impl Observer {
             ranks: AtomicUsize::new(1),
             prober: Prober::default(),
             scraper: Scraper::default(),
+            switched: Notify::new(),
+            is_found_sleepless: AtomicBool::new(false),
             used_at: Mutex::default(),
             seen: Mutex::default(),
         }
@@ -110,14 +116,14 @@ impl Observer {
         self.client.spec().engine.or(self.seen.lock().facts.as_ref().map(|facts| facts.engine))
     }
 
-    pub(super) fn on_demand(&self) -> Option<&'static OnDemand> {
-        self.engine()?.profile().on_demand.as_ref()
+    pub(super) fn self_loading(&self) -> Option<&'static SelfLoading> {
+        self.engine()?.profile().self_loading.as_ref()
     }
 
     pub(super) fn facts(&self) -> Option<Arc<Facts>> {
         let seen = self.seen.lock();
         let mut facts = seen.facts.clone()?;
-        if facts.engine.profile().on_demand.is_some() {
+        if facts.engine.profile().self_loading.is_some() {
             for model in Arc::make_mut(&mut facts).models.iter_mut().flatten() {
                 let build = model.digest.as_ref().and_then(|digest| seen.builds.get(digest));
                 model.cannot_continue = !build.is_some_and(|build| build.continues);
@@ -130,7 +136,7 @@ impl Observer {
     /// Whether only its list says what is loaded, and a recent request may have evicted a model.
     pub(super) fn may_be_swapping_models(&self) -> bool {
         let facts = self.seen.lock().facts.clone().unwrap_or_default();
-        self.on_demand().is_none()
+        self.self_loading().is_none()
             && self.was_used_within(LONGEST_LOAD)
             && facts.models.iter().flatten().any(|model| model.loaded == Some(false))
     }
@@ -156,9 +162,26 @@ impl Observer {
         Some(match (probe, &seen.misconfigured) {
             (Probe::Up, Some(reason)) => Probe::Misconfigured(reason.clone()),
             // Its health route stays green.
-            (Probe::Up, None) if self.scraper.is_asleep() => Probe::Down("it is asleep".into()),
+            (Probe::Up, None) if self.scraper.is_asleep() && !self.may_sleep() => {
+                Probe::Down("it is asleep".into())
+            }
             (probe, _) => probe,
         })
+    }
+
+    fn may_sleep(&self) -> bool {
+        self.client.spec().on_demand.as_ref().is_some_and(|it| it.sleep)
+    }
+
+    /// Whether it must be discovered before its kind and models are trusted.
+    pub(super) fn is_stale(&self) -> bool {
+        let seen = self.seen.lock();
+        seen.stale || seen.facts.is_none()
+    }
+
+    pub(super) fn note_stopped(&self) {
+        self.seen.lock().stale = true;
+        self.scraper.reset();
     }
 
     pub(super) async fn help_recover(&self) {
@@ -187,18 +210,18 @@ impl Observer {
     }
 
     /// Asks what is loaded now.
-    pub(super) async fn refresh_loaded(&self, on_demand: &OnDemand) -> Result<(), CallError> {
-        let running = discovery::fetch(&self.client, on_demand.loaded_path).await?;
+    pub(super) async fn refresh_loaded(&self, self_loading: &SelfLoading) -> Result<(), CallError> {
+        let running = discovery::fetch(&self.client, self_loading.loaded_path).await?;
         if let Some(models) =
             self.seen.lock().facts.as_mut().and_then(|f| Arc::make_mut(f).models.as_mut())
         {
-            (on_demand.mark_loaded)(models, &running);
+            (self_loading.mark_loaded)(models, &running);
         }
         Ok(())
     }
 
     /// Reads the templates of a few models that are new to us, loaded ones first.
-    pub(super) async fn inspect_builds(&self, on_demand: &OnDemand) -> Result<(), CallError> {
+    pub(super) async fn inspect_builds(&self, self_loading: &SelfLoading) -> Result<(), CallError> {
         const AT_A_TIME: usize = 4;
         let mut models = {
             let Seen { facts, builds, .. } = &mut *self.seen.lock();
@@ -210,7 +233,7 @@ impl Observer {
         };
         models.sort_by_key(|model| model.loaded != Some(true));
         for model in models.into_iter().take(AT_A_TIME) {
-            let build = discovery::build_of(&self.client, on_demand, &model.name).await?;
+            let build = discovery::build_of(&self.client, self_loading, &model.name).await?;
             self.seen.lock().builds.extend(model.digest.map(|digest| (digest, build)));
         }
         Ok(())

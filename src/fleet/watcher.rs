@@ -2,23 +2,21 @@
 //! that hangs delays nothing else.
 
 use std::collections::HashMap;
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use futures_util::future::{join, join_all, join3, join4};
+use futures_util::future::{join, join_all, join3, join5};
 use pingora::server::ShutdownWatch;
 use pingora::services::background::BackgroundService;
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::group::Group;
 use super::observer::Observer;
 use super::scraper::Scrape;
-use super::{Fleet, addresses, gpus, kubernetes};
-use crate::config::{BackendSpec, Discover, Target};
+use super::{Fleet, gpus, kubernetes, switching};
+use crate::config::{BackendSpec, Discover};
 use crate::engines::Probe;
 
 const PROBE_WHILE_OUT: Duration = Duration::from_millis(500);
@@ -28,7 +26,6 @@ const SCRAPE_WHILE_UNSUPPORTED: Duration = Duration::from_secs(30);
 /// A paid API counts every call.
 const PROBE_OF_PAID: Duration = Duration::from_secs(300);
 const PROBE_OF_PAID_WHILE_OUT: Duration = Duration::from_secs(30);
-const RESOLVE_LIMIT: Duration = Duration::from_secs(15);
 
 pub(crate) struct Watcher {
     fleet: Arc<Fleet>,
@@ -56,29 +53,18 @@ impl Watcher {
     }
 
     async fn resolve_names(&self) {
-        let has_name = |group: &Group| match &group.spec.address.target {
-            Target::Tcp { host, .. } => {
-                group.spec.discover == Discover::Dns && host.parse::<IpAddr>().is_err()
-            }
-            Target::Unix(_) => false,
-        };
         let mut resolved_all_at = Instant::now();
         loop {
             sleep(DISCOVERY_STEP).await;
             let all_due =
                 resolved_all_at.elapsed() >= self.fleet.router.settings().health_interval_s;
             let mut groups = self.fleet.groups.lock().clone();
-            groups.retain(|group| has_name(group) && (all_due || !group.is_resolved()));
-            join_all(groups.into_iter().map(|group| self.resolve(group))).await;
+            groups.retain(|group| group.has_name() && (all_due || !group.is_resolved()));
+            join_all(groups.into_iter().map(|group| self.fleet.resolve(group))).await;
             if all_due {
                 resolved_all_at = Instant::now();
             }
         }
-    }
-
-    async fn resolve(&self, group: Group) {
-        let answer = addresses::resolve(&group.spec.address, RESOLVE_LIMIT).await;
-        regroup(&self.fleet, group, |group, timeout| group.update(answer, timeout, false)).await;
     }
 
     /// Keeps one task for each name in Kubernetes.
@@ -106,34 +92,11 @@ async fn follow(fleet: Arc<Fleet>, spec: BackendSpec) {
             let pods = latest.borrow_and_update().clone();
             let group = fleet.groups.lock().iter().find(|group| group.spec == spec).cloned();
             if let Some((pods, group)) = pods.zip(group) {
-                regroup(&fleet, group, |group, timeout| group.set_hosts(pods, timeout, false))
-                    .await;
+                fleet.regroup(group, |group, timeout| group.set_hosts(pods, timeout, false)).await;
             }
         }
     };
     join(kubernetes::follow(&spec, &news), apply).await;
-}
-
-/// `update` is handed the time to connect, and returns whether it changed the group.
-async fn regroup(
-    fleet: &Fleet,
-    mut group: Group,
-    update: impl FnOnce(&mut Group, Duration) -> bool,
-) {
-    let before = group.observers.clone();
-    if !update(&mut group, fleet.router.settings().connect_timeout) {
-        return;
-    }
-    let serving =
-        group.observers.iter().filter(|it| !it.client.spec().down && it.unresolved.is_none());
-    log::info!("backend {} now has {} member(s)", group.spec.id, serving.count());
-    let is_new = |new: &&Arc<Observer>| !before.iter().any(|old| Arc::ptr_eq(old, new));
-    let looks = super::first_looks(group.observers.iter().filter(is_new).cloned().collect()).await;
-    fleet.change(looks, |current| {
-        if let Some(same) = current.iter_mut().find(|old| old.spec == group.spec) {
-            same.observers = group.observers;
-        }
-    });
 }
 
 #[async_trait]
@@ -145,7 +108,14 @@ impl BackgroundService for Watcher {
             fleet.apply(&fleet.router.settings()).await;
         }
         let gpus = gpus::watch(fleet.clone());
-        join4(self.watch_members(), self.resolve_names(), self.follow_kubernetes(), gpus).await;
+        join5(
+            self.watch_members(),
+            self.resolve_names(),
+            self.follow_kubernetes(),
+            gpus,
+            switching::run(fleet.clone()),
+        )
+        .await;
     }
 }
 
@@ -186,10 +156,19 @@ impl Watch {
         let (fleet, observer) = (&self.fleet, &self.observer);
         let (mut was_up, mut answering) = (true, 0);
         loop {
-            let Some(probe) = observer.probe().await else {
-                sleep(PROBE_WHILE_OUT).await;
+            let switched = observer.switched.notified();
+            let probe = match observer.client.spec().on_demand {
+                Some(_) => fleet.look_and_report(observer).await,
+                None => observer.probe().await,
+            };
+            let Some(probe) = probe else {
+                let _ = timeout(PROBE_WHILE_OUT, switched).await;
                 continue;
             };
+            if self.rests() {
+                let _ = timeout(fleet.router.settings().health_interval_s, switched).await;
+                continue;
+            }
             let is_loading = probe == Probe::Loading;
             let up = probe == Probe::Up;
             if up && !was_up {
@@ -201,7 +180,7 @@ impl Watch {
                 fleet.change(Vec::new(), |_| {});
             }
             fleet.report(observer, Some(probe));
-            if is_loading {
+            if is_loading && !self.is_away() {
                 observer.help_recover().await;
             }
             let probed_at = Instant::now();
@@ -212,10 +191,39 @@ impl Watch {
                     || probed_at.elapsed() >= interval
                     || self.is_in_doubt()
                     || observer.scraper.is_asleep()
+                    || (observer.client.spec().on_demand.is_some()
+                        && fleet.processes.has_exited(observer.client.spec()))
                 {
                     break;
                 }
             }
+        }
+    }
+
+    /// The state of an engine on demand that is not awake.
+    fn away(&self) -> Option<&'static str> {
+        self.observer.client.spec().on_demand.as_ref()?;
+        Some(self.fleet.router.backend(self.observer.id())?.away()?.state)
+    }
+
+    /// One that drains still has requests to show.
+    fn is_away(&self) -> bool {
+        self.away().is_some_and(|state| state != "draining")
+    }
+
+    /// Hundreds may, so they are left alone but for a look now and then.
+    fn rests(&self) -> bool {
+        matches!(self.away(), Some("asleep" | "stopped" | "failed"))
+    }
+
+    async fn until_awake(&self) {
+        loop {
+            let switched = self.observer.switched.notified();
+            if !self.is_away() {
+                return;
+            }
+            // A backend that a reload renames is not told.
+            let _ = timeout(SCRAPE_WHILE_UNSUPPORTED, switched).await;
         }
     }
 
@@ -228,6 +236,7 @@ impl Watch {
         let (fleet, observer) = (&self.fleet, &self.observer);
         let mut listed_at: Option<Instant> = None;
         loop {
+            self.until_awake().await;
             let mut interval = fleet.router.settings().health_interval_s;
             if observer.may_be_swapping_models() {
                 interval = interval.min(DISCOVERY_STEP);
@@ -242,12 +251,14 @@ impl Watch {
                 fleet.report(observer, None);
             }
             if listed_at.is_some()
-                && let Some(on_demand) = observer.on_demand()
+                && let Some(self_loading) = observer.self_loading()
             {
                 // A failure here is the probes' to judge.
-                let _ =
-                    join(observer.refresh_loaded(on_demand), observer.inspect_builds(on_demand))
-                        .await;
+                let _ = join(
+                    observer.refresh_loaded(self_loading),
+                    observer.inspect_builds(self_loading),
+                )
+                .await;
                 fleet.report(observer, None);
             }
             if timeout(interval.min(DISCOVERY_STEP), self.discover_now.notified()).await.is_ok() {
@@ -259,6 +270,7 @@ impl Watch {
     async fn scrapes(&self) {
         let (fleet, observer) = (&self.fleet, &self.observer);
         loop {
+            self.until_awake().await;
             let settings = fleet.router.settings();
             let mut pause = settings.metrics_interval_s;
             if settings.engine_metrics {

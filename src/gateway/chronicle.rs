@@ -13,7 +13,7 @@ use super::Gateway;
 use crate::fleet::GpuReading;
 use crate::journal::{BackendSums, Event, Kind, Level, Point, Sighting, Sums, UnixMs};
 use crate::model::{Instant, Millis, Totals};
-use crate::routing::BackendView;
+use crate::routing::{BackendView, Change};
 
 const PERIOD: Duration = Duration::from_millis(250);
 const LOOKS_BETWEEN_FORGETTING: u64 = 240;
@@ -67,14 +67,22 @@ impl Gateway {
     pub(crate) fn look_for_events(&self, views: &[BackendView]) {
         let fleet = Vec::from_iter(views.iter().map(|view| self.sighting(view)));
         self.journal.look(&fleet, self.unix_now());
+        for Change { at, backend, text, is_failure, .. } in self.router.take_changes() {
+            let (at, level) =
+                (self.unix_ms(at) as UnixMs, if is_failure { Level::Warn } else { Level::Info });
+            self.journal.note(Event::of_backend(&backend, at, Kind::Switch, level, &text));
+        }
     }
 
     fn sighting(&self, view: &BackendView) -> Sighting {
         let speeds = view.models.iter().map(|it| (it.name.clone(), it.speed(), it.samples));
+        // Switches are events of their own, and none is missed between two looks.
+        let is_switched =
+            view.away == Some(view.state()) && !matches!(view.state(), "starting" | "dead");
         Sighting {
             id: view.id.clone(),
-            state: view.state(),
-            reason: view.reason.clone(),
+            state: if is_switched { "up" } else { view.state() },
+            reason: if is_switched { String::new() } else { view.reason.clone() },
             speeds: speeds.collect(),
             gpu_note: GpuReading::describe(&self.fleet.gpus.of(&view.id)),
         }
@@ -144,7 +152,8 @@ impl Counts {
             _ => [0.0; 2],
         };
         let learned = view.models.iter().find(|model| model.samples > 0);
-        let speed = learned.filter(|_| view.can_serve).map(|model| model.speed());
+        let speed =
+            learned.filter(|_| view.can_serve && view.away.is_none()).map(|model| model.speed());
         BackendSums {
             sent: gain(now.sent, then.sent),
             first_tokens: gain(now.first_tokens, then.first_tokens),

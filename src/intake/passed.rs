@@ -86,6 +86,10 @@ impl Case<'_> {
             None => self.expectation(&passed, model.is_some(), subject.key.is_some()),
         };
         let runs_model = matches!(expectation, Expectation::Work { .. });
+        let is_the_engines = matches!(passage.route, Route::Management | Route::Settings);
+        if is_the_engines || (!runs_model && naming != Naming::Listed) {
+            self.rights.forbid_waking();
+        }
         let mut replicas = pool.replicas();
         replicas.retain(|it| self.rights.includes(&it.backend));
         let all = replicas.len();
@@ -256,7 +260,7 @@ fn name_on(replicas: &[Replica], named: &str, asker: Asker<'_>) -> String {
 fn keep_one_name(replicas: &mut Vec<Replica>, now: Instant, rng: &mut Rng) {
     if replicas.iter().any(|it| it.is_renamed) {
         let drawback =
-            |it: &&Replica| (!it.backend.can_serve(now), it.backend.is_paid(), rng.u32(..));
+            |it: &&Replica| (!it.backend.is_available(now), it.backend.is_paid(), rng.u32(..));
         let name = replicas.iter().min_by_key(drawback).and_then(|it| it.model.clone());
         replicas.retain(|it| it.model == name);
     }

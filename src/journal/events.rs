@@ -25,6 +25,7 @@ pub(crate) enum Kind {
     Speed,
     Cache,
     Drain,
+    Switch,
     Shedding,
     Failures,
     Store,
@@ -62,7 +63,7 @@ impl Event {
     }
 
     /// `text` goes on from "backend ID".
-    pub(super) fn of_backend(id: &str, at: UnixMs, kind: Kind, level: Level, text: &str) -> Self {
+    pub(crate) fn of_backend(id: &str, at: UnixMs, kind: Kind, level: Level, text: &str) -> Self {
         let event = Self::new(at, kind, level, &format!("backend {id} {text}"));
         Self { backend: Some(id.into()), ..event }
     }

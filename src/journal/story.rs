@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::words::{one_line, span, time};
 use super::{Event, UnixMs};
 use crate::model::{Bill, Millis, Outcome};
-use crate::routing::{CostRecord, DecisionRecord};
+use crate::routing::{CostRecord, DecisionRecord, WaitView};
 
 /// A request is slow after this many times what was predicted for its length, and this much more.
 const SLOW_FACTOR: f64 = 2.0;
@@ -29,6 +29,7 @@ pub(crate) struct Facts {
     pub(crate) is_over_budget: bool,
     pub(crate) queued: Millis,
     pub(crate) held: Millis,
+    pub(crate) awaited_wake: bool,
     pub(crate) attempts: SmallVec<[Attempt; 1]>,
     pub(crate) resumes: u32,
     /// Of a stream.
@@ -79,6 +80,22 @@ impl Story {
             backends: vec![backend.to_string()],
             outcome: "under_way".into(),
             lines: choice(&sent, backend, Some(decision)),
+            ..Self::default()
+        }
+    }
+
+    /// Of a request that waits for its model to wake.
+    pub(crate) fn waiting(id: &str, now: UnixMs, wait: &WaitView) -> Self {
+        let (model, waited) = (&wait.model, span(wait.longest));
+        Self {
+            id: id.into(),
+            at_ms: now.saturating_sub(wait.longest.0 as UnixMs),
+            model: Some(one_line(model)),
+            outcome: "under_way".into(),
+            lines: vec![one_line(&format!(
+                "Request {id} has waited {waited} for {model}: {}.",
+                wait.why
+            ))],
             ..Self::default()
         }
     }
@@ -155,7 +172,9 @@ impl Facts {
 
     fn wait(&self) -> Option<String> {
         let (queued, held) = (span(self.queued), span(self.held));
-        if self.held > Millis::ZERO {
+        if self.awaited_wake {
+            Some(format!("It waited {queued} in the gateway, for its model to wake."))
+        } else if self.held > Millis::ZERO {
             Some(format!("It waited {queued} in the gateway, {held} of it for room in KV memory."))
         } else if self.queued > Millis::ZERO {
             Some(format!("It waited {queued} in the gateway, for a backend with room."))

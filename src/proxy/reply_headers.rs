@@ -27,6 +27,7 @@ const PREDICTED: HeaderName = HeaderName::from_static("x-dio-predicted-ms");
 const END_TO_END: HeaderName = HeaderName::from_static("x-dio-e2e-ms");
 const MAX_TOKENS: HeaderName = HeaderName::from_static("x-dio-max-tokens");
 const FALLBACK: HeaderName = HeaderName::from_static("x-dio-fallback");
+const WAITING: HeaderName = HeaderName::from_static("x-dio-waiting");
 const CHANGED: HeaderName = HeaderName::from_static("x-dio-changed");
 const WARNING: HeaderName = HeaderName::from_static("x-dio-warning");
 /// Tells an nginx in front not to hold a stream back.
@@ -188,6 +189,9 @@ fn add_routing(
             FALLBACK,
             utf8_percent_encode(&exchange.inquiry().pool.name, CONTROLS).to_string(),
         )?;
+    }
+    if let Some(why) = exchange.why_asleep(now) {
+        set(response, WAITING, why)?;
     }
     if let Some(tokens) = sent.clamped_to {
         set(response, MAX_TOKENS, tokens)?;

@@ -40,6 +40,7 @@ pub(super) fn keep_story(
     if let Some(exchange) = exchange {
         let report = exchange.report();
         facts.model = record.model.map(|_| exchange.inquiry().pool.name.clone());
+        facts.awaited_wake = report.awaited_wake;
         facts.is_over_budget = report.is_over_budget(report.arrived + record.total_ms);
         facts.attempts.extend(report.attempts.iter().map(|attempt| Attempt {
             backend: attempt.backend.replica.backend.id.clone(),

@@ -19,6 +19,11 @@ pub(super) enum Decided {
     Assigned(Box<Assignment>),
     Refused(Refusal),
     Held(Hold),
+    /// `for_any_engine` says that each of its pool's would do.
+    AwaitsWake {
+        for_any_engine: bool,
+        predicted: Millis,
+    },
     /// `awaited` is the key of the backend that it would choose.
     MustWait {
         whole_pool_is_full: bool,
@@ -44,6 +49,13 @@ impl Router {
         let (replicas, ranking) = (inquiry.pool.replicas.load(), self.ranking(&inquiry.settings));
         let question = self.question(inquiry, &replicas, ahead, now);
         let decision = decide(&question, &ranking, standing, rng);
+        if let Some(wake) = &decision.wake {
+            if decision.waits_for_wake() {
+                let for_any_engine = wake.any_of.len() == replicas.all.len();
+                return Decided::AwaitsWake { for_any_engine, predicted: wake.ready_in };
+            }
+            self.note_turned_away(inquiry, now);
+        }
         if decision.waits_for_successor(&question, standing) {
             return Decided::MustWait {
                 whole_pool_is_full: false,
@@ -84,6 +96,9 @@ impl Router {
             };
             let mut assignment = Assignment::start(&order)?;
             self.history.flow.attempts.fetch_add(1, Relaxed);
+            if replicas.has_on_demand {
+                self.note_interest(inquiry, &winner.replica.backend, queued, now);
+            }
             if inquiry.request.work != Work::Opaque {
                 let expected =
                     self.note_in_cache(&question, winner, question.prompt - winner.cached);

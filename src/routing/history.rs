@@ -177,7 +177,9 @@ impl History {
         let counters = &self.counters;
         match decision.refusal {
             Some(Refusal::Shed { .. }) => self.count_shed(),
-            Some(Refusal::NoBackend) if !is_retry => count(&counters.rejected_no_worker),
+            Some(Refusal::NoBackend | Refusal::NotAwake { .. }) if !is_retry => {
+                count(&counters.rejected_no_worker)
+            }
             _ => {}
         }
         let is_new = !matches!(stage, Standing::Waiting(_));

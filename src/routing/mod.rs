@@ -20,6 +20,7 @@ mod rights;
 mod router;
 mod shares;
 mod sizes;
+mod switching;
 #[cfg(test)]
 mod tests;
 mod turns;
@@ -46,4 +47,8 @@ pub(crate) use queue::waiting::{QueuePlace, WaitOutcome};
 pub(crate) use request::{Inquiry, Request, RequestedBudget, Sender, Tried};
 pub(crate) use rights::{EngineSet, Rights};
 pub(crate) use router::Router;
+pub(crate) use switching::{
+    BeingSwitched, Change, DeviceView, Lease, Sight, Switch, SwitchEnd, SwitchFailure, SwitchNews,
+    SwitchStep, SwitchingView, WaitView, Wish, WishProgress,
+};
 pub(crate) use views::{AdmissionView, BackendView};

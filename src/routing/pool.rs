@@ -13,6 +13,7 @@ use crate::routing::faults::Unserved;
 use crate::routing::fleet::backend::{Rates, SharedModel, Snapshot, fast_share};
 use crate::routing::fleet::canary::Canaries;
 use crate::routing::learning::demand::Demand;
+use crate::routing::learning::interest::Interest;
 use crate::routing::pricing::admission::RecentLatencies;
 use crate::routing::pricing::strategy::{PhasedMemory, Rotation};
 use crate::routing::queue::line::Wait;
@@ -35,6 +36,8 @@ pub(crate) struct Pool {
     pub(crate) shares: ArcSwap<Shares>,
     pub(crate) peer_lines: PeerLines,
     pub(crate) demand: Mutex<Demand>,
+    /// By priority. It is kept only where there are engines on demand.
+    pub(crate) interest: Mutex<[Interest; 2]>,
     pub(crate) phased: PhasedMemory,
     unserved: Mutex<Unserved>,
     /// Some backend has taught its speed, so forecasts are more than a guess.
@@ -51,6 +54,7 @@ pub(crate) struct Replicas {
     pub(crate) canaries: Canaries,
     /// None is there to serve, but a successor is expected, so requests that wait go on waiting.
     pub(crate) are_away: bool,
+    pub(crate) has_on_demand: bool,
 }
 
 /// One model on one backend.
@@ -98,6 +102,7 @@ impl Pool {
             shares: ArcSwap::default(),
             peer_lines: PeerLines::default(),
             demand: Mutex::default(),
+            interest: Mutex::default(),
             phased: PhasedMemory::default(),
             unserved: Mutex::default(),
             measured: AtomicBool::new(false),
@@ -121,6 +126,30 @@ impl Pool {
             .all
             .iter()
             .any(|one| counts(&one.backend) && one.backend.can_serve(now))
+    }
+
+    /// The same, or would for a request that needed it.
+    pub(crate) fn has_available(&self, counts: impl Fn(&Backend) -> bool, now: Instant) -> bool {
+        self.replicas
+            .load()
+            .all
+            .iter()
+            .any(|it| counts(&it.backend) && it.backend.is_available(now))
+    }
+
+    pub(crate) fn has_on_demand(&self) -> bool {
+        self.replicas.load().has_on_demand
+    }
+
+    /// Why its requests wait, if that is because none of its engines is awake.
+    pub(crate) fn why_asleep(&self, now: Instant) -> Option<&'static str> {
+        let replicas = self.replicas.load();
+        let serves = |it: &Replica| it.backend.can_serve(now) && !it.backend.member().spec.backup;
+        if !replicas.has_on_demand || replicas.all.iter().any(serves) {
+            return None;
+        }
+        let all = replicas.all.iter().filter_map(|it| it.backend.away());
+        all.max_by_key(|it| it.nearness(now)).map(|it| it.why_wait)
     }
 
     pub(crate) fn is_all_paid(&self) -> bool {
@@ -210,7 +239,14 @@ impl Pool {
         let rotation = if unchanged { before.rotation.carried_on() } else { Rotation::default() };
         let are_away = all.iter().all(|replica| replica.backend.member().is_withdrawn_pod());
         let canaries = Canaries::among(&all);
-        self.replicas.store(Arc::new(Replicas { all, rotation, canaries, are_away }));
+        let has_on_demand = all.iter().any(|it| it.backend.member().spec.on_demand.is_some());
+        self.replicas.store(Arc::new(Replicas {
+            all,
+            rotation,
+            canaries,
+            are_away,
+            has_on_demand,
+        }));
     }
 
     /// It has no backends and expects none, so its waiters are refused.

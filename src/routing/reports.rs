@@ -5,7 +5,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 
 use super::fleet::membership::MembershipChange;
-use super::{Backend, FirstLook, Member, Router};
+use super::{Backend, FirstLook, Fitness, Member, Router};
 use crate::config::untagged;
 use crate::engines::{Facts, Gauges, Probe};
 use crate::model::Instant;
@@ -28,9 +28,13 @@ impl Router {
             probe.into_iter().for_each(|probe| self.report_probe(&backend, probe, now));
         }
         self.rebuild_pools(&mut change);
+        self.switchboard.note_fleet(&self.backends());
     }
 
     pub(crate) fn report_probe(&self, backend: &Backend, probe: Probe, now: Instant) {
+        if backend.condition(now) == Fitness::Resting {
+            return;
+        }
         match probe {
             Probe::Down(_) | Probe::Loading => self.killers.backend_died(backend.number(), now),
             Probe::Up => self.killers.backend_is_up(backend.number()),

@@ -18,6 +18,7 @@ pub(crate) struct Rights {
     backends: Option<Vec<Arc<Backend>>>,
     is_pinned: bool,
     needs_all_models: bool,
+    wakes_nothing: bool,
 }
 
 impl Rights {
@@ -60,6 +61,20 @@ impl Rights {
     /// The request could run any model of a backend, so its client must be allowed all of them.
     pub(crate) fn require_all_models(&mut self) {
         self.needs_all_models = true;
+    }
+
+    /// It asks for no model, so no engine is woken for it.
+    pub(crate) fn forbid_waking(&mut self) {
+        self.wakes_nothing = true;
+    }
+
+    pub(super) fn may_wake(&self) -> bool {
+        !self.wakes_nothing
+    }
+
+    /// Whether it is about one engine, and goes there even while that rests.
+    pub(super) fn takes_it_as_it_is(&self) -> bool {
+        self.is_pinned && self.wakes_nothing
     }
 
     pub(crate) fn needs_all_models(&self) -> bool {

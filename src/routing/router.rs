@@ -14,6 +14,7 @@ use super::peers::Outbox;
 use super::pricing::strategy::{self, Customised, Ranking};
 use super::queue::line::Wait;
 use super::queue::waiting::Queue;
+use super::switching::Switchboard;
 use super::{Backend, HeldView, ModelError, Policy, Pool};
 use crate::config::{Alias, Priority, Settings};
 use crate::model::Instant;
@@ -30,6 +31,7 @@ pub(crate) struct Router {
     settings: ArcSwap<Settings>,
     pub(super) policy: Policy,
     pub(super) queue: Queue,
+    pub(super) switchboard: Switchboard,
 }
 
 impl Router {
@@ -45,6 +47,7 @@ impl Router {
             settings: ArcSwap::new(settings),
             policy,
             queue: Queue::default(),
+            switchboard: Switchboard::default(),
         }
     }
 
@@ -62,6 +65,7 @@ impl Router {
     pub(crate) fn reconfigure(&self, settings: Arc<Settings>) {
         self.caches.resize(&settings);
         self.settings.store(settings);
+        self.switchboard.ring();
     }
 
     pub(crate) fn seed(&self) -> u64 {
@@ -134,7 +138,7 @@ impl Router {
     /// For each of [`Self::models`], the backends that may get its requests.
     pub(crate) fn backends_by_model(&self, now: Instant) -> Vec<(Arc<str>, usize)> {
         let count = |pool: &Pool| {
-            pool.replicas.load().all.iter().filter(|it| it.backend.can_serve(now)).count()
+            pool.replicas.load().all.iter().filter(|it| it.backend.is_available(now)).count()
         };
         self.models().iter().map(|pool| (pool.name.clone(), count(pool))).collect()
     }

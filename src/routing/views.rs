@@ -19,6 +19,9 @@ pub(crate) struct BackendView {
     pub(crate) condition: Fitness,
     /// Why it gets no new work; empty when it does.
     pub(crate) reason: String,
+    /// Its state, if it runs on demand and is not awake.
+    pub(crate) away: Option<&'static str>,
+    /// Now, or once a request has woken it.
     pub(crate) can_serve: bool,
     pub(crate) drained: bool,
     pub(crate) warming: bool,
@@ -90,7 +93,7 @@ impl BackendView {
         match self {
             _ if self.drained => "drained",
             _ if self.member.spec.down => "disabled",
-            _ => self.condition.name(),
+            _ => self.away.unwrap_or(self.condition.name()),
         }
     }
 
@@ -122,22 +125,15 @@ impl BackendView {
             }
         }
         models.sort_by_key(|model| std::cmp::Reverse(model.updates));
-        let reason = match state.health.reason(now) {
-            _ if state.drained => "drained for maintenance",
-            _ if state.spec().down => {
-                let of_pod = state.member().pod.as_ref().and_then(|pod| pod.withdrawn);
-                of_pod.unwrap_or("marked down in the config")
-            }
-            reason => reason,
-        };
         Self {
             id: backend.id.clone(),
             key: backend.key(),
             member: state.member().clone(),
             engine: state.engine(),
             condition: state.health.condition(now),
-            reason: reason.into(),
-            can_serve: state.can_serve(now),
+            reason: state.reason(now),
+            away: state.away.as_ref().map(|it| it.state),
+            can_serve: state.is_available(now),
             drained: state.drained,
             warming: state.health.is_warming(now),
             in_flight: state.load.requests(),

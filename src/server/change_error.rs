@@ -20,6 +20,8 @@ pub(super) enum ChangeError {
     OpensListeners,
     #[error("no backend {id:?}; there are: {}", known.join(", "))]
     NoBackend { id: String, known: Vec<String> },
+    #[error("no model {model:?}; there are: {}", known.join(", ").escape_debug())]
+    NoModel { model: String, known: Vec<String> },
     #[error("{id} is {mark}, but a restart would undo that: cannot write the database: {cause}")]
     Unsaved { id: String, mark: &'static str, cause: Unavailable },
     #[error(transparent)]

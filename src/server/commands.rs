@@ -52,6 +52,14 @@ async fn converse(supervisor: Arc<Supervisor>, mut channel: Channel) -> io::Resu
         ControlRequest::Drain { id, drained } => {
             reply(channel, mark(&supervisor, id, drained).await).await
         }
+        ControlRequest::Switch { model, wish, begins } => {
+            let gateway = &supervisor.gateway;
+            let pool = gateway.resolve(Some(&model)).ok().filter(|it| gateway.router.is_listed(it));
+            let progress = pool.map(|pool| gateway.router.wish(&pool, wish, begins, gateway.now()));
+            let known = || gateway.router.models().iter().map(|it| it.name.to_string()).collect();
+            reply(channel, progress.ok_or_else(|| ChangeError::NoModel { model, known: known() }))
+                .await
+        }
         ControlRequest::Usage { from, to, local, client } => {
             match UsageReader::open(&supervisor.gateway, from, to, local).await {
                 Ok(rows) => send_usage(channel, rows, client).await,

@@ -106,6 +106,10 @@ async fn prepare(
 
     let mut server = Server::new_with_opt_and_conf(None, services::server_conf(&settings));
     let gateway = Gateway::new(settings.clone(), Policy::default())?;
+    if let Some((folder, name)) = control.as_ref().and_then(ControlSocket::engines_home) {
+        gateway.fleet.processes.set_home(folder, name);
+    }
+    gateway.router.stand_back(predecessor.is_some());
     let (stop, stopped) = tokio::sync::watch::channel(false);
     let workers = Workers::new(server.configuration.threads);
     let listening = Listening { sockets, certificate, stop: Some(stopped), workers };

@@ -120,6 +120,7 @@ impl Supervisor {
         if let Some(predecessor) = predecessor {
             self.gateway.note(Kind::Upgrade, Level::Info, &format!("{this}, has taken over"));
             predecessor.take_over(self.control.as_ref()).await;
+            self.gateway.router.stand_back(false);
             let _turn = self.turn().await;
             self.state.finish_take_over().await;
         } else {
@@ -276,7 +277,8 @@ impl Supervisor {
             let (start, mut last_busy) = (Instant::now(), Instant::now());
             while last_busy.elapsed() < QUIET_BEFORE_EXIT || start.elapsed() < linger {
                 sleep(Duration::from_millis(10)).await;
-                if self.gateway.open_requests() > 0 || self.earlier.is_awaited() {
+                let owes_a_switch = linger > Duration::ZERO && self.gateway.router.is_switching();
+                if self.gateway.open_requests() > 0 || self.earlier.is_awaited() || owes_a_switch {
                     last_busy = Instant::now();
                 }
             }
@@ -336,6 +338,7 @@ impl Supervisor {
         gateway.bid_farewell().await;
         let lasting = gateway.facts.condition().location.filter(|it| it.lasts);
         let closed = gateway.facts.close().await;
+        gateway.fleet.end_processes().await;
         gateway.telemetry.flush();
         match lasting.zip(closed.err()) {
             Some((it, why)) => Err(io::Error::other(format!(

@@ -1,5 +1,6 @@
 """The dashboard and the what-if report, as an operator sees them."""
 
+import http.client
 import json
 import re
 import signal
@@ -165,3 +166,29 @@ def test_the_what_if_report_stands_alone(fleet, visit, tmp_path):
         expect(page.locator("#verdict")).to_contain_text("under least_loaded on 3 engines")
         expect(page.locator(".series")).to_have_count(5)
         assert page.evaluate(OVERFLOWING) == 0
+
+
+def test_devices_show_what_is_awake_who_waits_and_the_switches(start, visit, tmp_path):
+    wakes = {"quick": 10, MARKUP: 600_000}
+    engines = [
+        start(Engine(tmp_path / str(ms), f"--model={model}", "--asleep", f"--wake-ms={ms}"))
+        for model, ms in wakes.items()
+    ]
+    on_gpu = {"devices": ["gpu-a/0"], "memory": "60GiB", "on_demand": {"sleep": True}}
+    backends = [{"url": it.url} | on_gpu for it in engines]
+    gateway = start(Dio(tmp_path / "dio", {"devices": {"gpu-a/0": "80GiB"}, "backends": backends}))
+    gateway.wait_until_all_serve(*wakes)
+    assert ask(gateway, chat("a") | {"model": "quick"}).status == 200
+    page = visit(f"{gateway.admin_url}/dashboard")
+    expect(page.locator("#verdict")).to_have_text("Nothing is wrong.")
+    expect(page.locator("#device-rows")).to_contain_text("75% of 80 GiB")
+    waiter = http.client.HTTPConnection("127.0.0.1", gateway.port)
+    waiter.request("POST", "/v1/chat/completions", json.dumps(chat("a") | {"model": MARKUP}))
+    expect(page.locator("#waiting")).to_contain_text(MARKUP)
+    expect(page.locator("#waiting")).to_contain_text("the model is being loaded")
+    expect(page.locator(".lane").first.locator(".awake").first).to_be_visible()
+    expect(page.locator("#events")).to_contain_text("to make room for")
+    phone = visit(f"{gateway.admin_url}/dashboard", 390)
+    expect(phone.locator(".lane")).to_have_count(2)
+    assert phone.evaluate(OVERFLOWING) == 0
+    waiter.close()

@@ -33,6 +33,7 @@ mod meter;
 mod needs;
 mod nginx;
 mod nginx_rules;
+mod on_demand;
 mod operator;
 mod passing;
 mod prompts;

@@ -22,6 +22,7 @@ import conversations
 import cpu
 import held
 import isolation
+import on_demand
 import recording
 import store
 import translation
@@ -59,6 +60,8 @@ ROWS: dict[str, Callable[[Setup], Iterator[Row]]] = {
     "clients": clients.cost,
     "limit": clients.limit,
     "held": held.delay,
+    "on-demand": on_demand.cost,
+    "wake-delay": on_demand.delay,
     "store-1k": partial(store.cost, kb=1),
     "store-100k": partial(store.cost, kb=100),
     "record-1k": partial(recording.cost, kb=1),

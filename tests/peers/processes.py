@@ -45,6 +45,11 @@ class Server:
         """From the process's CPU clock. /proc counts in ticks, too coarse for a short round."""
         return time.clock_gettime(~self.pid << 3 | 2)
 
+    def signal(self, number: int) -> None:
+        """Returns once it has exited."""
+        os.kill(self.pid, number)
+        os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
+
     def resident_kb(self) -> int:
         return self._status_kb("VmRSS:")
 

@@ -5,6 +5,7 @@ mod dialect;
 mod inference;
 mod probes;
 mod routes;
+mod sleep;
 mod state;
 
 use std::io;
@@ -93,6 +94,10 @@ impl Mock {
 
     pub fn set_slowdown(&self, slowdown: f64) {
         self.shared.state.lock().engine.set_slowdown(slowdown);
+    }
+
+    pub fn is_asleep(&self) -> bool {
+        *self.shared.asleep.borrow()
     }
 
     pub fn set_models(&self, models: &[&str]) {

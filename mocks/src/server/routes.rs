@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 
 use super::dialect::Api;
 use super::state::{Open, Shared};
-use super::{inference, probes};
+use super::{inference, probes, sleep};
 use crate::Fault;
 
 pub(super) type Response = http::Response<UnsyncBoxBody<Bytes, io::Error>>;
@@ -33,6 +33,13 @@ pub(super) async fn answer(
     let body = Limited::new(body, BODY_LIMIT).collect().await.map_err(io::Error::other)?.to_bytes();
     let mut response = if head.uri.path() == "/mock" {
         unauthorized(&shared, &head).unwrap_or_else(|| control(&shared, &head, &body))
+    } else if shared.config.wake_ms.is_some() && sleep::PATHS.contains(&head.uri.path()) {
+        shared.note_probe(&head);
+        shared.outlast(&[Fault::Frozen]).await;
+        match refusal(&shared, &head) {
+            Some(refused) => refused,
+            None => sleep::answer(&shared, &head).await,
+        }
     } else if probes::PATHS.contains(&head.uri.path()) {
         shared.note_probe(&head);
         delay(&shared, |fault| if let Fault::SlowProbes(ms) = fault { Some(ms) } else { None })
@@ -49,6 +56,10 @@ pub(super) async fn answer(
 
 async fn work(mut open: Open, head: &Parts, body: Bytes) -> io::Result<Response> {
     let shared = open.shared.clone();
+    if *shared.asleep.borrow() {
+        shared.state.lock().stats.held_asleep += 1;
+        let _ = shared.asleep.subscribe().wait_for(|is_asleep| !is_asleep).await;
+    }
     delay(&shared, |fault| if let Fault::DelayHeaders(ms) = fault { Some(ms) } else { None }).await;
     let refused = refusal(&shared, head).map(Ok).or_else(|| {
         shared.state.lock().faults.take(|fault| match fault {

@@ -29,6 +29,10 @@ pub struct Stats {
     pub prompt_tokens: u64,
     pub cached_tokens: u64,
     pub steps: u64,
+    pub sleeps: u64,
+    pub wakes: u64,
+    /// Requests that came while it slept.
+    pub held_asleep: u64,
     /// How long after their deadlines steps ended: the machine's share of any latency.
     pub total_late_ms: f64,
     pub max_late_ms: f64,
@@ -61,6 +65,7 @@ pub(super) struct Shared {
     pub(super) config: Config,
     pub(super) started: SystemTime,
     pub(super) state: Mutex<State>,
+    pub(super) asleep: watch::Sender<bool>,
     work: Notify,
     healings: watch::Sender<()>,
 }
@@ -89,6 +94,7 @@ impl Shared {
             listeners: HashMap::new(),
         };
         Shared {
+            asleep: watch::Sender::new(config.asleep),
             config,
             started: SystemTime::now(),
             state: Mutex::new(state),

@@ -8,7 +8,9 @@ const BACKENDS_LISTED = 10;
 const PROBLEMS_LISTED = 5;
 
 const isIntended = (backend) => ["drained", "disabled"].includes(backend.state);
-const toneOf = (b) => (!b.serving && !isIntended(b) ? "bad" : b.state !== "up" || b.slow || b.reason ? "warn" : "good");
+const isSwitched = (backend) => ["asleep", "stopped", "waking", "draining", "stopping"].includes(backend.state);
+const isOdd = (b) => !isSwitched(b) && (b.state !== "up" || b.slow || b.reason);
+const toneOf = (b) => (!b.serving && !isIntended(b) ? "bad" : isOdd(b) ? "warn" : "good");
 const byTrouble = (backends) => ["bad", "warn", "good"].flatMap((tone) => backends.filter((it) => toneOf(it) === tone));
 
 function problems(status, recent) {
@@ -23,7 +25,9 @@ function problems(status, recent) {
   add(status.cluster?.warning, "warn", `The store: ${status.cluster?.warning}.`);
   add(shed > 0, "warn", `Requests that were shed in the last minute: ${count(shed)}.`);
   add(status.holding.count > 0, "warn", `Requests that wait for KV memory: ${count(status.holding.count)}.`);
-  const queued = status.queue_depth - status.clients.batch_queue_depth;
+  add(status.switching.frozen, "warn", "No engine is woken or rested until the store answers.");
+  const forModels = sum(status.switching.waiting.filter((it) => !it.batch).map((it) => it.requests));
+  const queued = status.queue_depth - status.clients.batch_queue_depth - forModels;
   add(queued > 0, "warn", `Requests that wait for a backend with room: ${count(queued)}.`);
   add(!status.ready, "warn", "The gateway is stopping.");
   for (const it of byTrouble(status.backends).filter((backend) => !isIntended(backend))) {
@@ -68,7 +72,7 @@ export function showBackends({ backends }, recent, chosen, showsAll) {
   const gpu = (it) => `${it.name}: ${count(it.temperature_c)} °C${free(it)}${it.throttled_by ? ", throttled" : ""}`;
   fillTable($("backends"), showsAll ? sorted : sorted.slice(0, BACKENDS_LISTED), [
     ["Backend", (b) => [element("button", { class: "link", "data-backend": b.id, title: b.url }, swatch(backendColour(b.id)), b.id), small(b.engine)]],
-    ["State", (b) => [element("span", { class: toneOf(b) }, b.state), small(b.reason ?? b.slow)], "prose"],
+    ["State", (b) => [element("span", { class: b.serving && isSwitched(b) ? "dim" : toneOf(b) }, b.state), small(b.reason ?? b.slow)], "prose"],
     ["Models", (b) => b.models.slice(0, 3).join(", ") + (b.models.length > 3 ? ` +${b.models.length - 3}` : "")],
     ["Share", (b) => percent(ratio(sent(b), allSent)), "n"],
     ["In flight", (b) => (b.capacity ? `${b.in_flight} / ${b.capacity}` : count(b.in_flight)), "n"],

@@ -1,5 +1,6 @@
 // Asks the gateway once a second, and says how old the figures are.
 import { $, time } from "./dom.js";
+import { showDevices } from "./devices.js";
 import { Points, showCharts, showEvents } from "./history.js";
 import { showBackends, showCanaries, showClients, showCluster, showHolding, showTiles, showVerdict } from "./fleet.js";
 import { showDecisions, showStory, showTrouble } from "./requests.js";
@@ -39,6 +40,7 @@ function render() {
   showVerdict(status, ranges["10m"]);
   showTiles(status, ranges["10m"]);
   showBackends(status, ranges["10m"], view.backend, isPressed("all-backends"));
+  showDevices(status.switching);
   showCluster(status.cluster);
   showCanaries(status.backends);
   showClients(status.clients);

@@ -2,6 +2,7 @@ mod aliases;
 mod bases;
 mod doubtful;
 mod old_spellings;
+mod on_demand;
 mod properties;
 mod shipped;
 

@@ -32,6 +32,12 @@ fn table<T>(fields: &[settings::Field<T>], defaults: &T, section: &str, of_paper
 fn the_manual_lists_every_setting() {
     let backend = BackendSpec::new("", Address::parse("a").unwrap());
     let mut expected = format!("### `backends`\n\n{}", table(BACKEND_FIELDS, &backend, "", false));
+    let on_demand =
+        table(crate::config::on_demand::ON_DEMAND_FIELDS, &OnDemand::default(), "", false);
+    expected += &format!(
+        "\n### `on_demand`\n\nOf a backend. [More models than memory](models.md) explains these, \
+        and the top-level `devices`.\n\n{on_demand}"
+    );
     let client = table(client::CLIENT_FIELDS, &ClientSpec::new(""), "", false);
     expected += &format!(
         "\n### `clients`\n\nEach has a `name`. [Teams](teams.md) explains them.\n\n{client}"

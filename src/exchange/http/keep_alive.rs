@@ -10,6 +10,7 @@ use http::StatusCode;
 
 use super::reply::Reply;
 use super::{Head, HttpExchange, Program};
+use crate::api::Framing;
 use crate::model::{Instant, Millis};
 
 /// However long the client has waited, an engine gets this long to refuse the request with a status
@@ -74,9 +75,12 @@ impl HttpExchange {
 
     /// Whether a request that waits in the gateway gets filler, at the cost of the 503 and the
     /// `Retry-After` that it would get if its wait ran out. A held request is not shed, so it does.
+    /// So does one whose model may have to wake, unless that would cost it its fallback.
     fn keeps_alive_in_queue(&self) -> bool {
         let inquiry = self.exchange.inquiry();
-        inquiry.settings.keep_alive_in_queue || inquiry.tried.was_held
+        inquiry.settings.keep_alive_in_queue
+            || inquiry.tried.was_held
+            || (inquiry.pool.has_on_demand() && !self.exchange.fallbacks.are_left())
     }
 
     pub(super) fn write_filler_if_due(&mut self, now: Instant) {
@@ -88,7 +92,9 @@ impl HttpExchange {
             Some(Program::OfficialSdk) | None => false,
         };
         let filler = relay.filler_event().filter(|_| is_event).unwrap_or(relay.filler());
-        self.write_to_stream(filler, now);
+        let why = self.exchange.why_asleep(now).filter(|_| relay.framing() == Framing::Sse);
+        let comment = why.map(|why| format!(": dio: {why}\n\n")).unwrap_or_default();
+        self.write_to_stream([comment.as_bytes(), filler].concat(), now);
         if let Some(keep_alive) = &mut self.keep_alive {
             keep_alive.fillers = fillers.saturating_add(1);
         }

@@ -205,6 +205,11 @@ impl EngineCache {
         });
     }
 
+    /// Whether host memory has a copy, which outlasts a sleep.
+    pub(crate) fn has_host_tier(&self) -> bool {
+        self.state.lock().size.on_gpu().is_some()
+    }
+
     /// `None` while its size is not known.
     pub(crate) fn usage(&self) -> Option<CacheUse> {
         let CacheState { size, residents, .. } = &*self.state.lock();

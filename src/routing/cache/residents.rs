@@ -55,6 +55,8 @@ pub(super) struct Residents {
 pub(crate) struct Live {
     pub(crate) count: usize,
     pub(crate) memory: Tokens,
+    /// What their contexts take to compute again.
+    pub(crate) rebuild: Millis,
     /// Those of `count` that are batch work.
     pub(super) batch: usize,
 }
@@ -259,6 +261,7 @@ impl Residents {
         self.live = live.fold(Live::default(), |sum, it| Live {
             count: sum.count + 1,
             memory: sum.memory + it.own,
+            rebuild: sum.rebuild + it.context.rebuild,
             batch: sum.batch + usize::from(it.context.is_batch),
         });
     }

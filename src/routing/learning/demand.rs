@@ -96,7 +96,12 @@ impl Router {
         pools.map(|pool| (pool.name.clone(), needed(&pool))).collect()
     }
 
-    fn needed_by(&self, pool: &Pool, settings: &Settings, now: Instant) -> f64 {
+    pub(in crate::routing) fn needed_by(
+        &self,
+        pool: &Pool,
+        settings: &Settings,
+        now: Instant,
+    ) -> f64 {
         let (rate, sizes) = {
             let demand = pool.demand.lock();
             let waiting = (pool.waiting() + demand.elsewhere.1) as f64 / CATCH_UP.as_seconds();

@@ -2,4 +2,5 @@
 
 pub(super) mod assignment;
 pub(super) mod demand;
+pub(super) mod interest;
 pub(super) mod saved;

@@ -69,6 +69,10 @@ pub(crate) struct Outbox {
 }
 
 impl Outbox {
+    pub(crate) fn is_open(&self) -> bool {
+        self.is_open.load(Relaxed)
+    }
+
     pub(crate) fn set_open(&self, is_open: bool) {
         self.is_open.store(is_open, Relaxed);
         if !is_open {

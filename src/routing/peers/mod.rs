@@ -59,6 +59,7 @@ impl Peers {
             router.backends().iter().filter(|it| self.changed_backends.contains(&it.key()))
         {
             self.apply_load(backend, now);
+            router.note_freed(backend);
         }
         if !self.changed_pools.is_empty() {
             let models = router.fleet.models();

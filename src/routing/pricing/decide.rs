@@ -1,6 +1,8 @@
 //! One decision: price the backends, apply admission and choose. It changes nothing, so routing a
 //! request and explaining it are the same call.
 
+use std::sync::Arc;
+
 use fastrand::Rng;
 
 use crate::config::AdmissionMode;
@@ -10,6 +12,7 @@ use crate::routing::pricing::admission::{self, BudgetCheck, LatencyBudget};
 use crate::routing::pricing::estimate::{Estimate, Exclusion, Question};
 use crate::routing::pricing::holding::{Hold, HoldReason};
 use crate::routing::pricing::strategy::{Ranking, Reason, Selection, lowest};
+use crate::routing::pricing::waking::{Wake, Waking};
 
 /// A budget that is all but spent is still checked, and is never zero.
 const LEAST_BUDGET: Millis = Millis(1.0);
@@ -32,6 +35,13 @@ pub(crate) enum Refusal {
     },
     QueueTimeout {
         waited: Millis,
+    },
+    /// The engines rest, and it asks for no model that one would be woken for.
+    NothingToWake,
+    /// Its model's engines rest, and none can be woken now or was in time.
+    NotAwake {
+        cause: Arc<str>,
+        retry_after: Millis,
     },
 }
 
@@ -58,6 +68,8 @@ pub(crate) struct Decision<'a> {
     pub(crate) refusal: Option<Refusal>,
     /// The turn must wait for memory.
     pub(crate) hold: Option<Hold>,
+    /// It needs an engine that rests. It waits for that, unless it is refused or has options left.
+    pub(crate) wake: Option<Wake>,
     pub(crate) choice: Option<Selection>,
 }
 
@@ -79,8 +91,11 @@ pub(crate) fn decide<'a>(
         .filter(|sampled| sampled.can_start_at_once(question))
         .unwrap_or_else(|| Decision::priced(question, ranking, 0..question.replicas.all.len()));
     decision.shortlist();
+    if question.replicas.has_on_demand && decision.is_settled_by_waking(question, standing) {
+        return decision;
+    }
     if decision.options.is_empty() {
-        decision.refusal = Some(decision.why_none_is_left());
+        decision.refusal = Some(decision.why_none_is_left(question));
         return decision;
     }
     decision.hold = decision.why_held(question);
@@ -128,6 +143,36 @@ impl<'a> Decision<'a> {
         has_waited && !tried.has_fallback && !question.rights.is_pinned() && is_expected()
     }
 
+    pub(crate) fn waits_for_wake(&self) -> bool {
+        self.wake.is_some() && self.refusal.is_none() && self.options.is_empty()
+    }
+
+    /// Resting is no fault, so a request waits for a wake rather than go to a backup or a last resort.
+    /// Only its budget changes that.
+    fn is_settled_by_waking(&mut self, question: &Question<'_>, standing: Standing) -> bool {
+        let ready_in = match question.waking(&self.options, &mut self.excluded) {
+            Some(Waking::Needed(wake)) => self.wake.insert(wake).ready_in,
+            Some(Waking::Impossible(obstacle)) if self.options.is_empty() => {
+                let left = Some(obstacle.until - question.now).filter(|it| it.0.is_finite());
+                let (cause, retry_after) = (obstacle.cause, left.unwrap_or_default());
+                self.refusal = Some(Refusal::NotAwake { cause, retry_after });
+                return true;
+            }
+            Some(Waking::Impossible(_)) | None => return false,
+        };
+        let waited = if let Standing::Waiting(waited) = standing { waited } else { Millis::ZERO };
+        let is_admitted = question.tried.is_retry || question.tried.was_held;
+        let limit = budget_of(question).enforced_limit().filter(|_| !is_admitted);
+        if limit.is_some_and(|limit| waited + ready_in > limit) {
+            if self.has_healthy_option() {
+                return false;
+            }
+            self.refusal = Some(Refusal::Shed { predicted: ready_in, retry_after: ready_in });
+        }
+        self.keep(|_| false);
+        true
+    }
+
     fn why_held(&self, question: &Question<'_>) -> Option<Hold> {
         let is_held = self
             .options
@@ -140,13 +185,16 @@ impl<'a> Decision<'a> {
         is_held.then_some(Hold { reason, memory })
     }
 
-    fn why_none_is_left(&self) -> Refusal {
+    fn why_none_is_left(&self, question: &Question<'_>) -> Refusal {
         let count = |reason| self.excluded.iter().filter(|(_, why)| *why == reason).count();
         match self.excluded.len() {
             0 => Refusal::NoBackend,
             all if all == count(Exclusion::RouteNotServed) => Refusal::RouteNotServed,
             all if all == count(Exclusion::PaidNotAllowed) => Refusal::PaidNotAllowed,
             _ if count(Exclusion::AtRateLimit) > 0 => Refusal::AtRateLimit,
+            _ if count(Exclusion::Resting) > 0 && !question.rights.may_wake() => {
+                Refusal::NothingToWake
+            }
             _ => Refusal::NoBackend,
         }
     }
@@ -188,6 +236,7 @@ impl<'a> Decision<'a> {
             admission: None,
             refusal: None,
             hold: None,
+            wake: None,
             choice: None,
         }
     }

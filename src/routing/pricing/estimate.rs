@@ -116,6 +116,7 @@ pub(crate) enum Exclusion {
     AnotherIsRequired,
     RouteNotServed,
     Drained,
+    Resting,
     MarkedDown,
     AlreadyTried,
     OtherBuild,
@@ -133,6 +134,7 @@ impl Exclusion {
             Self::AnotherIsRequired => "the request belongs to another backend",
             Self::RouteNotServed => "its engine does not serve this route",
             Self::Drained => "drained",
+            Self::Resting => "it runs on demand, and is not awake",
             Self::MarkedDown => "marked down",
             Self::AlreadyTried => "already tried",
             Self::OtherBuild => "another build of the model",
@@ -229,6 +231,12 @@ impl<'a> Question<'a> {
     /// The strategy has yet to fill in the price.
     pub(crate) fn estimate(&self, index: usize) -> Result<Estimate<'a>, Exclusion> {
         let replica = &self.replicas.all[index];
+        if self.replicas.has_on_demand
+            && !self.rights.takes_it_as_it_is()
+            && replica.backend.needs_waking(self.now)
+        {
+            return Err(Exclusion::Resting);
+        }
         let snapshot = replica.snapshot(self.settings, self.now);
         self.check(replica, &snapshot)?;
         let Snapshot { speed, load, .. } = &snapshot;
@@ -312,7 +320,7 @@ impl<'a> Question<'a> {
         self.replicas.all.iter().any(|replica| self.fits(replica))
     }
 
-    fn check(&self, replica: &Replica, snapshot: &Snapshot) -> Result<(), Exclusion> {
+    pub(super) fn check(&self, replica: &Replica, snapshot: &Snapshot) -> Result<(), Exclusion> {
         let (rights, tried, setup) = (self.rights, self.tried, &snapshot.setup);
         let digests = tried.digest.as_ref().zip(replica.digest.as_ref());
         // A client that names a model knows where its prompt goes, but a fallback is our choice.

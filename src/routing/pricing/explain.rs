@@ -84,9 +84,9 @@ pub(crate) fn explain(
         expected_output_tokens: question.expected_output.whole(),
         chosen: chosen.map(|one| one.replica.backend.id.clone()),
         reason: decision.choice.map(|choice| choice.reason.describe()),
-        would_queue: chosen.is_some_and(|one| one.full),
+        would_queue: chosen.is_some_and(|one| one.full) || decision.waits_for_wake(),
         budget_ms: budget.limit,
-        admissible: chosen.is_some()
+        admissible: (chosen.is_some() || decision.waits_for_wake())
             && decision.admission.as_ref().is_none_or(|a| a.excess.is_none()),
         enforced: budget.enforced,
         candidates,

@@ -8,3 +8,4 @@ pub(super) mod holding;
 pub(super) mod pacing;
 pub(super) mod policy;
 pub(super) mod strategy;
+pub(super) mod waking;

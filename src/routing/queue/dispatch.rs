@@ -50,7 +50,9 @@ impl Router {
             Decided::Assigned(assignment) => return Routed::Go(assignment),
             Decided::Refused(refusal) => return Routed::Refused(refusal),
             Decided::Held(hold) => (Some(hold), Default::default()),
-            Decided::MustWait { predicted, .. } => (None, predicted),
+            Decided::MustWait { predicted, .. } | Decided::AwaitsWake { predicted, .. } => {
+                (None, predicted)
+            }
         };
         let has_other_models = self.fleet.models().listed.len() > 1;
         let place = match self.queue.join(inquiry, hold, has_other_models, now) {
@@ -66,6 +68,9 @@ impl Router {
                 return Routed::Refused(Refusal::QueueFull { predicted });
             }
         };
+        if pool.has_on_demand() {
+            self.switchboard.ring();
+        }
         // A place may have come free since the decision, with nobody in line to be given it.
         match priority {
             Priority::Interactive => _ = self.serve_line(pool, priority, usize::MAX, now, rng),
@@ -81,6 +86,7 @@ impl Router {
 
     /// Hands free places to waiting requests: those on `backend`, or on all.
     pub(crate) fn serve_waiters(&self, backend: Option<&Backend>, now: Instant, rng: &mut Rng) {
+        backend.into_iter().for_each(|backend| self.note_freed(backend));
         let batch_waits = self.queue.has_any(Priority::Batch);
         if batch_waits && backend.is_some_and(|backend| backend.lock().load.batch.is_owed()) {
             self.serve_lines(backend, Priority::Batch, now, rng);
@@ -154,7 +160,9 @@ impl Router {
             let answer = match (decided, hold) {
                 (Decided::Assigned(assignment), _) => WaitOutcome::Go(assignment),
                 (Decided::Refused(refusal), _) => WaitOutcome::Refused(refusal),
-                (Decided::Held(_), None) => WaitOutcome::AskAgain,
+                (Decided::Held(_), None) | (Decided::AwaitsWake { .. }, Some(_)) => {
+                    WaitOutcome::AskAgain
+                }
                 // Held turns go strictly in order, so that a large context is not passed over for ever.
                 (Decided::Held(why), Some(hold)) => {
                     (*hold, ahead.has_held) = (why, true);
@@ -165,13 +173,19 @@ impl Router {
                     ahead.reserved = awaited;
                     return Served::SkipAlike;
                 }
-                (Decided::MustWait { whole_pool_is_full: true, .. }, None) => {
+                (
+                    Decided::MustWait { whole_pool_is_full: true, .. }
+                    | Decided::AwaitsWake { for_any_engine: true, .. },
+                    None,
+                ) => {
                     return Served::SkipAlike;
                 }
-                (Decided::MustWait { .. }, None) if declined == MOST_DECLINING => {
+                (Decided::MustWait { .. } | Decided::AwaitsWake { .. }, None)
+                    if declined == MOST_DECLINING =>
+                {
                     return Served::SkipAlike;
                 }
-                (Decided::MustWait { .. }, None) => {
+                (Decided::MustWait { .. } | Decided::AwaitsWake { .. }, None) => {
                     declined += 1;
                     return Served::Skipped;
                 }

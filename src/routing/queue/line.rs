@@ -22,7 +22,7 @@ const SKIPS_IN_A_ROW: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Wait {
-    /// On a backend that can start it.
+    /// On a backend that can start it, which may have to be woken first.
     ForRoom,
     /// For an engine's time or room to rebuild its context.
     ForMemory,

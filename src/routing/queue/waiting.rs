@@ -23,7 +23,8 @@ pub(crate) struct Waiter {
 pub(crate) enum WaitOutcome {
     Go(Box<Assignment>),
     Refused(Refusal),
-    /// It lost its context while it waited for room, and is to be routed anew.
+    /// It lost its context while it waited for room, or its engine while it was held, and is to be
+    /// routed anew.
     AskAgain,
 }
 

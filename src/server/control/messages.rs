@@ -10,6 +10,7 @@ use crate::cluster::Bulletins;
 use crate::facts::Location;
 use crate::gateway::OldClaim;
 use crate::journal::Story;
+use crate::routing::Wish;
 
 /// In-flight requests by backend id, as dio 0.6.0 tells them.
 pub(in crate::server) type ReleasedLoad = BTreeMap<String, usize>;
@@ -23,6 +24,12 @@ pub(crate) enum ControlRequest {
     Drain {
         id: String,
         drained: bool,
+    },
+    /// The reply is a [`WishProgress`](crate::routing::WishProgress).
+    Switch {
+        model: String,
+        wish: Wish,
+        begins: bool,
     },
     /// Both days are included.
     Usage {

@@ -53,6 +53,12 @@ impl ControlSocket {
         runtime_dir::passing_database(&self.path)
     }
 
+    /// The folder for the files of the engines that dio runs, and this gateway's name there.
+    pub(in crate::server) fn engines_home(&self) -> Option<(PathBuf, String)> {
+        let folder = std::path::absolute(self.path.with_file_name("engines")).ok()?;
+        Some((folder, self.path.file_stem()?.to_str()?.into()))
+    }
+
     pub(in crate::server) fn sibling(&self, extension: &str) -> PathBuf {
         self.path.with_extension(extension)
     }

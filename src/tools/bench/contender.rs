@@ -3,6 +3,7 @@
 use serde_json::json;
 
 use super::error::BadContender;
+use super::models::rivals::Rival;
 use crate::config::{self, Settings, StrategyName};
 use crate::routing::{self, Candidate, Policy};
 
@@ -18,6 +19,8 @@ pub(crate) enum Kind {
     Dio { settings: String, gateways: usize },
     /// The gateway with another ranking, in virtual time.
     Custom(Policy),
+    /// Another rule for swapping models, with the device of each model.
+    Swapper(Rival, Vec<usize>),
     /// A shell command that starts a router on a simulated fleet.
     Command(String),
     /// A router or engine that is already running.

@@ -13,6 +13,7 @@ mod faults;
 pub(crate) mod gateways;
 pub(crate) mod live;
 pub(crate) mod measure;
+pub(crate) mod models;
 pub(crate) mod parallel;
 pub(crate) mod report;
 pub(crate) mod scenario;

@@ -6,6 +6,7 @@ use dio_mock::{Profile, Spec, SpecFlags};
 use fastrand::Rng;
 
 use super::crowd::{Crowd, made_up_session};
+use super::models::Swapping;
 use super::trace::Trace;
 use super::traffic::{Conversation, MAX_TOKENS, Shape, mix};
 use crate::tools::bench::Ms;
@@ -94,6 +95,8 @@ pub(crate) struct Scenario {
     pub(crate) conversations: Vec<Conversation>,
     /// Without one, every conversation is played, each from its own start.
     pub(crate) crowd: Option<Crowd>,
+    /// Set if there are several models, whose engines take turns on devices.
+    pub(crate) swapping: Option<Swapping>,
     /// The conversations of each named client. Virtual time only.
     pub(crate) teams: Vec<(&'static str, Range<usize>)>,
     pub(crate) stream: bool,
@@ -268,6 +271,7 @@ impl Scenario {
             seed,
             conversations,
             crowd: None,
+            swapping: None,
             teams: Vec::new(),
             stream: true,
             unstreamed: 0..0,
@@ -280,6 +284,11 @@ impl Scenario {
             changes,
             patience: Ms::INFINITY,
         }
+    }
+
+    /// `None` if there is only one.
+    pub(crate) fn model_of(&self, conversation: usize) -> Option<usize> {
+        self.swapping.as_ref().map(|it| it.model_of[conversation])
     }
 
     pub(crate) fn team_of(&self, conversation: usize) -> Option<&'static str> {

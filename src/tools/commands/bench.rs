@@ -3,10 +3,10 @@
 use std::error::Error;
 use std::fs::File;
 use std::io::{self, BufReader, Write};
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 use std::path::{Path, PathBuf};
 
-use dio_mock::SpecFlags;
+use dio_mock::{Profile, SpecFlags};
 
 use crate::tools::bench::contender::Contender;
 use crate::tools::bench::live::Live;
@@ -15,7 +15,7 @@ use crate::tools::bench::scenario::{Variant, Workload};
 use crate::tools::bench::suite::{Plan, Suite};
 use crate::tools::bench::trace::Trace;
 use crate::tools::bench::{
-    Runner, chart, decisions, gateways, parallel, progress_bar, sizing, teams,
+    Runner, chart, decisions, gateways, models, parallel, progress_bar, sizing, teams,
 };
 use crate::trace::BadTrace;
 
@@ -70,6 +70,9 @@ pub(crate) struct Args {
     /// Only compare several gateways with one, in virtual time: 3 on a few engines, or 16 on 512
     #[arg(long, exclusive = true, value_name = "N", value_parser = ["3", "16"])]
     gateways: Option<String>,
+    /// Only compare rules for more models than the GPUs hold. It takes --trace, --speed, the seeds and the engines' flags
+    #[arg(long, conflicts_with_all = ["workload", "router", "load", "agents", "duration", "out", "exec", "url", "engines"])]
+    models: bool,
     /// Only hold dio_engines_needed against the fewest engines that suffice, in virtual time
     #[arg(long, exclusive = true)]
     sizing: bool,
@@ -151,6 +154,9 @@ pub(crate) fn run(mut args: Args) -> Result<(), Box<dyn Error>> {
     }
     let own_fleet = !args.url.is_empty();
     let plan = plan(&args)?;
+    if args.models {
+        return compare_swapping(&args, &plan);
+    }
     let rows = args.suite.rows(&plan, args.budget_ms)?;
     if rows.iter().flat_map(|row| &row.scenarios).any(|scenario| scenario.requests() == 0) {
         return Err(CommandError::NoRequests.into());
@@ -190,6 +196,28 @@ pub(crate) fn run(mut args: Args) -> Result<(), Box<dyn Error>> {
     let saved = out.map(|out| save(&report, args.suite, &out)).transpose();
     print(&report, columns)?;
     Ok(saved.map(drop)?)
+}
+
+fn compare_swapping(args: &Args, plan: &Plan) -> Result<(), Box<dyn Error>> {
+    let recorded =
+        plan.trace.as_ref().map(|it| it.sessions().ok_or(CommandError::NoSessions)).transpose()?;
+    let engine = args.engine.over(Profile::H100With8B.spec());
+    let rows = models::rows(plan.seeds.clone(), engine, recorded.as_ref());
+    let speed = args.speed.unwrap_or(1.0);
+    let (live, method, usual_parallel) = match plan.live {
+        true => (Some(Live::at_speed(speed)), format!("over HTTP at {speed}x speed"), 9),
+        false => (None, "in virtual time".into(), parallel::cores()),
+    };
+    let runner = models::Runner {
+        live,
+        parallel: args.parallel.map_or(usual_parallel, |count| count as usize),
+    };
+    let (table, Range { start, end }) = (runner.table(&rows, &progress_bar())?, &plan.seeds);
+    Ok(write!(
+        io::stdout(),
+        "Simulated engines, {method}; median of seeds {start} to {}.\n\n{table}",
+        end - 1
+    )?)
 }
 
 /// Fails if a run lost requests and served none, as with a wrong URL.

@@ -5,12 +5,13 @@ use std::error::Error;
 use fastrand::Rng;
 use indicatif::ProgressBar;
 
-use dio_mock::Spec;
+use dio_mock::{Profile, Spec};
 
 use crate::config::Settings;
 use crate::tools::bench::Ms;
 use crate::tools::bench::contender::Contender;
 use crate::tools::bench::live::{Live, MODEL, Stack};
+use crate::tools::bench::models::{self, Cast, Swapping};
 use crate::tools::bench::report::{self, Report};
 use crate::tools::bench::scenario::{AGENTS, Becomes, Change, Scenario, Variant, Workload};
 use crate::tools::bench::traffic::Shape;
@@ -19,6 +20,7 @@ use crate::tools::bench::{Row, Runner, progress_bar, suite};
 const THROTTLE: f64 = 6.0;
 const CROWD_AGENTS: usize = 16;
 const CROWD_SPEED: f64 = 20.0;
+const MODELS_SPEED: f64 = 40.0;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -28,6 +30,9 @@ pub(crate) struct Args {
     /// Show more agents than KV memory holds, with and without holding
     #[arg(long, conflicts_with = "duration")]
     crowd: bool,
+    /// Show more models than the GPUs hold, beside two other rules for swapping them
+    #[arg(long, conflicts_with_all = ["duration", "crowd"])]
+    models: bool,
     /// Then keep a gateway and its fleet up, under traffic, until Ctrl-C
     #[arg(long)]
     keep: bool,
@@ -39,6 +44,8 @@ pub(crate) struct Args {
 pub(crate) fn run(args: Args) -> Result<(), Box<dyn Error>> {
     if args.crowd {
         compare_holding()?;
+    } else if args.models {
+        compare_swapping()?;
     } else {
         compare_strategies(args.duration * 1e3)?;
     }
@@ -47,12 +54,20 @@ pub(crate) fn run(args: Args) -> Result<(), Box<dyn Error>> {
         if !args.crowd {
             println!("`dio demo --crowd` shows agents whose contexts outgrow KV memory.");
         }
+        if !args.models {
+            println!("`dio demo --models` shows more models than the GPUs hold.");
+        }
         return Ok(());
     }
     let port = args.port.unwrap_or_else(|| Stack::port_near(Settings::default().port));
     if args.crowd {
         return keep(port, "its agents outgrow KV memory", CROWD_SPEED / 4.0, |seed| {
             crowd(seed, 3600e3)
+        });
+    }
+    if args.models {
+        return keep(port, "six models take turns on three GPUs", MODELS_SPEED / 10.0, |seed| {
+            many_models(seed, 3600e3)
         });
     }
     const CYCLE: Ms = 50e3;
@@ -82,6 +97,28 @@ fn compare_holding() -> Result<(), Box<dyn Error>> {
          By default, agents take turns in memory, and those that are in it keep their cache."
     );
     Ok(())
+}
+
+fn compare_swapping() -> Result<(), Box<dyn Error>> {
+    println!(
+        "Three simulated GPUs hold one model each, and people use six. A switch takes 40 s.\n\
+         The same 20 minutes are played {MODELS_SPEED} times faster, through a gateway and under two other rules.\n"
+    );
+    let row =
+        models::Row { label: "3 GPUs, 6 models, 40 s", scenarios: vec![many_models(1, 1200e3)] };
+    let runner = models::Runner { live: Some(Live::at_speed(MODELS_SPEED)), parallel: 3 };
+    print!("{}", runner.table(&[row], &progress_bar())?);
+    println!(
+        "\nThe other rules keep each model on one GPU, the best one in hindsight. dio wakes a model\n\
+         wherever nobody is expected back, and lets one that is in use stay for a while."
+    );
+    Ok(())
+}
+
+fn many_models(seed: u64, duration: Ms) -> Scenario {
+    Cast::new(seed, (3, 6), 40e3, duration, Profile::H100With8B.spec())
+        .people(50e3, 0..6)
+        .scenario()
 }
 
 fn crowd(seed: u64, duration: Ms) -> Scenario {
@@ -122,12 +159,13 @@ fn keep(
     speed: f64,
     traffic: impl Fn(u64) -> Scenario,
 ) -> Result<(), Box<dyn Error>> {
-    let mut stack =
-        Stack::start(&traffic(0), &Contender::parse("phased")?.kind, speed, Some(port))?;
+    let first = traffic(0);
+    let mut stack = Stack::start(&first, &Contender::parse("phased")?.kind, speed, Some(port))?;
+    let model = first.swapping.map_or(MODEL.into(), |it| Swapping::model_name(it.models - 1));
     println!(
         "\nA gateway is up, with traffic; {about}. Ctrl-C ends it.\n\n  \
          curl -i {}/v1/chat/completions -H 'Content-Type: application/json' \\\n    \
-         -d '{{\"model\": \"{MODEL}\", \"messages\": [{{\"role\": \"user\", \"content\": \"Hello\"}}]}}'\n",
+         -d '{{\"model\": \"{model}\", \"messages\": [{{\"role\": \"user\", \"content\": \"Hello\"}}]}}'\n",
         stack.url
     );
     if let Some(admin) = stack.admin_url() {

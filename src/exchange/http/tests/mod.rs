@@ -8,6 +8,7 @@ mod needs;
 mod replies;
 mod safety;
 mod schedules;
+mod switching;
 mod world;
 
 use std::sync::Arc;

@@ -33,6 +33,8 @@ pub(crate) enum Fitness {
     Hung,
     Loading,
     Dead,
+    /// It runs on demand, and is not awake. Nothing but a wake changes that.
+    Resting,
 }
 
 impl Fitness {
@@ -47,6 +49,7 @@ impl Fitness {
             Self::Hung => "hung",
             Self::Loading => "loading",
             Self::Dead => "dead",
+            Self::Resting => "resting",
         }
     }
 
@@ -56,7 +59,7 @@ impl Fitness {
 
     /// Whether its process is known to have started up.
     pub(crate) fn is_running(self) -> bool {
-        !matches!(self, Self::Starting | Self::Loading | Self::Dead)
+        !matches!(self, Self::Starting | Self::Loading | Self::Dead | Self::Resting)
     }
 
     /// One that is out for failures may have recovered, and it takes no time to find out.
@@ -219,7 +222,13 @@ impl Health {
     }
 
     pub(crate) fn unreachable(&mut self, reason: &str) {
-        (self.probed, self.probe_reason) = (Fitness::Dead, reason.into());
+        if self.probed != Fitness::Resting {
+            (self.probed, self.probe_reason) = (Fitness::Dead, reason.into());
+        }
+    }
+
+    pub(crate) fn rest(&mut self) {
+        (self.probed, self.probe_reason) = (Fitness::Resting, String::new());
     }
 
     pub(crate) fn refused(&mut self, now: Instant) {

@@ -10,6 +10,7 @@ use super::model::SharedModel;
 use super::peers::PeerLoad;
 use super::prefill::PrefillClock;
 use super::silence::Silence;
+use crate::config::Priority;
 use crate::model::{Instant, Millis, Tokens, Work};
 use crate::routing::Request;
 
@@ -41,6 +42,12 @@ pub(crate) struct InFlight {
     pub(crate) shown_work: Tokens,
 }
 
+impl InFlight {
+    fn time_left(&self, now: Instant) -> Millis {
+        (self.ends_at - now).max(SHARE_LEFT_WHEN_LATE * (self.ends_at - self.sent_at))
+    }
+}
+
 pub(crate) struct Load {
     in_flight: Slab<InFlight>,
     pub(crate) peers: PeerLoad,
@@ -49,6 +56,7 @@ pub(crate) struct Load {
     memory: Tokens,
     /// The `shown_work` of the requests that have not started.
     unstarted: Tokens,
+    last_sent_at: Instant,
     last_end_at: Instant,
     overdue: Millis,
     longest_unstarted: Millis,
@@ -69,6 +77,7 @@ impl Default for Load {
             context: Tokens::ZERO,
             memory: Tokens::ZERO,
             unstarted: Tokens::ZERO,
+            last_sent_at: Instant::LONG_AGO,
             last_end_at: Instant::LONG_AGO,
             overdue: Millis::ZERO,
             longest_unstarted: Millis::ZERO,
@@ -141,6 +150,21 @@ impl Load {
         self.unstarted
     }
 
+    /// Of all gateways.
+    pub(crate) fn requests_of(&self, priority: Priority) -> usize {
+        let batch = self.batch.requests();
+        if priority == Priority::Batch { batch } else { self.all_requests().saturating_sub(batch) }
+    }
+
+    /// Until the last of this process's requests ends.
+    pub(crate) fn time_until_idle(&self, now: Instant) -> Millis {
+        self.iter().map(|one| one.time_left(now)).fold(Millis::ZERO, Millis::max)
+    }
+
+    pub(crate) fn last_sent_at(&self) -> Instant {
+        self.last_sent_at
+    }
+
     pub(crate) fn last_end_at(&self) -> Instant {
         self.last_end_at
     }
@@ -169,9 +193,7 @@ impl Load {
 
     /// The mean time until a request in flight ends, if there are few.
     pub(super) fn mean_time_left(&self, now: Instant) -> Option<Millis> {
-        let left = |one: &InFlight| {
-            (one.ends_at - now).max(SHARE_LEFT_WHEN_LATE * (one.ends_at - one.sent_at))
-        };
+        let left = |one: &InFlight| one.time_left(now);
         (1..=MOST_TIMED_ONE_BY_ONE)
             .contains(&self.requests())
             .then(|| self.iter().map(left).sum::<Millis>() / self.requests() as f64)
@@ -183,7 +205,7 @@ impl Load {
         self.memory += request.memory;
         self.unstarted += request.shown_work;
         self.batch.add(&request.request, request.sent_at);
-        self.sent += 1;
+        (self.sent, self.last_sent_at) = (self.sent + 1, request.sent_at);
         self.affinity_hits += u64::from(affinity_hit);
         self.in_flight.insert(request)
     }

@@ -1,5 +1,6 @@
 //! One backend: what it is, what it is doing, and what was learned about it.
 
+mod away;
 mod batch;
 mod capacity;
 mod context;
@@ -26,6 +27,7 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
 
+pub(crate) use self::away::{Away, Obstacle, SwitchTimes};
 pub(crate) use self::context::ContextCost;
 pub(crate) use self::findings::{Findings, Shown};
 pub(crate) use self::health::Fitness;
@@ -105,8 +107,11 @@ impl Backend {
         let hash = |text: &str| xxhash_rust::xxh3::xxh3_64(text.as_bytes());
         let (host, address) = match (&member.spec.address.target, member.addrs.first()) {
             (Target::Unix(path), _) => (String::new(), path.display().to_string()),
-            (Target::Tcp { .. }, Some(addr)) => (addr.ip().to_string(), addr.to_string()),
-            (Target::Tcp { host, port }, None) => (host.clone(), format!("{host}:{port}")),
+            // The name of a container has no address while that is stopped.
+            (Target::Tcp { .. }, Some(addr)) if member.spec.on_demand.is_none() => {
+                (addr.ip().to_string(), addr.to_string())
+            }
+            (Target::Tcp { host, port }, _) => (host.clone(), format!("{host}:{port}")),
         };
         let address_hash =
             hash(&(address + &member.spec.address.base_path + &member.distinction()));

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::Member;
+use super::away::{Away, SwitchTimes};
 use super::capacity::{SlotGuess, Slots};
 use super::findings::Findings;
 use super::health::{Fitness, Health};
@@ -34,6 +35,10 @@ pub(crate) struct BackendState {
     pub(in crate::routing) load: Load,
     pub(in crate::routing) slot_guess: SlotGuess,
     pub(in crate::routing) drained: bool,
+    /// These three are of an engine on demand. `stuck` says why it would not rest.
+    pub(in crate::routing) away: Option<Arc<Away>>,
+    pub(in crate::routing) stuck: Option<String>,
+    pub(in crate::routing) switch_times: SwitchTimes,
     pub(in crate::routing) free_vram_mb: f64,
     pub(in crate::routing) totals: Totals,
     /// Only if it has a limit on them.
@@ -44,6 +49,9 @@ impl BackendState {
     pub(super) fn new(member: Member) -> Self {
         Self {
             free_vram_mb: member.spec.free_vram_mb,
+            away: member.spec.on_demand.as_ref().map(|_| Arc::new(Away::unknown())),
+            stuck: None,
+            switch_times: SwitchTimes::default(),
             member: Arc::new(member),
             facts: None,
             scrape: None,
@@ -69,6 +77,12 @@ impl BackendState {
         if self.spec().free_vram_mb != member.spec.free_vram_mb {
             self.free_vram_mb = member.spec.free_vram_mb;
         }
+        if member.spec.on_demand.is_none() && self.spec().on_demand.is_some() {
+            self.stuck = None;
+            if self.away.take().is_some() {
+                self.health = Health::default();
+            }
+        }
         self.member = Arc::new(member);
     }
 
@@ -88,6 +102,14 @@ impl BackendState {
     /// It may have come back with other routes or templates.
     pub(crate) fn forget_needs(&mut self) {
         self.models.values().for_each(|model| model.lock().findings = Findings::default());
+    }
+
+    /// Its process has ended, so the next scrape is not to be taken for news of that.
+    pub(crate) fn forget_process(&mut self) {
+        self.forget_needs();
+        if let Some(LastScrape { gauges, .. }) = &mut self.scrape {
+            (gauges.started_at, gauges.prefix_queries, gauges.prefix_hits) = (None, None, None);
+        }
     }
 
     /// As configured, or else as discovered.
@@ -119,7 +141,20 @@ impl BackendState {
     }
 
     pub(crate) fn can_serve(&self, now: Instant) -> bool {
-        !self.is_withdrawn() && self.health.condition(now).can_serve()
+        !self.is_withdrawn() && self.away.is_none() && self.health.condition(now).can_serve()
+    }
+
+    /// Why it gets no new work, or what else is wrong with it. Empty if nothing is.
+    pub(crate) fn reason(&self, now: Instant) -> String {
+        let of_pod = self.member.pod.as_ref().and_then(|pod| pod.withdrawn);
+        match (&self.away, &self.stuck) {
+            _ if self.drained => "drained for maintenance",
+            _ if self.spec().down => of_pod.unwrap_or("marked down in the config"),
+            (Some(away), _) => &away.reason,
+            (None, Some(stuck)) => stuck,
+            (None, None) => self.health.reason(now),
+        }
+        .into()
     }
 
     /// What is known of a model here, starting afresh if it is new.

@@ -107,7 +107,7 @@ pub(crate) struct Order<'a> {
 }
 
 impl Assignment {
-    /// `None` if another thread took the last place meanwhile.
+    /// `None` if another thread took the last place meanwhile, or has shut the engine to rest it.
     pub(crate) fn start(order: &Order<'_>) -> Option<Box<Self>> {
         let Order { inquiry: Inquiry { request, pool, settings, .. }, question, winner, .. } =
             *order;
@@ -118,6 +118,7 @@ impl Assignment {
         if backend.is_at_max_conns()
             || backend.is_at_rate_limit(now)
             || (has_prompt && out_of_slots)
+            || (backend.away.is_some() && !order.inquiry.rights.takes_it_as_it_is())
         {
             return None;
         }

@@ -49,6 +49,9 @@ pub(super) struct SavedBackend {
     /// Base64 of its blocks' records.
     pub(super) blocks: String,
     pub(super) openings: Vec<u64>,
+    /// Of an engine on demand, in milliseconds: a wake from sleep, a start, and a rest.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) switch_ms: Option<[Option<f64>; 3]>,
 }
 
 #[derive(Default, Serialize, Deserialize)]

@@ -16,8 +16,9 @@ pub(crate) use self::format::Saved;
 use self::format::{SavedBackend, SavedFacts, SavedModel, SavedSizes};
 pub(crate) use self::learned::Learned;
 pub(crate) use self::marks::DrainMark;
-use crate::model::{ByteCount, Instant};
+use crate::model::{ByteCount, Instant, Millis};
 use crate::routing::cache::Visit;
+use crate::routing::fleet::backend::SwitchTimes;
 use crate::routing::fleet::backend::identity::{self, BackendIdentity};
 use crate::routing::fleet::models::Models;
 use crate::routing::{Backend, Fitness, Router};
@@ -143,6 +144,10 @@ fn save_backend(router: &Router, backend: &Backend, records: &[u8], now: Instant
         cache_tokens: backend.cache.size(),
         blocks,
         openings,
+        switch_ms: state.spec().on_demand.as_ref().map(|_| {
+            let SwitchTimes { from_sleep, from_stop, rest } = state.switch_times;
+            [from_sleep, from_stop, rest].map(|time| time.map(|it| it.0))
+        }),
     }
 }
 
@@ -150,6 +155,10 @@ fn restore_backend(router: &Router, backend: &Backend, saved: SavedBackend, now:
     let (settings, cache) = (router.settings(), &backend.cache);
     let mut state = backend.lock();
     state.drained |= saved.drained;
+    if let Some(times) = saved.switch_ms {
+        let [from_sleep, from_stop, rest] = times.map(|time| time.map(Millis));
+        state.switch_times = SwitchTimes { from_sleep, from_stop, rest }.sound();
+    }
     state.health.inherit(condition_named(&saved.condition), saved.reason, now);
     if let (None, Some(facts)) = (state.facts(), saved.facts) {
         state.set_facts(Arc::new(facts.restore()));

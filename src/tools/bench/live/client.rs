@@ -54,6 +54,11 @@ impl Client {
         name.map(Into::into).ok_or(BenchError::NoModel)
     }
 
+    /// A failure shows in the requests that follow.
+    pub(super) async fn post_to_root(&self, path: &str) {
+        let _ = self.request(reqwest::Method::POST, &format!("../{path}")).send().await;
+    }
+
     /// Sends a turn. `sent` and `conversation` are left to the caller.
     pub(crate) async fn ask(&self, body: String, session: Option<u64>) -> Sample {
         let (mut sample, start) = (Sample::default(), Instant::now());

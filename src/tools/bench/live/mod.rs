@@ -1,6 +1,7 @@
 //! Runs a scenario over HTTP, in real time.
 
 mod client;
+mod gate;
 mod process;
 mod stack;
 
@@ -17,6 +18,7 @@ use super::measure::{Sample, Summary};
 use super::scenario::{Becomes, Scenario};
 use crate::tools::bench::Ms;
 use client::{Client, since};
+use gate::Gate;
 pub(crate) use stack::{MODEL, Stack};
 
 #[derive(Clone, Debug)]
@@ -50,7 +52,7 @@ impl Live {
             }
             return Ok(Summary::of_run(
                 scenario,
-                &self.drive(scenario, client, None, progress)?,
+                &self.drive(scenario, [client].into(), None, progress)?,
                 budget,
             ));
         }
@@ -65,24 +67,37 @@ impl Live {
         })
     }
 
+    /// On a fleet of its own.
+    pub(crate) fn play(
+        &self,
+        scenario: &Scenario,
+        kind: &Kind,
+        progress: &ProgressBar,
+    ) -> Result<Vec<Sample>, BenchError> {
+        self.run_on(&Stack::start(scenario, kind, self.speed, None)?, scenario, progress)
+    }
+
     pub(crate) fn run_on(
         &self,
         stack: &Stack,
         scenario: &Scenario,
         progress: &ProgressBar,
     ) -> Result<Vec<Sample>, BenchError> {
-        self.drive(scenario, stack.client()?, Some(stack), progress)
+        self.drive(scenario, stack.clients(scenario)?, Some(stack), progress)
     }
 
     fn drive(
         &self,
         scenario: &Scenario,
-        client: Client,
+        clients: Rc<[Client]>,
         stack: Option<&Stack>,
         progress: &ProgressBar,
     ) -> Result<Vec<Sample>, BenchError> {
         let (speed, start, progress) = (self.speed, Instant::now(), progress.clone());
-        let run = Rc::new(Run { scenario: scenario.clone(), client, speed, start, progress });
+        let gate =
+            stack.and_then(Stack::swapper).map(|swapper| Gate::new(swapper, clients.clone()));
+        let run =
+            Rc::new(Run { scenario: scenario.clone(), clients, gate, speed, start, progress });
         let changes = async {
             for change in &scenario.changes {
                 run.sleep_until(change.at).await;
@@ -110,7 +125,9 @@ impl Live {
 
 struct Run {
     scenario: Scenario,
-    client: Client,
+    /// By model.
+    clients: Rc<[Client]>,
+    gate: Option<Rc<Gate>>,
     speed: f64,
     start: Instant,
     progress: ProgressBar,
@@ -133,11 +150,18 @@ impl Run {
                 continue;
             }
             self.sleep_until(at + turn.pause).await;
-            let body = self.client.body(&self.scenario, talk, index);
-            let sent = since(self.start) * self.speed;
-            let sample = self.client.ask(body, self.scenario.session_name(conversation)).await;
-            let first_token = sample.first_token.map(|ms| ms * self.speed);
-            let total = sample.total * self.speed;
+            let model = self.scenario.model_of(conversation).unwrap_or(0);
+            let body = self.clients[model].body(&self.scenario, talk, index);
+            let (sent, mut gated) = (since(self.start) * self.speed, 0.0);
+            if let Some(gate) = &self.gate {
+                gate.enter(conversation, model).await;
+                gated = since(self.start) * self.speed - sent;
+            }
+            let sample =
+                self.clients[model].ask(body, self.scenario.session_name(conversation)).await;
+            self.gate.iter().for_each(|gate| gate.leave(model));
+            let first_token = sample.first_token.map(|ms| gated + ms * self.speed);
+            let total = gated + sample.total * self.speed;
             samples.push(Sample { conversation, sent, first_token, total, ..sample });
             at = sent + total;
         }

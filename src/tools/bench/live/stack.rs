@@ -2,6 +2,7 @@
 
 use std::net::TcpListener;
 use std::ops::Range;
+use std::rc::Rc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
@@ -15,6 +16,8 @@ use crate::tools::bench::Ms;
 use crate::tools::bench::contender::{self, Kind};
 use crate::tools::bench::error::BenchError;
 use crate::tools::bench::measure::Fate;
+use crate::tools::bench::models::Swapping;
+use crate::tools::bench::models::rivals::{Rival, Swapper};
 use crate::tools::bench::scenario::{Becomes, Scenario};
 
 pub(crate) const MODEL: &str = "mock-model";
@@ -30,7 +33,9 @@ exec "$@" -c "$SCRATCH/dio.yaml" ${HIDDEN:+--runtime-dir "$SCRATCH"} --access-lo
 
 pub(crate) struct Stack {
     pub(crate) url: String,
-    router: Process,
+    /// `None` under a rival's rule for swapping, which the clients apply.
+    router: Option<Process>,
+    rival: Option<(Rival, Vec<usize>)>,
     engines: Vec<(Mock, Spec)>,
 }
 
@@ -52,7 +57,12 @@ impl Stack {
                 hide_cached_tokens: !scenario.reports_cached,
                 ..Config::new(spec)
             };
-            let mock = Mock::start(config.named(&format!("e{index}")).serving(&[MODEL]));
+            let config = match &scenario.swapping {
+                Some(it) => (config.serving(&[&Swapping::model_name(index % it.models)]))
+                    .sleeping(it.wake_time() / speed, it.sleep_time() / speed),
+                None => config.serving(&[MODEL]),
+            };
+            let mock = Mock::start(config.named(&format!("e{index}")));
             Ok((mock.map_err(BenchError::cannot("start an engine"))?, spec))
         };
         let engines: Vec<_> =
@@ -60,7 +70,11 @@ impl Stack {
         let urls: Vec<String> = engines.iter().map(|(mock, _)| mock.url()).collect();
         let (router, url) = match kind {
             Kind::Dio { settings, gateways: 1 } => {
-                (start_gateway(settings, &urls, speed, port)?, None)
+                (start_gateway(settings, &backends(scenario, &urls), speed, port)?, None)
+            }
+            Kind::Swapper(rival, placement) => {
+                let rival = Some((*rival, placement.clone()));
+                return Ok(Stack { url: String::new(), router: None, rival, engines });
             }
             Kind::Command(command) => {
                 let port = port_for_command().ok_or(BenchError::NoPort)?;
@@ -79,8 +93,9 @@ impl Stack {
             _ => return Err(BenchError::VirtualOnly),
         };
         let settle = url.is_some();
-        let mut stack = Stack { url: url.unwrap_or_default(), router, engines };
-        block_on(stack.wait_until_it_serves())??;
+        let mut stack =
+            Stack { url: url.unwrap_or_default(), router: Some(router), rival: None, engines };
+        block_on(stack.wait_until_it_serves(scenario))??;
         if settle {
             std::thread::sleep(SETTLE);
         }
@@ -93,15 +108,30 @@ impl Stack {
     }
 
     pub(crate) fn admin_url(&self) -> Option<String> {
-        self.router.printed("admin on ")
+        self.router.as_ref()?.printed("admin on ")
     }
 
     pub(crate) fn has_stopped(&mut self) -> Option<BenchError> {
-        self.router.has_exited().then(|| BenchError::RouterStopped { output: self.router.output() })
+        let router = self.router.as_mut()?;
+        router.has_exited().then(|| BenchError::RouterStopped { output: router.output() })
     }
 
-    pub(super) fn client(&self) -> Result<Client, BenchError> {
-        Client::new(&self.url, None, MODEL)
+    /// One for each model.
+    pub(super) fn clients(&self, scenario: &Scenario) -> Result<Rc<[Client]>, BenchError> {
+        let Some(swapping) = &scenario.swapping else {
+            return Ok([Client::new(&self.url, None, MODEL)?].into());
+        };
+        let client = |model: usize| {
+            let own = self.rival.as_ref().map(|(_, devices)| {
+                self.engines[swapping.engine_of(model, devices[model])].0.url()
+            });
+            Client::new(own.as_ref().unwrap_or(&self.url), None, &Swapping::model_name(model))
+        };
+        (0..swapping.models).map(client).collect()
+    }
+
+    pub(super) fn swapper(&self) -> Option<Swapper> {
+        self.rival.as_ref().map(|(rival, placement)| Swapper::new(*rival, placement))
     }
 
     pub(super) fn throttle(&self, engine: usize, factor: f64) {
@@ -124,7 +154,7 @@ impl Stack {
         stats().map(|stats| stats.total_late_ms).sum::<Ms>() / steps.max(1) as f64
     }
 
-    async fn wait_until_it_serves(&mut self) -> Result<(), BenchError> {
+    async fn wait_until_it_serves(&mut self, scenario: &Scenario) -> Result<(), BenchError> {
         let started = Instant::now();
         let hello = json!({"model": MODEL, "max_tokens": 1,
             "messages": [{"role": "user", "content": "Hello"}]});
@@ -134,31 +164,53 @@ impl Stack {
                 return Err(reason);
             }
             if self.url.is_empty() {
-                let Some(url) = self.router.printed("listening on ") else { continue };
+                let Some(url) = self.router.as_ref().and_then(|it| it.printed("listening on "))
+                else {
+                    continue;
+                };
                 self.url = url;
             }
-            let client = self.client()?;
+            let client = &self.clients(scenario)?[0];
+            // A request would wake a model before the run has begun.
+            if scenario.swapping.is_some() {
+                match client.first_model().await {
+                    Ok(_) => return Ok(()),
+                    Err(_) => continue,
+                }
+            }
             let reply =
                 tokio::time::timeout(START_LIMIT / 10, client.ask(hello.to_string(), None)).await;
             if reply.is_ok_and(|sample| sample.fate == Fate::Served) {
                 return Ok(());
             }
         }
-        Err(BenchError::RouterNotReady { limit: START_LIMIT, output: self.router.output() })
+        let output = self.router.as_ref().map(Process::output).unwrap_or_default();
+        Err(BenchError::RouterNotReady { limit: START_LIMIT, output })
     }
+}
+
+/// As `--backend` takes them.
+fn backends(scenario: &Scenario, urls: &[String]) -> Vec<String> {
+    let Some(swapping) = &scenario.swapping else {
+        return urls.iter().enumerate().map(|(index, url)| format!("e{index}={url}")).collect();
+    };
+    let backend = |(url, (model, device)): (&String, (usize, usize))| {
+        let (id, model) = (format!("m{model}-gpu{device}"), Swapping::model_name(model));
+        json!({"id": id, "url": url, "models": [model], "devices": [format!("gpu{device}")], "on_demand": {"sleep": true}})
+    };
+    vec![json!(Vec::from_iter(urls.iter().zip(swapping.engines()).map(backend))).to_string()]
 }
 
 fn start_gateway(
     settings: &str,
-    urls: &[String],
+    backends: &[String],
     speed: f64,
     port: Option<u16>,
 ) -> Result<Process, BenchError> {
     let binary = std::env::current_exe().map_err(BenchError::cannot("find dio"))?;
     let mut arguments =
         vec![binary.display().to_string(), "serve".into(), format!("--port={}", port.unwrap_or(0))];
-    arguments
-        .extend(urls.iter().enumerate().map(|(index, url)| format!("--backend=e{index}={url}")));
+    arguments.extend(backends.iter().map(|backend| format!("--backend={backend}")));
     if let Ok(at) = contender::load(settings) {
         // The bounds on a wait run as fast as the engines do.
         for (flag, time) in [("max-hold", at.max_hold), ("queue-timeout", at.queue_timeout)] {

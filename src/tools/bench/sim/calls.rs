@@ -14,6 +14,7 @@ use crate::model::{ByteCount, Generated, Outcome, Tokens, Usage};
 use crate::routing::{EngineSet, Inquiry, Request, Router, Sender};
 use crate::tools::bench::Ms;
 use crate::tools::bench::measure::{Fate, Sample};
+use crate::tools::bench::models::Swapping;
 use crate::tools::bench::traffic::{Piece, blocks, mix};
 
 /// Deadlines are checked at every tick up to this many open requests, and less often beyond.
@@ -81,7 +82,9 @@ impl<'a> World<'a> {
         let client = client.and_then(|name| settings.clients.named(name));
         let sender = Sender::of(client.map(|client| &**client));
         let request = Arc::new(Request { sender, ..request });
-        let pool = router.resolve(Some(MODEL), &settings).unwrap_or_else(|_| router.everyone());
+        let model = self.scenario.model_of(conversation);
+        let name = model.map_or(MODEL.into(), Swapping::model_name);
+        let pool = router.resolve(Some(&name), &settings).unwrap_or_else(|_| router.everyone());
         let inquiry = Inquiry::new(request, pool, settings);
         let exchange = Some(Box::new(Exchange::new(inquiry, RouteKind::Main, self.instant())));
         let sample =
@@ -98,7 +101,10 @@ impl<'a> World<'a> {
         self.drive(id, |exchange, env| {
             exchange.identify(|| Some(mix(conversation as u64, turn as u64)), env)
         });
-        self.advance(id);
+        match self.swapper.as_mut().zip(model).map(|(swapper, model)| swapper.arrived(id, model)) {
+            Some(moves) => self.carry_out(moves),
+            None => self.advance(id),
+        }
         self.collect_released();
     }
 
@@ -198,7 +204,7 @@ impl<'a> World<'a> {
         self.advance(id);
     }
 
-    fn advance(&mut self, id: usize) {
+    pub(super) fn advance(&mut self, id: usize) {
         let action = self.poll(id);
         self.act(id, action);
     }
@@ -279,6 +285,12 @@ impl<'a> World<'a> {
         (sample.total, *exchange, *pieces) = (self.now - sample.sent + overhead, None, Vec::new());
         let place = Place { conversation: sample.conversation, turn: sample.turn };
         self.calls.open.remove(&id);
+        if let Some((swapper, model)) =
+            self.swapper.as_mut().zip(self.scenario.model_of(place.conversation))
+        {
+            let moves = swapper.ended(model);
+            self.carry_out(moves);
+        }
         if let Some((pause, next)) = self.script.after(place, self.now) {
             self.schedule(overhead + pause, Event::Send(next));
         }

@@ -7,6 +7,7 @@ mod node;
 mod prompt;
 mod script;
 mod store;
+mod switching;
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -25,12 +26,13 @@ use super::Ms;
 use super::contender::{self, Kind};
 use super::error::BenchError;
 use super::measure::Sample;
+use super::models::rivals::Swapper;
 use super::scenario::{Becomes, Scenario};
 use crate::cluster::ROUND;
 use crate::config::Settings;
 use crate::exchange::Env;
 use crate::model::{Instant, Millis};
-use crate::routing::{Policy, Router};
+use crate::routing::{Policy, Router, Switch};
 
 /// As the gateway's ticker and watcher have them.
 const TICK: Ms = 100.0;
@@ -82,6 +84,10 @@ fn play(
             (contender::load(settings)?, Policy::default(), *gateways)
         }
         Kind::Custom(policy) => (Settings::default(), policy.clone(), 1),
+        // Its engines are a fixed fleet to a gateway that only passes requests on.
+        Kind::Swapper(..) => {
+            (Settings { hold: false, ..Settings::default() }, Policy::default(), 1)
+        }
         _ => return Err(BenchError::LiveOnly),
     };
     let settings = Arc::new(settings);
@@ -98,6 +104,17 @@ fn play(
         .zip(habits)
         .enumerate()
         .map(|(at, engine)| Node::new(at, engine, !joins_later(at)));
+    let mut nodes = nodes.collect::<Result<Vec<_>, _>>()?;
+    let mut swapper = None;
+    if let Some(swapping) = &scenario.swapping {
+        if let Kind::Swapper(rival, placement) = kind {
+            swapper = Some(Swapper::new(*rival, placement));
+            nodes.truncate(swapping.models);
+        }
+        for (node, (model, device)) in nodes.iter_mut().zip(swapping.engines()) {
+            node.serve(model, swapper.is_none().then_some(device));
+        }
+    }
     let mut openings = script.openings();
     openings.sort_by(|a, b| b.0.total_cmp(&a.0).then(b.1.cmp(&a.1)));
     let routers: Vec<_> =
@@ -109,7 +126,10 @@ fn play(
         routers: &routers,
         store: store_delay.map(|delay| Store::new(&routers, Millis(delay))),
         engines_needed: Vec::new(),
-        nodes: nodes.collect::<Result<_, _>>()?,
+        nodes,
+        swapper,
+        switches: Vec::new(),
+        plan_at: Ms::INFINITY,
         events: BinaryHeap::new(),
         calls: Calls::default(),
         steps: 0,
@@ -133,6 +153,10 @@ struct World<'a> {
     store: Option<Store>,
     engines_needed: Vec<f64>,
     nodes: Vec<Node>,
+    swapper: Option<Swapper>,
+    /// All that were begun, each with its gateway.
+    switches: Vec<(usize, Switch)>,
+    plan_at: Ms,
     /// By the bits of the time, which sort as non-negative numbers do.
     events: BinaryHeap<Reverse<(u64, Event)>>,
     calls: Calls,
@@ -150,6 +174,9 @@ enum Event {
     Tick,
     Round(usize),
     Send(Place),
+    Plan,
+    SwitchEnd(usize),
+    Swapped(usize),
 }
 
 impl World<'_> {
@@ -176,7 +203,14 @@ impl World<'_> {
                     }
                     self.arrive(place);
                 }
+                Event::Plan => self.plan(),
+                Event::SwitchEnd(index) => self.end_switch(index),
+                Event::Swapped(device) => {
+                    let moves = self.swapper.as_mut().map(|it| it.swapped(device));
+                    self.carry_out(moves.unwrap_or_default());
+                }
             }
+            self.ask_for_plans();
         }
     }
 
@@ -203,7 +237,7 @@ impl World<'_> {
             );
             for (backend, node) in router.backends().iter().zip(nodes.clone()) {
                 router.report_facts(backend, node.facts());
-                router.report_probe(backend, node.probe(), self.instant());
+                node.report_to(router, backend, self.instant());
             }
         }
     }
@@ -281,9 +315,13 @@ impl World<'_> {
             let usual = Millis::from(router.settings().health_interval_s).0;
             let nodes = self.nodes.iter().enumerate().filter(|(_, node)| node.joined);
             for (backend, (index, node)) in router.backends().iter().zip(nodes) {
-                let interval = if backend.is_in_doubt(now) { PROBE_WHILE_OUT } else { usual };
+                let interval = if backend.is_in_doubt(now) && !node.is_asleep {
+                    PROBE_WHILE_OUT
+                } else {
+                    usual
+                };
                 if self.now - self.probed_at[index] >= interval {
-                    router.report_probe(backend, node.probe(), now);
+                    node.report_to(router, backend, now);
                     probed.push(index);
                 }
             }

@@ -1,0 +1,101 @@
+//! Wakes and rests the engines on demand, as the router plans it.
+
+mod hook;
+mod look;
+mod output;
+mod processes;
+mod sleep;
+mod switch;
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use fastrand::Rng;
+use futures_util::future::{join, join_all};
+use tokio::time::{sleep, timeout};
+
+pub(crate) use self::processes::Processes;
+use super::Fleet;
+use crate::model::Millis;
+
+/// Plans come no closer than this, however many requests ask for one, and no further apart.
+const SHORTEST_GAP: Duration = Duration::from_millis(2);
+const LONGEST_GAP: Millis = Millis::seconds(1.0);
+const ORPHANS_EVERY: Duration = Duration::from_secs(2);
+/// For a `stop` command, when the gateway itself stops.
+const LAST_STOP: Duration = Duration::from_secs(15);
+
+pub(super) async fn run(fleet: Arc<Fleet>) {
+    let orphans = async {
+        loop {
+            sleep(ORPHANS_EVERY).await;
+            fleet.end_orphans(&[]);
+        }
+    };
+    join(follow_plans(&fleet), orphans).await;
+}
+
+async fn follow_plans(fleet: &Arc<Fleet>) {
+    let (router, mut rng) = (&fleet.router, Rng::new());
+    loop {
+        let plan = router.plan_switches(fleet.clock.now(), &mut rng);
+        for observer in plan.changed.iter().filter_map(|it| fleet.observer(&it.id)) {
+            observer.switched.notify_waiters();
+        }
+        for switch in plan.switches {
+            let fleet = fleet.clone();
+            tokio::spawn(async move {
+                let end = switch::carry_out(&fleet, &switch).await;
+                fleet.router.end_switch(&switch, end, fleet.clock.now(), &mut Rng::new());
+            });
+        }
+        sleep(SHORTEST_GAP).await;
+        let is_due = poll_fn(|context| {
+            if router.is_plan_due(context.waker()) { Poll::Ready(()) } else { Poll::Pending }
+        });
+        let _ = timeout((plan.next_at - fleet.clock.now()).min(LONGEST_GAP).as_duration(), is_due)
+            .await;
+    }
+}
+
+impl Fleet {
+    /// Ends the processes whose backends have left the config, once their requests have. Returns
+    /// whether one on these devices still runs.
+    fn end_orphans(&self, devices: &[String]) -> bool {
+        let mut is_in_the_way = false;
+        for (record, process) in self.processes.others_than(&self.router.backends()) {
+            let is_idle = process.backend.as_ref().is_none_or(|it| it.own_requests() == 0);
+            if is_idle && self.router.is_only_process() && !process.is_ending() {
+                log::info!("engine {} is stopped, as no backend has it any more", record.id);
+                process.expect_end();
+                tokio::spawn(async move { process.end().await });
+            }
+            is_in_the_way |= record.devices.iter().any(|it| devices.contains(it));
+        }
+        is_in_the_way
+    }
+
+    /// For a process that is about to exit. If it is the gateway's last, the engines end with it.
+    pub(crate) async fn end_processes(&self) {
+        self.router.stand_back(true);
+        if !self.processes.leave() {
+            return;
+        }
+        let end = async |(record, process): (processes::Record, Arc<processes::Process>)| {
+            process.expect_end();
+            let how = process.backend.as_ref().and_then(|it| it.member().spec.on_demand.clone());
+            if let Some(stop) = how.as_ref().and_then(|it| it.stop.as_ref()) {
+                let _ =
+                    timeout(LAST_STOP, hook::run(stop, "stop", &record.id, &Arc::default())).await;
+            }
+            if !process.end().await {
+                log::error!("the process of engine {} does not end", record.id);
+            }
+        };
+        join_all(self.processes.others_than(&[]).into_iter().map(end)).await;
+        // With none running, this removes their files.
+        self.processes.others_than(&[]);
+    }
+}

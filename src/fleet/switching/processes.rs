@@ -1,0 +1,323 @@
+//! The processes that dio keeps for `run`, and what it leaves on disk for its next process.
+//!
+//! | File, named after the engine's address | Holds |
+//! |---|---|
+//! | `.out` | A named pipe with its output. It has a writer for as long as the engine has a process. |
+//! | `.pid` | Its process group |
+//! | `.json` | The gateway that started it, its id and its devices |
+//! | a [`Mark`] | Nothing |
+//!
+//! The engine has the pipe open for reading too, so it outlives a gateway that crashes. Each
+//! process of a gateway holds a shared lock on `GATEWAY.lock`, and the last to leave ends them all.
+
+use std::cell::LazyCell;
+use std::collections::{HashMap, HashSet};
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Read};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use rustix::fs::{CWD, Mode, OFlags, mkfifoat};
+use rustix::process::{Pid, Signal, kill_process_group};
+use serde::{Deserialize, Serialize};
+use tokio::io::AsyncReadExt;
+use tokio::net::unix::pipe::Receiver;
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+use super::hook::shell;
+use super::output::Output;
+use crate::config::{BackendSpec, ShellCommand, Target};
+use crate::routing::{Backend, SwitchFailure};
+
+/// Runs `$1` and outlasts it, to tell how it ended and to end what it has left behind. The further
+/// descriptor keeps the pipe open for a command that sends its output elsewhere.
+const KEEPER: &str = r#"exec 3>&1
+echo $$ >"$2" || exit
+trap 'printf "\nexit status %s\n" $? >&3; kill -KILL 0' EXIT
+trap exit TERM
+dio_run=$1; set --
+eval "$dio_run" && wait"#;
+/// From TERM to KILL.
+const GRACE: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub(crate) struct Processes {
+    /// The folder, which gateways may share, and this gateway's name.
+    home: OnceLock<(PathBuf, String)>,
+    /// `None` until the folder is needed.
+    lock: Mutex<Option<File>>,
+    is_closed: AtomicBool,
+    /// By the name of their files.
+    known: Mutex<HashMap<String, Arc<Process>>>,
+}
+
+pub(super) struct Process {
+    /// Without an extension.
+    path: PathBuf,
+    pub(super) output: Output,
+    has_ended: watch::Sender<bool>,
+    /// How it ended, unless that was asked for or has been told.
+    exit: Mutex<Option<SwitchFailure>>,
+    is_told_to_end: AtomicBool,
+    /// `None` for one that an earlier process of the gateway had a backend for.
+    pub(super) backend: Option<Arc<Backend>>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Record {
+    gateway: String,
+    pub(super) id: String,
+    pub(super) devices: Vec<String>,
+}
+
+/// What only this gateway knows of an engine, and must not forget in a crash.
+#[derive(Clone, Copy)]
+pub(super) enum Mark {
+    /// Its `start` was run, and it has not answered yet.
+    Starting,
+    /// It was told to wake, and says that it sleeps until that is done.
+    Waking,
+    /// It has dropped its weights, whatever it says once it is half awake.
+    NeedsReload,
+}
+
+impl Processes {
+    pub(crate) fn set_home(&self, folder: PathBuf, gateway: String) {
+        let _ = self.home.set((folder, gateway));
+    }
+
+    /// Blocks while the last process of an earlier gateway still ends its engines.
+    pub(in crate::fleet) fn open(&self, is_needed: bool) -> io::Result<()> {
+        let Some((folder, gateway)) = self.home.get() else { return Ok(()) };
+        if self.lock.lock().is_some() || !(is_needed || folder.exists()) {
+            return Ok(());
+        }
+        DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+        let found = folder.symlink_metadata()?;
+        if found.uid() != rustix::process::geteuid().as_raw() || found.mode() & 0o077 != 0 {
+            return Err(io::Error::other(format!("{} is not a private folder", folder.display())));
+        }
+        let lock = File::create(folder.join(format!("{gateway}.lock")))?;
+        lock.lock_shared()?;
+        *self.lock.lock() = Some(lock);
+        Ok(())
+    }
+
+    fn path(&self, name: &str) -> Option<PathBuf> {
+        self.lock.lock().as_ref().and(self.home.get()).map(|(folder, _)| folder.join(name))
+    }
+
+    /// The one that runs, or that has ended since the last start. Another process may have begun it.
+    pub(super) fn of(&self, backend: &Arc<Backend>) -> Option<Arc<Process>> {
+        self.find(&name_of(&backend.member().spec), &backend.id, Some(backend))
+    }
+
+    /// Whether the one that it knew of has ended unasked. It reads no file.
+    pub(in crate::fleet) fn has_exited(&self, spec: &BackendSpec) -> bool {
+        self.known.lock().get(&name_of(spec)).is_some_and(|it| it.exit().is_some())
+    }
+
+    fn find(&self, name: &str, id: &str, backend: Option<&Arc<Backend>>) -> Option<Arc<Process>> {
+        let known = self.known.lock().get(name).cloned();
+        match known {
+            Some(process) if process.runs() => Some(process),
+            ended => self.adopt(name, id, backend).ok().flatten().or(ended),
+        }
+    }
+
+    /// `None` if the pipe has no writer.
+    fn adopt(
+        &self,
+        name: &str,
+        id: &str,
+        backend: Option<&Arc<Backend>>,
+    ) -> io::Result<Option<Arc<Process>>> {
+        let Some(path) = self.path(name) else { return Ok(None) };
+        let without_waiting = OFlags::NONBLOCK.bits() as i32;
+        let mut pipe = File::options()
+            .read(true)
+            .custom_flags(without_waiting)
+            .open(path.with_extension("out"))?;
+        let mut first = vec![0];
+        match pipe.read(&mut first) {
+            Ok(0) => return Ok(None),
+            Ok(_) => {}
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => first.clear(),
+            Err(error) => return Err(error),
+        }
+        let source = AsyncReadExt::chain(io::Cursor::new(first), Receiver::from_file(pipe)?);
+        let process = Arc::new(Process {
+            path,
+            output: Output::default(),
+            has_ended: watch::Sender::new(false),
+            exit: Mutex::default(),
+            is_told_to_end: AtomicBool::new(false),
+            backend: backend.cloned(),
+        });
+        self.known.lock().insert(name.into(), process.clone());
+        let (followed, id) = (process.clone(), id.to_owned());
+        tokio::spawn(async move {
+            followed.output.follow(&id, source).await;
+            followed.note_end();
+        });
+        Ok(Some(process))
+    }
+
+    pub(super) fn start(&self, backend: &Arc<Backend>, command: &ShellCommand) -> io::Result<()> {
+        let spec = &backend.member().spec;
+        let name = name_of(spec);
+        let (Some(path), Some((_, gateway))) = (self.path(&name), self.home.get()) else {
+            return Err(io::Error::other(
+                "`run` needs a private folder for the gateway; set runtime_dir",
+            ));
+        };
+        if self.is_closed.load(Relaxed) {
+            return Err(io::Error::other("the gateway is stopping"));
+        }
+        let record =
+            Record { gateway: gateway.clone(), id: spec.id.clone(), devices: spec.devices.clone() };
+        fs::write(path.with_extension("json"), serde_json::to_vec(&record)?)?;
+        let (out, pid) = (path.with_extension("out"), path.with_extension("pid"));
+        let _ = [&out, &pid].map(fs::remove_file);
+        mkfifoat(CWD, &out, Mode::RUSR | Mode::WUSR)?;
+        let pipe = File::options().read(true).write(true).open(&out)?;
+        let process = self.adopt(&name, &spec.id, Some(backend))?;
+        let keeper = shell(KEEPER, command, pipe.into())
+            .and_then(|mut it| it.args(["sh", &command.text]).arg(pid).spawn());
+        let mut keeper = keeper.inspect_err(|_| {
+            process.iter().for_each(|it| it.is_told_to_end.store(true, Relaxed))
+        })?;
+        tokio::spawn(async move { keeper.wait().await });
+        Ok(())
+    }
+
+    /// This gateway's that run, but for those of these backends.
+    pub(super) fn others_than(&self, backends: &[Arc<Backend>]) -> Vec<(Record, Arc<Process>)> {
+        let (Some(folder), Some((_, gateway))) = (self.path(""), self.home.get()) else {
+            return Vec::new();
+        };
+        let spared = LazyCell::new(|| {
+            HashSet::<_>::from_iter(backends.iter().map(|it| name_of(&it.member().spec)))
+        });
+        let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+        let read = |path: PathBuf| {
+            let name = path.file_name()?.to_str()?.strip_suffix(".json")?.to_owned();
+            let bytes = (!spared.contains(&name)).then(|| fs::read(&path).ok())??;
+            let record = serde_json::from_slice::<Record>(&bytes)
+                .ok()
+                .filter(|it| it.gateway == *gateway)?;
+            let process = self.find(&name, &record.id, None).filter(|it| it.runs());
+            if process.is_none() {
+                let _ = ["json", "out", "pid"]
+                    .map(|extension| fs::remove_file(path.with_extension(extension)));
+                self.known.lock().remove(&name);
+            }
+            Some((record, process?))
+        };
+        paths.filter_map(read).collect()
+    }
+
+    /// It starts no more. Returns whether it was the last process of its gateway.
+    pub(super) fn leave(&self) -> bool {
+        self.is_closed.store(true, Relaxed);
+        self.lock
+            .lock()
+            .as_ref()
+            .is_some_and(|lock| lock.unlock().is_ok() && lock.try_lock().is_ok())
+    }
+
+    pub(super) fn set_mark(&self, spec: &BackendSpec, mark: Mark, is_set: bool) {
+        if let Some(path) = self.mark_path(spec, mark) {
+            // It only matters after a crash.
+            let _ = if is_set { fs::write(path, "") } else { fs::remove_file(path) };
+        }
+    }
+
+    /// `None` if it is not set.
+    pub(super) fn age_of_mark(&self, spec: &BackendSpec, mark: Mark) -> Option<Duration> {
+        let set_at = self.mark_path(spec, mark)?.metadata().ok()?.modified().ok()?;
+        Some(set_at.elapsed().unwrap_or_default())
+    }
+
+    fn mark_path(&self, spec: &BackendSpec, mark: Mark) -> Option<PathBuf> {
+        let extension = match mark {
+            Mark::Starting => "starting".into(),
+            // Several backends may have one model each of the same server.
+            Mark::Waking => {
+                format!("waking-{:08x}", crc32fast::hash(spec.models.concat().as_bytes()))
+            }
+            Mark::NeedsReload => "reload".into(),
+        };
+        Some(self.path(&name_of(spec))?.with_extension(extension))
+    }
+}
+
+impl Process {
+    pub(super) fn runs(&self) -> bool {
+        !*self.has_ended.borrow()
+    }
+
+    pub(super) fn exit(&self) -> Option<SwitchFailure> {
+        self.exit.lock().clone()
+    }
+
+    pub(super) fn take_exit(&self) -> Option<SwitchFailure> {
+        self.exit.lock().take()
+    }
+
+    /// Returns whether it has ended by then.
+    pub(super) async fn ends_within(&self, limit: Duration) -> bool {
+        timeout(limit, self.has_ended.subscribe().wait_for(|has_ended| *has_ended)).await.is_ok()
+    }
+
+    pub(super) fn is_ending(&self) -> bool {
+        self.is_told_to_end.load(Relaxed)
+    }
+
+    pub(super) fn expect_end(&self) {
+        self.is_told_to_end.store(true, Relaxed);
+    }
+
+    /// Returns whether it has ended.
+    pub(super) async fn end(&self) -> bool {
+        self.expect_end();
+        for signal in [Signal::TERM, Signal::KILL] {
+            let pid = fs::read_to_string(self.path.with_extension("pid")).unwrap_or_default();
+            // To `kill`, a group of 1 is every process.
+            let group =
+                pid.trim().parse().ok().filter(|&pid: &i32| pid > 1).and_then(Pid::from_raw);
+            if let Some(group) = group.filter(|_| self.runs()) {
+                let _ = kill_process_group(group, signal);
+            }
+            if self.ends_within(GRACE).await {
+                return true;
+            }
+        }
+        false
+    }
+
+    fn note_end(&self) {
+        let status = self.output.take_last("exit status ").filter(|it| it.parse::<u8>().is_ok());
+        let cause = status.map_or("its process has ended".into(), |it| {
+            format!("its process ended with status {it}")
+        });
+        if !self.is_told_to_end.load(Relaxed) {
+            *self.exit.lock() = Some(SwitchFailure { cause, output: self.output.tail() });
+        }
+        self.has_ended.send_replace(true);
+    }
+}
+
+fn name_of(spec: &BackendSpec) -> String {
+    let place = match &spec.address.target {
+        Target::Tcp { host, port } => format!("{host}:{port}"),
+        Target::Unix(path) => path.display().to_string(),
+    };
+    format!("{:016x}", xxhash_rust::xxh3::xxh3_64(place.as_bytes()))
+}

@@ -1,0 +1,272 @@
+//! Carries out one wake or rest. Each step begins with a look, so a switch that another process left
+//! half done is finished by the same code.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::hook;
+use super::output::Output;
+use super::processes::{Mark, Process};
+use super::sleep::Sleeper;
+use crate::engines::{KEY_REJECTED, MODELS_PATH, Probe};
+use crate::fleet::Fleet;
+use crate::fleet::client::CallError;
+use crate::fleet::observer::Observer;
+use crate::routing::{Backend, Sight, Switch, SwitchEnd, SwitchFailure, SwitchStep};
+
+/// An engine is asked again after this share of the time so far, and no sooner than this.
+const POLLS_A_SWITCH: u32 = 100;
+const SHORTEST_POLL: Duration = Duration::from_millis(10);
+/// A container gets its address as it starts.
+const POLLS_BETWEEN_LOOKUPS: u32 = 10;
+/// A process's sockets close a moment before its end is known.
+const END_AFTER_SILENCE: Duration = Duration::from_millis(200);
+
+struct Job<'a> {
+    fleet: &'a Fleet,
+    switch: &'a Switch,
+    began: Instant,
+    /// Of its `start` or `stop`.
+    output: Arc<Output>,
+}
+
+pub(super) async fn carry_out(fleet: &Fleet, switch: &Switch) -> SwitchEnd {
+    let job = Job { fleet, switch, began: Instant::now(), output: Arc::default() };
+    let ended = match &switch.step {
+        SwitchStep::Wake { model, is_asleep, neighbours } => {
+            job.in_time("was not ready", job.wake(model.as_deref(), *is_asleep, neighbours)).await
+        }
+        SwitchStep::Rest { is_broken, is_by_hand } => job.rest(*is_broken, *is_by_hand).await,
+    };
+    fleet.processes.set_mark(&switch.backend.member().spec, Mark::Waking, false);
+    match ended {
+        Ok(end) => end,
+        Err(failure) => {
+            let is_rest = matches!(switch.step, SwitchStep::Rest { .. });
+            let still_serves =
+                is_rest && job.look(Some(false)).await.is_ok_and(|it| it.0 == Sight::Awake);
+            SwitchEnd::Failed { failure, still_serves }
+        }
+    }
+}
+
+impl Job<'_> {
+    async fn wake(
+        &self,
+        model: Option<&str>,
+        is_asleep: bool,
+        neighbours: &[Arc<Backend>],
+    ) -> Result<SwitchEnd, SwitchFailure> {
+        let (fleet, how) = (self.fleet, &self.switch.how);
+        // Somebody else may have started one since the last look.
+        let observers = Vec::from_iter(neighbours.iter().filter_map(|it| fleet.observer(&it.id)));
+        let watched = observers.iter().filter(|it| !it.client.spec().down);
+        join_all(watched.map(|it| fleet.look_and_report(it))).await;
+        while fleet.end_orphans(&self.switch.backend.member().spec.devices) {
+            self.pause().await;
+        }
+        let (mut believed, mut is_started, mut is_woken) =
+            (is_asleep.then_some(true), false, false);
+        for poll in 1.. {
+            let (sight, probe) = self.look(believed).await?;
+            let observer = self.observer()?;
+            let sleeper = || Sleeper::of(&observer);
+            let has_loaded =
+                || sleeper().ok().filter(|_| how.sleep).map_or(Ok(true), |it| it.has_loaded(model));
+            let is_untouched = !is_started && !is_woken;
+            match sight {
+                Sight::Asleep | Sight::Silent | Sight::Exited(_)
+                    if is_untouched && !fleet.router.has_room_for(self.switch) =>
+                {
+                    return Ok(SwitchEnd::NoRoom);
+                }
+                Sight::Awake if !is_woken && has_loaded().unwrap_or(true) => break,
+                Sight::Awake | Sight::Asleep if !is_woken => {
+                    fleet.processes.set_mark(observer.client.spec(), Mark::Waking, true);
+                    sleeper()?.wake(model, &fleet.processes).await?;
+                    (believed, is_woken) = (Some(false), true);
+                    continue;
+                }
+                Sight::Awake | Sight::Asleep if has_loaded()? && sight == Sight::Awake => break,
+                Sight::Exited(exit) if is_started || is_woken => {
+                    self.process().iter().for_each(|it| _ = it.take_exit());
+                    return Err(exit);
+                }
+                Sight::Silent if is_woken => {
+                    return Err(SwitchFailure::new("it stopped answering as it woke"));
+                }
+                Sight::Silent | Sight::Exited(_) if !is_started => {
+                    self.start().await?;
+                    (believed, is_started) = (Some(false), true);
+                    continue;
+                }
+                // The process that left the mark may not have lived to run the command.
+                Sight::Starting
+                    if !is_started && how.start.is_some() && matches!(probe, Probe::Down(_)) =>
+                {
+                    let _ = self.start().await;
+                    self.set_mark(true);
+                    is_started = true;
+                }
+                _ if probe == Probe::Misconfigured(KEY_REJECTED.into()) => {
+                    return Err(SwitchFailure::new(KEY_REJECTED));
+                }
+                _ if probe == Probe::Loading && is_woken => observer.help_recover().await,
+                _ if matches!(probe, Probe::Down(_)) && poll % POLLS_BETWEEN_LOOKUPS == 0 => {
+                    fleet.look_up_again(&self.switch.backend.id).await;
+                }
+                _ => {}
+            }
+            self.pause().await;
+        }
+        Ok(SwitchEnd::Awake)
+    }
+
+    async fn start(&self) -> Result<(), SwitchFailure> {
+        let Switch { backend, how, .. } = self.switch;
+        self.fleet.processes.set_mark(&backend.member().spec, Mark::NeedsReload, false);
+        match (&how.run, &how.start) {
+            (Some(command), _) => {
+                self.fleet.processes.start(backend, command).map_err(|error| SwitchFailure {
+                    cause: "its process could not be started".into(),
+                    output: error.to_string(),
+                })
+            }
+            (None, Some(start)) => {
+                self.set_mark(true);
+                hook::run(start, "start", &backend.id, &self.output)
+                    .await
+                    .inspect_err(|_| self.set_mark(false))
+            }
+            (None, None) => Err(SwitchFailure::new("it does not answer, and has no `start`")),
+        }
+    }
+
+    async fn rest(&self, is_broken: bool, is_by_hand: bool) -> Result<SwitchEnd, SwitchFailure> {
+        let how = &self.switch.how;
+        if how.sleep && !(is_broken && how.can_stop()) {
+            match self.in_time("was not asleep", self.fall_asleep(is_broken)).await {
+                Ok(true) => return Ok(SwitchEnd::Asleep),
+                Ok(false) if !how.can_stop() => return Ok(SwitchEnd::Stopped),
+                Err(failure) if !how.can_stop() => return Err(failure),
+                Ok(false) => {}
+                Err(failure) => log::warn!(
+                    "backend {} is stopped, as it would not sleep: {}",
+                    self.switch.backend.id,
+                    failure.cause
+                ),
+            }
+        }
+        self.in_time("had not stopped", self.stop(is_broken, is_by_hand)).await
+    }
+
+    /// Returns false if nothing is there to sleep.
+    async fn fall_asleep(&self, is_broken: bool) -> Result<bool, SwitchFailure> {
+        match self.look(Some(false)).await? {
+            (_, Probe::Down(_)) => return Ok(false),
+            // A wake that failed may hold memory, whatever the engine says.
+            (Sight::Asleep, _) if !is_broken => return Ok(true),
+            _ => Sleeper::of(&*self.observer()?)?.sleep().await?,
+        }
+        loop {
+            match self.look(Some(true)).await? {
+                (Sight::Asleep, _) => return Ok(true),
+                (_, Probe::Down(_)) => return Ok(false),
+                _ => self.pause().await,
+            }
+        }
+    }
+
+    async fn stop(&self, is_broken: bool, is_by_hand: bool) -> Result<SwitchEnd, SwitchFailure> {
+        let (Switch { backend, how, .. }, process) = (self.switch, self.process());
+        let mut exit = None;
+        if let Some(process) = &process {
+            if is_broken {
+                process.ends_within(END_AFTER_SILENCE).await;
+            }
+            process.expect_end();
+            exit = process.take_exit();
+        }
+        let stopped = match &how.stop {
+            Some(stop) => hook::run(stop, "stop", &backend.id, &self.output).await,
+            None => Err(SwitchFailure::new(
+                "dio did not start the process at its address, and it has no `stop`",
+            )),
+        };
+        if let Some(process) = process.filter(|it| it.runs()) {
+            if !process.end().await {
+                return Err(SwitchFailure {
+                    cause: "its process does not end".into(),
+                    output: process.output.tail(),
+                });
+            }
+        } else if let Err(failure) = stopped {
+            // A `stop` may fail because the engine is gone already. But one that was started and has
+            // never answered may be silent with its memory taken, which only the operator can tell.
+            let is_unaccounted =
+                self.fleet.processes.age_of_mark(&backend.member().spec, Mark::Starting).is_some();
+            if self.answers().await? || (is_unaccounted && !is_by_hand) {
+                return Err(failure);
+            }
+        }
+        while self.answers().await? {
+            self.pause().await;
+        }
+        self.set_mark(false);
+        self.observer()?.note_stopped();
+        Ok(exit.map_or(SwitchEnd::Stopped, SwitchEnd::Exited))
+    }
+
+    /// A proxy in front of it answers for itself.
+    async fn answers(&self) -> Result<bool, SwitchFailure> {
+        Ok(match self.observer()?.client.get(MODELS_PATH).await {
+            Ok(reply) => !matches!(reply.status().as_u16(), 502 | 504),
+            Err(error) => !matches!(error, CallError::Unreachable(_)),
+        })
+    }
+
+    async fn look(&self, believed: Option<bool>) -> Result<(Sight, Probe), SwitchFailure> {
+        let Switch { backend, how, .. } = self.switch;
+        let found = self.fleet.look(&self.observer()?, backend, how, believed).await;
+        Ok(found.unwrap_or((Sight::Unclear, Probe::Slow)))
+    }
+
+    /// `lapse` completes "it … after so long".
+    async fn in_time<T>(
+        &self,
+        lapse: &str,
+        work: impl Future<Output = Result<T, SwitchFailure>>,
+    ) -> Result<T, SwitchFailure> {
+        let limit = self.switch.how.start_timeout;
+        timeout(limit, work).await.unwrap_or_else(|_| {
+            Err(SwitchFailure {
+                cause: format!("it {lapse} after {}", humantime::format_duration(limit)),
+                output: self.process().map_or_else(|| self.output.tail(), |it| it.output.tail()),
+            })
+        })
+    }
+
+    async fn pause(&self) {
+        sleep((self.began.elapsed() / POLLS_A_SWITCH).max(SHORTEST_POLL)).await;
+    }
+
+    fn set_mark(&self, is_set: bool) {
+        self.fleet.processes.set_mark(&self.switch.backend.member().spec, Mark::Starting, is_set);
+    }
+
+    fn process(&self) -> Option<Arc<Process>> {
+        self.switch.how.run.as_ref().and_then(|_| self.fleet.processes.of(&self.switch.backend))
+    }
+
+    /// A reload or a new address replaces it, and may rename the backend.
+    fn observer(&self) -> Result<Arc<Observer>, SwitchFailure> {
+        let id = self.switch.backend.member().spec.id.clone();
+        let is_member =
+            self.fleet.router.backend(&id).is_some_and(|it| it.is(&self.switch.backend));
+        let observer = self.fleet.observer(&id).filter(|_| is_member);
+        observer.ok_or_else(|| SwitchFailure::new("it has left the fleet"))
+    }
+}

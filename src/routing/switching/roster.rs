@@ -1,0 +1,278 @@
+//! The engines on demand, the devices that they share, and what has changed lately.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::sync::Arc;
+
+use super::life::{Managed, Motive, Phase};
+use crate::config::{MemorySize, Settings};
+use crate::model::{Instant, Millis};
+use crate::routing::fleet::backend::Obstacle;
+use crate::routing::fleet::models::Models;
+use crate::routing::{Backend, Router};
+
+const MOST_CHANGES: usize = 300;
+
+#[derive(Default)]
+pub(super) struct Roster {
+    pub(super) engines: Vec<Managed>,
+    pub(super) devices: Vec<Device>,
+    /// Engines that share a device, be it by way of others. One gateway decides for each group.
+    pub(super) groups: Vec<Vec<usize>>,
+    by_key: HashMap<u64, usize>,
+    built_from: Option<(Arc<Vec<Arc<Backend>>>, Arc<Models>, Arc<Settings>)>,
+    /// The store is away, and with it the right to switch.
+    pub(super) is_frozen: bool,
+    pub(super) timeline: VecDeque<Change>,
+    /// The newest so many of those are not in the journal yet.
+    pub(super) unjournalled: usize,
+    /// The engines whose phase has changed since the last plan.
+    pub(super) changed: Vec<Arc<Backend>>,
+}
+
+pub(super) struct Device {
+    pub(super) name: String,
+    pub(super) size: Option<MemorySize>,
+    pub(super) capacity: u64,
+    /// The backends that are always up, and then the engines by index, each with what it takes.
+    pub(super) fixed: Vec<(Arc<Backend>, u64)>,
+    pub(super) engines: Vec<(usize, u64)>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Change {
+    pub(crate) at: Instant,
+    pub(crate) backend: Arc<str>,
+    pub(crate) state: &'static str,
+    /// It goes on from "backend ID". Empty for a step that is no news.
+    pub(crate) text: String,
+    pub(crate) is_failure: bool,
+}
+
+/// Whether a change is told to the other gateways.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Source {
+    Decision,
+    Look,
+}
+
+impl Roster {
+    /// Follows the fleet, its models and the settings.
+    pub(super) fn sync(&mut self, router: &Router, now: Instant) {
+        let (backends, settings) = (router.backends(), router.settings());
+        let models = Arc::clone(&router.fleet.models());
+        let before = self.built_from.replace((backends.clone(), models.clone(), settings.clone()));
+        let is_same = before.as_ref().map_or([false; 2], |(a, b, c)| {
+            [Arc::ptr_eq(a, &backends) && Arc::ptr_eq(c, &settings), Arc::ptr_eq(b, &models)]
+        });
+        if !is_same[0] {
+            self.lay_out(&backends, &settings, now);
+            self.publish_all(now);
+        }
+        if is_same != [true; 2] {
+            self.engines.iter_mut().for_each(|it| it.pools.clear());
+            for pool in models.listed.values().filter(|it| it.has_on_demand()) {
+                for replica in &pool.replicas.load().all {
+                    let at = self.index_of(replica.backend.key());
+                    at.into_iter().for_each(|at| self.engines[at].pools.push(pool.clone()));
+                }
+            }
+            self.share_switch_time();
+        }
+    }
+
+    fn lay_out(&mut self, backends: &[Arc<Backend>], settings: &Settings, now: Instant) {
+        let before = std::mem::take(&mut self.engines).into_iter();
+        let mut before = HashMap::<_, _>::from_iter(before.map(|it| (it.backend.number(), it)));
+        let mut devices = BTreeMap::<String, Device>::new();
+        for backend in backends {
+            let member = backend.member();
+            let (spec, index) = (&member.spec, self.engines.len());
+            // A server's other ranks are on the same devices, and counted with its first.
+            for name in spec.devices.iter().filter(|_| member.rank.is_none_or(|rank| rank == 0)) {
+                let device =
+                    devices.entry(name.clone()).or_insert_with(|| Device::new(name, settings));
+                let need = settings.devices.need(name, spec);
+                match spec.on_demand {
+                    Some(_) => device.engines.push((index, need)),
+                    None => device.fixed.push((backend.clone(), need)),
+                }
+            }
+            let Some(how) = spec.on_demand.clone() else { continue };
+            let backend = backend.clone();
+            self.engines.push(match before.remove(&backend.number()) {
+                Some(mut old) if old.backend.is(&backend) => {
+                    // Saved state may have come since.
+                    old.life.times = backend.lock().switch_times;
+                    Managed { backend, how, needs: Vec::new(), ..old }
+                }
+                _ => Managed::new(backend, how, now),
+            });
+        }
+        self.devices = devices.into_values().collect();
+        for (at, device) in self.devices.iter().enumerate() {
+            device
+                .engines
+                .iter()
+                .for_each(|&(engine, need)| self.engines[engine].needs.push((at, need)));
+        }
+        self.by_key =
+            self.engines.iter().enumerate().map(|(at, it)| (it.backend.key(), at)).collect();
+        self.groups = self.find_groups();
+    }
+
+    fn find_groups(&self) -> Vec<Vec<usize>> {
+        let (mut groups, mut is_found) = (Vec::new(), vec![false; self.engines.len()]);
+        for first in 0..self.engines.len() {
+            let (mut group, mut open) = (Vec::new(), vec![first]);
+            while let Some(at) = open.pop() {
+                if !std::mem::replace(&mut is_found[at], true) {
+                    group.push(at);
+                    open.extend(self.neighbours(at));
+                }
+            }
+            groups.extend((!group.is_empty()).then_some(group));
+        }
+        groups
+    }
+
+    pub(super) fn index_of(&self, key: u64) -> Option<usize> {
+        self.by_key.get(&key).copied()
+    }
+
+    pub(super) fn phase(&self, at: usize) -> Phase {
+        self.engines[at].life.phase
+    }
+
+    /// Those on the same devices; one that shares several comes as often.
+    pub(super) fn neighbours(&self, at: usize) -> impl Iterator<Item = usize> {
+        let all =
+            self.engines[at].needs.iter().flat_map(|&(device, _)| &self.devices[device].engines);
+        all.map(|&(other, _)| other).filter(move |&other| other != at)
+    }
+
+    /// The devices that have no room for an engine, beside the others that `stay`.
+    pub(super) fn short_of_room(
+        &self,
+        at: usize,
+        stays: impl Fn(usize) -> bool,
+    ) -> impl Iterator<Item = usize> {
+        self.engines[at].needs.iter().map(|&(device, _)| device).filter(move |&device| {
+            let device = &self.devices[device];
+            let there = device.engines.iter().filter(|&&(other, _)| other == at || stays(other));
+            let needs = there.map(|(_, need)| *need).chain(device.fixed.iter().map(|it| it.1));
+            needs.fold(0, u64::saturating_add) > device.capacity
+        })
+    }
+
+    pub(super) fn fits(&self, at: usize, stays: impl Fn(usize) -> bool) -> bool {
+        self.short_of_room(at, stays).next().is_none()
+    }
+
+    /// The median of what was timed, which stands in for what was not.
+    pub(super) fn usual(&self, time: impl Fn(&Managed) -> Option<Millis>) -> Option<Millis> {
+        let mut all = Vec::from_iter(self.engines.iter().filter_map(time));
+        all.sort_by(|a, b| a.0.total_cmp(&b.0));
+        all.get(all.len() / 2).copied()
+    }
+
+    /// The pools' memory of their demand goes by it.
+    pub(super) fn share_switch_time(&self) {
+        let usual = self.usual(Managed::wake_time);
+        for engine in &self.engines {
+            let wake = engine.wake_time().or(usual);
+            let switch = wake.map(|it| it + engine.life.times.rest.unwrap_or_default());
+            for pool in &engine.pools {
+                pool.interest.lock().iter_mut().for_each(|it| it.switch_time = switch);
+            }
+        }
+    }
+
+    /// `change` goes on from "backend ID".
+    pub(super) fn enter(
+        &mut self,
+        at: usize,
+        phase: Phase,
+        change: String,
+        source: Source,
+        now: Instant,
+    ) {
+        let engine = &mut self.engines[at];
+        let before = std::mem::replace(&mut engine.life.phase, phase);
+        engine.life.change = change;
+        if source == Source::Decision {
+            (engine.life.version, engine.has_news) = (engine.life.version.saturating_add(1), true);
+        }
+        self.entered(at, before, now);
+    }
+
+    pub(super) fn decide(
+        &mut self,
+        at: usize,
+        phase: Phase,
+        motive: Motive,
+        change: String,
+        now: Instant,
+    ) {
+        self.engines[at].life.motive = motive;
+        self.enter(at, phase, change, Source::Decision, now);
+    }
+
+    /// Call once an engine's life has changed.
+    pub(super) fn entered(&mut self, at: usize, before: Phase, now: Instant) {
+        let engine = &mut self.engines[at];
+        engine.since = now;
+        // A backend that is about to serve is healthy first, and one that is not is shut first.
+        if engine.life.phase != Phase::Awake {
+            engine.publish(self.is_frozen, now);
+        }
+        engine.follow(before, now);
+        engine.publish(self.is_frozen, now);
+        self.changed.push(engine.backend.clone());
+        self.timeline.push_back(Change {
+            at: now,
+            backend: engine.backend.id.clone(),
+            state: engine.state(),
+            text: engine.life.change.clone(),
+            is_failure: engine.life.setback.is_some() && engine.setback_at == now,
+        });
+        if self.timeline.len() > MOST_CHANGES {
+            self.timeline.pop_front();
+        }
+        self.unjournalled = (self.unjournalled + 1).min(MOST_CHANGES);
+    }
+
+    pub(super) fn publish_all(&self, now: Instant) {
+        self.engines.iter().for_each(|it| it.publish(self.is_frozen, now));
+    }
+
+    /// Marks the engines that have no room for as long as a neighbour will not stop.
+    pub(super) fn mark_blocked(&mut self, now: Instant) {
+        let is_any = |it: &Managed| it.life.setback.is_some() || it.blocked_by.is_some();
+        if !self.engines.iter().any(is_any) {
+            return;
+        }
+        for at in 0..self.engines.len() {
+            let is_stuck =
+                |other: usize| self.phase(other).holds() && self.engines[other].is_stuck(now);
+            let stuck =
+                self.neighbours(at).find(|&other| is_stuck(other) && !self.fits(at, is_stuck));
+            let blocked_by = stuck.map(|other| &self.engines[other]).map(|it| Obstacle {
+                cause: format!("there is no room, as backend `{}` would not rest", it.backend.id)
+                    .into(),
+                until: it.retry_at(),
+            });
+            let engine = &mut self.engines[at];
+            if engine.blocked_by != blocked_by || engine.life.setback.is_some() {
+                engine.blocked_by = blocked_by;
+                engine.publish(self.is_frozen, now);
+            }
+        }
+    }
+}
+
+impl Device {
+    fn new(name: &str, settings: &Settings) -> Self {
+        let (size, capacity) = (settings.devices.size(name), settings.devices.capacity(name));
+        Self { name: name.into(), size, capacity, fixed: Vec::new(), engines: Vec::new() }
+    }
+}

@@ -1,0 +1,67 @@
+"""Gateways on one Valkey, in front of engines that take turns on a device."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+from parts import Dio, Engine, Valkey, send_signal
+from servers import get_json, wait_for
+from traffic import ask, chat
+
+MODELS = ["a", "b"]
+
+
+def test_one_decision_for_a_device_and_no_fight_without_the_store(start, tmp_path):
+    store = start(Valkey(tmp_path / "store"))
+    flags = ["--asleep", "--wake-ms=200", "--sleep-ms=50"]
+    engines = {it: start(Engine(tmp_path / it, f"--model={it}", *flags)) for it in MODELS}
+    config = {
+        "backends": [
+            {"id": model, "url": it.url, "devices": ["gpu"], "on_demand": {"sleep": True}}
+            for model, it in engines.items()
+        ],
+        "cluster": {"url": store.url},
+        "admission": {"queue_timeout": "15s"},
+    }
+    gateways = [start(Dio(tmp_path / f"g{number}", config)) for number in range(3)]
+
+    def have_met():
+        return all(
+            it.company() == len(gateways) and not it.status()["switching"]["frozen"]
+            for it in gateways
+        )
+
+    def request(gateway, model):
+        return ask(gateway, chat("hello", tokens=20) | {"model": model})
+
+    def awake():
+        return [m for m, it in engines.items() if not get_json(f"{it.url}/is_sleeping")["is_sleeping"]]
+
+    def all_ask(models):
+        with ThreadPoolExecutor(6) as pool:
+            replies = [pool.submit(request, it, model) for it in gateways for model in models]
+        assert [it.result().status for it in replies] == [200] * len(replies)
+
+    wait_for(have_met, "the gateways to meet")
+    all_ask(["a"])
+    assert engines["a"].counts()["wakes"] == 1
+    for _ in range(3):
+        all_ask(MODELS)
+        assert len(awake()) == 1
+
+    # The eldest has decided so far.
+    gateways.pop(0).kill()
+    wait_for(have_met, "the others to notice")
+    all_ask(MODELS)
+
+    [before] = awake()
+    [other] = set(MODELS) - {before}
+    send_signal(store, signal.SIGSTOP)
+    wait_for(lambda: all(it.status()["switching"]["frozen"] for it in gateways), "the lease to end")
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(request, gateways[1], other)
+        wait_for(lambda: "while the store is away" in gateways[1].run("status").stdout, "a wait")
+        all_ask([before])
+        assert awake() == [before]
+        send_signal(store, signal.SIGCONT)
+        assert waiting.result().status == 200
+    assert all(it.counts()["held_asleep"] == 0 for it in engines.values())
