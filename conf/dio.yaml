@@ -15,6 +15,11 @@ backends:
   #- id: spare
   #  url: unix:/run/llama/llama.sock
   #  backup: true
+  ## Started for its first request, and stopped when another backend of its device is needed.
+  #- url: 127.0.0.1:8003
+  #  models: [coder]
+  #  devices: [gpu0]
+  #  on_demand: {start: systemctl start engine@coder, stop: systemctl stop engine@coder}
 
 server:
   # 0.0.0.0 serves the network. Set `client_keys` first.

@@ -36,8 +36,8 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests for {{ $labels.model }} are shed"
       - alert: DioQueueStands
-        # Batch work is meant to wait.
-        expr: dio_queue_depth - dio_batch_queue_depth > 0
+        # Batch work is meant to wait, and so are models that take turns in memory.
+        expr: dio_queue_depth - dio_batch_queue_depth - dio_wake_queue_depth > 0
         for: 10m
         labels: {severity: warning}
         annotations:
