@@ -1,5 +1,6 @@
 //! Ollama requests with nothing to answer, which load or unload a model.
 
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
@@ -9,6 +10,7 @@ use serde_json::json;
 
 use super::{Caller, is_ollama, json_response};
 use crate::api::{Api, Json, Problem};
+use crate::config::Priority;
 use crate::fleet::client::Call;
 use crate::gateway::Gateway;
 use crate::routing::{Pool, Replica};
@@ -19,7 +21,7 @@ const UNLOAD_TIMEOUT: Duration = Duration::from_secs(30);
 pub(crate) async fn residency(
     gateway: &Gateway,
     api: Api,
-    pool: &Pool,
+    (pool, priority): (&Arc<Pool>, Priority),
     client_model: &str,
     body: &[u8],
 ) -> Option<Response<Bytes>> {
@@ -33,6 +35,8 @@ pub(crate) async fn residency(
         }
     } else if !others.iter().any(|replica| replica.backend.is_available(gateway.now())) {
         return None;
+    } else if pool.why_asleep(gateway.now()).is_some() {
+        gateway.router.ask_to_wake(pool, priority, gateway.now());
     }
     let answer = api.answer_without_prompt(client_model, unloads, SystemTime::now())?;
     Some(json_response(&answer))

@@ -5,6 +5,7 @@ use serde_json::Value as Json;
 use super::backend::BACKEND_FIELDS;
 use super::certificate::check_authorities;
 use super::node::{Entry, Kind, Node};
+use super::on_demand::ON_DEMAND_FIELDS;
 use super::reader::{Origin, Reader, unknown_key};
 use super::value::Value;
 use super::{Address, BackendSpec, blanks, migration, valid_backend_id};
@@ -108,6 +109,9 @@ fn set(backend: &mut BackendSpec, Entry { key, origin, value }: &Entry, reader: 
             blanks::notice(key, origin, "its default applies", reader);
         }
         Some(_) => {}
+        None if ON_DEMAND_FIELDS.iter().any(|field| field.key == key) => {
+            reader.error(origin, format!("`{key}` belongs under `on_demand`"));
+        }
         None => {
             let keys = BACKEND_FIELDS.iter().map(|field| field.key).chain(["id", "url"]);
             reader.error(origin, unknown_key(key, keys));

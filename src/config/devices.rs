@@ -1,12 +1,12 @@
 //! The devices that backends share, and the memory that each backend takes of them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 
 use serde_json::Value as Json;
 
 use super::draft::Draft;
-use super::node::Node;
+use super::node::{Kind, Node};
 use super::reader::{Reader, nearest};
 use super::value::{Shape, Value, number, parsed};
 use super::{BackendSpec, BadValue};
@@ -94,6 +94,11 @@ impl Value for Devices {
     const HINT: &'static str = "NAME=SIZE";
 
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
+        if matches!(node.kind, Kind::List(_)) {
+            let why =
+                "give each its size, as in `gpu0: 80GiB`; one with no size needs no entry here";
+            return reader.accept(&node.origin, Err(why));
+        }
         let mut sizes = BTreeMap::new();
         for entry in node.entries(reader) {
             let size = if entry.value.is_null() { None } else { Value::read(&entry.value, reader) };
@@ -112,6 +117,7 @@ pub(super) fn check(Draft { settings, reader, backend_origins, .. }: &mut Draft)
     let (devices, backends) = (&settings.devices, &settings.backends);
     let is_unused = |name: &&String| !backends.iter().any(|backend| backend.is_on(name));
     let unused = Vec::from_iter(devices.0.keys().filter(is_unused));
+    let mut spellings = HashMap::<_, _>::from_iter(devices.0.keys().map(|it| (plainly(it), it)));
     for (backend, origin) in backends.iter().zip(&*backend_origins) {
         if backend.devices.is_empty() && backend.memory.is_some() {
             reader.error(origin, "`memory` needs `devices`, to say where it is taken");
@@ -120,6 +126,12 @@ pub(super) fn check(Draft { settings, reader, backend_origins, .. }: &mut Draft)
             reader.notice(origin, "it has no `devices`, so it runs beside all other backends");
         }
         for device in &backend.devices {
+            let first = *spellings.entry(plainly(device)).or_insert(device);
+            if first != device {
+                let why = "would be two devices; spell them alike, or name them further apart";
+                reader.error(origin, format!("`{first}` and `{device}` {why}"));
+                continue;
+            }
             let size = devices.size(device);
             if size.is_none() && backend.memory.is_some() {
                 let guess = nearest(device, devices.0.keys().map(String::as_str));
@@ -149,6 +161,16 @@ pub(super) fn check(Draft { settings, reader, backend_origins, .. }: &mut Draft)
             reader.error(origin, format!("it can never fit on `{device}`: {why}"));
         }
     }
+}
+
+/// The same for `gpu0`, `GPU0` and `gpu-0`, and not for `1-10` and `11-0`.
+fn plainly(name: &str) -> Vec<String> {
+    let name = Vec::from_iter(name.to_lowercase().chars());
+    let parts = name.split(|c| !c.is_alphanumeric());
+    parts
+        .flat_map(|it| it.chunk_by(|a, b| a.is_numeric() == b.is_numeric()))
+        .map(String::from_iter)
+        .collect()
 }
 
 #[cfg(test)]

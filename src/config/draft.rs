@@ -116,6 +116,10 @@ impl Draft {
         let Entry { key, origin, value } = entry;
         let field = FIELDS.iter().find(|field| field.key == key);
         if field.is_none() && key != "backends" {
+            if matches!(&value.kind, Kind::Map(it) if it.iter().any(|it| it.key == "cmd")) {
+                let why = "this is a model of llama-swap's; docs/llama-swap.md says how to move it";
+                return self.reader.error(origin, why);
+            }
             let keys = FIELDS.iter().map(|field| field.key).chain(SECTIONS).chain(["backends"]);
             return self.reader.error(origin, unknown_key(key, keys));
         }

@@ -15,7 +15,7 @@ use super::rules::{if_set, timeout};
 use super::secret::HIDDEN;
 use super::settings::{Field, field};
 use super::value::{Shape, Value};
-use super::{BadAddress, BadValue, Discover};
+use super::{BackendSpec, BadAddress, BadValue, Discover};
 
 macro_rules! on_demand {
     ($(
@@ -86,6 +86,15 @@ impl OnDemand {
             }
             _ => return None,
         })
+    }
+}
+
+impl BackendSpec {
+    /// Stands for what its `run` starts. A process of another recipe must not answer for it.
+    pub(crate) fn recipe(&self) -> Option<u64> {
+        let run = self.on_demand.as_ref()?.run.as_ref()?;
+        let text = format!("{}\0{}", run.text, self.models.first().unwrap_or(&self.id));
+        Some(xxhash_rust::xxh3::xxh3_64(text.as_bytes()))
     }
 }
 
@@ -203,7 +212,7 @@ pub(super) fn check(Draft { settings, reader, backend_origins, .. }: &mut Draft)
                 reader.notice(origin, why);
             }
         }
-        let shares_address = |other: &&super::BackendSpec| {
+        let shares_address = |other: &&BackendSpec| {
             other.id != backend.id && other.address.target == backend.address.target
         };
         if on_demand.can_start() && settings.backends.iter().any(|it| shares_address(&it)) {

@@ -15,11 +15,13 @@ pub(crate) struct ServerSleep {
     pub(crate) ask: Asking,
     pub(crate) sleep: Post,
     pub(crate) wake: Post,
-    /// Whether its metrics show a sleep that has dropped the weights, and the way back from that.
-    pub(crate) deep: Option<(fn(&Reply) -> bool, &'static [Post])>,
+    pub(crate) deep: Option<DeepSleep>,
     /// What it must be started with, for the message if it lacks the routes.
     pub(crate) options: &'static str,
 }
+
+/// Whether its metrics show a sleep that has dropped the weights, and the way back from that.
+type DeepSleep = (fn(&Reply) -> bool, &'static [Post]);
 
 /// How to find out whether a server sleeps.
 pub(crate) enum Asking {

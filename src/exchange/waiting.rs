@@ -32,7 +32,7 @@ impl Exchange {
             return;
         }
         if why_asleep.is_some() {
-            env.router.note_turned_away(&self.inquiry, env.now);
+            env.router.ask_to_wake(&self.inquiry.pool, self.inquiry.request.priority(), env.now);
         }
         let refusal = match why_asleep {
             _ if self.budget_in_queue().is_some_and(|budget| waited > budget) => {

@@ -226,8 +226,9 @@ async fn serve(
         && inference.api.is_load_order(inference.scan.has_prompt)
     {
         let model = inference.scan.model.as_deref().unwrap_or(&pool.name);
+        let wanted = (pool, admitted.request.priority());
         if let Some(response) =
-            Box::pin(catalog::residency(gateway, inference.api, pool, model, &body)).await
+            Box::pin(catalog::residency(gateway, inference.api, wanted, model, &body)).await
         {
             return Ok(Reception::Answer(response));
         }

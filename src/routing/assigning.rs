@@ -54,7 +54,7 @@ impl Router {
                 let for_any_engine = wake.any_of.len() == replicas.all.len();
                 return Decided::AwaitsWake { for_any_engine, predicted: wake.ready_in };
             }
-            self.note_turned_away(inquiry, now);
+            self.ask_to_wake(&inquiry.pool, inquiry.request.priority(), now);
         }
         if decision.waits_for_successor(&question, standing) {
             return Decided::MustWait {

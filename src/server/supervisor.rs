@@ -282,6 +282,9 @@ impl Supervisor {
                     last_busy = Instant::now();
                 }
             }
+            if linger.is_zero() {
+                self.gateway.fleet.withdraw_processes().await;
+            }
         };
         let grace = self.gateway.settings().shutdown_grace;
         let drained = tokio::select! {

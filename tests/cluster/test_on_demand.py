@@ -4,8 +4,8 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 from parts import Dio, Engine, Valkey, send_signal
-from servers import get_json, wait_for
-from traffic import ask, chat
+from servers import dio, free_port, get_json, wait_for
+from traffic import ask, begin, chat, finish
 
 MODELS = ["a", "b"]
 
@@ -65,3 +65,21 @@ def test_one_decision_for_a_device_and_no_fight_without_the_store(start, tmp_pat
         send_signal(store, signal.SIGCONT)
         assert waiting.result().status == 200
     assert all(it.counts()["held_asleep"] == 0 for it in engines.values())
+
+
+def test_a_gateway_that_stops_lets_its_engine_finish_the_requests_of_another(start, tmp_path):
+    store = start(Valkey(tmp_path / "store"))
+    backend = {
+        "url": f"127.0.0.1:{free_port()}",
+        "models": ["mock-model"],
+        "on_demand": {"run": f"{dio()} mock -p $PORT"},
+    }
+    config = {"backends": [backend], "cluster": {"url": store.url}}
+    first, second = (start(Dio(tmp_path / name, config)) for name in ["first", "second"])
+    wait_for(lambda: first.company() == second.company() == 2, "the gateways to meet")
+    assert ask(first, chat("hello")).status == 200
+    stream = begin(second, chat("hello", tokens=200, stream=True))
+    send_signal(first, signal.SIGTERM)
+    assert finish(stream).is_whole_stream
+    assert ask(second, chat("hello")).status == 200
+    assert "resumes=" not in second.log()

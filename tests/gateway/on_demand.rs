@@ -50,8 +50,7 @@ impl Program<'_> {
         let (dio, Self { folder, model }) = (env!("CARGO_BIN_EXE_dio"), self);
         // It ends by itself, should the test fail.
         format!(
-            "timeout --foreground 200 sh -c 'echo $$ >{folder:?}/{model}; exec {dio} mock -p {} --model {model} --step-ms 1'",
-            self.port()
+            "timeout --foreground 200 sh -c 'echo $$ >{folder:?}/{model}; exec {dio} mock -p $PORT --model $MODEL_ID --step-ms 1'"
         )
     }
 
@@ -164,6 +163,8 @@ async fn by_hand_and_by_idleness() {
     assert!(dio.fails(&["wake", "z"]).contains("there are: a, b"));
     dio.is_served("b").await;
     dio.until_states(&["asleep"; 2]).await;
+    dio.post("/api/generate").json(&json!({"model": "a"})).send().await.unwrap();
+    until("Ollama's order to load has woken it", async || !mocks[0].is_asleep()).await;
 }
 
 #[tokio::test]
@@ -321,4 +322,48 @@ async fn a_process_whose_backend_a_reload_removes_ends_before_its_successor_star
     dio.ok(&["reload"]);
     dio.is_served("b").await;
     assert_eq!(a.pid(), None);
+}
+
+#[tokio::test]
+async fn a_process_never_answers_for_the_model_that_has_taken_its_port() {
+    for change in ["reload", "upgrade"] {
+        let folder = tempfile::tempdir().unwrap();
+        let [a, b] = ["a", "b"].map(|model| Program { folder: folder.path(), model });
+        let dio = Dio::spawn(Some(&config([a.kept()], "")), &[]);
+        let _successors = dio.successors();
+        dio.is_served("a").await;
+        dio.rewrite(&config([with(b.kept(), json!({"url": a.kept()["url"]}))], ""));
+        dio.ok(&[change]);
+        dio.is_served("b").await;
+        assert!(a.pid().is_none() && b.pid().is_some(), "{change}");
+    }
+}
+
+#[tokio::test]
+async fn a_reload_that_shrinks_a_device_rests_what_was_used_longest_ago() {
+    let (_mocks, backends) = sleepers(["a", "b"]);
+    let backends = backends.map(|it| with(it, json!({"memory": "40GiB"})));
+    let dio = Dio::spawn(Some(&config(backends.clone(), "devices: {gpu: 80GiB}")), &[]);
+    dio.is_served("b").await;
+    dio.is_served("a").await;
+    dio.rewrite(&config(backends, "devices: {gpu: 60GiB}"));
+    dio.ok(&["reload"]);
+    dio.until_states(&["up", "asleep"]).await;
+}
+
+#[tokio::test]
+async fn a_hung_start_is_called_off_by_hand_or_by_a_new_command() {
+    let folder = tempfile::tempdir().unwrap();
+    let a = Program { folder: folder.path(), model: "a" };
+    let dio = Dio::spawn(Some(&config([a.backend(json!({"run": "sleep 200"}))], "")), &[]);
+    dio.until_states(&["stopped"]).await;
+    assert!(dio.fails(&["wake", "a", "--timeout", "300ms"]).contains("not done yet"));
+    dio.until_states(&["waking"]).await;
+    assert!(dio.ok(&["rest", "a"]).contains("a rests"));
+    let mend = async {
+        dio.until_states(&["waking"]).await;
+        dio.rewrite(&config([a.kept()], ""));
+        dio.ok(&["reload"]);
+    };
+    tokio::join!(dio.is_served("a"), mend);
 }

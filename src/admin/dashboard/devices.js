@@ -37,7 +37,7 @@ export function showDevices(switching) {
   fillTable($("device-rows"), rows, [
     ["Device", (row) => (row.isFirst ? [row.device.name ?? "none", small(about(row))] : [])],
     ["Model", ({ engine }) => [engine.models.slice(0, 3).join(", ") || "–", small(engine.backend)]],
-    ["State", ({ engine }) => element("span", { class: tone(engine.state) }, engine.state)],
+    ["State", ({ engine }) => element("span", { class: `word ${tone(engine.state)}` }, engine.state)],
     ["Timeline", ({ engine }) => (engine.state === "always up" ? [] : lane(engine, switching, from)), "wide half"],
   ]);
   fillTable($("waiting"), waiting, [

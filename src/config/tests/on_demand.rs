@@ -21,9 +21,13 @@ fn what_could_never_work_is_refused_with_its_cause() {
         ("on_demand: {sleep: true}, devices: [gpu], memory: 81GiB", "it takes 81GiB of 80GiB"),
         ("on_demand: {sleep: true}, devices: [gpu], memory: 60", "with its unit"),
         ("memory: 1GiB", "needs `devices`"),
+        ("run: a", "belongs under `on_demand`"),
+        ("on_demand: {run: a, ttl: 60}", "llama-swap.md"),
     ] {
         assert_has(&errors(&backend(fields)), &[cause]);
     }
+    assert_has(&errors("models: {coder: {cmd: llama-server}}"), &["llama-swap.md"]);
+    assert_has(&errors("devices: [gpu]\nbackends: ['a:1']"), &["give each its size"]);
     let beside = "backends: [{url: 'a:1', devices: gpu}, {url: 'a:2', devices: gpu, on_demand: {sleep: true}}]";
     assert_has(&errors(beside), &["can never fit on `gpu`", "always up"]);
     assert_has(&errors("backends: [{url: 'a:1', on_demand: {run: a}}]"), &["no `models`"]);
@@ -33,6 +37,13 @@ fn what_could_never_work_is_refused_with_its_cause() {
 fn a_misspelt_device_is_pointed_out() {
     let notices = from_yaml(&backend("devices: [gpu0], memory: 1GiB"), "dio.yaml").unwrap().notices;
     assert_has(&notices.concat(), &["`gpu0` has no size", "is it `gpu`?"]);
+    let pair = |a: &str, b: &str| {
+        format!("backends: [{{url: 'a:1', devices: {a}}}, {{url: 'a:2', devices: {b}}}]")
+    };
+    for other in ["GPU0", "gpu-0", "gpu 0"] {
+        assert_has(&errors(&pair("gpu0", other)), &["would be two devices"]);
+    }
+    assert!(from_yaml(&pair("h1/10", "h11/0"), "dio.yaml").is_ok());
 }
 
 #[test]

@@ -12,7 +12,7 @@ use tokio::time::timeout;
 use url::Url;
 
 use super::output::{Output, tail};
-use crate::config::{Hook, ShellCommand};
+use crate::config::{BackendSpec, Hook, ShellCommand, Target};
 use crate::routing::SwitchFailure;
 
 /// What a command has left running may hold its output open for ever.
@@ -22,7 +22,7 @@ const LAST_WORDS: Duration = Duration::from_millis(20);
 pub(super) async fn run(
     hook: &Hook,
     name: &str,
-    backend: &str,
+    backend: &BackendSpec,
     output: &Arc<Output>,
 ) -> Result<(), SwitchFailure> {
     let (how, said) = match hook {
@@ -46,7 +46,12 @@ pub(super) async fn run(
 }
 
 /// A shell in a process group of its own, so that a Ctrl-C meant for dio does not reach it.
-pub(super) fn shell(script: &str, of: &ShellCommand, output: OwnedFd) -> std::io::Result<Command> {
+pub(super) fn shell(
+    script: &str,
+    of: &ShellCommand,
+    backend: &BackendSpec,
+    output: OwnedFd,
+) -> std::io::Result<Command> {
     let mut command = Command::new("/bin/sh");
     command.args(["-c", script]).current_dir(&of.folder).process_group(0);
     command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output);
@@ -57,12 +62,17 @@ pub(super) fn shell(script: &str, of: &ShellCommand, output: OwnedFd) -> std::io
     for (name, _) in std::env::vars_os().filter(|(name, _)| is_ours(name.as_encoded_bytes())) {
         command.env_remove(name);
     }
+    // By llama-swap's names, so that its commands work as they are.
+    if let Target::Tcp { port, .. } = &backend.address.target {
+        command.env("PORT", port.to_string());
+    }
+    command.env("MODEL_ID", backend.models.first().unwrap_or(&backend.id));
     Ok(command)
 }
 
 async fn execute(
     command: &ShellCommand,
-    backend: &str,
+    backend: &BackendSpec,
     output: &Arc<Output>,
 ) -> std::io::Result<std::process::ExitStatus> {
     struct Group(Option<Pid>);
@@ -72,9 +82,9 @@ async fn execute(
         }
     }
     let (writer, reader) = pipe::pipe()?;
-    let mut child = shell(&command.text, command, writer.into_blocking_fd()?)?.spawn()?;
+    let mut child = shell(&command.text, command, backend, writer.into_blocking_fd()?)?.spawn()?;
     let mut group = Group(child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)));
-    let (output, backend) = (output.clone(), backend.to_owned());
+    let (output, backend) = (output.clone(), backend.id.clone());
     let following = tokio::spawn(async move { output.follow(&backend, reader).await });
     let status = child.wait().await;
     group.0 = None;

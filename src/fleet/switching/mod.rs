@@ -24,6 +24,7 @@ use crate::model::Millis;
 const SHORTEST_GAP: Duration = Duration::from_millis(2);
 const LONGEST_GAP: Millis = Millis::seconds(1.0);
 const ORPHANS_EVERY: Duration = Duration::from_secs(2);
+const WITHDRAWAL_EVERY: Duration = Duration::from_millis(10);
 /// For a `stop` command, when the gateway itself stops.
 const LAST_STOP: Duration = Duration::from_secs(15);
 
@@ -65,16 +66,36 @@ impl Fleet {
     /// whether one on these devices still runs.
     fn end_orphans(&self, devices: &[String]) -> bool {
         let mut is_in_the_way = false;
-        for (record, process) in self.processes.others_than(&self.router.backends()) {
+        let backends = self.router.backends();
+        // One that no backend names any more may have been renamed.
+        let may_be_ours = |device: &String| {
+            devices.contains(device) || !backends.iter().any(|it| it.member().spec.is_on(device))
+        };
+        for (record, process) in self.processes.others_than(&backends) {
             let is_idle = process.backend.as_ref().is_none_or(|it| it.own_requests() == 0);
             if is_idle && self.router.is_only_process() && !process.is_ending() {
                 log::info!("engine {} is stopped, as no backend has it any more", record.id);
                 process.expect_end();
                 tokio::spawn(async move { process.end().await });
             }
-            is_in_the_way |= record.devices.iter().any(|it| devices.contains(it));
+            is_in_the_way |= record.devices.iter().any(may_be_ours);
         }
         is_in_the_way
+    }
+
+    /// For a gateway that stops. Other gateways may have requests on the processes that it keeps.
+    pub(crate) async fn withdraw_processes(&self) {
+        self.router.stand_back(true);
+        let withdraw = async |(_, process): (processes::Record, Arc<processes::Process>)| {
+            while let Some(backend) = process.backend.as_ref().filter(|_| process.runs())
+                && !self.router.withdraw_engine(backend, self.clock.now())
+            {
+                // Another gateway may be the one to end it.
+                process.expect_end();
+                sleep(WITHDRAWAL_EVERY).await;
+            }
+        };
+        join_all(self.processes.others_than(&[]).into_iter().map(withdraw)).await;
     }
 
     /// For a process that is about to exit. If it is the gateway's last, the engines end with it.
@@ -85,10 +106,10 @@ impl Fleet {
         }
         let end = async |(record, process): (processes::Record, Arc<processes::Process>)| {
             process.expect_end();
-            let how = process.backend.as_ref().and_then(|it| it.member().spec.on_demand.clone());
-            if let Some(stop) = how.as_ref().and_then(|it| it.stop.as_ref()) {
-                let _ =
-                    timeout(LAST_STOP, hook::run(stop, "stop", &record.id, &Arc::default())).await;
+            if let Some(spec) = process.backend.as_ref().map(|it| it.member().spec.clone())
+                && let Some(stop) = spec.on_demand.as_ref().and_then(|it| it.stop.as_ref())
+            {
+                let _ = timeout(LAST_STOP, hook::run(stop, "stop", &spec, &Arc::default())).await;
             }
             if !process.end().await {
                 log::error!("the process of engine {} does not end", record.id);

@@ -1,7 +1,9 @@
 //! What an engine or a command prints. Each line goes to the log, and the last few are kept.
 
 use std::collections::VecDeque;
+use std::time::{Duration, Instant};
 
+use anstream::adapter::strip_str;
 use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 
@@ -12,6 +14,30 @@ const LONGEST_KEPT: usize = 200;
 /// So that an event has room for it.
 const LONGEST_TAIL: usize = 360;
 
+/// In one period, so many bytes go to the log. A line counts for more, as the log adds to it.
+const PERIOD: Duration = Duration::from_secs(10);
+const BYTES_A_PERIOD: usize = 256 << 10;
+const BYTES_ADDED: usize = 64;
+
+/// Keeps an engine that prints without end from filling the disk.
+struct Allowance {
+    since: Instant,
+    used: usize,
+}
+
+impl Allowance {
+    /// What the log gets in the line's place.
+    fn pass<'a>(&mut self, line: &'a str, now: Instant) -> Option<&'a str> {
+        if now - self.since >= PERIOD {
+            *self = Self { since: now, used: 0 };
+        }
+        let had_room = self.used <= BYTES_A_PERIOD;
+        self.used += line.len() + BYTES_ADDED;
+        let has_room = self.used <= BYTES_A_PERIOD;
+        had_room.then_some(if has_room { line } else { "(it prints too much; some is left out)" })
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Output {
     last: Mutex<VecDeque<String>>,
@@ -21,22 +47,28 @@ impl Output {
     /// Returns once all writers are gone.
     pub(super) async fn follow(&self, backend: &str, source: impl AsyncRead + Unpin) {
         let (mut source, mut bytes) = (BufReader::new(source), Vec::new());
+        let mut allowance = Allowance { since: Instant::now(), used: 0 };
         while (&mut source)
             .take(LONGEST_LINE)
             .read_until(b'\n', &mut bytes)
             .await
             .is_ok_and(|n| n > 0)
         {
-            let line = String::from_utf8_lossy(&bytes).replace(char::is_control, " ");
+            let line = strip_str(&String::from_utf8_lossy(&bytes)).to_string();
+            let line = line.replace(char::is_control, " ");
             bytes.clear();
             if !line.trim().is_empty() {
-                log::info!("engine {backend}: {}", line.trim_end());
+                if let Some(line) = allowance.pass(line.trim_end(), Instant::now()) {
+                    log::info!("engine {backend}: {line}");
+                }
                 let mut last = self.last.lock();
                 last.push_back(line.trim().chars().take(LONGEST_KEPT).collect());
                 if last.len() > KEPT_LINES {
                     last.pop_front();
                 }
             }
+            // A flood must not hold up the probes, which run on this thread.
+            tokio::task::consume_budget().await;
         }
     }
 
@@ -62,6 +94,15 @@ pub(super) fn tail(text: &str) -> String {
 mod tests {
     use super::*;
 
+    #[test]
+    fn a_flood_is_cut_with_one_notice_until_the_next_period() {
+        let (since, line) = (Instant::now(), "x".repeat(1024 - BYTES_ADDED));
+        let mut allowance = Allowance { since, used: 0 };
+        let passed = Vec::from_iter((0..9999).filter_map(|_| allowance.pass(&line, since)));
+        assert!(passed.len() == 257 && passed[256].contains("left out"));
+        assert_eq!(allowance.pass("a", since + PERIOD), Some("a"));
+    }
+
     #[tokio::test]
     async fn any_output_leaves_a_short_tail_on_one_line() {
         let mut rng = fastrand::Rng::with_seed(1);
@@ -72,7 +113,7 @@ mod tests {
             let output = Output::default();
             output.follow("a", &bytes[..]).await;
             let tail = output.tail();
-            assert!(tail.ends_with("out of  [1mmemory") && tail.len() <= LONGEST_TAIL, "{tail}");
+            assert!(tail.ends_with("out of memory") && tail.len() <= LONGEST_TAIL, "{tail}");
         }
     }
 }

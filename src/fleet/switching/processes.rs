@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `.out` | A named pipe with its output. It has a writer for as long as the engine has a process. |
 //! | `.pid` | Its process group |
-//! | `.json` | The gateway that started it, its id and its devices |
+//! | `.json` | The gateway that started it, its id, its devices and its recipe |
 //! | a [`Mark`] | Nothing |
 //!
 //! The engine has the pipe open for reading too, so it outlives a gateway that crashes. Each
@@ -15,7 +15,7 @@ use std::collections::{HashMap, HashSet};
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
@@ -40,7 +40,7 @@ use crate::routing::{Backend, SwitchFailure};
 const KEEPER: &str = r#"exec 3>&1
 echo $$ >"$2" || exit
 trap 'printf "\nexit status %s\n" $? >&3; kill -KILL 0' EXIT
-trap exit TERM
+trap 'status=$?; wait; exit $status' TERM
 dio_run=$1; set --
 eval "$dio_run" && wait"#;
 /// From TERM to KILL.
@@ -74,6 +74,7 @@ pub(super) struct Record {
     gateway: String,
     pub(super) id: String,
     pub(super) devices: Vec<String>,
+    recipe: Option<u64>,
 }
 
 /// What only this gateway knows of an engine, and must not forget in a crash.
@@ -121,6 +122,19 @@ impl Processes {
     /// Whether the one that it knew of has ended unasked. It reads no file.
     pub(in crate::fleet) fn has_exited(&self, spec: &BackendSpec) -> bool {
         self.known.lock().get(&name_of(spec)).is_some_and(|it| it.exit().is_some())
+    }
+
+    /// Whether this gateway has started its process by another recipe than it has now.
+    pub(super) fn is_outdated(&self, backend: &Arc<Backend>) -> bool {
+        let Some(recipe) = backend.member().spec.recipe() else { return false };
+        let process = self.of(backend).filter(|it| it.runs());
+        let record = process.and_then(|it| self.own_record(&it.path.with_extension("json")));
+        record.is_some_and(|it| it.recipe != Some(recipe))
+    }
+
+    fn own_record(&self, path: &Path) -> Option<Record> {
+        let record: Record = serde_json::from_slice(&fs::read(path).ok()?).ok()?;
+        (record.gateway == self.home.get()?.1).then_some(record)
     }
 
     fn find(&self, name: &str, id: &str, backend: Option<&Arc<Backend>>) -> Option<Arc<Process>> {
@@ -180,15 +194,19 @@ impl Processes {
         if self.is_closed.load(Relaxed) {
             return Err(io::Error::other("the gateway is stopping"));
         }
-        let record =
-            Record { gateway: gateway.clone(), id: spec.id.clone(), devices: spec.devices.clone() };
+        let record = Record {
+            gateway: gateway.clone(),
+            id: spec.id.clone(),
+            devices: spec.devices.clone(),
+            recipe: spec.recipe(),
+        };
         fs::write(path.with_extension("json"), serde_json::to_vec(&record)?)?;
         let (out, pid) = (path.with_extension("out"), path.with_extension("pid"));
         let _ = [&out, &pid].map(fs::remove_file);
         mkfifoat(CWD, &out, Mode::RUSR | Mode::WUSR)?;
         let pipe = File::options().read(true).write(true).open(&out)?;
         let process = self.adopt(&name, &spec.id, Some(backend))?;
-        let keeper = shell(KEEPER, command, pipe.into())
+        let keeper = shell(KEEPER, command, spec, pipe.into())
             .and_then(|mut it| it.args(["sh", &command.text]).arg(pid).spawn());
         let mut keeper = keeper.inspect_err(|_| {
             process.iter().for_each(|it| it.is_told_to_end.store(true, Relaxed))
@@ -199,19 +217,14 @@ impl Processes {
 
     /// This gateway's that run, but for those of these backends.
     pub(super) fn others_than(&self, backends: &[Arc<Backend>]) -> Vec<(Record, Arc<Process>)> {
-        let (Some(folder), Some((_, gateway))) = (self.path(""), self.home.get()) else {
-            return Vec::new();
-        };
+        let Some(folder) = self.path("") else { return Vec::new() };
         let spared = LazyCell::new(|| {
             HashSet::<_>::from_iter(backends.iter().map(|it| name_of(&it.member().spec)))
         });
         let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
         let read = |path: PathBuf| {
             let name = path.file_name()?.to_str()?.strip_suffix(".json")?.to_owned();
-            let bytes = (!spared.contains(&name)).then(|| fs::read(&path).ok())??;
-            let record = serde_json::from_slice::<Record>(&bytes)
-                .ok()
-                .filter(|it| it.gateway == *gateway)?;
+            let record = (!spared.contains(&name)).then(|| self.own_record(&path))??;
             let process = self.find(&name, &record.id, None).filter(|it| it.runs());
             if process.is_none() {
                 let _ = ["json", "out", "pid"]

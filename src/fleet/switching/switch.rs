@@ -24,6 +24,8 @@ const SHORTEST_POLL: Duration = Duration::from_millis(10);
 const POLLS_BETWEEN_LOOKUPS: u32 = 10;
 /// A process's sockets close a moment before its end is known.
 const END_AFTER_SILENCE: Duration = Duration::from_millis(200);
+const CALL_OFF_EVERY: Duration = Duration::from_millis(100);
+const END_BY_ANOTHER: Duration = Duration::from_secs(3);
 
 struct Job<'a> {
     fleet: &'a Fleet,
@@ -37,7 +39,12 @@ pub(super) async fn carry_out(fleet: &Fleet, switch: &Switch) -> SwitchEnd {
     let job = Job { fleet, switch, began: Instant::now(), output: Arc::default() };
     let ended = match &switch.step {
         SwitchStep::Wake { model, is_asleep, neighbours } => {
-            job.in_time("was not ready", job.wake(model.as_deref(), *is_asleep, neighbours)).await
+            let wake =
+                job.in_time("was not ready", job.wake(model.as_deref(), *is_asleep, neighbours));
+            tokio::select! {
+                ended = wake => ended,
+                () = job.called_off() => Ok(SwitchEnd::CalledOff),
+            }
         }
         SwitchStep::Rest { is_broken, is_by_hand } => job.rest(*is_broken, *is_by_hand).await,
     };
@@ -125,6 +132,12 @@ impl Job<'_> {
         Ok(SwitchEnd::Awake)
     }
 
+    async fn called_off(&self) {
+        while !self.fleet.router.is_called_off(self.switch) {
+            sleep(CALL_OFF_EVERY).await;
+        }
+    }
+
     async fn start(&self) -> Result<(), SwitchFailure> {
         let Switch { backend, how, .. } = self.switch;
         self.fleet.processes.set_mark(&backend.member().spec, Mark::NeedsReload, false);
@@ -137,7 +150,7 @@ impl Job<'_> {
             }
             (None, Some(start)) => {
                 self.set_mark(true);
-                hook::run(start, "start", &backend.id, &self.output)
+                hook::run(start, "start", &backend.member().spec, &self.output)
                     .await
                     .inspect_err(|_| self.set_mark(false))
             }
@@ -191,7 +204,7 @@ impl Job<'_> {
             exit = process.take_exit();
         }
         let stopped = match &how.stop {
-            Some(stop) => hook::run(stop, "stop", &backend.id, &self.output).await,
+            Some(stop) => hook::run(stop, "stop", &backend.member().spec, &self.output).await,
             None => Err(SwitchFailure::new(
                 "dio did not start the process at its address, and it has no `stop`",
             )),
@@ -199,11 +212,18 @@ impl Job<'_> {
         if let Some(process) = process.filter(|it| it.runs()) {
             if !process.end().await {
                 return Err(SwitchFailure {
-                    cause: "its process does not end".into(),
+                    cause: "its process does not end; one that leaves the foreground needs `start` and `stop`".into(),
                     output: process.output.tail(),
                 });
             }
         } else if let Err(failure) = stopped {
+            // Another gateway may keep its process, and be ending it.
+            while how.stop.is_none()
+                && self.began.elapsed() < END_BY_ANOTHER
+                && self.answers().await?
+            {
+                self.pause().await;
+            }
             // A `stop` may fail because the engine is gone already. But one that was started and has
             // never answered may be silent with its memory taken, which only the operator can tell.
             let is_unaccounted =

@@ -111,15 +111,17 @@ impl SwitchState {
             engines.iter().copied().find(|&at| phases.contains(&roster.phase(at)))
         };
         if begins {
-            if let Some(at) = find(roster, &[Phase::Unknown, Phase::Waking]) {
+            if let Some(at) = find(roster, &[Phase::Unknown]) {
                 let id = &roster.engines[at].backend.id;
                 return WishProgress::Failed(format!(
-                    "{id} is starting; ask again once that has ended"
+                    "{id} has not been looked at yet; ask again in a moment"
                 ));
             }
             self.wants.standing.retain(|(want, _)| want.pool.salt != pool.salt);
             for &at in engines {
-                if matches!(roster.phase(at), Phase::Awake | Phase::Draining) {
+                if roster.phase(at) == Phase::Waking {
+                    roster.call_off(at, "by hand", now);
+                } else if matches!(roster.phase(at), Phase::Awake | Phase::Draining) {
                     roster.decide(
                         at,
                         Phase::Draining,

@@ -118,6 +118,10 @@ impl Company {
         self.others.values().filter_map(move |other| other.versions.get(&key).copied())
     }
 
+    pub(super) fn knows(&self, engine: &Managed) -> bool {
+        self.versions_of(engine).next().is_some()
+    }
+
     pub(super) fn have_heard(&self, engine: &Managed) -> bool {
         self.versions_of(engine).all(|(version, _)| version >= engine.life.version)
     }
@@ -246,7 +250,7 @@ impl Roster {
             engine.setback_at = now;
         }
         life.times = life.times.sound();
-        engine.needs_look = engine.backend.facts().is_none() && !engine.backend.member().spec.down;
+        engine.needs_look |= engine.backend.facts().is_none() && !engine.backend.member().spec.down;
         let before = std::mem::replace(&mut engine.life, life);
         self.entered(at, before.phase, now);
         if before.times != self.engines[at].life.times {

@@ -40,6 +40,9 @@ pub(super) enum Motive {
     /// For the backend with this key.
     RoomFor(u64),
     Restart,
+    /// Its wake was called off, its `run` has changed, or the gateway that keeps it is stopping.
+    EndOfProcess,
+    Overfill,
 }
 
 /// What all gateways agree on. It is a part of the bulletin, so a new field needs a default.
@@ -92,7 +95,8 @@ pub(super) struct Managed {
     pub(super) has_served: bool,
     /// This process is carrying out a switch.
     pub(super) is_switching: bool,
-    /// Another has woken it, and this gateway does not know yet what kind of engine it is.
+    pub(super) recipe: Option<u64>,
+    /// Another has woken it or its recipe has changed, so this gateway cannot tell yet what runs there.
     pub(super) needs_look: bool,
     /// It has no room, for a neighbour that would not stop.
     pub(super) blocked_by: Option<Obstacle>,
@@ -139,7 +143,9 @@ impl Managed {
             let is_up = state.away.is_none() && state.health.condition(now).is_running();
             (if is_up { Phase::Awake } else { Phase::Unknown }, state.switch_times)
         };
+        let recipe = backend.member().spec.recipe();
         Self {
+            recipe,
             backend,
             how,
             needs: Vec::new(),
@@ -151,7 +157,7 @@ impl Managed {
             used_at: now,
             has_served: true,
             is_switching: false,
-            needs_look: false,
+            needs_look: recipe.is_some(),
             blocked_by: None,
             told: None,
             has_news: false,
@@ -272,6 +278,7 @@ impl Managed {
         };
         let obstacle = self.obstacle(now);
         let reason = match (&self.life.setback, &obstacle, self.life.phase) {
+            (_, _, Phase::Waking) if self.life.change.is_empty() => String::new(),
             (_, _, Phase::Booked | Phase::Waking | Phase::Draining) => {
                 format!("it {}", self.life.change)
             }

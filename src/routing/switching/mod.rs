@@ -11,6 +11,7 @@ mod plan;
 mod reports;
 mod roster;
 mod rule;
+mod taking_back;
 mod view;
 mod wants;
 
@@ -25,8 +26,8 @@ use parking_lot::Mutex;
 pub(crate) use self::by_hand::{Wish, WishProgress};
 use self::company::{Company, MOST_SENT, SentNote};
 pub(crate) use self::company::{Lease, SwitchNews};
-use self::life::Phase;
 pub(crate) use self::life::SwitchFailure;
+use self::life::{Motive, Phase};
 use self::plan::{Plan, Planner};
 pub(crate) use self::plan::{Switch, SwitchStep};
 pub(crate) use self::reports::{Sight, SwitchEnd};
@@ -61,7 +62,7 @@ struct Inbox {
     is_plan_due: bool,
     waker: Option<Waker>,
     /// At most one for each pool and priority.
-    turned_away: Vec<(Arc<Pool>, Priority, Instant)>,
+    asked_for: Vec<(Arc<Pool>, Priority, Instant)>,
     sent: Vec<SentNote>,
 }
 
@@ -126,13 +127,17 @@ impl Router {
         roster.sync(self, now);
         let at = roster.index_of(backend.key());
         let Some(at) = at.filter(|&at| began >= roster.engines[at].since) else { return false };
-        let (changes, engine) = (roster.changed.len(), &mut roster.engines[at]);
-        if std::mem::take(&mut engine.needs_look) {
+        let changes = roster.changed.len();
+        let is_abandoned = roster.is_frozen && !company.is_switching(&roster.engines[at]);
+        let is_outdated = sight == Sight::Outdated;
+        roster.see(at, sight, is_abandoned, now);
+        let engine = &mut roster.engines[at];
+        if !engine.is_switching
+            && std::mem::replace(&mut engine.needs_look, is_outdated) != is_outdated
+        {
             engine.publish(roster.is_frozen, now);
             roster.changed.push(engine.backend.clone());
         }
-        let is_abandoned = roster.is_frozen && !company.is_switching(engine);
-        roster.see(at, sight, is_abandoned, now);
         if roster.changed.len() > changes {
             self.switchboard.ring();
         }
@@ -166,6 +171,12 @@ impl Router {
         roster.index_of(switch.backend.key()).is_some_and(fits)
     }
 
+    pub(crate) fn is_called_off(&self, switch: &Switch) -> bool {
+        let roster = &self.switchboard.state.lock().roster;
+        let life = roster.index_of(switch.backend.key()).map(|at| &roster.engines[at].life);
+        life.is_some_and(|it| it.version != switch.version && it.phase == Phase::Stopping)
+    }
+
     pub(crate) fn end_switch(&self, switch: &Switch, end: SwitchEnd, now: Instant, rng: &mut Rng) {
         self.change_switching(now, |SwitchState { roster, .. }| {
             if let Some(at) = roster.engines.iter().position(|it| it.backend.is(&switch.backend)) {
@@ -173,6 +184,27 @@ impl Router {
             }
         });
         self.serve_waiters(None, now, rng);
+    }
+
+    /// For a gateway that stops: has the others shut an engine whose process it keeps. Returns
+    /// whether that process may end now.
+    pub(crate) fn withdraw_engine(&self, backend: &Backend, now: Instant) -> bool {
+        self.change_switching(now, |SwitchState { roster, company, .. }| {
+            let is_shared = |&at: &usize| company.knows(&roster.engines[at]);
+            let Some(at) = roster.index_of(backend.key()).filter(is_shared) else { return true };
+            let engine = &roster.engines[at];
+            match engine.life.phase {
+                Phase::Draining if engine.life.motive == Motive::EndOfProcess => {
+                    company.have_heard(engine) && backend.lock().load.all_requests() == 0
+                }
+                Phase::Awake | Phase::Draining => {
+                    let change = "is to stop, with the gateway that runs it".into();
+                    roster.decide(at, Phase::Draining, Motive::EndOfProcess, change, now);
+                    false
+                }
+                _ => !engine.is_switching,
+            }
+        })
     }
 
     /// Whether this process is carrying out a switch.
@@ -229,13 +261,12 @@ impl Router {
         self.change_switching(now, |state| state.company.forget(process));
     }
 
-    /// A request is refused, or goes to a backup, because its model rests. That must not keep the
-    /// model from ever being woken.
-    pub(crate) fn note_turned_away(&self, inquiry: &Inquiry, now: Instant) {
-        let (pool, priority) = (&inquiry.pool, inquiry.request.priority());
+    /// For a request that does not wait: it is refused or goes to a backup because its model rests,
+    /// or it only asks for the model to be loaded.
+    pub(crate) fn ask_to_wake(&self, pool: &Arc<Pool>, priority: Priority, now: Instant) {
         let mut inbox = self.switchboard.inbox.lock();
-        if !inbox.turned_away.iter().any(|it| (it.0.salt, it.1) == (pool.salt, priority)) {
-            inbox.turned_away.push((pool.clone(), priority, now));
+        if !inbox.asked_for.iter().any(|it| (it.0.salt, it.1) == (pool.salt, priority)) {
+            inbox.asked_for.push((pool.clone(), priority, now));
         }
         drop(inbox);
         self.switchboard.ring();
@@ -274,8 +305,8 @@ impl Router {
 
     fn take_in(&self, state: &mut SwitchState, now: Instant) {
         state.roster.sync(self, now);
-        let turned_away = std::mem::take(&mut self.switchboard.inbox.lock().turned_away);
-        for (pool, priority, at) in turned_away {
+        let asked_for = std::mem::take(&mut self.switchboard.inbox.lock().asked_for);
+        for (pool, priority, at) in asked_for {
             let want = Want::for_pool(&pool, priority.into(), at);
             let lapses_at = at + want.timeout(&self.settings());
             state.wants.add_standing(want, lapses_at);

@@ -79,6 +79,8 @@ impl Planner<'_> {
         }
         self.take_back(&wants, &may_switch);
         self.book(&wants, &may_switch, usual);
+        self.call_off_the_forsaken(&wants, &may_switch);
+        self.rest_the_excess(&may_switch);
         self.rest_the_idle(&wants, &may_switch);
         let ours = (0..may_switch.len()).filter(|&at| may_switch[at]);
         let switches = Vec::from_iter(ours.filter_map(|at| self.begin(at, &wants)));
@@ -128,58 +130,11 @@ impl Planner<'_> {
             let names_it = |want: &Want| {
                 want.urgency == Urgency::ByHand && want.any_of.contains(&it.backend.key())
             };
-            (it.life.motive == Motive::ByHand && is_under_way) || wants.iter().any(names_it)
+            (matches!(it.life.motive, Motive::ByHand | Motive::EndOfProcess) && is_under_way)
+                || wants.iter().any(names_it)
         };
         self.company.leads(engines())
             && (!self.roster.is_frozen || group.len() == 1 || engines().any(is_asked))
-    }
-
-    /// Idle memory is not given up for a client that has left.
-    fn take_back(&mut self, wants: &[Want], may_switch: &[bool]) {
-        let now = self.now;
-        let is_ours = |roster: &Roster, at: usize| may_switch[at] || roster.is_frozen;
-        for at in 0..may_switch.len() {
-            let (roster, engine) = (&*self.roster, &self.roster.engines[at]);
-            if engine.life.phase == Phase::Booked && is_ours(roster, at) {
-                let has_room = roster.fits(at, |other| roster.phase(other).will_hold());
-                if !(may_switch[at] && is_wanted(engine, wants) && has_room) {
-                    self.roster.enter(
-                        at,
-                        Phase::Resting,
-                        "is not woken after all".into(),
-                        Source::Decision,
-                        now,
-                    );
-                }
-            }
-        }
-        for at in 0..may_switch.len() {
-            let (roster, engine) = (&*self.roster, &self.roster.engines[at]);
-            if engine.life.phase != Phase::Draining || !is_ours(roster, at) {
-                continue;
-            }
-            let is_needless = match engine.life.motive {
-                Motive::RoomFor(key) => roster
-                    .index_of(key)
-                    .is_none_or(|it| !matches!(roster.phase(it), Phase::Booked | Phase::Waking)),
-                Motive::Idleness => is_wanted(engine, wants) || roster.is_frozen,
-                _ => false,
-            };
-            // Another may have been booked on the memory that it was to free.
-            let booked = roster.neighbours(at).filter(|&it| roster.phase(it) == Phase::Booked);
-            let stays = |other: usize| other == at || roster.phase(other).will_hold();
-            let is_counted_on =
-                Vec::from_iter(booked).into_iter().any(|it| !roster.fits(it, stays));
-            if (is_needless && !is_counted_on) || !may_switch[at] {
-                self.roster.enter(
-                    at,
-                    Phase::Awake,
-                    "stays awake after all".into(),
-                    Source::Decision,
-                    now,
-                );
-            }
-        }
     }
 
     fn book(&mut self, wants: &[Want], may_switch: &[bool], usual: (Millis, Millis)) {
@@ -232,7 +187,8 @@ impl Planner<'_> {
                     self.next_at =
                         self.next_at.min(place.as_ref().map_or(Instant::NEVER, |it| it.due));
                     // Or small models could keep a large one out for ever.
-                    if rule.is_overdue(want) && (want.urgency <= Urgency::People || place.is_some())
+                    if want.is_overdue(self.settings, now)
+                        && (want.urgency <= Urgency::People || place.is_some())
                     {
                         let engines = place.map_or(engines, |it| vec![it.engine]);
                         engines.into_iter().flat_map(devices_of).for_each(|it| claimed[it] = true);
@@ -258,6 +214,29 @@ impl Planner<'_> {
             self.roster.decide(other, Phase::Draining, Motive::RoomFor(backend.key()), change, now);
         }
         self.roster.decide(place.engine, Phase::Booked, motive, format!("is to wake, {why}"), now);
+    }
+
+    /// After a reload, or a wake by somebody else. The engine that was used longest ago goes first.
+    fn rest_the_excess(&mut self, may_switch: &[bool]) {
+        let (roster, now) = (&mut *self.roster, self.now);
+        for device in 0..roster.devices.len() {
+            roster.devices[device].was_found_full &= roster.is_overfilled(device);
+            while !roster.devices[device].was_found_full && roster.is_overfilled(device) {
+                let there = roster.devices[device].engines.iter().map(|&(at, _)| at);
+                let may_rest = |&at: &usize| {
+                    may_switch[at]
+                        && roster.phase(at) == Phase::Awake
+                        && !roster.engines[at].is_stuck(now)
+                };
+                let unused_for = |&at: &usize| (now - roster.engines[at].used_at).0;
+                let first =
+                    there.filter(may_rest).max_by(|a, b| unused_for(a).total_cmp(&unused_for(b)));
+                let Some(at) = first else { break };
+                let change =
+                    format!("is to rest, as {} is overfilled", roster.devices[device].name);
+                roster.decide(at, Phase::Draining, Motive::Overfill, change, now);
+            }
+        }
     }
 
     fn rest_the_idle(&mut self, wants: &[Want], may_switch: &[bool]) {
@@ -293,6 +272,14 @@ impl Planner<'_> {
             Phase::Draining if !is_beside(&[Phase::Waking]) && self.is_drained(engine) => {
                 (Phase::Stopping, true)
             }
+            // Whoever began it may be cut off too, and have woken the engine again.
+            Phase::Stopping
+                if roster.is_frozen
+                    && engine.life.setback.is_none()
+                    && engine.life.motive != Motive::EndOfProcess =>
+            {
+                return None;
+            }
             // Whoever began it is gone, or it is a wake that failed and must be undone.
             phase if phase.is_switch() && !self.company.is_switching(engine) => (phase, false),
             _ => return None,
@@ -309,7 +296,7 @@ impl Planner<'_> {
             },
             _ => SwitchStep::Rest {
                 is_broken: engine.life.setback.as_ref().is_some_and(|it| !it.is_of_rest)
-                    || engine.life.motive == Motive::Restart,
+                    || matches!(engine.life.motive, Motive::Restart | Motive::EndOfProcess),
                 is_by_hand: engine.life.motive == Motive::ByHand && is_new,
             },
         };
@@ -336,7 +323,7 @@ impl Planner<'_> {
     }
 }
 
-fn is_wanted(engine: &Managed, wants: &[Want]) -> bool {
+pub(super) fn is_wanted(engine: &Managed, wants: &[Want]) -> bool {
     wants.iter().any(|want| want.any_of.contains(&engine.backend.key()))
 }
 

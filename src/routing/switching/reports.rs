@@ -20,6 +20,8 @@ pub(crate) enum Sight {
     Exited(SwitchFailure),
     /// It is there, and does not say whether it sleeps.
     Unclear,
+    /// The process that dio keeps is of another recipe than the config's.
+    Outdated,
 }
 
 pub(crate) enum SwitchEnd {
@@ -30,6 +32,8 @@ pub(crate) enum SwitchEnd {
     Exited(SwitchFailure),
     /// A look found a neighbour awake, so the wake was not begun.
     NoRoom,
+    /// The wake was given up, as the router had decided otherwise.
+    CalledOff,
     Failed {
         failure: SwitchFailure,
         /// It would not rest, and is as fit for requests as before.
@@ -43,6 +47,7 @@ impl Roster {
         let engine = &mut self.engines[at];
         let (phase, was_asleep) = (engine.life.phase, engine.life.is_asleep);
         let is_in_use = matches!(phase, Phase::Awake | Phase::Draining);
+        let was_a_strangers = engine.is_stuck(now) && engine.how.stop.is_none();
         // The first look is no news.
         let found = |text: &str| {
             if phase == Phase::Unknown { String::new() } else { format!("was found {text}") }
@@ -50,6 +55,16 @@ impl Roster {
         let rested = if phase == Phase::Booked { phase } else { Phase::Resting };
         let (next, is_asleep, change) = match sight {
             _ if engine.is_switching || (phase.is_switch() && !is_abandoned) => return,
+            Sight::Outdated if phase.is_switch() => return,
+            Sight::Outdated
+                if phase == Phase::Draining && engine.life.motive == Motive::EndOfProcess =>
+            {
+                return;
+            }
+            Sight::Outdated => {
+                let change = "is to stop, as its command or its model has changed".into();
+                return self.decide(at, Phase::Draining, Motive::EndOfProcess, change, now);
+            }
             Sight::Awake if !is_in_use => (Phase::Awake, false, found("awake")),
             Sight::Unclear if phase == Phase::Unknown => (Phase::Awake, false, String::new()),
             Sight::Starting if !is_in_use && !phase.is_switch() => {
@@ -65,7 +80,7 @@ impl Roster {
                 return self.enter(at, Phase::Resting, change, Source::Decision, now);
             }
             // Only its `stop` makes sure that its memory is free.
-            Sight::Silent if is_in_use && engine.how.can_stop() => return,
+            Sight::Silent if is_in_use && engine.how.can_stop() && !was_a_strangers => return,
             Sight::Silent | Sight::Exited(_) => (rested, false, found("stopped")),
         };
         if (next, is_asleep) != (phase, was_asleep) {
@@ -78,7 +93,7 @@ impl Roster {
     pub(super) fn end(&mut self, at: usize, switch: &Switch, end: SwitchEnd, now: Instant) {
         let engine = &mut self.engines[at];
         engine.is_switching = false;
-        // Another gateway took this one for gone, and has gone on.
+        // It was called off, or another gateway took this one for gone and has gone on.
         if engine.life.version != switch.version {
             return;
         }
@@ -125,6 +140,7 @@ impl Roster {
                     format!("is {}{after}", if life.is_asleep { "asleep" } else { "stopped" }),
                 )
             }
+            SwitchEnd::CalledOff => return,
             SwitchEnd::NoRoom => {
                 (Phase::Resting, "is not woken yet, as another engine was found awake".into())
             }

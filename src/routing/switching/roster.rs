@@ -1,6 +1,6 @@
 //! The engines on demand, the devices that they share, and what has changed lately.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 
 use super::life::{Managed, Motive, Phase};
@@ -12,6 +12,8 @@ use crate::routing::{Backend, Router};
 
 const MOST_CHANGES: usize = 300;
 
+type Sources = (Arc<Vec<Arc<Backend>>>, Arc<Models>, Arc<Settings>);
+
 #[derive(Default)]
 pub(super) struct Roster {
     pub(super) engines: Vec<Managed>,
@@ -19,7 +21,7 @@ pub(super) struct Roster {
     /// Engines that share a device, be it by way of others. One gateway decides for each group.
     pub(super) groups: Vec<Vec<usize>>,
     by_key: HashMap<u64, usize>,
-    built_from: Option<(Arc<Vec<Arc<Backend>>>, Arc<Models>, Arc<Settings>)>,
+    built_from: Option<Sources>,
     /// The store is away, and with it the right to switch.
     pub(super) is_frozen: bool,
     pub(super) timeline: VecDeque<Change>,
@@ -33,6 +35,8 @@ pub(super) struct Device {
     pub(super) name: String,
     pub(super) size: Option<MemorySize>,
     pub(super) capacity: u64,
+    /// It was overfilled at the first look, and so evidently holds what is there.
+    pub(super) was_found_full: bool,
     /// The backends that are always up, and then the engines by index, each with what it takes.
     pub(super) fixed: Vec<(Arc<Backend>, u64)>,
     pub(super) engines: Vec<(usize, u64)>,
@@ -81,9 +85,11 @@ impl Roster {
     }
 
     fn lay_out(&mut self, backends: &[Arc<Backend>], settings: &Settings, now: Instant) {
+        let found_full = self.devices.iter().filter(|it| it.was_found_full);
+        let found_full = HashSet::<_>::from_iter(found_full.map(|it| it.name.clone()));
         let before = std::mem::take(&mut self.engines).into_iter();
         let mut before = HashMap::<_, _>::from_iter(before.map(|it| (it.backend.number(), it)));
-        let mut devices = BTreeMap::<String, Device>::new();
+        let (mut devices, mut outdated) = (BTreeMap::<String, Device>::new(), Vec::new());
         for backend in backends {
             let member = backend.member();
             let (spec, index) = (&member.spec, self.engines.len());
@@ -103,7 +109,11 @@ impl Roster {
                 Some(mut old) if old.backend.is(&backend) => {
                     // Saved state may have come since.
                     old.life.times = backend.lock().switch_times;
-                    Managed { backend, how, needs: Vec::new(), ..old }
+                    let recipe = spec.recipe();
+                    old.needs_look |= recipe != old.recipe;
+                    let is_waking = old.life.phase == Phase::Waking && old.is_switching;
+                    outdated.extend((is_waking && recipe != old.recipe).then_some(index));
+                    Managed { backend, how, recipe, needs: Vec::new(), ..old }
                 }
                 _ => Managed::new(backend, how, now),
             });
@@ -118,6 +128,13 @@ impl Roster {
         self.by_key =
             self.engines.iter().enumerate().map(|(at, it)| (it.backend.key(), at)).collect();
         self.groups = self.find_groups();
+        self.devices.iter_mut().for_each(|it| it.was_found_full = found_full.contains(&it.name));
+        outdated.into_iter().for_each(|at| self.call_off(at, "as its command has changed", now));
+    }
+
+    /// By the engines that are known to be awake.
+    pub(super) fn is_overfilled(&self, device: usize) -> bool {
+        self.devices[device].lacks_room(|at| self.phase(at) == Phase::Awake)
     }
 
     fn find_groups(&self) -> Vec<Vec<usize>> {
@@ -157,10 +174,7 @@ impl Roster {
         stays: impl Fn(usize) -> bool,
     ) -> impl Iterator<Item = usize> {
         self.engines[at].needs.iter().map(|&(device, _)| device).filter(move |&device| {
-            let device = &self.devices[device];
-            let there = device.engines.iter().filter(|&&(other, _)| other == at || stays(other));
-            let needs = there.map(|(_, need)| *need).chain(device.fixed.iter().map(|it| it.1));
-            needs.fold(0, u64::saturating_add) > device.capacity
+            self.devices[device].lacks_room(|other| other == at || stays(other))
         })
     }
 
@@ -217,8 +231,17 @@ impl Roster {
         self.enter(at, phase, change, Source::Decision, now);
     }
 
+    /// Gives up a wake that is under way. `why` goes on from a comma.
+    pub(super) fn call_off(&mut self, at: usize, why: &str, now: Instant) {
+        let change = format!("is not woken after all, {why}");
+        self.decide(at, Phase::Stopping, Motive::EndOfProcess, change, now);
+    }
+
     /// Call once an engine's life has changed.
     pub(super) fn entered(&mut self, at: usize, before: Phase, now: Instant) {
+        for &(device, _) in self.engines[at].needs.iter().filter(|_| before == Phase::Unknown) {
+            self.devices[device].was_found_full |= self.is_overfilled(device);
+        }
         let engine = &mut self.engines[at];
         engine.since = now;
         // A backend that is about to serve is healthy first, and one that is not is shut first.
@@ -273,6 +296,19 @@ impl Roster {
 impl Device {
     fn new(name: &str, settings: &Settings) -> Self {
         let (size, capacity) = (settings.devices.size(name), settings.devices.capacity(name));
-        Self { name: name.into(), size, capacity, fixed: Vec::new(), engines: Vec::new() }
+        Self {
+            name: name.into(),
+            size,
+            capacity,
+            was_found_full: false,
+            fixed: Vec::new(),
+            engines: Vec::new(),
+        }
+    }
+
+    fn lacks_room(&self, is_there: impl Fn(usize) -> bool) -> bool {
+        let there = self.engines.iter().filter(|&&(at, _)| is_there(at));
+        let needs = there.map(|(_, need)| *need).chain(self.fixed.iter().map(|it| it.1));
+        needs.fold(0, u64::saturating_add) > self.capacity
     }
 }

@@ -78,6 +78,17 @@ impl Use {
     }
 }
 
+impl Want {
+    /// It has waited so long that no later want may take its devices.
+    pub(super) fn is_overdue(&self, settings: &Settings, now: Instant) -> bool {
+        self.urgency == Urgency::ByHand || now - self.since >= self.longest_patience(settings)
+    }
+
+    fn longest_patience(&self, settings: &Settings) -> Millis {
+        SHARE_OF_PATIENCE * self.timeout(settings)
+    }
+}
+
 impl Rule<'_> {
     pub(super) fn best_place(
         &self,
@@ -86,15 +97,6 @@ impl Rule<'_> {
     ) -> Option<Place> {
         let places = engines.filter_map(|engine| self.place(want, engine));
         places.min_by(|a, b| a.cost.0.total_cmp(&b.cost.0))
-    }
-
-    /// It has waited so long that no later want may take its devices.
-    pub(super) fn is_overdue(&self, want: &Want) -> bool {
-        want.urgency == Urgency::ByHand || self.now - want.since >= self.longest_patience(want)
-    }
-
-    fn longest_patience(&self, want: &Want) -> Millis {
-        SHARE_OF_PATIENCE * want.timeout(self.settings)
     }
 
     fn times(&self, engine: &Managed) -> (Millis, Millis) {
@@ -189,8 +191,9 @@ impl Rule<'_> {
         let deadline =
             want.since + SHARE_OF_DEADLINE * want.timeout(self.settings) - takes - its_wake;
         let stayed = engine.since + gap * (LEAST_STAY * excess.min(1.0));
-        let due =
-            (want.since + patience.min(self.longest_patience(want))).max(stayed).min(deadline);
+        let due = (want.since + patience.min(want.longest_patience(self.settings)))
+            .max(stayed)
+            .min(deadline);
         let due = match want.urgency {
             Urgency::ByHand => now,
             // Whoever it was woken for may be about to ask again.

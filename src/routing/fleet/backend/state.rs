@@ -77,6 +77,9 @@ impl BackendState {
         if self.spec().free_vram_mb != member.spec.free_vram_mb {
             self.free_vram_mb = member.spec.free_vram_mb;
         }
+        if member.spec.recipe().is_some_and(|it| Some(it) != self.spec().recipe()) {
+            self.away.get_or_insert_with(|| Arc::new(Away::unknown()));
+        }
         if member.spec.on_demand.is_none() && self.spec().on_demand.is_some() {
             self.stuck = None;
             if self.away.take().is_some() {

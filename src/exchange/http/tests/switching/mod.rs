@@ -111,8 +111,9 @@ fn play(schedule: u64) {
         let is_well = |it: &&world::Ended| matches!(it.outcome, Outcome::Ok | Outcome::ClientLeft);
         assert!(
             engines_fail || world.ended.iter().all(|it| is_well(&it)),
-            "{:?}",
-            world.ended.iter().find(|it| !is_well(it))
+            "{:?}\n{}",
+            world.ended.iter().find(|it| !is_well(it)),
+            world.timelines()
         );
     }
     world.run(21.0);
@@ -295,4 +296,14 @@ fn gateways_make_one_decision_and_none_while_the_store_is_away_but_by_hand() {
     world.run(10.0);
     assert_eq!(wish(&world, false), WishProgress::Done("b is awake on b1".into()));
     assert_eq!(world.ask("b").outcome, Outcome::Ok);
+}
+
+#[test]
+fn a_hung_wake_that_nobody_waits_for_gives_way() {
+    let mut world = pair("on_demand: {start: a, stop: b}", "", 1);
+    world.machines[0].flaw = Some(Flaw::HangsWaking);
+    world.send_as(0, "a", Interactive, (SECOND, SECOND));
+    world.run(2.0);
+    let ended = world.ask("b");
+    assert!(ended.outcome == Outcome::Ok && ended.waited < 110.0 * SECOND, "{ended:?}");
 }

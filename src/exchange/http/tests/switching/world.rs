@@ -208,7 +208,7 @@ impl World {
     }
 
     /// What each gateway has seen, for a failure's message.
-    fn timelines(&self) -> String {
+    pub(super) fn timelines(&self) -> String {
         let of_gateway = |it: &Gateway| {
             let view = it.router.switching_view(self.now());
             let changes = view.timeline.iter().map(|it| {
@@ -309,6 +309,9 @@ impl World {
         };
         let Machine { state, flaw, takes, .. } = self.machines[at];
         match (&switch.step, state) {
+            (SwitchStep::Wake { .. }, _) if router.is_called_off(switch) => {
+                return Some(SwitchEnd::CalledOff);
+            }
             _ if now - *began > switch.how.start_timeout.into() => {
                 return failed("it took too long", false);
             }
