@@ -249,6 +249,10 @@ impl Roster {
         if life.setback.is_some() && life.failures != own.failures {
             engine.setback_at = now;
         }
+        // A process that joins is told of the past, which is no news.
+        if own.phase == Phase::Unknown && matches!(life.phase, Phase::Awake | Phase::Resting) {
+            life.change.clear();
+        }
         life.times = life.times.sound();
         engine.needs_look |= engine.backend.facts().is_none() && !engine.backend.member().spec.down;
         let before = std::mem::replace(&mut engine.life, life);
