@@ -34,7 +34,9 @@ def test_one_decision_for_a_device_and_no_fight_without_the_store(start, tmp_pat
         return ask(gateway, chat("hello", tokens=20) | {"model": model})
 
     def awake():
-        return [m for m, it in engines.items() if not get_json(f"{it.url}/is_sleeping")["is_sleeping"]]
+        return [
+            m for m, it in engines.items() if not get_json(f"{it.url}/is_sleeping")["is_sleeping"]
+        ]
 
     def all_ask(models):
         with ThreadPoolExecutor(6) as pool:
