@@ -150,7 +150,7 @@ pub(super) fn check(Draft { settings, reader, backend_origins, .. }: &mut Draft)
             }
             let why = match (size, backend.memory) {
                 (Some(size), Some(memory)) if taken == 0 => format!("it takes {memory} of {size}"),
-                (Some(_), Some(memory)) => format!(
+                (Some(_), Some(memory)) if left > 0 => format!(
                     "it takes {memory}, and the backends that are always up leave {}",
                     MemorySize(left)
                 ),

@@ -139,6 +139,9 @@ impl Value for Hook {
         if !text.starts_with("http://") && !text.starts_with("https://") || text.contains(HIDDEN) {
             return ShellCommand::read(node, reader).map(Self::Command);
         }
+        if ["$PORT", "$MODEL_ID", "${"].iter().any(|it| text.contains(it)) {
+            return reader.accept(&node.origin, Err("a URL has no variables; write it out"));
+        }
         reader.accept(&node.origin, Url::parse(text).map_err(BadAddress::Url)).map(Self::Url)
     }
 
@@ -161,6 +164,10 @@ impl Value for ShellCommand {
             _ if text.contains(HIDDEN) => Err("`dio config` hid this command; write it out".into()),
             _ if text.contains(|c: char| c.is_control() && !c.is_whitespace()) => {
                 Err(BadValue::Control.to_string())
+            }
+            _ if text.contains("${env.") => Err("write `${env.NAME}` as `${NAME}`".into()),
+            _ if text.contains("${PID}") && !text.contains("PID=") => {
+                Err("`${PID}` is not set; with no `stop`, dio sends TERM by itself".into())
             }
             _ if is_open_to_all(&node.origin) => {
                 Err("anybody may change this file, so no command is taken from it; chmod o-w"
@@ -190,12 +197,34 @@ fn with_options_joined(text: &str) -> String {
     let is_content = |line: &&str| line.trim_start().chars().next().is_some_and(|c| c != '#');
     for line in text.lines().filter(is_content) {
         if !joined.is_empty() {
+            if line.trim_start().starts_with('-') {
+                joined.truncate(start_of_last_comment(&joined));
+            }
             let goes_on = line.trim_start().starts_with('-') && !joined.ends_with('\\');
             joined.push(if goes_on { ' ' } else { '\n' });
         }
         joined += line.trim_end();
     }
     joined
+}
+
+/// Of the one that ends the script, as a shell finds it; or else the script's length.
+fn start_of_last_comment(script: &str) -> usize {
+    let (mut quote, mut comment, mut before) = (None, None, ' ');
+    let mut chars = script.char_indices();
+    while let Some((at, c)) = chars.next() {
+        match (quote, c) {
+            (_, '\n') => comment = None,
+            _ if comment.is_some() => {}
+            (None | Some('"'), '\\') => _ = chars.next(),
+            (None, '"' | '\'') => quote = Some(c),
+            (None, '#') if before.is_whitespace() => comment = Some(at),
+            (Some(open), _) if open == c => quote = None,
+            _ => {}
+        }
+        before = c;
+    }
+    comment.unwrap_or(script.len())
 }
 
 pub(super) fn check(Draft { settings, reader, backend_origins, .. }: &mut Draft) {
@@ -232,6 +261,12 @@ mod tests {
             with_options_joined(written),
             "llama-server   --port 1   -m a \\\n  -c 9\necho done"
         );
+    }
+
+    #[test]
+    fn a_comment_at_the_end_of_a_line_hides_no_later_option() {
+        let written = "a '# 1' b#2 \"\\\" #\" # it's\n-k";
+        assert_eq!(with_options_joined(written), "a '# 1' b#2 \"\\\" #\"  -k");
     }
 
     #[test]

@@ -29,6 +29,8 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 const SAVE_INTERVAL: Duration = Duration::from_secs(300);
 /// A client that has just been answered is the one most likely to reuse its connection.
 const QUIET_BEFORE_EXIT: Duration = Duration::from_millis(250);
+/// By then a replaced process has had word of the engines from its successor.
+const SUCCESSOR_HEARD: Duration = Duration::from_secs(3);
 /// Time for busy clients to be told `Connection: close` after an upgrade.
 const LINGER: Duration = Duration::from_secs(1);
 const LONGEST_CUT: Duration = Duration::from_secs(2);
@@ -277,6 +279,9 @@ impl Supervisor {
             let (start, mut last_busy) = (Instant::now(), Instant::now());
             while last_busy.elapsed() < QUIET_BEFORE_EXIT || start.elapsed() < linger {
                 sleep(Duration::from_millis(10)).await;
+                if linger > Duration::ZERO && start.elapsed() > SUCCESSOR_HEARD {
+                    self.gateway.router.stand_back_for_successor();
+                }
                 let owes_a_switch = linger > Duration::ZERO && self.gateway.router.is_switching();
                 if self.gateway.open_requests() > 0 || self.earlier.is_awaited() || owes_a_switch {
                     last_busy = Instant::now();

@@ -1,13 +1,27 @@
 """Gateways on one Valkey, in front of engines that take turns on a device."""
 
+import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 from parts import Dio, Engine, Valkey, send_signal
 from servers import dio, free_port, get_json, wait_for
 from traffic import ask, begin, chat, finish
 
 MODELS = ["a", "b"]
+
+
+@contextmanager
+def with_its_engines(gateway):
+    """A gateway that is killed would leave the engines that it runs."""
+    with gateway:
+        try:
+            yield gateway
+        finally:
+            send_signal(gateway, signal.SIGINT)
+            gateway.process.wait(60)
+            gateway.process = None
 
 
 def test_one_decision_for_a_device_and_no_fight_without_the_store(start, tmp_path):
@@ -77,7 +91,9 @@ def test_a_gateway_that_stops_lets_its_engine_finish_the_requests_of_another(sta
         "on_demand": {"run": f"{dio()} mock -p $PORT"},
     }
     config = {"backends": [backend], "cluster": {"url": store.url}}
-    first, second = (start(Dio(tmp_path / name, config)) for name in ["first", "second"])
+    first, second = (
+        start(with_its_engines(Dio(tmp_path / name, config))) for name in ["first", "second"]
+    )
     wait_for(lambda: first.company() == second.company() == 2, "the gateways to meet")
     assert ask(first, chat("hello")).status == 200
     stream = begin(second, chat("hello", tokens=200, stream=True))
@@ -85,3 +101,43 @@ def test_a_gateway_that_stops_lets_its_engine_finish_the_requests_of_another(sta
     assert finish(stream).is_whole_stream
     assert ask(second, chat("hello")).status == 200
     assert "resumes=" not in second.log()
+
+
+def test_a_rolling_reload_cuts_no_stream_and_lets_no_other_model_answer(start, tmp_path):
+    store = start(Valkey(tmp_path / "store"))
+    ports = [free_port(), free_port()]
+
+    def config(model, port):
+        run = f"{dio()} mock -p $PORT --model $MODEL_ID"
+        backend = {"url": f"127.0.0.1:{port}", "models": [model], "on_demand": {"run": run}}
+        rest = {"cluster": {"url": store.url}, "admission": {"queue_timeout": "10s"}}
+        return {"backends": [backend]} | rest
+
+    def reload(gateway, model, port):
+        (gateway.folder / "dio.yaml").write_text(json.dumps(config(model, port)))
+        assert gateway.run("reload", "--port", str(gateway.port)).returncode == 0
+
+    for name in ["run", "first", "second"]:
+        (tmp_path / name).mkdir(0o700)
+    for name in ["first", "second"]:
+        (tmp_path / name / "run").symlink_to(tmp_path / "run")
+    first, second = (
+        start(with_its_engines(Dio(tmp_path / it, config("a", ports[0]))))
+        for it in ["first", "second"]
+    )
+    wait_for(lambda: first.company() == second.company() == 2, "the gateways to meet")
+    assert ask(first, chat("hello") | {"model": "a"}).status == 200
+
+    reload(second, "b", ports[0])
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(ask, second, chat("hello") | {"model": "b"})
+        wait_for(lambda: waiting.done() or second.status()["switching"]["waiting"], "a wait")
+        reload(first, "b", ports[0])
+        assert waiting.result().status == 200
+
+    stream = begin(second, chat("hello", tokens=500, stream=True) | {"model": "b"})
+    for gateway in [first, second]:
+        reload(gateway, "b", ports[1])
+    assert finish(stream).is_whole_stream
+    assert "resumes=" not in second.log()
+    wait_for(lambda: "no backend has it any more" in first.log(), "the old engine to end")

@@ -367,3 +367,29 @@ async fn a_hung_start_is_called_off_by_hand_or_by_a_new_command() {
     };
     tokio::join!(dio.is_served("a"), mend);
 }
+
+#[tokio::test]
+async fn a_reload_that_adds_an_awake_engine_to_a_full_device_rests_one() {
+    let (mocks, backends) = sleepers(["a", "b"]);
+    let dio = Dio::spawn(Some(&config([backends[0].clone()], "")), &[]);
+    dio.is_served("a").await;
+    dio.client.post(mocks[1].url() + "/wake_up").send().await.unwrap();
+    dio.rewrite(&config(backends, ""));
+    dio.ok(&["reload"]);
+    dio.until_states(&["asleep", "up"]).await;
+}
+
+#[tokio::test]
+async fn a_start_is_undone_when_its_backend_is_removed() {
+    let folder = tempfile::tempdir().unwrap();
+    let [a, b] = ["a", "b"].map(|model| Program { folder: folder.path(), model });
+    let [started, stopped] = ["started", "stopped"].map(|it| folder.path().join(it));
+    let (start, stop) = (format!("touch {started:?}; sleep 200"), format!("touch {stopped:?}"));
+    let hung = a.backend(json!({"start": start, "stop": stop}));
+    let dio = Dio::spawn(Some(&config([hung, b.kept()], "")), &[]);
+    dio.fails(&["wake", "a", "--timeout", "100ms"]);
+    until("it is being started", async || started.exists()).await;
+    dio.rewrite(&config([b.kept()], ""));
+    dio.ok(&["reload"]);
+    until("it is stopped", async || stopped.exists()).await;
+}

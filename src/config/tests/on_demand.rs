@@ -21,6 +21,9 @@ fn what_could_never_work_is_refused_with_its_cause() {
         ("on_demand: {sleep: true}, devices: [gpu], memory: 81GiB", "it takes 81GiB of 80GiB"),
         ("on_demand: {sleep: true}, devices: [gpu], memory: 60", "with its unit"),
         ("memory: 1GiB", "needs `devices`"),
+        ("on_demand: {run: 'a ${env.B}'}", "as `${NAME}`"),
+        ("on_demand: {run: a, stop: 'kill ${PID}'}", "is not set"),
+        ("on_demand: {start: 'http://a/$PORT', stop: b}", "no variables"),
         ("run: a", "belongs under `on_demand`"),
         ("on_demand: {run: a, ttl: 60}", "llama-swap.md"),
     ] {

@@ -26,9 +26,7 @@ impl Fleet {
         if sight == Sight::Asleep && waking_for().is_some_and(|it| it < how.start_timeout) {
             sight = Sight::Starting;
         }
-        if self.processes.is_outdated(&backend) {
-            sight = Sight::Outdated;
-        }
+        let sight = self.processes.mismatch(&backend).unwrap_or(sight);
         let is_current = self.router.report_sight(&backend, sight, began, self.clock.now());
         is_current.then_some(probe)
     }

@@ -67,13 +67,13 @@ impl Fleet {
     fn end_orphans(&self, devices: &[String]) -> bool {
         let mut is_in_the_way = false;
         let backends = self.router.backends();
+        self.processes.release_others_than(&backends);
         // One that no backend names any more may have been renamed.
         let may_be_ours = |device: &String| {
             devices.contains(device) || !backends.iter().any(|it| it.member().spec.is_on(device))
         };
         for (record, process) in self.processes.others_than(&backends) {
-            let is_idle = process.backend.as_ref().is_none_or(|it| it.own_requests() == 0);
-            if is_idle && self.router.is_only_process() && !process.is_ending() {
+            if !process.is_claimed() && !process.is_ending() {
                 log::info!("engine {} is stopped, as no backend has it any more", record.id);
                 process.expect_end();
                 tokio::spawn(async move { process.end().await });

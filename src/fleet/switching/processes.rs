@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `.out` | A named pipe with its output. It has a writer for as long as the engine has a process. |
 //! | `.pid` | Its process group |
-//! | `.json` | The gateway that started it, its id, its devices and its recipe |
+//! | `.json` | The gateway that started it, its id, devices, model and recipe. Each process that may have a request there holds a shared lock on it. |
 //! | a [`Mark`] | Nothing |
 //!
 //! The engine has the pipe open for reading too, so it outlives a gateway that crashes. Each
@@ -33,7 +33,7 @@ use tokio::time::timeout;
 use super::hook::shell;
 use super::output::Output;
 use crate::config::{BackendSpec, ShellCommand, Target};
-use crate::routing::{Backend, SwitchFailure};
+use crate::routing::{Backend, Sight, SwitchFailure};
 
 /// Runs `$1` and outlasts it, to tell how it ended and to end what it has left behind. The further
 /// descriptor keeps the pipe open for a command that sends its output elsewhere.
@@ -67,6 +67,8 @@ pub(super) struct Process {
     is_told_to_end: AtomicBool,
     /// `None` for one that an earlier process of the gateway had a backend for.
     pub(super) backend: Option<Arc<Backend>>,
+    /// The lock on its record, and the backend for which that is held.
+    claim: Mutex<Option<(File, Arc<Backend>)>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -74,6 +76,7 @@ pub(super) struct Record {
     gateway: String,
     pub(super) id: String,
     pub(super) devices: Vec<String>,
+    model: Option<String>,
     recipe: Option<u64>,
 }
 
@@ -116,7 +119,18 @@ impl Processes {
 
     /// The one that runs, or that has ended since the last start. Another process may have begun it.
     pub(super) fn of(&self, backend: &Arc<Backend>) -> Option<Arc<Process>> {
-        self.find(&name_of(&backend.member().spec), &backend.id, Some(backend))
+        let process = self.find(&name_of(&backend.member().spec), &backend.id, Some(backend))?;
+        process.claim(backend);
+        Some(process)
+    }
+
+    /// Gives up the claims of backends that have left, once their requests have ended.
+    pub(super) fn release_others_than(&self, backends: &[Arc<Backend>]) {
+        for process in self.known.lock().values() {
+            process.claim.lock().take_if(|(_, backend)| {
+                backend.own_requests() == 0 && !backends.iter().any(|it| it.is(backend))
+            });
+        }
     }
 
     /// Whether the one that it knew of has ended unasked. It reads no file.
@@ -124,17 +138,19 @@ impl Processes {
         self.known.lock().get(&name_of(spec)).is_some_and(|it| it.exit().is_some())
     }
 
-    /// Whether this gateway has started its process by another recipe than it has now.
-    pub(super) fn is_outdated(&self, backend: &Arc<Backend>) -> bool {
-        let Some(recipe) = backend.member().spec.recipe() else { return false };
-        let process = self.of(backend).filter(|it| it.runs());
-        let record = process.and_then(|it| self.own_record(&it.path.with_extension("json")));
-        record.is_some_and(|it| it.recipe != Some(recipe))
+    /// What there is to report if its process was started for something else than it is now.
+    pub(super) fn mismatch(&self, backend: &Arc<Backend>) -> Option<Sight> {
+        let spec = &backend.member().spec;
+        let recipe = spec.recipe()?;
+        let record = Record::read(&self.of(backend).filter(|it| it.runs())?.record_path())?;
+        match self.is_own(&record) {
+            true => (record.recipe != Some(recipe)).then_some(Sight::Outdated),
+            false => (record.model.as_ref() != spec.models.first()).then_some(Sight::OtherModel),
+        }
     }
 
-    fn own_record(&self, path: &Path) -> Option<Record> {
-        let record: Record = serde_json::from_slice(&fs::read(path).ok()?).ok()?;
-        (record.gateway == self.home.get()?.1).then_some(record)
+    fn is_own(&self, record: &Record) -> bool {
+        self.home.get().is_some_and(|(_, gateway)| *gateway == record.gateway)
     }
 
     fn find(&self, name: &str, id: &str, backend: Option<&Arc<Backend>>) -> Option<Arc<Process>> {
@@ -173,6 +189,7 @@ impl Processes {
             exit: Mutex::default(),
             is_told_to_end: AtomicBool::new(false),
             backend: backend.cloned(),
+            claim: Mutex::default(),
         });
         self.known.lock().insert(name.into(), process.clone());
         let (followed, id) = (process.clone(), id.to_owned());
@@ -198,6 +215,7 @@ impl Processes {
             gateway: gateway.clone(),
             id: spec.id.clone(),
             devices: spec.devices.clone(),
+            model: spec.models.first().cloned(),
             recipe: spec.recipe(),
         };
         fs::write(path.with_extension("json"), serde_json::to_vec(&record)?)?;
@@ -224,7 +242,8 @@ impl Processes {
         let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
         let read = |path: PathBuf| {
             let name = path.file_name()?.to_str()?.strip_suffix(".json")?.to_owned();
-            let record = (!spared.contains(&name)).then(|| self.own_record(&path))??;
+            let record = (!spared.contains(&name)).then(|| Record::read(&path))??;
+            let record = Some(record).filter(|it| self.is_own(it))?;
             let process = self.find(&name, &record.id, None).filter(|it| it.runs());
             if process.is_none() {
                 let _ = ["json", "out", "pid"]
@@ -271,7 +290,29 @@ impl Processes {
     }
 }
 
+impl Record {
+    fn read(path: &Path) -> Option<Self> {
+        serde_json::from_slice(&fs::read(path).ok()?).ok()
+    }
+}
+
 impl Process {
+    fn record_path(&self) -> PathBuf {
+        self.path.with_extension("json")
+    }
+
+    fn claim(&self, backend: &Arc<Backend>) {
+        let mut claim = self.claim.lock();
+        let lock = || File::open(self.record_path()).ok().filter(|it| it.try_lock_shared().is_ok());
+        let file = claim.take().map(|(file, _)| file).or_else(lock);
+        *claim = file.map(|file| (file, backend.clone()));
+    }
+
+    /// Whether any process of any gateway has a backend for it, or still a request there.
+    pub(super) fn is_claimed(&self) -> bool {
+        File::open(self.record_path()).is_ok_and(|it| it.try_lock().is_err())
+    }
+
     pub(super) fn runs(&self) -> bool {
         !*self.has_ended.borrow()
     }

@@ -49,6 +49,7 @@ pub(super) async fn carry_out(fleet: &Fleet, switch: &Switch) -> SwitchEnd {
         SwitchStep::Rest { is_broken, is_by_hand } => job.rest(*is_broken, *is_by_hand).await,
     };
     fleet.processes.set_mark(&switch.backend.member().spec, Mark::Waking, false);
+    job.undo_start().await;
     match ended {
         Ok(end) => end,
         Err(failure) => {
@@ -133,8 +134,25 @@ impl Job<'_> {
     }
 
     async fn called_off(&self) {
-        while !self.fleet.router.is_called_off(self.switch) {
+        while !self.fleet.router.is_called_off(self.switch) && !self.has_left() {
             sleep(CALL_OFF_EVERY).await;
+        }
+    }
+
+    fn has_left(&self) -> bool {
+        !self.fleet.router.backends().iter().any(|it| it.is(&self.switch.backend))
+    }
+
+    /// No plan will rest an engine whose backend was removed while dio started it.
+    async fn undo_start(&self) {
+        let (spec, how) = (&self.switch.backend.member().spec, &self.switch.how);
+        let was_started = self.fleet.processes.age_of_mark(spec, Mark::Starting).is_some();
+        if let Some(stop) = how.stop.as_ref().filter(|_| was_started && self.has_left()) {
+            let stopping = hook::run(stop, "stop", spec, &self.output);
+            if let Err(failure) = self.in_time("had not stopped", stopping).await {
+                log::warn!("backend {} was removed as it started; {}", spec.id, failure.cause);
+            }
+            self.set_mark(false);
         }
     }
 
@@ -206,7 +224,7 @@ impl Job<'_> {
         let stopped = match &how.stop {
             Some(stop) => hook::run(stop, "stop", &backend.member().spec, &self.output).await,
             None => Err(SwitchFailure::new(
-                "dio did not start the process at its address, and it has no `stop`",
+                "no gateway with this runtime_dir started the process at its address, and it has no `stop`",
             )),
         };
         if let Some(process) = process.filter(|it| it.runs()) {

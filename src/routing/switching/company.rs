@@ -255,6 +255,9 @@ impl Roster {
         }
         life.times = life.times.sound();
         engine.needs_look |= engine.backend.facts().is_none() && !engine.backend.member().spec.down;
+        engine.needs_look |= engine.recipe.is_some()
+            && life.phase != Phase::Draining
+            && engine.life.phase != Phase::Draining;
         let before = std::mem::replace(&mut engine.life, life);
         self.entered(at, before.phase, now);
         if before.times != self.engines[at].life.times {

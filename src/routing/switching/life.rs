@@ -96,6 +96,8 @@ pub(super) struct Managed {
     /// This process is carrying out a switch.
     pub(super) is_switching: bool,
     pub(super) recipe: Option<u64>,
+    /// A reload has added it.
+    pub(super) came_later: bool,
     /// Another has woken it or its recipe has changed, so this gateway cannot tell yet what runs there.
     pub(super) needs_look: bool,
     /// It has no room, for a neighbour that would not stop.
@@ -146,6 +148,7 @@ impl Managed {
         let recipe = backend.member().spec.recipe();
         Self {
             recipe,
+            came_later: false,
             backend,
             how,
             needs: Vec::new(),

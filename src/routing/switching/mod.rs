@@ -129,12 +129,10 @@ impl Router {
         let Some(at) = at.filter(|&at| began >= roster.engines[at].since) else { return false };
         let changes = roster.changed.len();
         let is_abandoned = roster.is_frozen && !company.is_switching(&roster.engines[at]);
-        let is_outdated = sight == Sight::Outdated;
+        let is_wrong = matches!(sight, Sight::Outdated | Sight::OtherModel);
         roster.see(at, sight, is_abandoned, now);
         let engine = &mut roster.engines[at];
-        if !engine.is_switching
-            && std::mem::replace(&mut engine.needs_look, is_outdated) != is_outdated
-        {
+        if !engine.is_switching && std::mem::replace(&mut engine.needs_look, is_wrong) != is_wrong {
             engine.publish(roster.is_frozen, now);
             roster.changed.push(engine.backend.clone());
         }
@@ -218,10 +216,10 @@ impl Router {
         self.switchboard.ring();
     }
 
-    /// Whether no other process of this gateway may have a request on an engine.
-    pub(crate) fn is_only_process(&self) -> bool {
-        let company = &self.switchboard.state.lock().company;
-        !company.stands_back && !company.has_other_process()
+    /// For a process that was replaced. If its successor is gone, it must serve its own waiters.
+    pub(crate) fn stand_back_for_successor(&self) {
+        let company = &mut self.switchboard.state.lock().company;
+        company.stands_back = company.has_other_process();
     }
 
     /// `None` says that the gateway has no store.

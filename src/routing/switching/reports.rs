@@ -22,6 +22,8 @@ pub(crate) enum Sight {
     Unclear,
     /// The process that dio keeps is of another recipe than the config's.
     Outdated,
+    /// Another gateway, whose config differs, runs another model there.
+    OtherModel,
 }
 
 pub(crate) enum SwitchEnd {
@@ -66,11 +68,13 @@ impl Roster {
                 return self.decide(at, Phase::Draining, Motive::EndOfProcess, change, now);
             }
             Sight::Awake if !is_in_use => (Phase::Awake, false, found("awake")),
-            Sight::Unclear if phase == Phase::Unknown => (Phase::Awake, false, String::new()),
+            Sight::Unclear | Sight::OtherModel if phase == Phase::Unknown => {
+                (Phase::Awake, false, String::new())
+            }
             Sight::Starting if !is_in_use && !phase.is_switch() => {
                 (Phase::Waking, false, "was found starting".into())
             }
-            Sight::Awake | Sight::Unclear | Sight::Starting => return,
+            Sight::Awake | Sight::Unclear | Sight::Starting | Sight::OtherModel => return,
             _ if phase == Phase::Waking => return,
             Sight::Asleep => (rested, true, found("asleep")),
             Sight::Exited(failure) if is_in_use || was_asleep => {

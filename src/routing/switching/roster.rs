@@ -35,7 +35,7 @@ pub(super) struct Device {
     pub(super) name: String,
     pub(super) size: Option<MemorySize>,
     pub(super) capacity: u64,
-    /// It was overfilled at the first look, and so evidently holds what is there.
+    /// It was overfilled when the gateway started, and so evidently holds what is there.
     pub(super) was_found_full: bool,
     /// The backends that are always up, and then the engines by index, each with what it takes.
     pub(super) fixed: Vec<(Arc<Backend>, u64)>,
@@ -87,6 +87,7 @@ impl Roster {
     fn lay_out(&mut self, backends: &[Arc<Backend>], settings: &Settings, now: Instant) {
         let found_full = self.devices.iter().filter(|it| it.was_found_full);
         let found_full = HashSet::<_>::from_iter(found_full.map(|it| it.name.clone()));
+        let came_later = self.engines.iter().any(|it| it.life.phase != Phase::Unknown);
         let before = std::mem::take(&mut self.engines).into_iter();
         let mut before = HashMap::<_, _>::from_iter(before.map(|it| (it.backend.number(), it)));
         let (mut devices, mut outdated) = (BTreeMap::<String, Device>::new(), Vec::new());
@@ -115,7 +116,7 @@ impl Roster {
                     outdated.extend((is_waking && recipe != old.recipe).then_some(index));
                     Managed { backend, how, recipe, needs: Vec::new(), ..old }
                 }
-                _ => Managed::new(backend, how, now),
+                _ => Managed { came_later, ..Managed::new(backend, how, now) },
             });
         }
         self.devices = devices.into_values().collect();
@@ -239,7 +240,8 @@ impl Roster {
 
     /// Call once an engine's life has changed.
     pub(super) fn entered(&mut self, at: usize, before: Phase, now: Instant) {
-        for &(device, _) in self.engines[at].needs.iter().filter(|_| before == Phase::Unknown) {
+        let is_first_look = before == Phase::Unknown && !self.engines[at].came_later;
+        for &(device, _) in self.engines[at].needs.iter().filter(|_| is_first_look) {
             self.devices[device].was_found_full |= self.is_overfilled(device);
         }
         let engine = &mut self.engines[at];

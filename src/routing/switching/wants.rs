@@ -110,7 +110,13 @@ impl Wants {
                 want.any_of.iter().filter_map(|&key| Some(&roster.engines[roster.index_of(key)?]))
             };
             let is_met = engines().any(|it| it.life.phase == Phase::Awake && !it.is_dead(now));
-            now < *lapses_at && !is_met && engines().any(|it| it.obstacle(now).is_none())
+            // A wake goes on by itself, and is not to be held up for a client that has been refused.
+            let is_begun = want.urgency != Urgency::ByHand
+                && engines().any(|it| it.life.phase == Phase::Waking);
+            now < *lapses_at
+                && !is_met
+                && !is_begun
+                && engines().any(|it| it.obstacle(now).is_none())
         });
         self.standing.iter().map(|(want, _)| want.clone()).chain(of_lines(router, now)).collect()
     }
