@@ -72,3 +72,5 @@ security:
   #admin_key: file:/etc/dio/admin.key
   #allowed_origins: [https://chat.example.com]
   #address_rules: [allow 10.0.0.0/8, deny all]
+  #auth_basic: /etc/dio/htpasswd
+  #limit_req: [10/s]

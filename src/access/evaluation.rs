@@ -5,7 +5,10 @@ use std::collections::BTreeMap;
 
 use subtle::ConstantTimeEq;
 
-use crate::config::{Condition, Expression, Lookups, Piece, Template, Test, Variables};
+use crate::config::{
+    Condition, Expression, Lookups, Piece, Template, Test, Variables, is_of_answer,
+};
+use crate::engines::Reply;
 
 /// A rule can double a client's text each time it runs. Eight times the longest header line that
 /// nginx takes by default.
@@ -17,6 +20,8 @@ const DEEPEST_LOOKUP: usize = 32;
 pub(super) struct Values {
     /// `$uri`: normalised, and as rewritten so far.
     pub(super) path: String,
+    /// `$args`, once a rule has set it.
+    pub(super) query: Option<String>,
     /// `$1` and on, from the last match.
     groups: Vec<String>,
     /// Those that were set, caught by a named group, or looked up already.
@@ -27,6 +32,8 @@ pub(super) struct Evaluation<'a> {
     pub(super) request: &'a Variables<'a>,
     lookups: &'a Lookups,
     pub(super) values: Values,
+    /// That of an outside check, while its variables are set.
+    pub(super) answer: Option<&'a Reply>,
     depth: usize,
     /// A limit was reached, so no result since can be trusted.
     pub(super) overflowed: bool,
@@ -42,12 +49,27 @@ impl Values {
 
 impl<'a> Evaluation<'a> {
     pub(super) fn new(request: &'a Variables<'a>, lookups: &'a Lookups, values: Values) -> Self {
-        Self { request, lookups, values, depth: 0, overflowed: false, met_placeholder: false }
+        Self {
+            request,
+            lookups,
+            values,
+            answer: None,
+            depth: 0,
+            overflowed: false,
+            met_placeholder: false,
+        }
     }
 
     pub(super) fn render(&mut self, template: &Template) -> String {
         let mut text = String::new();
-        for piece in template.pieces(self.request) {
+        let query = self.values.query.clone();
+        let request = Variables {
+            query: query
+                .as_deref()
+                .map_or(self.request.query, |it| Some(it).filter(|it| !it.is_empty())),
+            ..*self.request
+        };
+        for piece in template.pieces(&request) {
             text += &match piece {
                 Piece::Text(piece) => piece,
                 Piece::Variable(name) => Cow::Owned(self.value(name)),
@@ -61,7 +83,10 @@ impl<'a> Evaluation<'a> {
     }
 
     pub(super) fn set(&mut self, name: &str, value: String) {
-        self.values.named.insert(name.to_ascii_lowercase(), value);
+        match name {
+            "args" => self.values.query = Some(value),
+            _ => _ = self.values.named.insert(name.to_ascii_lowercase(), value),
+        }
     }
 
     pub(super) fn holds(&mut self, condition: &Condition) -> bool {
@@ -79,6 +104,9 @@ impl<'a> Evaluation<'a> {
     fn value(&mut self, name: &str) -> String {
         if name == "uri" {
             return self.values.path.clone();
+        }
+        if let Some(answer) = self.answer.filter(|_| is_of_answer(name)) {
+            return of_answer(answer, name);
         }
         if let Ok(number @ 1..) = name.parse::<usize>() {
             return self.values.groups.get(number - 1).cloned().unwrap_or_default();
@@ -119,6 +147,9 @@ impl<'a> Evaluation<'a> {
             }
             Test::Matches(expression) => self.matches(subject, expression),
             Test::MatchesNot(expression) => !self.matches(subject, expression),
+            Test::Below(part) => {
+                f64::from(murmur2::murmur2(subject.as_bytes(), 0)) < part.0 * f64::from(u32::MAX)
+            }
             Test::Within(clients) => subject.parse().is_ok_and(|ip| clients.include(Some(ip))),
         }
     }
@@ -131,5 +162,28 @@ impl<'a> Evaluation<'a> {
             self.set(name, groups.name(name).map_or("", |group| group.as_str()).into());
         }
         true
+    }
+}
+
+fn of_answer(answer: &Reply, name: &str) -> String {
+    let values = |header: &str| {
+        let all = answer.headers().iter().filter(|(it, _)| it.as_str().replace('-', "_") == header);
+        Vec::from_iter(all.map(|(_, value)| String::from_utf8_lossy(value.as_bytes())))
+    };
+    match (name.strip_prefix("upstream_http_"), name.strip_prefix("upstream_cookie_")) {
+        // Cookies cannot be joined.
+        (Some("set_cookie"), _) => {
+            values("set_cookie").into_iter().next().unwrap_or_default().into()
+        }
+        (Some(header), _) => values(header).join(", "),
+        (_, Some(cookie)) => {
+            let lines = values("set_cookie");
+            let mut pairs = lines.iter().filter_map(|line| line.split(';').next()?.split_once('='));
+            pairs
+                .find(|(it, _)| it.trim().eq_ignore_ascii_case(cookie))
+                .map_or("", |(_, value)| value)
+                .into()
+        }
+        _ => answer.status().as_str().into(),
     }
 }

@@ -1,21 +1,27 @@
 //! Decides from a request's header what becomes of it.
 
+use std::borrow::Cow;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
 use bytes::Bytes;
 use http::header::{self, HeaderValue};
 use http::request::Parts;
 use http::{Method, Response, StatusCode};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
-use super::evaluation::{Evaluation, Values};
+use super::evaluation::Evaluation;
+use super::hurdles::Hurdles;
 use super::keys::{identify, unauthorized};
 use super::pass::{Pass, header_value};
-use super::walk::{End, walk};
+use super::walk::{End, Entry, Way, walk};
 use super::web::{WebOrigin, web_origin};
 use crate::api::{Problem, Route, encode_path};
-use crate::config::{FixedReply, Settings, Variables};
+use crate::config::{CHALLENGES, FixedReply, PoolName, Settings, Site, UpstreamId, Variables};
+use crate::engines::Nature;
 
 /// nginx's status for closing the connection without a reply.
-const NO_REPLY: u16 = 444;
+pub(crate) const NO_REPLY: u16 = 444;
 const NEVER_IN_URL: &AsciiSet = &CONTROLS.add(b' ');
 
 const FORWARDED_UNDER_V1: [&str; 2] = ["/chat/completions", "/responses"];
@@ -26,93 +32,196 @@ pub(crate) enum GateDecision {
     Serve,
     /// It is for one of the gateway's own routes, which has checks of its own.
     OwnRoute,
+    /// It is for this file, which holds a certificate authority's challenge if it exists.
+    Challenge(PathBuf),
     Answer(Response<Bytes>),
     Refuse(Problem),
     /// The connection is closed without a reply.
     Close,
 }
 
-/// `path` is normalised. `is_own_route` is said of that path alone, so no rewrite leads to one.
-pub(crate) fn check(
-    settings: &Settings,
-    request: &Parts,
-    variables: &Variables<'_>,
-    path: &str,
-    is_own_route: bool,
-) -> (GateDecision, Pass) {
-    let mut evaluation = Evaluation::new(variables, &settings.variables, Values::at(path));
-    let (mut end, scope) = walk(settings, &mut evaluation);
-    let by_rule = match end {
-        End::Backend(_) | End::NotFound => None,
-        End::Redirect if is_own_route => None,
-        End::CatchAllReply(reply) if is_own_route && !denies(reply) => None,
-        End::Reply(reply) | End::CatchAllReply(reply) => Some(fixed(reply, &mut evaluation)),
-        End::Redirect => Some(add_slash(&evaluation.values.path, request)),
-        End::Forbidden => Some(forbidden()),
-        End::Broken => {
-            let message = "the gateway's rules loop, leave no path, or have `<hidden>` for a key";
-            Some(GateDecision::Refuse(Problem::new(500, "broken_rules", message)))
-        }
-    };
-    let mut pass = Pass::new(&scope, evaluation);
-    if let End::Backend(replaced) = &mut end {
-        pass.replaced_path = replaced.take();
-    }
-    // Where nothing is served, there is nothing to keep from a web page.
-    let is_served = is_own_route || !matches!(end, End::NotFound);
-    let by_origin = judge_origin(settings, request, &mut pass).filter(|_| is_served);
-    let decision = match (by_rule, by_origin) {
-        // A preflight carries no key, so a rule that asks for one must not stop a listed origin's.
-        (_, Some(preflight @ GateDecision::Answer(_))) if asks_for_key(&end) => preflight,
-        (Some(decision), _) | (None, Some(decision)) => decision,
-        _ if is_own_route => GateDecision::OwnRoute,
-        _ => match identify(settings, variables) {
-            Err(problem) => GateDecision::Refuse(problem),
-            Ok(_) if !is_served => GateDecision::Refuse(not_found(path)),
-            Ok(client) => {
-                pass.client = client;
-                check_equivalents(settings, variables, path, &mut pass)
-            }
-        },
-    };
-    (decision, pass)
-}
-
-/// The gateway serves some paths as others, which nginx did not. That must be no way round a rule.
-fn check_equivalents(
-    settings: &Settings,
-    variables: &Variables<'_>,
-    path: &str,
-    pass: &mut Pass,
-) -> GateDecision {
-    let denial = |path: &str| {
-        let mut evaluation = Evaluation::new(variables, &settings.variables, Values::at(path));
-        match walk(settings, &mut evaluation).0 {
-            End::Forbidden => Some(forbidden()),
-            End::Reply(reply) if reply.status.as_u16() >= 400 => {
-                Some(fixed(reply, &mut evaluation))
-            }
+impl GateDecision {
+    pub(crate) fn status(&self) -> Option<u16> {
+        match self {
+            Self::Answer(response) => Some(response.status().as_u16()),
+            Self::Refuse(problem) => Some(problem.status),
             _ => None,
         }
-    };
-    let Route::Inference(api) = Route::of(variables.method, pass.path()) else {
-        return GateDecision::Serve;
-    };
-    // It is forwarded without a `/` at its end, and perhaps under another name.
-    let (asked, served) = (path.trim_end_matches('/'), pass.path().trim_end_matches('/'));
-    let prefix = asked.strip_suffix(served).filter(|_| FORWARDED_UNDER_V1.contains(&served));
-    let renamed = prefix.map(|prefix| format!("{prefix}/v1{served}"));
-    let spellings = [Some(asked), renamed.as_deref()].into_iter().flatten();
-    if let Some(decision) = spellings.filter(|it| *it != path && !it.is_empty()).find_map(denial) {
-        return decision;
     }
-    let is_shut = |prefix| {
-        api.translated_to()
+}
+
+/// One request at its site.
+#[derive(Clone, Copy)]
+pub(crate) struct Gate<'a> {
+    pub(crate) settings: &'a Arc<Settings>,
+    pub(crate) site: &'a Site,
+    pub(crate) request: &'a Parts,
+    pub(crate) variables: &'a Variables<'a>,
+    pub(crate) nature_of: &'a dyn Fn(&Settings) -> Nature,
+}
+
+impl<'a> Gate<'a> {
+    /// The decision holds once the request has cleared the pass's hurdles. `granted` are the
+    /// variables that those have set, which the rules do not see, since they come first.
+    pub(crate) fn check(
+        self,
+        entry: Entry<'_>,
+        granted: &[(String, String)],
+    ) -> (GateDecision, Pass) {
+        let mut evaluation = Evaluation::new(self.variables, &self.site.variables, entry.values());
+        let (mut end, scope) = walk(self.site, entry, &mut evaluation);
+        granted.iter().for_each(|(name, value)| evaluation.set(name, value.clone()));
+        let has_pool = matches!(end, End::Backend(_) | End::Redirect);
+        let pool = has_pool.then(|| self.pool(scope.pool, &mut evaluation));
+        let found = pool.as_ref().and_then(|it| it.as_ref().ok().copied());
+        let nature = found.map(|pool| (self.nature_of)(pool)).unwrap_or_default();
+        let is_own_route =
+            entry.way == Way::FromOutside { is_own_route: true } && nature != Nature::Plain;
+        let by_rule = self.by_rule(&end, is_own_route, &mut evaluation);
+        let mut pass = Pass::new(scope, evaluation);
+        (pass.pool, pass.nature, pass.is_by_site) = (found.cloned(), nature, true);
+        if let End::Backend(replaced) = &mut end {
+            pass.replaced_path = replaced.take();
+        }
+        let unserved = match (&end, pool) {
+            (End::NotFound, _) => Some(not_found(entry.path)),
+            (_, pool) => pool.and_then(Result::err),
+        };
+        // Origins and keys are for the engines. Any other server has its own.
+        if nature == Nature::Plain || matches!(entry.way, Way::ToAsk | Way::ToPage) {
+            pass.engine_judges_origin = true;
+            return (
+                by_rule.or(unserved.map(GateDecision::Refuse)).unwrap_or(GateDecision::Serve),
+                pass,
+            );
+        }
+        // Where nothing is served, there is nothing to keep from a web page.
+        let is_served = is_own_route || !matches!(end, End::NotFound);
+        let by_origin = judge_origin(self.settings, self.request, &mut pass).filter(|_| is_served);
+        let by_gateway = match (by_rule, by_origin) {
+            // A preflight carries no key, so a rule that asks for one must not stop a listed origin's.
+            (_, Some(preflight @ GateDecision::Answer(_))) if asks_for_key(&end) => preflight,
+            (Some(decision), _) => return (decision, pass),
+            (None, Some(decision)) => decision,
+            _ if is_own_route => return (GateDecision::OwnRoute, pass),
+            _ => match (identify(self.settings, self.variables), unserved) {
+                (Err(problem), _) => GateDecision::Refuse(problem),
+                (Ok(_), Some(problem)) => return (GateDecision::Refuse(problem), pass),
+                (Ok(client), None) => {
+                    pass.client = client;
+                    return (self.check_equivalents(entry.client_path(), &mut pass), pass);
+                }
+            },
+        };
+        pass.hurdles.iter_mut().for_each(Hurdles::keep_limits);
+        pass.is_by_site = false;
+        (by_gateway, pass)
+    }
+
+    fn by_rule(
+        self,
+        end: &End<'_>,
+        is_own_route: bool,
+        evaluation: &mut Evaluation<'_>,
+    ) -> Option<GateDecision> {
+        match end {
+            End::Backend(_) | End::NotFound => None,
+            End::Redirect if is_own_route => None,
+            End::CatchAllReply(reply) if is_own_route && !denies(reply) => None,
+            End::Reply(reply) | End::CatchAllReply(reply) => Some(fixed(reply, evaluation)),
+            End::Challenge(folder) => Some(challenge(folder, &evaluation.values.path)),
+            End::Redirect => Some(add_slash(&evaluation.values.path, self.request)),
+            End::Forbidden => Some(forbidden()),
+            End::Broken => {
+                let message =
+                    "the gateway's rules loop, leave no path, or have `<hidden>` for a key";
+                Some(GateDecision::Refuse(Problem::new(500, "broken_rules", message)))
+            }
+        }
+    }
+
+    /// A variable can choose among the pools, and name no other server.
+    fn pool(
+        self,
+        name: Option<&PoolName>,
+        evaluation: &mut Evaluation<'_>,
+    ) -> Result<&'a Arc<Settings>, Problem> {
+        let no_pool = |status| {
+            Problem::new(status, "no_pool", "the gateway's rules choose no pool for this request")
+        };
+        let Some(PoolName(name)) = name else {
+            return self.settings.usual_pool().ok_or_else(|| no_pool(500));
+        };
+        let text =
+            name.as_text().map_or_else(|| Cow::Owned(evaluation.render(name)), Cow::Borrowed);
+        let name = ["http://", "https://"]
             .iter()
-            .any(|other| denial(&format!("{prefix}{}", other.path())).is_some())
+            .find_map(|scheme| text.strip_prefix(scheme))
+            .unwrap_or(&text);
+        let pool = self
+            .settings
+            .pool(UpstreamId::of(name))
+            .filter(|it| it.upstream.name.eq_ignore_ascii_case(name));
+        pool.ok_or_else(|| no_pool(if name.is_empty() { 500 } else { 502 }))
+    }
+
+    /// The gateway serves some paths as others, which nginx did not. That must be no way round a rule.
+    fn check_equivalents(self, path: Option<&str>, pass: &mut Pass) -> GateDecision {
+        let Route::Inference(api) = Route::of(self.variables.method, pass.path()) else {
+            return GateDecision::Serve;
+        };
+        // It is forwarded without a `/` at its end, and perhaps under another name.
+        let path = path.unwrap_or(&pass.values.path);
+        let (asked, served) = (path.trim_end_matches('/'), pass.path().trim_end_matches('/'));
+        let prefix = asked.strip_suffix(served).filter(|_| FORWARDED_UNDER_V1.contains(&served));
+        let renamed = prefix.map(|prefix| format!("{prefix}/v1{served}"));
+        let spellings = [Some(asked), renamed.as_deref()].into_iter().flatten();
+        let mut further = Vec::new();
+        for spelling in spellings.filter(|it| *it != path && !it.is_empty()) {
+            match self.in_the_way_at(spelling, pass) {
+                Ok(hurdles) => further.extend(hurdles),
+                Err(decision) => return *decision,
+            }
+        }
+        let is_shut = |prefix| {
+            let mut others =
+                api.translated_to().iter().map(|other| format!("{prefix}{}", other.path()));
+            others.any(|other| !matches!(self.in_the_way_at(&other, pass), Ok(None)))
+        };
+        pass.forbids_translation = asked.strip_suffix(served).is_some_and(is_shut);
+        pass.hurdles.extend(further);
+        GateDecision::Serve
+    }
+
+    /// What would refuse the request at another path, or be left for it to clear there.
+    fn in_the_way_at(self, path: &str, pass: &Pass) -> Result<Option<Hurdles>, Box<GateDecision>> {
+        let entry = Entry { path, way: Way::FromOutside { is_own_route: false }, earlier: None };
+        let mut evaluation = Evaluation::new(self.variables, &self.site.variables, entry.values());
+        let (end, scope) = walk(self.site, entry, &mut evaluation);
+        let fixed_pool =
+            scope.pool.and_then(|pool| pool.0.as_text()).filter(|_| matches!(end, End::Backend(_)));
+        let own = pass.pool.as_ref().map(|pool| pool.upstream.id);
+        match end {
+            End::Forbidden => Err(forbidden().into()),
+            End::Reply(reply) if reply.status.as_u16() >= 400 => {
+                Err(fixed(reply, &mut evaluation).into())
+            }
+            // Another pool's checks keep nobody from this one's engines.
+            _ if fixed_pool.is_some_and(|name| Some(UpstreamId::of(name)) != own) => Ok(None),
+            _ => Ok(scope.hurdles.and_then(|it| it.beyond(pass.hurdles.first()))),
+        }
+    }
+}
+
+fn challenge(folder: &Path, path: &str) -> GateDecision {
+    let is_token = |it: &&str| {
+        !it.is_empty()
+            && it.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
     };
-    pass.forbids_translation = asked.strip_suffix(served).is_some_and(is_shut);
-    GateDecision::Serve
+    match path.strip_prefix(CHALLENGES).filter(is_token).filter(|it| !it.starts_with('.')) {
+        Some(token) => GateDecision::Challenge(folder.join(token)),
+        None => GateDecision::Refuse(not_found(path)),
+    }
 }
 
 /// A refusal, or the answer to a preflight.
@@ -158,11 +267,7 @@ fn fixed(reply: &FixedReply, evaluation: &mut Evaluation<'_>) -> GateDecision {
             return GateDecision::Refuse(Problem::new(status, "refused_by_rule", message));
         }
         (204 | 304, _) | (_, None) => {}
-        (301..=303 | 307 | 308, Some(url)) => {
-            // It may hold parts of the decoded path.
-            let url = utf8_percent_encode(&url, NEVER_IN_URL).to_string();
-            response.headers_mut().extend(header_value(url).map(|url| (header::LOCATION, url)));
-        }
+        (301..=303 | 307 | 308, Some(url)) => response = redirect(reply.status, &url),
         (_, Some(text)) => {
             let content_type = reply.content_type.clone();
             let content_type = content_type.unwrap_or(HeaderValue::from_static("text/plain"));
@@ -171,6 +276,14 @@ fn fixed(reply: &FixedReply, evaluation: &mut Evaluation<'_>) -> GateDecision {
         }
     }
     GateDecision::Answer(response)
+}
+
+pub(super) fn redirect(status: StatusCode, url: &str) -> Response<Bytes> {
+    let mut response = empty(status);
+    // It may hold parts of the decoded path.
+    let url = utf8_percent_encode(url, NEVER_IN_URL).to_string();
+    response.headers_mut().extend(header_value(url).map(|url| (header::LOCATION, url)));
+    response
 }
 
 fn add_slash(path: &str, request: &Parts) -> GateDecision {

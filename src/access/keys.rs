@@ -13,7 +13,7 @@ use crate::config::{ClientSpec, Secret, Settings, Variables};
 pub(crate) const KEY_HEADERS: [&str; 3] = ["authorization", "x-api-key", "x-dio-api-key"];
 
 /// The client that a request is from. `None` is the unnamed one.
-pub(super) fn identify(
+pub(crate) fn identify(
     settings: &Settings,
     request: &Variables<'_>,
 ) -> Result<Option<Arc<ClientSpec>>, Problem> {

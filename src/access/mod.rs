@@ -1,19 +1,27 @@
 //! Who may ask, and for what: keys, web origins, and the rules of the request's location.
 //!
-//! [`check`] decides all of it from the request's header. Nothing here does I/O.
+//! [`Gate::check`] decides from the request's header, and leaves its [`Hurdles`] to the caller.
+//! Nothing here does I/O.
 
 mod evaluation;
 mod gate;
+mod hurdles;
 mod keys;
+mod page;
 mod pass;
 mod proxies;
 #[cfg(test)]
 pub(crate) mod tests;
+mod throttle;
 mod walk;
 mod web;
 
-pub(crate) use gate::{GateDecision, check};
-pub(crate) use keys::{KEY_HEADERS, presents_key};
+pub(crate) use gate::{Gate, GateDecision, NO_REPLY};
+pub(crate) use hurdles::Hurdles;
+pub(crate) use keys::{KEY_HEADERS, identify, presents_key};
+pub(crate) use page::Page;
 pub(crate) use pass::{HeaderEdit, Pass, backend_edits};
 pub(crate) use proxies::{is_trusted_proxy, origin};
+pub(crate) use throttle::{OpenPlace, Throttle};
+pub(crate) use walk::{Entry, Way};
 pub(crate) use web::{WebOrigin, authority, has_loopback_host, web_origin};

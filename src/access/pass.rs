@@ -1,14 +1,22 @@
 //! What the check of a request leaves for later: the changes to its headers and to its reply's.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use http::StatusCode;
 use http::header::{self, HeaderName, HeaderValue};
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use super::evaluation::{Evaluation, Values};
+use super::gate::GateDecision;
+use super::hurdles::Hurdles;
+use super::page::Page;
 use super::walk::Scope;
-use crate::config::{BackendSpec, ClientSpec, Settings, Template, Variables};
+use crate::config::{
+    AuthRequest, BackendSpec, ClientSpec, ErrorPages, Settings, Site, Template, Variables,
+};
+use crate::engines::{Nature, Reply};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum HeaderEdit {
@@ -21,7 +29,15 @@ pub(crate) enum HeaderEdit {
 pub(crate) struct Pass {
     /// `None` is the unnamed one.
     pub(crate) client: Option<Arc<ClientSpec>>,
-    values: Values,
+    /// The settings of the pool that it is for, and what that is made of.
+    pub(crate) pool: Option<Arc<Settings>>,
+    pub(crate) nature: Nature,
+    /// Its own, and those of the paths that it is served as.
+    pub(crate) hurdles: Vec<Hurdles>,
+    error_pages: Option<ErrorPages>,
+    /// If it is refused, that is by its site, and not for its key or its origin.
+    pub(crate) is_by_site: bool,
+    pub(super) values: Values,
     /// By a location's `to`, which leaves `$uri` as it was.
     pub(super) replaced_path: Option<String>,
     set_headers: Option<Arc<BTreeMap<String, Template>>>,
@@ -35,7 +51,7 @@ pub(crate) struct Pass {
 }
 
 impl Pass {
-    pub(super) fn new(scope: &Scope<'_>, mut evaluation: Evaluation<'_>) -> Self {
+    pub(super) fn new(scope: Scope<'_>, mut evaluation: Evaluation<'_>) -> Self {
         let hidden = scope.hide_headers.iter().map(|name| (HeaderEdit::Remove(name.clone()), true));
         let added = scope.reply_headers.iter().filter_map(|(name, value)| {
             let text = header_value(evaluation.render(&value.text))?;
@@ -51,12 +67,71 @@ impl Pass {
         Self {
             reply_edits: hidden.chain(added).collect(),
             values: evaluation.values,
-            client: None,
-            replaced_path: None,
+            hurdles: Vec::from_iter(scope.hurdles.map(|it| *it)),
+            error_pages: Some(scope.checks.error_pages).filter(|it| !it.is_empty()).cloned(),
             set_headers: scope.set_headers.cloned(),
             engine_judges_origin: !scope.check_origin,
-            forbids_translation: false,
+            ..Self::default()
         }
+    }
+
+    /// Whether nothing is left that could change the gate's decision.
+    pub(crate) fn is_settled(&self) -> bool {
+        self.hurdles.is_empty()
+            && self.error_pages.is_none()
+            && (self.nature != Nature::Unknown || self.pool.is_none())
+    }
+
+    /// The variables that the answer of an outside check sets.
+    pub(crate) fn granted_by(
+        &self,
+        rule: &AuthRequest,
+        answer: &Reply,
+        site: &Site,
+        request: &Variables<'_>,
+    ) -> Vec<(String, String)> {
+        let mut evaluation = Evaluation::new(request, &site.variables, self.values.clone());
+        evaluation.answer = Some(answer);
+        let set = |(name, template): &(String, Template)| {
+            let value = evaluation.render(template);
+            evaluation.set(name, value.clone());
+            (name.clone(), value)
+        };
+        rule.set.iter().map(set).collect()
+    }
+
+    /// As in nginx, a fixed reply with a text of its own needs none.
+    pub(crate) fn page_for(
+        &self,
+        decision: &GateDecision,
+        site: &Site,
+        request: &Variables<'_>,
+    ) -> Option<Page> {
+        let GateDecision::Refuse(problem) = decision else { return None };
+        let page = self.error_pages.as_ref()?.get(problem.status).filter(|_| self.is_by_site)?;
+        let target =
+            Evaluation::new(request, &site.variables, self.values.clone()).render(&page.to);
+        // Which location answers is the file's to say, and not a request's.
+        let is_chosen = target.starts_with('@') && page.to.as_text().is_none();
+        let refusal = StatusCode::from_u16(problem.status)
+            .ok()
+            .filter(|_| !target.is_empty() && !is_chosen)?;
+        Some(Page { target, status: page.status, refusal })
+    }
+
+    pub(crate) fn challenge_with(&mut self, value: HeaderValue) {
+        self.reply_edits.insert(0, (HeaderEdit::Set(header::WWW_AUTHENTICATE, value), true));
+    }
+
+    /// What takes the place of the client's query string, if the rules have set one.
+    pub(crate) fn query(&self) -> Option<Cow<'_, str>> {
+        const NEVER_IN_QUERY: &AsciiSet =
+            &CONTROLS.add(b' ').add(b'"').add(b'#').add(b'<').add(b'>');
+        Some(utf8_percent_encode(self.values.query.as_ref()?, NEVER_IN_QUERY).into())
+    }
+
+    pub(crate) fn sets_headers(&self, site: &Site) -> bool {
+        self.set_headers.is_some() || !site.set_headers.is_empty()
     }
 
     /// Lets the page of this origin read the reply.
@@ -76,11 +151,7 @@ impl Pass {
     }
 
     /// To apply to the forwarded request, after the gateway's own headers.
-    pub(crate) fn request_edits(
-        &self,
-        settings: &Settings,
-        request: &Variables<'_>,
-    ) -> Vec<HeaderEdit> {
+    pub(crate) fn request_edits(&self, site: &Site, request: &Variables<'_>) -> Vec<HeaderEdit> {
         let mut edits = Vec::new();
         // Ollama refuses a foreign `Origin`, and the gateway has judged it already.
         if !self.engine_judges_origin && request.headers.contains_key(header::ORIGIN) {
@@ -88,9 +159,9 @@ impl Pass {
         }
         let own = self.set_headers.as_deref().into_iter().flatten();
         let mut evaluation = None;
-        for (name, template) in settings.set_headers.iter().chain(own) {
+        for (name, template) in site.set_headers.iter().chain(own) {
             let evaluation = evaluation.get_or_insert_with(|| {
-                Evaluation::new(request, &settings.variables, self.values.clone())
+                Evaluation::new(request, &site.variables, self.values.clone())
             });
             let Ok(name) = HeaderName::try_from(name) else { continue };
             let twins = request.headers.keys().filter(|sent| is_underscore_twin(sent, &name));

@@ -4,26 +4,32 @@ use std::net::{IpAddr, SocketAddr};
 
 use http::HeaderMap;
 
-use crate::config::Settings;
+use crate::config::Site;
 
 /// `None` is a peer on a unix socket.
-pub(crate) fn is_trusted_proxy(peer: Option<IpAddr>, settings: &Settings) -> bool {
-    settings.trusted_proxies.iter().any(|trusted| trusted.include(peer))
+pub(crate) fn is_trusted_proxy(peer: Option<IpAddr>, site: &Site) -> bool {
+    site.trusted_proxies.iter().any(|trusted| trusted.include(peer))
 }
 
-/// The last address in `X-Forwarded-For` that is no trusted proxy's. Any before it may be made up.
+/// The last address in the site's `address_header` that is no trusted proxy's. Any before it may be made up.
 pub(crate) fn origin(
     peer: Option<SocketAddr>,
     headers: &HeaderMap,
-    settings: &Settings,
+    site: &Site,
 ) -> Option<SocketAddr> {
+    if site.trusted_proxies.is_empty() {
+        return peer;
+    }
     let mut origin = peer;
-    let lines = headers.get_all("x-forwarded-for").iter().rev();
+    let lines = headers.get_all(&site.address_header).iter().rev();
     let mut hops = lines.flat_map(|line| line.as_bytes().rsplit(|&byte| byte == b','));
-    while is_trusted_proxy(origin.map(|address| address.ip()), settings)
+    while is_trusted_proxy(origin.map(|address| address.ip()), site)
         && let Some(hop) = hops.next().and_then(address)
     {
         origin = Some(hop);
+        if !site.address_recursive {
+            break;
+        }
     }
     origin
 }
@@ -49,7 +55,7 @@ mod tests {
         ] {
             let value = http::HeaderValue::from_bytes(forwarded.as_bytes()).unwrap();
             let headers = HeaderMap::from_iter([("x-forwarded-for".parse().unwrap(), value)]);
-            let found = origin(peer.parse().ok(), &headers, &settings).unwrap();
+            let found = origin(peer.parse().ok(), &headers, &settings.site).unwrap();
             assert_eq!(found.ip().to_string(), expected);
         }
     }

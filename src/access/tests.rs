@@ -1,9 +1,12 @@
 //! What the gateway adds to nginx's rules. tests/gateway/nginx_rules.rs compares the rest with nginx.
 
+use std::sync::Arc;
+
 use http::{Request, StatusCode};
 
 use super::*;
 use crate::config::{Settings, Variables, from_yaml};
+use crate::engines::Nature;
 
 fn settings(yaml: &str) -> Settings {
     from_yaml(yaml, "dio.yaml").unwrap().settings
@@ -16,7 +19,16 @@ fn ask(settings: &Settings, line: &str, headers: &[(&str, &str)]) -> (GateDecisi
     let request =
         headers.iter().fold(request, |request, &(name, value)| request.header(name, value));
     let (parts, ()) = request.body(()).unwrap().into_parts();
-    check(settings, &parts, &variables(&parts), path, matches!(path, "/health" | "/metrics"))
+    check(settings, &parts)
+}
+
+/// At the first site, whose pools are all engines.
+pub(crate) fn check(settings: &Settings, request: &http::request::Parts) -> (GateDecision, Pass) {
+    let (settings, path) = (&Arc::new(settings.clone()), request.uri.path());
+    let way = Way::FromOutside { is_own_route: matches!(path, "/health" | "/metrics") };
+    let (site, variables) = (&settings.sites.all()[0], &variables(request));
+    let gate = Gate { settings, site, request, variables, nature_of: &|_| Nature::Engine };
+    gate.check(Entry { path, way, earlier: None }, &[])
 }
 
 pub(crate) fn variables(parts: &http::request::Parts) -> Variables<'_> {
@@ -25,6 +37,10 @@ pub(crate) fn variables(parts: &http::request::Parts) -> Variables<'_> {
         method: &parts.method,
         headers: &parts.headers,
         uri: &parts.uri,
+        query: parts.uri.query(),
+        version: parts.version,
+        peer: None,
+        certificate: None,
         client: "[::ffff:192.0.2.7]:5".parse().ok(),
         server_port: None,
         tls: false,
@@ -39,6 +55,7 @@ fn outcome(settings: &Settings, line: &str, headers: &[(&str, &str)]) -> String 
         (GateDecision::OwnRoute, _) => "own".into(),
         (GateDecision::Answer(response), _) => response.status().as_str().into(),
         (GateDecision::Refuse(problem), _) => problem.status.to_string(),
+        (GateDecision::Challenge(file), _) => format!("file {}", file.display()),
         (GateDecision::Close, _) => "closed".into(),
     }
 }
@@ -140,7 +157,7 @@ fn another_spelling_gets_round_no_rule() {
     assert_eq!(outcome(&settings, "GET /", &[("host", "A.test.:80")]), "403");
 
     let (parts, ()) = Request::get("/").header("x_user", "root").body(()).unwrap().into_parts();
-    let edits = Pass::default().request_edits(&settings, &variables(&parts));
+    let edits = Pass::default().request_edits(&settings.site, &variables(&parts));
     let [twin, name] = ["x_user", "x-user"].map(http::HeaderName::from_static);
     let value = http::HeaderValue::from_bytes("José".as_bytes()).unwrap();
     assert_eq!(edits, [HeaderEdit::Remove(twin), HeaderEdit::Set(name, value)]);

@@ -1,24 +1,67 @@
 //! A request's way through the rules, in the order of nginx's phases: the server's rules, the
-//! search for a location, that location's rules, and then the client's address.
+//! search for a location, that location's rules, and then its checks.
 
 use std::collections::BTreeMap;
 use std::ops::ControlFlow::{self, Break, Continue};
+use std::path::Path;
 use std::sync::Arc;
 
 use http::{HeaderName, Method};
 
-use super::evaluation::Evaluation;
+use super::evaluation::{Evaluation, Values};
+use super::hurdles::Hurdles;
+use super::pass::Pass;
 use crate::api::{encode_path, normalise_path};
 use crate::config::{
-    Action, AddressRules, FixedReply, Location, ReplyHeaders, Rule, Settings, Template, Then,
+    Action, FixedReply, InForce, Location, PoolName, ReplyHeaders, Rule, Site, Template, Then,
 };
 
 /// nginx's `NGX_HTTP_MAX_URI_CHANGES`.
 const MOST_PATH_CHANGES: usize = 10;
 
+/// Where a walk begins.
+#[derive(Clone, Copy)]
+pub(crate) struct Entry<'a> {
+    /// From outside it is normalised. Otherwise it may have a query, or be a location's `@name`.
+    pub(crate) path: &'a str,
+    pub(crate) way: Way,
+    /// The walk that has led here, whose variables stay.
+    pub(crate) earlier: Option<&'a Pass>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Way {
+    /// `is_own_route` is said of the client's path alone, so no rewrite leads to one.
+    FromOutside { is_own_route: bool },
+    /// The request itself goes on at an error page's location.
+    Onwards,
+    /// An error page is fetched in its place.
+    ToPage,
+    /// An outside check is asked about it, which meets no checks itself.
+    ToAsk,
+}
+
+impl<'a> Entry<'a> {
+    pub(super) fn client_path(self) -> Option<&'a str> {
+        self.earlier.is_none().then_some(self.path)
+    }
+
+    pub(super) fn values(self) -> Values {
+        let Some(earlier) = self.earlier else { return Values::at(self.path) };
+        let mut values = earlier.values.clone();
+        if !self.path.starts_with('@') {
+            let (path, query) = self.path.split_once('?').unwrap_or((self.path, ""));
+            (values.path, values.query) = (checked(path).unwrap_or_default(), Some(query.into()));
+        }
+        values
+    }
+}
+
 pub(super) enum End<'a> {
     /// At this path, if a location's `to` makes it another than the evaluation's.
     Backend(Option<String>),
+    /// In this folder.
+    Challenge(&'a Path),
     Reply(&'a FixedReply),
     /// A reply that every path without a location of its own gets.
     CatchAllReply(&'a FixedReply),
@@ -32,7 +75,9 @@ pub(super) enum End<'a> {
 
 /// The settings in force where the walk ended.
 pub(super) struct Scope<'a> {
-    address_rules: &'a AddressRules,
+    pub(super) checks: InForce<'a>,
+    pub(super) hurdles: Option<Box<Hurdles>>,
+    pub(super) pool: Option<&'a PoolName>,
     pub(super) set_headers: Option<&'a Arc<BTreeMap<String, Template>>>,
     pub(super) reply_headers: &'a ReplyHeaders,
     pub(super) hide_headers: &'a [HeaderName],
@@ -40,14 +85,15 @@ pub(super) struct Scope<'a> {
 }
 
 impl<'a> Scope<'a> {
-    fn of(settings: &'a Settings, chain: &[&'a Location]) -> Self {
+    fn of(site: &'a Site, chain: &[&'a Location]) -> Self {
         let inner_first = || chain.iter().rev();
-        let address_rules = inner_first().find_map(|it| it.address_rules.as_ref());
         let reply_headers = inner_first().find_map(|it| it.reply_headers.as_ref());
         Self {
-            address_rules: address_rules.unwrap_or(&settings.address_rules),
+            checks: site.checks_at(chain),
+            hurdles: None,
+            pool: site.pool_at(chain),
             set_headers: inner_first().find_map(|it| it.set_headers.as_ref()),
-            reply_headers: reply_headers.unwrap_or(&settings.reply_headers),
+            reply_headers: reply_headers.unwrap_or(&site.reply_headers),
             hide_headers: inner_first().find_map(|it| it.hide_headers.as_deref()).unwrap_or(&[]),
             check_origin: inner_first().find_map(|it| it.check_origin).unwrap_or(true),
         }
@@ -55,18 +101,21 @@ impl<'a> Scope<'a> {
 }
 
 pub(super) fn walk<'a>(
-    settings: &'a Settings,
+    site: &'a Site,
+    entry: Entry<'_>,
     evaluation: &mut Evaluation<'_>,
 ) -> (End<'a>, Scope<'a>) {
     let mut walk = Walk {
-        settings,
+        site,
         evaluation,
-        scope: Scope::of(settings, &[]),
+        scope: Scope::of(site, &[]),
+        is_inside: !matches!(entry.way, Way::FromOutside { .. }),
+        meets_checks: entry.way != Way::ToAsk,
         conditional_headers: None,
         path_changed: false,
         path_is_final: false,
     };
-    let end = walk.finish();
+    let end = walk.finish(Some(entry.path).filter(|it| it.starts_with('@')));
     let mut scope = walk.scope;
     scope.reply_headers = walk.conditional_headers.unwrap_or(scope.reply_headers);
     let is_unsure = evaluation.met_placeholder && matches!(end, End::Backend(_));
@@ -74,7 +123,10 @@ pub(super) fn walk<'a>(
 }
 
 struct Walk<'a, 'w, 'e> {
-    settings: &'a Settings,
+    site: &'a Site,
+    /// It may enter an `internal` location.
+    is_inside: bool,
+    meets_checks: bool,
     evaluation: &'w mut Evaluation<'e>,
     scope: Scope<'a>,
     /// Of the last rule whose condition held.
@@ -86,27 +138,33 @@ struct Walk<'a, 'w, 'e> {
 }
 
 impl<'a> Walk<'a, '_, '_> {
-    fn finish(&mut self) -> End<'a> {
-        if let Break(Some(end)) = self.run(&self.settings.rules) {
+    fn finish(&mut self, mut name: Option<&str>) -> End<'a> {
+        if name.is_none()
+            && let Break(Some(end)) = self.run(&self.site.rules)
+        {
             return end;
         }
-        let ends = (0..=MOST_PATH_CHANGES).find_map(|_| self.enter_location());
+        let ends = (0..=MOST_PATH_CHANGES).find_map(|_| self.enter_location(name.take()));
         ends.unwrap_or(End::Broken)
     }
 
     /// `None` when the path was rewritten, and needs a location anew.
-    fn enter_location(&mut self) -> Option<End<'a>> {
-        let found = self.settings.locations.find(&self.evaluation.values.path);
-        self.scope = Scope::of(self.settings, &found.chain);
+    fn enter_location(&mut self, name: Option<&str>) -> Option<End<'a>> {
+        let locations = &self.site.locations;
+        let found = name
+            .map_or_else(|| locations.find(&self.evaluation.values.path), |it| locations.named(it));
+        self.scope = Scope::of(self.site, &found.chain);
         self.path_changed = false;
-        let client = self.evaluation.request.client.map(|client| client.ip());
         let Some(&location) = found.chain.last() else {
-            return Some(match self.scope.address_rules.admit(client) {
+            return Some(match self.has_chance() {
                 false => End::Forbidden,
-                true if self.settings.locations.is_empty() => End::Backend(None),
+                true if locations.is_empty() && name.is_none() => End::Backend(None),
                 true => End::NotFound,
             });
         };
+        if !self.is_inside && found.chain.iter().any(|it| it.internal) {
+            return Some(End::NotFound);
+        }
         if found.lacks_slash {
             return Some(End::Redirect);
         }
@@ -114,10 +172,11 @@ impl<'a> Walk<'a, '_, '_> {
         for expression in found.chain.iter().filter_map(|location| location.expression()) {
             self.evaluation.path_matches(expression);
         }
-        if !lists_method(location, self.evaluation.request.method) {
-            match &location.other_methods {
-                Some(rules) if rules.admit(client) => self.scope.address_rules = rules,
-                _ => return Some(End::Forbidden),
+        if self.meets_checks && !lists_method(location, self.evaluation.request.method) {
+            let Some(checks) = &location.other_methods else { return Some(End::Forbidden) };
+            self.scope.checks = self.scope.checks.with(checks);
+            if !self.has_chance() {
+                return Some(End::Forbidden);
             }
         }
         match self.run(&location.rules) {
@@ -126,10 +185,22 @@ impl<'a> Walk<'a, '_, '_> {
             }
             Break(Some(end)) => Some(end),
             _ if self.path_changed => None,
-            _ if !self.scope.address_rules.admit(client) => Some(End::Forbidden),
-            _ if !location.serve => Some(End::NotFound),
+            _ if !self.has_chance() => Some(End::Forbidden),
+            _ if !location.serve => {
+                Some(location.challenges.as_deref().map_or(End::NotFound, End::Challenge))
+            }
             _ => Some(self.replace_match(location)),
         }
+    }
+
+    /// Judges the address, and notes the checks that are left.
+    fn has_chance(&mut self) -> bool {
+        if !self.meets_checks {
+            return true;
+        }
+        let (hurdles, has_chance) = Hurdles::of(self.scope.checks, self.evaluation);
+        self.scope.hurdles = hurdles.map(Box::new);
+        has_chance
     }
 
     fn replace_match(&self, location: &Location) -> End<'a> {
@@ -157,7 +228,7 @@ impl<'a> Walk<'a, '_, '_> {
                 Action::Rewrite(pattern, _) if !self.evaluation.path_matches(pattern) => continue,
                 Action::Rewrite(_, to) => {
                     let path = self.evaluation.render(to);
-                    self.path_changed = true;
+                    (self.path_changed, self.is_inside) = (true, true);
                     match checked(&path) {
                         Ok(path) => self.evaluation.values.path = path,
                         Err(end) => return Break(Some(end)),

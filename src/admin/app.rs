@@ -40,7 +40,8 @@ impl App {
             body =
                 timeout(settings.client_timeout, read_body(session)).await.map_err(|_| late)??;
         }
-        let mut response = super::route(&self.gateway, self.port, &request, &path, body).await?;
+        let mut response =
+            super::route(&self.gateway, self.port, &request, &path, None, body).await?;
         if let WebOrigin::Listed(origin) = access::web_origin(&request, &settings) {
             response.headers_mut().insert(ACCESS_CONTROL_ALLOW_ORIGIN, origin.clone());
         }

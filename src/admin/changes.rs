@@ -16,7 +16,9 @@ pub(super) async fn add_backend(gateway: &Gateway, body: &[u8]) -> Result<Value,
             "unknown field {field:?}; keys and limits belong in the config file"
         )));
     }
-    let spec = backend.spec().map_err(|error| Rejection::bad(error.to_string()))?;
+    let settings = gateway.settings();
+    super::pool_named(&settings, backend.pool.as_deref())?;
+    let spec = backend.spec(&settings).map_err(|error| Rejection::bad(error.to_string()))?;
     check_not_handed_over(gateway)?;
     gateway.fleet.add(spec).await.map_err(|error| Rejection::bad(error.to_string()))?;
     // The probe takes a while, and an upgrade may have begun without this backend.

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use super::{Query, Rejection};
 use crate::api::{Problem, Route};
+use crate::config::Settings;
 use crate::gateway::{Gateway, off_thread_if_large};
 use crate::intake::{Admitted, Arrival, Asker, Passage, Reader, take_in};
 use crate::model::{ByteCount, Prompt, Tokens};
@@ -25,7 +26,7 @@ pub(super) async fn of_body(
         return Err(Rejection::bad(format!("{path} is not an inference route")));
     };
     let (settings, passage) =
-        (gateway.settings(), Passage { only: None, path: path.to_string(), route });
+        (pool_of(gateway, query)?, Passage { only: None, path: path.to_string(), route });
     let refused = |problem: Problem| {
         let status = StatusCode::from_u16(problem.status).unwrap_or(StatusCode::BAD_REQUEST);
         Rejection::new(status, problem.message)
@@ -66,8 +67,16 @@ pub(super) fn of_size(gateway: &Gateway, query: &Query<'_>) -> Result<Value, Rej
         stream: true,
         ..Request::default()
     };
-    let pool = gateway.resolve(query.text("model").as_deref()).map_err(unresolved)?;
-    Ok(explain(gateway, &Inquiry::new(Arc::new(request), pool, gateway.settings())))
+    let settings = pool_of(gateway, query)?;
+    let pool =
+        gateway.router.resolve(query.text("model").as_deref(), &settings).map_err(unresolved)?;
+    Ok(explain(gateway, &Inquiry::new(Arc::new(request), pool, settings)))
+}
+
+/// The pool that the query names, or else the first that lists its model.
+fn pool_of(gateway: &Gateway, query: &Query<'_>) -> Result<Arc<Settings>, Rejection> {
+    let by_model = || Some(gateway.listed_model(&query.text("model")?)?.upstream.name.to_string());
+    super::pool_named(&gateway.settings(), query.text("pool").or_else(by_model).as_deref()).cloned()
 }
 
 fn explain(gateway: &Gateway, inquiry: &Inquiry) -> Value {

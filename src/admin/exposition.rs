@@ -1,7 +1,9 @@
 //! `/metrics`: the telemetry's counters, and gauges that are read from the router on the spot.
 
+use prometheus::proto::MetricFamily;
 use prometheus::{GaugeVec, Opts, Registry, TextEncoder};
 
+use super::pools::PoolStatus;
 use crate::config::Priority;
 use crate::gateway::Gateway;
 use crate::routing::{BackendView, HoldReason};
@@ -10,6 +12,14 @@ pub(super) fn render(gateway: &Gateway) -> prometheus::Result<String> {
     gateway.drop_stale_series();
     let mut families = gateway.telemetry.gather();
     families.extend(gauges(gateway)?.gather());
+    // A lone pool has no name there.
+    for metric in families.iter_mut().flat_map(MetricFamily::mut_metric) {
+        let labels = metric
+            .take_label()
+            .into_iter()
+            .filter(|it| it.name() != "pool" || !it.value().is_empty());
+        metric.set_label(labels.collect());
+    }
     TextEncoder::new().encode_to_string(&families)
 }
 
@@ -38,10 +48,14 @@ fn gauges(gateway: &Gateway) -> prometheus::Result<Registry> {
     let waiting = router.queue_depth_of(Priority::Batch) as f64;
     set(&gauge("dio_batch_queue_depth", "The part of the queue that is batch work.", &[])?, &[], waiting);
 
-    let needed = gauge("dio_engines_needed", "Engines that the model's present demand needs.", &["model"])?;
-    router.engines_needed(gateway.now()).iter().for_each(|(model, count)| set(&needed, &[model], *count));
-    let serving = gauge("dio_model_backends", "Backends that may get the model's requests.", &["model"])?;
-    router.backends_by_model(gateway.now()).iter().for_each(|(model, count)| set(&serving, &[model], *count as f64));
+    let settings = gateway.settings();
+    let label = |pool| settings.of_pool(pool).upstream.label().unwrap_or_default();
+    let needed = gauge("dio_engines_needed", "Engines that the model's present demand needs.", &["model", "pool"])?;
+    router.engines_needed(gateway.now()).iter().for_each(|(model, count)| set(&needed, &[&model.name, label(model.upstream.id)], *count));
+    let serving = gauge("dio_model_backends", "Backends that may get the model's requests.", &["model", "pool"])?;
+    router.backends_by_model(gateway.now()).iter().for_each(|(model, count)| set(&serving, &[&model.name, label(model.upstream.id)], *count as f64));
+    let in_pool = gauge("dio_pool_backends", "Backends that may get the pool's requests.", &["pool", "kind"])?;
+    PoolStatus::all(gateway).iter().for_each(|pool| set(&in_pool, &[&pool.name, &pool.kind], pool.serving as f64));
     let shared = gauge("dio_cluster_shared", "1 while the store answers, and 0 while the gateway is alone.", &[])?;
     let gateways = gauge("dio_cluster_gateways", "Gateways that act as one, with this one.", &[])?;
     let cluster = gateway.store.status().unwrap_or_default();

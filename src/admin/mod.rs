@@ -8,6 +8,7 @@ mod devices;
 mod dry_run;
 mod exposition;
 mod history;
+mod pools;
 mod reports;
 mod routes;
 mod status;
@@ -24,25 +25,28 @@ use serde_json::{Value, json};
 use crate::access::{self, WebOrigin};
 use crate::clients::Day;
 pub(crate) use crate::config::Port;
-use crate::config::Settings;
+use crate::config::{Settings, UpstreamId};
 use crate::gateway::{Gateway, UsageError};
 pub(crate) use app::App;
 pub(crate) use history::{explain, in_trouble};
+pub(crate) use pools::PoolStatus;
 use reports::Reports;
 pub(crate) use routes::owns;
 use routes::{AdminRoute, Endpoint};
 pub(crate) use status::{BackendStatus, Status};
 
-/// Checks who asks, and answers. `path` is the normalised one.
+/// Checks who asks, and answers. `path` is the normalised one. Health is that of `pool`, if the
+/// path leads to one.
 pub(crate) async fn answer(
     gateway: &Arc<Gateway>,
     port: Port,
     request: &Parts,
     path: &str,
+    pool: Option<&Settings>,
     body: Bytes,
 ) -> Response<Bytes> {
     let answered = match authorize(&gateway.settings(), port, request, path) {
-        Ok(()) => route(gateway, port, request, path, body).await,
+        Ok(()) => route(gateway, port, request, path, pool, body).await,
         Err(rejection) => Err(rejection),
     };
     answered.unwrap_or_else(Rejection::into_response)
@@ -99,6 +103,7 @@ async fn route(
     port: Port,
     request: &Parts,
     path: &str,
+    pool: Option<&Settings>,
     body: Bytes,
 ) -> Result<Response<Bytes>, Rejection> {
     let Some(AdminRoute { endpoint, methods: allowed, argument }) = routes::find(path) else {
@@ -114,7 +119,7 @@ async fn route(
         (Query(request.uri.query().unwrap_or_default()), || Reports::of(gateway));
     let report = match endpoint {
         Endpoint::Health => {
-            let reports = reports();
+            let reports = reports().for_health(pool);
             return Ok(verdict(reports.can_serve(), &reports.health()));
         }
         Endpoint::Ready => {
@@ -169,6 +174,18 @@ async fn route(
         Endpoint::RemoveBackend => changes::remove_backend(gateway, argument).await?,
     };
     Ok(verdict(true, &report))
+}
+
+/// Without a name, the only pool or the default one.
+fn pool_named<'a>(
+    settings: &'a Arc<Settings>,
+    name: Option<&str>,
+) -> Result<&'a Arc<Settings>, Rejection> {
+    let pool = name.map_or(settings.usual_pool(), |name| settings.pool(UpstreamId::of(name)));
+    pool.ok_or_else(|| {
+        let names = Vec::from_iter(settings.pools().iter().map(|pool| &*pool.upstream.name));
+        Rejection::bad(format!("name a `pool`: {}", names.join(", ")))
+    })
 }
 
 /// `metrics_listen` is open to the network, so it names no client to a scraper without the key.

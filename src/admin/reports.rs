@@ -9,9 +9,10 @@ use serde_json::{Map, Value, json};
 
 use crate::cluster::Overlap;
 use crate::config::Settings;
+use crate::engines::Nature;
 use crate::gateway::Gateway;
 use crate::model::Instant;
-use crate::routing::{AdmissionView, BackendView, DecisionRecord, PredictionRecord, Router};
+use crate::routing::{AdmissionView, BackendView, DecisionRecord, Pool, PredictionRecord, Router};
 
 /// Whatever the limit that is asked for.
 const MOST_SAMPLES: usize = 200;
@@ -21,6 +22,7 @@ pub(super) struct Reports<'a> {
     settings: Arc<Settings>,
     overlap: Overlap,
     views: Vec<BackendView>,
+    models: Vec<Arc<Pool>>,
     now: Instant,
     /// The Unix time at which the router's clock began, in milliseconds.
     epoch: f64,
@@ -34,23 +36,35 @@ impl<'a> Reports<'a> {
             settings: gateway.settings(),
             overlap: gateway.overlap(),
             views: gateway.backend_views(),
+            models: router.models(),
             now: gateway.now(),
             epoch,
         }
     }
 
+    /// Leaves one pool, or else the engines of all. A chat page that is up serves no model.
+    pub(super) fn for_health(mut self, pool: Option<&Settings>) -> Self {
+        if let Some(pool) = pool {
+            let own = self.router.backends_of(pool);
+            self.views.retain(|view| own.iter().any(|it| it.id == view.id));
+            self.models = self.router.models_of(pool);
+        } else if self.views.iter().any(|view| view.nature != Nature::Plain) {
+            self.views.retain(|view| view.nature != Nature::Plain);
+        }
+        self
+    }
+
     pub(super) fn can_serve(&self) -> bool {
-        let models = self.router.models();
-        let all_fail = !models.is_empty() && self.failing_models().len() == models.len();
+        let all_fail = !self.models.is_empty() && self.failing_models().len() == self.models.len();
         self.views.iter().any(|view| view.can_serve) && !all_fail
     }
 
     /// The models whose backends serve nobody, each with its last failure.
-    fn failing_models(&self) -> BTreeMap<Arc<str>, String> {
-        let used = self.router.models().into_iter().filter(|pool| pool.is_used());
+    fn failing_models(&self) -> BTreeMap<String, String> {
+        let used = self.models.iter().filter(|pool| pool.is_used());
         used.filter_map(|pool| {
             let cause = pool.unserved().failure(self.now)?.cause.clone();
-            Some((pool.name.clone(), cause))
+            Some((pool.full_name(), cause))
         })
         .collect()
     }

@@ -1,13 +1,16 @@
 //! The gateway at a glance: what `dio status` prints and the dashboard plots.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 
 use super::clients::ClientsStatus;
 use super::devices::SwitchingStatus;
+use super::pools::PoolStatus;
 use crate::cluster::Overlap;
-use crate::config::Settings;
+use crate::config::{Alias, Settings};
+use crate::engines::Nature;
 use crate::fleet::GpuReading;
 use crate::gateway::{ClusterStatus, Gateway, StorageStatus};
 use crate::journal::words;
@@ -41,6 +44,8 @@ pub(crate) struct Status {
     /// A sentence for each alias whose model no backend serves.
     pub(crate) alias_problems: Vec<String>,
     pub(crate) totals: Totals,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) pools: Vec<PoolStatus>,
     pub(crate) backends: Vec<BackendStatus>,
     /// The newest first.
     decisions: Vec<LastDecision>,
@@ -177,11 +182,10 @@ impl Status {
             switching: SwitchingStatus::of(gateway),
             clients: ClientsStatus::default(),
             storage: gateway.storage_status(),
-            alias_problems: (router.aliases_to_nothing(&settings).into_iter())
-                .map(|alias| settings.model_aliases.complaint(alias))
-                .collect(),
+            alias_problems: alias_problems(gateway, &settings),
             cluster,
             totals: Totals { sent, ..gateway.telemetry.totals() },
+            pools: PoolStatus::all(gateway),
             backends,
             decisions: decisions
                 .iter()
@@ -191,6 +195,28 @@ impl Status {
                 .collect(),
         }
     }
+}
+
+/// An alias at the top of the file is every pool's, and need only have a use in one.
+fn alias_problems(gateway: &Gateway, settings: &Arc<Settings>) -> Vec<String> {
+    let router = &gateway.router;
+    let of_engines = settings.pools().iter().filter(|pool| router.nature_of(pool) != Nature::Plain);
+    let each = Vec::from_iter(of_engines.map(|pool| (pool, router.aliases_to_nothing(pool))));
+    let has_use = |alias: &Arc<Alias>| {
+        let is_used_in = |(pool, idle): &(&Arc<Settings>, Vec<_>)| {
+            pool.model_aliases.iter().any(|it| it == alias) && !idle.contains(&alias)
+        };
+        each.iter().any(is_used_in)
+    };
+    let mut problems = Vec::new();
+    for (pool, idle) in &each {
+        let new = idle
+            .iter()
+            .filter(|alias| !has_use(alias))
+            .map(|alias| pool.model_aliases.complaint(alias));
+        problems.extend(Vec::from_iter(new.filter(|it| !problems.contains(it))));
+    }
+    problems
 }
 
 fn sheds(settings: &Settings, budget: Option<Millis>, budgets_hold: bool) -> String {
@@ -215,7 +241,7 @@ impl BackendStatus {
         Self {
             id: view.id.to_string(),
             url: spec.address.to_string(),
-            engine: view.engine.name().into(),
+            engine: if view.nature == Nature::Plain { "plain" } else { view.engine.name() }.into(),
             state: view.state().into(),
             reason: Some(view.reason.clone()).filter(|reason| !reason.is_empty()),
             slow: None,

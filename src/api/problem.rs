@@ -9,6 +9,7 @@ use crate::model::Millis;
 
 /// The OpenAI SDK does not retry after more than 120 s, and Anthropic's sleeps for all of it.
 const LONGEST_RETRY_AFTER_S: f64 = 60.0;
+const LIMITED: &str = "rate_limit_exceeded";
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("{message}")]
@@ -39,7 +40,11 @@ impl Problem {
 
     /// One of the client's own limits refuses it.
     pub(crate) fn limited(message: String, retry_after: Millis) -> Self {
-        Self { status: 429, code: "rate_limit_exceeded", ..Self::unavailable(message, retry_after) }
+        Self { status: 429, code: LIMITED, ..Self::unavailable(message, retry_after) }
+    }
+
+    pub(crate) fn is_limit(&self) -> bool {
+        self.code == LIMITED
     }
 
     /// For the access log. A 4xx message can quote the request, so it gives only the code.

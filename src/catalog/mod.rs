@@ -70,13 +70,13 @@ pub(crate) async fn answer(
     let passes = credentials_pass(&request.headers, asker.settings);
     let caller = Caller { gateway, credentials: if passes { &request.headers } else { &none } };
     let answered = match route(&request.method, path) {
-        Some(Route::Greeting) => return greeting(gateway),
+        Some(Route::Greeting) => return greeting(asker),
         Some(Route::Models) => Ok(openai::list(asker, caller).await),
         Some(Route::Model(name)) => openai::one(asker, caller, name).await,
         Some(Route::Tags) => Ok(ollama::tags(asker, gateway).await),
         Some(Route::Show) => ollama::show(asker, caller, &body).await,
         Some(Route::Running) => Ok(ollama::running(asker, caller).await),
-        Some(Route::Version) => Ok(ollama::version(gateway)),
+        Some(Route::Version) => Ok(ollama::version(asker)),
         None => Err(Problem::new(404, "not_found", "no such route")),
     };
     let envelope = Envelope::of_path(path);
@@ -139,7 +139,7 @@ impl Model {
 
     /// The models that the client sees.
     fn listed(asker: Asker<'_>) -> Vec<Self> {
-        let pools = asker.router.models().into_iter();
+        let pools = asker.router.models_of(asker.settings).into_iter();
         pools
             .filter(|pool| asker.sees(&pool.name, pool))
             .filter_map(|pool| Self::of(&pool))
@@ -148,7 +148,7 @@ impl Model {
 
     /// The same, and again under each of their aliases that is no pattern.
     async fn all(asker: Asker<'_>, gateway: &Gateway) -> Vec<Self> {
-        if gateway.router.models().iter().all(|pool| pool.is_empty()) {
+        if asker.router.models_of(asker.settings).iter().all(|pool| pool.is_empty()) {
             gateway.fleet.refresh_models().await;
         }
         let mut models = Self::listed(asker);
@@ -175,10 +175,10 @@ impl Model {
 }
 
 async fn resolve(asker: Asker<'_>, gateway: &Gateway, name: &str) -> Result<Arc<Pool>, Problem> {
-    if gateway.resolve(Some(name)).is_err() {
+    if asker.router.resolve(Some(name), asker.settings).is_err() {
         gateway.fleet.refresh_models().await;
     }
-    let pool = gateway.resolve(Some(name)).map_err(|error| match error {
+    let pool = asker.router.resolve(Some(name), asker.settings).map_err(|error| match error {
         ModelError::Undiscovered => {
             Problem::unavailable("a backend has not listed its models yet", Millis::ZERO)
         }
@@ -203,8 +203,8 @@ fn is_ollama(backend: &Backend) -> bool {
 }
 
 /// Some Ollama clients check the very words.
-fn greeting(gateway: &Gateway) -> Response<Bytes> {
-    let any_ollama = gateway.router.backends().iter().any(|backend| is_ollama(backend));
+fn greeting(asker: Asker<'_>) -> Response<Bytes> {
+    let any_ollama = asker.backends().iter().any(|backend| is_ollama(backend));
     let text = if any_ollama { OLLAMA_GREETING } else { "dio is running" };
     response("text/plain; charset=utf-8", text.into())
 }

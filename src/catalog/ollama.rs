@@ -25,8 +25,8 @@ pub(super) async fn tags(asker: Asker<'_>, gateway: &Gateway) -> Value {
 }
 
 pub(super) async fn running(asker: Asker<'_>, caller: Caller<'_>) -> Value {
-    let (router, now) = (&caller.gateway.router, caller.gateway.now());
-    let backends = router.backends();
+    let now = caller.gateway.now();
+    let backends = asker.backends();
     let hosts = backends.iter().filter(|b| is_ollama(b) && b.condition(now).can_serve());
     let mut entries =
         join_all(hosts.map(|host| caller.list(host, "/api/ps", "models"))).await.concat();
@@ -90,11 +90,11 @@ pub(super) async fn show(
 }
 
 /// The oldest Ollama's, since clients choose features by it.
-pub(super) fn version(gateway: &Gateway) -> Value {
+pub(super) fn version(asker: Asker<'_>) -> Value {
     let numbers = |version: &String| -> Vec<u64> {
         version.split(['.', '-']).map_while(|part| part.parse().ok()).collect()
     };
-    let backends = gateway.router.backends();
+    let backends = asker.backends();
     let hosts = backends.iter().filter(|backend| is_ollama(backend));
     let oldest = hosts.filter_map(|host| host.facts()?.version.clone()).min_by_key(numbers);
     json!({"version": oldest.as_deref().unwrap_or(TRANSLATED_VERSION)})

@@ -16,7 +16,7 @@ const LAST_RFC_3339_SECOND: u64 = 253_402_300_799;
 pub(super) async fn list(asker: Asker<'_>, caller: Caller<'_>) -> Value {
     let (models, mut index) = (Model::all(asker, caller.gateway).await, FactsIndex::default());
     let mut entries: Vec<_> = models.iter().map(|model| entry(model, &mut index)).collect();
-    let unlisted = behind_the_clients_key(caller).await.into_iter();
+    let unlisted = behind_the_clients_key(asker, caller).await.into_iter();
     let is_allowed = |id: &str| asker.may_use(Some(id), None) && asker.may_name(id);
     entries.extend(unlisted.filter(|entry| entry["id"].as_str().is_some_and(is_allowed)));
     let mut seen = HashSet::new();
@@ -37,7 +37,7 @@ pub(super) async fn one(
     match Model::of(&pool) {
         Some(model) => Ok(entry(&model, &mut FactsIndex::default())),
         None => {
-            let mut entries = behind_the_clients_key(caller).await.into_iter();
+            let mut entries = behind_the_clients_key(asker, caller).await.into_iter();
             let id = asker.router.unaliased(Some(name), asker.settings).unwrap_or(name);
             entries.find(|entry| entry["id"] == id).ok_or_else(|| not_found(name))
         }
@@ -45,8 +45,8 @@ pub(super) async fn one(
 }
 
 /// The models of backends that would not list them for the gateway.
-async fn behind_the_clients_key(caller: Caller<'_>) -> Vec<Value> {
-    let (backends, now) = (caller.gateway.router.backends(), caller.gateway.now());
+async fn behind_the_clients_key(asker: Asker<'_>, caller: Caller<'_>) -> Vec<Value> {
+    let (backends, now) = (asker.backends(), caller.gateway.now());
     let silent = backends.iter().filter(|backend| {
         backend.can_serve(now)
             && backend.member().spec.models.is_empty()

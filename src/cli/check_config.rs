@@ -17,6 +17,16 @@ pub(crate) struct Args {
 
 pub(crate) fn run(Args { file, mut sources }: Args) -> Result<(), Box<dyn Error>> {
     sources.config = sources.config.or(file);
-    let count = super::config::load(&sources)?.backends.len();
-    Ok(writeln!(io::stdout(), "Config OK: {count} backend{}", if count == 1 { "" } else { "s" })?)
+    let settings = super::config::load(&sources)?;
+    let mut text = format!("Config OK: {}", counted(settings.backends.len(), "backend"));
+    for (count, what) in
+        [(settings.upstreams.listed().len(), "pool"), (settings.sites.all().len(), "site")]
+    {
+        text.extend((count > 1).then(|| format!(", {}", counted(count, what))));
+    }
+    Ok(writeln!(io::stdout(), "{text}")?)
+}
+
+fn counted(count: usize, what: &str) -> String {
+    format!("{count} {what}{}", if count == 1 { "" } else { "s" })
 }

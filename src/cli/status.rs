@@ -3,7 +3,7 @@
 use std::io::{Write, stdout};
 use std::time::Duration;
 
-use crate::admin::{BackendStatus, Status};
+use crate::admin::{BackendStatus, PoolStatus, Status};
 use crate::config::MemorySize;
 use crate::gateway::ClusterStatus;
 use crate::journal::words;
@@ -24,7 +24,7 @@ const COLUMNS: [&str; 12] = [
     "MODELS",
     "ADDRESS",
 ];
-const MODELS_SHOWN: usize = 2;
+const NAMES_SHOWN: usize = 2;
 const RESTING_SHOWN: usize = 4;
 const CHANGES_SHOWN: usize = 8;
 
@@ -55,8 +55,10 @@ fn describe(status: &Status) -> String {
             totals.requests, totals.failed, totals.shed
         ),
     ];
-    let problems = status.storage.problems.iter().chain(&status.alias_problems);
-    lines.extend(problems.map(|it| format!("WARNING: {}", printable(it, 600))));
+    let problems = status.storage.problems.iter().chain(&status.alias_problems).cloned();
+    let problems = problems.chain(status.pools.iter().filter_map(PoolStatus::problem));
+    lines.extend(problems.map(|it| format!("WARNING: {}", printable(&it, 600))));
+    lines.extend(describe_pools(&status.pools));
     lines.push(String::new());
     let rows = [COLUMNS.map(String::from)].into_iter().chain(backends.iter().map(row));
     lines.extend(table(&Vec::from_iter(rows.map(Vec::from)), COLUMNS.len()));
@@ -74,6 +76,38 @@ fn describe(status: &Status) -> String {
     lines.extend(describe_holding(status));
     lines.extend(status.cluster.iter().flat_map(describe_cluster));
     lines.join("\n")
+}
+
+fn describe_pools(pools: &[PoolStatus]) -> Vec<String> {
+    if pools.is_empty() {
+        return Vec::new();
+    }
+    let head =
+        ["POOL", "KIND", "SERVING", "QUEUED", "MODELS", "BACKENDS"].map(String::from).to_vec();
+    let rows = pools.iter().map(|PoolStatus { name, kind, backends, serving, models, queued }| {
+        let serving = format!("{serving}/{}", backends.len());
+        vec![
+            printable(name, 48),
+            printable(kind, 12),
+            serving,
+            queued.to_string(),
+            some_of(models),
+            some_of(backends),
+        ]
+    });
+    [String::new()]
+        .into_iter()
+        .chain(table(&Vec::from_iter([head].into_iter().chain(rows)), usize::MAX))
+        .collect()
+}
+
+fn some_of(names: &[String]) -> String {
+    let mut shown: Vec<_> =
+        names.iter().take(NAMES_SHOWN).map(|name| printable(name, 48)).collect();
+    if let more @ 1.. = names.len().saturating_sub(NAMES_SHOWN) {
+        shown.push(format!("+{more}"));
+    }
+    if shown.is_empty() { "-".into() } else { shown.join(",") }
 }
 
 fn describe_cluster(cluster: &ClusterStatus) -> Vec<String> {
@@ -160,11 +194,6 @@ fn describe_holding(Status { holding, .. }: &Status) -> Vec<String> {
 
 fn row(backend: &BackendStatus) -> [String; COLUMNS.len()] {
     let per_second = |ms: Option<f64>| ms.map_or("-".into(), |ms| format!("{:.0}", 1e3 / ms));
-    let mut models: Vec<_> =
-        backend.models.iter().take(MODELS_SHOWN).map(|name| printable(name, 48)).collect();
-    if let more @ 1.. = backend.models.len().saturating_sub(MODELS_SHOWN) {
-        models.push(format!("+{more}"));
-    }
     [
         backend.id.clone(),
         backend.state.clone(),
@@ -177,7 +206,7 @@ fn row(backend: &BackendStatus) -> [String; COLUMNS.len()] {
         per_second(backend.decode_ms.map(|pace| pace.0)),
         backend.kv_usage.map_or("-".into(), |usage| format!("{:.0}%", usage * 100.0)),
         backend.residents.as_ref().map_or("-".into(), |residents| residents.count.to_string()),
-        if models.is_empty() { "-".into() } else { models.join(",") },
+        some_of(&backend.models),
         printable(&backend.url, 200),
     ]
 }

@@ -4,10 +4,10 @@ use std::fmt;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 
-use super::BadAddress;
 use super::node::Node;
 use super::reader::Reader;
 use super::value::{Value, parsed};
+use super::{BadAddress, Entrance};
 
 /// `sun_path` holds 108 bytes with the terminator.
 const LONGEST_SOCKET_PATH: usize = 107;
@@ -234,11 +234,22 @@ pub(crate) struct Listener {
     /// `host:port`, `[v6]:port` or `unix:PATH`.
     pub(crate) address: String,
     pub(crate) tls: bool,
+    /// Its site gets the hosts that no other on it names.
+    pub(crate) is_default: bool,
 }
 
 impl Listener {
+    /// What a connection to it would tell of where it came in.
+    pub(crate) fn entrance(&self) -> Entrance<'_> {
+        Entrance { address: self.address.parse().ok(), written: Some(self.address.as_str().into()) }
+    }
+
+    pub(super) fn is_on_every_interface(&self) -> bool {
+        host_and_port(&self.address).is_some_and(|(host, _)| matches!(host, "0.0.0.0" | "::"))
+    }
+
     pub(super) fn tcp(host: &str, port: u16, tls: bool) -> Self {
-        Self { address: format!("{}:{port}", bracketed(host)), tls }
+        Self { address: format!("{}:{port}", bracketed(host)), tls, is_default: false }
     }
 
     /// Whether only this host can connect.
@@ -284,16 +295,20 @@ impl Value for Listener {
 
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
         parsed(node, reader, |text| {
+            let marked = text.strip_suffix(" default");
+            let text = marked.unwrap_or(text).trim_end();
             let secured = text.strip_suffix(" tls").or(text.strip_suffix(" ssl"));
             let address = listen_address(secured.unwrap_or(text).trim_end())?;
             if secured.is_some() && address.starts_with("unix:") {
                 return Err(BadAddress::SocketWithTls);
             }
-            Ok(Self { address, tls: secured.is_some() })
+            Ok(Self { address, tls: secured.is_some(), is_default: marked.is_some() })
         })
     }
 
     fn show(&self) -> serde_json::Value {
-        format!("{}{}", self.address, if self.tls { " tls" } else { "" }).into()
+        let (tls, default) =
+            (if self.tls { " tls" } else { "" }, if self.is_default { " default" } else { "" });
+        format!("{}{tls}{default}", self.address).into()
     }
 }

@@ -7,14 +7,16 @@ use std::time::Duration;
 
 use serde_json::Value as Json;
 
+use super::field::{Field, field};
 use super::node::Node;
 use super::reader::Reader;
 use super::rules::{amount, each, host, if_set, scale, url_path, within};
-use super::settings::{Field, field};
 use super::template::Template;
 use super::types::not_a_choice;
 use super::value::{Fraction, Value, parsed};
-use super::{Address, ApiStyle, BadValue, Discover, MemorySize, OnDemand, Secret, Tier};
+use super::{
+    Address, ApiStyle, BadValue, Discover, MemorySize, OnDemand, Place, PoolKind, Secret, Tier,
+};
 use crate::engines::Engine;
 
 macro_rules! backend {
@@ -26,12 +28,16 @@ macro_rules! backend {
         pub(crate) struct BackendSpec {
             pub(crate) id: String,
             pub(crate) address: Address,
+            /// Its pools, where the settings name any.
+            pub(crate) places: Vec<Place>,
+            /// What those say that it is.
+            pub(crate) kind: PoolKind,
             $($(#[doc = $doc])* pub(crate) $name: $ty,)*
         }
 
         impl BackendSpec {
             pub(crate) fn new(id: impl Into<String>, address: Address) -> Self {
-                Self { id: id.into(), address, $($name: $default,)* }
+                Self { id: id.into(), address, places: Vec::new(), kind: PoolKind::Engines, $($name: $default,)* }
             }
         }
 

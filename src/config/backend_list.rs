@@ -13,13 +13,22 @@ use super::{Address, BackendSpec, blanks, migration, valid_backend_id};
 /// Fields that hold something back. Shutting a backend for a blank one would take it from everybody.
 const LIMITS: [&str; 2] = ["max_conns", "requests_per_minute"];
 
-/// Each backend, with where it was written.
-pub(super) fn read(node: &Node, reader: &mut Reader) -> Vec<(BackendSpec, Origin)> {
+/// Each backend, with where it was written. `pool` is `None` at the top of the file.
+pub(super) fn read(
+    node: &Node,
+    pool: Option<&str>,
+    reader: &mut Reader,
+) -> Vec<(BackendSpec, Origin)> {
     let written: Vec<(String, &Node)> = match &node.kind {
         Kind::Map(entries) if !entries.iter().any(|e| migration::backend_key(&e.key) == "url") => {
             entries.iter().map(|entry| (entry.key.clone(), &entry.value)).collect()
         }
-        _ => node.items().iter().enumerate().map(|(i, item)| (default_id(i, item), item)).collect(),
+        _ => node
+            .items()
+            .iter()
+            .enumerate()
+            .map(|(i, item)| (default_id(pool, i, item), item))
+            .collect(),
     };
     let mut backends: Vec<(BackendSpec, Origin)> = Vec::new();
     for (id, item) in written {
@@ -35,8 +44,15 @@ pub(super) fn read(node: &Node, reader: &mut Reader) -> Vec<(BackendSpec, Origin
     backends
 }
 
-fn default_id(index: usize, item: &Node) -> String {
-    if matches!(item.kind, Kind::Map(_)) { format!("backend-{index}") } else { format!("b{index}") }
+fn default_id(pool: Option<&str>, index: usize, item: &Node) -> String {
+    match (pool, &item.kind) {
+        (Some(pool), _) => {
+            let is_unfit = |c: char| !c.is_ascii_alphanumeric() && !"._:".contains(c);
+            format!("{:.100}-{index}", pool.replace(is_unfit, "-"))
+        }
+        (None, Kind::Map(_)) => format!("backend-{index}"),
+        (None, _) => format!("b{index}"),
+    }
 }
 
 /// The fields of `[ID=]URL[;KEY=VALUE]...`.

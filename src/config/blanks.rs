@@ -1,18 +1,16 @@
 //! Guards that were left without a value, as when every entry is commented out or a template had
 //! nothing to put there. Taken as unset they would let everyone in, so they are read as shut.
 
-use super::draft::Draft;
+use std::sync::Arc;
+
 use super::node::{Entry, Kind, Node};
 use super::reader::{Origin, Reader};
 use super::{AddressRules, Locations, Secret, Settings};
 
-/// Call it once every source is read, since any of them may give the value.
-pub(super) fn shut(Draft { settings, reader, blanks, .. }: &mut Draft) {
-    for entry in blanks {
-        if let Some(effect) = shut_one(entry, settings, reader) {
-            notice(&entry.key, &entry.origin, effect, reader);
-        }
-    }
+/// Returns whether the key guards anything.
+pub(super) fn shut(entry: &Entry, settings: &mut Settings, reader: &mut Reader) -> bool {
+    let effect = shut_one(entry, settings, reader);
+    effect.inspect(|effect| notice(&entry.key, &entry.origin, effect, reader)).is_some()
 }
 
 /// `clients` is not among them: the example file has it with every entry commented out.
@@ -28,16 +26,22 @@ fn shut_one(entry: &Entry, settings: &mut Settings, reader: &mut Reader) -> Opti
             settings.admin_key = Secret::for_blank(origin, reader);
             Some("the dashboard and the debug routes are shut")
         }
-        "security.address_rules" if settings.address_rules == AddressRules::default() => {
-            settings.address_rules = AddressRules::deny_all();
+        "security.address_rules" if settings.site.address_rules == AddressRules::default() => {
+            Arc::make_mut(&mut settings.site).address_rules = AddressRules::deny_all();
             Some("no address gets in")
         }
-        "server.locations" if settings.locations.is_empty() => {
-            settings.locations = Locations::serve_nothing();
+        "server.locations" if settings.site.locations.is_empty() => {
+            Arc::make_mut(&mut settings.site).locations = Locations::serve_nothing();
             Some("no path is served")
         }
+        "security.auth_basic" | "security.auth_request" | "security.verify_client" => {
+            reader.accept(origin, Err(format!("`{key}` is empty; give it a value, or write `off`")))
+        }
+        "sites" => reader.accept(origin, Err("`sites` is empty; list some, or delete the line")),
         // Nothing says what these would have refused.
-        "server.rules" if settings.rules.is_empty() => Some("no rule applies"),
+        "server.rules" if settings.site.rules.is_empty() => Some("no rule applies"),
+        "security.limit_req" if settings.site.limit_req.is_empty() => Some("there is no limit"),
+        "security.limit_conn" if settings.site.limit_conn.is_empty() => Some("there is no limit"),
         "server.prompt_chars_cap" if settings.prompt_chars_cap == 0 => Some("there is no limit"),
         _ => None,
     }

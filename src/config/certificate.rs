@@ -1,13 +1,14 @@
 //! Certificates, their keys and authorities, from PEM files.
 
-use std::io;
 use std::path::Path;
+use std::sync::Arc;
+use std::{fmt, io};
 
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
 
-use super::{Settings, text};
+use super::text;
 
 /// The parser's own errors are left out, since they can quote a line of the key.
 #[derive(Debug, thiserror::Error)]
@@ -38,8 +39,18 @@ pub(crate) fn read_pem(path: &Path) -> io::Result<String> {
         .map_err(|error| io::Error::other(format!("cannot read {}: {error}", path.display())))
 }
 
-/// Loading has checked the pair, so this fails only if a file has changed since.
-pub(crate) fn read_certificate(settings: &Settings) -> io::Result<Option<CertifiedKey>> {
-    let (Some(chain), Some(key)) = (&settings.tls_cert, &settings.tls_key) else { return Ok(None) };
-    parse_pair(&read_pem(chain)?, &read_pem(key)?).map(Some).map_err(io::Error::other)
+/// A site's chain and key. It is no part of what settings mean, which name the files.
+#[derive(Clone, Default)]
+pub(crate) struct Certificate(pub(crate) Option<Arc<CertifiedKey>>);
+
+impl PartialEq for Certificate {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl fmt::Debug for Certificate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Certificate")
+    }
 }

@@ -7,10 +7,10 @@ use std::time::Duration;
 use serde_json::Value as Json;
 
 use super::client_key::{ClientKey, KeyHash};
+use super::field::{Field, field};
 use super::node::{Entry, Node};
 use super::reader::{Origin, Reader, unknown_key};
 use super::rules::within;
-use super::settings::{Field, field};
 use super::value::{Shape, Value};
 use super::{Priority, blanks};
 
@@ -92,9 +92,10 @@ pub(crate) fn check_client_name(name: &str) -> Result<(), &'static str> {
 /// Finding one takes the same time however many there are.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Clients {
-    all: Vec<Arc<ClientSpec>>,
-    by_key: HashMap<KeyHash, usize>,
-    by_id: HashMap<ClientId, usize>,
+    /// Every pool's settings have a copy, hence the `Arc`s.
+    all: Arc<Vec<Arc<ClientSpec>>>,
+    by_key: Arc<HashMap<KeyHash, usize>>,
+    by_id: Arc<HashMap<ClientId, usize>>,
 }
 
 impl Clients {
@@ -121,16 +122,16 @@ impl Clients {
 
     fn add(&mut self, client: ClientSpec, origin: &Origin, reader: &mut Reader) {
         let (index, name) = (self.all.len(), &client.name);
-        if self.by_id.insert(client.id, index).is_some() {
+        if Arc::make_mut(&mut self.by_id).insert(client.id, index).is_some() {
             reader.error(origin, format!("there are two clients called `{name}`"));
         }
         for key in &client.keys {
-            let owner = *self.by_key.entry(key.hash).or_insert(index);
+            let owner = *Arc::make_mut(&mut self.by_key).entry(key.hash).or_insert(index);
             if let Some(other) = self.all.get(owner) {
                 reader.error(origin, format!("`{name}` has a key that `{}` has too", other.name));
             }
         }
-        self.all.push(Arc::new(client));
+        Arc::make_mut(&mut self.all).push(Arc::new(client));
     }
 }
 

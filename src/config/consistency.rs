@@ -10,25 +10,21 @@ use super::client_key::HASH_PREFIX;
 use super::draft::Draft;
 use super::reader::Origin;
 use super::{
-    AdminListen, BackendSpec, Discover, Location, Secret, StrategyName, Target, Template,
-    UnknownModel, devices, on_demand, untagged,
+    AdminListen, BackendSpec, Discover, PlainMethod, Secret, StrategyName, Target, UnknownModel,
+    devices, on_demand, untagged,
 };
 
 pub(super) fn check(draft: &mut Draft) {
-    certificate(draft);
     store_certificate(draft);
     distinct_ports(draft);
     no_loop(draft);
-    lent_keys(draft);
     clients(draft);
     paid_backends(draft);
     kubernetes_names(draft);
     aliases(draft);
     devices::check(draft);
     on_demand::check(draft);
-    if draft.settings.strategy == StrategyName::Hash && draft.settings.hash_key.is_none() {
-        draft.reader.error(&origin(draft, &["strategy"]), "the `hash` strategy needs `hash_key`");
-    }
+    hash_keys(draft);
     if draft.settings.body_size_cap_bytes > draft.settings.buffered_bytes_cap {
         let origin = origin(draft, &["body_size_cap_bytes", "buffered_bytes_cap"]);
         draft.reader.notice(&origin, "no body can be larger than `buffered_bytes_cap`");
@@ -36,30 +32,21 @@ pub(super) fn check(draft: &mut Draft) {
 }
 
 /// Where the first of `names` that was set was set.
-fn origin(draft: &Draft, names: &[&str]) -> Origin {
+pub(super) fn origin(draft: &Draft, names: &[&str]) -> Origin {
     let origin = names.iter().find_map(|name| draft.origins.get(name));
     origin.cloned().unwrap_or_else(|| Origin::Named("settings".into()))
 }
 
-fn certificate(draft: &mut Draft) {
-    let at = origin(draft, &["tls_cert", "tls_key", "listen"]);
-    let key_at = origin(draft, &["tls_key"]);
-    let Draft { settings, reader, .. } = draft;
-    let is_used = settings.listeners().iter().any(|listener| listener.tls);
-    match (&settings.tls_cert, &settings.tls_key) {
-        (None, None) if !is_used => {}
-        (Some(_), Some(_)) if !is_used => {
-            reader
-                .error(&at, "no listener uses the certificate; write `HOST:PORT tls` in `listen`");
+fn hash_keys(draft: &mut Draft) {
+    let (at, pools) =
+        (origin(draft, &["strategy", "plain_method"]), draft.settings.upstreams.listed());
+    let each = pools.iter().zip(&draft.pools).map(|(pool, layer)| (&**pool, &layer.origin));
+    for (pool, at) in each.chain(pools.is_empty().then_some((&draft.settings, &at))) {
+        if (pool.strategy == StrategyName::Hash || pool.plain_method == Some(PlainMethod::Hash))
+            && pool.hash_key.is_none()
+        {
+            draft.reader.error(at, "the `hash` strategy needs `hash_key`");
         }
-        (Some(chain), Some(key)) => {
-            if let (Some(chain), Some(key)) =
-                (reader.read_file(chain, &at), reader.read_file(key, &key_at))
-            {
-                reader.accept(&at, parse_pair(&chain, &key));
-            }
-        }
-        _ => reader.error(&at, "TLS needs both `tls_cert` and `tls_key`"),
     }
 }
 
@@ -126,7 +113,8 @@ fn no_loop(draft: &mut Draft) {
 fn clients(draft: &mut Draft) {
     let settings = &draft.settings;
     if settings.client_header.is_some()
-        && (settings.trusted_proxies.is_empty() || settings.clients.is_empty())
+        && (settings.sites.all().iter().all(|site| site.trusted_proxies.is_empty())
+            || settings.clients.is_empty())
     {
         let message =
             "`client_header` needs `clients`, and `trusted_proxies` to say who may send it";
@@ -194,41 +182,4 @@ fn aliases(draft: &mut Draft) {
             reader.notice(&at, message);
         }
     }
-}
-
-/// A gateway that adds a backend's key to anyone's request undoes that key.
-fn lent_keys(draft: &mut Draft) {
-    let settings = &draft.settings;
-    if settings.allow_anonymous || settings.checks_clients() {
-        return;
-    }
-    let Some(open) = settings.listeners().into_iter().find(|listener| !listener.is_local()) else {
-        return;
-    };
-    let keyed = settings.backends.iter().position(|backend| backend.api_key.is_some());
-    let origin = match keyed.and_then(|index| draft.backend_origins.get(index)) {
-        Some(origin) => origin.clone(),
-        None if settings.set_headers.values().any(|value| value.holds_key()) => {
-            origin(draft, &["set_headers"])
-        }
-        None if settings.locations.all().iter().any(|location| sets_key(location)) => {
-            origin(draft, &["locations"])
-        }
-        None => return,
-    };
-    let message = format!(
-        "anyone who reaches {} would get to use the backend's key; \
-         set `client_keys`, or `allow_anonymous` if that is meant",
-        open.address
-    );
-    // Whoever guards some paths has chosen to leave the others open.
-    if draft.settings.checks_some_clients() {
-        draft.reader.notice(&origin, "paths without an access rule also get the backend's key");
-    } else {
-        draft.reader.error(&origin, message);
-    }
-}
-
-fn sets_key(location: &Location) -> bool {
-    location.set_headers.iter().flat_map(|headers| headers.values()).any(Template::holds_key)
 }

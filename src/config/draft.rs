@@ -5,14 +5,17 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::cut_file::FileText;
+use super::layers::Layer;
 use super::migration::{self, Migration};
 use super::node::{self, Entry, Kind, Node};
 use super::reader::{ConfigErrors, Environment, Origin, Reader, nearest, unknown_key};
 use super::settings::FIELDS;
 use super::value::Shape;
-use super::{Loaded, Settings, backend_list, blanks, consistency};
+use super::{Loaded, Settings, backend_list, blanks, consistency, site_checks};
 
 const SECTIONS: [&str; 6] = ["server", "models", "scheduler", "admission", "cluster", "security"];
+
+const LISTS: [&str; 3] = ["backends", "pools", "sites"];
 
 /// Variables that are read elsewhere.
 const OTHER_VARIABLES: [&str; 2] = ["DIO_CONFIG", "DIO_LOG"];
@@ -26,6 +29,13 @@ pub(super) struct Draft {
     /// The keys that were written with no value.
     pub(super) blanks: Vec<Entry>,
     migration: Migration,
+    pub(super) takes_nginxs_place: bool,
+    pub(super) pools: Vec<Layer>,
+    pub(super) sites: Vec<Layer>,
+    pub(super) site_origins: Vec<Origin>,
+    /// The number of the source that is being read, and that of the one which set each field.
+    pub(super) source: usize,
+    pub(super) sources: HashMap<&'static str, usize>,
 }
 
 impl Draft {
@@ -37,6 +47,12 @@ impl Draft {
             backend_origins: Vec::new(),
             blanks: Vec::new(),
             migration: Migration::default(),
+            takes_nginxs_place: false,
+            pools: Vec::new(),
+            sites: Vec::new(),
+            site_origins: Vec::new(),
+            source: 0,
+            sources: HashMap::new(),
         }
     }
 
@@ -51,17 +67,7 @@ impl Draft {
             return self.reader.error(&locate(line), "JSON has no comments; start this one with #");
         }
         let Some(document) = node::parse(text, &locate, &mut self.reader) else { return };
-        let mut entries = Vec::new();
-        for top in document.entries(&mut self.reader) {
-            if SECTIONS.contains(&top.key.as_str()) {
-                entries.extend(top.value.entries(&mut self.reader).iter().map(|entry| Entry {
-                    key: format!("{}.{}", top.key, entry.key),
-                    ..entry.clone()
-                }));
-            } else if !top.key.starts_with("x-") {
-                entries.push(top.clone());
-            }
-        }
+        let entries = with_sections(&document, &mut self.reader);
         self.add(entries);
     }
 
@@ -98,12 +104,13 @@ impl Draft {
 
     /// Adds one source, whose keys include their section.
     pub(super) fn add(&mut self, entries: Vec<Entry>) {
+        self.source += 1;
         let entries = self.migration.settings(entries, &mut self.reader);
         // Otherwise `--port` would lose to a file's `listen`.
         let is_address = |e: &Entry| matches!(e.key.as_str(), "server.host" | "server.port");
         if let Some(entry) = entries.iter().find(|e| is_address(e) && !e.value.is_null())
             && let Some(listen) = self.origins.remove("listen")
-            && !std::mem::take(&mut self.settings.listen).is_empty()
+            && !std::mem::take(&mut Arc::make_mut(&mut self.settings.site).listen).is_empty()
         {
             self.reader.notice(&entry.origin, format!("replaces the listeners of {listen}"));
         }
@@ -115,12 +122,12 @@ impl Draft {
     fn set(&mut self, entry: &Entry) {
         let Entry { key, origin, value } = entry;
         let field = FIELDS.iter().find(|field| field.key == key);
-        if field.is_none() && key != "backends" {
+        if field.is_none() && !LISTS.contains(&key.as_str()) {
             if matches!(&value.kind, Kind::Map(it) if it.iter().any(|it| it.key == "cmd")) {
                 let why = "this is a model of llama-swap's; docs/llama-swap.md says how to move it";
                 return self.reader.error(origin, why);
             }
-            let keys = FIELDS.iter().map(|field| field.key).chain(SECTIONS).chain(["backends"]);
+            let keys = FIELDS.iter().map(|field| field.key).chain(SECTIONS).chain(LISTS);
             return self.reader.error(origin, unknown_key(key, keys));
         }
         if value.is_null() {
@@ -128,8 +135,14 @@ impl Draft {
         } else if let Some(field) = field {
             field.apply(&mut self.settings, value, &mut self.reader);
             self.origins.insert(field.name, origin.clone());
+            self.sources.insert(field.name, self.source);
+        } else if key == "pools" {
+            self.read_pools(value);
+        } else if key == "sites" {
+            self.read_sites(value);
+            self.origins.insert("sites", origin.clone());
         } else {
-            let backends = backend_list::read(value, &mut self.reader);
+            let backends = backend_list::read(value, None, &mut self.reader);
             (self.settings.backends, self.backend_origins) = backends.into_iter().unzip();
             self.origins.insert("backends", origin.clone());
         }
@@ -137,8 +150,16 @@ impl Draft {
 
     pub(super) fn finish(mut self) -> Result<Loaded, ConfigErrors> {
         std::mem::take(&mut self.migration).finish(&mut self.settings, &mut self.reader);
-        blanks::shut(&mut self);
+        // Only now, since any source may give the value.
+        for entry in &self.blanks {
+            blanks::shut(entry, &mut self.settings, &mut self.reader);
+        }
         self.reader.check_variables();
+        let mut sites = self.finish_sites();
+        site_checks::read_certificates(&mut sites, &mut self);
+        self.set_sites(sites);
+        self.finish_pools();
+        site_checks::check(&mut self);
         consistency::check(&mut self);
         self.reader.verdict()?;
         Ok(Loaded {
@@ -147,6 +168,23 @@ impl Draft {
             inputs: self.reader.inputs,
         })
     }
+}
+
+/// A mapping's entries, with those in sections under keys such as `server.port`.
+pub(super) fn with_sections(mapping: &Node, reader: &mut Reader) -> Vec<Entry> {
+    let mut entries = Vec::new();
+    for top in mapping.entries(reader) {
+        if SECTIONS.contains(&top.key.as_str()) {
+            let inside = |entry: &Entry| Entry {
+                key: format!("{}.{}", top.key, entry.key),
+                ..entry.clone()
+            };
+            entries.extend(top.value.entries(reader).iter().map(inside));
+        } else if !top.key.starts_with("x-") {
+            entries.push(top.clone());
+        }
+    }
+    entries
 }
 
 fn is_nginx_directive(line: &str) -> bool {

@@ -5,9 +5,10 @@ use serde_json::Value as Json;
 
 use super::Settings;
 use super::draft::spelled;
+use super::field::Field;
 use super::node::Entry;
 use super::reader::{Origin, Reader};
-use super::settings::{FIELDS, Field};
+use super::settings::FIELDS;
 use super::value::Shape;
 
 /// The flags that `-h` shows; `--help` adds the rest, by section.

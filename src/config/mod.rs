@@ -17,13 +17,16 @@ mod devices;
 mod discovery;
 mod draft;
 mod errors;
+mod field;
 mod flags;
 mod inputs;
+mod layers;
 mod migration;
 mod nginx;
 mod node;
 mod on_demand;
 mod operand;
+mod passwords;
 mod reader;
 mod request_defaults;
 mod request_variables;
@@ -31,6 +34,7 @@ mod rules;
 mod secret;
 mod settings;
 mod site;
+mod site_checks;
 mod sources;
 mod switchable;
 mod template;
@@ -38,6 +42,7 @@ mod template;
 mod tests;
 mod text;
 mod types;
+mod upstream;
 mod value;
 mod web_origin;
 
@@ -46,7 +51,7 @@ use std::path::Path;
 pub(crate) use address::{Address, ApiRoot, Listener, Port, Target};
 pub(crate) use aliases::{Alias, Aliases, untagged};
 pub(crate) use backend::*;
-pub(crate) use certificate::{read_certificate, read_pem};
+pub(crate) use certificate::read_pem;
 pub(crate) use client::{ClientId, ClientSpec, Clients, check_client_name};
 pub(crate) use client_key::KeyHash;
 pub(crate) use devices::{Devices, MemorySize};
@@ -55,16 +60,20 @@ pub(crate) use inputs::Inputs;
 #[cfg(any(test, fuzzing))]
 pub(crate) use nginx::lower_text;
 pub(crate) use on_demand::{Hook, OnDemand, ShellCommand};
+pub(crate) use passwords::{PasswordHash, Passwords};
 pub(crate) use reader::ConfigErrors;
 pub(crate) use request_defaults::{OUTPUT_LIMITS, RequestDefaults};
-pub(crate) use request_variables::Variables;
+pub(crate) use request_variables::{
+    ClientCertificate, Variables, basic_credentials, host_name, is_of_answer,
+};
 pub(crate) use secret::{Secret, unguessable};
-pub(crate) use settings::Settings;
+pub(crate) use settings::{Settings, Site};
 pub(crate) use site::*;
 pub(crate) use sources::Sources;
 pub(crate) use switchable::{AdminListen, LogTarget, Passthrough, Repair};
 pub(crate) use template::{Piece, Template};
 pub(crate) use types::*;
+pub(crate) use upstream::{Place, Role, Upstream, UpstreamId};
 pub(crate) use web_origin::OriginPattern;
 
 #[derive(Debug)]

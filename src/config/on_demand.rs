@@ -9,11 +9,11 @@ use serde_json::Value as Json;
 use url::Url;
 
 use super::draft::Draft;
+use super::field::{Field, field};
 use super::node::Node;
 use super::reader::{Origin, Reader, unknown_key};
 use super::rules::{if_set, timeout};
 use super::secret::HIDDEN;
-use super::settings::{Field, field};
 use super::value::{Shape, Value};
 use super::{BackendSpec, BadAddress, BadValue, Discover};
 

@@ -98,6 +98,8 @@ pub(super) struct Reader {
     pub(super) inputs: Inputs,
     pub(super) notices: Vec<String>,
     pub(super) variable_names: VariableNames,
+    /// Those that locations and sites name, which any source may define.
+    pub(super) pool_names: Vec<(String, Origin)>,
     errors: Vec<(Origin, String)>,
 }
 

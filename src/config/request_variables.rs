@@ -1,20 +1,41 @@
 //! The variables that describe a request, under nginx's names.
 
+use std::borrow::Cow;
 use std::net::{IpAddr, SocketAddr};
 
+use base64::Engine as _;
+use base64::engine::general_purpose::{GeneralPurpose, GeneralPurposeConfig};
+
 /// What a [`Template`](super::Template) can say about a request.
+#[derive(Clone, Copy)]
 pub(crate) struct Variables<'a> {
     pub(crate) method: &'a http::Method,
     pub(crate) headers: &'a http::HeaderMap,
     pub(crate) uri: &'a http::Uri,
+    /// As the rules have changed it so far.
+    pub(crate) query: Option<&'a str>,
+    pub(crate) version: http::Version,
+    /// The other end of the connection.
+    pub(crate) peer: Option<SocketAddr>,
     /// As a trusted proxy tells it, if the request came through one.
     pub(crate) client: Option<SocketAddr>,
     pub(crate) is_from_trusted_proxy: bool,
     pub(crate) server_port: Option<u16>,
     pub(crate) tls: bool,
+    pub(crate) certificate: Option<&'a ClientCertificate>,
     pub(crate) request_id: &'a str,
     /// The chosen backend's authority; empty before one is chosen.
     pub(crate) proxy_host: &'a str,
+}
+
+/// One that the site's authorities have signed, in the spellings of nginx's variables.
+#[derive(Debug)]
+pub(crate) struct ClientCertificate {
+    pub(crate) subject: String,
+    pub(crate) issuer: String,
+    pub(crate) serial: String,
+    pub(crate) fingerprint: String,
+    pub(crate) escaped_pem: String,
 }
 
 /// Gives a variable's value; the text is what follows a family's prefix.
@@ -22,7 +43,20 @@ pub(super) type Getter = fn(&Variables<'_>, &str) -> String;
 
 /// A name that ends in `_` is the prefix of a family.
 static VARIABLES: &[(&str, Getter)] = &[
-    ("host", |v, _| without_port(&v.header("host")).trim_end_matches('.').to_ascii_lowercase()),
+    ("host", |v, _| host_name(&v.header("host")).into()),
+    ("remote_user", |v, _| basic_credentials(v.headers).map(|(user, _)| user).unwrap_or_default()),
+    ("realip_remote_addr", |v, _| Variables { client: v.peer, ..*v }.client_address()),
+    ("server_protocol", |v, _| format!("{:?}", v.version)),
+    ("ssl_client_verify", |v, _| match (v.certificate, v.tls) {
+        (Some(_), _) => "SUCCESS".into(),
+        (None, true) => "NONE".into(),
+        (None, false) => String::new(),
+    }),
+    ("ssl_client_s_dn", |v, _| v.of_certificate(|it| &it.subject)),
+    ("ssl_client_i_dn", |v, _| v.of_certificate(|it| &it.issuer)),
+    ("ssl_client_serial", |v, _| v.of_certificate(|it| &it.serial)),
+    ("ssl_client_fingerprint", |v, _| v.of_certificate(|it| &it.fingerprint)),
+    ("ssl_client_escaped_cert", |v, _| v.of_certificate(|it| &it.escaped_pem)),
     ("remote_addr", |v, _| v.client_address()),
     ("binary_remote_addr", |v, _| v.client_address()),
     ("remote_port", |v, _| v.client.map(|client| client.port().to_string()).unwrap_or_default()),
@@ -34,9 +68,9 @@ static VARIABLES: &[(&str, Getter)] = &[
     ("request_uri", |v, _| v.uri.path_and_query().map_or("/", |uri| uri.as_str()).into()),
     // For `hash_key`. Rules and headers get the path decoded, and as rewritten so far.
     ("uri", |v, _| v.uri.path().into()),
-    ("args", |v, _| v.uri.query().unwrap_or_default().into()),
-    ("query_string", |v, _| v.uri.query().unwrap_or_default().into()),
-    ("is_args", |v, _| if v.uri.query().is_some() { "?" } else { "" }.into()),
+    ("args", |v, _| v.query.unwrap_or_default().into()),
+    ("query_string", |v, _| v.query.unwrap_or_default().into()),
+    ("is_args", |v, _| if v.query.is_some() { "?" } else { "" }.into()),
     ("content_type", |v, _| v.header("content-type")),
     ("content_length", |v, _| v.header("content-length")),
     ("proxy_host", |v, _| v.proxy_host.into()),
@@ -48,7 +82,7 @@ static VARIABLES: &[(&str, Getter)] = &[
         value if value.is_empty() => v.header(name),
         value => value,
     }),
-    ("arg_", |v, name| named(v.uri.query().unwrap_or_default().split('&'), name)),
+    ("arg_", |v, name| named(v.query.unwrap_or_default().split('&'), name)),
     ("cookie_", |v, name| named(v.header("cookie").split(';'), name)),
 ];
 
@@ -64,14 +98,49 @@ impl Variables<'_> {
         }
     }
 
+    fn of_certificate(&self, part: fn(&ClientCertificate) -> &String) -> String {
+        self.certificate.map(part).cloned().unwrap_or_default()
+    }
+
     fn client_address(&self) -> String {
         let ip = self.client.map(|client| client.ip().to_canonical());
         ip.as_ref().map_or_else(|| "unix:".into(), IpAddr::to_string)
     }
 }
 
-fn without_port(authority: &str) -> &str {
-    authority.rsplit_once(':').filter(|(_, port)| !port.ends_with(']')).map_or(authority, |p| p.0)
+/// In lower case, and with neither a port nor a final dot.
+pub(crate) fn host_name(authority: &str) -> Cow<'_, str> {
+    let parts = authority.rsplit_once(':').filter(|(_, port)| !port.ends_with(']'));
+    let host = parts.map_or(authority, |(host, _)| host).trim_end_matches('.');
+    if host.bytes().any(|it| it.is_ascii_uppercase()) {
+        host.to_ascii_lowercase().into()
+    } else {
+        host.into()
+    }
+}
+
+/// The user and the password of `Authorization: Basic`.
+pub(crate) fn basic_credentials(headers: &http::HeaderMap) -> Option<(String, Vec<u8>)> {
+    const ANY_PADDING: GeneralPurpose = GeneralPurpose::new(
+        &base64::alphabet::STANDARD,
+        GeneralPurposeConfig::new()
+            .with_decode_padding_mode(base64::engine::DecodePaddingMode::Indifferent),
+    );
+    let (scheme, encoded) =
+        headers.get(http::header::AUTHORIZATION)?.as_bytes().split_at_checked("basic ".len())?;
+    let decoded = ANY_PADDING
+        .decode(encoded.trim_ascii())
+        .ok()
+        .filter(|_| scheme.eq_ignore_ascii_case(b"basic "))?;
+    let colon = memchr::memchr(b':', &decoded).filter(|&at| at > 0)?;
+    Some((String::from_utf8_lossy(&decoded[..colon]).into(), decoded[colon + 1..].into()))
+}
+
+/// Whether it is one of those that describe the answer to an `auth_request`.
+pub(crate) fn is_of_answer(name: &str) -> bool {
+    name == "upstream_status"
+        || name.starts_with("upstream_http_")
+        || name.starts_with("upstream_cookie_")
 }
 
 fn named<'a>(pairs: impl Iterator<Item = &'a str>, name: &str) -> String {

@@ -4,11 +4,13 @@ use std::path::{Path, PathBuf};
 
 use super::discovery::{Discovery, discover};
 use super::draft::{Draft, spelled};
+use super::field::Field;
 use super::flags::Flags;
 use super::node::Entry;
 use super::reader::{ConfigErrors, Environment, Origin, printable};
+use super::settings::FIELDS;
 use super::value::Shape;
-use super::{Loaded, Settings, nginx};
+use super::{Loaded, Satisfy, Settings, Site, nginx};
 
 #[derive(clap::Args, Clone, Default)]
 pub(crate) struct Sources {
@@ -18,7 +20,7 @@ pub(crate) struct Sources {
     /// A backend, as [ID=]URL[;KEY=VALUE]...; repeat for more
     #[arg(short, long, value_name = "URL")]
     backend: Vec<String>,
-    /// Take backends, listeners and limits from an nginx configuration
+    /// Take sites, pools and access rules from an nginx configuration
     #[arg(long, value_name = "FILE")]
     pub(crate) nginx: Option<PathBuf>,
     /// Take only this pool, and sit behind the nginx that does the rest
@@ -61,7 +63,7 @@ impl Sources {
             handover = import.handover;
             draft.add(import.entries);
         }
-        let imported = draft.settings.has_access_rules().then(|| draft.settings.clone());
+        let imported = Vec::from_iter(draft.layered_sites().into_iter().map(|(site, _)| site));
         if let Some(path) = &found {
             draft.reader.notice(&Origin::whole(path), "found, and used for settings");
         }
@@ -72,13 +74,17 @@ impl Sources {
         }
         draft.add_environment();
         self.add_flags(&mut draft);
-        imported.inspect(|imported| keep_access_rules(imported, &mut draft));
-        if !draft.origins.contains_key("backends") && !draft.reader.failed() {
+        keep_access_rules(imported, &mut draft);
+        if !draft.origins.contains_key("backends")
+            && draft.pools.is_empty()
+            && !draft.reader.failed()
+        {
             let hint =
                 "name them with -b URL, in a dio.yaml (see `dio init`), or with --nginx FILE";
             let lines = passed_over.into_iter().chain([format!("no backends: {hint}")]);
             return Err(ConfigErrors::absent(lines));
         }
+        draft.takes_nginxs_place = self.nginx.is_some() && self.upstream.is_none();
         let mut loaded = draft.finish()?;
         loaded.notices.extend(passed_over.iter().map(|line| printable(line)));
         loaded.notices.extend(handover.iter().flat_map(|it| it.lines(&loaded.settings)));
@@ -98,22 +104,52 @@ impl Sources {
 }
 
 /// A stronger source replaces a whole setting, and would so drop the nginx file's access rules.
-fn keep_access_rules(imported: &Settings, draft: &mut Draft) {
-    let (now, unset) = (&draft.settings, Settings::default());
-    let replaced = [
-        ("locations", imported.locations != now.locations),
-        ("rules", imported.rules != now.rules && imported.rules != unset.rules),
-        ("variables", imported.variables != now.variables && imported.variables != unset.variables),
-        (
-            "address_rules",
-            imported.address_rules != now.address_rules
-                && imported.address_rules != unset.address_rules,
-        ),
+fn keep_access_rules(imported: Vec<Site>, draft: &mut Draft) {
+    const GUARDS: [&str; 13] = [
+        "locations",
+        "rules",
+        "variables",
+        "address_rules",
+        "auth_basic",
+        "auth_request",
+        "satisfy",
+        "limit_req",
+        "limit_conn",
+        "verify_client",
+        "trusted_proxies",
+        "address_header",
+        "address_recursive",
     ];
-    for (name, _) in replaced.into_iter().filter(|(_, is_replaced)| *is_replaced) {
+    if !imported.iter().any(Site::has_access_rules) {
+        return;
+    }
+    let whole = |site: Site| Settings { site: site.into(), ..Settings::default() };
+    let (unset, now) =
+        (Settings::default(), draft.layered_sites().into_iter().map(|(site, _)| site));
+    let (mut replaced, count) = (Vec::new(), now.len());
+    if count != imported.len() {
+        replaced.push("sites");
+    }
+    for (before, now) in
+        imported.into_iter().zip(now).filter(|(before, _)| before.has_access_rules())
+    {
+        let (before, now) = (whole(before), whole(now));
+        let is_replaced = |field: &&Field<Settings>| {
+            // With `any`, a new list of addresses would be a way round a password.
+            let was_set = !(field.is_same)(&before, &unset)
+                || field.name == "satisfy"
+                || (field.name == "address_rules" && before.site.satisfy == Satisfy::Any);
+            GUARDS.contains(&field.name) && was_set && !(field.is_same)(&before, &now)
+        };
+        replaced.extend(FIELDS.iter().filter(is_replaced).map(|field| field.name));
+    }
+    for name in replaced {
+        let by_field = draft.sources.get(name).is_some_and(|&source| source > 1);
+        let name = if by_field { name } else { "sites" };
         if let Some(origin) = draft.origins.get(name) {
-            let message = format!("`{name}` would replace access rules of the nginx file");
-            draft.reader.error(origin, message);
+            draft
+                .reader
+                .error(origin, format!("`{name}` would replace access rules of the nginx file"));
         }
     }
 }

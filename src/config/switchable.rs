@@ -1,6 +1,7 @@
 //! Settings that can be `off`, and are more than a switch.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use serde_json::Value as Json;
 
@@ -42,6 +43,37 @@ pub(crate) enum Repair {
     Auto,
     Off,
     Always,
+}
+
+/// A check that can be `off`, also where the top of the file or an enclosing location has it.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Switched<T>(Option<Arc<T>>);
+
+impl<T> Switched<T> {
+    pub(crate) fn get(&self) -> Option<&Arc<T>> {
+        self.0.as_ref()
+    }
+}
+
+impl<T> Default for Switched<T> {
+    fn default() -> Self {
+        Self(None)
+    }
+}
+
+impl<T: Value> Value for Switched<T> {
+    const HINT: &'static str = T::HINT;
+
+    fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
+        match node.as_text().is_some_and(means_off) {
+            true => Some(Self(None)),
+            false => T::read(node, reader).map(|it| Self(Some(it.into()))),
+        }
+    }
+
+    fn show(&self) -> Json {
+        self.0.as_deref().map_or("off".into(), T::show)
+    }
 }
 
 /// Tools that rewrite YAML turn `off` into `false`.

@@ -79,7 +79,9 @@ impl Template {
             Ok(request_part(&name).filter(|_| name != "uri").unwrap_or(Part::Own(name)))
         });
         let mut template = reader.accept(&node.origin, template)?;
-        for name in template.own_variables().filter(|name| *name != "uri" && !is_group(name)) {
+        for name in template.own_variables().filter(|name| {
+            *name != "uri" && !is_group(name) && !request_variables::is_of_answer(name)
+        }) {
             let complaint = match is_key {
                 true => {
                     "unknown variable; to read a key from the environment, write `env:NAME`".into()
@@ -136,6 +138,11 @@ impl Template {
             Piece::Variable(_) => None,
         });
         texts.collect()
+    }
+
+    /// `None` if it has a variable.
+    pub(crate) fn as_text(&self) -> Option<&str> {
+        self.parts.iter().all(|part| matches!(part, Part::Text(_))).then_some(&self.source)
     }
 
     pub(super) fn holds_key(&self) -> bool {

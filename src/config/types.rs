@@ -51,6 +51,10 @@ choices! {
     LogFormat { Text = "text", Json = "json" }
     Priority { Interactive = "interactive", Batch = "batch" }
     Discover { Dns = "dns", Service = "service", InferencePool = "inference_pool" }
+    PoolKind { Auto = "auto", Engines = "engines", Plain = "plain" }
+    PlainMethod { RoundRobin = "round_robin", LeastLoaded = "least_loaded", Sticky = "sticky", Hash = "hash",
+        IpHash = "ip_hash", Random = "random" }
+    Satisfy { All = "all", Any = "any" }
     Tier { Small = "small", Large = "large" }
     ApiStyle { OpenAi = "openai", TgiGenerate = "tgi_generate" }
 }

@@ -28,6 +28,20 @@ pub(crate) struct Facts {
     pub(crate) models: Option<Vec<ModelFacts>>,
     /// Requests that it runs at once, where it says so.
     pub(crate) slots: Option<usize>,
+    /// Asked only of a backend whose pools do not say.
+    pub(crate) nature: Nature,
+}
+
+/// Whether a server is an engine at all. A pool is the last of these that any of its backends is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Nature {
+    /// It has not answered, or shows nothing without a key.
+    #[default]
+    Unknown,
+    /// Such as a chat page or a login service.
+    Plain,
+    Engine,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -52,17 +66,29 @@ pub(crate) struct ModelFacts {
     pub(crate) listing: serde_json::Value,
 }
 
+impl Nature {
+    pub(crate) fn of_a_pool(self) -> &'static str {
+        match self {
+            Self::Unknown => "unknown",
+            Self::Plain => "plain",
+            Self::Engine => "engines",
+        }
+    }
+}
+
 impl Facts {
     /// Whether they differ in more than the fields that an engine fills afresh for every list.
     pub(crate) fn is_news_after(&self, before: &Self) -> bool {
-        let Self { engine, version, models, slots } = self;
+        let Self { engine, version, models, slots, nature } = self;
         let same_models = match (models, &before.models) {
             (Some(now), Some(then)) => {
                 now.len() == then.len() && now.iter().zip(then).all(|(a, b)| a.is_same_as(b))
             }
             (now, then) => now == then,
         };
-        !same_models || (engine, version, slots) != (&before.engine, &before.version, &before.slots)
+        !same_models
+            || (engine, version, slots, nature)
+                != (&before.engine, &before.version, &before.slots, &before.nature)
     }
 }
 

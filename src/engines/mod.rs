@@ -20,7 +20,7 @@ mod text;
 mod tgi;
 mod vllm;
 
-pub(crate) use self::facts::{Facts, Gauges, ModelFacts, Probe};
+pub(crate) use self::facts::{Facts, Gauges, ModelFacts, Nature, Probe};
 pub(crate) use self::health::{KEY_REJECTED, health};
 pub(crate) use self::ollama::GREETING as OLLAMA_GREETING;
 pub(crate) use self::openai::{MODELS_PATH, models};
@@ -28,7 +28,9 @@ pub(crate) use self::profile::{Build, Details, OwnList, Profile, Routes, SelfLoa
 pub(crate) use self::quirks::{ChatContinuation, Quirks, SystemOrder, ToolChoices};
 #[cfg(any(test, fuzzing))]
 pub(crate) use self::recognition::gauges;
-pub(crate) use self::recognition::{by_metrics, by_model_list, gauges_by_rank};
+pub(crate) use self::recognition::{
+    INFERENCE_PATHS, by_metrics, by_model_list, gauges_by_rank, nature,
+};
 pub(crate) use self::sleep::{Asking, Loading, ModelSleep, Post, ServerSleep, Sleep};
 pub(crate) use self::text::json;
 

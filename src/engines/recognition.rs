@@ -2,7 +2,7 @@
 
 use super::prometheus::Page;
 use super::text::text;
-use super::{Engine, Gauges, ModelFacts, Reply};
+use super::{Engine, Gauges, ModelFacts, Nature, Reply};
 
 /// The engine that a reply to `/v1/models` gives away.
 pub(crate) fn by_model_list(reply: &Reply, models: Option<&[ModelFacts]>) -> Option<Engine> {
@@ -22,6 +22,26 @@ pub(crate) fn by_metrics(reply: &Reply) -> Option<Engine> {
     Engine::ALL.iter().copied().find(|engine| {
         engine.profile().open_metrics_prefix.is_some_and(|prefix| page.has_prefix(prefix))
     })
+}
+
+/// An engine that lists no models still has one of these, and refuses a GET there.
+pub(crate) const INFERENCE_PATHS: [&str; 3] =
+    ["/v1/chat/completions", "/v1/completions", "/v1/embeddings"];
+
+/// What a reply to a GET of the model list, or of one of [`INFERENCE_PATHS`], says of a server that
+/// is no known engine. Taken for plain, an engine would be open to all, so doubt counts against that.
+pub(crate) fn nature(reply: &Reply) -> Nature {
+    let is_page = reply
+        .headers()
+        .get("content-type")
+        .is_some_and(|it| it.as_bytes().starts_with(b"text/html"));
+    match reply.status().as_u16() {
+        405 if !is_page => Nature::Engine,
+        // A page to sign in on.
+        403 if is_page => Nature::Plain,
+        401 | 403 | 407 | 429 | 500.. => Nature::Unknown,
+        _ => Nature::Plain,
+    }
 }
 
 /// Bounds the backends that one server becomes.

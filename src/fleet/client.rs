@@ -174,10 +174,20 @@ impl Client {
         let head = self.head(address, call).map_err(|_| {
             CallError::Misconfigured("its key or path cannot be put in an HTTP request".into())
         })?;
+        self.send(head, call.body, call.timeout).await
+    }
+
+    /// Sends a request as it is.
+    pub(super) async fn send(
+        &self,
+        head: RequestHeader,
+        body: &[u8],
+        timeout: Duration,
+    ) -> Result<Reply, CallError> {
         loop {
             let (mut session, reused, peer) = self.connect().await?;
-            let exchange = exchange(&mut session, head.clone(), call.body);
-            match tokio::time::timeout(call.timeout, exchange).await {
+            let exchange = exchange(&mut session, head.clone(), body);
+            match tokio::time::timeout(timeout, exchange).await {
                 Err(_) => return Err(CallError::TimedOut),
                 // The engine closed a pooled connection just as we took it.
                 Ok(Err(CallError::Unreachable(_))) if reused => {}
@@ -190,7 +200,7 @@ impl Client {
         }
     }
 
-    async fn connect(&self) -> Result<(HttpSession, bool, &HttpPeer), CallError> {
+    pub(super) async fn connect(&self) -> Result<(HttpSession, bool, &HttpPeer), CallError> {
         let peers = self.peers.as_ref().map_err(Clone::clone)?;
         let in_turn = peers.iter().enumerate().cycle().skip(self.answered_last());
         let mut first_error = None;

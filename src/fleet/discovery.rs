@@ -4,9 +4,10 @@ use http::StatusCode;
 use serde_json::{Value, json};
 
 use super::client::{Call, CallError, Client};
+use crate::config::PoolKind;
 use crate::engines::{
-    self, Build, Details, Engine, Facts, KEY_REJECTED, MODELS_PATH, ModelFacts, OwnList, Reply,
-    SelfLoading,
+    self, Build, Details, Engine, Facts, KEY_REJECTED, MODELS_PATH, ModelFacts, Nature, OwnList,
+    Reply, SelfLoading,
 };
 
 /// Finds the engine and its models. `before` saves asking again what kind of engine it is.
@@ -26,8 +27,11 @@ pub(super) async fn discover(client: &Client, before: Option<&Facts>) -> Result<
     let models = engines::models(&engines::json(&reply));
     check_key(client, &reply)?;
     let had_list = before.is_some_and(|facts| facts.models.is_some());
+    let was_plain = before.is_some_and(|facts| facts.nature == Nature::Plain);
     let status = reply.status();
-    if matches!(status.as_u16(), 429 | 502..=504) || status.is_server_error() && had_list {
+    if matches!(status.as_u16(), 429 | 502..=504)
+        || status.is_server_error() && (had_list || was_plain)
+    {
         return Err(unreachable(MODELS_PATH, &reply));
     }
     // One that has just failed to give its own list is no longer that engine.
@@ -37,6 +41,10 @@ pub(super) async fn discover(client: &Client, before: Option<&Facts>) -> Result<
         None => recognise(client, models.is_some()).await?,
     };
     let mut facts = Facts { engine, models, ..Facts::default() };
+    if client.spec().kind == PoolKind::Auto && client.spec().nature(Some(&facts)) == Nature::Unknown
+    {
+        facts.nature = nature(client, &reply).await?;
+    }
     if engine.profile().own_list.is_some() {
         return Ok(by_own_list(client, engine).await?.unwrap_or(facts));
     }
@@ -44,6 +52,16 @@ pub(super) async fn discover(client: &Client, before: Option<&Facts>) -> Result<
     add_details(client, &mut facts).await?;
     rehearse(client, &mut facts, before).await?;
     Ok(facts)
+}
+
+/// Of a server that is no known engine, and gave `list` for its models.
+async fn nature(client: &Client, list: &Reply) -> Result<Nature, CallError> {
+    let mut found = vec![engines::nature(list)];
+    for path in engines::INFERENCE_PATHS {
+        found.push(engines::nature(&client.get(path).await?));
+    }
+    let first_of = [Nature::Engine, Nature::Unknown].into_iter().find(|it| found.contains(it));
+    Ok(first_of.unwrap_or(Nature::Plain))
 }
 
 /// Finds out whether a server of one model would go on with a partial reply. It is asked once for

@@ -9,13 +9,16 @@ use super::addresses::{self, Host};
 use super::client::CallError;
 use super::kubernetes;
 use super::observer::Observer;
-use crate::config::{BackendSpec, Discover, Target};
+use crate::config::{BackendSpec, Discover, Place, Target};
+use crate::routing::Member;
 
 pub(super) type Answer = Result<Vec<SocketAddr>, CallError>;
 
 #[derive(Clone)]
 pub(super) struct Group {
+    /// Without its places, which change nothing in how it is watched.
     pub(super) spec: BackendSpec,
+    pub(super) places: Vec<Place>,
     /// It came over HTTP, and outlives a reload.
     pub(super) added: bool,
     pub(super) observers: Vec<Arc<Observer>>,
@@ -23,7 +26,17 @@ pub(super) struct Group {
 
 impl Group {
     pub(super) fn new(spec: BackendSpec, added: bool) -> Self {
-        Self { spec, added, observers: Vec::new() }
+        let places = spec.all_places();
+        Self {
+            spec: BackendSpec { places: Vec::new(), ..spec },
+            places,
+            added,
+            observers: Vec::new(),
+        }
+    }
+
+    pub(super) fn members(&self) -> impl Iterator<Item = Member> {
+        self.observers.iter().flat_map(|observer| observer.members(&self.places))
     }
 
     /// Looks its name up. If `before` has the same id and name, ids and addresses carry over.

@@ -10,6 +10,7 @@ mod discovery;
 mod gpus;
 mod group;
 mod kubernetes;
+mod leaving;
 mod observer;
 mod prober;
 mod scraper;
@@ -25,6 +26,7 @@ use arc_swap::ArcSwap;
 use futures_util::future::{join, join_all};
 use http::HeaderValue;
 use parking_lot::Mutex;
+use pingora::http::RequestHeader;
 use pingora::upstreams::peer::HttpPeer;
 use tokio::sync::Notify;
 use tokio::time::timeout;
@@ -33,6 +35,7 @@ use self::client::{Call, CallError, Client};
 pub(crate) use self::gpus::GpuReading;
 use self::gpus::Gpus;
 use self::group::Group;
+use self::leaving::Past;
 use self::observer::Observer;
 use self::prober::Prober;
 use self::switching::Processes;
@@ -40,7 +43,7 @@ pub(crate) use self::watcher::Watcher;
 use crate::api::OrderCheck;
 use crate::clock::Clock;
 use crate::config::{Address, BackendSpec, Discover, Secret, Settings};
-use crate::engines::{Engine, Facts, Gauges, Probe, Reply};
+use crate::engines::{Engine, Facts, Gauges, Nature, Probe, Reply};
 use crate::routing::{Backend, FirstLook, Router};
 use crate::waiters::Waiters;
 
@@ -64,6 +67,7 @@ pub(crate) struct Fleet {
     by_id: ArcSwap<HashMap<String, Arc<Observer>>>,
     /// Saved additions that the next `apply` takes in.
     restored: Mutex<Vec<BackendSpec>>,
+    past: Mutex<Past>,
     members_changed: Notify,
     refreshed_at: tokio::sync::Mutex<Option<Instant>>,
 }
@@ -79,13 +83,14 @@ impl Fleet {
             groups: Mutex::default(),
             by_id: ArcSwap::default(),
             restored: Mutex::default(),
+            past: Mutex::default(),
             members_changed: Notify::new(),
             refreshed_at: tokio::sync::Mutex::default(),
         }
     }
 
     /// Makes the backends of `settings` the members, beside those added over HTTP.
-    pub(crate) async fn apply(&self, settings: &Settings) {
+    pub(crate) async fn apply(&self, settings: &Arc<Settings>) {
         let is_needed = settings.backends.iter().any(|it| it.on_demand.is_some());
         let processes = self.processes.clone();
         if let Ok(Err(error)) = tokio::task::spawn_blocking(move || processes.open(is_needed)).await
@@ -96,7 +101,10 @@ impl Fleet {
         let is_configured = |id: &str| settings.backends.iter().any(|spec| spec.id == id);
         let restored = std::mem::take(&mut *self.restored.lock());
         let restored = restored.into_iter().filter(|spec| !is_configured(&spec.id));
-        let configured = settings.backends.iter().map(|spec| Group::new(spec.clone(), false));
+        self.past.lock().add(settings);
+        let configured = leaving::with_leaving(settings, &before)
+            .into_iter()
+            .map(|spec| Group::new(spec, false));
         let mut resolving = Vec::new();
         for group in configured.chain(restored.map(|spec| Group::new(spec, true))) {
             resolving.push(group.resolved(&before, settings.connect_timeout));
@@ -139,7 +147,10 @@ impl Fleet {
 
     pub(crate) fn added(&self) -> Vec<BackendSpec> {
         let groups = self.groups.lock();
-        let added = groups.iter().filter(|group| group.added).map(|group| group.spec.clone());
+        let added = groups
+            .iter()
+            .filter(|group| group.added)
+            .map(|group| BackendSpec { places: group.places.clone(), ..group.spec.clone() });
         added.chain(self.restored.lock().iter().cloned()).collect()
     }
 
@@ -156,7 +167,7 @@ impl Fleet {
         // Also set beforehand, because the caller may hang up halfway.
         *refreshed_at = Some(Instant::now());
         let mut refreshes = Vec::new();
-        for observer in self.watched() {
+        for observer in self.watched().into_iter().filter(|it| !it.is_plain()) {
             refreshes.push(self.refresh(observer));
         }
         let _ = timeout(REFRESH_LIMIT, join_all(refreshes)).await;
@@ -171,9 +182,15 @@ impl Fleet {
 
     /// Where the proxy reaches a backend, and its `Host` header. Ask for each attempt: it also tells
     /// that the backend is in use.
-    pub(crate) fn peer(&self, id: &str) -> Option<(Box<HttpPeer>, HeaderValue)> {
-        let by_id = self.by_id.load();
-        let observer = by_id.get(id)?;
+    pub(crate) fn peer(&self, backend: &Backend) -> Option<(Box<HttpPeer>, HeaderValue)> {
+        let (by_id, member) = (self.by_id.load(), backend.member());
+        // A reload may have given its id to another server since it was chosen.
+        let is_it =
+            |it: &&Arc<Observer>| it.client.spec().address.target == member.spec.address.target;
+        let observer = by_id
+            .get(&*backend.id)
+            .filter(is_it)
+            .or_else(|| by_id.get(&member.spec.id).filter(is_it))?;
         observer.note_use();
         let client = &observer.client;
         Some((Box::new(client.peer().ok()?.clone()), client.host.clone()?))
@@ -181,8 +198,18 @@ impl Fleet {
 
     /// One call to one backend.
     pub(crate) async fn call(&self, id: &str, call: &Call<'_>) -> Result<Reply, CallError> {
-        let gone = || CallError::Unreachable("it has left the fleet".into());
         self.observer(id).ok_or_else(gone)?.client.call(call).await
+    }
+
+    /// The same for a request that is written already, and gets no key.
+    pub(crate) async fn send(
+        &self,
+        id: &str,
+        head: RequestHeader,
+        body: &[u8],
+        timeout: Duration,
+    ) -> Result<Reply, CallError> {
+        self.observer(id).ok_or_else(gone)?.client.send(head, body, timeout).await
     }
 
     /// Whether a backend moves later system messages to the front. `None` if it gave no answer.
@@ -240,7 +267,7 @@ impl Fleet {
         let result = edit(&mut groups);
         let by_id = observers(&groups).flat_map(|o| o.member_ids().map(|id| (id, o.clone())));
         self.by_id.store(Arc::new(by_id.collect()));
-        let members = observers(&groups).flat_map(|o| o.members());
+        let members = groups.iter().flat_map(Group::members);
         let mut first_looks = Vec::new();
         for (observer, probe) in looks {
             let facts = observer.facts();
@@ -302,7 +329,8 @@ impl Fleet {
             known.as_ref() != Some(facts)
                 || (observer.was_used_within(LONGEST_REQUEST) && has_unloaded())
         };
-        let is_due = probe.is_none() || known.is_none();
+        let was_plain = known.as_ref().is_some_and(|it| it.nature == Nature::Plain);
+        let is_due = probe.is_none() || known.is_none() || was_plain;
         if let Some(facts) = is_due.then(|| observer.facts()).flatten().filter(is_news) {
             self.router.report_facts(backend, Arc::unwrap_or_clone(facts));
         }
@@ -313,6 +341,10 @@ impl Fleet {
 }
 
 type Look = (Arc<Observer>, Option<Probe>);
+
+fn gone() -> CallError {
+    CallError::Unreachable("it has left the fleet".into())
+}
 
 fn observers(groups: &[Group]) -> impl Iterator<Item = &Arc<Observer>> {
     groups.iter().flat_map(|group| &group.observers)

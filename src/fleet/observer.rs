@@ -12,10 +12,10 @@ use tokio::sync::Notify;
 use super::addresses::Host;
 use super::client::{CallError, Client};
 use super::discovery;
-use super::prober::Prober;
+use super::prober::{self, Prober};
 use super::scraper::{Scrape, Scraper};
-use crate::config::BackendSpec;
-use crate::engines::{Build, Engine, Facts, Probe, SelfLoading};
+use crate::config::{BackendSpec, Place, PoolKind};
+use crate::engines::{Build, Engine, Facts, Nature, Probe, SelfLoading};
 use crate::routing::Member;
 
 /// An engine that may sleep is scraped for this long after a request is sent. Long enough for the
@@ -87,7 +87,7 @@ impl Observer {
         (0..self.ranks.load(Relaxed)).map(id)
     }
 
-    pub(super) fn members(&self) -> Vec<Member> {
+    pub(super) fn members(&self, places: &[Place]) -> Vec<Member> {
         let mut addrs = self.host.addrs.clone();
         let answering = self.client.answered_last().min(addrs.len());
         addrs.rotate_left(answering);
@@ -100,6 +100,7 @@ impl Observer {
             spec: BackendSpec {
                 id,
                 address: self.client.address().clone(),
+                places: places.into(),
                 max_conns,
                 slots,
                 ..spec.clone()
@@ -114,6 +115,11 @@ impl Observer {
     /// `None` until it is configured or found.
     pub(super) fn engine(&self) -> Option<Engine> {
         self.client.spec().engine.or(self.seen.lock().facts.as_ref().map(|facts| facts.engine))
+    }
+
+    /// It is then asked nothing, but now and then whether it has become an engine.
+    pub(super) fn is_plain(&self) -> bool {
+        self.client.spec().nature(self.seen.lock().facts.as_deref()) == Nature::Plain
     }
 
     pub(super) fn self_loading(&self) -> Option<&'static SelfLoading> {
@@ -152,8 +158,16 @@ impl Observer {
 
     /// `None` if the gateway could not ask.
     pub(super) async fn probe(&self) -> Option<Probe> {
-        self.client.check_address().await;
-        let probe = self.prober.probe(&self.client, self.engine().unwrap_or_default()).await?;
+        // What it is decides how it is probed. If this fails, so does the probe.
+        if self.client.spec().kind == PoolKind::Auto && self.is_stale() {
+            let _ = self.discover().await;
+        }
+        let probe = if self.is_plain() {
+            prober::connect(&self.client).await?
+        } else {
+            self.client.check_address().await;
+            self.prober.probe(&self.client, self.engine().unwrap_or_default()).await?
+        };
         let mut seen = self.seen.lock();
         if matches!(probe, Probe::Down(_) | Probe::Misconfigured(_)) {
             seen.stale = true;
@@ -190,13 +204,22 @@ impl Observer {
 
     /// On an error, the last facts stand.
     pub(super) async fn discover(&self) -> Result<(), CallError> {
+        if self.client.spec().kind == PoolKind::Plain {
+            self.seen.lock().facts.get_or_insert_default();
+            return Ok(());
+        }
         self.client.check_address().await;
         let (before, stale) = {
             let seen = self.seen.lock();
             (seen.facts.clone(), seen.stale)
         };
         let found = discovery::discover(&self.client, before.as_deref().filter(|_| !stale)).await;
-        let found = found.map(|found| {
+        let found = found.map(|mut found| {
+            // An engine that answers oddly for a moment must not be opened to all.
+            let spec = self.client.spec();
+            if spec.kind == PoolKind::Auto && spec.nature(before.as_deref()) == Nature::Engine {
+                found.nature = Nature::Engine;
+            }
             before.filter(|before| !found.is_news_after(before)).unwrap_or_else(|| Arc::new(found))
         });
         let mut seen = self.seen.lock();
@@ -241,7 +264,9 @@ impl Observer {
 
     pub(super) async fn scrape(&self) -> Scrape {
         // Until the engine is known, a scrape might wake it.
-        let Some(engine) = self.engine() else { return Scrape::Missed };
+        let Some(engine) = self.engine().filter(|_| !self.is_plain()) else {
+            return Scrape::Missed;
+        };
         let facts = self.seen.lock().facts.clone();
         let in_use = self.was_used_within(IN_USE_FOR);
         self.scraper.scrape(&self.client, engine, facts.as_deref(), in_use).await

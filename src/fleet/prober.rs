@@ -27,13 +27,7 @@ pub(super) struct Prober {
 impl Prober {
     /// `None` if the gateway could not ask.
     pub(super) async fn probe(&self, client: &Client, engine: Engine) -> Option<Probe> {
-        let probe = match self.first_answer(client, engine).await {
-            Ok(probe) => probe,
-            Err(CallError::Shortage(_)) => return None,
-            Err(CallError::TimedOut) => Probe::Slow,
-            Err(CallError::Unreachable(reason)) => Probe::Down(reason),
-            Err(error) => Probe::Misconfigured(error.to_string()),
-        };
+        let probe = verdict(self.first_answer(client, engine).await)?;
         if matches!(probe, Probe::Down(_) | Probe::Misconfigured(_)) {
             *self.lacking.lock() = None;
         }
@@ -84,6 +78,21 @@ impl Prober {
         self.has_inference.store(probe == Probe::Up, Relaxed);
         Ok(probe)
     }
+}
+
+/// For a server that is no engine, and has no route that is known to be safe to ask.
+pub(super) async fn connect(client: &Client) -> Option<Probe> {
+    verdict(client.connect().await.map(|_| Probe::Up))
+}
+
+fn verdict(answer: Result<Probe, CallError>) -> Option<Probe> {
+    Some(match answer {
+        Ok(probe) => probe,
+        Err(CallError::Shortage(_)) => return None,
+        Err(CallError::TimedOut) => Probe::Slow,
+        Err(CallError::Unreachable(reason)) => Probe::Down(reason),
+        Err(error) => Probe::Misconfigured(error.to_string()),
+    })
 }
 
 /// A web site may answer any path with a page, and an API's front any path with 403.

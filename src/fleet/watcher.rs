@@ -16,13 +16,15 @@ use tokio::time::{Instant, sleep, timeout};
 use super::observer::Observer;
 use super::scraper::Scrape;
 use super::{Fleet, gpus, kubernetes, switching};
-use crate::config::{BackendSpec, Discover};
+use crate::config::{BackendSpec, Discover, Settings};
 use crate::engines::Probe;
 
 const PROBE_WHILE_OUT: Duration = Duration::from_millis(500);
 /// Also how often an engine that loads on demand is asked what it has loaded.
 const DISCOVERY_STEP: Duration = Duration::from_secs(1);
 const SCRAPE_WHILE_UNSUPPORTED: Duration = Duration::from_secs(30);
+/// A server that is no engine logs each path that it lacks.
+const DISCOVERY_OF_PLAIN: Duration = Duration::from_secs(300);
 /// A paid API counts every call.
 const PROBE_OF_PAID: Duration = Duration::from_secs(300);
 const PROBE_OF_PAID_WHILE_OUT: Duration = Duration::from_secs(30);
@@ -56,6 +58,7 @@ impl Watcher {
         let mut resolved_all_at = Instant::now();
         loop {
             sleep(DISCOVERY_STEP).await;
+            self.fleet.drop_idle_pools();
             let all_due =
                 resolved_all_at.elapsed() >= self.fleet.router.settings().health_interval_s;
             let mut groups = self.fleet.groups.lock().clone();
@@ -166,7 +169,8 @@ impl Watch {
                 continue;
             };
             if self.rests() {
-                let _ = timeout(fleet.router.settings().health_interval_s, switched).await;
+                let interval = fleet.router.settings().health_interval_s;
+                let _ = timeout(interval, switched).await;
                 continue;
             }
             let is_loading = probe == Probe::Loading;
@@ -238,7 +242,9 @@ impl Watch {
         loop {
             self.until_awake().await;
             let mut interval = fleet.router.settings().health_interval_s;
-            if observer.may_be_swapping_models() {
+            if observer.is_plain() {
+                interval = interval.max(DISCOVERY_OF_PLAIN);
+            } else if observer.may_be_swapping_models() {
                 interval = interval.min(DISCOVERY_STEP);
             }
             let due = listed_at.is_none_or(|at| at.elapsed() >= interval);
@@ -271,9 +277,9 @@ impl Watch {
         let (fleet, observer) = (&self.fleet, &self.observer);
         loop {
             self.until_awake().await;
-            let settings = fleet.router.settings();
-            let mut pause = settings.metrics_interval_s;
-            if settings.engine_metrics {
+            let Settings { metrics_interval_s: mut pause, engine_metrics, .. } =
+                *fleet.router.settings();
+            if engine_metrics {
                 match observer.scrape().await {
                     Scrape::Read(gauges) => fleet.report_gauges(observer, gauges),
                     Scrape::Unsupported => pause = pause.max(SCRAPE_WHILE_UNSUPPORTED),

@@ -1,9 +1,14 @@
 //! A backend that was added over HTTP.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::config::{Address, BackendSpec, BadAddress, BadValue, Tier, valid_backend_id};
+use crate::config::{
+    Address, BackendSpec, BadAddress, BadValue, PoolKind, Settings, Tier, Upstream, UpstreamId,
+    valid_backend_id,
+};
 use crate::facts::AddedRow;
 
 /// The body of `POST /debug/backends`. The database keeps it too. It has no place for a key.
@@ -11,6 +16,9 @@ use crate::facts::AddedRow;
 pub(crate) struct AddedBackend {
     pub(crate) id: String,
     base_url: String,
+    /// Where there are several.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) pool: Option<String>,
     tier: Option<String>,
     model: Option<String>,
     total_vram_mb: Option<f64>,
@@ -37,12 +45,20 @@ impl AddedBackend {
         AddedRow { id: self.id.clone(), backend: json!(self).to_string() }
     }
 
-    pub(crate) fn spec(&self) -> Result<BackendSpec, BadBackend> {
+    pub(crate) fn spec(&self, settings: &Arc<Settings>) -> Result<BackendSpec, BadBackend> {
         if !valid_backend_id(&self.id) {
             return Err(BadBackend::Id);
         }
         let address = Address::parse(&self.base_url).map_err(BadBackend::Url)?;
         let mut spec = BackendSpec::new(&self.id, address);
+        // One whose pool is gone is kept, and serves again if that comes back.
+        let name = self.pool.as_deref().or(settings.usual_pool().map(|pool| &*pool.upstream.name));
+        let upstream =
+            name.map_or_else(Upstream::default, |name| match settings.pool(UpstreamId::of(name)) {
+                Some(pool) => pool.upstream.clone(),
+                None => Upstream::new(name, PoolKind::Auto),
+            });
+        (spec.kind, spec.places) = (upstream.kind, vec![spec.place_in(&upstream, usize::MAX)]);
         if let Some(tier) = &self.tier {
             spec.tier = Tier::parse(tier).map_err(BadBackend::Tier)?;
         }
@@ -61,6 +77,12 @@ impl From<&BackendSpec> for AddedBackend {
         Self {
             id: spec.id.clone(),
             base_url: spec.address.to_string(),
+            pool: spec
+                .places
+                .iter()
+                .map(|it| &it.upstream)
+                .find(|it| it.id != UpstreamId::default())
+                .map(|it| it.name.to_string()),
             tier: Some(spec.tier.name().into()),
             model: spec.models.first().cloned(),
             total_vram_mb: Some(spec.total_vram_mb),

@@ -4,6 +4,7 @@ mod added;
 mod chronicle;
 mod off_thread;
 mod owners;
+mod passwords;
 mod storage;
 mod store;
 mod tap;
@@ -11,15 +12,18 @@ mod ticker;
 mod usage;
 
 use std::collections::HashSet;
-use std::sync::Arc;
+use std::net::SocketAddr;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
 pub(crate) use added::AddedBackend;
 pub(crate) use chronicle::Chronicle;
 pub(crate) use off_thread::off_thread_if_large;
 pub(crate) use owners::OldClaim;
+use passwords::PasswordChecker;
+use pingora::protocols::l4::socket;
 use storage::Storage;
 pub(crate) use storage::StorageStatus;
 use store::Store;
@@ -29,21 +33,26 @@ pub(crate) use ticker::Ticker;
 use tokio::sync::Notify;
 pub(crate) use usage::{UsageError, UsageReader};
 
+use crate::access::Throttle;
 use crate::clients::{Accounts, UNNAMED};
 use crate::clock::Clock;
-use crate::config::Settings;
+use crate::config::{Entrance, Settings, UpstreamId};
 use crate::facts::Database;
 use crate::fleet::Fleet;
 use crate::journal::Journal;
 use crate::memory::MemoryBudget;
 use crate::model::{Instant, Millis};
-use crate::routing::{BackendView, ModelError, Policy, Pool, Router};
+use crate::routing::{BackendView, OTHER, Policy, Pool, Router};
 use crate::telemetry::Telemetry;
 
 pub(crate) struct Gateway {
     pub(crate) router: Arc<Router>,
     pub(crate) fleet: Arc<Fleet>,
     pub(crate) clients: Accounts,
+    pub(crate) throttle: Throttle,
+    pub(crate) passwords: PasswordChecker,
+    /// By the address that each is bound to, the listeners that the settings write otherwise.
+    pub(crate) written_listeners: OnceLock<Vec<(SocketAddr, String)>>,
     pub(crate) facts: Database,
     pub(crate) storage: Storage,
     pub(crate) store: Store,
@@ -73,6 +82,9 @@ impl Gateway {
             fleet: Arc::new(Fleet::new(router.clone(), clock)),
             router,
             clients: Accounts::default(),
+            throttle: Throttle::default(),
+            passwords: PasswordChecker::default(),
+            written_listeners: OnceLock::new(),
             storage: Storage::default(),
             facts: Database::start()?,
             store: Store::new(),
@@ -97,18 +109,39 @@ impl Gateway {
         self.reloaded.notify_waiters();
     }
 
-    /// The pool that a model's name means, under the settings now in force.
-    pub(crate) fn resolve(&self, model: Option<&str>) -> Result<Arc<Pool>, ModelError> {
-        self.router.resolve(model, &self.settings())
+    /// What a model's name means in any of the pools, under the settings now in force.
+    pub(crate) fn listed_model(&self, model: &str) -> Option<Arc<Pool>> {
+        let settings = self.settings();
+        let found = settings.pools().iter().filter_map(|pool| self.router.find(Some(model), pool));
+        // One pool may have its engines on demand, and another not.
+        found.filter(|it| it.is_listed).min_by_key(|it| !it.has_on_demand())
     }
 
-    /// Drops the metric series of backends, models and clients that are gone.
+    /// Where a connection came in, from the address of the gateway's end.
+    pub(crate) fn entrance(&self, own: &socket::SocketAddr) -> Entrance<'_> {
+        let address = own.as_inet().copied();
+        let is_bound_to = |(bound, _): &&(SocketAddr, String)| {
+            address.is_some_and(|it| {
+                it.port() == bound.port() && (it.ip() == bound.ip() || bound.ip().is_unspecified())
+            })
+        };
+        let listener = self.written_listeners.get().and_then(|all| all.iter().find(is_bound_to));
+        let path = own
+            .as_unix()
+            .and_then(|it| Some(format!("unix:{}", it.as_pathname()?.display()).into()));
+        Entrance { address, written: path.or(listener.map(|(_, written)| written.into())) }
+    }
+
+    /// Drops the metric series of backends, models, pools and clients that are gone.
     pub(crate) fn drop_stale_series(&self) {
-        let mut pools = self.router.models();
-        pools.push(self.router.everyone());
-        let models: HashSet<&str> = pools.iter().map(|pool| &*pool.name).collect();
-        self.telemetry.retain(|id| self.router.backend(id).is_some(), |name| models.contains(name));
-        let settings = self.settings();
+        let (pools, settings) = (self.router.models(), self.settings());
+        let models: HashSet<&str> = pools.iter().map(|pool| &*pool.name).chain([OTHER]).collect();
+        self.telemetry.retain(&[
+            ("backend", &|id| self.router.backend(id).is_some()),
+            ("model", &|name| models.contains(name)),
+            ("pool", &|name| settings.pool(UpstreamId::of(name)).is_some()),
+        ]);
+        self.throttle.forget_idle(self.now());
         let is_client = |name: &str| name == UNNAMED || settings.clients.named(name).is_some();
         self.telemetry.by_client.retain(is_client, |name| models.contains(name));
         self.clients.limits.retain(|id| settings.clients.has(id));

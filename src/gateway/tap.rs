@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::Mutex;
 
 use super::Gateway;
-use crate::config::SloTarget;
+use crate::config::{PoolKind, SloTarget};
 use crate::routing::{BackendView, LatencyBudget, Request};
 use crate::trace::{Batch, Ended, TracedFleet, TracedReplica};
 
@@ -50,10 +50,11 @@ impl Drop for OpenTap<'_> {
 impl Gateway {
     pub(crate) fn fleet_for_recording(&self) -> TracedFleet {
         let (settings, models) = (self.settings(), self.router.models());
-        let budgets = models.iter().filter(|_| settings.slo_target == SloTarget::FirstToken);
-        let budgets = budgets.filter_map(|pool| {
-            let budget = LatencyBudget::of(&Request::default(), &pool.name, &settings);
-            Some((pool.name.to_string(), budget.enforced_limit()?.0))
+        let budgets = models.iter().filter_map(|pool| {
+            let own = Some(settings.of_pool(pool.upstream.id))
+                .filter(|it| it.slo_target == SloTarget::FirstToken)?;
+            let budget = LatencyBudget::of(&Request::default(), &pool.name, own);
+            Some((pool.full_name(), budget.enforced_limit()?.0))
         });
         TracedFleet {
             strategy: settings.strategy.name().into(),
@@ -66,11 +67,14 @@ impl Gateway {
 
 fn replicas(view: &BackendView) -> impl Iterator<Item = TracedReplica> {
     let (spec, gauges) = (&view.member.spec, view.scrape.as_ref().map(|scrape| scrape.gauges));
-    view.models.iter().map(move |model| TracedReplica {
+    let places =
+        spec.all_places().into_iter().filter(|place| place.upstream.kind != PoolKind::Plain);
+    let each = places.flat_map(|place| view.models.iter().map(move |model| (place.clone(), model)));
+    each.map(move |(place, model)| TracedReplica {
         backend: view.id.to_string(),
-        model: view.pool_name(&model.name).into(),
+        model: place.upstream.qualify(view.pool_name(&model.name)),
         engine: view.engine.name().into(),
-        weight: spec.weight,
+        weight: place.role.weight,
         max_conns: spec.max_conns,
         slots: view.slots,
         has_metrics: gauges.is_some(),

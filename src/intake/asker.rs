@@ -17,6 +17,7 @@ const BUDGET: HeaderName = HeaderName::from_static("x-dio-budget-ms");
 #[derive(Clone, Copy)]
 pub(crate) struct Asker<'a> {
     pub(crate) router: &'a Router,
+    /// Those of the pool that is asked.
     pub(crate) settings: &'a Settings,
     /// `None` is the unnamed one.
     pub(crate) client: Option<&'a ClientSpec>,
@@ -25,6 +26,11 @@ pub(crate) struct Asker<'a> {
 impl Asker<'_> {
     pub(super) fn id(self) -> ClientId {
         Sender::of(self.client).client
+    }
+
+    /// Those of the request's pool, which are all that it may learn of.
+    pub(crate) fn backends(self) -> Vec<Arc<Backend>> {
+        self.router.backends_of(self.settings)
     }
 
     /// Whether there are clients to keep apart. The unnamed one is then one of them.
@@ -154,7 +160,7 @@ impl Asker<'_> {
         let mut replicas = pool.replicas();
         replicas.retain(|it| rights.includes(&it.backend));
         let all = replicas.len();
-        self.keep_reachable(&mut replicas, rights, self.router.is_listed(pool));
+        self.keep_reachable(&mut replicas, rights, pool.is_listed);
         let has_none = self.allowed_models().is_some_and(<[_]>::is_empty);
         if replicas.len() == all && !has_none { Ok(()) } else { Err(self.forbidden_model(None)) }
     }
@@ -167,7 +173,7 @@ impl Asker<'_> {
                 |pool: &Arc<Pool>| pool.replicas().into_iter().map(|it| it.backend.number());
             let mut reach =
                 HashMap::from_iter(allowed.iter().flat_map(numbers).map(|number| (number, true)));
-            let models = self.router.models();
+            let models = self.router.models_of(self.settings);
             let others =
                 models.iter().filter(|pool| !allowed.iter().any(|it| Arc::ptr_eq(it, pool)));
             for number in others.flat_map(numbers) {
@@ -199,7 +205,7 @@ impl Asker<'_> {
         let chain = chains.find(|(model, _)| self.is_same_model(model, name, pool));
         let usable = |name: &String| {
             let next = router.find(Some(name), self.settings)?;
-            let is_other = router.is_listed(&next) && pool.is_none_or(|it| !Arc::ptr_eq(it, &next));
+            let is_other = next.is_listed && pool.is_none_or(|it| !Arc::ptr_eq(it, &next));
             let is_paid_for =
                 self.allows_paid() || next.replicas().iter().any(|it| !it.backend.is_paid());
             (is_other && is_paid_for && self.may_use(Some(name), Some(&next))).then_some(next)
@@ -214,7 +220,7 @@ impl Asker<'_> {
     /// By their names too, since a model whose engines are all away has no pool.
     fn is_same_model(self, configured: &str, name: Option<&str>, pool: Option<&Arc<Pool>>) -> bool {
         let (router, settings) = (self.router, self.settings);
-        if let Some(pool) = pool.filter(|pool| router.is_listed(pool)) {
+        if let Some(pool) = pool.filter(|pool| pool.is_listed) {
             return *pool.name == *configured
                 || self.pool_as_written(configured).is_some_and(|it| Arc::ptr_eq(&it, pool));
         }

@@ -31,7 +31,10 @@ impl Passage {
         }
         let (id, path) = rest.find('/').map_or((rest, "/"), |at| rest.split_at(at));
         let missing = || not_found(format!("there is no backend `{id}`"));
-        Ok(to(Some(asker.router.backend(id).ok_or_else(missing)?), path))
+        Ok(to(
+            Some(asker.backends().into_iter().find(|it| &*it.id == id).ok_or_else(missing)?),
+            path,
+        ))
     }
 
     /// Whether `passthrough_allow` lists it.
@@ -52,7 +55,7 @@ impl Passage {
         let (path, settings) = (&self.path, asker.settings);
         // The gateway would add a backend's key, which the page is there to be kept behind.
         let keeps_secrets = || {
-            let mut backends = asker.router.backends().to_vec().into_iter();
+            let mut backends = asker.backends().into_iter();
             asker.is_guarded() || backends.any(|it| it.member().spec.api_key.is_some())
         };
         let for_one_engine = |what: &str| {

@@ -77,7 +77,7 @@ impl Case<'_> {
             (None, None) => Naming::Nothing,
         };
         let listed = model.filter(|_| naming == Naming::Listed);
-        let pool = model_pool.unwrap_or_else(|| asker.router.everyone());
+        let pool = model_pool.unwrap_or_else(|| asker.router.everyone(asker.settings));
         self.objects.narrow(&mut self.rights, &pool)?;
 
         let (key_use, subject) = (self.key_use(listed, &passed), self.subject(&mut passed));

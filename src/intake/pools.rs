@@ -25,7 +25,7 @@ pub(super) struct Pools {
 }
 
 pub(crate) fn look_up(asker: Asker<'_>, model: Option<&str>, now: Instant) -> Lookup {
-    let is_any_listing = || asker.router.backends().iter().any(|backend| is_listing(backend, now));
+    let is_any_listing = || asker.backends().iter().any(|backend| is_listing(backend, now));
     match asker.router.resolve(model, asker.settings) {
         Ok(pool) if is_too_early_for(asker, model, &pool, now) => Lookup::Listing,
         Ok(_) => Lookup::Settled,
@@ -39,7 +39,7 @@ pub(crate) fn look_up(asker: Asker<'_>, model: Option<&str>, now: Instant) -> Lo
 /// this pool: a paid API's, or a pattern's.
 fn is_too_early_for(asker: Asker<'_>, model: Option<&str>, pool: &Pool, now: Instant) -> bool {
     let is_any = |holds: &dyn Fn(&Backend) -> bool| {
-        asker.router.backends().iter().any(|backend| is_listing(backend, now) && holds(backend))
+        asker.backends().iter().any(|backend| is_listing(backend, now) && holds(backend))
     };
     (is_stand_in(asker, pool) && is_any(&|_| true))
         || (model.is_some_and(|name| asker.is_caught_by_pattern(name))
@@ -98,7 +98,7 @@ fn refusal(asker: Asker<'_>, model: Option<&str>, error: ModelError) -> Problem 
             ),
             Millis::seconds(2.0),
         ),
-        ModelError::Unknown { .. } if router.backends().is_empty() => {
+        ModelError::Unknown { .. } if asker.backends().is_empty() => {
             Problem::unavailable("the gateway has no backends", Millis::seconds(5.0))
         }
         ModelError::Unknown { on_offer } => Problem::new(

@@ -20,9 +20,7 @@ pub(crate) fn review(
             ));
         }
         match http.inference() {
-            _ if asker.router.is_listed(&inquiry.pool) => {
-                asker.check_model(Some(&inquiry.pool.name))
-            }
+            _ if inquiry.pool.is_listed => asker.check_model(Some(&inquiry.pool.name)),
             Some(inference) => asker.check_model(inference.scan.model.as_deref()),
             None => Ok(()),
         }?;

@@ -22,6 +22,8 @@ pub(crate) struct Facts {
     pub(crate) id: Arc<str>,
     pub(crate) arrived: UnixMs,
     pub(crate) route: &'static str,
+    /// Where there are several.
+    pub(crate) pool: Option<Arc<str>>,
     pub(crate) client: Option<Arc<str>>,
     pub(crate) model: Option<Arc<str>>,
     pub(crate) is_fallback: bool,
@@ -167,6 +169,7 @@ impl Facts {
         line.extend(self.is_batch.then_some(" as batch work"));
         let verb = if self.is_fallback { ", and fell back to" } else { ", for" };
         line.extend(self.model.iter().map(|name| format!("{verb} {name}")));
+        line.extend(self.pool.iter().map(|name| format!(" in the pool {name}")));
         line + "."
     }
 

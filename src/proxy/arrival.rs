@@ -1,7 +1,7 @@
 //! A request's way in: who may ask, what it asks for, and whether the gateway answers it itself.
 
+use std::borrow::Cow;
 use std::collections::VecDeque;
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -19,18 +19,20 @@ use super::caller::Caller;
 use super::encoding::decode;
 use super::forwarding::Forwarding;
 use super::pingora::{Feed, StandIn, flush};
+use super::plain::{self, Plain};
 use super::preparation::{Alterations, Preparation, Ready, within_limits};
 use super::redirect::Prefixes;
-use super::{reply_headers, request_headers};
+use super::{clearance, reply_headers, request_headers};
 use crate::access::{self, GateDecision};
 use crate::api::{Envelope, Problem, Route, normalise_path};
 use crate::clients::Meter;
-use crate::config::{Passthrough, Priority, Settings, StrategyName};
+use crate::config::{Passthrough, Priority, StrategyName};
+use crate::engines::Nature;
 use crate::exchange::Incoming;
 use crate::gateway::Gateway;
 use crate::intake::{Admitted, Asker, Passage};
 use crate::model::Outcome;
-
+use crate::telemetry::PLAIN;
 use crate::{admin, catalog};
 
 /// Closing on unread bytes resets the connection, and a client that is still sending would never
@@ -42,6 +44,7 @@ const LINGER_IN_SILENCE: Duration = Duration::from_secs(5);
 pub(super) enum Received {
     Answered(Box<Answered>),
     Forwarded(Arc<Forwarding>),
+    Plain(Box<Plain>),
 }
 
 /// A request that the gateway has answered itself.
@@ -55,6 +58,7 @@ enum Reception {
     Answer(Response<Bytes>),
     /// With the normalised path that the backend is asked for.
     Forward(String, Box<Incoming>),
+    Plain,
 }
 
 /// A reply that is ready whole.
@@ -76,8 +80,11 @@ impl Feed for OwnReply {
 pub(super) async fn receive(gateway: &Arc<Gateway>, session: &mut Session) -> Received {
     let mut caller = Caller::new(gateway, session);
     session.set_read_timeout(None);
+    let judged_by = Arc::downgrade(&caller.settings);
     let intake = judge(gateway, session, &mut caller).await;
-    if let Some(tracing) = gateway.telemetry.tracing.as_ref().filter(|_| caller.route.is_some()) {
+    if let Some(tracing) =
+        gateway.telemetry.tracing.as_ref().filter(|_| caller.route.is_some_and(|it| it != PLAIN))
+    {
         let is_tls = session.digest().is_some_and(|digest| digest.ssl_digest.is_some());
         let span = tracing.begin(
             &session.req_header().headers,
@@ -91,9 +98,11 @@ pub(super) async fn receive(gateway: &Arc<Gateway>, session: &mut Session) -> Re
     if let Some(client) = &caller.pass.client {
         caller.allowance = gateway.clients.limits.allowance(client, gateway.now());
     }
+    let is_limited = matches!(&intake, Err(Unread::Refused(problem)) if problem.is_limit());
     let (response, cause) = match intake {
+        Ok(Reception::Plain) => return Received::Plain(Box::new(Plain::new(caller))),
         Ok(Reception::Forward(path, incoming)) => {
-            let forwarding = Arc::new(Forwarding::new(gateway, caller, path, *incoming));
+            let forwarding = Arc::new(Forwarding::new(gateway, caller, path, *incoming, judged_by));
             StandIn::install(session, forwarding.clone());
             return Received::Forwarded(forwarding);
         }
@@ -104,7 +113,9 @@ pub(super) async fn receive(gateway: &Arc<Gateway>, session: &mut Session) -> Re
         Err(Unread::ClientLeft) => (None, None),
     };
     let outcome = match response.as_ref().map(|response| response.status().as_u16()) {
-        Some(429) if caller.pass.client.is_some() => Outcome::Limited,
+        Some(status) if is_limited || (status == 429 && caller.pass.client.is_some()) => {
+            Outcome::Limited
+        }
         Some(status) => Outcome::of_status(status),
         None => Outcome::ClientLeft,
     };
@@ -113,7 +124,7 @@ pub(super) async fn receive(gateway: &Arc<Gateway>, session: &mut Session) -> Re
 }
 
 /// Writes a whole reply, or with `None` leaves the connection to be closed without one.
-async fn answer(
+pub(super) async fn answer(
     gateway: &Gateway,
     session: &mut Session,
     caller: &Caller,
@@ -146,16 +157,21 @@ async fn judge(
     session: &mut Session,
     caller: &mut Caller,
 ) -> Result<Reception, Unread> {
-    let (settings, uri) = (caller.settings.clone(), session.req_header().uri.clone());
+    let uri = session.req_header().uri.clone();
     let path = normalise_path(uri.path())
         .ok_or_else(|| Problem::new(400, "invalid_path", "the path cannot be decoded"))?;
     caller.envelope = Envelope::of_path(&path);
-    let variables = caller.variables(session, "");
-    let (decision, pass) =
-        access::check(&settings, session.req_header(), &variables, &path, admin::owns(&path));
-    caller.pass = pass;
+    let decision = clearance::decide(gateway, session, caller, &path, admin::owns(&path)).await?;
+    let has_pool = caller.pass.pool.take().map(|pool| caller.settings = pool).is_some();
     match decision {
+        GateDecision::Serve if caller.pass.nature == Nature::Plain => {
+            plain::admit(session, caller, &path).await.map(|()| Reception::Plain)
+        }
         GateDecision::Serve => serve(gateway, session, caller, &path).await,
+        GateDecision::Challenge(file) => {
+            caller.route = Some("rule");
+            Ok(Reception::Answer(Box::pin(clearance::challenge(file)).await?))
+        }
         GateDecision::Answer(response) => {
             caller.route = Some("rule");
             Ok(Reception::Answer(response))
@@ -164,13 +180,16 @@ async fn judge(
         GateDecision::Close => Err(Unread::ClientLeft),
         GateDecision::OwnRoute => {
             caller.route = None;
-            let body =
-                match access::presents_key(&session.req_header().headers, &settings.admin_key) {
-                    true => read_decoded(session, &settings, gateway).await?,
-                    false => Bytes::new(),
-                };
+            let body = match access::presents_key(
+                &session.req_header().headers,
+                &caller.settings.admin_key,
+            ) {
+                true => read_decoded(session, caller, gateway).await?,
+                false => Bytes::new(),
+            };
+            let pool = has_pool.then_some(&*caller.settings);
             let answer =
-                admin::answer(gateway, admin::Port::Data, session.req_header(), &path, body);
+                admin::answer(gateway, admin::Port::Data, session.req_header(), &path, pool, body);
             Ok(Reception::Answer(Box::pin(answer).await))
         }
     }
@@ -186,9 +205,11 @@ async fn serve(
     let (settings, method) = (caller.settings.clone(), session.req_header().method.clone());
     let passage = Passage::of(caller.asker(gateway), &method, caller.pass.path())?;
     caller.envelope = Envelope::of_path(&passage.path);
-    if is_for_catalog(session.req_header(), &passage, caller.asker(gateway)) {
+    // The front page of what may be a web app is its own.
+    let may_be_a_page = caller.pass.nature == Nature::Unknown && passage.path == "/";
+    if is_for_catalog(session.req_header(), &passage, caller.asker(gateway)) && !may_be_a_page {
         caller.route = Some("catalog");
-        let body = read_decoded(session, &settings, gateway).await?;
+        let body = read_decoded(session, caller, gateway).await?;
         let answer = catalog::answer(
             gateway,
             caller.asker(gateway),
@@ -209,15 +230,20 @@ async fn serve(
         None => None,
     };
     let room = Room::new(&gateway.memory, &settings, priority);
-    let body = read_body(session, room).await?;
-
-    let (head, asker, forbids_translation) =
-        (session.req_header(), caller.asker(gateway), caller.pass.forbids_translation);
-
+    let body = match caller.body.take() {
+        Some(body) => body,
+        None => read_body(session, room).await?,
+    };
+    // Intake must see the query string that the backend gets.
+    let own_query = caller.pass.query().map(Cow::into_owned);
+    let changed =
+        own_query.as_ref().map(|query| with_query(session.req_header(), query)).transpose()?;
+    let head = changed.as_deref().unwrap_or(session.req_header());
+    let (asker, forbids_translation) = (caller.asker(gateway), caller.pass.forbids_translation);
     let preparation =
         Preparation { gateway, asker, room, head, passage: &passage, forbids_translation };
     let Ready { mut admitted, body, is_decoded } = preparation.take_in(body).await?;
-    let (query, key_use) = (admitted.query.take(), admitted.key_use);
+    let (query, key_use) = (admitted.query.take().or(own_query), admitted.key_use);
     let Admitted { pool, inference, path, .. } = &admitted;
     request_headers::check_path(head.uri.path(), path)?;
     let prefixes = Prefixes::between(client_path, path);
@@ -244,6 +270,14 @@ async fn serve(
     Ok(Reception::Forward(path, Box::new(admitted.into_incoming(settings, method, body, meter))))
 }
 
+fn with_query(head: &Parts, query: &str) -> Result<Box<Parts>, Problem> {
+    let uri = format!("{}?{query}", head.uri.path()).try_into();
+    let mut head = Box::new(head.clone());
+    head.uri =
+        uri.map_err(|_| Problem::new(400, "invalid_path", "the query string cannot be sent"))?;
+    Ok(head)
+}
+
 fn is_for_catalog(request: &Parts, passage: &Passage, asker: Asker<'_>) -> bool {
     // A browser gets the engine's own page, such as llama.cpp's chat.
     let wants_page = || {
@@ -259,29 +293,22 @@ fn is_for_catalog(request: &Parts, passage: &Passage, asker: Asker<'_>) -> bool 
 /// The body of a request that the gateway answers itself.
 async fn read_decoded(
     session: &mut Session,
-    settings: &Settings,
+    caller: &Caller,
     gateway: &Gateway,
 ) -> Result<Bytes, Unread> {
-    let room = Room::new(&gateway.memory, settings, Priority::Interactive);
-    let body = read_body(session, room).await?;
+    let room = Room::new(&gateway.memory, &caller.settings, Priority::Interactive);
+    let body = match &caller.body {
+        Some(body) => body.clone(),
+        None => read_body(session, room).await?,
+    };
     let decoded = decode(&session.req_header().headers, &body, room).await;
     Ok(decoded.map_err(Problem::from)?.unwrap_or(body))
 }
 
-/// What the hashing strategies hash, as nginx would have it.
 fn hash_key(caller: &Caller, session: &Session) -> Option<Vec<u8>> {
-    let variables = || caller.variables(session, "");
     match caller.settings.strategy {
-        StrategyName::Sticky | StrategyName::Hash => {
-            Some(caller.settings.hash_key.as_ref()?.render(&variables()).into_bytes())
-        }
-        StrategyName::IpHash => {
-            Some(match variables().client.map(|client| client.ip().to_canonical()) {
-                Some(IpAddr::V4(ip)) => ip.octets()[..3].to_vec(),
-                Some(IpAddr::V6(ip)) => ip.octets().to_vec(),
-                None => vec![0; 3],
-            })
-        }
+        StrategyName::Sticky | StrategyName::Hash => caller.rendered_key(&caller.settings, session),
+        StrategyName::IpHash => Some(caller.address_key()),
         _ => None,
     }
 }

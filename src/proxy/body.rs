@@ -51,16 +51,7 @@ pub(super) async fn read_body(session: &mut Session, room: Room<'_>) -> Result<B
     let is_compressed = matches!(Encoding::of(&session.req_header().headers), Ok(Some(_)));
     let room = if is_compressed { Room { cap: room.cap / 4 * 3, ..room } } else { room };
     let limit = limit.min(room.cap);
-    let declared = session
-        .get_header(CONTENT_LENGTH)
-        .and_then(|value| value.to_str().ok()?.parse::<usize>().ok());
-    if declared.is_some_and(|length| length > limit) {
-        return Err(too_large(limit).into());
-    }
-    let knows_100 = session.req_header().version > Version::HTTP_10;
-    if knows_100 && session.get_header(EXPECT).is_some() && !session.is_body_done() {
-        invite_body(session).await.map_err(|_| Unread::ClientLeft)?;
-    }
+    let declared = invite(session, limit).await?;
     let (mut began, mut body, mut charge) =
         (Instant::now(), Vec::new(), memory.charge_for(declared));
     let (mut reader, mut has_more) = (BodyReader::new(session, declared), true);
@@ -92,6 +83,22 @@ pub(super) async fn read_body(session: &mut Session, room: Room<'_>) -> Result<B
     Ok(charge.attach(body.into()))
 }
 
+/// Refuses a body that says it is over `limit`, and tells a client that waits to send its own.
+/// Gives the length that it says.
+pub(super) async fn invite(session: &mut Session, limit: usize) -> Result<Option<usize>, Unread> {
+    let declared = session
+        .get_header(CONTENT_LENGTH)
+        .and_then(|value| value.to_str().ok()?.parse::<usize>().ok());
+    if declared.is_some_and(|length| length > limit) {
+        return Err(too_large(limit).into());
+    }
+    let knows_100 = session.req_header().version > Version::HTTP_10;
+    if knows_100 && session.get_header(EXPECT).is_some() && !session.is_body_done() {
+        Box::pin(write_continue(session)).await.map_err(|_| Unread::ClientLeft)?;
+    }
+    Ok(declared)
+}
+
 /// The capacity for a body that must hold `needed` bytes. It stays near what has arrived, since only
 /// that is in the budget. The steps end at `largest`.
 fn room_for(needed: usize, largest: usize) -> usize {
@@ -103,7 +110,7 @@ pub(super) fn too_large(limit: usize) -> Problem {
     Problem::new(413, "request_too_large", message)
 }
 
-async fn invite_body(session: &mut Session) -> pingora::Result<()> {
+async fn write_continue(session: &mut Session) -> pingora::Result<()> {
     // Writing a 100 switches keep-alive off.
     let keepalive = session.get_keepalive();
     session.write_continue_response().await?;

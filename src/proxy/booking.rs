@@ -22,7 +22,7 @@ pub(super) fn keep_facts(
     while let Some(fact) = http.next_fact(env) {
         let model = || {
             let pool = &http.exchange().inquiry().pool;
-            let has_model = http.inference().is_some() || gateway.router.is_listed(pool);
+            let has_model = http.inference().is_some() || pool.is_listed;
             if has_model { pool.name.clone() } else { Arc::default() }
         };
         match fact {

@@ -1,17 +1,18 @@
 //! Who sent a request, and what its header settled.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use bytes::Bytes;
 use http::{HeaderMap, Method, Version};
 use pingora_proxy::Session;
 
 use super::preparation::Alterations;
 use super::request_headers::REQUEST_ID;
-use crate::access::{self, GateDecision, Pass};
+use crate::access::{self, Entry, Gate, GateDecision, OpenPlace, Pass, Way};
 use crate::api::{Allowance, Envelope, Problem, normalise_path};
-
-use crate::config::{ClientSpec, Settings, Variables};
+use crate::config::{ClientCertificate, ClientSpec, Settings, Site, Variables, host_name};
+use crate::engines::Nature;
 use crate::gateway::Gateway;
 use crate::intake::Asker;
 use crate::model::Instant;
@@ -21,8 +22,14 @@ const LONGEST_ID: usize = 128;
 
 pub(super) struct Caller {
     pub(super) request_id: Arc<str>,
-    /// As they were on arrival, whatever is reloaded meanwhile.
+    /// As they were on arrival, whatever is reloaded meanwhile. Once it has a pool, that one's.
     pub(super) settings: Arc<Settings>,
+    pub(super) site: Arc<Site>,
+    pub(super) certificate: Option<Arc<ClientCertificate>>,
+    /// Its part of each `limit_conn`.
+    pub(super) places: Vec<OpenPlace>,
+    /// If an outside check has had it read, until the request goes on.
+    pub(super) body: Option<Bytes>,
     pub(super) arrived: Instant,
     /// What the access rules left to do to the request and its reply.
     pub(super) pass: Pass,
@@ -42,11 +49,15 @@ pub(super) struct Caller {
 impl Caller {
     pub(super) fn new(gateway: &Gateway, session: &Session) -> Self {
         let (request, settings) = (session.req_header(), gateway.settings());
+        let site = site_of(gateway, session, &settings).cloned().unwrap_or_else(Site::closed);
         Self {
             request_id: request_id(&request.headers),
-            address: access::origin(peer_address(session), &request.headers, &settings),
+            address: access::origin(peer_address(session), &request.headers, &site),
             settings,
-
+            site,
+            certificate: None,
+            places: Vec::new(),
+            body: None,
             span: None,
             allowance: None,
             arrived: gateway.now(),
@@ -67,23 +78,65 @@ impl Caller {
         }
     }
 
-    /// The client that the request is from under other settings.
+    /// Call it while `settings` are those of all pools.
+    pub(super) fn check(
+        &self,
+        gateway: &Gateway,
+        session: &Session,
+        entry: Entry<'_>,
+        granted: &[(String, String)],
+    ) -> (GateDecision, Pass) {
+        let (request, variables) = (session.req_header(), &self.variables(session, ""));
+        let nature_of = &|pool: &Settings| gateway.router.nature_of(pool);
+        Gate { settings: &self.settings, site: &self.site, request, variables, nature_of }
+            .check(entry, granted)
+    }
+
+    /// The client that a request for engines is from under other settings. It has no further
+    /// hurdles, and stays in its pool even if its site or its location is gone.
     pub(super) fn identify_again(
         &self,
+        gateway: &Gateway,
         session: &Session,
-        settings: &Settings,
+        settings: &Arc<Settings>,
     ) -> Result<Option<Arc<ClientSpec>>, Problem> {
+        let is_same = |it: &&Arc<Site>| {
+            !self.settings.sites.are_listed || it.names.first() == self.site.names.first()
+        };
+        let site = site_of(gateway, session, settings).filter(is_same).unwrap_or(&self.site);
         let (request, peer) = (session.req_header(), peer_address(session));
-        let variables = Variables {
-            client: access::origin(peer, &request.headers, settings),
-            is_from_trusted_proxy: access::is_trusted_proxy(peer.map(|peer| peer.ip()), settings),
+        let variables = &Variables {
+            client: access::origin(peer, &request.headers, site),
+            is_from_trusted_proxy: access::is_trusted_proxy(peer.map(|peer| peer.ip()), site),
             ..self.variables(session, "")
         };
-        let path = normalise_path(request.uri.path()).unwrap_or_default();
-        match access::check(settings, request, &variables, &path, false) {
-            (GateDecision::Serve, pass) => Ok(pass.client),
-            (GateDecision::Refuse(problem), _) => Err(problem),
+        let path = &normalise_path(request.uri.path()).unwrap_or_default();
+        let entry = Entry { path, way: Way::FromOutside { is_own_route: false }, earlier: None };
+        let gate = Gate { settings, site, request, variables, nature_of: &|_| Nature::Engine };
+        let (decision, pass) = gate.check(entry, &[]);
+        let has_page =
+            pass.page_for(&decision, site, variables).is_some_and(|it| it.way() == Way::Onwards);
+        match decision {
+            GateDecision::Serve => Ok(pass.client),
+            GateDecision::Refuse(it) if has_page || matches!(it.code, "not_found" | "no_pool") => {
+                access::identify(settings, variables)
+            }
+            GateDecision::Refuse(problem) => Err(problem),
             _ => Err(Problem::new(403, "refused_by_rule", "a rule now refuses this request")),
+        }
+    }
+
+    /// What `sticky` and `hash` hash, as nginx would have it.
+    pub(super) fn rendered_key(&self, pool: &Settings, session: &Session) -> Option<Vec<u8>> {
+        Some(pool.hash_key.as_ref()?.render(&self.variables(session, "")).into_bytes())
+    }
+
+    /// The same for `ip_hash`.
+    pub(super) fn address_key(&self) -> Vec<u8> {
+        match self.address.map(|client| client.ip().to_canonical()) {
+            Some(IpAddr::V4(ip)) => ip.octets()[..3].to_vec(),
+            Some(IpAddr::V6(ip)) => ip.octets().to_vec(),
+            None => vec![0; 3],
         }
     }
 
@@ -92,16 +145,17 @@ impl Caller {
         session: &'a Session,
         proxy_host: &'a str,
     ) -> Variables<'a> {
-        let request = session.req_header();
+        let (request, peer) = (session.req_header(), peer_address(session));
         Variables {
             method: &request.method,
             headers: &request.headers,
             uri: &request.uri,
+            query: request.uri.query(),
+            version: request.version,
+            peer,
             client: self.address,
-            is_from_trusted_proxy: access::is_trusted_proxy(
-                peer_address(session).map(|peer| peer.ip()),
-                &self.settings,
-            ),
+            is_from_trusted_proxy: access::is_trusted_proxy(peer.map(|peer| peer.ip()), &self.site),
+            certificate: self.certificate.as_deref(),
             server_port: session
                 .server_addr()
                 .and_then(|address| address.as_inet())
@@ -111,6 +165,19 @@ impl Caller {
             proxy_host,
         }
     }
+}
+
+fn site_of<'a>(
+    gateway: &Gateway,
+    session: &Session,
+    settings: &'a Settings,
+) -> Option<&'a Arc<Site>> {
+    let sites = &settings.sites;
+    sites.only().or_else(|| {
+        let entrance = gateway.entrance(session.server_addr()?);
+        let host = host_name(access::authority(session.req_header()).unwrap_or_default());
+        sites.all().get(sites.find(&entrance, Some(&host))?)
+    })
 }
 
 pub(super) fn peer_address(session: &Session) -> Option<SocketAddr> {

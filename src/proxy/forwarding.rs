@@ -2,8 +2,8 @@
 //! the hooks and the stand-in for the client's session drive it.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -51,7 +51,7 @@ struct State {
     /// The reply has a new id, whose owner must be safe before the client knows it.
     commit: Option<BoxFuture<'static, ()>>,
     /// Those under which the client's rights were last judged.
-    judged_by: Arc<Settings>,
+    judged_by: Weak<Settings>,
 }
 
 impl Forwarding {
@@ -60,6 +60,7 @@ impl Forwarding {
         caller: Caller,
         path: String,
         incoming: Incoming,
+        judged_by: Weak<Settings>,
     ) -> Self {
         let mut rng = Rng::new();
         let env = Env { router: &gateway.router, now: gateway.now(), rng: &mut rng };
@@ -72,7 +73,7 @@ impl Forwarding {
             backend_head: None,
             ready: VecDeque::new(),
             commit: None,
-            judged_by: caller.settings.clone(),
+            judged_by,
         };
         Self { gateway: gateway.clone(), caller, path, state: Mutex::new(state) }
     }
@@ -85,17 +86,22 @@ impl Forwarding {
     /// Judges the request again if the settings have changed, unless its reply has begun.
     pub(super) fn review(&self, session: &Session) {
         let (settings, state) = (self.gateway.settings(), &mut *self.state.lock());
-        if Arc::ptr_eq(&settings, &state.judged_by) || !state.exchange.has_delivered_nothing() {
+        if Arc::as_ptr(&settings) == state.judged_by.as_ptr()
+            || !state.exchange.has_delivered_nothing()
+        {
             return;
         }
-        let client = self.caller.identify_again(session, &settings);
+        let client = self.caller.identify_again(&self.gateway, session, &settings);
         let router = &self.gateway.router;
+        let own = &self.caller.settings;
+        // Of a pool that is gone, its own settings still say what a model's name means.
+        let pool = settings.pool(own.upstream.id).unwrap_or(own);
         let asker =
-            client.as_ref().map(|it| Asker { router, settings: &settings, client: it.as_deref() });
+            client.as_ref().map(|it| Asker { router, settings: pool, client: it.as_deref() });
         self.drive_with(state, |parts, env| {
             intake::review(parts.exchange, asker.map_err(Clone::clone), env)
         });
-        state.judged_by = settings;
+        state.judged_by = Arc::downgrade(&settings);
     }
 
     pub(super) fn has_writes(&self) -> bool {

@@ -1,13 +1,19 @@
 //! The Pingora hooks. Each one translates an event for the request's exchange, and applies what
 //! comes back. What the client gets is written by a stand-in for its session; see [`pingora`].
+//! A request for a [`plain`] pool has neither.
 
 mod arrival;
+mod attempt;
 mod body;
 mod booking;
 mod caller;
+mod clearance;
 mod encoding;
 mod forwarding;
+mod handshake;
+mod inner_request;
 mod pingora;
+mod plain;
 mod preparation;
 mod record;
 mod redirect;
@@ -15,7 +21,6 @@ mod reply_headers;
 mod request_headers;
 mod retelling;
 mod spelling;
-mod upstream;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -32,7 +37,9 @@ use pingora_proxy::{FailToProxy, HttpProxy, ProxyHttp, ProxyWarnLogContext, Sess
 
 use self::arrival::Received;
 use self::forwarding::Forwarding;
+pub(crate) use self::handshake::HandshakeKeeper;
 pub(crate) use self::pingora::{ConnectionLimits, DetachedSocket, serve_connection};
+use self::plain::Plain;
 use crate::exchange::HttpExchange;
 use crate::gateway::{Gateway, OpenRequest};
 
@@ -71,6 +78,10 @@ impl Proxy {
 }
 
 impl Context {
+    fn plain(&mut self) -> Option<&mut Plain> {
+        if let Some(Received::Plain(plain)) = &mut self.received { Some(plain) } else { None }
+    }
+
     /// Pingora goes on past `request_filter` only with a request that is to be forwarded.
     fn forwarding(&self) -> Result<&Forwarding> {
         match &self.received {
@@ -101,7 +112,10 @@ impl ProxyHttp for Proxy {
         session: &mut Session,
         context: &mut Context,
     ) -> Result<Box<HttpPeer>> {
-        upstream::begin_attempt(context.forwarding()?, session).await
+        match context.plain() {
+            Some(plain) => plain.begin_attempt(&self.gateway, session),
+            None => attempt::begin_attempt(context.forwarding()?, session).await,
+        }
     }
 
     async fn upstream_request_filter(
@@ -110,7 +124,10 @@ impl ProxyHttp for Proxy {
         request: &mut RequestHeader,
         context: &mut Context,
     ) -> Result<()> {
-        context.forwarding()?.address(session, request)
+        match context.plain() {
+            Some(plain) => plain.address(session, request),
+            None => context.forwarding()?.address(session, request),
+        }
     }
 
     async fn request_body_filter(
@@ -120,6 +137,9 @@ impl ProxyHttp for Proxy {
         _end: bool,
         context: &mut Context,
     ) -> Result<()> {
+        if let Some(plain) = context.plain() {
+            return plain.on_request_body(session, body.as_ref());
+        }
         if !session.was_upgraded() {
             *body = context.forwarding()?.take_body();
         }
@@ -128,11 +148,14 @@ impl ProxyHttp for Proxy {
 
     async fn response_filter(
         &self,
-        _session: &mut Session,
+        session: &mut Session,
         response: &mut ResponseHeader,
         context: &mut Context,
     ) -> Result<()> {
-        context.forwarding()?.on_head(response)
+        match context.plain() {
+            Some(plain) => plain.on_head(&self.gateway, session, response),
+            None => context.forwarding()?.on_head(response),
+        }
     }
 
     fn response_body_filter(
@@ -142,6 +165,9 @@ impl ProxyHttp for Proxy {
         end: bool,
         context: &mut Context,
     ) -> Result<Option<Duration>> {
+        if context.plain().is_some() {
+            return Ok(None);
+        }
         context.forwarding()?.on_chunk(body.take().unwrap_or_default(), end).map(|()| None)
     }
 
@@ -152,7 +178,10 @@ impl ProxyHttp for Proxy {
         context: &mut Context,
         mut error: Box<Error>,
     ) -> Box<Error> {
-        let again = context.forwarding().is_ok_and(|it| upstream::failed_to_connect(it, &error));
+        let again = match context.plain() {
+            Some(plain) => plain.failed_to_connect(&self.gateway, &error),
+            None => context.forwarding().is_ok_and(|it| attempt::failed_to_connect(it, &error)),
+        };
         error.set_retry(again);
         error
     }
@@ -160,12 +189,15 @@ impl ProxyHttp for Proxy {
     fn error_while_proxy(
         &self,
         _peer: &HttpPeer,
-        _session: &mut Session,
+        session: &mut Session,
         mut error: Box<Error>,
         context: &mut Context,
         reused: bool,
     ) -> Box<Error> {
-        let again = context.forwarding().is_ok_and(|it| upstream::broke(it, &error, reused));
+        let again = match context.plain() {
+            Some(plain) => plain.broke(&self.gateway, session, &error, reused),
+            None => context.forwarding().is_ok_and(|it| attempt::broke(it, &error, reused)),
+        };
         error.set_retry(again);
         error
     }
@@ -177,7 +209,14 @@ impl ProxyHttp for Proxy {
         context: &mut Context,
     ) -> FailToProxy {
         // Nobody is left to tell if these fail.
-        let _ = match context.received {
+        let _ = match &context.received {
+            Some(Received::Plain(it)) => {
+                if let Some(problem) = it.problem.as_ref().filter(|_| !plain::has_begun(session)) {
+                    let response = Some(problem.response(it.caller.envelope));
+                    Box::pin(arrival::answer(&self.gateway, session, &it.caller, response)).await;
+                }
+                Ok(())
+            }
             Some(_) => pingora::flush(session).await,
             // Pingora found the request malformed before any hook had seen it.
             None => session.respond_error(400).await,
@@ -185,9 +224,12 @@ impl ProxyHttp for Proxy {
         FailToProxy { error_code: 0, can_reuse_downstream: false }
     }
 
-    async fn logging(&self, session: &mut Session, _error: Option<&Error>, context: &mut Context) {
+    async fn logging(&self, session: &mut Session, error: Option<&Error>, context: &mut Context) {
         if let Some(received) = context.received.take() {
-            record::conclude(&self.gateway, session, &received);
+            record::conclude(&self.gateway, session, &received, error.is_some());
+            if matches!(received, Received::Plain(_)) && error.is_none() {
+                pingora::StandIn::install_after_reply(session);
+            }
         }
     }
 

@@ -113,7 +113,7 @@ async fn await_model(
 ) {
     let look_up = || intake::look_up(asker, model, gateway.now());
     let is_any_listing = |counts: &(dyn Fn(&Backend) -> bool + Sync)| {
-        let backends = gateway.router.backends();
+        let backends = asker.backends();
         backends.iter().any(|backend| intake::is_listing(backend, gateway.now()) && counts(backend))
     };
     // Until it has listed the model, the backend that holds a stored thing seems to lack it.
@@ -189,7 +189,7 @@ mod tests {
             (gateway(), dio_mock::Mock::start(dio_mock::Config::instant()).unwrap());
         let silent = BackendSpec::new("a".to_owned(), Address::parse(&mock.url()).unwrap());
         let known = BackendSpec { id: "b".into(), models: vec!["known".into()], ..silent.clone() };
-        let settings = Settings { backends: vec![silent, known], ..Settings::default() };
+        let settings = Arc::new(Settings { backends: vec![silent, known], ..Settings::default() });
         gateway.fleet.apply(&settings).await;
         let asker = Asker { router: &gateway.router, settings: &settings, client: None };
         let holder = gateway.router.backends()[0].holder();

@@ -7,18 +7,26 @@ use pingora_proxy::Session;
 
 use super::arrival::Received;
 use super::caller::Caller;
+use super::plain::Plain;
 use super::{booking, retelling};
+use crate::api::Problem;
 use crate::clients::Counts;
 use crate::exchange::HttpExchange;
 use crate::gateway::Gateway;
 use crate::model::{Instant, Outcome, Tokens, Work};
 use crate::telemetry::{AttemptTrace, RequestRecord};
 
-pub(super) fn conclude(gateway: &Gateway, session: &Session, received: &Received) {
+pub(super) fn conclude(
+    gateway: &Gateway,
+    session: &Session,
+    received: &Received,
+    has_failed: bool,
+) {
     match received {
+        Received::Plain(plain) => record_plain(gateway, session, plain, has_failed),
         Received::Answered(answered) => {
             let Some(record) = basics(&answered.caller, session, answered.outcome) else { return };
-            if answered.outcome == Outcome::Limited {
+            if answered.outcome == Outcome::Limited && answered.caller.pass.client.is_some() {
                 let counts = Counts { limited: 1, ..Counts::default() };
                 booking::book(gateway, &answered.caller, Arc::default(), counts);
             }
@@ -54,10 +62,27 @@ fn basics<'a>(
         method: session.req_header().method.as_str(),
         path: session.req_header().uri.path(),
         route: caller.route?,
+        pool: caller.settings.upstream.label(),
         status: status.filter(|&status| status != 100).unwrap_or(0),
         outcome,
         ..RequestRecord::default()
     })
+}
+
+/// It gets no story, which would push out those of inference.
+fn record_plain(gateway: &Gateway, session: &Session, plain: &Plain, has_failed: bool) {
+    let Some(basics) = basics(&plain.caller, session, Outcome::Ok) else { return };
+    let (backend, cause) = (plain.backend(), plain.problem.as_ref().map(Problem::cause));
+    let record = RequestRecord {
+        outcome: plain.outcome(basics.status, has_failed),
+        backend: backend.map(|it| &*it.id),
+        attempts: plain.attempts,
+        total_ms: gateway.now() - plain.caller.arrived,
+        cause: cause.as_deref(),
+        ..basics
+    };
+    gateway.telemetry.record(&record);
+    backend.inspect(|it| it.tally(|totals| record.add_to(totals)));
 }
 
 fn record_forwarded(

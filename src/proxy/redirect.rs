@@ -1,5 +1,7 @@
 //! Turns a backend's redirect to itself into one to the gateway, as nginx's `proxy_redirect` does.
 
+use http::header::{HeaderName, HeaderValue, REFRESH};
+
 use crate::api::encode_path;
 use crate::config::{Address, ApiRoot};
 
@@ -26,8 +28,19 @@ impl Prefixes {
         Self { client: prefix(client), backend: prefix(backend) }
     }
 
+    /// The value of `Location` or `Refresh` for the client, if it must change.
+    pub(super) fn for_client(
+        &self,
+        name: &HeaderName,
+        value: &HeaderValue,
+        backend: &Address,
+    ) -> Option<String> {
+        let text = str::from_utf8(value.as_bytes()).ok()?;
+        if name == REFRESH { self.refresh(text, backend) } else { self.location(text, backend) }
+    }
+
     /// The value of `Location` for the client. `None` if it does not lead to this backend.
-    pub(super) fn location(&self, url: &str, backend: &Address) -> Option<String> {
+    fn location(&self, url: &str, backend: &Address) -> Option<String> {
         let rest = ["http://", "https://"].iter().find_map(|scheme| after(url, scheme))?;
         let rest = under(after(rest, &backend.authority())?, &backend.base_path)?;
         let is_in_api = backend.api_root == ApiRoot::AtBase && rest.starts_with('/');
@@ -43,7 +56,7 @@ impl Prefixes {
     }
 
     /// The same for `Refresh`, whose form is `5; url=URL`.
-    pub(super) fn refresh(&self, value: &str, backend: &Address) -> Option<String> {
+    fn refresh(&self, value: &str, backend: &Address) -> Option<String> {
         let (start, url) = value.split_at(value.to_ascii_lowercase().find("url=")? + "url=".len());
         Some(format!("{start}{}", self.location(url, backend)?))
     }

@@ -94,10 +94,9 @@ fn unwritable<E>(_: E) -> Box<Error> {
 }
 
 fn rewrite_redirects(response: &mut Parts, prefixes: &Prefixes, backend: &Address) -> Result<()> {
-    let text = |name| str::from_utf8(response.headers.get(name)?.as_bytes()).ok();
-    let location = text(header::LOCATION).and_then(|url| prefixes.location(url, backend));
-    let refresh = text(header::REFRESH).and_then(|value| prefixes.refresh(value, backend));
-    for (name, value) in [(header::LOCATION, location), (header::REFRESH, refresh)] {
+    for name in [header::LOCATION, header::REFRESH] {
+        let value =
+            response.headers.get(&name).and_then(|it| prefixes.for_client(&name, it, backend));
         value.map_or(Ok(()), |value| set(response, name, value))?;
     }
     Ok(())

@@ -64,7 +64,7 @@ pub(super) fn address(
     request: &mut RequestHeader,
 ) -> Result<()> {
     let (caller, client) = (to.caller, session.req_header());
-    set_target(to, &client.uri, request)?;
+    set_path(to, &client.uri, request)?;
     let variables = caller.variables(session, to.host.to_str().unwrap_or_default());
     request.insert_header(header::HOST, to.host)?;
     request.insert_header(ID_NAME, &*caller.request_id)?;
@@ -101,16 +101,10 @@ pub(super) fn address(
             !(SENT_TO_PAID.contains(&name) || (keeps_keys && KEY_HEADERS[..2].contains(&name)))
         });
     }
-    let edits = caller.pass.request_edits(&caller.settings, &variables).into_iter();
+    let edits = caller.pass.request_edits(&caller.site, &variables).into_iter();
     let edits = edits.filter(|edit| !to.backend.is_paid || matches!(edit, HeaderEdit::Remove(_)));
     let own = access::backend_edits(&to.backend.member.spec, &variables);
-    for edit in edits.chain(own) {
-        match edit {
-            HeaderEdit::Remove(name) => drop(request.remove_header(&name)),
-            HeaderEdit::Set(name, value) => request.insert_header(name, value)?,
-            HeaderEdit::Add(name, value) => drop(request.append_header(name, value)?),
-        }
-    }
+    apply(request, edits.chain(own))?;
     let length = to.payload.body.len();
     if length > 0
         || !client.method.is_safe()
@@ -121,13 +115,27 @@ pub(super) fn address(
     Ok(())
 }
 
+pub(super) fn apply(
+    request: &mut RequestHeader,
+    edits: impl Iterator<Item = HeaderEdit>,
+) -> Result<()> {
+    for edit in edits {
+        match edit {
+            HeaderEdit::Remove(name) => drop(request.remove_header(&name)),
+            HeaderEdit::Set(name, value) => request.insert_header(name, value)?,
+            HeaderEdit::Add(name, value) => drop(request.append_header(name, value)?),
+        }
+    }
+    Ok(())
+}
+
 fn remove_headers(request: &mut RequestHeader, goes: impl Fn(&str) -> bool) {
     let names = Vec::from_iter(request.headers.keys().filter(|name| goes(name.as_str())).cloned());
     names.iter().for_each(|name| drop(request.remove_header(name)));
 }
 
 /// HTTP/2 sends each cookie as a field of its own, and HTTP/1 allows one (RFC 9113, 8.2.3).
-fn join_cookies(request: &mut RequestHeader) -> Result<()> {
+pub(super) fn join_cookies(request: &mut RequestHeader) -> Result<()> {
     let cookies = request.headers.get_all(header::COOKIE).iter().map(HeaderValue::as_bytes);
     let joined = Vec::from_iter(cookies).join(&b"; "[..]);
     if joined.is_empty() { Ok(()) } else { request.insert_header(header::COOKIE, joined) }
@@ -148,13 +156,16 @@ pub(super) fn check_path(raw: &str, path: &str) -> Result<(), Problem> {
 }
 
 /// The client's own spelling of the normalised `path`, unless it could be read in two ways.
-fn clients_spelling<'a>(raw: &'a str, path: &str) -> Option<&'a str> {
+pub(super) fn clients_spelling<'a>(raw: &'a str, path: &str) -> Option<&'a str> {
+    if raw == path && !raw.contains(['%', '\\']) {
+        return Some(raw);
+    }
     let after_backend = raw.strip_prefix("/backends/").and_then(|it| it.get(it.find('/')?..));
     let spells_it = |raw: &&str| normalise_path(raw).is_some_and(|it| it == path);
     [raw].into_iter().chain(after_backend).find(spells_it).filter(|raw| !has_dot_segments(raw))
 }
 
-fn set_target(to: &Addressing<'_>, client: &Uri, request: &mut RequestHeader) -> Result<()> {
+fn set_path(to: &Addressing<'_>, client: &Uri, request: &mut RequestHeader) -> Result<()> {
     let path = match (to.payload.path, to.api) {
         (Some(path), _) => path.into(),
         (None, None) => clients_spelling(client.path(), to.path)
@@ -163,9 +174,19 @@ fn set_target(to: &Addressing<'_>, client: &Uri, request: &mut RequestHeader) ->
         _ => encode_path(to.path),
     };
     let address = &to.backend.member.spec.address;
-    let (base, path) = (address.base_path.as_str(), address.after_base(&path));
     let query = to.caller.alterations.query.as_deref().or(client.query());
-    let is_plain = base.is_empty() && query.is_none() && client.authority().is_none();
+    set_target(request, &address.base_path, address.after_base(&path), query)
+}
+
+/// `request` has the client's target so far. An empty `query` is none, unless the client sent it so.
+pub(super) fn set_target(
+    request: &mut RequestHeader,
+    base: &str,
+    path: &str,
+    query: Option<&str>,
+) -> Result<()> {
+    let query = query.filter(|it| !it.is_empty() || request.uri.query() == Some(""));
+    let is_plain = base.is_empty() && query.is_none() && request.uri.authority().is_none();
     if !is_plain || request.raw_path() != path.as_bytes() {
         let target = [base, path, query.map_or("", |_| "?"), query.unwrap_or("")].concat();
         let uri = target.try_into().or_err(ErrorType::InvalidHTTPHeader, "the path cannot be sent");

@@ -22,6 +22,7 @@ pub(super) fn keep_story(
         id: caller.request_id.clone(),
         arrived: gateway.unix_ms(caller.arrived) as u64,
         route: record.route,
+        pool: record.pool.map(|_| caller.settings.upstream.name.clone()),
         client: caller.pass.client.as_ref().map(|client| client.name.clone()),
         is_fallback: record.is_fallback,
         is_batch: record.is_batch,
@@ -77,7 +78,7 @@ pub(super) fn feed_recording(gateway: &Gateway, record: &RequestRecord<'_>, exch
     let was_read = record.bill.prompt > 0;
     gateway.tap.add(&Ended {
         arrived: gateway.unix_ms(exchange.report().arrived),
-        model: &pool.name,
+        model: &pool.full_name(),
         client: record.client_name,
         backend: record.backend,
         outcome: record.outcome.name(),

@@ -25,12 +25,13 @@ mod switching;
 mod tests;
 mod turns;
 mod views;
+mod visits;
 
 pub(crate) use cache::{CacheCheck, LostHit, OpenTurn};
 pub(crate) use faults::{ModelFailure, Purpose};
 pub(crate) use fleet::backend::{Backend, Findings, Fitness, Member, Pod, Shown, is_part_of};
 pub(crate) use fleet::membership::FirstLook;
-pub(crate) use fleet::models::{ModelError, is_default};
+pub(crate) use fleet::models::{ModelError, OTHER, is_default};
 pub(crate) use history::{Completion, CostRecord, DecisionRecord, PredictionRecord};
 pub(crate) use learning::assignment::{AssignedBackend, Assignment, Dropped, Lesson};
 pub(crate) use learning::saved::*;
@@ -52,3 +53,4 @@ pub(crate) use switching::{
     SwitchStep, SwitchingView, WaitView, Wish, WishProgress,
 };
 pub(crate) use views::{AdmissionView, BackendView};
+pub(crate) use visits::Visit;

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use arc_swap::ArcSwap;
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::config::{Priority, Settings};
+use crate::config::{Priority, Role, Settings, Upstream};
 use crate::model::{ByteCount, Instant, Tokens};
 use crate::routing::faults::Unserved;
 use crate::routing::fleet::backend::{Rates, SharedModel, Snapshot, fast_share};
@@ -21,13 +21,19 @@ use crate::routing::queue::peer_lines::PeerLines;
 use crate::routing::queue::waiting::ModelLine;
 use crate::routing::shares::Shares;
 use crate::routing::sizes::Sizes;
-use crate::routing::{Backend, Findings, Inquiry, Request};
+use crate::routing::{Backend, Findings, Inquiry, OTHER, Request};
 
 /// It outlives changes to its backends.
 pub(crate) struct Pool {
     pub(crate) name: Arc<str>,
-    /// Keeps its prompts apart from other models' in the caches.
+    /// The pool of the settings that it is a part of.
+    pub(crate) upstream: Upstream,
+    /// The same on every gateway, and no other's.
+    pub(crate) key: u64,
+    /// Keeps its prompts apart from other models' in the caches, which all upstreams share.
     pub(crate) salt: u64,
+    /// It is one model's, and not the one for any name that no backend lists.
+    pub(crate) is_listed: bool,
     pub(crate) replicas: ArcSwap<Replicas>,
     pub(crate) sizes: Mutex<Sizes>,
     pub(crate) latencies: Mutex<RecentLatencies>,
@@ -61,6 +67,8 @@ pub(crate) struct Replicas {
 #[derive(Clone)]
 pub(crate) struct Replica {
     pub(crate) backend: Arc<Backend>,
+    /// The backend's in this upstream.
+    pub(crate) role: Role,
     /// The model's name on this backend, if it lists one.
     pub(crate) model: Option<Arc<str>>,
     /// The backend's `model_names` put it into a pool of another name.
@@ -86,15 +94,20 @@ impl Replica {
     }
 
     pub(crate) fn snapshot(&self, settings: &Settings, now: Instant) -> Snapshot {
-        Snapshot::of(&self.backend.lock(), &self.state.lock(), settings, now)
+        Snapshot::of(&self.backend.lock(), &self.state.lock(), self.role, settings, now)
     }
 }
 
 impl Pool {
-    pub(crate) fn new(name: &str) -> Arc<Self> {
+    /// Without a name it is for those that no backend lists.
+    pub(crate) fn new(name: Option<&str>, upstream: &Upstream) -> Arc<Self> {
+        let salt = xxhash_rust::xxh3::xxh3_64(name.unwrap_or(OTHER).as_bytes());
         Arc::new(Self {
-            name: name.into(),
-            salt: xxhash_rust::xxh3::xxh3_64(name.as_bytes()),
+            name: name.unwrap_or(OTHER).into(),
+            upstream: upstream.clone(),
+            key: salt ^ upstream.id.0.rotate_left(1),
+            salt,
+            is_listed: name.is_some(),
             replicas: ArcSwap::default(),
             sizes: Mutex::default(),
             latencies: Mutex::default(),
@@ -108,6 +121,11 @@ impl Pool {
             measured: AtomicBool::new(false),
             used: AtomicBool::new(false),
         })
+    }
+
+    /// Its name where those of all upstreams stand together.
+    pub(crate) fn full_name(&self) -> String {
+        self.upstream.qualify(&self.name)
     }
 
     pub(crate) fn replicas(&self) -> Vec<Replica> {
@@ -125,7 +143,7 @@ impl Pool {
             .load()
             .all
             .iter()
-            .any(|one| counts(&one.backend) && one.backend.can_serve(now))
+            .any(|one| counts(&one.backend) && !one.role.down && one.backend.can_serve(now))
     }
 
     /// The same, or would for a request that needed it.
@@ -134,7 +152,7 @@ impl Pool {
             .load()
             .all
             .iter()
-            .any(|it| counts(&it.backend) && it.backend.is_available(now))
+            .any(|it| counts(&it.backend) && !it.role.down && it.backend.is_available(now))
     }
 
     pub(crate) fn has_on_demand(&self) -> bool {
@@ -144,7 +162,7 @@ impl Pool {
     /// Why its requests wait, if that is because none of its engines is awake.
     pub(crate) fn why_asleep(&self, now: Instant) -> Option<&'static str> {
         let replicas = self.replicas.load();
-        let serves = |it: &Replica| it.backend.can_serve(now) && !it.backend.member().spec.backup;
+        let serves = |it: &Replica| it.backend.can_serve(now) && !it.role.backup && !it.role.down;
         if !replicas.has_on_demand || replicas.all.iter().any(serves) {
             return None;
         }
@@ -259,7 +277,7 @@ impl Pool {
         let replicas = self.replicas.load();
         let (mut measured, mut unmeasured) = (Vec::new(), Vec::new());
         for replica in &replicas.all {
-            let weight = f64::from(replica.backend.lock().spec().weight.max(1));
+            let weight = f64::from(replica.role.weight.max(1));
             let learner = &replica.state.lock().learner;
             match learner.samples() {
                 0 => unmeasured.push((replica, weight)),

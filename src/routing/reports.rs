@@ -27,7 +27,7 @@ impl Router {
             facts.into_iter().for_each(|facts| backend.lock().set_facts(facts));
             probe.into_iter().for_each(|probe| self.report_probe(&backend, probe, now));
         }
-        self.rebuild_pools(&mut change);
+        self.rebuild_pools(&mut change, None);
         self.switchboard.note_fleet(&self.backends());
     }
 
@@ -65,7 +65,7 @@ impl Router {
             return unloaded.for_each(|model| state.mark_unloaded(untagged(&model.name)));
         }
         backend.lock().set_facts(Arc::new(facts));
-        self.rebuild_pools(&mut change);
+        self.rebuild_pools(&mut change, Some(backend));
     }
 
     pub(crate) fn report_gauges(&self, backend: &Backend, gauges: Gauges, now: Instant) {
@@ -81,16 +81,16 @@ impl Router {
     /// Call about ten times a second.
     pub(crate) fn tick(&self, now: Instant, rng: &mut Rng) {
         self.fleet.set_time(now);
-        if self.fleet.models().review_at.is_some_and(|at| at <= now) {
-            self.rebuild_pools(&mut self.fleet.change());
+        if self.fleet.upstreams().review_at.is_some_and(|at| at <= now) {
+            self.rebuild_pools(&mut self.fleet.change(), None);
         }
         let backends = self.backends();
         let progress = backends.iter().map(|backend| backend.lock().health.progress_at());
         let progress_at = progress.fold(Instant::LONG_AGO, Instant::max);
         backends.iter().for_each(|backend| backend.lock().tick(progress_at, now));
         let settings = self.settings();
-        for pool in self.fleet.models().pools().filter(|pool| pool.is_used()) {
-            pool.latencies.lock().tick(&settings, now);
+        for pool in self.fleet.upstreams().pools().filter(|pool| pool.is_used()) {
+            pool.latencies.lock().tick(settings.of_pool(pool.upstream.id), now);
             pool.assume_rates(&settings);
             if self.queue_depth() + self.held() == 0 && pool.peer_lines.is_empty() {
                 pool.shares.load().forget();
@@ -101,8 +101,8 @@ impl Router {
         self.serve_waiters(None, now, rng);
     }
 
-    fn rebuild_pools(&self, change: &mut MembershipChange<'_>) {
-        change.rebuild_pools(&self.settings());
-        self.unclaimed.give_to_pools(&self.fleet.models());
+    fn rebuild_pools(&self, change: &mut MembershipChange<'_>, changed: Option<&Backend>) {
+        change.rebuild_pools(changed, &self.settings());
+        self.unclaimed.give_to_pools(&self.fleet.upstreams());
     }
 }

@@ -94,9 +94,18 @@ impl Router {
         called.map(|backend| backend.set_drained(drained)).count() > 0
     }
 
-    /// The models that backends list or are expected to list again, by name.
+    /// The models that backends list or are expected to list again, in all upstreams.
     pub(crate) fn models(&self) -> Vec<Arc<Pool>> {
-        self.fleet.models().listed.values().cloned().collect()
+        self.fleet.upstreams().listed().cloned().collect()
+    }
+
+    /// The same in the upstream that `settings` are for, to which all that takes them keeps.
+    pub(crate) fn models_of(&self, settings: &Settings) -> Vec<Arc<Pool>> {
+        self.fleet.upstreams().of_pool(settings).listed.values().cloned().collect()
+    }
+
+    pub(crate) fn backends_of(&self, settings: &Settings) -> Vec<Arc<Backend>> {
+        self.everyone(settings).replicas.load().all.iter().map(|it| it.backend.clone()).collect()
     }
 
     pub(crate) fn resolve(
@@ -104,12 +113,12 @@ impl Router {
         model: Option<&str>,
         settings: &Settings,
     ) -> Result<Arc<Pool>, ModelError> {
-        self.fleet.models().resolve(model, settings)
+        self.fleet.upstreams().of_pool(settings).resolve(model, settings)
     }
 
     /// As [`Self::resolve`], without the cost of saying why there is none.
     pub(crate) fn find(&self, model: Option<&str>, settings: &Settings) -> Option<Arc<Pool>> {
-        self.fleet.models().pool_for(model, settings).cloned()
+        self.fleet.upstreams().of_pool(settings).pool_for(model, settings).cloned()
     }
 
     /// The alias that a request for `model` goes by.
@@ -118,7 +127,7 @@ impl Router {
         model: Option<&str>,
         settings: &'a Settings,
     ) -> Option<&'a Arc<Alias>> {
-        self.fleet.models().alias(model, settings)
+        self.fleet.upstreams().of_pool(settings).alias(model, settings)
     }
 
     /// The name of the model that is asked for, after the default and the aliases.
@@ -127,29 +136,26 @@ impl Router {
         model: Option<&'a str>,
         settings: &'a Settings,
     ) -> Option<&'a str> {
-        self.fleet.models().unaliased(model, settings)
+        self.fleet.upstreams().of_pool(settings).unaliased(model, settings)
     }
 
     /// The aliases whose model no backend serves, once all have listed theirs.
     pub(crate) fn aliases_to_nothing<'a>(&self, settings: &'a Settings) -> Vec<&'a Arc<Alias>> {
-        self.fleet.models().aliases_to_nothing(settings)
+        self.fleet.upstreams().of_pool(settings).aliases_to_nothing(settings)
     }
 
     /// For each of [`Self::models`], the backends that may get its requests.
-    pub(crate) fn backends_by_model(&self, now: Instant) -> Vec<(Arc<str>, usize)> {
+    pub(crate) fn backends_by_model(&self, now: Instant) -> Vec<(Arc<Pool>, usize)> {
         let count = |pool: &Pool| {
-            pool.replicas.load().all.iter().filter(|it| it.backend.is_available(now)).count()
+            let replicas = pool.replicas.load();
+            replicas.all.iter().filter(|it| !it.role.down && it.backend.is_available(now)).count()
         };
-        self.models().iter().map(|pool| (pool.name.clone(), count(pool))).collect()
-    }
-
-    pub(crate) fn is_listed(&self, pool: &Arc<Pool>) -> bool {
-        self.fleet.models().is_listed(pool)
+        self.models().iter().map(|pool| (pool.clone(), count(pool))).collect()
     }
 
     /// The pool for requests that name no model.
-    pub(crate) fn everyone(&self) -> Arc<Pool> {
-        self.fleet.models().everyone.clone()
+    pub(crate) fn everyone(&self, settings: &Settings) -> Arc<Pool> {
+        self.fleet.upstreams().of_pool(settings).everyone.clone()
     }
 
     /// Those that this process has on backends.
@@ -174,7 +180,7 @@ impl Router {
 
     /// The one that has waited longest comes first.
     pub(crate) fn held_turns(&self, now: Instant) -> Vec<HeldView> {
-        let models = self.fleet.models();
+        let models = self.fleet.upstreams();
         let pools = models.pools().filter(|pool| pool.has_waiters());
         let mut held = Vec::from_iter(pools.flat_map(|pool| pool.held_turns(now)));
         held.sort_by(|a, b| b.waited.0.total_cmp(&a.waited.0));

@@ -57,7 +57,10 @@ impl Router {
 
     pub(super) fn tick_caches(&self, settings: &Settings, now: Instant) {
         self.caches.conversations.set_time(now);
-        let may_hold = settings.hold && self.follows_conversations(settings);
+        let mut pools = settings.upstreams.listed().iter();
+        let may_hold = settings.hold
+            && (self.follows_conversations(settings)
+                || pools.any(|it| self.follows_conversations(it)));
         let tick = |backend: &Backend| {
             let state = backend.lock();
             let (stated, is_idle) = (capacity(&state), state.load.all_requests() == 0);

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{Backend, Fitness, Member, Request, Router};
+use super::{Backend, Fitness, Member, OTHER, Request, Router};
 use crate::api::Needs;
 use crate::config::{AdmissionMode, Settings, untagged};
-use crate::engines::{Engine, Gauges};
+use crate::engines::{Engine, Gauges, Nature};
 use crate::model::{Instant, Millis, Totals};
 use crate::routing::fleet::backend::{ContextCost, ModelState, Rates, fast_share};
 use crate::routing::fleet::models::UNNAMED;
@@ -16,6 +16,7 @@ pub(crate) struct BackendView {
     pub(crate) key: u64,
     pub(crate) member: Arc<Member>,
     pub(crate) engine: Engine,
+    pub(crate) nature: Nature,
     pub(crate) condition: Fitness,
     /// Why it gets no new work; empty when it does.
     pub(crate) reason: String,
@@ -109,7 +110,7 @@ impl BackendView {
         shows: fn(&ModelState) -> bool,
         now: Instant,
     ) -> Self {
-        let (settings, pools) = (router.settings(), router.fleet.models());
+        let (settings, pools) = (router.settings(), router.fleet.upstreams());
         let state = backend.lock();
         let (mut models, mut slots) = (Vec::new(), None);
         let mut found_needs = Needs::default();
@@ -118,10 +119,10 @@ impl BackendView {
             let found = model.findings.found(now);
             found_needs = found_needs.and(found);
             slots = slots.max(state.slots(&model, now).map(|slots| slots.count));
-            if shows(&model) && (pools.listed.contains_key(&**name) || model.paper.updates > 0) {
-                let name = if &**name == UNNAMED { &pools.everyone.name } else { name };
+            if shows(&model) && (pools.lists(name) || model.paper.updates > 0) {
+                let name = if &**name == UNNAMED { OTHER.into() } else { name.clone() };
                 let needs = model.findings.needs(&state, &settings, now).and(found);
-                models.push(ModelView::of(name.clone(), &model, needs, &settings));
+                models.push(ModelView::of(name, &model, needs, &settings));
             }
         }
         models.sort_by_key(|model| std::cmp::Reverse(model.updates));
@@ -130,16 +131,17 @@ impl BackendView {
             key: backend.key(),
             member: state.member().clone(),
             engine: state.engine(),
+            nature: state.nature(),
             condition: state.health.condition(now),
             reason: state.reason(now),
             away: state.away.as_ref().map(|it| it.state),
             can_serve: state.is_available(now),
             drained: state.drained,
             warming: state.health.is_warming(now),
-            in_flight: state.load.requests(),
+            in_flight: state.load.requests() + state.visits,
             of_peers: state.load.peers.requests.into(),
             slots,
-            totals: Totals { sent: state.load.sent(), ..state.totals },
+            totals: Totals { sent: state.load.sent() + state.totals.sent, ..state.totals },
             affinity_hits: state.load.affinity_hits(),
             free_vram_mb: state.free_vram_mb,
             scrape: state.scrape().map(|scrape| ScrapeView {
@@ -192,8 +194,9 @@ impl AdmissionView {
             latency_tail: None,
             samples: 0,
         };
-        for pool in router.fleet.models().pools() {
-            view.enforced |= LatencyBudget::of(&Request::default(), &pool.name, &settings).enforced;
+        for pool in router.fleet.upstreams().pools() {
+            let settings = settings.of_pool(pool.upstream.id);
+            view.enforced |= LatencyBudget::of(&Request::default(), &pool.name, settings).enforced;
             let recent = pool.latencies.lock();
             let tail = recent.observed.percentile(settings.admission_percentile).map(Millis);
             view.latency_tail = view.latency_tail.into_iter().chain(tail).reduce(Millis::max);

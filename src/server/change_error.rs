@@ -18,6 +18,10 @@ pub(super) enum ChangeError {
          change listeners and keys together with `dio upgrade` or a restart"
     )]
     OpensListeners,
+    #[error(
+        "{closed} would lead nowhere, and {wanted} is not open; move a site with `dio upgrade` or a restart"
+    )]
+    MovesListener { closed: String, wanted: String },
     #[error("no backend {id:?}; there are: {}", known.join(", "))]
     NoBackend { id: String, known: Vec<String> },
     #[error("no model {model:?}; there are: {}", known.join(", ").escape_debug())]

@@ -54,7 +54,7 @@ async fn converse(supervisor: Arc<Supervisor>, mut channel: Channel) -> io::Resu
         }
         ControlRequest::Switch { model, wish, begins } => {
             let gateway = &supervisor.gateway;
-            let pool = gateway.resolve(Some(&model)).ok().filter(|it| gateway.router.is_listed(it));
+            let pool = gateway.listed_model(&model);
             let progress = pool.map(|pool| gateway.router.wish(&pool, wish, begins, gateway.now()));
             let known = || gateway.router.models().iter().map(|it| it.name.to_string()).collect();
             reply(channel, progress.ok_or_else(|| ChangeError::NoModel { model, known: known() }))

@@ -35,7 +35,7 @@ use crate::telemetry::console;
 use control::ControlSocket;
 pub(crate) use control::{ControlRequest, Feed, GatewayChoice, Reloaded, Upgraded};
 use listen::sockets::{self, Socket, Source};
-use listen::tls::Certificate;
+use listen::tls::Tls;
 use listen::workers::Workers;
 use services::Listening;
 pub(crate) use services::mount;
@@ -88,8 +88,7 @@ async fn prepare(
         log::warn!("{notice}");
     }
     let (settings, files) = (Arc::new(loaded.settings), loaded.inputs);
-    let certificate = Arc::new(Certificate::default());
-    certificate.replace(Certificate::read(&settings)?);
+    let tls = Tls::new(&settings)?;
     listen::descriptors::raise_limit();
 
     let inheritance = match &mut predecessor {
@@ -112,7 +111,7 @@ async fn prepare(
     gateway.router.stand_back(predecessor.is_some());
     let (stop, stopped) = tokio::sync::watch::channel(false);
     let workers = Workers::new(server.configuration.threads);
-    let listening = Listening { sockets, certificate, stop: Some(stopped), workers };
+    let listening = Listening { sockets, tls, stop: Some(stopped), workers };
     services::assemble(&mut server, &gateway, &listening)?;
     let passing = control.as_ref().map(ControlSocket::passing_database);
     let state = State::new(&gateway, listening.sockets.first(), passing)?;
@@ -169,7 +168,7 @@ fn warn_of_open_access(settings: &Settings, sockets: &[Socket]) {
     for socket in sockets.iter().filter(|socket| socket.is_beyond_loopback()) {
         let url = socket.url();
         match socket.port {
-            Port::Data if !settings.checks_clients() => {
+            Port::Data if !settings.checks_clients_on(&socket.name.wanted) => {
                 log::warn!(
                     "{url} is beyond loopback and client_keys is not set, nor clients: anyone who reaches it can use the backends"
                 );

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use super::change_error::ChangeError;
 use super::control::Reloaded;
-use super::listen::tls::Certificate;
+use super::listen::tls::Acceptors;
 use super::supervisor::Supervisor;
-use crate::config::{BackendSpec, Loaded, Port, Settings};
+use crate::config::{Listener, Loaded, Port, Settings, Template};
 use crate::disk;
 use crate::journal::{Kind, Level};
 
@@ -36,19 +36,21 @@ async fn apply(supervisor: &Arc<Supervisor>) -> Result<Reloaded, ChangeError> {
         let (supervisor, old) = (supervisor.clone(), old.clone());
         move || {
             supervisor.config_watcher.lock().mark_tried();
-            let Loaded { settings, notices, inputs } = supervisor.sources.load()?;
+            let Loaded { mut settings, notices, inputs } = supervisor.sources.load()?;
             supervisor.config_watcher.lock().set_inputs(inputs);
+            Arc::make_mut(&mut settings.sites).succeed(&old.sites);
+            check_listeners(&supervisor.started_with, &old, &settings)?;
             if opens_old_listeners(&supervisor, &old, &settings) {
                 return Err(ChangeError::OpensListeners);
             }
             settings.check_keeps(&old.guards()).map_err(io::Error::other)?;
             settings.check_is_whole(&old).map_err(io::Error::other)?;
-            let pair = Certificate::read(&settings)?;
+            let acceptors = Acceptors::of(&settings)?;
             let log = supervisor.gateway.telemetry.open_log(&settings)?;
-            Ok((Arc::new(settings), notices, pair, log))
+            Ok((Arc::new(settings), notices, acceptors, log))
         }
     };
-    let (settings, mut notices, pair, log) = disk::run(read).await??;
+    let (settings, mut notices, acceptors, log) = disk::run(read).await??;
     for key in supervisor.started_with.needs_upgrade(&settings) {
         notices.push(format!("{key} changes only with `dio upgrade` or a restart"));
     }
@@ -56,7 +58,7 @@ async fn apply(supervisor: &Arc<Supervisor>) -> Result<Reloaded, ChangeError> {
         notices.push("no client and no key is left, so requests now need no key".into());
     }
     gateway.telemetry.use_log(log);
-    supervisor.listening.certificate.replace(pair);
+    supervisor.listening.tls.replace(acceptors);
     gateway.fleet.apply(&settings).await;
     gateway.set_settings(settings.clone());
     supervisor.state.place().await;
@@ -64,14 +66,37 @@ async fn apply(supervisor: &Arc<Supervisor>) -> Result<Reloaded, ChangeError> {
     if settings.checks_clients() != old.checks_clients() {
         super::warn_of_open_access(&settings, &supervisor.listening.sockets);
     }
-    Ok(Reloaded { summary: summary(&old.backends, &settings.backends), notices })
+    Ok(Reloaded { summary: summary(&old, &settings), notices })
+}
+
+/// A reload opens no listener, so a site that moves to a new one would be served nowhere.
+fn check_listeners(
+    started_with: &Settings,
+    old: &Settings,
+    new: &Settings,
+) -> Result<(), ChangeError> {
+    let (open, wanted) = (started_with.listeners(), new.listeners());
+    let serves =
+        |settings: &Settings, it: &Listener| settings.sites.find(&it.entrance(), None).is_some();
+    let closed = open.iter().find(|it| serves(old, it) && !serves(new, it));
+    match closed.zip(wanted.iter().find(|it| open.iter().all(|open| open.address != it.address))) {
+        Some((closed, wanted)) => Err(ChangeError::MovesListener {
+            closed: closed.address.clone(),
+            wanted: wanted.address.clone(),
+        }),
+        None => Ok(()),
+    }
+}
+
+fn headers(settings: &Settings) -> impl Iterator<Item = (&String, &Template)> {
+    settings.sites.all().iter().flat_map(|site| &site.set_headers)
 }
 
 /// The new settings were checked against listeners that a reload does not open. Their keys may not
 /// be safe on those that stay.
 fn opens_old_listeners(supervisor: &Supervisor, old: &Settings, new: &Settings) -> bool {
     let lends_keys = new.backends.iter().any(|backend| backend.api_key.is_some())
-        || new.set_headers != old.set_headers;
+        || headers(new).ne(headers(old));
     supervisor.started_with.listeners() != new.listeners()
         && supervisor
             .listening
@@ -82,16 +107,25 @@ fn opens_old_listeners(supervisor: &Supervisor, old: &Settings, new: &Settings) 
         && (old.checks_clients() || lends_keys && !new.allow_anonymous)
 }
 
-fn summary(old: &[BackendSpec], new: &[BackendSpec]) -> String {
-    let only_in = |these: &[BackendSpec], those: &[BackendSpec]| {
-        let missing = these.iter().filter(|spec| those.iter().all(|other| other.id != spec.id));
-        missing.map(|spec| spec.id.as_str()).collect::<Vec<_>>().join(", ")
+fn summary(old: &Arc<Settings>, new: &Arc<Settings>) -> String {
+    let count = |count: usize, what| format!("{count} {what}{}", if count == 1 { "" } else { "s" });
+    let backends = |it: &Settings| Vec::from_iter(it.backends.iter().map(|spec| spec.id.clone()));
+    let pools = |it: &Arc<Settings>| {
+        Vec::from_iter(it.pools().iter().map(|pool| pool.upstream.name.to_string()))
     };
-    let mut text = format!("{} backend{}", new.len(), if new.len() == 1 { "" } else { "s" });
-    for (verb, ids) in [("added", only_in(new, old)), ("removed", only_in(old, new))] {
-        if !ids.is_empty() {
-            text += &format!("; {verb} {ids}");
-        }
+    let mut text = count(new.backends.len(), "backend") + &changes(&backends(old), &backends(new));
+    if old.has_several_pools() || new.has_several_pools() {
+        text +=
+            &format!("; {}{}", count(new.pools().len(), "pool"), changes(&pools(old), &pools(new)));
     }
     text
+}
+
+fn changes(old: &[String], new: &[String]) -> String {
+    let only_in = |(verb, these, those): (&str, &[String], &[String])| {
+        let missing =
+            Vec::from_iter(these.iter().filter(|it| !those.contains(it)).map(String::as_str));
+        (!missing.is_empty()).then(|| format!("; {verb} {}", missing.join(", ")))
+    };
+    [("added", new, old), ("removed", old, new)].into_iter().filter_map(only_in).collect()
 }

@@ -19,7 +19,7 @@ use tokio::sync::watch;
 use super::listen::descriptors::DescriptorGate;
 use super::listen::dispatch::Dispatcher;
 use super::listen::sockets::{self, Socket, Source};
-use super::listen::tls::Certificate;
+use super::listen::tls::Tls;
 use super::listen::workers::Workers;
 use crate::admin::{self, Port};
 use crate::config::Settings;
@@ -35,19 +35,18 @@ const POOL_SIZE: usize = 1024;
 /// signals and shutdown then apply.
 pub(crate) fn mount(server: &mut Server, gateway: &Arc<Gateway>) -> io::Result<()> {
     let settings = gateway.settings();
-    let certificate = Arc::new(Certificate::default());
-    certificate.replace(Certificate::read(&settings)?);
+    let tls = Tls::new(&settings)?;
     let is_upgrade = server.options.as_ref().is_some_and(|options| options.upgrade);
     let source = if is_upgrade { Source::Server } else { Source::Bind(Vec::new()) };
     let sockets = sockets::open(&settings, source)?;
     let workers = Workers::new(server.configuration.threads);
-    let listening = Listening { sockets, certificate, stop: None, workers };
+    let listening = Listening { sockets, tls, stop: None, workers };
     assemble(server, gateway, &listening)
 }
 
 pub(super) struct Listening {
     pub(super) sockets: Vec<Socket>,
-    pub(super) certificate: Arc<Certificate>,
+    pub(super) tls: Arc<Tls>,
     /// Ends accepting in place of the server's shutdown, so that probes and the queue go on while
     /// requests drain.
     pub(super) stop: Option<ShutdownWatch>,
@@ -77,9 +76,13 @@ pub(super) fn assemble(
     let conf = ServerConf::from_yaml(&server.configuration.to_yaml()).map_err(io::Error::other)?;
     let conf = Arc::new(ServerConf { max_retries: MAX_ATTEMPTS, threads: 1, ..conf });
     on.workers.services().for_each(|worker| drop(server.add_service(worker)));
+    let renamed =
+        on.sockets.iter().filter(|it| it.port == Port::Data && it.name.bound != it.name.wanted);
+    let renamed = renamed.filter_map(|socket| Some((socket.inet()?, socket.name.wanted.clone())));
+    gateway.written_listeners.get_or_init(|| renamed.collect());
     let shortage = watch::Sender::new(false);
     let plain = Dispatcher::new(gateway, &on.workers, &conf, shortage.clone());
-    let secure = plain.with_tls(on.certificate.listener_settings()?.build());
+    let secure = plain.with_tls(on.tls.clone());
     let gate = Arc::new(DescriptorGate::new(gateway.clone(), on.workers.clone(), shortage));
     for (name, tls, app) in [("dio accept", false, plain), ("dio accept tls", true, secure)] {
         let is_ours = |socket: &Socket| socket.port == Port::Data && socket.tls == tls;

@@ -38,7 +38,8 @@ const LONGEST_CUT: Duration = Duration::from_secs(2);
 pub(super) struct Supervisor {
     pub(super) gateway: Arc<Gateway>,
     pub(super) sources: Sources,
-    pub(super) started_with: Arc<Settings>,
+    /// Without its pools: one that a reload removes stays for as long as anything holds it.
+    pub(super) started_with: Settings,
     pub(super) program: Program,
     pub(super) listening: Listening,
     pub(super) control: Option<ControlSocket>,
@@ -89,7 +90,10 @@ impl Supervisor {
         stop_accepting: watch::Sender<bool>,
     ) -> Arc<Self> {
         Arc::new(Self {
-            started_with: gateway.settings(),
+            started_with: Settings {
+                upstreams: Default::default(),
+                ..(*gateway.settings()).clone()
+            },
             state,
             earlier: EarlierProcesses::default(),
             gateway,

@@ -44,6 +44,7 @@ pub(super) fn write(out: &mut Vec<u8>, format: LogFormat, at: SystemTime, r: &Re
     line.text("path", r.path.split('?').next());
     line.number("status", Some(r.status));
     line.text("outcome", Some(r.outcome.name()));
+    line.text("pool", r.pool);
     line.text("model", r.model);
     line.flag("fallback", r.is_fallback.then_some(true));
     line.text("backend", r.backend);

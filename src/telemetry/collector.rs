@@ -15,7 +15,7 @@ use crate::model::{Millis, Outcome, Totals};
 pub(super) struct Collector {
     /// Kept apart from the series, which leave with their backends.
     pub(super) totals: Totals,
-    /// By a hash of the backend and the model.
+    /// By a hash of the backend, the model and the pool.
     pending: BTreeMap<u64, Pending>,
 }
 
@@ -24,6 +24,7 @@ pub(super) struct Collector {
 struct Pending {
     backend: String,
     model: String,
+    pool: String,
     /// By route and outcome.
     requests: Vec<((&'static str, Outcome), u64)>,
     prompt_tokens: Option<u64>,
@@ -45,7 +46,14 @@ impl Collector {
         record.add_to(&mut self.totals);
         let (backend, model) = (record.backend.unwrap_or(""), record.model.unwrap_or(""));
         let key = xxh3_64_with_seed(model.as_bytes(), xxh3_64(backend.as_bytes()));
-        let new = || Pending { backend: backend.into(), model: model.into(), ..Pending::default() };
+        let key = record.pool.map_or(key, |pool| xxh3_64_with_seed(pool.as_bytes(), key));
+        let pool = record.pool.unwrap_or("");
+        let new = || Pending {
+            backend: backend.into(),
+            model: model.into(),
+            pool: pool.into(),
+            ..Pending::default()
+        };
         let pending = self.pending.entry(key).or_insert_with(new);
         pending.count(record);
         // The histograms show what people wait for, and batch work is meant to wait.
@@ -79,7 +87,7 @@ impl Pending {
     }
 
     fn time(&mut self, r: &RequestRecord<'_>, metrics: &Metrics) {
-        let labels = [&self.backend, &self.model];
+        let labels = [&self.backend, &self.model, &self.pool];
         let observe = |own: &mut Option<LocalHistogram>, all: &HistogramVec, value: f64| {
             if value.is_finite() {
                 own.get_or_insert_with(|| all.with_label_values(&labels).local()).observe(value);
@@ -107,12 +115,12 @@ impl Pending {
 
     /// The histograms add theirs as they are dropped.
     fn flush(self, metrics: &Metrics) {
-        let (backend, model) = (&*self.backend, &*self.model);
+        let (backend, model, pool) = (&*self.backend, &*self.model, &*self.pool);
         for &((route, outcome), count) in &self.requests {
-            let labels = [backend, model, route, outcome.name()];
+            let labels = [backend, model, pool, route, outcome.name()];
             metrics.requests.with_label_values(&labels).inc_by(count);
             if outcome == Outcome::Shed {
-                metrics.shed.with_label_values(&[model]).inc_by(count);
+                metrics.shed.with_label_values(&[model, pool]).inc_by(count);
             }
         }
         for (kind, count) in [
@@ -121,14 +129,14 @@ impl Pending {
             ("output", self.output_tokens),
         ] {
             if let Some(count) = count {
-                metrics.tokens.with_label_values(&[backend, model, kind]).inc_by(count);
+                metrics.tokens.with_label_values(&[backend, model, pool, kind]).inc_by(count);
             }
         }
         for (series, labels, count) in [
             (&metrics.affinity, &[backend, "hit"][..], self.hits),
             (&metrics.affinity, &[backend, "miss"], self.misses),
-            (&metrics.resumes, &[model], self.resumes),
-            (&metrics.fallbacks, &[model], self.fallbacks),
+            (&metrics.resumes, &[model, pool], self.resumes),
+            (&metrics.fallbacks, &[model, pool], self.fallbacks),
         ] {
             if count > 0 {
                 series.with_label_values(labels).inc_by(count);

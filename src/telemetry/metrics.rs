@@ -1,4 +1,4 @@
-//! Prometheus counters and histograms. Labels hold only backend ids, listed models and constants.
+//! Prometheus counters and histograms. Labels hold only backend ids, pools' names, listed models and constants.
 
 use std::collections::HashMap;
 
@@ -15,7 +15,7 @@ const TOKEN_SECONDS: &[f64] =
 const RATIOS: &[f64] = &[0.125, 0.25, 0.5, 0.67, 0.8, 0.9, 1.0, 1.1, 1.25, 1.5, 2.0, 4.0, 8.0];
 
 /// A label's name, and whether what a value of it names still exists.
-type LabelTest<'a> = (&'a str, &'a dyn Fn(&str) -> bool);
+pub(crate) type LabelTest<'a> = (&'a str, &'a dyn Fn(&str) -> bool);
 
 pub(super) struct Metrics {
     registry: Registry,
@@ -44,18 +44,18 @@ impl Metrics {
         };
         let histogram = |name: &str, help: &str, buckets: &[f64]| {
             let opts = HistogramOpts::new(name, help).buckets(buckets.to_vec());
-            registered(&registry, HistogramVec::new(opts, &["backend", "model"])?)
+            registered(&registry, HistogramVec::new(opts, &["backend", "model", "pool"])?)
         };
         let metrics = Self {
             requests: counter(
                 "dio_requests_total",
                 "Requests that ended.",
-                &["backend", "model", "route", "outcome"],
+                &["backend", "model", "pool", "route", "outcome"],
             )?,
             tokens: counter(
                 "dio_tokens_total",
                 "Prompt, cached and output tokens.",
-                &["backend", "model", "kind"],
+                &["backend", "model", "pool", "kind"],
             )?,
             affinity: counter(
                 "dio_affinity_total",
@@ -70,17 +70,17 @@ impl Metrics {
             resumes: counter(
                 "dio_resumes_total",
                 "Streams continued on another backend.",
-                &["model"],
+                &["model", "pool"],
             )?,
             shed: counter(
                 "dio_shed_total",
                 "Requests refused by admission or a full queue.",
-                &["model"],
+                &["model", "pool"],
             )?,
             fallbacks: counter(
                 "dio_fallbacks_total",
                 "Requests that went to this model for want of another.",
-                &["model"],
+                &["model", "pool"],
             )?,
             changes: counter("dio_changes_total", "Reloads and upgrades.", &["kind", "result"])?,
             dropped_lines: registered(

@@ -22,8 +22,8 @@ pub(crate) use access_line::push_ip;
 use access_log::AccessLog;
 use by_client::ByClient;
 use collector::Collector;
-use metrics::Metrics;
-pub(crate) use record::RequestRecord;
+use metrics::{LabelTest, Metrics};
+pub(crate) use record::{PLAIN, RequestRecord};
 use tracing::Tracing;
 pub(crate) use tracing::{AttemptTrace, RequestSpan};
 
@@ -86,14 +86,10 @@ impl Telemetry {
         self.access_log.load_full().flush();
     }
 
-    /// Drops the series of backends and models that are gone.
-    pub(crate) fn retain(
-        &self,
-        is_backend: impl Fn(&str) -> bool,
-        is_model: impl Fn(&str) -> bool,
-    ) {
+    /// Drops the series with a label whose value names something that is gone.
+    pub(crate) fn retain(&self, exists: &[LabelTest<'_>]) {
         self.collector.lock().flush(&self.metrics);
-        self.metrics.retain(&[("backend", &is_backend), ("model", &is_model)]);
+        self.metrics.retain(exists);
     }
 
     /// The counters and histograms. Gauges are read from the router when they are asked for.
@@ -158,7 +154,8 @@ mod tests {
                 ..Default::default()
             });
         }
-        telemetry.retain(|name| name == "stays", |name| name == "stays");
+        telemetry
+            .retain(&[("backend", &|name| name == "stays"), ("model", &|name| name == "stays")]);
         assert!(text(&telemetry).contains("stays"));
         assert!(!text(&telemetry).contains("leaves"));
     }

@@ -4,6 +4,9 @@ use std::net::IpAddr;
 
 use crate::model::{Bill, Millis, Outcome, Totals};
 
+/// The route of a request for a pool that is not made of engines.
+pub(crate) const PLAIN: &str = "plain";
+
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct RequestRecord<'a> {
     pub(crate) id: &'a str,
@@ -15,7 +18,9 @@ pub(crate) struct RequestRecord<'a> {
     pub(crate) path: &'a str,
     /// A metric label, such as `chat` or `passthrough`.
     pub(crate) route: &'static str,
-    /// The pool's name, never a client's own text, since it becomes a label.
+    /// That of the settings, where there are several.
+    pub(crate) pool: Option<&'a str>,
+    /// The listed name, never a client's own text, since it becomes a label.
     pub(crate) model: Option<&'a str>,
     /// `model` is not the one that was asked for.
     pub(crate) is_fallback: bool,
@@ -67,7 +72,11 @@ impl RequestRecord<'_> {
             totals.first_tokens += 1;
             totals.first_token_ms += ms;
         }
-        if self.outcome == Outcome::Ok && self.backend.is_some() && !self.is_batch {
+        if self.outcome == Outcome::Ok
+            && self.backend.is_some()
+            && !self.is_batch
+            && self.route != PLAIN
+        {
             totals.replies += 1;
             totals.reply_ms += self.total_ms;
         }

@@ -18,7 +18,7 @@ impl Handover {
     pub(super) fn new(pool: &NginxPool<'_>, routes: &[Route<'_>]) -> Option<Self> {
         let upstream = pool.gateway_name();
         let pending: Vec<_> =
-            routes.iter().filter(|route| route.target != Some(&upstream)).collect();
+            routes.iter().filter(|route| route.target.as_ref() != Some(&upstream)).collect();
         if pending.is_empty() {
             return None;
         }

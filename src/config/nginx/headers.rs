@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use super::audit::is_in;
 use super::routes::Route;
 use super::syntax::{Directive, named};
+use super::variables::Unusable;
 use super::{Lowering, list, mapping};
 use crate::config::node::{Entry, Kind, Node};
 use crate::config::template::is_framing_header;
@@ -15,44 +17,40 @@ pub(super) type RequestHeaders<'a> = BTreeMap<String, (&'a str, &'a Directive)>;
 const COPIES: [(&str, &str); 2] =
     [("authorization", "$http_authorization"), ("x-api-key", "$http_x_api_key")];
 
-/// Headers that only describe the client, and so do no harm on a path that did not set them.
-const DESCRIPTIVE: [&str; 5] = ["host", "x-forwarded-", "x-real-ip", "x-request-id", "forwarded"];
+/// Variables of nginx's that the gateway lacks, and that only describe a request.
+const DESCRIPTIVE: &str = "msec time_* request request_time request_length server_addr hostname pid \
+    connection connection_* nginx_version proxy_port ssl_protocol ssl_cipher ssl_server_name http2 upstream_*";
 
 impl Lowering<'_> {
-    /// Lowers the request headers on which all routes agree, and returns them.
+    /// A fixed bearer token reaches probes too. It is the backends' own key if every path sets it,
+    /// and their pool is the only one.
+    pub(super) fn find_backend_key(&mut self, routes: &[Route<'_>], names_pools: bool) {
+        let keys =
+            Vec::from_iter(routes.iter().map(|route| bearer_key(&self.request_headers(route))));
+        let first = keys.iter().flatten().next();
+        let is_everywhere =
+            keys.iter().all(|key| key.as_ref().map(Node::as_text) == first.map(Node::as_text));
+        let field = if is_everywhere && !names_pools { "api_key" } else { "probe_key" };
+        self.backend_key = first.map(|key| Entry::new(field, key.clone()));
+    }
+
+    /// The request headers on which all of a server's routes agree, and its setting for them.
     pub(super) fn common_headers<'d>(
         &mut self,
         routes: &[Route<'d>],
-        several_servers: bool,
-    ) -> RequestHeaders<'d> {
+    ) -> (RequestHeaders<'d>, Option<Node>) {
         let each: Vec<_> = routes.iter().map(|route| self.request_headers(route)).collect();
-        let mut common: RequestHeaders<'d> = each.iter().flat_map(Clone::clone).collect();
-        common.retain(|name, (value, directive)| {
-            let values = || each.iter().map(|headers| headers.get(name).map(|(it, _)| it));
-            if values().flatten().any(|other| other != value) {
-                return false;
-            }
-            // Servers cannot have headers of their own.
-            let is_spread = several_servers && DESCRIPTIVE.iter().any(|it| name.starts_with(it));
-            let is_everywhere = values().all(|it| it.is_some());
-            if is_spread && !is_everywhere {
-                self.reader.notice(&directive.origin, format!("`{name}` is set on every path"));
-            }
-            is_spread || is_everywhere
+        let mut common = each.first().cloned().unwrap_or_default();
+        common.retain(|name, (value, _)| {
+            each.iter().all(|it| it.get(name).is_some_and(|it| it.0 == *value))
         });
         let mut headers = common.clone();
-        // As the backends' key it reaches probes too. One that only some paths get, they get too.
-        if let Some(key) = bearer_key(&common) {
+        if self.backend_key.as_ref().is_some_and(|key| key.key == "api_key") {
             headers.remove("authorization");
-            self.backend_key = Some(Entry::new("api_key", key));
-        } else {
-            let key = each.iter().find_map(bearer_key);
-            self.backend_key = key.map(|key| Entry::new("probe_key", key));
         }
-        if let Some((_, directive)) = headers.values().next() {
-            self.set_node("server.set_headers", headers_node(directive, &headers));
-        }
-        common
+        let setting =
+            headers.values().next().map(|(_, directive)| headers_node(directive, &headers));
+        (common, setting)
     }
 
     pub(super) fn request_headers<'d>(&mut self, route: &Route<'d>) -> RequestHeaders<'d> {
@@ -66,8 +64,17 @@ impl Lowering<'_> {
             if is_framing_header(&name) {
                 self.reader.notice(&directive.origin, format!("the gateway sets `{name}` itself"));
             } else if !COPIES.contains(&(&name, value)) {
+                let value = match self.definitions.inputs(value) {
+                    Err(Unusable::Unknown(variable)) if is_in(DESCRIPTIVE, &variable) => {
+                        let message =
+                            format!("`{name}` is not sent, since the gateway lacks `${variable}`");
+                        self.reader.notice(&directive.origin, message);
+                        ""
+                    }
+                    _ => value,
+                };
                 let (known, first) = headers.entry(name).or_insert((value, directive));
-                if known != value {
+                if *known != value {
                     self.refuse(directive, &format!("differs from the one at {}", first.origin));
                 }
             }

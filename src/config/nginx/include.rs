@@ -1,7 +1,10 @@
 //! A configuration with its `include`s followed.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use super::enclosing;
 use super::syntax::{self, DEEPEST, Directive, named};
 use crate::config::inputs::matching_files;
 use crate::config::reader::{Origin, Reader};
@@ -15,12 +18,29 @@ pub(super) struct Tree {
     pub(super) prefix: PathBuf,
 }
 
-pub(super) fn read(path: &Path, reader: &mut Reader) -> Option<Tree> {
-    let text = reader.read_file(path, &Origin::whole(path))?;
-    let directives = syntax::parse(&text, path, reader)?;
-    let prefix = prefix(path, &directives);
-    let open = Vec::from_iter(path.canonicalize());
-    let mut includer = Includer { prefix: &prefix, reader, open, count: 0 };
+/// With `in_context`, a snippet is read as a part of the `nginx.conf` that includes it.
+pub(super) fn read(path: &Path, in_context: bool, reader: &mut Reader) -> Option<Tree> {
+    let whole = Origin::whole(path);
+    let directives = syntax::parse(&reader.read_file(path, &whole)?, path, reader)?;
+    let (prefix, identity) = (prefix(path, &directives), path.canonicalize().ok());
+    let main = prefix.join("nginx.conf");
+    let is_snippet =
+        named(&directives, "http").next().is_none() && main.canonicalize().ok() != identity;
+    let (open, own_files) = Default::default();
+    let mut includer =
+        Includer { prefix: &prefix, reader, open, count: 0, snippet: identity, own_files };
+    if in_context && is_snippet && main.is_file() {
+        let mut all = includer.file(&main, &whole, 0)?;
+        enclosing::keep_part(&mut all, &includer.own_files);
+        if !all.is_empty() {
+            includer.reader.notice(&Origin::whole(&main), "includes this file, so its rules apply");
+            return Some(Tree { directives: all, prefix });
+        }
+        includer
+            .reader
+            .notice(&Origin::whole(&main), "does not include this file, so its rules do not apply");
+    }
+    includer.open.extend(includer.snippet.clone());
     Some(Tree { directives: includer.expand(directives, 0)?, prefix })
 }
 
@@ -38,6 +58,9 @@ struct Includer<'a> {
     reader: &'a mut Reader,
     open: Vec<PathBuf>,
     count: usize,
+    snippet: Option<PathBuf>,
+    /// That file and those that it includes, as their origins name them.
+    own_files: HashSet<Arc<Path>>,
 }
 
 impl Includer<'_> {
@@ -64,7 +87,9 @@ impl Includer<'_> {
     fn paths(&mut self, include: &Directive) -> Option<Vec<PathBuf>> {
         let written = include.argument(self.reader)?;
         if !written.contains(['*', '?', '[']) {
-            return Some(vec![self.prefix.join(written)]);
+            // The types of files are of no use here, and their list goes when nginx is removed.
+            let is_gone = |path: &PathBuf| path.ends_with("mime.types") && !path.exists();
+            return Some(Vec::from_iter(Some(self.prefix.join(written)).filter(|it| !is_gone(it))));
         }
         let prefix = PathBuf::from(glob::Pattern::escape(&self.prefix.to_string_lossy()));
         let pattern = prefix.join(written).to_string_lossy().into_owned();
@@ -85,6 +110,9 @@ impl Includer<'_> {
         }
         let directives = syntax::parse(&text, path, self.reader)?;
         self.open.push(identity);
+        if self.snippet.as_ref().is_some_and(|snippet| self.open.contains(snippet)) {
+            self.own_files.insert(path.into());
+        }
         let expanded = self.expand(directives, depth);
         self.open.pop();
         expanded

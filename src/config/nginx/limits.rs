@@ -19,22 +19,23 @@ fn bytes(text: &str) -> Result<u64, BadUnit> {
 }
 
 impl Lowering<'_> {
+    pub(super) fn client_timeout(&mut self, routes: &[Route<'_>]) {
+        self.timeout(routes, &["client_body_timeout", "send_timeout"], &["client_timeout"]);
+    }
+
+    fn timeout(&mut self, routes: &[Route<'_>], names: &[&'static str], keys: &[&str]) {
+        if let Some((ms, origin)) = self.largest(routes, names, milliseconds, MINUTE_MS) {
+            keys.iter()
+                .for_each(|key| self.set(&format!("server.{key}"), &origin, format!("{ms}ms")));
+        }
+    }
+
+    /// `routes` are those of one pool.
     pub(super) fn limits(&mut self, routes: &[Route<'_>]) {
         // nginx limits the gap between two reads, which is what each of these is to its reply.
         let gaps = ["first_token_timeout", "stall_timeout", "tool_stall_timeout", "timeout"];
-        let timeouts: [(&[&'static str], &[&str]); 3] = [
-            (&["proxy_connect_timeout"], &["connect_timeout"]),
-            (&["proxy_read_timeout"], &gaps),
-            (&["client_body_timeout", "send_timeout"], &["client_timeout"]),
-        ];
-        for (names, keys) in timeouts {
-            let Some((ms, origin)) = self.largest(routes, names, milliseconds, MINUTE_MS) else {
-                continue;
-            };
-            for key in keys {
-                self.set(&format!("server.{key}"), &origin, format!("{ms}ms"));
-            }
-        }
+        self.timeout(routes, &["proxy_connect_timeout"], &["connect_timeout"]);
+        self.timeout(routes, &["proxy_read_timeout"], &gaps);
         if let Some((size, origin)) =
             self.largest(routes, &["client_max_body_size"], bytes, 1 << 20)
         {
@@ -44,7 +45,7 @@ impl Lowering<'_> {
         self.retries(routes);
     }
 
-    /// The gateway has one limit for all paths, so it takes the most generous.
+    /// A pool has one limit for all its paths, so it takes the most generous.
     fn largest(
         &mut self,
         routes: &[Route<'_>],
@@ -66,7 +67,7 @@ impl Lowering<'_> {
         let largest = values.iter().copied().max()?;
         if values.iter().any(|&value| value != largest) {
             let names = names.join("` and `");
-            let message = format!("the most generous `{names}` applies to every path");
+            let message = format!("the most generous `{names}` applies to every path of its pool");
             self.reader.notice(&directive.origin, message);
         }
         Some((largest, directive.origin.clone()))

@@ -1,67 +1,41 @@
-//! A `server`'s rules and locations.
+//! A `server`'s locations.
 
 use std::collections::HashSet;
 use std::ptr;
 
+use super::checks::Nest;
 use super::headers::{self, RequestHeaders};
-use super::routes::Route;
+use super::routes::{Route, all};
 use super::syntax::{Directive, named};
-use super::{Lowering, list, mapping};
-use crate::config::Settings;
-use crate::config::node::{Entry, Kind, Node};
-use crate::config::reader::{Origin, Reader};
-use crate::config::settings::FIELDS;
+use super::{Lowering, Parts, list, mapping};
+use crate::config::CHALLENGES;
+use crate::config::node::Node;
+use crate::config::reader::Origin;
 
-/// What every location needs to know of the whole file.
-pub(super) struct Proxied<'a> {
-    pub(super) routes: &'a [Route<'a>],
-    pub(super) common_headers: RequestHeaders<'a>,
+/// What every location needs to know of its server.
+pub(super) struct Proxied<'r, 'd> {
+    pub(super) routes: &'r [Route<'d>],
+    pub(super) common_headers: RequestHeaders<'d>,
+    /// The file has several pools, or chooses one by a variable.
+    pub(super) names_pools: bool,
+}
+
+/// Whether its pattern is for the folder in which a certificate authority looks.
+pub(super) fn is_for_challenges(location: &Directive) -> bool {
+    let pattern = location.args.last().map_or("", String::as_str).replace('\\', "");
+    let path = pattern.trim_start_matches('^').trim_end_matches('/');
+    path == "/.well-known" || path.starts_with(CHALLENGES.trim_end_matches('/'))
 }
 
 impl Lowering<'_> {
-    /// Lowers the servers. The gateway has one set of rules, so they may differ only in what
-    /// [`essence`] leaves out.
-    pub(super) fn servers(&mut self, http: &[Directive], proxied: &Proxied<'_>) {
-        let mut first_of_each: Vec<_> = proxied.routes.iter().collect();
-        first_of_each.dedup_by(|a, b| ptr::eq(a.server, b.server));
-        let mut last = None;
-        self.agreed(first_of_each, "its rules or the set of locations", |this, route| {
-            let entries = this.server_entries(http, route.server, proxied);
-            let whole = read_back(&entries, Node::clone);
-            if last.replace(whole.clone()).is_some_and(|earlier| earlier != whole) {
-                let message = "this server's reply headers and fixed replies apply on every port";
-                this.reader.notice(&route.server.origin, message);
-            }
-            let deciding = entries.iter().filter(|entry| entry.key != "server.reply_headers");
-            let essence = read_back(deciding, essence);
-            entries.into_iter().for_each(|entry| this.set_node(&entry.key, entry.value));
-            essence
-        });
-    }
-
-    fn server_entries(
+    pub(super) fn locations<'d>(
         &mut self,
-        http: &[Directive],
-        server: &Directive,
-        proxied: &Proxied<'_>,
-    ) -> Vec<Entry> {
-        let (at, own) = (&server.origin, server.children());
-        let levels = [http, own];
-        let reply_headers = self.reply_headers(own).or_else(|| self.reply_headers(http));
-        let address_rules = self.address_rules(own).or_else(|| self.address_rules(http));
-        let parts = [
-            ("server.rules", Some(list(at, self.rules(&levels)))),
-            ("server.reply_headers", reply_headers),
-            ("security.address_rules", address_rules),
-            ("server.locations", Some(self.locations(at, &levels, proxied))),
-        ];
-        parts.into_iter().filter_map(|(key, node)| Some(Entry::new(key, node?))).collect()
-    }
-
-    fn locations(&mut self, at: &Origin, levels: &[&[Directive]], proxied: &Proxied<'_>) -> Node {
+        at: &Origin,
+        nest: Nest<'_, 'd>,
+        proxied: &Proxied<'_, 'd>,
+    ) -> Node {
         let (mut items, mut seen) = (Vec::new(), HashSet::new());
-        let block = levels.last().copied().unwrap_or_default();
-        for location in named(block, "location").filter(|it| !it.is_named_location()) {
+        for location in named(nest.block(), "location") {
             let (origin, pattern) = (&location.origin, location.args.join(" "));
             let is_modifier = |word: &String| matches!(word.as_str(), "=" | "^~" | "~" | "~*");
             let is_valid = matches!(location.args.as_slice(), [_])
@@ -73,79 +47,122 @@ impl Lowering<'_> {
             {
                 self.reader.error(origin, "this location is given twice");
             }
-            items.push(self.location(
-                location,
-                &[levels, &[location.children()]].concat(),
-                proxied,
-            ));
+            let levels = &[nest.levels, &[location.children()]].concat();
+            items.push(self.location(location, Nest { levels, ..nest }, proxied));
         }
         list(at, items)
     }
 
-    fn location(
+    fn location<'d>(
         &mut self,
-        location: &Directive,
-        levels: &[&[Directive]],
-        proxied: &Proxied<'_>,
+        location: &'d Directive,
+        nest: Nest<'_, 'd>,
+        proxied: &Proxied<'_, 'd>,
     ) -> Node {
         let (at, block) = (&location.origin, location.children());
         let mut parts = vec![("match", Node::text(at, location.args.join(" ")))];
-        let is_internal = named(block, "internal").next().is_some();
-        let mut rules = if is_internal { Vec::new() } else { self.rules(levels) };
+        let mut rules = self.rules(nest.levels);
         let is_here = |route: &&Route<'_>| block.iter().any(|d| ptr::eq(d, route.pass));
         match proxied.routes.iter().find(is_here) {
             Some(route) => {
-                if route.uri.contains('$') {
+                // After a variable, nginx puts a URI in the place of the whole path.
+                if route.uri.contains('$') || (route.target.is_none() && !route.uri.is_empty()) {
                     rules.extend(self.whole_path(route));
                 } else if !route.uri.is_empty() {
                     parts.push(("to", Node::text(at, route.uri)));
                 }
+                parts.extend(
+                    proxied
+                        .names_pools
+                        .then(|| ("pool", Node::text(&route.pass.origin, route.host))),
+                );
                 parts.extend(self.proxy_parts(route, proxied));
             }
-            None => {
-                self.audit_unproxied(block);
-                if !block.iter().any(|d| matches!(d.name.as_str(), "return" | "rewrite" | "deny")) {
-                    self.reader.notice(at, "this location proxies nothing, so it gives 404");
-                }
-                parts.push(("serve", Node::text(at, "false")));
-            }
+            None => parts.push(self.unproxied(location, nest)),
         }
+        parts.extend(
+            named(block, "internal").next().map(|it| ("internal", Node::text(&it.origin, "true"))),
+        );
         parts.push(("rules", list(at, rules)));
-        parts.extend(self.limit_except(block));
-        parts.extend(self.address_rules(block).map(|rules| ("address_rules", rules)));
+        parts.extend(self.limit_except(nest));
+        parts.extend(self.checks(nest));
         parts.extend(self.reply_headers(block).map(|headers| ("reply_headers", headers)));
-        parts.push(("locations", self.locations(at, levels, proxied)));
+        parts.push(("locations", self.locations(at, nest, proxied)));
         mapping(at, parts)
     }
 
-    /// A `proxy_pass` whose URI has variables replaces the whole path.
+    fn unproxied(&mut self, location: &Directive, nest: Nest<'_, '_>) -> (&'static str, Node) {
+        let (at, block) = (&location.origin, location.children());
+        let files = named(block, "alias").chain(all(nest.levels, "root")).next();
+        if let Some(files) = files.filter(|_| is_for_challenges(location))
+            && let Some(folder) = self.challenge_folder(location, files)
+        {
+            self.ignored.remove(&(files.origin.clone(), files.name.clone()));
+            return ("challenges", Node::text(&files.origin, folder));
+        }
+        self.audit_unproxied(block);
+        let is_hidden = named(block, "location").any(|inner| inner.args == location.args);
+        let answers =
+            block.iter().any(|d| matches!(d.name.as_str(), "return" | "rewrite" | "deny"));
+        if !answers && !is_hidden {
+            let what = if files.is_some() {
+                "serves files, which the gateway does not"
+            } else {
+                "proxies nothing"
+            };
+            let but = if named(block, "location").next().is_some() {
+                " outside the locations in it"
+            } else {
+                ""
+            };
+            self.reader.notice(at, format!("this location {what}, so it gives 404{but}"));
+        }
+        ("serve", Node::text(at, "false"))
+    }
+
+    /// `files` is a `root` or an `alias`.
+    fn challenge_folder(&mut self, location: &Directive, files: &Directive) -> Option<String> {
+        let written = files.argument(self.reader).filter(|it| !it.contains('$'))?;
+        let rest = match files.name.as_str() {
+            "alias" => CHALLENGES.strip_prefix(location.args.last()?.as_str())?,
+            _ => CHALLENGES,
+        };
+        Some(self.path(&format!("{}/{}", written.trim_end_matches('/'), rest.trim_matches('/'))))
+    }
+
     fn whole_path(&mut self, route: &Route<'_>) -> Option<Node> {
         let at = &route.pass.origin;
-        let copies = ["$is_args$args", "?$args", "?$query_string"];
-        let path =
-            copies.iter().find_map(|copy| route.uri.strip_suffix(copy)).unwrap_or_else(|| {
+        let text = |text: &str| Node::text(at, text);
+        // With no rewrite, which the audit sees to, that is the same.
+        let uri = route.uri.replace("$request_uri", "$uri$is_args$args");
+        let (path, query) = match (uri.strip_suffix("$is_args$args"), uri.split_once('?')) {
+            (Some(path), _) => (path, None),
+            (None, Some((path, query))) => (path, Some(query)),
+            (None, None) => {
                 self.reader.notice(at, "the query string is forwarded too");
-                route.uri
-            });
-        if path.contains('?') || ["$request_uri", "$is_args"].iter().any(|it| path.contains(it)) {
-            self.refuse_variable_route(route);
+                (&*uri, None)
+            }
+        };
+        if path.contains('?') || path.contains("$is_args") {
+            self.refuse(
+                route.pass,
+                "has a path and a query string that the gateway cannot tell apart",
+            );
             return None;
         }
-        self.require_for_decision(route.pass, path)?;
+        self.require_for_decision(route.pass, &uri)?;
         // A rewrite's own match would replace the groups that `path` refers to.
-        let text = |text: &str| Node::text(at, text);
-        let keep = mapping(at, [("set", text("proxy_path")), ("to", text(path))]);
+        let set = |name, value| mapping(at, [("set", text(name)), ("to", text(value))]);
         let rewrite = [("rewrite", "^"), ("to", "$proxy_path"), ("then", "break")];
         let rewrite = mapping(at, rewrite.map(|(key, value)| (key, text(value))));
-        Some(mapping(at, [("rules", list(at, [keep, rewrite]))]))
+        let query =
+            query.filter(|it| !["$args", "$query_string"].contains(it)).map(|it| set("args", it));
+        let rules = [set("proxy_path", path)].into_iter().chain(query).chain([rewrite]);
+        Some(mapping(at, [("rules", list(at, rules))]))
     }
 
     /// What nginx works out for a `proxy_pass` from all the blocks around it.
-    fn proxy_parts(
-        &mut self,
-        route: &Route<'_>,
-        proxied: &Proxied<'_>,
-    ) -> Vec<(&'static str, Node)> {
+    fn proxy_parts<'d>(&mut self, route: &Route<'d>, proxied: &Proxied<'_, 'd>) -> Parts {
         let at = &route.pass.origin;
         // `http`, `server` and the location itself. One within another must not inherit its parts.
         let is_nested = route.levels.len() > 3;
@@ -167,59 +184,19 @@ impl Lowering<'_> {
         parts.into_iter().filter_map(|(key, node)| Some((key, node?))).collect()
     }
 
-    fn limit_except(&mut self, block: &[Directive]) -> Vec<(&'static str, Node)> {
+    fn limit_except(&mut self, nest: Nest<'_, '_>) -> Parts {
         let mut parts = Vec::new();
-        for (index, limit) in named(block, "limit_except").enumerate() {
+        for (index, limit) in named(nest.block(), "limit_except").enumerate() {
             let at = &limit.origin;
+            let checks =
+                self.checks(Nest { levels: &[nest.levels, &[limit.children()]].concat(), ..nest });
             if index > 0 || limit.args.is_empty() {
                 self.reader.error(at, "expected one `limit_except METHOD... { ... }`");
-            } else if let Some(rules) = self.address_rules(limit.children()) {
+            } else if !checks.is_empty() {
                 let methods = list(at, limit.args.iter().map(|method| Node::text(at, method)));
-                parts.extend([("methods", methods), ("other_methods", rules)]);
+                parts.extend([("methods", methods), ("other_methods", mapping(at, checks))]);
             }
         }
         parts
     }
-}
-
-/// What `entries` amount to. Their errors are reported when they are read in earnest.
-fn read_back<'e>(
-    entries: impl IntoIterator<Item = &'e Entry>,
-    view: fn(&Node) -> Node,
-) -> Settings {
-    let mut settings = Settings::default();
-    for Entry { key, value, .. } in entries {
-        for field in FIELDS.iter().filter(|field| field.key == key) {
-            field.apply(&mut settings, &view(value), &mut Reader::default());
-        }
-    }
-    settings
-}
-
-/// Rules and locations without what has no bearing on who reaches a backend, and how.
-fn essence(node: &Node) -> Node {
-    let kind = match &node.kind {
-        Kind::List(items) => Kind::List(items.iter().map(essence).collect()),
-        Kind::Map(entries) => {
-            let has = |entries: &[Entry], key: &str| entries.iter().any(|it| it.key == key);
-            let only_returns = |rule: &Node| matches!(&rule.kind, Kind::Map(parts) if has(parts, "return") && !has(parts, "if"));
-            let rules = entries.iter().filter(|it| it.key == "rules");
-            let is_dead_end =
-                has(entries, "serve") && rules.flat_map(|it| it.value.items()).all(only_returns);
-            let kept = entries.iter().filter_map(|entry| match entry.key.as_str() {
-                "reply_headers" | "hide_headers" | "check_origin" => None,
-                "rules" if is_dead_end => None,
-                "address_rules" if is_dead_end && !has_nested(entries) => None,
-                "rules" | "locations" => Some(Entry::new(&entry.key, essence(&entry.value))),
-                _ => Some(entry.clone()),
-            });
-            Kind::Map(kept.collect())
-        }
-        other => other.clone(),
-    };
-    Node::new(&node.origin, kind)
-}
-
-fn has_nested(location: &[Entry]) -> bool {
-    location.iter().any(|it| it.key == "locations" && !it.value.items().is_empty())
 }

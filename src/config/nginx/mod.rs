@@ -1,10 +1,13 @@
 //! Lowers an nginx configuration into settings.
 //!
-//! With one pool, the gateway takes nginx's place, `listen` and all, and refuses whatever it would
-//! not enforce. With `--upstream` it takes that pool alone, and nginx keeps the rest.
+//! The gateway takes nginx's place, `listen` and all, and refuses whatever it would not enforce.
+//! With `--upstream` it takes that pool alone, and nginx keeps the rest.
 
 mod audit;
+mod branches;
+mod checks;
 mod constants;
+mod enclosing;
 mod excerpt;
 mod handover;
 mod headers;
@@ -25,6 +28,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use handover::Handover;
+use pool::NginxPool;
 use routes::Route;
 use syntax::{Directive, named};
 use variables::Definitions;
@@ -39,7 +43,9 @@ pub(super) struct Import {
 }
 
 pub(super) fn import(path: &Path, upstream: Option<&str>, reader: &mut Reader) -> Import {
-    let Some(tree) = include::read(path, reader) else { return Import::default() };
+    let Some(tree) = include::read(path, upstream.is_none(), reader) else {
+        return Import::default();
+    };
     lower(tree, path, upstream, reader)
 }
 
@@ -63,50 +69,36 @@ fn lower(
     if upstream.is_none() {
         excerpt::complete(&mut tree.directives, reader);
         constants::write_out(&mut tree.directives);
+        branches::to_variables(&mut tree.directives, &mut 0);
     }
     let main = named(&tree.directives, "http").next();
     let http = main.map_or(&tree.directives[..], Directive::children);
-    let mut routes = routes::collect(http, reader);
-    let pool = pool::choose(pool::collect(http, &routes, reader), upstream);
-    let Some(pool) = reader.accept(&Origin::whole(path), pool) else { return Import::default() };
-
+    let routes = routes::collect(http, reader);
     let mut lowering = Lowering {
         reader,
         prefix: &tree.prefix,
         entries: BTreeMap::new(),
         definitions: Definitions::default(),
         backend_key: None,
+        backend_ids: BTreeMap::new(),
         ignored: BTreeSet::new(),
         refused: false,
     };
-    let mut handover = None;
-    if upstream.is_some() {
-        let is_ours = |name| pool.is_called(name) || name == pool.gateway_name();
-        // A variable may name the pool, which counts when no `proxy_pass` does so plainly.
-        let is_named = routes.iter().any(|route| route.target.is_some_and(is_ours));
-        routes.retain(|route| route.target.map_or(!is_named, is_ours));
-        handover = Handover::new(&pool, &routes);
-    } else {
-        let outside = tree.directives.iter().filter(|d| main.is_some() && d.name != "http");
-        outside.for_each(|directive| lowering.ignore(directive));
-        let including = tree.prefix.join("nginx.conf");
-        if main.is_none() && !routes.is_empty() && including.is_file() {
-            let message = "is not read, so any access rule in it does not apply";
-            lowering.reader.notice(&Origin::whole(&including), message);
+    let whole = Origin::whole(path);
+    let handover = match upstream {
+        Some(name) => lowering.one_pool(http, routes, name, &whole),
+        None => {
+            let outside = tree.directives.iter().filter(|d| main.is_some() && d.name != "http");
+            outside.for_each(|directive| lowering.ignore(directive));
+            lowering.whole_file(http, &routes, &whole);
+            None
         }
-        lowering.site(http, &routes);
-    }
-    lowering.limits(&routes);
-    lowering.pool(&pool, &routes);
-    // nginx passes on any model's name.
-    lowering.set("models.unknown", pool.origin, "forward");
-    if lowering.refused && upstream.is_none() {
-        let hint =
-            format!("with --upstream {}, nginx stays in front and keeps doing this", pool.name);
-        lowering.reader.error(&Origin::whole(path), hint);
-    }
+    };
     Import { entries: lowering.finish(), handover }
 }
+
+/// The keys and values of one mapping.
+type Parts = Vec<(&'static str, Node)>;
 
 fn mapping<'k>(origin: &Origin, parts: impl IntoIterator<Item = (&'k str, Node)>) -> Node {
     let entries = parts.into_iter().map(|(key, value)| Entry::new(key, value));
@@ -124,8 +116,92 @@ struct Lowering<'a> {
     definitions: Definitions<'a>,
     /// The field that `proxy_set_header Authorization` gives every backend.
     backend_key: Option<Entry>,
+    /// The URL of each, and which of a pool's entries for that URL it is.
+    backend_ids: BTreeMap<String, (String, usize)>,
     ignored: BTreeSet<(Origin, String)>,
     refused: bool,
+}
+
+impl<'a> Lowering<'a> {
+    fn one_pool(
+        &mut self,
+        http: &'a [Directive],
+        mut routes: Vec<Route<'a>>,
+        name: &str,
+        whole: &Origin,
+    ) -> Option<Handover> {
+        let pool = pool::choose(pool::collect(http, &routes, self.reader), Some(name));
+        let pool = self.reader.accept(whole, pool)?;
+        let is_ours = |name: &str| pool.is_called(name) || name == pool.gateway_name();
+        // A variable may name the pool, which counts when no `proxy_pass` does so plainly.
+        let is_named = routes.iter().any(|route| route.target.as_deref().is_some_and(is_ours));
+        routes.retain(|route| route.target.as_deref().map_or(!is_named, is_ours));
+        self.client_timeout(&routes);
+        self.pool(&pool, &routes, false);
+        self.set("models.unknown", pool.origin, "forward");
+        Handover::new(&pool, &routes)
+    }
+
+    fn whole_file(
+        &mut self,
+        http: &'a [Directive],
+        routes: &[Route<'a>],
+        whole: &Origin,
+    ) -> Option<()> {
+        let servers = self.servers(http, routes);
+        self.definitions = Definitions::collect(http, &servers);
+        let reached = Vec::from_iter(routes.iter().flat_map(|route| self.choices(route, http)));
+        let mut pools = Vec::new();
+        for pool in pool::collect(http, &reached, self.reader) {
+            let leads_there =
+                |route: &&Route<'_>| route.target.as_ref().is_some_and(|it| pool.is_called(it));
+            let own = Vec::from_iter(reached.iter().filter(leads_there).cloned());
+            if own.is_empty() && !routes.is_empty() {
+                self.reader
+                    .notice(pool.origin, "nothing here is proxied to this pool, so it is left out");
+            } else {
+                pools.push((pool, own));
+            }
+        }
+        let names_pools =
+            routes.iter().any(|it| it.target.is_none()) || (pools.len() > 1 && !routes.is_empty());
+        self.find_backend_key(routes, names_pools);
+        self.sites(http, &servers, routes, names_pools);
+        self.client_timeout(routes);
+        let names = Vec::from_iter(pools.iter().map(|(pool, _)| pool.name.clone()));
+        if names_pools {
+            self.named_pools(&pools, whole);
+        } else {
+            let pool = pool::choose(pools.into_iter().map(|(pool, _)| pool).collect(), None);
+            let pool = self.reader.accept(whole, pool)?;
+            self.pool(&pool, routes, false);
+        }
+        // nginx passes on any model's name.
+        self.set("models.unknown", whole, "forward");
+        if self.refused && !names.is_empty() {
+            let name = if let [only] = &names[..] { only } else { "NAME" };
+            self.reader.error(
+                whole,
+                format!("with --upstream {name}, nginx stays in front and keeps doing this"),
+            );
+        }
+        Some(())
+    }
+
+    fn named_pools(&mut self, pools: &[(NginxPool<'_>, Vec<Route<'_>>)], whole: &Origin) {
+        let (top, mut all) = (std::mem::take(&mut self.entries), Vec::new());
+        for (pool, routes) in pools {
+            self.find_backend_key(routes, true);
+            self.pool(pool, routes, true);
+            let own = std::mem::take(&mut self.entries);
+            all.push((
+                &*pool.name,
+                mapping(pool.origin, own.iter().map(|(key, it)| (&**key, it.clone()))),
+            ));
+        }
+        self.entries = top;
+        self.set_node("pools", mapping(whole, all));
+    }
 }
 
 impl Lowering<'_> {
@@ -150,7 +226,7 @@ impl Lowering<'_> {
         self.reader.error(&directive.origin, format!("{} {reason}", quote(&directive.name)));
     }
 
-    /// What `read` gives for the first route. The gateway has one `what`, so the rest must match.
+    /// What `read` gives for the first route. A pool or a site has one `what`, so the rest must match.
     fn agreed<'r, 'd: 'r, T: PartialEq>(
         &mut self,
         routes: impl IntoIterator<Item = &'r Route<'d>>,

@@ -1,8 +1,8 @@
-//! Which pool the gateway takes over, and that pool as backends.
+//! Which pools a file has, and each as backends and settings.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 
-use super::routes::Route;
+use super::routes::{Route, split};
 use super::syntax::{Directive, named};
 use super::{Lowering, units};
 use crate::config::Template;
@@ -11,7 +11,7 @@ use crate::config::reader::{Origin, Reader, quote};
 use crate::config::types::not_a_choice;
 
 pub(super) struct NginxPool<'a> {
-    pub(super) name: &'a str,
+    pub(super) name: String,
     pub(super) origin: &'a Origin,
     /// `None` for an address that a `proxy_pass` names directly.
     pub(super) block: Option<&'a [Directive]>,
@@ -33,7 +33,7 @@ pub(super) enum NoPool {
     #[error("found no `upstream`, and no `proxy_pass` to a fixed address")]
     None,
     #[error(
-        "there are several pools: {0}. Choose one with --upstream NAME, and nginx keeps the rest"
+        "there are several pools, and no `server` to say which gets what: {0}. Choose one with --upstream NAME"
     )]
     Several(String),
     #[error("--upstream {0}")]
@@ -65,17 +65,19 @@ pub(super) fn collect<'a>(
             ([name], _) if pools.iter().any(|pool| pool.is_called(name)) => {
                 reader.error(origin, format!("a second upstream {}", quote(name)));
             }
-            ([name], block @ Some(_)) => pools.push(NginxPool { name, origin, block }),
+            ([name], block @ Some(_)) => {
+                pools.push(NginxPool { name: name.clone(), origin, block })
+            }
             _ => reader.error(origin, "expected `upstream NAME { ... }`"),
         }
     }
     for route in routes {
-        let (Some(name), origin) = (route.target, &route.pass.origin) else { continue };
+        let (Some(name), origin) = (&route.target, &route.pass.origin) else { continue };
         let host = name.rsplit_once(':').map_or("", |(host, _)| host);
         if pools.iter().any(|pool| pool.block.is_some() && pool.is_called(host)) {
             reader.error(origin, "an upstream's name cannot have a port");
         } else if !pools.iter().any(|pool| pool.is_called(name)) {
-            pools.push(NginxPool { name, origin, block: None });
+            pools.push(NginxPool { name: name.clone(), origin, block: None });
         }
     }
     pools
@@ -85,7 +87,8 @@ pub(super) fn choose<'a>(
     mut pools: Vec<NginxPool<'a>>,
     wanted: Option<&str>,
 ) -> Result<NginxPool<'a>, NoPool> {
-    let names: Vec<&str> = pools.iter().map(|pool| pool.name).collect();
+    let owned = Vec::from_iter(pools.iter().map(|pool| pool.name.clone()));
+    let names = Vec::from_iter(owned.iter().map(String::as_str));
     pools.retain(|pool| wanted.is_none_or(|name| pool.is_called(name)));
     match (pools.pop(), wanted) {
         (Some(pool), _) if pools.is_empty() => Ok(pool),
@@ -96,13 +99,59 @@ pub(super) fn choose<'a>(
 }
 
 impl Lowering<'_> {
-    pub(super) fn pool(&mut self, pool: &NginxPool<'_>, routes: &[Route<'_>]) {
+    /// The route once for each pool that it may lead to.
+    pub(super) fn choices<'d>(&mut self, route: &Route<'d>, http: &[Directive]) -> Vec<Route<'d>> {
+        if route.target.is_some() || self.require_for_decision(route.pass, route.host).is_none() {
+            return Vec::from_iter(route.target.is_some().then(|| route.clone()));
+        }
+        let (mut values, is_open) = self.definitions.values_of(route.host);
+        if is_open {
+            // A name from the request can only be an upstream's, and never any address.
+            let start = route.host.split('$').next().unwrap_or_default().to_ascii_lowercase();
+            let names = named(http, "upstream")
+                .filter_map(|it| it.args.first())
+                .filter(|_| !route.host.contains(':'));
+            values.extend(
+                names.filter(|name| name.to_ascii_lowercase().starts_with(&start)).cloned(),
+            );
+        }
+        values.retain(|value| !value.is_empty());
+        if values.is_empty() {
+            self.refuse(
+                route.pass,
+                "takes its address from the request; name the choices with `upstream` or `map`",
+            );
+        }
+        let choice = |value: String| {
+            let scheme = if value.contains("://") {
+                ""
+            } else if route.tls {
+                "https://"
+            } else {
+                "http://"
+            };
+            let url = format!("{scheme}{value}");
+            let Ok((tls, host, "")) = split(&url, |_| false) else {
+                self.refuse(
+                    route.pass,
+                    "has a variable with more in it than a pool's name or an address",
+                );
+                return None;
+            };
+            Some(Route { tls, target: Some(host.into()), ..route.clone() })
+        };
+        values.into_iter().filter_map(choice).collect()
+    }
+
+    /// One that `is_named` may turn out to be a plain one.
+    pub(super) fn pool(&mut self, pool: &NginxPool<'_>, routes: &[Route<'_>], is_named: bool) {
+        self.limits(routes);
         let (tls, mut shared) = self.backend_tls(pool, routes);
         shared.extend(self.backend_key.take());
         let mut backends = Vec::new();
         let mut method = None;
         if pool.block.is_none() {
-            let address = units::with_port(pool.name, if tls { 443 } else { 80 });
+            let address = units::with_port(&pool.name, if tls { 443 } else { 80 });
             backends.push((address, pool.origin, Vec::new()));
         }
         for directive in pool.block.unwrap_or_default() {
@@ -123,17 +172,22 @@ impl Lowering<'_> {
         if backends.iter().all(|(.., fields)| is_backup(fields)) && !self.reader.failed() {
             self.reader.error(pool.origin, "this upstream has no `server` that is not a backup");
         }
-        self.method(pool, method);
+        self.method(pool, method, is_named);
 
-        let mut ids = HashSet::new();
+        let mut repeats = HashMap::<String, usize>::new();
         let backends = backends.into_iter().map(|(address, origin, mut fields)| {
             let url = format!("{}://{address}", if tls { "https" } else { "http" });
-            fields.push(Entry::new("id", Node::text(origin, unique_id(&address, &mut ids))));
+            let repeat = *repeats.entry(url.clone()).and_modify(|it| *it += 1).or_default();
+            fields.push(Entry::new(
+                "id",
+                Node::text(origin, self.backend_id(&address, (url.clone(), repeat))),
+            ));
             fields.push(Entry::new("url", Node::text(origin, url)));
             fields.extend_from_slice(&shared);
             Node::new(origin, Kind::Map(fields))
         });
-        self.set_node("backends", Node::new(pool.origin, Kind::List(backends.collect())));
+        let backends = Node::new(pool.origin, Kind::List(backends.collect()));
+        self.set_node("backends", backends);
     }
 
     fn server<'d>(&mut self, server: &'d Directive) -> Option<(String, &'d Origin, Vec<Entry>)> {
@@ -191,7 +245,7 @@ impl Lowering<'_> {
                 Some((_, name)) if !name.contains('$') => fields.push(("tls_name", name.into())),
                 Some((directive, _)) => this.refuse(directive, "needs a fixed name here"),
                 None if verify && pool.block.is_some() => {
-                    fields.push(("tls_name", pool.name.into()))
+                    fields.push(("tls_name", pool.name.clone()))
                 }
                 None => {}
             }
@@ -214,7 +268,7 @@ impl Lowering<'_> {
         (fields.is_some(), fields.into_iter().flatten().map(entry).collect())
     }
 
-    fn method(&mut self, pool: &NginxPool<'_>, method: Option<&Directive>) {
+    fn method(&mut self, pool: &NginxPool<'_>, method: Option<&Directive>, is_named: bool) {
         let origin = method.map_or(pool.origin, |method| &method.origin);
         let name = method.map_or("round robin", |method| &method.name);
         let strategy = match (name, method.map_or(&[][..], |method| &method.args)) {
@@ -230,8 +284,19 @@ impl Lowering<'_> {
             }
             _ => None,
         };
-        let keep = strategy.map(|name| format!("; --strategy {name} keeps it")).unwrap_or_default();
-        self.reader.notice(origin, format!("learned routing replaces {name}{keep}"));
+        let if_plain = strategy.or([("random", "random"), ("least_time", "least_loaded")]
+            .into_iter()
+            .find_map(|(it, same)| (it == name).then_some(same)));
+        if let Some(method) = if_plain.filter(|it| is_named && *it != "round_robin") {
+            self.set("scheduler.plain_method", origin, method);
+        }
+        // Among several pools, most have one server, where there is nothing to choose.
+        if !is_named || named(pool.block.unwrap_or_default(), "server").nth(1).is_some() {
+            let keep =
+                strategy.map(|name| format!("; --strategy {name} keeps it")).unwrap_or_default();
+            let among = if is_named { "if these are engines, " } else { "" };
+            self.reader.notice(origin, format!("{among}learned routing replaces {name}{keep}"));
+        }
     }
 
     /// Whether the gateway can compute the key.
@@ -261,14 +326,16 @@ impl Lowering<'_> {
             }
         }
     }
-}
 
-/// The address itself, so that a backend keeps its id when lines are added or moved.
-fn unique_id(address: &str, taken: &mut HashSet<String>) -> String {
-    let id = address.replace(['[', ']'], "").replacen("unix:/", "unix:", 1);
-    let safe = |c: char| if c.is_ascii_alphanumeric() || "._:".contains(c) { c } else { '-' };
-    let id: String = id.chars().map(safe).take(120).collect();
-    let numbered = (2_usize..).map(|number| format!("{id}-{number}"));
-    let free = [id.clone()].into_iter().chain(numbered).find(|id| taken.insert(id.clone()));
-    free.unwrap_or(id)
+    /// The address itself, so that a backend keeps its id when lines are added or moved.
+    fn backend_id(&mut self, address: &str, backend: (String, usize)) -> String {
+        let id = address.replace(['[', ']'], "").replacen("unix:/", "unix:", 1);
+        let safe = |c: char| if c.is_ascii_alphanumeric() || "._:".contains(c) { c } else { '-' };
+        let id: String = id.chars().map(safe).take(120).collect();
+        let numbered = (2_usize..).map(|number| format!("{id}-{number}"));
+        let is_its_own = |id: &String| {
+            *self.backend_ids.entry(id.clone()).or_insert_with(|| backend.clone()) == backend
+        };
+        [id.clone()].into_iter().chain(numbered).find(is_its_own).unwrap_or(id)
+    }
 }

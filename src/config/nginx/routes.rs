@@ -3,14 +3,17 @@
 use super::syntax::{Directive, named};
 use crate::config::reader::{Reader, quote};
 
+#[derive(Clone)]
 pub(super) struct Route<'a> {
     pub(super) server: &'a Directive,
     /// The enclosing blocks, from `http` inwards.
     pub(super) levels: Vec<&'a [Directive]>,
     pub(super) pass: &'a Directive,
     pub(super) tls: bool,
-    /// A pool's name, `HOST[:PORT]` or `unix:PATH`; `None` when a variable decides.
-    pub(super) target: Option<&'a str>,
+    /// A pool's name, `HOST[:PORT]` or `unix:PATH`, as it is written.
+    pub(super) host: &'a str,
+    /// The same, or `None` when a variable decides.
+    pub(super) target: Option<String>,
     /// What replaces the location's path; may be empty.
     pub(super) uri: &'a str,
 }
@@ -35,15 +38,12 @@ fn descend<'a>(
         if block.name == "server" {
             reader.error(&pass.origin, "`proxy_pass` belongs in a `location`");
         }
-        let url = pass.argument(reader).and_then(|url| reader.accept(&pass.origin, split(url)));
-        let levels = levels.clone();
-        routes.extend(url.map(|(tls, target, uri)| Route {
-            server,
-            levels,
-            pass,
-            tls,
-            target,
-            uri,
+        let is_pool = |name: &str| named(levels[0], "upstream").any(|it| it.says(name));
+        let url =
+            pass.argument(reader).and_then(|url| reader.accept(&pass.origin, split(url, is_pool)));
+        routes.extend(url.map(|(tls, host, uri)| {
+            let target = (!host.contains('$')).then(|| host.into());
+            Route { server, levels: levels.clone(), pass, tls, host, target, uri }
         }));
     }
     for child in block.children() {
@@ -53,27 +53,38 @@ fn descend<'a>(
     }
 }
 
-fn split(url: &str) -> Result<(bool, Option<&str>, &str), &'static str> {
-    // The whole of the client's URI is what is sent anyway.
-    let url = ["$request_uri", "$uri$is_args$args"]
-        .iter()
-        .find_map(|whole| url.strip_suffix(whole).filter(|base| base.matches('/').count() == 2))
-        .unwrap_or(url);
+/// Into whether it has TLS, its host and its URI.
+pub(super) fn split(
+    url: &str,
+    is_pool: impl Fn(&str) -> bool,
+) -> Result<(bool, &str, &str), &'static str> {
     let (tls, rest) = match url.split_once("://") {
         Some((scheme, rest)) if scheme.eq_ignore_ascii_case("http") => (false, rest),
         Some((scheme, rest)) if scheme.eq_ignore_ascii_case("https") => (true, rest),
-        _ if url.starts_with('$') => return Ok((false, None, "")),
+        _ if url.starts_with('$') && !url.starts_with("$scheme") => (false, url),
         _ => return Err("`proxy_pass` needs a URL that starts with http:// or https://"),
     };
-    let (target, uri) = match rest.strip_prefix("unix:").map(|socket| socket.contains(':')) {
+    let (host, uri) = match rest.strip_prefix("unix:").map(|socket| socket.contains(':')) {
         Some(true) => rest.rsplit_once(':').unwrap_or((rest, "")),
         Some(false) => (rest, ""),
-        None => rest.split_at(rest.find('/').unwrap_or(rest.len())),
+        None => rest.split_at(host_length(rest, is_pool)),
     };
-    if target.is_empty() || target.contains(['@', '?', ';', '=']) {
+    if host.is_empty() || host.contains(['@', '?', ';', '=']) {
         return Err("`proxy_pass` needs a pool's name or an address");
     }
-    Ok((tls, (!target.contains('$')).then_some(target), uri))
+    // The whole of the client's URI is what is sent anyway.
+    Ok((tls, host, if ["$request_uri", "$uri$is_args$args"].contains(&uri) { "" } else { uri }))
+}
+
+/// A variable begins the path if it is known to hold one, or follows all that a host needs.
+fn host_length(rest: &str, is_pool: impl Fn(&str) -> bool) -> usize {
+    let has_port =
+        |host: &str| host.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
+    let after_host = rest
+        .find('$')
+        .filter(|&at| !rest.contains('/') && (is_pool(&rest[..at]) || has_port(&rest[..at])));
+    let paths = ["/", "$uri", "${uri}", "$request_uri"].iter().filter_map(|start| rest.find(start));
+    paths.chain(after_host).min().unwrap_or(rest.len())
 }
 
 /// A directive that a block may have once.
@@ -90,20 +101,40 @@ fn only<'a>(
     first
 }
 
+/// The innermost of `levels` that has `name` hides it in all the others.
+pub(super) fn all<'a>(
+    levels: &[&'a [Directive]],
+    name: &'static str,
+) -> impl Iterator<Item = &'a Directive> + use<'a> {
+    named(level_of(levels, name), name)
+}
+
+/// The directive in force, of those that take one argument.
+pub(super) fn one<'a>(
+    levels: &[&'a [Directive]],
+    name: &'static str,
+    reader: &mut Reader,
+) -> Option<(&'a Directive, &'a str)> {
+    let directive = only(level_of(levels, name), name, reader)?;
+    Some((directive, directive.argument(reader)?))
+}
+
+fn level_of<'a>(levels: &[&'a [Directive]], name: &'static str) -> &'a [Directive] {
+    let level = levels.iter().rev().find(|level| named(level, name).next().is_some());
+    level.copied().unwrap_or_default()
+}
+
 impl<'a> Route<'a> {
-    /// The innermost block that has `name` hides it in all the others.
     pub(super) fn all(&self, name: &'static str) -> impl Iterator<Item = &'a Directive> + use<'a> {
-        named(self.level_of(name), name)
+        all(&self.levels, name)
     }
 
-    /// The directive in force, of those that take one argument.
     pub(super) fn one(
         &self,
         name: &'static str,
         reader: &mut Reader,
     ) -> Option<(&'a Directive, &'a str)> {
-        let directive = only(self.level_of(name), name, reader)?;
-        Some((directive, directive.argument(reader)?))
+        one(&self.levels, name, reader)
     }
 
     pub(super) fn is_on(&self, name: &'static str, reader: &mut Reader) -> bool {
@@ -112,10 +143,5 @@ impl<'a> Route<'a> {
             reader.error(&directive.origin, format!("`{name}` is `on` or `off`"));
         }
         directive.says("on")
-    }
-
-    fn level_of(&self, name: &'static str) -> &'a [Directive] {
-        let level = self.levels.iter().rev().find(|level| named(level, name).next().is_some());
-        level.copied().unwrap_or_default()
     }
 }

@@ -1,11 +1,8 @@
 //! `if`, `return`, `rewrite`, `set` and `break` as rules, and `allow` and `deny` as address rules.
 
 use super::syntax::{Directive, named};
-use super::{Lowering, list, mapping, units};
+use super::{Lowering, Parts, list, mapping, units};
 use crate::config::node::Node;
-
-/// The keys and values of one rule.
-type Parts = Vec<(&'static str, Node)>;
 
 /// The words of an `if`, without the brackets around them.
 pub(super) fn condition_words(directive: &Directive) -> Option<Vec<&str>> {
@@ -21,7 +18,7 @@ pub(super) fn condition_words(directive: &Directive) -> Option<Vec<&str>> {
     Some(words)
 }
 
-fn is_url(text: &str) -> bool {
+pub(super) fn is_url(text: &str) -> bool {
     ["http://", "https://", "$scheme"].iter().any(|start| text.starts_with(start))
 }
 
@@ -79,15 +76,8 @@ impl Lowering<'_> {
 
     /// Refuses `directive` unless the gateway gives `text` the value that nginx gives it.
     pub(super) fn require_for_decision(&mut self, directive: &Directive, text: &str) -> Option<()> {
-        let is_address = |name: &String| name.ends_with("remote_addr");
-        match self.definitions.inputs(text) {
-            Err(unusable) => self.refuse(directive, &unusable.to_string()),
-            Ok(inputs) if self.definitions.has_real_ip && inputs.iter().any(is_address) => {
-                self.refuse_real_ip(directive);
-            }
-            Ok(_) => return Some(()),
-        }
-        None
+        let inputs = self.definitions.inputs(text);
+        inputs.map(drop).map_err(|unusable| self.refuse(directive, &unusable.to_string())).ok()
     }
 
     /// `None` for any other directive, too.
@@ -95,13 +85,13 @@ impl Lowering<'_> {
         let at = &directive.origin;
         let words: Vec<&str> = directive.args.iter().map(String::as_str).collect();
         match (directive.name.as_str(), &words[..]) {
-            ("set", [name, value]) if self.definitions.is_needed(name) => {
+            ("set", [name, value]) if *name != "$args" && self.definitions.is_needed(name) => {
                 let value = self.definitions.value(name, at, value);
                 return Some(vec![("set", Node::text(at, *name)), ("to", value)]);
             }
-            ("set", ["$args", _]) => {
-                self.reader
-                    .notice(at, "`set $args` is ignored: the query string goes on unchanged");
+            ("set", ["$args", value]) => {
+                self.require_for_decision(directive, value)?;
+                return Some(vec![("set", Node::text(at, "args")), ("to", Node::text(at, *value))]);
             }
             ("break", []) => return Some(vec![("then", Node::text(at, "break"))]),
             ("return", [url]) if is_url(url) => return self.reply(directive, "302", url, levels),
@@ -163,12 +153,36 @@ impl Lowering<'_> {
         // The query string goes on anyway.
         let copies = ["$is_args$args?", "?$args?", "?$args", "?$query_string"];
         let to = copies.iter().find_map(|copy| to.strip_suffix(copy)).unwrap_or(to);
-        if to.contains('?') || ["$request_uri", "$is_args"].iter().any(|it| to.contains(it)) {
-            self.refuse(directive, "with a query string is routing that the gateway does not do");
+        let (path, query) =
+            to.split_once('?').map_or((to, None), |(path, query)| (path, Some(query)));
+        if ["$request_uri", "$is_args"].iter().any(|it| path.contains(it)) {
+            self.refuse(
+                directive,
+                "has a path and a query string that the gateway cannot tell apart",
+            );
             return None;
         }
         let then = flag.map(|flag| ("then", text(flag)));
-        Some([("rewrite", text(pattern)), ("to", text(to))].into_iter().chain(then).collect())
+        let rewrite = [("rewrite", text(pattern)), ("to", text(path))].into_iter().chain(then);
+        let Some(query) = query else { return Some(rewrite.collect()) };
+        let rule = |parts: &[(&'static str, &str)]| {
+            mapping(&directive.origin, parts.iter().map(|&(key, it)| (key, text(it))))
+        };
+        let mut rules = vec![rule(&[("set", "new_args"), ("to", query.trim_end_matches('?'))])];
+        // The client's arguments follow, unless it ends in a `?`.
+        if !to.ends_with('?') {
+            rules.push(rule(&[("if", "$args"), ("set", "new_args"), ("to", "$new_args&$args")]));
+        }
+        rules.extend([
+            rule(&[("set", "args"), ("to", "$new_args")]),
+            mapping(&directive.origin, rewrite),
+        ]);
+        let parts = [
+            ("if", text("$uri")),
+            ("matches", text(pattern)),
+            ("rules", list(&directive.origin, rules)),
+        ];
+        Some(vec![("rules", list(&directive.origin, [mapping(&directive.origin, parts)]))])
     }
 
     /// A block's `allow`s and `deny`s, which hide those of the blocks around it.

@@ -1,16 +1,22 @@
-//! The variables that a file defines, with `map`, `geo`, `set` or a named group.
+//! The variables that a file defines, with `map`, `geo`, `split_clients`, `set` or a named group.
 //!
 //! Only those that a rule or a header needs are lowered. The rest serve logs and caches.
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::audit::is_in;
 use super::syntax::Directive;
 use super::{Lowering, mapping};
 use crate::config::node::{Entry, Kind, Node};
 use crate::config::reader::{Origin, quote};
-use crate::config::request_variables::{self, may_hold_credential};
+use crate::config::request_variables::{self, is_of_answer, may_hold_credential};
 use crate::config::site::pcre::from_pcre;
-use crate::config::template::{is_credential_header, is_group, variable_names};
+use crate::config::template::{is_credential_header, is_group, substitute, variable_names};
+
+const USES_VARIABLES: &str = "return rewrite add_header proxy_set_header proxy_pass auth_basic \
+    auth_request_set error_page limit_req_zone limit_conn_zone";
+/// A text with several variables has a value for each mix of theirs.
+const MOST_VALUES: usize = 10_000;
 
 /// Why the gateway cannot tell a text's value.
 #[derive(Debug, thiserror::Error)]
@@ -24,16 +30,15 @@ pub(super) enum Unusable {
 
 #[derive(Default)]
 pub(super) struct Definitions<'a> {
-    /// `map` and `geo`, by the variable that they define.
+    /// `map`, `geo` and `split_clients`, by the variable that they define.
     tables: BTreeMap<String, &'a Directive>,
     /// Every value that a variable may get.
     values: BTreeMap<String, Vec<&'a str>>,
+    /// Those whose values come from outside: a named group's, or an `auth_request_set`'s.
     groups: BTreeSet<String>,
     needed: BTreeSet<String>,
     /// Those that are compared with a client's credential, or sent as one.
     keys: BTreeSet<String>,
-    /// `$remote_addr` is then not the peer's address.
-    pub(super) has_real_ip: bool,
 }
 
 impl<'a> Definitions<'a> {
@@ -43,8 +48,7 @@ impl<'a> Definitions<'a> {
         let mut blocks = servers.to_vec();
         while let Some(block) = blocks.pop() {
             directives.extend(block.children());
-            let is_reached = |d: &&Directive| d.block.is_some() && !d.is_named_location();
-            blocks.extend(block.children().iter().filter(is_reached));
+            blocks.extend(block.children().iter().filter(|d| d.block.is_some()));
         }
         let mut this = Self::default();
         directives.iter().for_each(|directive| this.define(directive));
@@ -55,15 +59,17 @@ impl<'a> Definitions<'a> {
     fn define(&mut self, directive: &'a Directive) {
         let mut patterns = Vec::new();
         match (directive.name.as_str(), directive.args.as_slice()) {
-            ("set", [name, value]) => self.values.entry(bare(name)).or_default().push(value),
-            ("map" | "geo", [.., name]) => {
+            ("set", [name, value]) if name != "$args" => {
+                self.values.entry(bare(name)).or_default().push(value)
+            }
+            ("map" | "geo" | "split_clients", [.., name]) => {
                 self.tables.insert(bare(name), directive);
                 let values = directive.children().iter().filter_map(|case| case.args.first());
                 self.values.entry(bare(name)).or_default().extend(values.map(String::as_str));
                 patterns.extend(directive.children().iter().map(|case| &case.name));
             }
             ("location" | "if" | "rewrite", args) => patterns.extend(args),
-            ("set_real_ip_from", _) => self.has_real_ip = true,
+            ("auth_request_set", [name, _]) => _ = self.groups.insert(bare(name)),
             _ => {}
         }
         for group in patterns.iter().flat_map(|pattern| pattern.split("(?").skip(1)) {
@@ -75,12 +81,19 @@ impl<'a> Definitions<'a> {
     fn note_uses(&mut self, directive: &Directive) {
         let words: Vec<&str> = match directive.name.as_str() {
             "if" => super::rules::condition_words(directive).unwrap_or_default(),
-            "return" | "rewrite" | "add_header" | "proxy_set_header" | "proxy_pass" => {
+            "set" if directive.args.first().is_some_and(|name| name == "$args") => {
+                directive.args.iter().map(String::as_str).collect()
+            }
+            name if is_in(USES_VARIABLES, name) => {
                 directive.args.iter().map(String::as_str).collect()
             }
             _ => return,
         };
-        let needed: Vec<_> = words.iter().flat_map(|word| self.inputs(word)).flatten().collect();
+        let needed: Vec<_> = words
+            .iter()
+            .flat_map(|word| self.inputs_of(word, directive.name == "auth_request_set"))
+            .flatten()
+            .collect();
         self.needed.extend(needed);
         let keys = match (directive.name.as_str(), words.as_slice()) {
             ("if", [subject, "=" | "!=", other]) if self.carries_credential(subject) => other,
@@ -114,6 +127,32 @@ impl<'a> Definitions<'a> {
 
     /// Every variable on which `text` depends.
     pub(super) fn inputs(&self, text: &str) -> Result<BTreeSet<String>, Unusable> {
+        self.inputs_of(text, false)
+    }
+
+    /// The same, where the answer to an `auth_request` is at hand.
+    pub(super) fn inputs_after_answer(&self, text: &str) -> Result<BTreeSet<String>, Unusable> {
+        self.inputs_of(text, true)
+    }
+
+    /// What `text` can come to, and whether a request can make it something else too.
+    pub(super) fn values_of(&self, text: &str) -> (BTreeSet<String>, bool) {
+        let (mut found, mut waiting, mut is_open) = (BTreeSet::new(), vec![text.to_owned()], false);
+        for _ in 0..MOST_VALUES {
+            let Some(text) = waiting.pop().filter(|text| text.len() < 4096) else { break };
+            let Some(name) = variable_names(&text).next() else {
+                found.insert(text);
+                continue;
+            };
+            is_open |= !self.values.contains_key(&name) || self.groups.contains(&name);
+            let values = self.values.get(&name).into_iter().flatten();
+            waiting
+                .extend(values.map(|value| substitute(&text, |it| (it == name).then_some(value))));
+        }
+        (found, is_open)
+    }
+
+    fn inputs_of(&self, text: &str, has_answer: bool) -> Result<BTreeSet<String>, Unusable> {
         let inputs = self.reached(text, |name| {
             let values = self.values.get(name).into_iter().flatten().copied();
             values.chain(self.tables.get(name).map(|table| subject(table))).collect()
@@ -121,7 +160,10 @@ impl<'a> Definitions<'a> {
         for name in &inputs {
             let is_defined = self.values.contains_key(name) || self.groups.contains(name);
             // One that is both is a variable of nginx's own that the file overwrites.
-            if is_defined == (is_group(name) || request_variables::find(name).is_some()) {
+            let is_known = is_group(name)
+                || request_variables::find(name).is_some()
+                || (has_answer && !is_defined && is_of_answer(name));
+            if is_defined == is_known {
                 return Err(Unusable::Unknown(name.clone()));
             }
             self.tables.get(name).map_or(Ok(()), |table| check_table(table))?;
@@ -156,22 +198,27 @@ impl<'a> Definitions<'a> {
     /// strings before its regular expressions.
     fn lookup(&self, name: &str, table: &Directive) -> Node {
         let (from, mut cases, mut default) = (subject(table), Vec::new(), None);
+        let mut percent = 0.0;
         for Directive { name: written, args, origin, .. } in table.children() {
             let Some(value) = args.first().map(|text| self.value(name, origin, text)) else {
                 continue;
             };
-            let (rank, test, operand) = if written == "default" {
-                default = Some(("default", value));
-                continue;
-            } else if table.name == "geo" {
-                let bits = written.split_once('/').and_then(|(_, bits)| bits.parse().ok());
-                (u8::MAX - bits.unwrap_or(u8::MAX), "within", Node::text(origin, written))
-            } else if let Some(pattern) = map_pattern(written) {
-                (1, "matches", self.operand(from, origin, &pattern))
-            } else {
-                let text = written.strip_prefix('\\').unwrap_or(written);
-                (0, "is_any_case", self.operand(from, origin, text))
-            };
+            let (rank, test, operand) =
+                if written == "default" || (written == "*" && table.name == "split_clients") {
+                    default = Some(("default", value));
+                    continue;
+                } else if table.name == "split_clients" {
+                    percent += written.trim_end_matches('%').parse().unwrap_or(f64::NAN);
+                    (0, "below", Node::text(origin, format!("{percent:.2}%")))
+                } else if table.name == "geo" {
+                    let bits = written.split_once('/').and_then(|(_, bits)| bits.parse().ok());
+                    (u8::MAX - bits.unwrap_or(u8::MAX), "within", Node::text(origin, written))
+                } else if let Some(pattern) = map_pattern(written) {
+                    (1, "matches", self.operand(from, origin, &pattern))
+                } else {
+                    let text = written.strip_prefix('\\').unwrap_or(written);
+                    (0, "is_any_case", self.operand(from, origin, text))
+                };
             cases.push((rank, mapping(origin, [(test, operand), ("value", value)])));
         }
         cases.sort_by_key(|(rank, _)| *rank);

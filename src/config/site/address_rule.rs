@@ -74,19 +74,31 @@ impl AddressRules {
         Self(vec![AddressRule { allows: false, clients: Addresses::All }])
     }
 
-    /// The first rule that covers the client decides. A client that none covers is let in.
-    pub(crate) fn admit(&self, client: Option<IpAddr>) -> bool {
-        self.0.iter().find(|rule| rule.clients.include(client)).is_none_or(|rule| rule.allows)
+    /// The first rule that covers the client decides. `None` if none does.
+    pub(crate) fn judge(&self, client: Option<IpAddr>) -> Option<bool> {
+        self.0.iter().find(|rule| rule.clients.include(client)).map(|rule| rule.allows)
     }
 
     /// Whether it lets in only those whom it lists, rather than barring a few.
     pub(super) fn denies_strangers(&self) -> bool {
+        self.for_everyone() == Some(false)
+    }
+
+    pub(super) fn allows_everyone(&self) -> bool {
+        self.for_everyone() == Some(true)
+    }
+
+    fn for_everyone(&self) -> Option<bool> {
         let is_everyone = |rule: &&AddressRule| match rule.clients {
             Addresses::All => true,
             Addresses::Network(network) => network.prefix_len() == 0,
             Addresses::UnixSocket => false,
         };
-        self.0.iter().find(is_everyone).is_some_and(|rule| !rule.allows)
+        self.0.iter().find(is_everyone).map(|rule| rule.allows)
+    }
+
+    pub(super) fn allows_any(&self) -> bool {
+        self.0.iter().any(|rule| rule.allows)
     }
 
     pub(super) fn denies_any(&self) -> bool {

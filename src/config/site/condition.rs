@@ -13,7 +13,7 @@ use crate::config::node::Node;
 use crate::config::operand::{self, Operand};
 use crate::config::reader::Reader;
 use crate::config::secret::{HIDDEN, Secret};
-use crate::config::value::Value;
+use crate::config::value::{Fraction, Value};
 
 /// A regular expression. Its groups become `$1` to `$9`, and its named groups variables.
 #[derive(Clone)]
@@ -105,11 +105,13 @@ pub(crate) enum Test {
     MatchesNot(Expression),
     /// The text is an address among these.
     Within(Addresses),
+    /// The text's hash is in this first part of all hashes, as with nginx's `split_clients`.
+    Below(Fraction),
 }
 
 impl Test {
-    pub(super) const KEYS: [&str; 6] =
-        ["is", "is_not", "is_any_case", "matches", "matches_not", "within"];
+    pub(super) const KEYS: [&str; 7] =
+        ["is", "is_not", "is_any_case", "matches", "matches_not", "within", "below"];
 
     pub(super) fn read(
         subject: &Template,
@@ -126,6 +128,7 @@ impl Test {
             "is_any_case" => Self::IsAnyCase(Operand::read_literal(node, is_key, reader)?),
             "matches" => Self::Matches(Expression::read_for(subject, node, reader)?),
             "matches_not" => Self::MatchesNot(Expression::read_for(subject, node, reader)?),
+            "below" => Self::Below(Fraction::read(node, reader)?),
             _ => {
                 let clients = Addresses::parse(node.scalar(reader)?);
                 let clients = clients.ok_or("expected an address or a network");
@@ -142,13 +145,14 @@ impl Test {
             Self::IsAnyCase(operand) => ("is_any_case", Some(operand.show())),
             Self::Matches(expression) => ("matches", Some(expression.show())),
             Self::MatchesNot(expression) => ("matches_not", Some(expression.show())),
+            Self::Below(part) => ("below", Some(part.show())),
             Self::Within(clients) => ("within", Some(clients.to_string().into())),
         }
     }
 
     pub(crate) fn is_placeholder(&self) -> bool {
         match self {
-            Self::IsSet | Self::Within(_) => false,
+            Self::IsSet | Self::Within(_) | Self::Below(_) => false,
             Self::Is(operand) | Self::IsNot(operand) | Self::IsAnyCase(operand) => {
                 operand.is_placeholder
             }
@@ -158,7 +162,7 @@ impl Test {
 
     pub(super) fn holds_key(&self) -> bool {
         match self {
-            Self::IsSet | Self::Within(_) => false,
+            Self::IsSet | Self::Within(_) | Self::Below(_) => false,
             Self::Is(operand) | Self::IsNot(operand) | Self::IsAnyCase(operand) => {
                 operand.text.holds_key()
             }

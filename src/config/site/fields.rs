@@ -2,7 +2,7 @@
 
 use serde_json::Value as Json;
 
-use crate::config::node::{Entry, Node};
+use crate::config::node::{Entry, Kind, Node};
 use crate::config::reader::{Reader, unknown_key};
 use crate::config::value::Value;
 
@@ -19,6 +19,20 @@ impl<'a> Fields<'a> {
             reader.error(&entry.origin, unknown_key(&entry.key, known.iter().copied()));
         }
         Self { whole, entries }
+    }
+
+    /// A mapping that must have `key`, or that key's value alone. Gives that value too.
+    pub(super) fn led_by(
+        key: &str,
+        whole: &'a Node,
+        others: &[&str],
+        reader: &mut Reader,
+    ) -> Option<(&'a Node, Self)> {
+        if !matches!(whole.kind, Kind::Map(_)) {
+            return Some((whole, Self { whole, entries: &[] }));
+        }
+        let fields = Self::of(whole, &[&[key], others].concat(), reader);
+        Some((fields.required(key, reader)?, fields))
     }
 
     pub(super) fn node(&self, key: &str) -> Option<&'a Node> {

@@ -1,6 +1,7 @@
 //! Which paths are served, and how, by the rules of nginx's `location`.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use http::{HeaderName, Method};
@@ -8,33 +9,45 @@ use serde_json::Value as Json;
 use smallvec::{SmallVec, smallvec};
 
 use super::fields::{Fields, shown};
-use super::{AddressRules, Expression, ReplyHeaders, Rule};
+use super::{Checks, Expression, ReplyHeaders, Rule};
 use crate::config::node::{Kind, Node};
 use crate::config::reader::Reader;
 use crate::config::value::{Shape, Value};
 use crate::config::{Template, blanks};
 
+/// Where a certificate authority asks for its challenges (RFC 8555, 8.3).
+pub(crate) const CHALLENGES: &str = "/.well-known/acme-challenge/";
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Locations(Vec<Location>);
 
-/// Of the fields from `address_rules` on, one that is `None` is the enclosing location's.
+/// Of the fields from `pool` on, one that is `None` is the enclosing location's.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Location {
     pattern: Pattern,
     /// Replaces the part of the path that matched.
     to: Option<String>,
     pub(crate) serve: bool,
+    /// Only a rewrite, `auth_request` or an error page leads here.
+    pub(crate) internal: bool,
+    /// The folder with a certificate authority's challenges, which it serves in place of a pool.
+    pub(crate) challenges: Option<PathBuf>,
     nested: Locations,
     pub(crate) rules: Vec<Rule>,
     /// With any other method, `other_methods` decides who may ask; without that, nobody may.
     pub(crate) methods: Option<Vec<Method>>,
-    pub(crate) other_methods: Option<AddressRules>,
-    pub(crate) address_rules: Option<AddressRules>,
+    pub(crate) other_methods: Option<Checks>,
+    pub(crate) checks: Checks,
+    pub(crate) pool: Option<PoolName>,
     pub(crate) set_headers: Option<Arc<BTreeMap<String, Template>>>,
     pub(crate) reply_headers: Option<ReplyHeaders>,
     pub(crate) hide_headers: Option<Vec<HeaderName>>,
     pub(crate) check_origin: Option<bool>,
 }
+
+/// A pool's name, or text with variables that comes to one.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct PoolName(pub(crate) Template);
 
 #[derive(Clone, Debug, PartialEq)]
 struct Pattern {
@@ -48,6 +61,8 @@ enum Modifier {
     Prefix,
     /// A prefix that, when it is the longest, beats every regular expression.
     FirmPrefix,
+    /// `@name`, which no path matches.
+    Named,
     Regex {
         expression: Expression,
         any_case: bool,
@@ -83,11 +98,14 @@ impl Locations {
             pattern: Pattern { modifier: Modifier::Prefix, text: "/".into() },
             to: None,
             serve: false,
+            internal: false,
+            challenges: None,
             nested: Self::default(),
             rules: Vec::new(),
             methods: None,
             other_methods: None,
-            address_rules: None,
+            checks: Checks::default(),
+            pool: None,
             set_headers: None,
             reply_headers: None,
             hide_headers: None,
@@ -132,6 +150,14 @@ impl Locations {
         }
     }
 
+    pub(crate) fn named(&self, name: &str) -> Found<'_> {
+        let location = self
+            .0
+            .iter()
+            .find(|it| it.pattern.modifier == Modifier::Named && it.pattern.text == name);
+        location.map(|location| Found::finally(location, false)).unwrap_or_default()
+    }
+
     /// Nested ones too.
     pub(in crate::config) fn all(&self) -> Vec<&Location> {
         self.0
@@ -150,24 +176,11 @@ impl Locations {
         }
         chains
     }
-
-    /// Whether each one that serves checks a key or, by its own list or the inherited, an address.
-    pub(super) fn all_check_clients(&self, limits_addresses: bool, has_keys: bool) -> bool {
-        let checks = |location: &Location| {
-            let own = location.address_rules.as_ref().map(AddressRules::denies_any);
-            let limits_addresses = own.unwrap_or(limits_addresses);
-            let checks_key = location.rules.iter().any(|rule| rule.checks_key(has_keys));
-            let nested = &location.nested;
-            (!location.serve || limits_addresses || checks_key)
-                && (nested.is_empty() || nested.all_check_clients(limits_addresses, has_keys))
-        };
-        if self.is_empty() { limits_addresses } else { self.0.iter().all(checks) }
-    }
 }
 
 impl Location {
     /// Its path, or its regular expression.
-    pub(super) fn text(&self) -> &str {
+    pub(in crate::config) fn text(&self) -> &str {
         &self.pattern.text
     }
 
@@ -189,6 +202,20 @@ impl Location {
     }
 }
 
+impl Value for PoolName {
+    const HINT: &'static str = "NAME";
+
+    fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
+        let template = Template::read_header_value(node, reader)?;
+        reader.pool_names.extend(template.as_text().map(|name| (name.into(), node.origin.clone())));
+        Some(Self(template))
+    }
+
+    fn show(&self) -> Json {
+        self.0.show()
+    }
+}
+
 impl Value for Pattern {
     const HINT: &'static str = "PATH";
 
@@ -202,6 +229,7 @@ impl Value for Pattern {
                 let pattern = format!("{}{text}", if any_case { "(?i)" } else { "" });
                 Modifier::Regex { expression: Expression::new(&pattern, node, reader)?, any_case }
             }
+            None if text.starts_with('@') => Modifier::Named,
             _ if !text.starts_with('/') => {
                 return reader.accept(&node.origin, Err("a location's path starts with `/`"));
             }
@@ -215,7 +243,7 @@ impl Value for Pattern {
     fn show(&self) -> Json {
         let sign = match self.modifier {
             Modifier::Exact => "= ",
-            Modifier::Prefix => "",
+            Modifier::Prefix | Modifier::Named => "",
             Modifier::FirmPrefix => "^~ ",
             Modifier::Regex { any_case: true, .. } => "~* ",
             Modifier::Regex { .. } => "~ ",
@@ -224,14 +252,16 @@ impl Value for Pattern {
     }
 }
 
-const KEYS: [&str; 12] = [
+const KEYS: [&str; 14] = [
     "match",
     "to",
     "serve",
     "rules",
     "methods",
     "other_methods",
-    "address_rules",
+    "internal",
+    "challenges",
+    "pool",
     "set_headers",
     "reply_headers",
     "hide_headers",
@@ -245,7 +275,11 @@ impl Value for Location {
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
         let (is_short, blank) =
             (!matches!(node.kind, Kind::Map(_)), Node::new(&node.origin, Kind::Null));
-        let fields = Fields::of(if is_short { &blank } else { node }, &KEYS, reader);
+        let fields = Fields::of(
+            if is_short { &blank } else { node },
+            &[&KEYS[..], &Checks::KEYS].concat(),
+            reader,
+        );
         let pattern = if is_short { node } else { fields.required("match", reader)? };
         let pattern = Pattern::read(pattern, reader)?;
         let to = match fields.read::<String>("to", reader) {
@@ -260,25 +294,22 @@ impl Value for Location {
         if fields.node("methods").is_none() {
             fields.refuse(&["other_methods"], "`methods`", reader);
         }
-        let address_rules = match fields.node("address_rules") {
-            Some(blank) if blank.is_null() => {
-                blanks::notice("address_rules", &blank.origin, "no address gets in", reader);
-                Some(AddressRules::deny_all())
-            }
-            _ => fields.read("address_rules", reader),
-        };
+        let challenges = fields.read::<PathBuf>("challenges", reader);
         if let Some(blank) = fields.node("rules").filter(|rules| rules.is_null()) {
             blanks::notice("rules", &blank.origin, "no rule applies", reader);
         }
         Some(Self {
             to: reader.accept(&node.origin, to)?,
             pattern,
-            serve: fields.read("serve", reader).unwrap_or(true),
+            serve: fields.read("serve", reader).unwrap_or(true) && challenges.is_none(),
+            internal: fields.read("internal", reader).unwrap_or(false),
+            challenges,
             nested: fields.read("locations", reader).unwrap_or_default(),
             rules: fields.read("rules", reader).unwrap_or_default(),
             methods: fields.read("methods", reader),
             other_methods: fields.read_unless_blank("other_methods", reader),
-            address_rules,
+            checks: Checks::of(&fields, reader),
+            pool: fields.read("pool", reader),
             set_headers: fields.read_unless_blank("set_headers", reader).map(Arc::new),
             reply_headers: fields.read_unless_blank("reply_headers", reader),
             hide_headers: fields.read_unless_blank("hide_headers", reader),
@@ -289,17 +320,22 @@ impl Value for Location {
     fn show(&self) -> Json {
         let details = [
             ("to", self.to.as_ref().map(Value::show)),
-            ("serve", (!self.serve).then(|| false.into())),
+            ("pool", self.pool.as_ref().map(Value::show)),
+            ("serve", (!self.serve && self.challenges.is_none()).then(|| false.into())),
+            ("internal", self.internal.then(|| true.into())),
+            ("challenges", self.challenges.as_ref().map(Value::show)),
             ("rules", (!self.rules.is_empty()).then(|| self.rules.show())),
             ("methods", self.methods.as_ref().map(Value::show)),
             ("other_methods", self.other_methods.as_ref().map(Value::show)),
-            ("address_rules", self.address_rules.as_ref().map(Value::show)),
+        ];
+        let rest = [
             ("set_headers", self.set_headers.as_deref().map(Value::show)),
             ("reply_headers", self.reply_headers.as_ref().map(Value::show)),
             ("hide_headers", self.hide_headers.as_ref().map(Value::show)),
             ("check_origin", self.check_origin.as_ref().map(Value::show)),
             ("locations", (!self.nested.is_empty()).then(|| self.nested.show())),
         ];
+        let details = Vec::from_iter(details.into_iter().chain(self.checks.fields()).chain(rest));
         if details.iter().all(|(_, value)| value.is_none()) {
             return self.pattern.show();
         }

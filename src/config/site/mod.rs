@@ -1,12 +1,16 @@
-//! What happens to a request before it is routed: locations, rules, and the headers of each.
+//! What happens to a request before it is routed: its site, locations, rules, checks and headers.
 //!
 //! These settings mean what their nginx counterparts mean. They are only read and shown here;
 //! `access` applies them.
 
 mod address_rule;
+mod checks;
+mod client_certificates;
 mod condition;
 mod fields;
 mod guards;
+mod hosts;
+mod limits;
 mod locations;
 pub(super) mod pcre;
 mod reply_headers;
@@ -15,48 +19,119 @@ mod rule;
 mod tests;
 mod variable;
 
+use std::sync::Arc;
+
+use super::address::overlap;
+
 pub(crate) use address_rule::{AddressRules, Addresses};
+pub(crate) use checks::{AuthBasic, AuthRequest, Checks, ErrorPages, InForce, PageStatus};
+pub(crate) use client_certificates::VerifyClient;
 pub(crate) use condition::{Condition, Expression, Test};
 pub(crate) use guards::Guards;
-pub(crate) use locations::{Location, Locations};
+pub(crate) use hosts::{Entrance, HostName, Sites};
+pub(crate) use limits::{ConnectionLimit, RateLimit, Zone};
+pub(crate) use locations::{CHALLENGES, Location, Locations, PoolName};
 pub(crate) use reply_headers::ReplyHeaders;
 pub(crate) use rule::{Action, FixedReply, Rule, Then};
 pub(crate) use variable::Lookups;
 
-use super::Settings;
+use super::{Satisfy, Settings, Site};
 
 impl Settings {
-    /// Whether a request must say which client it is from.
+    /// Whether a request for an engine must say which client it is from.
     pub(crate) fn asks_for_keys(&self) -> bool {
         !self.client_keys.is_empty() || !self.clients.is_empty()
     }
 
-    /// Whether whatever reaches a backend has passed a check of its key or its address.
+    /// Whether whatever reaches an engine has passed a check of its key or its address.
     pub(crate) fn checks_clients(&self) -> bool {
-        let limits_addresses = self.address_rules.denies_any();
+        self.asks_for_keys() || self.sites.all().iter().all(|site| site.checks_clients())
+    }
+
+    /// The same for the sites on one listener.
+    pub(crate) fn checks_clients_on(&self, address: &str) -> bool {
+        let is_there = |site: &&Arc<Site>| {
+            self.sites.only().is_some()
+                || self.listeners_of(site).iter().any(|it| {
+                    it.address == address || overlap(&it.address, address) && !it.is_local()
+                })
+        };
         self.asks_for_keys()
-            || self.rules.iter().any(|rule| rule.checks_key(self.compares_keys()))
-            || self.locations.all_check_clients(limits_addresses, self.compares_keys())
+            || self.sites.all().iter().filter(is_there).all(|site| site.checks_clients())
+    }
+}
+
+/// A `chain` is a location after those around it. It is empty on a site without locations.
+impl Site {
+    /// For a listener that a reload has left with none.
+    pub(crate) fn closed() -> Arc<Self> {
+        Arc::new(Self {
+            locations: Locations::serve_nothing(),
+            address_rules: AddressRules::deny_all(),
+            ..Self::default()
+        })
+    }
+
+    pub(super) fn chains(&self) -> Vec<Vec<&Location>> {
+        if self.locations.is_empty() { vec![Vec::new()] } else { self.locations.chains() }
+    }
+
+    pub(crate) fn checks_at<'a>(&'a self, chain: &[&'a Location]) -> InForce<'a> {
+        chain.iter().fold(self.checks(), |checks, location| checks.with(&location.checks))
+    }
+
+    pub(crate) fn pool_at<'a>(&'a self, chain: &[&'a Location]) -> Option<&'a PoolName> {
+        chain.iter().rev().find_map(|location| location.pool.as_ref()).or(self.pool.as_ref())
+    }
+
+    /// Whether a client can reach a pool there.
+    pub(super) fn serves(&self, chain: &[&Location]) -> bool {
+        !self.rules.iter().any(Rule::always_returns)
+            && chain.last().map_or(self.locations.is_empty(), |it| {
+                it.serve && !it.rules.iter().any(Rule::always_returns)
+            })
+            && !chain.iter().any(|location| location.internal)
+    }
+
+    pub(super) fn proxies(&self) -> bool {
+        self.chains().iter().any(|chain| self.serves(chain))
+    }
+
+    pub(crate) fn needs_certificate(&self) -> bool {
+        self.verify_client.get().is_some_and(|it| !it.optional)
+    }
+
+    pub(crate) fn checks_clients(&self) -> bool {
+        self.chains().iter().all(|chain| !self.serves(chain) || self.checks_clients_at(chain))
     }
 
     /// Whether a key or an address is checked on any path.
     pub(super) fn checks_some_clients(&self) -> bool {
-        let served = self.locations.all().into_iter().filter(|location| location.serve);
-        let mut lists = served.filter_map(|location| location.address_rules.as_ref());
-        self.all_rules().any(|rule| rule.checks_key(self.compares_keys()))
-            || lists.any(AddressRules::denies_any)
+        self.chains().iter().any(|chain| self.serves(chain) && self.checks_clients_at(chain))
+    }
+
+    fn checks_clients_at(&self, chain: &[&Location]) -> bool {
+        let (checks, own) =
+            (self.checks_at(chain), chain.last().into_iter().flat_map(|it| &it.rules));
+        let is_waived = checks.satisfy == Satisfy::Any && checks.address_rules.allows_everyone();
+        self.needs_certificate()
+            || checks.address_rules.denies_any()
+            || (checks.asks_who() && !is_waived)
+            || self.rules.iter().chain(own).any(|rule| rule.checks_key(self.compares_keys()))
     }
 
     /// Whether any rule turns some clients away.
     pub(super) fn has_access_rules(&self) -> bool {
-        let locations = self.locations.all();
-        self.address_rules.denies_any()
+        let guards = |chain: &Vec<&Location>| {
+            let checks = self.checks_at(chain);
+            checks.address_rules.denies_any()
+                || checks.asks_who()
+                || checks.has_limits()
+                || chain.last().is_some_and(|it| it.methods.is_some() || it.internal)
+        };
+        self.verify_client.get().is_some()
             || self.all_rules().any(Rule::may_refuse)
-            || locations.iter().any(|location| {
-                let lists = [&location.address_rules, &location.other_methods];
-                location.methods.is_some()
-                    || lists.into_iter().flatten().any(AddressRules::denies_any)
-            })
+            || self.chains().iter().any(guards)
     }
 
     fn compares_keys(&self) -> bool {

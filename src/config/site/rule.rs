@@ -52,6 +52,10 @@ const ACTIONS: [&str; 4] = ["return", "rewrite", "set", "rules"];
 const DETAILS: [&str; 6] = ["if", "text", "content_type", "to", "reply_headers", "then"];
 
 impl Rule {
+    pub(in crate::config) fn always_returns(&self) -> bool {
+        self.condition.is_none() && matches!(self.action, Action::Return(_))
+    }
+
     /// Whether it answers some requests with an error, and lets others go on.
     pub(super) fn may_refuse(&self) -> bool {
         let refuses = |rule: &Self| match &rule.action {
@@ -97,13 +101,19 @@ fn read_action(fields: &Fields<'_>, reader: &mut Reader) -> Option<Action> {
         Some(("rewrite", pattern)) => {
             let to = fields.required("to", reader)?;
             if to.verbatim(reader)?.contains('?') {
-                reader.error(&to.origin, "a rewrite cannot change the query string");
+                reader.error(
+                    &to.origin,
+                    "a rewrite changes the path; for the query string, `set` `args`",
+                );
             }
             let to = Template::read_in_rule(to, false, reader)?;
             Action::Rewrite(Expression::read(pattern, reader)?, to)
         }
         Some(("set", name)) => {
-            let name = Template::define(name.scalar(reader)?, &name.origin, reader)?;
+            let name = match name.scalar(reader)? {
+                "args" | "$args" => "args".into(),
+                written => Template::define(written, &name.origin, reader)?,
+            };
             Action::Set(name, Operand::read(fields.required("to", reader)?, false, reader)?)
         }
         Some((_, rules)) => Action::Rules(Vec::read(rules, reader)?),

@@ -310,7 +310,7 @@ fn a_no_break_space_stays_in_a_value_and_separates_outside_one() {
     let got = settings(&text.replace('_', "\u{a0}").replace("s\u{a0}r", "s_r"));
     assert_eq!(got.model_aliases.show()["a"], "b\u{a0}c");
     assert_eq!(got.model_aliases.show()["d"], "e:\u{a0}f\u{a0}#");
-    assert!(!got.address_rules.admit(None));
+    assert_eq!(got.site.address_rules.judge(None), Some(false));
 }
 
 #[test]
@@ -423,6 +423,10 @@ fn templates_render_nginx_variables() {
         method: &parts.method,
         headers: &parts.headers,
         uri: &parts.uri,
+        query: parts.uri.query(),
+        version: parts.version,
+        peer: None,
+        certificate: None,
         client: "192.0.2.2:5".parse().ok(),
         server_port: Some(8443),
         tls: true,

@@ -1,13 +1,14 @@
 //! The manual and the example files say what the code does.
 
 use super::*;
+use crate::config::settings::Scope;
 
 /// Starts the help of a setting that only the paper's score uses.
 const PAPER: &str = "Paper's score: ";
 
 /// The manual's table for `fields`: those of the paper's score, or the others.
-fn table<T>(fields: &[settings::Field<T>], defaults: &T, section: &str, of_paper: bool) -> String {
-    let row = |field: &settings::Field<T>| {
+fn table<T>(fields: &[field::Field<T>], defaults: &T, section: &str, of_paper: bool) -> String {
+    let row = |field: &field::Field<T>| {
         let paper_help = field.help.strip_prefix(PAPER);
         let help = if of_paper { paper_help } else { paper_help.is_none().then_some(field.help) }?;
         let help = help[..1].to_uppercase() + &help[1..];
@@ -19,7 +20,13 @@ fn table<T>(fields: &[settings::Field<T>], defaults: &T, section: &str, of_paper
         let default = if is_empty { String::new() } else { format!("`{default}` ") };
         let choices = field.choices.join("`, `");
         let choices = if choices.is_empty() { choices } else { format!(" One of `{choices}`.") };
-        Some(format!("| `{key}`{flag} | {default}| {help}{choices} |\n"))
+        let scope = match Scope::of(field.name) {
+            _ if section.is_empty() => "",
+            Scope::Process => "",
+            Scope::Site => " *site*",
+            Scope::Pool => " *pool*",
+        };
+        Some(format!("| `{key}`{flag}{scope} | {default}| {help}{choices} |\n"))
     };
     format!(
         "| Key | Default | Meaning |\n|---|---|---|\n{}",

@@ -21,6 +21,7 @@ use pingora::protocols::{
     ALPN, GetProxyDigest, GetSocketDigest, GetTimingDigest, Peek, Shutdown, SocketDigest, Ssl,
     Stream, TimingDigest, UniqueID, UniqueIDType,
 };
+use pingora_proxy::Session;
 use smallvec::SmallVec;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 
@@ -43,6 +44,7 @@ pub(super) struct ClientStream {
     needs_flush: bool,
     holds_writes: AtomicBool,
     holds_reads: AtomicBool,
+    gathers_writes: AtomicBool,
 }
 
 #[derive(Debug)]
@@ -54,15 +56,30 @@ struct Socket {
     is_at_body: bool,
 }
 
+/// For a reply that Pingora writes itself: its small writes leave together, at the next flush or read.
+pub(crate) fn gather_writes(session: &Session) {
+    session
+        .stream()
+        .and_then(ClientStream::of)
+        .inspect(|it| it.gathers_writes.store(true, Relaxed));
+}
+
 impl ClientStream {
+    /// Undoes what the last request has set.
+    pub(super) fn reset(&self) {
+        self.hold_reads(false);
+        self.gathers_writes.store(false, Relaxed);
+    }
+
     pub(super) fn wrap(inner: Stream, unread: BytesMut) -> Stream {
-        let (holds_writes, holds_reads) = Default::default();
+        let (holds_writes, holds_reads, gathers_writes) = Default::default();
         Box::new(Self {
             socket: Mutex::new(Socket { inner, unread, is_at_body: false }),
             held: BytesMut::new(),
             needs_flush: false,
             holds_writes,
             holds_reads,
+            gathers_writes,
         })
     }
 
@@ -176,6 +193,9 @@ impl AsyncRead for ClientStream {
         if self.holds_reads() {
             return self.poll_hang_up(context);
         }
+        if !self.held.is_empty() {
+            let _ = self.as_mut().poll_flush(context)?;
+        }
         Pin::new(self.socket.get_mut()).poll_read(context, buffer)
     }
 }
@@ -216,7 +236,8 @@ impl AsyncWrite for ClientStream {
     ) -> Poll<io::Result<usize>> {
         self.needs_flush = true;
         let size: usize = parts.iter().map(|part| part.len()).sum();
-        if self.holds_writes.load(Relaxed) && self.held.len() + size <= MOST_HELD {
+        let may_wait = self.holds_writes.load(Relaxed) || self.gathers_writes.load(Relaxed);
+        if may_wait && self.held.len() + size <= MOST_HELD {
             if self.held.is_empty() {
                 self.held.reserve(size.max(USUALLY_HELD));
             }

@@ -97,7 +97,7 @@ impl Connection {
             let finishing = Box::pin(ServerSession::finish(*ANSWERED.with(Cell::take)?));
             let (reusable, next) = finishing.await.ok()??.into_parts();
             (stream, self.unread) = (reusable, next.unwrap_or_default());
-            ClientStream::of(&stream)?.hold_reads(false);
+            ClientStream::of(&stream)?.reset();
             arrived = self.await_header(&mut stream, KEEPALIVE).await?;
         }
     }

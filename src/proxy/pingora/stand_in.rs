@@ -73,6 +73,14 @@ pub(crate) trait Feed: Send + Sync + 'static {
     fn on_write_failed(&self) {}
 }
 
+struct Spent;
+
+impl Feed for Spent {
+    fn next_write(&self) -> Option<HttpTask> {
+        None
+    }
+}
+
 pub(crate) struct StandIn {
     real: ServerSession,
     feed: Arc<dyn Feed>,
@@ -104,6 +112,16 @@ impl StandIn {
         }
         let stand_in = Self { real, feed, timer: None, state: State::Open, awaits_batch: false };
         *session.downstream_session = ServerSession::new_custom(Box::new(stand_in));
+    }
+
+    /// For a reply that Pingora has written to its end by itself, so that the connection is kept.
+    pub(crate) fn install_after_reply(session: &mut Session) {
+        if session.as_http1().is_some() && !session.was_upgraded() {
+            let real = std::mem::replace(&mut *session.downstream_session, nothing());
+            let (feed, state) = (Arc::new(Spent), State::Complete);
+            let stand_in = Self { real, feed, timer: None, state, awaits_batch: false };
+            *session.downstream_session = ServerSession::new_custom(Box::new(stand_in));
+        }
     }
 
     /// With `more_may_follow`, the writes may be held until Pingora has nothing more.

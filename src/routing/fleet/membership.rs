@@ -11,7 +11,7 @@ use crate::engines::{Facts, Probe};
 use crate::model::Instant;
 use crate::routing::cache::EngineCache;
 use crate::routing::fleet::backend::identity::{self, BackendIdentity};
-use crate::routing::fleet::models::Models;
+use crate::routing::fleet::upstreams::Upstreams;
 use crate::routing::{Backend, Member};
 
 /// What a backend said before it joined.
@@ -27,7 +27,7 @@ pub(crate) struct Membership {
     /// Stands for the host that the gateway runs on.
     pub(crate) own_host: u64,
     backends: ArcSwap<Vec<Arc<Backend>>>,
-    models: ArcSwap<Models>,
+    upstreams: ArcSwap<Upstreams>,
     /// Held while the fleet changes. The value is past every cache stamp of a removed backend.
     changing: Mutex<u64>,
     /// The latest time that it was told, for changes that bring none.
@@ -45,8 +45,8 @@ impl Membership {
         self.backends.load_full()
     }
 
-    pub(crate) fn models(&self) -> Guard<Arc<Models>> {
-        self.models.load()
+    pub(crate) fn upstreams(&self) -> Guard<Arc<Upstreams>> {
+        self.upstreams.load()
     }
 
     pub(crate) fn set_time(&self, now: Instant) {
@@ -91,11 +91,10 @@ impl MembershipChange<'_> {
         self.of.backends.store(Arc::new(backends));
     }
 
-    /// Sorts the backends into pools again, by what is now known of their models.
-    pub(crate) fn rebuild_pools(&mut self, settings: &Settings) {
+    /// Sorts the backends into pools again, by what is now known of their models, or of one's.
+    pub(crate) fn rebuild_pools(&mut self, changed: Option<&Backend>, settings: &Settings) {
         let now = *self.of.now.lock();
-        let models = self.of.models().rebuilt(&self.of.backends(), settings, now);
-        models.pools().for_each(|pool| pool.assume_rates(settings));
-        self.of.models.store(Arc::new(models));
+        let upstreams = self.of.upstreams().rebuilt(&self.of.backends(), changed, settings, now);
+        self.of.upstreams.store(Arc::new(upstreams));
     }
 }

@@ -5,3 +5,4 @@ pub(super) mod backend;
 pub(super) mod canary;
 pub(super) mod membership;
 pub(super) mod models;
+pub(super) mod upstreams;

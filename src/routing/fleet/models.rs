@@ -3,15 +3,15 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use crate::config::{Alias, Settings, UnknownModel, untagged};
-use crate::engines::ModelFacts;
+use crate::config::{Alias, Place, Settings, UnknownModel, Upstream, untagged};
+use crate::engines::{ModelFacts, Nature};
 use crate::model::Instant;
 use crate::routing::fleet::absences::{Absences, FleetByAddress, address_of};
 use crate::routing::fleet::backend::BackendState;
 use crate::routing::{Backend, Pool, Replica};
 
 /// The name under which models that no backend lists are counted.
-const OTHER: &str = "other";
+pub(crate) const OTHER: &str = "other";
 /// The name under which a backend keeps what it learns from them.
 pub(crate) const UNNAMED: &str = "";
 
@@ -28,13 +28,15 @@ pub(crate) enum ModelError {
     },
 }
 
+/// Those of one upstream.
 pub(crate) struct Models {
+    upstream: Upstream,
+    pub(crate) nature: Nature,
     /// With the models that are expected back, whose pools may be empty.
     pub(crate) listed: BTreeMap<String, Arc<Pool>>,
     absences: Absences,
     /// When the pools must be rebuilt even if nothing has changed.
     pub(crate) review_at: Option<Instant>,
-    by_salt: HashMap<u64, Arc<Pool>>,
     /// Other names that engines accept, with the listed name for each.
     engine_aliases: HashMap<String, String>,
     /// The same for names in lower case, on engines that ignore case, and for names without their
@@ -42,34 +44,33 @@ pub(crate) struct Models {
     by_lower_case: HashMap<String, String>,
     by_last_part: HashMap<String, String>,
     /// Backends that do not list their models.
-    unlisted: Arc<Pool>,
+    pub(super) unlisted: Arc<Pool>,
     pub(crate) everyone: Arc<Pool>,
     undiscovered: bool,
 }
 
-impl Default for Models {
-    fn default() -> Self {
+impl Models {
+    pub(super) fn new(upstream: Upstream) -> Self {
         Self {
+            nature: Nature::Unknown,
             listed: BTreeMap::new(),
             absences: Absences::default(),
             review_at: None,
-            by_salt: HashMap::new(),
             by_lower_case: HashMap::new(),
             by_last_part: HashMap::new(),
             engine_aliases: HashMap::new(),
-            unlisted: Pool::new(OTHER),
-            everyone: Pool::new(OTHER),
+            unlisted: Pool::new(None, &upstream),
+            everyone: Pool::new(None, &upstream),
             undiscovered: false,
+            upstream,
         }
     }
-}
 
-impl Models {
     /// Pools whose model is still served, or may soon be again, are kept with their waiters and
     /// what they have learned.
     pub(crate) fn rebuilt(
         &self,
-        backends: &[Arc<Backend>],
+        members: &[(Arc<Backend>, Place)],
         settings: &Settings,
         now: Instant,
     ) -> Self {
@@ -78,10 +79,13 @@ impl Models {
         let (mut sources, mut unready) = (FleetByAddress::default(), Vec::new());
         let before = self.everyone.replicas.load();
         let before = HashSet::<usize>::from_iter(before.all.iter().map(|it| it.backend.number()));
-        for backend in backends {
+        let mut nature = Nature::Unknown;
+        for (backend, place) in members {
             let (mut state, mut is_described) = (backend.lock(), true);
+            nature = nature.max(state.nature());
             let any = Replica {
                 backend: backend.clone(),
+                role: place.role,
                 model: None,
                 is_renamed: false,
                 send_as: None,
@@ -100,7 +104,7 @@ impl Models {
                 None if state.facts().is_some() => unlisted.push(any.clone()),
                 None => {
                     is_described = false;
-                    undiscovered |= !state.spec().down;
+                    undiscovered |= !state.spec().down && !place.role.down;
                     unready.extend(state.member().is_withdrawn_pod().then_some(backend));
                 }
             }
@@ -114,7 +118,7 @@ impl Models {
         }
         let mut pool_of = |name: &String| {
             let known = absences.end(name).or_else(|| self.listed.get(name).cloned());
-            (name.clone(), known.unwrap_or_else(|| Pool::new(name)))
+            (name.clone(), known.unwrap_or_else(|| Pool::new(Some(name), &self.upstream)))
         };
         let mut listed = BTreeMap::from_iter(by_name.keys().map(&mut pool_of));
         // Pods that were never ready may have any model, unless their forerunners said which.
@@ -127,7 +131,6 @@ impl Models {
         by_name.extend(absences.iter().map(|(name, _)| (name.clone(), Vec::new())));
         for any in &unlisted {
             let mut state = any.backend.lock();
-            state.retain_models(|name| name == UNNAMED || by_name.contains_key(name));
             for (name, replicas) in &mut by_name {
                 replicas.push(Replica { state: state.model(name, settings), ..any.clone() });
             }
@@ -138,22 +141,21 @@ impl Models {
         listed.values().zip(by_name.into_values()).for_each(|(pool, all)| pool.set_replicas(all));
         let expected = absences.iter().filter(|(_, absence)| absence.is_expected());
         listed.extend(expected.map(|(name, absence)| (name.clone(), absence.pool.clone())));
-        join_shares(&listed);
         for (pool, replicas) in [(&self.unlisted, unlisted), (&self.everyone, everyone)] {
             if replicas.is_empty() { pool.close() } else { pool.set_replicas(replicas) }
         }
         let ignores_case = |pool: &Pool| pool.replicas.load().all.iter().any(|it| it.ignores_case);
         let caseless = listed.iter().filter(|(_, pool)| ignores_case(pool)).map(|(name, _)| name);
         let last_part = |name: &str| name.rsplit('/').next().unwrap_or_default().to_owned();
-        let for_others = if self.unlisted.is_empty() { &self.everyone } else { &self.unlisted };
         Self {
-            by_salt: listed.values().chain([for_others]).map(|it| (it.salt, it.clone())).collect(),
+            upstream: self.upstream.clone(),
+            nature,
             by_lower_case: unambiguous(caseless.map(|it| (it.to_ascii_lowercase(), it.clone()))),
             by_last_part: unambiguous(listed.keys().map(|it| (last_part(it), it.clone()))),
             listed,
             review_at: absences.next_review(now),
             absences,
-            engine_aliases: engine_aliases(backends),
+            engine_aliases: engine_aliases(members.iter().map(|(backend, _)| backend)),
             unlisted: self.unlisted.clone(),
             everyone: self.everyone.clone(),
             undiscovered,
@@ -236,13 +238,9 @@ impl Models {
         settings.model_aliases.iter().filter(|alias| can_tell && is_unserved(alias)).collect()
     }
 
-    /// Whether the pool is one model's, and not the one for any name that no backend lists.
-    pub(crate) fn is_listed(&self, pool: &Arc<Pool>) -> bool {
-        !Arc::ptr_eq(pool, &self.unlisted) && !Arc::ptr_eq(pool, &self.everyone)
-    }
-
-    pub(crate) fn with_salt(&self, salt: u64) -> Option<&Arc<Pool>> {
-        self.by_salt.get(&salt)
+    /// The pool that gets the names which no backend lists.
+    pub(super) fn for_others(&self) -> &Arc<Pool> {
+        if self.unlisted.is_empty() { &self.everyone } else { &self.unlisted }
     }
 
     pub(crate) fn pools(&self) -> impl Iterator<Item = &Arc<Pool>> {
@@ -278,9 +276,9 @@ pub(crate) fn is_default(name: &str) -> bool {
 }
 
 /// Pools that have a backend in common, be it by way of others, count clients' shares together.
-fn join_shares(pools: &BTreeMap<String, Arc<Pool>>) {
+pub(super) fn join_shares<'a>(pools: impl Iterator<Item = &'a Arc<Pool>>) {
     let mut groups: Vec<(HashSet<usize>, Vec<&Pool>)> = Vec::new();
-    for pool in pools.values().filter(|pool| !pool.is_empty()) {
+    for pool in pools.filter(|pool| !pool.is_empty()) {
         let numbers: HashSet<_> =
             pool.replicas.load().all.iter().map(|it| it.backend.number()).collect();
         let touched = groups.extract_if(.., |(others, _)| !others.is_disjoint(&numbers));
@@ -302,7 +300,7 @@ fn join_shares(pools: &BTreeMap<String, Arc<Pool>>) {
     }
 }
 
-fn engine_aliases(backends: &[Arc<Backend>]) -> HashMap<String, String> {
+fn engine_aliases<'a>(backends: impl Iterator<Item = &'a Arc<Backend>>) -> HashMap<String, String> {
     let mut meanings = Vec::new();
     let mut add = |alias: &str, name: &str| meanings.push((untagged(alias).into(), name.into()));
     for backend in backends {

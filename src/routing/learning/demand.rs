@@ -87,13 +87,13 @@ impl Demand {
 
 impl Router {
     /// For each model, in servers like those that it has now.
-    pub(crate) fn engines_needed(&self, now: Instant) -> Vec<(Arc<str>, f64)> {
+    pub(crate) fn engines_needed(&self, now: Instant) -> Vec<(Arc<Pool>, f64)> {
         let settings = self.settings();
         let needed =
             |pool: &Pool| if pool.is_used() { self.needed_by(pool, &settings, now) } else { 0.0 };
         // With no engine to measure by, zero would tell an autoscaler that there is no demand.
         let pools = self.models().into_iter().filter(|pool| !pool.is_empty());
-        pools.map(|pool| (pool.name.clone(), needed(&pool))).collect()
+        pools.map(|pool| (pool.clone(), needed(&pool))).collect()
     }
 
     pub(in crate::routing) fn needed_by(
@@ -111,13 +111,15 @@ impl Router {
                 sizes.map(|mean| Tokens(mean.value)),
             )
         };
-        let (budget, replicas) =
-            (LatencyBudget::configured(&pool.name, settings), pool.replicas.load());
+        let (budget, replicas) = (
+            LatencyBudget::configured(&pool.name, settings.of_pool(pool.upstream.id)),
+            pool.replicas.load(),
+        );
         let (mut servers, mut capacity) = (0.0, 0.0);
         let (mut memory, mut contexts) = (Tokens::ZERO, Tokens::ZERO);
         for replica in &replicas.all {
             let member = replica.backend.member();
-            if !member.spec.backup && !member.spec.is_marked_paid() {
+            if !replica.role.backup && !member.spec.is_marked_paid() {
                 servers += f64::from(member.rank.is_none_or(|rank| rank == 0));
                 capacity += requests_a_second(replica, sizes, budget, settings, now);
                 if let Some(cache) = replica.backend.cache.usage() {

@@ -94,7 +94,7 @@ impl Outbox {
         ];
         let sent = PeerRequest {
             backend: order.winner.replica.backend.key(),
-            pool: pool.salt,
+            pool: pool.key,
             age_ms: 0,
             blocks: prompt
                 .blocks
@@ -166,15 +166,15 @@ impl Peers {
         router: &Router,
         now: Instant,
     ) -> Option<()> {
-        let pool = router.fleet.models().with_salt(sent.pool)?.clone();
+        let pool = router.fleet.upstreams().with_key(sent.pool)?.clone();
         let replicas = pool.replicas.load_full();
         let index = replicas.all.iter().position(|it| it.backend.key() == sent.backend)?;
         let tried = Tried { was_held: sent.flags & WAS_HELD != 0, ..Tried::default() };
-        let request = Arc::new(sent.request());
+        let (request, settings) = (Arc::new(sent.request()), router.settings());
         let mut inquiry = Inquiry {
             request,
+            settings: settings.pool(pool.upstream.id).unwrap_or(&settings).clone(),
             pool,
-            settings: router.settings(),
             rights: Rights::new(true),
             tried,
         };
@@ -186,7 +186,8 @@ impl Peers {
             // A turn whose end was lost is over, and one that is sent again goes on as a new one.
             turns.remove(&turn);
             let arrival = if inquiry.tried.was_held { Via::HeldElsewhere } else { Via::Elsewhere };
-            let open = router.caches.conversations.open(&inquiry.request, sent.pool, arrival, now);
+            let open =
+                router.caches.conversations.open(&inquiry.request, inquiry.pool.salt, arrival, now);
             inquiry.tried.turn = Some(turns.entry(turn).or_insert(open).turn);
         }
         let (ahead, backend) = (Ahead::default(), &replicas.all[index].backend);

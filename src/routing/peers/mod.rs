@@ -31,7 +31,7 @@ pub(crate) struct Peers {
 struct Peer {
     /// By the backend's key.
     loads: HashMap<u64, PeerLoad>,
-    /// These two by the pool's salt.
+    /// These two by the pool's key.
     fronts: Vec<(u64, Front)>,
     /// Requests a second, and those that wait.
     demand: HashMap<u64, (f64, usize)>,
@@ -62,8 +62,8 @@ impl Peers {
             router.note_freed(backend);
         }
         if !self.changed_pools.is_empty() {
-            let models = router.fleet.models();
-            let pools = self.changed_pools.iter().filter_map(|&salt| models.with_salt(salt));
+            let models = router.fleet.upstreams();
+            let pools = self.changed_pools.iter().filter_map(|&key| models.with_key(key));
             pools.for_each(|pool| self.apply_lines(pool));
         }
         self.changed_backends.clear();
@@ -78,9 +78,9 @@ impl Peers {
 
     fn apply_lines(&self, pool: &Arc<Pool>) {
         let fronts =
-            self.all.values().flat_map(|peer| &peer.fronts).filter(|(of, _)| *of == pool.salt);
+            self.all.values().flat_map(|peer| &peer.fronts).filter(|(of, _)| *of == pool.key);
         pool.peer_lines.set(fronts.map(|(_, front)| front.clone()).collect());
-        let demands = self.all.values().filter_map(|peer| peer.demand.get(&pool.salt));
+        let demands = self.all.values().filter_map(|peer| peer.demand.get(&pool.key));
         pool.demand.lock().elsewhere =
             demands.fold((0.0, 0), |sum, it| (sum.0 + it.0, sum.1 + it.1));
     }

@@ -41,7 +41,7 @@ pub(crate) struct PeerState {
 #[serde(default)]
 struct Whole {
     open_turns: Vec<u64>,
-    /// By the pool's salt: requests in a thousand seconds, and those that wait.
+    /// By the pool's key: requests in a thousand seconds, and those that wait.
     demand: Vec<(u64, u32, u32)>,
 }
 
@@ -119,10 +119,10 @@ impl Peers {
             list.iter().take(MOST_POOLS).map(move |it| (it.pool, it.as_front(wait, at)))
         });
         let before = std::mem::replace(&mut peer.fronts, fronts.collect());
-        let models = router.fleet.models();
+        let models = router.fleet.upstreams();
         for (pool, front) in &peer.fronts {
             if !before.iter().any(|(of, it)| (of, it.client) == (pool, front.client))
-                && let Some(pool) = models.with_salt(*pool)
+                && let Some(pool) = models.with_key(*pool)
                 && !pool.line(front.priority).has_any_of(front.client)
             {
                 pool.shares.load().begin_waiting(front.client, front.priority);
@@ -142,9 +142,9 @@ impl PeerState {
 
 impl Whole {
     fn of(router: &Router, now: Instant) -> Self {
-        let models = router.fleet.models();
+        let models = router.fleet.upstreams();
         let demand = models.pools().filter(|pool| pool.is_used()).take(MOST_POOLS).map(|pool| {
-            (pool.salt, (pool.demand.lock().own_rate(now) * 1e3) as u32, pool.waiting() as u32)
+            (pool.key, (pool.demand.lock().own_rate(now) * 1e3) as u32, pool.waiting() as u32)
         });
         let demand = demand.filter(|&(_, rate, waiting)| rate > 0 || waiting > 0).collect();
         Self { open_turns: router.caches.conversations.open_here(), demand }
@@ -195,7 +195,7 @@ fn first_held(pool: &Pool, priority: Priority, now: Instant) -> Option<PeerWaite
         |waiter, wait| {
             if wait == Wait::ForMemory {
                 first = Some(PeerWaiter::new(
-                    pool.salt,
+                    pool.key,
                     waiter.inquiry.request.sender.client,
                     priority,
                     now - waiter.since,
@@ -232,7 +232,7 @@ fn fronts_of(router: &Router, pool: &Pool, priority: Priority, now: Instant) -> 
             let client = inquiry.request.sender.client;
             fronts.push(PeerWaiter {
                 backends,
-                ..PeerWaiter::new(pool.salt, client, priority, now - *since)
+                ..PeerWaiter::new(pool.key, client, priority, now - *since)
             });
         }
         looked_at += 1;

@@ -54,7 +54,7 @@ impl Router {
                 (None, predicted)
             }
         };
-        let has_other_models = self.fleet.models().listed.len() > 1;
+        let has_other_models = self.fleet.upstreams().count > 1;
         let place = match self.queue.join(inquiry, hold, has_other_models, now) {
             Some(place) => place,
             // Holding is only a gain, and no reason to refuse.

@@ -87,7 +87,7 @@ impl SwitchState {
             roster.mark_blocked(now);
             self.wants.add_standing(Want::for_pool(pool, Urgency::ByHand, now), Instant::NEVER);
         }
-        let is_ours = |want: &Want| want.urgency == Urgency::ByHand && want.pool.salt == pool.salt;
+        let is_ours = |want: &Want| want.urgency == Urgency::ByHand && want.pool.key == pool.key;
         if self.wants.standing.iter().any(|(want, _)| is_ours(want)) {
             return WishProgress::UnderWay(
                 pool.why_asleep(now).unwrap_or("it is being started").into(),
@@ -117,7 +117,7 @@ impl SwitchState {
                     "{id} has not been looked at yet; ask again in a moment"
                 ));
             }
-            self.wants.standing.retain(|(want, _)| want.pool.salt != pool.salt);
+            self.wants.standing.retain(|(want, _)| want.pool.key != pool.key);
             for &at in engines {
                 if roster.phase(at) == Phase::Waking {
                     roster.call_off(at, "by hand", now);

@@ -77,7 +77,7 @@ struct ToldWant {
     requests: u32,
 }
 
-/// A request that was sent: its pool's salt, its backend's key, its session, the milliseconds for
+/// A request that was sent: its pool's key, its backend's key, its session, the milliseconds for
 /// which it was queued, and whether it is batch work.
 #[derive(Serialize, Deserialize)]
 pub(super) struct SentNote(
@@ -148,7 +148,7 @@ impl Company {
         now: Instant,
     ) -> Option<SwitchNews> {
         let tell = |want: Want| ToldWant {
-            pool: want.pool.salt,
+            pool: want.pool.key,
             urgency: want.urgency,
             any_of: want.any_of,
             waited_ms: (now - want.since).0 as u32,
@@ -189,7 +189,7 @@ impl Company {
         router: &Router,
         now: Instant,
     ) {
-        let (other, models) = (self.others.entry(from.0).or_default(), router.fleet.models());
+        let (other, models) = (self.others.entry(from.0).or_default(), router.fleet.upstreams());
         (other.seniority, other.stands_back, other.is_of_this_gateway) =
             (news.seniority, news.stands_back, from.1);
         if news.is_whole {
@@ -202,7 +202,7 @@ impl Company {
             .extend(versions.map(|(key, version, is_switching)| (key, (version, is_switching))));
         let want = |told: ToldWant| {
             Some(Want {
-                pool: models.with_salt(told.pool)?.clone(),
+                pool: models.with_key(told.pool)?.clone(),
                 urgency: told.urgency,
                 any_of: told
                     .any_of
@@ -217,7 +217,7 @@ impl Company {
         for SentNote(pool, key, session, queued, is_batch) in news.sent.into_iter().take(MOST_SENT)
         {
             let priority = if is_batch { Priority::Batch } else { Priority::Interactive };
-            if let Some((pool, at)) = models.with_salt(pool).zip(roster.index_of(key)) {
+            if let Some((pool, at)) = models.with_key(pool).zip(roster.index_of(key)) {
                 pool.interest.lock()[priority as usize].note(session, Millis(queued.into()), now);
                 (roster.engines[at].used_at, roster.engines[at].has_served) = (now, true);
             }

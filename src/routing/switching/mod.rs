@@ -263,7 +263,7 @@ impl Router {
     /// or it only asks for the model to be loaded.
     pub(crate) fn ask_to_wake(&self, pool: &Arc<Pool>, priority: Priority, now: Instant) {
         let mut inbox = self.switchboard.inbox.lock();
-        if !inbox.asked_for.iter().any(|it| (it.0.salt, it.1) == (pool.salt, priority)) {
+        if !inbox.asked_for.iter().any(|it| (it.0.key, it.1) == (pool.key, priority)) {
             inbox.asked_for.push((pool.clone(), priority, now));
         }
         drop(inbox);
@@ -291,7 +291,7 @@ impl Router {
             let sent = &mut self.switchboard.inbox.lock().sent;
             if sent.len() < MOST_SENT {
                 sent.push(SentNote(
-                    pool.salt,
+                    pool.key,
                     to.key(),
                     request.session,
                     queued.0 as u32,

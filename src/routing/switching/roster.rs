@@ -7,12 +7,12 @@ use super::life::{Managed, Motive, Phase};
 use crate::config::{MemorySize, Settings};
 use crate::model::{Instant, Millis};
 use crate::routing::fleet::backend::Obstacle;
-use crate::routing::fleet::models::Models;
+use crate::routing::fleet::upstreams::Upstreams;
 use crate::routing::{Backend, Router};
 
 const MOST_CHANGES: usize = 300;
 
-type Sources = (Arc<Vec<Arc<Backend>>>, Arc<Models>, Arc<Settings>);
+type Sources = (Arc<Vec<Arc<Backend>>>, Arc<Upstreams>, Arc<Settings>);
 
 #[derive(Default)]
 pub(super) struct Roster {
@@ -63,7 +63,7 @@ impl Roster {
     /// Follows the fleet, its models and the settings.
     pub(super) fn sync(&mut self, router: &Router, now: Instant) {
         let (backends, settings) = (router.backends(), router.settings());
-        let models = Arc::clone(&router.fleet.models());
+        let models = Arc::clone(&router.fleet.upstreams());
         let before = self.built_from.replace((backends.clone(), models.clone(), settings.clone()));
         let is_same = before.as_ref().map_or([false; 2], |(a, b, c)| {
             [Arc::ptr_eq(a, &backends) && Arc::ptr_eq(c, &settings), Arc::ptr_eq(b, &models)]
@@ -74,7 +74,7 @@ impl Roster {
         }
         if is_same != [true; 2] {
             self.engines.iter_mut().for_each(|it| it.pools.clear());
-            for pool in models.listed.values().filter(|it| it.has_on_demand()) {
+            for pool in models.listed().filter(|it| it.has_on_demand()) {
                 for replica in &pool.replicas.load().all {
                     let at = self.index_of(replica.backend.key());
                     at.into_iter().for_each(|at| self.engines[at].pools.push(pool.clone()));

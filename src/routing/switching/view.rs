@@ -63,14 +63,13 @@ impl Router {
                 models: it.pools.iter().map(|pool| pool.name.clone()).collect(),
             }
         };
-        let models = self.fleet.models();
+        let models = self.fleet.upstreams();
         let fixed = |(backend, _): &(Arc<Backend>, u64)| EngineView {
             backend: backend.clone(),
             state: "always up",
             is_active: true,
             models: models
-                .listed
-                .values()
+                .listed()
                 .filter(|it| it.has(backend))
                 .map(|it| it.name.clone())
                 .collect(),

@@ -96,7 +96,7 @@ impl Want {
 
 impl Wants {
     pub(super) fn add_standing(&mut self, want: Want, lapses_at: Instant) {
-        let is_same = |it: &Want| (it.pool.salt, it.urgency) == (want.pool.salt, want.urgency);
+        let is_same = |it: &Want| (it.pool.key, it.urgency) == (want.pool.key, want.urgency);
         match self.standing.iter_mut().find(|(it, _)| is_same(it)) {
             Some((_, lapses)) => *lapses = lapses_at,
             None => self.standing.push((want, lapses_at)),
@@ -123,13 +123,13 @@ impl Wants {
 
     /// Joins those that are alike, gives them their age, and puts the first to be served first.
     pub(super) fn in_order(&mut self, all: Vec<Want>, switch: Millis, now: Instant) -> Vec<Want> {
-        self.seen.retain(|(salt, _), (since, last)| {
-            let is_still = all.iter().any(|it| it.pool.salt == *salt);
+        self.seen.retain(|(key, _), (since, last)| {
+            let is_still = all.iter().any(|it| it.pool.key == *key);
             is_still || now - *last <= switch.max(*last - *since)
         });
         let mut joined: Vec<Want> = Vec::new();
         for mut want in all {
-            let seen = self.seen.entry((want.pool.salt, want.urgency)).or_insert((want.since, now));
+            let seen = self.seen.entry((want.pool.key, want.urgency)).or_insert((want.since, now));
             *seen = (seen.0.min(want.since), now);
             want.since = seen.0;
             let is_alike =
@@ -149,7 +149,7 @@ impl Wants {
 
     /// The model has an engine again, so its next wait is a new one.
     pub(super) fn met(&mut self, pools: &[Arc<Pool>]) {
-        self.seen.retain(|(salt, _), _| pools.iter().all(|it| it.salt != *salt));
+        self.seen.retain(|(key, _), _| pools.iter().all(|it| it.key != *key));
     }
 
     /// The models that have had too few engines for as long as it takes to wake another.
@@ -159,10 +159,10 @@ impl Wants {
         for engine in roster.engines.iter().filter(|it| it.life.phase != Phase::Resting) {
             let wake = engine.wake_time().or(usual).unwrap_or_default();
             for pool in engine.pools.iter().filter(|it| it.replicas.load().all.len() > 1) {
-                if crowds.contains_key(&pool.salt) || !pool.is_measured() {
+                if crowds.contains_key(&pool.key) || !pool.is_measured() {
                     continue;
                 }
-                let known = self.crowds.get(&pool.salt).copied();
+                let known = self.crowds.get(&pool.key).copied();
                 let crowd = known
                     .filter(|it| now - it.checked_at < wake / CHECKS_A_WAKE)
                     .unwrap_or_else(|| {
@@ -178,7 +178,7 @@ impl Wants {
                     });
                     wants.extend((serving(pool, now) < crowd.needed).then_some(want));
                 }
-                crowds.insert(pool.salt, crowd);
+                crowds.insert(pool.key, crowd);
             }
         }
         self.crowds = crowds;
@@ -186,7 +186,7 @@ impl Wants {
     }
 
     pub(super) fn engines_needed(&self, pool: &Pool) -> usize {
-        self.crowds.get(&pool.salt).map_or(1, |it| it.needed.max(1))
+        self.crowds.get(&pool.key).map_or(1, |it| it.needed.max(1))
     }
 
     pub(super) fn is_any_short(&self) -> bool {

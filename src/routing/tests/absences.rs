@@ -125,8 +125,14 @@ fn a_services_model_is_kept_until_a_successor_lists_another() {
     rig.swap(&[(pod("b", false), None)]);
     rig.pass(600.0 * MINUTE);
     assert!(rig.error_for("m").is_none() && rig.is_unknown("typo"));
-    assert_eq!(rig.router.backends_by_model(rig.now), [("m".into(), 0), ("other".into(), 1)]);
-    assert_eq!(rig.router.engines_needed(rig.now), [("other".into(), 0.0)]);
+    fn named<T>(all: Vec<(Arc<Pool>, T)>) -> Vec<(Arc<str>, T)> {
+        all.into_iter().map(|(pool, it)| (pool.name.clone(), it)).collect()
+    }
+    assert_eq!(
+        named(rig.router.backends_by_model(rig.now)),
+        [("m".into(), 0), ("other".into(), 1)]
+    );
+    assert_eq!(named(rig.router.engines_needed(rig.now)), [("other".into(), 0.0)]);
     rig.swap(&[(pod("b", true), Some("next"))]);
     assert!(rig.is_unknown("m"));
 }

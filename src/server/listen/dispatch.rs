@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use pingora::apps::ServerApp;
-use pingora::listeners::tls::Acceptor;
-use pingora::protocols::Stream;
+use pingora::protocols::{GetSocketDigest, Stream, l4};
 use pingora::server::ShutdownWatch;
 use pingora::server::configuration::ServerConf;
 use pingora_proxy::HttpProxy;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
+use super::tls::Tls;
 use super::workers::Workers;
 use crate::gateway::Gateway;
 use crate::proxy::{ConnectionLimits, DetachedSocket, Proxy, serve_connection};
@@ -23,7 +23,7 @@ pub(in crate::server) struct Dispatcher {
     /// One for each worker.
     proxies: Vec<Arc<HttpProxy<Proxy>>>,
     shortage: watch::Sender<bool>,
-    tls: Option<Arc<Acceptor>>,
+    tls: Option<Arc<Tls>>,
 }
 
 impl Dispatcher {
@@ -37,8 +37,8 @@ impl Dispatcher {
         Self { gateway: gateway.clone(), workers: workers.clone(), proxies, shortage, tls: None }
     }
 
-    pub(in crate::server) fn with_tls(&self, acceptor: Acceptor) -> Self {
-        Self { tls: Some(Arc::new(acceptor)), ..self.clone() }
+    pub(in crate::server) fn with_tls(&self, tls: Arc<Tls>) -> Self {
+        Self { tls: Some(tls), ..self.clone() }
     }
 }
 
@@ -49,7 +49,10 @@ impl ServerApp for Dispatcher {
             .inspect_err(|error| log::warn!("a new connection was dropped: {error}"))
             .ok()?;
         let worker = self.workers.least_busy();
-        let (proxy, tls) = (self.proxies[worker.index].clone(), self.tls.clone());
+        let (proxy, tls) = (
+            self.proxies[worker.index].clone(),
+            self.tls.clone().map(|tls| (tls, self.gateway.clone())),
+        );
         let limits = ConnectionLimits {
             client_timeout: self.gateway.settings().client_timeout,
             shortage: self.shortage.subscribe(),
@@ -58,13 +61,9 @@ impl ServerApp for Dispatcher {
         let connection = async move {
             let stream: Stream = match (socket.attach().ok()?, tls) {
                 (stream, None) => stream,
-                (stream, Some(tls)) => {
-                    let handshake =
-                        Box::pin(async { tls.tls_handshake(*stream).await.map(Box::new) });
-                    let shaken = timeout(limits.client_timeout, handshake).await.ok()?;
-                    shaken
-                        .inspect_err(|error| log::info!("a TLS handshake failed: {error}"))
-                        .ok()?
+                (stream, Some((tls, gateway))) => {
+                    let handshake = Box::pin(shake_hands(&tls, &gateway, *stream));
+                    timeout(limits.client_timeout, handshake).await.ok()??
                 }
             };
             serve_connection(&proxy, stream, limits).await;
@@ -73,4 +72,15 @@ impl ServerApp for Dispatcher {
         worker.spawn(connection).await;
         None
     }
+}
+
+async fn shake_hands(
+    tls: &Tls,
+    gateway: &Gateway,
+    mut stream: l4::stream::Stream,
+) -> Option<Stream> {
+    let digest = stream.get_socket_digest()?;
+    let entrance = gateway.entrance(digest.local_addr()?);
+    let shaken = tls.acceptor(&mut stream, &entrance).await?.tls_handshake(stream).await;
+    Some(Box::new(shaken.inspect_err(|error| log::info!("a TLS handshake failed: {error}")).ok()?))
 }

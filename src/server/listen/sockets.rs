@@ -133,9 +133,10 @@ fn port_of(address: &str) -> Option<u16> {
 }
 
 fn default_admin_address(data: &[&str]) -> Option<String> {
-    let port = match data.iter().find_map(|address| port_of(address))? {
+    let ports: Vec<u16> = data.iter().filter_map(|address| port_of(address)).collect();
+    let port = match *ports.first()? {
         0 => 0,
-        port => port.checked_add(1)?,
+        first => (first..=u16::MAX).find(|port| !ports.contains(port))?,
     };
     Some(format!("127.0.0.1:{port}"))
 }
@@ -188,6 +189,7 @@ mod tests {
         let admin = |data| default_admin_address(data);
         assert_eq!(admin(&["unix:/a:1", "[::]:8085"]).unwrap(), "127.0.0.1:8086");
         assert_eq!(admin(&["0.0.0.0:0"]).unwrap(), "127.0.0.1:0");
+        assert_eq!(admin(&["0.0.0.0:80", "0.0.0.0:81"]).unwrap(), "127.0.0.1:82");
         assert_eq!(admin(&["0.0.0.0:65535"]), None);
         assert_eq!(admin(&["unix:/a"]), None);
     }

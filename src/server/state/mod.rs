@@ -207,7 +207,10 @@ pub(super) fn added(gateway: &Gateway) -> Vec<AddedBackend> {
 /// Resolves the configured backends, and those that were added over HTTP.
 pub(super) async fn start_fleet(gateway: &Gateway, added: &[AddedBackend]) {
     let specs = added.iter().filter_map(|backend| {
-        backend.spec().inspect_err(|why| log::warn!("dropping a saved backend: {why}")).ok()
+        backend
+            .spec(&gateway.settings())
+            .inspect_err(|why| log::warn!("dropping a saved backend: {why}"))
+            .ok()
     });
     gateway.fleet.restore_added(specs.collect());
     gateway.fleet.apply(&gateway.settings()).await;

@@ -279,7 +279,7 @@ impl Call<'_> {
 }
 
 fn pass(settings: &Settings, head: &Parts) -> Result<Pass, Problem> {
-    match access::check(settings, head, &access::tests::variables(head), head.uri.path(), false) {
+    match access::tests::check(settings, head) {
         (GateDecision::Serve, pass) => Ok(pass),
         (GateDecision::Refuse(problem), _) => Err(problem),
         (other, _) => panic!("{other:?}"),

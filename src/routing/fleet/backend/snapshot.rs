@@ -9,7 +9,7 @@ use super::predictors::{Coefficients, fast_share};
 use super::speed::Rates;
 use super::state::BackendState;
 use crate::api::Needs;
-use crate::config::{ApiStyle, Settings, Tier};
+use crate::config::{ApiStyle, Role, Settings, Tier};
 use crate::engines::Engine;
 use crate::model::{Instant, Millis, Pace, Tokens};
 
@@ -125,6 +125,7 @@ impl Snapshot {
     pub(crate) fn of(
         backend: &BackendState,
         model: &ModelState,
+        role: Role,
         settings: &Settings,
         now: Instant,
     ) -> Self {
@@ -143,11 +144,11 @@ impl Snapshot {
                 engine: backend.engine(),
                 api_style: spec.api_style,
                 drained: backend.drained,
-                down: spec.down,
-                backup: spec.backup || spec.is_marked_paid(),
+                down: spec.down || role.down,
+                backup: role.backup || spec.is_marked_paid(),
                 paid: backend.is_paid(),
                 marked_paid: spec.is_marked_paid(),
-                weight: spec.weight.max(1),
+                weight: role.weight.max(1),
                 tier: spec.tier,
                 total_vram_mb: spec.total_vram_mb,
             },

@@ -12,7 +12,7 @@ use super::load::Load;
 use super::model::{ModelState, SharedModel};
 use super::scrape::LastScrape;
 use crate::config::{BackendSpec, Settings};
-use crate::engines::{Engine, Facts, Gauges};
+use crate::engines::{Engine, Facts, Gauges, Nature};
 use crate::model::{Instant, Millis, Tokens, Totals, Window};
 
 /// Requests must be at least this overdue before their backend is called hung.
@@ -41,6 +41,8 @@ pub(crate) struct BackendState {
     pub(in crate::routing) switch_times: SwitchTimes,
     pub(in crate::routing) free_vram_mb: f64,
     pub(in crate::routing) totals: Totals,
+    /// Open requests that are proxied plainly.
+    pub(in crate::routing) visits: usize,
     /// Only if it has a limit on them.
     recent_requests: Window,
 }
@@ -61,6 +63,7 @@ impl BackendState {
             slot_guess: SlotGuess::default(),
             drained: false,
             totals: Totals::default(),
+            visits: 0,
             recent_requests: Window::default(),
         }
     }
@@ -118,6 +121,10 @@ impl BackendState {
     /// As configured, or else as discovered.
     pub(crate) fn engine(&self) -> Engine {
         self.spec().engine.or(self.facts.as_ref().map(|facts| facts.engine)).unwrap_or_default()
+    }
+
+    pub(crate) fn nature(&self) -> Nature {
+        self.spec().nature(self.facts.as_deref())
     }
 
     /// The operator has taken it out.

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::DrainMark;
-use crate::engines::{Engine, Facts, ModelFacts};
+use crate::engines::{Engine, Facts, ModelFacts, Nature};
 use crate::model::{Lenient, Millis, Pace, Tokens};
 use crate::routing::fleet::backend::{
     Coefficients, ContextCost, Learner, ModelState, Predictors, Rates,
@@ -61,6 +61,7 @@ pub(super) struct SavedFacts {
     version: Option<String>,
     models: Option<Vec<SavedModelFacts>>,
     slots: Option<usize>,
+    nature: Nature,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -150,6 +151,7 @@ impl SavedFacts {
             version: facts.version.clone(),
             models: facts.models.as_ref().map(|models| models.iter().map(model).collect()),
             slots: facts.slots,
+            nature: facts.nature,
         }
     }
 
@@ -171,6 +173,7 @@ impl SavedFacts {
             version: self.version,
             models: self.models.map(|models| models.into_iter().map(model).collect()),
             slots: self.slots,
+            nature: self.nature,
         }
     }
 }

@@ -30,7 +30,7 @@ impl Learned {
             }
         }
         for pool in router.models().iter().filter(|pool| pool.is_used()) {
-            learned.models.insert(pool.name.to_string(), SavedSizes::of(*pool.sizes.lock()).into());
+            learned.models.insert(pool.full_name(), SavedSizes::of(*pool.sizes.lock()).into());
         }
         (!learned.backends.is_empty()).then_some(learned)
     }
@@ -48,11 +48,10 @@ impl Learned {
                 }
             }
         }
-        let models = router.fleet.models();
-        let has_own = |name: &String| {
-            models.listed.get(name).is_some_and(|it| it.sizes.lock().reply_tokens.samples > 0)
-        };
-        self.models.retain(|name, _| !has_own(name));
+        let models = router.fleet.upstreams();
+        for pool in models.listed().filter(|it| it.sizes.lock().reply_tokens.samples > 0) {
+            self.models.remove(&pool.full_name());
+        }
         router.unclaimed.0.lock().models.extend(self.models);
         router.unclaimed.give_to_pools(&models);
         models.pools().for_each(|pool| pool.assume_rates(&settings));

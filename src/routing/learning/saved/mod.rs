@@ -20,7 +20,7 @@ use crate::model::{ByteCount, Instant, Millis};
 use crate::routing::cache::Visit;
 use crate::routing::fleet::backend::SwitchTimes;
 use crate::routing::fleet::backend::identity::{self, BackendIdentity};
-use crate::routing::fleet::models::Models;
+use crate::routing::fleet::upstreams::Upstreams;
 use crate::routing::{Backend, Fitness, Router};
 
 /// Changes whenever prompts are cut into blocks or hashed differently.
@@ -64,7 +64,7 @@ impl Saved {
             seed: router.seed(),
             backends: backends.iter().map(save).collect(),
             models: pools
-                .map(|pool| (pool.name.to_string(), SavedSizes::of(*pool.sizes.lock()).into()))
+                .map(|pool| (pool.full_name(), SavedSizes::of(*pool.sizes.lock()).into()))
                 .collect(),
         }
     }
@@ -116,10 +116,15 @@ impl Unclaimed {
         DrainMark::give_to_backends(&mut saved.marks, router);
     }
 
-    pub(crate) fn give_to_pools(&self, models: &Models) {
+    pub(crate) fn give_to_pools(&self, upstreams: &Upstreams) {
         let mut saved = self.0.lock();
-        for (name, pool) in &models.listed {
-            if let Some(sizes) = saved.models.remove(name).and_then(|saved| saved.0?.restore()) {
+        if saved.models.is_empty() {
+            return;
+        }
+        for pool in upstreams.listed() {
+            if let Some(sizes) =
+                saved.models.remove(&pool.full_name()).and_then(|saved| saved.0?.restore())
+            {
                 *pool.sizes.lock() = sizes;
             }
         }

@@ -36,7 +36,7 @@ impl Ring {
                 .copied()
                 .filter(|a| !by_address.contains_key(a))
                 .unwrap_or(made_up);
-            let weight = member.spec.weight.clamp(1, HEAVIEST_ON_THE_RING) as usize;
+            let weight = replica.role.weight.clamp(1, HEAVIEST_ON_THE_RING) as usize;
             points.extend(pingora_load_balancing::Backend::new_with_weight(
                 &address.to_string(),
                 weight,

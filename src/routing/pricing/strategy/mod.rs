@@ -8,6 +8,7 @@ mod nginx;
 mod paper;
 mod penalties;
 mod phased;
+pub(crate) mod plain;
 mod sample;
 mod terms;
 

@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 
 use super::hashing::{self, Ring};
 use super::{Price, Ranking, Reason, Selection, lowest, phased, requests_per_weight, with_room};
+use crate::routing::pool::Replicas;
 use crate::routing::pricing::estimate::{Estimate, Question};
 
 /// Smooth weighted round robin.
@@ -34,6 +35,39 @@ impl Rotation {
     pub(crate) fn carried_on(&self) -> Self {
         Self { credit: Mutex::new(self.credit.lock().clone()), ring: OnceCell::new() }
     }
+
+    /// Chooses among the replicas at `open`, and remembers that.
+    pub(super) fn take_turn(
+        &self,
+        replicas: &Replicas,
+        open: impl Iterator<Item = usize> + Clone,
+    ) -> Option<usize> {
+        let mut credit = self.credit.lock();
+        let next = next_in_turn(&credit, replicas, open.clone())?;
+        pass_turn(&mut credit, replicas, open, next);
+        Some(next)
+    }
+}
+
+fn next_in_turn(
+    credit: &[i64],
+    replicas: &Replicas,
+    open: impl Iterator<Item = usize>,
+) -> Option<usize> {
+    open.min_by_key(|&index| -(credit.get(index).unwrap_or(&0) + weight(replicas, index)))
+}
+
+fn pass_turn(
+    credit: &mut Vec<i64>,
+    replicas: &Replicas,
+    open: impl Iterator<Item = usize>,
+    chosen: usize,
+) {
+    credit.resize(replicas.all.len(), 0);
+    for index in open {
+        credit[index] += weight(replicas, index);
+        credit[chosen] -= weight(replicas, index);
+    }
 }
 
 impl Ranking for RoundRobin {
@@ -48,18 +82,19 @@ impl Ranking for RoundRobin {
         _: &mut Rng,
     ) -> Option<Selection> {
         let credit = question.replicas.rotation.credit.lock();
-        let owed = |option: &Estimate<'_>| credit.get(option.index).unwrap_or(&0) + weight(option);
-        let (next, _) = with_room(options).min_by_key(|(_, option)| -owed(option))?;
-        Some(Reason::ItsTurn.of(next))
+        let next =
+            next_in_turn(&credit, question.replicas, with_room(options).map(|(_, it)| it.index))?;
+        Some(Reason::ItsTurn.of(options.iter().position(|it| it.index == next)?))
     }
 
     fn chosen(&self, question: &Question<'_>, options: &[Estimate<'_>], choice: Selection) {
-        let mut credit = question.replicas.rotation.credit.lock();
-        credit.resize(question.replicas.all.len(), 0);
-        for (_, option) in with_room(options) {
-            credit[option.index] += weight(option);
-            credit[options[choice.option].index] -= weight(option);
-        }
+        let (replicas, open) = (question.replicas, with_room(options).map(|(_, it)| it.index));
+        pass_turn(
+            &mut replicas.rotation.credit.lock(),
+            replicas,
+            open,
+            options[choice.option].index,
+        );
     }
 }
 
@@ -105,9 +140,6 @@ impl Hashed {
         let (request, replicas) = (question.request, question.replicas);
         let session = request.session.to_le_bytes();
         let key = request.hash_key.as_deref().unwrap_or(&session);
-        if key.is_empty() {
-            return None;
-        }
         // A key waits while its backend is short of memory, which may still have its context on the host.
         let has_place = |it: &Estimate<'_>| {
             let load = &it.snapshot.load;
@@ -117,16 +149,25 @@ impl Hashed {
         let option_of = |index: usize| {
             options.iter().enumerate().find(|(_, it)| it.index == index && has_place(it))
         };
-        let usable = |index| option_of(index).is_some();
-        let weights =
-            || Vec::from_iter(replicas.all.iter().map(|r| r.backend.member().spec.weight));
+        let index = self.find(replicas, key, |index| option_of(index).is_some());
+        Some(Reason::HashOfKey.of(option_of(index?)?.0))
+    }
+
+    /// The index of the replica for a key.
+    pub(super) fn find(
+        &self,
+        replicas: &Replicas,
+        key: &[u8],
+        usable: impl Fn(usize) -> bool,
+    ) -> Option<usize> {
+        let weights = || Vec::from_iter(replicas.all.iter().map(|it| it.role.weight));
         let ring = || replicas.rotation.ring.get_or_init(|| Ring::new(&replicas.all));
-        let index = match self {
+        match self {
+            _ if key.is_empty() => None,
             Self::Consistent => ring().find(key, usable),
             Self::Plain => hashing::plain(key, &weights(), usable),
             Self::ByAddress => hashing::ip(key, &weights(), usable),
-        };
-        Some(Reason::HashOfKey.of(option_of(index?)?.0))
+        }
     }
 }
 
@@ -140,6 +181,6 @@ fn for_reports(question: &Question<'_>, estimate: &Estimate<'_>) -> Price {
     }
 }
 
-fn weight(option: &Estimate<'_>) -> i64 {
-    option.snapshot.setup.weight.into()
+fn weight(replicas: &Replicas, index: usize) -> i64 {
+    replicas.all[index].role.weight.max(1).into()
 }

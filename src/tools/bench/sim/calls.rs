@@ -84,7 +84,8 @@ impl<'a> World<'a> {
         let request = Arc::new(Request { sender, ..request });
         let model = self.scenario.model_of(conversation);
         let name = model.map_or(MODEL.into(), Swapping::model_name);
-        let pool = router.resolve(Some(&name), &settings).unwrap_or_else(|_| router.everyone());
+        let pool =
+            router.resolve(Some(&name), &settings).unwrap_or_else(|_| router.everyone(&settings));
         let inquiry = Inquiry::new(request, pool, settings);
         let exchange = Some(Box::new(Exchange::new(inquiry, RouteKind::Main, self.instant())));
         let sample =

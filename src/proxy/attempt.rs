@@ -11,7 +11,7 @@ use pingora_proxy::Session;
 use super::body::Room;
 use super::forwarding::{Forwarding, aborted};
 use super::pingora::flush;
-use crate::config::Priority;
+use crate::config::{Priority, Settings};
 use crate::exchange::{Action, Failure, HttpExchange};
 use crate::gateway::off_thread_if_large;
 use crate::model::Millis;
@@ -65,12 +65,12 @@ async fn next_action(forwarding: &Forwarding, session: &mut Session) -> Result<A
 
 async fn prepare(forwarding: &Forwarding) -> Result<Box<HttpPeer>, Failure> {
     let (check, mut draft, backend, is_fresh) = forwarding.with_exchange(|http| {
-        let backend = http.exchange().backend().map(|backend| backend.replica.backend.id.clone());
+        let backend = http.exchange().backend().map(|backend| backend.replica.backend.clone());
         (http.wanted_check(), http.draft(), backend, http.exchange().needs_fresh_connection())
     });
     // The request waits for the answer, so that all of a conversation's turns are written alike.
-    if let Some((check, id)) = check.zip(backend.as_ref())
-        && let Some(hoists) = Box::pin(forwarding.gateway.fleet.hoists(id, &check)).await
+    if let Some((check, backend)) = check.zip(backend.as_ref())
+        && let Some(hoists) = Box::pin(forwarding.gateway.fleet.hoists(&backend.id, &check)).await
     {
         draft = forwarding.drive(|http, _| {
             http.on_checked(hoists);
@@ -79,7 +79,7 @@ async fn prepare(forwarding: &Forwarding) -> Result<Box<HttpPeer>, Failure> {
     }
     let draft =
         draft.ok_or_else(|| Failure::Shortage("its body was dropped to free memory".into()))?;
-    let peer = backend.and_then(|id| forwarding.gateway.fleet.peer(&id));
+    let peer = backend.and_then(|it| forwarding.gateway.fleet.peer(&it));
     let (mut peer, host) = peer.ok_or_else(|| Failure::Unreachable("it has no address".into()))?;
     let room =
         Room::new(&forwarding.gateway.memory, &forwarding.caller.settings, Priority::Interactive);
@@ -88,12 +88,8 @@ async fn prepare(forwarding: &Forwarding) -> Result<Box<HttpPeer>, Failure> {
     let outgoing = outgoing.map_err(Failure::Unsendable)?;
     forwarding.on_sending(outgoing, charge, host);
 
-    let (options, timeout) = (&mut peer.options, forwarding.caller.settings.connect_timeout);
-    options.connection_timeout = Some(timeout);
-    // With the TLS handshake.
-    options.total_connection_timeout = Some(timeout * 2);
-    (options.read_timeout, options.write_timeout) = (None, None);
-    options.idle_timeout = Some(POOLED_FOR);
+    limit_connecting(&mut peer, &forwarding.caller.settings);
+    (peer.options.read_timeout, peer.options.write_timeout) = (None, None);
     if is_fresh {
         peer.group_key = fastrand::u64(..);
         peer.options.idle_timeout = Some(Duration::from_millis(1));
@@ -101,18 +97,28 @@ async fn prepare(forwarding: &Forwarding) -> Result<Box<HttpPeer>, Failure> {
     Ok(peer)
 }
 
+pub(super) fn limit_connecting(HttpPeer { options, .. }: &mut HttpPeer, pool: &Settings) {
+    options.connection_timeout = Some(pool.connect_timeout);
+    // With the TLS handshake.
+    options.total_connection_timeout = Some(pool.connect_timeout * 2);
+    options.idle_timeout = Some(POOLED_FOR);
+}
+
 /// Returns whether there may be another attempt.
 pub(super) fn failed_to_connect(forwarding: &Forwarding, error: &Error) -> bool {
+    fail(forwarding, |_, _| why_unconnected(error))
+}
+
+pub(super) fn why_unconnected(error: &Error) -> Failure {
     let cause = error.root_cause().to_string();
-    let failure = match error.etype() {
+    match error.etype() {
         ErrorType::SocketError | ErrorType::BindError | ErrorType::InternalError => {
             Failure::Shortage(cause)
         }
         ErrorType::ConnectRefused => Failure::Unreachable("connection refused".into()),
         ErrorType::ConnectTimedout => Failure::Unreachable("connecting timed out".into()),
         kind => Failure::Unreachable(format!("{}: {}", kind.as_str(), cause.trim())),
-    };
-    fail(forwarding, |_, _| failure)
+    }
 }
 
 /// An attempt ended early, perhaps at the exchange's own word. Returns whether there may be another.
