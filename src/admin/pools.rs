@@ -16,6 +16,8 @@ pub(crate) struct PoolStatus {
     pub(crate) serving: usize,
     pub(crate) models: Vec<String>,
     pub(crate) queued: usize,
+    /// What the operator should look into, if anything.
+    pub(crate) problem: Option<String>,
 }
 
 impl PoolStatus {
@@ -26,7 +28,8 @@ impl PoolStatus {
         Vec::from_iter(pools.map(|pool| {
             let (everyone, models) = (router.everyone(pool), router.models_of(pool));
             let replicas = everyone.replicas();
-            Self {
+            let status = Self {
+                problem: None,
                 name: pool.upstream.name.to_string(),
                 kind: router.nature_of(pool).of_a_pool().into(),
                 backends: replicas.iter().map(|it| it.backend.id.to_string()).collect(),
@@ -36,12 +39,12 @@ impl PoolStatus {
                     .count(),
                 queued: models.iter().chain([&everyone]).map(|it| it.waiting()).sum(),
                 models: models.iter().map(|it| it.name.to_string()).collect(),
-            }
+            };
+            Self { problem: status.find_problem(), ..status }
         }))
     }
 
-    /// What the operator should do about it, if anything.
-    pub(crate) fn problem(&self) -> Option<String> {
+    fn find_problem(&self) -> Option<String> {
         let name = &self.name;
         match self.serving {
             0 => Some(format!("no backend of the pool {name} can serve")),

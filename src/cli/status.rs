@@ -56,7 +56,7 @@ fn describe(status: &Status) -> String {
         ),
     ];
     let problems = status.storage.problems.iter().chain(&status.alias_problems).cloned();
-    let problems = problems.chain(status.pools.iter().filter_map(PoolStatus::problem));
+    let problems = problems.chain(status.pools.iter().filter_map(|pool| pool.problem.clone()));
     lines.extend(problems.map(|it| format!("WARNING: {}", printable(&it, 600))));
     lines.extend(describe_pools(&status.pools));
     lines.push(String::new());
@@ -84,17 +84,18 @@ fn describe_pools(pools: &[PoolStatus]) -> Vec<String> {
     }
     let head =
         ["POOL", "KIND", "SERVING", "QUEUED", "MODELS", "BACKENDS"].map(String::from).to_vec();
-    let rows = pools.iter().map(|PoolStatus { name, kind, backends, serving, models, queued }| {
-        let serving = format!("{serving}/{}", backends.len());
-        vec![
-            printable(name, 48),
-            printable(kind, 12),
-            serving,
-            queued.to_string(),
-            some_of(models),
-            some_of(backends),
-        ]
-    });
+    let rows =
+        pools.iter().map(|PoolStatus { name, kind, backends, serving, models, queued, .. }| {
+            let serving = format!("{serving}/{}", backends.len());
+            vec![
+                printable(name, 48),
+                printable(kind, 12),
+                serving,
+                queued.to_string(),
+                some_of(models),
+                some_of(backends),
+            ]
+        });
     [String::new()]
         .into_iter()
         .chain(table(&Vec::from_iter([head].into_iter().chain(rows)), usize::MAX))

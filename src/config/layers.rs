@@ -177,7 +177,9 @@ impl Draft {
 
     /// Each with where it is written. Call it once every source is read.
     pub(super) fn finish_sites(&mut self) -> Vec<(Site, Origin)> {
-        let whole = ["locations", "listen", "backends"].iter().find_map(|it| self.origins.get(it));
+        let whole = ["locations", "listen", "backends", "auth_request"]
+            .iter()
+            .find_map(|it| self.origins.get(it));
         let whole = whole.cloned().unwrap_or_else(|| Origin::Named("settings".into()));
         let moved_by = ["listen", "host", "port"]
             .iter()

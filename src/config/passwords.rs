@@ -77,3 +77,41 @@ impl PasswordHash {
             || (self.0.is_ascii() && crypt3_rs::Hash::try_from(self.0.as_str()).is_ok())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::config::tests::seeded;
+
+    const FILE: &str = include_str!("../../tests/nginx/sites/htpasswd");
+
+    #[test]
+    fn each_kind_of_hash_takes_its_password_alone() {
+        let (users, unusable) = Passwords::parse(&FILE.replace('\n', " \r\n"));
+        assert_eq!((users.0.len(), unusable), (10, vec![]));
+        for (user, hash) in &users.0 {
+            assert!(
+                hash.verify(b"sesame") && !hash.verify(b"sesamf") && !hash.verify(b""),
+                "{user}"
+            );
+        }
+        let (users, unusable) = Passwords::parse("a:\nb\nc:!\nd:$argon2id$v=19$a$b");
+        assert_eq!(unusable, [1, 2, 3, 4]);
+        assert!(users.of("a").is_none());
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn a_damaged_hash_lets_no_stranger_in(line in 1..11_usize, at in 0..110_usize, cut in 0..110_usize, junk in "[$:{}=é.]{0,2}") {
+            let mut text = FILE.lines().nth(line).unwrap().to_owned();
+            let at = at % text.len();
+            text.replace_range(at..(at + cut).min(text.len()), &junk);
+            let (users, _) = Passwords::parse(&text);
+            prop_assert!(users.0.keys().filter_map(|it| users.of(it)).all(|it| !it.verify(b"guess")), "{}", text);
+        }
+    }
+}

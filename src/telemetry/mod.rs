@@ -131,9 +131,11 @@ mod tests {
             (0..2).for_each(|_| telemetry.record(&record));
             for page in [text(&telemetry), text(&telemetry)] {
                 for line in [
-                    format!(r#"model="m",outcome="ok",route=""}} {requests}"#),
-                    format!(r#"kind="output",model="m"}} {}"#, 7 * requests),
-                    format!(r#"duration_seconds_count{{backend="b",model="m"}} {requests}"#),
+                    format!(r#"model="m",outcome="ok",pool="",route=""}} {requests}"#),
+                    format!(r#"kind="output",model="m",pool=""}} {}"#, 7 * requests),
+                    format!(
+                        r#"duration_seconds_count{{backend="b",model="m",pool=""}} {requests}"#
+                    ),
                 ] {
                     assert!(page.lines().any(|it| it.ends_with(&line)), "{line} in {page}");
                 }

@@ -12,6 +12,8 @@ pub use serde_json::{Value, json};
 /// Long enough for a busy machine; no test passes by reaching it.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 pub const CHAT: &str = "/v1/chat/completions";
+/// A flag with which the gateway listens where its file says.
+pub const AS_WRITTEN: &str = "--admin-listen=127.0.0.1:0";
 /// No folder can be made here, so that no test stores state in the user's home.
 const NOWHERE: &str = "/dev/null";
 
@@ -80,7 +82,7 @@ impl Dio {
         {
             command.env("XDG_STATE_HOME", dir.path());
         }
-        if !args.contains(&"--listen") {
+        if !args.contains(&"--listen") && !args.contains(&AS_WRITTEN) {
             command.args(["--port", "0"]);
         }
         if let Some(yaml) = yaml {

@@ -24,6 +24,7 @@ import held
 import isolation
 import on_demand
 import recording
+import sites
 import store
 import translation
 from agent_chats import MESSAGES, RESPONSES
@@ -41,6 +42,9 @@ ROWS: dict[str, Callable[[Setup], Iterator[Row]]] = {
     "stream-100k": partial(cpu.per_request, kb=100, streams=True),
     "json-1m": partial(cpu.per_request, kb=1000),
     "backends-40": partial(cpu.per_request, kb=1, count=40),
+    "plain-1k": partial(sites.plain, kb=1),
+    "plain-100k": partial(sites.plain, kb=100),
+    "sites": sites.many,
     "conversations": conversations.cost,
     "events-100": partial(cpu.per_event, streams=100, token_ms=10, tokens=400),
     "events-1000": partial(cpu.per_event, streams=1000, token_ms=100, tokens=80),

@@ -1,4 +1,4 @@
-// The gateway as it is now: what is wrong, its figures, backends, gateways, canaries and clients.
+// The gateway as it is now: what is wrong, its figures, pools, backends, gateways, canaries and clients.
 import { $, PALETTE, count, element, fill, fillTable, percent, ratio, small, sum, swatch, time } from "./dom.js";
 import { backendColour, nameBackends } from "./history.js";
 
@@ -11,6 +11,7 @@ const isIntended = (backend) => ["drained", "disabled"].includes(backend.state);
 const isSwitched = (backend) => ["asleep", "stopped", "waking", "draining", "stopping"].includes(backend.state);
 const isOdd = (b) => !isSwitched(b) && (b.state !== "up" || b.slow || b.reason);
 const toneOf = (b) => (!b.serving && !isIntended(b) ? "bad" : isOdd(b) ? "warn" : "good");
+const someOf = (names) => names.slice(0, 3).join(", ") + (names.length > 3 ? ` +${names.length - 3}` : "");
 const byTrouble = (backends) => ["bad", "warn", "good"].flatMap((tone) => backends.filter((it) => toneOf(it) === tone));
 
 function problems(status, recent) {
@@ -18,6 +19,7 @@ function problems(status, recent) {
   const add = (applies, tone, text) => applies && found.push([tone, text]);
   const [failed, shed] = ["failed", "shed"].map((name) => recent.latest(TROUBLE_OVER_MS, name));
   add(!status.backends.some((it) => it.serving), "bad", "No backend can serve.");
+  for (const pool of status.pools ?? []) add(pool.problem, pool.serving ? "warn" : "bad", `Pools: ${pool.problem}.`);
   add(failed > 0, "bad", `Requests that failed in the last minute: ${count(failed)}.`);
   add(status.cluster && !status.cluster.shared, "bad", `This gateway is alone: ${status.cluster?.reason ?? "it connects to the store"}.`);
   for (const problem of status.storage.problems) add(true, "bad", `Storage: ${problem}.`);
@@ -62,6 +64,17 @@ export function showTiles(status, recent) {
     element("div", {}, element("dt", {}, name), element("dd", { class: tone || "" }, value))));
 }
 
+export function showPools(pools = []) {
+  $("pools").hidden = pools.length === 0;
+  fillTable($("pool-rows"), [...pools.filter((it) => it.problem), ...pools.filter((it) => !it.problem)], [
+    ["Pool", (it) => [it.name, small(it.kind)]],
+    ["Backends", (it) => someOf(it.backends)],
+    ["Models", (it) => someOf(it.models) || "–"],
+    ["Serving", (it) => `${it.serving} of ${it.backends.length}`, "n"],
+    ["Queued", (it) => count(it.queued), "n"],
+  ]);
+}
+
 export function showBackends({ backends }, recent, chosen, showsAll) {
   const sorted = byTrouble(backends);
   const standsOut = (it) => backends.length <= PALETTE.length || toneOf(it) !== "good";
@@ -73,7 +86,7 @@ export function showBackends({ backends }, recent, chosen, showsAll) {
   fillTable($("backends"), showsAll ? sorted : sorted.slice(0, BACKENDS_LISTED), [
     ["Backend", (b) => [element("button", { class: "link", "data-backend": b.id, title: b.url }, swatch(backendColour(b.id)), b.id), small(b.engine)]],
     ["State", (b) => [element("span", { class: b.serving && isSwitched(b) ? "dim" : toneOf(b) }, b.state), small(b.reason ?? b.slow)], "prose"],
-    ["Models", (b) => b.models.slice(0, 3).join(", ") + (b.models.length > 3 ? ` +${b.models.length - 3}` : "")],
+    ["Models", (b) => someOf(b.models)],
     ["Share", (b) => percent(ratio(sent(b), allSent)), "n"],
     ["In flight", (b) => (b.capacity ? `${b.in_flight} / ${b.capacity}` : count(b.in_flight)), "n"],
     ["Prefill/s", (b) => count(ratio(1000, b.prefill_ms)), "n"],

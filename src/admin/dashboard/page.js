@@ -2,7 +2,7 @@
 import { $, time } from "./dom.js";
 import { showDevices } from "./devices.js";
 import { Points, showCharts, showEvents } from "./history.js";
-import { showBackends, showCanaries, showClients, showCluster, showHolding, showTiles, showVerdict } from "./fleet.js";
+import { showBackends, showCanaries, showClients, showCluster, showHolding, showPools, showTiles, showVerdict } from "./fleet.js";
 import { showDecisions, showStory, showTrouble } from "./requests.js";
 
 const POLL_MS = 1000;
@@ -42,6 +42,7 @@ function render() {
   showBackends(status, ranges["10m"], view.backend, isPressed("all-backends"));
   showDevices(status.switching);
   showCluster(status.cluster);
+  showPools(status.pools);
   showCanaries(status.backends);
   showClients(status.clients);
   showHolding(status.holding);

@@ -238,10 +238,11 @@ impl Lowering<'_> {
             }
             let verify = route.is_on("proxy_ssl_verify", this.reader);
             let mut fields = vec![("tls_verify", verify.to_string())];
-            match route
-                .one("proxy_ssl_name", this.reader)
-                .filter(|(_, name)| *name != "$proxy_host")
-            {
+            // Where it is not checked, a name that one location sends does the others no harm.
+            let naming =
+                routes.iter().find(|it| !verify && it.all("proxy_ssl_name").next().is_some());
+            let name = naming.unwrap_or(route).one("proxy_ssl_name", this.reader);
+            match name.filter(|(_, name)| *name != "$proxy_host") {
                 Some((_, name)) if !name.contains('$') => fields.push(("tls_name", name.into())),
                 Some((directive, _)) => this.refuse(directive, "needs a fixed name here"),
                 None if verify && pool.block.is_some() => {

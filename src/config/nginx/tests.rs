@@ -82,7 +82,7 @@ fn no_misplaced_access_rule_is_passed_over() {
     for (before, rule) in [
         (pool.into(), "auth_basic staff;"),
         (pool.into(), "location / { deny all; }"),
-        (pool.into(), "location / { auth_request /a; proxy_pass http://p; }"),
+        (pool.into(), "location /v1/ { auth_request /a; proxy_pass http://p; }"),
         (format!("http {{ {site} }}"), "deny all;"),
         (format!("http {{ {site} }}"), "location / { deny all; }"),
         (format!("http {{ {site} }}"), "http { deny all; }"),
@@ -133,14 +133,17 @@ fn every_server_parameter_is_honoured() {
 }
 
 #[test]
-fn several_pools_are_listed() {
-    for (name, pools) in [
+fn each_upstream_and_address_is_a_pool() {
+    for (name, expected) in [
         ("direct-ollama", "localhost:18301, unix:/run/llm-sample-embed.sock"),
         ("multi-pool-routing", "chat, coder, embed, webui"),
-        ("tls-auth-map", "small, big"),
     ] {
-        assert_has(&sample(name, &[]).unwrap_err().to_string(), &[pools, "--upstream"]);
+        let settings = sample(name, &[]).unwrap().settings;
+        let pools = settings.upstreams.listed().iter().map(|pool| &*pool.upstream.name);
+        assert_eq!(Vec::from_iter(pools).join(", "), expected);
     }
+    let bare = snippet("upstream a { server a; } upstream b { server b; }", &[]).unwrap_err();
+    assert_has(&bare.to_string(), &["a, b", "--upstream"]);
     let typo = sample("multi-pool-routing", &["--upstream", "cht"]).unwrap_err();
     assert_has(&typo.to_string(), &["did you mean `chat`?"]);
 }
@@ -183,17 +186,17 @@ fn the_file_means_the_same_after_the_advised_edit() {
 fn no_access_rule_or_routing_is_dropped() {
     for rule in [
         "auth_basic llm;",
-        "auth_request /auth;",
-        "set_real_ip_from 10.0.0.1; allow 10.0.0.0/8; deny all;",
-        "set_real_ip_from 10.0.0.1; if ($remote_addr != 10.0.0.2) { return 403; }",
+        "auth_basic llm; auth_basic_user_file absent;",
+        "auth_jwt llm;",
+        "set_real_ip_from 10.0.0.1; real_ip_header proxy_protocol;",
+        "limit_conn a 1;",
         "limit_req zone=a;",
         "limit_except GET { auth_basic llm; }",
-        "if ($ssl_client_verify != SUCCESS) { return 401; }",
+        "if ($ssl_client_v_remain = 0) { return 401; }",
         "if ($http_authorization != 'Bearer ${KEY}') { return 401; }",
         "if (-f /maintenance) { return 503; }",
         "if ($http_a) { third_party_guard on; }",
         "if ($http_a ~ '^(?!b)') { return 403; }",
-        "rewrite ^/a /b?c=d break;",
         "ssl_verify_client on;",
         "access_by_lua_block { s = '}' .. [=[ } ]=] -- }\n }",
         "third_party_guard on;",
@@ -206,28 +209,22 @@ fn no_access_rule_or_routing_is_dropped() {
             site(&format!("location / {{ {rule} location /a {{ proxy_pass http://p; }} }}")),
             format!("\n{rule}{}", site("location / { proxy_pass http://p; }")),
         ] {
-            assert_has(&snippet(&text, &[]).unwrap_err().to_string(), &["a.conf:2: "]);
+            let Err(errors) = snippet(&text, &[]) else { panic!("{text} loads") };
+            assert_has(&errors.to_string(), &["a.conf:2: "]);
             assert!(snippet(&text, &["--upstream", "p"]).is_ok(), "{text}");
         }
     }
 }
 
 #[test]
-fn what_the_gateway_has_only_one_of_must_not_differ() {
+fn a_refusal_names_its_true_reason() {
     let root = "location / { proxy_pass http://p; }";
     for (text, cause) in [
-        (site(root) + "server { listen 18000; server_name b; }", "host name"),
-        (
-            site(root) + "server { listen 9; location /v1 { proxy_pass http://p; } }",
-            "set of locations",
-        ),
+        (site(&format!("{root} location /a {{ content_by_lua_block {{ }} }}")), "is Lua"),
         (site(&format!("{root} location /a {{ proxy_pass https://p; }}")), "TLS towards"),
-        (
-            site(&format!("deny all; {root}")) + &format!("server {{ listen 9; {root} }}"),
-            "its rules",
-        ),
-        (site(&format!("{root} location /a {{ try_files $uri /b; }}")), "routing"),
+        (site(&format!("{root} location /a {{ try_files $uri /b; }}")), "serves files"),
         (site("location / { proxy_pass http://$pool; }"), "variable"),
+        (site("location / { proxy_pass http://$arg_host:80; }"), "address from the request"),
         (site(&format!("listen 9 proxy_protocol; {root}")), "proxy_protocol"),
         (site(&format!("proxy_set_header A $mapped; {root}")), "unknown variable"),
     ] {
@@ -298,7 +295,7 @@ fn what_only_decorates_a_reply_never_stops_a_file_from_loading() {
         + &site(
             "set $timing $request_time; add_header X-Timing $timing; add_header Connection a;
             location / { proxy_pass http://p; add_header X-Upstream $upstream_addr; }
-            location /up { limit_req zone=a; return 200 $time_iso8601; }
+            location /up { return 200 $time_iso8601; }
             location /status { stub_status; set_real_ip_from 10.0.0.1; allow 127.0.0.1; deny all; }",
         );
     let notices = snippet(&text, &[]).unwrap().notices.join("\n");
@@ -306,41 +303,65 @@ fn what_only_decorates_a_reply_never_stops_a_file_from_loading() {
 }
 
 #[test]
-fn servers_may_differ_in_what_lets_nobody_in() {
-    let text = site("location / { proxy_pass http://p; } location /up { return 200 a; }")
-        + "server { listen 9; add_header Strict-Transport-Security max-age=1;
-            location / { proxy_pass http://p; proxy_set_header X-Forwarded-Proto https; add_header A b; }
-            location /up { deny all; } }";
-    let notices = snippet(&text, &[]).unwrap().notices.join("\n");
-    assert_has(&notices, &["a.conf:3: this server's reply headers", "is set on every path"]);
-
-    let keyed = |port, key| {
-        let check = format!("if ($http_authorization != {key}) {{ return 401; }}");
+fn each_server_keeps_its_own_rules() {
+    let server = |port, key| {
+        let check = format!("if ($http_x_team != {key}) {{ return 401; }}");
         format!("server {{ listen {port}; location / {{ {check} proxy_pass http://a:1; }} }}")
     };
-    assert!(snippet(&(keyed(8, "a") + &keyed(9, "a")), &[]).is_ok());
-    assert_has(
-        &snippet(&(keyed(8, "a") + &keyed(9, "b")), &[]).unwrap_err().to_string(),
-        &["its rules"],
-    );
+    let settings = snippet(&(server(8, "a") + &server(9, "b")), &[]).unwrap().settings;
+    let [first, second] = settings.sites.all() else { panic!("{settings:?}") };
+    assert_ne!(first.locations, second.locations);
+    let open = server(8, "a") + "server { listen 9; location / { proxy_pass http://a:1; } }";
+    let together = snippet(&open, &["--listen", "0.0.0.0:7"]).unwrap_err();
+    assert_has(&together.to_string(), &["guarded differently"]);
 }
 
 #[test]
-fn a_variable_with_one_value_names_a_backend() {
+fn files_with_several_sites_are_printed_so_that_they_load_again() {
+    for name in ["names", "pools", "passwords", "login", "limits", "real-ip"] {
+        let text = site_file(name);
+        let settings = snippet(&text, &[]).unwrap_or_else(|e| panic!("{name}: {e}")).settings;
+        let printed = serde_yaml::to_string(&settings.document(false)).unwrap();
+        let again = crate::config::from_yaml(&printed, "dio.yaml").unwrap().settings;
+        assert_eq!(again.document(false), settings.document(false));
+    }
+}
+
+fn site_file(name: &str) -> String {
+    let folder = repository("tests/nginx/sites");
+    let text = fs::read_to_string(format!("{folder}/{name}.conf")).unwrap();
+    let places = "FIRST SECOND CHAT CODER APP LOGIN NOBODY".split(' ').zip(18000..);
+    let text = places.fold(text, |text, (it, port)| text.replace(it, &format!("127.0.0.1:{port}")));
+    text.replace("FOLDER", &folder)
+}
+
+#[test]
+fn a_snippet_has_the_rules_of_the_file_around_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let write = |name: &str, text: &str| fs::write(folder.path().join(name), text).unwrap();
+    fs::create_dir(folder.path().join("conf.d")).unwrap();
+    write("conf.d/llm.conf", &site("location / { proxy_pass http://p; }"));
+    write("conf.d/other.conf", "server { listen 9; location / { fastcgi_pass a:1; } }");
+    for (rule, served) in [("deny all;", None), ("", Some("/v1/a"))] {
+        write("nginx.conf", &format!("events {{}} http {{ {rule} include conf.d/*.conf; }}"));
+        let settings = import(&folder.path().join("conf.d/llm.conf"), &[]).unwrap().settings;
+        assert_eq!(crate::access::tests::served_as(&settings, "/v1/a").as_deref(), served);
+    }
+}
+
+#[test]
+fn a_variable_chooses_among_the_addresses_that_it_is_given() {
     let file = |body: &str| format!("server {{ listen 9; location / {{ {body} }} }}");
     for body in
         ["set $a a:1; proxy_pass http://$a;", "set $a http://a:1; proxy_pass ${a}$request_uri;"]
     {
         assert_eq!(snippet(&file(body), &[]).unwrap().settings.backends[0].id, "a:1");
     }
-    for body in [
-        "if ($http_x_key = k) { set $a a:1; } proxy_pass http://$a;",
-        "set $a a:1; if ($args) { set $a b:1; } proxy_pass http://$a;",
-        "set $a a:1; proxy_pass http://$a/v1/;",
-        "rewrite ^/a /b break; proxy_pass http://a:1$request_uri;",
-    ] {
-        assert!(snippet(&file(body), &[]).is_err(), "{body}");
-    }
+    let either = file("set $a a:1; if ($args) { set $a b:1; } proxy_pass http://$a;");
+    assert_eq!(snippet(&either, &[]).unwrap().settings.upstreams.listed().len(), 2);
+    assert!(
+        snippet(&file("rewrite ^/a /b break; proxy_pass http://a:1$request_uri;"), &[]).is_err()
+    );
 }
 
 #[test]
@@ -382,12 +403,11 @@ fn a_whole_configuration_follows_its_includes() {
     );
     let whole = import(&folder.path().join("nginx.conf"), &[]).unwrap();
     let document = whole.settings.document(false);
-    assert_eq!(document["server"]["listen"], json!(["0.0.0.0:443 tls", "[::]:443 tls"]));
+    assert_eq!(document["sites"][1]["listen"], json!(["0.0.0.0:443 tls", "[::]:443 tls"]));
     assert_eq!(document["backends"][1]["id"], "a:1-2");
     assert_eq!((whole.settings.retries, whole.inputs.files.len()), (false, 4));
     let part = import(&folder.path().join("conf.d/llm.conf"), &[]).unwrap();
     assert_eq!(part.settings, whole.settings);
-    assert_has(&part.notices.concat(), &["nginx.conf: is not read"]);
 
     write("servers", "\ninclude servers;");
     let cycle = import(&folder.path().join("nginx.conf"), &[]).unwrap_err();
@@ -529,6 +549,20 @@ proptest! {
         text.replace_range(at.min(text.len())..(at + cut).min(text.len()), &junk);
         match snippet(&text, &[]) {
             Ok(loaded) => drop(crate::access::tests::served_as(&loaded.settings, "/llm/v1/a")),
+            Err(errors) => prop_assert!(errors.to_string().lines().skip(1).all(|line| line.contains("a.conf")), "{}", errors),
+        }
+    }
+
+    #[test]
+    fn damaged_sites_load_or_name_the_place(
+        name in prop::sample::select(vec!["names", "pools", "passwords", "login", "limits", "real-ip"]),
+        at in 0..1200_usize, cut in 0..12_usize, junk in "[;{}()$~@*1'\\\\ =!é]{0,3}",
+    ) {
+        let mut text = site_file(name);
+        let at = at % text.len();
+        text.replace_range(at..(at + cut).min(text.len()), &junk);
+        match snippet(&text, &[]) {
+            Ok(loaded) => drop(crate::access::tests::served_as(&loaded.settings, "/map/v1/a")),
             Err(errors) => prop_assert!(errors.to_string().lines().skip(1).all(|line| line.contains("a.conf")), "{}", errors),
         }
     }

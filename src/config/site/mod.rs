@@ -21,6 +21,7 @@ mod variable;
 
 use std::sync::Arc;
 
+use super::Listener;
 use super::address::overlap;
 
 pub(crate) use address_rule::{AddressRules, Addresses};
@@ -50,14 +51,19 @@ impl Settings {
 
     /// The same for the sites on one listener.
     pub(crate) fn checks_clients_on(&self, address: &str) -> bool {
-        let is_there = |site: &&Arc<Site>| {
-            self.sites.only().is_some()
-                || self.listeners_of(site).iter().any(|it| {
-                    it.address == address || overlap(&it.address, address) && !it.is_local()
-                })
-        };
-        self.asks_for_keys()
-            || self.sites.all().iter().filter(is_there).all(|site| site.checks_clients())
+        self.asks_for_keys() || self.sites_on(address).all(Site::checks_clients)
+    }
+
+    pub(crate) fn proxies_on(&self, address: &str) -> bool {
+        self.sites.only().is_some() || self.sites_on(address).any(Site::proxies)
+    }
+
+    fn sites_on(&self, address: &str) -> impl Iterator<Item = &Site> {
+        let is_there = move |it: &Listener| it.address == address || overlap(&it.address, address);
+        let all = self.sites.all().iter().map(|site| &**site);
+        all.filter(move |site| {
+            self.sites.only().is_some() || self.listeners_of(site).iter().any(is_there)
+        })
     }
 }
 

@@ -97,7 +97,10 @@ fn a_guard_with_every_entry_commented_out_is_shut() {
     };
     assert!(shut("security:\n  client_keys:\n  # - k").asks_for_keys());
     assert!(shut("security:\n  admin_key:").admin_key.is_some());
-    assert_eq!(shut("security:\n  address_rules:\n  # - deny all").site.address_rules.judge(None), Some(false));
+    assert_eq!(
+        shut("security:\n  address_rules:\n  # - deny all").site.address_rules.judge(None),
+        Some(false)
+    );
     assert_eq!(served_as(&shut("server:\n  locations:\n  # - /v1/"), "/v1/a"), None);
     assert_eq!(served_as(&shut("server:\n  locations: [{match: /, address_rules: }]"), "/a"), None);
 

@@ -88,7 +88,13 @@ pub(in crate::server) fn open(settings: &Settings, mut source: Source) -> io::Re
     };
     let mut sockets = Vec::new();
     for listener in &listeners {
-        sockets.push(take(Port::Data, &listener.address, listener.tls)?);
+        match take(Port::Data, &listener.address, listener.tls) {
+            // Such as port 80 with a redirect, for a user who may not have it.
+            Err(error) if !settings.proxies_on(&listener.address) && !sockets.is_empty() => {
+                log::warn!("{error}; its sites proxy nothing, and are left out");
+            }
+            socket => sockets.push(socket?),
+        }
     }
     // Before the default admin port, which must not take an address that was asked for.
     if let Some(address) = &settings.metrics_listen {
