@@ -14,10 +14,12 @@ use super::evaluation::Evaluation;
 use super::hurdles::Hurdles;
 use super::keys::{identify, unauthorized};
 use super::pass::{Pass, header_value};
-use super::walk::{End, Entry, Way, walk};
+use super::walk::{End, Entry, Scope, Way, walk};
 use super::web::{WebOrigin, web_origin};
 use crate::api::{Problem, Route, encode_path};
-use crate::config::{CHALLENGES, FixedReply, PoolName, Settings, Site, UpstreamId, Variables};
+use crate::config::{
+    CHALLENGES, FixedReply, PoolKind, PoolName, Settings, Site, UpstreamId, Variables,
+};
 use crate::engines::Nature;
 
 /// nginx's status for closing the connection without a reply.
@@ -73,6 +75,9 @@ impl<'a> Gate<'a> {
         granted.iter().for_each(|(name, value)| evaluation.set(name, value.clone()));
         let has_pool = matches!(end, End::Backend(_) | End::Redirect);
         let pool = has_pool.then(|| self.pool(scope.pool, &mut evaluation));
+        if matches!(end, End::Backend(_)) && self.is_unsure(&scope, &mut evaluation) {
+            end = End::Broken;
+        }
         let found = pool.as_ref().and_then(|it| it.as_ref().ok().copied());
         let nature = found.map(|pool| (self.nature_of)(pool)).unwrap_or_default();
         let is_own_route =
@@ -83,8 +88,11 @@ impl<'a> Gate<'a> {
         if let End::Backend(replaced) = &mut end {
             pass.replaced_path = replaced.take();
         }
+        pass.needs_second_look = nature == Nature::Plain
+            && found.is_some_and(|pool| pool.upstream.kind == PoolKind::Auto)
+            && is_for_an_engine(&self.request.method, pass.path());
         let unserved = match (&end, pool) {
-            (End::NotFound, _) => Some(not_found(entry.path)),
+            (End::NotFound | End::Internal, _) => Some(not_found(entry.path)),
             (_, pool) => pool.and_then(Result::err),
         };
         // Origins and keys are for the engines. Any other server has its own.
@@ -96,7 +104,7 @@ impl<'a> Gate<'a> {
             );
         }
         // Where nothing is served, there is nothing to keep from a web page.
-        let is_served = is_own_route || !matches!(end, End::NotFound);
+        let is_served = is_own_route || !matches!(end, End::NotFound | End::Internal);
         let by_origin = judge_origin(self.settings, self.request, &mut pass).filter(|_| is_served);
         let by_gateway = match (by_rule, by_origin) {
             // A preflight carries no key, so a rule that asks for one must not stop a listed origin's.
@@ -125,7 +133,7 @@ impl<'a> Gate<'a> {
         evaluation: &mut Evaluation<'_>,
     ) -> Option<GateDecision> {
         match end {
-            End::Backend(_) | End::NotFound => None,
+            End::Backend(_) | End::NotFound | End::Internal => None,
             End::Redirect if is_own_route => None,
             End::CatchAllReply(reply) if is_own_route && !denies(reply) => None,
             End::Reply(reply) | End::CatchAllReply(reply) => Some(fixed(reply, evaluation)),
@@ -138,6 +146,15 @@ impl<'a> Gate<'a> {
                 Some(GateDecision::Refuse(Problem::new(500, "broken_rules", message)))
             }
         }
+    }
+
+    /// Whether the pool or a header depends on a test that lacks its key.
+    fn is_unsure(self, scope: &Scope<'_>, evaluation: &mut Evaluation<'_>) -> bool {
+        if self.site.variables.has_placeholder() {
+            let own = scope.set_headers.into_iter().flat_map(|it| it.values());
+            self.site.set_headers.values().chain(own).for_each(|it| drop(evaluation.render(it)));
+        }
+        evaluation.met_placeholder || evaluation.overflowed
     }
 
     /// A variable can choose among the pools, and name no other server.
@@ -203,6 +220,7 @@ impl<'a> Gate<'a> {
         let own = pass.pool.as_ref().map(|pool| pool.upstream.id);
         match end {
             End::Forbidden => Err(forbidden().into()),
+            End::Internal => Err(GateDecision::Refuse(not_found(path)).into()),
             End::Reply(reply) if reply.status.as_u16() >= 400 => {
                 Err(fixed(reply, &mut evaluation).into())
             }
@@ -211,6 +229,10 @@ impl<'a> Gate<'a> {
             _ => Ok(scope.hurdles.and_then(|it| it.beyond(pass.hurdles.first()))),
         }
     }
+}
+
+fn is_for_an_engine(method: &Method, path: &str) -> bool {
+    !method.is_safe() && Route::of(method, path) != Route::UnknownWrite
 }
 
 fn challenge(folder: &Path, path: &str) -> GateDecision {

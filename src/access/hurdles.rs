@@ -74,7 +74,7 @@ impl Hurdles {
         Some(self).filter(|it| it.asks_who() || it.has_limits())
     }
 
-    fn asks_who(&self) -> bool {
+    pub(crate) fn asks_who(&self) -> bool {
         self.password.is_some() || self.outside.is_some()
     }
 

@@ -32,6 +32,8 @@ pub(crate) struct Pass {
     /// The settings of the pool that it is for, and what that is made of.
     pub(crate) pool: Option<Arc<Settings>>,
     pub(crate) nature: Nature,
+    /// The pool was found plain, and is asked for what an engine does.
+    pub(crate) needs_second_look: bool,
     /// Its own, and those of the paths that it is served as.
     pub(crate) hurdles: Vec<Hurdles>,
     error_pages: Option<ErrorPages>,
@@ -79,6 +81,7 @@ impl Pass {
     pub(crate) fn is_settled(&self) -> bool {
         self.hurdles.is_empty()
             && self.error_pages.is_none()
+            && !self.needs_second_look
             && (self.nature != Nature::Unknown || self.pool.is_none())
     }
 
@@ -119,8 +122,11 @@ impl Pass {
         Some(Page { target, status: page.status, refusal })
     }
 
-    pub(crate) fn challenge_with(&mut self, value: HeaderValue) {
-        self.reply_edits.insert(0, (HeaderEdit::Set(header::WWW_AUTHENTICATE, value), true));
+    /// In place of the gateway's own.
+    pub(crate) fn challenge_with(&mut self, values: Vec<HeaderValue>) {
+        let removal = (!values.is_empty()).then_some(HeaderEdit::Remove(header::WWW_AUTHENTICATE));
+        let added = values.into_iter().map(|it| HeaderEdit::Add(header::WWW_AUTHENTICATE, it));
+        self.reply_edits.splice(..0, removal.into_iter().chain(added).map(|edit| (edit, true)));
     }
 
     /// What takes the place of the client's query string, if the rules have set one.

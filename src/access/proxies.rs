@@ -22,7 +22,9 @@ pub(crate) fn origin(
     }
     let mut origin = peer;
     let lines = headers.get_all(&site.address_header).iter().rev();
-    let mut hops = lines.flat_map(|line| line.as_bytes().rsplit(|&byte| byte == b','));
+    let mut hops = lines
+        .flat_map(|line| line.as_bytes().rsplit(|byte| b", ".contains(byte)))
+        .filter(|it| !it.is_empty());
     while is_trusted_proxy(origin.map(|address| address.ip()), site)
         && let Some(hop) = hops.next().and_then(address)
     {
@@ -51,6 +53,7 @@ mod tests {
             ("10.0.0.1:9", "1.1.1.1, 2.2.2.2, 10.0.0.2", "2.2.2.2"),
             ("10.0.0.1:9", "é, [::2]:80", "::2"),
             ("10.0.0.1:9", "1.1.1.1, unknown", "10.0.0.1"),
+            ("10.0.0.1:9", "1.1.1.1 10.0.0.2,", "1.1.1.1"),
             ("3.3.3.3:9", "10.0.0.2", "3.3.3.3"),
         ] {
             let value = http::HeaderValue::from_bytes(forwarded.as_bytes()).unwrap();

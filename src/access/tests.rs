@@ -169,3 +169,21 @@ fn a_redirect_escapes_what_it_took_from_the_path() {
     let (GateDecision::Answer(reply), _) = ask(&settings, "GET /%C3%A9%20a", &[]) else { panic!() };
     assert_eq!(reply.headers()["location"], "/new/%C3%A9%20a");
 }
+
+#[test]
+fn an_internal_route_is_not_reached_under_another_name() {
+    let settings =
+        settings("server: {locations: [/, {match: /v1/chat/completions, internal: true}]}");
+    assert_eq!(outcome(&settings, "POST /chat/completions", &[]), "404");
+    assert!(ask(&settings, "POST /api/chat", &[]).1.forbids_translation);
+}
+
+#[test]
+fn a_pool_or_a_header_that_depends_on_a_hidden_key_is_not_guessed() {
+    let lookup = "variables: {p: {from: $http_x_p, cases: [{is: <hidden>, value: b}], default: a}}";
+    for usage in ["pool: $p", "pool: a, set_headers: {x-p: $p}"] {
+        let settings =
+            settings(&format!("pools: {{a: [a], b: [b]}}\nserver: {{{lookup}, {usage}}}"));
+        assert_eq!(outcome(&settings, "GET /a", &[("x-p", "b")]), "500", "{usage}");
+    }
+}

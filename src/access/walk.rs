@@ -69,6 +69,8 @@ pub(super) enum End<'a> {
     Redirect,
     Forbidden,
     NotFound,
+    /// The same, since its location is not for clients.
+    Internal,
     /// The rules go round in circles, leave no path, or lack a key.
     Broken,
 }
@@ -118,8 +120,7 @@ pub(super) fn walk<'a>(
     let end = walk.finish(Some(entry.path).filter(|it| it.starts_with('@')));
     let mut scope = walk.scope;
     scope.reply_headers = walk.conditional_headers.unwrap_or(scope.reply_headers);
-    let is_unsure = evaluation.met_placeholder && matches!(end, End::Backend(_));
-    (if evaluation.overflowed || is_unsure { End::Broken } else { end }, scope)
+    (if evaluation.overflowed { End::Broken } else { end }, scope)
 }
 
 struct Walk<'a, 'w, 'e> {
@@ -163,7 +164,7 @@ impl<'a> Walk<'a, '_, '_> {
             });
         };
         if !self.is_inside && found.chain.iter().any(|it| it.internal) {
-            return Some(End::NotFound);
+            return Some(End::Internal);
         }
         if found.lacks_slash {
             return Some(End::Redirect);

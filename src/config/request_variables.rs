@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use base64::Engine as _;
 use base64::engine::general_purpose::{GeneralPurpose, GeneralPurposeConfig};
+use percent_encoding::percent_decode_str;
 
 /// What a [`Template`](super::Template) can say about a request.
 #[derive(Clone, Copy)]
@@ -66,6 +67,9 @@ static VARIABLES: &[(&str, Getter)] = &[
     ("https", |v, _| if v.tls { "on" } else { "" }.into()),
     ("request_id", |v, _| v.request_id.into()),
     ("request_uri", |v, _| v.uri.path_and_query().map_or("/", |uri| uri.as_str()).into()),
+    // Its two parts, whatever the rules have changed.
+    ("sent_path", |v, _| percent_decode_str(v.uri.path()).decode_utf8_lossy().into()),
+    ("sent_args", |v, _| v.uri.query().unwrap_or_default().into()),
     // For `hash_key`. Rules and headers get the path decoded, and as rewritten so far.
     ("uri", |v, _| v.uri.path().into()),
     ("args", |v, _| v.query.unwrap_or_default().into()),
@@ -110,8 +114,10 @@ impl Variables<'_> {
 
 /// In lower case, and with neither a port nor a final dot.
 pub(crate) fn host_name(authority: &str) -> Cow<'_, str> {
-    let parts = authority.rsplit_once(':').filter(|(_, port)| !port.ends_with(']'));
-    let host = parts.map_or(authority, |(host, _)| host).trim_end_matches('.');
+    let after_brackets =
+        authority.find(']').filter(|_| authority.starts_with('[')).map(|at| at + 1);
+    let end = after_brackets.or_else(|| authority.find(':')).unwrap_or(authority.len());
+    let host = authority[..end].trim_end_matches('.');
     if host.bytes().any(|it| it.is_ascii_uppercase()) {
         host.to_ascii_lowercase().into()
     } else {
@@ -163,6 +169,8 @@ pub(super) fn may_hold_credential(name: &str) -> bool {
         access_control_request_method access_control_request_headers";
     match name.strip_prefix("http_") {
         Some(header) => PLAIN_HEADERS.split(' ').all(|plain| plain != header),
-        None => ["arg_", "args", "query_string", "cookie_"].iter().any(|it| name.starts_with(it)),
+        None => ["arg_", "args", "sent_args", "query_string", "cookie_"]
+            .iter()
+            .any(|it| name.starts_with(it)),
     }
 }

@@ -54,6 +54,13 @@ pub(super) async fn discover(client: &Client, before: Option<&Facts>) -> Result<
     Ok(facts)
 }
 
+/// It takes one request, where discovery takes ten.
+pub(super) async fn seems_no_longer_plain(client: &Client) -> bool {
+    client.get(MODELS_PATH).await.is_ok_and(|list| {
+        engines::models(&engines::json(&list)).is_some() || engines::nature(&list) != Nature::Plain
+    })
+}
+
 /// Of a server that is no known engine, and gave `list` for its models.
 async fn nature(client: &Client, list: &Reply) -> Result<Nature, CallError> {
     let mut found = vec![engines::nature(list)];

@@ -17,7 +17,7 @@ mod scraper;
 mod switching;
 mod watcher;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -65,6 +65,8 @@ pub(crate) struct Fleet {
     groups: Mutex<Vec<Group>>,
     /// The groups' observers by id, for the proxy to read without a lock.
     by_id: ArcSwap<HashMap<String, Arc<Observer>>>,
+    /// Those that have just left, for a request that had chosen one a moment before.
+    retired: Mutex<Vec<(Instant, Arc<Observer>)>>,
     /// Saved additions that the next `apply` takes in.
     restored: Mutex<Vec<BackendSpec>>,
     past: Mutex<Past>,
@@ -82,6 +84,7 @@ impl Fleet {
             clock,
             groups: Mutex::default(),
             by_id: ArcSwap::default(),
+            retired: Mutex::default(),
             restored: Mutex::default(),
             past: Mutex::default(),
             members_changed: Notify::new(),
@@ -187,10 +190,14 @@ impl Fleet {
         // A reload may have given its id to another server since it was chosen.
         let is_it =
             |it: &&Arc<Observer>| it.client.spec().address.target == member.spec.address.target;
-        let observer = by_id
-            .get(&*backend.id)
-            .filter(is_it)
-            .or_else(|| by_id.get(&member.spec.id).filter(is_it))?;
+        let retired = || {
+            let all = self.retired.lock();
+            let lately = all.iter().filter(|(at, _)| at.elapsed() < PATIENCE).map(|(_, it)| it);
+            lately.filter(is_it).find(|it| it.member_ids().any(|id| id == *backend.id)).cloned()
+        };
+        let current =
+            [&*backend.id, &member.spec.id].into_iter().find_map(|id| by_id.get(id).filter(is_it));
+        let observer = current.cloned().or_else(retired)?;
         observer.note_use();
         let client = &observer.client;
         Some((Box::new(client.peer().ok()?.clone()), client.host.clone()?))
@@ -210,6 +217,17 @@ impl Fleet {
         timeout: Duration,
     ) -> Result<Reply, CallError> {
         self.observer(id).ok_or_else(gone)?.client.send(head, body, timeout).await
+    }
+
+    /// Asks the backends of a pool that was found plain whether they still are.
+    pub(crate) async fn look_again(&self, pool: &Settings) {
+        let backends = self.router.backends_of(pool);
+        let serving = backends.iter().filter(|it| it.is_available(self.clock.now()));
+        let looks = serving.filter_map(|it| self.observer(&it.id)).map(async |observer| {
+            observer.look_again().await;
+            self.report(&observer, None);
+        });
+        join_all(Vec::from_iter(looks)).await;
     }
 
     /// Whether a backend moves later system messages to the front. `None` if it gave no answer.
@@ -264,7 +282,14 @@ impl Fleet {
     /// Edits the members, and hands them to the router with what is known of the newcomers.
     fn change<T>(&self, looks: Vec<Look>, edit: impl FnOnce(&mut Vec<Group>) -> T) -> T {
         let mut groups = self.groups.lock();
+        let before = Vec::from_iter(observers(&groups).cloned());
         let result = edit(&mut groups);
+        let (staying, mut retired) =
+            (HashSet::<_>::from_iter(observers(&groups).map(Arc::as_ptr)), self.retired.lock());
+        retired.retain(|(at, _)| at.elapsed() < PATIENCE);
+        let gone = before.into_iter().filter(|it| !staying.contains(&Arc::as_ptr(it)));
+        retired.extend(gone.map(|it| (Instant::now(), it)));
+        drop(retired);
         let by_id = observers(&groups).flat_map(|o| o.member_ids().map(|id| (id, o.clone())));
         self.by_id.store(Arc::new(by_id.collect()));
         let members = groups.iter().flat_map(Group::members);

@@ -24,6 +24,9 @@ const IN_USE_FOR: Duration = Duration::from_secs(2);
 /// The time after a request within which its model is loaded.
 const LONGEST_LOAD: Duration = Duration::from_secs(60);
 
+/// How long a server that was found plain is trusted to be no engine.
+const PLAIN_FOR: Duration = Duration::from_secs(1);
+
 pub(super) struct Observer {
     pub(super) client: Client,
     pub(super) host: Host,
@@ -37,6 +40,8 @@ pub(super) struct Observer {
     pub(super) switched: Notify,
     pub(super) is_found_sleepless: AtomicBool,
     used_at: Mutex<Option<Instant>>,
+    /// Requests that come during a second look wait for it here.
+    looked_again_at: tokio::sync::Mutex<Option<Instant>>,
     seen: Mutex<Seen>,
 }
 
@@ -72,6 +77,7 @@ impl Observer {
             switched: Notify::new(),
             is_found_sleepless: AtomicBool::new(false),
             used_at: Mutex::default(),
+            looked_again_at: tokio::sync::Mutex::default(),
             seen: Mutex::default(),
         }
     }
@@ -120,6 +126,19 @@ impl Observer {
     /// It is then asked nothing, but now and then whether it has become an engine.
     pub(super) fn is_plain(&self) -> bool {
         self.client.spec().nature(self.seen.lock().facts.as_deref()) == Nature::Plain
+    }
+
+    /// An ingress answers for an engine that is not there yet, and looks plain until it is.
+    pub(super) async fn look_again(&self) {
+        let mut last = self.looked_again_at.lock().await;
+        if !self.is_plain() || last.is_some_and(|at| at.elapsed() < PLAIN_FOR) {
+            return;
+        }
+        if discovery::seems_no_longer_plain(&self.client).await {
+            // If this fails, so does the request.
+            let _ = self.discover().await;
+        }
+        *last = Some(Instant::now());
     }
 
     pub(super) fn self_loading(&self) -> Option<&'static SelfLoading> {

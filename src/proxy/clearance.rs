@@ -28,8 +28,8 @@ struct Clearance<'a> {
     caller: &'a mut Caller,
     /// What outside checks have set.
     granted: Vec<(String, String)>,
-    /// The `WWW-Authenticate` of the last check that refused.
-    challenge: Option<HeaderValue>,
+    /// The `WWW-Authenticate` of each check that refused.
+    challenges: Vec<HeaderValue>,
 }
 
 /// Leaves the caller with its pass. `path` is normalised.
@@ -49,7 +49,7 @@ pub(super) async fn decide(
     (decision, caller.pass) = caller.check(gateway, session, entry, &[]);
     if !caller.pass.is_settled() {
         let mut clearance =
-            Clearance { gateway, session, caller, granted: Vec::new(), challenge: None };
+            Clearance { gateway, session, caller, granted: Vec::new(), challenges: Vec::new() };
         decision = Box::pin(clearance.finish(entry, decision)).await?;
     }
     // Without TLS it can still be redirected to where it can show one.
@@ -71,8 +71,8 @@ impl Clearance<'_> {
         if let Some(page) = self.caller.pass.page_for(&decision, &self.caller.site, &variables) {
             decision = self.turn_to(&page, decision).await?;
         }
-        if let Some(challenge) = self.challenge.take().filter(|_| decision.status() == Some(401)) {
-            self.caller.pass.challenge_with(challenge);
+        if decision.status() == Some(401) {
+            self.caller.pass.challenge_with(std::mem::take(&mut self.challenges));
         }
         Ok(decision)
     }
@@ -90,14 +90,14 @@ impl Clearance<'_> {
         entry: Entry<'_>,
         mut decision: GateDecision,
     ) -> Result<GateDecision, Unread> {
-        if self.await_first_look().await {
+        if self.await_look().await {
             decision = self.check_again(entry);
         }
         let (mut cleared, known) = (Vec::new(), self.granted.len());
         let mut refusal = self.clear_new(&mut cleared, &decision, entry.way).await?;
         if self.granted.len() > known {
             decision = self.check_again(entry);
-            if refusal.is_none() && self.await_first_look().await {
+            if refusal.is_none() && self.await_look().await {
                 decision = self.check_again(entry);
             }
             // The answer may have chosen the pool, and with it the paths whose checks hold too.
@@ -129,6 +129,15 @@ impl Clearance<'_> {
             {
                 return Ok(Some(problem));
             }
+            // The check might judge one, and the backend believe the other.
+            let credentials = self.session.req_header().headers.get_all(header::AUTHORIZATION);
+            if hurdles.asks_who() && credentials.iter().nth(1).is_some() {
+                return Ok(Some(Problem::new(
+                    400,
+                    "invalid_request",
+                    "`Authorization` is sent twice",
+                )));
+            }
             let mut verdict = hurdles.verdict();
             if let Some((rule, realm)) = &hurdles.password {
                 verdict.hear(self.check_password(rule, realm).await);
@@ -145,9 +154,13 @@ impl Clearance<'_> {
         Ok(None)
     }
 
-    /// Returns whether there was any to wait for.
-    async fn await_first_look(&mut self) -> bool {
+    /// Returns whether more is known of the pool now.
+    async fn await_look(&mut self) -> bool {
         let (router, pass) = (&self.gateway.router, &self.caller.pass);
+        if let Some(pool) = pass.pool.as_ref().filter(|_| pass.needs_second_look) {
+            let _ = tokio::time::timeout(FIRST_LOOK, self.gateway.fleet.look_again(pool)).await;
+            return router.nature_of(pool) != Nature::Plain;
+        }
         let Some(pool) = pass.pool.as_ref().filter(|_| pass.nature == Nature::Unknown) else {
             return false;
         };
@@ -189,8 +202,8 @@ impl Clearance<'_> {
             return Ok(());
         }
         let realm = realm.replace('\\', "\\\\").replace('"', "\\\"");
-        self.challenge =
-            HeaderValue::try_from(format!("Basic realm=\"{realm}\"").into_bytes()).ok();
+        self.challenges
+            .extend(HeaderValue::try_from(format!("Basic realm=\"{realm}\"").into_bytes()).ok());
         Err(Problem::new(401, "unauthorized", "the user or the password is missing or wrong"))
     }
 
@@ -249,11 +262,7 @@ impl Clearance<'_> {
         match answer.status() {
             status if status.is_success() => Ok(()),
             StatusCode::UNAUTHORIZED => {
-                self.challenge = answer
-                    .headers()
-                    .get(header::WWW_AUTHENTICATE)
-                    .cloned()
-                    .or(self.challenge.take());
+                self.challenges.extend(answer.headers().get(header::WWW_AUTHENTICATE).cloned());
                 Err(Problem::new(401, "unauthorized", "this request needs a sign-in"))
             }
             StatusCode::FORBIDDEN => {

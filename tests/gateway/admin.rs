@@ -387,7 +387,12 @@ async fn the_shipped_dashboard_alerts_and_manual_name_real_metrics() {
     .await;
 
     let on_demand = json!({"url": first.url(), "devices": ["gpu"], "on_demand": {"sleep": true}});
-    let with_devices = Dio::spawn(Some(&format!("backends: [{on_demand}]")), &[]).all_up().await;
+    let with_devices = Dio::spawn(
+        Some(&format!("backends: [{on_demand}]\npools: {{other: ['{}']}}", second.url())),
+        &[],
+    )
+    .all_up()
+    .await;
     let page = gateway.admin("/metrics").await.body + &with_devices.admin("/metrics").await.body;
     let name = regex::Regex::new(r"\bdio_[a-z_]+").unwrap();
     let names = |text: &str| {

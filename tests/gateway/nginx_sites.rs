@@ -133,7 +133,7 @@ impl Pair {
 async fn a_site_is_chosen_by_port_and_name() {
     let Some(mut pair) = Pair::start("names", |_| {}).await else { return };
     let client = from("127.0.0.1").build().unwrap();
-    let hosts = "first.test LLM.A.TEST llm.a.test.:80 a.test b.a.test llm.b.test llm.a.org llm.org \
+    let hosts = "first.test LLM.A.TEST llm.a.test.:80 llm.a.test:1:2 a.test b.a.test llm.b.test llm.a.org llm.org \
         gpu7.org gpu7.test other.example unknown.example";
     for (host, port) in hosts.split(' ').flat_map(|host| [(host, 0), (host, 1)]) {
         pair.compare(|at| {
@@ -153,7 +153,7 @@ async fn a_pool_is_chosen_by_location_or_variable() {
     let Some(mut pair) = Pair::start("pools", challenge).await else { return };
     let client = from("127.0.0.1").build().unwrap();
     let keys = ["code", "web", "none", "a", "b", "c", "d"].map(|it| ("x-key", it.to_owned()));
-    pair.compare_all(&client, " /coder /map /half /if /inner /query /app", &keys).await;
+    pair.compare_all(&client, " /coder /map /half /if /inner /sent /else /query /app", &keys).await;
     for path in [
         "/health",
         "/metrics",
@@ -194,11 +194,17 @@ async fn an_outside_check_decides_as_in_nginx() {
         Vec::from_iter(tokens.chain([("x-key", "code".into()), ("x-seen", "root".into())]));
     for source in ["127.0.0.1", "127.0.0.2"] {
         let client = from(source).build().unwrap();
-        pair.compare_all(&client, " /open /any /either /dead /fixed /page /app", &headers).await;
+        pair.compare_all(&client, " /open /any /either /dead /fixed /told /page /app", &headers)
+            .await;
         pair.compare(|[first, _]| {
             client.get(format!("http://{first}/_auth")).bearer_auth("sesame")
         })
         .await;
+    }
+    let client = from("127.0.0.1").build().unwrap();
+    for token in ["sesame", "banned"] {
+        pair.compare(|[first, _]| client.get(format!("http://{first}/verify")).bearer_auth(token))
+            .await;
     }
     pair.has_seen("200 app, 200 b0, 302, 401, 403, 404, 500");
 }

@@ -171,6 +171,34 @@ async fn a_pool_that_shows_nothing_is_no_way_round_keys_or_shut_routes() {
 }
 
 #[tokio::test]
+async fn an_engine_that_appears_behind_a_plain_server_is_guarded_at_once() {
+    let ([engine], app) = (mocks(Config::instant()), web_app::start("app", false));
+    let ingress = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (front, (switch, target)) =
+        (ingress.local_addr().unwrap(), tokio::sync::watch::channel(app));
+    tokio::spawn(async move {
+        while let Ok((mut client, _)) = ingress.accept().await {
+            let mut target = target.clone();
+            let to = *target.borrow_and_update();
+            let mut server = TcpStream::connect(to).await.unwrap();
+            tokio::spawn(async move {
+                tokio::select! {
+                    _ = tokio::io::copy_bidirectional(&mut client, &mut server) => {}
+                    _ = target.changed() => {}
+                }
+            });
+        }
+    });
+    let yaml = format!(
+        "pools: {{late: ['{front}'], app: ['{app}']}}\nserver: {{pool: late}}\nsecurity: {{client_keys: [k]}}"
+    );
+    let gateway = start(&yaml, &["plain", "plain"]).await;
+    switch.send_replace(engine.addr());
+    assert_eq!(gateway.chat(&chat("hi")).await.status, 401);
+    assert_eq!(gateway.send_as("k", CHAT, &chat("hi")).await.status, 200);
+}
+
+#[tokio::test]
 async fn an_engine_in_two_pools_is_one_and_no_request_leaves_its_pool() {
     let [shared, own] = mocks(Config::instant());
     let yaml = format!(

@@ -56,7 +56,9 @@ fn serve(name: &str, needs_key: bool, mut stream: &TcpStream) -> io::Result<()> 
             ("/verify", "Bearer banned") => "403 No",
             ("/verify", "Bearer moved") => "302 Found\r\nlocation: /elsewhere",
             ("/verify", "Bearer crash") => "500 Oops",
-            ("/verify", _) => "401 No\r\nwww-authenticate: Bearer realm=\"sso\"",
+            ("/verify", _) => {
+                "401 No\r\nx-login: https://a.test/login\r\nwww-authenticate: Bearer realm=\"sso\""
+            }
             _ => "200 OK",
         };
         let size = body.len();

@@ -101,23 +101,9 @@ fn is_asked(route: &Route<'_>) -> bool {
     false
 }
 
-fn rewrites(block: &[Directive]) -> bool {
-    let changes_path =
-        |it: &Directive| !it.args.last().is_some_and(|it| is_in("redirect permanent", it));
-    named(block, "rewrite").any(changes_path)
-        || named(block, "if").any(|it| rewrites(it.children()))
-}
-
 impl Lowering<'_> {
     /// Checks the blocks that a route's requests pass through.
     pub(super) fn audit(&mut self, route: &Route<'_>) {
-        let sends_original = route.pass.args.iter().any(|url| url.ends_with("$request_uri"));
-        if sends_original && route.levels.iter().any(|block| rewrites(block)) {
-            self.refuse(
-                route.pass,
-                "with `$request_uri` undoes a `rewrite`, and the gateway does not",
-            );
-        }
         self.audit_password(&route.levels);
         for (depth, block) in route.levels.iter().enumerate() {
             let (in_server, in_location) = (depth >= 1, depth >= 2);
@@ -131,6 +117,7 @@ impl Lowering<'_> {
                     "limit_except" if in_location => self.audit_limit_except(directive, route),
                     "internal" if in_location => {}
                     "proxy_pass_request_body" if in_location && is_asked(route) => {}
+                    "proxy_method" if in_location && directive.says("GET") && is_asked(route) => {}
                     name if !in_location && is_in(OF_A_CONNECTION, name) => {}
                     _ => self.audit_directive(directive),
                 }

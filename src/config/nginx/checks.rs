@@ -226,6 +226,7 @@ impl Lowering<'_> {
             self.refuse(directive, "sends a failed request on to another pool; `backup` servers in one pool do that here");
             return None;
         } else if !(is_url(target)
+            || target.starts_with('$')
             || has("return")
             || has("rewrite")
             || (has("proxy_pass") && !is_for_failures))

@@ -73,6 +73,11 @@ fn take(block: &mut Vec<Directive>, names: &str) -> Vec<Directive> {
     block.extract_if(.., |it| is_in(names, &it.name)).collect()
 }
 
-fn directive(name: &str, argument: &str, block: Option<Vec<Directive>>, at: &Origin) -> Directive {
+pub(super) fn directive(
+    name: &str,
+    argument: &str,
+    block: Option<Vec<Directive>>,
+    at: &Origin,
+) -> Directive {
     Directive { name: name.into(), args: vec![argument.into()], block, origin: at.clone() }
 }

@@ -44,12 +44,22 @@ pub(super) fn read(path: &Path, in_context: bool, reader: &mut Reader) -> Option
     Some(Tree { directives: includer.expand(directives, 0)?, prefix })
 }
 
-/// The main file's folder. For a file from `conf.d` or `sites-enabled`, that is one further up.
+/// The main file's folder. For a snippet it is the nearest one above whose `nginx.conf` includes it.
 fn prefix(path: &Path, directives: &[Directive]) -> PathBuf {
     let path = std::path::absolute(path).unwrap_or_else(|_| path.into());
-    let mut folders = path.ancestors().skip(1).take(2);
     let is_snippet = named(directives, "http").next().is_none();
-    let main = folders.find(|folder| is_snippet && folder.join("nginx.conf").is_file());
+    let has_main = |folder: &Path| is_snippet && folder.join("nginx.conf").is_file();
+    let includes = |prefix: &Path| {
+        let (reader, snippet) = (&mut Reader::default(), path.canonicalize().ok());
+        let (main, (open, own_files)) = (prefix.join("nginx.conf"), Default::default());
+        let mut includer = Includer { prefix, reader, open, count: 0, snippet, own_files };
+        includer.file(&main, &Origin::whole(&main), 0);
+        !includer.own_files.is_empty()
+    };
+    let folders = || path.ancestors().skip(1);
+    let main = folders().find(|folder| has_main(folder) && includes(folder));
+    // One that is broken or has left the snippet out is still where its relative paths start.
+    let main = main.or_else(|| folders().take(2).find(|folder| has_main(folder)));
     main.or(path.parent()).unwrap_or(&path).into()
 }
 

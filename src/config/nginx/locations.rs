@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::ptr;
 
+use super::audit::is_in;
 use super::checks::Nest;
 use super::headers::{self, RequestHeaders};
 use super::routes::{Route, all};
@@ -11,6 +12,8 @@ use super::{Lowering, Parts, list, mapping};
 use crate::config::CHALLENGES;
 use crate::config::node::Node;
 use crate::config::reader::Origin;
+
+const ORIGINAL: &str = "$request_uri";
 
 /// What every location needs to know of its server.
 pub(super) struct Proxied<'r, 'd> {
@@ -25,6 +28,16 @@ pub(super) fn is_for_challenges(location: &Directive) -> bool {
     let pattern = location.args.last().map_or("", String::as_str).replace('\\', "");
     let path = pattern.trim_start_matches('^').trim_end_matches('/');
     path == "/.well-known" || path.starts_with(CHALLENGES.trim_end_matches('/'))
+}
+
+/// Whether a request can come to a location under another path than the client's.
+fn changes_paths(block: &[Directive]) -> bool {
+    block.iter().any(|it| {
+        let is_redirect = it.args.last().is_some_and(|it| is_in("redirect permanent", it));
+        is_in("rewrite auth_request error_page", &it.name) && !is_redirect
+            || it.name == "set" && it.args.first().is_some_and(|name| name == "$args")
+            || it.name != "server" && changes_paths(it.children())
+    })
 }
 
 impl Lowering<'_> {
@@ -65,9 +78,12 @@ impl Lowering<'_> {
         let is_here = |route: &&Route<'_>| block.iter().any(|d| ptr::eq(d, route.pass));
         match proxied.routes.iter().find(is_here) {
             Some(route) => {
+                let sends_original = route.pass.args.iter().any(|url| url.ends_with(ORIGINAL));
                 // After a variable, nginx puts a URI in the place of the whole path.
                 if route.uri.contains('$') || (route.target.is_none() && !route.uri.is_empty()) {
-                    rules.extend(self.whole_path(route));
+                    rules.extend(self.whole_path(route, route.uri));
+                } else if sends_original && nest.levels.iter().any(|it| changes_paths(it)) {
+                    rules.extend(self.whole_path(route, ORIGINAL));
                 } else if !route.uri.is_empty() {
                     parts.push(("to", Node::text(at, route.uri)));
                 }
@@ -130,11 +146,11 @@ impl Lowering<'_> {
         Some(self.path(&format!("{}/{}", written.trim_end_matches('/'), rest.trim_matches('/'))))
     }
 
-    fn whole_path(&mut self, route: &Route<'_>) -> Option<Node> {
+    fn whole_path(&mut self, route: &Route<'_>, uri: &str) -> Option<Node> {
         let at = &route.pass.origin;
         let text = |text: &str| Node::text(at, text);
-        // With no rewrite, which the audit sees to, that is the same.
-        let uri = route.uri.replace("$request_uri", "$uri$is_args$args");
+        let start = uri.strip_suffix(ORIGINAL).filter(|it| !it.contains('?'));
+        let uri = start.map_or(uri.into(), |start| format!("{start}$sent_path?$sent_args"));
         let (path, query) = match (uri.strip_suffix("$is_args$args"), uri.split_once('?')) {
             (Some(path), _) => (path, None),
             (None, Some((path, query))) => (path, Some(query)),
@@ -143,7 +159,7 @@ impl Lowering<'_> {
                 (&*uri, None)
             }
         };
-        if path.contains('?') || path.contains("$is_args") {
+        if ["?", "$is_args", ORIGINAL].iter().any(|it| path.contains(it)) {
             self.refuse(
                 route.pass,
                 "has a path and a query string that the gateway cannot tell apart",

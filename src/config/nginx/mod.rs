@@ -157,8 +157,9 @@ impl<'a> Lowering<'a> {
                 |route: &&Route<'_>| route.target.as_ref().is_some_and(|it| pool.is_called(it));
             let own = Vec::from_iter(reached.iter().filter(leads_there).cloned());
             if own.is_empty() && !routes.is_empty() {
-                self.reader
-                    .notice(pool.origin, "nothing here is proxied to this pool, so it is left out");
+                let text =
+                    format!("nothing is proxied to {}, so it is left out", quote(&pool.name));
+                self.reader.notice(pool.origin, text);
             } else {
                 pools.push((pool, own));
             }

@@ -291,8 +291,8 @@ impl Lowering<'_> {
         if let Some(method) = if_plain.filter(|it| is_named && *it != "round_robin") {
             self.set("scheduler.plain_method", origin, method);
         }
-        // Among several pools, most have one server, where there is nothing to choose.
-        if !is_named || named(pool.block.unwrap_or_default(), "server").nth(1).is_some() {
+        // With one server there is nothing to choose.
+        if named(pool.block.unwrap_or_default(), "server").nth(1).is_some() {
             let keep =
                 strategy.map(|name| format!("; --strategy {name} keeps it")).unwrap_or_default();
             let among = if is_named { "if these are engines, " } else { "" };

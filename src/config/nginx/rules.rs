@@ -53,6 +53,10 @@ impl Lowering<'_> {
         let (at, words) = (&directive.origin, condition_words(directive).unwrap_or_default());
         let (subject, test) = match words[..] {
             _ if directive.block.is_none() => (None, None),
+            [test, _] if test.trim_start_matches('!').starts_with('-') => {
+                self.refuse(directive, "tests a file, which the gateway does not");
+                return None;
+            }
             [subject] => (Some(subject), None),
             [subject, sign @ ("=" | "!="), text] => {
                 self.require_for_decision(directive, text)?;

@@ -261,12 +261,14 @@ fn only_answers(server: &Directive) -> bool {
     answers
 }
 
-fn addresses_of<'d>(servers: impl IntoIterator<Item = &'d Directive>) -> HashSet<String> {
+pub(super) fn addresses_of<'d>(
+    servers: impl IntoIterator<Item = &'d Directive>,
+) -> HashSet<String> {
     servers.into_iter().flat_map(addresses).filter_map(|(address, _)| address.ok()).collect()
 }
 
 /// A server's addresses, each with its `listen`. Without one, nginx takes port 80, or 8000 if not root.
-fn addresses(server: &Directive) -> Vec<(Result<String, BadAddress>, &Directive)> {
+pub(super) fn addresses(server: &Directive) -> Vec<(Result<String, BadAddress>, &Directive)> {
     let spell = |written: &str| match units::count(written) {
         Ok(port) => listen_address(&format!("*:{port}")),
         Err(_) => listen_address(&units::with_port(written, 80)),

@@ -223,7 +223,7 @@ fn a_refusal_names_its_true_reason() {
         (site(&format!("{root} location /a {{ content_by_lua_block {{ }} }}")), "is Lua"),
         (site(&format!("{root} location /a {{ proxy_pass https://p; }}")), "TLS towards"),
         (site(&format!("{root} location /a {{ try_files $uri /b; }}")), "serves files"),
-        (site("location / { proxy_pass http://$pool; }"), "variable"),
+        (site("location / { proxy_pass http://$pool; }"), "does not know"),
         (site("location / { proxy_pass http://$arg_host:80; }"), "address from the request"),
         (site(&format!("listen 9 proxy_protocol; {root}")), "proxy_protocol"),
         (site(&format!("proxy_set_header A $mapped; {root}")), "unknown variable"),
@@ -339,14 +339,19 @@ fn site_file(name: &str) -> String {
 fn a_snippet_has_the_rules_of_the_file_around_it() {
     let folder = tempfile::tempdir().unwrap();
     let write = |name: &str, text: &str| fs::write(folder.path().join(name), text).unwrap();
-    fs::create_dir(folder.path().join("conf.d")).unwrap();
-    write("conf.d/llm.conf", &site("location / { proxy_pass http://p; }"));
-    write("conf.d/other.conf", "server { listen 9; location / { fastcgi_pass a:1; } }");
+    fs::create_dir_all(folder.path().join("conf.d/a")).unwrap();
+    write("conf.d/a/llm.conf", &site("location / { proxy_pass http://p; }"));
+    write("conf.d/a/other.conf", "server { listen 9; location / { fastcgi_pass a:1; } }");
     for (rule, served) in [("deny all;", None), ("", Some("/v1/a"))] {
-        write("nginx.conf", &format!("events {{}} http {{ {rule} include conf.d/*.conf; }}"));
-        let settings = import(&folder.path().join("conf.d/llm.conf"), &[]).unwrap().settings;
+        write("nginx.conf", &format!("events {{}} http {{ {rule} include conf.d/a/*.conf; }}"));
+        let settings = import(&folder.path().join("conf.d/a/llm.conf"), &[]).unwrap().settings;
         assert_eq!(crate::access::tests::served_as(&settings, "/v1/a").as_deref(), served);
     }
+    let other = "server { listen 127.0.0.1:18000 default_server; root /srv; }";
+    write("nginx.conf", &format!("http {{ {other} include conf.d/a/*.conf; }}"));
+    let settings = import(&folder.path().join("conf.d/a/llm.conf"), &[]).unwrap().settings;
+    let default = settings.sites.find(&settings.listeners()[0].entrance(), Some("b")).unwrap();
+    assert!(!settings.sites.all()[default].proxies());
 }
 
 #[test]
@@ -359,9 +364,6 @@ fn a_variable_chooses_among_the_addresses_that_it_is_given() {
     }
     let either = file("set $a a:1; if ($args) { set $a b:1; } proxy_pass http://$a;");
     assert_eq!(snippet(&either, &[]).unwrap().settings.upstreams.listed().len(), 2);
-    assert!(
-        snippet(&file("rewrite ^/a /b break; proxy_pass http://a:1$request_uri;"), &[]).is_err()
-    );
 }
 
 #[test]

@@ -79,7 +79,8 @@ impl Settings {
             let same = path.site.as_ref().and_then(|title| by_title.get(title));
             let sites = same.map_or(all, |site| std::slice::from_ref(*site));
             if sites.iter().any(|site| self.opens(site, path)) {
-                let check = if path.barrier == Barrier::Key { "a key" } else { "an address" };
+                let check =
+                    if path.barrier == Barrier::Key { "a key or a sign-in" } else { "an address" };
                 let of = path.site.as_ref().map(|it| format!(" of {it}")).unwrap_or_default();
                 return lost(format!("`{}`{of} would lose its check of {check}", path.pattern));
             }

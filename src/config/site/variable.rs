@@ -29,6 +29,10 @@ impl Lookups {
         self.0.get(name)
     }
 
+    pub(crate) fn has_placeholder(&self) -> bool {
+        self.0.values().flat_map(|lookup| &lookup.cases).any(|(test, _)| test.is_placeholder())
+    }
+
     pub(super) fn compare_keys(&self) -> bool {
         let mut cases = self.0.values().flat_map(|lookup| &lookup.cases);
         cases.any(|(test, value)| test.holds_key() || value.text.holds_key())
