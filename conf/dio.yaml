@@ -33,6 +33,8 @@ server:
   #watch: true
   ## Keep what was learned across restarts.
   #state_file: /var/lib/dio/state
+  ## A webhook that is told of trouble, and of quotas that run out.
+  #notify: file:/etc/dio/webhook.url
   #first_token_timeout: 5m
   #stall_timeout: 60s
   #body_size_cap_bytes: 64m
@@ -47,6 +49,9 @@ models:
   #  exact:
   #    model: meta-llama/Llama-3.2-3B-Instruct
   #    defaults: {temperature: 0}
+  ## For a million tokens, in any one currency.
+  #prices:
+  #  meta-llama/Llama-3.2-3B-Instruct: {input: 0.20, cached: 0.02, output: 0.80}
 
 scheduler:
   strategy: phased
@@ -65,11 +70,18 @@ clients:
   #  keys: [file:/etc/dio/night.key]
   #  priority: batch
   #  tokens_per_minute: 2000000
+  ## People whose token has one of these groups.
+  #- name: research
+  #  groups: [ml, data]
+  #  quota: {cost: 400, per: month}
+  #  each_user: {requests_per_minute: 60}
 
 security:
   #client_keys:
   #  - file:/etc/dio/client.key
   #admin_key: file:/etc/dio/admin.key
+  ## The issuer whose signed tokens name people.
+  #jwt: {issuer: "https://sso.example.com", audience: dio}
   #allowed_origins: [https://chat.example.com]
   #address_rules: [allow 10.0.0.0/8, deny all]
   #auth_basic: /etc/dio/htpasswd
