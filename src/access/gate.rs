@@ -12,7 +12,7 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use super::evaluation::Evaluation;
 use super::hurdles::Hurdles;
-use super::keys::{identify, unauthorized};
+use super::keys::{Credentials, unauthorized};
 use super::pass::{Pass, header_value};
 use super::walk::{End, Entry, Scope, Way, walk};
 use super::web::{WebOrigin, web_origin};
@@ -60,6 +60,9 @@ pub(crate) struct Gate<'a> {
     pub(crate) request: &'a Parts,
     pub(crate) variables: &'a Variables<'a>,
     pub(crate) nature_of: &'a dyn Fn(&Settings) -> Nature,
+    pub(crate) credentials: &'a Credentials,
+    /// When it arrived, in seconds since 1970.
+    pub(crate) unix_s: f64,
 }
 
 impl<'a> Gate<'a> {
@@ -112,11 +115,14 @@ impl<'a> Gate<'a> {
             (Some(decision), _) => return (decision, pass),
             (None, Some(decision)) => decision,
             _ if is_own_route => return (GateDecision::OwnRoute, pass),
-            _ => match (identify(self.settings, self.variables), unserved) {
+            _ => match (
+                self.credentials.identify(self.settings, self.variables, self.unix_s),
+                unserved,
+            ) {
                 (Err(problem), _) => GateDecision::Refuse(problem),
                 (Ok(_), Some(problem)) => return (GateDecision::Refuse(problem), pass),
-                (Ok(client), None) => {
-                    pass.client = client;
+                (Ok(identity), None) => {
+                    pass.identity = identity;
                     return (self.check_equivalents(entry.client_path(), &mut pass), pass);
                 }
             },

@@ -1,4 +1,4 @@
-//! Who may ask, and for what: keys, web origins, and the rules of the request's location.
+//! Who may ask, and for what: keys, tokens, web origins, and the rules of the request's location.
 //!
 //! [`Gate::check`] decides from the request's header, and leaves its [`Hurdles`] to the caller.
 //! Nothing here does I/O.
@@ -10,18 +10,21 @@ mod keys;
 mod page;
 mod pass;
 mod proxies;
+mod signatures;
 #[cfg(test)]
 pub(crate) mod tests;
 mod throttle;
+mod tokens;
 mod walk;
 mod web;
 
 pub(crate) use gate::{Gate, GateDecision, NO_REPLY};
 pub(crate) use hurdles::Hurdles;
-pub(crate) use keys::{KEY_HEADERS, identify, presents_key};
+pub(crate) use keys::{Credentials, Identity, IssuedKey, KEY_HEADERS, presents_key};
 pub(crate) use page::Page;
 pub(crate) use pass::{HeaderEdit, Pass, backend_edits};
 pub(crate) use proxies::{is_trusted_proxy, origin};
 pub(crate) use throttle::{OpenPlace, Throttle};
+pub(crate) use tokens::{Issuer, UNKNOWN_SIGNER};
 pub(crate) use walk::{Entry, Way};
 pub(crate) use web::{WebOrigin, authority, has_loopback_host, web_origin};

@@ -11,11 +11,10 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use super::evaluation::{Evaluation, Values};
 use super::gate::GateDecision;
 use super::hurdles::Hurdles;
+use super::keys::Identity;
 use super::page::Page;
 use super::walk::Scope;
-use crate::config::{
-    AuthRequest, BackendSpec, ClientSpec, ErrorPages, Settings, Site, Template, Variables,
-};
+use crate::config::{AuthRequest, BackendSpec, ErrorPages, Settings, Site, Template, Variables};
 use crate::engines::{Nature, Reply};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -27,8 +26,7 @@ pub(crate) enum HeaderEdit {
 
 #[derive(Default)]
 pub(crate) struct Pass {
-    /// `None` is the unnamed one.
-    pub(crate) client: Option<Arc<ClientSpec>>,
+    pub(crate) identity: Identity,
     /// The settings of the pool that it is for, and what that is made of.
     pub(crate) pool: Option<Arc<Settings>>,
     pub(crate) nature: Nature,

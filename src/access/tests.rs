@@ -27,7 +27,16 @@ pub(crate) fn check(settings: &Settings, request: &http::request::Parts) -> (Gat
     let (settings, path) = (&Arc::new(settings.clone()), request.uri.path());
     let way = Way::FromOutside { is_own_route: matches!(path, "/health" | "/metrics") };
     let (site, variables) = (&settings.sites.all()[0], &variables(request));
-    let gate = Gate { settings, site, request, variables, nature_of: &|_| Nature::Engine };
+    let credentials = &super::Credentials::default();
+    let gate = Gate {
+        credentials,
+        unix_s: 0.0,
+        settings,
+        site,
+        request,
+        variables,
+        nature_of: &|_| Nature::Engine,
+    };
     gate.check(Entry { path, way, earlier: None }, &[])
 }
 

@@ -33,7 +33,7 @@ impl App {
         // Before the body, so that only those with the key can make the gateway buffer one.
         super::authorize(&settings, self.port, &request, &path)?;
         let mut body = Bytes::new();
-        if request.method == Method::POST && path.starts_with("/debug/") {
+        if request.method == Method::POST && super::owns(&path) {
             let _open = OpenRequest::new(&self.gateway);
             let late =
                 Rejection::new(StatusCode::REQUEST_TIMEOUT, "the body did not arrive in time");

@@ -7,9 +7,9 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use crate::clients::{Counts, Day};
+use crate::clients::{Counts, Day, NearLimit, Sum, UsageQuery};
 use crate::config::Priority;
-use crate::gateway::{Gateway, UsageReader};
+use crate::gateway::Gateway;
 
 const MOST_LISTED: usize = 50;
 
@@ -18,8 +18,10 @@ const MOST_LISTED: usize = 50;
 pub(crate) struct ClientsStatus {
     pub(crate) configured: usize,
     pub(crate) batch_queue_depth: usize,
-    /// Those with open requests first, and then by their tokens.
+    /// Those that were limited today first, then those with open requests, and then by tokens.
     busiest: Vec<ClientStatus>,
+    /// The fullest first.
+    near: Vec<NearLimit>,
 }
 
 #[derive(Default, Deserialize, Serialize)]
@@ -39,10 +41,10 @@ impl ClientsStatus {
     pub(super) async fn of(gateway: &Gateway) -> Self {
         let (settings, today) = (gateway.settings(), Some(Day::of(SystemTime::now())));
         let mut all = BTreeMap::<Arc<str>, ClientStatus>::new();
-        if let Ok(mut rows) = UsageReader::open(gateway, today, today, true).await {
-            while let Ok(Some(row)) = rows.next().await {
-                all.entry(row.client).or_default().today.insert(row.model, row.counts);
-            }
+        let query = UsageQuery { from: today, to: today, local: true, ..UsageQuery::default() };
+        for Sum { heading, counts, .. } in gateway.usage(&query).await.unwrap_or_default() {
+            let client = all.entry(heading.client.unwrap_or_default()).or_default();
+            client.today.insert(heading.model.unwrap_or_default(), counts);
         }
         let open = gateway.clients.limits.open_requests();
         for client in settings.clients.all() {
@@ -51,23 +53,33 @@ impl ClientsStatus {
             }
         }
         let mut all = Vec::from_iter(all);
-        all.sort_by_cached_key(|(_, client)| Reverse((client.open > 0, client.tokens())));
+        all.sort_by_cached_key(|(_, client)| {
+            Reverse((
+                client.today.values().any(|it| it.limited > 0),
+                client.open > 0,
+                client.tokens(),
+            ))
+        });
         let busiest = all.into_iter().take(MOST_LISTED).map(|(name, client)| ClientStatus {
             priority: settings.clients.named(&name).map(|it| it.priority.name().into()),
             name,
             ..client
         });
+        let mut near = gateway.clients.limits.near(gateway.now());
+        near.extend(gateway.clients.quotas.all().iter().filter_map(|purse| purse.near()));
+        near.sort_by(|a, b| b.part.total_cmp(&a.part).then_with(|| a.who.cmp(&b.who)));
+        near.truncate(MOST_LISTED);
         Self {
             configured: settings.clients.all().len(),
             batch_queue_depth: gateway.router.queue_depth_of(Priority::Batch),
             busiest: busiest.collect(),
+            near,
         }
     }
 }
 
 impl ClientStatus {
     fn tokens(&self) -> u64 {
-        let counts = self.today.values().flat_map(|it| [it.prompt_tokens, it.output_tokens]);
-        counts.fold(0, u64::saturating_add)
+        self.today.values().map(|it| it.tokens()).fold(0, u64::saturating_add)
     }
 }

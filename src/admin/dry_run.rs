@@ -31,7 +31,7 @@ pub(super) async fn of_body(
         let status = StatusCode::from_u16(problem.status).unwrap_or(StatusCode::BAD_REQUEST);
         Rejection::new(status, problem.message)
     };
-    let asker = Asker { router: &gateway.router, settings: &settings, client: None };
+    let asker = Asker { router: &gateway.router, settings: &settings, client: None, person: None };
     let (reader, charge) = (Reader::new(asker, request, &passage), gateway.memory.empty_charge());
     let mut content = off_thread_if_large(body.len(), move || reader.read(body, charge))
         .await

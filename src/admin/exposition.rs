@@ -6,6 +6,7 @@ use prometheus::{GaugeVec, Opts, Registry, TextEncoder};
 use super::pools::PoolStatus;
 use crate::config::Priority;
 use crate::gateway::Gateway;
+use crate::journal::TroubleKind;
 use crate::routing::{BackendView, HoldReason};
 
 pub(super) fn render(gateway: &Gateway) -> prometheus::Result<String> {
@@ -72,8 +73,13 @@ fn gauges(gateway: &Gateway) -> prometheus::Result<Registry> {
     let decode = gauge("dio_learned_decode_seconds", "Learned time per output token.", by_model)?;
     let error = gauge("dio_prediction_error_ratio", "Mean relative error of the predictions.", by_model)?;
 
-    let overlap = gateway.overlap();
-    for view in BackendView::measured(router, gateway.now()) {
+    let (overlap, views) = (gateway.overlap(), BackendView::measured(router, gateway.now()));
+    let (trouble, troubles) = (gauge("dio_trouble", "What is wrong now: how many things of each kind.", &["kind", "level"])?, gateway.troubles(&views));
+    for &kind in TroubleKind::ALL {
+        let level = log::Level::from(kind.level()).as_str().to_ascii_lowercase();
+        set(&trouble, &[kind.name(), &level], troubles.iter().filter(|it| it.kind == kind).count() as f64);
+    }
+    for view in views {
         let id = &*view.id;
         set(&up, &[id], f64::from(view.can_serve));
         set(&state, &[id, view.state()], 1.0);

@@ -1,10 +1,12 @@
 //! The routes that read the journal.
 
+use std::sync::Weak;
+
 use serde_json::{Value, json};
 
 use super::{Query, Rejection};
-use crate::gateway::Gateway;
-use crate::journal::{BackendSums, Range, Story, Sums, UnixMs};
+use crate::gateway::{Gateway, Watchable};
+use crate::journal::{BackendSums, Open, Range, Story, StoryFilter, Sums};
 
 const STORIES_LISTED: usize = 50;
 
@@ -30,25 +32,35 @@ pub(super) fn stories(gateway: &Gateway, query: &Query<'_>) -> Result<Value, Rej
     if let Some(id) = query.text("id") {
         return Ok(json!(explain(gateway, &id)));
     }
-    let span = query.number("since")?.unwrap_or(0)..query.number("until")?.unwrap_or(UnixMs::MAX);
-    Ok(json!(in_trouble(gateway, span)))
+    let filter = StoryFilter {
+        open: query.flag("open")?,
+        since: query.number("since")?.unwrap_or(0),
+        until: query.number("until")?,
+        client: query.text("client"),
+        backend: query.text("backend"),
+    };
+    Ok(json!(list_stories(gateway, &filter)))
 }
 
-pub(crate) fn in_trouble(gateway: &Gateway, span: std::ops::Range<UnixMs>) -> Vec<Story> {
-    gateway.journal.stories.lock().in_trouble(span, STORIES_LISTED)
+/// Of those that are open, the overdue come first, and then the oldest.
+pub(crate) fn list_stories(gateway: &Gateway, filter: &StoryFilter) -> Vec<Story> {
+    if !filter.open {
+        return gateway.journal.stories.lock().in_trouble(filter, STORIES_LISTED);
+    }
+    let mut open = gateway.watched.glances();
+    open.sort_by_key(|(it, _)| (!it.glance.is_overdue, it.arrived));
+    let stories = open.iter().filter_map(|it| story_so_far(it, None));
+    stories.filter(|it| filter.takes(it)).take(STORIES_LISTED).collect()
 }
 
 /// The newest first.
 pub(crate) fn explain(gateway: &Gateway, id: &str) -> Vec<Story> {
-    let mut stories = gateway.journal.explain(id);
-    if gateway.router.is_in_flight(id)
-        && let Some(last) =
-            gateway.router.history.decisions().iter().rfind(|it| *it.request_id == *id)
-    {
-        stories.insert(0, Story::under_way(gateway.unix_ms(last.at) as UnixMs, last));
-    }
-    if let Some(wait) = gateway.router.wait_of(id, gateway.now()) {
-        stories.insert(0, Story::waiting(id, gateway.unix_now(), &wait));
-    }
-    stories
+    let (open, wait) = (gateway.watched.glances(), gateway.router.wait_of(id, gateway.now()));
+    let open = open.iter().filter(|(it, _)| *it.id == *id).take(STORIES_LISTED);
+    let open = open.filter_map(|it| story_so_far(it, wait.as_ref().map(|wait| wait.why)));
+    open.chain(gateway.journal.explain(id)).collect()
+}
+
+fn story_so_far((open, request): &(Open, Weak<dyn Watchable>), why: Option<&str>) -> Option<Story> {
+    Some(Story::under_way(&request.upgrade()?.facts(), open.glance, why))
 }

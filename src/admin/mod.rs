@@ -1,6 +1,7 @@
-//! The gateway's own routes: health, metrics, the dashboard and `/debug`.
+//! The gateway's own routes: health, metrics, the dashboard, `/debug` and `/admin`.
 
 mod app;
+mod backends;
 mod changes;
 mod clients;
 pub(crate) mod dashboard;
@@ -8,7 +9,9 @@ mod devices;
 mod dry_run;
 mod exposition;
 mod history;
+mod keys;
 mod pools;
+mod query;
 mod reports;
 mod routes;
 mod status;
@@ -23,13 +26,15 @@ use http::{Method, Response, StatusCode};
 use serde_json::{Value, json};
 
 use crate::access::{self, WebOrigin};
-use crate::clients::Day;
 pub(crate) use crate::config::Port;
 use crate::config::{Settings, UpstreamId};
 use crate::gateway::{Gateway, UsageError};
 pub(crate) use app::App;
-pub(crate) use history::{explain, in_trouble};
+pub(crate) use backends::BackendReply;
+pub(crate) use history::{explain, list_stories};
+pub(crate) use keys::KeyReply;
 pub(crate) use pools::PoolStatus;
+use query::Query;
 use reports::Reports;
 pub(crate) use routes::owns;
 use routes::{AdminRoute, Endpoint};
@@ -50,6 +55,18 @@ pub(crate) async fn answer(
         Err(rejection) => Err(rejection),
     };
     answered.unwrap_or_else(Rejection::into_response)
+}
+
+/// For the control socket, whose permissions stand in for the key.
+pub(crate) async fn answer_trusted(
+    gateway: &Arc<Gateway>,
+    request: &Parts,
+    body: Bytes,
+) -> Response<Bytes> {
+    let path = percent_encoding::percent_decode_str(request.uri.path()).decode_utf8_lossy();
+    route(gateway, Port::Admin, request, &path, None, body)
+        .await
+        .unwrap_or_else(Rejection::into_response)
 }
 
 fn authorize(
@@ -74,7 +91,11 @@ fn authorize(
         }
         _ if is_health => return Ok(()),
         _ if !only_reads => "this method needs the admin key",
-        Port::Admin if settings.admin_key.is_some() => "this route needs the admin key",
+        Port::Admin
+            if settings.admin_key.is_some() || endpoint.is_some_and(Endpoint::needs_key) =>
+        {
+            "this route needs the admin key"
+        }
         Port::Admin if access::has_loopback_host(request) => return Ok(()),
         Port::Admin => "a Host other than loopback needs the admin key",
         // Behind a local nginx, every client looks like loopback.
@@ -143,7 +164,7 @@ async fn route(
             let failed = |error: UsageError| {
                 Rejection::new(StatusCode::SERVICE_UNAVAILABLE, error.to_string())
             };
-            let rows = gateway.usage(query.day("from")?, query.day("to")?).await.map_err(failed)?;
+            let rows = gateway.usage(&query.of_usage()?).await.map_err(failed)?;
             let text = serde_json::to_string(&rows).unwrap_or_default();
             return Ok(respond(StatusCode::OK, "application/json", text));
         }
@@ -162,7 +183,7 @@ async fn route(
             dry_run::of_body(gateway, request, &query, body).await?
         }
         Endpoint::Explain => dry_run::of_size(gateway, &query)?,
-        Endpoint::Refused if request.method == Method::DELETE => {
+        Endpoint::ClearRefused => {
             json!({"cleared": gateway.router.killers.clear_all()})
         }
         Endpoint::Refused => reports::refused(&gateway.router),
@@ -170,8 +191,31 @@ async fn route(
             gateway.router.reset_stats();
             json!({"status": "ok"})
         }
-        Endpoint::AddBackend => changes::add_backend(gateway, &body).await?,
-        Endpoint::RemoveBackend => changes::remove_backend(gateway, argument).await?,
+        Endpoint::OriginalAdd => backends::add_as_original(gateway, &body).await?,
+        Endpoint::OriginalRemove => backends::remove_as_original(gateway, argument).await?,
+        Endpoint::Description => {
+            return Ok(respond(
+                StatusCode::OK,
+                "application/json",
+                include_str!("openapi.json").into(),
+            ));
+        }
+        Endpoint::Keys if request.method == Method::POST => {
+            return Ok(created(&keys::add(gateway, &body).await?));
+        }
+        Endpoint::Keys => keys::list(gateway),
+        Endpoint::Key => keys::revoke(gateway, argument).await?,
+        Endpoint::Backends if request.method == Method::POST => {
+            return Ok(created(&json!(backends::add(gateway, &body).await?)));
+        }
+        Endpoint::Backends => backends::list(gateway),
+        Endpoint::Backend if request.method == Method::DELETE => {
+            backends::remove(gateway, argument, &query).await?
+        }
+        Endpoint::Backend => json!(backends::one(gateway, argument)?),
+        Endpoint::Drain => {
+            json!(backends::drain(gateway, argument, request.method == Method::PUT, &query).await?)
+        }
     };
     Ok(verdict(true, &report))
 }
@@ -193,27 +237,6 @@ fn without_clients(page: &str) -> String {
     page.split_inclusive('\n').filter(|series| !series.contains("client_name=\"")).collect()
 }
 
-struct Query<'a>(&'a str);
-
-impl Query<'_> {
-    fn text(&self, name: &str) -> Option<String> {
-        let mut pairs = url::form_urlencoded::parse(self.0.as_bytes());
-        pairs.find(|(key, _)| key == name).map(|(_, value)| value.into_owned())
-    }
-
-    fn day(&self, name: &str) -> Result<Option<Day>, Rejection> {
-        let parsed = self.text(name).map(|text| text.parse()).transpose();
-        parsed.map_err(|error| Rejection::bad(format!("{name}: {error}")))
-    }
-
-    fn number<T: std::str::FromStr>(&self, name: &str) -> Result<Option<T>, Rejection> {
-        let parsed = self.text(name).map(|text| text.parse()).transpose();
-        parsed.map_err(|_| {
-            Rejection::bad(format!("{name} must be a whole number, 0 or more and not huge"))
-        })
-    }
-}
-
 struct Rejection {
     status: StatusCode,
     message: String,
@@ -228,6 +251,14 @@ impl Rejection {
 
     fn bad(message: impl Into<String>) -> Self {
         Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    fn not_found(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::NOT_FOUND, message)
+    }
+
+    fn conflict(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::CONFLICT, message)
     }
 
     fn into_response(self) -> Response<Bytes> {
@@ -249,6 +280,10 @@ impl Rejection {
         }
         response
     }
+}
+
+fn created(body: &Value) -> Response<Bytes> {
+    respond(StatusCode::CREATED, "application/json", body.to_string())
 }
 
 fn verdict(is_good: bool, body: &Value) -> Response<Bytes> {

@@ -2,7 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::engines::Nature;
 use crate::gateway::Gateway;
 
 #[derive(Default, Deserialize, Serialize)]
@@ -16,8 +15,6 @@ pub(crate) struct PoolStatus {
     pub(crate) serving: usize,
     pub(crate) models: Vec<String>,
     pub(crate) queued: usize,
-    /// What the operator should look into, if anything.
-    pub(crate) problem: Option<String>,
 }
 
 impl PoolStatus {
@@ -28,31 +25,14 @@ impl PoolStatus {
         Vec::from_iter(pools.map(|pool| {
             let (everyone, models) = (router.everyone(pool), router.models_of(pool));
             let replicas = everyone.replicas();
-            let status = Self {
-                problem: None,
+            Self {
                 name: pool.upstream.name.to_string(),
                 kind: router.nature_of(pool).of_a_pool().into(),
                 backends: replicas.iter().map(|it| it.backend.id.to_string()).collect(),
-                serving: replicas
-                    .iter()
-                    .filter(|it| !it.role.down && it.backend.is_available(now))
-                    .count(),
+                serving: replicas.iter().filter(|it| it.is_serving(now)).count(),
                 queued: models.iter().chain([&everyone]).map(|it| it.waiting()).sum(),
                 models: models.iter().map(|it| it.name.to_string()).collect(),
-            };
-            Self { problem: status.find_problem(), ..status }
+            }
         }))
-    }
-
-    fn find_problem(&self) -> Option<String> {
-        let name = &self.name;
-        match self.serving {
-            0 => Some(format!("no backend of the pool {name} can serve")),
-            _ if self.kind == Nature::Unknown.of_a_pool() => Some(format!(
-                "the pool {name} shows nothing without a key, so it is treated as engines; \
-                 set its `kind` to `engines` or `plain`"
-            )),
-            _ => None,
-        }
     }
 }

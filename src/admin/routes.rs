@@ -21,15 +21,22 @@ pub(super) enum Endpoint {
     Explain,
     Refused,
     ResetStats,
-    AddBackend,
-    RemoveBackend,
+    OriginalAdd,
+    OriginalRemove,
+    Description,
+    Keys,
+    Key,
+    Backends,
+    Backend,
+    Drain,
+    ClearRefused,
 }
 
 pub(super) struct AdminRoute<'a> {
     pub(super) endpoint: Endpoint,
     /// As the `Allow` header lists them.
     pub(super) methods: &'static str,
-    /// What stands for the `*` at the end of its path.
+    /// What stands for the `*` in its path.
     pub(super) argument: &'a str,
 }
 
@@ -55,16 +62,23 @@ const ROUTES: &[(&str, &str, Endpoint)] = &[
     ("/debug/admission", READ, Endpoint::Admission),
     ("/debug/predictions", READ, Endpoint::Predictions),
     ("/debug/explain", "GET, HEAD, POST", Endpoint::Explain),
-    ("/debug/refused", "GET, HEAD, DELETE", Endpoint::Refused),
+    ("/debug/refused", READ, Endpoint::Refused),
     ("/debug/reset_stats", "POST", Endpoint::ResetStats),
-    ("/debug/backends", "POST", Endpoint::AddBackend),
-    ("/debug/backends/*", "DELETE", Endpoint::RemoveBackend),
+    ("/debug/backends", "POST", Endpoint::OriginalAdd),
+    ("/debug/backends/*", "DELETE", Endpoint::OriginalRemove),
+    ("/admin/openapi.json", READ, Endpoint::Description),
+    ("/admin/keys", "GET, HEAD, POST", Endpoint::Keys),
+    ("/admin/keys/*", "DELETE", Endpoint::Key),
+    ("/admin/backends", "GET, HEAD, POST", Endpoint::Backends),
+    ("/admin/backends/*/drain", "PUT, DELETE", Endpoint::Drain),
+    ("/admin/backends/*", "GET, HEAD, DELETE", Endpoint::Backend),
+    ("/admin/refused", "DELETE", Endpoint::ClearRefused),
 ];
 
 pub(super) fn find(path: &str) -> Option<AdminRoute<'_>> {
     ROUTES.iter().find_map(|&(pattern, methods, endpoint)| {
-        let argument = match pattern.strip_suffix('*') {
-            Some(start) => path.strip_prefix(start)?,
+        let argument = match pattern.split_once('*') {
+            Some((start, end)) => path.strip_prefix(start)?.strip_suffix(end)?,
             None => (path == pattern).then_some("")?,
         };
         Some(AdminRoute { endpoint, methods, argument })
@@ -81,6 +95,11 @@ pub(crate) fn owns(path: &str) -> bool {
 }
 
 impl Endpoint {
+    /// Even to be read, and even from loopback.
+    pub(super) fn needs_key(self) -> bool {
+        matches!(self, Self::Keys | Self::Backends | Self::Backend)
+    }
+
     /// Anyone may ask these.
     pub(super) fn is_health(self) -> bool {
         matches!(self, Self::Health | Self::Live | Self::Ready)

@@ -1,6 +1,5 @@
 //! The gateway at a glance: what `dio status` prints and the dashboard plots.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
@@ -9,11 +8,11 @@ use super::clients::ClientsStatus;
 use super::devices::SwitchingStatus;
 use super::pools::PoolStatus;
 use crate::cluster::Overlap;
-use crate::config::{Alias, Settings};
+use crate::config::Settings;
 use crate::engines::Nature;
 use crate::fleet::GpuReading;
 use crate::gateway::{ClusterStatus, Gateway, StorageStatus};
-use crate::journal::words;
+use crate::journal::{Trouble, words};
 use crate::model::{Millis, Pace, Totals};
 use crate::routing::{AdmissionView, BackendView, DecisionRecord, HeldView};
 
@@ -28,6 +27,8 @@ pub(crate) struct Status {
     pub(crate) pid: u32,
     pub(crate) uptime_s: f64,
     pub(crate) ready: bool,
+    /// What is wrong, the worst first.
+    pub(crate) troubles: Vec<Trouble>,
     pub(crate) strategy: String,
     /// `None` unless all models have one.
     pub(crate) budget_ms: Option<Millis>,
@@ -138,31 +139,8 @@ impl Status {
     fn without_clients(gateway: &Gateway) -> Self {
         let (router, now) = (&gateway.router, gateway.now());
         let settings = gateway.settings();
-        let (cluster, overlap) = (gateway.store.status(), gateway.overlap());
-        let backends = gateway.backend_views().into_iter().map(|view| {
-            let gpus = gateway.fleet.gpus.of(&view.id);
-            let mut slow = gateway.journal.slowness(&view.id);
-            slow.iter_mut().for_each(|it| {
-                it.extend(GpuReading::describe(&gpus).map(|why| format!("; {why}")))
-            });
-            let residents =
-                router.backend(&view.id).and_then(|it| it.cache_use(now)).map(|memory| {
-                    ResidentsStatus {
-                        count: memory.live.count,
-                        tokens: memory.used.whole(),
-                        capacity_tokens: memory.size.whole(),
-                    }
-                });
-            let mut gateways = cluster.iter().flat_map(|cluster| &cluster.gateways);
-            BackendStatus {
-                drain_unconfirmed: gateways
-                    .any(|it| it.drained.contains(&view.key) != view.drained),
-                slow,
-                gpus,
-                ..BackendStatus::of(&view, residents, &overlap)
-            }
-        });
-        let backends: Vec<_> = backends.collect();
+        let (cluster, views) = (gateway.store.status(), gateway.backend_views());
+        let backends = BackendStatus::all(gateway, &views, cluster.as_ref());
         let admission = AdmissionView::of(router);
         let has_budget = settings.slo_ms.is_some() || settings.admission_mode.is_some();
         let budget_ms = (admission.enforced && has_budget).then_some(admission.budget);
@@ -173,6 +151,7 @@ impl Status {
             pid: std::process::id(),
             uptime_s: now.since_start().as_seconds(),
             ready: gateway.ready.load(Relaxed),
+            troubles: gateway.troubles(&views),
             strategy: settings.strategy.name().into(),
             budget_ms,
             sheds: sheds(&settings, budget_ms, admission.enforced),
@@ -182,7 +161,7 @@ impl Status {
             switching: SwitchingStatus::of(gateway),
             clients: ClientsStatus::default(),
             storage: gateway.storage_status(),
-            alias_problems: alias_problems(gateway, &settings),
+            alias_problems: gateway.alias_problems(&settings),
             cluster,
             totals: Totals { sent, ..gateway.telemetry.totals() },
             pools: PoolStatus::all(gateway),
@@ -195,28 +174,6 @@ impl Status {
                 .collect(),
         }
     }
-}
-
-/// An alias at the top of the file is every pool's, and need only have a use in one.
-fn alias_problems(gateway: &Gateway, settings: &Arc<Settings>) -> Vec<String> {
-    let router = &gateway.router;
-    let of_engines = settings.pools().iter().filter(|pool| router.nature_of(pool) != Nature::Plain);
-    let each = Vec::from_iter(of_engines.map(|pool| (pool, router.aliases_to_nothing(pool))));
-    let has_use = |alias: &Arc<Alias>| {
-        let is_used_in = |(pool, idle): &(&Arc<Settings>, Vec<_>)| {
-            pool.model_aliases.iter().any(|it| it == alias) && !idle.contains(&alias)
-        };
-        each.iter().any(is_used_in)
-    };
-    let mut problems = Vec::new();
-    for (pool, idle) in &each {
-        let new = idle
-            .iter()
-            .filter(|alias| !has_use(alias))
-            .map(|alias| pool.model_aliases.complaint(alias));
-        problems.extend(Vec::from_iter(new.filter(|it| !problems.contains(it))));
-    }
-    problems
 }
 
 fn sheds(settings: &Settings, budget: Option<Millis>, budgets_hold: bool) -> String {
@@ -234,6 +191,31 @@ fn sheds(settings: &Settings, budget: Option<Millis>, budgets_hold: bool) -> Str
 }
 
 impl BackendStatus {
+    pub(super) fn all(
+        gateway: &Gateway,
+        views: &[BackendView],
+        cluster: Option<&ClusterStatus>,
+    ) -> Vec<Self> {
+        let (overlap, now) = (gateway.overlap(), gateway.now());
+        let one = |view: &BackendView| {
+            let memory = gateway.router.backend(&view.id).and_then(|it| it.cache_use(now));
+            let residents = memory.map(|memory| ResidentsStatus {
+                count: memory.live.count,
+                tokens: memory.used.whole(),
+                capacity_tokens: memory.size.whole(),
+            });
+            let mut gateways = cluster.iter().flat_map(|cluster| &cluster.gateways);
+            Self {
+                drain_unconfirmed: gateways
+                    .any(|it| it.drained.contains(&view.key) != view.drained),
+                slow: gateway.slowness(&view.id),
+                gpus: gateway.fleet.gpus.of(&view.id),
+                ..Self::of(view, residents, &overlap)
+            }
+        };
+        views.iter().map(one).collect()
+    }
+
     fn of(view: &BackendView, residents: Option<ResidentsStatus>, overlap: &Overlap) -> Self {
         let spec = &view.member.spec;
         let rates = view.models.iter().find(|model| model.samples > 0).map(|model| model.rates);

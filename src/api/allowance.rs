@@ -7,12 +7,12 @@ use crate::model::Millis;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Allowance {
-    pub(crate) requests: Option<Quota>,
-    pub(crate) tokens: Option<Quota>,
+    pub(crate) requests: Option<Headroom>,
+    pub(crate) tokens: Option<Headroom>,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Quota {
+pub(crate) struct Headroom {
     pub(crate) limit: u64,
     pub(crate) remaining: u64,
     /// Until all of `limit` remains again.
@@ -20,9 +20,20 @@ pub(crate) struct Quota {
 }
 
 /// Writes the headers of one quota, which is of `requests` or of `tokens`.
-pub(super) type QuotaHeaders = fn(&str, Quota, SystemTime) -> [(String, String); 3];
+pub(super) type QuotaHeaders = fn(&str, Headroom, SystemTime) -> [(String, String); 3];
 
 impl Allowance {
+    /// Of each kind, the one with less left.
+    pub(crate) fn tighter(self, other: Self) -> Self {
+        let less = |a: Option<Headroom>, b| {
+            a.into_iter().chain(b).min_by_key(|it: &Headroom| it.remaining)
+        };
+        Self {
+            requests: less(self.requests, other.requests),
+            tokens: less(self.tokens, other.tokens),
+        }
+    }
+
     pub(crate) fn headers(self, envelope: Envelope, now: SystemTime) -> Vec<(String, String)> {
         let quotas = [("requests", self.requests), ("tokens", self.tokens)].into_iter();
         let headers = |(of, quota)| Some((envelope.quota_headers)(of, Option::clone(&quota)?, now));
@@ -49,7 +60,7 @@ pub(super) const ANTHROPIC_HEADERS: QuotaHeaders = |of, quota, now| {
     ]
 };
 
-impl Quota {
+impl Headroom {
     fn whole_seconds(self) -> Duration {
         Duration::from_secs(self.full_in.as_seconds().ceil() as u64)
     }

@@ -28,7 +28,7 @@ mod tally;
 pub(crate) mod translate;
 mod websocket;
 
-pub(crate) use allowance::{Allowance, Quota};
+pub(crate) use allowance::{Allowance, Headroom};
 pub(crate) use batch_input::BatchInput;
 pub(crate) use choices::Choices;
 pub(crate) use dialects::Envelope;

@@ -10,6 +10,20 @@ use crate::model::Millis;
 /// The OpenAI SDK does not retry after more than 120 s, and Anthropic's sleeps for all of it.
 const LONGEST_RETRY_AFTER_S: f64 = 60.0;
 const LIMITED: &str = "rate_limit_exceeded";
+/// As OpenAI's API has it.
+const SPENT: &str = "insufficient_quota";
+/// Their messages quote nothing of a request but a model's name.
+const PLAINLY_TOLD: [&str; 9] = [
+    LIMITED,
+    SPENT,
+    "model_not_found",
+    "model_not_allowed",
+    "invalid_token",
+    "token_expired",
+    "unknown_signing_key",
+    "key_expired",
+    "unknown_client",
+];
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("{message}")]
@@ -43,8 +57,18 @@ impl Problem {
         Self { status: 429, code: LIMITED, ..Self::unavailable(message, retry_after) }
     }
 
+    /// A quota is spent, and a retry would come long before it returns.
+    pub(crate) fn spent(message: String) -> Self {
+        Self { is_hopeless: true, ..Self::new(429, SPENT, message) }
+    }
+
     pub(crate) fn is_limit(&self) -> bool {
-        self.code == LIMITED
+        [LIMITED, SPENT].contains(&self.code)
+    }
+
+    /// For a request's story, if that says more than [`Problem::cause`].
+    pub(crate) fn detail(&self) -> Option<&str> {
+        PLAINLY_TOLD.contains(&self.code).then_some(&self.message)
     }
 
     /// For the access log. A 4xx message can quote the request, so it gives only the code.

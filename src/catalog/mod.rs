@@ -4,6 +4,7 @@ mod facts_index;
 mod ollama;
 mod openai;
 mod residency;
+mod usage;
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -17,6 +18,7 @@ use serde_json::Value;
 
 use self::facts_index::FactsIndex;
 pub(crate) use self::residency::residency;
+pub(crate) use self::usage::{USAGE, usage};
 use crate::access;
 use crate::api::{Envelope, Problem};
 use crate::config::Settings;

@@ -18,6 +18,7 @@ pub(crate) struct Args {
 pub(crate) fn run(Args { file, mut sources }: Args) -> Result<(), Box<dyn Error>> {
     sources.config = sources.config.or(file);
     let settings = super::config::load(&sources)?;
+    crate::server::check_state_file(&settings)?;
     let mut text = format!("Config OK: {}", counted(settings.backends.len(), "backend"));
     for (count, what) in
         [(settings.upstreams.listed().len(), "pool"), (settings.sites.all().len(), "site")]

@@ -3,78 +3,72 @@
 use std::io::{Write, stderr, stdout};
 use std::time::{Duration, Instant};
 
-use crate::admin::{BackendStatus, Status};
-use crate::routing::is_part_of;
-use crate::server::{ControlRequest, GatewayChoice};
+use http::Method;
+use serde_json::Value;
+
+use crate::admin::BackendReply;
+use crate::server::AdminChoice;
 use crate::table::printable;
 
 const PAUSE: Duration = Duration::from_millis(100);
-/// By then the other gateways have heard, or are taken to be gone.
-const UNDO_PATIENCE: Duration = Duration::from_secs(3);
+const UNDO_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// The backend, as `dio status` names it
     id: String,
-    /// Put the backend back
+    /// Put the backend back, and wait until it serves
     #[arg(long)]
     undo: bool,
-    /// Fail if it is not idle by then; it stays drained
-    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration, conflicts_with = "undo")]
+    /// Take it even if it is the last that serves a model
+    #[arg(long, conflicts_with = "undo")]
+    force: bool,
+    /// Fail if it is not idle, or not back, by then; the change stands [default: 10s with --undo]
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     timeout: Option<Duration>,
     #[command(flatten)]
-    gateway: GatewayChoice,
+    admin: AdminChoice,
 }
 
-pub(crate) fn run(args: Args) -> Result<(), Box<dyn std::error::Error>> {
-    let (id, gateway) = (&args.id, args.gateway.find()?);
-    gateway.ask::<()>(&ControlRequest::Drain { id: id.clone(), drained: !args.undo })?;
-    if args.undo {
-        let start = Instant::now();
-        let is_news = |it: &BackendStatus| is_part_of(&it.id, id) && it.drain_unconfirmed;
-        while start.elapsed() < UNDO_PATIENCE
-            && gateway.ask::<Status>(&ControlRequest::Status)?.backends.iter().any(is_news)
-        {
-            std::thread::sleep(PAUSE);
-        }
-        return Ok(writeln!(stdout(), "{id} is no longer drained")?);
-    }
-    let (start, mut told) = (Instant::now(), false);
+pub(crate) fn run(
+    Args { id, undo, force, timeout, admin }: Args,
+) -> Result<(), Box<dyn std::error::Error>> {
+    let (method, done) =
+        if undo { (Method::DELETE, "no longer drained") } else { (Method::PUT, "drained") };
+    let mut backend: BackendReply =
+        admin.call(method, &format!("backends/{{}}/drain?force={force}"), &id, Value::Null)?;
+    let (start, timeout, mut told) =
+        (Instant::now(), timeout.or(undo.then_some(UNDO_PATIENCE)), false);
     loop {
-        let status: Status = gateway.ask(&ControlRequest::Status)?;
-        let parts = Vec::from_iter(status.backends.iter().filter(|it| is_part_of(&it.id, id)));
-        if parts.is_empty() {
-            return Err(format!("{id} was removed meanwhile, and may still have requests").into());
-        } else if parts.iter().any(|part| !part.drained) {
-            return Err(format!("{id} was put back meanwhile").into());
+        if backend.drained == undo {
+            return Err(format!(
+                "{id} was {} meanwhile",
+                if undo { "drained" } else { "put back" }
+            )
+            .into());
         }
-        let awaited =
-            match (parts.iter().map(|part| part.in_flight).sum::<usize>(), &status.cluster) {
-                (0, Some(cluster)) if !cluster.shared => {
-                    "the store, to hear from the other gateways".into()
-                }
-                (0, Some(_)) if parts.iter().any(|part| part.drain_unconfirmed) => {
-                    "the other gateways".into()
-                }
-                (0, cluster) => {
-                    for name in cluster.iter().flat_map(|cluster| &cluster.silent) {
-                        let name = printable(name, 80);
-                        writeln!(
-                            stderr(),
-                            "gateway {name} has fallen silent; if it runs, it may still use {id}"
-                        )?;
-                    }
-                    return Ok(writeln!(stdout(), "{id} is drained and idle")?);
-                }
-                (open, _) => format!("{open} in flight"),
-            };
-        if args.timeout.is_some_and(|limit| start.elapsed() >= limit) {
+        let Some(awaited) = backend.waits_for.map(|it| printable(&it, 200)) else { break };
+        if timeout.is_some_and(|limit| start.elapsed() >= limit) {
             let verb = if awaited.ends_with("in flight") { "has" } else { "waits for" };
-            return Err(format!("{id} is drained, but still {verb} {awaited}").into());
-        }
-        if !std::mem::replace(&mut told, true) {
+            let why =
+                backend.reason.filter(|_| undo).map(|it| format!(": {}", printable(&it, 600)));
+            return Err(format!(
+                "{id} is {done}, but still {verb} {awaited}{}",
+                why.unwrap_or_default()
+            )
+            .into());
+        } else if !undo && !std::mem::replace(&mut told, true) {
             writeln!(stderr(), "{id} gets no new requests; waiting for {awaited}")?;
         }
         std::thread::sleep(PAUSE);
+        backend = admin.call(Method::GET, "backends/{}", &id, Value::Null)?;
     }
+    for name in backend.silent_gateways.iter().filter(|_| !undo) {
+        writeln!(
+            stderr(),
+            "gateway {} has fallen silent; if it runs, it may still use {id}",
+            printable(name, 80)
+        )?;
+    }
+    Ok(writeln!(stdout(), "{id} is {done}{}", if undo { "" } else { " and idle" })?)
 }

@@ -1,13 +1,20 @@
 //! `dio events`
 
+use std::collections::HashSet;
 use std::error::Error;
 use std::io::{Write, stderr, stdout};
-use std::time::Duration;
+use std::time::{Duration, Instant, SystemTime};
 
 use crate::journal::{Event, words};
 use crate::routing::is_part_of;
 use crate::server::{ControlRequest, GatewayChoice};
 use crate::table::printable;
+
+const PAUSE: Duration = Duration::from_millis(500);
+/// Each look goes this far back, since an event of another process comes late.
+const LOOK_BACK: Duration = Duration::from_secs(120);
+/// An upgrade or a restart leaves the socket silent for a while.
+const PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -17,6 +24,9 @@ pub(crate) struct Args {
     /// Only those of this backend
     #[arg(long, value_name = "ID")]
     backend: Option<String>,
+    /// Go on printing them as they come; with --json, one on each line
+    #[arg(long, short)]
+    follow: bool,
     /// Print JSON, as /debug/events does
     #[arg(long)]
     json: bool,
@@ -25,21 +35,53 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<(), Box<dyn Error>> {
-    let mut events: Vec<Event> =
-        args.gateway.find()?.ask(&ControlRequest::Events { last: args.since })?;
-    if let Some(id) = &args.backend {
-        events.retain(|event| event.backend.as_ref().is_some_and(|own| is_part_of(own, id)));
-    }
-    if events.is_empty() && !args.json {
+    let gateway = args.gateway.find()?;
+    let ask = |last| {
+        let is_wanted = |event: &Event| {
+            args.backend
+                .as_ref()
+                .is_none_or(|id| event.backend.as_ref().is_some_and(|own| is_part_of(own, id)))
+        };
+        gateway
+            .ask(&ControlRequest::Events { last })
+            .map(|all: Vec<Event>| Vec::from_iter(all.into_iter().filter(is_wanted)))
+    };
+    let mut events = ask(args.since)?;
+    if args.json && !args.follow {
+        return Ok(writeln!(stdout(), "{}", serde_json::to_string_pretty(&events)?)?);
+    } else if events.is_empty() && !args.follow {
         writeln!(stderr(), "no such event is kept")?;
     }
-    let mut out = stdout().lock();
-    if args.json {
-        return Ok(writeln!(out, "{}", serde_json::to_string_pretty(&events)?)?);
+    let first =
+        SystemTime::UNIX_EPOCH.elapsed()?.saturating_sub(args.since.unwrap_or(Duration::MAX));
+    let (mut printed, mut answered) = (HashSet::new(), Instant::now());
+    for event in &events {
+        print(event, args.json)?;
     }
-    for Event { at_ms, level, text, .. } in events {
-        let level = log::Level::from(level);
-        writeln!(out, "{} {level:5} {}", words::time(at_ms), printable(&text, usize::MAX))?;
+    if !args.follow {
+        return Ok(());
     }
-    Ok(())
+    loop {
+        printed.clear();
+        printed.extend(events.iter().map(|it| (it.at_ms, it.text.clone())));
+        std::thread::sleep(PAUSE);
+        match ask(Some(LOOK_BACK)) {
+            Ok(latest) => (events, answered) = (latest, Instant::now()),
+            Err(error) if answered.elapsed() > PATIENCE => return Err(error.into()),
+            Err(_) => {}
+        }
+        let is_new = |it: &&Event| {
+            u128::from(it.at_ms) >= first.as_millis()
+                && !printed.contains(&(it.at_ms, it.text.clone()))
+        };
+        events.iter().filter(is_new).try_for_each(|it| print(it, args.json))?;
+    }
+}
+
+fn print(event: &Event, as_json: bool) -> std::io::Result<()> {
+    let (time, level) = (words::time(event.at_ms), log::Level::from(event.level));
+    match as_json {
+        true => writeln!(stdout(), "{}", serde_json::to_string(event)?),
+        false => writeln!(stdout(), "{time} {level:5} {}", printable(&event.text, usize::MAX)),
+    }
 }

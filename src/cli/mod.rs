@@ -29,6 +29,7 @@ macro_rules! commands {
     };
 }
 
+mod backend;
 mod check_config;
 mod completions;
 mod config;
@@ -53,7 +54,7 @@ commands! {
     Init => init,
     /// Run the gateway in the foreground
     Serve => serve,
-    /// Show the backends of the running gateway
+    /// Show what is wrong, and the backends; exit with 3 if anything is
     Status => status,
     /// List what changed, and why: backends, reloads, shedding
     Events => events,
@@ -73,9 +74,11 @@ commands! {
     Wake => wake,
     /// Rest a model that runs on demand, once its requests have ended
     Rest => rest,
-    /// Make a key for a client
+    /// Add or remove a backend, with no edit and no reload
+    Backend => backend,
+    /// Make, list and revoke clients' keys
     Key => key,
-    /// Print requests and tokens by day, client and model
+    /// Sum requests, tokens and cost by month, day, client, person or model
     Usage => usage,
     /// Print the effective settings, with keys hidden
     Config => config,
@@ -123,6 +126,9 @@ pub fn main() -> ExitCode {
     // `dio config | head` is not a failure.
     if error.downcast_ref::<io::Error>().is_some_and(|e| e.kind() == io::ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
+    }
+    if error.is::<status::InTrouble>() {
+        return ExitCode::from(3);
     }
     let _ = writeln!(io::stderr(), "dio: {}", with_causes(error.as_ref()));
     error.downcast_ref::<ConfigErrors>().map_or(ExitCode::FAILURE, |e| e.exit_code().into())

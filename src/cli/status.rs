@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::admin::{BackendStatus, PoolStatus, Status};
 use crate::config::MemorySize;
 use crate::gateway::ClusterStatus;
-use crate::journal::words;
+use crate::journal::{Level, words};
 use crate::server::{ControlRequest, GatewayChoice};
 use crate::table::{printable, table};
 
@@ -37,10 +37,15 @@ pub(crate) struct Args {
     gateway: GatewayChoice,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("something is wrong")]
+pub(super) struct InTrouble;
+
 pub(crate) fn run(args: Args) -> Result<(), Box<dyn std::error::Error>> {
     let status: Status = args.gateway.find()?.ask(&ControlRequest::Status)?;
     let text = if args.json { serde_json::to_string_pretty(&status)? } else { describe(&status) };
-    Ok(writeln!(stdout(), "{text}")?)
+    let written = writeln!(stdout(), "{text}");
+    if status.troubles.is_empty() { Ok(written?) } else { Err(InTrouble.into()) }
 }
 
 fn describe(status: &Status) -> String {
@@ -55,9 +60,13 @@ fn describe(status: &Status) -> String {
             totals.requests, totals.failed, totals.shed
         ),
     ];
-    let problems = status.storage.problems.iter().chain(&status.alias_problems).cloned();
-    let problems = problems.chain(status.pools.iter().filter_map(|pool| pool.problem.clone()));
-    lines.extend(problems.map(|it| format!("WARNING: {}", printable(&it, 600))));
+    lines.extend(status.troubles.iter().map(|it| {
+        format!(
+            "{}: {}",
+            if it.level == Level::Error { "ERROR" } else { "WARNING" },
+            printable(&it.text, 600)
+        )
+    }));
     lines.extend(describe_pools(&status.pools));
     lines.push(String::new());
     let rows = [COLUMNS.map(String::from)].into_iter().chain(backends.iter().map(row));

@@ -3,13 +3,15 @@
 use std::error::Error;
 use std::io::{Write, stdout};
 
-use crate::clients::{Counts, Day, UsageRow};
+use clap::ValueEnum;
+
+use crate::clients::{Column, Counts, Day, Sum, UsageQuery};
+use crate::config::{NANOS, Period};
 use crate::server::{ControlRequest, GatewayChoice};
 use crate::table::{printable, table};
 
-const KEY_COLUMNS: [&str; 3] = ["day", "client", "model"];
-const COLUMNS: [&str; 9] =
-    ["DAY", "CLIENT", "MODEL", "REQUESTS", "LIMITED", "PROMPT", "CACHED", "OUTPUT", "ESTIMATED"];
+const COUNTS: [&str; 7] =
+    ["REQUESTS", "LIMITED", "PROMPT", "CACHED", "OUTPUT", "ESTIMATED", "COST"];
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -19,6 +21,15 @@ pub(crate) struct Args {
     /// The last day
     #[arg(long, value_name = "DAY")]
     to: Option<Day>,
+    /// A whole month, as 2026-01
+    #[arg(long, value_parser = first_day_of, conflicts_with_all = ["from", "to"])]
+    month: Option<Day>,
+    /// The columns to sum by
+    #[arg(long, value_name = "COLUMNS", value_delimiter = ',', default_value = "day,client,model")]
+    by: Vec<Column>,
+    /// Only this person
+    #[arg(long, value_name = "NAME")]
+    user: Option<String>,
     /// Only this client
     #[arg(long, value_name = "NAME")]
     client: Option<String>,
@@ -35,26 +46,31 @@ pub(crate) struct Args {
     gateway: GatewayChoice,
 }
 
-pub(crate) fn run(args: Args) -> Result<(), Box<dyn Error>> {
-    let Args { from, to, local, .. } = args;
+fn first_day_of(month: &str) -> Result<Day, &'static str> {
+    format!("{month}-01").parse().map_err(|_| "a month is written as 2026-01")
+}
+
+pub(crate) fn run(
+    Args { from, to, month, by, user, client, local, json, csv, gateway }: Args,
+) -> Result<(), Box<dyn Error>> {
+    let (from, to) = (from.or(month), to.or(month.map(|day| day.period(Period::Month).1.before())));
     if from.zip(to).is_some_and(|(from, to)| from > to) {
         return Err("--from is after --to".into());
     }
-    let request = ControlRequest::Usage { from, to, local, client: args.client.clone() };
-    let mut rows: Vec<UsageRow> = args.gateway.find()?.ask(&request)?;
-    // The gateway may be of a release that does not filter, until it is upgraded.
-    rows.retain(|row| args.client.as_ref().is_none_or(|name| *row.client == **name));
-    let text = match args {
-        Args { json: true, .. } => serde_json::to_string_pretty(&rows)? + "\n",
-        Args { csv: true, .. } => as_csv(&rows)?,
-        _ => as_table(&rows).join("\n") + "\n",
+    let query = UsageQuery { from, to, client, user, by: by.clone(), local };
+    let sums: Vec<Sum> = gateway.find()?.ask(&ControlRequest::Usage(query))?;
+    let text = match (json, csv) {
+        (true, _) => serde_json::to_string_pretty(&sums)? + "\n",
+        (_, true) => as_csv(&sums, &by)?,
+        _ => as_table(&sums, &by).join("\n") + "\n",
     };
     Ok(stdout().write_all(text.as_bytes())?)
 }
 
-fn as_table(rows: &[UsageRow]) -> Vec<String> {
-    let (mut lines, mut total) = (vec![COLUMNS.map(String::from).to_vec()], Counts::default());
-    let line = |keys: [String; 3], it: Counts| {
+fn as_table(sums: &[Sum], by: &[Column]) -> Vec<String> {
+    let head = by.iter().map(|it| name(*it).to_uppercase()).chain(COUNTS.map(String::from));
+    let (mut lines, mut total) = (vec![Vec::from_iter(head)], Counts::default());
+    let line = |keys: Vec<String>, it: Counts| {
         let estimated = it.estimated_prompt_tokens.saturating_add(it.estimated_output_tokens);
         let counts = [
             it.requests,
@@ -64,26 +80,38 @@ fn as_table(rows: &[UsageRow]) -> Vec<String> {
             it.output_tokens,
             estimated,
         ];
-        keys.into_iter().chain(counts.map(|count| count.to_string())).collect()
+        let cost = format!("{:.4}", it.cost_nanos as f64 / NANOS);
+        keys.into_iter().chain(counts.map(|count| count.to_string())).chain([cost]).collect()
     };
-    for UsageRow { day, client, model, counts } in rows {
-        let model = if model.is_empty() { "-".into() } else { printable(model, 64) };
-        lines.push(line([day.to_string(), printable(client, 128), model], *counts));
+    for Sum { heading, counts, .. } in sums {
+        let cell = |text: String| if text.is_empty() { "-".into() } else { printable(&text, 128) };
+        lines.push(line(by.iter().map(|it| cell(heading.text(*it))).collect(), *counts));
         total.add(*counts);
     }
-    lines.push(line(["total", "", ""].map(String::from), total));
-    table(&lines, KEY_COLUMNS.len())
+    lines.push(line(
+        (0..by.len()).map(|at| if at == 0 { "total" } else { "" }.into()).collect(),
+        total,
+    ));
+    table(&lines, by.len())
 }
 
-fn as_csv(rows: &[UsageRow]) -> Result<String, Box<dyn Error>> {
+fn name(column: Column) -> String {
+    column.to_possible_value().map(|it| it.get_name().into()).unwrap_or_default()
+}
+
+fn as_csv(sums: &[Sum], by: &[Column]) -> Result<String, Box<dyn Error>> {
     // A spreadsheet that splits at `;` would make a new cell of what follows one outside quotes.
     let mut csv =
         csv::WriterBuilder::new().quote_style(csv::QuoteStyle::NonNumeric).from_writer(Vec::new());
-    csv.write_record(KEY_COLUMNS.iter().chain(&Counts::NAMES))?;
-    for row in rows {
-        let keys = [row.day.to_string(), as_text(&row.client), as_text(&row.model)];
+    // The last of the counts is the cost in billionths.
+    let ([names @ .., _], keys) = (Counts::NAMES, by.iter().map(|it| name(*it)));
+    csv.write_record(keys.chain(names.map(String::from)).chain(["cost".into()]))?;
+    for Sum { heading, counts, .. } in sums {
+        let ([counts @ .., nanos], keys) =
+            (counts.values(), by.iter().map(|it| as_text(&heading.text(*it))));
         csv.write_record(
-            keys.into_iter().chain(row.counts.values().map(|count| count.to_string())),
+            keys.chain(counts.map(|count| count.to_string()))
+                .chain([(nanos as f64 / NANOS).to_string()]),
         )?;
     }
     Ok(String::from_utf8(csv.into_inner()?)?)
@@ -105,15 +133,14 @@ mod tests {
 
     #[test]
     fn names_stay_text() {
-        let (day, counts) =
-            ("2026-01-31".parse().unwrap(), Counts { requests: 7, ..Counts::default() });
-        let rows =
-            [UsageRow { day, client: "=cmd(\"a\"),b".into(), model: "\x1b[2J".into(), counts }];
-        let csv = as_csv(&rows).unwrap();
+        let row =
+            serde_json::json!({"day": "2026-01-31", "client": "=cmd(\"a\"),b", "model": "\x1b[2J"});
+        let (rows, by) = ([serde_json::from_value(row).unwrap()], UsageQuery::default().by);
+        let csv = as_csv(&rows, &by).unwrap();
         assert!(
             csv.lines().nth(1).unwrap().starts_with(r#""2026-01-31","'=cmd(""a""),b","#),
             "{csv}"
         );
-        assert!(as_table(&rows)[1].contains(r"\u{1b}[2J"));
+        assert!(as_table(&rows, &by)[1].contains(r"\u{1b}[2J"));
     }
 }

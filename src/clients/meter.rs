@@ -3,14 +3,20 @@
 //! What an engine reports is taken as it is. The rest is estimated from the request and the reply
 //! alone, so that no other client's traffic bears on a bill.
 
-use super::{Limited, Permit};
-use crate::api::{BatchInput, Scan};
+use super::{Debt, Draw, Limited, Permit};
+use crate::api::{BatchInput, Problem, Scan};
+use crate::config::Price;
 use crate::model::{Bill, Instant, Millis, PromptSize, Tokens, Usage};
 
 /// With the time until the next commit, this is what a crash loses of a stream.
 const TOLD_EVERY: Millis = Millis(500.0);
 /// No request takes so many, so an engine that says so is wrong.
 const MOST_TOKENS: Tokens = Tokens(1e10);
+
+/// What a quota sets aside for a reply with no limit, and for a stored context.
+const LONG_TEXT: u64 = 16_384;
+/// A stream's tokens are taken from its quotas this far ahead, so that few events take their locks.
+const DRAWN_AHEAD: u64 = 32;
 
 /// What a request will have an engine do.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -33,8 +39,16 @@ pub(crate) enum Expectation {
 
 #[derive(Default)]
 pub(crate) struct Meter {
-    /// A named client's.
-    permit: Option<Permit>,
+    /// A named client's, and its person's.
+    permits: Vec<Permit>,
+    draws: Vec<Draw>,
+    /// That of the attempt's backend, with the bill before it.
+    backend_draw: Option<Box<(Draw, Bill)>>,
+    /// Of the model that serves it.
+    price: Price,
+    /// The tokens that the draws have been told of.
+    drawn: u64,
+    debts: Vec<Debt>,
     expectation: Expectation,
     /// Of the attempts that have ended.
     bill: Bill,
@@ -70,6 +84,22 @@ impl Expectation {
         Self::Work { prompt, replies: 0, longest_reply: None, is_background: false }
     }
 
+    /// The most that it is likely to take. A prompt's size is an estimate, so it counts twice.
+    pub(crate) fn at_most(self) -> Option<Bill> {
+        let (prompt, output) = match self {
+            Self::Nothing => return None,
+            Self::Unknown => (LONG_TEXT, LONG_TEXT),
+            Self::Work { prompt, replies, longest_reply, .. } => (
+                prompt
+                    .likely
+                    .saturating_mul(2)
+                    .saturating_add(LONG_TEXT * u64::from(prompt.is_partial)),
+                longest_reply.unwrap_or(LONG_TEXT).saturating_mul(replies),
+            ),
+        };
+        Some(Bill { prompt, output, ..Bill::default() })
+    }
+
     fn prompt(self) -> Tokens {
         match self {
             Self::Work { prompt, .. } => prompt.likely.into(),
@@ -89,30 +119,68 @@ impl Expectation {
 }
 
 impl Meter {
-    pub(crate) fn new(permit: Option<Permit>, expectation: Expectation) -> Self {
-        Self { permit, expectation, ..Self::default() }
+    pub(crate) fn new(permits: Vec<Permit>, expectation: Expectation) -> Self {
+        Self { permits, expectation, ..Self::default() }
     }
 
-    /// Sets aside what the request is likely to take, if its client's limit has room.
+    pub(crate) fn expectation(&self) -> Expectation {
+        self.expectation
+    }
+
+    /// Sets aside what the request is likely to take, if its limits have room.
     pub(crate) fn reserve(&mut self, now: Instant) -> Result<(), Limited> {
         self.told_at = now;
-        self.permit.as_mut().map_or(Ok(()), |permit| permit.reserve(self.expectation, now))
+        let mut unreserved = self.permits.iter_mut().filter(|permit| !permit.has_reserved());
+        unreserved.try_for_each(|permit| permit.reserve(self.expectation, now))
+    }
+
+    pub(crate) fn add_draw(&mut self, draw: Draw) {
+        self.draws.push(draw);
     }
 
     /// A request that is refused for its tokens does not count as one.
     pub(crate) fn withdraw(self) {
-        self.permit.into_iter().for_each(Permit::withdraw);
+        for mut permit in self.permits {
+            permit.return_prompt();
+            permit.withdraw();
+        }
+    }
+
+    pub(crate) fn begin_attempt(&mut self, price: Price) {
+        (self.price, self.backend_draw) = (price, None);
+    }
+
+    /// The attempt's backend has a quota of its own.
+    pub(crate) fn draw_for_backend(&mut self, draw: Draw) {
+        self.backend_draw = Some(Box::new((draw, Bill { prompt: 0, cached: 0, ..self.bill })));
     }
 
     /// The attempt under way has come this far. `output` stands in for what `usage` lacks.
     pub(crate) fn flow(&mut self, usage: Usage, output: Tokens, now: Instant) {
         let is_due = now - self.told_at >= TOLD_EVERY;
-        if self.permit.is_some() || is_due {
+        if !self.permits.is_empty() || self.backend_draw.is_some() || is_due {
             let so_far = self.with_attempt(self.current(usage, output), output);
-            self.permit.iter_mut().for_each(|permit| permit.spend(so_far.total(), now));
+            self.permits.iter_mut().for_each(|permit| permit.spend(so_far.total(), now));
+            if so_far.output > 0 && so_far.total() > self.drawn {
+                self.draw(Bill { output: so_far.output.saturating_add(DRAWN_AHEAD), ..so_far });
+            }
             if is_due && so_far.output > 0 {
                 (self.untold, self.told_at) = (Some(so_far), now);
             }
+        }
+    }
+
+    /// What must be saved before the client gets more of its reply.
+    pub(crate) fn take_debt(&mut self) -> Option<Debt> {
+        self.debts.pop()
+    }
+
+    fn draw(&mut self, so_far: Bill) {
+        self.drawn = so_far.total();
+        self.debts.extend(self.draws.iter_mut().filter_map(|draw| draw.spend(so_far, self.price)));
+        if let Some((draw, before)) = self.backend_draw.as_deref_mut() {
+            let own = Bill { output: so_far.output.saturating_sub(before.output), ..so_far };
+            self.debts.extend(draw.spend(own, self.price));
         }
     }
 
@@ -128,11 +196,13 @@ impl Meter {
             self.bill.output = whole.whole();
             self.bill.estimated_output = self.bill.estimated_output.min(self.bill.output);
         }
+        self.draw(self.bill);
     }
 
     /// An attempt was cut short, and the client pays for it all the same.
     pub(crate) fn cut_attempt(&mut self, usage: Usage, output: Tokens) {
         self.bill = self.with_attempt(self.current(usage, output), output);
+        self.draw(self.bill);
     }
 
     /// The engine goes on after the request has ended, so the output is taken to be what was set
@@ -140,7 +210,7 @@ impl Meter {
     pub(crate) fn expect_more(&mut self) {
         let likely = match self.expectation {
             Expectation::Work { longest_reply: Some(_), is_background: true, .. } => MOST_TOKENS,
-            _ => self.permit.as_ref().map_or(Tokens::ZERO, Permit::likely_output),
+            _ => self.permits.first().map_or(Tokens::ZERO, Permit::likely_output),
         };
         let more = self.expectation.bounded(likely) - self.bill.output.into();
         self.bill.add_output(None, more.max(Tokens::ZERO));
@@ -149,7 +219,7 @@ impl Meter {
     /// The engines have done their work. The client's place is freed before it has the reply's end,
     /// on which it may send its next request at once.
     pub(crate) fn release(&mut self, now: Instant) {
-        self.permit.iter_mut().for_each(|permit| permit.release(now));
+        self.permits.iter_mut().for_each(|permit| permit.release(now));
     }
 
     /// Gives what is to be booked, the first time only.
@@ -157,7 +227,9 @@ impl Meter {
         if std::mem::replace(&mut self.is_closed, true) {
             return None;
         }
-        self.permit.take().into_iter().for_each(|permit| permit.settle(self.bill, now));
+        self.permits.drain(..).for_each(|permit| permit.settle(self.bill, now));
+        self.draw(self.bill);
+        (self.draws, self.backend_draw) = (Vec::new(), None);
         Some(self.bill)
     }
 
@@ -170,8 +242,10 @@ impl Meter {
     }
 
     /// Why a session that has no end of its own must end now.
-    pub(crate) fn overdraft(&self, now: Instant) -> Option<Limited> {
-        self.permit.as_ref()?.overdraft(now)
+    pub(crate) fn overdraft(&self, now: Instant) -> Option<Problem> {
+        let mut draws = self.draws.iter().chain(self.backend_draw.iter().map(|it| &it.0));
+        let limited = self.permits.iter().find_map(|permit| permit.overdraft(now));
+        limited.map(|it| it.problem).or_else(|| draws.find_map(Draw::overdraft))
     }
 
     pub(crate) fn is_background(&self) -> bool {
@@ -230,7 +304,7 @@ mod tests {
             let prompt = PromptSize { likely: prompt, least: prompt, is_partial: false };
             let expectation =
                 Expectation::Work { prompt, replies: 1, longest_reply, is_background: false };
-            let mut meter = Meter::new(Some(self.0.admit(&self.1, now).unwrap()), expectation);
+            let mut meter = Meter::new(vec![self.0.admit(&self.1, now).unwrap()], expectation);
             match meter.reserve(now) {
                 Ok(()) => Ok(meter),
                 Err(limited) => {

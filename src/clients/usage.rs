@@ -1,4 +1,4 @@
-//! Requests and tokens by day, client and model.
+//! Requests and tokens by day, client, person and model.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -6,8 +6,10 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use chrono::{Datelike, NaiveDate};
 use serde::{Deserialize, Serialize};
 
+use crate::config::{Period, Price};
 use crate::model::Bill;
 
 const SECONDS_IN_A_DAY: u64 = 86_400;
@@ -38,12 +40,17 @@ pub(crate) struct Counts {
     pub(crate) estimated_requests: u64,
     pub(crate) estimated_prompt_tokens: u64,
     pub(crate) estimated_output_tokens: u64,
+    /// In billionths, at the prices of the time.
+    pub(crate) cost_nanos: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub(crate) struct UsageRow {
     pub(crate) day: Day,
     pub(crate) client: Arc<str>,
+    /// A person, a request's own label in parentheses, or nothing.
+    #[serde(default)]
+    pub(crate) user: Arc<str>,
     /// Empty for a request that named none, or was refused before its body was read.
     pub(crate) model: Arc<str>,
     #[serde(flatten)]
@@ -53,7 +60,7 @@ pub(crate) struct UsageRow {
 pub(crate) type ByClientAndModel = HashMap<(Arc<str>, Arc<str>), Counts>;
 
 impl Counts {
-    pub(crate) const NAMES: [&str; 8] = [
+    pub(crate) const NAMES: [&str; 9] = [
         "requests",
         "limited",
         "prompt_tokens",
@@ -62,6 +69,7 @@ impl Counts {
         "estimated_requests",
         "estimated_prompt_tokens",
         "estimated_output_tokens",
+        "cost_nanos",
     ];
 
     pub(crate) fn of_request(bill: Bill) -> Self {
@@ -74,7 +82,19 @@ impl Counts {
             estimated_requests: bill.is_estimated().into(),
             estimated_prompt_tokens: bill.estimated_prompt,
             estimated_output_tokens: bill.estimated_output,
+            cost_nanos: 0,
         }
+    }
+
+    pub(crate) fn priced(self, price: Price) -> Self {
+        Self {
+            cost_nanos: price.of(self.prompt_tokens, self.cached_tokens, self.output_tokens),
+            ..self
+        }
+    }
+
+    pub(crate) fn tokens(self) -> u64 {
+        self.prompt_tokens.saturating_add(self.output_tokens)
     }
 
     pub(crate) fn add(&mut self, other: Self) {
@@ -84,13 +104,13 @@ impl Counts {
     }
 
     /// In the order of [`Counts::NAMES`].
-    pub(crate) fn values(mut self) -> [u64; 8] {
+    pub(crate) fn values(mut self) -> [u64; 9] {
         self.each().map(|count| *count)
     }
 
-    pub(crate) fn from_values(values: [u64; 8]) -> Self {
+    pub(crate) fn from_values(values: &[u64]) -> Self {
         let mut counts = Self::default();
-        counts.each().into_iter().zip(values).for_each(|(count, value)| *count = value);
+        counts.each().into_iter().zip(values).for_each(|(count, value)| *count = *value);
         counts
     }
 
@@ -106,10 +126,10 @@ impl Counts {
 
     fn combine(self, other: Self, how: fn(u64, u64) -> u64) -> Self {
         let (these, those) = (self.values(), other.values());
-        Self::from_values(std::array::from_fn(|at| how(these[at], those[at])))
+        Self::from_values(&std::array::from_fn::<_, 9, _>(|at| how(these[at], those[at])))
     }
 
-    fn each(&mut self) -> [&mut u64; 8] {
+    fn each(&mut self) -> [&mut u64; 9] {
         [
             &mut self.requests,
             &mut self.limited,
@@ -119,6 +139,7 @@ impl Counts {
             &mut self.estimated_requests,
             &mut self.estimated_prompt_tokens,
             &mut self.estimated_output_tokens,
+            &mut self.cost_nanos,
         ]
     }
 }
@@ -132,6 +153,24 @@ impl Day {
         (0..=self.0).rev().map(Self)
     }
 
+    pub(crate) fn before(self) -> Self {
+        Self(self.0.saturating_sub(1))
+    }
+
+    /// The first day of its period, and that of the next. A week begins on Monday.
+    pub(crate) fn period(self, per: Period) -> (Self, Self) {
+        let date = NaiveDate::from_epoch_days(self.0 as i32).unwrap_or_default();
+        let (past, length) = match per {
+            Period::Day => (0, 1),
+            Period::Week => (date.weekday().num_days_from_monday(), 7),
+            Period::Month => (date.day0(), date.num_days_in_month().into()),
+        };
+        (
+            Self(self.0.saturating_sub(past.into())),
+            Self((self.0 + u64::from(length - past)).min(LAST_DAY)),
+        )
+    }
+
     pub(crate) fn of(moment: SystemTime) -> Self {
         let seconds = moment.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
         Self((seconds / SECONDS_IN_A_DAY).min(LAST_DAY))
@@ -140,8 +179,14 @@ impl Day {
 
 impl fmt::Display for Day {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let midnight = UNIX_EPOCH + Duration::from_secs(self.0 * SECONDS_IN_A_DAY);
-        write!(f, "{:.10}", humantime::format_rfc3339_seconds(midnight).to_string())
+        write!(f, "{:.10}", humantime::format_rfc3339_seconds((*self).into()).to_string())
+    }
+}
+
+/// Its midnight.
+impl From<Day> for SystemTime {
+    fn from(day: Day) -> Self {
+        UNIX_EPOCH + Duration::from_secs(day.0 * SECONDS_IN_A_DAY)
     }
 }
 
@@ -180,6 +225,20 @@ mod tests {
         counts.each().into_iter().zip(1..).for_each(|(count, value)| *count = value);
         let written = serde_json::to_value(counts).unwrap();
         assert_eq!(Counts::NAMES.map(|name| written[name].as_u64().unwrap()), counts.values());
+    }
+
+    #[test]
+    fn periods_follow_the_calendar() {
+        for (day, per, first, next) in [
+            ("2028-02-29", Period::Month, "2028-02-01", "2028-03-01"),
+            ("2027-01-03", Period::Week, "2026-12-28", "2027-01-04"),
+            ("2026-12-31", Period::Day, "2026-12-31", "2027-01-01"),
+        ] {
+            assert_eq!(
+                day.parse::<Day>().unwrap().period(per),
+                (first.parse().unwrap(), next.parse().unwrap())
+            );
+        }
     }
 
     proptest! {

@@ -40,6 +40,8 @@ pub(super) struct About {
     pub(super) name: String,
     pub(super) version: String,
     pub(super) queued: u32,
+    /// It is being stopped, so its silence will be no loss.
+    pub(super) is_stopping: bool,
     /// By the backend's key: when the mark was set, in Unix milliseconds, and whether it is drained.
     pub(super) marks: Vec<(u64, u64, bool)>,
     /// For the other processes of its gateway.

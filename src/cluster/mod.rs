@@ -55,8 +55,9 @@ pub(crate) struct Participant {
     told: Told,
     told_whole_at: Instant,
     others: BTreeMap<u64, Other>,
-    /// By name, when each was last heard.
-    silent: BTreeMap<String, Instant>,
+    is_stopping: bool,
+    /// By name, when each was last heard, and whether it had said that it stops.
+    silent: BTreeMap<String, (Instant, bool)>,
     peers: Peers,
     marks: Marks,
     /// Heard in this round, each with its process and whether that is of this gateway. They count
@@ -116,6 +117,7 @@ impl Participant {
             told: Told::default(),
             told_whole_at: Instant::LONG_AGO,
             others: BTreeMap::new(),
+            is_stopping: false,
             silent: BTreeMap::new(),
             peers: Peers::default(),
             marks: Marks::default(),
@@ -207,9 +209,7 @@ impl Participant {
             self.peers.hear(from, standing, router, now - age);
         }
         self.switch_news.extend(switching.map(|news| ((from, lineage == self.lineage), news)));
-        let settings = router.settings();
-        let known = clients.iter().filter(|told| settings.clients.has(told.client()));
-        known.for_each(|told| limits.hear(from, told, lineage == self.lineage, now));
+        clients.iter().for_each(|told| limits.hear(from, told, lineage == self.lineage, now));
     }
 
     /// The store has answered, and all that it had was read.
@@ -293,10 +293,15 @@ impl Participant {
         all
     }
 
-    /// The gateways that have lately stopped, or lost the store.
-    pub(crate) fn silent(&self) -> Vec<String> {
+    /// The gateways that have lately stopped or lost the store, each with whether that was meant.
+    pub(crate) fn silent(&self) -> Vec<(String, bool)> {
         let is_back = |name: &String| self.others.values().any(|other| other.about.name == *name);
-        self.silent.keys().filter(|name| !name.is_empty() && !is_back(name)).cloned().collect()
+        let all = self.silent.iter().filter(|(name, _)| !name.is_empty() && !is_back(name));
+        all.map(|(name, &(_, is_meant))| (name.clone(), is_meant)).collect()
+    }
+
+    pub(crate) fn begin_stopping(&mut self) {
+        (self.is_stopping, self.told_whole_at) = (true, Instant::LONG_AGO);
     }
 
     fn about(&self, router: &Router) -> About {
@@ -306,7 +311,14 @@ impl Participant {
             (it.key(), it.own_requests(), is_usable)
         };
         let backends = router.backends().iter().map(use_of).collect();
-        About { name: self.name.clone(), version, queued, marks: self.marks.told(), backends }
+        About {
+            name: self.name.clone(),
+            is_stopping: self.is_stopping,
+            version,
+            queued,
+            marks: self.marks.told(),
+            backends,
+        }
     }
 
     fn tell_all_again(&mut self, local: Local<'_>) {
@@ -320,11 +332,11 @@ impl Participant {
         Local { router, limits, now }: Local<'_>,
         rng: &mut Rng,
     ) {
-        self.silent.retain(|_, heard_at| now - *heard_at < SILENT_NAMED_FOR);
+        self.silent.retain(|_, (heard_at, _)| now - *heard_at < SILENT_NAMED_FOR);
         let mut gone = Vec::new();
         for (id, other) in self.others.extract_if(.., |_, other| now - other.heard_at >= EXPIRY) {
             if self.silent.len() < MOST_GATEWAYS && other.lineage != self.lineage {
-                self.silent.insert(other.about.name, other.heard_at);
+                self.silent.insert(other.about.name, (other.heard_at, other.about.is_stopping));
             }
             self.peers.forget(id);
             limits.forget_gateway(id);

@@ -15,7 +15,8 @@ use super::template::Template;
 use super::types::not_a_choice;
 use super::value::{Fraction, Value, parsed};
 use super::{
-    Address, ApiStyle, BadValue, Discover, MemorySize, OnDemand, Place, PoolKind, Secret, Tier,
+    Address, ApiStyle, BadValue, Discover, MemorySize, OnDemand, Place, PoolKind, Quota, Secret,
+    Tier,
 };
 use crate::engines::Engine;
 
@@ -103,6 +104,8 @@ backend! {
     paid: Option<bool> = None, "paid";
     /// Most requests sent to it in any 60 seconds; 0 is no limit. Unset, 60 if it is `paid`.
     requests_per_minute: Option<u64> = None, "requests_per_minute";
+    /// The [budget](people.md#budgets) for all that is sent to it.
+    quota: Option<Quota> = None, "quota";
     /// Never use it.
     down: bool = false, "down";
     /// Check its certificate.

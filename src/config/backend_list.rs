@@ -44,6 +44,25 @@ pub(super) fn read(
     backends
 }
 
+/// One backend, by the rules of a config file. It sees no variable.
+pub(crate) fn from_json(fields: &Json) -> Result<BackendSpec, String> {
+    fn node(value: &Json, origin: &Origin) -> Node {
+        let kind = match value {
+            Json::String(text) => return Node::text(origin, text),
+            Json::Array(items) => Kind::List(items.iter().map(|it| node(it, origin)).collect()),
+            Json::Object(all) => {
+                Kind::Map(all.iter().map(|(key, it)| Entry::new(key, node(it, origin))).collect())
+            }
+            other => return Node::text(origin, other.to_string()),
+        };
+        Node::new(origin, kind)
+    }
+    let mut reader = Reader::new(Default::default());
+    let backend =
+        read_one(String::new(), &node(fields, &Origin::Named("backend".into())), &mut reader);
+    backend.filter(|_| !reader.failed()).ok_or_else(|| reader.complaints())
+}
+
 fn default_id(pool: Option<&str>, index: usize, item: &Node) -> String {
     match (pool, &item.kind) {
         (Some(pool), _) => {
@@ -119,6 +138,9 @@ fn set(backend: &mut BackendSpec, Entry { key, origin, value }: &Entry, reader: 
         Some(_) if key == "paid" && (value.is_null() || value.as_text() == Some("")) => {
             backend.paid = Some(true);
             blanks::notice(key, origin, "this backend is taken to be paid", reader);
+        }
+        Some(_) if key == "quota" && value.is_null() => {
+            reader.error(origin, "`quota` is empty; give it a value, or delete the line");
         }
         Some(field) if !value.is_null() => field.apply(backend, value, reader),
         Some(field) if LIMITS.contains(&field.key) => {

@@ -37,6 +37,8 @@ fn shut_one(entry: &Entry, settings: &mut Settings, reader: &mut Reader) -> Opti
         "security.auth_basic" | "security.auth_request" | "security.verify_client" => {
             reader.accept(origin, Err(format!("`{key}` is empty; give it a value, or write `off`")))
         }
+        "security.jwt" if !is_written_null(value) => reader
+            .accept(origin, Err("`security.jwt` is empty; give it a value, or delete the line")),
         "sites" => reader.accept(origin, Err("`sites` is empty; list some, or delete the line")),
         // Nothing says what these would have refused.
         "server.rules" if settings.site.rules.is_empty() => Some("no rule applies"),

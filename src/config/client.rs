@@ -1,7 +1,7 @@
 //! Named clients as the operator describes them.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use serde_json::Value as Json;
@@ -12,11 +12,14 @@ use super::node::{Entry, Node};
 use super::reader::{Origin, Reader, unknown_key};
 use super::rules::within;
 use super::value::{Shape, Value};
-use super::{Priority, blanks};
+use super::{EachUser, Priority, Quota, blanks};
 
 const LONGEST_NAME: usize = 128;
 /// One that is left blank must not mean that there is none.
-const LIMITS: [&str; 3] = ["requests_per_minute", "tokens_per_minute", "max_concurrent"];
+pub(super) const LIMITS: [&str; 4] =
+    ["requests_per_minute", "tokens_per_minute", "max_concurrent", "quota"];
+/// The group of anybody who is signed in.
+const ANYBODY: &str = "*";
 
 macro_rules! client {
     ($(
@@ -27,12 +30,14 @@ macro_rules! client {
         pub(crate) struct ClientSpec {
             pub(crate) name: Arc<str>,
             pub(crate) id: ClientId,
+            /// Set where these are the limits of one of the client's people.
+            pub(crate) user: Option<Arc<str>>,
             $($(#[doc = $doc])* pub(crate) $name: $ty,)*
         }
 
         impl ClientSpec {
             pub(crate) fn new(name: &str) -> Self {
-                Self { name: name.into(), id: ClientId::of(name), $($name: $default,)* }
+                Self { name: name.into(), id: ClientId::of(name), user: None, $($name: $default,)* }
             }
         }
 
@@ -44,6 +49,8 @@ macro_rules! client {
 client! {
     /// Its keys: in place, or as `env:NAME`, `file:PATH` or `sha256:HEX`.
     keys: Vec<ClientKey> = Vec::new(), "keys";
+    /// The [people](people.md) who are this client: those in one of these groups, or with `*` anybody who is signed in.
+    groups: Vec<String> = Vec::new(), "groups";
     /// Batch work waits in the gateway while interactive work needs the engines.
     priority: Priority = Priority::Interactive, "priority";
     /// Its weight among waiting clients of the same priority.
@@ -56,6 +63,10 @@ client! {
     tokens_per_minute: u64 = 0, "tokens_per_minute";
     /// Most requests that run or wait at once; 0 is no limit.
     max_concurrent: u64 = 0, "max_concurrent";
+    /// Its [budget](people.md#budgets), such as `{cost: 400, per: month}` or `{tokens: 5000000, per: day}`.
+    quota: Option<Quota> = None, "quota";
+    /// Any of the four limits above, for each of its people.
+    each_user: Option<EachUser> = None, "each_user";
     /// Its own latency budget; 0 is none. Unset, the model's, or none for batch work.
     slo_ms: Option<Duration> = None, "slo_ms";
     /// Overrides `server.resume_agents`, with which an answer arrives in one burst.
@@ -64,6 +75,22 @@ client! {
     allow_paid: bool = false, "allow_paid";
     /// Let it use `/backends/ID/`, and the engines' own `priority` and `kv_transfer_params`.
     allow_engine_control: bool = false, "allow_engine_control";
+}
+
+impl ClientSpec {
+    pub(crate) fn title(&self) -> String {
+        match &self.user {
+            Some(user) => format!("the user `{user}` of `{}`", self.name),
+            None => format!("the client `{}`", self.name),
+        }
+    }
+
+    /// The keys and values that are not at their default.
+    pub(super) fn changed_fields(&self) -> impl Iterator<Item = (&'static str, Json)> {
+        let plain = Self::new("");
+        let changed = CLIENT_FIELDS.iter().filter(move |field| !(field.is_same)(self, &plain));
+        changed.map(|field| (field.key, (field.show)(self)))
+    }
 }
 
 /// Stands for a client's name, the same in every process. The default is the unnamed client.
@@ -96,7 +123,12 @@ pub(crate) struct Clients {
     all: Arc<Vec<Arc<ClientSpec>>>,
     by_key: Arc<HashMap<KeyHash, usize>>,
     by_id: Arc<HashMap<ClientId, usize>>,
+    /// The first that has each.
+    by_group: Arc<HashMap<String, usize>>,
 }
+
+/// Tells one reading of the clients from another.
+pub(crate) struct ClientsStamp(Weak<Vec<Arc<ClientSpec>>>);
 
 impl Clients {
     pub(crate) fn is_empty(&self) -> bool {
@@ -108,8 +140,28 @@ impl Clients {
     }
 
     /// Only the key's hash is compared, so the time taken tells nothing about a right key.
-    pub(crate) fn with_key(&self, key: &[u8]) -> Option<&Arc<ClientSpec>> {
-        self.all.get(*self.by_key.get(&KeyHash::of(key))?)
+    pub(crate) fn with_key(&self, key: KeyHash) -> Option<&Arc<ClientSpec>> {
+        self.all.get(*self.by_key.get(&key)?)
+    }
+
+    /// The first that has one of a person's groups.
+    pub(crate) fn of_groups<'g>(
+        &self,
+        groups: impl Iterator<Item = &'g str>,
+    ) -> Option<&Arc<ClientSpec>> {
+        self.all.get(*groups.chain([ANYBODY]).filter_map(|group| self.by_group.get(group)).min()?)
+    }
+
+    pub(super) fn have_groups(&self) -> bool {
+        !self.by_group.is_empty()
+    }
+
+    pub(crate) fn stamp(&self) -> ClientsStamp {
+        ClientsStamp(Arc::downgrade(&self.all))
+    }
+
+    pub(crate) fn bears(&self, stamp: &ClientsStamp) -> bool {
+        Arc::as_ptr(&self.all) == stamp.0.as_ptr()
     }
 
     pub(crate) fn has(&self, id: ClientId) -> bool {
@@ -131,6 +183,16 @@ impl Clients {
                 reader.error(origin, format!("`{name}` has a key that `{}` has too", other.name));
             }
         }
+        if let Some(first) = self.by_group.get(ANYBODY).filter(|_| !client.groups.is_empty()) {
+            let first = &self.all[*first].name;
+            reader.notice(
+                origin,
+                format!("`{first}` comes first and takes anybody, so these `groups` choose nobody"),
+            );
+        }
+        for group in &client.groups {
+            Arc::make_mut(&mut self.by_group).entry(group.clone()).or_insert(index);
+        }
         Arc::make_mut(&mut self.all).push(Arc::new(client));
     }
 }
@@ -150,13 +212,11 @@ impl Value for Clients {
     }
 
     fn show(&self) -> Json {
-        let plain = ClientSpec::new("");
         let show_one = |client: &Arc<ClientSpec>| -> Json {
-            let changed = CLIENT_FIELDS
-                .iter()
-                .filter(|field| (field.show)(client) != (field.show)(&plain))
-                .map(|field| (field.key, (field.show)(client)));
-            [("name", Json::from(&*client.name))].into_iter().chain(changed).collect()
+            [("name", Json::from(&*client.name))]
+                .into_iter()
+                .chain(client.changed_fields())
+                .collect()
         };
         self.all.iter().map(show_one).collect()
     }
@@ -178,7 +238,8 @@ fn read_one(node: &Node, reader: &mut Reader) -> Option<ClientSpec> {
         let is_empty = value.items().is_empty() || value.as_text() == Some("");
         match CLIENT_FIELDS.iter().find(|field| field.key == key) {
             Some(_)
-                if key == "models" && is_empty || LIMITS.contains(&&**key) && value.is_null() =>
+                if key == "models" && is_empty
+                    || (LIMITS.contains(&&**key) || key == "each_user") && value.is_null() =>
             {
                 blanks::notice(key, origin, "this client may use no model", reader);
                 is_shut = true;

@@ -13,13 +13,19 @@ use super::value::Value;
 pub(super) const HASH_PREFIX: &str = "sha256:";
 
 /// It prints as a config file holds it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct KeyHash([u8; 32]);
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Deserialize, serde::Serialize,
+)]
+pub(crate) struct KeyHash(#[serde(with = "hex")] [u8; 32]);
 
 impl KeyHash {
     pub(crate) fn of(key: &[u8]) -> Self {
         Self(digest(&SHA256, key).as_ref().try_into().unwrap_or_default())
     }
+}
+
+pub(crate) fn new_client_key() -> Result<String, &'static str> {
+    Ok(format!("dio-{}", super::unguessable()?))
 }
 
 impl fmt::Display for KeyHash {

@@ -1,6 +1,7 @@
 //! The rules that span several settings.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use redis::{ConnectionAddr, IntoConnectionInfo};
 
@@ -10,8 +11,8 @@ use super::client_key::HASH_PREFIX;
 use super::draft::Draft;
 use super::reader::Origin;
 use super::{
-    AdminListen, BackendSpec, Discover, PlainMethod, Secret, StrategyName, Target, UnknownModel,
-    devices, on_demand, untagged,
+    AdminListen, BackendSpec, ClientSpec, Discover, PlainMethod, Prices, Quota, Secret,
+    StrategyName, Target, Unit, UnknownModel, devices, on_demand, untagged,
 };
 
 pub(super) fn check(draft: &mut Draft) {
@@ -19,6 +20,8 @@ pub(super) fn check(draft: &mut Draft) {
     distinct_ports(draft);
     no_loop(draft);
     clients(draft);
+    people(draft);
+    quotas(draft);
     paid_backends(draft);
     kubernetes_names(draft);
     aliases(draft);
@@ -124,6 +127,65 @@ fn clients(draft: &mut Draft) {
         let message =
             "`client_keys` takes `sha256:...` as the key itself; only `clients` has hashes";
         draft.reader.notice(&origin(draft, &["client_keys"]), message);
+    }
+}
+
+/// Without `clients`, nobody would be asked who they are.
+fn people(draft: &mut Draft) {
+    let settings = &draft.settings;
+    let has_proxies = settings.sites.all().iter().any(|site| !site.trusted_proxies.is_empty());
+    let mistakes = [
+        (
+            settings.jwt.is_some() && !settings.clients.have_groups(),
+            "jwt",
+            "needs a client with `groups`, such as `[\"*\"]` for anybody",
+        ),
+        (
+            settings.user_header.is_some() && (!has_proxies || settings.clients.is_empty()),
+            "user_header",
+            "needs `clients`, and `trusted_proxies` to say who may send it",
+        ),
+        (
+            settings.groups_header.is_some() && settings.user_header.is_none(),
+            "groups_header",
+            "needs `user_header`",
+        ),
+    ];
+    for (_, name, why) in mistakes.into_iter().filter(|(applies, ..)| *applies) {
+        draft.reader.error(&origin(draft, &[name]), format!("`{name}` {why}"));
+    }
+}
+
+/// With no price nothing costs anything, so the quota would never be reached.
+fn quotas(draft: &mut Draft) {
+    let at = origin(draft, &["clients"]);
+    let Draft { settings, reader, backend_origins, .. } = draft;
+    let is_in_money = |quota: Option<Quota>| quota.is_some_and(|it| it.unit == Unit::Nanos);
+    let all_prices =
+        || settings.upstreams.listed().iter().map(|it| &it.prices).chain([&settings.prices]);
+    let has_one = |it: &Arc<ClientSpec>| {
+        is_in_money(it.quota) || is_in_money(it.each_user.as_ref().and_then(|it| it.0.quota))
+    };
+    if let Some(client) = settings.clients.all().iter().find(|it| has_one(it))
+        && all_prices().all(Prices::is_empty)
+    {
+        reader.error(
+            &at,
+            format!("the quota of `{}` is a `cost`, which needs `models.prices`", client.name),
+        );
+    }
+    for (backend, at) in
+        settings.backends.iter().zip(&*backend_origins).filter(|(it, _)| is_in_money(it.quota))
+    {
+        let mut models = backend.models.iter().chain(backend.model_names.keys());
+        if let Some(model) = models.find(|model| all_prices().all(|it| it.find(model).is_none())) {
+            reader.error(
+                at,
+                format!("its quota is a `cost`, so `{model}` needs a price in `models.prices`"),
+            );
+        } else if all_prices().all(Prices::is_empty) {
+            reader.error(at, "its quota is a `cost`, which needs `models.prices`");
+        }
     }
 }
 

@@ -49,5 +49,8 @@ impl Settings {
 
 fn limits(client: &ClientSpec) -> usize {
     let numbers = [client.requests_per_minute, client.tokens_per_minute, client.max_concurrent];
-    numbers.into_iter().filter(|&most| most > 0).count() + usize::from(client.models.is_some())
+    let others = [client.models.is_some(), client.quota.is_some()];
+    let of_users = client.each_user.as_ref().map_or(0, |it| limits(&it.0));
+    numbers.map(|most| most > 0).into_iter().chain(others).filter(|&is_set| is_set).count()
+        + of_users
 }

@@ -282,7 +282,16 @@ impl<'a> Builder<'a> {
                 Kind::Text(key) if seen.insert(key.clone()) => {
                     entries.push(Entry { key, origin, value });
                 }
-                Kind::Text(_) => self.reader.error(&origin, "this key is given twice"),
+                Kind::Text(key) => {
+                    match (entries.iter_mut().find(|it| it.key == key), value.kind) {
+                        // What `dio key` prints may be appended to a file that has clients.
+                        (
+                            Some(Entry { value: Node { kind: Kind::List(all), .. }, .. }),
+                            Kind::List(more),
+                        ) if key == "clients" => all.extend(more),
+                        _ => self.reader.error(&origin, "this key is given twice"),
+                    }
+                }
                 _ => self.reader.error(&origin, "a key must be plain text"),
             }
         }

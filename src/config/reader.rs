@@ -157,6 +157,10 @@ impl Reader {
         !self.errors.is_empty()
     }
 
+    pub(super) fn complaints(&self) -> String {
+        Vec::from_iter(self.errors.iter().map(|(_, line)| line.as_str())).join("; ")
+    }
+
     pub(super) fn verdict(&mut self) -> Result<(), ConfigErrors> {
         self.errors.sort();
         self.errors.dedup();

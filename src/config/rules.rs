@@ -87,6 +87,14 @@ pub(super) fn store_url(url: Secret) -> Result<Secret, &'static str> {
     }
 }
 
+/// The same.
+pub(super) fn web_url(url: Secret) -> Result<Secret, &'static str> {
+    match url::Url::parse(url.expose()) {
+        Ok(parsed) if matches!(parsed.scheme(), "http" | "https") => Ok(url),
+        _ => Err("expected a URL that starts with https:// or http://"),
+    }
+}
+
 pub(super) fn header_name(text: String) -> Verdict<String> {
     match http::HeaderName::try_from(&text) {
         Ok(name) => Ok(name.as_str().into()),

@@ -115,7 +115,7 @@ settings! {
         threads: usize = 0, "server.threads", within(0..=1024);
         /// Folder for the control socket.
         runtime_dir: Option<PathBuf> = None, "server.runtime_dir";
-        /// Where state is stored: facts in `NAME.db`, caches in `NAME.cache` and `NAME.charts`. With named clients the default is a name made of the listening address, in `$STATE_DIRECTORY`, `$XDG_STATE_HOME/dio` or `~/.local/state/dio`.
+        /// Where state is stored: facts in `NAME.db`, caches in `NAME.cache` and `NAME.charts`. With named clients, a quota or an admin key the default is a name made of the listening address, in `$STATE_DIRECTORY`, `$XDG_STATE_HOME/dio` or `~/.local/state/dio`.
         state_file: Option<PathBuf> = None, "server.state_file";
         /// Reload when the config file changes.
         watch: bool = false, "server.watch";
@@ -131,6 +131,8 @@ settings! {
         buffered_bytes_cap: usize = 1 << 30, "server.buffered_bytes_cap", within(1024..=1 << 40);
         /// Longest that a client may stall while it sends or reads.
         client_timeout: Duration = secs(60), "server.client_timeout", timeout;
+        /// A webhook that is [told of trouble](trouble.md#the-webhook). It is a key, since such URLs are secret.
+        notify: Option<Secret> = None, "server.notify", if_set(web_url);
         /// Whether the learner keeps a slow copy beside the fast one.
         nlms_mode: NlmsMode = NlmsMode::Dual, "scheduler.nlms_mode";
         /// A part of the cost to leave out.
@@ -221,7 +223,15 @@ settings! {
         allow_paid: bool = false, "security.allow_paid";
         /// A request header in which a trusted proxy names the client, in place of a key.
         client_header: Option<String> = None, "security.client_header", if_set(header_name);
-        /// Key for the dashboard, `/metrics` and the debug routes, on `admin_listen` too.
+        /// A request header in which a trusted proxy names the [person](people.md).
+        user_header: Option<String> = None, "security.user_header", if_set(header_name);
+        /// The same for that person's groups, with commas between them.
+        groups_header: Option<String> = None, "security.groups_header", if_set(header_name);
+        /// The issuer whose [signed tokens](people.md#signed-tokens) name people.
+        jwt: Option<Arc<Jwt>> = None, "security.jwt";
+        /// The secret under which the keys of [added backends](admin-api.md#backends) are stored. Unset, `admin_key`.
+        storage_key: Option<Secret> = None, "security.storage_key";
+        /// Key for the dashboard, `/metrics`, the admin API and the debug routes, on `admin_listen` too.
         admin_key: Option<Secret> = None, "security.admin_key";
         /// Serving without keys is meant: a reload may remove the last one, and beyond loopback the backends' keys are lent to anyone.
         allow_anonymous: bool = false, "security.allow_anonymous";
@@ -317,6 +327,8 @@ settings! {
         unknown_model: UnknownModel = UnknownModel::Reject, "models.unknown";
         /// For a model, the others to try in order when it has no backend or would shed the request.
         model_fallbacks: BTreeMap<String, Vec<String>> = BTreeMap::new(), "models.fallbacks";
+        /// For a model, what a million tokens [cost](people.md#budgets): `input`, `output`, and `cached` if that is not `input`.
+        prices: Prices = Prices::default(), "models.prices";
         /// How a backend is chosen.
         strategy: StrategyName = StrategyName::Phased, "scheduler.strategy";
         /// How a backend of a plain pool is chosen. Unset, `strategy` if that is one of these, or else `round_robin`.
@@ -357,6 +369,13 @@ impl Settings {
         let of_aliases = self.model_aliases.iter().map(|alias| &alias.model);
         let mut all = self.default_model.iter().chain(of_aliases).chain(in_chains);
         all.any(|model| untagged(model) == untagged(name))
+    }
+
+    /// Whether there may be facts that must outlast a restart.
+    pub(crate) fn keeps_books(&self) -> bool {
+        !self.clients.is_empty()
+            || self.admin_key.is_some()
+            || self.backends.iter().any(|it| it.quota.is_some())
     }
 
     pub(crate) fn queue_timeout_of(&self, priority: Priority) -> Duration {

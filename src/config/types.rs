@@ -54,6 +54,7 @@ choices! {
     PoolKind { Auto = "auto", Engines = "engines", Plain = "plain" }
     PlainMethod { RoundRobin = "round_robin", LeastLoaded = "least_loaded", Sticky = "sticky", Hash = "hash",
         IpHash = "ip_hash", Random = "random" }
+    Period { Day = "day", Week = "week", Month = "month" }
     Satisfy { All = "all", Any = "any" }
     Tier { Small = "small", Large = "large" }
     ApiStyle { OpenAi = "openai", TgiGenerate = "tgi_generate" }

@@ -37,6 +37,8 @@ pub(super) struct Attempt {
     pub(super) assignment: Box<Assignment>,
     pub(super) sent_at: Instant,
     pub(super) deadline: Instant,
+    /// When it was sent, or last had output.
+    pub(super) heard_at: Instant,
     is_stream: bool,
     stage: Stage,
     output: ByteCount,
@@ -54,6 +56,7 @@ impl Attempt {
         Self {
             assignment,
             sent_at: now,
+            heard_at: now,
             deadline: now + limit,
             is_stream,
             stage: Stage::Awaiting,
@@ -76,7 +79,7 @@ impl Attempt {
             Stage::Flowing => settings.request_timeout_s.into(),
             Stage::Closing => CLOSING_PATIENCE,
         };
-        self.deadline = now + patience;
+        (self.deadline, self.heard_at) = (now + patience, now);
         let before = std::mem::replace(&mut self.stage, progress.stage);
         before == Stage::Awaiting && progress.stage != Stage::Flowing
     }

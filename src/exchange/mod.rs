@@ -15,6 +15,7 @@ mod blame;
 mod error;
 mod failure;
 mod fallback;
+mod glance;
 mod http;
 mod report;
 mod retry;
@@ -32,6 +33,7 @@ pub(crate) use self::error::ExchangeError;
 pub(crate) use self::failure::Failure;
 use self::failure::Kind;
 pub(crate) use self::fallback::Fallbacks;
+pub(crate) use self::glance::{Glance, Phase};
 pub(crate) use self::http::{
     Fact, Flow, Head, HttpExchange, Incoming, Inference, Payload, Place, Program, Subject, Write,
 };
@@ -288,6 +290,7 @@ impl Exchange {
         if let State::Attempting(attempt) = &mut self.state {
             attempt.assignment.mark_client_slow();
             attempt.deadline += waited;
+            attempt.heard_at += waited;
         }
     }
 
@@ -481,6 +484,7 @@ impl Exchange {
         let tried = &mut self.inquiry.tried;
         tried.is_retry = true;
         tried.used_last_resort |= assignment.backend.last_resort;
+        self.meter.begin_attempt(self.inquiry.settings.prices.of(&self.inquiry.pool.name));
         self.report.note_attempt(AttemptRecord::new(&assignment, now));
         self.state = State::Attempting(Attempt::new(assignment, &self.inquiry, now));
         Action::Send

@@ -163,6 +163,10 @@ impl Retries {
             Kind::Gateways if matches!(attempt.failure, Failure::Untranslatable(_)) => {
                 Remedy::OwnRoute
             }
+            // That backend's quota is spent.
+            Kind::Gateways if matches!(attempt.failure, Failure::Unsendable(it) if it.is_limit()) => {
+                Remedy::Elsewhere
+            }
             Kind::Gateways => Remedy::None,
             Kind::Unreachable => Remedy::Elsewhere,
             Kind::RouteMissing if !is_inference => Remedy::Search,

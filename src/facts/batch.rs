@@ -28,7 +28,21 @@ pub(super) struct Batch {
 pub(super) struct UsageKey {
     pub(super) day: Day,
     pub(super) client: Arc<str>,
+    pub(super) user: Arc<str>,
     pub(super) model: Arc<str>,
+}
+
+impl UsageKey {
+    pub(super) fn with(&self, counts: Counts) -> UsageRow {
+        let Self { day, client, user, model } = self;
+        UsageRow {
+            day: *day,
+            client: client.clone(),
+            user: user.clone(),
+            model: model.clone(),
+            counts,
+        }
+    }
 }
 
 impl Batch {
@@ -39,8 +53,8 @@ impl Batch {
             && self.events.is_empty()
     }
 
-    pub(super) fn add_usage(&mut self, UsageRow { day, client, model, counts }: UsageRow) {
-        let key = UsageKey { day, client, model };
+    pub(super) fn add_usage(&mut self, UsageRow { day, client, user, model, counts }: UsageRow) {
+        let key = UsageKey { day, client, user, model };
         if self.usage.len() < MOST_USAGE_ROWS || self.usage.contains_key(&key) {
             self.usage.entry(key).or_default().add(counts);
         } else {
@@ -78,8 +92,10 @@ impl Batch {
     }
 
     pub(super) fn append(&mut self, later: Self) {
-        for (UsageKey { day, client, model }, counts) in later.usage {
-            self.add_usage(UsageRow { day, client, model, counts });
+        if self.usage.is_empty() {
+            self.usage = later.usage;
+        } else {
+            later.usage.iter().for_each(|(key, &counts)| self.add_usage(key.with(counts)));
         }
         later.owners.into_values().for_each(|owner| self.add_owner(owner));
         later.bills.into_iter().for_each(|change| self.add_bill_change(change));

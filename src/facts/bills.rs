@@ -10,6 +10,7 @@ use serde_json::json;
 use super::Database;
 use super::usage::Adder;
 use crate::clients::{Counts, Day, ObjectKey, UsageRow};
+use crate::config::Prices;
 use crate::disk;
 
 /// Beyond either bound, the oldest are booked as they were estimated.
@@ -48,13 +49,14 @@ impl Database {
         self.shared.inbox.lock().batch.add_bill_change(BillChange(Change::Move { from, to }));
     }
 
-    /// If the bill is open, books `reported` in its place and gives its estimate. That happens even
+    /// If the bill is open, books `reported` in its place and gives what that is beyond its estimate. That happens even
     /// if the future is dropped. While the disk takes nothing, the bill stays open.
     pub(crate) fn settle_bill(
         &self,
         key: ObjectKey,
         holder: u64,
         reported: Counts,
+        prices: Prices,
     ) -> impl Future<Output = Option<Counts>> + Send + use<> {
         let bill = BillKey::new(key, holder);
         let settled = self.ask(disk::PATIENCE, move |writer| {
@@ -70,8 +72,9 @@ impl Database {
             writer.commit()?;
             writer.write(|transaction, run| {
                 let Some(open) = take(transaction, bill)? else { return Ok(None) };
-                Adder::new(transaction, run).add(open.day, &open.client, &open.model, reported)?;
-                Ok(Some(open.counts))
+                let (estimate, counts) = (open.counts, reported.priced(prices.of(&open.model)));
+                Adder::new(transaction, run).add(&UsageRow { counts, ..open })?;
+                Ok(Some(counts.beyond(estimate)))
             })
         });
         async { settled.await.ok().flatten() }
@@ -89,15 +92,15 @@ impl BillChange {
             Change::Open(bill, estimate) => (*bill, Some(estimate.clone())),
             Change::Move { from, to } => (*to, take(connection, *from)?),
         };
-        let Some(UsageRow { day, client, model, counts }) = estimate else { return Ok(()) };
+        let Some(UsageRow { day, client, user, model, counts }) = estimate else { return Ok(()) };
         // The engine has given the id out again, so nobody will fetch the earlier output.
         if let Some(old) = take(connection, bill)? {
-            Adder::new(connection, run).add(old.day, &old.client, &old.model, old.counts)?;
+            Adder::new(connection, run).add(&old)?;
         }
         let counts = json!(counts.values()).to_string();
-        let values = params![day, client, model, counts, bill.key, bill.holder, now()];
+        let values = params![day, client, model, counts, bill.key, bill.holder, now(), user];
         connection
-            .prepare_cached("INSERT INTO bills VALUES (?, ?, ?, ?, ?, ?, ?)")?
+            .prepare_cached("INSERT INTO bills VALUES (?, ?, ?, ?, ?, ?, ?, ?)")?
             .execute(values)
             .map(drop)
     }
@@ -117,7 +120,7 @@ pub(super) fn close_old(connection: &Connection, run: u64) -> Result<()> {
     let bounds = [now() - OPEN_FOR.as_secs() as i64, MOST_OPEN as i64];
     let old = delete.query_map(bounds, estimate)?.collect::<Result<Vec<_>>>()?;
     let mut adder = Adder::new(connection, run);
-    old.iter().try_for_each(|it| adder.add(it.day, &it.client, &it.model, it.counts))
+    old.iter().try_for_each(|it| adder.add(it))
 }
 
 fn take(connection: &Connection, bill: BillKey) -> Result<Option<UsageRow>> {
@@ -126,9 +129,15 @@ fn take(connection: &Connection, bill: BillKey) -> Result<Option<UsageRow>> {
 }
 
 pub(super) fn estimate(row: &Row<'_>) -> Result<UsageRow> {
-    let values = serde_json::from_str(&row.get::<_, String>(3)?).unwrap_or_default();
-    let counts = Counts::from_values(values);
-    Ok(UsageRow { day: row.get(0)?, client: row.get(1)?, model: row.get(2)?, counts })
+    let values: Vec<u64> = serde_json::from_str(&row.get::<_, String>(3)?).unwrap_or_default();
+    let counts = Counts::from_values(&values);
+    Ok(UsageRow {
+        day: row.get(0)?,
+        client: row.get(1)?,
+        user: row.get("user")?,
+        model: row.get(2)?,
+        counts,
+    })
 }
 
 pub(super) fn now() -> i64 {

@@ -21,7 +21,7 @@ use crate::disk;
 const BUSY_PATIENCE: Duration = Duration::from_secs(1);
 /// The write-ahead log shrinks back to this after a large transaction.
 const LOG_BYTES_KEPT: u32 = 8 << 20;
-const CACHED_STATEMENTS: usize = 40;
+const CACHED_STATEMENTS: usize = 64;
 /// SQLite's write-ahead log, and the index of that.
 const COMPANIONS: [&str; 2] = ["-wal", "-shm"];
 

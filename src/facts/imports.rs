@@ -7,11 +7,13 @@ use rusqlite::{Connection, OptionalExtension, Result, params};
 use serde_json::json;
 
 use super::usage::Adder;
-use super::{Database, FleetFacts, LONG_PATIENCE, Unavailable, events, fleet, notes, owners};
+use super::{Database, Entry, LONG_PATIENCE, Unavailable, entries, events, marks, notes, owners};
 use crate::clients::{Claim, Counts, UsageRow};
 use crate::journal::Event;
+use crate::routing::DrainMark;
 
-const IMPORTED_FLEET: &str = "imported fleet";
+const IMPORTED_MARKS: &str = "imported marks";
+const IMPORTED_BACKENDS: &str = "imported backends";
 
 /// All of it is taken, or nothing.
 #[derive(Default)]
@@ -20,7 +22,9 @@ pub(crate) struct Import {
     pub(crate) file: Option<(String, String)>,
     /// The id of the record, which becomes the run, and its totals.
     pub(crate) usage: Option<(u64, Vec<UsageRow>)>,
-    pub(crate) fleet: Option<FleetFacts>,
+    pub(crate) marks: Option<Vec<DrainMark>>,
+    /// The name and the value of each added backend's entry.
+    pub(crate) backends: Option<Vec<(String, String)>>,
     pub(crate) owners: Vec<Claim>,
     pub(crate) events: Vec<Event>,
 }
@@ -34,10 +38,13 @@ impl Database {
             if let Some((run, rows)) = &import.usage {
                 add_usage(connection, *run, rows)?;
             }
-            if let Some(after) = &import.fleet {
-                let before = notes::get(connection, IMPORTED_FLEET)?.unwrap_or_default();
-                fleet::change(connection, &before, after)?;
-                notes::set(connection, IMPORTED_FLEET, after)?;
+            if let Some(after) = &import.marks {
+                let before: Vec<_> = notes::get(connection, IMPORTED_MARKS)?.unwrap_or_default();
+                marks::change(connection, &before, after)?;
+                notes::set(connection, IMPORTED_MARKS, after)?;
+            }
+            if let Some(after) = &import.backends {
+                add_backends(connection, after)?;
             }
             import.owners.iter().try_for_each(|owner| owners::add(connection, owner))?;
             import.events.iter().try_for_each(|event| events::add(connection, event))
@@ -60,19 +67,32 @@ impl Database {
     }
 }
 
+fn add_backends(connection: &Connection, after: &[(String, String)]) -> Result<()> {
+    let before: Vec<(String, String)> =
+        notes::get(connection, IMPORTED_BACKENDS)?.unwrap_or_default();
+    let at_ms = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
+    let removed = marks::only_in(&before, after).map(|(name, _)| (name, None));
+    for (name, value) in
+        removed.chain(marks::only_in(after, &before).map(|(name, it)| (name, Some(it.clone()))))
+    {
+        entries::save(connection, &Entry { name: name.clone(), at_ms, value })?;
+    }
+    notes::set(connection, IMPORTED_BACKENDS, &after)
+}
+
 fn add_usage(connection: &Connection, run: u64, rows: &[UsageRow]) -> Result<()> {
     let mut select = connection.prepare(
         "SELECT counts FROM imported_usage WHERE run = ? AND day = ? AND client = ? AND model = ?",
     )?;
     let mut adder = Adder::new(connection, run);
-    for row @ UsageRow { day, client, model, counts } in rows {
+    for row @ UsageRow { day, client, model, counts, .. } in rows {
         let place = params![run as i64, day, client, model];
         let taken: Option<String> = select.query_row(place, |row| row.get(0)).optional()?;
-        let taken = taken.and_then(|text| serde_json::from_str(&text).ok());
-        let taken = Counts::from_values(taken.unwrap_or_default());
+        let taken: Option<Vec<u64>> = taken.and_then(|text| serde_json::from_str(&text).ok());
+        let taken = Counts::from_values(&taken.unwrap_or_default());
         let new = counts.beyond(taken);
         if new != Counts::default() {
-            adder.add(*day, client, model, new)?;
+            adder.add(&UsageRow { counts: new, ..row.clone() })?;
             remember(connection, run, row, counts.greater(taken))?;
         }
     }

@@ -1,18 +1,20 @@
-//! What must not be lost, in SQLite: usage, owners, drain marks, added backends and events.
+//! What must not be lost, in SQLite: usage, quotas, owners, drain marks, issued keys, added backends and events.
 //!
 //! One thread has the connection, so no other waits for a disk. Several processes may have the same
 //! file open, as the two of an upgrade do. While it cannot be written, facts wait in memory.
 
 mod batch;
 mod bills;
+mod entries;
 mod events;
 mod file;
-mod fleet;
 mod imports;
+mod marks;
 mod notes;
 mod owners;
 mod running;
 mod schema;
+mod stakes;
 #[cfg(test)]
 mod tests;
 mod usage;
@@ -29,11 +31,12 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
+pub(crate) use self::entries::{Entry, EntryCursor};
 pub(crate) use self::file::{Location, remove};
-pub(crate) use self::fleet::{AddedRow, FleetFacts};
 pub(crate) use self::imports::Import;
 pub(crate) use self::owners::{OwnerCursor, most_owned};
-pub(crate) use self::usage::{RunRow, Sheet};
+pub(crate) use self::stakes::Kept;
+pub(crate) use self::usage::{Grain, RunRow, Selection, Sheet};
 use self::writer::{Job, Shared, View, Writer};
 use crate::disk;
 

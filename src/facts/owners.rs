@@ -43,6 +43,19 @@ impl Database {
         owners.iter().for_each(|&owner| inbox.batch.add_owner(owner));
     }
 
+    /// The hundred that have the most.
+    pub(crate) async fn owners_of_most_responses(&self) -> Result<Vec<ClientId>, Unavailable> {
+        self.read(|view| {
+            let select =
+                "SELECT owner FROM owner_counts WHERE is_response ORDER BY count DESC LIMIT 100";
+            view.connection
+                .prepare(select)?
+                .query_map([], |row| Ok(ClientId(row.get::<_, i64>(0)? as u64)))?
+                .collect()
+        })
+        .await
+    }
+
     pub(crate) async fn owners_of(
         &self,
         keys: &[ObjectKey],

@@ -41,10 +41,13 @@ pub(super) fn summed(running: &Running) -> Batch {
 
 pub(super) fn replace(connection: &Connection, run: u64, sums: &Batch) -> Result<()> {
     connection.prepare_cached("DELETE FROM running WHERE run = ?")?.execute([run as i64])?;
-    let mut insert = connection.prepare_cached("INSERT INTO running VALUES (?, ?, ?, ?, ?, ?)")?;
+    let mut insert =
+        connection.prepare_cached("INSERT INTO running VALUES (?, ?, ?, ?, ?, ?, ?)")?;
     sums.usage.iter().try_for_each(|(key, counts)| {
         let counts = json!(counts.values()).to_string();
-        insert.execute(params![key.day, key.client, key.model, counts, run as i64, now()]).map(drop)
+        insert
+            .execute(params![key.day, key.client, key.model, counts, run as i64, now(), key.user])
+            .map(drop)
     })
 }
 
@@ -58,5 +61,5 @@ pub(super) fn book_dead(connection: &Connection, run: u64) -> Result<()> {
         connection.prepare("DELETE FROM running WHERE run != ? AND noted_s < ? RETURNING *")?;
     let dead = delete.query_map([run as i64, now() - DEAD_AFTER_S], estimate)?;
     let (dead, mut adder) = (dead.collect::<Result<Vec<_>>>()?, Adder::new(connection, run));
-    dead.iter().try_for_each(|it| adder.add(it.day, &it.client, &it.model, it.counts))
+    dead.iter().try_for_each(|it| adder.add(it))
 }

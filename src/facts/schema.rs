@@ -3,14 +3,13 @@
 use rusqlite::types::Value;
 use rusqlite::{Connection, Result, params_from_iter};
 
-use super::{Failure, owners};
+use super::{Failure, entries, owners, stakes};
 use crate::clients::Counts;
 
 /// A database's version is the number of these that it has had. A released one never changes.
-const MIGRATIONS: [&str; 1] = [include_str!("schema_1.sql")];
+const MIGRATIONS: [&str; 2] = [include_str!("schema_1.sql"), include_str!("schema_2.sql")];
 /// Of two rows with one key in these tables, the one that is there already stays.
-const FIRST_STAYS: [&str; 6] =
-    ["notes", "imported_usage", "bills", "drain_marks", "added_backends", "events"];
+const FIRST_STAYS: [&str; 5] = ["notes", "imported_usage", "bills", "drain_marks", "events"];
 /// So many rows are merged in one transaction, which keeps other processes waiting.
 const MERGED_AT_ONCE: usize = 10_000;
 
@@ -38,6 +37,8 @@ pub(super) fn merge(source: &Connection, target: &mut Connection) -> Result<()> 
         merge_table(source, target, table, "NOTHING")?;
     }
     merge_table(source, target, "owners", owners::ON_CONFLICT)?;
+    merge_table(source, target, "stakes", stakes::ON_CONFLICT)?;
+    merge_table(source, target, "entries", entries::ON_CONFLICT)?;
     let greater = |column: &str| format!("{column} = max({column}, excluded.{column})");
     let (counts, version) = (Counts::NAMES.map(greater).join(", "), greater("version"));
     merge_table(source, target, "usage", &format!("UPDATE SET {counts}, {version}"))?;

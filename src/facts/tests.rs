@@ -2,7 +2,7 @@ use std::fs;
 use std::path::Path;
 
 use super::*;
-use crate::clients::{Claim, Counts, Day, ObjectKey, Ownership, UsageRow};
+use crate::clients::{Claim, Counts, ObjectKey, Ownership, UsageRow};
 use crate::config::ClientId;
 use crate::journal::{Event, Kind, Level};
 use crate::routing::DrainMark;
@@ -21,6 +21,7 @@ fn row(client: &str, requests: u64) -> UsageRow {
     UsageRow {
         day: "2026-12-30".parse().unwrap(),
         client: client.into(),
+        user: "".into(),
         model: "m".into(),
         counts,
     }
@@ -30,15 +31,12 @@ fn claim(key: u64, owner: u64) -> Claim {
     Claim::of_unknown_kind(ObjectKey(key), u64::MAX, ClientId(owner), key)
 }
 
-fn fleet() -> FleetFacts {
-    FleetFacts {
-        marks: vec![DrainMark { address: "gpu:8000".into(), id: "b0".into(), drained: true }],
-        added: vec![AddedRow {
-            id: "late".into(),
-            backend: r#"{"id":"late","base_url":"http://late"}"#.into(),
-        }],
-    }
+fn marks() -> Vec<DrainMark> {
+    vec![DrainMark { address: "gpu:8000".into(), id: "b0".into(), drained: true }]
 }
+
+const ADDED: (&str, Option<&str>) =
+    ("backend late", Some(r#"{"id":"late","base_url":"http://late"}"#));
 
 fn event() -> Event {
     Event::new(1000, Kind::Start, Level::Info, "it has started")
@@ -46,9 +44,10 @@ fn event() -> Event {
 
 impl Database {
     async fn requests(&self) -> u64 {
+        let all = Selection { query: Default::default(), grain: Grain::Runs };
         let (mut sum, mut page) = (0_u64, Vec::new());
         loop {
-            page = self.usage_after(Day::FIRST, Day::LAST, page.last()).await.unwrap();
+            page = self.usage_after(&all, page.last()).await.unwrap();
             sum = page.iter().map(|it| it.row.counts.requests).fold(sum, u64::saturating_add);
             if page.is_empty() {
                 return sum;
@@ -66,15 +65,27 @@ impl Database {
         self.open_bill(ObjectKey(1), 1, row("desk", 1));
         self.add_owners(&[claim(1, 7)]);
         self.add_events(vec![event()]);
-        self.change_fleet(FleetFacts::default(), fleet()).await.unwrap();
+        self.change_marks(Vec::new(), marks()).await.unwrap();
+        self.save_entries(vec![Entry {
+            name: ADDED.0.into(),
+            at_ms: 1,
+            value: ADDED.1.map(Into::into),
+        }])
+        .await
+        .unwrap();
         self.flush().await.unwrap();
     }
 
     async fn assert_is_filled(&self) {
         assert_eq!((self.requests().await, self.owners([1, 2]).await), (3, vec![7]));
         assert_eq!(
-            (self.fleet().await.unwrap(), self.events().await.unwrap()),
-            (fleet(), vec![event()])
+            (self.marks().await.unwrap(), self.events().await.unwrap()),
+            (marks(), vec![event()])
+        );
+        let (entries, _) = self.entries_after(EntryCursor::default()).await.unwrap();
+        assert_eq!(
+            Vec::from_iter(entries.iter().map(|it| (&*it.name, it.value.as_deref()))),
+            [ADDED]
         );
     }
 }
@@ -178,9 +189,9 @@ async fn a_bill_shows_as_its_estimate_until_it_is_settled_once() {
     database.open_bill(other, 0, row("a", 1000));
     database.move_bill(job, output, 0);
     assert_eq!(database.requests().await, 1100);
-    let settle = |key| database.settle_bill(key, 0, row("a", 7).counts);
+    let settle = |key| database.settle_bill(key, 0, row("a", 700).counts, Default::default());
     let settled = [settle(job).await, settle(output).await, settle(output).await];
-    assert_eq!(settled, [None, Some(row("a", 100).counts), None]);
+    assert_eq!(settled, [None, Some(row("a", 600).counts), None]);
     let aged = database.write(disk::PATIENCE, |transaction| {
         transaction.execute("UPDATE bills SET opened_s = 0", [])?;
         bills::close_old(transaction, 1)

@@ -13,7 +13,8 @@ use rusqlite::{Connection, Result, Row, ToSql, params};
 use super::batch::Batch;
 use super::bills::{self, BillChange};
 use super::{Database, Unavailable};
-use crate::clients::{Counts, Day, UsageRow};
+use crate::clients::{Counts, Day, UsageQuery, UsageRow};
+use crate::config::Period;
 
 /// Rows that one query reads, so that a commit or a request's look-up waits only a moment.
 const PAGE: u32 = 2000;
@@ -34,50 +35,96 @@ pub(crate) struct Sheet {
     pub(crate) version: i64,
 }
 
-/// A row's place in the table.
-type Place = (Day, Arc<str>, Arc<str>, i64);
+/// How finely usage is read.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Grain {
+    /// Each run's own rows.
+    Runs,
+    /// Summed over runs and people.
+    Days,
+    /// Summed over runs and a month's days, under the first of those.
+    Months,
+}
+
+#[derive(Clone)]
+pub(crate) struct Selection {
+    pub(crate) query: UsageQuery,
+    pub(crate) grain: Grain,
+}
+
+/// A row's place in its table: its day, client, user, model and run.
+type Place = (Day, Arc<str>, Arc<str>, Arc<str>, i64);
+
+impl Grain {
+    fn table(self) -> &'static str {
+        ["usage", "usage_days", "usage_months"][self as usize]
+    }
+
+    fn place(self, row: UsageRow, run: u64) -> Place {
+        let UsageRow { day, client, user, model, .. } = row;
+        match self {
+            Self::Runs => (day, client, user, model, run as i64),
+            Self::Days => (day, client, Arc::default(), model, 0),
+            Self::Months => (day.period(Period::Month).0, client, user, model, 0),
+        }
+    }
+}
 
 impl Database {
     pub(crate) fn book(&self, row: UsageRow) {
         self.shared.inbox.lock().batch.add_usage(row);
     }
 
-    /// The next rows of these days, committed or not and with the open bills, in order of day, client
-    /// and model. There are none at the end.
+    /// The next rows, committed or not and with the open bills, in order of their places. There are
+    /// none at the end.
     pub(crate) async fn usage_after(
         &self,
-        from: Day,
-        to: Day,
+        selection: &Selection,
         after: Option<&RunRow>,
     ) -> Result<Vec<RunRow>, Unavailable> {
+        let Selection { query, grain } = selection.clone();
+        let (from, to) = (query.from.unwrap_or(Day::FIRST), query.to.unwrap_or(Day::LAST));
         let after = after.map_or_else(|| before(from), RunRow::place);
         self.read(move |view| {
-            let mut select = view.connection.prepare_cached(
-                "SELECT * FROM usage WHERE (day, client, model, run) > (?, ?, ?, ?) AND day <= ?
-                 ORDER BY day, client, model, run LIMIT ?",
-            )?;
-            let values = params![after.0, after.1, after.2, after.3, to, PAGE];
+            let mut select = view.connection.prepare_cached(&format!(
+                "SELECT * FROM {} WHERE (day, client, user, model, run) > (?1, ?2, ?3, ?4, ?5)
+                 AND day <= ?6 AND client = coalesce(?7, client) AND user = coalesce(?8, user)
+                 ORDER BY day, client, user, model, run LIMIT ?9",
+                grain.table()
+            ))?;
+            let values = params![
+                after.0,
+                after.1,
+                after.2,
+                after.3,
+                after.4,
+                to,
+                query.client,
+                query.user,
+                PAGE
+            ];
             let saved = select.query_map(values, run_row)?.collect::<Result<Vec<_>>>()?;
             let last = saved.get(PAGE as usize - 1).map(RunRow::place);
-            let last_day = last.as_ref().map_or(to, |last| last.0);
+            let last_day =
+                last.as_ref().filter(|_| grain != Grain::Months).map_or(to, |last| last.0);
             let mut unbooked = bills::open_between(view.connection, after.0, last_day)?;
             unbooked.extend(view.unsaved.bills.iter().filter_map(BillChange::estimate).cloned());
-            let waiting = view
-                .unsaved
-                .usage
-                .iter()
-                .map(|(it, &counts)| (it.day, &it.client, &it.model, counts));
-            let unbooked = unbooked.iter().map(|it| (it.day, &it.client, &it.model, it.counts));
+            unbooked.extend(view.unsaved.usage.iter().map(|(key, &counts)| key.with(counts)));
+            unbooked.retain(|row| (from..=to).contains(&row.day) && query.wants(row));
+            if unbooked.is_empty() {
+                return Ok(saved);
+            }
             let mut all = BTreeMap::from_iter(saved.iter().map(|it| (it.place(), it.row.counts)));
-            for (day, client, model, counts) in waiting.chain(unbooked) {
-                let place = (day, client.clone(), model.clone(), view.run as i64);
-                if place > after && day <= to && last.as_ref().is_none_or(|last| place <= *last) {
+            for (counts, place) in
+                unbooked.into_iter().map(|it| (it.counts, grain.place(it, view.run)))
+            {
+                if place > after && last.as_ref().is_none_or(|last| place <= *last) {
                     all.entry(place).or_default().add(counts);
                 }
             }
-            let row = |((day, client, model, run), counts): (Place, Counts)| RunRow {
+            let row = |((day, client, user, model, run), counts): (Place, Counts)| RunRow {
                 run: run as u64,
-                row: UsageRow { day, client, model, counts },
+                row: UsageRow { day, client, user, model, counts },
             };
             Ok(all.into_iter().map(row).collect())
         })
@@ -107,13 +154,13 @@ impl Database {
         after: Option<&RunRow>,
     ) -> Result<Vec<RunRow>, Unavailable> {
         let Sheet { day, run, version } = since;
-        let (_, client, model, last_run) = after.map_or_else(|| before(day), RunRow::place);
+        let (_, client, user, model, last_run) = after.map_or_else(|| before(day), RunRow::place);
         self.read(move |view| {
             let mut select = view.connection.prepare_cached(
-                "SELECT * FROM usage WHERE day = ? AND (client, model, run) > (?, ?, ?)
-                 AND run = ? AND version > ? ORDER BY client, model, run LIMIT ?",
+                "SELECT * FROM usage WHERE day = ? AND (client, user, model, run) > (?, ?, ?, ?)
+                 AND run = ? AND version > ? ORDER BY client, user, model, run LIMIT ?",
             )?;
-            let values = params![day, client, model, last_run, run as i64, version, PAGE];
+            let values = params![day, client, user, model, last_run, run as i64, version, PAGE];
             select.query_map(values, run_row)?.collect()
         })
         .await
@@ -124,22 +171,23 @@ impl RunRow {
     /// The order in which the database gives them.
     pub(crate) fn cmp_place(&self, other: &Self) -> Ordering {
         let (a, b) = (&self.row, &other.row);
-        (a.day, &a.client, &a.model, self.run as i64).cmp(&(
+        (a.day, &a.client, &a.user, &a.model, self.run as i64).cmp(&(
             b.day,
             &b.client,
+            &b.user,
             &b.model,
             other.run as i64,
         ))
     }
 
     fn place(&self) -> Place {
-        (self.row.day, self.row.client.clone(), self.row.model.clone(), self.run as i64)
+        Grain::Runs.place(self.row.clone(), self.run)
     }
 }
 
 /// No row has this place, since a client has a name.
 fn before(day: Day) -> Place {
-    (day, "".into(), "".into(), i64::MIN)
+    (day, "".into(), "".into(), "".into(), i64::MIN)
 }
 
 /// Adds to one run's rows, within one transaction.
@@ -157,23 +205,20 @@ impl<'a> Adder<'a> {
 
     pub(super) fn add(
         &mut self,
-        day: Day,
-        client: &str,
-        model: &str,
-        counts: Counts,
+        UsageRow { day, client, user, model, counts }: &UsageRow,
     ) -> Result<()> {
         static ADD: LazyLock<String> = LazyLock::new(|| {
             // A sum that overflows is a float to SQLite, and larger than the largest integer.
             let sum = |name| format!("{name} = min({name} + excluded.{name}, {})", i64::MAX);
             format!(
-                "INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+                "INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
                  ON CONFLICT DO UPDATE SET version = excluded.version, {}",
                 Counts::NAMES.map(sum).join(", ")
             )
         });
-        let version = self.version(day)?;
+        let version = self.version(*day)?;
         let counts = counts.values().map(|count| i64::try_from(count).unwrap_or(i64::MAX));
-        let place: [&dyn ToSql; 4] = [&day, &client, &model, &self.run];
+        let place: [&dyn ToSql; 5] = [day, client, user, model, &self.run];
         let rest = counts.iter().chain([&version]).map(|value| value as &dyn ToSql);
         let values = rusqlite::params_from_iter(place.into_iter().chain(rest));
         self.connection.prepare_cached(&ADD)?.execute(values).map(drop)
@@ -195,20 +240,20 @@ impl<'a> Adder<'a> {
 
 pub(super) fn add_batch(connection: &Connection, run: u64, batch: &Batch) -> Result<()> {
     let mut adder = Adder::new(connection, run);
-    batch
-        .usage
-        .iter()
-        .try_for_each(|(key, &counts)| adder.add(key.day, &key.client, &key.model, counts))
+    batch.usage.iter().try_for_each(|(key, &counts)| adder.add(&key.with(counts)))
 }
 
 fn run_row(row: &Row<'_>) -> Result<RunRow> {
-    let mut values = [0; 8];
+    let mut values = [0; Counts::NAMES.len()];
     for (at, value) in values.iter_mut().enumerate() {
-        *value = row.get::<_, i64>(4 + at)?.max(0) as u64;
+        *value = row.get::<_, i64>(5 + at)?.max(0) as u64;
     }
-    let (day, client, model) = (row.get(0)?, row.get(1)?, row.get(2)?);
-    let counts = Counts::from_values(values);
-    Ok(RunRow { run: row.get::<_, i64>(3)? as u64, row: UsageRow { day, client, model, counts } })
+    let (day, client, user, model) = (row.get(0)?, row.get(1)?, row.get(2)?, row.get(3)?);
+    let counts = Counts::from_values(&values);
+    Ok(RunRow {
+        run: row.get::<_, i64>(4)? as u64,
+        row: UsageRow { day, client, user, model, counts },
+    })
 }
 
 impl ToSql for Day {

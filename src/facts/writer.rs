@@ -4,7 +4,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
 use rusqlite::{Connection, Transaction};
@@ -13,7 +13,8 @@ use tokio::sync::watch;
 use super::batch::Batch;
 use super::file::{self, Location, Opened};
 use super::running::{self, Running};
-use super::{Condition, Failure, bills, events, owners, schema, usage};
+use super::{Condition, Failure, bills, events, owners, schema, stakes, usage};
+use crate::clients::Day;
 
 /// A crash loses the usage of this long.
 const COMMIT_EVERY: Duration = Duration::from_millis(200);
@@ -229,6 +230,7 @@ impl Writer {
             if self.upkeeps.is_multiple_of(UPKEEPS_BETWEEN_FORGETTING) {
                 let _ = self.write(|transaction, run| {
                     events::forget_old(transaction)?;
+                    stakes::forget_old(transaction, Day::of(SystemTime::now()))?;
                     bills::close_old(transaction, run)
                 });
             }

@@ -16,6 +16,7 @@ mod prober;
 mod scraper;
 mod switching;
 mod watcher;
+pub(crate) mod web;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -217,6 +218,18 @@ impl Fleet {
         timeout: Duration,
     ) -> Result<Reply, CallError> {
         self.observer(id).ok_or_else(gone)?.client.send(head, body, timeout).await
+    }
+
+    /// Probes a backend now, since it may just have been restarted.
+    pub(crate) async fn probe(&self, id: &str) {
+        let is_it = |it: &Arc<Observer>| {
+            crate::routing::is_part_of(it.id(), id) && it.client.spec().on_demand.is_none()
+        };
+        for observer in self.watched().into_iter().filter(is_it) {
+            if let Ok(probe @ Some(_)) = timeout(PATIENCE, observer.probe()).await {
+                self.report(&observer, probe);
+            }
+        }
     }
 
     /// Asks the backends of a pool that was found plain whether they still are.

@@ -16,6 +16,7 @@ use crate::model::{Instant, Millis, Totals};
 use crate::routing::{BackendView, Change};
 
 const PERIOD: Duration = Duration::from_millis(250);
+const LOOKS_BETWEEN_JUDGEMENTS: u64 = 2;
 const LOOKS_BETWEEN_FORGETTING: u64 = 240;
 /// A longer silence means that the process stood still, which the charts show as a gap.
 const LONGEST_SAMPLE: Millis = Millis::seconds(3.0);
@@ -34,6 +35,11 @@ impl BackgroundService for Chronicle {
             // From here on the new process keeps the journal.
             if !gateway.handing_over.load(Relaxed) {
                 gateway.look_for_events(&views);
+                if look % LOOKS_BETWEEN_JUDGEMENTS == 0 && gateway.ready.load(Relaxed) {
+                    let turns =
+                        gateway.journal.follow(&gateway.troubles(&views), gateway.unix_now());
+                    turns.into_iter().for_each(|turn| gateway.notify_of(turn));
+                }
                 if counts.at - before.at < LONGEST_SAMPLE {
                     let sample = counts.since(&before, gateway, &views);
                     gateway.journal.charts.lock().add(&sample);

@@ -2,28 +2,41 @@
 
 mod added;
 mod chronicle;
+mod clerk;
+mod diagnosis;
+mod issuer;
+mod notifier;
 mod off_thread;
 mod owners;
 mod passwords;
+mod register;
+mod sealing;
 mod storage;
 mod store;
 mod tap;
 mod ticker;
+mod treasurer;
 mod usage;
+mod watched;
 
 use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
 pub(crate) use added::AddedBackend;
 pub(crate) use chronicle::Chronicle;
+pub(crate) use clerk::Clerk;
+use diagnosis::Complaints;
+use notifier::Notifier;
 pub(crate) use off_thread::off_thread_if_large;
 pub(crate) use owners::OldClaim;
 use passwords::PasswordChecker;
 use pingora::protocols::l4::socket;
+pub(crate) use register::BACKEND;
+use register::Register;
 use storage::Storage;
 pub(crate) use storage::StorageStatus;
 use store::Store;
@@ -31,9 +44,12 @@ pub(crate) use store::{ClusterStatus, StoreService};
 use tap::Tap;
 pub(crate) use ticker::Ticker;
 use tokio::sync::Notify;
+pub(crate) use treasurer::until_saved;
 pub(crate) use usage::{UsageError, UsageReader};
+use watched::Watched;
+pub(crate) use watched::{WatchKey, Watchable};
 
-use crate::access::Throttle;
+use crate::access::{Credentials, Throttle};
 use crate::clients::{Accounts, UNNAMED};
 use crate::clock::Clock;
 use crate::config::{Entrance, Settings, UpstreamId};
@@ -49,6 +65,16 @@ pub(crate) struct Gateway {
     pub(crate) router: Arc<Router>,
     pub(crate) fleet: Arc<Fleet>,
     pub(crate) clients: Accounts,
+    pub(crate) credentials: Credentials,
+    last_fetch: tokio::sync::Mutex<Option<issuer::Fetch>>,
+    /// Held during a trade of stakes.
+    heard_stakes: tokio::sync::Mutex<treasurer::Heard>,
+    /// Clients that ask for their usage take turns, since the store is slow to give it.
+    pub(crate) usage_turn: tokio::sync::Mutex<()>,
+    pub(crate) register: Register,
+    pub(crate) complaints: Complaints,
+    notifier: Notifier,
+    pub(crate) watched: Watched,
     pub(crate) throttle: Throttle,
     pub(crate) passwords: PasswordChecker,
     /// By the address that each is bound to, the listeners that the settings write otherwise.
@@ -68,7 +94,9 @@ pub(crate) struct Gateway {
     /// Set once an upgrade has begun to pass on the state, which must then stay as it is.
     pub(crate) handing_over: AtomicBool,
     /// Wakes the requests that wait, whose clients may have lost their rights.
-    pub(crate) reloaded: Notify,
+    pub(crate) rights_changed: Notify,
+    /// How often that has happened.
+    pub(crate) rights_changes: AtomicU64,
     open_requests: AtomicUsize,
 }
 
@@ -82,6 +110,14 @@ impl Gateway {
             fleet: Arc::new(Fleet::new(router.clone(), clock)),
             router,
             clients: Accounts::default(),
+            credentials: Credentials::default(),
+            last_fetch: Default::default(),
+            heard_stakes: Default::default(),
+            usage_turn: Default::default(),
+            register: Register::default(),
+            complaints: Complaints::default(),
+            notifier: Notifier::default(),
+            watched: Watched::default(),
             throttle: Throttle::default(),
             passwords: PasswordChecker::default(),
             written_listeners: OnceLock::new(),
@@ -94,7 +130,8 @@ impl Gateway {
             ready: AtomicBool::new(false),
             closing: AtomicBool::new(false),
             handing_over: AtomicBool::new(false),
-            reloaded: Notify::new(),
+            rights_changed: Notify::new(),
+            rights_changes: AtomicU64::new(0),
             open_requests: AtomicUsize::new(0),
             clock,
         }))
@@ -106,7 +143,13 @@ impl Gateway {
 
     pub(crate) fn set_settings(&self, settings: Arc<Settings>) {
         self.router.reconfigure(settings);
-        self.reloaded.notify_waiters();
+        self.review_rights();
+        self.register.backends_changed.notify_one();
+    }
+
+    fn review_rights(&self) {
+        self.rights_changes.fetch_add(1, SeqCst);
+        self.rights_changed.notify_waiters();
     }
 
     /// What a model's name means in any of the pools, under the settings now in force.
@@ -144,7 +187,7 @@ impl Gateway {
         self.throttle.forget_idle(self.now());
         let is_client = |name: &str| name == UNNAMED || settings.clients.named(name).is_some();
         self.telemetry.by_client.retain(is_client, |name| models.contains(name));
-        self.clients.limits.retain(|id| settings.clients.has(id));
+        self.clients.limits.retain(|id| settings.clients.has(id), self.now());
     }
 
     pub(crate) fn backend_views(&self) -> Vec<BackendView> {

@@ -6,15 +6,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::{AddedBackend, Gateway};
-use crate::facts::{Condition, FleetFacts, Unavailable};
+use super::Gateway;
+use crate::facts::{Condition, Unavailable};
 use crate::journal::{Kind, Level};
 use crate::routing::DrainMark;
 
 #[derive(Default)]
 pub(crate) struct Storage {
-    /// The drain marks and added backends as this process last read or wrote them.
-    pub(crate) saved_fleet: tokio::sync::Mutex<FleetFacts>,
+    /// As this process last read or wrote them.
+    pub(crate) saved_marks: tokio::sync::Mutex<Vec<DrainMark>>,
     /// Why there is no folder for facts that should last.
     pub(crate) homeless: Mutex<Option<String>>,
     /// What was found to be gone at the start.
@@ -33,17 +33,12 @@ pub(crate) struct StorageStatus {
 }
 
 impl Gateway {
-    pub(crate) fn fleet_facts(&self) -> FleetFacts {
-        let added = self.fleet.added().into_iter().map(|spec| AddedBackend::from(&spec).row());
-        FleetFacts { marks: DrainMark::all(&self.router), added: added.collect() }
-    }
-
-    /// Commits the drain marks and added backends, if they have changed.
-    pub(crate) async fn save_fleet(&self) -> Result<(), Unavailable> {
-        let mut saved = self.storage.saved_fleet.lock().await;
-        let now = self.fleet_facts();
+    /// Commits the drain marks, if they have changed.
+    pub(crate) async fn save_marks(&self) -> Result<(), Unavailable> {
+        let mut saved = self.storage.saved_marks.lock().await;
+        let now = DrainMark::all(&self.router);
         if *saved != now {
-            self.facts.change_fleet(saved.clone(), now.clone()).await?;
+            self.facts.change_marks(saved.clone(), now.clone()).await?;
             *saved = now;
         }
         Ok(())
@@ -57,7 +52,7 @@ impl Gateway {
                 format!("usage and owners are not saved, and a restart loses them: {why}; set state_file")
             }),
             self.storage.loss.lock().clone(),
-trouble.map(|why| {
+            trouble.map(|why| {
                 format!("cannot write the database {}: {why}; usage and owners wait in memory", path.display())
             }),
             set_aside.map(|aside| {

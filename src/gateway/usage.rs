@@ -2,13 +2,14 @@
 
 use std::cmp::Ordering;
 use std::collections::VecDeque;
+use std::time::SystemTime;
 
 use super::Gateway;
 use super::store::{SharedUsage, StoreError};
-use crate::clients::{Day, UsageRow};
-use crate::facts::{RunRow, Unavailable};
+use crate::clients::{Column, Day, Sum, Summer, UsageQuery, UsageRow};
+use crate::facts::{Grain, RunRow, Selection, Unavailable};
 
-/// The most rows that are returned in one piece.
+/// The most sums that are held at once.
 const MOST_AT_ONCE: usize = 500_000;
 
 #[derive(Debug, thiserror::Error)]
@@ -17,21 +18,21 @@ pub(crate) enum UsageError {
     Database(#[from] Unavailable),
     #[error("the store failed ({0}); `dio usage --local` shows this gateway's own")]
     Store(#[from] StoreError),
-    #[error("there are over {MOST_AT_ONCE} rows; narrow `from` and `to`, or use `dio usage`")]
+    #[error(
+        "there are over {MOST_AT_ONCE} rows; narrow the days, or use `dio usage` with `day` among its columns"
+    )]
     TooMany,
 }
 
-/// Gives rows in order of day, client and model.
 pub(crate) struct UsageReader<'a> {
     gateway: &'a Gateway,
-    from: Day,
-    to: Day,
+    selection: Selection,
     /// The rest of the database's current page, and the last row of that page while more may follow.
     page: VecDeque<RunRow>,
     page_end: Option<RunRow>,
     shared: Option<SharedUsage>,
-    /// The first part of the next row.
-    ahead: Option<UsageRow>,
+    /// `None` at the end.
+    summer: Option<Summer>,
 }
 
 impl Gateway {
@@ -40,59 +41,63 @@ impl Gateway {
         self.facts.book(row);
     }
 
-    /// Of every gateway that has used the store, or of this one if there is none.
-    pub(crate) async fn usage(
-        &self,
-        from: Option<Day>,
-        to: Option<Day>,
-    ) -> Result<Vec<UsageRow>, UsageError> {
-        // Counted first, so that refusing too many takes no memory.
-        let (mut reader, mut count) = (UsageReader::open(self, from, to, false).await?, 0);
-        while reader.next().await?.is_some() {
-            count += 1;
+    pub(crate) async fn usage(&self, query: &UsageQuery) -> Result<Vec<Sum>, UsageError> {
+        // Counted first where there may be millions, so that refusing too many takes no memory.
+        let (mut reader, mut count) = (UsageReader::open(self, query).await?, 0);
+        while query.from.is_none_or(|from| Some(from) != query.to)
+            && query.by.contains(&Column::Day)
+            && let Some(sums) = reader.next().await?
+        {
+            count += sums.len();
             if count > MOST_AT_ONCE {
                 return Err(UsageError::TooMany);
             }
         }
-        let (mut reader, mut rows) = (UsageReader::open(self, from, to, false).await?, Vec::new());
-        while let Some(row) = reader.next().await? {
-            rows.push(row);
+        if count > 0 {
+            reader = UsageReader::open(self, query).await?;
         }
-        Ok(rows)
+        let mut all = Vec::new();
+        while let Some(sums) = reader.next().await? {
+            all.extend(sums);
+            if all.len() > MOST_AT_ONCE {
+                return Err(UsageError::TooMany);
+            }
+        }
+        Ok(all)
     }
 }
 
 impl<'a> UsageReader<'a> {
-    /// Both days are included. With `is_local`, the other gateways' usage is left out.
-    pub(crate) async fn open(
-        gateway: &'a Gateway,
-        from: Option<Day>,
-        to: Option<Day>,
-        is_local: bool,
-    ) -> Result<Self, UsageError> {
-        let (from, to) = (from.unwrap_or(Day::FIRST), to.unwrap_or(Day::LAST));
-        let shared = if is_local { None } else { SharedUsage::open(gateway, from..=to).await? };
-        let page = VecDeque::from(gateway.facts.usage_after(from, to, None).await?);
-        let page_end = page.back().cloned();
-        let mut reader = Self { gateway, from, to, page, page_end, shared, ahead: None };
-        reader.ahead = reader.next_part().await?;
-        Ok(reader)
+    /// Of every gateway that has used the store, unless the query is `local`.
+    pub(crate) async fn open(gateway: &'a Gateway, query: &UsageQuery) -> Result<Self, UsageError> {
+        let days = query.from.unwrap_or(Day::FIRST)..=query.to.unwrap_or(Day::LAST);
+        let shared = if query.local { None } else { SharedUsage::open(gateway, days).await? };
+        let grain = match shared {
+            // Only a run's own rows can be matched with the store's.
+            Some(_) => Grain::Runs,
+            None if !query.needs_users() => Grain::Days,
+            None if query.is_by_months(Day::of(SystemTime::now())) => Grain::Months,
+            None => Grain::Runs,
+        };
+        let selection = Selection { query: query.clone(), grain };
+        let page = VecDeque::from(gateway.facts.usage_after(&selection, None).await?);
+        let (page_end, summer) = (page.back().cloned(), Some(Summer::new(&query.by)));
+        Ok(Self { gateway, selection, page, page_end, shared, summer })
     }
 
-    pub(crate) async fn next(&mut self) -> Result<Option<UsageRow>, UsageError> {
-        let Some(mut row) = self.ahead.take() else { return Ok(None) };
+    /// The next sums, in order.
+    pub(crate) async fn next(&mut self) -> Result<Option<Vec<Sum>>, UsageError> {
         loop {
-            match self.next_part().await? {
-                Some(part)
-                    if (part.day, &part.client, &part.model)
-                        == (row.day, &row.client, &row.model) =>
-                {
-                    row.counts.add(part.counts);
-                }
-                next => {
-                    self.ahead = next;
-                    return Ok(Some(row));
-                }
+            let part = self.next_part().await?;
+            let Some((summer, row)) = self.summer.as_mut().zip(part) else {
+                return Ok(self.summer.take().map(|mut it| it.finish()));
+            };
+            if summer.open_sums() > MOST_AT_ONCE {
+                return Err(UsageError::TooMany);
+            }
+            let sums = if self.selection.query.wants(&row) { summer.add(row) } else { Vec::new() };
+            if !sums.is_empty() {
+                return Ok(Some(sums));
             }
         }
     }
@@ -102,8 +107,7 @@ impl<'a> UsageReader<'a> {
         if self.page.is_empty()
             && let Some(end) = self.page_end.take()
         {
-            self.page =
-                self.gateway.facts.usage_after(self.from, self.to, Some(&end)).await?.into();
+            self.page = self.gateway.facts.usage_after(&self.selection, Some(&end)).await?.into();
             self.page_end = self.page.back().cloned();
         }
         let Some(shared) = &mut self.shared else {

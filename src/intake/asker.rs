@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use http::{HeaderMap, HeaderName};
 
+use crate::access::Identity;
 use crate::api::Problem;
-use crate::config::{ClientId, ClientSpec, Passthrough, Priority, Settings};
+use crate::config::{ClientId, ClientSpec, Passthrough, Person, Priority, Settings};
 use crate::model::Millis;
 use crate::routing::{Backend, Pool, Replica, RequestedBudget, Rights, Router, Sender};
 
@@ -21,11 +22,18 @@ pub(crate) struct Asker<'a> {
     pub(crate) settings: &'a Settings,
     /// `None` is the unnamed one.
     pub(crate) client: Option<&'a ClientSpec>,
+    pub(crate) person: Option<&'a Person>,
+}
+
+impl<'a> Asker<'a> {
+    pub(crate) fn new(router: &'a Router, settings: &'a Settings, who: &'a Identity) -> Self {
+        Self { router, settings, client: who.client.as_deref(), person: who.person.as_deref() }
+    }
 }
 
 impl Asker<'_> {
-    pub(super) fn id(self) -> ClientId {
-        Sender::of(self.client).client
+    pub(super) fn owner(self) -> ClientId {
+        self.person.map_or(Sender::of(self.client).owner, |person| person.owner)
     }
 
     /// Those of the request's pool, which are all that it may learn of.
@@ -50,6 +58,7 @@ impl Asker<'_> {
         let sender = Sender::of(self.client);
         Ok(Sender {
             priority: asked.map_or(sender.priority, |it| it.max(sender.priority)),
+            owner: self.owner(),
             ..sender
         })
     }

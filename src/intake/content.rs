@@ -75,7 +75,7 @@ pub(super) struct Passed {
 
 impl Reader {
     pub(crate) fn new(asker: Asker<'_>, head: &Parts, passage: &Passage) -> Self {
-        let Asker { router, settings, client } = asker;
+        let Asker { router, settings, client, .. } = asker;
         // Inference has one form of body, and no id in its path.
         let is_passed = !matches!(passage.route, Route::Inference(_));
         let kind = head.headers.get_all(CONTENT_TYPE).iter().filter(|_| is_passed);
@@ -276,8 +276,9 @@ impl Content {
         owners: &'a [Ownership],
     ) -> Option<&'a Ownership> {
         let Kind::Passed(passed) = &self.kind else { return None };
-        let mut own =
-            owners.iter().filter(|it| Some(it.key) == passed.input_file && it.owner == asker.id());
+        let mut own = owners
+            .iter()
+            .filter(|it| Some(it.key) == passed.input_file && it.owner == asker.owner());
         own.next().filter(|_| own.next().is_none())
     }
 

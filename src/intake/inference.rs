@@ -86,7 +86,7 @@ impl Case<'_> {
             max_tokens: scan.max_tokens.map(Tokens::from),
             stream: scan.stream,
             tools: scan.tools,
-            session: own_session(session, sender.client),
+            session: own_session(session, sender.owner),
             names_session,
             tier: parsed_header(headers, &TIER, "`small` or `large`", |tier| {
                 Tier::parse(&tier.to_ascii_lowercase()).ok()
@@ -136,7 +136,7 @@ fn session_name(headers: &HeaderMap) -> Option<Cow<'_, [u8]>> {
     })
 }
 
-/// Two clients that use one name have two conversations.
+/// Two clients or people that use one name have two conversations.
 fn own_session(session: u64, client: ClientId) -> u64 {
     match client {
         ClientId::UNNAMED => session,

@@ -39,7 +39,7 @@ impl<'a> Objects<'a> {
                 Vec::from_iter(
                     known
                         .clone()
-                        .filter(|it| (it.owner == asker.id()) == is_own)
+                        .filter(|it| (it.owner == asker.owner()) == is_own)
                         .map(|it| it.holder),
                 )
             };

@@ -3,6 +3,7 @@
 use super::Asker;
 use crate::api::Problem;
 use crate::exchange::{Env, HttpExchange};
+use crate::routing::Sender;
 
 /// `asker` is who the request's credentials stand for under the settings now in force.
 pub(crate) fn review(
@@ -12,7 +13,8 @@ pub(crate) fn review(
 ) {
     let kept = asker.and_then(|asker| {
         let inquiry = http.exchange().inquiry();
-        if asker.id() != inquiry.request.sender.client {
+        let Sender { client, owner, .. } = inquiry.request.sender;
+        if (Sender::of(asker.client).client, asker.owner()) != (client, owner) {
             return Err(Problem::new(
                 401,
                 "unauthorized",

@@ -1,12 +1,15 @@
 //! What happened, for the operator who asks later: events, a day of charts, and requests' stories.
 
 mod charts;
+mod episodes;
 mod events;
 mod fair_store;
 mod lost_hits;
+mod outcomes;
 mod spells;
 mod stories;
 mod story;
+mod trouble;
 mod watch;
 pub(crate) mod words;
 
@@ -15,13 +18,18 @@ use serde::{Deserialize, Serialize};
 
 use self::charts::Charts;
 pub(crate) use self::charts::{BackendSums, Point, Range, Sums};
+use self::episodes::Episodes;
+pub(crate) use self::episodes::Turn;
 use self::events::Events;
 pub(crate) use self::events::{Event, Kind, Level, MOST_EVENTS};
 pub(crate) use self::lost_hits::Checked;
 use self::lost_hits::LostHits;
+use self::outcomes::Outcomes;
 use self::spells::Spells;
 use self::stories::Stories;
-pub(crate) use self::story::{Attempt, Facts, Story};
+pub(crate) use self::stories::StoryFilter;
+pub(crate) use self::story::{Facts, Story};
+pub(crate) use self::trouble::{Open, Trouble, TroubleKind};
 pub(crate) use self::watch::Sighting;
 use self::watch::{Speeds, Watch};
 use crate::model::Lenient;
@@ -41,6 +49,8 @@ pub(crate) struct Journal {
     pub(crate) charts: Mutex<Charts>,
     watch: Mutex<Watch>,
     spells: Mutex<Spells>,
+    outcomes: Mutex<Outcomes>,
+    episodes: Mutex<Episodes>,
     lost_hits: Mutex<LostHits>,
     events: Mutex<Events>,
 }
@@ -55,6 +65,7 @@ pub(crate) struct SavedJournal {
     charts: Charts,
     speeds: Lenient<Speeds>,
     spells: Spells,
+    episodes: Lenient<Episodes>,
 }
 
 impl Journal {
@@ -69,8 +80,9 @@ impl Journal {
     }
 
     pub(crate) fn ended(&self, request: Facts) {
+        let now = request.arrived + request.total.0 as UnixMs;
+        self.outcomes.lock().add(&request, now);
         if let Some(kind) = spells::kind_of(request.outcome) {
-            let now = request.arrived + request.total.0 as UnixMs;
             let cause = request.cause.as_deref().unwrap_or(request.outcome.name());
             let begun = self.spells.lock().count(kind, cause, now);
             begun.into_iter().for_each(|event| self.note(event));
@@ -88,6 +100,17 @@ impl Journal {
         let mut events = self.watch.lock().look(fleet, now);
         events.extend(self.spells.lock().end(now));
         events.into_iter().for_each(|event| self.note(event));
+    }
+
+    pub(crate) fn troubles_of_requests(&self, now: UnixMs) -> Vec<Trouble> {
+        self.outcomes.lock().troubles(now)
+    }
+
+    /// Notes the troubles that have begun or ended, and gives them.
+    pub(crate) fn follow(&self, troubles: &[Trouble], now: UnixMs) -> Vec<Turn> {
+        let turns = self.episodes.lock().look(troubles, now);
+        turns.iter().for_each(|turn| self.note(turn.event.clone()));
+        turns
     }
 
     /// Says how slow a backend is, if it is.
@@ -146,7 +169,15 @@ impl Journal {
         let charts = self.charts.lock().clone();
         let speeds = self.watch.lock().speeds.clone().into();
         let spells = self.spells.lock().clone();
-        SavedJournal { events: Vec::new(), stories: stories::told(stories), charts, speeds, spells }
+        let episodes = self.episodes.lock().clone().into();
+        SavedJournal {
+            events: Vec::new(),
+            stories: stories::told(stories),
+            charts,
+            speeds,
+            spells,
+            episodes,
+        }
     }
 
     pub(crate) fn restore(&self, saved: SavedJournal) {
@@ -155,6 +186,7 @@ impl Journal {
         *self.charts.lock() = saved.charts;
         self.watch.lock().speeds = saved.speeds.0.unwrap_or_default();
         *self.spells.lock() = saved.spells;
+        *self.episodes.lock() = saved.episodes.0.unwrap_or_default();
     }
 
     /// Those of another process.

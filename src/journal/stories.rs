@@ -4,10 +4,13 @@ use std::cmp::Reverse;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::fair_store::FairStore;
 use super::story::{Facts, Story};
 use super::{DAY, UnixMs};
 use crate::model::Outcome;
+use crate::routing::is_part_of;
 
 const MOST_RECENT: usize = 2000;
 /// About 3 MB.
@@ -23,6 +26,30 @@ const SHORTEST_START: usize = 8;
 pub(super) enum Entry {
     Fresh(Facts),
     Told(Arc<Story>),
+}
+
+/// Which stories are listed.
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+pub(crate) struct StoryFilter {
+    /// Those that have not ended, in place of those that were in trouble.
+    pub(crate) open: bool,
+    pub(crate) since: UnixMs,
+    pub(crate) until: Option<UnixMs>,
+    /// Or a person.
+    pub(crate) client: Option<String>,
+    pub(crate) backend: Option<String>,
+}
+
+impl StoryFilter {
+    pub(crate) fn takes(&self, story: &Story) -> bool {
+        (self.since..self.until.unwrap_or(UnixMs::MAX)).contains(&story.at_ms)
+            && (self.client.is_none() || self.client == story.client || self.client == story.user)
+            && self
+                .backend
+                .as_ref()
+                .is_none_or(|id| story.backends.iter().any(|it| is_part_of(it, id)))
+    }
 }
 
 #[derive(Default)]
@@ -49,10 +76,10 @@ impl Stories {
         self.push(Entry::Told(story));
     }
 
-    /// The last `most` that came in this span and were slow or failed, the newest first. Those that
-    /// were their own client's fault come after the rest.
-    pub(crate) fn in_trouble(&self, span: std::ops::Range<UnixMs>, most: usize) -> Vec<Story> {
-        let mut all = Vec::from_iter(self.in_trouble.iter().filter(|it| span.contains(&it.at_ms)));
+    /// The last `most` that were slow or failed, the newest first. Those that were their own client's
+    /// fault come after the rest.
+    pub(crate) fn in_trouble(&self, filter: &StoryFilter, most: usize) -> Vec<Story> {
+        let mut all = Vec::from_iter(self.in_trouble.iter().filter(|it| filter.takes(it)));
         let is_own_fault = |it: &Story| {
             [Outcome::ClientError, Outcome::Limited].map(Outcome::name).contains(&&*it.outcome)
         };

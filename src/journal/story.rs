@@ -7,8 +7,9 @@ use smallvec::SmallVec;
 
 use super::words::{one_line, span, time};
 use super::{Event, UnixMs};
-use crate::model::{Bill, Millis, Outcome};
-use crate::routing::{CostRecord, DecisionRecord, WaitView};
+use crate::exchange::{Exchange, Glance, Phase};
+use crate::model::{Bill, Instant, Millis, Outcome};
+use crate::routing::{CostRecord, DecisionRecord};
 
 /// A request is slow after this many times what was predicted for its length, and this much more.
 const SLOW_FACTOR: f64 = 2.0;
@@ -25,10 +26,13 @@ pub(crate) struct Facts {
     /// Where there are several.
     pub(crate) pool: Option<Arc<str>>,
     pub(crate) client: Option<Arc<str>>,
+    pub(crate) user: Option<Arc<str>>,
     pub(crate) model: Option<Arc<str>>,
     pub(crate) is_fallback: bool,
     pub(crate) is_batch: bool,
     pub(crate) is_over_budget: bool,
+    /// The operator has set that budget.
+    pub(crate) has_budget: bool,
     pub(crate) queued: Millis,
     pub(crate) held: Millis,
     pub(crate) awaited_wake: bool,
@@ -60,6 +64,8 @@ pub(crate) struct Story {
     pub(crate) id: String,
     /// Its arrival.
     pub(crate) at_ms: UnixMs,
+    pub(crate) client: Option<String>,
+    pub(crate) user: Option<String>,
     pub(crate) model: Option<String>,
     /// Of each attempt.
     pub(crate) backends: Vec<String>,
@@ -71,35 +77,27 @@ pub(crate) struct Story {
 }
 
 impl Story {
-    /// Of a request that has not ended, from the decisions made for it so far.
-    pub(crate) fn under_way(at_ms: UnixMs, decision: &DecisionRecord) -> Self {
-        let (id, backend) = (&decision.request_id, &decision.winner.worker_id);
-        let sent = format!("Request {id} is still under way. At {} it was sent", time(at_ms));
-        Self {
-            id: id.to_string(),
-            at_ms,
-            model: Some(decision.model.to_string()),
-            backends: vec![backend.to_string()],
-            outcome: "under_way".into(),
-            lines: choice(&sent, backend, Some(decision)),
-            ..Self::default()
-        }
-    }
-
-    /// Of a request that waits for its model to wake.
-    pub(crate) fn waiting(id: &str, now: UnixMs, wait: &WaitView) -> Self {
-        let (model, waited) = (&wait.model, span(wait.longest));
-        Self {
-            id: id.into(),
-            at_ms: now.saturating_sub(wait.longest.0 as UnixMs),
-            model: Some(one_line(model)),
-            outcome: "under_way".into(),
-            lines: vec![one_line(&format!(
-                "Request {id} has waited {waited} for {model}: {}.",
-                wait.why
-            ))],
-            ..Self::default()
-        }
+    /// Of a request that has not ended. `why` is what keeps its model from waking.
+    pub(crate) fn under_way(facts: &Facts, glance: Glance, why: Option<&str>) -> Self {
+        let (silence, mut story) = (span(glance.silence), facts.tell_so_far());
+        let state = match glance.phase {
+            Phase::Queued => format!("it has waited {silence} for a backend with room"),
+            Phase::Held => format!("it has waited {silence} for room in KV memory"),
+            Phase::Waking => format!(
+                "it has waited {silence} for {}: {}",
+                facts.model.as_deref().unwrap_or("its model"),
+                why.unwrap_or("it is not awake")
+            ),
+            Phase::Sent => format!("it was sent {silence} ago, and has had no output"),
+            Phase::Streaming => format!("its last output came {silence} ago"),
+        };
+        story.lines.push(one_line(&format!(
+            "It is still under way after {}: {state}.",
+            span(facts.total)
+        )));
+        let phase = format!("{:?}", glance.phase).to_ascii_lowercase();
+        let trouble = Some(if glance.is_overdue { format!("{phase}, overdue") } else { phase });
+        Self { outcome: "under_way".into(), trouble, ..story }
     }
 
     pub(super) fn is_touched_by(&self, event: &Event) -> bool {
@@ -111,6 +109,20 @@ impl Story {
 }
 
 impl Facts {
+    /// Takes in what the request's exchange knows.
+    pub(crate) fn add_exchange(&mut self, exchange: &Exchange, now: Instant) {
+        let (report, settings) = (exchange.report(), &exchange.inquiry().settings);
+        self.awaited_wake = report.awaited_wake;
+        self.is_over_budget = report.is_over_budget(now);
+        self.has_budget = report.budget.enforced || settings.slo_ms.is_some();
+        self.attempts.extend(report.attempts.iter().map(|attempt| Attempt {
+            backend: attempt.backend.replica.backend.id.clone(),
+            sent: attempt.sent_at - report.arrived,
+            decision: attempt.backend.decision.clone(),
+            failure: attempt.failure.clone().map(|(at, why)| (at - report.arrived, why)),
+        }));
+    }
+
     pub(super) fn trouble(&self) -> Option<&'static str> {
         match self.outcome {
             Outcome::Ok | Outcome::ClientLeft if self.attempts.len() > 1 => Some("retried"),
@@ -135,6 +147,13 @@ impl Facts {
     }
 
     pub(super) fn tell(&self) -> Story {
+        let mut story = self.tell_so_far();
+        let ending = self.against_prediction().into_iter().chain(self.tokens()).chain([self.end()]);
+        story.lines.extend(ending.map(|line| one_line(&line)));
+        story
+    }
+
+    fn tell_so_far(&self) -> Story {
         let mut lines = vec![self.arrival()];
         lines.extend(self.wait());
         let is_told = |&(index, _): &(usize, _)| {
@@ -147,12 +166,11 @@ impl Facts {
             let failure = attempt.failure.iter();
             lines.extend(failure.map(|(at, why)| format!("  It failed at {}: {why}.", span(*at))));
         }
-        lines.extend(self.against_prediction());
-        lines.extend(self.tokens());
-        lines.push(self.end());
         Story {
             id: self.id.to_string(),
             at_ms: self.arrived,
+            client: self.client.as_deref().map(Into::into),
+            user: self.user.as_deref().map(Into::into),
             model: self.model.as_deref().map(one_line),
             backends: told.map(|(_, attempt)| attempt.backend.to_string()).collect(),
             total_ms: self.total,
@@ -165,7 +183,8 @@ impl Facts {
     fn arrival(&self) -> String {
         let mut line =
             format!("Request {} ({}) came at {}", self.id, self.route, time(self.arrived));
-        line.extend(self.client.iter().map(|name| format!(" from {name}")));
+        let person = self.user.as_ref().map(|name| format!("{name} of ")).unwrap_or_default();
+        line.extend(self.client.iter().map(|name| format!(" from {person}{name}")));
         line.extend(self.is_batch.then_some(" as batch work"));
         let verb = if self.is_fallback { ", and fell back to" } else { ", for" };
         line.extend(self.model.iter().map(|name| format!("{verb} {name}")));
@@ -175,14 +194,16 @@ impl Facts {
 
     fn wait(&self) -> Option<String> {
         let (queued, held) = (span(self.queued), span(self.held));
-        if self.awaited_wake {
+        if self.attempts.is_empty() && self.queued == Millis::ZERO {
+            None
+        } else if self.awaited_wake {
             Some(format!("It waited {queued} in the gateway, for its model to wake."))
         } else if self.held > Millis::ZERO {
             Some(format!("It waited {queued} in the gateway, {held} of it for room in KV memory."))
         } else if self.queued > Millis::ZERO {
             Some(format!("It waited {queued} in the gateway, for a backend with room."))
         } else {
-            (!self.attempts.is_empty()).then(|| "It did not wait in the gateway.".into())
+            Some("It did not wait in the gateway.".into())
         }
     }
 
@@ -222,7 +243,7 @@ impl Facts {
             Outcome::ClientError => "It was refused as a bad request",
             Outcome::ClientLeft => "The client left",
             Outcome::Shed => "It was shed",
-            Outcome::Limited => "Its client's limit refused it",
+            Outcome::Limited => "A limit refused it",
             Outcome::NoBackend => "It found no backend",
             Outcome::Failed => "It failed",
             Outcome::Timeout => "It timed out",

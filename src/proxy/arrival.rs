@@ -3,13 +3,13 @@
 use std::borrow::Cow;
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::Response;
 use http::header::ACCEPT;
 use http::request::Parts;
+use http::{Method, Response};
 use parking_lot::Mutex;
 use pingora::protocols::http::HttpTask;
 use pingora_proxy::Session;
@@ -20,11 +20,11 @@ use super::encoding::decode;
 use super::forwarding::Forwarding;
 use super::pingora::{Feed, StandIn, flush};
 use super::plain::{self, Plain};
-use super::preparation::{Alterations, Preparation, Ready, within_limits};
+use super::preparation::{Alterations, Preparation, Ready};
 use super::redirect::Prefixes;
-use super::{clearance, reply_headers, request_headers};
+use super::{clearance, limits, reply_headers, request_headers};
 use crate::access::{self, GateDecision};
-use crate::api::{Envelope, Problem, Route, normalise_path};
+use crate::api::{Allowance, Envelope, Problem, Route, normalise_path};
 use crate::clients::Meter;
 use crate::config::{Passthrough, Priority, StrategyName};
 use crate::engines::Nature;
@@ -52,6 +52,8 @@ pub(super) struct Answered {
     pub(super) caller: Caller,
     pub(super) outcome: Outcome,
     pub(super) cause: Option<String>,
+    /// What its story says in place of `cause`.
+    pub(super) detail: Option<String>,
 }
 
 enum Reception {
@@ -78,9 +80,9 @@ impl Feed for OwnReply {
 }
 
 pub(super) async fn receive(gateway: &Arc<Gateway>, session: &mut Session) -> Received {
+    let judged_at = gateway.rights_changes.load(SeqCst);
     let mut caller = Caller::new(gateway, session);
     session.set_read_timeout(None);
-    let judged_by = Arc::downgrade(&caller.settings);
     let intake = judge(gateway, session, &mut caller).await;
     if let Some(tracing) =
         gateway.telemetry.tracing.as_ref().filter(|_| caller.route.is_some_and(|it| it != PLAIN))
@@ -95,14 +97,19 @@ pub(super) async fn receive(gateway: &Arc<Gateway>, session: &mut Session) -> Re
     }
     session.set_read_timeout(Some(caller.settings.client_timeout));
     session.set_write_timeout(Some(caller.settings.client_timeout));
-    if let Some(client) = &caller.pass.client {
-        caller.allowance = gateway.clients.limits.allowance(client, gateway.now());
-    }
+    let allowances = caller
+        .pass
+        .identity
+        .accounts()
+        .filter_map(|it| gateway.clients.limits.allowance(it, gateway.now()));
+    caller.allowance = allowances.reduce(Allowance::tighter);
+    let detail =
+        if let Err(Unread::Refused(it)) = &intake { it.detail().map(Into::into) } else { None };
     let is_limited = matches!(&intake, Err(Unread::Refused(problem)) if problem.is_limit());
     let (response, cause) = match intake {
         Ok(Reception::Plain) => return Received::Plain(Box::new(Plain::new(caller))),
         Ok(Reception::Forward(path, incoming)) => {
-            let forwarding = Arc::new(Forwarding::new(gateway, caller, path, *incoming, judged_by));
+            let forwarding = Forwarding::new(gateway, caller, path, *incoming, judged_at);
             StandIn::install(session, forwarding.clone());
             return Received::Forwarded(forwarding);
         }
@@ -113,14 +120,14 @@ pub(super) async fn receive(gateway: &Arc<Gateway>, session: &mut Session) -> Re
         Err(Unread::ClientLeft) => (None, None),
     };
     let outcome = match response.as_ref().map(|response| response.status().as_u16()) {
-        Some(status) if is_limited || (status == 429 && caller.pass.client.is_some()) => {
+        Some(status) if is_limited || (status == 429 && caller.pass.identity.client.is_some()) => {
             Outcome::Limited
         }
         Some(status) => Outcome::of_status(status),
         None => Outcome::ClientLeft,
     };
     answer(gateway, session, &caller, response).await;
-    Received::Answered(Box::new(Answered { caller, outcome, cause }))
+    Received::Answered(Box::new(Answered { caller, outcome, cause, detail }))
 }
 
 /// Writes a whole reply, or with `None` leaves the connection to be closed without one.
@@ -205,6 +212,15 @@ async fn serve(
     let (settings, method) = (caller.settings.clone(), session.req_header().method.clone());
     let passage = Passage::of(caller.asker(gateway), &method, caller.pass.path())?;
     caller.envelope = Envelope::of_path(&passage.path);
+    if method == Method::GET
+        && passage.path == catalog::USAGE
+        && caller.pass.identity.client.is_some()
+    {
+        caller.route = Some("catalog");
+        return Ok(Reception::Answer(
+            Box::pin(catalog::usage(gateway, &caller.pass.identity)).await?,
+        ));
+    }
     // The front page of what may be a web app is its own.
     let may_be_a_page = caller.pass.nature == Nature::Unknown && passage.path == "/";
     if is_for_catalog(session.req_header(), &passage, caller.asker(gateway)) && !may_be_a_page {
@@ -223,12 +239,7 @@ async fn serve(
     caller.route =
         Some(if let Route::Inference(api) = passage.route { api.label() } else { "passthrough" });
     let priority = caller.asker(gateway).sender(&session.req_header().headers)?.priority;
-    let permit = match &caller.pass.client {
-        Some(client) => {
-            Some(within_limits(gateway, |now| gateway.clients.limits.admit(client, now)).await?)
-        }
-        None => None,
-    };
+    let permits = limits::admit(gateway, &caller.pass.identity).await?;
     let room = Room::new(&gateway.memory, &settings, priority);
     let body = match caller.body.take() {
         Some(body) => body,
@@ -259,8 +270,9 @@ async fn serve(
             return Ok(Reception::Answer(response));
         }
     }
-    let mut meter = Meter::new(permit, admitted.expectation);
-    if let Err(problem) = within_limits(gateway, |now| meter.reserve(now)).await {
+    let mut meter = Meter::new(permits, admitted.expectation);
+    let price = || settings.highest_price(&pool.name);
+    if let Err(problem) = limits::reserve(gateway, &caller.pass.identity, &mut meter, price).await {
         meter.withdraw();
         return Err(problem.into());
     }

@@ -10,11 +10,14 @@ use pingora_proxy::Session;
 
 use super::body::Room;
 use super::forwarding::{Forwarding, aborted};
+use super::limits;
 use super::pingora::flush;
+use crate::clients::Payer;
 use crate::config::{Priority, Settings};
 use crate::exchange::{Action, Failure, HttpExchange};
 use crate::gateway::off_thread_if_large;
 use crate::model::Millis;
+use crate::routing::Backend;
 
 /// Engines close idle connections after five seconds.
 const POOLED_FOR: Duration = Duration::from_secs(3);
@@ -48,26 +51,52 @@ async fn next_action(forwarding: &Forwarding, session: &mut Session) -> Result<A
         flush(session).await?;
     }
     loop {
-        let reloaded = forwarding.gateway.reloaded.notified();
+        let changed = forwarding.gateway.rights_changed.notified();
         forwarding.review(session);
         if let Poll::Ready(action) = poll(Waker::noop()) {
             return Ok(action);
         }
         tokio::select! {
-                    biased;
-        () = reloaded => {}
-                    action = poll_fn(|context| poll(context.waker())) => return Ok(action),
-                    // The stand-in tells the exchange of a hang-up or a deadline.
-                    _ = session.read_body_or_idle(true) => {}
-                }
+            biased;
+            () = changed => {}
+            action = poll_fn(|context| poll(context.waker())) => return Ok(action),
+            // The stand-in tells the exchange of a hang-up or a deadline.
+            _ = session.read_body_or_idle(true) => {}
+        }
     }
 }
 
-async fn prepare(forwarding: &Forwarding) -> Result<Box<HttpPeer>, Failure> {
-    let (check, mut draft, backend, is_fresh) = forwarding.with_exchange(|http| {
-        let backend = http.exchange().backend().map(|backend| backend.replica.backend.clone());
-        (http.wanted_check(), http.draft(), backend, http.exchange().needs_fresh_connection())
+/// For a backend that has a quota.
+async fn pay(forwarding: &Forwarding, backend: &Backend) -> Result<(), Failure> {
+    let (expectation, price) = forwarding.with_exchange(|http| {
+        let inquiry = http.exchange().inquiry();
+        let price = inquiry.settings.prices.of(&inquiry.pool.name);
+        (http.meter().expectation(), price)
     });
+    let member = backend.member();
+    let drawn =
+        limits::draw(&forwarding.gateway, Payer::Backend(&member.spec), expectation, price).await;
+    let drawn = drawn.inspect_err(|_| backend.uncount_request()).map_err(Failure::Unsendable)?;
+    forwarding
+        .with_exchange(|http| drawn.into_iter().for_each(|it| http.meter().draw_for_backend(it)));
+    Ok(())
+}
+
+async fn prepare(forwarding: &Forwarding) -> Result<Box<HttpPeer>, Failure> {
+    let (check, mut draft, backend, has_quota, is_fresh) = forwarding.with_exchange(|http| {
+        let backend = http.exchange().backend().map(|backend| backend.replica.backend.clone());
+        let has_quota = http.exchange().backend().is_some_and(|it| it.member.spec.quota.is_some());
+        (
+            http.wanted_check(),
+            http.draft(),
+            backend,
+            has_quota,
+            http.exchange().needs_fresh_connection(),
+        )
+    });
+    if let Some(backend) = backend.as_ref().filter(|_| has_quota) {
+        Box::pin(pay(forwarding, backend)).await?;
+    }
     // The request waits for the answer, so that all of a conversation's turns are written alike.
     if let Some((check, backend)) = check.zip(backend.as_ref())
         && let Some(hoists) = Box::pin(forwarding.gateway.fleet.hoists(&backend.id, &check)).await

@@ -6,74 +6,92 @@ use std::time::SystemTime;
 use futures_util::future::BoxFuture;
 
 use super::caller::Caller;
-use crate::clients::{Counts, Day, UNNAMED, UsageRow};
+use crate::clients::{Counts, Day, Payer, UNNAMED, UsageRow};
 use crate::exchange::{Env, Fact, HttpExchange, Place};
-use crate::gateway::Gateway;
+use crate::gateway::{Gateway, until_saved};
 
-/// Gives what must end before the client may have any more of its reply.
+/// Adds to `commits` what must end before the client may have any more of its reply.
 pub(super) fn keep_facts(
     gateway: &Arc<Gateway>,
     caller: &Caller,
     http: &mut HttpExchange,
     env: &Env<'_>,
-) -> Option<BoxFuture<'static, ()>> {
+    commits: &mut Vec<BoxFuture<'static, ()>>,
+) {
     // No other open request has its caller at this address.
     let (request, mut owners) = (std::ptr::from_ref(caller).addr(), Vec::new());
     while let Some(fact) = http.next_fact(env) {
-        let model = || {
-            let pool = &http.exchange().inquiry().pool;
-            let has_model = http.inference().is_some() || pool.is_listed;
-            if has_model { pool.name.clone() } else { Arc::default() }
+        let row = |counts| {
+            let (pool, inference) = (&http.exchange().inquiry().pool, http.inference());
+            let model = if inference.is_some() || pool.is_listed {
+                pool.name.clone()
+            } else {
+                Arc::default()
+            };
+            row(gateway, caller, model, inference.and_then(|it| it.scan.user.as_deref()), counts)
         };
         match fact {
             Fact::Owned(owner) => owners.push(owner),
-            Fact::Running(counts) => {
-                gateway.facts.note_running(request, row(caller, model(), counts))
-            }
+            Fact::Indebted(debt) => commits.push(Box::pin(until_saved(debt))),
+            Fact::Running(counts) => gateway.facts.note_running(request, row(counts)),
             Fact::Used(counts) => {
-                gateway.facts.book_ended(request, shown(gateway, caller, model(), counts))
+                gateway.facts.book_ended(request, shown(gateway, caller, row(counts)))
             }
             Fact::Uploaded(Place { key, holder }, input) => {
                 gateway.clients.batch_inputs.set(key, holder, input.map(|it| *it))
             }
             Fact::Owed(Place { key, holder }, estimate) => {
-                gateway.facts.open_bill(key, holder, shown(gateway, caller, model(), estimate));
+                gateway.facts.open_bill(key, holder, shown(gateway, caller, row(estimate)));
             }
             Fact::Reported(place, counts) => settle(gateway, caller, place, counts),
             Fact::Moved(Place { key, holder }, to) => gateway.facts.move_bill(key, to, holder),
         }
     }
-    (!owners.is_empty()).then(|| Box::pin(gateway.record_owners(owners)) as _)
+    if !owners.is_empty() {
+        commits.push(Box::pin(gateway.record_owners(owners)));
+    }
 }
 
-pub(super) fn book(gateway: &Gateway, caller: &Caller, model: Arc<str>, counts: Counts) {
-    gateway.book(shown(gateway, caller, model, counts));
+/// For a request that names no model.
+pub(super) fn book(gateway: &Gateway, caller: &Caller, counts: Counts) {
+    gateway.book(shown(gateway, caller, row(gateway, caller, Arc::default(), None, counts)));
 }
 
 /// The row, which the metrics are given too.
-fn shown(gateway: &Gateway, caller: &Caller, model: Arc<str>, counts: Counts) -> UsageRow {
-    let row = row(caller, model, counts);
+fn shown(gateway: &Gateway, caller: &Caller, row: UsageRow) -> UsageRow {
     if !caller.settings.clients.is_empty() {
         gateway.telemetry.by_client.add(&row);
     }
     row
 }
 
-fn row(caller: &Caller, model: Arc<str>, counts: Counts) -> UsageRow {
+/// `label` is the request's own `user`.
+fn row(
+    gateway: &Gateway,
+    caller: &Caller,
+    model: Arc<str>,
+    label: Option<&str>,
+    counts: Counts,
+) -> UsageRow {
     static NO_NAME: LazyLock<Arc<str>> = LazyLock::new(|| UNNAMED.into());
-    let client = caller.pass.client.as_ref().map_or(&*NO_NAME, |client| &client.name).clone();
-    UsageRow { day: Day::of(SystemTime::now()), client, model, counts }
+    let (who, day) = (&caller.pass.identity, Day::of(SystemTime::now()));
+    let client = who.client.as_ref().map_or(&*NO_NAME, |client| &client.name).clone();
+    let labelled = || label.map(|it| gateway.clients.labels.label(&client, it, day));
+    let user = who.person.as_ref().map(|it| it.name.clone()).or_else(labelled).unwrap_or_default();
+    let counts = counts.priced(caller.settings.prices.of(&model));
+    UsageRow { day, client, user, model, counts }
 }
 
-/// The limit has had the estimate, and now gets what the work took beyond it.
+/// The limits have had the estimate, and now get what the work took beyond it.
 fn settle(gateway: &Arc<Gateway>, caller: &Caller, Place { key, holder }: Place, counts: Counts) {
-    let (settled, gateway) = (gateway.facts.settle_bill(key, holder, counts), gateway.clone());
-    let client = caller.pass.client.clone();
+    let settled = gateway.facts.settle_bill(key, holder, counts, caller.settings.prices.clone());
+    let (gateway, who) = (gateway.clone(), caller.pass.identity.clone());
     tokio::spawn(async move {
-        let tokens = |it: Counts| it.prompt_tokens.saturating_add(it.output_tokens);
-        if let Some((estimate, client)) = settled.await.zip(client) {
-            let more = tokens(counts).saturating_sub(tokens(estimate));
-            gateway.clients.limits.add_late(&client, more, gateway.now());
+        let Some(more) = settled.await else { return };
+        for account in who.accounts() {
+            gateway.clients.limits.add_late(account, more.tokens(), gateway.now());
+            let purse = gateway.purse(Payer::Client(account));
+            purse.inspect(|it| gateway.clients.quotas.add_late(it, more.tokens(), more.cost_nanos));
         }
     });
 }

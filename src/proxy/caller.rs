@@ -9,9 +9,9 @@ use pingora_proxy::Session;
 
 use super::preparation::Alterations;
 use super::request_headers::REQUEST_ID;
-use crate::access::{self, Entry, Gate, GateDecision, OpenPlace, Pass, Way};
+use crate::access::{self, Entry, Gate, GateDecision, Identity, OpenPlace, Pass, Way};
 use crate::api::{Allowance, Envelope, Problem, normalise_path};
-use crate::config::{ClientCertificate, ClientSpec, Settings, Site, Variables, host_name};
+use crate::config::{ClientCertificate, Settings, Site, Variables, host_name};
 use crate::engines::Nature;
 use crate::gateway::Gateway;
 use crate::intake::Asker;
@@ -31,6 +31,7 @@ pub(super) struct Caller {
     /// If an outside check has had it read, until the request goes on.
     pub(super) body: Option<Bytes>,
     pub(super) arrived: Instant,
+    pub(super) arrived_unix_ms: f64,
     /// What the access rules left to do to the request and its reply.
     pub(super) pass: Pass,
     /// As trusted proxies tell it.
@@ -61,6 +62,8 @@ impl Caller {
             span: None,
             allowance: None,
             arrived: gateway.now(),
+            arrived_unix_ms: std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
+                * 1e3,
             pass: Pass::default(),
             alterations: Alterations::default(),
             envelope: Envelope::default(),
@@ -71,11 +74,7 @@ impl Caller {
     }
 
     pub(super) fn asker<'a>(&'a self, gateway: &'a Gateway) -> Asker<'a> {
-        Asker {
-            router: &gateway.router,
-            settings: &self.settings,
-            client: self.pass.client.as_deref(),
-        }
+        Asker::new(&gateway.router, &self.settings, &self.pass.identity)
     }
 
     /// Call it while `settings` are those of all pools.
@@ -88,8 +87,17 @@ impl Caller {
     ) -> (GateDecision, Pass) {
         let (request, variables) = (session.req_header(), &self.variables(session, ""));
         let nature_of = &|pool: &Settings| gateway.router.nature_of(pool);
-        Gate { settings: &self.settings, site: &self.site, request, variables, nature_of }
-            .check(entry, granted)
+        let (credentials, unix_s) = (&gateway.credentials, self.arrived_unix_ms / 1e3);
+        Gate {
+            settings: &self.settings,
+            site: &self.site,
+            request,
+            variables,
+            nature_of,
+            credentials,
+            unix_s,
+        }
+        .check(entry, granted)
     }
 
     /// The client that a request for engines is from under other settings. It has no further
@@ -99,7 +107,7 @@ impl Caller {
         gateway: &Gateway,
         session: &Session,
         settings: &Arc<Settings>,
-    ) -> Result<Option<Arc<ClientSpec>>, Problem> {
+    ) -> Result<Identity, Problem> {
         let is_same = |it: &&Arc<Site>| {
             !self.settings.sites.are_listed || it.names.first() == self.site.names.first()
         };
@@ -112,14 +120,23 @@ impl Caller {
         };
         let path = &normalise_path(request.uri.path()).unwrap_or_default();
         let entry = Entry { path, way: Way::FromOutside { is_own_route: false }, earlier: None };
-        let gate = Gate { settings, site, request, variables, nature_of: &|_| Nature::Engine };
+        let (credentials, unix_s) = (&gateway.credentials, self.arrived_unix_ms / 1e3);
+        let gate = Gate {
+            settings,
+            site,
+            request,
+            variables,
+            nature_of: &|_| Nature::Engine,
+            credentials,
+            unix_s,
+        };
         let (decision, pass) = gate.check(entry, &[]);
         let has_page =
             pass.page_for(&decision, site, variables).is_some_and(|it| it.way() == Way::Onwards);
         match decision {
-            GateDecision::Serve => Ok(pass.client),
+            GateDecision::Serve => Ok(pass.identity),
             GateDecision::Refuse(it) if has_page || matches!(it.code, "not_found" | "no_pool") => {
-                access::identify(settings, variables)
+                credentials.identify(settings, variables, unix_s)
             }
             GateDecision::Refuse(problem) => Err(problem),
             _ => Err(Problem::new(403, "refused_by_rule", "a rule now refuses this request")),

@@ -47,6 +47,11 @@ pub(super) async fn decide(
     let entry = Entry { path, way: Way::FromOutside { is_own_route }, earlier: None };
     let mut decision;
     (decision, caller.pass) = caller.check(gateway, session, entry, &[]);
+    if matches!(&decision, GateDecision::Refuse(problem) if problem.code == access::UNKNOWN_SIGNER)
+    {
+        Box::pin(gateway.refresh_signing_keys()).await;
+        (decision, caller.pass) = caller.check(gateway, session, entry, &[]);
+    }
     if !caller.pass.is_settled() {
         let mut clearance =
             Clearance { gateway, session, caller, granted: Vec::new(), challenges: Vec::new() };

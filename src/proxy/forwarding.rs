@@ -2,7 +2,7 @@
 //! the hooks and the stand-in for the client's session drive it.
 
 use std::collections::VecDeque;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -20,12 +20,12 @@ use pingora_proxy::Session;
 use super::caller::Caller;
 use super::pingora::Feed;
 use super::request_headers::{self, Addressing};
-use super::{booking, reply_headers};
+use super::{booking, reply_headers, retelling};
 use crate::api::Outgoing;
-use crate::config::Settings;
 use crate::exchange::{Env, Flow, HttpExchange, Incoming, Payload, Write};
-use crate::gateway::Gateway;
+use crate::gateway::{Gateway, WatchKey, Watchable};
 use crate::intake::{self, Asker};
+use crate::journal::{Facts, Open};
 use crate::memory::Charge;
 use crate::model::Instant;
 
@@ -34,8 +34,33 @@ pub(super) struct Forwarding {
     pub(super) caller: Caller,
     /// Normalised.
     path: String,
-    /// Only the request's own task takes it.
+    /// Only the request's own task changes it.
     state: Mutex<State>,
+    watch_key: WatchKey,
+}
+
+impl Drop for Forwarding {
+    fn drop(&mut self) {
+        self.gateway.watched.remove(self.watch_key);
+    }
+}
+
+impl Watchable for Forwarding {
+    fn glance(&self) -> Option<Open> {
+        let state = self.state.lock();
+        let exchange = state.exchange.exchange();
+        Some(Open {
+            glance: exchange.glance(self.gateway.now())?,
+            id: self.caller.request_id.clone(),
+            arrived: self.caller.arrived_unix_ms as u64,
+            model: exchange.inquiry().pool.name.clone(),
+            backend: exchange.backend().map(|it| it.replica.backend.id.clone()),
+        })
+    }
+
+    fn facts(&self) -> Facts {
+        retelling::so_far(&self.caller, self.state.lock().exchange.exchange(), self.gateway.now())
+    }
 }
 
 struct State {
@@ -48,10 +73,10 @@ struct State {
     /// The last that a backend sent, until the client is to have it.
     backend_head: Option<ResponseHeader>,
     ready: VecDeque<HttpTask>,
-    /// The reply has a new id, whose owner must be safe before the client knows it.
-    commit: Option<BoxFuture<'static, ()>>,
-    /// Those under which the client's rights were last judged.
-    judged_by: Weak<Settings>,
+    /// A new id's owner, or tokens of a quota, must be safe before the client has them.
+    commits: Vec<BoxFuture<'static, ()>>,
+    /// The gateway's count of changes to rights, when the client's were last judged.
+    judged_at: u64,
 }
 
 impl Forwarding {
@@ -60,8 +85,8 @@ impl Forwarding {
         caller: Caller,
         path: String,
         incoming: Incoming,
-        judged_by: Weak<Settings>,
-    ) -> Self {
+        judged_at: u64,
+    ) -> Arc<Self> {
         let mut rng = Rng::new();
         let env = Env { router: &gateway.router, now: gateway.now(), rng: &mut rng };
         let exchange = HttpExchange::new(incoming, &env);
@@ -72,10 +97,13 @@ impl Forwarding {
             host: None,
             backend_head: None,
             ready: VecDeque::new(),
-            commit: None,
-            judged_by,
+            commits: Vec::new(),
+            judged_at,
         };
-        Self { gateway: gateway.clone(), caller, path, state: Mutex::new(state) }
+        Arc::new_cyclic(|this: &Weak<Self>| {
+            let (watch_key, state) = (gateway.watched.add(this.clone()), Mutex::new(state));
+            Self { gateway: gateway.clone(), caller, path, state, watch_key }
+        })
     }
 
     /// Hands the exchange an event, and makes ready what it then has for the client.
@@ -83,25 +111,23 @@ impl Forwarding {
         self.drive_with(&mut self.state.lock(), |state, env| event(state.exchange, env))
     }
 
-    /// Judges the request again if the settings have changed, unless its reply has begun.
+    /// Judges the request again if the settings or the keys have changed, unless its reply has begun.
     pub(super) fn review(&self, session: &Session) {
-        let (settings, state) = (self.gateway.settings(), &mut *self.state.lock());
-        if Arc::as_ptr(&settings) == state.judged_by.as_ptr()
-            || !state.exchange.has_delivered_nothing()
-        {
+        let (changes, state) = (self.gateway.rights_changes.load(SeqCst), &mut *self.state.lock());
+        if changes == state.judged_at || !state.exchange.has_delivered_nothing() {
             return;
         }
-        let client = self.caller.identify_again(&self.gateway, session, &settings);
+        let settings = self.gateway.settings();
+        let who = self.caller.identify_again(&self.gateway, session, &settings);
         let router = &self.gateway.router;
         let own = &self.caller.settings;
         // Of a pool that is gone, its own settings still say what a model's name means.
         let pool = settings.pool(own.upstream.id).unwrap_or(own);
-        let asker =
-            client.as_ref().map(|it| Asker { router, settings: pool, client: it.as_deref() });
+        let asker = who.as_ref().map(|it| Asker::new(router, pool, it));
         self.drive_with(state, |parts, env| {
             intake::review(parts.exchange, asker.map_err(Clone::clone), env)
         });
-        state.judged_by = Arc::downgrade(&settings);
+        state.judged_at = changes;
     }
 
     pub(super) fn has_writes(&self) -> bool {
@@ -187,16 +213,14 @@ impl Forwarding {
         state: &mut State,
         event: impl FnOnce(Parts<'_>, &mut Env<'_>) -> T,
     ) -> T {
-        let State { exchange, rng, backend_head, ready, commit, .. } = state;
+        let State { exchange, rng, backend_head, ready, commits, .. } = state;
         let now = self.gateway.now();
         let result = event(
             Parts { exchange, backend_head },
             &mut Env { router: &self.gateway.router, now, rng },
         );
         let env = Env { router: &self.gateway.router, now, rng };
-        if let Some(later) = booking::keep_facts(&self.gateway, &self.caller, exchange, &env) {
-            *commit = Some(later);
-        }
+        booking::keep_facts(&self.gateway, &self.caller, exchange, &env, commits);
         if let Some(news) = exchange.take_news() {
             log::info!("{news}");
         }
@@ -234,11 +258,11 @@ impl Feed for Forwarding {
     }
 
     fn poll_ready(&self, context: &mut Context<'_>) -> Poll<()> {
-        let commit = &mut self.state.lock().commit;
-        if let Some(commit) = commit {
+        let commits = &mut self.state.lock().commits;
+        while let Some(commit) = commits.last_mut() {
             ready!(commit.as_mut().poll(context));
+            commits.pop();
         }
-        *commit = None;
         Poll::Ready(())
     }
 

@@ -12,6 +12,7 @@ mod encoding;
 mod forwarding;
 mod handshake;
 mod inner_request;
+mod limits;
 mod pingora;
 mod plain;
 mod preparation;

@@ -1,6 +1,5 @@
 //! The I/O around intake: decoding a body, looking up owners, and waiting for models and limits.
 
-use std::ops::ControlFlow::{Break, Continue};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -10,10 +9,10 @@ use super::body::Room;
 use super::encoding::{Undecoded, decode};
 use super::redirect::Prefixes;
 use crate::api::{Problem, Route};
-use crate::clients::{Limited, Ownership};
+use crate::clients::Ownership;
 use crate::gateway::{Gateway, off_thread_if_large};
 use crate::intake::{self, Admitted, Arrival, Asker, KeyUse, Lookup, Passage, Reader};
-use crate::model::{Instant, Millis};
+use crate::model::Millis;
 use crate::routing::Backend;
 
 /// How long a request waits for a backend that has yet to list its models.
@@ -132,28 +131,6 @@ async fn await_model(
     }
 }
 
-/// Asks again for as long as a refusal may change.
-pub(super) async fn within_limits<T>(
-    gateway: &Gateway,
-    mut ask: impl FnMut(Instant) -> Result<T, Limited>,
-) -> Result<T, Problem> {
-    let began = gateway.now();
-    let waiters = match ask(began) {
-        Err(it) if it.patience > Millis::ZERO => gateway.clients.limits.waiters(it.client),
-        answer => return answer.map_err(|limited| limited.problem),
-    };
-    let look = || {
-        let now = gateway.now();
-        match ask(now) {
-            Err(it) if now - began < it.patience => {
-                Continue((began + it.patience - now).min(it.fits_in).as_duration())
-            }
-            answer => Break(answer.map_err(|limited| limited.problem)),
-        }
-    };
-    Box::pin(waiters.wait(look)).await
-}
-
 #[cfg(test)]
 mod tests {
     use std::sync::Arc;
@@ -161,26 +138,13 @@ mod tests {
     use futures_util::FutureExt;
 
     use super::*;
-    use crate::clients::{Expectation, Meter, ObjectKey};
-    use crate::config::{Address, BackendSpec, ClientId, ClientSpec, Settings};
-    use crate::model::PromptSize;
+    use crate::clients::ObjectKey;
+    use crate::config::{Address, BackendSpec, ClientId, Settings};
     use crate::routing::Policy;
     use crate::waiters::ended;
 
     fn gateway() -> Arc<Gateway> {
         Gateway::new(Arc::new(Settings::default()), Policy::default()).unwrap()
-    }
-
-    /// Of a client with 10,000 tokens a minute, half of which are set aside for each reply.
-    fn meter(gateway: &Gateway) -> Meter {
-        let client = Arc::new(ClientSpec { tokens_per_minute: 10_000, ..ClientSpec::new("a") });
-        let work = Expectation::Work {
-            prompt: PromptSize::default(),
-            replies: 1,
-            longest_reply: None,
-            is_background: false,
-        };
-        Meter::new(gateway.clients.limits.admit(&client, gateway.now()).ok(), work)
     }
 
     #[tokio::test]
@@ -191,7 +155,8 @@ mod tests {
         let known = BackendSpec { id: "b".into(), models: vec!["known".into()], ..silent.clone() };
         let settings = Arc::new(Settings { backends: vec![silent, known], ..Settings::default() });
         gateway.fleet.apply(&settings).await;
-        let asker = Asker { router: &gateway.router, settings: &settings, client: None };
+        let asker =
+            Asker { router: &gateway.router, settings: &settings, client: None, person: None };
         let holder = gateway.router.backends()[0].holder();
         let stored = [Ownership {
             key: ObjectKey(1),
@@ -208,38 +173,5 @@ mod tests {
         });
         gateway.fleet.refresh_models().await;
         assert_eq!(ended(&mut waiting), [0, 1]);
-    }
-
-    #[tokio::test]
-    async fn tokens_that_come_back_go_to_the_request_that_has_waited_longest() {
-        let gateway = gateway();
-        let [mut first, mut second] = [(); 2].map(|()| meter(&gateway));
-        assert!(first.reserve(gateway.now()).is_ok() && second.reserve(gateway.now()).is_ok());
-        let mut meters = [(); 3].map(|()| meter(&gateway));
-        let mut waiting = meters.each_mut().map(|meter| {
-            let mut wait = Box::pin(within_limits(&gateway, |now| meter.reserve(now)));
-            assert!((&mut wait).now_or_never().is_none());
-            Some(wait)
-        });
-        drop(second);
-        assert_eq!(ended(&mut waiting), [0]);
-        drop(first);
-        assert_eq!(ended(&mut waiting), [1]);
-    }
-
-    #[tokio::test]
-    async fn a_burst_goes_on_once_the_other_gateways_have_heard_of_it() {
-        let gateway = gateway();
-        let client = Arc::new(ClientSpec { requests_per_minute: 3, ..ClientSpec::new("a") });
-        let limits = &gateway.clients.limits;
-        // The last round stays recent, however slowly this runs.
-        let end_round = || limits.note_round(2, gateway.now() + Millis::seconds(60.0));
-        end_round();
-        let _first = limits.admit(&client, gateway.now()).unwrap();
-        let second = within_limits(&gateway, |now| limits.admit(&client, now));
-        let mut waiting = [Some(Box::pin(second))];
-        assert!(ended(&mut waiting).is_empty());
-        (0..4).for_each(|_| end_round());
-        assert_eq!(ended(&mut waiting), [0]);
     }
 }

@@ -1,7 +1,5 @@
 //! The end of a request: learning from it, counting it and logging it.
 
-use std::sync::Arc;
-
 use http::header::USER_AGENT;
 use pingora_proxy::Session;
 
@@ -26,15 +24,19 @@ pub(super) fn conclude(
         Received::Plain(plain) => record_plain(gateway, session, plain, has_failed),
         Received::Answered(answered) => {
             let Some(record) = basics(&answered.caller, session, answered.outcome) else { return };
-            if answered.outcome == Outcome::Limited && answered.caller.pass.client.is_some() {
+            if answered.outcome == Outcome::Limited
+                && answered.caller.pass.identity.client.is_some()
+            {
                 let counts = Counts { limited: 1, ..Counts::default() };
-                booking::book(gateway, &answered.caller, Arc::default(), counts);
+                booking::book(gateway, &answered.caller, counts);
             }
             let total_ms = gateway.now() - answered.caller.arrived;
             let record = RequestRecord { total_ms, cause: answered.cause.as_deref(), ..record };
             gateway.telemetry.record(&record);
-            retelling::keep_story(gateway, &answered.caller, &record, None);
             answered.caller.span.iter().for_each(|span| span.end(&record, &[]));
+            let record =
+                RequestRecord { cause: answered.detail.as_deref().or(record.cause), ..record };
+            retelling::keep_story(gateway, &answered.caller, &record, None);
         }
         Received::Forwarded(forwarding) => forwarding.drive(|exchange, env| {
             let outcome = exchange.finish(env);
@@ -58,7 +60,8 @@ fn basics<'a>(
     Some(RequestRecord {
         id: &caller.request_id,
         client: caller.address.map(|address| address.ip()),
-        client_name: caller.pass.client.as_ref().map(|client| &*client.name),
+        client_name: caller.pass.identity.client.as_ref().map(|client| &*client.name),
+        user: caller.pass.identity.person.as_ref().map(|person| &*person.name),
         method: session.req_header().method.as_str(),
         path: session.req_header().uri.path(),
         route: caller.route?,

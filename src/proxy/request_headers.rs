@@ -82,7 +82,7 @@ pub(super) fn address(
     if caller.alterations.is_decoded {
         request.remove_header(&header::CONTENT_ENCODING);
     }
-    if caller.pass.client.as_ref().is_some_and(|client| !client.allow_engine_control) {
+    if caller.pass.identity.client.as_ref().is_some_and(|client| !client.allow_engine_control) {
         remove_headers(request, is_engine_control_header);
     }
     if !caller.settings.clients.is_empty() {

@@ -3,10 +3,11 @@
 use http::HeaderValue;
 
 use super::caller::Caller;
+use crate::config::Priority;
 use crate::exchange::Exchange;
 use crate::gateway::Gateway;
-use crate::journal::{Attempt, Checked, Facts};
-use crate::model::{Tokens, Work};
+use crate::journal::{Checked, Facts};
+use crate::model::{Instant, Tokens, Work};
 use crate::routing::CacheCheck;
 use crate::telemetry::RequestRecord;
 use crate::trace::Ended;
@@ -18,14 +19,11 @@ pub(super) fn keep_story(
     record: &RequestRecord<'_>,
     exchange: Option<&Exchange>,
 ) {
+    let is_batch_client =
+        caller.pass.identity.client.as_ref().is_some_and(|it| it.priority == Priority::Batch);
     let mut facts = Facts {
-        id: caller.request_id.clone(),
-        arrived: gateway.unix_ms(caller.arrived) as u64,
-        route: record.route,
-        pool: record.pool.map(|_| caller.settings.upstream.name.clone()),
-        client: caller.pass.client.as_ref().map(|client| client.name.clone()),
         is_fallback: record.is_fallback,
-        is_batch: record.is_batch,
+        is_batch: record.is_batch || is_batch_client,
         queued: record.queue_ms,
         held: record.held_ms,
         resumes: record.resumes,
@@ -36,21 +34,42 @@ pub(super) fn keep_story(
         status: record.status,
         outcome: record.outcome,
         cause: record.cause.map(Into::into),
-        ..Facts::default()
+        ..basics(caller)
     };
     if let Some(exchange) = exchange {
-        let report = exchange.report();
         facts.model = record.model.map(|_| exchange.inquiry().pool.name.clone());
-        facts.awaited_wake = report.awaited_wake;
-        facts.is_over_budget = report.is_over_budget(report.arrived + record.total_ms);
-        facts.attempts.extend(report.attempts.iter().map(|attempt| Attempt {
-            backend: attempt.backend.replica.backend.id.clone(),
-            sent: attempt.sent_at - report.arrived,
-            decision: attempt.backend.decision.clone(),
-            failure: attempt.failure.clone().map(|(at, why)| (at - report.arrived, why)),
-        }));
+        facts.add_exchange(exchange, exchange.report().arrived + record.total_ms);
     }
     gateway.journal.ended(facts);
+}
+
+/// Of a request that has not ended.
+pub(super) fn so_far(caller: &Caller, exchange: &Exchange, now: Instant) -> Facts {
+    let (inquiry, report) = (exchange.inquiry(), exchange.report());
+    let mut facts = Facts {
+        model: Some(inquiry.pool.name.clone()),
+        is_fallback: inquiry.tried.is_fallback,
+        is_batch: inquiry.request.is_batch(),
+        queued: report.queued,
+        held: report.held,
+        total: now - report.arrived,
+        ..basics(caller)
+    };
+    facts.add_exchange(exchange, now);
+    facts
+}
+
+fn basics(caller: &Caller) -> Facts {
+    let (who, upstream) = (&caller.pass.identity, &caller.settings.upstream);
+    Facts {
+        id: caller.request_id.clone(),
+        arrived: caller.arrived_unix_ms as u64,
+        route: caller.route.unwrap_or_default(),
+        pool: upstream.label().map(|_| upstream.name.clone()),
+        client: who.client.as_ref().map(|client| client.name.clone()),
+        user: who.person.as_ref().map(|person| person.name.clone()),
+        ..Facts::default()
+    }
 }
 
 pub(super) fn check_cache(
@@ -63,7 +82,7 @@ pub(super) fn check_cache(
     let last = report.attempts.last().filter(|_| report.cache_check != CacheCheck::Ordinary);
     let Some(attempt) = last else { return };
     let request = Checked {
-        client: caller.pass.client.as_ref().map(|client| &client.name),
+        client: caller.pass.identity.client.as_ref().map(|client| &client.name),
         user_agent: user_agent.map_or(&[], HeaderValue::as_bytes),
         model: &inquiry.pool.name,
         backend: &attempt.backend.replica.backend.id,

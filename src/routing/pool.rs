@@ -84,6 +84,10 @@ pub(crate) struct Replica {
 }
 
 impl Replica {
+    pub(crate) fn is_serving(&self, now: Instant) -> bool {
+        !self.role.down && self.backend.is_available(now)
+    }
+
     /// The name by which a request must ask this backend for the model.
     pub(crate) fn name_in_requests(&self) -> Option<Arc<str>> {
         self.send_as.clone().or_else(|| self.model.clone())

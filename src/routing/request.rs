@@ -49,6 +49,8 @@ impl Request {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Sender {
     pub(crate) client: ClientId,
+    /// Of its conversation and of what it stores: its person, or else its client.
+    pub(crate) owner: ClientId,
     pub(crate) priority: Priority,
     pub(crate) share: f64,
 }
@@ -57,7 +59,9 @@ impl Sender {
     /// `None` is the unnamed client.
     pub(crate) fn of(client: Option<&ClientSpec>) -> Self {
         match client {
-            Some(&ClientSpec { id, priority, share, .. }) => Self { client: id, priority, share },
+            Some(&ClientSpec { id, priority, share, .. }) => {
+                Self { client: id, owner: id, priority, share }
+            }
             None => Self::default(),
         }
     }
@@ -66,7 +70,7 @@ impl Sender {
 impl Default for Sender {
     fn default() -> Self {
         let (client, priority) = (ClientId::UNNAMED, Priority::Interactive);
-        Self { client, priority, share: 1.0 }
+        Self { client, owner: client, priority, share: 1.0 }
     }
 }
 

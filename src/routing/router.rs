@@ -15,7 +15,7 @@ use super::pricing::strategy::{self, Customised, Ranking};
 use super::queue::line::Wait;
 use super::queue::waiting::Queue;
 use super::switching::Switchboard;
-use super::{Backend, HeldView, ModelError, Policy, Pool};
+use super::{Backend, HeldView, ModelError, Policy, Pool, is_part_of};
 use crate::config::{Alias, Priority, Settings};
 use crate::model::Instant;
 
@@ -148,7 +148,7 @@ impl Router {
     pub(crate) fn backends_by_model(&self, now: Instant) -> Vec<(Arc<Pool>, usize)> {
         let count = |pool: &Pool| {
             let replicas = pool.replicas.load();
-            replicas.all.iter().filter(|it| !it.role.down && it.backend.is_available(now)).count()
+            replicas.all.iter().filter(|it| it.is_serving(now)).count()
         };
         self.models().iter().map(|pool| (pool.clone(), count(pool))).collect()
     }
@@ -163,10 +163,22 @@ impl Router {
         self.backends().iter().map(|backend| backend.lock().load.requests()).sum()
     }
 
-    pub(crate) fn is_in_flight(&self, request_id: &str) -> bool {
-        let has_it =
-            |it: &Arc<Backend>| it.lock().load.iter().any(|one| *one.request.id == *request_id);
-        self.backends().iter().any(has_it)
+    /// What would have no backend of the operator's own without the one called `id`: models, or pools.
+    pub(crate) fn served_only_by(&self, id: &str, now: Instant) -> Vec<String> {
+        let needs_it = |pool: &Pool| {
+            let replicas = pool.replicas();
+            let serving = || replicas.iter().filter(|it| it.is_serving(now)).map(|it| &it.backend);
+            serving().any(|it| is_part_of(&it.id, id))
+                && serving().all(|it| is_part_of(&it.id, id) || it.member().spec.is_marked_paid())
+        };
+        let settings = self.settings();
+        let bare = settings
+            .pools()
+            .iter()
+            .filter(|it| self.models_of(it).is_empty() && needs_it(&self.everyone(it)));
+        let models = self.models();
+        let models = models.iter().filter(|it| needs_it(it)).map(|it| it.full_name().to_string());
+        models.chain(bare.map(|it| format!("the pool {}", it.upstream.name))).collect()
     }
 
     pub(crate) fn queue_depth(&self) -> usize {

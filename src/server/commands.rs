@@ -8,7 +8,7 @@ use serde::Serialize;
 use tokio::net::{UnixListener, UnixStream};
 
 use super::change_error::ChangeError;
-use super::control::{Channel, ControlError, ControlRequest, RoundReply};
+use super::control::{AdminCall, Channel, ControlError, ControlRequest, RoundReply};
 use super::supervisor::Supervisor;
 use super::{recording, reload, replace};
 use crate::admin;
@@ -49,9 +49,7 @@ async fn converse(supervisor: Arc<Supervisor>, mut channel: Channel) -> io::Resu
         }
         ControlRequest::Reload => reply(channel, reload::run(&supervisor).await).await,
         ControlRequest::Upgrade => reply(channel, replace::run(&supervisor).await).await,
-        ControlRequest::Drain { id, drained } => {
-            reply(channel, mark(&supervisor, id, drained).await).await
-        }
+        ControlRequest::Admin(call) => reply(channel, call_admin(&supervisor, call).await).await,
         ControlRequest::Switch { model, wish, begins } => {
             let gateway = &supervisor.gateway;
             let pool = gateway.listed_model(&model);
@@ -60,9 +58,9 @@ async fn converse(supervisor: Arc<Supervisor>, mut channel: Channel) -> io::Resu
             reply(channel, progress.ok_or_else(|| ChangeError::NoModel { model, known: known() }))
                 .await
         }
-        ControlRequest::Usage { from, to, local, client } => {
-            match UsageReader::open(&supervisor.gateway, from, to, local).await {
-                Ok(rows) => send_usage(channel, rows, client).await,
+        ControlRequest::Usage(query) => {
+            match UsageReader::open(&supervisor.gateway, &query).await {
+                Ok(rows) => send_usage(channel, rows).await,
                 Err(error) => channel.send(&Err::<(), _>(ControlError(error.to_string()))).await,
             }
         }
@@ -71,11 +69,11 @@ async fn converse(supervisor: Arc<Supervisor>, mut channel: Channel) -> io::Resu
             let since = supervisor.gateway.unix_now().saturating_sub(last);
             reply(channel, Ok(supervisor.gateway.journal.events(since))).await
         }
-        ControlRequest::Explain { id: Some(id) } => {
+        ControlRequest::Explain { id: Some(id), .. } => {
             reply(channel, Ok(admin::explain(&supervisor.gateway, &id))).await
         }
-        ControlRequest::Explain { id: None } => {
-            reply(channel, Ok(admin::in_trouble(&supervisor.gateway, 0..u64::MAX))).await
+        ControlRequest::Explain { id: None, filter } => {
+            reply(channel, Ok(admin::list_stories(&supervisor.gateway, &filter))).await
         }
         ControlRequest::Record => recording::feed(&supervisor.gateway, channel).await,
         ControlRequest::Round { pid, bulletins, stories } => {
@@ -99,24 +97,20 @@ async fn converse(supervisor: Arc<Supervisor>, mut channel: Channel) -> io::Resu
 }
 
 /// Writes the reply as the rows come. After a failure it stays unfinished, which the command reports.
-async fn send_usage(
-    mut channel: Channel,
-    mut rows: UsageReader<'_>,
-    client: Option<String>,
-) -> io::Result<()> {
+async fn send_usage(mut channel: Channel, mut rows: UsageReader<'_>) -> io::Result<()> {
     let (mut part, mut separator) = (br#"{"Ok":["#.to_vec(), &b""[..]);
     let failed = |error| {
         log::warn!("`dio usage` was cut short: {error}");
         io::Error::other(error)
     };
-    while let Some(row) = rows.next().await.map_err(failed)? {
-        if client.as_ref().is_none_or(|name| *row.client == **name) {
+    while let Some(sums) = rows.next().await.map_err(failed)? {
+        for sum in sums {
             part.extend(std::mem::replace(&mut separator, b","));
-            serde_json::to_writer(&mut part, &row)?;
-        }
-        if part.len() >= USAGE_PART_BYTES {
-            channel.send_part(&part).await?;
-            part.clear();
+            serde_json::to_writer(&mut part, &sum)?;
+            if part.len() >= USAGE_PART_BYTES {
+                channel.send_part(&part).await?;
+                part.clear();
+            }
         }
     }
     part.extend(b"]}\n");
@@ -130,16 +124,16 @@ async fn reply(
     channel.send(&result.map_err(|error| ControlError(error.to_string()))).await
 }
 
-async fn mark(supervisor: &Supervisor, id: String, drained: bool) -> Result<(), ChangeError> {
-    let _turn = supervisor.turn().await?;
-    if !supervisor.gateway.router.set_drained(&id, drained) {
-        let known =
-            supervisor.gateway.router.backends().iter().map(|it| it.id.to_string()).collect();
-        return Err(ChangeError::NoBackend { id, known });
-    }
-    let mark = if drained { "drained" } else { "no longer drained" };
-    supervisor.gateway.look_for_events(&supervisor.gateway.measured_views());
-    supervisor.gateway.save_events();
-    let saved = supervisor.gateway.save_fleet().await;
-    saved.map_err(|cause| ChangeError::Unsaved { id, mark, cause })
+/// A change waits for a reload or an upgrade that is under way.
+async fn call_admin(
+    supervisor: &Supervisor,
+    call: AdminCall,
+) -> Result<(u16, String), ChangeError> {
+    let _turn = if call.method == "GET" { None } else { Some(supervisor.turn().await?) };
+    let request =
+        http::Request::builder().method(&*call.method).uri(format!("/admin/{}", call.path));
+    let (request, ()) = request.body(()).map_err(io::Error::other)?.into_parts();
+    let response =
+        admin::answer_trusted(&supervisor.gateway, &request, call.body.to_string().into()).await;
+    Ok((response.status().as_u16(), String::from_utf8_lossy(response.body()).into()))
 }

@@ -33,12 +33,13 @@ use crate::gateway::Gateway;
 use crate::routing::{Backend, Policy};
 use crate::telemetry::console;
 use control::ControlSocket;
-pub(crate) use control::{ControlRequest, Feed, GatewayChoice, Reloaded, Upgraded};
+pub(crate) use control::{AdminChoice, ControlRequest, Feed, GatewayChoice, Reloaded, Upgraded};
 use listen::sockets::{self, Socket, Source};
 use listen::tls::Tls;
 use listen::workers::Workers;
 use services::Listening;
 pub(crate) use services::mount;
+pub(crate) use state::check_state_file;
 use state::{Handed, State};
 use supervisor::{Signals, Supervisor};
 use upgrade::{HandedState, Inheritance, Predecessor};
@@ -138,9 +139,18 @@ async fn succeed(
     let HandedState { state, history, bulletins, loads, limits, database } =
         predecessor.state().await?;
     let has_no_database = limits.usage.is_some();
-    supervisor.state.take_over(Handed { database, state, history, usage: limits.usage }).await?;
+    supervisor
+        .state
+        .take_over(Handed {
+            database,
+            state,
+            history,
+            usage: limits.usage,
+            added: inheritance.added.clone(),
+        })
+        .await?;
     gateway.store.lineage.store(limits.lineage, Relaxed);
-    gateway.telemetry.change("upgrade", true);
+    gateway.note_change("upgrade", None);
     gateway.hear(bulletins, None);
     for (pid, load) in loads {
         // The marks came from them.

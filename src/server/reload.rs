@@ -14,7 +14,7 @@ use crate::journal::{Kind, Level};
 pub(super) async fn run(supervisor: &Arc<Supervisor>) -> Result<Reloaded, ChangeError> {
     let _turn = supervisor.turn().await?;
     let result = apply(supervisor).await;
-    supervisor.gateway.telemetry.change("reload", result.is_ok());
+    supervisor.gateway.note_change("reload", result.as_ref().err().map(ToString::to_string));
     match &result {
         Ok(Reloaded { summary, notices }) => {
             notices.iter().for_each(|notice| log::warn!("{notice}"));

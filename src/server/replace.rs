@@ -27,7 +27,7 @@ pub(super) async fn run(supervisor: &Supervisor) -> Result<Upgraded, ChangeError
         Err(error) => {
             gateway.handing_over.store(false, Relaxed);
             gateway.router.stand_back(false);
-            gateway.telemetry.change("upgrade", false);
+            gateway.note_change("upgrade", Some(error.to_string()));
             gateway.note(
                 Kind::Upgrade,
                 Level::Error,

@@ -24,7 +24,7 @@ use super::listen::workers::Workers;
 use crate::admin::{self, Port};
 use crate::config::Settings;
 use crate::fleet::Watcher;
-use crate::gateway::{Chronicle, Gateway, StoreService, Ticker};
+use crate::gateway::{Chronicle, Clerk, Gateway, StoreService, Ticker};
 
 /// The gateway's own retry rules end a request long before this.
 const MAX_ATTEMPTS: usize = 100_000;
@@ -105,6 +105,7 @@ pub(super) fn assemble(
     let port = data.and_then(|socket| socket.name.bound.rsplit(':').next()?.parse().ok());
     gateway.store.port.store(port.unwrap_or(0), Relaxed);
     server.add_service(background_service("dio store", StoreService(gateway.clone())));
+    server.add_service(background_service("dio clerk", Clerk(gateway.clone())));
     server.add_service(background_service("dio ticker", Ticker(gateway.clone())));
     server.add_service(background_service("dio journal", Chronicle(gateway.clone())));
     Ok(())

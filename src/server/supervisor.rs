@@ -241,7 +241,7 @@ impl Supervisor {
             // It takes no turn, since a slow disk must not hold up a reload.
             if !self.gateway.handing_over.load(Relaxed) {
                 // A failure shows in the status.
-                let _ = self.gateway.save_fleet().await;
+                let _ = self.gateway.save_marks().await;
             }
             if self.state.is_unsettled()
                 && let Ok(_turn) = self.turn().await
@@ -263,6 +263,7 @@ impl Supervisor {
             phase => *phase = Phase::Stopping,
         }
         systemd::stopping();
+        self.gateway.announce_stop();
         self.gateway.note(Kind::Stop, Level::Info, "stopping, on a signal");
         // In case the drain ends in a KILL.
         let this = self.clone();
@@ -338,13 +339,17 @@ impl Supervisor {
         if let Ok(Phase::Serving) = phase.as_deref() {
             self.remove_listener_files();
         }
+        if let Ok(Phase::Serving) = phase.as_deref() {
+            gateway.announce_stop();
+        }
         self.cut_requests().await;
+        gateway.trade_stakes(true).await;
         gateway.save_events();
         // What fails here fails again below, and is told there.
         let _ = gateway.facts.flush().await;
         if let Ok(Phase::Serving | Phase::Stopping) = phase.as_deref() {
             self.remove_control_files();
-            let _ = gateway.save_fleet().await;
+            let _ = gateway.save_marks().await;
             self.state.save_caches().await;
         }
         gateway.bid_farewell().await;

@@ -39,6 +39,7 @@ pub(super) fn write(out: &mut Vec<u8>, format: LogFormat, at: SystemTime, r: &Re
         line.quote_if_json();
     }
     line.text("client_name", r.client_name);
+    line.text("user", r.user);
     line.text("priority", r.is_batch.then_some("batch"));
     line.text("method", Some(r.method));
     line.text("path", r.path.split('?').next());

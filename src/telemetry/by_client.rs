@@ -1,11 +1,12 @@
 //! Usage since this process began, by client and model, in a bounded number of series.
 
 use parking_lot::Mutex;
-use prometheus::{IntCounterVec, Opts, Registry};
+use prometheus::{CounterVec, IntCounterVec, Opts, Registry};
 
 use crate::clients::{ByClientAndModel, Counts, UsageRow};
+use crate::config::NANOS;
 
-/// Each pair of a client and a model has up to seven series. Later pairs are summed as one.
+/// Each pair of a client and a model has up to eight series. Later pairs are summed as one.
 const MOST_PAIRS: usize = 500;
 const OTHER: &str = "(other)";
 
@@ -49,6 +50,11 @@ impl ByClient {
             counter("dio_client_limited_total", "Requests that a limit refused.", &pair[..1])?;
         let tokens =
             counter("dio_client_tokens_total", "Prompt, cached and output tokens.", &by_kind)?;
+        let cost = CounterVec::new(
+            Opts::new("dio_client_cost_total", "Cost, at the models' prices."),
+            &pair,
+        )?;
+        registry.register(Box::new(cost.clone()))?;
         let Pairs { named, other } = self.0.lock().clone();
         let named = named.iter().map(|((client, model), counts)| (&**client, &**model, *counts));
         for (client, model, counts) in named.chain(other.map(|counts| (OTHER, OTHER, counts))) {
@@ -57,6 +63,9 @@ impl ByClient {
                 continue;
             }
             requests.with_label_values(&[client, model]).inc_by(counts.requests);
+            if counts.cost_nanos > 0 {
+                cost.with_label_values(&[client, model]).inc_by(counts.cost_nanos as f64 / NANOS);
+            }
             let (prompt, output) = (counts.estimated_prompt_tokens, counts.estimated_output_tokens);
             for (kind, source, count) in [
                 ("prompt", "engine", counts.prompt_tokens.saturating_sub(prompt)),
@@ -86,6 +95,7 @@ mod tests {
             by_client.add(&UsageRow {
                 day,
                 client: format!("c{number}").into(),
+                user: format!("u{number}").into(),
                 model: "m".into(),
                 counts,
             });

@@ -66,6 +66,11 @@ impl Telemetry {
         self.metrics.count_change(kind, succeeded);
     }
 
+    /// Of the access log.
+    pub(crate) fn lost_lines(&self) -> u64 {
+        self.metrics.dropped_lines().get()
+    }
+
     /// The access log that `settings` ask for, not yet in use. It may wait for a disk.
     pub(crate) fn open_log(&self, settings: &Settings) -> io::Result<AccessLog> {
         AccessLog::open(settings, Some(&self.access_log.load_full()), self.metrics.dropped_lines())

@@ -12,6 +12,7 @@ pub(crate) struct RequestRecord<'a> {
     pub(crate) id: &'a str,
     pub(crate) client: Option<IpAddr>,
     pub(crate) client_name: Option<&'a str>,
+    pub(crate) user: Option<&'a str>,
     pub(crate) is_batch: bool,
     pub(crate) method: &'a str,
     /// For the log alone, which cuts it at a `?`.

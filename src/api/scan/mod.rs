@@ -36,6 +36,8 @@ use super::translate::Carriers;
 use super::{Api, Choices, Needs, Problem};
 use crate::model::{Prompt, PromptSize};
 
+/// A longer `user` labels nothing.
+const LONGEST_USER: usize = 200;
 /// Most specific first.
 const LIMIT_KEYS: [&str; 7] = [
     "max_completion_tokens",
@@ -105,6 +107,8 @@ pub(crate) struct Scan {
     /// Of an agent's request, which may be translated. Otherwise empty.
     pub(super) members: Vec<MemberSpans>,
     pub(crate) session: u64,
+    /// Whom it says it is for.
+    pub(crate) user: Option<String>,
     pub(crate) prompt: Prompt,
     /// `prompt.bytes`, and what only some engines render. Limits go by this.
     pub(crate) prompt_bytes: u64,
@@ -274,7 +278,12 @@ impl<'a> Fields<'a> {
                 self.scan.choices.embedded_prompts =
                     (value.items().count() as u32).max(value.is_string().into());
             }
-
+            "user" if span.len() <= LONGEST_USER => {
+                self.scan.user = value
+                    .text()
+                    .filter(|it| !it.is_empty() && !it.contains(char::is_control))
+                    .map(Into::into)
+            }
             "prompt_cache_key" => self.cache_key = value.text().map(|key| xxh3_64(key.as_bytes())),
             key => match SALT_KEYS.iter().position(|name| *name == key) {
                 Some(index) => (self.salts[index], self.scan.has_salt_field) = (value, true),

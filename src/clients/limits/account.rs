@@ -1,8 +1,11 @@
 //! What one client has used, here and at the other gateways.
 
+use std::sync::Arc;
+
 use super::sharing::{Company, Fresh, PeerUse};
 use super::tokens::ReplyLengths;
-use crate::api::Quota;
+use crate::api::Headroom;
+use crate::config::ClientSpec;
 use crate::model::{Instant, Millis, Window};
 
 /// The weight of the newest request in a client's usual duration.
@@ -18,6 +21,8 @@ const UNTIL_UPGRADE_IS_HEARD: Millis = Millis::seconds(3.0);
 
 #[derive(Default)]
 pub(super) struct Account {
+    /// As it was at its last request here.
+    pub(super) client: Option<Arc<ClientSpec>>,
     pub(super) open: u64,
     /// Each counts only while it has a limit.
     pub(super) requests: Rate,
@@ -63,6 +68,15 @@ impl Account {
             _ => return Verdict::Within,
         };
         Verdict::Over { wait, patience }
+    }
+
+    pub(super) fn is_idle(&self, now: Instant) -> bool {
+        self.open == 0
+            && self.requests.used(now) == 0
+            && self.tokens.used(now) == 0
+            && self.tokens.set_aside == 0
+            && self.in_debt_until <= now
+            && self.peers.iter().all(|peer| peer.open == 0)
     }
 
     pub(super) fn open(&mut self, company: &Company) {
@@ -139,16 +153,16 @@ impl Rate {
         self.own.amounts(now).into_iter().chain(set_aside).collect()
     }
 
-    pub(super) fn quota(&self, limit: u64, now: Instant) -> Option<Quota> {
+    pub(super) fn headroom(&self, limit: u64, now: Instant) -> Option<Headroom> {
         let full_in = self.own.time_until_together(&self.elsewhere, 0, now);
-        (limit > 0).then(|| Quota {
+        (limit > 0).then(|| Headroom {
             limit,
             remaining: limit.saturating_sub(self.used(now)),
             full_in,
         })
     }
 
-    fn used(&self, now: Instant) -> u64 {
+    pub(super) fn used(&self, now: Instant) -> u64 {
         self.own.used(now).saturating_add(self.elsewhere.used(now))
     }
 }

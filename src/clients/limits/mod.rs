@@ -22,6 +22,10 @@ use crate::config::{ClientId, ClientSpec};
 use crate::model::{Instant, Millis, Window};
 use crate::waiters::Waiters;
 
+const REQUESTS: &str = "requests a minute";
+const TOKENS: &str = "tokens a minute";
+const AT_ONCE: &str = "requests at once";
+
 /// Only its waiters' locks are taken under its own.
 #[derive(Default)]
 pub(crate) struct Limits(Mutex<Books>);
@@ -45,14 +49,40 @@ pub(crate) struct Permit {
     is_open: bool,
 }
 
-#[derive(Debug)]
 pub(crate) struct Limited {
     pub(crate) problem: Problem,
-    pub(crate) client: ClientId,
-    /// For this long it is worth asking again whenever the client's waiters are woken.
+    pub(crate) line: Line,
+    /// For this long it is worth asking again whenever its line's waiters are woken.
     pub(crate) patience: Millis,
     /// By then enough has left the minute, which wakes nobody.
     pub(crate) fits_in: Millis,
+}
+
+/// Where a request that is turned down may wait.
+pub(crate) enum Line {
+    OfClient(ClientId),
+    OfPurse(Arc<Waiters>),
+}
+
+impl std::fmt::Debug for Limited {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.problem.fmt(f)
+    }
+}
+
+/// A limit of which most is used.
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+pub(crate) struct NearLimit {
+    pub(crate) who: String,
+    pub(crate) limit: String,
+    /// 1 when it is reached.
+    pub(crate) part: f64,
+    pub(crate) returns_at: Option<String>,
+}
+
+impl NearLimit {
+    pub(crate) const FROM: f64 = 0.8;
 }
 
 /// What clients have used in the last minute, for the process that takes over.
@@ -72,13 +102,11 @@ impl Limits {
         let Books { accounts, company, .. } = &mut *self.0.lock();
         let account = accounts.entry(client.id).or_default();
         let (most, most_open) = (client.requests_per_minute, client.max_concurrent);
-        over(client, most, "requests a minute", account.requests.judge(1, most, company, now))?;
-        over(
-            client,
-            most_open,
-            "requests at once",
-            account.judge_opening(most_open, company, now),
-        )?;
+        if account.client.as_ref().is_none_or(|known| !Arc::ptr_eq(known, client)) {
+            account.client = Some(client.clone());
+        }
+        over(client, most, REQUESTS, account.requests.judge(1, most, company, now))?;
+        over(client, most_open, AT_ONCE, account.judge_opening(most_open, company, now))?;
         account.open(company);
         company.note_change(client);
         Ok(Permit {
@@ -92,7 +120,11 @@ impl Limits {
     }
 
     /// They are woken when the client gets tokens or a place back, and by news from other gateways.
-    pub(crate) fn waiters(&self, client: ClientId) -> Arc<Waiters> {
+    pub(crate) fn waiters(&self, line: Line) -> Arc<Waiters> {
+        let client = match line {
+            Line::OfClient(client) => client,
+            Line::OfPurse(waiters) => return waiters,
+        };
         let waiting = &mut self.0.lock().waiting;
         waiting.retain(|_, waiters| Arc::strong_count(waiters) > 1);
         waiting.entry(client).or_default().clone()
@@ -106,8 +138,8 @@ impl Limits {
         let books = self.0.lock();
         let account = books.accounts.get(&client.id)?;
         Some(Allowance {
-            requests: account.requests.quota(client.requests_per_minute, now),
-            tokens: account.tokens.quota(client.tokens_per_minute, now),
+            requests: account.requests.headroom(client.requests_per_minute, now),
+            tokens: account.tokens.headroom(client.tokens_per_minute, now),
         })
     }
 
@@ -128,9 +160,40 @@ impl Limits {
         accounts.iter().filter(|(_, it)| it.open > 0).map(|(&id, it)| (id, it.open)).collect()
     }
 
-    /// Forgets the clients that are gone.
-    pub(crate) fn retain(&self, exists: impl Fn(ClientId) -> bool) {
-        self.0.lock().accounts.retain(|&id, account| account.open > 0 || exists(id));
+    pub(crate) fn near(&self, now: Instant) -> Vec<NearLimit> {
+        let mut near = Vec::new();
+        for account in self.0.lock().accounts.values() {
+            let Some(client) = &account.client else { continue };
+            for (used, most, of) in [
+                (account.requests.used(now), client.requests_per_minute, REQUESTS),
+                (
+                    account.tokens.used(now).saturating_add(account.tokens.set_aside),
+                    client.tokens_per_minute,
+                    TOKENS,
+                ),
+                (account.open, client.max_concurrent, AT_ONCE),
+            ] {
+                let part = if of == TOKENS && now < account.in_debt_until {
+                    1.0
+                } else {
+                    used as f64 / most as f64
+                };
+                if most > 0 && part >= NearLimit::FROM {
+                    near.push(NearLimit {
+                        who: client.title(),
+                        limit: format!("{most} {of}"),
+                        part,
+                        returns_at: None,
+                    });
+                }
+            }
+        }
+        near
+    }
+
+    /// Forgets the people, and the clients that are gone, once nothing of theirs counts.
+    pub(crate) fn retain(&self, exists: impl Fn(ClientId) -> bool, now: Instant) {
+        self.0.lock().accounts.retain(|&id, account| exists(id) || !account.is_idle(now));
     }
 
     pub(crate) fn recent_use(&self, now: Instant) -> RecentUse {
@@ -155,7 +218,7 @@ impl Limits {
 
 impl Permit {
     /// A request that is refused for its tokens does not count as one.
-    pub(super) fn withdraw(mut self) {
+    pub(crate) fn withdraw(mut self) {
         if let Some(counted_at) = self.counted_at.take() {
             self.change(|account, _| account.requests.give_back(1, counted_at));
         }
@@ -196,9 +259,14 @@ fn over(client: &ClientSpec, most: u64, of: &str, verdict: Verdict) -> Result<()
 }
 
 fn refusal(client: &ClientSpec, most: u64, of: &str, wait: Millis) -> Limited {
-    let message = format!("the client `{}` is limited to {most} {of}", client.name);
+    let message = format!("{} is limited to {most} {of}", client.title());
     let problem = Problem::limited(message, wait);
-    Limited { problem, client: client.id, patience: Millis::ZERO, fits_in: Millis::FOREVER }
+    Limited {
+        problem,
+        line: Line::OfClient(client.id),
+        patience: Millis::ZERO,
+        fits_in: Millis::FOREVER,
+    }
 }
 
 #[cfg(test)]
@@ -242,7 +310,7 @@ mod tests {
         let third = limits.admit(&client, at(20.0)).unwrap();
         assert_eq!(limits.admit(&client, at(20.0)).err().unwrap().problem.retry_after, Some(10));
         drop((second, third));
-        limits.retain(|_| false);
+        limits.retain(|_| false, at(100.0));
         assert!(limits.0.lock().accounts.is_empty());
     }
 

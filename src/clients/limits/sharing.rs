@@ -19,6 +19,9 @@ const ALONE_AFTER: Millis = Millis(300.0);
 /// What a gateway that is gone has told is kept this long, in case it comes back.
 const PEER_KEPT: Millis = Millis::seconds(120.0);
 
+/// Other gateways tell of people too, whom this one cannot know from its settings.
+const MOST_HEARD_OF: usize = 200_000;
+
 /// The gateways that share the limits.
 #[derive(Default)]
 pub(super) struct Company {
@@ -129,6 +132,9 @@ impl Limits {
     pub(crate) fn hear(&self, gateway: u64, told: &ClientUse, is_predecessor: bool, now: Instant) {
         let Books { accounts, waiting, .. } = &mut *self.0.lock();
         waiting.get(&told.client()).inspect(|waiters| waiters.wake());
+        if accounts.len() >= MOST_HEARD_OF && !accounts.contains_key(&told.client()) {
+            return;
+        }
         let account = accounts.entry(told.client()).or_default();
         let before = account.peers.extract_if(.., |peer| peer.gateway == gateway).next();
         for (at, rate) in [&mut account.requests, &mut account.tokens].into_iter().enumerate() {
@@ -138,6 +144,10 @@ impl Limits {
             match total.checked_sub(known) {
                 Some(0) => {}
                 Some(more) => _ = rate.elsewhere.add(more.min(recent), now),
+                // It has forgotten an idle person, and counts from zero.
+                None if total == recent && total > 0 && rate.elsewhere.used(now) == 0 => {
+                    _ = rate.elsewhere.add(total, now)
+                }
                 None => rate.elsewhere.give_back_latest(known - total),
             }
         }

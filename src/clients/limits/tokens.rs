@@ -5,11 +5,10 @@
 //! lacks room only for that reason waits, since most replies are far shorter.
 
 use super::account::Account;
-use super::{Limited, Permit, over, refusal};
+use super::{Limited, Permit, TOKENS, over, refusal};
 use crate::clients::Expectation;
 use crate::model::{Bill, Instant, Millis, Tokens};
 
-const UNIT: &str = "tokens a minute";
 /// A client may have its reply a moment before another gateway knows that it has ended.
 const UNTIL_SETTLED: Millis = Millis(150.0);
 /// How long a request waits for tokens that are set aside to come back.
@@ -70,7 +69,7 @@ impl Permit {
         }
         if prompt.least > most {
             let limit =
-                format!("{UNIT}, which this prompt of about {} is over alone", prompt.likely);
+                format!("{TOKENS}, which this prompt of about {} is over alone", prompt.likely);
             let mut limited = refusal(client, most, &limit, Millis::FOREVER);
             limited.problem.is_hopeless = true;
             return Err(limited);
@@ -82,11 +81,11 @@ impl Permit {
         let usual = account.replies.map_or(FIRST_USUAL_REPLY, |it| it.usual);
         let needed = prompt.likely.saturating_add(all(usual as u64)).clamp(1, most);
         if now < account.in_debt_until {
-            return Err(refusal(client, most, UNIT, account.in_debt_until - now));
+            return Err(refusal(client, most, TOKENS, account.in_debt_until - now));
         }
         let may_come_back = account.tokens.fits_but_for_set_aside(needed, most, now);
         let patience = if may_come_back { UNTIL_REPLIES_END } else { UNTIL_SETTLED };
-        over(client, most, UNIT, account.tokens.judge(needed, most, company, now)).map_err(
+        over(client, most, TOKENS, account.tokens.judge(needed, most, company, now)).map_err(
             |it| Limited {
                 patience: it.patience.max(patience),
                 fits_in: account.tokens.fits_in(needed, most, now),
@@ -159,13 +158,25 @@ impl Permit {
         }
     }
 
+    pub(in crate::clients) fn has_reserved(&self) -> bool {
+        self.drawn.prompt_at.is_some()
+    }
+
+    /// For a request that a later limit has refused.
+    pub(in crate::clients) fn return_prompt(&mut self) {
+        if let Some(at) = self.drawn.prompt_at.take() {
+            let spent = std::mem::take(&mut self.drawn.spent);
+            self.change(|account, _| account.tokens.give_back(spent, at));
+        }
+    }
+
     pub(in crate::clients) fn likely_output(&self) -> Tokens {
         self.drawn.likely_output.into()
     }
 
     pub(in crate::clients) fn overdraft(&self, now: Instant) -> Option<Limited> {
         let quota = self.limits.allowance(&self.client, now)?.tokens?;
-        (quota.remaining == 0).then(|| refusal(&self.client, quota.limit, UNIT, quota.full_in))
+        (quota.remaining == 0).then(|| refusal(&self.client, quota.limit, TOKENS, quota.full_in))
     }
 }
 

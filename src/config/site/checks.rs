@@ -8,8 +8,8 @@ use std::sync::Arc;
 use http::StatusCode;
 use serde_json::Value as Json;
 
-use super::fields::{Fields, shown};
 use super::{AddressRules, ConnectionLimit, RateLimit};
+use crate::config::mapping::{Fields, shown};
 use crate::config::node::{Kind, Node};
 use crate::config::reader::Reader;
 use crate::config::switchable::Switched;

@@ -15,7 +15,7 @@ use x509_parser::parse_x509_certificate;
 use x509_parser::time::ASN1Time;
 use x509_parser::x509::X509Version;
 
-use super::fields::{Fields, shown};
+use crate::config::mapping::{Fields, shown};
 use crate::config::node::Node;
 use crate::config::reader::Reader;
 use crate::config::value::Value;

@@ -6,9 +6,9 @@ use regex::Regex;
 use serde_json::Value as Json;
 
 use super::address_rule::Addresses;
-use super::fields::Fields;
 use super::pcre::from_pcre;
 use crate::config::Template;
+use crate::config::mapping::Fields;
 use crate::config::node::Node;
 use crate::config::operand::{self, Operand};
 use crate::config::reader::Reader;

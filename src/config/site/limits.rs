@@ -6,8 +6,8 @@ use http::StatusCode;
 use serde_json::Value as Json;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::fields::{Fields, shown};
 use crate::config::Template;
+use crate::config::mapping::{Fields, shown};
 use crate::config::node::Node;
 use crate::config::reader::Reader;
 use crate::config::value::{Value, parsed};

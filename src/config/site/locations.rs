@@ -8,8 +8,8 @@ use http::{HeaderName, Method};
 use serde_json::Value as Json;
 use smallvec::{SmallVec, smallvec};
 
-use super::fields::{Fields, shown};
 use super::{Checks, Expression, ReplyHeaders, Rule};
+use crate::config::mapping::{Fields, shown};
 use crate::config::node::{Kind, Node};
 use crate::config::reader::Reader;
 use crate::config::value::{Shape, Value};

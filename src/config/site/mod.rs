@@ -7,7 +7,6 @@ mod address_rule;
 mod checks;
 mod client_certificates;
 mod condition;
-mod fields;
 mod guards;
 mod hosts;
 mod limits;

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value as Json, json};
 
-use super::fields::Fields;
 use crate::config::Template;
+use crate::config::mapping::Fields;
 use crate::config::node::{Kind, Node};
 use crate::config::reader::Reader;
 use crate::config::template::settable_header;

@@ -4,9 +4,9 @@ use http::{HeaderValue, StatusCode};
 use serde_json::Value as Json;
 
 use super::condition::{Condition, Expression, Test};
-use super::fields::{Fields, shown};
 use super::reply_headers::ReplyHeaders;
 use crate::config::Template;
+use crate::config::mapping::{Fields, shown};
 use crate::config::node::Node;
 use crate::config::operand::Operand;
 use crate::config::reader::Reader;

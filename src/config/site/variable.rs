@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde_json::Value as Json;
 
 use super::condition::Test;
-use super::fields::{Fields, shown};
 use crate::config::Template;
+use crate::config::mapping::{Fields, shown};
 use crate::config::node::Node;
 use crate::config::operand::Operand;
 use crate::config::reader::Reader;

@@ -20,20 +20,36 @@ fn client(fields: &str) -> (Clients, String) {
 fn a_variable_is_never_a_key_as_it_is_written() {
     for written in ["$DESK_KEY", "${DESK_KEY}", "$(DESK_KEY)", "%DESK_KEY%", "$env:DESK_KEY"] {
         let (clients, _) = client(&format!("keys: ['{written}']"));
-        assert!(clients.with_key(b"real").is_some(), "{written}");
-        assert!(clients.with_key(written.as_bytes()).is_none(), "{written}");
+        assert!(clients.with_key(crate::config::KeyHash::of(b"real")).is_some(), "{written}");
+        assert!(
+            clients.with_key(crate::config::KeyHash::of(written.as_bytes())).is_none(),
+            "{written}"
+        );
     }
     for written in
         ["$UNSET", "$unset", "$EMPTY", "$(cat key)", "{{ key }}", "sk-${UNSET}", "<your key>"]
     {
         let (clients, notices) = client(&format!("keys: ['{written}']"));
-        assert!(clients.with_key(written.as_bytes()).is_none(), "{written}");
-        assert!(clients.with_key(b"").or(clients.with_key(b"sk-")).is_none(), "{written}");
+        assert!(
+            clients.with_key(crate::config::KeyHash::of(written.as_bytes())).is_none(),
+            "{written}"
+        );
+        assert!(
+            clients
+                .with_key(crate::config::KeyHash::of(b""))
+                .or(clients.with_key(crate::config::KeyHash::of(b"sk-")))
+                .is_none(),
+            "{written}"
+        );
         assert_has(&notices, &["dio.yaml:4: ", "nobody holds"]);
     }
     for literal in ["$2b$12$abc", "pa$$WORD", "a$OTHERwise", "50%off", "a,b"] {
         let (clients, notices) = client(&format!("keys: '{literal}'"));
-        assert!(clients.with_key(literal.as_bytes()).is_some() && notices.is_empty(), "{literal}");
+        assert!(
+            clients.with_key(crate::config::KeyHash::of(literal.as_bytes())).is_some()
+                && notices.is_empty(),
+            "{literal}"
+        );
     }
     assert_has(&errors("security: {client_keys: [${DESK_KEY}]}"), &["put `${NAME}` in quotes"]);
 }
@@ -62,7 +78,13 @@ fn a_list_without_brackets_is_a_list() {
     }
     for written in ["real, second", "$DESK_KEY,$OTHER", "env:DESK_KEY, env:OTHER"] {
         let (clients, _) = client(&format!("keys: {written}"));
-        assert!(clients.with_key(b"real").and(clients.with_key(b"second")).is_some(), "{written}");
+        assert!(
+            clients
+                .with_key(crate::config::KeyHash::of(b"real"))
+                .and(clients.with_key(crate::config::KeyHash::of(b"second")))
+                .is_some(),
+            "{written}"
+        );
     }
     let got = settings("backends:\n- url: a\n  models: m, n\nmodels:\n  fallbacks:\n    m: n, o");
     assert_eq!((got.backends[0].models.len(), got.model_fallbacks["m"].len()), (2, 2));

@@ -72,9 +72,9 @@ impl HttpExchange {
                 if end {
                     self.served(Usage::default(), Generated::default(), env);
                 } else if self.unread.as_ref().is_some_and(|unread| unread.is_session())
-                    && let Some(limited) = self.exchange.meter.overdraft(env.now)
+                    && let Some(problem) = self.exchange.meter.overdraft(env.now)
                 {
-                    self.on_refused(limited.problem, env);
+                    self.on_refused(problem, env);
                     return Flow::Abort;
                 }
                 Flow::Continue

@@ -5,7 +5,7 @@ use memchr::memmem;
 
 use super::HttpExchange;
 use crate::api::BatchInput;
-use crate::clients::{Counts, ObjectKey, Ownership};
+use crate::clients::{Counts, Debt, Meter, ObjectKey, Ownership};
 use crate::exchange::Env;
 use crate::model::{Bill, Tokens, Usage};
 
@@ -14,6 +14,8 @@ use crate::model::{Bill, Tokens, Usage};
 pub(crate) enum Fact {
     /// No later write may go to the client before this is safe.
     Owned(Ownership),
+    /// Nor before this is saved.
+    Indebted(Debt),
     /// What it has taken so far, which stands only if no [`Fact::Used`] follows.
     Running(Counts),
     Used(Counts),
@@ -72,9 +74,13 @@ impl HttpExchange {
         if self.exchange.end().is_some() && !self.exchange.meter.is_closed() {
             self.book(env);
         }
-        let running =
-            || self.exchange.meter.take_running().map(Counts::of_request).map(Fact::Running);
-        self.facts.pop_front().or_else(running)
+        let meter = &mut self.exchange.meter;
+        (self.facts.pop_front().or_else(|| meter.take_debt().map(Fact::Indebted)))
+            .or_else(|| meter.take_running().map(Counts::of_request).map(Fact::Running))
+    }
+
+    pub(crate) fn meter(&mut self) -> &mut Meter {
+        &mut self.exchange.meter
     }
 
     /// Notes that the reply is about the thing with this id, which is new if a write returned it.
@@ -103,7 +109,7 @@ impl HttpExchange {
         self.facts.push_back(Fact::Owned(Ownership {
             key: place.key,
             holder: place.holder,
-            owner: request.sender.client,
+            owner: request.sender.owner,
             is_response: self.inference.is_some(),
             is_fresh: is_new && !may_be_chosen,
         }));

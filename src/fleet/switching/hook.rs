@@ -93,13 +93,7 @@ async fn execute(
 }
 
 async fn post(url: &Url) -> reqwest::Result<(reqwest::StatusCode, String)> {
-    let _ = crate::config::crypto().install_default();
-    let mut client =
-        reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
-    if url.scheme() == "http" {
-        // It must work on a machine with no CA certificates.
-        client = client.tls_certs_only([]);
-    }
+    let client = crate::fleet::web::client_for(url).no_proxy();
     let mut reply = client.build()?.post(url.clone()).header("content-length", 0).send().await?;
     let start = if reply.status().is_success() { None } else { reply.chunk().await? };
     Ok((reply.status(), String::from_utf8_lossy(&start.unwrap_or_default()).into()))

@@ -7,13 +7,18 @@
 //! | `stored` | A stream of newly stored things, with their backends and owners |
 //! | `owners`, `owned:CLIENT:KIND` | All of those, and each client's by age |
 //! | `rates` | What some gateway has learned, for one that joins |
-//! | `usage:DAY` | Each run's counts, by client and model |
+//! | `usage:DAY` | Each run's counts, by client, person and model |
+//! | `quota:DAY:ID` | Each process's stake in one quota |
+//! | `entries`, `entries:stamp` | The admin API's keys and backends |
+//! | `told:ID` | What the webhook was last told of one thing |
 
+mod entries;
 mod link;
 mod mirror;
 mod overlap;
 mod owners;
 mod service;
+mod stakes;
 mod usage;
 
 use std::collections::VecDeque;
@@ -34,6 +39,7 @@ pub(super) use self::usage::SharedUsage;
 use super::Gateway;
 use crate::clients::Claim;
 use crate::cluster::{Board, GatewayView};
+use crate::config::Secret;
 
 /// A request waits this long for one round.
 const LONGEST_ROUND: Duration = Duration::from_millis(100);
@@ -72,6 +78,8 @@ pub(crate) struct ClusterStatus {
     pub(crate) gateways: Vec<GatewayView>,
     /// Those that were last heard within ten minutes.
     pub(crate) silent: Vec<String>,
+    /// Those of them that were not being stopped.
+    pub(crate) lost: Vec<String>,
 }
 
 impl Store {
@@ -112,11 +120,11 @@ impl Store {
         has_peers && Box::pin(timeout(LONGEST_ROUND, rounds.changed())).await.is_ok()
     }
 
-    fn is_shared(&self) -> bool {
+    pub(super) fn is_shared(&self) -> bool {
         self.status.lock().as_ref().is_some_and(|status| status.shared)
     }
 
-    fn name(&self) -> String {
+    pub(super) fn name(&self) -> String {
         format!(
             "{}:{}",
             rustix::system::uname().nodename().to_string_lossy(),
@@ -126,6 +134,16 @@ impl Store {
 }
 
 impl Gateway {
+    /// The gateways among which limits are divided.
+    pub(super) fn company(&self) -> u64 {
+        self.store.board.lock().as_ref().map_or(1, |board| board.member.company() as u64)
+    }
+
+    /// So that the other gateways do not take it for lost.
+    pub(crate) fn announce_stop(&self) {
+        self.store.board.lock().iter_mut().for_each(|board| board.member.begin_stopping());
+    }
+
     /// Leaves the last committed usage and owners in the store, if that answers.
     pub(crate) async fn bid_farewell(&self) {
         if let Some(place) = Place::of(&self.settings()).filter(|_| self.store.is_shared()) {
@@ -145,6 +163,13 @@ impl Link {
     async fn run_one(&mut self, command: Cmd) -> Result<Value, StoreError> {
         self.run(redis::pipe().add_command(command)).await?.pop().ok_or(StoreError::Nonsense)
     }
+}
+
+/// Without its password.
+pub(super) fn address_of(url: &Secret) -> String {
+    redis::IntoConnectionInfo::into_connection_info(url.expose())
+        .map(|it| it.addr().to_string())
+        .unwrap_or_default()
 }
 
 fn company_note(cluster: &str) -> String {

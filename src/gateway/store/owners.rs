@@ -212,8 +212,7 @@ pub(super) async fn forget_oldest_responses(
     gateway: &Gateway,
     link: &mut Link,
 ) -> Result<(), StoreError> {
-    let settings = gateway.settings();
-    let clients = settings.clients.all().iter().map(|client| client.id).chain([ClientId::UNNAMED]);
+    let clients = gateway.facts.owners_of_most_responses().await.unwrap_or_default().into_iter();
     forget(link, clients.map(|client| (list(client, true), FORGOTTEN_WHEN_FULL - 1)).collect())
         .await
 }

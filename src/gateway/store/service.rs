@@ -305,9 +305,13 @@ impl<'a> Session<'a> {
     }
 
     fn show(&mut self) {
-        (self.status.gateways, self.status.silent) = self.gateway.with_board(|board, local| {
+        let silent;
+        (self.status.gateways, silent) = self.gateway.with_board(|board, local| {
             (board.member.gateways(local.router), board.member.silent())
         });
+        self.status.lost =
+            silent.iter().filter(|(_, is_meant)| !is_meant).map(|it| it.0.clone()).collect();
+        self.status.silent = silent.into_iter().map(|(name, _)| name).collect();
         *self.gateway.store.status.lock() = Some(self.status.clone());
         self.shown_at = self.gateway.now();
     }

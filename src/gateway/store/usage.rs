@@ -1,13 +1,15 @@
-//! Usage in the store: a hash for each day, with a field for each run, client and model.
+//! Usage in the store: a hash for each day, with a field for each run, client, model and person.
 //!
 //! Beside a run's rows stands the version of them that the store has. It is lost or rolled back with
 //! them, so any gateway that has a later version in its database can tell what to write again.
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use redis::{Value, from_redis_value};
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::link::{Link, Place, StoreError, bytes, text};
@@ -19,6 +21,15 @@ pub(super) const DAYS_KEPT: usize = 400;
 /// So many days before those are deleted, which leaves none behind while some gateway runs.
 const DAYS_CLEARED: usize = 31;
 const FIELDS_AT_ONCE: usize = 2000;
+
+/// A run, a client, a model and a person. With no person it is as dio 0.6.0 writes it.
+#[derive(Deserialize, Serialize)]
+struct Field(
+    u64,
+    Arc<str>,
+    Arc<str>,
+    #[serde(default, skip_serializing_if = "str::is_empty")] Arc<str>,
+);
 
 /// The store's rows, read one day at a time.
 pub(in crate::gateway) struct SharedUsage {
@@ -64,9 +75,9 @@ impl SharedUsage {
             let (next, fields): (u64, HashMap<Vec<u8>, Vec<u8>>) =
                 answer.map_err(|_| StoreError::Nonsense)?;
             rows.extend(fields.iter().filter_map(|(field, counts)| {
-                let (run, client, model) = serde_json::from_slice(field).ok()?;
+                let Field(run, client, model, user) = serde_json::from_slice(field).ok()?;
                 let counts = serde_json::from_slice(counts).ok()?;
-                Some(RunRow { run, row: UsageRow { day, client, model, counts } })
+                Some(RunRow { run, row: UsageRow { day, client, user, model, counts } })
             }));
             cursor = next;
             if cursor == 0 {
@@ -121,7 +132,9 @@ async fn write_changes(
     let (mut rows, mut expects_version) =
         (gateway.facts.changes_after(since, None).await?, stored > 0);
     loop {
-        let field = |it: &RunRow| json!([it.run, it.row.client, it.row.model]).to_string();
+        let field = |RunRow { run, row }: &RunRow| {
+            json!(Field(*run, row.client.clone(), row.model.clone(), row.user.clone())).to_string()
+        };
         let fields = Vec::from_iter(rows.iter().map(field));
         let mut get = link.command("HMGET", &key);
         get.arg(&fields).arg(&version_field);

@@ -238,6 +238,7 @@ impl PeerRequest {
         Request {
             sender: Sender {
                 client: ClientId(client),
+                owner: ClientId(client),
                 priority: if self.flags & BATCH == 0 {
                     Priority::Interactive
                 } else {

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::clients::{Day, UsageRow};
+use crate::clients::{UsageQuery, UsageRow};
 use crate::cluster::Bulletins;
 use crate::facts::Location;
 use crate::gateway::OldClaim;
-use crate::journal::Story;
+use crate::journal::{Story, StoryFilter};
 use crate::routing::Wish;
 
 /// In-flight requests by backend id, as dio 0.6.0 tells them.
@@ -21,32 +21,24 @@ pub(crate) enum ControlRequest {
     Status,
     Reload,
     Upgrade,
-    Drain {
-        id: String,
-        drained: bool,
-    },
+    /// The reply is a status and a body.
+    Admin(AdminCall),
     /// The reply is a [`WishProgress`](crate::routing::WishProgress).
     Switch {
         model: String,
         wish: Wish,
         begins: bool,
     },
-    /// Both days are included.
-    Usage {
-        from: Option<Day>,
-        to: Option<Day>,
-        /// Of this gateway alone.
-        #[serde(default)]
-        local: bool,
-        client: Option<String>,
-    },
+    Usage(UsageQuery),
     /// Those of the `last` while, or all.
     Events {
         last: Option<Duration>,
     },
-    /// The stories with this id, or else the latest that were slow or failed.
+    /// The stories with this id, or else a list.
     Explain {
         id: Option<String>,
+        #[serde(default)]
+        filter: StoryFilter,
     },
     /// The reply is the process's id. Batches follow until the connection is closed.
     Record,
@@ -65,6 +57,15 @@ pub(crate) enum ControlRequest {
         /// The drain marks that it has been told of.
         drained: BTreeSet<String>,
     },
+}
+
+/// A request for the admin API. The socket's permissions stand in for the key.
+#[derive(Deserialize, Serialize)]
+pub(crate) struct AdminCall {
+    pub(crate) method: String,
+    /// With its query, after `/admin/`.
+    pub(crate) path: String,
+    pub(crate) body: serde_json::Value,
 }
 
 #[derive(Deserialize, Serialize)]

@@ -1,5 +1,6 @@
 //! The private socket on which a gateway takes commands: one request and one reply a connection.
 
+mod admin;
 mod channel;
 mod client;
 mod feed;
@@ -7,10 +8,11 @@ mod messages;
 mod runtime_dir;
 mod socket;
 
+pub(crate) use admin::AdminChoice;
 pub(super) use channel::Channel;
 pub(crate) use client::GatewayChoice;
 pub(super) use client::ask;
 pub(crate) use feed::Feed;
+pub(crate) use messages::{AdminCall, ControlRequest, Reloaded, Upgraded};
 pub(super) use messages::{ControlError, Leftovers, LoadReply, ReleasedLoad, RoundReply};
-pub(crate) use messages::{ControlRequest, Reloaded, Upgraded};
 pub(super) use socket::ControlSocket;

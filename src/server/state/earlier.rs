@@ -13,8 +13,8 @@ use super::file::Format;
 use crate::clients::{Claim, ObjectKey, UsageRow};
 use crate::config::ClientId;
 use crate::disk;
-use crate::facts::{FleetFacts, Import, Unavailable};
-use crate::gateway::{AddedBackend, Gateway};
+use crate::facts::{Import, Unavailable};
+use crate::gateway::{AddedBackend, BACKEND, Gateway};
 use crate::journal::{Event, Kind, Level};
 use crate::routing::DrainMark;
 
@@ -98,10 +98,14 @@ impl Backend {
 /// Takes in what is new in the files. They stay as they are.
 pub(super) async fn import(gateway: &Gateway, state_file: &Path) -> Result<(), Unavailable> {
     let of_state = |state: State| Import {
-        fleet: Some(FleetFacts {
-            marks: DrainMark::telling(state.marks()),
-            added: state.added.iter().map(AddedBackend::row).collect(),
-        }),
+        marks: Some(DrainMark::telling(state.marks())),
+        backends: Some(
+            state
+                .added
+                .iter()
+                .map(|it| ([BACKEND, &it.id].concat(), serde_json::json!(it).to_string()))
+                .collect(),
+        ),
         owners: state.owners(),
         ..Import::default()
     };

@@ -24,7 +24,7 @@ pub(super) fn state_file(
     settings: &Settings,
     listener: Option<&Socket>,
 ) -> io::Result<Option<PathBuf>> {
-    if settings.state_file.is_some() || settings.clients.is_empty() {
+    if settings.state_file.is_some() || !settings.keeps_books() {
         return Ok(settings.state_file.clone());
     }
     // No later start would have the port that the system has chosen, and find the files.

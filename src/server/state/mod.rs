@@ -18,8 +18,9 @@ pub(super) use self::caches::SavedState;
 pub(super) use self::earlier::Usage as OldUsage;
 pub(super) use self::file::Format;
 use super::listen::sockets::Socket;
+use crate::config::Settings;
 use crate::disk;
-use crate::facts::{self, FleetFacts, Import, Location};
+use crate::facts::{self, Import, Location};
 use crate::gateway::{AddedBackend, Gateway};
 use crate::journal::{Kind, Level};
 use crate::routing::DrainMark;
@@ -43,6 +44,7 @@ pub(super) struct Handed {
     pub(super) history: String,
     /// From dio 0.6.0, whose facts are in no database.
     pub(super) usage: Option<OldUsage>,
+    pub(super) added: Vec<AddedBackend>,
 }
 
 impl State {
@@ -51,17 +53,7 @@ impl State {
         listener: Option<&Socket>,
         passing: Option<PathBuf>,
     ) -> io::Result<Self> {
-        // A mistake in the config is better told now than by what is lost.
-        if let Some(path) = &gateway.settings().state_file {
-            home::check_writable(path).or_else(|error| {
-                match home::location(path).path.exists() {
-                    true => Ok(()),
-                    false => {
-                        Err(io::Error::other(format!("state_file {}: {error}", path.display())))
-                    }
-                }
-            })?;
-        }
+        check_state_file(&gateway.settings())?;
         Ok(Self {
             gateway: gateway.clone(),
             listener: listener.cloned(),
@@ -84,12 +76,12 @@ impl State {
         let by_default = state_file.filter(|_| settings.state_file.is_none());
         let neighbour = by_default.and_then(|it| home::neighbours(&it).pop());
         self.place().await;
-        let fleet = gateway.facts.fleet().await.unwrap_or_default();
-        let added = fleet.added.iter().filter_map(|row| serde_json::from_str(&row.backend).ok());
-        start_fleet(gateway, &Vec::from_iter(added)).await;
+        let marks = gateway.facts.marks().await.unwrap_or_default();
+        gateway.load_entries().await;
+        start_fleet(gateway, &gateway.added_backends()).await;
         let mut caches = self.state_file().map(|path| CacheFile::read(&path)).unwrap_or_default();
         caches.journal.events = gateway.facts.events().await.unwrap_or_default();
-        caches.restore(gateway, fleet.marks.clone());
+        caches.restore(gateway, marks.clone());
         if let Some(other) = neighbour {
             let other = other.with_extension("");
             let text = format!(
@@ -98,12 +90,12 @@ impl State {
             );
             gateway.note(Kind::Storage, Level::Warn, &text);
         }
-        *gateway.storage.saved_fleet.lock().await = fleet;
+        *gateway.storage.saved_marks.lock().await = marks;
     }
 
     /// Call after [`start_fleet`]. It fails rather than lose a fact that the old process has.
     pub(super) async fn take_over(&self, handed: Handed) -> io::Result<()> {
-        let (gateway, Handed { database, state, history, usage }) = (&self.gateway, handed);
+        let (gateway, Handed { database, state, history, usage, added }) = (&self.gateway, handed);
         match database {
             // A failure shows in the status.
             Some(location) => drop(gateway.facts.move_to(location).await),
@@ -126,23 +118,23 @@ impl State {
         let caches = CacheFile::decode(&state, &history);
         gateway.facts.add_events(caches.journal.events.clone());
         // The running process's marks stand. The database adds those of backends that it lacks.
-        let (mut saved, mut marks) =
-            (gateway.facts.fleet().await.unwrap_or_default(), facts.marks());
+        let (saved, mut marks) = (gateway.facts.marks().await.unwrap_or_default(), facts.marks());
         let is_absent = |mark: &&DrainMark| marks.iter().all(|it| it.holder() != mark.holder());
-        let absent = Vec::from_iter(saved.marks.iter().filter(is_absent).cloned());
+        let absent = Vec::from_iter(saved.iter().filter(is_absent).cloned());
         marks.extend(absent);
         caches.restore(gateway, DrainMark::telling(marks));
-        // The rest may be another gateway's, which shares the file.
-        let FleetFacts { added, .. } = gateway.fleet_facts();
-        saved.added.retain(|row| usage.is_some() || added.contains(row));
+        gateway.load_entries().await;
+        if usage.is_some() {
+            gateway.set_added_backends(&added).await;
+        }
         *self.handed_usage.lock() = usage;
-        *gateway.storage.saved_fleet.lock().await = saved;
+        *gateway.storage.saved_marks.lock().await = saved;
         Ok(())
     }
 
     /// Call once the old process has stepped down. A failure shows in the status.
     pub(super) async fn finish_take_over(&self) {
-        let _ = self.gateway.save_fleet().await;
+        let _ = self.gateway.save_marks().await;
         let handed = self.handed_usage.lock().take();
         if let Some((handed, state_file)) = handed.zip(self.gateway.settings().state_file.clone()) {
             let _ = earlier::rewind(&self.gateway, state_file, handed).await;
@@ -200,18 +192,23 @@ impl State {
     }
 }
 
-pub(super) fn added(gateway: &Gateway) -> Vec<AddedBackend> {
-    gateway.fleet.added().iter().map(AddedBackend::from).collect()
-}
-
 /// Resolves the configured backends, and those that were added over HTTP.
 pub(super) async fn start_fleet(gateway: &Gateway, added: &[AddedBackend]) {
     let specs = added.iter().filter_map(|backend| {
-        backend
-            .spec(&gateway.settings())
-            .inspect_err(|why| log::warn!("dropping a saved backend: {why}"))
-            .ok()
+        // One that cannot be used shows in the status.
+        backend.spec(&gateway.settings()).ok()
     });
     gateway.fleet.restore_added(specs.collect());
     gateway.fleet.apply(&gateway.settings()).await;
+}
+
+/// A mistake in the config is better told at once than by what is lost.
+pub(crate) fn check_state_file(settings: &Settings) -> io::Result<()> {
+    let Some(path) = settings.state_file.as_ref().filter(|it| !home::location(it).path.exists())
+    else {
+        return Ok(());
+    };
+    home::check_writable(path).map_err(|error| {
+        io::Error::new(error.kind(), format!("state_file {}: {error}", path.display()))
+    })
 }

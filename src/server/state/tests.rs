@@ -4,7 +4,7 @@ use std::path::Path;
 use proptest::prelude::*;
 
 use super::*;
-use crate::clients::{ObjectKey, UsageRow};
+use crate::clients::ObjectKey;
 use crate::config::{ClientId, from_yaml};
 use crate::journal::Range;
 
@@ -55,8 +55,8 @@ fn usage_of(requests: u64) -> String {
 }
 
 impl State {
-    async fn rows(&self) -> Vec<UsageRow> {
-        self.gateway.usage(None, None).await.unwrap()
+    async fn rows(&self) -> Vec<crate::clients::Sum> {
+        self.gateway.usage(&Default::default()).await.unwrap()
     }
 
     async fn requests(&self) -> u64 {
@@ -90,7 +90,10 @@ async fn earlier_files_load_once_and_stay_as_they_were() {
         assert_eq!(router.affinity().entries, 7);
 
         let [row] = &state.rows().await[..] else { panic!() };
-        assert_eq!((&*row.client, row.counts.values()), ("desk", [2, 1, 30, 0, 48, 0, 0, 0]));
+        assert_eq!(
+            (row.heading.client.as_deref(), row.counts.values()),
+            (Some("desk"), [2, 1, 30, 0, 48, 0, 0, 0, 0])
+        );
 
         assert!(journal.events(0).iter().any(|event| event.text.starts_with("backend b1 is dead")));
         assert_eq!(journal.explain("retried")[0].backends, ["b1", "b0"]);
@@ -143,6 +146,7 @@ async fn going_back_and_forward_neither_loses_nor_doubles() {
     let folder = folder_with(&[("state", SPOILT_STATE_1), ("state.usage", USAGE_1)]);
     let handed = || Handed {
         database: None,
+        added: Vec::new(),
         state: SPOILT_STATE_1.into(),
         history: HISTORY_1.into(),
         usage: Some(OldUsage::decode(usage_of(5).as_bytes()).unwrap()),
@@ -157,7 +161,7 @@ async fn going_back_and_forward_neither_loses_nor_doubles() {
         if is_ready {
             state.finish_take_over().await;
             state.gateway.router.set_drained("b", false);
-            state.gateway.save_fleet().await.unwrap();
+            state.gateway.save_marks().await.unwrap();
         }
     }
     let state = started(folder.path(), TWO).await;
@@ -179,7 +183,7 @@ async fn going_back_and_forward_neither_loses_nor_doubles() {
 #[tokio::test]
 async fn a_mark_waits_for_a_backend_that_is_absent() {
     let folder = folder_with(&[("state", SPOILT_STATE_1)]);
-    started(folder.path(), ONE).await.gateway.save_fleet().await.unwrap();
+    started(folder.path(), ONE).await.gateway.save_marks().await.unwrap();
     started(folder.path(), TWO).await.assert_has_the_spoilt_states_facts().await;
 }
 

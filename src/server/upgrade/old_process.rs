@@ -15,7 +15,7 @@ use super::program::Program;
 use crate::gateway::Gateway;
 use crate::server::control::{Channel, ControlSocket, Upgraded};
 use crate::server::listen::sockets::Socket;
-use crate::server::state::{self, Format, SavedState};
+use crate::server::state::{Format, SavedState};
 
 const TIME_LIMIT: Duration = Duration::from_secs(60);
 /// Pingora's transfer has room for no more.
@@ -85,7 +85,7 @@ async fn hand_over(
             Step::Hello { .. } => {
                 send_sockets(sockets, transfer).await?;
                 let sockets = sockets.iter().map(|socket| socket.name.clone()).collect();
-                let (added, guards) = (state::added(gateway), Some(gateway.settings().guards()));
+                let (added, guards) = (gateway.added_backends(), Some(gateway.settings().guards()));
                 channel.send(&Offer { sockets, added, guards }).await?;
             }
             Step::WantState => channel.send(&snapshot(gateway, pid).await?).await?,

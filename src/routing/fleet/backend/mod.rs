@@ -155,6 +155,11 @@ impl Backend {
         }
     }
 
+    /// For a request that was counted against `requests_per_minute`, and never sent.
+    pub(crate) fn uncount_request(&self) {
+        self.lock().uncount_request();
+    }
+
     pub(crate) fn is_drained(&self) -> bool {
         self.lock().drained
     }

@@ -150,6 +150,10 @@ impl BackendState {
         }
     }
 
+    pub(super) fn uncount_request(&mut self) {
+        self.recent_requests.give_back_latest(1);
+    }
+
     pub(crate) fn can_serve(&self, now: Instant) -> bool {
         !self.is_withdrawn() && self.away.is_none() && self.health.condition(now).can_serve()
     }

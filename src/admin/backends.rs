@@ -1,0 +1,291 @@
+//! `/admin/backends`, and the original DIO's `/debug/backends`.
+
+use std::time::Duration;
+
+use http::StatusCode;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+use tokio::time::{Instant, sleep};
+
+use super::changes::{check_not_handed_over, check_room, parse, unsaved};
+use super::{BackendStatus, Query, Rejection};
+use crate::config::{Address, BackendSpec};
+use crate::fleet::client::CallError;
+use crate::gateway::{AddedBackend, BACKEND, Gateway};
+use crate::routing::is_part_of;
+
+const LONGEST_WAIT_S: u64 = 600;
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+const ORIGINAL_FIELDS: [&str; 5] = ["model", "models", "tier", "total_vram_mb", "free_vram_mb"];
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+struct NewBackend {
+    url: String,
+    id: Option<String>,
+    pool: Option<String>,
+    api_key: Option<String>,
+    models: Option<Vec<String>>,
+    weight: Option<u32>,
+    max_conns: Option<u32>,
+    backup: Option<bool>,
+    paid: Option<bool>,
+    requests_per_minute: Option<u32>,
+    quota: Option<NewQuota>,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+struct NewQuota {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tokens: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cost: Option<f64>,
+    per: String,
+}
+
+/// One backend, with all its addresses and ranks together.
+#[derive(Deserialize, Serialize)]
+pub(crate) struct BackendReply {
+    pub(crate) id: String,
+    url: String,
+    source: String,
+    pub(crate) state: String,
+    pub(crate) reason: Option<String>,
+    pub(crate) serving: bool,
+    pub(crate) drained: bool,
+    in_flight: usize,
+    models: Vec<String>,
+    /// What keeps it from being idle if it is drained, or else from serving, on every gateway.
+    pub(crate) waits_for: Option<String>,
+    /// Gateways that have fallen silent, and may still use it.
+    pub(crate) silent_gateways: Vec<String>,
+}
+
+impl BackendReply {
+    fn of(gateway: &Gateway, id: &str, all: &[BackendStatus]) -> Option<Self> {
+        let parts = Vec::from_iter(all.iter().filter(|it| is_part_of(&it.id, id)));
+        let worst = parts.iter().min_by_key(|it| it.serving)?;
+        let (drained, cluster) = (parts.iter().all(|it| it.drained), gateway.store.status());
+        let (in_flight, is_alone) = (
+            parts.iter().map(|it| it.in_flight).sum(),
+            cluster.as_ref().is_some_and(|it| !it.shared),
+        );
+        let waits_for = match drained {
+            true if in_flight > 0 => Some(format!("{in_flight} in flight")),
+            true if is_alone => Some("the store, to hear from the other gateways".into()),
+            false if !worst.serving => Some(format!("it to serve, as it is {}", worst.state)),
+            _ => parts.iter().any(|it| it.drain_unconfirmed).then(|| "the other gateways".into()),
+        };
+        Some(Self {
+            id: id.into(),
+            url: worst.url.clone(),
+            source: if gateway.register.has(BACKEND, id) { "api" } else { "file" }.into(),
+            state: worst.state.clone(),
+            reason: worst.reason.clone(),
+            serving: worst.serving,
+            models: worst.models.clone(),
+            silent_gateways: cluster.map(|it| it.silent).unwrap_or_default(),
+            drained,
+            in_flight,
+            waits_for,
+        })
+    }
+}
+
+fn statuses(gateway: &Gateway) -> Vec<BackendStatus> {
+    BackendStatus::all(gateway, &gateway.backend_views(), gateway.store.status().as_ref())
+}
+
+pub(super) fn list(gateway: &Gateway) -> Value {
+    let (all, settings, added) = (statuses(gateway), gateway.settings(), gateway.fleet.added());
+    let ids = settings.backends.iter().chain(&added).map(|it| &it.id);
+    json!({"backends": Vec::from_iter(ids.filter_map(|id| BackendReply::of(gateway, id, &all)))})
+}
+
+pub(super) fn one(gateway: &Gateway, id: &str) -> Result<BackendReply, Rejection> {
+    let all = statuses(gateway);
+    BackendReply::of(gateway, id, &all).ok_or_else(|| {
+        let known = Vec::from_iter(all.iter().map(|it| &*it.id)).join(", ");
+        Rejection::not_found(format!("no backend {id:?}; there are: {known}"))
+    })
+}
+
+pub(super) async fn add(gateway: &Gateway, body: &[u8]) -> Result<BackendReply, Rejection> {
+    let (mut new, settings) = (parse::<NewBackend>(body)?, gateway.settings());
+    let address =
+        Address::parse(&new.url).map_err(|error| Rejection::bad(format!("url: {error}")))?;
+    let (key, id) = (new.api_key.take(), new.id.take().unwrap_or_else(|| id_for(&address)));
+    let mut fields: Map<String, Value> = serde_json::from_value(json!(new)).unwrap_or_default();
+    fields.retain(|name, value| !value.is_null() && !["url", "pool"].contains(&name.as_str()));
+    let mut backend =
+        AddedBackend { id, base_url: new.url, pool: new.pool, sealed_key: None, fields };
+    if let Some(key) = key.as_deref().map(str::trim) {
+        if ["env:", "file:", "${"].iter().any(|lead| key.starts_with(lead)) {
+            return Err(Rejection::bad(
+                "api_key is the key itself: a route reads no variable and no file",
+            ));
+        } else if key.is_empty() || !key.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
+            return Err(Rejection::bad("api_key is one line of printable ASCII"));
+        } else if !backend.set_key(key, &settings) {
+            return Err(Rejection::conflict(
+                "set `storage_key` or `admin_key`, under which the key is stored",
+            ));
+        }
+    }
+    let spec = spec_of(gateway, &backend)?;
+    let _turn = gateway.register.applying.lock().await;
+    let (id, added) = (&backend.id, gateway.fleet.added());
+    let mut present = settings.backends.iter().chain(&added);
+    if gateway.register.has(BACKEND, id) || present.any(|it| is_part_of(id, &it.id)) {
+        return Err(Rejection::conflict(format!("the id {id} is in use")));
+    }
+    join(gateway, &backend, spec).await?;
+    one(gateway, id)
+}
+
+/// It replaces a backend of the same id: one of the file's, until the next reload.
+pub(super) async fn add_as_original(gateway: &Gateway, body: &[u8]) -> Result<Value, Rejection> {
+    let backend: AddedBackend = parse(body)?;
+    let unknown =
+        backend.fields.keys().map(String::as_str).find(|it| !ORIGINAL_FIELDS.contains(it));
+    if let Some(field) = unknown.or(backend.sealed_key.as_ref().map(|_| "sealed_key")) {
+        return Err(Rejection::bad(format!(
+            "unknown field {field:?}; /admin/backends takes keys and limits"
+        )));
+    }
+    let (spec, _turn) =
+        (spec_of(gateway, &backend).map_err(as_original)?, gateway.register.applying.lock().await);
+    join(gateway, &backend, spec).await.map_err(as_original)?;
+    Ok(json!({"status": "ok", "id": backend.id}))
+}
+
+/// The original has one status for all that is wrong with a backend.
+fn as_original(rejection: Rejection) -> Rejection {
+    if rejection.status.is_client_error() { Rejection::bad(rejection.message) } else { rejection }
+}
+
+fn id_for(address: &Address) -> String {
+    let text = address.to_string();
+    let place =
+        text.split_once("://").map_or(&*text, |(_, rest)| rest.split('/').next().unwrap_or(rest));
+    let words =
+        place.split(|c: char| !c.is_ascii_alphanumeric() && c != '.').filter(|it| !it.is_empty());
+    format!("{:.100}", Vec::from_iter(words).join("-"))
+}
+
+fn spec_of(gateway: &Gateway, backend: &AddedBackend) -> Result<BackendSpec, Rejection> {
+    let settings = gateway.settings();
+    let spec = backend.spec(&settings).map_err(Rejection::bad)?;
+    super::pool_named(&settings, backend.pool.as_deref())
+        .map_err(|it| Rejection::not_found(it.message))?;
+    Ok(spec)
+}
+
+async fn join(
+    gateway: &Gateway,
+    backend: &AddedBackend,
+    spec: BackendSpec,
+) -> Result<(), Rejection> {
+    check_room(gateway)?;
+    gateway.fleet.add(spec).await.map_err(|error| match error {
+        CallError::Misconfigured(why) => Rejection::new(StatusCode::FORBIDDEN, why),
+        error => Rejection::conflict(error.to_string()),
+    })?;
+    if is_of_file(gateway, &backend.id) {
+        // The probe takes a while, and an upgrade may have begun without this backend.
+        return check_not_handed_over(gateway);
+    }
+    gateway.enter(BACKEND, &backend.id, Some(backend)).await.map_err(unsaved)
+}
+
+fn is_of_file(gateway: &Gateway, id: &str) -> bool {
+    gateway.settings().backends.iter().any(|it| is_part_of(id, &it.id))
+}
+
+pub(super) async fn remove(
+    gateway: &Gateway,
+    id: &str,
+    query: &Query<'_>,
+) -> Result<Value, Rejection> {
+    let (is_forced, _turn) = (query.flag("force")?, gateway.register.applying.lock().await);
+    if is_of_file(gateway, id) {
+        return Err(Rejection::conflict(format!(
+            "{id} is listed in the config file: drain it, or remove it there"
+        )));
+    } else if !is_forced {
+        check_not_last(gateway, id)?;
+    }
+    leave(gateway, id).await?;
+    Ok(json!({"id": id}))
+}
+
+/// One of the file's comes back at the next reload.
+pub(super) async fn remove_as_original(gateway: &Gateway, id: &str) -> Result<Value, Rejection> {
+    let _turn = gateway.register.applying.lock().await;
+    leave(gateway, id).await?;
+    Ok(json!({"status": "ok", "id": id}))
+}
+
+async fn leave(gateway: &Gateway, id: &str) -> Result<(), Rejection> {
+    check_not_handed_over(gateway)?;
+    match (gateway.fleet.remove(id), gateway.register.has(BACKEND, id)) {
+        (_, true) => gateway.enter(BACKEND, id, None::<()>).await.map_err(unsaved),
+        (true, false) => Ok(()),
+        (false, false) => Err(Rejection::not_found(format!("no backend {id:?}"))),
+    }
+}
+
+fn check_not_last(gateway: &Gateway, id: &str) -> Result<(), Rejection> {
+    match gateway.router.served_only_by(id, gateway.now()).join(", ") {
+        none if none.is_empty() => Ok(()),
+        what => Err(Rejection::conflict(format!(
+            "{id} is the last backend that serves {what}; --force, or force=true, takes it all the same"
+        ))),
+    }
+}
+
+pub(super) async fn drain(
+    gateway: &Gateway,
+    id: &str,
+    drained: bool,
+    query: &Query<'_>,
+) -> Result<BackendReply, Rejection> {
+    let (is_forced, wait) = (query.flag("force")?, query.number::<u64>("wait")?);
+    if wait.is_some_and(|seconds| seconds > LONGEST_WAIT_S) {
+        return Err(Rejection::bad(format!("wait is at most {LONGEST_WAIT_S} seconds")));
+    }
+    one(gateway, id)?;
+    if !drained {
+        gateway.fleet.probe(id).await;
+    }
+    // Of two drains at once, the second must see the first.
+    let turn = gateway.register.applying.lock().await;
+    check_not_handed_over(gateway)?;
+    if drained && !is_forced {
+        check_not_last(gateway, id)?;
+    }
+    gateway.router.set_drained(id, drained);
+    drop(turn);
+    gateway.look_for_events(&gateway.measured_views());
+    gateway.save_events();
+    gateway.save_marks().await.map_err(unsaved)?;
+    let until = wait.map(|seconds| Instant::now() + Duration::from_secs(seconds));
+    loop {
+        let backend = one(gateway, id)?;
+        match (until, &backend.waits_for) {
+            (Some(_), _) if backend.drained != drained => {
+                return Err(Rejection::conflict(format!(
+                    "somebody else changed the drain of {id} meanwhile"
+                )));
+            }
+            (Some(until), Some(_)) if Instant::now() < until => sleep(LOOK_EVERY).await,
+            (Some(_), Some(what)) => {
+                return Err(Rejection::conflict(format!(
+                    "it is done, but {id} still waits for {what}"
+                )));
+            }
+            _ => return Ok(backend),
+        }
+    }
+}

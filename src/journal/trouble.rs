@@ -1,0 +1,114 @@
+//! What is wrong now. The dashboard, `dio status`, the alerts and the webhook all go by this.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::words::{one_line, span};
+use super::{Level, UnixMs};
+use crate::exchange::{Glance, Phase};
+use crate::model::Millis;
+
+macro_rules! kinds {
+    ($($(#[$doc:meta])* $variant:ident = $name:literal, $level:ident;)*) => {
+        /// The worst first.
+        #[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+        pub(crate) enum TroubleKind { $($(#[$doc])* #[serde(rename = $name)] $variant,)* }
+
+        impl TroubleKind {
+            pub(crate) const ALL: &[Self] = &[$(Self::$variant),*];
+
+            pub(crate) fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name),* }
+            }
+
+            pub(crate) fn level(self) -> Level {
+                match self { $(Self::$variant => Level::$level),* }
+            }
+        }
+    };
+}
+
+kinds! {
+    NoBackend = "no_backend", Error;
+    Failing = "failing", Error;
+    GivingUp = "giving_up", Error;
+    Storage = "storage", Error;
+    Stuck = "stuck", Warn;
+    Late = "late", Warn;
+    Refused = "refused", Warn;
+    Shedding = "shedding", Warn;
+    Waiting = "waiting", Warn;
+    BackendOut = "backend_out", Warn;
+    BackendSlow = "backend_slow", Warn;
+    Change = "change", Warn;
+    Store = "store", Warn;
+    GatewayLost = "gateway_lost", Warn;
+    Issuer = "issuer", Warn;
+    Config = "config", Warn;
+    Log = "log", Warn;
+    Webhook = "webhook", Warn;
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub(crate) struct Trouble {
+    pub(crate) kind: TroubleKind,
+    pub(crate) level: Level,
+    /// The backend, model or gateway that it is about, if any.
+    pub(crate) subject: String,
+    /// One sentence, with no full stop.
+    pub(crate) text: String,
+}
+
+/// A request that has not ended.
+pub(crate) struct Open {
+    pub(crate) id: Arc<str>,
+    pub(crate) arrived: UnixMs,
+    pub(crate) model: Arc<str>,
+    pub(crate) backend: Option<Arc<str>>,
+    pub(crate) glance: Glance,
+}
+
+impl Trouble {
+    pub(crate) fn new(kind: TroubleKind, subject: &str, text: &str) -> Self {
+        Self { kind, level: kind.level(), subject: one_line(subject), text: one_line(text) }
+    }
+
+    /// One for each backend on which requests hang, and each model for which they wait.
+    pub(crate) fn of_open<'a>(open: impl Iterator<Item = &'a Open>) -> Vec<Self> {
+        let mut groups = BTreeMap::<_, (usize, Millis, &str)>::new();
+        for it in open.filter(|it| it.glance.is_overdue) {
+            let key = match it.glance.phase {
+                Phase::Queued => (TroubleKind::Waiting, &it.model),
+                _ => (TroubleKind::Stuck, it.backend.as_ref().unwrap_or(&it.model)),
+            };
+            let (count, longest, id) = groups.entry(key).or_default();
+            *count += 1;
+            if it.glance.silence > *longest {
+                (*longest, *id) = (it.glance.silence, &it.id);
+            }
+        }
+        let trouble = |((kind, subject), (count, longest, id)): ((_, &Arc<str>), _)| {
+            let (requests, longest) =
+                (if count == 1 { "request" } else { "requests" }, span(longest));
+            let text = match kind {
+                TroubleKind::Waiting => format!(
+                    "{count} {requests} for {subject} found no backend with room; {id} has waited {longest}"
+                ),
+                _ => format!(
+                    "backend {subject} is silent on {count} {requests}; on {id} for {longest}"
+                ),
+            };
+            Self::new(kind, subject, &text)
+        };
+        groups.into_iter().map(trouble).collect()
+    }
+}
+
+impl TroubleKind {
+    /// Whether each gateway has its own, where several share a store.
+    pub(crate) fn is_of_one_gateway(self) -> bool {
+        matches!(self, Self::Storage | Self::Change | Self::Log)
+    }
+}
