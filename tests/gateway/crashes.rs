@@ -204,7 +204,9 @@ async fn a_running_0_6_0_with_a_diverged_predictor_upgrades_under_load() {
     traffic.go_on(300).await;
     let seen = traffic.stop().await;
     assert_eq!(seen.failed.load(SeqCst), 0);
-    assert!(dio.fails(&["drain", "b0", "--timeout=300ms"]).contains("still has 1 in flight"));
+    assert!(
+        dio.fails(&["drain", "b0", "--force", "--timeout=300ms"]).contains("still has 1 in flight")
+    );
     dio.ok(&["drain", "b0", "--undo"]);
     // The old process still has the long reply, and only a running gateway can take its count.
     dio.stop_successor().await;

@@ -50,13 +50,13 @@ impl Dio {
     }
 
     async fn until_it_says(&self, text: &str) {
-        let says = |command| self.ok(&[command]).contains(text);
-        until(text, async || says("status") && says("events")).await;
+        let says = || [self.status(&[]), self.ok(&["events"])];
+        until(text, async || says().iter().all(|it| it.contains(text))).await;
     }
 
     async fn until_in_order(&self) {
         until("it has recovered", async || self.ok(&["events"]).contains("in order again")).await;
-        assert!(!self.ok(&["status"]).contains("WARNING"));
+        assert_eq!(self.metric("dio_trouble", "\"storage\"").await, 0.0);
     }
 }
 
@@ -149,7 +149,7 @@ async fn a_full_disk_is_shown_and_nothing_is_lost_once_there_is_room() {
     dio.assert_only_a_owns(&before).await;
     dio.assert_only_a_owns(&during).await;
     dio.until_used(4).await;
-    assert!(dio.fails(&["drain", "b0"]).contains("a restart would undo that"));
+    assert!(dio.fails(&["drain", "b0", "--force"]).contains("a restart would undo that"));
     assert!(dio.fails(&["upgrade"]).contains("cannot write the database"));
 
     limit_files_to(None).unwrap();

@@ -265,7 +265,7 @@ async fn a_body_that_was_in_flight_at_two_deaths_is_refused() {
     assert_eq!((fleet[alive[0]].stats().requests, dio.chat(&chat("other")).await.status), (0, 200));
 
     assert_eq!(dio.admin("/debug/refused").await.json()["refused"][0]["deaths"], 2);
-    let clear = dio.client.delete(format!("{}/debug/refused", dio.admin_url));
+    let clear = dio.client.delete(format!("{}/admin/refused", dio.admin_url));
     assert_eq!(Reply::of(clear.bearer_auth("secret")).await.status, 200);
     assert_eq!(dio.chat(&streamed("poison", 3)).await.status, 200);
 }

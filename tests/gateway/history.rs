@@ -69,7 +69,7 @@ async fn each_change_is_an_event_with_its_reason() {
     let _held = dio.hold_stream(&all[0]).await;
     assert_eq!(dio.chat(&chat("a")).await.status, 503);
     dio.until_event("shedding has begun: overloaded").await;
-    assert!(dio.ok(&["status"]).contains("sheds beyond a queue of 0"));
+    assert!(dio.status(&[]).contains("sheds beyond a queue of 0"));
     let own: Value =
         serde_json::from_str(&dio.ok(&["events", "--json", "--backend", "b1"])).unwrap();
     assert!(own.as_array().unwrap().iter().all(|event| event["backend"] == "b1"));
@@ -82,7 +82,7 @@ async fn a_slow_engine_is_an_event_and_a_note() {
     let dio = Dio::start(&[&mock], &[]).await;
     slow_down(&dio, &mock).await;
     dio.until_event("backend b0 is slow: ").await;
-    assert!(dio.ok(&["status"]).contains("\nb0: slow: "));
+    assert!(dio.status(&[]).contains("\nb0: slow: "));
 }
 
 #[tokio::test]

@@ -73,10 +73,14 @@ async fn drain_waits_until_the_backend_is_idle() {
     let gateway = Dio::start(&[&mock], &[]).await;
     assert!(gateway.fails(&["drain", "b7"]).contains("there are: b0"));
     let held = gateway.hold_stream(&mock).await;
-    assert!(gateway.fails(&["drain", "b0", "--timeout", "50ms"]).contains("still has 1 in flight"));
+    assert!(
+        gateway
+            .fails(&["drain", "b0", "--force", "--timeout", "50ms"])
+            .contains("still has 1 in flight")
+    );
     assert_eq!(gateway.chat(&chat("hi")).await.status, 503);
     mock.heal();
-    gateway.ok(&["drain", "b0"]);
+    gateway.ok(&["drain", "b0", "--force"]);
     held.ends_whole().await;
     gateway.ok(&["drain", "b0", "--undo"]);
     assert_eq!(gateway.chat(&chat("hi")).await.status, 200);
@@ -96,7 +100,7 @@ async fn upgrades_pass_on_marks_additions_and_load_while_the_old_process_drains(
 
     for _ in 0..2 {
         gateway.ok(&["upgrade"]);
-        let status: Value = serde_json::from_str(&gateway.ok(&["status", "--json"])).unwrap();
+        let status: Value = serde_json::from_str(&gateway.status(&["--json"])).unwrap();
         assert_ne!(status["pid"], gateway.child.id());
         for field in ["id", "state", "models", "in_flight"] {
             for (index, old) in before.iter().enumerate() {
@@ -110,7 +114,7 @@ async fn upgrades_pass_on_marks_additions_and_load_while_the_old_process_drains(
     busy.heal();
     held.ends_whole().await;
     gateway.exits_cleanly().await;
-    gateway.ok(&["drain", "b0", "--timeout", "60s"]);
+    gateway.ok(&["drain", "b0", "--force", "--timeout", "60s"]);
 }
 
 #[tokio::test]
@@ -170,12 +174,16 @@ async fn backends_at_one_address_keep_their_own_marks_and_load_through_an_upgrad
     gateway.ok(&["drain", "b"]);
     let held = gateway.hold_stream(&mock).await;
     gateway.ok(&["upgrade"]);
-    assert!(gateway.fails(&["drain", "a", "--timeout", "300ms"]).contains("still has 1 in flight"));
+    assert!(
+        gateway
+            .fails(&["drain", "a", "--force", "--timeout", "300ms"])
+            .contains("still has 1 in flight")
+    );
     gateway.ok(&["drain", "b", "--undo"]);
     mock.heal();
     held.ends_whole().await;
     gateway.ok(&["drain", "a", "--timeout", "60s"]);
-    let status: Value = gateway.ok(&["status", "--json"]).parse().unwrap();
+    let status: Value = gateway.status(&["--json"]).parse().unwrap();
     assert_eq!([0, 1].map(|at| status["backends"][at]["drained"] == true), [true, false]);
 }
 
@@ -185,7 +193,7 @@ async fn a_drain_that_cannot_be_saved_holds_and_says_so() {
     let file = folder.path().join("state");
     let gateway = Dio::start(&[&mock], &["--state-file", file.to_str().unwrap()]).await;
     drop(folder);
-    let said = gateway.fails(&["drain", "b0"]);
+    let said = gateway.fails(&["drain", "b0", "--force"]);
     assert!(said.contains("a restart would undo that: cannot write the database"), "{said}");
     assert_eq!(gateway.backends().await[0]["state"], "drained");
 }

@@ -42,9 +42,9 @@ async fn a_full_pipe_holds_up_no_request_command_or_signal() {
         std::io::copy(&mut client, &mut std::io::sink()).unwrap();
         assert_eq!(gateway.chat(&chat("hi")).await.status, 200);
     }
-    for command in ["reload", "status", "upgrade"] {
-        gateway.ok(&[command]);
-    }
+    gateway.ok(&["reload"]);
+    gateway.status(&[]);
+    gateway.ok(&["upgrade"]);
     gateway.exits_cleanly().await;
     signal(pid_in(gateway.dir.path()).unwrap(), Signal::TERM);
     until("it is gone", async || pid_in(gateway.dir.path()).is_none()).await;

@@ -4,6 +4,7 @@
 
 mod access;
 mod admin;
+mod admin_api;
 mod agent_turns;
 mod aliases;
 mod bodies;
@@ -37,6 +38,7 @@ mod nginx_sites;
 mod on_demand;
 mod operator;
 mod passing;
+mod people;
 mod pools;
 mod prompts;
 mod proxying;
@@ -49,5 +51,6 @@ mod streams;
 mod structure;
 mod support;
 mod translation;
+mod trouble;
 mod usage;
 mod web_app;

@@ -121,9 +121,7 @@ async fn sleepers_take_turns_and_resting_is_no_fault() {
             .iter()
             .all(|it| it.path.ends_with("?level=1&mode=wait&reset_connector=false"))
     );
-    assert!(
-        dio.ok(&["status"]).contains("IN MEMORY") && dio.metric("dio_backend_up", "").await == 3.0
-    );
+    assert!(dio.status(&[]).contains("IN MEMORY") && dio.metric("dio_backend_up", "").await == 3.0);
     until("it is an event", async || dio.ok(&["events"]).contains("to make room for")).await;
     assert!(!dio.log().contains("WARN"), "{}", dio.log());
 }
@@ -136,7 +134,7 @@ async fn a_stream_ends_before_its_engine_rests_and_a_waiter_is_told_why() {
     let request = with(asking("b"), json!({"stream": true}));
     let waiting = dio.post(CHAT).header("x-request-id", "w").json(&request).send().await.unwrap();
     dio.until_states(&["draining", "waking"]).await;
-    assert!(dio.ok(&["status"]).contains("1 waiting for b"));
+    assert!(dio.status(&[]).contains("1 waiting for b"));
     assert!(dio.ok(&["explain", "w"]).contains("making room") && !mocks[0].is_asleep());
     mocks[0].heal();
     held.ends_whole().await;
@@ -201,7 +199,7 @@ async fn one_that_will_not_sleep_keeps_its_device_and_serves() {
     assert!(
         message.contains("`a` would not rest") && !message.contains("secret") && second.is_asleep()
     );
-    assert!(dio.ok(&["status"]).contains("secret trouble"));
+    assert!(dio.status(&[]).contains("secret trouble"));
     dio.is_served("a").await;
     first.heal();
     assert!(dio.ok(&["wake", "b"]).contains("is awake"));
@@ -274,7 +272,7 @@ async fn a_process_outlasts_an_upgrade_and_a_crash_and_ends_with_the_gateway() {
         .stderr(std::process::Stdio::null())
         .spawn()
         .unwrap();
-    until("it serves", async || first.command(&["status"]).status.success()).await;
+    until("it serves", async || pid_in(first.dir.path()).is_some()).await;
     first.is_served("a").await;
     assert_eq!(a.pid(), Some(pid));
     first.is_served("b").await;

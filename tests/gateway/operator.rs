@@ -7,6 +7,9 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::support::*;
 
+/// The exit code of `dio status` when something is wrong.
+pub const TROUBLE: i32 = 3;
+
 /// A config with these backends, named b0, b1... by their index in `all`.
 pub fn yaml(all: &[Mock], chosen: &[usize], rest: &str) -> String {
     let backends =
@@ -59,6 +62,13 @@ impl Dio {
         let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
         assert!(output.status.success(), "{args:?}: {text}");
         text
+    }
+
+    /// What `dio status` prints, whether or not there is trouble.
+    pub fn status(&self, args: &[&str]) -> String {
+        let output = self.command(&[&["status"], args].concat());
+        assert!(matches!(output.status.code(), Some(0 | TROUBLE)), "{output:?}");
+        String::from_utf8(output.stdout).unwrap()
     }
 
     /// Runs a command that must fail, and returns its complaint.

@@ -84,9 +84,7 @@ async fn a_plain_pool_gets_every_path_and_body_untouched_and_needs_no_key() {
     assert_eq!(gateway.send_as("k", CHAT, &chat("hi")).await.status, 200);
     assert_eq!(gateway.metric("dio_requests_total", "pool=\"app\",route=\"plain\"").await, 5.0);
     assert_eq!(gateway.metric("dio_pool_backends", "kind=\"plain\"").await, 1.0);
-    assert!(
-        gateway.ok(&["status"]).lines().any(|it| it.starts_with("app") && it.contains("plain"))
-    );
+    assert!(gateway.status(&[]).lines().any(|it| it.starts_with("app") && it.contains("plain")));
 }
 
 #[tokio::test]
@@ -167,7 +165,7 @@ async fn a_pool_that_shows_nothing_is_no_way_round_keys_or_shut_routes() {
     let gateway = start(&yaml, &["engines", "unknown"]).await;
     assert_eq!(gateway.send_as("wrong", "/x", &json!({})).await.status, 401);
     assert_eq!(gateway.send_as("k", "/api/pull", &json!({})).await.status, 403);
-    assert!(gateway.ok(&["status"]).contains("set its `kind`"));
+    assert!(gateway.status(&[]).contains("set its `kind`"));
 }
 
 #[tokio::test]

@@ -1,6 +1,7 @@
 //! An exchange between a scripted backend and a client that keeps all that it is written.
 
 mod blame;
+mod calm;
 mod cut_short;
 mod keep_alive;
 mod memory;
@@ -21,10 +22,10 @@ use http::request::Parts;
 use serde_json::{Value, json};
 
 use super::{Fact, Flow, Head, HttpExchange, Payload, Write};
-use crate::access::{self, GateDecision, Pass};
+use crate::access::{self, Credentials, Entry, Gate, GateDecision, Pass, Way};
 use crate::api::{Api, Problem};
 use crate::clients::{Limits, Meter, Ownership};
-use crate::config::{Address, BackendSpec, Settings};
+use crate::config::{Address, BackendSpec, Settings, Variables};
 use crate::engines::{Engine, Facts, ModelFacts, Probe};
 use crate::exchange::{Action, Env, Failure};
 use crate::intake::{self, Arrival, Asker, Passage, Reader};
@@ -141,10 +142,11 @@ impl Fleet {
     ) -> Result<Call<'_>, Problem> {
         let (router, settings, mut rng) = (&self.router, self.router.settings(), Rng::with_seed(1));
         let pass = pass(&settings, head)?;
-        let asker = Asker { router, settings: &settings, client: pass.client.as_deref() };
+        let asker = Asker::new(router, &settings, &pass.identity);
         let passage = &Passage::of(asker, &head.method, pass.path())?;
         passage.check(asker, &head.method)?;
-        let permit = pass.client.as_ref().map(|client| self.limits.admit(client, now).unwrap());
+        let permits =
+            pass.identity.accounts().map(|it| self.limits.admit(it, now).unwrap()).collect();
         let mut charge = self.memory.empty_charge();
         assert!(charge.grow(body.len(), settings.buffered_bytes_cap));
         let content = Reader::new(asker, head, passage)
@@ -155,7 +157,7 @@ impl Fleet {
             Arrival { head, passage, forbids_translation, content, owners, batch_input: None };
         let admitted = intake::take_in(asker, arrival, now, &mut rng)?;
 
-        let (mut meter, path) = (Meter::new(permit, admitted.expectation), admitted.path.clone());
+        let (mut meter, path) = (Meter::new(permits, admitted.expectation), admitted.path.clone());
         meter.reserve(now).map_err(|limited| limited.problem)?;
         let incoming = admitted.into_incoming(settings, head.method.clone(), body, meter);
         let http = HttpExchange::new(incoming, &Env { router, now, rng: &mut rng });
@@ -210,12 +212,8 @@ impl Call<'_> {
         if self.http.has_delivered_nothing()
             && !Arc::ptr_eq(&settings, &self.http.exchange().inquiry().settings)
         {
-            let client = pass(&settings, head).map(|pass| pass.client);
-            let asker = client.as_ref().map(|it| Asker {
-                router,
-                settings: &settings,
-                client: it.as_deref(),
-            });
+            let identity = pass(&settings, head).map(|pass| pass.identity);
+            let asker = identity.as_ref().map(|it| Asker::new(router, &settings, it));
             self.drive(|http, env| intake::review(http, asker.map_err(Clone::clone), env));
         }
     }
@@ -278,8 +276,19 @@ impl Call<'_> {
     }
 }
 
-fn pass(settings: &Settings, head: &Parts) -> Result<Pass, Problem> {
-    match access::tests::check(settings, head) {
+/// Every request comes through a trusted proxy.
+fn pass(settings: &Arc<Settings>, head: &Parts) -> Result<Pass, Problem> {
+    let gate = Gate {
+        settings,
+        site: &settings.sites.all()[0],
+        request: head,
+        variables: &Variables { is_from_trusted_proxy: true, ..access::tests::variables(head) },
+        nature_of: &|_| crate::engines::Nature::Engine,
+        credentials: &Credentials::default(),
+        unix_s: 0.0,
+    };
+    let way = Way::FromOutside { is_own_route: false };
+    match gate.check(Entry { path: head.uri.path(), way, earlier: None }, &[]) {
         (GateDecision::Serve, pass) => Ok(pass),
         (GateDecision::Refuse(problem), _) => Err(problem),
         (other, _) => panic!("{other:?}"),

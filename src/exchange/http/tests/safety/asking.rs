@@ -6,9 +6,17 @@ use super::*;
 pub(super) struct Ask {
     /// Its place in [`CLIENTS`].
     pub(super) client: usize,
+    /// As a proxy names them. They may ask with any team's key.
+    pub(super) person: Option<&'static str>,
     pub(super) method: &'static str,
     pub(super) target: String,
     pub(super) body: Value,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Owner {
+    Client(usize),
+    Person(&'static str),
 }
 
 /// Each engine counts its own ids from 0, so they repeat across the fleet.
@@ -75,13 +83,20 @@ pub(super) fn random_ask(hosts: usize, rng: &mut Rng) -> Ask {
     if rng.u8(..12) == 0 {
         target = format!("/backends/b{}{target}", rng.usize(..hosts));
     }
-    Ask { client: rng.choice([0, 0, 1, 1, 2, 3]).unwrap(), method, target, body }
+    // One person has the name of a team.
+    let person = rng.choice([None, None, None, Some("ann"), Some("a")]).unwrap();
+    Ask { client: rng.choice([0, 0, 0, 1, 2, 3]).unwrap(), person, method, target, body }
 }
 
 impl Ask {
     pub(super) fn head(&self) -> http::request::Parts {
         let request = http::Request::builder().method(self.method).uri(&self.target);
+        let request = self.person.iter().fold(request, |it, name| it.header("x-user", *name));
         request.header("x-api-key", CLIENTS[self.client]).body(()).unwrap().into_parts().0
+    }
+
+    pub(super) fn owner(&self) -> Owner {
+        self.person.map_or(Owner::Client(self.client), Owner::Person)
     }
 
     pub(super) fn text(&self) -> String {

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 
 use super::*;
-use crate::clients::{Claim, Counts, Day, ObjectKey, Ownership, UsageRow};
+use crate::clients::{Claim, Counts, Day, ObjectKey, Ownership, UsageQuery, UsageRow};
 use crate::exchange::{Fact, Place};
-use crate::facts::{Database, Location};
+use crate::facts::{Database, Grain, Location, Selection};
 
 #[derive(Default)]
 pub(super) struct Books {
@@ -27,7 +27,7 @@ impl Books {
                 self.open_bills.insert(place, estimate).map(|_| panic!("owed twice"))
             }
             Fact::Reported(place, counts) => self.open_bills.remove(&place).map(|_| counts),
-            Fact::Moved(..) | Fact::Running(_) | Fact::Uploaded(..) => None,
+            Fact::Moved(..) | Fact::Running(_) | Fact::Uploaded(..) | Fact::Indebted(_) => None,
         };
         self.used.add(booked.unwrap_or_default());
         booked.unwrap_or_default()
@@ -55,6 +55,7 @@ impl Books {
         let row = |counts| UsageRow {
             day: Day::of(SystemTime::now()),
             client: "a".into(),
+            user: "ann".into(),
             model: "m".into(),
             counts,
         };
@@ -70,7 +71,8 @@ impl Books {
         before.committed().await;
 
         let (after, mut found) = (open().await, Counts::default());
-        let rows = after.usage_after(Day::FIRST, Day::LAST, None).await.unwrap();
+        let selection = Selection { query: UsageQuery::default(), grain: Grain::Runs };
+        let rows = after.usage_after(&selection, None).await.unwrap();
         rows.iter().for_each(|it| found.add(it.row.counts));
         assert_eq!(found, all);
         for owner in &self.owners {

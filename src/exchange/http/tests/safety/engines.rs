@@ -22,7 +22,7 @@ pub(super) struct Engines {
 }
 
 struct Stored {
-    owner: usize,
+    owner: Owner,
     /// Of a response.
     tokens: Reported,
 }
@@ -94,7 +94,7 @@ impl Engines {
         assert!(grant.models != Some(&[]), "a client with no models reaches an engine");
         for id in seen.ids() {
             let owner = self.stored.get(&(seen.host, id)).map(|stored| stored.owner);
-            assert_eq!(owner, Some(client), "a thing is asked for that is not the client's");
+            assert_eq!(owner, Some(seen.ask.owner()), "a thing is asked for by another");
         }
         assert!((seen.ask.method, path) != ("GET", "/v1/files"), "everybody's files are listed");
         match seen.ask.only() {
@@ -212,7 +212,7 @@ impl Engines {
     fn store(&mut self, kind: &str, seen: &Seen<'_>, tokens: Reported) -> String {
         let free = |id: &String| !self.stored.contains_key(&(seen.host, id.clone()));
         let id = (0..).map(|number| format!("{kind}-{number}")).find(free).unwrap();
-        self.stored.insert((seen.host, id.clone()), Stored { owner: seen.ask.client, tokens });
+        self.stored.insert((seen.host, id.clone()), Stored { owner: seen.ask.owner(), tokens });
         id
     }
 }

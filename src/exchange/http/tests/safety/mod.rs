@@ -10,7 +10,7 @@ mod setup;
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use self::asking::{Ask, random_ask};
+use self::asking::{Ask, Owner, random_ask};
 use self::books::Books;
 use self::engines::{Answer, Engines, Reported, Seen};
 use self::setup::{CLIENTS, Config, Grant, Host, MODELS};
@@ -90,6 +90,7 @@ fn a_request_that_names_no_model_is_refused_once_a_reload_forbids_one_of_its_eng
         let fleet = setup::fleet(&[host], &config(None));
         let ask = Ask {
             client: 0,
+            person: None,
             method: "POST",
             target: "/v2/embed".into(),
             body: json!({"texts": ["p"]}),

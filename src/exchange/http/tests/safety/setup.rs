@@ -94,8 +94,9 @@ impl Config {
         if self.shuts_chat {
             yaml += "  locations: [/, {match: '= /v1/chat/completions', rules: [{return: 403}]}]\n";
         }
+        yaml += "security:\n  user_header: x-user\n  trusted_proxies: [192.0.2.7]\n";
         if let Some(Grant { allow_paid, .. }) = self.grants[3] {
-            yaml += &format!("security: {{client_keys: [old], allow_paid: {allow_paid}}}\n");
+            yaml += &format!("  client_keys: [old]\n  allow_paid: {allow_paid}\n");
         }
         if self.has_fallbacks {
             yaml += "models: {fallbacks: {m: [n, rented], n: [m]}}\n";

@@ -38,6 +38,7 @@ pub(in super::super) struct Ask {
     pub(in super::super) words: usize,
     /// When the client gives up.
     pub(in super::super) patience: Millis,
+    pub(in super::super) is_batch: bool,
 }
 
 #[derive(Debug, Default)]
@@ -69,7 +70,7 @@ impl Shape {
 impl Ask {
     pub(in super::super) fn new(id: u32, shape: Shape) -> Self {
         let (nature, patience) = (Nature::Innocent, Millis::seconds(7200.0));
-        Self { id, shape, nature, prompt_bytes: 40, words: 3, patience }
+        Self { id, shape, nature, prompt_bytes: 40, words: 3, patience, is_batch: false }
     }
 
     pub(super) fn body(&self) -> Value {

@@ -10,6 +10,7 @@ pub(super) use self::client::{Ask, Nature, Received, Shape};
 pub(super) use self::engine::Habit;
 use self::engine::{Script, Step};
 use super::*;
+use crate::journal::{self, Journal, Open, Trouble};
 use crate::routing::{BackendView, Fitness};
 
 /// The router's tick. An engine does one thing in each.
@@ -34,6 +35,7 @@ pub(super) struct World<'a> {
     pub(super) deaths_seen: HashMap<u32, usize>,
     /// When such a failure was, by the id of the request and the engine.
     failed_at: HashMap<(u32, usize), Instant>,
+    journal: Journal,
     visits: Vec<Visit<'a>>,
     steps: u64,
     rng: Rng,
@@ -67,6 +69,7 @@ impl<'a> World<'a> {
             was_out: vec![false; engines],
             deaths_seen: HashMap::new(),
             failed_at: HashMap::new(),
+            journal: Journal::default(),
             visits: Vec::new(),
             steps: 0,
             rng: Rng::with_seed(seed),
@@ -90,8 +93,22 @@ impl<'a> World<'a> {
         self.fleet.router.models()[0].unserved().failure(self.now()).is_some()
     }
 
+    /// What the operator is told of the requests, both ended and open.
+    pub(super) fn troubles(&self) -> Vec<Trouble> {
+        let open = Vec::from_iter(self.visits.iter().filter_map(|visit| {
+            let glance = visit.call.http.exchange().glance(self.now())?;
+            let id = visit.ask.id.to_string().into();
+            Some(Open { id, arrived: 0, model: "m".into(), backend: None, glance })
+        }));
+        let ended = self.journal.troubles_of_requests(unix_ms(self.now()));
+        [ended, Trouble::of_open(open.iter())].concat()
+    }
+
     pub(super) fn send(&mut self, ask: Ask) {
-        let mut call = self.fleet.receive_at(ask.shape.api(), ask.body(), self.now());
+        let priority = if ask.is_batch { "batch" } else { "interactive" };
+        let head = http::Request::post(ask.shape.api().path()).header("x-dio-priority", priority);
+        let (head, ()) = head.body(()).unwrap().into_parts();
+        let mut call = self.fleet.arrive(&head, ask.body().to_string(), &[], self.now()).unwrap();
         call.rng = self.rng.fork();
         let mut visit = Visit { ask, call, leaves_at: self.now() + ask.patience, script: None };
         self.route(&mut visit);
@@ -134,6 +151,7 @@ impl<'a> World<'a> {
                 continue;
             }
             let (outcome, received) = (visit.call.finish(), Received::by(&visit.call.client));
+            self.journal.ended(visit.facts(outcome));
             self.ended.push(Ended { ask: visit.ask, outcome, has_left, received });
         }
         for engine in 0..self.habits.len() {
@@ -220,6 +238,28 @@ impl<'a> World<'a> {
             };
             call.drive(|http, env| http.on_failure(failure, env));
         }
+    }
+}
+
+fn unix_ms(moment: Instant) -> u64 {
+    (moment - Instant::START).0 as u64
+}
+
+impl Visit<'_> {
+    fn facts(&self, outcome: Outcome) -> journal::Facts {
+        let (exchange, now) = (self.call.http.exchange(), self.call.now);
+        let arrived = exchange.report().arrived;
+        let mut facts = journal::Facts {
+            arrived: unix_ms(arrived),
+            total: now - arrived,
+            model: Some("m".into()),
+            is_batch: self.ask.is_batch,
+            status: self.call.client.status.unwrap_or(0),
+            outcome,
+            ..journal::Facts::default()
+        };
+        facts.add_exchange(exchange, now);
+        facts
     }
 }
 
