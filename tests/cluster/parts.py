@@ -4,6 +4,9 @@ import json
 import os
 import socket
 import subprocess
+import time
+import urllib.request
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +39,18 @@ class Dio(Gateway):
 
     def status(self) -> Any:
         return get_json(f"{self.admin_url}/debug/status", self.admin_key)
+
+    def troubles(self) -> list[str]:
+        return [trouble["kind"] for trouble in self.status()["troubles"]]
+
+    def admin(self, method: str, path: str, body: object = None) -> Any:
+        """Raises OSError unless the status is a success."""
+        headers = {"authorization": f"Bearer {self.admin_key}", "content-type": "application/json"}
+        data = None if body is None else json.dumps(body).encode()
+        url = f"{self.admin_url}/admin/{path}"
+        request = urllib.request.Request(url, data, headers, method=method)
+        with urllib.request.urlopen(request, timeout=60) as reply:
+            return json.load(reply)
 
     def backends(self) -> dict[str, Any]:
         return {backend["id"]: backend for backend in self.status()["backends"]}
@@ -105,3 +120,9 @@ class Valkey(Daemon):
 def send_signal(server: Server, number: int) -> None:
     assert server.process
     server.process.send_signal(number)
+
+
+def seconds_until(condition: Callable[[], object], what: str) -> float:
+    began = time.monotonic()
+    wait_for(condition, what)
+    return round(time.monotonic() - began, 1)

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Runs gateways on a real Valkey and a real Kubernetes control plane, which it installs under
-# $DIO_TEST_CACHE. Needs micromamba, python3 with venv, openssl and iproute2.
+# Runs gateways with a real Valkey, Kubernetes control plane and OpenID provider, which it installs
+# under $DIO_TEST_CACHE. Needs micromamba, python3 with venv, npm, openssl and iproute2.
 # Usage: run.sh PATH/TO/dio [pytest arguments]
 set -euo pipefail
 
@@ -18,6 +18,11 @@ if ! cmp -s "$here/requirements.txt" "$tools/venv/requirements.txt"; then
     python3 -m venv "$tools/venv"
     "$tools/venv/bin/pip" install -q -r "$here/requirements.txt"
     cp "$here/requirements.txt" "$tools/venv/"
+fi
+if ! cmp -s "$here/package.json" "$tools/node/installed.json"; then
+    install -D -m 644 "$here/package.json" "$tools/node/package.json"
+    npm install --silent --no-audit --prefix "$tools/node"
+    cp "$here/package.json" "$tools/node/installed.json"
 fi
 
 cd "$here"

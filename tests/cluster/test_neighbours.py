@@ -43,7 +43,7 @@ def test_a_conversation_stays_on_its_rank(start, tmp_path):
 
     first = ranks()
     assert len(set(first)) > 1 and set(first) <= set("0123") and ranks("ok", "go on") == first
-    assert gateway.run("drain", "b0").returncode == 0
+    assert gateway.run("drain", "b0", "--force").returncode == 0
     assert all(backend["drained"] for backend in gateway.backends().values())
 
     gateway = start(Dio(tmp_path / "whole", {"backends": [{"url": url, "route_to_ranks": False}]}))

@@ -8,38 +8,9 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from parts import PASSWORD, Dio, Engine, Valkey, send_signal
+from parts import PASSWORD, seconds_until, send_signal
 from servers import wait_for
 from traffic import ask, begin, chat, finish, streams
-
-
-@pytest.fixture
-def store(start, tmp_path):
-    return start(Valkey(tmp_path / "store"))
-
-
-@pytest.fixture
-def fleet(start, store, tmp_path):
-    engines = [start(Engine(tmp_path / f"e{number}")) for number in range(3)]
-
-    def gateways(count=3, name="default", url=store.url, **config):
-        config |= {
-            "backends": [it.url for it in engines],
-            "cluster": {"url": url, "name": name},
-        }
-        first = len(list(tmp_path.glob("g*")))
-        new = [start(Dio(tmp_path / f"g{first + number}", config)) for number in range(count)]
-        wait_for(lambda: all(it.company() >= count for it in new), "the gateways to meet")
-        wait_for(lambda: all(it.knows_its_engines() for it in new), "the engines to be found")
-        return new
-
-    return gateways
-
-
-def seconds_until(condition, what):
-    began = time.monotonic()
-    wait_for(condition, what)
-    return round(time.monotonic() - began, 1)
 
 
 def client(**limits):
@@ -167,7 +138,8 @@ def test_requests_go_on_whatever_the_store_does(fleet, store):
             harm()
             wait_for(are_all(0), "each to be alone")
             load.go_on(150)
-            assert "ALONE" in gateways[0].run("status").stdout
+            status = gateways[0].run("status")
+            assert status.returncode == 3 and "this gateway is alone" in status.stdout
             assert gateways[0].metric("dio_cluster_shared") == 0
             mend()
             print(f"{name}: shared again in {seconds_until(are_all(3), 'all to rejoin')} s")
