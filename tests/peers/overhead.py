@@ -4,8 +4,9 @@
     cargo build --release --bin dio --example bare_pingora && tests/peers/overhead.py
     tests/peers/overhead.py --only json-1k --without smg --rounds 3    # for tuning
 
-Needs Linux, two cores, wrk, and nginx with its echo module. Pingora takes part once its example
-is built, and smg once compare.sh has installed it.
+Needs Linux, two cores, wrk, Node.js, and nginx with its echo module. Pingora takes part once its
+example is built, and smg once compare.sh has installed it. $PEOPLE, by default 10000, is the size
+of the rows `people` and `report`.
 """
 
 import argparse
@@ -23,6 +24,7 @@ import cpu
 import held
 import isolation
 import on_demand
+import people
 import recording
 import sites
 import store
@@ -63,6 +65,8 @@ ROWS: dict[str, Callable[[Setup], Iterator[Row]]] = {
     "named-100k": partial(clients.named, kb=100),
     "clients": clients.cost,
     "limit": clients.limit,
+    "people": people.tokens,
+    "report": people.report,
     "held": held.delay,
     "on-demand": on_demand.cost,
     "wake-delay": on_demand.delay,
