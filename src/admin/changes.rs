@@ -18,8 +18,17 @@ pub(super) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Rejection> {
     }
     // serde would also take a list for a struct.
     let object = serde_json::from_slice::<Map<String, Value>>(body);
-    let parsed = object.and_then(|it| serde_json::from_value(it.into()));
+    let parsed = object.and_then(|it| serde_json::from_value(with_integers(it.into())));
     parsed.map_err(|error| Rejection::bad(format!("invalid body: {error}")))
+}
+
+/// To JSON Schema, and so to the API's description, 60.0 is an integer.
+fn with_integers(value: Value) -> Value {
+    let whole = value.as_f64().filter(|it| value.is_f64() && *it == (*it as u64) as f64);
+    match value {
+        Value::Object(all) => all.into_iter().map(|(name, it)| (name, with_integers(it))).collect(),
+        other => whole.map_or(other, |it| (it as u64).into()),
+    }
 }
 
 /// A change to a process that has passed on its state would be lost.

@@ -197,7 +197,7 @@ async fn a_bill_shows_as_its_estimate_until_it_is_settled_once() {
         bills::close_old(transaction, 1)
     });
     aged.await.unwrap();
-    assert_eq!((settle(other).await, database.requests().await), (None, 1007));
+    assert_eq!((settle(other).await, database.requests().await), (None, 1700));
 }
 
 #[tokio::test]
@@ -239,6 +239,8 @@ async fn a_file_can_be_read_where_nothing_can_be_written() {
     let folder = tempfile::tempdir().unwrap();
     let location = Location { path: folder.path().join("d b?"), lasts: true };
     fs::write(&location.path, VERSION_1).unwrap();
+    assert!(file::Opened::read_only(&location).is_none(), "it has yet to be migrated");
+    opened(&location.path).await.close().await.unwrap();
     let opened = file::Opened::read_only(&location).unwrap();
     assert_eq!(
         opened.connection.query_one("SELECT owner FROM owners", [], |row| row.get(0)),

@@ -28,13 +28,6 @@ def short(wait: Any) -> Any:
         return wait
 
 
-def with_integers(value: Any) -> Any:
-    """JSON Schema counts 1.0 as an integer, and the gateway does not."""
-    if isinstance(value, dict):
-        return {name: with_integers(item) for name, item in value.items()}
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
 def with_known_client(body: Any) -> Any:
     """For most names, so that keys are made."""
     name = body.get("client") if isinstance(body, dict) else None
@@ -43,9 +36,9 @@ def with_known_client(body: Any) -> Any:
 
 def before_call(_context: object, case: Any, **_options: object) -> None:
     if case.path.endswith("/backends"):
-        case.body = with_integers(with_own_engine(case.body))
+        case.body = with_own_engine(case.body)
     elif case.path.endswith("/keys"):
-        case.body = with_integers(with_known_client(case.body))
+        case.body = with_known_client(case.body)
     if isinstance(case.query, dict) and "wait" in case.query:
         case.query["wait"] = short(case.query["wait"])
 
