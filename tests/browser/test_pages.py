@@ -12,7 +12,7 @@ from parts import Dio, Engine, send_signal
 from playwright.sync_api import expect
 from servers import dio, free_port, wait_for
 from stand_in import stand_in
-from traffic import ask, chat
+from traffic import ask, begin, chat
 
 MARKUP = "<img src=x onerror=document.body.remove()>"
 OVERFLOWING = """[...document.querySelectorAll("td, dd, svg, p, button")]
@@ -48,6 +48,17 @@ def bench(gateway, seconds):
     subprocess.run([*command, "-w", "short", "-o", gateway.folder / "bench"], check=True)
 
 
+def with_status(page, change):
+    """Lets `change` edit each status on its way to the page."""
+
+    def answer(route):
+        status = route.fetch().json()
+        change(status)
+        route.fulfill(json=status)
+
+    page.route("**/debug/status", answer)
+
+
 def chart(page, title):
     return page.locator(".chart", has=page.get_by_role("img", name=title))
 
@@ -65,7 +76,7 @@ def test_it_opens_with_history_says_what_is_wrong_and_tells_a_story(fleet, visit
     engines[2].kill()
     expect(page.locator("#verdict")).to_contain_text("gpu-2 is dead")
     expect(page.locator("#backends tbody tr").first).to_contain_text("gpu-2")
-    expect(page.locator("#events tbody tr").first).to_contain_text("gpu-2 is dead, after")
+    expect(page.locator("#events")).to_contain_text("gpu-2 is dead, after")
     expect(page.locator(".mark.warn")).to_have_count(6)
     page.locator("#decisions button").first.click()
     expect(page.locator("#story")).to_contain_text("The runner-up")
@@ -74,7 +85,9 @@ def test_it_opens_with_history_says_what_is_wrong_and_tells_a_story(fleet, visit
     page.keyboard.press("Enter")
     expect(page.locator("#story")).to_contain_text("Request <b>mine</b>")
     page.get_by_role("button", name="day").click()
-    expect(page.get_by_role("button", name="day")).to_have_attribute("aria-pressed", "true")
+    with page.expect_request("**/charts?range=24h&since=0"):
+        page.reload()
+    expect(page.locator("nav [aria-pressed=true]")).to_have_text("day")
     page.get_by_role("button", name="10 minutes").click()
 
 
@@ -103,9 +116,16 @@ def test_the_data_port_asks_for_the_key_and_names_stay_text(fleet, visit):
     gateway, _ = fleet(1, "--model", MARKUP, **config)
     ask(gateway, chat("a") | {"model": MARKUP}, authorization="Bearer desk-key")
     page = visit(f"{gateway.url}/dashboard")
-    for key, state in [("wrong", "that is not the admin key"), ("secret", "live")]:
+    for key, state in [
+        ("wrong", "that is not the admin key"),
+        ("\u201csecret\u201d", "it has the character \u201c (U+201C)"),
+        ("sec\x01ret", "(U+0001)"),
+        ("secret", "live"),
+    ]:
         page.get_by_label("Admin key").fill(key)
         page.keyboard.press("Enter")
+        expect(page.locator("#link")).to_contain_text(state)
+        page.reload()
         expect(page.locator("#link")).to_contain_text(state)
     for part in ["#backends", "#decisions", "#client-rows"]:
         expect(page.locator(part)).to_contain_text(MARKUP)
@@ -124,6 +144,121 @@ def test_old_figures_show_their_age_and_a_frozen_gateway_leaves_a_gap(fleet, vis
     expect(line).to_have_attribute("d", re.compile("^M[^M]+M[^M]+$"))
     page.get_by_role("button", name="Pause").click()
     expect(page.locator("#link")).to_contain_text(re.compile(r"paused; figures are [2-9].* s old"))
+
+
+def test_the_verdict_is_the_gateways_and_goes_on_in_a_pause(fleet, visit):
+    gateway, engines = fleet(1, scheduler={"health_interval_s": "100ms"})
+    page = visit(f"{gateway.admin_url}/dashboard")
+    verdict = page.locator("#verdict")
+    expect(verdict).to_have_text("Nothing is wrong.")
+    page.get_by_role("button", name="Pause").click()
+    engines[0].kill()
+    expect(verdict.locator("p").first).to_have_text("No backend can serve.")
+    expect(verdict.locator("p").first).to_have_class("finding bad")
+    expect(page.locator("#tiles")).to_contain_text("1 of 1")
+    with_status(page, lambda status: status.update(troubles=[]))
+    page.get_by_role("button", name="Pause").click()
+    expect(page.locator("#tiles")).to_contain_text("0 of 1")
+    expect(verdict).to_have_text("Nothing is wrong.")
+    page.unroute_all(behavior="wait")
+    page.get_by_role("button", name="Pause").click()
+    gateway.kill()
+    expect(verdict).to_contain_text("The gateway does not answer")
+
+
+def test_a_redraw_keeps_the_focus(fleet, visit):
+    gateway, engines = fleet(3, scheduler={"health_interval_s": "100ms"})
+    ask(gateway, chat("a"), **{"x-request-id": "mine"})
+    page = visit(f"{gateway.admin_url}/dashboard")
+    backend = page.locator("[data-backend=gpu-2]")
+    backend.focus()
+    engines[2].kill()
+    expect(page.locator("#backends tbody tr").first).to_contain_text("gpu-2")
+    expect(backend).to_be_focused()
+    mine = page.locator("#decisions [data-request=mine]")
+    mine.focus()
+    for number in range(10):
+        ask(gateway, chat("a"), **{"x-request-id": f"later-{number}"})
+    expect(page.locator("#decisions button").first).to_have_text("later-9")
+    expect(mine).to_be_focused()
+    page.keyboard.press("Enter")
+    expect(page.locator("#story")).to_contain_text("Request mine")
+
+
+@pytest.mark.parametrize(("width", "pointer"), [(1280, "mouse"), (390, "finger")])
+def test_no_row_moves_under_a_pointer(fleet, visit, width, pointer):
+    gateway, engines = fleet(3, scheduler={"health_interval_s": "100ms"})
+    page = visit(f"{gateway.admin_url}/dashboard", width)
+    first = page.locator("[data-backend=gpu-0]")
+    first.hover()
+    place = first.bounding_box()
+    touch = page.context.new_cdp_session(page)
+    if pointer == "mouse":
+        page.mouse.down()
+    else:
+        page.mouse.move(0, 0)
+        point = {"x": place["x"] + 5, "y": place["y"] + 5}
+        touch.send("Input.dispatchTouchEvent", {"type": "touchStart", "touchPoints": [point]})
+    engines[1].kill()
+    engines[2].kill()
+    expect(page.locator("#verdict p")).to_have_count(2)
+    expect(page.locator("#backends .bad")).to_have_count(2)
+    assert first.bounding_box()["y"] == pytest.approx(place["y"], abs=1)
+    if pointer == "mouse":
+        page.mouse.up()
+    else:
+        touch.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+    expect(page.locator("#backends tbody tr").last).to_contain_text("gpu-0")
+
+
+def test_held_requests_follow_the_verdict_with_the_memory(fleet, visit):
+    gateway, _ = fleet(2)
+    held = {"request_id": "r", "model": "m", "tokens": 9, "waited_ms": 9, "reason": "memory_full"}
+
+    def hold(status):
+        status["holding"] = {"count": 1, "shortfall_tokens": 3000, "longest": [held]}
+        for backend in status["backends"]:
+            backend["residents"] = {"count": 2, "tokens": 4000, "capacity_tokens": 5000}
+
+    page = visit(f"{gateway.admin_url}/dashboard", 390)
+    with_status(page, hold)
+    expect(page.locator("#verdict + section #held")).to_contain_text("memory full")
+    expect(page.locator("#held")).to_be_in_viewport()
+    expect(page.locator("#shortfall")).to_contain_text("8,000 of the 10,000 tokens")
+    expect(page.locator("#shortfall")).to_contain_text("fit in 3,000 more")
+    page.unroute_all(behavior="wait")
+
+
+def test_it_shows_who_is_near_a_limit_what_they_cost_and_their_requests(fleet, visit):
+    config = {
+        "security": {"admin_key": "secret"},
+        "models": {"prices": {"mock-model": {"input": 0, "output": 100_000}}},
+        "clients": [
+            {"name": "desk", "keys": ["desk-key"], "quota": {"cost": 1, "per": "month"}},
+            {"name": "lab", "keys": ["lab-key"]},
+        ],
+    }
+    gateway, _ = fleet(1, **config)
+    adas = gateway.run("key", "add", "lab", "--user", "ada").stdout.strip()
+    for tokens, status in [(15, 200), (1, 429)]:
+        reply = ask(gateway, chat("a", tokens=tokens), authorization="Bearer desk-key")
+        assert reply.status == status
+    assert ask(gateway, {"model": "mock-model"}, authorization=f"Bearer {adas}").status == 400
+    long = begin(gateway, chat("a", tokens=20_000, stream=True), authorization=f"Bearer {adas}")
+    page = visit(f"{gateway.url}/dashboard", 390)
+    page.get_by_label("Admin key").fill("secret")
+    page.keyboard.press("Enter")
+    expect(page.locator("#near-rows")).to_contain_text(re.compile(r"desk.*a cost of 1 a month"))
+    expect(page.locator("#near-rows [data-title=Returns]")).to_have_text(re.compile(r"\d\d:\d\d"))
+    expect(page.locator("#client-rows tr", has_text="1.50")).to_contain_text("desk")
+    expect(page.locator("#trouble [data-title=Client]")).to_have_text(["labada", "desk"])
+    expect(page.locator("#open [data-title=Client]")).to_have_text("labada")
+    expect(page.locator("#open [data-title=State]")).to_have_text("streaming")
+    page.locator("#open button").click()
+    expect(page.locator("#story")).to_contain_text("It is still under way")
+    assert page.evaluate(OVERFLOWING) == 0
+    long.close()
+    expect(page.locator("#open tbody")).to_have_text("None")
 
 
 @pytest.mark.parametrize("has_metrics", [True, False])

@@ -1,11 +1,11 @@
 // The gateway as it is now: what is wrong, its figures, pools, backends, gateways, canaries and clients.
 import { $, PALETTE, count, element, fill, fillTable, percent, ratio, small, sum, swatch, time } from "./dom.js";
-import { backendColour, nameBackends } from "./history.js";
+import { TONES, backendColour, nameBackends } from "./history.js";
+import { storyLink } from "./requests.js";
 
 const RATES_OVER_MS = 5000;
-const TROUBLE_OVER_MS = 60e3;
 const BACKENDS_LISTED = 10;
-const PROBLEMS_LISTED = 5;
+const TROUBLES_LISTED = 5;
 
 const isIntended = (backend) => ["drained", "disabled"].includes(backend.state);
 const isSwitched = (backend) => ["asleep", "stopped", "waking", "draining", "stopping"].includes(backend.state);
@@ -13,36 +13,15 @@ const isOdd = (b) => !isSwitched(b) && (b.state !== "up" || b.slow || b.reason);
 const toneOf = (b) => (!b.serving && !isIntended(b) ? "bad" : isOdd(b) ? "warn" : "good");
 const someOf = (names) => names.slice(0, 3).join(", ") + (names.length > 3 ? ` +${names.length - 3}` : "");
 const byTrouble = (backends) => ["bad", "warn", "good"].flatMap((tone) => backends.filter((it) => toneOf(it) === tone));
+const sentence = (text) => `${text.charAt(0).toUpperCase()}${text.slice(1)}.`;
+const dayAndTime = (at) => new Date(at).toLocaleString("en-GB", { day: "numeric", month: "short", hour: "2-digit", minute: "2-digit" });
+const money = (nanos) => (nanos > 0 && nanos < 5e6 ? "<0.01" : (nanos / 1e9).toLocaleString("en", { minimumFractionDigits: 2, maximumFractionDigits: 2 }));
 
-function problems(status, recent) {
-  const found = [];
-  const add = (applies, tone, text) => applies && found.push([tone, text]);
-  const [failed, shed] = ["failed", "shed"].map((name) => recent.latest(TROUBLE_OVER_MS, name));
-  add(!status.backends.some((it) => it.serving), "bad", "No backend can serve.");
-  for (const pool of status.pools ?? []) add(pool.problem, pool.serving ? "warn" : "bad", `Pools: ${pool.problem}.`);
-  add(failed > 0, "bad", `Requests that failed in the last minute: ${count(failed)}.`);
-  add(status.cluster && !status.cluster.shared, "bad", `This gateway is alone: ${status.cluster?.reason ?? "it connects to the store"}.`);
-  for (const problem of status.storage.problems) add(true, "bad", `Storage: ${problem}.`);
-  for (const problem of status.alias_problems) add(true, "warn", `Models: ${problem}.`);
-  add(status.cluster?.warning, "warn", `The store: ${status.cluster?.warning}.`);
-  add(shed > 0, "warn", `Requests that were shed in the last minute: ${count(shed)}.`);
-  add(status.holding.count > 0, "warn", `Requests that wait for KV memory: ${count(status.holding.count)}.`);
-  add(status.switching.frozen, "warn", "No engine is woken or rested until the store answers.");
-  const forModels = sum(status.switching.waiting.filter((it) => !it.batch).map((it) => it.requests));
-  const queued = status.queue_depth - status.clients.batch_queue_depth - forModels;
-  add(queued > 0, "warn", `Requests that wait for a backend with room: ${count(queued)}.`);
-  add(!status.ready, "warn", "The gateway is stopping.");
-  for (const it of byTrouble(status.backends).filter((backend) => !isIntended(backend))) {
-    add(toneOf(it) !== "good", toneOf(it), `${it.id} is ${it.reason || !it.slow ? [it.state, it.reason].filter(Boolean).join(": ") : it.slow}.`);
-  }
-  return found;
-}
-
-export function showVerdict(status, recent) {
-  const found = problems(status, recent);
-  const lines = found.slice(0, PROBLEMS_LISTED);
-  if (found.length > lines.length) lines.push(["dim", `And ${found.length - lines.length} more, below.`]);
-  if (!found.length) lines.push(["good", "Nothing is wrong."]);
+// The gateway judges, so that the page agrees with `dio status` and the alerts.
+export function showVerdict(troubles) {
+  const lines = troubles.slice(0, TROUBLES_LISTED).map((it) => [TONES[it.level], sentence(it.text)]);
+  if (troubles.length > lines.length) lines.push(["dim", `And ${troubles.length - lines.length} more, which dio status lists.`]);
+  if (!troubles.length) lines.push(["good", "Nothing is wrong."]);
   fill($("verdict"), ...lines.map(([tone, text]) => element("p", { class: `finding ${tone}` }, text)));
 }
 
@@ -66,7 +45,7 @@ export function showTiles(status, recent) {
 
 export function showPools(pools = []) {
   $("pools").hidden = pools.length === 0;
-  fillTable($("pool-rows"), [...pools.filter((it) => it.problem), ...pools.filter((it) => !it.problem)], [
+  fillTable($("pool-rows"), [...pools.filter((it) => !it.serving), ...pools.filter((it) => it.serving)], [
     ["Pool", (it) => [it.name, small(it.kind)]],
     ["Backends", (it) => someOf(it.backends)],
     ["Models", (it) => someOf(it.models) || "–"],
@@ -143,17 +122,32 @@ export function showClients({ configured, busiest, batch_queue_depth }) {
     ["Open", ({ client, isFirst }) => (isFirst && client.priority ? count(client.open) : "–"), "n"],
     ...Object.entries(counted).map(([title, key]) => [title, ({ used }) => count(used[key]), "n"]),
     ["Estimated", ({ used }) => count(used.estimated_prompt_tokens + used.estimated_output_tokens), "n"],
+    ["Cost", ({ used }) => (used.cost_nanos ? money(used.cost_nanos) : "–"), "n"],
   ], "No requests today");
 }
 
-export function showHolding(holding) {
+export function showNear(near) {
+  $("near").hidden = near.length === 0;
+  fillTable($("near-rows"), near, [
+    ["Who", (it) => it.who],
+    ["Limit", (it) => it.limit],
+    ["Used", (it) => element("span", { class: it.part >= 1 ? "bad" : "warn" }, `${Math.floor(100 * it.part)}%`), "n"],
+    ["Returns", (it) => (it.returns_at ? dayAndTime(it.returns_at) : "–"), "n"],
+  ], "Nobody");
+}
+
+export function showHolding({ holding, backends }) {
   $("holding").hidden = holding.count === 0;
-  $("shortfall").textContent = `all would fit in ${count(holding.shortfall_tokens)} more tokens`;
+  const longest = holding.count > holding.longest.length ? `the longest ${holding.longest.length} of ` : "";
+  const memories = backends.filter((it) => it.serving && it.residents).map((it) => it.residents);
+  const [used, size] = ["tokens", "capacity_tokens"].map((key) => count(sum(memories.map((it) => it[key]))));
+  $("shortfall").textContent = `${longest}${count(holding.count)}; conversations fill ${used} of the ${size} tokens that they may, `
+    + `and all would fit in ${count(holding.shortfall_tokens)} more`;
   fillTable($("held"), holding.longest, [
-    ["Request", (held) => held.request_id],
+    ["Request", (held) => storyLink(held.request_id)],
     ["Model", (held) => held.model],
     ["Tokens", (held) => count(held.tokens), "n"],
     ["Waited", (held) => time(held.waited_ms), "n"],
     ["Why", (held) => held.reason.replaceAll("_", " ")],
-  ]);
+  ], "None");
 }

@@ -3,7 +3,7 @@ import { $, PALETTE, count, element, fillTable, known, percent, ratio, sum, time
 import { Chart } from "./chart.js";
 
 const OTHERS = "#8a94a6";
-const TONES = { info: "dim", warn: "warn", error: "bad" };
+export const TONES = { info: "dim", warn: "warn", error: "bad" };
 const EVENTS_LISTED = 8;
 const MOST_EVENTS_LISTED = 500;
 const SHORTEST_SPAN_MS = 60e3;

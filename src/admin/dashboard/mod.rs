@@ -7,11 +7,12 @@ use http::{HeaderValue, Response, StatusCode};
 pub(crate) const STYLE: &str = include_str!("page.css");
 pub(crate) const CHART_MODULES: [&str; 2] = [include_str!("dom.js"), include_str!("chart.js")];
 /// Each comes after those that it imports.
-const PAGE_MODULES: [&str; 5] = [
+const PAGE_MODULES: [&str; 6] = [
     include_str!("devices.js"),
     include_str!("history.js"),
-    include_str!("fleet.js"),
     include_str!("requests.js"),
+    include_str!("fleet.js"),
+    include_str!("still.js"),
     include_str!("page.js"),
 ];
 

@@ -1,11 +1,12 @@
-// Single requests: the latest decisions, those in trouble, and one's whole story.
+// Single requests: the latest decisions, those that are open or in trouble, and one's whole story.
 import { $, PALETTE, count, element, fill, fillTable, small, sum, swatch, time } from "./dom.js";
 import { clock } from "./history.js";
 
 const TERM_COLOURS = ["#8494ab", ...PALETTE, "#d9b93c", "#d95f6c"];
 const STORIES_LISTED = 8;
 
-const storyLink = (id) => element("button", { class: "link id", "data-request": id }, id);
+const asker = (story) => [story.client ?? "–", small(story.user)];
+export const storyLink = (id) => element("button", { class: "link id", "data-request": id }, id);
 
 export function showDecisions({ decisions, first_token_weight }) {
   const largest = Math.max(1, ...decisions.map((it) => sum(it.terms.map(([, ms]) => Math.abs(ms)))));
@@ -35,11 +36,26 @@ export function showTrouble(stories, showsAll) {
     ["Request", (it) => storyLink(it.id)],
     ["Time", (it) => clock(it.at_ms), "tight"],
     ["Trouble", (it) => element("span", { class: it.outcome === "ok" ? "warn" : "bad" }, it.trouble.replaceAll("_", " "))],
+    ["Client", asker],
     ["Model", (it) => it.model ?? "–"],
     ["Backends", (it) => it.backends.join(", ") || "–"],
     ["Took", (it) => time(it.total_ms), "n"],
   ], "None in this time");
   $("all-trouble").hidden = stories.length <= STORIES_LISTED;
+}
+
+export function showOpen(stories, showsAll) {
+  const isOverdue = (it) => it.trouble.endsWith("overdue");
+  const sorted = [...stories].sort((a, b) => isOverdue(b) - isOverdue(a) || a.at_ms - b.at_ms);
+  fillTable($("open"), showsAll ? sorted : sorted.slice(0, STORIES_LISTED), [
+    ["Request", (it) => storyLink(it.id)],
+    ["State", (it) => element("span", { class: isOverdue(it) ? "warn" : "" }, it.trouble)],
+    ["Client", asker],
+    ["Model", (it) => it.model ?? "–"],
+    ["Backend", (it) => it.backends.at(-1) ?? "–"],
+    ["Open for", (it) => time(it.total_ms), "n"],
+  ], "None");
+  $("all-open").hidden = stories.length <= STORIES_LISTED;
 }
 
 export async function showStory(id, ask) {
