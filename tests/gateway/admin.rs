@@ -345,10 +345,39 @@ async fn the_access_log_has_a_json_line_for_a_request() {
 }
 
 #[tokio::test]
+async fn a_night_jobs_queue_fires_no_shipped_alert() {
+    // The rules read no other metric, so none fires while all of this one's series are 0.
+    let rules = include_str!("../../deploy/monitoring/alerts.yml");
+    let name = regex::Regex::new(r"\bdio_[a-z_]+").unwrap();
+    assert!(name.find_iter(rules).all(|found| found.as_str() == "dio_trouble"));
+    let [mock] = mocks(Config::instant());
+    let backends = format!("backends: [{{url: '{}', max_conns: 1}}]", mock.url());
+    let clients = "clients: [{name: night, keys: [night], priority: batch}]";
+    let gateway =
+        Dio::with_yaml(&format!("{backends}\n{clients}\nadmission: {{queue_size: 10}}")).await;
+    mock.inject(Fault::Hang);
+    let send = |_| tokio::spawn(gateway.post(CHAT).bearer_auth("night").json(&chat("a")).send());
+    let job = Vec::from_iter((0..20).map(send));
+    until("some wait and some are shed", async || {
+        job.iter().any(|request| request.is_finished())
+            && gateway.metric("dio_batch_queue_depth", "").await > 0.0
+    })
+    .await;
+    assert_eq!(gateway.metric("dio_trouble", "").await, 0.0);
+
+    drop(mock);
+    until("an outage fires", async || {
+        gateway.metric("dio_trouble", r#"level="error""#).await > 0.0
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn the_shipped_dashboard_alerts_and_manual_name_real_metrics() {
     let [first, second] = mocks(Config::instant());
     let backends = [&first, &second].map(|mock| format!("{};max_conns=1", mock.url()));
-    let config = "security: {client_keys: [old]}\nmodels: {fallbacks: {gone: [mock-model]}}\n\
+    let config = "security: {client_keys: [old]}\n\
+        models: {fallbacks: {gone: [mock-model]}, prices: {mock-model: {input: 1, output: 1}}}\n\
         clients: [{name: few, keys: [few], requests_per_minute: 1}]";
     let flags = ["-b", &backends[0], "-b", &backends[1], "--queue-size", "1"];
     let mut gateway = Dio::spawn(Some(config), &flags);
