@@ -23,7 +23,7 @@ const FEWEST_REQUESTS: usize = 100;
 const SHORTEST_RECORDING: Ms = 30e3;
 /// With no budget given, a first token this much later than today's is as good. Without leeway,
 /// chance would decide how many engines are needed.
-const AS_GOOD: f64 = 1.1;
+pub(super) const AS_GOOD: f64 = 1.1;
 const FEWEST_ON_A_BACKEND: usize = 10;
 const MOST_MISSED: f64 = 0.02;
 const LARGEST_TOTAL_ERROR: f64 = 0.15;
@@ -36,7 +36,7 @@ const MOST_GROWTH: usize = 8;
 /// Each replay holds all its requests' figures.
 const MOST_AT_ONCE: usize = 4;
 
-/// With no list and no budget, a usual set is asked.
+/// Each combination of the lists' values is asked. With no list and no budget, a usual set is.
 #[derive(Default)]
 pub(crate) struct Questions {
     pub(crate) model: Option<String>,
@@ -76,6 +76,8 @@ pub(crate) struct Study {
     pub(super) notes: Vec<String>,
     pub(super) scenarios: Vec<Row>,
     pub(super) smallest_fleets: Vec<SmallestFleet>,
+    /// No budget was given, so theirs is [`AS_GOOD`] times the replay's p95.
+    pub(super) chose_budget: bool,
 }
 
 #[derive(Serialize)]
@@ -110,6 +112,9 @@ pub(super) struct Row {
 #[derive(Serialize)]
 pub(super) struct SmallestFleet {
     pub(super) strategy: String,
+    pub(super) memory: f64,
+    pub(super) load: f64,
+    pub(super) offload: Option<f64>,
     pub(super) budget_ms: Ms,
     /// `None` if none of up to `most_tried` holds it.
     pub(super) engines: Option<usize>,
@@ -145,6 +150,7 @@ pub(crate) fn study(
         notes: lab.notes(),
         scenarios: Vec::new(),
         smallest_fleets: Vec::new(),
+        chose_budget: false,
         model: model.clone(),
         recorded,
         replayed,
@@ -232,84 +238,133 @@ struct Lab<'a> {
     progress: &'a ProgressBar,
 }
 
+impl Questions {
+    fn is_usual(&self) -> bool {
+        let lists = [&self.memory, &self.offload, &self.load];
+        self.engines.is_empty() && lists.iter().all(|it| it.is_empty()) && self.budget.is_none()
+    }
+
+    /// Each combination of memory, offloading and traffic.
+    fn settings(&self, base: &Conditions) -> Vec<Conditions> {
+        let all = vary(vec![base.clone()], &self.load, |it, load| it.load = load);
+        let all = vary(all, &self.memory, |it, memory| it.memory = memory);
+        vary(all, &self.offload, |it, times| it.offload = Some(times))
+    }
+
+    fn scenarios(&self, default: &Conditions) -> Vec<Conditions> {
+        let under = |strategy: &str| Conditions { strategy: strategy.into(), ..default.clone() };
+        let mut all = Vec::from(STRATEGIES.map(under));
+        let combined = |asked: &Self| {
+            vary(asked.settings(default), &asked.engines, |it, engines| it.engines = engines)
+        };
+        if self.is_usual() {
+            let usual = [
+                Self { engines: vec![default.engines - 1, default.engines + 1], ..Self::default() },
+                Self { memory: vec![2.0], ..Self::default() },
+                Self { offload: vec![3.0], ..Self::default() },
+                Self { load: vec![1.5, 2.0], ..Self::default() },
+            ];
+            all.extend(usual.iter().flat_map(combined));
+        } else {
+            all.extend(combined(self));
+        }
+        all.retain(|it| it.engines > 0);
+        distinct(all)
+    }
+}
+
+/// Each of `all` with each of `values`, if there are any.
+fn vary<T: Copy>(
+    all: Vec<Conditions>,
+    values: &[T],
+    set: impl Fn(&mut Conditions, T),
+) -> Vec<Conditions> {
+    if values.is_empty() {
+        return all;
+    }
+    let pairs = all.iter().flat_map(|it| values.iter().map(|&value| (it.clone(), value)));
+    let varied = pairs.map(|(mut it, value)| {
+        set(&mut it, value);
+        it
+    });
+    varied.collect()
+}
+
+fn distinct(all: Vec<Conditions>) -> Vec<Conditions> {
+    let firsts = all.iter().enumerate().filter(|(at, it)| !all[..*at].contains(it));
+    firsts.map(|(_, it)| it.clone()).collect()
+}
+
 impl Lab<'_> {
     fn answer(&self, questions: &Questions, study: &mut Study) -> Result<(), BenchError> {
-        let (today, size) = (study.replayed.conditions.clone(), self.fleet.len());
-        let Questions { engines, memory, offload, load, budget, .. } = questions;
-        let usual = engines.is_empty()
-            && [memory, offload, load].iter().all(|it| it.is_empty())
-            && budget.is_none();
-        let (engines, memory, offload, load) = match usual {
-            true => (&vec![size - 1, size + 1], &vec![2.0], &vec![3.0], &vec![1.5, 2.0]),
-            false => (engines, memory, offload, load),
-        };
-        let default = || Conditions { strategy: DEFAULT.into(), ..today.clone() };
-        let mut asked =
-            Vec::from_iter(STRATEGIES.map(|it| Conditions { strategy: it.into(), ..default() }));
-        asked.extend(
-            engines.iter().filter(|&&n| n > 0).map(|&engines| Conditions { engines, ..default() }),
-        );
-        asked.extend(memory.iter().map(|&memory| Conditions { memory, ..default() }));
-        asked.extend(offload.iter().map(|&it| Conditions { offload: Some(it), ..default() }));
-        asked.extend(load.iter().map(|&load| Conditions { load, ..default() }));
-        let asked = Vec::from_iter(
-            asked
-                .iter()
-                .enumerate()
-                .filter(|(at, it)| !asked[..*at].contains(it))
-                .map(|(_, it)| it.clone()),
-        );
-        let threads = parallel::cores().min(MOST_AT_ONCE);
+        let today = study.replayed.conditions.clone();
+        let default = Conditions { strategy: DEFAULT.into(), ..today.clone() };
+        let (asked, threads) = (questions.scenarios(&default), parallel::cores().min(MOST_AT_ONCE));
         study.scenarios =
             parallel::each(&asked, threads, |it| self.recall(it, &[&study.replayed]))?;
 
-        let as_today =
-            study.replayed.figures.first_token_p95_ms.filter(|_| usual).map(|ms| AS_GOOD * ms);
-        if let Some(budget) = budget.or(as_today) {
-            let known = Vec::from_iter(study.scenarios.iter().chain([&study.replayed]));
-            let mut strategies = vec![default(), today.clone()];
-            strategies.dedup();
-            study.smallest_fleets =
-                parallel::each(&strategies, threads, |it| self.smallest(it, budget, &known))?;
+        let as_today = study.replayed.figures.first_token_p95_ms.filter(|_| questions.is_usual());
+        let Some(budget) = questions.budget.or(as_today.map(|ms| AS_GOOD * ms)) else {
+            return Ok(());
+        };
+        study.chose_budget = questions.budget.is_none();
+        let known = Vec::from_iter(study.scenarios.iter().chain([&study.replayed]));
+        let searches = distinct([default, today].map(|it| questions.settings(&it)).concat());
+        let found = parallel::each(&searches, threads, |it| self.smallest(it, budget, &known))?;
+        for (fleet, row) in found {
+            study.smallest_fleets.push(fleet);
+            if study.scenarios.iter().all(|it| it.conditions != row.conditions) {
+                study.scenarios.push(row);
+            }
         }
         Ok(())
     }
 
+    /// Also gives that fleet's row, or else that of the largest that was tried. More engines are
+    /// not always faster, so the search starts above every `known` fleet that misses the budget.
     fn smallest(
         &self,
-        today: &Conditions,
+        setting: &Conditions,
         budget_ms: Ms,
         known: &[&Row],
-    ) -> Result<SmallestFleet, BenchError> {
-        // The figures of a fleet of this size, if it holds the budget.
-        let holding = |engines| {
-            let Row { figures, .. } =
-                self.recall(&Conditions { engines, ..today.clone() }, known)?;
-            Ok::<_, BenchError>(
-                figures.first_token_p95_ms.is_some_and(|p95| p95 <= budget_ms).then_some(figures),
-            )
+    ) -> Result<(SmallestFleet, Row), BenchError> {
+        let sized = |engines| Conditions { engines, ..setting.clone() };
+        let holds = |row: &Row| row.figures.first_token_p95_ms.is_some_and(|p95| p95 <= budget_ms);
+        let sizes = |that_hold: bool| {
+            let alike = known.iter().filter(|row| row.conditions == sized(row.conditions.engines));
+            alike.filter(move |row| holds(row) == that_hold).map(|row| row.conditions.engines)
         };
-        let most_tried = MOST_GROWTH * today.engines;
-        let (mut too_few, mut enough, mut best) = (0, today.engines, holding(today.engines)?);
-        while best.is_none() && enough < most_tried {
-            (too_few, enough) = (enough, 2 * enough);
-            best = holding(enough)?;
+        let in_proportion = (setting.engines as f64 * setting.load.max(1.0)).ceil() as usize;
+        let mut too_few = sizes(false).max().unwrap_or(0);
+        let most = (MOST_GROWTH * setting.engines).max(2 * in_proportion).max(too_few);
+        let first = sizes(true).filter(|&size| size > too_few).min();
+        let mut enough = first.unwrap_or(setting.engines.max(2 * too_few).min(most));
+        let mut best = self.recall(&sized(enough), known)?;
+        while !holds(&best) && enough < most {
+            (too_few, enough) = (enough, most.min(2 * enough));
+            best = self.recall(&sized(enough), known)?;
         }
-        while best.is_some() && enough - too_few > 1 {
+        let most_tried = enough;
+        while holds(&best) && enough - too_few > 1 {
             // From above, since a fleet that is far too small is slow to simulate.
             let tried = enough - (enough - too_few).div_ceil(4);
-            match holding(tried)? {
-                Some(figures) => (enough, best) = (tried, Some(figures)),
-                None => too_few = tried,
+            match self.recall(&sized(tried), known)? {
+                row if holds(&row) => (enough, best) = (tried, row),
+                _ => too_few = tried,
             }
         }
-        Ok(SmallestFleet {
-            strategy: today.strategy.clone(),
+        let Conditions { strategy, memory, load, offload, .. } = setting.clone();
+        let fleet = SmallestFleet {
+            strategy,
+            memory,
+            load,
+            offload,
             budget_ms,
-            engines: best.is_some().then_some(enough),
-            total_mean_ms: best.and_then(|figures| figures.total_mean_ms),
+            engines: holds(&best).then_some(enough),
+            total_mean_ms: best.figures.total_mean_ms.filter(|_| holds(&best)),
             most_tried,
-        })
+        };
+        Ok((fleet, best))
     }
 
     fn recall(&self, conditions: &Conditions, known: &[&Row]) -> Result<Row, BenchError> {

@@ -3,7 +3,7 @@
 use dio_mock::{Profile, Spec, SpecFlags};
 use indicatif::ProgressBar;
 
-use super::study::Study;
+use super::study::{Row, Study};
 use super::*;
 use crate::model::Millis;
 use crate::tools::bench::contender::Contender;
@@ -72,6 +72,10 @@ fn studied(text: &[u8], questions: Questions) -> Study {
     study(&load(text).unwrap(), &questions, &ProgressBar::hidden()).unwrap()
 }
 
+fn holds(row: &Row, budget: f64) -> bool {
+    row.figures.first_token_p95_ms.is_some_and(|p95| p95 <= budget)
+}
+
 #[test]
 fn the_default_one_engine_fewer_and_more_traffic_are_forecast() {
     // The second has JSON replies, so neither first tokens nor cached ones are recorded.
@@ -80,10 +84,11 @@ fn the_default_one_engine_fewer_and_more_traffic_are_forecast() {
         (Workload::AgentsMixedJson, Profile::H100With8B, 0.8),
     ] {
         let scenario = agents(workload, profile, load);
-        let questions = Questions { engines: vec![3], load: vec![1.5], ..Questions::default() };
+        let questions =
+            Questions { engines: vec![3, 4], load: vec![1.0, 1.5], ..Questions::default() };
         let study = studied(&record(&scenario, "m"), questions);
         let fewer = Scenario { engines: scenario.engines[..3].into(), ..scenario.clone() };
-        let [.., default, on_fewer, busier] = &study.scenarios[..] else {
+        let [.., default, on_fewer, _, busier] = &study.scenarios[..] else {
             panic!("{}", text(&study))
         };
         for (row, truth) in [(default, &scenario), (on_fewer, &fewer)] {
@@ -135,8 +140,8 @@ fn the_smallest_fleet_holds_the_budget_and_one_fewer_does_not() {
         &text,
         Questions { engines: vec![1, 2, 3, 4], budget: Some(200.0), ..Questions::default() },
     );
-    let holding =
-        study.scenarios[2..].iter().filter(|row| row.figures.first_token_p95_ms < Some(200.0));
+    let of_default = study.scenarios.iter().filter(|row| row.conditions.strategy == "phased");
+    let holding = of_default.filter(|row| holds(row, 200.0));
     assert_eq!(study.smallest_fleets[0].engines, holding.map(|row| row.conditions.engines).min());
     assert!(study.smallest_fleets[0].engines > Some(1));
     // With `least_loaded`, more engines also mean more misses of the cache.
@@ -145,6 +150,34 @@ fn the_smallest_fleet_holds_the_budget_and_one_fewer_does_not() {
             .engines
             .is_none_or(|needed| Some(needed) > study.smallest_fleets[0].engines)
     );
+}
+
+#[test]
+fn flags_combine_and_the_advice_agrees_with_its_rows() {
+    let recorded = record(&agents(Workload::Agents, Profile::H100With8B, 0.5), "m");
+    let (engines, memory, load) = (vec![2, 4], vec![0.5], vec![2.0]);
+    let questions =
+        Questions { engines, memory, load, budget: Some(200.0), ..Questions::default() };
+    let study = studied(&recorded, questions);
+    let (rows, text) = (&study.scenarios[3..], text(&study));
+    assert!(rows.iter().all(|it| (it.conditions.memory, it.conditions.load) == (0.5, 2.0)));
+    assert!(!holds(&rows[0], 200.0) && study.smallest_fleets[0].engines.is_some(), "{text}");
+    for fleet in &study.smallest_fleets {
+        let own = || rows.iter().filter(|row| row.conditions.strategy == fleet.strategy);
+        let shown = fleet.engines.unwrap_or(fleet.most_tried);
+        assert!(own().any(|row| row.conditions.engines == shown), "{text}");
+        let is_enough = |row: &Row| fleet.engines.is_some_and(|n| row.conditions.engines >= n);
+        assert!(own().all(|row| holds(row, 200.0) == is_enough(row)), "{text}");
+    }
+    assert!(text.contains("with KV memory × 0.5 and traffic × 2, dio's default needs"), "{text}");
+    assert!(!text.contains("No budget was given"));
+}
+
+#[test]
+fn a_budget_that_nobody_gave_is_named() {
+    let recorded = record(&agents(Workload::Agents, Profile::H100With8B, 0.5), "m");
+    let text = text(&studied(&recorded, Questions::default()));
+    assert!(text.contains("is the replay's p95 and 10% more; --budget-ms sets another"), "{text}");
 }
 
 #[test]

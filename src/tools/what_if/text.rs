@@ -1,7 +1,7 @@
 //! A study in words and as a table, for the terminal and for the page.
 
 use super::figures::Figures;
-use super::study::{Conditions, DEFAULT, SmallestFleet, Study};
+use super::study::{AS_GOOD, Conditions, DEFAULT, SmallestFleet, Study};
 use crate::journal::words::span;
 use crate::model::Millis;
 use crate::table::{printable, table};
@@ -41,11 +41,18 @@ impl Conditions {
         label.extend(
             (self.engines != engines_today).then(|| format!(", {}", engines(self.engines))),
         );
-        label.extend((self.memory != 1.0).then(|| format!(", KV memory × {}", self.memory)));
-        label.extend(self.offload.map(|times| format!(", host memory of {times} × the KV")));
-        label.extend((self.load != 1.0).then(|| format!(", traffic × {}", self.load)));
+        label.extend(changes(self.memory, self.offload, self.load).map(|it| format!(", {it}")));
         label
     }
+}
+
+fn changes(memory: f64, offload: Option<f64>, load: f64) -> impl Iterator<Item = String> {
+    let all = [
+        (memory != 1.0).then(|| format!("KV memory × {memory}")),
+        offload.map(|times| format!("host memory of {times} × the KV")),
+        (load != 1.0).then(|| format!("traffic × {load}")),
+    ];
+    all.into_iter().flatten()
 }
 
 impl Study {
@@ -117,7 +124,17 @@ impl Study {
             };
             return vec![format!("{verdict}: {}.", self.doubts.join("; and "))];
         }
-        self.gain().into_iter().chain(self.smallest_fleets.iter().map(smallest)).collect()
+        let advice = self.smallest_fleets.iter().map(smallest);
+        self.gain().into_iter().chain(advice).chain(self.chosen_budget()).collect()
+    }
+
+    fn chosen_budget(&self) -> Option<String> {
+        let budget = self.smallest_fleets.first().filter(|_| self.chose_budget)?.budget_ms;
+        Some(format!(
+            "No budget was given, so {} is the replay's p95 and {:.0}% more; --budget-ms sets another.",
+            span(Millis(budget)),
+            100.0 * (AS_GOOD - 1.0)
+        ))
     }
 
     fn to_today(&self, figures: &Figures) -> Option<f64> {
@@ -149,8 +166,10 @@ impl Study {
 
 fn smallest(fleet: &SmallestFleet) -> String {
     let strategy = if fleet.strategy == DEFAULT { "dio's default" } else { &fleet.strategy };
-    let goal =
+    let changes = Vec::from_iter(changes(fleet.memory, fleet.offload, fleet.load));
+    let mut goal =
         format!("To give 95% of requests a first token within {}", span(Millis(fleet.budget_ms)));
+    goal.extend((!changes.is_empty()).then(|| format!(" with {}", changes.join(" and "))));
     match fleet.engines.zip(fleet.total_mean_ms) {
         Some((count, ms)) => format!(
             "{goal}, {strategy} needs {}; a whole reply then takes {}.",
