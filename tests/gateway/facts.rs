@@ -149,7 +149,7 @@ async fn a_full_disk_is_shown_and_nothing_is_lost_once_there_is_room() {
     dio.assert_only_a_owns(&before).await;
     dio.assert_only_a_owns(&during).await;
     dio.until_used(4).await;
-    assert!(dio.fails(&["drain", "b0", "--force"]).contains("a restart would undo that"));
+    assert!(dio.fails(&["drain", "b0", "--force"]).contains("a restart would undo it"));
     assert!(dio.fails(&["upgrade"]).contains("cannot write the database"));
 
     limit_files_to(None).unwrap();

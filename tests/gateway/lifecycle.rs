@@ -194,7 +194,7 @@ async fn a_drain_that_cannot_be_saved_holds_and_says_so() {
     let gateway = Dio::start(&[&mock], &["--state-file", file.to_str().unwrap()]).await;
     drop(folder);
     let said = gateway.fails(&["drain", "b0", "--force"]);
-    assert!(said.contains("a restart would undo that: cannot write the database"), "{said}");
+    assert!(said.contains("a restart would undo it: cannot write the database"), "{said}");
     assert_eq!(gateway.backends().await[0]["state"], "drained");
 }
 
