@@ -136,9 +136,25 @@ pub(super) async fn add(gateway: &Gateway, body: &[u8]) -> Result<BackendReply, 
     let spec = spec_of(gateway, &backend)?;
     let _turn = gateway.register.applying.lock().await;
     let (id, added) = (&backend.id, gateway.fleet.added());
-    let mut present = settings.backends.iter().chain(&added);
-    if gateway.register.has(BACKEND, id) || present.any(|it| is_part_of(id, &it.id)) {
+    let present = || settings.backends.iter().chain(&added);
+    // Under a second name, a drained engine would still get requests.
+    let is_same = |it: &&BackendSpec| {
+        let shares_a_pool = it
+            .all_places()
+            .iter()
+            .any(|one| spec.places.iter().any(|other| one.upstream.id == other.upstream.id));
+        let is_apart = !it.models.is_empty()
+            && !spec.models.is_empty()
+            && it.models.iter().all(|model| !spec.models.contains(model));
+        it.address.to_string() == spec.address.to_string()
+            && shares_a_pool
+            && !is_apart
+            && !spec.is_marked_paid()
+    };
+    if gateway.register.has(BACKEND, id) || present().any(|it| is_part_of(id, &it.id)) {
         return Err(Rejection::conflict(format!("the id {id} is in use")));
+    } else if let Some(same) = present().find(is_same) {
+        return Err(Rejection::conflict(format!("that engine is the backend {} already", same.id)));
     }
     join(gateway, &backend, spec).await?;
     one(gateway, id)
@@ -179,6 +195,13 @@ fn spec_of(gateway: &Gateway, backend: &AddedBackend) -> Result<BackendSpec, Rej
     let spec = backend.spec(&settings).map_err(Rejection::bad)?;
     super::pool_named(&settings, backend.pool.as_deref())
         .map_err(|it| Rejection::not_found(it.message))?;
+    if gateway.own_addresses.get().is_some_and(|all| all.iter().any(|it| spec.address.reaches(it)))
+    {
+        return Err(Rejection::new(
+            StatusCode::FORBIDDEN,
+            format!("{} is the gateway's own address", spec.address),
+        ));
+    }
     Ok(spec)
 }
 

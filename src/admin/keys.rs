@@ -1,6 +1,5 @@
 //! `/admin/keys`
 
-use std::num::NonZeroU64;
 use std::time::{Duration, SystemTime};
 
 use http::StatusCode;
@@ -21,7 +20,7 @@ const LONGEST_LIFE_S: u64 = 3_155_760_000;
 struct NewKey {
     client: String,
     user: Option<String>,
-    expires_in: Option<NonZeroU64>,
+    expires_in: Option<u64>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -60,8 +59,8 @@ pub(super) fn list(gateway: &Gateway) -> Value {
 pub(super) async fn add(gateway: &Gateway, body: &[u8]) -> Result<Value, Rejection> {
     let NewKey { client, user, expires_in } = parse(body)?;
     user.as_deref().map(check_user_name).transpose().map_err(Rejection::bad)?;
-    if expires_in.is_some_and(|it| it.get() > LONGEST_LIFE_S) {
-        return Err(Rejection::bad("a key expires within 100 years, or never"));
+    if expires_in.is_some_and(|it| !(1..=LONGEST_LIFE_S).contains(&it)) {
+        return Err(Rejection::bad("a key lasts from a second to 100 years, or for ever"));
     } else if gateway.settings().clients.named(&client).is_none() {
         return Err(Rejection::not_found(format!("no client {client:?}; list it under `clients`")));
     }
@@ -69,7 +68,7 @@ pub(super) async fn add(gateway: &Gateway, body: &[u8]) -> Result<Value, Rejecti
     let key =
         new_client_key().map_err(|why| Rejection::new(StatusCode::INTERNAL_SERVER_ERROR, why))?;
     let (hash, now) = (KeyHash::of(key.as_bytes()), gateway.unix_now());
-    let expires_s = expires_in.map(|it| now.div_ceil(1000) + it.get());
+    let expires_s = expires_in.map(|it| now.div_ceil(1000) + it);
     let (id, issued) = (
         format!("{:016x}", fastrand::u64(..)),
         IssuedKey { hash, client, user, created_s: now / 1000, expires_s },

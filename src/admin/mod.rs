@@ -228,7 +228,8 @@ fn pool_named<'a>(
     let pool = name.map_or(settings.usual_pool(), |name| settings.pool(UpstreamId::of(name)));
     pool.ok_or_else(|| {
         let names = Vec::from_iter(settings.pools().iter().map(|pool| &*pool.upstream.name));
-        Rejection::bad(format!("name a `pool`: {}", names.join(", ")))
+        let unknown = name.map(|name| format!("no pool {name:?}; ")).unwrap_or_default();
+        Rejection::bad(format!("{unknown}name a `pool`: {}", names.join(", ")))
     })
 }
 

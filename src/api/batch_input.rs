@@ -30,7 +30,7 @@ impl BatchInput {
             let body = Json::parse(line).ok()?.get("body").raw().as_bytes();
             let scan = scan(Api::Native, body, 0).ok()?;
             input.prompts.likely += scan.size.likely;
-            let each = scan.max_tokens.unwrap_or(USUAL_REPLY);
+            let each = scan.sure_limit.unwrap_or(USUAL_REPLY);
             input.output = input.output.saturating_add(each.saturating_mul(scan.replies()));
             input.steers_engine |= scan.has_engine_controls || scan.has_salt_field;
             input.models.extend(scan.other_models.into_iter().chain([scan.model?]));

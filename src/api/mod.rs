@@ -47,7 +47,7 @@ pub(crate) use objects::{
     Mention, PathObjects, check_count, objects_in_body, objects_in_path, objects_in_prompt,
 };
 pub(crate) use outgoing::{Outgoing, Target, outgoing};
-pub(crate) use problem::Problem;
+pub(crate) use problem::{Problem, SPENT};
 pub(crate) use relay::{Relay, UpstreamStream};
 pub(crate) use route::{
     Route, encode_path, has_dot_segments, is_inference_on_no_object, normalise_path, runs_no_model,

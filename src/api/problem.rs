@@ -11,7 +11,7 @@ use crate::model::Millis;
 const LONGEST_RETRY_AFTER_S: f64 = 60.0;
 const LIMITED: &str = "rate_limit_exceeded";
 /// As OpenAI's API has it.
-const SPENT: &str = "insufficient_quota";
+pub(crate) const SPENT: &str = "insufficient_quota";
 /// Their messages quote nothing of a request but a model's name.
 const PLAINLY_TOLD: [&str; 9] = [
     LIMITED,

@@ -3,7 +3,8 @@
 use std::time::SystemTime;
 
 use bytes::Bytes;
-use http::Response;
+use http::header::CACHE_CONTROL;
+use http::{HeaderValue, Response};
 use serde_json::json;
 
 use crate::access::Identity;
@@ -43,9 +44,10 @@ pub(crate) async fn usage(gateway: &Gateway, who: &Identity) -> Result<Response<
     let _turn = gateway.usage_turn.lock().await;
     let usage = gateway.usage(&query).await.map_err(|_| unreadable())?;
     let month = format!("{:.7}", today.to_string());
-    Ok(super::json_response(
-        &json!({"client": query.client, "user": query.user, "month": month, "usage": usage, "quotas": quotas}),
-    ))
+    let report = json!({"client": query.client, "user": query.user, "month": month, "usage": usage, "quotas": quotas});
+    let mut response = super::json_response(&report);
+    response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    Ok(response)
 }
 
 fn unreadable() -> Problem {

@@ -57,6 +57,9 @@ pub(crate) fn run(
     if from.zip(to).is_some_and(|(from, to)| from > to) {
         return Err("--from is after --to".into());
     }
+    if by.iter().enumerate().any(|(at, column)| by[..at].contains(column)) {
+        return Err("--by names a column twice".into());
+    }
     let query = UsageQuery { from, to, client, user, by: by.clone(), local };
     let sums: Vec<Sum> = gateway.find()?.ask(&ControlRequest::Usage(query))?;
     let text = match (json, csv) {

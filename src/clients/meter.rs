@@ -60,7 +60,7 @@ pub(crate) struct Meter {
 impl Expectation {
     /// `cap` is the most that the gateway lets one reply ask for.
     pub(crate) fn of(scan: &Scan, prompt: PromptSize, cap: Option<u64>) -> Self {
-        let longest_reply = scan.max_tokens.map(|asked| cap.map_or(asked, |cap| asked.min(cap)));
+        let longest_reply = scan.sure_limit.map(|asked| cap.map_or(asked, |cap| asked.min(cap)));
         Self::Work {
             prompt,
             replies: scan.replies(),

@@ -264,6 +264,19 @@ fn host_and_port(address: &str) -> Option<(&str, u16)> {
     Some((host.trim_matches(['[', ']']), port.parse().ok()?))
 }
 
+impl Address {
+    /// Whether it surely leads to this machine's `listener`.
+    pub(crate) fn reaches(&self, listener: &str) -> bool {
+        let address = match &self.target {
+            Target::Tcp { host, port } if host == "localhost" => format!("127.0.0.1:{port}"),
+            Target::Tcp { host, port } if is_loopback(host) => format!("[{host}]:{port}"),
+            Target::Tcp { .. } => return false,
+            Target::Unix(path) => format!("unix:{}", path.display()),
+        };
+        overlap(listener, &address)
+    }
+}
+
 /// Whether two listeners' addresses would take each other's connections.
 pub(super) fn overlap(a: &str, b: &str) -> bool {
     let (Some((a, a_port)), Some((b, b_port))) = (host_and_port(a), host_and_port(b)) else {

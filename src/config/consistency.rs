@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use redis::{ConnectionAddr, IntoConnectionInfo};
 
-use super::address::{is_loopback, overlap};
+use super::address::overlap;
 use super::certificate::{check_authorities, parse_pair};
 use super::client_key::HASH_PREFIX;
 use super::draft::Draft;
@@ -101,13 +101,7 @@ fn distinct_ports(draft: &mut Draft) {
 fn no_loop(draft: &mut Draft) {
     let listeners = draft.settings.listeners();
     for (backend, origin) in draft.settings.backends.iter().zip(&draft.backend_origins) {
-        let address = match &backend.address.target {
-            Target::Tcp { host, port } if host == "localhost" => format!("127.0.0.1:{port}"),
-            Target::Tcp { host, port } if is_loopback(host) => format!("[{host}]:{port}"),
-            Target::Tcp { .. } => continue,
-            Target::Unix(path) => format!("unix:{}", path.display()),
-        };
-        if listeners.iter().any(|listener| overlap(&listener.address, &address)) {
+        if listeners.iter().any(|it| backend.address.reaches(&it.address)) {
             draft.reader.error(origin, format!("{} is the gateway's own address", backend.address));
         }
     }
@@ -158,6 +152,10 @@ fn people(draft: &mut Draft) {
 
 /// With no price nothing costs anything, so the quota would never be reached.
 fn quotas(draft: &mut Draft) {
+    // A price that could not be read has had its message.
+    if draft.reader.failed() {
+        return;
+    }
     let at = origin(draft, &["clients"]);
     let Draft { settings, reader, backend_origins, .. } = draft;
     let is_in_money = |quota: Option<Quota>| quota.is_some_and(|it| it.unit == Unit::Nanos);

@@ -28,10 +28,14 @@ pub(crate) struct EachUser(pub(crate) Arc<ClientSpec>);
 
 /// Parentheses are kept for the labels that requests give themselves.
 pub(crate) fn check_user_name(name: &str) -> Result<(), &'static str> {
-    let is_plain = !name.contains(char::is_control) && !name.starts_with('(');
+    // Names that were not UTF-8 would become one.
+    let is_plain = !name.contains(|c: char| c.is_control() || c == char::REPLACEMENT_CHARACTER)
+        && !name.starts_with('(');
     match (1..=LONGEST_NAME).contains(&name.chars().count()) && is_plain {
         true => Ok(()),
-        false => Err("a user's name is 1 to 200 characters on one line, and starts with no `(`"),
+        false => {
+            Err("a user's name is 1 to 200 characters of UTF-8 on one line, and starts with no `(`")
+        }
     }
 }
 

@@ -81,6 +81,10 @@ impl Prices {
         self.0.is_empty()
     }
 
+    pub(crate) fn models(&self) -> impl Iterator<Item = &str> {
+        self.0.keys().map(String::as_str)
+    }
+
     /// A model with no price is free.
     pub(crate) fn of(&self, model: &str) -> Price {
         self.find(model).unwrap_or_default()

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::Gateway;
-use crate::config::{Alias, Settings};
+use crate::config::{Alias, Settings, untagged};
 use crate::engines::Nature;
 use crate::fleet::GpuReading;
 use crate::journal::{Trouble, TroubleKind};
@@ -67,6 +67,7 @@ impl Gateway {
         all.extend(
             of_config
                 .chain(self.register.problems())
+                .chain(self.idle_price(&settings))
                 .map(|text| Trouble::new(TroubleKind::Config, &text, &text)),
         );
         all.extend(self.loses_lines().then(|| {
@@ -148,6 +149,24 @@ impl Gateway {
             )
         };
         settings.pools().iter().filter(is_unknown).map(text).collect()
+    }
+
+    /// A misspelt name makes its model free.
+    fn idle_price(&self, settings: &Arc<Settings>) -> Option<String> {
+        let models = self.router.models();
+        let is_served = |name: &str| models.iter().any(|it| untagged(&it.name) == name);
+        let idle = settings
+            .pools()
+            .iter()
+            .flat_map(|pool| pool.prices.models())
+            .find(|it| !is_served(it))?;
+        let free = models
+            .iter()
+            .find(|it| settings.of_pool(it.upstream.id).prices.find(&it.name).is_none())?;
+        Some(format!(
+            "{idle} has a price, but no backend serves a model of that name; {} has none, and is free",
+            free.name
+        ))
     }
 
     fn troubles_of_store(&self) -> Vec<Trouble> {

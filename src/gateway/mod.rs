@@ -79,6 +79,8 @@ pub(crate) struct Gateway {
     pub(crate) passwords: PasswordChecker,
     /// By the address that each is bound to, the listeners that the settings write otherwise.
     pub(crate) written_listeners: OnceLock<Vec<(SocketAddr, String)>>,
+    /// Of all its listeners, as they are bound.
+    pub(crate) own_addresses: OnceLock<Vec<String>>,
     pub(crate) facts: Database,
     pub(crate) storage: Storage,
     pub(crate) store: Store,
@@ -121,6 +123,7 @@ impl Gateway {
             throttle: Throttle::default(),
             passwords: PasswordChecker::default(),
             written_listeners: OnceLock::new(),
+            own_addresses: OnceLock::new(),
             storage: Storage::default(),
             facts: Database::start()?,
             store: Store::new(),

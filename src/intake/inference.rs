@@ -83,7 +83,7 @@ impl Case<'_> {
             work,
             api: api.label(),
             prompt,
-            max_tokens: scan.max_tokens.map(Tokens::from),
+            max_tokens: scan.sure_limit.map(Tokens::from),
             stream: scan.stream,
             tools: scan.tools,
             session: own_session(session, sender.owner),

@@ -50,6 +50,7 @@ fn kind_of(request: &Facts) -> Option<TroubleKind> {
     let had_nothing = request.first_token.is_none() && request.total >= GIVES_UP_AFTER;
     match request.outcome {
         Outcome::Failed | Outcome::Timeout | Outcome::NoBackend => Some(TroubleKind::Failing),
+        Outcome::ClientError | Outcome::Limited if request.is_rightly_refused => None,
         Outcome::ClientError => Some(TroubleKind::Refused),
         _ if request.is_batch => None,
         Outcome::Limited => Some(TroubleKind::Refused),

@@ -30,6 +30,8 @@ pub(crate) struct Facts {
     pub(crate) model: Option<Arc<str>>,
     pub(crate) is_fallback: bool,
     pub(crate) is_batch: bool,
+    /// If it was refused, that is as it should be: it asked for no model's work, or its quota is spent.
+    pub(crate) is_rightly_refused: bool,
     pub(crate) is_over_budget: bool,
     /// The operator has set that budget.
     pub(crate) has_budget: bool,

@@ -32,8 +32,11 @@ pub(crate) struct HandshakeKeeper;
 struct Handshake {
     server_name: Option<String>,
     chain: Vec<CertificateDer<'static>>,
-    last: Mutex<Option<(Weak<VerifyClient>, Instant, Arc<ClientCertificate>)>>,
+    last: Mutex<Option<Judged>>,
 }
+
+/// By which rule and when the chain was judged, and what was found.
+type Judged = (Weak<VerifyClient>, Instant, Arc<ClientCertificate>);
 
 #[async_trait]
 impl TlsAccept for HandshakeKeeper {

@@ -49,9 +49,12 @@ pub(super) async fn draw(
     let Some((purse, most)) = gateway.purse(payer).zip(expectation.at_most()) else {
         return Ok(None);
     };
-    within_limits(gateway, |now| gateway.clients.quotas.draw(&purse, most, price, now))
-        .await
-        .map(Some)
+    let draw =
+        within_limits(gateway, |now| gateway.clients.quotas.draw(&purse, most, price, now)).await?;
+    if let Expectation::Work { prompt, .. } = expectation {
+        purse.check_prompt(prompt.least, price)?;
+    }
+    Ok(Some(draw))
 }
 
 /// Asks again for as long as a refusal may change.

@@ -34,9 +34,13 @@ pub(super) fn conclude(
             let record = RequestRecord { total_ms, cause: answered.cause.as_deref(), ..record };
             gateway.telemetry.record(&record);
             answered.caller.span.iter().for_each(|span| span.end(&record, &[]));
-            let record =
-                RequestRecord { cause: answered.detail.as_deref().or(record.cause), ..record };
-            retelling::keep_story(gateway, &answered.caller, &record, None);
+            retelling::keep_story(
+                gateway,
+                &answered.caller,
+                &record,
+                answered.detail.as_deref(),
+                None,
+            );
         }
         Received::Forwarded(forwarding) => forwarding.drive(|exchange, env| {
             let outcome = exchange.finish(env);
@@ -132,7 +136,7 @@ fn record_forwarded(
     };
     gateway.telemetry.record(&record);
     last.inspect(|attempt| attempt.backend.replica.backend.tally(|totals| record.add_to(totals)));
-    retelling::keep_story(gateway, caller, &record, Some(http.exchange()));
+    retelling::keep_story(gateway, caller, &record, None, Some(http.exchange()));
     if has_prompt && gateway.tap.is_open() {
         retelling::feed_recording(gateway, &record, http.exchange());
     }

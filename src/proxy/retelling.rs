@@ -2,7 +2,10 @@
 
 use http::HeaderValue;
 
+use http::Method;
+
 use super::caller::Caller;
+use crate::api::{Route, SPENT};
 use crate::config::Priority;
 use crate::exchange::Exchange;
 use crate::gateway::Gateway;
@@ -17,6 +20,7 @@ pub(super) fn keep_story(
     gateway: &Gateway,
     caller: &Caller,
     record: &RequestRecord<'_>,
+    detail: Option<&str>,
     exchange: Option<&Exchange>,
 ) {
     let is_batch_client =
@@ -24,6 +28,8 @@ pub(super) fn keep_story(
     let mut facts = Facts {
         is_fallback: record.is_fallback,
         is_batch: record.is_batch || is_batch_client,
+        is_rightly_refused: matches!(record.status, 400..500)
+            && (is_stray(record) || (exchange.is_none() && record.cause == Some(SPENT))),
         queued: record.queue_ms,
         held: record.held_ms,
         resumes: record.resumes,
@@ -33,7 +39,7 @@ pub(super) fn keep_story(
         cached_tokens: record.cached_tokens,
         status: record.status,
         outcome: record.outcome,
-        cause: record.cause.map(Into::into),
+        cause: detail.or(record.cause).map(Into::into),
         ..basics(caller)
     };
     if let Some(exchange) = exchange {
@@ -41,6 +47,15 @@ pub(super) fn keep_story(
         facts.add_exchange(exchange, exchange.report().arrived + record.total_ms);
     }
     gateway.journal.ended(facts);
+}
+
+/// It asks for no model's work, as a scanner's requests do not.
+fn is_stray(record: &RequestRecord<'_>) -> bool {
+    let is_known = matches!(
+        Route::of(&Method::POST, record.path),
+        Route::Inference(_) | Route::OtherInference
+    );
+    record.method != "POST" || !(is_known || record.path.contains("/v1/"))
 }
 
 /// Of a request that has not ended.

@@ -80,6 +80,9 @@ pub(super) fn assemble(
         on.sockets.iter().filter(|it| it.port == Port::Data && it.name.bound != it.name.wanted);
     let renamed = renamed.filter_map(|socket| Some((socket.inet()?, socket.name.wanted.clone())));
     gateway.written_listeners.get_or_init(|| renamed.collect());
+    gateway
+        .own_addresses
+        .get_or_init(|| on.sockets.iter().map(|it| it.name.bound.clone()).collect());
     let shortage = watch::Sender::new(false);
     let plain = Dispatcher::new(gateway, &on.workers, &conf, shortage.clone());
     let secure = plain.with_tls(on.tls.clone());

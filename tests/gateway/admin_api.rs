@@ -54,6 +54,8 @@ async fn routes_need_the_admin_key_and_refuse_what_cannot_be_done() {
         (200, "GET /admin/backends", Value::Null),
         (404, "GET /admin/backends/none", Value::Null),
         (400, backends, json!({})),
+        (403, backends, json!({"url": dio.url})),
+        (409, backends, json!({"url": fleet[0].url(), "id": "twin"})),
         (400, backends, json!({"url": url, "colour": "red"})),
         (400, backends, json!({"url": url, "api_key": "env:DIO_TEST_UNSET"})),
         (

@@ -195,3 +195,20 @@ async fn a_spent_quota_stays_spent_through_an_upgrade_and_a_restart() {
     dio.stop_successor().await;
     check(&Dio::with_yaml(&config).await).await;
 }
+
+#[tokio::test]
+async fn a_huge_prompt_is_refused_and_of_refusals_and_prices_only_a_misspelt_one_is_trouble() {
+    let fleet = mocks::<1>(Config::instant());
+    let rest = "models: {prices: {mock-modle: {input: 1, output: 1}}}\n\
+                clients: [{name: team, keys: [t], quota: {tokens: 1000, per: month}}]";
+    let dio = Dio::with_yaml(&yaml(&fleet, &[0], rest)).await;
+    for _ in 0..8 {
+        let reply = dio.send_as("t", CHAT, &chat(&"word ".repeat(5000))).await;
+        assert!(reply.status == 429 && reply.body.contains("the prompt is more"), "{reply:?}");
+        assert_eq!(Reply::of(dio.get("/wp-login.php")).await.status, 401);
+    }
+    assert_eq!(dio.chat_as("t").await.status, 200);
+    let troubles = dio.admin("/debug/status").await.json()["troubles"].clone();
+    let [only] = &troubles.as_array().unwrap()[..] else { panic!("{troubles}") };
+    assert!(only["text"].as_str().unwrap().starts_with("mock-modle has a price"), "{only}");
+}

@@ -80,6 +80,8 @@ pub(crate) struct Scan {
     /// Named in a second `model`, or as adapters.
     pub(super) other_models: Vec<String>,
     pub(crate) max_tokens: Option<u64>,
+    /// The limit that holds whichever of the fields an engine heeds: the greatest, if the API's own is given.
+    pub(crate) sure_limit: Option<u64>,
     pub(crate) choices: Choices,
     /// The replies that an engine makes for each prompt, where `choices` does not tell.
     pub(super) samples: u64,
@@ -156,6 +158,8 @@ struct Fields<'a> {
     context: [Option<Section>; CONTEXT_KEYS.len()],
     conversation: Option<Section>,
     model: Json<'a>,
+    /// Whether each of the API's own limit fields is given.
+    own_limits: [bool; 2],
     limits: Vec<(&'static str, Span)>,
     salts: [Json<'a>; SALT_KEYS.len()],
     stream: Option<bool>,
@@ -231,6 +235,10 @@ impl<'a> Fields<'a> {
         if OPTION_KEYS.contains(&&*key) {
             let start = cursor.position();
             self.options(cursor)?;
+            if key == "options" && matches!(api, Api::OllamaChat | Api::OllamaGenerate) {
+                self.own_limits[0] =
+                    !cursor.json(&(start..cursor.position())).get("num_predict").is_null();
+            }
             let is_nested = NESTED_KEYS.contains(&&*key);
             self.scan.has_engine_controls |=
                 is_nested && has_engine_controls(cursor.json(&(start..cursor.position())));
@@ -253,6 +261,12 @@ impl<'a> Fields<'a> {
         if CONTINUING_KEYS.contains(&&*key) {
             self.scan.may_name_objects = true;
             self.continues |= value.is_set();
+        }
+        match (api, &*written) {
+            (Api::Chat | Api::Completions | Api::Messages, "max_tokens")
+            | (Api::Responses, "max_output_tokens") => self.own_limits[0] = !value.is_null(),
+            (Api::Chat, "max_completion_tokens") => self.own_limits[1] = !value.is_null(),
+            _ => {}
         }
         let count = || value.lenient_number().map(|count| count as u32);
         match &*key {
@@ -376,6 +390,9 @@ impl<'a> Fields<'a> {
         scan.limits = limits.iter().filter_map(read).collect();
         scan.max_tokens =
             LIMIT_KEYS.iter().filter_map(last_given).find_map(read).and_then(|limit| limit.tokens);
+        if scan.max_tokens.is_some() && (api == Api::Native || self.own_limits.contains(&true)) {
+            scan.sure_limit = scan.limits.iter().try_fold(0, |most, it| Some(it.tokens?.max(most)));
+        }
         scan.stream = self.stream.unwrap_or(api.endpoint().streams_by_default);
         scan.tools =
             context[..2].iter().flatten().any(|tools| tools.items.is_some_and(|count| count > 0));

@@ -93,6 +93,21 @@ fn a_growing_prompt_keeps_its_blocks_and_a_long_one_has_few() {
 }
 
 #[test]
+fn a_limit_that_an_engine_may_ignore_is_not_counted_on() {
+    for (api, body, sure) in [
+        (Api::Chat, json!({"max_tokens": 5}), Some(5)),
+        (Api::Chat, json!({"n_predict": 1, "MAX_TOKENS": 1, "options": {"max_tokens": 1}}), None),
+        (Api::Chat, json!({"max_completion_tokens": 1, "max_tokens": 600}), Some(600)),
+        (Api::Chat, json!({"max_tokens": 1, "n_predict": -1}), None),
+        (Api::Responses, json!({"max_tokens": 1}), None),
+        (Api::OllamaChat, json!({"num_predict": 1}), None),
+        (Api::OllamaChat, json!({"options": {"num_predict": 7}}), Some(7)),
+    ] {
+        assert_eq!(scanned(api, body.clone()).sure_limit, sure, "{body}");
+    }
+}
+
+#[test]
 fn only_the_edited_values_change() {
     let body = r#"{ "z":12345678901234567890123, "model" : "alias","options":{"num_predict":-2},"stream":true,"max_tokens":99,"messages":[{}] }"#;
     let edits =

@@ -28,6 +28,8 @@ const MOST_PURSES: usize = 200_000;
 /// How long a request waits for what other requests have set aside.
 const PATIENCE: Millis = Millis::seconds(10.0);
 const LOOK_AGAIN: Millis = Millis(100.0);
+/// A prompt alone may take a quota over by this part of it.
+const OVERSHOOTS: u64 = 20;
 /// The operator is told when a quota passes these percentages.
 const MARKS: [u64; 2] = [80, 100];
 
@@ -264,6 +266,20 @@ impl Purse {
     /// `None` until the other stakes have been read.
     pub(crate) fn used(&self) -> Option<u64> {
         self.books.lock().used()
+    }
+
+    /// Refuses a prompt of at least `tokens` that would take it far over, even if all were cached.
+    pub(crate) fn check_prompt(&self, tokens: u64, price: Price) -> Result<(), Problem> {
+        let (quota, least) =
+            (self.quota(), Bill { prompt: tokens, cached: tokens, ..Bill::default() });
+        let left = quota.most.saturating_sub(self.used().unwrap_or(0));
+        if self.amount(least, price) <= left.saturating_add(quota.most / OVERSHOOTS) {
+            return Ok(());
+        }
+        let (title, returns_at) = (&self.title, self.returns_at());
+        Err(Problem::spent(format!(
+            "the prompt is more than {title} has left of its quota of {quota}; it returns at {returns_at}"
+        )))
     }
 
     pub(crate) fn near(&self) -> Option<NearLimit> {
