@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 
 use super::changes::{check_not_handed_over, check_room, parse, unsaved};
 use super::{BackendStatus, Query, Rejection};
-use crate::config::{Address, BackendSpec};
+use crate::config::{Address, BackendSpec, Tier};
 use crate::fleet::client::CallError;
 use crate::gateway::{AddedBackend, BACKEND, Gateway};
 use crate::routing::is_part_of;
@@ -169,6 +169,10 @@ pub(super) async fn add_as_original(gateway: &Gateway, body: &[u8]) -> Result<Va
         return Err(Rejection::bad(format!(
             "unknown field {field:?}; /admin/backends takes keys and limits"
         )));
+    }
+    if let Some(tier) = backend.fields.get("tier").filter(|it| !it.is_null()) {
+        Tier::parse(tier.as_str().unwrap_or_default())
+            .map_err(|why| Rejection::bad(format!("tier: {why}")))?;
     }
     let (spec, _turn) =
         (spec_of(gateway, &backend).map_err(as_original)?, gateway.register.applying.lock().await);

@@ -188,3 +188,16 @@ async fn the_manuals_rolling_script_loses_no_request() {
     assert_eq!(restarted, ["b0", "b1", "b2"]);
     assert!(dio.backends().await.iter().all(|it| it["state"] == "up"));
 }
+
+#[tokio::test]
+async fn commands_reach_a_gateway_over_http_with_its_key() {
+    let fleet = mocks::<2>(Config::instant());
+    let gateway = Dio::start(&[&fleet[0]], &FLAGS).await;
+    let add = |key| {
+        let args = ["backend", "add", &fleet[1].url(), "--id", "far", "--url", &gateway.url];
+        dio().args(args).env("DIO_ADMIN_KEY", key).output().unwrap()
+    };
+    assert!(String::from_utf8_lossy(&add("wrong").stderr).contains("needs the admin key"));
+    assert!(String::from_utf8_lossy(&add(ADMIN_KEY).stdout).starts_with("far was added"));
+    assert!(gateway.status(&[]).contains("far"));
+}

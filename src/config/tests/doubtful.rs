@@ -17,6 +17,14 @@ fn client(fields: &str) -> (Clients, String) {
 }
 
 #[test]
+fn entries_that_were_appended_each_under_its_own_heading_all_count() {
+    let entry =
+        |name: &str| format!("\n# Add this.\nclients:\n  - name: {name}\n    keys: [{name}]\n");
+    let clients = loaded(&["a", "b", "c"].map(entry).concat()).settings.clients;
+    assert_eq!(Vec::from_iter(clients.all().iter().map(|it| &*it.name)), ["a", "b", "c"]);
+}
+
+#[test]
 fn a_variable_is_never_a_key_as_it_is_written() {
     for written in ["$DESK_KEY", "${DESK_KEY}", "$(DESK_KEY)", "%DESK_KEY%", "$env:DESK_KEY"] {
         let (clients, _) = client(&format!("keys: ['{written}']"));
