@@ -2,9 +2,12 @@
 
 use std::error::Error;
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::config::Sources;
+
+/// systemd makes it when the packaged service starts.
+const SERVICE_FOLDER: &str = "/var/lib/dio";
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -18,7 +21,14 @@ pub(crate) struct Args {
 pub(crate) fn run(Args { file, mut sources }: Args) -> Result<(), Box<dyn Error>> {
     sources.config = sources.config.or(file);
     let settings = super::config::load(&sources)?;
-    crate::server::check_state_file(&settings)?;
+    if let Err(error) = crate::server::check_state_file(&settings) {
+        let is_of_service = settings.state_file.as_deref().and_then(Path::parent)
+            == Some(Path::new(SERVICE_FOLDER));
+        // The gateway may run as another user.
+        if !is_of_service && error.kind() != io::ErrorKind::PermissionDenied {
+            return Err(error.into());
+        }
+    }
     let mut text = format!("Config OK: {}", counted(settings.backends.len(), "backend"));
     for (count, what) in
         [(settings.upstreams.listed().len(), "pool"), (settings.sites.all().len(), "site")]

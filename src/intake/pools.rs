@@ -30,6 +30,11 @@ pub(crate) fn look_up(asker: Asker<'_>, model: Option<&str>, now: Instant) -> Lo
         Ok(pool) if is_too_early_for(asker, model, &pool, now) => Lookup::Listing,
         Ok(_) => Lookup::Settled,
         Err(ModelError::Undiscovered) if is_any_listing() => Lookup::Listing,
+        Err(ModelError::Undiscovered) => {
+            // A backend's list is in a moment before the pools that are made of it.
+            asker.router.await_change();
+            Lookup::Settled
+        }
         Err(ModelError::Unknown { .. }) => Lookup::Unknown,
         Err(_) => Lookup::Settled,
     }
