@@ -61,7 +61,18 @@ pub(crate) fn run(
         return Err("--by names a column twice".into());
     }
     let query = UsageQuery { from, to, client, user, by: by.clone(), local };
-    let sums: Vec<Sum> = gateway.find()?.ask(&ControlRequest::Usage(query))?;
+    let mut sums: Vec<Sum> = gateway.find()?.ask(&ControlRequest::Usage(query.clone()))?;
+    // The gateway may be of a release that neither filters nor sums, until it is upgraded.
+    if sums.iter().any(|it| it.cost.is_none()) {
+        if query.user.is_some() || by != UsageQuery::default().by {
+            return Err(
+                "the running gateway knows no --by or --user; run `dio upgrade` first".into()
+            );
+        }
+        sums.retain(|it| {
+            query.client.is_none() || it.heading.client.as_deref() == query.client.as_deref()
+        });
+    }
     let text = match (json, csv) {
         (true, _) => serde_json::to_string_pretty(&sums)? + "\n",
         (_, true) => as_csv(&sums, &by)?,

@@ -54,8 +54,8 @@ pub(crate) struct Sum {
     pub(crate) heading: Heading,
     #[serde(flatten)]
     pub(crate) counts: Counts,
-    #[serde(default)]
-    cost: f64,
+    /// `None` from dio 0.6.0.
+    pub(crate) cost: Option<f64>,
 }
 
 /// Takes rows in order of their days.
@@ -107,7 +107,7 @@ impl Heading {
 
 impl Sum {
     pub(crate) fn new(heading: Heading, counts: Counts) -> Self {
-        Self { heading, counts, cost: counts.cost_nanos as f64 / NANOS }
+        Self { heading, counts, cost: Some(counts.cost_nanos as f64 / NANOS) }
     }
 }
 

@@ -194,7 +194,19 @@ async fn a_running_0_6_0_with_a_diverged_predictor_upgrades_under_load() {
     let mut dio = start().all_up().await;
     let (_successors, traffic) = (dio.successors(), Traffic::start(&dio.url));
     traffic.go_on(300).await;
-    block_in_place(|| dio.ok(&["drain", "b1"]));
+    block_in_place(|| {
+        let mut drain = std::process::Command::new(&old);
+        assert!(
+            drain
+                .args(["drain", "b1", "--runtime-dir"])
+                .arg(dio.path(""))
+                .status()
+                .unwrap()
+                .success()
+        );
+        assert!(dio.fails(&["usage", "--by", "month"]).contains("dio upgrade"));
+        assert_eq!(dio.ok(&["usage", "--client", "nobody", "--json"]).trim(), "[]");
+    });
     assert!(files()[0].contains("\"covariance\":[[null"));
     let long = json!({"input": "x", "mock_tokens": 6000, "stream": true});
     let long = dio.post(RESPONSES).bearer_auth("a").json(&long).send().await.unwrap();
