@@ -9,9 +9,9 @@ use tokio::time::{Instant, sleep};
 
 use super::changes::{check_not_handed_over, check_room, parse, unsaved};
 use super::{BackendStatus, Query, Rejection};
-use crate::config::{Address, BackendSpec, Tier};
+use crate::config::{Address, BackendSpec, Secret, Tier};
 use crate::fleet::client::CallError;
-use crate::gateway::{AddedBackend, BACKEND, Gateway};
+use crate::gateway::{AddedBackend, BACKEND, ClusterStatus, Gateway};
 use crate::routing::is_part_of;
 
 const LONGEST_WAIT_S: u64 = 600;
@@ -63,14 +63,17 @@ pub(crate) struct BackendReply {
 }
 
 impl BackendReply {
-    fn of(gateway: &Gateway, id: &str, all: &[BackendStatus]) -> Option<Self> {
+    fn of(
+        gateway: &Gateway,
+        id: &str,
+        all: &[BackendStatus],
+        cluster: Option<&ClusterStatus>,
+    ) -> Option<Self> {
         let parts = Vec::from_iter(all.iter().filter(|it| is_part_of(&it.id, id)));
         let worst = parts.iter().min_by_key(|it| it.serving)?;
-        let (drained, cluster) = (parts.iter().all(|it| it.drained), gateway.store.status());
-        let (in_flight, is_alone) = (
-            parts.iter().map(|it| it.in_flight).sum(),
-            cluster.as_ref().is_some_and(|it| !it.shared),
-        );
+        let drained = parts.iter().all(|it| it.drained);
+        let in_flight = parts.iter().map(|it| it.in_flight).sum();
+        let is_alone = cluster.is_some_and(|it| !it.shared);
         let waits_for = match drained {
             true if in_flight > 0 => Some(format!("{in_flight} in flight")),
             true if is_alone => Some("the store, to hear from the other gateways".into()),
@@ -85,7 +88,7 @@ impl BackendReply {
             reason: worst.reason.clone(),
             serving: worst.serving,
             models: worst.models.clone(),
-            silent_gateways: cluster.map(|it| it.silent).unwrap_or_default(),
+            silent_gateways: cluster.map(|it| it.silent.clone()).unwrap_or_default(),
             drained,
             in_flight,
             waits_for,
@@ -93,19 +96,22 @@ impl BackendReply {
     }
 }
 
-fn statuses(gateway: &Gateway) -> Vec<BackendStatus> {
-    BackendStatus::all(gateway, &gateway.backend_views(), gateway.store.status().as_ref())
+fn statuses(gateway: &Gateway) -> (Vec<BackendStatus>, Option<ClusterStatus>) {
+    let cluster = gateway.store.status();
+    (BackendStatus::all(gateway, &gateway.backend_views(), cluster.as_ref()), cluster)
 }
 
 pub(super) fn list(gateway: &Gateway) -> Value {
-    let (all, settings, added) = (statuses(gateway), gateway.settings(), gateway.fleet.added());
+    let (all, cluster) = statuses(gateway);
+    let (settings, added) = (gateway.settings(), gateway.fleet.added());
     let ids = settings.backends.iter().chain(&added).map(|it| &it.id);
-    json!({"backends": Vec::from_iter(ids.filter_map(|id| BackendReply::of(gateway, id, &all)))})
+    let replies = ids.filter_map(|id| BackendReply::of(gateway, id, &all, cluster.as_ref()));
+    json!({"backends": Vec::from_iter(replies)})
 }
 
 pub(super) fn one(gateway: &Gateway, id: &str) -> Result<BackendReply, Rejection> {
-    let all = statuses(gateway);
-    BackendReply::of(gateway, id, &all).ok_or_else(|| {
+    let (all, cluster) = statuses(gateway);
+    BackendReply::of(gateway, id, &all, cluster.as_ref()).ok_or_else(|| {
         let known = Vec::from_iter(all.iter().map(|it| &*it.id)).join(", ");
         Rejection::not_found(format!("no backend {id:?}; there are: {known}"))
     })
@@ -125,7 +131,7 @@ pub(super) async fn add(gateway: &Gateway, body: &[u8]) -> Result<BackendReply, 
             return Err(Rejection::bad(
                 "api_key is the key itself: a route reads no variable and no file",
             ));
-        } else if key.is_empty() || !key.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
+        } else if key.is_empty() || !Secret::is_printable(key) {
             return Err(Rejection::bad("api_key is one line of printable ASCII"));
         } else if !backend.set_key(key, &settings) {
             return Err(Rejection::conflict(

@@ -23,6 +23,11 @@ pub(crate) struct Secret {
 }
 
 impl Secret {
+    /// Whether a header can carry it as it is.
+    pub(crate) fn is_printable(key: &str) -> bool {
+        key.bytes().all(|byte| (b' '..=b'~').contains(&byte))
+    }
+
     pub(crate) fn new(key: impl Into<String>) -> Self {
         Self { key: key.into(), reference: None, is_blank: false }
     }
@@ -80,7 +85,7 @@ impl Value for Secret {
         };
         let key = match key.trim() {
             "" => Err("the key is empty"),
-            key if key.bytes().all(|byte| (b' '..=b'~').contains(&byte)) => Ok(key.into()),
+            key if Self::is_printable(key) => Ok(key.into()),
             _ => Err("a key is one line of printable ASCII"),
         };
         Some(Self { key: reader.accept(origin, key)?, reference, is_blank: false })
