@@ -8,11 +8,11 @@ use std::time::{Duration, SystemTime};
 
 use serde_json::Value;
 
-use crate::api::{self, Api, Choices, Framing, Need, Needs, Relay, Target};
+use crate::api::{self, Api, AttemptTarget, Choices, Framing, Need, Needs, Relay};
 use crate::config::{Address, ApiStyle, BackendSpec, Settings};
 use crate::engines::Engine;
 use crate::model::{ByteCount, Instant, Millis, Usage};
-use crate::routing::{Inquiry, Member, Policy, Routed, Router, Saved};
+use crate::routing::{BackendQuery, Member, Policy, Routed, Router, Saved};
 
 const APIS: [Api; 8] = [
     Api::Chat,
@@ -25,14 +25,14 @@ const APIS: [Api; 8] = [
     Api::OllamaEmbed,
 ];
 
-fn target(choice: usize, resumes: bool) -> Target {
+fn target(choice: usize, resumes: bool) -> AttemptTarget {
     let kinds = [
         (Engine::Vllm, ApiStyle::OpenAi),
         (Engine::Ollama, ApiStyle::OpenAi),
         (Engine::Tgi, ApiStyle::TgiGenerate),
     ];
     let (engine, style) = kinds[choice % kinds.len()];
-    Target {
+    AttemptTarget {
         needs: Default::default(),
         engine,
         style,
@@ -46,7 +46,7 @@ fn target(choice: usize, resumes: bool) -> Target {
     }
 }
 
-fn outgoing(api: Api, body: &[u8], target: &Target) -> Option<api::Outgoing> {
+fn outgoing(api: Api, body: &[u8], target: &AttemptTarget) -> Option<api::Outgoing> {
     let scan = api::scan(api, body, 0).ok()?;
     api::outgoing(api, &scan, body.to_vec().into(), target, SystemTime::UNIX_EPOCH).ok()
 }
@@ -70,7 +70,7 @@ pub fn request(body: &[u8]) -> bool {
     let as_chat = Needs::HARMLESS.with(Need::MessagesAsChat).with(Need::ResponsesAsChat);
     let needs = [Needs::default(), Needs::REPAIRS, as_chat];
     for (choice, needs) in (0..6).flat_map(|choice| needs.map(|needs| (choice, needs))) {
-        let target = Target { needs, ..target(choice, choice >= 3) };
+        let target = AttemptTarget { needs, ..target(choice, choice >= 3) };
         let Some(sent) = outgoing(api, body, &target) else { continue };
         let is_ollamas = sent.path.is_some_and(|path| path.starts_with("/api/"));
         let sent = api::Json::parse(&sent.body).unwrap();
@@ -162,9 +162,9 @@ fn router_of_one() -> Router {
 fn route_finitely(router: &Router) {
     let (settings, mut rng) = (router.settings(), fastrand::Rng::with_seed(0));
     let pool = router.resolve(Some("m"), &settings).unwrap();
-    let inquiry = Inquiry::new(Arc::default(), pool, settings);
+    let query = BackendQuery::new(Arc::default(), pool, settings);
     for now in [1.0, 100.0].map(|ms| Instant::START + Millis(ms)) {
-        if let Routed::Go(assignment) = router.route(&inquiry, now, &mut rng) {
+        if let Routed::Go(assignment) = router.route(&query, now, &mut rng) {
             assert!(assignment.backend.forecast.total().0.is_finite());
             assignment
                 .finish(Usage::default(), ByteCount(40), now + Millis(50.0))

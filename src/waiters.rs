@@ -18,7 +18,7 @@ use tokio::time::{Instant, timeout};
 pub(crate) struct Waiters(Mutex<BTreeMap<u64, Arc<Notify>>>);
 
 /// Dropping it leaves the line.
-struct Sleeper<'a> {
+struct WaitingPlace<'a> {
     line: &'a Waiters,
     number: u64,
     call: Arc<Notify>,
@@ -55,10 +55,10 @@ impl Waiters {
         }
     }
 
-    fn join(&self) -> Sleeper<'_> {
+    fn join(&self) -> WaitingPlace<'_> {
         let mut all = self.0.lock();
         let number = all.last_key_value().map_or(0, |(last, _)| last + 1);
-        Sleeper {
+        WaitingPlace {
             line: self,
             number,
             call: all.entry(number).or_default().clone(),
@@ -73,7 +73,7 @@ impl Waiters {
     }
 }
 
-impl Sleeper<'_> {
+impl WaitingPlace<'_> {
     fn call_next(&mut self) {
         if std::mem::take(&mut self.has_turn) {
             self.line.call_from(self.number + 1);
@@ -81,7 +81,7 @@ impl Sleeper<'_> {
     }
 }
 
-impl Drop for Sleeper<'_> {
+impl Drop for WaitingPlace<'_> {
     fn drop(&mut self) {
         self.line.0.lock().remove(&self.number);
         self.has_turn |= self.call.notified().now_or_never().is_some();

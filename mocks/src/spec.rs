@@ -1,4 +1,9 @@
 //! An engine's constants, and the profiles that were fitted to GPUs.
+//!
+//!
+//! `h100-8b` was fitted to 42 server runs, `2xh100-32b` to 26, and `l40s-8b` to kernel timings.
+//! Attention is scaled from kernel timings. A mixture-of-experts model fits badly (21%). A context
+//! comes back from host memory at 25 GB/s for each GPU, which is an assumption.
 
 use serde::Serialize;
 

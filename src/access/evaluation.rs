@@ -6,9 +6,9 @@ use std::collections::BTreeMap;
 use subtle::ConstantTimeEq;
 
 use crate::config::{
-    Condition, Expression, Lookups, Piece, Template, Test, Variables, is_of_answer,
+    Condition, Expression, Lookups, Template, TemplatePiece, Test, Variables, is_of_answer,
 };
-use crate::engines::Reply;
+use crate::engines::EngineReply;
 
 /// A rule can double a client's text each time it runs. Eight times the longest header line that
 /// nginx takes by default.
@@ -33,7 +33,7 @@ pub(super) struct Evaluation<'a> {
     lookups: &'a Lookups,
     pub(super) values: Values,
     /// That of an outside check, while its variables are set.
-    pub(super) answer: Option<&'a Reply>,
+    pub(super) answer: Option<&'a EngineReply>,
     depth: usize,
     /// A limit was reached, so no result since can be trusted.
     pub(super) overflowed: bool,
@@ -71,8 +71,8 @@ impl<'a> Evaluation<'a> {
         };
         for piece in template.pieces(&request) {
             text += &match piece {
-                Piece::Text(piece) => piece,
-                Piece::Variable(name) => Cow::Owned(self.value(name)),
+                TemplatePiece::Text(piece) => piece,
+                TemplatePiece::Variable(name) => Cow::Owned(self.value(name)),
             };
             if text.len() > LONGEST_VALUE {
                 self.overflowed = true;
@@ -165,7 +165,7 @@ impl<'a> Evaluation<'a> {
     }
 }
 
-fn of_answer(answer: &Reply, name: &str) -> String {
+fn of_answer(answer: &EngineReply, name: &str) -> String {
     let values = |header: &str| {
         let all = answer.headers().iter().filter(|(it, _)| it.as_str().replace('-', "_") == header);
         Vec::from_iter(all.map(|(_, value)| String::from_utf8_lossy(value.as_bytes())))

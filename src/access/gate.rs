@@ -13,8 +13,8 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use super::evaluation::Evaluation;
 use super::hurdles::Hurdles;
 use super::keys::{Credentials, unauthorized};
-use super::pass::{Pass, header_value};
-use super::walk::{End, Entry, Scope, Way, walk};
+use super::pass::{SiteVerdict, header_value};
+use super::walk::{WalkEnd, WalkScope, WalkStart, Way, walk};
 use super::web::{WebOrigin, web_origin};
 use crate::api::{Problem, Route, encode_path};
 use crate::config::{
@@ -30,7 +30,7 @@ const FORWARDED_UNDER_V1: [&str; 2] = ["/chat/completions", "/responses"];
 
 #[derive(Debug)]
 pub(crate) enum GateDecision {
-    /// It is for the backends, at [`Pass::path`].
+    /// It is for the backends, at [`SiteVerdict::path`].
     Serve,
     /// It is for one of the gateway's own routes, which has checks of its own.
     OwnRoute,
@@ -70,32 +70,32 @@ impl<'a> Gate<'a> {
     /// variables that those have set, which the rules do not see, since they come first.
     pub(crate) fn check(
         self,
-        entry: Entry<'_>,
+        entry: WalkStart<'_>,
         granted: &[(String, String)],
-    ) -> (GateDecision, Pass) {
+    ) -> (GateDecision, SiteVerdict) {
         let mut evaluation = Evaluation::new(self.variables, &self.site.variables, entry.values());
         let (mut end, scope) = walk(self.site, entry, &mut evaluation);
         granted.iter().for_each(|(name, value)| evaluation.set(name, value.clone()));
-        let has_pool = matches!(end, End::Backend(_) | End::Redirect);
+        let has_pool = matches!(end, WalkEnd::Backend(_) | WalkEnd::Redirect);
         let pool = has_pool.then(|| self.pool(scope.pool, &mut evaluation));
-        if matches!(end, End::Backend(_)) && self.is_unsure(&scope, &mut evaluation) {
-            end = End::Broken;
+        if matches!(end, WalkEnd::Backend(_)) && self.is_unsure(&scope, &mut evaluation) {
+            end = WalkEnd::Broken;
         }
         let found = pool.as_ref().and_then(|it| it.as_ref().ok().copied());
         let nature = found.map(|pool| (self.nature_of)(pool)).unwrap_or_default();
         let is_own_route =
             entry.way == Way::FromOutside { is_own_route: true } && nature != Nature::Plain;
         let by_rule = self.by_rule(&end, is_own_route, &mut evaluation);
-        let mut pass = Pass::new(scope, evaluation);
+        let mut pass = SiteVerdict::new(scope, evaluation);
         (pass.pool, pass.nature, pass.is_by_site) = (found.cloned(), nature, true);
-        if let End::Backend(replaced) = &mut end {
+        if let WalkEnd::Backend(replaced) = &mut end {
             pass.replaced_path = replaced.take();
         }
         pass.needs_second_look = nature == Nature::Plain
             && found.is_some_and(|pool| pool.upstream.kind == PoolKind::Auto)
             && is_for_an_engine(&self.request.method, pass.path());
         let unserved = match (&end, pool) {
-            (End::NotFound | End::Internal, _) => Some(not_found(entry.path)),
+            (WalkEnd::NotFound | WalkEnd::Internal, _) => Some(not_found(entry.path)),
             (_, pool) => pool.and_then(Result::err),
         };
         // Origins and keys are for the engines. Any other server has its own.
@@ -107,7 +107,7 @@ impl<'a> Gate<'a> {
             );
         }
         // Where nothing is served, there is nothing to keep from a web page.
-        let is_served = is_own_route || !matches!(end, End::NotFound | End::Internal);
+        let is_served = is_own_route || !matches!(end, WalkEnd::NotFound | WalkEnd::Internal);
         let by_origin = judge_origin(self.settings, self.request, &mut pass).filter(|_| is_served);
         let by_gateway = match (by_rule, by_origin) {
             // A preflight carries no key, so a rule that asks for one must not stop a listed origin's.
@@ -134,19 +134,19 @@ impl<'a> Gate<'a> {
 
     fn by_rule(
         self,
-        end: &End<'_>,
+        end: &WalkEnd<'_>,
         is_own_route: bool,
         evaluation: &mut Evaluation<'_>,
     ) -> Option<GateDecision> {
         match end {
-            End::Backend(_) | End::NotFound | End::Internal => None,
-            End::Redirect if is_own_route => None,
-            End::CatchAllReply(reply) if is_own_route && !denies(reply) => None,
-            End::Reply(reply) | End::CatchAllReply(reply) => Some(fixed(reply, evaluation)),
-            End::Challenge(folder) => Some(challenge(folder, &evaluation.values.path)),
-            End::Redirect => Some(add_slash(&evaluation.values.path, self.request)),
-            End::Forbidden => Some(forbidden()),
-            End::Broken => {
+            WalkEnd::Backend(_) | WalkEnd::NotFound | WalkEnd::Internal => None,
+            WalkEnd::Redirect if is_own_route => None,
+            WalkEnd::CatchAllReply(reply) if is_own_route && !denies(reply) => None,
+            WalkEnd::Reply(reply) | WalkEnd::CatchAllReply(reply) => Some(fixed(reply, evaluation)),
+            WalkEnd::Challenge(folder) => Some(challenge(folder, &evaluation.values.path)),
+            WalkEnd::Redirect => Some(add_slash(&evaluation.values.path, self.request)),
+            WalkEnd::Forbidden => Some(forbidden()),
+            WalkEnd::Broken => {
                 let message =
                     "the gateway's rules loop, leave no path, or have `<hidden>` for a key";
                 Some(GateDecision::Refuse(Problem::new(500, "broken_rules", message)))
@@ -155,7 +155,7 @@ impl<'a> Gate<'a> {
     }
 
     /// Whether the pool or a header depends on a test that lacks its key.
-    fn is_unsure(self, scope: &Scope<'_>, evaluation: &mut Evaluation<'_>) -> bool {
+    fn is_unsure(self, scope: &WalkScope<'_>, evaluation: &mut Evaluation<'_>) -> bool {
         if self.site.variables.has_placeholder() {
             let own = scope.set_headers.into_iter().flat_map(|it| it.values());
             self.site.set_headers.values().chain(own).for_each(|it| drop(evaluation.render(it)));
@@ -189,7 +189,7 @@ impl<'a> Gate<'a> {
     }
 
     /// The gateway serves some paths as others, which nginx did not. That must be no way round a rule.
-    fn check_equivalents(self, path: Option<&str>, pass: &mut Pass) -> GateDecision {
+    fn check_equivalents(self, path: Option<&str>, pass: &mut SiteVerdict) -> GateDecision {
         let Route::Inference(api) = Route::of(self.variables.method, pass.path()) else {
             return GateDecision::Serve;
         };
@@ -217,17 +217,24 @@ impl<'a> Gate<'a> {
     }
 
     /// What would refuse the request at another path, or be left for it to clear there.
-    fn in_the_way_at(self, path: &str, pass: &Pass) -> Result<Option<Hurdles>, Box<GateDecision>> {
-        let entry = Entry { path, way: Way::FromOutside { is_own_route: false }, earlier: None };
+    fn in_the_way_at(
+        self,
+        path: &str,
+        pass: &SiteVerdict,
+    ) -> Result<Option<Hurdles>, Box<GateDecision>> {
+        let entry =
+            WalkStart { path, way: Way::FromOutside { is_own_route: false }, earlier: None };
         let mut evaluation = Evaluation::new(self.variables, &self.site.variables, entry.values());
         let (end, scope) = walk(self.site, entry, &mut evaluation);
-        let fixed_pool =
-            scope.pool.and_then(|pool| pool.0.as_text()).filter(|_| matches!(end, End::Backend(_)));
+        let fixed_pool = scope
+            .pool
+            .and_then(|pool| pool.0.as_text())
+            .filter(|_| matches!(end, WalkEnd::Backend(_)));
         let own = pass.pool.as_ref().map(|pool| pool.upstream.id);
         match end {
-            End::Forbidden => Err(forbidden().into()),
-            End::Internal => Err(GateDecision::Refuse(not_found(path)).into()),
-            End::Reply(reply) if reply.status.as_u16() >= 400 => {
+            WalkEnd::Forbidden => Err(forbidden().into()),
+            WalkEnd::Internal => Err(GateDecision::Refuse(not_found(path)).into()),
+            WalkEnd::Reply(reply) if reply.status.as_u16() >= 400 => {
                 Err(fixed(reply, &mut evaluation).into())
             }
             // Another pool's checks keep nobody from this one's engines.
@@ -253,7 +260,11 @@ fn challenge(folder: &Path, path: &str) -> GateDecision {
 }
 
 /// A refusal, or the answer to a preflight.
-fn judge_origin(settings: &Settings, request: &Parts, pass: &mut Pass) -> Option<GateDecision> {
+fn judge_origin(
+    settings: &Settings,
+    request: &Parts,
+    pass: &mut SiteVerdict,
+) -> Option<GateDecision> {
     match web_origin(request, settings) {
         WebOrigin::Listed(origin) => pass.share_with(origin),
         _ if pass.engine_judges_origin => return None,
@@ -280,8 +291,8 @@ fn denies(reply: &FixedReply) -> bool {
     matches!(reply.status.as_u16(), 401 | 403 | NO_REPLY)
 }
 
-fn asks_for_key(end: &End<'_>) -> bool {
-    matches!(end, End::Reply(reply) if reply.status == StatusCode::UNAUTHORIZED)
+fn asks_for_key(end: &WalkEnd<'_>) -> bool {
+    matches!(end, WalkEnd::Reply(reply) if reply.status == StatusCode::UNAUTHORIZED)
 }
 
 fn fixed(reply: &FixedReply, evaluation: &mut Evaluation<'_>) -> GateDecision {

@@ -19,7 +19,7 @@ pub(crate) struct Hurdles {
 }
 
 /// What the password and the outside check have said so far.
-pub(crate) struct Verdict {
+pub(crate) struct AuthVerdict {
     satisfy: Satisfy,
     pub(crate) refusal: Option<Problem>,
     pub(crate) is_final: bool,
@@ -57,8 +57,8 @@ impl Hurdles {
         (self.password, self.outside) = (None, None);
     }
 
-    pub(crate) fn verdict(&self) -> Verdict {
-        Verdict { satisfy: self.satisfy, refusal: None, is_final: false }
+    pub(crate) fn verdict(&self) -> AuthVerdict {
+        AuthVerdict { satisfy: self.satisfy, refusal: None, is_final: false }
     }
 
     /// Leaves out what a request that has cleared `own` need not do again. `None` if that is all.
@@ -83,7 +83,7 @@ impl Hurdles {
     }
 }
 
-impl Verdict {
+impl AuthVerdict {
     pub(crate) fn hear(&mut self, result: Result<(), Problem>) {
         let takes_any = self.satisfy == Satisfy::Any;
         match result {

@@ -7,14 +7,14 @@ use super::gate::redirect;
 use super::walk::Way;
 use crate::config::PageStatus;
 
-pub(crate) struct Page {
+pub(crate) struct ErrorPageTarget {
     /// A path, a location's `@name` or a URL.
     pub(crate) target: String,
     pub(super) status: PageStatus,
     pub(super) refusal: StatusCode,
 }
 
-impl Page {
+impl ErrorPageTarget {
     /// `None` if the target is on the site.
     pub(crate) fn redirect(&self) -> Option<Response<Bytes>> {
         let status = match self.status {

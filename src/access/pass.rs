@@ -12,10 +12,10 @@ use super::evaluation::{Evaluation, Values};
 use super::gate::GateDecision;
 use super::hurdles::Hurdles;
 use super::keys::Identity;
-use super::page::Page;
-use super::walk::Scope;
+use super::page::ErrorPageTarget;
+use super::walk::WalkScope;
 use crate::config::{AuthRequest, BackendSpec, ErrorPages, Settings, Site, Template, Variables};
-use crate::engines::{Nature, Reply};
+use crate::engines::{EngineReply, Nature};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum HeaderEdit {
@@ -25,7 +25,7 @@ pub(crate) enum HeaderEdit {
 }
 
 #[derive(Default)]
-pub(crate) struct Pass {
+pub(crate) struct SiteVerdict {
     pub(crate) identity: Identity,
     /// The settings of the pool that it is for, and what that is made of.
     pub(crate) pool: Option<Arc<Settings>>,
@@ -50,8 +50,8 @@ pub(crate) struct Pass {
     pub(crate) forbids_translation: bool,
 }
 
-impl Pass {
-    pub(super) fn new(scope: Scope<'_>, mut evaluation: Evaluation<'_>) -> Self {
+impl SiteVerdict {
+    pub(super) fn new(scope: WalkScope<'_>, mut evaluation: Evaluation<'_>) -> Self {
         let hidden = scope.hide_headers.iter().map(|name| (HeaderEdit::Remove(name.clone()), true));
         let added = scope.reply_headers.iter().filter_map(|(name, value)| {
             let text = header_value(evaluation.render(&value.text))?;
@@ -87,7 +87,7 @@ impl Pass {
     pub(crate) fn granted_by(
         &self,
         rule: &AuthRequest,
-        answer: &Reply,
+        answer: &EngineReply,
         site: &Site,
         request: &Variables<'_>,
     ) -> Vec<(String, String)> {
@@ -107,7 +107,7 @@ impl Pass {
         decision: &GateDecision,
         site: &Site,
         request: &Variables<'_>,
-    ) -> Option<Page> {
+    ) -> Option<ErrorPageTarget> {
         let GateDecision::Refuse(problem) = decision else { return None };
         let page = self.error_pages.as_ref()?.get(problem.status).filter(|_| self.is_by_site)?;
         let target =
@@ -117,7 +117,7 @@ impl Pass {
         let refusal = StatusCode::from_u16(problem.status)
             .ok()
             .filter(|_| !target.is_empty() && !is_chosen)?;
-        Some(Page { target, status: page.status, refusal })
+        Some(ErrorPageTarget { target, status: page.status, refusal })
     }
 
     /// In place of the gateway's own.

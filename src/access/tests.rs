@@ -13,7 +13,7 @@ fn settings(yaml: &str) -> Settings {
 }
 
 /// `line` is a method and a path. The client is 192.0.2.7.
-fn ask(settings: &Settings, line: &str, headers: &[(&str, &str)]) -> (GateDecision, Pass) {
+fn ask(settings: &Settings, line: &str, headers: &[(&str, &str)]) -> (GateDecision, SiteVerdict) {
     let (method, path) = line.split_once(' ').unwrap();
     let request = Request::builder().method(method).uri(path);
     let request =
@@ -23,7 +23,10 @@ fn ask(settings: &Settings, line: &str, headers: &[(&str, &str)]) -> (GateDecisi
 }
 
 /// At the first site, whose pools are all engines.
-pub(crate) fn check(settings: &Settings, request: &http::request::Parts) -> (GateDecision, Pass) {
+pub(crate) fn check(
+    settings: &Settings,
+    request: &http::request::Parts,
+) -> (GateDecision, SiteVerdict) {
     let (settings, path) = (&Arc::new(settings.clone()), request.uri.path());
     let way = Way::FromOutside { is_own_route: matches!(path, "/health" | "/metrics") };
     let (site, variables) = (&settings.sites.all()[0], &variables(request));
@@ -37,7 +40,7 @@ pub(crate) fn check(settings: &Settings, request: &http::request::Parts) -> (Gat
         variables,
         nature_of: &|_| Nature::Engine,
     };
-    gate.check(Entry { path, way, earlier: None }, &[])
+    gate.check(WalkStart { path, way, earlier: None }, &[])
 }
 
 pub(crate) fn variables(parts: &http::request::Parts) -> Variables<'_> {
@@ -166,7 +169,7 @@ fn another_spelling_gets_round_no_rule() {
     assert_eq!(outcome(&settings, "GET /", &[("host", "A.test.:80")]), "403");
 
     let (parts, ()) = Request::get("/").header("x_user", "root").body(()).unwrap().into_parts();
-    let edits = Pass::default().request_edits(&settings.site, &variables(&parts));
+    let edits = SiteVerdict::default().request_edits(&settings.site, &variables(&parts));
     let [twin, name] = ["x_user", "x-user"].map(http::HeaderName::from_static);
     let value = http::HeaderValue::from_bytes("José".as_bytes()).unwrap();
     assert_eq!(edits, [HeaderEdit::Remove(twin), HeaderEdit::Set(name, value)]);

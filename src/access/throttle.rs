@@ -23,13 +23,13 @@ pub(crate) struct Throttle {
     /// Keys are kept as hashes, which a client must not be able to make equal.
     hasher: RandomState,
     /// By zone and key, the last one seen at the back.
-    buckets: Mutex<HashMap<u64, LinkedHashMap<u64, Bucket>>>,
+    buckets: Mutex<HashMap<u64, LinkedHashMap<u64, LeakyBucket>>>,
     /// By a hash of zone and key. It has only those with an open request.
     open: Arc<Mutex<HashMap<u64, u32>>>,
 }
 
 #[derive(Clone, Copy)]
-struct Bucket {
+struct LeakyBucket {
     excess: f64,
     at: Instant,
     /// From then on it is as good as new.
@@ -54,7 +54,7 @@ impl Throttle {
             let (key, rate) = (self.hasher.hash_one(key), limit.rate.per_second());
             // A key that keeps asking must not be forgotten while it is refused.
             let before = zones.entry(limit.zone.id).or_default().to_back(&key).copied();
-            let drained = |it: Bucket| rate * (now - it.at).as_seconds().max(0.0);
+            let drained = |it: LeakyBucket| rate * (now - it.at).as_seconds().max(0.0);
             let excess = before.map_or(0.0, |it| (it.excess - drained(it) + 1.0).max(0.0));
             if excess > f64::from(limit.burst) {
                 let fits_in = Millis::seconds((excess - f64::from(limit.burst)) / rate);
@@ -62,7 +62,7 @@ impl Throttle {
             }
             wait = wait.max(Millis::seconds((excess - f64::from(limit.at_once)) / rate));
             let empty_at = now + Millis::seconds((excess + 1.0) / rate);
-            counted.push((limit.zone.id, key, Bucket { excess, at: now, empty_at }));
+            counted.push((limit.zone.id, key, LeakyBucket { excess, at: now, empty_at }));
         }
         for (zone, key, bucket) in counted {
             let keys = zones.entry(zone).or_default();

@@ -1,4 +1,8 @@
 //! Signed tokens (JWT) of one issuer.
+//!
+//!
+//! A token is refused if it is unsigned, signed with a shared secret, or lacks `exp` or the user's
+//! claim. With `user_claim: email`, so is one that has `email_verified: false`.
 
 use std::sync::Arc;
 
@@ -30,10 +34,10 @@ pub(crate) struct Issuer {
     /// A JSON Web Key Set.
     pub(crate) published: String,
     keys: Vec<(Option<String>, DecodingKey)>,
-    known: Mutex<LruCache<KeyHash, Known>>,
+    known: Mutex<LruCache<KeyHash, CheckedToken>>,
 }
 
-struct Known {
+struct CheckedToken {
     identity: Identity,
     expires_s: f64,
     /// Those among which its groups have chosen.
@@ -99,7 +103,7 @@ impl Issuer {
         let identity = Identity::of_person(&self.user(&claims)?, client)?;
         self.known.lock().insert(
             hash,
-            Known { identity: identity.clone(), expires_s, clients: clients.stamp() },
+            CheckedToken { identity: identity.clone(), expires_s, clients: clients.stamp() },
         );
         Ok(identity)
     }

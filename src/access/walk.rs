@@ -1,5 +1,9 @@
 //! A request's way through the rules, in the order of nginx's phases: the server's rules, the
 //! search for a location, that location's rules, and then its checks.
+//!
+//! Unlike in nginx, slashes that a rewrite or a `proxy_pass` doubles are merged, so that the rules
+//! see the path that the engine sees. A fixed reply in the location `/` leaves the gateway's own
+//! routes alone, unless it is 401, 403 or 444.
 
 use std::collections::BTreeMap;
 use std::ops::ControlFlow::{self, Break, Continue};
@@ -10,10 +14,10 @@ use http::{HeaderName, Method};
 
 use super::evaluation::{Evaluation, Values};
 use super::hurdles::Hurdles;
-use super::pass::Pass;
+use super::pass::SiteVerdict;
 use crate::api::{encode_path, normalise_path};
 use crate::config::{
-    Action, FixedReply, InForce, Location, PoolName, ReplyHeaders, Rule, Site, Template, Then,
+    FixedReply, InForce, Location, PoolName, ReplyHeaders, Rule, RuleAction, Site, Template, Then,
 };
 
 /// nginx's `NGX_HTTP_MAX_URI_CHANGES`.
@@ -21,12 +25,12 @@ const MOST_PATH_CHANGES: usize = 10;
 
 /// Where a walk begins.
 #[derive(Clone, Copy)]
-pub(crate) struct Entry<'a> {
+pub(crate) struct WalkStart<'a> {
     /// From outside it is normalised. Otherwise it may have a query, or be a location's `@name`.
     pub(crate) path: &'a str,
     pub(crate) way: Way,
     /// The walk that has led here, whose variables stay.
-    pub(crate) earlier: Option<&'a Pass>,
+    pub(crate) earlier: Option<&'a SiteVerdict>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -41,7 +45,7 @@ pub(crate) enum Way {
     ToAsk,
 }
 
-impl<'a> Entry<'a> {
+impl<'a> WalkStart<'a> {
     pub(super) fn client_path(self) -> Option<&'a str> {
         self.earlier.is_none().then_some(self.path)
     }
@@ -57,7 +61,7 @@ impl<'a> Entry<'a> {
     }
 }
 
-pub(super) enum End<'a> {
+pub(super) enum WalkEnd<'a> {
     /// At this path, if a location's `to` makes it another than the evaluation's.
     Backend(Option<String>),
     /// In this folder.
@@ -76,7 +80,7 @@ pub(super) enum End<'a> {
 }
 
 /// The settings in force where the walk ended.
-pub(super) struct Scope<'a> {
+pub(super) struct WalkScope<'a> {
     pub(super) checks: InForce<'a>,
     pub(super) hurdles: Option<Box<Hurdles>>,
     pub(super) pool: Option<&'a PoolName>,
@@ -86,7 +90,7 @@ pub(super) struct Scope<'a> {
     pub(super) check_origin: bool,
 }
 
-impl<'a> Scope<'a> {
+impl<'a> WalkScope<'a> {
     fn of(site: &'a Site, chain: &[&'a Location]) -> Self {
         let inner_first = || chain.iter().rev();
         let reply_headers = inner_first().find_map(|it| it.reply_headers.as_ref());
@@ -104,13 +108,13 @@ impl<'a> Scope<'a> {
 
 pub(super) fn walk<'a>(
     site: &'a Site,
-    entry: Entry<'_>,
+    entry: WalkStart<'_>,
     evaluation: &mut Evaluation<'_>,
-) -> (End<'a>, Scope<'a>) {
+) -> (WalkEnd<'a>, WalkScope<'a>) {
     let mut walk = Walk {
         site,
         evaluation,
-        scope: Scope::of(site, &[]),
+        scope: WalkScope::of(site, &[]),
         is_inside: !matches!(entry.way, Way::FromOutside { .. }),
         meets_checks: entry.way != Way::ToAsk,
         conditional_headers: None,
@@ -120,7 +124,7 @@ pub(super) fn walk<'a>(
     let end = walk.finish(Some(entry.path).filter(|it| it.starts_with('@')));
     let mut scope = walk.scope;
     scope.reply_headers = walk.conditional_headers.unwrap_or(scope.reply_headers);
-    (if evaluation.overflowed { End::Broken } else { end }, scope)
+    (if evaluation.overflowed { WalkEnd::Broken } else { end }, scope)
 }
 
 struct Walk<'a, 'w, 'e> {
@@ -129,7 +133,7 @@ struct Walk<'a, 'w, 'e> {
     is_inside: bool,
     meets_checks: bool,
     evaluation: &'w mut Evaluation<'e>,
-    scope: Scope<'a>,
+    scope: WalkScope<'a>,
     /// Of the last rule whose condition held.
     conditional_headers: Option<&'a ReplyHeaders>,
     /// Since the location was found.
@@ -139,56 +143,56 @@ struct Walk<'a, 'w, 'e> {
 }
 
 impl<'a> Walk<'a, '_, '_> {
-    fn finish(&mut self, mut name: Option<&str>) -> End<'a> {
+    fn finish(&mut self, mut name: Option<&str>) -> WalkEnd<'a> {
         if name.is_none()
             && let Break(Some(end)) = self.run(&self.site.rules)
         {
             return end;
         }
         let ends = (0..=MOST_PATH_CHANGES).find_map(|_| self.enter_location(name.take()));
-        ends.unwrap_or(End::Broken)
+        ends.unwrap_or(WalkEnd::Broken)
     }
 
     /// `None` when the path was rewritten, and needs a location anew.
-    fn enter_location(&mut self, name: Option<&str>) -> Option<End<'a>> {
+    fn enter_location(&mut self, name: Option<&str>) -> Option<WalkEnd<'a>> {
         let locations = &self.site.locations;
         let found = name
             .map_or_else(|| locations.find(&self.evaluation.values.path), |it| locations.named(it));
-        self.scope = Scope::of(self.site, &found.chain);
+        self.scope = WalkScope::of(self.site, &found.chain);
         self.path_changed = false;
         let Some(&location) = found.chain.last() else {
             return Some(match self.has_chance() {
-                false => End::Forbidden,
-                true if locations.is_empty() && name.is_none() => End::Backend(None),
-                true => End::NotFound,
+                false => WalkEnd::Forbidden,
+                true if locations.is_empty() && name.is_none() => WalkEnd::Backend(None),
+                true => WalkEnd::NotFound,
             });
         };
         if !self.is_inside && found.chain.iter().any(|it| it.internal) {
-            return Some(End::Internal);
+            return Some(WalkEnd::Internal);
         }
         if found.lacks_slash {
-            return Some(End::Redirect);
+            return Some(WalkEnd::Redirect);
         }
         self.conditional_headers = None;
         for expression in found.chain.iter().filter_map(|location| location.expression()) {
             self.evaluation.path_matches(expression);
         }
         if self.meets_checks && !lists_method(location, self.evaluation.request.method) {
-            let Some(checks) = &location.other_methods else { return Some(End::Forbidden) };
+            let Some(checks) = &location.other_methods else { return Some(WalkEnd::Forbidden) };
             self.scope.checks = self.scope.checks.with(checks);
             if !self.has_chance() {
-                return Some(End::Forbidden);
+                return Some(WalkEnd::Forbidden);
             }
         }
         match self.run(&location.rules) {
-            Break(Some(End::Reply(reply))) if is_catch_all_reply(location, reply) => {
-                Some(End::CatchAllReply(reply))
+            Break(Some(WalkEnd::Reply(reply))) if is_catch_all_reply(location, reply) => {
+                Some(WalkEnd::CatchAllReply(reply))
             }
             Break(Some(end)) => Some(end),
             _ if self.path_changed => None,
-            _ if !self.has_chance() => Some(End::Forbidden),
+            _ if !self.has_chance() => Some(WalkEnd::Forbidden),
             _ if !location.serve => {
-                Some(location.challenges.as_deref().map_or(End::NotFound, End::Challenge))
+                Some(location.challenges.as_deref().map_or(WalkEnd::NotFound, WalkEnd::Challenge))
             }
             _ => Some(self.replace_match(location)),
         }
@@ -204,14 +208,14 @@ impl<'a> Walk<'a, '_, '_> {
         has_chance
     }
 
-    fn replace_match(&self, location: &Location) -> End<'a> {
+    fn replace_match(&self, location: &Location) -> WalkEnd<'a> {
         let path = location.replace_match(&self.evaluation.values.path);
         let path = path.filter(|_| !self.path_is_final).map(|path| checked(&path));
-        path.transpose().map_or_else(|end| end, End::Backend)
+        path.transpose().map_or_else(|end| end, WalkEnd::Backend)
     }
 
     /// Breaks with `None` when a rule ends the list, but not the request.
-    fn run(&mut self, rules: &'a [Rule]) -> ControlFlow<Option<End<'a>>> {
+    fn run(&mut self, rules: &'a [Rule]) -> ControlFlow<Option<WalkEnd<'a>>> {
         for rule in rules {
             if let Some(condition) = &rule.condition {
                 if !self.evaluation.holds(condition) {
@@ -220,14 +224,16 @@ impl<'a> Walk<'a, '_, '_> {
                 self.conditional_headers = rule.reply_headers.as_ref();
             }
             match &rule.action {
-                Action::Return(reply) => return Break(Some(End::Reply(reply))),
-                Action::Rules(rules) => self.run(rules)?,
-                Action::Set(name, value) => {
+                RuleAction::Return(reply) => return Break(Some(WalkEnd::Reply(reply))),
+                RuleAction::Rules(rules) => self.run(rules)?,
+                RuleAction::Set(name, value) => {
                     let value = self.evaluation.render(&value.text);
                     self.evaluation.set(name, value);
                 }
-                Action::Rewrite(pattern, _) if !self.evaluation.path_matches(pattern) => continue,
-                Action::Rewrite(_, to) => {
+                RuleAction::Rewrite(pattern, _) if !self.evaluation.path_matches(pattern) => {
+                    continue;
+                }
+                RuleAction::Rewrite(_, to) => {
                     let path = self.evaluation.render(to);
                     (self.path_changed, self.is_inside) = (true, true);
                     match checked(&path) {
@@ -248,13 +254,13 @@ impl<'a> Walk<'a, '_, '_> {
 }
 
 /// A new path is normalised at once, so that the rules see what the engine will see.
-fn checked(path: &str) -> Result<String, End<'static>> {
+fn checked(path: &str) -> Result<String, WalkEnd<'static>> {
     if path.is_empty() {
-        return Err(End::Broken);
+        return Err(WalkEnd::Broken);
     }
     // `/a` replaced by `/b/` would turn `/a../c` into a way out of `/b/`.
     let climbs = path.split('/').any(|segment| segment == "..");
-    normalise_path(&encode_path(path)).filter(|_| !climbs).map(Into::into).ok_or(End::NotFound)
+    normalise_path(&encode_path(path)).filter(|_| !climbs).map(Into::into).ok_or(WalkEnd::NotFound)
 }
 
 fn lists_method(location: &Location, method: &Method) -> bool {
@@ -266,7 +272,7 @@ fn lists_method(location: &Location, method: &Method) -> bool {
 fn is_catch_all_reply(location: &Location, reply: &FixedReply) -> bool {
     let always_gives = |rule: &Rule| {
         rule.condition.is_none()
-            && matches!(&rule.action, Action::Return(it) if std::ptr::eq(it, reply))
+            && matches!(&rule.action, RuleAction::Return(it) if std::ptr::eq(it, reply))
     };
     location.is_catch_all() && location.rules.iter().any(always_gives)
 }

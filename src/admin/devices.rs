@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::gateway::Gateway;
 use crate::model::Millis;
-use crate::routing::{Change, DeviceView, SwitchingView, WaitView};
+use crate::routing::{DeviceView, LifeChange, SwitchingView, WaitView};
 
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default)]
@@ -71,7 +71,7 @@ impl SwitchingStatus {
             longest_ms: it.longest,
             reason: it.why.into(),
         };
-        let change = |it: Change| ChangeStatus {
+        let change = |it: LifeChange| ChangeStatus {
             at_ms: gateway.unix_ms(it.at) as u64,
             backend: it.backend.to_string(),
             state: it.state.into(),

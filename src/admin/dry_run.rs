@@ -11,9 +11,9 @@ use super::{Query, Rejection};
 use crate::api::{Problem, Route};
 use crate::config::Settings;
 use crate::gateway::{Gateway, off_thread_if_large};
-use crate::intake::{Admitted, Arrival, Asker, Passage, Reader, take_in};
+use crate::intake::{Admitted, Arrival, ContentReader, Permissions, RequestPath, take_in};
 use crate::model::{ByteCount, Prompt, Tokens};
-use crate::routing::{self, Inquiry, ModelError, Request, Tried};
+use crate::routing::{self, BackendQuery, ModelError, Request, Tried};
 
 pub(super) async fn of_body(
     gateway: &Gateway,
@@ -25,19 +25,22 @@ pub(super) async fn of_body(
     let route @ Route::Inference(_) = Route::of(&Method::POST, &path) else {
         return Err(Rejection::bad(format!("{path} is not an inference route")));
     };
-    let (settings, passage) =
-        (pool_of(gateway, query)?, Passage { only: None, path: path.to_string(), route });
+    let (settings, request_path) =
+        (pool_of(gateway, query)?, RequestPath { only: None, path: path.to_string(), route });
     let refused = |problem: Problem| {
         let status = StatusCode::from_u16(problem.status).unwrap_or(StatusCode::BAD_REQUEST);
         Rejection::new(status, problem.message)
     };
-    let asker = Asker { router: &gateway.router, settings: &settings, client: None, person: None };
-    let (reader, charge) = (Reader::new(asker, request, &passage), gateway.memory.empty_charge());
+    let permissions =
+        Permissions { router: &gateway.router, settings: &settings, client: None, person: None };
+    let (reader, charge) =
+        (ContentReader::new(permissions, request, &request_path), gateway.memory.empty_charge());
     let mut content = off_thread_if_large(body.len(), move || reader.read(body, charge))
         .await
         .map_err(refused)?;
-    if let Some(alias) = content.alias_with_defaults(asker) {
-        let (reader, size) = (Reader::new(asker, request, &passage), content.body.len());
+    if let Some(alias) = content.alias_with_defaults(permissions) {
+        let (reader, size) =
+            (ContentReader::new(permissions, request, &request_path), content.body.len());
         let charge = gateway.memory.empty_charge();
         let add = move || reader.add_defaults(content, &alias, charge);
         content = off_thread_if_large(size, add).await.map_err(refused)?;
@@ -45,16 +48,19 @@ pub(super) async fn of_body(
     let owners = &gateway.owners_of(&content.object_keys()).await.unwrap_or_default();
     let arrival = Arrival {
         head: request,
-        passage: &passage,
+        request_path: &request_path,
         forbids_translation: false,
         content,
         owners,
         batch_input: None,
     };
-    let admitted = take_in(asker, arrival, gateway.now(), &mut fastrand::Rng::new());
+    let admitted = take_in(permissions, arrival, gateway.now(), &mut fastrand::Rng::new());
     let Admitted { request, pool, rights, is_fallback, .. } = admitted.map_err(refused)?;
     let tried = Tried { is_fallback, ..Tried::default() };
-    Ok(explain(gateway, &Inquiry { request: Arc::new(request), pool, settings, rights, tried }))
+    Ok(explain(
+        gateway,
+        &BackendQuery { request: Arc::new(request), pool, settings, rights, tried },
+    ))
 }
 
 /// For a prompt that no backend has seen. Unlike a real one, it tells nothing about the prompts of
@@ -70,7 +76,7 @@ pub(super) fn of_size(gateway: &Gateway, query: &Query<'_>) -> Result<Value, Rej
     let settings = pool_of(gateway, query)?;
     let pool =
         gateway.router.resolve(query.text("model").as_deref(), &settings).map_err(unresolved)?;
-    Ok(explain(gateway, &Inquiry::new(Arc::new(request), pool, settings)))
+    Ok(explain(gateway, &BackendQuery::new(Arc::new(request), pool, settings)))
 }
 
 /// The pool that the query names, or else the first that lists its model.
@@ -79,8 +85,8 @@ fn pool_of(gateway: &Gateway, query: &Query<'_>) -> Result<Arc<Settings>, Reject
     super::pool_named(&gateway.settings(), query.text("pool").or_else(by_model).as_deref()).cloned()
 }
 
-fn explain(gateway: &Gateway, inquiry: &Inquiry) -> Value {
-    json!(routing::explain(&gateway.router, inquiry, gateway.now(), &mut fastrand::Rng::new()))
+fn explain(gateway: &Gateway, query: &BackendQuery) -> Value {
+    json!(routing::explain(&gateway.router, query, gateway.now(), &mut fastrand::Rng::new()))
 }
 
 fn unresolved(error: ModelError) -> Rejection {

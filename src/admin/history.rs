@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{Query, Rejection};
 use crate::gateway::{Gateway, Watchable};
-use crate::journal::{BackendSums, Open, Range, Story, StoryFilter, Sums};
+use crate::journal::{BackendSums, Range, RequestUnderWay, Story, StoryFilter, Sums};
 
 const STORIES_LISTED: usize = 50;
 
@@ -61,6 +61,9 @@ pub(crate) fn explain(gateway: &Gateway, id: &str) -> Vec<Story> {
     open.chain(gateway.journal.explain(id)).collect()
 }
 
-fn story_so_far((open, request): &(Open, Weak<dyn Watchable>), why: Option<&str>) -> Option<Story> {
+fn story_so_far(
+    (open, request): &(RequestUnderWay, Weak<dyn Watchable>),
+    why: Option<&str>,
+) -> Option<Story> {
     Some(Story::under_way(&request.upgrade()?.facts(), open.glance, why))
 }

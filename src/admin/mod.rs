@@ -37,7 +37,7 @@ pub(crate) use pools::PoolStatus;
 use query::Query;
 use reports::Reports;
 pub(crate) use routes::owns;
-use routes::{AdminRoute, Endpoint};
+use routes::{AdminEndpoint, AdminRoute};
 pub(crate) use status::{BackendStatus, Status};
 
 /// Checks who asks, and answers. `path` is the normalised one. Health is that of `pool`, if the
@@ -76,7 +76,7 @@ fn authorize(
     path: &str,
 ) -> Result<(), Rejection> {
     let endpoint = routes::find(path).map(|route| route.endpoint);
-    let is_health = endpoint.is_some_and(Endpoint::is_health);
+    let is_health = endpoint.is_some_and(AdminEndpoint::is_health);
     // On the data port the location has judged who may ask for health.
     let is_judged = port == Port::Data && is_health;
     let origin = access::web_origin(request, settings);
@@ -85,14 +85,14 @@ fn authorize(
     }
     let only_reads = matches!(request.method, Method::GET | Method::HEAD);
     let why = match port {
-        Port::Metrics if endpoint == Some(Endpoint::Metrics) => return Ok(()),
+        Port::Metrics if endpoint == Some(AdminEndpoint::Metrics) => return Ok(()),
         Port::Metrics => {
             return Err(Rejection::new(StatusCode::NOT_FOUND, "this port serves /metrics alone"));
         }
         _ if is_health => return Ok(()),
         _ if !only_reads => "this method needs the admin key",
         Port::Admin
-            if settings.admin_key.is_some() || endpoint.is_some_and(Endpoint::needs_key) =>
+            if settings.admin_key.is_some() || endpoint.is_some_and(AdminEndpoint::needs_key) =>
         {
             "this route needs the admin key"
         }
@@ -104,7 +104,7 @@ fn authorize(
     match &settings.admin_key {
         Some(key) if access::presents_key(&request.headers, [key]) => Ok(()),
         Some(_) => Err(Rejection {
-            asks_for_key: endpoint == Some(Endpoint::Dashboard) && is_from_browser(request),
+            asks_for_key: endpoint == Some(AdminEndpoint::Dashboard) && is_from_browser(request),
             ..Rejection::new(StatusCode::UNAUTHORIZED, why)
         }),
         None => Err(Rejection::new(
@@ -139,17 +139,17 @@ async fn route(
     let (query, reports) =
         (Query(request.uri.query().unwrap_or_default()), || Reports::of(gateway));
     let report = match endpoint {
-        Endpoint::Health => {
+        AdminEndpoint::Health => {
             let reports = reports().for_health(pool);
             return Ok(verdict(reports.can_serve(), &reports.health()));
         }
-        Endpoint::Ready => {
+        AdminEndpoint::Ready => {
             let ready = gateway.ready.load(Relaxed);
             return Ok(verdict(ready, &json!({"status": if ready { "ok" } else { "stopping" }})));
         }
-        Endpoint::Live => json!({"status": "ok"}),
-        Endpoint::Dashboard => return Ok(dashboard::page(StatusCode::OK)),
-        Endpoint::Metrics => {
+        AdminEndpoint::Live => json!({"status": "ok"}),
+        AdminEndpoint::Dashboard => return Ok(dashboard::page(StatusCode::OK)),
+        AdminEndpoint::Metrics => {
             let mut text = exposition::render(gateway).map_err(|error| {
                 Rejection::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string())
             })?;
@@ -159,8 +159,8 @@ async fn route(
             }
             return Ok(respond(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text));
         }
-        Endpoint::Status => json!(Status::of(gateway).await),
-        Endpoint::Usage => {
+        AdminEndpoint::Status => json!(Status::of(gateway).await),
+        AdminEndpoint::Usage => {
             let failed = |error: UsageError| {
                 Rejection::new(StatusCode::SERVICE_UNAVAILABLE, error.to_string())
             };
@@ -168,52 +168,52 @@ async fn route(
             let text = serde_json::to_string(&rows).unwrap_or_default();
             return Ok(respond(StatusCode::OK, "application/json", text));
         }
-        Endpoint::Events => history::events(gateway, &query)?,
-        Endpoint::Charts => history::charts(gateway, &query)?,
-        Endpoint::Stories => history::stories(gateway, &query)?,
-        Endpoint::DebugMetrics => reports().metrics(),
-        Endpoint::Workers => reports().workers(),
-        Endpoint::Engine => reports().engine(),
-        Endpoint::Affinity => reports().affinity(),
-        Endpoint::Admission => reports().admission(),
-        Endpoint::Predictions => {
+        AdminEndpoint::Events => history::events(gateway, &query)?,
+        AdminEndpoint::Charts => history::charts(gateway, &query)?,
+        AdminEndpoint::Stories => history::stories(gateway, &query)?,
+        AdminEndpoint::DebugMetrics => reports().metrics(),
+        AdminEndpoint::Workers => reports().workers(),
+        AdminEndpoint::Engine => reports().engine(),
+        AdminEndpoint::Affinity => reports().affinity(),
+        AdminEndpoint::Admission => reports().admission(),
+        AdminEndpoint::Predictions => {
             reports().predictions(query.number("limit")?.unwrap_or(usize::MAX))
         }
-        Endpoint::Explain if request.method == Method::POST => {
+        AdminEndpoint::Explain if request.method == Method::POST => {
             dry_run::of_body(gateway, request, &query, body).await?
         }
-        Endpoint::Explain => dry_run::of_size(gateway, &query)?,
-        Endpoint::ClearRefused => {
+        AdminEndpoint::Explain => dry_run::of_size(gateway, &query)?,
+        AdminEndpoint::ClearRefused => {
             json!({"cleared": gateway.router.killers.clear_all()})
         }
-        Endpoint::Refused => reports::refused(&gateway.router),
-        Endpoint::ResetStats => {
+        AdminEndpoint::Refused => reports::refused(&gateway.router),
+        AdminEndpoint::ResetStats => {
             gateway.router.reset_stats();
             json!({"status": "ok"})
         }
-        Endpoint::OriginalAdd => backends::add_as_original(gateway, &body).await?,
-        Endpoint::OriginalRemove => backends::remove_as_original(gateway, argument).await?,
-        Endpoint::Description => {
+        AdminEndpoint::OriginalAdd => backends::add_as_original(gateway, &body).await?,
+        AdminEndpoint::OriginalRemove => backends::remove_as_original(gateway, argument).await?,
+        AdminEndpoint::Description => {
             return Ok(respond(
                 StatusCode::OK,
                 "application/json",
                 include_str!("openapi.json").into(),
             ));
         }
-        Endpoint::Keys if request.method == Method::POST => {
+        AdminEndpoint::Keys if request.method == Method::POST => {
             return Ok(created(&keys::add(gateway, &body).await?));
         }
-        Endpoint::Keys => keys::list(gateway),
-        Endpoint::Key => keys::revoke(gateway, argument).await?,
-        Endpoint::Backends if request.method == Method::POST => {
+        AdminEndpoint::Keys => keys::list(gateway),
+        AdminEndpoint::Key => keys::revoke(gateway, argument).await?,
+        AdminEndpoint::Backends if request.method == Method::POST => {
             return Ok(created(&json!(backends::add(gateway, &body).await?)));
         }
-        Endpoint::Backends => backends::list(gateway),
-        Endpoint::Backend if request.method == Method::DELETE => {
+        AdminEndpoint::Backends => backends::list(gateway),
+        AdminEndpoint::Backend if request.method == Method::DELETE => {
             backends::remove(gateway, argument, &query).await?
         }
-        Endpoint::Backend => json!(backends::one(gateway, argument)?),
-        Endpoint::Drain => {
+        AdminEndpoint::Backend => json!(backends::one(gateway, argument)?),
+        AdminEndpoint::Drain => {
             json!(backends::drain(gateway, argument, request.method == Method::PUT, &query).await?)
         }
     };

@@ -1,7 +1,7 @@
 //! The gateway's own routes, each listed once.
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Endpoint {
+pub(super) enum AdminEndpoint {
     Health,
     Live,
     Ready,
@@ -33,7 +33,7 @@ pub(super) enum Endpoint {
 }
 
 pub(super) struct AdminRoute<'a> {
-    pub(super) endpoint: Endpoint,
+    pub(super) endpoint: AdminEndpoint,
     /// As the `Allow` header lists them.
     pub(super) methods: &'static str,
     /// What stands for the `*` in its path.
@@ -42,37 +42,37 @@ pub(super) struct AdminRoute<'a> {
 
 const READ: &str = "GET, HEAD";
 
-const ROUTES: &[(&str, &str, Endpoint)] = &[
-    ("/health", READ, Endpoint::Health),
-    ("/healthz", READ, Endpoint::Health),
-    ("/livez", READ, Endpoint::Live),
-    ("/readyz", READ, Endpoint::Ready),
-    ("/", READ, Endpoint::Dashboard),
-    ("/dashboard", READ, Endpoint::Dashboard),
-    ("/metrics", READ, Endpoint::Metrics),
-    ("/debug/status", READ, Endpoint::Status),
-    ("/debug/usage", READ, Endpoint::Usage),
-    ("/debug/events", READ, Endpoint::Events),
-    ("/debug/charts", READ, Endpoint::Charts),
-    ("/debug/requests", READ, Endpoint::Stories),
-    ("/debug/metrics", READ, Endpoint::DebugMetrics),
-    ("/debug/workers", READ, Endpoint::Workers),
-    ("/debug/engine", READ, Endpoint::Engine),
-    ("/debug/affinity", READ, Endpoint::Affinity),
-    ("/debug/admission", READ, Endpoint::Admission),
-    ("/debug/predictions", READ, Endpoint::Predictions),
-    ("/debug/explain", "GET, HEAD, POST", Endpoint::Explain),
-    ("/debug/refused", READ, Endpoint::Refused),
-    ("/debug/reset_stats", "POST", Endpoint::ResetStats),
-    ("/debug/backends", "POST", Endpoint::OriginalAdd),
-    ("/debug/backends/*", "DELETE", Endpoint::OriginalRemove),
-    ("/admin/openapi.json", READ, Endpoint::Description),
-    ("/admin/keys", "GET, HEAD, POST", Endpoint::Keys),
-    ("/admin/keys/*", "DELETE", Endpoint::Key),
-    ("/admin/backends", "GET, HEAD, POST", Endpoint::Backends),
-    ("/admin/backends/*/drain", "PUT, DELETE", Endpoint::Drain),
-    ("/admin/backends/*", "GET, HEAD, DELETE", Endpoint::Backend),
-    ("/admin/refused", "DELETE", Endpoint::ClearRefused),
+const ROUTES: &[(&str, &str, AdminEndpoint)] = &[
+    ("/health", READ, AdminEndpoint::Health),
+    ("/healthz", READ, AdminEndpoint::Health),
+    ("/livez", READ, AdminEndpoint::Live),
+    ("/readyz", READ, AdminEndpoint::Ready),
+    ("/", READ, AdminEndpoint::Dashboard),
+    ("/dashboard", READ, AdminEndpoint::Dashboard),
+    ("/metrics", READ, AdminEndpoint::Metrics),
+    ("/debug/status", READ, AdminEndpoint::Status),
+    ("/debug/usage", READ, AdminEndpoint::Usage),
+    ("/debug/events", READ, AdminEndpoint::Events),
+    ("/debug/charts", READ, AdminEndpoint::Charts),
+    ("/debug/requests", READ, AdminEndpoint::Stories),
+    ("/debug/metrics", READ, AdminEndpoint::DebugMetrics),
+    ("/debug/workers", READ, AdminEndpoint::Workers),
+    ("/debug/engine", READ, AdminEndpoint::Engine),
+    ("/debug/affinity", READ, AdminEndpoint::Affinity),
+    ("/debug/admission", READ, AdminEndpoint::Admission),
+    ("/debug/predictions", READ, AdminEndpoint::Predictions),
+    ("/debug/explain", "GET, HEAD, POST", AdminEndpoint::Explain),
+    ("/debug/refused", READ, AdminEndpoint::Refused),
+    ("/debug/reset_stats", "POST", AdminEndpoint::ResetStats),
+    ("/debug/backends", "POST", AdminEndpoint::OriginalAdd),
+    ("/debug/backends/*", "DELETE", AdminEndpoint::OriginalRemove),
+    ("/admin/openapi.json", READ, AdminEndpoint::Description),
+    ("/admin/keys", "GET, HEAD, POST", AdminEndpoint::Keys),
+    ("/admin/keys/*", "DELETE", AdminEndpoint::Key),
+    ("/admin/backends", "GET, HEAD, POST", AdminEndpoint::Backends),
+    ("/admin/backends/*/drain", "PUT, DELETE", AdminEndpoint::Drain),
+    ("/admin/backends/*", "GET, HEAD, DELETE", AdminEndpoint::Backend),
+    ("/admin/refused", "DELETE", AdminEndpoint::ClearRefused),
 ];
 
 pub(super) fn find(path: &str) -> Option<AdminRoute<'_>> {
@@ -94,7 +94,7 @@ pub(crate) fn owns(path: &str) -> bool {
     }
 }
 
-impl Endpoint {
+impl AdminEndpoint {
     /// Even to be read, and even from loopback.
     pub(super) fn needs_key(self) -> bool {
         matches!(self, Self::Keys | Self::Backends | Self::Backend)

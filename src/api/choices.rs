@@ -1,4 +1,6 @@
 //! How many choices a request asks for, and whether a reply has finished them all.
+//!
+//! Only vLLM, SGLang and llama.cpp are held to `n`, since others may ignore it.
 
 use std::collections::BTreeSet;
 
@@ -36,14 +38,14 @@ impl Choices {
 }
 
 /// The choices of one stream.
-pub(super) struct Progress {
+pub(super) struct ChoiceProgress {
     pub(super) asked: Choices,
     /// The highest index so far, plus one.
     seen: u32,
     finished: BTreeSet<u32>,
 }
 
-impl Progress {
+impl ChoiceProgress {
     pub(super) fn new(asked: Choices) -> Self {
         Self { asked, seen: 0, finished: BTreeSet::new() }
     }

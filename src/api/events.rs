@@ -13,7 +13,7 @@ use serde_json::value::RawValue;
 use smallvec::SmallVec;
 
 use super::json::{Json, Malformed};
-use super::neutral::{Counts, Event, Fragment, Place, Voice};
+use super::neutral::{FieldParent, Fragment, ReplyCounts, ReplyEvent, Voice};
 use super::{Api, Choices, EngineError};
 use crate::engines::Engine;
 use crate::model::{Tokens, Usage};
@@ -53,7 +53,7 @@ pub(crate) struct Reading<'a> {
 }
 
 struct Decoded<'a> {
-    events: Vec<Event<'a>>,
+    events: Vec<ReplyEvent<'a>>,
     /// The client speaks the same dialect, so it keeps the engine's ids and unknown fields.
     is_for_own_dialect: bool,
 }
@@ -100,18 +100,18 @@ pub(super) struct Delta<'a> {
 pub(super) struct UsageFields {
     prompt_tokens: Option<u64>,
     completion_tokens: Option<u64>,
-    prompt_tokens_details: Option<Details>,
-    completion_tokens_details: Option<Details>,
+    prompt_tokens_details: Option<TokenDetails>,
+    completion_tokens_details: Option<TokenDetails>,
     input_tokens: Option<u64>,
     output_tokens: Option<u64>,
-    input_tokens_details: Option<Details>,
-    output_tokens_details: Option<Details>,
+    input_tokens_details: Option<TokenDetails>,
+    output_tokens_details: Option<TokenDetails>,
     cache_read_input_tokens: Option<u64>,
     cache_creation_input_tokens: Option<u64>,
 }
 
 #[derive(Deserialize)]
-struct Details {
+struct TokenDetails {
     cached_tokens: Option<u64>,
     reasoning_tokens: Option<u64>,
 }
@@ -129,7 +129,7 @@ pub(super) fn decode(api: Api, payload: &[u8], is_for_own_dialect: bool) -> Opti
 fn read_into<'a>(mut reading: Reading<'a>, api: Api, payload: &'a [u8]) -> Option<Reading<'a>> {
     if payload == b"[DONE]" {
         reading.last = true;
-        reading.tell(|| Event::End);
+        reading.tell(|| ReplyEvent::End);
     } else if let Some(error) = read_error(payload) {
         reading.error = Some(error);
     } else {
@@ -236,22 +236,22 @@ impl<'a> Reading<'a> {
         self.decoded.as_ref().is_some_and(|decoded| decoded.is_for_own_dialect)
     }
 
-    pub(super) fn take_events(&mut self) -> Vec<Event<'a>> {
+    pub(super) fn take_events(&mut self) -> Vec<ReplyEvent<'a>> {
         self.decoded.take().map(|decoded| decoded.events).unwrap_or_default()
     }
 
     /// Adds a neutral event, if those are wanted.
-    pub(super) fn tell(&mut self, event: impl FnOnce() -> Event<'a>) {
+    pub(super) fn tell(&mut self, event: impl FnOnce() -> ReplyEvent<'a>) {
         if let Some(decoded) = &mut self.decoded {
             decoded.events.push(event());
         }
     }
 
     /// Adds the members of `object` that are not `known`.
-    pub(super) fn tell_asides(&mut self, place: Place, object: Json<'a>, known: &[&str]) {
+    pub(super) fn tell_asides(&mut self, place: FieldParent, object: Json<'a>, known: &[&str]) {
         for (key, value) in object.members().filter(|(_, value)| !value.is_null()) {
             if !known.iter().any(|name| key.is(name)) {
-                self.tell(|| Event::Aside { place, key, value });
+                self.tell(|| ReplyEvent::Aside { place, key, value });
             }
         }
     }
@@ -261,7 +261,7 @@ impl<'a> Reading<'a> {
             return;
         }
         self.output_bytes += words.len();
-        self.tell(|| Event::Words(voice, words.clone()));
+        self.tell(|| ReplyEvent::Words(voice, words.clone()));
         match voice {
             Voice::Text => self.text = words,
             Voice::Reasoning | Voice::Summary => self.reasoning = words,
@@ -269,10 +269,10 @@ impl<'a> Reading<'a> {
         }
     }
 
-    pub(super) fn count(&mut self, counts: impl Into<Counts>) {
+    pub(super) fn count(&mut self, counts: impl Into<ReplyCounts>) {
         let counts = counts.into();
         self.usage = counts.usage;
-        self.tell(|| Event::Counts(counts));
+        self.tell(|| ReplyEvent::Counts(counts));
     }
 
     fn says_nothing(&self) -> bool {
@@ -287,7 +287,7 @@ impl<'a> Reading<'a> {
         self.finished.push(0);
         self.last = true;
         self.boundary = Some(Boundary::Closes);
-        self.tell(|| Event::End);
+        self.tell(|| ReplyEvent::End);
     }
 
     pub(super) fn add(&mut self, delta: Delta<'a>) {
@@ -316,13 +316,13 @@ impl<'a> Reading<'a> {
     }
 }
 
-fn call_fragment((position, call): (u64, Json<'_>)) -> Event<'_> {
+fn call_fragment((position, call): (u64, Json<'_>)) -> ReplyEvent<'_> {
     let [index, id, function] = call.pick(["index", "id", "function"]);
     let [name, arguments] =
         (if function.is_null() { call } else { function }).pick(["name", "arguments"]);
     // Ollama gives the arguments as an object.
     let as_written = || if arguments.is_null() { "" } else { arguments.raw() }.into();
-    Event::Call(Fragment {
+    ReplyEvent::Call(Fragment {
         index: index.as_u64().or(Some(position)),
         id: id.text().unwrap_or_default(),
         name: name.text().unwrap_or_default(),
@@ -358,10 +358,13 @@ impl<'a> Delta<'a> {
 }
 
 impl UsageFields {
-    pub(super) fn counts(&self) -> Counts {
+    pub(super) fn counts(&self) -> ReplyCounts {
         let details =
             self.completion_tokens_details.as_ref().or(self.output_tokens_details.as_ref());
-        Counts { usage: self.usage(), reasoning_tokens: details.and_then(|it| it.reasoning_tokens) }
+        ReplyCounts {
+            usage: self.usage(),
+            reasoning_tokens: details.and_then(|it| it.reasoning_tokens),
+        }
     }
 
     fn usage(&self) -> Usage {

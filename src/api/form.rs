@@ -14,11 +14,11 @@ const MOST_FIELDS: usize = 10_000;
 
 pub(crate) struct Form<'a> {
     text: &'a [u8],
-    fields: Vec<Field<'a>>,
+    fields: Vec<FormField<'a>>,
     part: fn(Span) -> RequestPart,
 }
 
-struct Field<'a> {
+struct FormField<'a> {
     name: Cow<'a, str>,
     /// Where its value lies, as it is written.
     span: Span,
@@ -67,7 +67,7 @@ impl<'a> Form<'a> {
 
     fn urlencoded(text: &'a [u8], part: fn(Span) -> RequestPart) -> Self {
         // A form can have as many fields as it has bytes, and few of them matter here.
-        let matters = |it: &Field<'_>| {
+        let matters = |it: &FormField<'_>| {
             it.name == "model" || object_in_field(&it.name, || "x".into()).is_some()
         };
         Self {
@@ -84,7 +84,7 @@ impl<'a> Form<'a> {
         }
     }
 
-    fn value(&self, field: &Field<'_>) -> Cow<'a, str> {
+    fn value(&self, field: &FormField<'_>) -> Cow<'a, str> {
         let written = &self.text[field.span.clone()];
         match (self.part)(0..0) {
             RequestPart::Multipart(_) => String::from_utf8_lossy(written),
@@ -93,11 +93,11 @@ impl<'a> Form<'a> {
     }
 }
 
-fn urlencoded_fields(form: &[u8]) -> impl Iterator<Item = Field<'_>> {
+fn urlencoded_fields(form: &[u8]) -> impl Iterator<Item = FormField<'_>> {
     form.split(|&byte| byte == b'&').filter_map(|pair| {
         let (start, equals) = (form.element_offset(pair.first()?)?, memchr::memchr(b'=', pair)?);
         let name = decoded(&pair[..equals]);
-        Some(Field { name, span: start + equals + 1..start + pair.len(), is_file: false })
+        Some(FormField { name, span: start + equals + 1..start + pair.len(), is_file: false })
     })
 }
 
@@ -110,7 +110,10 @@ fn decoded(written: &[u8]) -> Cow<'_, str> {
 }
 
 /// The multipart crates copy the parts that they pass over, and give no positions.
-fn multipart_fields<'a>(content_type: &str, body: &'a [u8]) -> Result<Vec<Field<'a>>, Ambiguous> {
+fn multipart_fields<'a>(
+    content_type: &str,
+    body: &'a [u8],
+) -> Result<Vec<FormField<'a>>, Ambiguous> {
     let delimiter = format!("--{}", parameter(content_type, "boundary")?.ok_or(Ambiguous)?);
     let (mut fields, mut start) = (Vec::new(), None);
     for at in memmem::find_iter(body, &delimiter) {
@@ -131,7 +134,7 @@ fn multipart_fields<'a>(content_type: &str, body: &'a [u8]) -> Result<Vec<Field<
     if last.starts_with(b"--") { Ok(fields) } else { Err(Ambiguous) }
 }
 
-fn part(body: &[u8], span: Span) -> Result<Field<'_>, Ambiguous> {
+fn part(body: &[u8], span: Span) -> Result<FormField<'_>, Ambiguous> {
     let part = body.get(span.clone()).ok_or(Ambiguous)?;
     let blank_line = memmem::find(part, b"\r\n\r\n").ok_or(Ambiguous)?;
     let headers = String::from_utf8_lossy(&part[..blank_line]);
@@ -144,7 +147,11 @@ fn part(body: &[u8], span: Span) -> Result<Field<'_>, Ambiguous> {
     };
     let name = parameter(disposition, "name")?.ok_or(Ambiguous)?;
     let is_file = disposition.to_ascii_lowercase().contains("filename");
-    Ok(Field { name: name.to_owned().into(), span: span.start + blank_line + 4..span.end, is_file })
+    Ok(FormField {
+        name: name.to_owned().into(),
+        span: span.start + blank_line + 4..span.end,
+        is_file,
+    })
 }
 
 /// The value of `name` in a header of the form `kind; name="value"; ...`.

@@ -1,4 +1,12 @@
 //! Fits a request's output limit to the gateway's cap and to the model's context.
+//!
+//! SGLang, TGI and older vLLM refuse a prompt and a limit that together exceed the context. So an
+//! endless limit, or one that reaches the context, becomes the context on llama.cpp, and `null` in
+//! a chat or a response elsewhere. Where no limit would mean a short reply or an error, it becomes
+//! the context less an estimate of the prompt, which can be too low for digits or rare characters.
+//!
+//! Claude Code asks for 128,000 tokens whatever the context. So on Messages and Responses a limit
+//! is also changed if it surely cannot fit, and once more if the backend refuses it as too long.
 
 /// For a prompt's size in tokens, on the high side. English takes about four bytes a token, and
 /// code about three.

@@ -46,7 +46,7 @@ pub(crate) use needs::{Need, Needs, OrderCheck};
 pub(crate) use objects::{
     Mention, PathObjects, check_count, objects_in_body, objects_in_path, objects_in_prompt,
 };
-pub(crate) use outgoing::{Outgoing, Target, outgoing};
+pub(crate) use outgoing::{AttemptTarget, Outgoing, outgoing};
 pub(crate) use problem::{Problem, SPENT};
 pub(crate) use relay::{Relay, UpstreamStream};
 pub(crate) use route::{

@@ -3,6 +3,10 @@
 //!
 //! No list of such routes is needed. Whatever id a write returns is recorded with its owner and its
 //! backend, and what follows here finds it in a later request.
+//!
+//!
+//! Ids are looked for in the path, the query, a form and the body. In a path, an id is what follows
+//! a plural name or has a digit in it; `passthrough_allow` opens a path that only looks so.
 
 use std::borrow::Cow;
 use std::sync::LazyLock;
@@ -138,22 +142,22 @@ pub(super) fn object_in_field<'a>(
 /// The things that a request for inference draws on. `body` is well-formed JSON. Unless
 /// its scan has `may_name_objects`, they can only be items of its input that are just an id.
 pub(crate) fn objects_in_prompt(body: &[u8]) -> Result<Vec<Mention>, Problem> {
-    Walk::over(body, false)
+    MentionWalk::over(body, false)
 }
 
 /// The things that a JSON body names, on a route that is passed through.
 pub(crate) fn objects_in_body(body: &[u8]) -> Result<Vec<Mention>, Problem> {
-    Walk::over(body, true)
+    MentionWalk::over(body, true)
 }
 
-struct Walk {
+struct MentionWalk {
     is_passed: bool,
     found: Vec<Mention>,
 }
 
 /// What the value under a key is.
 #[derive(Clone, Copy, PartialEq)]
-enum Role {
+enum KeyMeaning {
     Top,
     /// An item of the input.
     Item,
@@ -164,43 +168,45 @@ enum Role {
     },
 }
 
-impl Walk {
+impl MentionWalk {
     fn over(body: &[u8], is_passed: bool) -> Result<Vec<Mention>, Problem> {
         let mut walk = Self { is_passed, found: Vec::new() };
         Cursor::new(body)
-            .and_then(|mut cursor| walk.value(&mut cursor, Role::Top))
+            .and_then(|mut cursor| walk.value(&mut cursor, KeyMeaning::Top))
             .map_err(|error| Problem::invalid(format!("the body is not valid JSON: {error}")))?;
         check_count(&walk.found).map(|()| walk.found)
     }
 
-    fn value(&mut self, cursor: &mut Cursor<'_>, role: Role) -> Result<(), Malformed> {
+    fn value(&mut self, cursor: &mut Cursor<'_>, role: KeyMeaning) -> Result<(), Malformed> {
         match cursor.peek() {
             Some(b'[') => cursor.array(|cursor| self.value(cursor, role)),
             Some(b'{') => self.object(cursor, role),
             _ => cursor.value().map(|span| {
-                if let Role::Id { is_certain } = role {
+                if let KeyMeaning::Id { is_certain } = role {
                     self.add(cursor.json(&span), is_certain);
                 }
             }),
         }
     }
 
-    fn object(&mut self, cursor: &mut Cursor<'_>, role: Role) -> Result<(), Malformed> {
+    fn object(&mut self, cursor: &mut Cursor<'_>, role: KeyMeaning) -> Result<(), Malformed> {
         let (mut own_id, mut kind, mut has_role) = (Json::default(), Json::default(), false);
         cursor.object(|cursor, key: Span| {
             let key = cursor.json(&key).name().unwrap_or_default();
-            let is_top = role == Role::Top;
+            let is_top = role == KeyMeaning::Top;
             let is_certain = ATTACHING_KEYS.contains(&&*key)
                 || (is_top && CONTINUING_KEYS.contains(&&*key))
                 || (is_top && self.is_passed && FOLLOWING_KEYS.contains(&&*key));
             match &*key {
-                _ if is_certain => self.value(cursor, Role::Id { is_certain }),
-                "id" if matches!(role, Role::Id { .. }) => self.value(cursor, role),
-                "id" if is_top && self.is_passed => self.value(cursor, Role::Id { is_certain }),
+                _ if is_certain => self.value(cursor, KeyMeaning::Id { is_certain }),
+                "id" if matches!(role, KeyMeaning::Id { .. }) => self.value(cursor, role),
+                "id" if is_top && self.is_passed => {
+                    self.value(cursor, KeyMeaning::Id { is_certain })
+                }
                 "id" => cursor.value().map(|span| own_id = cursor.json(&span)),
                 "type" => cursor.value().map(|span| kind = cursor.json(&span)),
                 "role" => cursor.value().map(|_| has_role = true),
-                "input" if is_top => self.value(cursor, Role::Item),
+                "input" if is_top => self.value(cursor, KeyMeaning::Item),
                 // Inside a message, `input` is a tool's arguments.
                 "input" => cursor.value().map(drop),
                 key if DATA_KEYS.contains(&key) => cursor.value().map(drop),
@@ -208,13 +214,14 @@ impl Walk {
                     let may_be_id = is_top && !matches!(key, "input_ids" | "token_ids");
                     self.value(
                         cursor,
-                        if may_be_id { Role::Id { is_certain } } else { Role::Other },
+                        if may_be_id { KeyMeaning::Id { is_certain } } else { KeyMeaning::Other },
                     )
                 }
-                _ => self.value(cursor, Role::Other),
+                _ => self.value(cursor, KeyMeaning::Other),
             }
         })?;
-        if role == Role::Item && (kind.is("item_reference") || (kind.is_null() && !has_role)) {
+        if role == KeyMeaning::Item && (kind.is("item_reference") || (kind.is_null() && !has_role))
+        {
             self.add(own_id, true);
         }
         Ok(())
@@ -326,7 +333,7 @@ mod tests {
         #[test]
         fn the_short_cut_misses_nothing(text in crate::api::scan::tests::json_text(), id in "[a-z]{1,300}") {
             let body = format!(r#"{{"input":[{text},{{"file_id":"{id}"}}],"a":{text}}}"#);
-            if let Ok(found) = Walk::over(body.as_bytes(), false) {
+            if let Ok(found) = MentionWalk::over(body.as_bytes(), false) {
                 prop_assert!(id == "auto" || found.iter().any(|it| it.id == id));
                 prop_assert!(scan(Api::Responses, body.as_bytes(), 0).unwrap().may_name_objects);
             }

@@ -9,7 +9,7 @@ use super::edit::Edits;
 use super::limit::{Bounds, Lowered};
 use super::neutral::Wording;
 use super::translate::{
-    Decoder, Destination, ReplyTranslator, Resume, Source, Translation, Warnings,
+    Decoder, Destination, ReplyTranslator, Resume, SourceRequest, Translation, Warnings,
 };
 use super::{Api, CacheSalt, Need, Needs, Patch, Problem, Scan, repair};
 use crate::config::ApiStyle;
@@ -17,7 +17,7 @@ use crate::engines::Engine;
 
 /// The backend of one attempt, and what the settings ask of a request to it.
 #[derive(Clone)]
-pub(crate) struct Target {
+pub(crate) struct AttemptTarget {
     pub(crate) engine: Engine,
     pub(crate) style: ApiStyle,
     /// The model's name on this backend. `None` if the backend lists no models.
@@ -57,7 +57,7 @@ pub(crate) fn outgoing(
     api: Api,
     scan: &Scan,
     body: Bytes,
-    target: &Target,
+    target: &AttemptTarget,
     now: SystemTime,
 ) -> Result<Outgoing, Problem> {
     let endpoint = api.endpoint();
@@ -92,15 +92,19 @@ pub(crate) fn outgoing(
             tokens_left: limit.map(|limit| limit.saturating_sub(*tokens).max(1)),
         }),
     };
-    let source = Source { body: &body, members: &scan.members, edits: &patch, now };
+    let source = SourceRequest { body: &body, members: &scan.members, edits: &patch, now };
     let repairs = scan.changed_by.among(target.needs);
     let repaired = match (endpoint.spelling)(&destination).filter(|_| !repairs.is_empty()) {
         Some(spelling) => repair::in_own_api(api, spelling, &source, repairs, &destination)?,
         None => None,
     };
     let no_edits = Patch::default();
-    let edited =
-        repaired.as_ref().map(|it| Source { body: &it.body, members: &[], edits: &no_edits, now });
+    let edited = repaired.as_ref().map(|it| SourceRequest {
+        body: &it.body,
+        members: &[],
+        edits: &no_edits,
+        now,
+    });
     let translated = (endpoint.translate)(api, edited.as_ref().unwrap_or(&source), &destination)?;
 
     let mut sent = Outgoing {
@@ -147,7 +151,7 @@ pub(crate) fn outgoing(
     Ok(sent)
 }
 
-impl Target {
+impl AttemptTarget {
     fn bounds(&self, api: Api, scan: &Scan) -> Bounds {
         let is_sent_as_chat = api == Api::Messages && self.needs.has(Need::MessagesAsChat);
         Bounds {
@@ -183,8 +187,8 @@ mod tests {
     use super::*;
     use crate::api::scan;
 
-    fn target(engine: Engine) -> Target {
-        Target {
+    fn target(engine: Engine) -> AttemptTarget {
+        AttemptTarget {
             engine,
             style: ApiStyle::OpenAi,
             served_model: Some("served".into()),
@@ -198,15 +202,15 @@ mod tests {
         }
     }
 
-    fn resuming(engine: Engine, text: &str) -> Target {
-        Target { resume: Some((text.into(), 5)), ..target(engine) }
+    fn resuming(engine: Engine, text: &str) -> AttemptTarget {
+        AttemptTarget { resume: Some((text.into(), 5)), ..target(engine) }
     }
 
-    fn attempt(api: Api, body: String, target: &Target) -> Result<Outgoing, Problem> {
+    fn attempt(api: Api, body: String, target: &AttemptTarget) -> Result<Outgoing, Problem> {
         outgoing(api, &scan(api, body.as_bytes(), 0)?, body.into(), target, SystemTime::UNIX_EPOCH)
     }
 
-    fn sent(api: Api, body: Value, target: &Target) -> Value {
+    fn sent(api: Api, body: Value, target: &AttemptTarget) -> Value {
         serde_json::from_slice(&attempt(api, body.to_string(), target).unwrap().body).unwrap()
     }
 
@@ -214,7 +218,7 @@ mod tests {
     fn a_translated_or_resumed_request_is_renamed_and_clamped_too() {
         let body =
             json!({"model": "m", "prompt": "a", "messages": [{"role": "user", "content": "a"}]});
-        let tgi = Target { style: ApiStyle::TgiGenerate, ..resuming(Engine::Tgi, "b") };
+        let tgi = AttemptTarget { style: ApiStyle::TgiGenerate, ..resuming(Engine::Tgi, "b") };
         for (api, target, place, limit) in [
             (Api::Chat, resuming(Engine::Vllm, "b"), "/max_tokens", 95),
             (Api::OllamaChat, target(Engine::Vllm), "/max_tokens", 100),
@@ -265,9 +269,12 @@ mod tests {
     #[test]
     fn a_raw_prompt_with_no_limit_may_fill_the_context() {
         let (raw, roomy) = (json!({"prompt": "a", "raw": true}), Some(32_768));
-        let vllm =
-            |context, max_tokens_cap| Target { context, max_tokens_cap, ..target(Engine::Vllm) };
-        let resumed = Target { resume: Some(("b".into(), 5)), ..vllm(None, None) };
+        let vllm = |context, max_tokens_cap| AttemptTarget {
+            context,
+            max_tokens_cap,
+            ..target(Engine::Vllm)
+        };
+        let resumed = AttemptTarget { resume: Some(("b".into(), 5)), ..vllm(None, None) };
         for (target, limit) in [
             (vllm(roomy, None), 32_703),
             (vllm(roomy, Some(99)), 99),

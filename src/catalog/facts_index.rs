@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use crate::config::untagged;
-use crate::engines::{Facts, ModelFacts};
+use crate::engines::{EngineFacts, ModelFacts};
 use crate::routing::Replica;
 
 /// Made for one answer, and filled in as backends are asked about.
@@ -12,7 +12,7 @@ use crate::routing::Replica;
 pub(super) struct FactsIndex(HashMap<Arc<str>, Listed>);
 
 struct Listed {
-    facts: Arc<Facts>,
+    facts: Arc<EngineFacts>,
     positions: HashMap<String, usize>,
 }
 
@@ -26,7 +26,7 @@ impl FactsIndex {
 }
 
 impl Listed {
-    fn new(facts: Arc<Facts>) -> Self {
+    fn new(facts: Arc<EngineFacts>) -> Self {
         let mut positions = HashMap::new();
         for (position, model) in facts.models.iter().flatten().enumerate() {
             for name in model.send_as.iter().chain([&model.name]) {

@@ -23,16 +23,16 @@ use crate::access;
 use crate::api::{Envelope, Problem};
 use crate::config::Settings;
 use crate::engines::{self, ModelFacts, OLLAMA_GREETING};
-use crate::fleet::client::{Call, CallError};
+use crate::fleet::client::{CallError, EngineCall};
 use crate::gateway::Gateway;
-use crate::intake::{Asker, why_not_found};
+use crate::intake::{Permissions, why_not_found};
 use crate::model::Millis;
 use crate::routing::{Backend, ModelError, Pool, Replica};
 
 /// The longest that a list waits for one backend's part of it.
 const LIST_TIMEOUT: Duration = Duration::from_secs(2);
 
-enum Route<'a> {
+enum CatalogRoute<'a> {
     Greeting,
     Models,
     Model(&'a str),
@@ -42,17 +42,17 @@ enum Route<'a> {
     Version,
 }
 
-fn route<'a>(method: &Method, path: &'a str) -> Option<Route<'a>> {
+fn route<'a>(method: &Method, path: &'a str) -> Option<CatalogRoute<'a>> {
     if !matches!(*method, Method::GET | Method::HEAD) {
-        return (method == Method::POST && path == "/api/show").then_some(Route::Show);
+        return (method == Method::POST && path == "/api/show").then_some(CatalogRoute::Show);
     }
     Some(match path {
-        "/" => Route::Greeting,
-        "/v1/models" | "/v1/models/" | "/models" => Route::Models,
-        "/api/tags" => Route::Tags,
-        "/api/ps" => Route::Running,
-        "/api/version" => Route::Version,
-        _ => Route::Model(path.strip_prefix("/v1/models/")?),
+        "/" => CatalogRoute::Greeting,
+        "/v1/models" | "/v1/models/" | "/models" => CatalogRoute::Models,
+        "/api/tags" => CatalogRoute::Tags,
+        "/api/ps" => CatalogRoute::Running,
+        "/api/version" => CatalogRoute::Version,
+        _ => CatalogRoute::Model(path.strip_prefix("/v1/models/")?),
     })
 }
 
@@ -63,22 +63,23 @@ pub(crate) fn owns(method: &Method, path: &str) -> bool {
 /// `path` is decoded and normalised.
 pub(crate) async fn answer(
     gateway: &Gateway,
-    asker: Asker<'_>,
+    permissions: Permissions<'_>,
     request: &Parts,
     path: &str,
     body: Bytes,
 ) -> Response<Bytes> {
     let none = HeaderMap::new();
-    let passes = credentials_pass(&request.headers, asker.settings);
-    let caller = Caller { gateway, credentials: if passes { &request.headers } else { &none } };
+    let passes = credentials_pass(&request.headers, permissions.settings);
+    let calls =
+        BackendCalls { gateway, credentials: if passes { &request.headers } else { &none } };
     let answered = match route(&request.method, path) {
-        Some(Route::Greeting) => return greeting(asker),
-        Some(Route::Models) => Ok(openai::list(asker, caller).await),
-        Some(Route::Model(name)) => openai::one(asker, caller, name).await,
-        Some(Route::Tags) => Ok(ollama::tags(asker, gateway).await),
-        Some(Route::Show) => ollama::show(asker, caller, &body).await,
-        Some(Route::Running) => Ok(ollama::running(asker, caller).await),
-        Some(Route::Version) => Ok(ollama::version(asker)),
+        Some(CatalogRoute::Greeting) => return greeting(permissions),
+        Some(CatalogRoute::Models) => Ok(openai::list(permissions, calls).await),
+        Some(CatalogRoute::Model(name)) => openai::one(permissions, calls, name).await,
+        Some(CatalogRoute::Tags) => Ok(ollama::tags(permissions, gateway).await),
+        Some(CatalogRoute::Show) => ollama::show(permissions, calls, &body).await,
+        Some(CatalogRoute::Running) => Ok(ollama::running(permissions, calls).await),
+        Some(CatalogRoute::Version) => Ok(ollama::version(permissions)),
         None => Err(Problem::new(404, "not_found", "no such route")),
     };
     let envelope = Envelope::of_path(path);
@@ -100,14 +101,14 @@ enum Unanswered {
 
 /// Asks backends on a client's behalf.
 #[derive(Clone, Copy)]
-struct Caller<'a> {
+struct BackendCalls<'a> {
     gateway: &'a Gateway,
     credentials: &'a HeaderMap,
 }
 
-impl Caller<'_> {
-    async fn ask(self, backend: &Backend, call: Call<'_>) -> Result<Value, Unanswered> {
-        let call = Call { client: Some(self.credentials), ..call };
+impl BackendCalls<'_> {
+    async fn ask(self, backend: &Backend, call: EngineCall<'_>) -> Result<Value, Unanswered> {
+        let call = EngineCall { client: Some(self.credentials), ..call };
         let reply = self.gateway.fleet.call(&backend.id, &call).await;
         let backend = backend.id.to_string();
         let reply = reply.map_err(|cause| Unanswered::Call { backend: backend.clone(), cause })?;
@@ -117,7 +118,8 @@ impl Caller<'_> {
 
     /// The entries under `key`, or none if the backend does not give them in time.
     async fn list(self, backend: &Backend, path: &str, key: &str) -> Vec<Value> {
-        let answer = self.ask(backend, Call { timeout: LIST_TIMEOUT, ..Call::get(path) }).await;
+        let answer =
+            self.ask(backend, EngineCall { timeout: LIST_TIMEOUT, ..EngineCall::get(path) }).await;
         answer.ok().and_then(|answer| answer[key].as_array().cloned()).unwrap_or_default()
     }
 }
@@ -140,25 +142,25 @@ impl Model {
     }
 
     /// The models that the client sees.
-    fn listed(asker: Asker<'_>) -> Vec<Self> {
-        let pools = asker.router.models_of(asker.settings).into_iter();
+    fn listed(permissions: Permissions<'_>) -> Vec<Self> {
+        let pools = permissions.router.models_of(permissions.settings).into_iter();
         pools
-            .filter(|pool| asker.sees(&pool.name, pool))
+            .filter(|pool| permissions.sees(&pool.name, pool))
             .filter_map(|pool| Self::of(&pool))
             .collect()
     }
 
     /// The same, and again under each of their aliases that is no pattern.
-    async fn all(asker: Asker<'_>, gateway: &Gateway) -> Vec<Self> {
-        if asker.router.models_of(asker.settings).iter().all(|pool| pool.is_empty()) {
+    async fn all(permissions: Permissions<'_>, gateway: &Gateway) -> Vec<Self> {
+        if permissions.router.models_of(permissions.settings).iter().all(|pool| pool.is_empty()) {
             gateway.fleet.refresh_models().await;
         }
-        let mut models = Self::listed(asker);
+        let mut models = Self::listed(permissions);
         let listed: HashSet<_> = models.iter().map(|model| model.name.clone()).collect();
-        let aliases = asker.settings.model_aliases.iter().filter(|alias| !alias.is_pattern());
+        let aliases = permissions.settings.model_aliases.iter().filter(|alias| !alias.is_pattern());
         for alias in aliases.map(|alias| &alias.name).filter(|it| !listed.contains(it.as_str())) {
-            let pool = gateway.router.find(Some(alias), asker.settings);
-            let pool = pool.filter(|pool| asker.sees(alias, pool));
+            let pool = gateway.router.find(Some(alias), permissions.settings);
+            let pool = pool.filter(|pool| permissions.sees(alias, pool));
             let model = pool.and_then(|pool| Self::of(&pool));
             models.extend(model.map(|model| Self { name: alias.as_str().into(), ..model }));
         }
@@ -176,24 +178,31 @@ impl Model {
     }
 }
 
-async fn resolve(asker: Asker<'_>, gateway: &Gateway, name: &str) -> Result<Arc<Pool>, Problem> {
-    if asker.router.resolve(Some(name), asker.settings).is_err() {
+async fn resolve(
+    permissions: Permissions<'_>,
+    gateway: &Gateway,
+    name: &str,
+) -> Result<Arc<Pool>, Problem> {
+    if permissions.router.resolve(Some(name), permissions.settings).is_err() {
         gateway.fleet.refresh_models().await;
     }
-    let pool = asker.router.resolve(Some(name), asker.settings).map_err(|error| match error {
-        ModelError::Undiscovered => {
-            Problem::unavailable("a backend has not listed its models yet", Millis::ZERO)
-        }
-        ModelError::Unknown { .. } | ModelError::Ambiguous { .. } => {
-            let mut problem = not_found(name);
-            problem.message += &why_not_found(asker, Some(name));
-            problem
-        }
-    })?;
-    if pool.is_empty() && asker.may_use(Some(name), Some(&pool)) {
+    let pool =
+        permissions.router.resolve(Some(name), permissions.settings).map_err(
+            |error| match error {
+                ModelError::Undiscovered => {
+                    Problem::unavailable("a backend has not listed its models yet", Millis::ZERO)
+                }
+                ModelError::Unknown { .. } | ModelError::Ambiguous { .. } => {
+                    let mut problem = not_found(name);
+                    problem.message += &why_not_found(permissions, Some(name));
+                    problem
+                }
+            },
+        )?;
+    if pool.is_empty() && permissions.may_use(Some(name), Some(&pool)) {
         return Err(Problem::unavailable("the model's backends are away", Millis::seconds(5.0)));
     }
-    if asker.sees(name, &pool) { Ok(pool) } else { Err(not_found(name)) }
+    if permissions.sees(name, &pool) { Ok(pool) } else { Err(not_found(name)) }
 }
 
 fn not_found(name: &str) -> Problem {
@@ -205,8 +214,8 @@ fn is_ollama(backend: &Backend) -> bool {
 }
 
 /// Some Ollama clients check the very words.
-fn greeting(asker: Asker<'_>) -> Response<Bytes> {
-    let any_ollama = asker.backends().iter().any(|backend| is_ollama(backend));
+fn greeting(permissions: Permissions<'_>) -> Response<Bytes> {
+    let any_ollama = permissions.backends().iter().any(|backend| is_ollama(backend));
     let text = if any_ollama { OLLAMA_GREETING } else { "dio is running" };
     response("text/plain; charset=utf-8", text.into())
 }

@@ -8,33 +8,35 @@ use std::collections::HashSet;
 use futures_util::future::join_all;
 use serde_json::{Value, json};
 
-use super::{Caller, FactsIndex, Model, is_ollama, not_found, resolve};
+use super::{BackendCalls, FactsIndex, Model, is_ollama, not_found, resolve};
 use crate::api::{Json, Problem};
-use crate::fleet::client::Call;
+use crate::fleet::client::EngineCall;
 use crate::gateway::Gateway;
-use crate::intake::Asker;
+use crate::intake::Permissions;
 use crate::model::Millis;
 use crate::routing::Replica;
 
 /// The release whose API is translated for other engines, and tested against.
 const TRANSLATED_VERSION: &str = "0.24.0";
 
-pub(super) async fn tags(asker: Asker<'_>, gateway: &Gateway) -> Value {
-    let (models, mut index) = (Model::all(asker, gateway).await, FactsIndex::default());
+pub(super) async fn tags(permissions: Permissions<'_>, gateway: &Gateway) -> Value {
+    let (models, mut index) = (Model::all(permissions, gateway).await, FactsIndex::default());
     json!({"models": models.iter().map(|model| tag(model, &mut index)).collect::<Value>()})
 }
 
-pub(super) async fn running(asker: Asker<'_>, caller: Caller<'_>) -> Value {
-    let now = caller.gateway.now();
-    let backends = asker.backends();
+pub(super) async fn running(permissions: Permissions<'_>, calls: BackendCalls<'_>) -> Value {
+    let now = calls.gateway.now();
+    let backends = permissions.backends();
     let hosts = backends.iter().filter(|b| is_ollama(b) && b.condition(now).can_serve());
     let mut entries =
-        join_all(hosts.map(|host| caller.list(host, "/api/ps", "models"))).await.concat();
+        join_all(hosts.map(|host| calls.list(host, "/api/ps", "models"))).await.concat();
     // A host's `models` setting may hide some of what it runs, and so may the client's.
-    let is_seen = |name: &str| asker.pool_as_written(name).is_some_and(|it| asker.sees(name, &it));
+    let is_seen = |name: &str| {
+        permissions.pool_as_written(name).is_some_and(|it| permissions.sees(name, &it))
+    };
     entries.retain(|entry| entry["name"].as_str().is_some_and(is_seen));
     let index = &mut FactsIndex::default();
-    for mut model in Model::listed(asker) {
+    for mut model in Model::listed(permissions) {
         model
             .replicas
             .retain(|replica| !is_ollama(&replica.backend) && replica.backend.can_serve(now));
@@ -52,8 +54,8 @@ pub(super) async fn running(asker: Asker<'_>, caller: Caller<'_>) -> Value {
 }
 
 pub(super) async fn show(
-    asker: Asker<'_>,
-    caller: Caller<'_>,
+    permissions: Permissions<'_>,
+    calls: BackendCalls<'_>,
     body: &[u8],
 ) -> Result<Value, Problem> {
     let request = Json::parse(body).map_err(|e| Problem::invalid(format!("invalid JSON: {e}")))?;
@@ -61,7 +63,7 @@ pub(super) async fn show(
     // The `ollama` command sends both, and one is empty.
     let name = [model, name].into_iter().find(|name| name.is_set()).and_then(Json::text);
     let name = &*name.ok_or_else(|| Problem::invalid("model is required"))?;
-    let pool = resolve(asker, caller.gateway, name).await?;
+    let pool = resolve(permissions, calls.gateway, name).await?;
     let takes_any_name = || pool.replicas().iter().any(|replica| !is_ollama(&replica.backend));
     let Some(model) = Model::of(&pool) else {
         let unknown = Model { name: name.into(), replicas: Vec::new() };
@@ -70,7 +72,7 @@ pub(super) async fn show(
     let mut hosts: Vec<_> =
         model.replicas.iter().filter(|replica| is_ollama(&replica.backend)).collect();
     let only_on_ollama = hosts.len() == model.replicas.len();
-    let now = caller.gateway.now();
+    let now = calls.gateway.now();
     // One that only rests may have a process to ask, and is not woken for this if it has none.
     let rests = |host: &Replica| host.backend.away().is_some();
     let only_on_ollama = only_on_ollama && !hosts.iter().any(|host| rests(host));
@@ -78,7 +80,7 @@ pub(super) async fn show(
     let mut failure = format!("no backend with model '{}' is up", model.name);
     for host in hosts {
         let body = json!({"model": host.model, "verbose": verbose.as_bool()}).to_string();
-        match caller.ask(&host.backend, Call::post("/api/show", body.as_bytes())).await {
+        match calls.ask(&host.backend, EngineCall::post("/api/show", body.as_bytes())).await {
             Ok(shown) => return Ok(shown),
             Err(cause) => failure = cause.to_string(),
         }
@@ -90,11 +92,11 @@ pub(super) async fn show(
 }
 
 /// The oldest Ollama's, since clients choose features by it.
-pub(super) fn version(asker: Asker<'_>) -> Value {
+pub(super) fn version(permissions: Permissions<'_>) -> Value {
     let numbers = |version: &String| -> Vec<u64> {
         version.split(['.', '-']).map_while(|part| part.parse().ok()).collect()
     };
-    let backends = asker.backends();
+    let backends = permissions.backends();
     let hosts = backends.iter().filter(|backend| is_ollama(backend));
     let oldest = hosts.filter_map(|host| host.facts()?.version.clone()).min_by_key(numbers);
     json!({"version": oldest.as_deref().unwrap_or(TRANSLATED_VERSION)})

@@ -6,18 +6,18 @@ use std::time::{Duration, UNIX_EPOCH};
 use futures_util::future::join_all;
 use serde_json::{Value, json};
 
-use super::{Caller, FactsIndex, Model, is_ollama, not_found, resolve};
+use super::{BackendCalls, FactsIndex, Model, is_ollama, not_found, resolve};
 use crate::api::Problem;
-use crate::intake::Asker;
+use crate::intake::Permissions;
 
 /// The end of the year 9999.
 const LAST_RFC_3339_SECOND: u64 = 253_402_300_799;
 
-pub(super) async fn list(asker: Asker<'_>, caller: Caller<'_>) -> Value {
-    let (models, mut index) = (Model::all(asker, caller.gateway).await, FactsIndex::default());
+pub(super) async fn list(permissions: Permissions<'_>, calls: BackendCalls<'_>) -> Value {
+    let (models, mut index) = (Model::all(permissions, calls.gateway).await, FactsIndex::default());
     let mut entries: Vec<_> = models.iter().map(|model| entry(model, &mut index)).collect();
-    let unlisted = behind_the_clients_key(asker, caller).await.into_iter();
-    let is_allowed = |id: &str| asker.may_use(Some(id), None) && asker.may_name(id);
+    let unlisted = behind_the_clients_key(permissions, calls).await.into_iter();
+    let is_allowed = |id: &str| permissions.may_use(Some(id), None) && permissions.may_name(id);
     entries.extend(unlisted.filter(|entry| entry["id"].as_str().is_some_and(is_allowed)));
     let mut seen = HashSet::new();
     entries.retain(|entry| entry["id"].as_str().is_some_and(|id| seen.insert(id.to_owned())));
@@ -29,31 +29,34 @@ pub(super) async fn list(asker: Asker<'_>, caller: Caller<'_>) -> Value {
 }
 
 pub(super) async fn one(
-    asker: Asker<'_>,
-    caller: Caller<'_>,
+    permissions: Permissions<'_>,
+    calls: BackendCalls<'_>,
     name: &str,
 ) -> Result<Value, Problem> {
-    let pool = resolve(asker, caller.gateway, name).await?;
+    let pool = resolve(permissions, calls.gateway, name).await?;
     match Model::of(&pool) {
         Some(model) => Ok(entry(&model, &mut FactsIndex::default())),
         None => {
-            let mut entries = behind_the_clients_key(asker, caller).await.into_iter();
-            let id = asker.router.unaliased(Some(name), asker.settings).unwrap_or(name);
+            let mut entries = behind_the_clients_key(permissions, calls).await.into_iter();
+            let id = permissions.router.unaliased(Some(name), permissions.settings).unwrap_or(name);
             entries.find(|entry| entry["id"] == id).ok_or_else(|| not_found(name))
         }
     }
 }
 
 /// The models of backends that would not list them for the gateway.
-async fn behind_the_clients_key(asker: Asker<'_>, caller: Caller<'_>) -> Vec<Value> {
-    let (backends, now) = (asker.backends(), caller.gateway.now());
+async fn behind_the_clients_key(
+    permissions: Permissions<'_>,
+    calls: BackendCalls<'_>,
+) -> Vec<Value> {
+    let (backends, now) = (permissions.backends(), calls.gateway.now());
     let silent = backends.iter().filter(|backend| {
         backend.can_serve(now)
             && backend.member().spec.models.is_empty()
             && backend.member().spec.model_names.is_empty()
             && backend.facts().is_some_and(|facts| facts.models.is_none())
     });
-    join_all(silent.map(|backend| caller.list(backend, "/v1/models", "data"))).await.concat()
+    join_all(silent.map(|backend| calls.list(backend, "/v1/models", "data"))).await.concat()
 }
 
 /// The engine's own entry, with what is true of the whole fleet put over it.

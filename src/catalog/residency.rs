@@ -8,10 +8,10 @@ use futures_util::future::join_all;
 use http::{HeaderMap, Response};
 use serde_json::json;
 
-use super::{Caller, is_ollama, json_response};
+use super::{BackendCalls, is_ollama, json_response};
 use crate::api::{Api, Json, Problem};
 use crate::config::Priority;
-use crate::fleet::client::Call;
+use crate::fleet::client::EngineCall;
 use crate::gateway::Gateway;
 use crate::routing::{Pool, Replica};
 
@@ -45,11 +45,11 @@ pub(crate) async fn residency(
 /// Goes to every live host with the model: one may have loaded it since it was last polled, and
 /// on the others this does nothing.
 async fn unload(gateway: &Gateway, hosts: &[Replica], client_model: &str) -> Result<(), Problem> {
-    let caller = Caller { gateway, credentials: &HeaderMap::new() };
+    let calls = BackendCalls { gateway, credentials: &HeaderMap::new() };
     let mut live = Vec::new();
     for host in hosts {
         if host.backend.condition(gateway.now()).can_serve() {
-            live.push(unload_from(caller, host, host.model.as_deref().unwrap_or(client_model)));
+            live.push(unload_from(calls, host, host.model.as_deref().unwrap_or(client_model)));
         }
     }
     let failures: Vec<_> = join_all(live).await.into_iter().flatten().collect();
@@ -61,10 +61,13 @@ async fn unload(gateway: &Gateway, hosts: &[Replica], client_model: &str) -> Res
 }
 
 /// Returns why it failed.
-async fn unload_from(caller: Caller<'_>, host: &Replica, model: &str) -> Option<String> {
+async fn unload_from(calls: BackendCalls<'_>, host: &Replica, model: &str) -> Option<String> {
     let body = json!({"model": model, "keep_alive": 0, "stream": false}).to_string();
-    let call = Call { timeout: UNLOAD_TIMEOUT, ..Call::post("/api/generate", body.as_bytes()) };
-    caller.ask(&host.backend, call).await.err().map(|error| error.to_string())
+    let call = EngineCall {
+        timeout: UNLOAD_TIMEOUT,
+        ..EngineCall::post("/api/generate", body.as_bytes())
+    };
+    calls.ask(&host.backend, call).await.err().map(|error| error.to_string())
 }
 
 /// A number of seconds, or one of Go's durations.

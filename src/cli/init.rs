@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use futures_util::future::join_all;
 
 use crate::config::{Address, Secret};
-use crate::engines::Facts;
+use crate::engines::EngineFacts;
 use crate::fleet;
 
 /// Ollama, vLLM, llama-server, SGLang, TGI and LM Studio.
@@ -48,7 +48,7 @@ enum Unidentified {
 
 struct Found {
     address: Address,
-    facts: Result<Facts, Unidentified>,
+    facts: Result<EngineFacts, Unidentified>,
 }
 
 pub(crate) fn run(args: Args) -> Result<(), Box<dyn Error>> {
@@ -100,7 +100,7 @@ fn find(args: &Args) -> Result<Vec<Found>, Box<dyn Error>> {
     Ok(found)
 }
 
-fn describe(facts: &Result<Facts, Unidentified>) -> String {
+fn describe(facts: &Result<EngineFacts, Unidentified>) -> String {
     let facts = match facts {
         Ok(facts) => facts,
         Err(reason) => return reason.to_string().replace(char::is_control, " "),

@@ -1,4 +1,10 @@
 //! `dio record`
+//!
+//!
+//! The command writes the file, so that no request waits for a disk. If it falls 16 MiB behind,
+//! requests are left out and counted. A request is written when it ends, so those that are open at
+//! the start or the end are missing, as are those with no prompt or refused before routing. If the
+//! command is stalled through an upgrade, it misses what the new process served, uncounted.
 
 use std::error::Error;
 use std::fs::File;
@@ -10,7 +16,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::model::Millis;
 use crate::server::{Feed, GatewayChoice};
-use crate::trace::{Batch, Recorder};
+use crate::trace::{Recorder, TraceBatch};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -86,7 +92,7 @@ impl Output {
 
     /// Writes whole lines, and returns whether all had room.
     fn write(&mut self, batch: &[u8]) -> io::Result<bool> {
-        let (head, requests) = Batch::decode(batch).map_err(io::Error::other)?;
+        let (head, requests) = TraceBatch::decode(batch).map_err(io::Error::other)?;
         self.recorder.note(head);
         let mut text = Vec::new();
         requests.iter().try_for_each(|request| self.recorder.write(request, &mut text))?;

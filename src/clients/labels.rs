@@ -13,10 +13,10 @@ const MOST_IN_ALL: usize = 100_000;
 const OTHER: &str = "(other)";
 
 #[derive(Default)]
-pub(crate) struct Labels(Mutex<Seen>);
+pub(crate) struct Labels(Mutex<DayLabels>);
 
 #[derive(Default)]
-struct Seen {
+struct DayLabels {
     day: Option<Day>,
     by_client: HashMap<Arc<str>, HashSet<Arc<str>>>,
     count: usize,
@@ -27,7 +27,7 @@ impl Labels {
     pub(crate) fn label(&self, client: &Arc<str>, user: &str, today: Day) -> Arc<str> {
         let (label, seen) = (Arc::<str>::from(["(", user, ")"].concat()), &mut *self.0.lock());
         if seen.day < Some(today) {
-            *seen = Seen { day: Some(today), ..Seen::default() };
+            *seen = DayLabels { day: Some(today), ..DayLabels::default() };
         }
         let own = seen.by_client.entry(client.clone()).or_default();
         if !own.contains(&label) && (own.len() >= MOST_OF_A_CLIENT || seen.count >= MOST_IN_ALL) {

@@ -2,10 +2,15 @@
 //!
 //! What an engine reports is taken as it is. The rest is estimated from the request and the reply
 //! alone, so that no other client's traffic bears on a bill.
+//!
+//!
+//! A client that hangs up on a JSON reply pays for what the engine should have made by then. A
+//! background response or a batch is booked as an estimate, which the engine's counts replace if
+//! the client fetches the result through the same gateway within two days.
 
 use super::{Debt, Draw, Limited, Permit};
 use crate::api::{BatchInput, Problem, Scan};
-use crate::config::Price;
+use crate::config::TokenPrice;
 use crate::model::{Bill, Instant, Millis, PromptSize, Tokens, Usage};
 
 /// With the time until the next commit, this is what a crash loses of a stream.
@@ -45,7 +50,7 @@ pub(crate) struct Meter {
     /// That of the attempt's backend, with the bill before it.
     backend_draw: Option<Box<(Draw, Bill)>>,
     /// Of the model that serves it.
-    price: Price,
+    price: TokenPrice,
     /// The tokens that the draws have been told of.
     drawn: u64,
     debts: Vec<Debt>,
@@ -146,7 +151,7 @@ impl Meter {
         }
     }
 
-    pub(crate) fn begin_attempt(&mut self, price: Price) {
+    pub(crate) fn begin_attempt(&mut self, price: TokenPrice) {
         (self.price, self.backend_draw) = (price, None);
     }
 

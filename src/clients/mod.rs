@@ -13,10 +13,10 @@ use std::sync::Arc;
 
 use batch_inputs::BatchInputs;
 use labels::Labels;
-pub(crate) use limits::{ClientUse, Limited, Limits, Line, NearLimit, Permit, RecentUse};
+pub(crate) use limits::{ClientUse, LimitLine, Limited, Limits, NearLimit, Permit, RecentUse};
 pub(crate) use meter::{Expectation, Meter};
 pub(crate) use owners::{Claim, ObjectKey, Ownership};
-pub(crate) use quotas::{Account, Debt, Draw, Payer, Purse, Quotas, Stake};
+pub(crate) use quotas::{Debt, Draw, Payer, Purse, PurseId, Quotas, Stake};
 pub(crate) use report::{Column, Sum, Summer, UsageQuery};
 pub(crate) use usage::{ByClientAndModel, Counts, Day, UsageRow};
 

@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use chrono::{Datelike, NaiveDate};
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Period, Price};
+use crate::config::{Period, TokenPrice};
 use crate::model::Bill;
 
 const SECONDS_IN_A_DAY: u64 = 86_400;
@@ -86,7 +86,7 @@ impl Counts {
         }
     }
 
-    pub(crate) fn priced(self, price: Price) -> Self {
+    pub(crate) fn priced(self, price: TokenPrice) -> Self {
         Self {
             cost_nanos: price.of(self.prompt_tokens, self.cached_tokens, self.output_tokens),
             ..self

@@ -5,7 +5,7 @@ use super::{EXPIRY, Local, Participant};
 use crate::model::Instant;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Reader {
+pub(crate) enum BoardReader {
     Store,
     /// By its pid.
     Process(u32),
@@ -22,7 +22,7 @@ pub(crate) struct Board {
 struct Pinned {
     at: Instant,
     bytes: Vec<u8>,
-    had_by: Vec<Reader>,
+    had_by: Vec<BoardReader>,
 }
 
 impl Board {
@@ -50,7 +50,7 @@ impl Board {
     /// Pins this round's bulletin, and gives all that `reader` has not had.
     pub(crate) fn news_for(
         &mut self,
-        reader: Reader,
+        reader: BoardReader,
         local: Local<'_>,
         unix_ms: u64,
     ) -> Vec<Vec<u8>> {
@@ -66,7 +66,7 @@ impl Board {
     /// Processes that drain talk only to the newest, and hear of each other through it. Each tells
     /// the store itself.
     pub(crate) fn pass_on(&mut self, pid: u32, bytes: Vec<u8>, at: Instant) {
-        let had_by = vec![Reader::Store, Reader::Process(pid)];
+        let had_by = vec![BoardReader::Store, BoardReader::Process(pid)];
         self.pinned.push(Pinned { at, bytes, had_by });
     }
 }

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::board::{Board, Reader};
+pub(crate) use self::board::{Board, BoardReader};
 use self::bulletin::{About, Bulletin};
 pub(crate) use self::bulletin::{Bulletins, Unreadable, decode, encode};
 use self::marks::Marks;

@@ -7,7 +7,7 @@ use super::*;
 use crate::api::PromptHasher;
 use crate::config::{Address, BackendSpec, Settings};
 use crate::engines::Probe;
-use crate::routing::{self, Assignment, BackendView, Inquiry, Policy, Request, Routed};
+use crate::routing::{self, Assignment, BackendQuery, BackendView, Policy, Request, Routed};
 
 struct Gateway {
     router: Router,
@@ -42,8 +42,8 @@ impl Gateway {
         let request = Arc::new(Request { prompt: hasher.finish(), ..Request::default() });
         let settings = self.router.settings();
         let pool = self.router.resolve(None, &settings).unwrap();
-        let inquiry = Inquiry::new(request, pool, settings);
-        self.router.route(&inquiry, self.at(ms).now, &mut Rng::with_seed(ms as u64))
+        let query = BackendQuery::new(request, pool, settings);
+        self.router.route(&query, self.at(ms).now, &mut Rng::with_seed(ms as u64))
     }
 
     fn send(&self, text: &str, ms: f64) -> Box<Assignment> {
@@ -129,7 +129,7 @@ impl Processes {
             let (there, here) = (self.0[from].at(ms), self.0[to].at(ms));
             self.1[from].open(there);
             self.1[to].open(here);
-            for bytes in self.1[from].news_for(Reader::Process(to as u32), there, ms as u64) {
+            for bytes in self.1[from].news_for(BoardReader::Process(to as u32), there, ms as u64) {
                 self.1[to].member.read_direct(&bytes, here).unwrap();
                 if to == 2 {
                     self.1[to].pass_on(from as u32, bytes, here.now);
@@ -148,9 +148,9 @@ fn processes_that_drain_hear_of_each_other_through_the_newest_and_the_store_hear
     [0, 1, 0].into_iter().for_each(|older| all.round_of(older, 20.0));
     assert_eq!(all.0.each_ref().map(Gateway::of_peers), [2, 1, 3]);
     let from = |bytes: &Vec<u8>| decode::<Bulletin>(bytes).unwrap().from;
-    let for_store = all.1[2].news_for(Reader::Store, all.0[2].at(40.0), 40);
+    let for_store = all.1[2].news_for(BoardReader::Store, all.0[2].at(40.0), 40);
     assert!(!for_store.is_empty() && for_store.iter().all(|bytes| from(bytes) == 2));
-    assert!(all.1[2].news_for(Reader::Store, all.0[2].at(60.0), 60).is_empty());
+    assert!(all.1[2].news_for(BoardReader::Store, all.0[2].at(60.0), 60).is_empty());
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde_json::{Value as Json, json};
 
-use super::node::{Entry, Kind, Node};
+use super::node::{Entry, Node, NodeKind};
 use super::reader::{Reader, unknown_key};
 use super::request_defaults::RequestDefaults;
 use super::value::{Shape, Value};
@@ -79,7 +79,7 @@ impl Alias {
             reader.notice(origin, "a pattern is no regular expression; only `*` is special");
         }
         let (mut model, mut defaults) = (Some(value), RequestDefaults::default());
-        if let Kind::Map(fields) = &value.kind {
+        if let NodeKind::Map(fields) = &value.kind {
             model = None;
             for field in fields {
                 match field.key.as_str() {

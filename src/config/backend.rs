@@ -15,8 +15,8 @@ use super::template::Template;
 use super::types::not_a_choice;
 use super::value::{Fraction, Value, parsed};
 use super::{
-    Address, ApiStyle, BadValue, Discover, MemorySize, OnDemand, Place, PoolKind, Quota, Secret,
-    Tier,
+    Address, ApiStyle, BadValue, Discover, MemorySize, OnDemand, PoolKind, PoolPlace, Quota,
+    Secret, Tier,
 };
 use crate::engines::Engine;
 
@@ -30,7 +30,7 @@ macro_rules! backend {
             pub(crate) id: String,
             pub(crate) address: Address,
             /// Its pools, where the settings name any.
-            pub(crate) places: Vec<Place>,
+            pub(crate) places: Vec<PoolPlace>,
             /// What those say that it is.
             pub(crate) kind: PoolKind,
             $($(#[doc = $doc])* pub(crate) $name: $ty,)*

@@ -4,7 +4,7 @@ use serde_json::Value as Json;
 
 use super::backend::BACKEND_FIELDS;
 use super::certificate::check_authorities;
-use super::node::{Entry, Kind, Node};
+use super::node::{Entry, Node, NodeKind};
 use super::on_demand::ON_DEMAND_FIELDS;
 use super::reader::{Origin, Reader, unknown_key};
 use super::value::Value;
@@ -20,7 +20,9 @@ pub(super) fn read(
     reader: &mut Reader,
 ) -> Vec<(BackendSpec, Origin)> {
     let written: Vec<(String, &Node)> = match &node.kind {
-        Kind::Map(entries) if !entries.iter().any(|e| migration::backend_key(&e.key) == "url") => {
+        NodeKind::Map(entries)
+            if !entries.iter().any(|e| migration::backend_key(&e.key) == "url") =>
+        {
             entries.iter().map(|entry| (entry.key.clone(), &entry.value)).collect()
         }
         _ => node
@@ -49,10 +51,10 @@ pub(crate) fn from_json(fields: &Json) -> Result<BackendSpec, String> {
     fn node(value: &Json, origin: &Origin) -> Node {
         let kind = match value {
             Json::String(text) => return Node::text(origin, text),
-            Json::Array(items) => Kind::List(items.iter().map(|it| node(it, origin)).collect()),
-            Json::Object(all) => {
-                Kind::Map(all.iter().map(|(key, it)| Entry::new(key, node(it, origin))).collect())
-            }
+            Json::Array(items) => NodeKind::List(items.iter().map(|it| node(it, origin)).collect()),
+            Json::Object(all) => NodeKind::Map(
+                all.iter().map(|(key, it)| Entry::new(key, node(it, origin))).collect(),
+            ),
             other => return Node::text(origin, other.to_string()),
         };
         Node::new(origin, kind)
@@ -69,7 +71,7 @@ fn default_id(pool: Option<&str>, index: usize, item: &Node) -> String {
             let is_unfit = |c: char| !c.is_ascii_alphanumeric() && !"._:".contains(c);
             format!("{:.100}-{index}", pool.replace(is_unfit, "-"))
         }
-        (None, Kind::Map(_)) => format!("backend-{index}"),
+        (None, NodeKind::Map(_)) => format!("backend-{index}"),
         (None, _) => format!("b{index}"),
     }
 }
@@ -88,10 +90,10 @@ fn shorthand(text: &str, origin: &Origin) -> Vec<Entry> {
         entries.push(if key.trim() == "model_names" {
             let pairs = value.split(',').map(|pair| pair.split_once('=').unwrap_or((pair, "")));
             let names = pairs.map(|(name, own)| entry(name, own)).collect();
-            Entry::new(key.trim(), Node::new(origin, Kind::Map(names)))
+            Entry::new(key.trim(), Node::new(origin, NodeKind::Map(names)))
         } else if key.trim().starts_with("model") {
             let names = value.split(',').map(|name| Node::text(origin, name));
-            Entry::new(key.trim(), Node::new(origin, Kind::List(names.collect())))
+            Entry::new(key.trim(), Node::new(origin, NodeKind::List(names.collect())))
         } else {
             entry(key, value)
         });
@@ -101,7 +103,7 @@ fn shorthand(text: &str, origin: &Origin) -> Vec<Entry> {
 
 fn read_one(default_id: String, node: &Node, reader: &mut Reader) -> Option<BackendSpec> {
     let entries = match &node.kind {
-        Kind::Text(text) => shorthand(text, &node.origin),
+        NodeKind::Text(text) => shorthand(text, &node.origin),
         _ => node.entries(reader).to_vec(),
     };
     let entries = migration::backend(entries, reader);

@@ -1,9 +1,12 @@
 //! Guards that were left without a value, as when every entry is commented out or a template had
 //! nothing to put there. Taken as unset they would let everyone in, so they are read as shut.
+//!
+//! An empty limit or `models` leaves a client no model, an empty `priority` is `batch`, and an
+//! empty `paid` is paid. An empty password, outside check, `verify_client` or `jwt` is an error.
 
 use std::sync::Arc;
 
-use super::node::{Entry, Kind, Node};
+use super::node::{Entry, Node, NodeKind};
 use super::reader::{Origin, Reader};
 use super::{AddressRules, Locations, Secret, Settings};
 
@@ -50,7 +53,7 @@ fn shut_one(entry: &Entry, settings: &mut Settings, reader: &mut Reader) -> Opti
 }
 
 fn is_written_null(value: &Node) -> bool {
-    matches!(value.kind, Kind::Null)
+    matches!(value.kind, NodeKind::Null)
 }
 
 pub(super) fn notice(key: &str, origin: &Origin, effect: &str, reader: &mut Reader) {

@@ -6,7 +6,7 @@ use std::fmt;
 use serde_json::Value as Json;
 
 use super::draft::Draft;
-use super::node::{Kind, Node};
+use super::node::{Node, NodeKind};
 use super::reader::{Reader, nearest};
 use super::value::{Shape, Value, number, parsed};
 use super::{BackendSpec, BadValue};
@@ -94,7 +94,7 @@ impl Value for Devices {
     const HINT: &'static str = "NAME=SIZE";
 
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
-        if matches!(node.kind, Kind::List(_)) {
+        if matches!(node.kind, NodeKind::List(_)) {
             let why =
                 "give each its size, as in `gpu0: 80GiB`; one with no size needs no entry here";
             return reader.accept(&node.origin, Err(why));

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::cut_file::FileText;
 use super::layers::Layer;
 use super::migration::{self, Migration};
-use super::node::{self, Entry, Kind, Node};
+use super::node::{self, Entry, Node, NodeKind};
 use super::reader::{ConfigErrors, Environment, Origin, Reader, nearest, unknown_key};
 use super::settings::FIELDS;
 use super::value::Shape;
@@ -123,7 +123,7 @@ impl Draft {
         let Entry { key, origin, value } = entry;
         let field = FIELDS.iter().find(|field| field.key == key);
         if field.is_none() && !LISTS.contains(&key.as_str()) {
-            if matches!(&value.kind, Kind::Map(it) if it.iter().any(|it| it.key == "cmd")) {
+            if matches!(&value.kind, NodeKind::Map(it) if it.iter().any(|it| it.key == "cmd")) {
                 let why = "this is a model of llama-swap's; docs/llama-swap.md says how to move it";
                 return self.reader.error(origin, why);
             }
@@ -247,8 +247,8 @@ pub(super) fn spelled(
         }
     }
     match shape {
-        Shape::List => Node::new(origin, Kind::List(items)),
-        Shape::Map => Node::new(origin, Kind::Map(entries)),
+        Shape::List => Node::new(origin, NodeKind::List(items)),
+        Shape::Map => Node::new(origin, NodeKind::Map(entries)),
         Shape::One | Shape::Switch => Node::text(origin, texts.last().map_or("", String::as_str)),
     }
 }

@@ -1,4 +1,7 @@
 //! `pools` and `sites`: each entry is the top of the file, with some settings overridden.
+//!
+//! A flag or a variable beats each entry's own value. `-p` or `--listen` puts all sites on one
+//! listener, which is refused beyond loopback if they are guarded differently.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -7,7 +10,7 @@ use serde_json::Value as Json;
 
 use super::draft::{Draft, with_sections};
 use super::field::Field;
-use super::node::{Entry, Kind, Node};
+use super::node::{Entry, Node, NodeKind};
 use super::reader::{Origin, Reader, quote, unknown_key};
 use super::settings::{FIELDS, Scope};
 use super::upstream::{self, DEFAULT_POOL, Upstreams};
@@ -111,7 +114,7 @@ impl Draft {
                     pools.len() - 1
                 });
             let entries = match value.kind {
-                Kind::Map(_) => with_sections(value, reader),
+                NodeKind::Map(_) => with_sections(value, reader),
                 _ => vec![Entry::new("backends", value.clone())],
             };
             for entry in entries {

@@ -2,7 +2,7 @@
 
 use serde_json::Value as Json;
 
-use crate::config::node::{Entry, Kind, Node};
+use crate::config::node::{Entry, Node, NodeKind};
 use crate::config::reader::{Reader, unknown_key};
 use crate::config::value::Value;
 
@@ -28,7 +28,7 @@ impl<'a> Fields<'a> {
         others: &[&str],
         reader: &mut Reader,
     ) -> Option<(&'a Node, Self)> {
-        if !matches!(whole.kind, Kind::Map(_)) {
+        if !matches!(whole.kind, NodeKind::Map(_)) {
             return Some((whole, Self { whole, entries: &[] }));
         }
         let fields = Self::of(whole, &[&[key], others].concat(), reader);

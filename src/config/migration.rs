@@ -1,7 +1,10 @@
 //! Old spellings, most of them DIO 0.4.2's. This module alone knows them: it turns each into
 //! today's before anything else reads it, with a notice that names the new one.
+//!
+//! `dio config --changed` prints such a file in today's spellings. Two defaults differ: 0.4.2
+//! listened on `0.0.0.0` and routed by `nlms`. Its `slo_ms` is today's `slo_target: total`.
 
-use super::node::{Entry, Kind, Node};
+use super::node::{Entry, Node, NodeKind};
 use super::reader::{Origin, Reader, quote};
 use super::types::not_a_choice;
 use super::value::Value;
@@ -125,7 +128,7 @@ fn backend_value(Entry { key, origin, value }: &mut Entry, reader: &mut Reader) 
         ("models", _) if value.items().iter().any(is_placeholder) => {
             reader.notice(origin, "`default` is no model's name, and is ignored");
             let models = value.items().iter().filter(|node| !is_placeholder(node));
-            value.kind = Kind::List(models.cloned().collect());
+            value.kind = NodeKind::List(models.cloned().collect());
             return true;
         }
         ("api_style", Some(style)) if is_old_openai_style(style) => {

@@ -68,7 +68,7 @@ pub(crate) use nginx::lower_text;
 pub(crate) use on_demand::{Hook, OnDemand, ShellCommand};
 pub(crate) use passwords::{PasswordHash, Passwords};
 pub(crate) use person::{EachUser, Person, check_user_name};
-pub(crate) use quota::{NANOS, Price, Prices, Quota, Unit};
+pub(crate) use quota::{NANOS, Prices, Quota, TokenPrice, Unit};
 pub(crate) use reader::ConfigErrors;
 pub(crate) use request_defaults::{OUTPUT_LIMITS, RequestDefaults};
 pub(crate) use request_variables::{
@@ -79,10 +79,10 @@ pub(crate) use settings::{Settings, Site};
 pub(crate) use site::*;
 pub(crate) use sources::Sources;
 pub(crate) use switchable::{AdminListen, LogTarget, Passthrough, Repair};
-pub(crate) use template::{Piece, Template};
+pub(crate) use template::{Template, TemplatePiece};
 pub(crate) use text::read as read_text;
 pub(crate) use types::*;
-pub(crate) use upstream::{Place, Role, Upstream, UpstreamId};
+pub(crate) use upstream::{PoolPlace, PoolRole, Upstream, UpstreamId};
 pub(crate) use web_origin::OriginPattern;
 
 #[derive(Debug)]

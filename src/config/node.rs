@@ -18,13 +18,13 @@ const MOST_COPIED_BYTES: usize = 32 << 20;
 #[derive(Clone, Debug)]
 pub(super) struct Node {
     pub(super) origin: Origin,
-    pub(super) kind: Kind,
+    pub(super) kind: NodeKind,
     /// It matters only where no setting gives a scalar its type.
     pub(super) is_quoted: bool,
 }
 
 #[derive(Clone, Debug)]
-pub(super) enum Kind {
+pub(super) enum NodeKind {
     /// Nothing was written after the key.
     Blank,
     Null,
@@ -47,21 +47,21 @@ impl Entry {
 }
 
 impl Node {
-    pub(super) fn new(origin: &Origin, kind: Kind) -> Self {
+    pub(super) fn new(origin: &Origin, kind: NodeKind) -> Self {
         Self { origin: origin.clone(), kind, is_quoted: false }
     }
 
     pub(super) fn text(origin: &Origin, text: impl Into<String>) -> Self {
-        Self::new(origin, Kind::Text(text.into()))
+        Self::new(origin, NodeKind::Text(text.into()))
     }
 
     pub(super) fn is_null(&self) -> bool {
-        matches!(self.kind, Kind::Blank | Kind::Null)
+        matches!(self.kind, NodeKind::Blank | NodeKind::Null)
     }
 
     /// `None` for anything but a scalar, which is not reported.
     pub(super) fn as_text(&self) -> Option<&str> {
-        if let Kind::Text(text) = &self.kind { Some(text.trim()) } else { None }
+        if let NodeKind::Text(text) = &self.kind { Some(text.trim()) } else { None }
     }
 
     pub(super) fn scalar(&self, reader: &mut Reader) -> Option<&str> {
@@ -71,10 +71,10 @@ impl Node {
     /// A scalar with the white space around it.
     pub(super) fn verbatim(&self, reader: &mut Reader) -> Option<&str> {
         let text = match &self.kind {
-            Kind::Text(text) => Ok(text.as_str()),
-            Kind::Blank | Kind::Null => Err("the value is missing"),
-            Kind::List(_) => Err("expected one value, not a list"),
-            Kind::Map(_) => Err("expected one value, not a mapping"),
+            NodeKind::Text(text) => Ok(text.as_str()),
+            NodeKind::Blank | NodeKind::Null => Err("the value is missing"),
+            NodeKind::List(_) => Err("expected one value, not a list"),
+            NodeKind::Map(_) => Err("expected one value, not a mapping"),
         };
         reader.accept(&self.origin, text)
     }
@@ -82,16 +82,16 @@ impl Node {
     /// A lone value is a list of one.
     pub(super) fn items(&self) -> &[Node] {
         match &self.kind {
-            Kind::Blank | Kind::Null => &[],
-            Kind::List(items) => items,
+            NodeKind::Blank | NodeKind::Null => &[],
+            NodeKind::List(items) => items,
             _ => std::slice::from_ref(self),
         }
     }
 
     pub(super) fn entries(&self, reader: &mut Reader) -> &[Entry] {
         match &self.kind {
-            Kind::Map(entries) => return entries,
-            Kind::Blank | Kind::Null => {}
+            NodeKind::Map(entries) => return entries,
+            NodeKind::Blank | NodeKind::Null => {}
             _ => reader.error(&self.origin, "expected `key: value`, with a space after the colon"),
         }
         &[]
@@ -99,7 +99,7 @@ impl Node {
 
     /// Tells the uses of a repeated flag apart in messages.
     pub(super) fn number_items(&mut self) {
-        if let Kind::List(items) = &mut self.kind {
+        if let NodeKind::List(items) = &mut self.kind {
             for (index, item) in items.iter_mut().enumerate() {
                 item.origin = Origin::Named(format!("{} #{}", item.origin, index + 1));
             }
@@ -110,10 +110,10 @@ impl Node {
     fn extent(&self) -> (usize, usize) {
         let add = |sum: (usize, usize), part: (usize, usize)| (sum.0 + part.0, sum.1.max(part.1));
         let (bytes, depth) = match &self.kind {
-            Kind::Blank | Kind::Null => (0, 0),
-            Kind::Text(text) => (text.len(), 0),
-            Kind::List(items) => items.iter().map(Self::extent).fold((0, 0), add),
-            Kind::Map(entries) => {
+            NodeKind::Blank | NodeKind::Null => (0, 0),
+            NodeKind::Text(text) => (text.len(), 0),
+            NodeKind::List(items) => items.iter().map(Self::extent).fold((0, 0), add),
+            NodeKind::Map(entries) => {
                 entries.iter().map(|e| add(e.value.extent(), (e.key.len(), 0))).fold((0, 0), add)
             }
         };
@@ -181,7 +181,7 @@ struct Builder<'a> {
 
 impl<'a> Builder<'a> {
     fn document(&mut self) -> Option<Node> {
-        let mut document = Node::new(&(self.locate)(1), Kind::Null);
+        let mut document = Node::new(&(self.locate)(1), NodeKind::Null);
         loop {
             match self.next()? {
                 (Event::StreamEnd, _) => return Some(document),
@@ -227,10 +227,10 @@ impl<'a> Builder<'a> {
                 return self.fail(&origin, "a value that starts with `!` needs quotes");
             }
             Event::Scalar(text, style, anchor, _) => (self.scalar(&text, style, &origin), anchor),
-            Event::SequenceStart(anchor, _) => (Kind::List(self.children(depth)?), anchor),
+            Event::SequenceStart(anchor, _) => (NodeKind::List(self.children(depth)?), anchor),
             Event::MappingStart(anchor, _) => {
                 let children = self.children(depth)?;
-                (Kind::Map(self.pair_up(children)), anchor)
+                (NodeKind::Map(self.pair_up(children)), anchor)
             }
             Event::Alias(anchor) => return self.alias(anchor, &origin, depth),
             _ => return self.fail(&origin, "not valid YAML: a value is missing"),
@@ -242,18 +242,18 @@ impl<'a> Builder<'a> {
         Some(node)
     }
 
-    fn scalar(&mut self, text: &str, style: ScalarStyle, origin: &Origin) -> Kind {
+    fn scalar(&mut self, text: &str, style: ScalarStyle, origin: &Origin) -> NodeKind {
         let plain = style == ScalarStyle::Plain;
         if text.contains(char::REPLACEMENT_CHARACTER) {
             self.reader.error(origin, "this line is not UTF-8; save the file as UTF-8");
         } else if plain && text.starts_with(['“', '”', '‘', '’', '„']) {
             self.reader.error(origin, "curly quotes; write straight ones");
         } else if plain && text.is_empty() {
-            return Kind::Blank;
+            return NodeKind::Blank;
         } else if !plain || !matches!(text, "~" | "null" | "Null" | "NULL") {
-            return Kind::Text(text.into());
+            return NodeKind::Text(text.into());
         }
-        Kind::Null
+        NodeKind::Null
     }
 
     fn children(&mut self, depth: usize) -> Option<Vec<Node>> {
@@ -274,20 +274,20 @@ impl<'a> Builder<'a> {
             (children.next(), children.next())
         {
             match kind {
-                Kind::Text(key) if key == "<<" => {
+                NodeKind::Text(key) if key == "<<" => {
                     for source in value.items() {
                         merged.extend_from_slice(source.entries(self.reader));
                     }
                 }
-                Kind::Text(key) if seen.insert(key.clone()) => {
+                NodeKind::Text(key) if seen.insert(key.clone()) => {
                     entries.push(Entry { key, origin, value });
                 }
-                Kind::Text(key) => {
+                NodeKind::Text(key) => {
                     match (entries.iter_mut().find(|it| it.key == key), value.kind) {
                         // What `dio key` prints may be appended to a file that has clients.
                         (
-                            Some(Entry { value: Node { kind: Kind::List(all), .. }, .. }),
-                            Kind::List(more),
+                            Some(Entry { value: Node { kind: NodeKind::List(all), .. }, .. }),
+                            NodeKind::List(more),
                         ) if key == "clients" => all.extend(more),
                         _ => self.reader.error(&origin, "this key is given twice"),
                     }

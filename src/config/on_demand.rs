@@ -1,4 +1,7 @@
 //! How dio may wake and rest a backend's engine.
+//!
+//! Commands come from the config alone, never from a route, and no client's text goes into one.
+//! They run without the gateway's `DIO_*` variables, and `dio config` hides their arguments.
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;

@@ -1,8 +1,12 @@
 //! Text that a rule compares or stores. It may be a key, which is then never shown.
+//!
+//! It is a key if it is compared with an argument, a cookie or a header that is not well known,
+//! if it is the value of a header named like a credential, or if it is written `{key: TEXT}`.
+//! A request that gets past a test of `<hidden>` gets 500, as the real key might have stopped it.
 
 use serde_json::{Value as Json, json};
 
-use super::node::{Kind, Node};
+use super::node::{Node, NodeKind};
 use super::reader::Reader;
 use super::secret::HIDDEN;
 use super::value::Value;
@@ -65,7 +69,7 @@ impl PartialEq for Operand {
 /// What is inside `{key: ...}` and true, or else the node itself.
 pub(super) fn unmark(node: &Node) -> (&Node, bool) {
     match &node.kind {
-        Kind::Map(entries) if entries.len() == 1 && entries[0].key == "key" => {
+        NodeKind::Map(entries) if entries.len() == 1 && entries[0].key == "key" => {
             (&entries[0].value, true)
         }
         _ => (node, false),

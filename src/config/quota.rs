@@ -31,7 +31,7 @@ pub(crate) enum Unit {
 
 /// For a million tokens.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Price {
+pub(crate) struct TokenPrice {
     input: f64,
     cached: f64,
     output: f64,
@@ -39,7 +39,7 @@ pub(crate) struct Price {
 
 /// By model.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Prices(Arc<BTreeMap<String, Price>>);
+pub(crate) struct Prices(Arc<BTreeMap<String, TokenPrice>>);
 
 impl Unit {
     pub(crate) fn name(self) -> &'static str {
@@ -62,7 +62,7 @@ impl std::fmt::Display for Quota {
     }
 }
 
-impl Price {
+impl TokenPrice {
     /// In billionths. `cached` is a part of `prompt`.
     pub(crate) fn of(self, prompt: u64, cached: u64, output: u64) -> u64 {
         let fresh = prompt.saturating_sub(cached) as f64 * self.input;
@@ -86,21 +86,21 @@ impl Prices {
     }
 
     /// A model with no price is free.
-    pub(crate) fn of(&self, model: &str) -> Price {
+    pub(crate) fn of(&self, model: &str) -> TokenPrice {
         self.find(model).unwrap_or_default()
     }
 
-    pub(crate) fn find(&self, model: &str) -> Option<Price> {
+    pub(crate) fn find(&self, model: &str) -> Option<TokenPrice> {
         self.0.get(untagged(model)).copied()
     }
 }
 
 impl Settings {
     /// The most that a request for the model can be charged, wherever it falls back to.
-    pub(crate) fn highest_price(&self, model: &str) -> Price {
+    pub(crate) fn highest_price(&self, model: &str) -> TokenPrice {
         let chains = self.model_fallbacks.iter().filter(|(it, _)| untagged(it) == untagged(model));
         let others = chains.flat_map(|(_, next)| next).map(|it| self.prices.of(it));
-        others.fold(self.prices.of(model), Price::max)
+        others.fold(self.prices.of(model), TokenPrice::max)
     }
 }
 
@@ -138,13 +138,13 @@ impl Value for Prices {
             let input = money(fields.required("input", reader)?, reader)?;
             let output = money(fields.required("output", reader)?, reader)?;
             let cached = fields.node("cached").map_or(Some(input), |it| money(it, reader))?;
-            Some((untagged(&entry.key).to_owned(), Price { input, cached, output }))
+            Some((untagged(&entry.key).to_owned(), TokenPrice { input, cached, output }))
         });
         Some(Self(Arc::new(prices.collect())))
     }
 
     fn show(&self) -> Json {
-        let one = |Price { input, cached, output }| {
+        let one = |TokenPrice { input, cached, output }| {
             let cached = (cached != input).then(|| cached.into());
             shown([
                 ("input", Some(input.into())),

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Number, Value as Json};
 
-use super::node::{Entry, Kind, Node};
+use super::node::{Entry, Node, NodeKind};
 use super::reader::Reader;
 use super::value::Value;
 
@@ -117,14 +117,14 @@ fn member(Entry { key, origin, value }: &Entry, reader: &mut Reader) -> Option<J
 
 fn json(node: &Node, reader: &mut Reader) -> Option<Json> {
     match &node.kind {
-        Kind::Blank | Kind::Null => Some(Json::Null),
-        Kind::Text(text) if node.is_quoted => Some(text.as_str().into()),
-        Kind::Text(text) => Some(plain(text)),
-        Kind::List(items) => items.iter().map(|item| json(item, reader)).collect(),
-        Kind::Map(entries) => {
+        NodeKind::Blank | NodeKind::Null => Some(Json::Null),
+        NodeKind::Text(text) if node.is_quoted => Some(text.as_str().into()),
+        NodeKind::Text(text) => Some(plain(text)),
+        NodeKind::List(items) => items.iter().map(|item| json(item, reader)).collect(),
+        NodeKind::Map(entries) => {
             // A schema's property may have any name, so only Ollama's options are known by theirs.
             let read = |entry: &Entry| match entry.value.kind {
-                Kind::Text(_) | Kind::List(_) if reader.subject.ends_with("`options`") => {
+                NodeKind::Text(_) | NodeKind::List(_) if reader.subject.ends_with("`options`") => {
                     Some((entry.key.clone(), member(entry, reader)?))
                 }
                 _ => Some((entry.key.clone(), json(&entry.value, reader)?)),

@@ -9,9 +9,11 @@ use super::address::{is_host, listen_address};
 use super::value::Value;
 use super::{BadAddress, BadValue, Secret};
 
-type Verdict<T> = Result<T, BadValue>;
+type ValueResult<T> = Result<T, BadValue>;
 
-pub(super) fn within<T: Value + PartialOrd>(range: RangeInclusive<T>) -> impl Fn(T) -> Verdict<T> {
+pub(super) fn within<T: Value + PartialOrd>(
+    range: RangeInclusive<T>,
+) -> impl Fn(T) -> ValueResult<T> {
     move |value| {
         if range.contains(&value) {
             return Ok(value);
@@ -27,45 +29,49 @@ pub(super) fn if_set<T, E>(
     move |value| value.map(&rule).transpose()
 }
 
-pub(super) fn each<T>(rule: impl Fn(T) -> Verdict<T>) -> impl Fn(Vec<T>) -> Verdict<Vec<T>> {
+pub(super) fn each<T>(
+    rule: impl Fn(T) -> ValueResult<T>,
+) -> impl Fn(Vec<T>) -> ValueResult<Vec<T>> {
     move |values| values.into_iter().map(&rule).collect()
 }
 
 /// A cost, a size or a coefficient: small enough that products of them stay finite.
-pub(super) fn amount(value: f64) -> Verdict<f64> {
+pub(super) fn amount(value: f64) -> ValueResult<f64> {
     within(0.0..=1e9)(value)
 }
 
 /// An amount that something is divided by, or clamped to from 0.1.
-pub(super) fn scale(value: f64) -> Verdict<f64> {
+pub(super) fn scale(value: f64) -> ValueResult<f64> {
     within(0.1..=1e9)(value)
 }
 
-pub(super) fn share(value: f64) -> Verdict<f64> {
+pub(super) fn share(value: f64) -> ValueResult<f64> {
     within(0.0..=1.0)(value)
 }
 
-pub(super) fn timeout(value: Duration) -> Verdict<Duration> {
+pub(super) fn timeout(value: Duration) -> ValueResult<Duration> {
     at_least(1, value)
 }
 
 /// The pause of a polling loop.
-pub(super) fn interval(value: Duration) -> Verdict<Duration> {
+pub(super) fn interval(value: Duration) -> ValueResult<Duration> {
     at_least(10, value)
 }
 
-fn at_least(ms: u64, value: Duration) -> Verdict<Duration> {
+fn at_least(ms: u64, value: Duration) -> ValueResult<Duration> {
     if value < Duration::from_millis(ms) {
         return Err(BadValue::TooShort { ms });
     }
     Ok(value)
 }
 
-pub(super) fn budgets(budgets: BTreeMap<String, Duration>) -> Verdict<BTreeMap<String, Duration>> {
+pub(super) fn budgets(
+    budgets: BTreeMap<String, Duration>,
+) -> ValueResult<BTreeMap<String, Duration>> {
     budgets.into_iter().map(|(model, budget)| Ok((model, timeout(budget)?))).collect()
 }
 
-pub(super) fn host(text: String) -> Verdict<String> {
+pub(super) fn host(text: String) -> ValueResult<String> {
     let bare = text.trim_start_matches('[').trim_end_matches(']');
     if bare.parse::<IpAddr>().is_ok() || is_host(bare) {
         return Ok(bare.into());
@@ -95,14 +101,14 @@ pub(super) fn web_url(url: Secret) -> Result<Secret, &'static str> {
     }
 }
 
-pub(super) fn header_name(text: String) -> Verdict<String> {
+pub(super) fn header_name(text: String) -> ValueResult<String> {
     match http::HeaderName::try_from(&text) {
         Ok(name) => Ok(name.as_str().into()),
         Err(_) => Err(BadValue::NotHeaderName(text)),
     }
 }
 
-pub(super) fn url_path(text: String) -> Verdict<String> {
+pub(super) fn url_path(text: String) -> ValueResult<String> {
     let is_path = text.is_ascii() && http::uri::PathAndQuery::try_from(text.as_str()).is_ok();
     if !is_path || !text.starts_with('/') {
         return Err(BadValue::NotPath(text));

@@ -1,4 +1,7 @@
 //! Keys: written in place, or taken from a file or a variable, and never shown.
+//!
+//! `$NAME`, `$(NAME)` and `%NAME%` are read as variables too, with a notice. If there is no such
+//! variable, or the text is a placeholder such as `<hidden>`, it is a key that nobody holds.
 
 use std::fmt;
 use std::sync::LazyLock;

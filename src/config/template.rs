@@ -13,7 +13,7 @@ use super::value::{Shape, Value, parsed};
 use super::{Secret, rules};
 
 #[derive(Clone)]
-enum Part {
+enum TemplatePart {
     Text(String),
     Request(Getter, String),
     /// A variable that depends on the rules: `$uri`, a group of a match, or one that they define.
@@ -21,7 +21,7 @@ enum Part {
 }
 
 /// A stretch of a template, for whoever knows the values of the rules' own variables.
-pub(crate) enum Piece<'a> {
+pub(crate) enum TemplatePiece<'a> {
     Text(std::borrow::Cow<'a, str>),
     Variable(&'a str),
 }
@@ -30,7 +30,7 @@ pub(crate) enum Piece<'a> {
 #[derive(Clone)]
 pub(crate) struct Template {
     source: String,
-    parts: Vec<Part>,
+    parts: Vec<TemplatePart>,
     /// What output shows instead, when the text holds a key.
     mask: Option<String>,
 }
@@ -56,27 +56,27 @@ impl Template {
 
     fn build(
         source: &str,
-        variable: impl Fn(String) -> Result<Part, BadTemplate>,
+        variable: impl Fn(String) -> Result<TemplatePart, BadTemplate>,
     ) -> Result<Self, BadTemplate> {
         let mut pieces = source.split('$');
-        let mut parts = Vec::from_iter(pieces.next().map(|text| Part::Text(text.into())));
+        let mut parts = Vec::from_iter(pieces.next().map(|text| TemplatePart::Text(text.into())));
         for piece in pieces {
             let (name, text) = split_name(piece).ok_or(BadTemplate::OpenBrace)?;
-            parts.extend([variable(name.to_ascii_lowercase())?, Part::Text(text.into())]);
+            parts.extend([variable(name.to_ascii_lowercase())?, TemplatePart::Text(text.into())]);
         }
-        parts.retain(|part| !matches!(part, Part::Text(text) if text.is_empty()));
+        parts.retain(|part| !matches!(part, TemplatePart::Text(text) if text.is_empty()));
         Ok(Self { source: source.into(), parts, mask: None })
     }
 
     pub(super) fn literal(text: String, mask: Option<String>) -> Self {
-        Self { parts: vec![Part::Text(text.clone())], source: text, mask }
+        Self { parts: vec![TemplatePart::Text(text.clone())], source: text, mask }
     }
 
     /// Any text, which may also name the rules' own variables. If `is_key`, whatever in it is not a
     /// variable is a key.
     pub(super) fn read_in_rule(node: &Node, is_key: bool, reader: &mut Reader) -> Option<Self> {
         let template = Self::build(node.verbatim(reader)?, |name| {
-            Ok(request_part(&name).filter(|_| name != "uri").unwrap_or(Part::Own(name)))
+            Ok(request_part(&name).filter(|_| name != "uri").unwrap_or(TemplatePart::Own(name)))
         });
         let mut template = reader.accept(&node.origin, template)?;
         for name in template.own_variables().filter(|name| {
@@ -90,7 +90,7 @@ impl Template {
             };
             reader.expect_variable(name, &node.origin, complaint);
         }
-        let is_secret = |part: &Part| matches!(part, Part::Text(text) if text.trim() != "Bearer");
+        let is_secret = |part: &TemplatePart| matches!(part, TemplatePart::Text(text) if text.trim() != "Bearer");
         template.mask = (is_key && template.parts.iter().any(is_secret)).then(|| HIDDEN.into());
         Some(template)
     }
@@ -123,26 +123,26 @@ impl Template {
     pub(crate) fn pieces<'a>(
         &'a self,
         variables: &'a Variables<'_>,
-    ) -> impl Iterator<Item = Piece<'a>> {
+    ) -> impl Iterator<Item = TemplatePiece<'a>> {
         self.parts.iter().map(|part| match part {
-            Part::Text(text) => Piece::Text(text.into()),
-            Part::Request(get, name) => Piece::Text(get(variables, name).into()),
-            Part::Own(name) => Piece::Variable(name),
+            TemplatePart::Text(text) => TemplatePiece::Text(text.into()),
+            TemplatePart::Request(get, name) => TemplatePiece::Text(get(variables, name).into()),
+            TemplatePart::Own(name) => TemplatePiece::Variable(name),
         })
     }
 
     /// For a template from [`Self::parse`], which has none of the rules' own variables.
     pub(crate) fn render(&self, variables: &Variables<'_>) -> String {
         let texts = self.pieces(variables).filter_map(|piece| match piece {
-            Piece::Text(text) => Some(text),
-            Piece::Variable(_) => None,
+            TemplatePiece::Text(text) => Some(text),
+            TemplatePiece::Variable(_) => None,
         });
         texts.collect()
     }
 
     /// `None` if it has a variable.
     pub(crate) fn as_text(&self) -> Option<&str> {
-        self.parts.iter().all(|part| matches!(part, Part::Text(_))).then_some(&self.source)
+        self.parts.iter().all(|part| matches!(part, TemplatePart::Text(_))).then_some(&self.source)
     }
 
     pub(super) fn holds_key(&self) -> bool {
@@ -159,7 +159,7 @@ impl Template {
 
     fn own_variables(&self) -> impl Iterator<Item = &str> {
         self.parts.iter().filter_map(|part| match part {
-            Part::Own(name) => Some(name.as_str()),
+            TemplatePart::Own(name) => Some(name.as_str()),
             _ => None,
         })
     }
@@ -170,9 +170,9 @@ fn one_line(node: &Node, reader: &mut Reader) -> Option<Node> {
     Some(Node::text(&node.origin, reader.accept(&node.origin, text.ok_or(BadTemplate::Control))?))
 }
 
-fn request_part(name: &str) -> Option<Part> {
+fn request_part(name: &str) -> Option<TemplatePart> {
     let (get, rest) = request_variables::find(name).filter(|_| name.chars().all(is_in_name))?;
-    Some(Part::Request(get, rest.into()))
+    Some(TemplatePart::Request(get, rest.into()))
 }
 
 fn is_in_name(c: char) -> bool {

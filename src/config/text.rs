@@ -1,4 +1,6 @@
 //! Text files as editors save them.
+//!
+//! A file is UTF-8, or UTF-16 with a byte order mark.
 
 use std::io::{self, Read};
 use std::path::Path;

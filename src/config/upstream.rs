@@ -2,6 +2,11 @@
 //! `Pool` is one model's part of it.
 //!
 //! Each has [`Settings`] of its own: the process's, with its backends and what it overrides.
+//!
+//! A pool is of engines if it is the only one or `default`, or if a backend is configured or found
+//! to be an engine. One that is down, or answers only 401, is treated so too, which keeps
+//! management routes shut. Before a pool that was found plain gets a request that an engine would
+//! know, it is asked for `/v1/models` again, at most once a second.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -9,7 +14,7 @@ use std::sync::Arc;
 use super::backend::BACKEND_FIELDS;
 use super::reader::{Origin, Reader};
 use super::{BackendSpec, PoolKind, Settings, Target};
-use crate::engines::{Facts, Nature};
+use crate::engines::{EngineFacts, Nature};
 
 /// The pool that the top-level `backends` make.
 pub(crate) const DEFAULT_POOL: &str = "default";
@@ -34,17 +39,17 @@ pub(crate) struct Upstream {
 
 /// A backend's part in one pool.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Place {
+pub(crate) struct PoolPlace {
     pub(crate) upstream: Upstream,
     /// In the pool's list, on which the hashing methods depend.
     pub(crate) position: usize,
-    pub(crate) role: Role,
+    pub(crate) role: PoolRole,
     /// The pool was removed, and still has requests.
     pub(crate) is_leaving: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Role {
+pub(crate) struct PoolRole {
     pub(crate) weight: u32,
     pub(crate) backup: bool,
     pub(crate) down: bool,
@@ -148,16 +153,16 @@ impl Settings {
 }
 
 impl BackendSpec {
-    pub(crate) fn role(&self) -> Role {
-        Role { weight: self.weight, backup: self.backup, down: self.down }
+    pub(crate) fn role(&self) -> PoolRole {
+        PoolRole { weight: self.weight, backup: self.backup, down: self.down }
     }
 
-    pub(crate) fn place_in(&self, upstream: &Upstream, position: usize) -> Place {
-        Place { upstream: upstream.clone(), position, role: self.role(), is_leaving: false }
+    pub(crate) fn place_in(&self, upstream: &Upstream, position: usize) -> PoolPlace {
+        PoolPlace { upstream: upstream.clone(), position, role: self.role(), is_leaving: false }
     }
 
     /// With no `places`, it is in the default pool.
-    pub(crate) fn all_places(&self) -> Vec<Place> {
+    pub(crate) fn all_places(&self) -> Vec<PoolPlace> {
         match self.places.is_empty() {
             true => vec![self.place_in(&Upstream::default(), 0)],
             false => self.places.clone(),
@@ -165,7 +170,7 @@ impl BackendSpec {
     }
 
     /// As its pools say, or else as it was found to be.
-    pub(crate) fn nature(&self, facts: Option<&Facts>) -> Nature {
+    pub(crate) fn nature(&self, facts: Option<&EngineFacts>) -> Nature {
         match (self.kind, facts) {
             (PoolKind::Engines, _) => Nature::Engine,
             (PoolKind::Plain, _) => Nature::Plain,

@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde_json::Value as Json;
 
 use super::BadValue;
-use super::node::{Kind, Node};
+use super::node::{Node, NodeKind};
 use super::reader::Reader;
 
 /// Far below where adding a duration to a clock could overflow.
@@ -196,7 +196,7 @@ impl<T: Value> Value for Option<T> {
 
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
         match &node.kind {
-            Kind::Text(text) if text.is_empty() => Some(None),
+            NodeKind::Text(text) if text.is_empty() => Some(None),
             _ => T::read(node, reader).map(Some),
         }
     }

@@ -21,7 +21,7 @@ pub(crate) enum Probe {
 /// What discovery found.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub(crate) struct Facts {
+pub(crate) struct EngineFacts {
     pub(crate) engine: Engine,
     pub(crate) version: Option<String>,
     /// `None` when the backend refuses to list its models; it then accepts any name.
@@ -76,7 +76,7 @@ impl Nature {
     }
 }
 
-impl Facts {
+impl EngineFacts {
     /// Whether they differ in more than the fields that an engine fills afresh for every list.
     pub(crate) fn is_news_after(&self, before: &Self) -> bool {
         let Self { engine, version, models, slots, nature } = self;

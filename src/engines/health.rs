@@ -1,12 +1,17 @@
 //! What the answer to a health probe means.
 
 use super::text::{json, text};
-use super::{Engine, Probe, Reply};
+use super::{Engine, EngineReply, Probe};
 
 pub(crate) const KEY_REJECTED: &str = "it rejects the configured key";
 
 /// `None` when the backend has no such route.
-pub(crate) fn health(reply: &Reply, path: &str, engine: Engine, has_key: bool) -> Option<Probe> {
+pub(crate) fn health(
+    reply: &EngineReply,
+    path: &str,
+    engine: Engine,
+    has_key: bool,
+) -> Option<Probe> {
     if let Some(probe) = (engine.profile().read_health)(path, reply) {
         return Some(probe);
     }

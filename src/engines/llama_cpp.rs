@@ -7,11 +7,11 @@ use serde_json::Value;
 
 use super::errors::ErrorSign::MessageStarts;
 use super::profile::Rehearsal;
-use super::prometheus::Page;
+use super::prometheus::MetricsPage;
 use super::text::{name, positive, version};
 use super::{
-    ChatContinuation, Details, Facts, Gauges, Loading, ModelFacts, ModelSleep, Post, Profile,
-    Quirks, Reply, Routes, Sleep,
+    ChatContinuation, DetailsPage, EngineFacts, EngineReply, Gauges, Loading, ModelFacts,
+    ModelSleep, Post, Profile, Quirks, Routes, Sleep,
 };
 
 pub(super) const PROFILE: Profile = Profile {
@@ -19,7 +19,7 @@ pub(super) const PROFILE: Profile = Profile {
     owner: Some("llamacpp"),
     server: Some("llama.cpp"),
     describe_model,
-    details: Some(Details { path: "/props", checks_key: true, read: describe }),
+    details: Some(DetailsPage { path: "/props", checks_key: true, read: describe }),
     rehearsal: Some(Rehearsal {
         path: "/apply-template",
         body: r#"{"chat_template_kwargs":{"enable_thinking":false},"messages":[
@@ -92,7 +92,7 @@ const ROUTES: Routes = Routes {
 };
 
 /// Adds what `/props` says.
-pub(super) fn describe(facts: &mut Facts, props: &Value) {
+pub(super) fn describe(facts: &mut EngineFacts, props: &Value) {
     facts.version = version(&props["build_info"]);
     facts.slots = positive(&props["total_slots"]).and_then(|slots| slots.try_into().ok());
     // Older builds give a slot's context only here.
@@ -132,7 +132,7 @@ fn loading(model: &ModelFacts) -> Option<Loading> {
     })
 }
 
-fn gauges(page: &Page<'_>) -> Gauges {
+fn gauges(page: &MetricsPage<'_>) -> Gauges {
     Gauges {
         running: page.sum("llamacpp:requests_processing"),
         waiting: page.sum("llamacpp:requests_deferred"),
@@ -140,7 +140,7 @@ fn gauges(page: &Page<'_>) -> Gauges {
     }
 }
 
-fn started_at(metrics: &Reply) -> Option<f64> {
+fn started_at(metrics: &EngineReply) -> Option<f64> {
     let header = metrics.headers().get("process-start-time-unix")?;
     header.to_str().ok()?.parse::<u64>().ok().map(|time| time as f64)
 }

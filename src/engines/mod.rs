@@ -20,11 +20,11 @@ mod text;
 mod tgi;
 mod vllm;
 
-pub(crate) use self::facts::{Facts, Gauges, ModelFacts, Nature, Probe};
+pub(crate) use self::facts::{EngineFacts, Gauges, ModelFacts, Nature, Probe};
 pub(crate) use self::health::{KEY_REJECTED, health};
 pub(crate) use self::ollama::GREETING as OLLAMA_GREETING;
 pub(crate) use self::openai::{MODELS_PATH, models};
-pub(crate) use self::profile::{Build, Details, OwnList, Profile, Routes, SelfLoading};
+pub(crate) use self::profile::{Build, DetailsPage, OwnList, Profile, Routes, SelfLoading};
 pub(crate) use self::quirks::{ChatContinuation, Quirks, SystemOrder, ToolChoices};
 #[cfg(any(test, fuzzing))]
 pub(crate) use self::recognition::gauges;
@@ -35,7 +35,7 @@ pub(crate) use self::sleep::{Asking, Loading, ModelSleep, Post, ServerSleep, Sle
 pub(crate) use self::text::json;
 
 /// An engine's whole answer to one call.
-pub(crate) type Reply = http::Response<bytes::Bytes>;
+pub(crate) type EngineReply = http::Response<bytes::Bytes>;
 
 macro_rules! engines {
     ($($(#[$attribute:meta])* $variant:ident = $name:literal in $module:ident,)*) => {

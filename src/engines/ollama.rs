@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 use super::profile::Telltale;
 use super::text::{label, model, positive, text, version};
 use super::{
-    Build, ChatContinuation, Details, Loading, ModelFacts, ModelSleep, OwnList, Post, Probe,
-    Profile, Quirks, Reply, Routes, SelfLoading, Sleep, SystemOrder,
+    Build, ChatContinuation, DetailsPage, EngineReply, Loading, ModelFacts, ModelSleep, OwnList,
+    Post, Probe, Profile, Quirks, Routes, SelfLoading, Sleep, SystemOrder,
 };
 
 pub(crate) const GREETING: &str = "Ollama is running";
@@ -21,7 +21,7 @@ pub(super) const PROFILE: Profile = Profile {
     health_paths: &["/"],
     read_health,
     own_list: Some(OwnList { path: "/api/tags", read: models }),
-    details: Some(Details {
+    details: Some(DetailsPage {
         path: "/api/version",
         checks_key: true,
         read: |facts, page| facts.version = version(&page["version"]),
@@ -93,7 +93,7 @@ const ROUTES: Routes = Routes {
     inference: &["/api/show"],
 };
 
-fn read_health(_path: &str, reply: &Reply) -> Option<Probe> {
+fn read_health(_path: &str, reply: &EngineReply) -> Option<Probe> {
     let reason = "Ollama refuses this host name; use its IP address or localhost";
     (reply.status() == 403 && reply.body().is_empty()).then(|| Probe::Misconfigured(reason.into()))
 }

@@ -5,8 +5,8 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::errors::ErrorSign;
-use super::prometheus::Page;
-use super::{Facts, Gauges, ModelFacts, Probe, Quirks, Reply, Sleep};
+use super::prometheus::MetricsPage;
+use super::{EngineFacts, EngineReply, Gauges, ModelFacts, Probe, Quirks, Sleep};
 
 pub(crate) struct Profile {
     /// What else the `engine` setting may call it.
@@ -24,7 +24,7 @@ pub(crate) struct Profile {
     /// Tried in turn, until one exists.
     pub(crate) health_paths: &'static [&'static str],
     /// Reads the health replies that mean something special on this engine.
-    pub(super) read_health: fn(path: &str, reply: &Reply) -> Option<Probe>,
+    pub(super) read_health: fn(path: &str, reply: &EngineReply) -> Option<Probe>,
     /// A path that must be asked now and then before it stops saying that it is loading.
     pub(crate) recovery_path: Option<&'static str>,
 
@@ -34,7 +34,7 @@ pub(crate) struct Profile {
     pub(super) describe_model: fn(&mut ModelFacts),
     /// Adds the names by which it knows its models, beside the listed ones.
     pub(crate) add_names: fn(&mut [ModelFacts]),
-    pub(crate) details: Option<Details>,
+    pub(crate) details: Option<DetailsPage>,
     pub(crate) self_loading: Option<SelfLoading>,
     pub(crate) sleep: Option<Sleep>,
     /// Set if it depends on how it was started whether it goes on with a partial reply.
@@ -43,9 +43,9 @@ pub(crate) struct Profile {
     /// `None` if it has no metrics.
     pub(crate) metrics_path: Option<&'static str>,
     /// All `None` if the page is another engine's.
-    pub(super) gauges: fn(&Page<'_>) -> Gauges,
+    pub(super) gauges: fn(&MetricsPage<'_>) -> Gauges,
     /// When its process started, if it says so outside the page.
-    pub(super) started_at: fn(metrics: &Reply) -> Option<f64>,
+    pub(super) started_at: fn(metrics: &EngineReply) -> Option<f64>,
     pub(crate) least_scrape_interval: Duration,
     /// A scrape counts as use, and so would keep it from sleeping.
     pub(crate) scrapes_keep_it_awake: bool,
@@ -105,7 +105,7 @@ pub(crate) struct Routes {
 
 pub(crate) struct Telltale {
     pub(crate) path: &'static str,
-    pub(crate) matches: fn(&Reply) -> bool,
+    pub(crate) matches: fn(&EngineReply) -> bool,
 }
 
 pub(crate) struct OwnList {
@@ -115,11 +115,11 @@ pub(crate) struct OwnList {
 }
 
 /// A page with the version, slots or context.
-pub(crate) struct Details {
+pub(crate) struct DetailsPage {
     pub(crate) path: &'static str,
     /// Whether a 401 here shows that the configured key is wrong.
     pub(crate) checks_key: bool,
-    pub(crate) read: fn(&mut Facts, &Value),
+    pub(crate) read: fn(&mut EngineFacts, &Value),
 }
 
 /// A call that shows how a partial reply would reach the model, and does not run the model.

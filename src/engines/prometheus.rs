@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-pub(super) struct Page<'a>(Vec<Sample<'a>>);
+pub(super) struct MetricsPage<'a>(Vec<Sample<'a>>);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Sample<'a> {
@@ -12,7 +12,7 @@ pub(super) struct Sample<'a> {
     pub(super) value: f64,
 }
 
-impl<'a> Page<'a> {
+impl<'a> MetricsPage<'a> {
     pub(super) fn parse(text: &'a str) -> Self {
         Self(text.lines().filter_map(Sample::parse).collect())
     }
@@ -109,8 +109,9 @@ mod tests {
 
     #[test]
     fn comments_timestamps_and_nonsense_do_not_count() {
-        let page =
-            Page::parse("# a 9\na 1 1700000000\r\n a {x=\"1\",} 2e0\na NaN\na -1\na{ 4\nab 8\na");
+        let page = MetricsPage::parse(
+            "# a 9\na 1 1700000000\r\n a {x=\"1\",} 2e0\na NaN\na -1\na{ 4\nab 8\na",
+        );
         assert_eq!((page.sum("a"), page.mean("a"), page.sum("b")), (Some(3.0), Some(1.5), None));
     }
 
@@ -130,7 +131,7 @@ mod tests {
 
         #[test]
         fn any_text_gives_finite_sums(text in r#"(m|\{|\}|"|\\|=|,| |\n|é|1e308|NaN|-1|m 1e308\n){0,40}"#) {
-            let page = Page::parse(&text);
+            let page = MetricsPage::parse(&text);
             prop_assert!(page.sum("m").is_none_or(|sum| sum.is_finite() && sum >= 0.0));
             prop_assert!(page.series("m").all(|s| s.label("m").is_none_or(|v| text.contains(v))));
         }

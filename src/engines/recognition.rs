@@ -1,11 +1,11 @@
 //! Telling from a reply which engine wrote it.
 
-use super::prometheus::Page;
+use super::prometheus::MetricsPage;
 use super::text::text;
-use super::{Engine, Gauges, ModelFacts, Nature, Reply};
+use super::{Engine, EngineReply, Gauges, ModelFacts, Nature};
 
 /// The engine that a reply to `/v1/models` gives away.
-pub(crate) fn by_model_list(reply: &Reply, models: Option<&[ModelFacts]>) -> Option<Engine> {
+pub(crate) fn by_model_list(reply: &EngineReply, models: Option<&[ModelFacts]>) -> Option<Engine> {
     let owner = models.and_then(<[_]>::first).and_then(|model| model.listing["owned_by"].as_str());
     // Another gateway, which also answers as Ollama does.
     if owner.is_some_and(|owner| owner.starts_with("dio/")) {
@@ -17,8 +17,8 @@ pub(crate) fn by_model_list(reply: &Reply, models: Option<&[ModelFacts]>) -> Opt
     by_owner.or_else(|| engines().find(|e| server.is_some() && e.profile().server == server))
 }
 
-pub(crate) fn by_metrics(reply: &Reply) -> Option<Engine> {
-    let page = Page::parse(text(reply));
+pub(crate) fn by_metrics(reply: &EngineReply) -> Option<Engine> {
+    let page = MetricsPage::parse(text(reply));
     Engine::ALL.iter().copied().find(|engine| {
         engine.profile().open_metrics_prefix.is_some_and(|prefix| page.has_prefix(prefix))
     })
@@ -30,7 +30,7 @@ pub(crate) const INFERENCE_PATHS: [&str; 3] =
 
 /// What a reply to a GET of the model list, or of one of [`INFERENCE_PATHS`], says of a server that
 /// is no known engine. Taken for plain, an engine would be open to all, so doubt counts against that.
-pub(crate) fn nature(reply: &Reply) -> Nature {
+pub(crate) fn nature(reply: &EngineReply) -> Nature {
     let is_page = reply
         .headers()
         .get("content-type")
@@ -49,14 +49,14 @@ const MOST_RANKS: usize = 256;
 
 /// The gauges on a metrics page, by whichever engine's names it uses.
 #[cfg(any(test, fuzzing))]
-pub(crate) fn gauges(reply: &Reply) -> Option<Gauges> {
+pub(crate) fn gauges(reply: &EngineReply) -> Option<Gauges> {
     gauges_by_rank(reply, false).pop()
 }
 
 /// The gauges on a metrics page, by whichever engine's names it uses: with `splits`, those of each
 /// data-parallel rank, and otherwise those of the whole server. Empty if it has none.
-pub(crate) fn gauges_by_rank(reply: &Reply, splits: bool) -> Vec<Gauges> {
-    let page = Page::parse(text(reply));
+pub(crate) fn gauges_by_rank(reply: &EngineReply, splits: bool) -> Vec<Gauges> {
+    let page = MetricsPage::parse(text(reply));
     let mut readings = Engine::ALL.iter().map(|e| (e.profile(), (e.profile().gauges)(&page)));
     let Some((profile, whole)) = readings.find(|(_, gauges)| *gauges != Gauges::default()) else {
         return Vec::new();

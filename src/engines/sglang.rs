@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::prometheus::{Page, Sample, sum};
+use super::prometheus::{MetricsPage, Sample, sum};
 use super::text::name;
 use super::{
     Asking, ChatContinuation, Gauges, ModelFacts, Post, Probe, Profile, Quirks, Routes,
@@ -122,7 +122,7 @@ fn add_names(models: &mut [ModelFacts]) {
     }
 }
 
-fn gauges(page: &Page<'_>) -> Gauges {
+fn gauges(page: &MetricsPage<'_>) -> Gauges {
     let values = |name| one_per_replica(page.series(name));
     let total = |name| sum(values(name));
     let mean = |name| Some(total(name)? / values(name).count() as f64);

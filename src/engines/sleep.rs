@@ -1,8 +1,11 @@
 //! The routes by which an engine gives up its device's memory, and takes it again.
+//!
+//! vLLM is put to sleep at level 1. If somebody else chose level 2, its weights are reloaded as it
+//! wakes. SGLang does not say whether it sleeps, so a gateway that starts asks it for a token.
 
 use serde_json::{Value, json};
 
-use super::{ModelFacts, Reply};
+use super::{EngineReply, ModelFacts};
 
 pub(crate) enum Sleep {
     /// The whole server sleeps.
@@ -21,7 +24,7 @@ pub(crate) struct ServerSleep {
 }
 
 /// Whether its metrics show a sleep that has dropped the weights, and the way back from that.
-type DeepSleep = (fn(&Reply) -> bool, &'static [Post]);
+type DeepSleep = (fn(&EngineReply) -> bool, &'static [Post]);
 
 /// How to find out whether a server sleeps.
 pub(crate) enum Asking {

@@ -9,7 +9,7 @@ fn recorded(name: &str) -> Value {
 }
 
 fn scraped(text: &str) -> Gauges {
-    gauges(&Reply::new(text.to_owned().into())).unwrap()
+    gauges(&EngineReply::new(text.to_owned().into())).unwrap()
 }
 
 #[test]
@@ -46,7 +46,7 @@ fn an_adapter_has_its_parents_context_and_odd_names_are_left_out() {
 
 #[test]
 fn props_and_info_fill_in_the_rest() {
-    let mut facts = Facts::default();
+    let mut facts = EngineFacts::default();
     llama_cpp::describe(&mut facts, &recorded("llama.cpp/props"));
     assert_eq!((facts.slots, facts.version.as_deref()), (Some(2), Some("b1-3c585b3")));
 
@@ -198,7 +198,8 @@ fn a_sleeping_vllm_shows_in_its_metrics() {
 
 #[test]
 fn lm_studios_answer_to_an_unknown_route_is_no_health_report() {
-    let reply = Reply::new(r#"{"error":"Unexpected endpoint or method. (GET /health)"}"#.into());
+    let reply =
+        EngineReply::new(r#"{"error":"Unexpected endpoint or method. (GET /health)"}"#.into());
     assert_eq!(health(&reply, "/health", Engine::OpenAi, false), None);
 }
 
@@ -215,7 +216,7 @@ fn a_model_has_the_names_that_its_engine_takes() {
     assert!(named(Engine::Vllm).iter().all(|model| model.send_as.is_none()));
     assert_eq!(named(Engine::LlamaCpp)[0].aliases, ["b"]);
 
-    let mut facts = Facts::default();
+    let mut facts = EngineFacts::default();
     tgi::describe(&mut facts, &json!({"model_id": "org/m"}));
     assert_eq!(facts.models.unwrap()[0].aliases, ["tgi"]);
 }
@@ -224,7 +225,8 @@ fn a_model_has_the_names_that_its_engine_takes() {
 fn llama_cpp_tells_its_models_capabilities() {
     let mut props = recorded("llama.cpp/props");
     props["modalities"]["vision"] = true.into();
-    let mut facts = Facts { models: models(&recorded("llama.cpp/v1-models")), ..Facts::default() };
+    let mut facts =
+        EngineFacts { models: models(&recorded("llama.cpp/v1-models")), ..EngineFacts::default() };
     llama_cpp::describe(&mut facts, &props);
     assert_eq!(facts.models.unwrap()[0].capabilities, ["vision"]);
 }
@@ -234,7 +236,10 @@ fn a_list_that_differs_only_in_noise_is_no_news() {
     let list = recorded("vllm/v1-models").to_string();
     let with = |from, to| {
         assert!(list.contains(from));
-        Facts { models: models(&list.replace(from, to).parse().unwrap()), ..Facts::default() }
+        EngineFacts {
+            models: models(&list.replace(from, to).parse().unwrap()),
+            ..EngineFacts::default()
+        }
     };
     let before = with("smol", "smol");
     assert!(!with("1798176920", "1").is_news_after(&before));
@@ -264,7 +269,7 @@ proptest! {
 fn models_that_would_begin_a_new_turn_are_known() {
     let list = json!({"data": [{"id": "chat", "root": "deepseek-ai/DeepSeek-V3.2"}, {"id": "openai/gpt-oss-20b"},
         {"id": "lora", "parent": "openai/gpt-oss-20b"}, {"id": "Qwen/Qwen3-8B"}]});
-    let mut facts = Facts { models: models(&list), ..Facts::default() };
+    let mut facts = EngineFacts { models: models(&list), ..EngineFacts::default() };
     vllm::describe(&mut facts, &Value::Null);
     let closing = facts.models.unwrap().into_iter().map(|model| model.cannot_continue);
     assert!(closing.eq([true, true, true, false]));

@@ -2,15 +2,15 @@
 
 use serde_json::Value;
 
-use super::{ModelFacts, Reply};
+use super::{EngineReply, ModelFacts};
 
 /// Null unless the reply is a success, and JSON.
-pub(crate) fn json(reply: &Reply) -> Value {
+pub(crate) fn json(reply: &EngineReply) -> Value {
     let body = reply.status().is_success().then(|| serde_json::from_slice(reply.body()).ok());
     body.flatten().unwrap_or_default()
 }
 
-pub(super) fn text(reply: &Reply) -> &str {
+pub(super) fn text(reply: &EngineReply) -> &str {
     str::from_utf8(reply.body()).unwrap_or_default()
 }
 

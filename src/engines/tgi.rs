@@ -4,14 +4,14 @@ use serde_json::Value;
 
 use super::errors::ErrorSign::{MessageStarts, Status};
 use super::profile::Telltale;
-use super::prometheus::Page;
+use super::prometheus::MetricsPage;
 use super::text::{json, model, positive, version};
-use super::{ChatContinuation, Details, Facts, Gauges, Profile, Quirks, Routes};
+use super::{ChatContinuation, DetailsPage, EngineFacts, Gauges, Profile, Quirks, Routes};
 
 pub(super) const PROFILE: Profile = Profile {
     other_names: &["text-generation-inference"],
     telltale: Some(Telltale { path: "/info", matches: |reply| json(reply)["router"].is_string() }),
-    details: Some(Details { path: "/info", checks_key: false, read: describe }),
+    details: Some(DetailsPage { path: "/info", checks_key: false, read: describe }),
     gauges,
     // It answers 424 when generation fails, and labels every error inside a stream 422.
     errors: &[
@@ -38,7 +38,7 @@ const ROUTES: Routes = Routes {
 };
 
 /// Adds what `/info` says. Old releases name their model only there.
-pub(super) fn describe(facts: &mut Facts, info: &Value) {
+pub(super) fn describe(facts: &mut EngineFacts, info: &Value) {
     facts.version = version(&info["version"]);
     if facts.models.is_none() {
         facts.models = model(info, "model_id").map(|model| vec![model]);
@@ -52,7 +52,7 @@ pub(super) fn describe(facts: &mut Facts, info: &Value) {
     }
 }
 
-fn gauges(page: &Page<'_>) -> Gauges {
+fn gauges(page: &MetricsPage<'_>) -> Gauges {
     let capacity = page.sum("tgi_batch_max_total_tokens").filter(|tokens| *tokens > 0.0);
     let reserved = page.sum("tgi_batch_current_max_tokens");
     Gauges {

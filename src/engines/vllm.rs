@@ -2,17 +2,17 @@
 
 use serde_json::Value;
 
-use super::prometheus::{Page, sum};
+use super::prometheus::{MetricsPage, sum};
 use super::text::{text, version};
 use super::{
-    Asking, ChatContinuation, Details, Facts, Gauges, Post, Profile, Quirks, Reply, Routes,
-    ServerSleep, Sleep, SystemOrder,
+    Asking, ChatContinuation, DetailsPage, EngineFacts, EngineReply, Gauges, Post, Profile, Quirks,
+    Routes, ServerSleep, Sleep, SystemOrder,
 };
 
 pub(super) const PROFILE: Profile = Profile {
     owner: Some("vllm"),
     open_metrics_prefix: Some("vllm:"),
-    details: Some(Details { path: "/version", checks_key: true, read: describe }),
+    details: Some(DetailsPage { path: "/version", checks_key: true, read: describe }),
     sleep: Some(SLEEP),
     gauges,
     rank_label: Some(("vllm:num_requests_running", "engine")),
@@ -59,11 +59,11 @@ const SLEEP: Sleep = Sleep::Server(ServerSleep {
     options: "--enable-sleep-mode, and VLLM_SERVER_DEV_MODE=1 in its environment",
 });
 
-fn has_dropped_weights(metrics: &Reply) -> bool {
-    is_in_state(&Page::parse(text(metrics)), "discard_all", 1.0)
+fn has_dropped_weights(metrics: &EngineReply) -> bool {
+    is_in_state(&MetricsPage::parse(text(metrics)), "discard_all", 1.0)
 }
 
-fn is_in_state(page: &Page<'_>, state: &str, value: f64) -> bool {
+fn is_in_state(page: &MetricsPage<'_>, state: &str, value: f64) -> bool {
     let mut states = page.series("vllm:engine_sleep_state");
     states.any(|it| it.label("sleep_state") == Some(state) && it.value == value)
 }
@@ -118,7 +118,7 @@ const ROUTES: Routes = Routes {
 /// it is asked. A chat template either leaves it open or gives an error.
 const CLOSE_EVERY_TURN: [&str; 3] = ["gpt-oss", "deepseek-v3.2", "deepseek-v4"];
 
-pub(super) fn describe(facts: &mut Facts, page: &Value) {
+pub(super) fn describe(facts: &mut EngineFacts, page: &Value) {
     facts.version = version(&page["version"]);
     for model in facts.models.iter_mut().flatten() {
         let names =
@@ -128,7 +128,7 @@ pub(super) fn describe(facts: &mut Facts, page: &Value) {
     }
 }
 
-fn gauges(page: &Page<'_>) -> Gauges {
+fn gauges(page: &MetricsPage<'_>) -> Gauges {
     // Some releases export the old and the new name together, so the first one found counts.
     let counter = |name: &str| {
         let names = [
@@ -158,7 +158,7 @@ fn gauges(page: &Page<'_>) -> Gauges {
     }
 }
 
-fn capacity(page: &Page<'_>) -> Option<f64> {
+fn capacity(page: &MetricsPage<'_>) -> Option<f64> {
     let ranks = || page.series("vllm:cache_config_info");
     let tokens =
         sum(ranks().filter_map(|rank| rank.number("kv_cache_size_tokens"))).or_else(|| {

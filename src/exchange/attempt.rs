@@ -3,7 +3,7 @@
 use super::Delivered;
 use super::failure::{Failure, Timeout};
 use crate::model::{ByteCount, Generated, Instant, Millis, Tokens, Usage};
-use crate::routing::{Assignment, Inquiry};
+use crate::routing::{Assignment, BackendQuery};
 
 /// How long to wait for usage and the closing event after the finish reason.
 const CLOSING_PATIENCE: Millis = Millis::seconds(5.0);
@@ -47,8 +47,8 @@ pub(super) struct Attempt {
 }
 
 impl Attempt {
-    pub(super) fn new(assignment: Box<Assignment>, inquiry: &Inquiry, now: Instant) -> Self {
-        let (settings, is_stream) = (&inquiry.settings, inquiry.request.stream);
+    pub(super) fn new(assignment: Box<Assignment>, query: &BackendQuery, now: Instant) -> Self {
+        let (settings, is_stream) = (&query.settings, query.request.stream);
         let limit =
             if is_stream { settings.first_token_timeout } else { settings.request_timeout_s };
         let limit =
@@ -67,14 +67,19 @@ impl Attempt {
     }
 
     /// Returns whether this is the attempt's first output.
-    pub(super) fn progress(&mut self, progress: Progress, inquiry: &Inquiry, now: Instant) -> bool {
-        let settings = &inquiry.settings;
+    pub(super) fn progress(
+        &mut self,
+        progress: Progress,
+        query: &BackendQuery,
+        now: Instant,
+    ) -> bool {
+        let settings = &query.settings;
         self.assignment.progress(progress.output, now);
         (self.output, self.generated, self.usage) =
             (progress.output, progress.generated, progress.usage);
         let patience = match progress.stage {
             Stage::Awaiting => return false,
-            Stage::Streaming if inquiry.request.tools => settings.tool_stall_timeout.into(),
+            Stage::Streaming if query.request.tools => settings.tool_stall_timeout.into(),
             Stage::Streaming => settings.stall_timeout.into(),
             Stage::Flowing => settings.request_timeout_s.into(),
             Stage::Closing => CLOSING_PATIENCE,

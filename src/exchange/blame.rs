@@ -10,11 +10,17 @@
 //! A failure stays open until a comparison decides it, or the request ends. What needs no comparing
 //! is told to the router at once: a refused connection is the backend's, a busy backend is not at
 //! fault, and the gateway's own shortage or a client that leaves is nobody else's.
+//!
+//! Where no comparison decides, a failure counts against a backend that timed out or failed
+//! several different requests in a row, if a sound one could take its work. A failure in mid-reply
+//! counts only once another has finished that reply. A prompt that is too long counts against
+//! nobody, nor does an error on a route that is passed through. A paid API is not asked for a
+//! second opinion, and a 400, 413 or 422 never takes a backend out in its favour.
 
-use super::failure::{Failure, Kind};
+use super::failure::{Failure, FailureKind};
 use super::{Env, RouteKind};
 use crate::model::{Instant, Millis, Work};
-use crate::routing::{AssignedBackend, Backend, Fitness, Inquiry, ModelFailure};
+use crate::routing::{AssignedBackend, Backend, BackendQuery, Fitness, ModelFailure};
 
 /// When no backend is known to serve others, so many must fail alike.
 pub(super) const MOST_COMPARED: usize = 3;
@@ -36,9 +42,9 @@ pub(super) struct FailedAttempt<'a> {
 }
 
 /// A failure that is not yet decided.
-struct Open {
+struct UndecidedFailure {
     on: AssignedBackend,
-    kind: Kind,
+    kind: FailureKind,
     status: Option<u16>,
     cause: String,
     at: Instant,
@@ -52,7 +58,7 @@ pub(super) struct Blame {
     route: RouteKind,
     /// The hash of the request's body, once it was needed.
     fingerprint: Option<u64>,
-    open: Vec<Open>,
+    open: Vec<UndecidedFailure>,
     /// Comparisons that the retry budget has paid for.
     paid: u8,
 }
@@ -66,8 +72,8 @@ impl Blame {
         self.fingerprint = self.fingerprint.or_else(fingerprint);
     }
 
-    pub(super) fn kills_engines(&self, inquiry: &Inquiry, env: &Env<'_>) -> bool {
-        let has_survivors = || inquiry.pool.has_healthy(|_| true, env.now);
+    pub(super) fn kills_engines(&self, query: &BackendQuery, env: &Env<'_>) -> bool {
+        let has_survivors = || query.pool.has_healthy(|_| true, env.now);
         self.fingerprint.is_some_and(|body| env.router.killers.refuses(body, has_survivors))
     }
 
@@ -75,28 +81,37 @@ impl Blame {
         self.paid += 1;
     }
 
-    pub(super) fn failed(&mut self, attempt: &FailedAttempt<'_>, inquiry: &Inquiry, env: &Env<'_>) {
+    pub(super) fn failed(
+        &mut self,
+        attempt: &FailedAttempt<'_>,
+        query: &BackendQuery,
+        env: &Env<'_>,
+    ) {
         let FailedAttempt { failure, on, sent_at, had_output } = *attempt;
         let (backend, kind) = (&on.replica.backend, failure.kind());
-        if kind == Kind::Unreachable {
+        if kind == FailureKind::Unreachable {
             return env.router.report_unreachable(backend, &failure.describe(), env.now);
         }
-        if inquiry.request.work == Work::Opaque {
+        if query.request.work == Work::Opaque {
             return;
         }
-        self.note_possible_killer(attempt, inquiry, env);
+        self.note_possible_killer(attempt, query, env);
         match kind {
-            Kind::Busy => backend.note_busy(env.now),
-            Kind::TimedOut if on.trial_patience.is_some() => {
+            FailureKind::Busy => backend.note_busy(env.now),
+            FailureKind::TimedOut if on.trial_patience.is_some() => {
                 backend.blame_silence(failure.describe(), env.now)
             }
             // An engine that lacks a side route is not sick.
-            Kind::RouteMissing if self.route != RouteKind::Main => {}
-            Kind::Refused if on.context_too_small => {}
-            Kind::RouteMissing | Kind::Refused | Kind::Failed | Kind::Broken | Kind::TimedOut => {
+            FailureKind::RouteMissing if self.route != RouteKind::Main => {}
+            FailureKind::Refused if on.context_too_small => {}
+            FailureKind::RouteMissing
+            | FailureKind::Refused
+            | FailureKind::Failed
+            | FailureKind::Broken
+            | FailureKind::TimedOut => {
                 backend.note_failure(self.fingerprint, env.now);
                 let (status, cause) = (failure.status(), failure.describe());
-                self.open.push(Open {
+                self.open.push(UndecidedFailure {
                     on: on.clone(),
                     kind,
                     status,
@@ -106,7 +121,7 @@ impl Blame {
                     had_output,
                 });
             }
-            Kind::Gateways | Kind::Unreachable | Kind::Stale => {}
+            FailureKind::Gateways | FailureKind::Unreachable | FailureKind::Stale => {}
         }
     }
 
@@ -114,7 +129,7 @@ impl Blame {
     /// acceptable. A reply that is not streamed may take minutes to show it otherwise. A hung
     /// backend does not fail either, so only one that serves others can show it.
     pub(super) fn accepted_at(&self, on: &AssignedBackend, sent_at: Instant) -> Instant {
-        let is_refusal = |open: &&Open| open.status.is_some() && !open.had_output;
+        let is_refusal = |open: &&UndecidedFailure| open.status.is_some() && !open.had_output;
         match self.open.last().filter(|open| is_refusal(open) && on.serves_others) {
             Some(open) => sent_at + ACCEPTED_AFTER.max(ACCEPTED_AFTER_REFUSALS * open.took),
             None => Instant::NEVER,
@@ -131,37 +146,37 @@ impl Blame {
 
     fn charge_others(
         &mut self,
-        is_decided: fn(&Open) -> bool,
+        is_decided: fn(&UndecidedFailure) -> bool,
         by: &AssignedBackend,
         env: &Env<'_>,
     ) {
         let decided = self.open.extract_if(.., |open| is_decided(open));
         for open in decided.filter(|open| !open.on.replica.backend.is(&by.replica.backend)) {
             // The client has sat through the whole timeout.
-            if open.kind == Kind::TimedOut {
+            if open.kind == FailureKind::TimedOut {
                 open.on.replica.backend.note_loss(self.fingerprint, env.now);
             }
             let (own, other) = (open.on.replica.context, by.replica.context);
             let may_have_been_too_long =
                 own.is_some_and(|own| other.is_some_and(|other| own < other));
-            if !(open.kind == Kind::Refused && may_have_been_too_long) {
+            if !(open.kind == FailureKind::Refused && may_have_been_too_long) {
                 open.charge_backend(env.now);
             }
         }
     }
 
     /// A backend has produced output for the request.
-    pub(super) fn served(&mut self, by: &AssignedBackend, inquiry: &Inquiry, env: &Env<'_>) {
+    pub(super) fn served(&mut self, by: &AssignedBackend, query: &BackendQuery, env: &Env<'_>) {
         self.accepted(by, env);
         self.fingerprint.inspect(|&body| env.router.killers.clear(body));
-        if inquiry.request.work != Work::Opaque {
-            inquiry.pool.unserved().served(env.now);
+        if query.request.work != Work::Opaque {
+            query.pool.unserved().served(env.now);
         }
     }
 
     /// A backend has given the whole reply.
-    pub(super) fn finished(&mut self, by: &AssignedBackend, inquiry: &Inquiry, env: &Env<'_>) {
-        self.served(by, inquiry, env);
+    pub(super) fn finished(&mut self, by: &AssignedBackend, query: &BackendQuery, env: &Env<'_>) {
+        self.served(by, query, env);
         self.charge_others(|_| true, by, env);
     }
 
@@ -171,10 +186,10 @@ impl Blame {
     }
 
     /// Whether the failures so far show that the request is at fault.
-    pub(super) fn is_the_requests(&self, inquiry: &Inquiry, now: Instant) -> bool {
+    pub(super) fn is_the_requests(&self, query: &BackendQuery, now: Instant) -> bool {
         let healthy = || self.open.iter().filter(|open| !open.on.was_out);
         healthy().any(|one| {
-            let mut alike: Vec<&Open> = Vec::new();
+            let mut alike: Vec<&UndecidedFailure> = Vec::new();
             for other in
                 healthy().filter(|other| (other.kind, other.status) == (one.kind, one.status))
             {
@@ -187,19 +202,19 @@ impl Blame {
             alike.len() >= 2
                 && (serve_others
                     || alike.len() >= MOST_COMPARED
-                    || !self.has_untried_peer(|_| true, inquiry, now))
+                    || !self.has_untried_peer(|_| true, query, now))
         })
     }
 
     /// The request has ended unserved. Returns whether that is its own fault, so that sending it
     /// again would be no use.
-    pub(super) fn conclude(&mut self, inquiry: &Inquiry, env: &Env<'_>) -> bool {
-        let is_the_requests = self.is_the_requests(inquiry, env.now);
+    pub(super) fn conclude(&mut self, query: &BackendQuery, env: &Env<'_>) -> bool {
+        let is_the_requests = self.is_the_requests(query, env.now);
         let has_better_peer = !self.open.is_empty()
-            && self.has_untried_peer(|peer| !peer.has_failed_lately(), inquiry, env.now);
+            && self.has_untried_peer(|peer| !peer.has_failed_lately(), query, env.now);
         let open = std::mem::take(&mut self.open);
         let Some(last) = open.last() else { return false };
-        let mut unserved = inquiry.pool.unserved();
+        let mut unserved = query.pool.unserved();
         if let Some(fingerprint) = self.fingerprint {
             let names_the_request = last.names_the_request();
             unserved.failed(
@@ -220,7 +235,7 @@ impl Blame {
             let backend = &open.on.replica.backend;
             backend.note_loss(self.fingerprint, env.now);
             if is_suspicious
-                && (backend.has_failed_varied_requests() || open.kind == Kind::TimedOut)
+                && (backend.has_failed_varied_requests() || open.kind == FailureKind::TimedOut)
             {
                 open.charge_backend(env.now);
             }
@@ -232,25 +247,28 @@ impl Blame {
     fn has_untried_peer(
         &self,
         is_fit: fn(&Backend) -> bool,
-        inquiry: &Inquiry,
+        query: &BackendQuery,
         now: Instant,
     ) -> bool {
-        let may_be_bad = self.open.iter().any(Open::names_the_request);
+        let may_be_bad = self.open.iter().any(UndecidedFailure::names_the_request);
         let is_peer = |backend: &Backend| {
             let is_tried = self.open.iter().any(|open| open.on.replica.backend.is(backend));
             !(is_tried || (may_be_bad && backend.is_paid())) && is_fit(backend)
         };
-        inquiry.pool.has_healthy(is_peer, now)
+        query.pool.has_healthy(is_peer, now)
     }
 
     pub(super) fn note_possible_killer(
         &self,
         attempt: &FailedAttempt<'_>,
-        inquiry: &Inquiry,
+        query: &BackendQuery,
         env: &Env<'_>,
     ) {
         let FailedAttempt { failure, on, sent_at, had_output } = *attempt;
-        let may_have_died = matches!(failure.kind(), Kind::Failed | Kind::Broken | Kind::Stale);
+        let may_have_died = matches!(
+            failure.kind(),
+            FailureKind::Failed | FailureKind::Broken | FailureKind::Stale
+        );
         let Some(body) = self.fingerprint.filter(|_| may_have_died && !on.was_out) else { return };
         if had_output
             || env.now - sent_at > KILLS_WITHIN + KILLS_WITHIN_FORECASTS * on.forecast.first_token
@@ -259,7 +277,7 @@ impl Blame {
         } else {
             env.router.killers.suspect(
                 body,
-                &inquiry.request.id,
+                &query.request.id,
                 on.replica.backend.number(),
                 sent_at,
                 env.now,
@@ -268,7 +286,7 @@ impl Blame {
     }
 }
 
-impl Open {
+impl UndecidedFailure {
     fn names_the_request(&self) -> bool {
         matches!(self.status, Some(400 | 413 | 422))
     }
@@ -276,8 +294,8 @@ impl Open {
     fn charge_backend(self, now: Instant) {
         let backend = &self.on.replica.backend;
         match self.kind {
-            Kind::TimedOut => backend.blame_silence(self.cause, now),
-            Kind::Refused | Kind::RouteMissing => {
+            FailureKind::TimedOut => backend.blame_silence(self.cause, now),
+            FailureKind::Refused | FailureKind::RouteMissing => {
                 backend.blame(Fitness::Misconfigured, &self.cause, self.at, now)
             }
             _ => backend.blame(Fitness::Failing, &self.cause, self.at, now),

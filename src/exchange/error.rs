@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::failure::{Answer, Failure, Kind};
+use super::failure::{FailedAnswer, Failure, FailureKind};
 use crate::api::{EngineError, Problem};
 use crate::model::{Millis, Outcome};
 use crate::routing::Refusal;
@@ -30,10 +30,10 @@ impl ExchangeError {
     pub(super) fn says_more_than(&self, later: &Failure, serves_others: bool) -> bool {
         let Self::Attempt { failure, .. } = self else { return false };
         match (failure.kind(), later.kind()) {
-            (Kind::Stale | Kind::Gateways, _) => false,
-            (_, Kind::Unreachable) => true,
+            (FailureKind::Stale | FailureKind::Gateways, _) => false,
+            (_, FailureKind::Unreachable) => true,
             _ if matches!(later, Failure::Untranslatable(_)) => true,
-            (Kind::Refused, _) => serves_others,
+            (FailureKind::Refused, _) => serves_others,
             _ => false,
         }
     }
@@ -59,7 +59,7 @@ impl ExchangeError {
     }
 
     /// The backend's own error reply, if that is what the client should get.
-    pub(super) fn backends_answer(&self) -> Option<&Answer> {
+    pub(super) fn backends_answer(&self) -> Option<&FailedAnswer> {
         match self {
             Self::Attempt { failure: Failure::Answered(answer), .. } => {
                 Some(answer).filter(|answer| answer.reply.is_some())
@@ -176,7 +176,7 @@ fn failed(backend: &str, failure: &Failure) -> Problem {
         Failure::TimedOut(_) => {
             Problem::new(504, "backend_timeout", with_cause(&failure.describe()))
         }
-        Failure::Answered(Answer { error, .. }) => match error.status {
+        Failure::Answered(FailedAnswer { error, .. }) => match error.status {
             Some(429 | 503) => Problem::unavailable(with_cause(&error.message), RETRY_WHEN_BUSY),
             Some(status @ 400..500) => Problem::new(status, "backend_rejected", &error.message),
             _ => Problem::new(502, "backend_failed", with_cause(&error.message)),

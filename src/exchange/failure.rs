@@ -21,14 +21,14 @@ pub(crate) enum Failure {
     /// A pooled connection turned out to be closed.
     StaleConnection,
     /// It said that it failed, or its stream ended unfinished.
-    Answered(Answer),
+    Answered(FailedAnswer),
     /// The connection broke, or what came was no reply.
     Broken(String),
     TimedOut(Timeout),
 }
 
 #[derive(Debug)]
-pub(crate) struct Answer {
+pub(crate) struct FailedAnswer {
     pub(crate) error: EngineError,
     /// `None` if the error came inside a reply of status 200.
     pub(crate) reply: Option<Box<Response<Bytes>>>,
@@ -43,7 +43,7 @@ pub(crate) enum Timeout {
 
 /// What a failure means, whatever its form.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum FailureKind {
     /// The backend had no part in it.
     Gateways,
     Unreachable,
@@ -61,32 +61,32 @@ pub(super) enum Kind {
 }
 
 impl Failure {
-    pub(super) fn kind(&self) -> Kind {
+    pub(super) fn kind(&self) -> FailureKind {
         match self {
             Self::Shortage(_)
             | Self::NoMemoryForReply
             | Self::Unsendable(_)
-            | Self::Untranslatable(_) => Kind::Gateways,
-            Self::Unreachable(_) => Kind::Unreachable,
-            Self::StaleConnection => Kind::Stale,
-            Self::Broken(_) => Kind::Broken,
-            Self::TimedOut(_) => Kind::TimedOut,
+            | Self::Untranslatable(_) => FailureKind::Gateways,
+            Self::Unreachable(_) => FailureKind::Unreachable,
+            Self::StaleConnection => FailureKind::Stale,
+            Self::Broken(_) => FailureKind::Broken,
+            Self::TimedOut(_) => FailureKind::TimedOut,
             Self::Answered(answer) => match answer.error.status {
-                Some(429 | 503) => Kind::Busy,
-                Some(404 | 405 | 501) => Kind::RouteMissing,
-                Some(400..=499) => Kind::Refused,
-                _ => Kind::Failed,
+                Some(429 | 503) => FailureKind::Busy,
+                Some(404 | 405 | 501) => FailureKind::RouteMissing,
+                Some(400..=499) => FailureKind::Refused,
+                _ => FailureKind::Failed,
             },
         }
     }
 
     /// Whether the reply broke off, or failed after its header, as when an engine dies.
     pub(super) fn is_cut(&self) -> bool {
-        matches!(self, Self::Broken(_) | Self::Answered(Answer { reply: None, .. }))
+        matches!(self, Self::Broken(_) | Self::Answered(FailedAnswer { reply: None, .. }))
     }
 
     pub(crate) fn in_band(error: EngineError) -> Self {
-        Self::Answered(Answer { error, reply: None })
+        Self::Answered(FailedAnswer { error, reply: None })
     }
 
     /// The status that the backend's answer stands for.
@@ -117,8 +117,10 @@ impl Failure {
     /// A metric label.
     pub(super) fn label(&self) -> &'static str {
         match self {
-            _ if self.kind() == Kind::Busy => "busy",
-            Self::Answered(Answer { reply: Some(_), .. }) | Self::Untranslatable(_) => "status",
+            _ if self.kind() == FailureKind::Busy => "busy",
+            Self::Answered(FailedAnswer { reply: Some(_), .. }) | Self::Untranslatable(_) => {
+                "status"
+            }
             Self::Unreachable(_) | Self::Shortage(_) => "connect",
             Self::StaleConnection => "stale_connection",
             Self::TimedOut(_) => "timeout",

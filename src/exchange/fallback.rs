@@ -1,11 +1,15 @@
 //! Other models to try when the one that was asked for cannot serve.
+//!
+//!
+//! One that refuses the request or has too little context is skipped. A request that names a stored
+//! thing falls back only to a model that made it.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::{ExchangeError, Failure};
 use crate::model::{Instant, Outcome};
-use crate::routing::{Inquiry, Pool, Refusal, Tried};
+use crate::routing::{BackendQuery, Pool, Refusal, Tried};
 
 #[derive(Default)]
 pub(crate) struct Fallbacks {
@@ -28,8 +32,8 @@ impl Fallbacks {
     }
 
     /// Whether a later model has a backend that works, and that the request may use.
-    pub(super) fn stand_ready(&self, inquiry: &Inquiry, now: Instant) -> bool {
-        let allow_paid = inquiry.rights.may_use_paid();
+    pub(super) fn stand_ready(&self, query: &BackendQuery, now: Instant) -> bool {
+        let allow_paid = query.rights.may_use_paid();
         self.left.iter().any(|pool| pool.has_available(|it| allow_paid || !it.is_paid(), now))
     }
 
@@ -38,18 +42,18 @@ impl Fallbacks {
         self.left.clear();
     }
 
-    /// Points `inquiry` at the next model, or gives the error that the client is to have.
+    /// Points `query` at the next model, or gives the error that the client is to have.
     /// `seemed_too_long` says that the prompt looked too long for the last backend's context.
     pub(super) fn next(
         &mut self,
         error: ExchangeError,
         seemed_too_long: bool,
-        inquiry: &mut Inquiry,
+        query: &mut BackendQuery,
     ) -> Result<(), ExchangeError> {
         let is_unavailable = match error.outcome() {
             Outcome::NoBackend | Outcome::Shed | Outcome::Failed | Outcome::Timeout => true,
             // That a fallback does not suit the request says nothing of the next.
-            _ => inquiry.tried.is_fallback && !matches!(error, ExchangeError::KillsEngines),
+            _ => query.tried.is_fallback && !matches!(error, ExchangeError::KillsEngines),
         };
         let Some(pool) = self.left.pop_front_if(|_| is_unavailable) else {
             // If no fallback took the request, the cause lies with the model that was asked for.
@@ -58,13 +62,13 @@ impl Fallbacks {
             else {
                 return Err(error);
             };
-            (inquiry.pool, inquiry.tried.is_fallback) = (pool, false);
+            (query.pool, query.tried.is_fallback) = (pool, false);
             return Err(first);
         };
-        let before = std::mem::replace(&mut inquiry.pool, pool);
+        let before = std::mem::replace(&mut query.pool, pool);
         self.first.get_or_insert((before, error));
 
-        inquiry.tried = Tried { is_fallback: true, ..Tried::default() };
+        query.tried = Tried { is_fallback: true, ..Tried::default() };
         Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! How an open request stands, for the operator.
 
-use super::{Exchange, State};
+use super::{Exchange, ExchangeState};
 use crate::model::{Instant, Millis, Work};
 
 /// People give up at about this much more than they are used to.
@@ -10,7 +10,7 @@ const SLOW_FACTOR: f64 = 2.0;
 const LONG_REPLY: u64 = 8192;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Phase {
+pub(crate) enum RequestPhase {
     Queued,
     Held,
     Waking,
@@ -20,7 +20,7 @@ pub(crate) enum Phase {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Glance {
-    pub(crate) phase: Phase,
+    pub(crate) phase: RequestPhase,
     /// Since it was queued or sent, or its backend was last heard.
     pub(crate) silence: Millis,
     /// That is far longer than it should be.
@@ -30,23 +30,23 @@ pub(crate) struct Glance {
 impl Exchange {
     /// `None` between two phases, and at the end.
     pub(crate) fn glance(&self, now: Instant) -> Option<Glance> {
-        let request = &self.inquiry.request;
+        let request = &self.query.request;
         let (phase, since, expected) = match &self.state {
             // These two are meant to wait.
-            State::Queued { since, .. } if self.why_asleep(now).is_some() => {
-                (Phase::Waking, *since, Millis::FOREVER)
+            ExchangeState::Queued { since, .. } if self.why_asleep(now).is_some() => {
+                (RequestPhase::Waking, *since, Millis::FOREVER)
             }
-            State::Queued { place, since } if place.is_held() => {
-                (Phase::Held, *since, Millis::FOREVER)
+            ExchangeState::Queued { place, since } if place.is_held() => {
+                (RequestPhase::Held, *since, Millis::FOREVER)
             }
-            State::Queued { since, .. } => (Phase::Queued, *since, Millis::ZERO),
+            ExchangeState::Queued { since, .. } => (RequestPhase::Queued, *since, Millis::ZERO),
             // Engines hold a tool call back until it is whole.
-            State::Attempting(attempt) if attempt.has_output() => (
-                Phase::Streaming,
+            ExchangeState::Attempting(attempt) if attempt.has_output() => (
+                RequestPhase::Streaming,
                 attempt.heard_at,
                 if request.tools { Millis::FOREVER } else { Millis::ZERO },
             ),
-            State::Attempting(attempt) => {
+            ExchangeState::Attempting(attempt) => {
                 let backend = &attempt.assignment.backend;
                 let unseen = match request.work {
                     Work::Generate if !request.stream || request.tools => {
@@ -58,7 +58,7 @@ impl Exchange {
                     .decision
                     .as_ref()
                     .map_or(Millis::FOREVER, |it| it.predicted_for(unseen));
-                (Phase::Sent, attempt.heard_at, expected)
+                (RequestPhase::Sent, attempt.heard_at, expected)
             }
             _ => return None,
         };

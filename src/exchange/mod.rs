@@ -31,11 +31,12 @@ pub(crate) use self::attempt::{Progress, Stage};
 use self::blame::{Blame, FailedAttempt};
 pub(crate) use self::error::ExchangeError;
 pub(crate) use self::failure::Failure;
-use self::failure::Kind;
+use self::failure::FailureKind;
 pub(crate) use self::fallback::Fallbacks;
-pub(crate) use self::glance::{Glance, Phase};
+pub(crate) use self::glance::{Glance, RequestPhase};
 pub(crate) use self::http::{
-    Fact, Flow, Head, HttpExchange, Incoming, Inference, Payload, Place, Program, Subject, Write,
+    AdmittedRequest, ClientProgram, Fact, Flow, Head, HttpExchange, Inference, Payload,
+    StoredThing, Subject, Write,
 };
 use self::report::AttemptRecord;
 pub(crate) use self::report::Report;
@@ -45,8 +46,8 @@ use crate::api::Problem;
 use crate::clients::Meter;
 use crate::model::{Bill, Generated, Instant, Millis, Outcome, Usage, Work};
 use crate::routing::{
-    AssignedBackend, Assignment, Completion, Dropped, EngineSet, Inquiry, LatencyBudget, Lesson,
-    OpenTurn, Pool, QueuePlace, Refusal, Routed, Router, WaitOutcome,
+    AssignedBackend, Assignment, BackendQuery, Completion, Dropped, EngineSet, LatencyBudget,
+    Lesson, OpenTurn, Pool, QueuePlace, Refusal, Routed, Router, WaitOutcome,
 };
 
 /// What every event is handed.
@@ -85,7 +86,7 @@ pub(crate) enum End {
     ClientLeft,
 }
 
-enum State {
+enum ExchangeState {
     Arrived,
     NeedsBackend,
     Queued {
@@ -103,8 +104,8 @@ enum State {
 }
 
 pub(crate) struct Exchange {
-    inquiry: Inquiry,
-    state: State,
+    query: BackendQuery,
+    state: ExchangeState,
     /// Of a long conversation, until [`Exchange::finish`].
     turn: Option<OpenTurn>,
     delivered: Delivered,
@@ -121,12 +122,12 @@ pub(crate) struct Exchange {
 }
 
 impl Exchange {
-    pub(crate) fn new(inquiry: Inquiry, route: RouteKind, now: Instant) -> Self {
-        let budget = LatencyBudget::of(&inquiry.request, &inquiry.pool.name, &inquiry.settings);
+    pub(crate) fn new(query: BackendQuery, route: RouteKind, now: Instant) -> Self {
+        let budget = LatencyBudget::of(&query.request, &query.pool.name, &query.settings);
         Self {
-            report: Report::new(budget, inquiry.settings.slo_target, now),
-            inquiry,
-            state: State::Arrived,
+            report: Report::new(budget, query.settings.slo_target, now),
+            query,
+            state: ExchangeState::Arrived,
             turn: None,
             delivered: Delivered::Nothing,
             retries: Retries::new(route),
@@ -159,8 +160,8 @@ impl Exchange {
         self.meter.close(now).filter(|_| !self.report.attempts.is_empty())
     }
 
-    pub(crate) fn inquiry(&self) -> &Inquiry {
-        &self.inquiry
+    pub(crate) fn query(&self) -> &BackendQuery {
+        &self.query
     }
 
     pub(crate) fn report(&self) -> &Report {
@@ -170,14 +171,14 @@ impl Exchange {
     /// The backend of the attempt under way.
     pub(crate) fn backend(&self) -> Option<&AssignedBackend> {
         match &self.state {
-            State::Attempting(attempt) => Some(&attempt.assignment.backend),
+            ExchangeState::Attempting(attempt) => Some(&attempt.assignment.backend),
             _ => None,
         }
     }
 
     pub(crate) fn end(&self) -> Option<&End> {
         match &self.state {
-            State::Ended(end) => Some(end),
+            ExchangeState::Ended(end) => Some(end),
             _ => None,
         }
     }
@@ -188,7 +189,7 @@ impl Exchange {
         loop {
             let action = self.find_backend(env, waker);
             // It has fallen back to another model, or must wait for something else.
-            if !matches!(self.state, State::Arrived | State::NeedsBackend) {
+            if !matches!(self.state, ExchangeState::Arrived | ExchangeState::NeedsBackend) {
                 return action;
             }
         }
@@ -198,23 +199,23 @@ impl Exchange {
         if let Some(assignment) = self.take_repeat() {
             return self.begin_attempt(assignment, env.now);
         }
-        if let State::Arrived = self.state {
-            self.turn = env.router.begin_turn(&mut self.inquiry, env.now);
-            self.state = State::NeedsBackend;
+        if let ExchangeState::Arrived = self.state {
+            self.turn = env.router.begin_turn(&mut self.query, env.now);
+            self.state = ExchangeState::NeedsBackend;
         }
-        if let State::NeedsBackend = self.state {
-            if self.report.attempts.is_empty() && !self.inquiry.tried.has_waited {
+        if let ExchangeState::NeedsBackend = self.state {
+            if self.report.attempts.is_empty() && !self.query.tried.has_waited {
                 env.router.retry_budget.count_request();
             }
-            self.inquiry.tried.has_fallback = self.delivered == Delivered::Nothing
-                && self.fallbacks.stand_ready(&self.inquiry, env.now);
-            match env.router.route(&self.inquiry, env.now, env.rng) {
+            self.query.tried.has_fallback = self.delivered == Delivered::Nothing
+                && self.fallbacks.stand_ready(&self.query, env.now);
+            match env.router.route(&self.query, env.now, env.rng) {
                 Routed::Go(assignment) => return self.begin_attempt(assignment, env.now),
                 Routed::Refused(refusal) => self.refuse(refusal, env),
                 Routed::Queued(place) => self.join_line(place, env.now),
             }
         }
-        if let State::Queued { place, .. } = &self.state
+        if let ExchangeState::Queued { place, .. } = &self.state
             && let Some(answer) = place.poll(waker)
         {
             self.leave_line(env.now);
@@ -230,14 +231,15 @@ impl Exchange {
     /// When [`Exchange::on_time`] must be called next.
     pub(crate) fn deadline(&self) -> Instant {
         match &self.state {
-            State::Queued { place, since } => self.end_of_wait(place, *since),
-            State::Pausing { until } => *until,
-            State::Attempting(attempt) => attempt
+            ExchangeState::Queued { place, since } => self.end_of_wait(place, *since),
+            ExchangeState::Pausing { until } => *until,
+            ExchangeState::Attempting(attempt) => attempt
                 .deadline
                 .min(self.blame.accepted_at(&attempt.assignment.backend, attempt.sent_at)),
-            State::Arrived | State::NeedsBackend | State::Repeating(_) | State::Ended(_) => {
-                Instant::NEVER
-            }
+            ExchangeState::Arrived
+            | ExchangeState::NeedsBackend
+            | ExchangeState::Repeating(_)
+            | ExchangeState::Ended(_) => Instant::NEVER,
         }
     }
 
@@ -247,29 +249,32 @@ impl Exchange {
             return;
         }
         match &self.state {
-            State::Queued { .. } => self.end_wait(env),
-            State::Pausing { .. } => self.state = State::NeedsBackend,
-            State::Attempting(attempt) => match self.timeout(env.now) {
+            ExchangeState::Queued { .. } => self.end_wait(env),
+            ExchangeState::Pausing { .. } => self.state = ExchangeState::NeedsBackend,
+            ExchangeState::Attempting(attempt) => match self.timeout(env.now) {
                 Some(failure) => self.on_failure(failure, env),
                 None => self.blame.accepted(&attempt.assignment.backend, env),
             },
-            State::Arrived | State::NeedsBackend | State::Repeating(_) | State::Ended(_) => {}
+            ExchangeState::Arrived
+            | ExchangeState::NeedsBackend
+            | ExchangeState::Repeating(_)
+            | ExchangeState::Ended(_) => {}
         }
     }
 
     /// How the attempt under way fails, if its time is up.
     fn timeout(&self, now: Instant) -> Option<Failure> {
         match &self.state {
-            State::Attempting(attempt) if now > attempt.deadline => Some(attempt.timeout()),
+            ExchangeState::Attempting(attempt) if now > attempt.deadline => Some(attempt.timeout()),
             _ => None,
         }
     }
 
     /// Part of the reply has come.
     pub(crate) fn on_progress(&mut self, progress: Progress, env: &Env<'_>) {
-        let State::Attempting(attempt) = &mut self.state else { return };
+        let ExchangeState::Attempting(attempt) = &mut self.state else { return };
         let before = attempt.assignment.reported_output();
-        let is_first_output = attempt.progress(progress, &self.inquiry, env.now);
+        let is_first_output = attempt.progress(progress, &self.query, env.now);
         env.router.history.flow.generated(before, attempt.assignment.reported_output());
         self.delivered = progress.delivered;
         self.meter.flow(progress.usage, progress.generated.tokens(), env.now);
@@ -278,7 +283,7 @@ impl Exchange {
         }
         if is_first_output {
             self.report.note_first_output(env.now);
-            self.blame.served(&attempt.assignment.backend, &self.inquiry, env);
+            self.blame.served(&attempt.assignment.backend, &self.query, env);
             let backend = &attempt.assignment.backend.replica.backend;
             env.router.serve_batch(backend, env.now, &mut env.rng.clone());
         }
@@ -287,7 +292,7 @@ impl Exchange {
     /// The client holds up a write, and has done so for `waited` more. The backend is not read
     /// meanwhile, so its silence is not its fault.
     pub(crate) fn on_slow_client(&mut self, waited: Millis) {
-        if let State::Attempting(attempt) = &mut self.state {
+        if let ExchangeState::Attempting(attempt) = &mut self.state {
             attempt.assignment.mark_client_slow();
             attempt.deadline += waited;
             attempt.heard_at += waited;
@@ -298,13 +303,13 @@ impl Exchange {
     /// freed now, however long the client takes to read.
     pub(crate) fn on_reply(&mut self, usage: Usage, generated: Generated, env: &mut Env<'_>) {
         let output = generated.bytes;
-        let Some(attempt) = self.take_attempt(State::Ended(End::Served)) else { return };
-        self.blame.finished(&attempt.assignment.backend, &self.inquiry, env);
-        self.meter.finish_attempt(usage, generated.tokens(), self.inquiry.tried.resuming);
+        let Some(attempt) = self.take_attempt(ExchangeState::Ended(End::Served)) else { return };
+        self.blame.finished(&attempt.assignment.backend, &self.query, env);
+        self.meter.finish_attempt(usage, generated.tokens(), self.query.tried.resuming);
         let flowed = attempt.assignment.reported_output();
         let lesson = attempt.assignment.finish(usage, output, env.now);
         let usage = lesson.usage();
-        let streamed = || Some(self.inquiry.pool.output_tokens(output)).filter(|n| n.0 > 0.0);
+        let streamed = || Some(self.query.pool.output_tokens(output)).filter(|n| n.0 > 0.0);
         self.report.usage = Usage { output_tokens: usage.output_tokens.or_else(streamed), ..usage };
         env.router
             .history
@@ -318,7 +323,7 @@ impl Exchange {
     /// The reply sends the client elsewhere, as a redirect does. The backend may know better, but
     /// it must not win the traffic for being quick.
     pub(crate) fn on_meaningless_reply(&mut self, env: &Env<'_>) {
-        if let State::Attempting(attempt) = &self.state {
+        if let ExchangeState::Attempting(attempt) = &self.state {
             self.blame.lost_by(&attempt.assignment.backend, env);
         }
     }
@@ -328,24 +333,27 @@ impl Exchange {
         if self.finish_if_closing(env) {
             return;
         }
-        let Some(attempt) = self.take_attempt(State::NeedsBackend) else { return };
+        let Some(attempt) = self.take_attempt(ExchangeState::NeedsBackend) else { return };
         let (on, had_output) = (attempt.assignment.backend.clone(), attempt.has_output());
         // The client pays for what it was given, and not for what an engine lost.
         if self.delivered != Delivered::Nothing && attempt.has_counts() {
             self.meter.cut_attempt(attempt.usage, attempt.generated.tokens());
         }
-        let why =
-            if failure.kind() == Kind::TimedOut { Dropped::TimedOut } else { Dropped::Failed };
+        let why = if failure.kind() == FailureKind::TimedOut {
+            Dropped::TimedOut
+        } else {
+            Dropped::Failed
+        };
         env.router.drop_attempt(*attempt.assignment, why, env.now);
         let failed =
             FailedAttempt { failure: &failure, on: &on, sent_at: attempt.sent_at, had_output };
-        self.blame.failed(&failed, &self.inquiry, env);
+        self.blame.failed(&failed, &self.query, env);
         self.hand_on_place(env);
-        if self.blame.kills_engines(&self.inquiry, env) {
+        if self.blame.kills_engines(&self.query, env) {
             return self.give_up(ExchangeError::KillsEngines, env);
         }
         let next =
-            self.retries.next(&failed, self.delivered, &mut self.blame, &mut self.inquiry, env);
+            self.retries.next(&failed, self.delivered, &mut self.blame, &mut self.query, env);
         self.report.note_failure(&failure, next.is_some(), env.now);
         let error = match self.error.take() {
             Some(earlier) if earlier.0.says_more_than(&failure, earlier.1) => earlier,
@@ -357,14 +365,14 @@ impl Exchange {
         let Some(until) = next else { return self.give_up(error.0, env) };
         self.error = Some(error);
         if until > env.now {
-            self.state = State::Pausing { until };
+            self.state = ExchangeState::Pausing { until };
         }
     }
 
     /// In place of [`Exchange::on_failure`], if it returns true: the request is sent there again, in
     /// a form that may suit the backend. That is no retry, and nobody is blamed.
     fn repeat(&mut self, failure: &Failure, env: &Env<'_>) -> bool {
-        let State::Attempting(attempt) = &self.state else { return false };
+        let ExchangeState::Attempting(attempt) = &self.state else { return false };
         if attempt.has_output()
             || self.delivered == Delivered::Unresumable
             || !self.retries.has_body()
@@ -372,20 +380,21 @@ impl Exchange {
         {
             return false;
         }
-        let Some(Attempt { assignment, sent_at, .. }) = self.take_attempt(State::NeedsBackend)
+        let Some(Attempt { assignment, sent_at, .. }) =
+            self.take_attempt(ExchangeState::NeedsBackend)
         else {
             return false;
         };
         let failed = FailedAttempt { failure, on: &assignment.backend, sent_at, had_output: false };
-        self.blame.note_possible_killer(&failed, &self.inquiry, env);
+        self.blame.note_possible_killer(&failed, &self.query, env);
         self.report.note_failure(failure, true, env.now);
-        self.state = State::Repeating(assignment);
+        self.state = ExchangeState::Repeating(assignment);
         true
     }
 
     /// The gateway has answered in the backend's place, which shows nothing about the backend.
     fn on_own_reply(&mut self, env: &Env<'_>) {
-        if let Some(attempt) = self.take_attempt(State::Ended(End::Served)) {
+        if let Some(attempt) = self.take_attempt(ExchangeState::Ended(End::Served)) {
             env.router.drop_attempt(*attempt.assignment, Dropped::ClientLeft, env.now);
         }
     }
@@ -407,8 +416,8 @@ impl Exchange {
         env: &Env<'_>,
     ) {
         self.fallbacks.retain(may_use);
-        if !may_use_paid && self.inquiry.rights.may_use_paid() {
-            self.inquiry.rights.forbid_paid();
+        if !may_use_paid && self.query.rights.may_use_paid() {
+            self.query.rights.forbid_paid();
             self.drop_repeat(env);
             // Its entry in the queue has the rights that it had.
             self.leave_line(env.now);
@@ -423,15 +432,15 @@ impl Exchange {
         }
         self.drop_repeat(env);
         self.leave_line(env.now);
-        if let Some(attempt) = self.take_attempt(State::NeedsBackend) {
+        if let Some(attempt) = self.take_attempt(ExchangeState::NeedsBackend) {
             if attempt.assignment.has_stalled(env.now) {
                 self.blame.lost_by(&attempt.assignment.backend, env);
             }
             self.meter.cut_attempt(attempt.usage, attempt.output_so_far(env.now));
             env.router.drop_attempt(*attempt.assignment, Dropped::ClientLeft, env.now);
         }
-        self.blame.conclude(&self.inquiry, env);
-        self.state = State::Ended(end);
+        self.blame.conclude(&self.query, env);
+        self.state = ExchangeState::Ended(end);
     }
 
     /// Gives the place that the last attempt has freed to a request that waits.
@@ -451,7 +460,7 @@ impl Exchange {
             env.router.end_turn(turn, env.now);
         }
         self.hand_on_place(env);
-        if self.inquiry.request.work != Work::Opaque && !self.report.attempts.is_empty() {
+        if self.query.request.work != Work::Opaque && !self.report.attempts.is_empty() {
             env.router.history.record_completion(match outcome {
                 Outcome::Ok => Completion::Served {
                     total: env.now - self.report.arrived,
@@ -465,8 +474,8 @@ impl Exchange {
     /// Tells the exchange the hash of the request's body, by which it is known when it comes again.
     pub(crate) fn identify(&mut self, fingerprint: impl FnOnce() -> Option<u64>, env: &Env<'_>) {
         self.blame.identify(fingerprint);
-        if self.report.attempts.is_empty() && self.blame.kills_engines(&self.inquiry, env) {
-            self.state = State::Ended(End::Failed(ExchangeError::KillsEngines));
+        if self.report.attempts.is_empty() && self.blame.kills_engines(&self.query, env) {
+            self.state = ExchangeState::Ended(End::Failed(ExchangeError::KillsEngines));
         }
     }
 
@@ -481,12 +490,12 @@ impl Exchange {
     }
 
     fn begin_attempt(&mut self, assignment: Box<Assignment>, now: Instant) -> Action {
-        let tried = &mut self.inquiry.tried;
+        let tried = &mut self.query.tried;
         tried.is_retry = true;
         tried.used_last_resort |= assignment.backend.last_resort;
-        self.meter.begin_attempt(self.inquiry.settings.prices.of(&self.inquiry.pool.name));
+        self.meter.begin_attempt(self.query.settings.prices.of(&self.query.pool.name));
         self.report.note_attempt(AttemptRecord::new(&assignment, now));
-        self.state = State::Attempting(Attempt::new(assignment, &self.inquiry, now));
+        self.state = ExchangeState::Attempting(Attempt::new(assignment, &self.query, now));
         Action::Send
     }
 
@@ -499,46 +508,46 @@ impl Exchange {
     }
 
     fn give_up(&mut self, error: ExchangeError, env: &Env<'_>) {
-        let is_the_requests = self.blame.conclude(&self.inquiry, env);
+        let is_the_requests = self.blame.conclude(&self.query, env);
         self.report.is_hopeless = is_the_requests && error.backends_answer().is_some();
         // What all of a fallback's backends refuse may still suit another model.
-        let was_fallback = self.inquiry.tried.is_fallback;
+        let was_fallback = self.query.tried.is_fallback;
         let suits_another = !self.report.is_hopeless || was_fallback;
         let may_fall_back = self.delivered == Delivered::Nothing && suits_another;
         let seemed_too_long =
             self.report.attempts.last().is_some_and(|it| it.backend.context_too_small);
         let fallen_back = match may_fall_back && self.retries.has_body() {
-            true => self.fallbacks.next(error, seemed_too_long, &mut self.inquiry),
+            true => self.fallbacks.next(error, seemed_too_long, &mut self.query),
             false => Err(error),
         };
         self.report.is_hopeless &=
-            fallen_back.is_err() && self.inquiry.tried.is_fallback == was_fallback;
+            fallen_back.is_err() && self.query.tried.is_fallback == was_fallback;
         match fallen_back {
             Ok(()) => self.begin_again(),
-            Err(error) => self.state = State::Ended(End::Failed(error)),
+            Err(error) => self.state = ExchangeState::Ended(End::Failed(error)),
         }
     }
 
     /// On another model, which owes nothing to what happened on the last.
     fn begin_again(&mut self) {
-        let Inquiry { request, pool, settings, .. } = &self.inquiry;
+        let BackendQuery { request, pool, settings, .. } = &self.query;
         self.report.budget = LatencyBudget::of(request, &pool.name, settings);
         let route = self.retries.route();
         (self.retries, self.blame) = (Retries::new(route), Blame::new(route));
-        (self.state, self.turn, self.error) = (State::Arrived, None, None);
+        (self.state, self.turn, self.error) = (ExchangeState::Arrived, None, None);
     }
 
     /// A reply whose finish reason has come is whole, whatever becomes of its last framing.
     fn finish_if_closing(&mut self, env: &mut Env<'_>) -> bool {
-        let State::Attempting(attempt) = &self.state else { return false };
+        let ExchangeState::Attempting(attempt) = &self.state else { return false };
         let Some((usage, generated)) = attempt.finished_reply() else { return false };
         self.on_reply(usage, generated, env);
         true
     }
 
-    fn take_attempt(&mut self, next: State) -> Option<Attempt> {
+    fn take_attempt(&mut self, next: ExchangeState) -> Option<Attempt> {
         match std::mem::replace(&mut self.state, next) {
-            State::Attempting(attempt) => Some(attempt),
+            ExchangeState::Attempting(attempt) => Some(attempt),
             other => {
                 self.state = other;
                 None
@@ -547,8 +556,8 @@ impl Exchange {
     }
 
     fn take_repeat(&mut self) -> Option<Box<Assignment>> {
-        match std::mem::replace(&mut self.state, State::NeedsBackend) {
-            State::Repeating(assignment) => Some(assignment),
+        match std::mem::replace(&mut self.state, ExchangeState::NeedsBackend) {
+            ExchangeState::Repeating(assignment) => Some(assignment),
             other => {
                 self.state = other;
                 None
@@ -563,6 +572,6 @@ impl Exchange {
     }
 
     fn is_repeating(&self) -> bool {
-        matches!(self.state, State::Repeating(_))
+        matches!(self.state, ExchangeState::Repeating(_))
     }
 }

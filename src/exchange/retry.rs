@@ -1,11 +1,17 @@
 //! Whether to try again after a failed attempt, and where.
+//!
+//! After a refused connection, 429 or 503 no work began, so each backend may be tried once. Any
+//! other failure gets one re-send, which a resume uses up. A JSON reply that times out gets none.
+//! A re-send avoids a backend whose context is too small. A `POST` or `PATCH` that is passed
+//! through may have had an effect, so it goes on a fresh connection, and elsewhere only if it
+//! could not be sent or the backend lacks what it names.
 
 use super::blame::{Blame, FailedAttempt, MOST_COMPARED};
-use super::failure::{Failure, Kind};
+use super::failure::{Failure, FailureKind};
 use super::{Delivered, Env};
 use crate::config::ApiStyle;
 use crate::model::{Instant, Millis};
-use crate::routing::{Backend, Inquiry, Purpose};
+use crate::routing::{Backend, BackendQuery, Purpose};
 
 /// Failures of backends that were known to be out, which do not count as the one re-send.
 const MOST_TRIALS: u8 = 2;
@@ -94,26 +100,26 @@ impl Retries {
         self.route == RouteKind::Once || self.reconnects > 0
     }
 
-    /// When to make another attempt, if at all. `inquiry` then says where it may go.
+    /// When to make another attempt, if at all. `query` then says where it may go.
     pub(super) fn next(
         &mut self,
         attempt: &FailedAttempt<'_>,
         delivered: Delivered,
         blame: &mut Blame,
-        inquiry: &mut Inquiry,
+        query: &mut BackendQuery,
         env: &Env<'_>,
     ) -> Option<Instant> {
-        let remedy = self.remedy(attempt, inquiry.request.stream);
+        let remedy = self.remedy(attempt, query.request.stream);
         let is_retry = !matches!(remedy, Remedy::Pause | Remedy::Reconnect | Remedy::OwnRoute);
         if self.body_is_gone
             || delivered == Delivered::Unresumable
-            || (is_retry && !inquiry.settings.retries)
+            || (is_retry && !query.settings.retries)
         {
             return None;
         }
-        let (replica, tried) = (&attempt.on.replica, &mut inquiry.tried);
+        let (replica, tried) = (&attempt.on.replica, &mut query.tried);
         if let (Delivered::Resumable(engines), false) = (delivered, tried.resuming) {
-            inquiry.rights.narrow_to_engines(engines);
+            query.rights.narrow_to_engines(engines);
             tried.resuming = true;
             tried.digest = replica.digest.clone();
         }
@@ -127,7 +133,7 @@ impl Retries {
                 tried.never.push(replica.backend.clone());
                 // That style carries less than a chat does.
                 if attempt.on.member.spec.api_style != ApiStyle::TgiGenerate {
-                    inquiry.rights.require_route();
+                    query.rights.require_route();
                 }
                 true
             }
@@ -146,12 +152,12 @@ impl Retries {
                 tried.never.push(replica.backend.clone());
                 let is_untried =
                     |backend: &Backend| !tried.never.iter().any(|other| other.is(backend));
-                !inquiry.rights.is_pinned()
-                    && inquiry.pool.has_healthy(is_untried, env.now)
+                !query.rights.is_pinned()
+                    && query.pool.has_healthy(is_untried, env.now)
                     && take(&mut self.comparisons, MOST_SEARCHED)
             }
-            Remedy::Compare => self.compare(attempt, blame, inquiry, env),
-            Remedy::Resend => return self.resend(attempt, blame, inquiry, env),
+            Remedy::Compare => self.compare(attempt, blame, query, env),
+            Remedy::Resend => return self.resend(attempt, blame, query, env),
         };
         is_allowed.then_some(env.now)
     }
@@ -159,26 +165,30 @@ impl Retries {
     fn remedy(&self, attempt: &FailedAttempt<'_>, is_stream: bool) -> Remedy {
         let is_inference = matches!(self.route, RouteKind::Main | RouteKind::Side);
         match attempt.failure.kind() {
-            Kind::Gateways if matches!(attempt.failure, Failure::Shortage(_)) => Remedy::Pause,
-            Kind::Gateways if matches!(attempt.failure, Failure::Untranslatable(_)) => {
+            FailureKind::Gateways if matches!(attempt.failure, Failure::Shortage(_)) => {
+                Remedy::Pause
+            }
+            FailureKind::Gateways if matches!(attempt.failure, Failure::Untranslatable(_)) => {
                 Remedy::OwnRoute
             }
             // That backend's quota is spent.
-            Kind::Gateways if matches!(attempt.failure, Failure::Unsendable(it) if it.is_limit()) => {
+            FailureKind::Gateways if matches!(attempt.failure, Failure::Unsendable(it) if it.is_limit()) => {
                 Remedy::Elsewhere
             }
-            Kind::Gateways => Remedy::None,
-            Kind::Unreachable => Remedy::Elsewhere,
-            Kind::RouteMissing if !is_inference => Remedy::Search,
+            FailureKind::Gateways => Remedy::None,
+            FailureKind::Unreachable => Remedy::Elsewhere,
+            FailureKind::RouteMissing if !is_inference => Remedy::Search,
             _ if self.route == RouteKind::Once => Remedy::None,
-            Kind::Stale => Remedy::Reconnect,
-            Kind::Busy => Remedy::Elsewhere,
-            Kind::Refused | Kind::Failed if !is_inference => Remedy::None,
-            Kind::Refused if attempt.on.context_too_small => Remedy::None,
-            Kind::RouteMissing | Kind::Refused => Remedy::Compare,
+            FailureKind::Stale => Remedy::Reconnect,
+            FailureKind::Busy => Remedy::Elsewhere,
+            FailureKind::Refused | FailureKind::Failed if !is_inference => Remedy::None,
+            FailureKind::Refused if attempt.on.context_too_small => Remedy::None,
+            FailureKind::RouteMissing | FailureKind::Refused => Remedy::Compare,
             // The engine has had all the time that the client would give it.
-            Kind::TimedOut if !is_stream && attempt.on.trial_patience.is_none() => Remedy::None,
-            Kind::Failed | Kind::Broken | Kind::TimedOut => Remedy::Resend,
+            FailureKind::TimedOut if !is_stream && attempt.on.trial_patience.is_none() => {
+                Remedy::None
+            }
+            FailureKind::Failed | FailureKind::Broken | FailureKind::TimedOut => Remedy::Resend,
         }
     }
 
@@ -186,24 +196,24 @@ impl Retries {
         &mut self,
         attempt: &FailedAttempt<'_>,
         blame: &mut Blame,
-        inquiry: &mut Inquiry,
+        query: &mut BackendQuery,
         env: &Env<'_>,
     ) -> bool {
-        inquiry.tried.never.push(attempt.on.replica.backend.clone());
-        inquiry.tried.never.extend(inquiry.tried.just_failed.take());
+        query.tried.never.push(attempt.on.replica.backend.clone());
+        query.tried.never.extend(query.tried.just_failed.take());
         // Looking for the route or the model is no work, so a paid backend may be asked too.
-        let is_looking = attempt.failure.kind() == Kind::RouteMissing;
-        let never = &inquiry.tried.never;
+        let is_looking = attempt.failure.kind() == FailureKind::RouteMissing;
+        let never = &query.tried.never;
         let is_witness = |backend: &Backend| {
             !never.iter().any(|other| other.is(backend)) && (is_looking || !backend.is_paid())
         };
-        let is_allowed = !inquiry.rights.is_pinned()
-            && (is_looking || !blame.is_the_requests(inquiry, env.now))
-            && inquiry.pool.has_healthy(is_witness, env.now)
+        let is_allowed = !query.rights.is_pinned()
+            && (is_looking || !blame.is_the_requests(query, env.now))
+            && query.pool.has_healthy(is_witness, env.now)
             && take(&mut self.comparisons, MOST_COMPARED as u8 - 1 - self.resends)
             && (is_looking || env.router.retry_budget.spend(Purpose::Comparison, env.now));
         if is_allowed && !is_looking {
-            inquiry.tried.comparing = true;
+            query.tried.comparing = true;
             blame.note_paid_comparison();
         }
         is_allowed
@@ -213,23 +223,23 @@ impl Retries {
         &mut self,
         attempt: &FailedAttempt<'_>,
         blame: &mut Blame,
-        inquiry: &mut Inquiry,
+        query: &mut BackendQuery,
         env: &Env<'_>,
     ) -> Option<Instant> {
         let backend = attempt.on.replica.backend.clone();
         if attempt.on.was_out && take(&mut self.trials, MOST_TRIALS) {
             // The gateway chose to try a backend that was out, and the request must not pay for it.
-            inquiry.tried.never.push(backend);
+            query.tried.never.push(backend);
         } else if take(&mut self.resends, 1) {
-            inquiry.tried.just_failed = Some(backend);
+            query.tried.just_failed = Some(backend);
         } else {
             // An error status has cost little and harmed nothing, so it may be compared further.
-            let is_status = attempt.failure.status().is_some() && !inquiry.tried.resuming;
-            return (is_status && self.compare(attempt, blame, inquiry, env)).then_some(env.now);
+            let is_status = attempt.failure.status().is_some() && !query.tried.resuming;
+            return (is_status && self.compare(attempt, blame, query, env)).then_some(env.now);
         }
         let budget = &env.router.retry_budget;
         if attempt.had_output || attempt.failure.is_cut() {
-            let longest = inquiry.settings.queue_timeout_of(inquiry.request.priority());
+            let longest = query.settings.queue_timeout_of(query.request.priority());
             return budget.take_turn(longest.into(), env.now);
         }
         budget.spend(Purpose::Recovery, env.now).then_some(env.now)

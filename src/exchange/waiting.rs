@@ -1,23 +1,24 @@
 //! A request's waits in the gateway: for room, for KV memory, or for its model to wake.
 
-use super::{Env, Exchange, State};
+use super::{Env, Exchange, ExchangeState};
 use crate::model::{Instant, Millis};
-use crate::routing::{Inquiry, QueuePlace, Refusal};
+use crate::routing::{BackendQuery, QueuePlace, Refusal};
 
 impl Exchange {
     pub(super) fn join_line(&mut self, place: QueuePlace, now: Instant) {
-        self.inquiry.tried.was_held |= place.is_held();
-        self.report.awaited_wake |= self.inquiry.pool.why_asleep(now).is_some();
-        self.state = State::Queued { place, since: now };
+        self.query.tried.was_held |= place.is_held();
+        self.report.awaited_wake |= self.query.pool.why_asleep(now).is_some();
+        self.state = ExchangeState::Queued { place, since: now };
     }
 
     /// Why it waits, if that is for its model.
     pub(crate) fn why_asleep(&self, now: Instant) -> Option<&'static str> {
-        matches!(self.state, State::Queued { .. }).then(|| self.inquiry.pool.why_asleep(now))?
+        matches!(self.state, ExchangeState::Queued { .. })
+            .then(|| self.query.pool.why_asleep(now))?
     }
 
     pub(super) fn end_of_wait(&self, place: &QueuePlace, since: Instant) -> Instant {
-        match self.inquiry.tried.held_until {
+        match self.query.tried.held_until {
             Some(until) if place.is_held() => until,
             _ => since + (self.longest_wait() - self.waited_before()),
         }
@@ -25,14 +26,14 @@ impl Exchange {
 
     /// Its time in the line is up. A held turn then goes through, and any other is refused.
     pub(super) fn end_wait(&mut self, env: &Env<'_>) {
-        let is_held = matches!(&self.state, State::Queued { place, .. } if place.is_held());
+        let is_held = matches!(&self.state, ExchangeState::Queued { place, .. } if place.is_held());
         let why_asleep = self.why_asleep(env.now);
         let waited = self.waited_before() + self.leave_line(env.now);
         if is_held {
             return;
         }
         if why_asleep.is_some() {
-            env.router.ask_to_wake(&self.inquiry.pool, self.inquiry.request.priority(), env.now);
+            env.router.ask_to_wake(&self.query.pool, self.query.request.priority(), env.now);
         }
         let refusal = match why_asleep {
             _ if self.budget_in_queue().is_some_and(|budget| waited > budget) => {
@@ -50,19 +51,19 @@ impl Exchange {
 
     /// Returns how long it has waited there, if it does.
     pub(super) fn leave_line(&mut self, now: Instant) -> Millis {
-        let State::Queued { place, since } = &self.state else { return Millis::ZERO };
+        let ExchangeState::Queued { place, since } = &self.state else { return Millis::ZERO };
         let waited = now - *since;
         self.report.queued += waited;
         if place.is_held() {
             self.report.held += waited;
         }
-        (self.state, self.inquiry.tried.has_waited) = (State::NeedsBackend, true);
+        (self.state, self.query.tried.has_waited) = (ExchangeState::NeedsBackend, true);
         waited
     }
 
     /// A request that was admitted once is never shed.
     fn budget_in_queue(&self) -> Option<Millis> {
-        let tried = &self.inquiry.tried;
+        let tried = &self.query.tried;
         self.report.budget.enforced_limit().filter(|_| !tried.is_retry && !tried.was_held)
     }
 
@@ -73,7 +74,7 @@ impl Exchange {
     }
 
     fn longest_wait(&self) -> Millis {
-        let Inquiry { request, settings, .. } = &self.inquiry;
+        let BackendQuery { request, settings, .. } = &self.query;
         let timeout = Millis::from(settings.queue_timeout_of(request.priority()));
         self.budget_in_queue().map_or(timeout, |budget| budget.min(timeout))
     }

@@ -12,7 +12,7 @@ const MOST_USAGE_ROWS: usize = 200_000;
 const MOST_OWNERS_OF_A_KIND: usize = 100_000;
 
 #[derive(Default)]
-pub(super) struct Batch {
+pub(super) struct FactBatch {
     pub(super) usage: HashMap<UsageKey, Counts>,
     /// By key and holder.
     pub(super) owners: BTreeMap<(ObjectKey, u64), Claim>,
@@ -45,7 +45,7 @@ impl UsageKey {
     }
 }
 
-impl Batch {
+impl FactBatch {
     pub(super) fn is_empty(&self) -> bool {
         self.usage.is_empty()
             && self.owners.is_empty()

@@ -8,7 +8,7 @@ use crate::disk;
 
 /// Of two with one name, the greater stands.
 #[derive(Clone, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
-pub(crate) struct Entry {
+pub(crate) struct RegisterEntry {
     /// `key ID` or `backend ID`.
     pub(crate) name: String,
     /// Since 1970.
@@ -29,7 +29,7 @@ impl Database {
     pub(crate) async fn entries_after(
         &self,
         cursor: EntryCursor,
-    ) -> Result<(Vec<Entry>, EntryCursor), Unavailable> {
+    ) -> Result<(Vec<RegisterEntry>, EntryCursor), Unavailable> {
         self.read(move |view| {
             let mut last = if cursor.run == view.run { cursor.row } else { 0 };
             let mut select = view
@@ -38,7 +38,7 @@ impl Database {
             let after = [last];
             let entry = |row: &Row<'_>| {
                 last = row.get(3)?;
-                Ok(Entry {
+                Ok(RegisterEntry {
                     name: row.get(0)?,
                     at_ms: row.get::<_, i64>(1)? as u64,
                     value: row.get(2)?,
@@ -50,7 +50,10 @@ impl Database {
         .await
     }
 
-    pub(crate) async fn save_entries(&self, entries: Vec<Entry>) -> Result<(), Unavailable> {
+    pub(crate) async fn save_entries(
+        &self,
+        entries: Vec<RegisterEntry>,
+    ) -> Result<(), Unavailable> {
         self.write(disk::PATIENCE, move |transaction| {
             entries.iter().try_for_each(|it| save(transaction, it))
         })
@@ -63,7 +66,10 @@ pub(super) const ON_CONFLICT: &str = "UPDATE SET at_ms = excluded.at_ms, value =
     rowid = (SELECT max(rowid) + 1 FROM entries) \
     WHERE (excluded.at_ms, coalesce(excluded.value, '')) > (at_ms, coalesce(value, ''))";
 
-pub(super) fn save(connection: &Connection, Entry { name, at_ms, value }: &Entry) -> Result<()> {
+pub(super) fn save(
+    connection: &Connection,
+    RegisterEntry { name, at_ms, value }: &RegisterEntry,
+) -> Result<()> {
     let insert = format!("INSERT INTO entries VALUES (?, ?, ?) ON CONFLICT DO {ON_CONFLICT}");
     connection.prepare_cached(&insert)?.execute(params![name, *at_ms as i64, value]).map(drop)
 }

@@ -14,7 +14,7 @@ use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags, TransactionBehavior};
 use serde::{Deserialize, Serialize};
 
-use super::{Failure, schema};
+use super::{DatabaseError, schema};
 use crate::disk;
 
 /// How long another process's transaction is waited for.
@@ -26,7 +26,7 @@ const CACHED_STATEMENTS: usize = 64;
 const COMPANIONS: [&str; 2] = ["-wal", "-shm"];
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
-pub(crate) struct Location {
+pub(crate) struct DatabasePath {
     pub(crate) path: PathBuf,
     /// False for a file that only carries facts through upgrades, and ends with the gateway.
     pub(crate) lasts: bool,
@@ -42,7 +42,7 @@ pub(super) struct FileId {
 pub(super) struct Opened {
     pub(super) connection: Connection,
     /// `None` in memory.
-    pub(super) file: Option<(Location, FileId)>,
+    pub(super) file: Option<(DatabasePath, FileId)>,
     pub(super) is_read_only: bool,
 }
 
@@ -53,14 +53,17 @@ impl FileId {
 }
 
 impl Opened {
-    pub(super) fn in_memory() -> Result<Self, Failure> {
+    pub(super) fn in_memory() -> Result<Self, DatabaseError> {
         let mut connection = Connection::open_in_memory()?;
         schema::migrate(&mut connection)?;
         Ok(Self { connection, file: None, is_read_only: false })
     }
 
     /// Creates the file if there is none. A damaged one is set aside first, and `aside` says where.
-    pub(super) fn at(location: &Location, aside: &mut Option<PathBuf>) -> Result<Self, Failure> {
+    pub(super) fn at(
+        location: &DatabasePath,
+        aside: &mut Option<PathBuf>,
+    ) -> Result<Self, DatabaseError> {
         let _turn = lock_folder(&location.path)?;
         match Self::open(location) {
             Err(failure) if failure.is_damage() => {
@@ -72,7 +75,7 @@ impl Opened {
     }
 
     /// For a disk so full that the companions cannot be made. With no log, the file is all there is.
-    pub(super) fn read_only(location: &Location) -> Option<Self> {
+    pub(super) fn read_only(location: &DatabasePath) -> Option<Self> {
         let path = &location.path;
         if fs::metadata(companion(path, COMPANIONS[0])).is_ok_and(|log| log.len() > 0) {
             return None;
@@ -85,7 +88,7 @@ impl Opened {
         Some(Self { connection, file, is_read_only: true })
     }
 
-    fn open(location: &Location) -> Result<Self, Failure> {
+    fn open(location: &DatabasePath) -> Result<Self, DatabaseError> {
         let path = &location.path;
         if !path.exists() {
             // They belong to a file that was deleted, and another process may still use them.
@@ -119,7 +122,7 @@ impl Opened {
 
     /// Renames its file, unless another process has. It can still be read.
     pub(super) fn set_aside(&self) -> io::Result<Option<PathBuf>> {
-        let Some((Location { path, .. }, _)) = &self.file else { return Ok(None) };
+        let Some((DatabasePath { path, .. }, _)) = &self.file else { return Ok(None) };
         let _turn = lock_folder(path)?;
         self.is_at(path).then(|| move_aside(path)).transpose()
     }

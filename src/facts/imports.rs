@@ -7,7 +7,9 @@ use rusqlite::{Connection, OptionalExtension, Result, params};
 use serde_json::json;
 
 use super::usage::Adder;
-use super::{Database, Entry, LONG_PATIENCE, Unavailable, entries, events, marks, notes, owners};
+use super::{
+    Database, LONG_PATIENCE, RegisterEntry, Unavailable, entries, events, marks, notes, owners,
+};
 use crate::clients::{Claim, Counts, UsageRow};
 use crate::journal::Event;
 use crate::routing::DrainMark;
@@ -75,7 +77,7 @@ fn add_backends(connection: &Connection, after: &[(String, String)]) -> Result<(
     for (name, value) in
         removed.chain(marks::only_in(after, &before).map(|(name, it)| (name, Some(it.clone()))))
     {
-        entries::save(connection, &Entry { name: name.clone(), at_ms, value })?;
+        entries::save(connection, &RegisterEntry { name: name.clone(), at_ms, value })?;
     }
     notes::set(connection, IMPORTED_BACKENDS, &after)
 }

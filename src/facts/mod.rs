@@ -2,6 +2,11 @@
 //!
 //! One thread has the connection, so no other waits for a disk. Several processes may have the same
 //! file open, as the two of an upgrade do. While it cannot be written, facts wait in memory.
+//!
+//!
+//! With no `state_file`, the place is named after the first listening address, so a start on a new
+//! address points out the databases of other ones. While the default folder cannot be written, the
+//! database lies beside the control socket, and it moves once the folder can be.
 
 mod batch;
 mod bills;
@@ -31,13 +36,13 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-pub(crate) use self::entries::{Entry, EntryCursor};
-pub(crate) use self::file::{Location, remove};
+pub(crate) use self::entries::{EntryCursor, RegisterEntry};
+pub(crate) use self::file::{DatabasePath, remove};
 pub(crate) use self::imports::Import;
 pub(crate) use self::owners::{OwnerCursor, most_owned};
 pub(crate) use self::stakes::Kept;
-pub(crate) use self::usage::{Grain, RunRow, Selection, Sheet};
-use self::writer::{Job, Shared, View, Writer};
+pub(crate) use self::usage::{Grain, RunRow, Sheet, UsageSelection};
+use self::writer::{FactWriter, Job, View, WriterShared};
 use crate::disk;
 
 /// The longest that a request waits for the database.
@@ -48,7 +53,7 @@ const LONG_PATIENCE: Duration = Duration::from_secs(600);
 const MOST_JOBS: usize = 16_384;
 
 pub(crate) struct Database {
-    shared: Arc<Shared>,
+    shared: Arc<WriterShared>,
     jobs: SyncSender<Job>,
 }
 
@@ -59,9 +64,9 @@ pub(crate) struct Unavailable(String);
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
-pub(crate) struct Condition {
+pub(crate) struct DatabaseHealth {
     /// `None` in memory.
-    pub(crate) location: Option<Location>,
+    pub(crate) location: Option<DatabasePath>,
     /// Why facts are not being saved there.
     pub(crate) trouble: Option<String>,
     /// The name that a damaged file was given, for as long as that file is there.
@@ -71,7 +76,7 @@ pub(crate) struct Condition {
 }
 
 #[derive(Debug, thiserror::Error)]
-enum Failure {
+enum DatabaseError {
     #[error(transparent)]
     Sqlite(#[from] rusqlite::Error),
     #[error(transparent)]
@@ -82,7 +87,7 @@ enum Failure {
     Misplaced(String),
 }
 
-impl Failure {
+impl DatabaseError {
     fn is_damage(&self) -> bool {
         let Self::Sqlite(error) = self else { return false };
         matches!(
@@ -95,8 +100,8 @@ impl Failure {
 impl Database {
     /// An empty one, in memory until it is moved.
     pub(crate) fn start() -> io::Result<Self> {
-        let (shared, (jobs, received)) = (Arc::<Shared>::default(), sync_channel(MOST_JOBS));
-        let writer = Writer::new(shared.clone()).map_err(io::Error::other)?;
+        let (shared, (jobs, received)) = (Arc::<WriterShared>::default(), sync_channel(MOST_JOBS));
+        let writer = FactWriter::new(shared.clone()).map_err(io::Error::other)?;
         std::thread::Builder::new()
             .name("dio facts".into())
             .spawn(move || writer.run(&received))?;
@@ -105,19 +110,19 @@ impl Database {
 
     /// Goes on in the file at `location`, and merges into it all that it has. After a failure it
     /// keeps trying.
-    pub(crate) async fn move_to(&self, location: Location) -> Result<(), Unavailable> {
-        let failed = |why| Err(Failure::Misplaced(why));
+    pub(crate) async fn move_to(&self, location: DatabasePath) -> Result<(), Unavailable> {
+        let failed = |why| Err(DatabaseError::Misplaced(why));
         self.ask(LONG_PATIENCE, move |writer| writer.move_to(location).map_or(Ok(()), failed)).await
     }
 
     /// Commits all that waits.
     pub(crate) async fn flush(&self) -> Result<(), Unavailable> {
-        self.ask(disk::PATIENCE, Writer::commit).await
+        self.ask(disk::PATIENCE, FactWriter::commit).await
     }
 
     /// The same, for the last time.
     pub(crate) async fn close(&self) -> Result<(), Unavailable> {
-        self.ask(disk::PATIENCE, Writer::close).await
+        self.ask(disk::PATIENCE, FactWriter::close).await
     }
 
     /// Ends when all that has been added so far is committed. It does not wait for a disk that is
@@ -140,7 +145,7 @@ impl Database {
         }
     }
 
-    pub(crate) fn condition(&self) -> Condition {
+    pub(crate) fn condition(&self) -> DatabaseHealth {
         let mut condition = self.shared.condition.lock().clone();
         if self.is_stalled() {
             condition.trouble = Some(no_answer().0);
@@ -183,7 +188,7 @@ impl Database {
     ) -> impl Future<Output = Result<T, Unavailable>> + Send + use<T, W>
     where
         T: Send + 'static,
-        W: FnOnce(&mut Writer) -> Result<T, Failure> + Send + 'static,
+        W: FnOnce(&mut FactWriter) -> Result<T, DatabaseError> + Send + 'static,
     {
         let (reply, answer) = oneshot::channel();
         // A full queue drops the job, and `reply` with it.

@@ -9,7 +9,7 @@ use rusqlite::{Connection, Result, params};
 use serde_json::json;
 
 use super::Database;
-use super::batch::Batch;
+use super::batch::FactBatch;
 use super::bills::{estimate, now};
 use super::usage::Adder;
 use crate::clients::UsageRow;
@@ -33,13 +33,13 @@ impl Database {
     }
 }
 
-pub(super) fn summed(running: &Running) -> Batch {
-    let mut sums = Batch::default();
+pub(super) fn summed(running: &Running) -> FactBatch {
+    let mut sums = FactBatch::default();
     running.values().for_each(|row| sums.add_usage(row.clone()));
     sums
 }
 
-pub(super) fn replace(connection: &Connection, run: u64, sums: &Batch) -> Result<()> {
+pub(super) fn replace(connection: &Connection, run: u64, sums: &FactBatch) -> Result<()> {
     connection.prepare_cached("DELETE FROM running WHERE run = ?")?.execute([run as i64])?;
     let mut insert =
         connection.prepare_cached("INSERT INTO running VALUES (?, ?, ?, ?, ?, ?, ?)")?;

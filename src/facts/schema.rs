@@ -3,7 +3,7 @@
 use rusqlite::types::Value;
 use rusqlite::{Connection, Result, params_from_iter};
 
-use super::{Failure, entries, owners, stakes};
+use super::{DatabaseError, entries, owners, stakes};
 use crate::clients::Counts;
 
 /// A database's version is the number of these that it has had. A released one never changes.
@@ -14,7 +14,7 @@ const FIRST_STAYS: [&str; 5] = ["notes", "imported_usage", "bills", "drain_marks
 const MERGED_AT_ONCE: usize = 10_000;
 
 /// Brings a database of an earlier version, or an empty one, up to date.
-pub(super) fn migrate(connection: &mut Connection) -> Result<(), Failure> {
+pub(super) fn migrate(connection: &mut Connection) -> Result<(), DatabaseError> {
     if missing(connection)?.is_empty() {
         return Ok(());
     }
@@ -25,9 +25,11 @@ pub(super) fn migrate(connection: &mut Connection) -> Result<(), Failure> {
 }
 
 /// The migrations that a database has yet to have.
-pub(super) fn missing(connection: &Connection) -> Result<&'static [&'static str], Failure> {
+pub(super) fn missing(connection: &Connection) -> Result<&'static [&'static str], DatabaseError> {
     let found: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
-    MIGRATIONS.get(found as usize..).ok_or(Failure::Version { found, known: MIGRATIONS.len() })
+    MIGRATIONS
+        .get(found as usize..)
+        .ok_or(DatabaseError::Version { found, known: MIGRATIONS.len() })
 }
 
 /// Adds what `source` has and `target` lacks, so doing it twice changes nothing. Of a damaged

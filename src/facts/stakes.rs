@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rusqlite::{Connection, Result, Row, params};
 
 use super::{Database, REQUEST_PATIENCE, Unavailable, no_answer};
-use crate::clients::{Account, Day, Purse, Stake};
+use crate::clients::{Day, Purse, PurseId, Stake};
 use crate::config::{Period, Unit};
 
 /// A stake, and whether a process with this database holds it.
@@ -17,7 +17,7 @@ impl Database {
     pub(crate) async fn trade_stakes(
         &self,
         offers: Vec<(Arc<Purse>, Stake)>,
-        heard: Vec<(Account, Stake)>,
+        heard: Vec<(PurseId, Stake)>,
     ) -> Result<Vec<Vec<Kept>>, Unavailable> {
         if self.is_stalled() {
             return Err(no_answer());
@@ -47,7 +47,7 @@ impl Database {
     }
 }
 
-fn save(connection: &Connection, account: Account, stake: &Stake, is_own: bool) -> Result<()> {
+fn save(connection: &Connection, account: PurseId, stake: &Stake, is_own: bool) -> Result<()> {
     let Stake { holder, owed, claimed, at_ms } = *stake;
     let [owed, claimed] = [owed, claimed].map(|it| i64::try_from(it).unwrap_or(i64::MAX));
     let place = params![
@@ -74,7 +74,7 @@ fn save(connection: &Connection, account: Account, stake: &Stake, is_own: bool) 
 pub(super) const ON_CONFLICT: &str = "UPDATE SET owed = excluded.owed, claimed = excluded.claimed, \
     at_ms = excluded.at_ms WHERE excluded.at_ms > at_ms";
 
-fn of_account(connection: &Connection, account: Account) -> Result<Vec<Kept>> {
+fn of_account(connection: &Connection, account: PurseId) -> Result<Vec<Kept>> {
     let mut select =
         connection.prepare_cached("SELECT * FROM stakes WHERE first_day = ? AND account = ?")?;
     let kept = |row: &Row<'_>| {

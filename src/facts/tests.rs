@@ -4,7 +4,7 @@ use std::path::Path;
 use super::*;
 use crate::clients::{Claim, Counts, ObjectKey, Ownership, UsageRow};
 use crate::config::ClientId;
-use crate::journal::{Event, Kind, Level};
+use crate::journal::{Event, EventKind, Level};
 use crate::routing::DrainMark;
 
 /// What [`fill`] left in the first release with a database. Every later one must load it.
@@ -12,7 +12,7 @@ const VERSION_1: &[u8] = include_bytes!("../../tests/fixtures/database-v1");
 
 async fn opened(path: &Path) -> Database {
     let database = Database::start().unwrap();
-    database.move_to(Location { path: path.into(), lasts: true }).await.unwrap();
+    database.move_to(DatabasePath { path: path.into(), lasts: true }).await.unwrap();
     database
 }
 
@@ -39,12 +39,12 @@ const ADDED: (&str, Option<&str>) =
     ("backend late", Some(r#"{"id":"late","base_url":"http://late"}"#));
 
 fn event() -> Event {
-    Event::new(1000, Kind::Start, Level::Info, "it has started")
+    Event::new(1000, EventKind::Start, Level::Info, "it has started")
 }
 
 impl Database {
     async fn requests(&self) -> u64 {
-        let all = Selection { query: Default::default(), grain: Grain::Runs };
+        let all = UsageSelection { query: Default::default(), grain: Grain::Runs };
         let (mut sum, mut page) = (0_u64, Vec::new());
         loop {
             page = self.usage_after(&all, page.last()).await.unwrap();
@@ -66,7 +66,7 @@ impl Database {
         self.add_owners(&[claim(1, 7)]);
         self.add_events(vec![event()]);
         self.change_marks(Vec::new(), marks()).await.unwrap();
-        self.save_entries(vec![Entry {
+        self.save_entries(vec![RegisterEntry {
             name: ADDED.0.into(),
             at_ms: 1,
             value: ADDED.1.map(Into::into),
@@ -102,7 +102,10 @@ async fn a_move_takes_everything_along_and_doubles_nothing() {
     let (folder, database) = (tempfile::tempdir().unwrap(), Database::start().unwrap());
     database.fill().await;
     for name in ["a", "b", "a"] {
-        database.move_to(Location { path: folder.path().join(name), lasts: true }).await.unwrap();
+        database
+            .move_to(DatabasePath { path: folder.path().join(name), lasts: true })
+            .await
+            .unwrap();
     }
     database.close().await.unwrap();
     opened(&folder.path().join("a")).await.assert_is_filled().await;
@@ -228,7 +231,7 @@ async fn a_later_releases_file_is_left_alone_and_no_owner_is_denied() {
     let path = folder.path().join("db");
     rusqlite::Connection::open(&path).unwrap().pragma_update(None, "user_version", 99).unwrap();
     let (before, database) = (fs::read(&path).unwrap(), Database::start().unwrap());
-    let moved = database.move_to(Location { path: path.clone(), lasts: true }).await;
+    let moved = database.move_to(DatabasePath { path: path.clone(), lasts: true }).await;
     assert!(moved.unwrap_err().to_string().contains("version 99"));
     assert!(database.owners_of(&[ObjectKey(1)]).await.is_err());
     assert!(fs::read(&path).unwrap() == before);
@@ -237,7 +240,7 @@ async fn a_later_releases_file_is_left_alone_and_no_owner_is_denied() {
 #[tokio::test]
 async fn a_file_can_be_read_where_nothing_can_be_written() {
     let folder = tempfile::tempdir().unwrap();
-    let location = Location { path: folder.path().join("d b?"), lasts: true };
+    let location = DatabasePath { path: folder.path().join("d b?"), lasts: true };
     fs::write(&location.path, VERSION_1).unwrap();
     assert!(file::Opened::read_only(&location).is_none(), "it has yet to be migrated");
     opened(&location.path).await.close().await.unwrap();

@@ -10,7 +10,7 @@ use std::sync::{Arc, LazyLock};
 use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, ValueRef};
 use rusqlite::{Connection, Result, Row, ToSql, params};
 
-use super::batch::Batch;
+use super::batch::FactBatch;
 use super::bills::{self, BillChange};
 use super::{Database, Unavailable};
 use crate::clients::{Counts, Day, UsageQuery, UsageRow};
@@ -47,20 +47,20 @@ pub(crate) enum Grain {
 }
 
 #[derive(Clone)]
-pub(crate) struct Selection {
+pub(crate) struct UsageSelection {
     pub(crate) query: UsageQuery,
     pub(crate) grain: Grain,
 }
 
 /// A row's place in its table: its day, client, user, model and run.
-type Place = (Day, Arc<str>, Arc<str>, Arc<str>, i64);
+type RowKey = (Day, Arc<str>, Arc<str>, Arc<str>, i64);
 
 impl Grain {
     fn table(self) -> &'static str {
         ["usage", "usage_days", "usage_months"][self as usize]
     }
 
-    fn place(self, row: UsageRow, run: u64) -> Place {
+    fn place(self, row: UsageRow, run: u64) -> RowKey {
         let UsageRow { day, client, user, model, .. } = row;
         match self {
             Self::Runs => (day, client, user, model, run as i64),
@@ -79,10 +79,10 @@ impl Database {
     /// none at the end.
     pub(crate) async fn usage_after(
         &self,
-        selection: &Selection,
+        selection: &UsageSelection,
         after: Option<&RunRow>,
     ) -> Result<Vec<RunRow>, Unavailable> {
-        let Selection { query, grain } = selection.clone();
+        let UsageSelection { query, grain } = selection.clone();
         let (from, to) = (query.from.unwrap_or(Day::FIRST), query.to.unwrap_or(Day::LAST));
         let after = after.map_or_else(|| before(from), RunRow::place);
         self.read(move |view| {
@@ -122,7 +122,7 @@ impl Database {
                     all.entry(place).or_default().add(counts);
                 }
             }
-            let row = |((day, client, user, model, run), counts): (Place, Counts)| RunRow {
+            let row = |((day, client, user, model, run), counts): (RowKey, Counts)| RunRow {
                 run: run as u64,
                 row: UsageRow { day, client, user, model, counts },
             };
@@ -180,13 +180,13 @@ impl RunRow {
         ))
     }
 
-    fn place(&self) -> Place {
+    fn place(&self) -> RowKey {
         Grain::Runs.place(self.row.clone(), self.run)
     }
 }
 
 /// No row has this place, since a client has a name.
-fn before(day: Day) -> Place {
+fn before(day: Day) -> RowKey {
     (day, "".into(), "".into(), "".into(), i64::MIN)
 }
 
@@ -238,7 +238,7 @@ impl<'a> Adder<'a> {
     }
 }
 
-pub(super) fn add_batch(connection: &Connection, run: u64, batch: &Batch) -> Result<()> {
+pub(super) fn add_batch(connection: &Connection, run: u64, batch: &FactBatch) -> Result<()> {
     let mut adder = Adder::new(connection, run);
     batch.usage.iter().try_for_each(|(key, &counts)| adder.add(&key.with(counts)))
 }

@@ -10,10 +10,10 @@ use parking_lot::Mutex;
 use rusqlite::{Connection, Transaction};
 use tokio::sync::watch;
 
-use super::batch::Batch;
-use super::file::{self, Location, Opened};
+use super::batch::FactBatch;
+use super::file::{self, DatabasePath, Opened};
 use super::running::{self, Running};
-use super::{Condition, Failure, bills, events, owners, schema, stakes, usage};
+use super::{DatabaseError, DatabaseHealth, bills, events, owners, schema, stakes, usage};
 use crate::clients::Day;
 
 /// A crash loses the usage of this long.
@@ -24,35 +24,35 @@ const SHORTEST_GAP: Duration = Duration::from_millis(2);
 const UPKEEP_EVERY: Duration = Duration::from_secs(1);
 const UPKEEPS_BETWEEN_FORGETTING: u64 = 60;
 
-pub(super) type Job = Box<dyn FnOnce(&mut Writer) + Send>;
+pub(super) type Job = Box<dyn FnOnce(&mut FactWriter) + Send>;
 
 /// What the thread shares with the others. Nothing is taken under its locks.
 #[derive(Default)]
-pub(super) struct Shared {
+pub(super) struct WriterShared {
     pub(super) inbox: Mutex<Inbox>,
     /// The commits that have ended, well or not.
     pub(super) commits_ended: watch::Sender<u64>,
-    pub(super) condition: Mutex<Condition>,
+    pub(super) condition: Mutex<DatabaseHealth>,
     /// When the thread last waited for work, while it is at some.
     pub(super) busy_since: Mutex<Option<Instant>>,
 }
 
 #[derive(Default)]
 pub(super) struct Inbox {
-    pub(super) batch: Batch,
+    pub(super) batch: FactBatch,
     pub(super) running: Running,
     pub(super) commits_begun: u64,
     /// Somebody waits for the next commit.
     pub(super) is_awaited: bool,
 }
 
-pub(super) struct Writer {
-    shared: Arc<Shared>,
+pub(super) struct FactWriter {
+    shared: Arc<WriterShared>,
     open: Opened,
-    wanted: Option<Location>,
+    wanted: Option<DatabasePath>,
     /// What it books usage under. It is new for each file, which may lack the last one's rows.
     run: u64,
-    unsaved: Batch,
+    unsaved: FactBatch,
     /// Why `open` is not the file at `wanted`.
     misplaced: Option<String>,
     /// Why the last write failed.
@@ -66,14 +66,14 @@ pub(super) struct Writer {
     has_running: bool,
 }
 
-impl Writer {
-    pub(super) fn new(shared: Arc<Shared>) -> Result<Self, Failure> {
+impl FactWriter {
+    pub(super) fn new(shared: Arc<WriterShared>) -> Result<Self, DatabaseError> {
         Ok(Self {
             shared,
             open: Opened::in_memory()?,
             wanted: None,
             run: fastrand::u64(..),
-            unsaved: Batch::default(),
+            unsaved: FactBatch::default(),
             misplaced: None,
             refused: None,
             is_damaged: false,
@@ -118,7 +118,7 @@ impl Writer {
     }
 
     /// What it cannot write stays for the next time.
-    pub(super) fn commit(&mut self) -> Result<(), Failure> {
+    pub(super) fn commit(&mut self) -> Result<(), DatabaseError> {
         let (number, running) = {
             let mut inbox = self.shared.inbox.lock();
             (inbox.commits_begun, inbox.is_awaited) = (inbox.commits_begun + 1, false);
@@ -139,7 +139,7 @@ impl Writer {
         written
     }
 
-    fn write_batch(&mut self, batch: &Batch, running: &Batch) -> Result<(), Failure> {
+    fn write_batch(&mut self, batch: &FactBatch, running: &FactBatch) -> Result<(), DatabaseError> {
         self.write(|transaction, run| {
             usage::add_batch(transaction, run, batch)?;
             running::replace(transaction, run, running)?;
@@ -153,7 +153,7 @@ impl Writer {
     pub(super) fn write<T>(
         &mut self,
         work: impl Fn(&Transaction<'_>, u64) -> rusqlite::Result<T>,
-    ) -> Result<T, Failure> {
+    ) -> Result<T, DatabaseError> {
         let written = self.with_repair(|writer| {
             let transaction = writer.open.connection.transaction()?;
             let done = work(&transaction, writer.run)?;
@@ -173,7 +173,7 @@ impl Writer {
     pub(super) fn read<T>(
         &mut self,
         work: impl Fn(View<'_>) -> rusqlite::Result<T>,
-    ) -> Result<T, Failure> {
+    ) -> Result<T, DatabaseError> {
         self.empty_inbox();
         self.with_repair(|Self { open, unsaved, run, misplaced, wanted, .. }| {
             let lacks_a_file = misplaced.is_some()
@@ -189,8 +189,8 @@ impl Writer {
     fn with_repair<T>(
         &mut self,
         work: impl Fn(&mut Self) -> rusqlite::Result<T>,
-    ) -> Result<T, Failure> {
-        match work(self).map_err(Failure::from) {
+    ) -> Result<T, DatabaseError> {
+        match work(self).map_err(DatabaseError::from) {
             Err(failure) if failure.is_damage() && !self.is_damaged && !self.open.is_read_only => {
                 self.is_damaged = true;
                 self.settle();
@@ -207,7 +207,7 @@ impl Writer {
     }
 
     /// All that it has goes along. If that cannot be now, it is tried each second.
-    pub(super) fn move_to(&mut self, location: Location) -> Option<String> {
+    pub(super) fn move_to(&mut self, location: DatabasePath) -> Option<String> {
         self.wanted = Some(location);
         self.settle();
         self.misplaced.clone()
@@ -246,7 +246,7 @@ impl Writer {
         let is_settled =
             self.open.is_at(&wanted.path) && !self.open.is_read_only && !self.is_damaged;
         let failure = if is_settled { None } else { self.relocate(&wanted).err() };
-        self.misplaced = failure.as_ref().map(Failure::to_string);
+        self.misplaced = failure.as_ref().map(DatabaseError::to_string);
         // Only at the start, when nothing in memory would be left behind.
         if failure.is_some()
             && self.open.file.is_none()
@@ -258,7 +258,7 @@ impl Writer {
         self.publish();
     }
 
-    fn relocate(&mut self, wanted: &Location) -> Result<(), Failure> {
+    fn relocate(&mut self, wanted: &DatabasePath) -> Result<(), DatabaseError> {
         if self.is_damaged
             && let Some(aside) = self.open.set_aside()?
         {
@@ -267,7 +267,7 @@ impl Writer {
         let mut new = Opened::at(wanted, &mut self.set_aside)?;
         if !self.open.is_at(&wanted.path) {
             let merged = schema::merge(&self.open.connection, &mut new.connection);
-            if let Err(failure) = merged.map_err(Failure::from) {
+            if let Err(failure) = merged.map_err(DatabaseError::from) {
                 if failure.is_damage() {
                     self.set_aside = new.set_aside()?;
                 }
@@ -275,7 +275,7 @@ impl Writer {
             }
         }
         let old = std::mem::replace(&mut self.open, new);
-        if let Some((Location { path, lasts: false }, _)) = &old.file
+        if let Some((DatabasePath { path, lasts: false }, _)) = &old.file
             && old.is_at(path)
         {
             file::remove(path);
@@ -285,26 +285,26 @@ impl Writer {
     }
 
     /// Whatever comes afterwards stays in memory.
-    pub(super) fn close(&mut self) -> Result<(), Failure> {
+    pub(super) fn close(&mut self) -> Result<(), DatabaseError> {
         if self.wanted.as_ref().is_some_and(|it| it.lasts) {
             self.settle();
         }
         let committed = self.commit();
         self.wanted = None;
         std::mem::replace(&mut self.open, Opened::in_memory()?).close();
-        self.misplaced.take().map_or(committed, |why| Err(Failure::Misplaced(why)))
+        self.misplaced.take().map_or(committed, |why| Err(DatabaseError::Misplaced(why)))
     }
 
     /// Whether what was written is where the next process will look for it.
-    pub(super) fn check_placed(&mut self) -> Result<(), Failure> {
+    pub(super) fn check_placed(&mut self) -> Result<(), DatabaseError> {
         if self.wanted.as_ref().is_some_and(|it| it.lasts) {
             self.settle();
         }
-        self.misplaced.clone().map_or(Ok(()), |why| Err(Failure::Misplaced(why)))
+        self.misplaced.clone().map_or(Ok(()), |why| Err(DatabaseError::Misplaced(why)))
     }
 
     fn publish(&self) {
-        *self.shared.condition.lock() = Condition {
+        *self.shared.condition.lock() = DatabaseHealth {
             location: self.wanted.clone(),
             trouble: self.misplaced.clone().or_else(|| self.refused.clone()),
             set_aside: self.set_aside.clone(),
@@ -317,7 +317,7 @@ impl Writer {
 #[derive(Clone, Copy)]
 pub(super) struct View<'a> {
     pub(super) connection: &'a Connection,
-    pub(super) unsaved: &'a Batch,
+    pub(super) unsaved: &'a FactBatch,
     pub(super) run: u64,
     /// False while there is a file that cannot be opened.
     pub(super) is_whole: bool,

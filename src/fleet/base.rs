@@ -1,10 +1,14 @@
 //! Whether a backend's URL leads to its API.
+//!
+//! Where its path has a version in it, and ends in neither `/v1` nor `/chat/completions`, the model
+//! list is asked for once in both places, since `/llm/v2` may also be a prefix. A paid API with no
+//! model list is posted `{}`, which runs no model, and is `misconfigured` unless a route exists.
 
 use http::StatusCode;
 
-use super::client::{Call, CallError, Client};
+use super::client::{CallError, EngineCall, EngineClient};
 use crate::config::{Address, ApiRoot};
-use crate::engines::{self, MODELS_PATH, Probe, Reply};
+use crate::engines::{self, EngineReply, MODELS_PATH, Probe};
 
 /// A server that has none of these runs no model for anyone.
 const INFERENCE_PATHS: [&str; 8] = [
@@ -19,8 +23,11 @@ const INFERENCE_PATHS: [&str; 8] = [
 ];
 
 /// A version in a URL may be the API's own, or a part of a prefix. The model list shows which.
-pub(super) async fn find_api_root(client: &Client, guess: &Address) -> Result<ApiRoot, CallError> {
-    let call = Call::get(MODELS_PATH);
+pub(super) async fn find_api_root(
+    client: &EngineClient,
+    guess: &Address,
+) -> Result<ApiRoot, CallError> {
+    let call = EngineCall::get(MODELS_PATH);
     let under_v1 = client.call_at(&guess.with_api_root(ApiRoot::UnderV1), &call).await?;
     let at_base = client.call_at(&guess.with_api_root(ApiRoot::AtBase), &call).await?;
     let models = engines::models(&engines::json(&under_v1));
@@ -41,10 +48,10 @@ pub(super) async fn find_api_root(client: &Client, guess: &Address) -> Result<Ap
 }
 
 /// For a backend with no health route and no model list. An empty request runs no model.
-pub(super) async fn probe_inference(client: &Client) -> Result<Probe, CallError> {
+pub(super) async fn probe_inference(client: &EngineClient) -> Result<Probe, CallError> {
     let mut first = None;
     for path in INFERENCE_PATHS {
-        let reply = client.call(&Call::post(path, b"{}")).await?;
+        let reply = client.call(&EngineCall::post(path, b"{}")).await?;
         if shows_a_route(&reply, client.has_key()) {
             return Ok(Probe::Up);
         }
@@ -58,7 +65,7 @@ pub(super) async fn probe_inference(client: &Client) -> Result<Probe, CallError>
     )))
 }
 
-fn shows_a_route(reply: &Reply, has_key: bool) -> bool {
+fn shows_a_route(reply: &EngineReply, has_key: bool) -> bool {
     match reply.status().as_u16() {
         // A web site may answer any path with a page.
         200..=299 => !engines::json(reply).is_null(),

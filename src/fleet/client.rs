@@ -25,7 +25,7 @@ use tokio::sync::OnceCell;
 use x509_parser::parse_x509_certificate;
 
 use crate::config::{Address, BackendSpec, Secret, Target};
-use crate::engines::Reply;
+use crate::engines::EngineReply;
 
 const MOST_REPLY_BYTES: usize = 8 << 20;
 const REPLY_TIMEOUT: Duration = Duration::from_secs(4);
@@ -50,7 +50,7 @@ pub(crate) enum CallError {
     Shortage(String),
 }
 
-pub(crate) struct Client {
+pub(crate) struct EngineClient {
     spec: BackendSpec,
     /// One for each address of the engine.
     peers: Result<Vec<HttpPeer>, CallError>,
@@ -63,7 +63,7 @@ pub(crate) struct Client {
     has_moved: AtomicBool,
 }
 
-pub(crate) struct Call<'a> {
+pub(crate) struct EngineCall<'a> {
     pub(crate) method: Method,
     pub(crate) path: &'a str,
     /// JSON, or empty.
@@ -73,7 +73,7 @@ pub(crate) struct Call<'a> {
     pub(crate) timeout: Duration,
 }
 
-impl<'a> Call<'a> {
+impl<'a> EngineCall<'a> {
     pub(crate) fn get(path: &'a str) -> Self {
         Self { method: Method::GET, path, body: &[], client: None, timeout: REPLY_TIMEOUT }
     }
@@ -83,7 +83,7 @@ impl<'a> Call<'a> {
     }
 }
 
-impl Client {
+impl EngineClient {
     pub(super) fn new(
         spec: BackendSpec,
         addrs: Result<&[SocketAddr], CallError>,
@@ -157,11 +157,11 @@ impl Client {
         peers.get(self.answered_last()).ok_or_else(no_address)
     }
 
-    pub(crate) async fn get(&self, path: &str) -> Result<Reply, CallError> {
-        self.call(&Call::get(path)).await
+    pub(crate) async fn get(&self, path: &str) -> Result<EngineReply, CallError> {
+        self.call(&EngineCall::get(path)).await
     }
 
-    pub(crate) async fn call(&self, call: &Call<'_>) -> Result<Reply, CallError> {
+    pub(crate) async fn call(&self, call: &EngineCall<'_>) -> Result<EngineReply, CallError> {
         self.call_at(self.address(), call).await
     }
 
@@ -169,8 +169,8 @@ impl Client {
     pub(super) async fn call_at(
         &self,
         address: &Address,
-        call: &Call<'_>,
-    ) -> Result<Reply, CallError> {
+        call: &EngineCall<'_>,
+    ) -> Result<EngineReply, CallError> {
         let head = self.head(address, call).map_err(|_| {
             CallError::Misconfigured("its key or path cannot be put in an HTTP request".into())
         })?;
@@ -183,7 +183,7 @@ impl Client {
         head: RequestHeader,
         body: &[u8],
         timeout: Duration,
-    ) -> Result<Reply, CallError> {
+    ) -> Result<EngineReply, CallError> {
         loop {
             let (mut session, reused, peer) = self.connect().await?;
             let exchange = exchange(&mut session, head.clone(), body);
@@ -219,7 +219,7 @@ impl Client {
         Err(first_error.unwrap_or_else(no_address))
     }
 
-    fn head(&self, address: &Address, call: &Call<'_>) -> pingora::Result<RequestHeader> {
+    fn head(&self, address: &Address, call: &EngineCall<'_>) -> pingora::Result<RequestHeader> {
         let BackendSpec { api_key, probe_key, .. } = &self.spec;
         let path = address.full_path(call.path);
         let mut head = RequestHeader::build(call.method.clone(), path.as_bytes(), None)?;
@@ -243,7 +243,7 @@ async fn exchange(
     session: &mut HttpSession,
     head: RequestHeader,
     body: &[u8],
-) -> Result<Reply, CallError> {
+) -> Result<EngineReply, CallError> {
     session.write_request_header(Box::new(head)).await?;
     if !body.is_empty() {
         session.write_body(body).await?;
@@ -260,7 +260,7 @@ async fn exchange(
         }
         body.extend_from_slice(piece);
     }
-    Ok(Reply::from_parts(head.as_owned_parts(), body.freeze()))
+    Ok(EngineReply::from_parts(head.as_owned_parts(), body.freeze()))
 }
 
 impl From<Box<Error>> for CallError {

@@ -3,19 +3,25 @@
 use http::StatusCode;
 use serde_json::{Value, json};
 
-use super::client::{Call, CallError, Client};
+use super::client::{CallError, EngineCall, EngineClient};
 use crate::config::PoolKind;
 use crate::engines::{
-    self, Build, Details, Engine, Facts, KEY_REJECTED, MODELS_PATH, ModelFacts, Nature, OwnList,
-    Reply, SelfLoading,
+    self, Build, DetailsPage, Engine, EngineFacts, EngineReply, KEY_REJECTED, MODELS_PATH,
+    ModelFacts, Nature, OwnList, SelfLoading,
 };
 
 /// Finds the engine and its models. `before` saves asking again what kind of engine it is.
-pub(super) async fn discover(client: &Client, before: Option<&Facts>) -> Result<Facts, CallError> {
+pub(super) async fn discover(
+    client: &EngineClient,
+    before: Option<&EngineFacts>,
+) -> Result<EngineFacts, CallError> {
     let configured = client.spec().engine;
     // It has hundreds of models, of which only the configured ones are wanted.
     if client.spec().is_marked_paid() {
-        return Ok(Facts { engine: configured.unwrap_or_default(), ..Facts::default() });
+        return Ok(EngineFacts {
+            engine: configured.unwrap_or_default(),
+            ..EngineFacts::default()
+        });
     }
     let known = configured.or(before.map(|facts| facts.engine));
     if let Some(engine) = known
@@ -40,7 +46,7 @@ pub(super) async fn discover(client: &Client, before: Option<&Facts>) -> Result<
         Some(engine) => engine,
         None => recognise(client, models.is_some()).await?,
     };
-    let mut facts = Facts { engine, models, ..Facts::default() };
+    let mut facts = EngineFacts { engine, models, ..EngineFacts::default() };
     if client.spec().kind == PoolKind::Auto && client.spec().nature(Some(&facts)) == Nature::Unknown
     {
         facts.nature = nature(client, &reply).await?;
@@ -55,14 +61,14 @@ pub(super) async fn discover(client: &Client, before: Option<&Facts>) -> Result<
 }
 
 /// It takes one request, where discovery takes ten.
-pub(super) async fn seems_no_longer_plain(client: &Client) -> bool {
+pub(super) async fn seems_no_longer_plain(client: &EngineClient) -> bool {
     client.get(MODELS_PATH).await.is_ok_and(|list| {
         engines::models(&engines::json(&list)).is_some() || engines::nature(&list) != Nature::Plain
     })
 }
 
 /// Of a server that is no known engine, and gave `list` for its models.
-async fn nature(client: &Client, list: &Reply) -> Result<Nature, CallError> {
+async fn nature(client: &EngineClient, list: &EngineReply) -> Result<Nature, CallError> {
     let mut found = vec![engines::nature(list)];
     for path in engines::INFERENCE_PATHS {
         found.push(engines::nature(&client.get(path).await?));
@@ -74,9 +80,9 @@ async fn nature(client: &Client, list: &Reply) -> Result<Nature, CallError> {
 /// Finds out whether a server of one model would go on with a partial reply. It is asked once for
 /// each time that it comes up, since asking keeps it awake.
 async fn rehearse(
-    client: &Client,
-    facts: &mut Facts,
-    before: Option<&Facts>,
+    client: &EngineClient,
+    facts: &mut EngineFacts,
+    before: Option<&EngineFacts>,
 ) -> Result<(), CallError> {
     let Some(rehearsal) = &facts.engine.profile().rehearsal else { return Ok(()) };
     // Asking about a model that loads on demand would load it.
@@ -86,7 +92,8 @@ async fn rehearse(
     model.cannot_continue = match before.and_then(|before| before.models.as_deref()) {
         Some([known]) if known.name == model.name => known.cannot_continue,
         _ => {
-            let reply = client.call(&Call::post(rehearsal.path, rehearsal.body.as_bytes())).await?;
+            let reply =
+                client.call(&EngineCall::post(rehearsal.path, rehearsal.body.as_bytes())).await?;
             !(rehearsal.continues)(&engines::json(&reply))
         }
     };
@@ -94,7 +101,10 @@ async fn rehearse(
 }
 
 /// `None` when the engine has no list of its own, or the backend does not give it.
-async fn by_own_list(client: &Client, engine: Engine) -> Result<Option<Facts>, CallError> {
+async fn by_own_list(
+    client: &EngineClient,
+    engine: Engine,
+) -> Result<Option<EngineFacts>, CallError> {
     let Some(OwnList { path, read }) = engine.profile().own_list else { return Ok(None) };
     let reply = client.get(path).await?;
     if reply.status().is_server_error() {
@@ -104,13 +114,13 @@ async fn by_own_list(client: &Client, engine: Engine) -> Result<Option<Facts>, C
     if let Some(self_loading) = &engine.profile().self_loading {
         (self_loading.mark_loaded)(&mut models, &fetch(client, self_loading.loaded_path).await?);
     }
-    let mut facts = Facts { engine, models: Some(models), ..Facts::default() };
+    let mut facts = EngineFacts { engine, models: Some(models), ..EngineFacts::default() };
     add_details(client, &mut facts).await?;
     Ok(Some(facts))
 }
 
-async fn add_details(client: &Client, facts: &mut Facts) -> Result<(), CallError> {
-    let Some(Details { path, checks_key, read }) = facts.engine.profile().details else {
+async fn add_details(client: &EngineClient, facts: &mut EngineFacts) -> Result<(), CallError> {
+    let Some(DetailsPage { path, checks_key, read }) = facts.engine.profile().details else {
         return Ok(());
     };
     let reply = client.get(path).await?;
@@ -121,7 +131,7 @@ async fn add_details(client: &Client, facts: &mut Facts) -> Result<(), CallError
     Ok(())
 }
 
-async fn recognise(client: &Client, lists_models: bool) -> Result<Engine, CallError> {
+async fn recognise(client: &EngineClient, lists_models: bool) -> Result<Engine, CallError> {
     for &engine in Engine::ALL {
         if let Some(telltale) = &engine.profile().telltale
             && (telltale.matches)(&client.get(telltale.path).await?)
@@ -140,30 +150,30 @@ async fn recognise(client: &Client, lists_models: bool) -> Result<Engine, CallEr
 }
 
 pub(super) async fn build_of(
-    client: &Client,
+    client: &EngineClient,
     self_loading: &SelfLoading,
     model: &str,
 ) -> Result<Build, CallError> {
     let body = json!({"model": model}).to_string();
-    let reply = client.call(&Call::post(self_loading.build_path, body.as_bytes())).await?;
+    let reply = client.call(&EngineCall::post(self_loading.build_path, body.as_bytes())).await?;
     if reply.status().is_server_error() {
         return Err(unreachable(self_loading.build_path, &reply));
     }
     Ok((self_loading.read_build)(&engines::json(&reply)))
 }
 
-pub(super) async fn fetch(client: &Client, path: &str) -> Result<Value, CallError> {
+pub(super) async fn fetch(client: &EngineClient, path: &str) -> Result<Value, CallError> {
     let reply = client.get(path).await?;
     check_key(client, &reply).map(|()| engines::json(&reply))
 }
 
-fn check_key(client: &Client, reply: &Reply) -> Result<(), CallError> {
+fn check_key(client: &EngineClient, reply: &EngineReply) -> Result<(), CallError> {
     if reply.status() == StatusCode::UNAUTHORIZED && client.has_key() {
         return Err(CallError::Misconfigured(KEY_REJECTED.into()));
     }
     Ok(())
 }
 
-fn unreachable(path: &str, reply: &Reply) -> CallError {
+fn unreachable(path: &str, reply: &EngineReply) -> CallError {
     CallError::Unreachable(format!("{path} answers {}", reply.status()))
 }

@@ -9,16 +9,16 @@ use super::addresses::{self, Host};
 use super::client::CallError;
 use super::kubernetes;
 use super::observer::Observer;
-use crate::config::{BackendSpec, Discover, Place, Target};
+use crate::config::{BackendSpec, Discover, PoolPlace, Target};
 use crate::routing::Member;
 
-pub(super) type Answer = Result<Vec<SocketAddr>, CallError>;
+pub(super) type Resolved = Result<Vec<SocketAddr>, CallError>;
 
 #[derive(Clone)]
 pub(super) struct Group {
     /// Without its places, which change nothing in how it is watched.
     pub(super) spec: BackendSpec,
-    pub(super) places: Vec<Place>,
+    pub(super) places: Vec<PoolPlace>,
     /// It came over HTTP, and outlives a reload.
     pub(super) added: bool,
     pub(super) observers: Vec<Arc<Observer>>,
@@ -76,7 +76,7 @@ impl Group {
     /// Takes a DNS answer, and returns whether anything changed.
     pub(super) fn update(
         &mut self,
-        answer: Answer,
+        answer: Resolved,
         connect_timeout: Duration,
         renew: bool,
     ) -> bool {

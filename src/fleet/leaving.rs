@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 
 use super::Fleet;
 use super::group::Group;
-use crate::config::{BackendSpec, Place, Settings, UpstreamId};
+use crate::config::{BackendSpec, PoolPlace, Settings, UpstreamId};
 
 /// The settings that each pool has had. A request holds its own, so these say whether there is any.
 #[derive(Default)]
@@ -28,7 +28,8 @@ pub(super) fn with_leaving(settings: &Arc<Settings>, before: &[Group]) -> Vec<Ba
     let mut all = Vec::from_iter(settings.backends.iter().map(placed));
     for old in before.iter().filter(|group| !group.added) {
         let gone = old.places.iter().filter(|place| settings.pool(place.upstream.id).is_none());
-        let places = Vec::from_iter(gone.map(|place| Place { is_leaving: true, ..place.clone() }));
+        let places =
+            Vec::from_iter(gone.map(|place| PoolPlace { is_leaving: true, ..place.clone() }));
         if places.is_empty() {
             continue;
         }
@@ -47,7 +48,7 @@ pub(super) fn with_leaving(settings: &Arc<Settings>, before: &[Group]) -> Vec<Ba
 impl Fleet {
     pub(super) fn drop_idle_pools(&self) {
         let in_use = self.past.lock().in_use();
-        let has_left = |place: &Place| place.is_leaving && !in_use.contains(&place.upstream.id);
+        let has_left = |place: &PoolPlace| place.is_leaving && !in_use.contains(&place.upstream.id);
         if self.groups.lock().iter().any(|group| group.places.iter().any(has_left)) {
             self.change(Vec::new(), |groups| {
                 groups.iter_mut().for_each(|group| group.places.retain(|place| !has_left(place)));

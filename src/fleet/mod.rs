@@ -32,7 +32,7 @@ use pingora::upstreams::peer::HttpPeer;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
-use self::client::{Call, CallError, Client};
+use self::client::{CallError, EngineCall, EngineClient};
 pub(crate) use self::gpus::GpuReading;
 use self::gpus::Gpus;
 use self::group::Group;
@@ -44,7 +44,7 @@ pub(crate) use self::watcher::Watcher;
 use crate::api::OrderCheck;
 use crate::clock::Clock;
 use crate::config::{Address, BackendSpec, Discover, Secret, Settings};
-use crate::engines::{Engine, Facts, Gauges, Nature, Probe, Reply};
+use crate::engines::{Engine, EngineFacts, EngineReply, Gauges, Nature, Probe};
 use crate::routing::{Backend, FirstLook, Router};
 use crate::waiters::Waiters;
 
@@ -205,7 +205,11 @@ impl Fleet {
     }
 
     /// One call to one backend.
-    pub(crate) async fn call(&self, id: &str, call: &Call<'_>) -> Result<Reply, CallError> {
+    pub(crate) async fn call(
+        &self,
+        id: &str,
+        call: &EngineCall<'_>,
+    ) -> Result<EngineReply, CallError> {
         self.observer(id).ok_or_else(gone)?.client.call(call).await
     }
 
@@ -216,7 +220,7 @@ impl Fleet {
         head: RequestHeader,
         body: &[u8],
         timeout: Duration,
-    ) -> Result<Reply, CallError> {
+    ) -> Result<EngineReply, CallError> {
         self.observer(id).ok_or_else(gone)?.client.send(head, body, timeout).await
     }
 
@@ -246,7 +250,8 @@ impl Fleet {
     /// Whether a backend moves later system messages to the front. `None` if it gave no answer.
     pub(crate) async fn hoists(&self, id: &str, check: &OrderCheck) -> Option<bool> {
         let count = async |body: &str| {
-            let call = Call { timeout: PATIENCE, ..Call::post(check.path, body.as_bytes()) };
+            let call =
+                EngineCall { timeout: PATIENCE, ..EngineCall::post(check.path, body.as_bytes()) };
             self.call(id, &call).await.ok()
         };
         let (as_sent, as_hoisted) = join(count(&check.as_sent), count(&check.as_hoisted)).await;
@@ -362,7 +367,7 @@ impl Fleet {
         let known = backend.facts();
         // The router takes a model that it has sent a request for as loaded, so after one, an
         // unchanged "not loaded" is news.
-        let is_news = |facts: &Arc<Facts>| {
+        let is_news = |facts: &Arc<EngineFacts>| {
             let has_unloaded = || facts.models.iter().flatten().any(|m| m.loaded == Some(false));
             known.as_ref() != Some(facts)
                 || (observer.was_used_within(LONGEST_REQUEST) && has_unloaded())
@@ -419,8 +424,11 @@ pub(crate) enum Unidentified {
 }
 
 /// What runs at `address`, for `dio init`. An engine that is still loading has no models yet.
-pub(crate) async fn identify(address: Address, key: Option<Secret>) -> Result<Facts, Unidentified> {
-    let client = Client::to(address, key).await?;
+pub(crate) async fn identify(
+    address: Address,
+    key: Option<Secret>,
+) -> Result<EngineFacts, Unidentified> {
+    let client = EngineClient::to(address, key).await?;
     match discovery::discover(&client, None).await {
         Ok(facts) if facts.models.is_some() || facts.engine.is_recognised() => Ok(facts),
         Ok(_) => Err(Unidentified::NoEngine),
@@ -428,7 +436,7 @@ pub(crate) async fn identify(address: Address, key: Option<Secret>) -> Result<Fa
             if Prober::default().probe(&client, Engine::default()).await
                 == Some(Probe::Loading) =>
         {
-            Ok(Facts::default())
+            Ok(EngineFacts::default())
         }
         Err(error) => Err(error.into()),
     }

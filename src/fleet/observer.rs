@@ -10,12 +10,12 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::addresses::Host;
-use super::client::{CallError, Client};
+use super::client::{CallError, EngineClient};
 use super::discovery;
 use super::prober::{self, Prober};
 use super::scraper::{Scrape, Scraper};
-use crate::config::{BackendSpec, Place, PoolKind};
-use crate::engines::{Build, Engine, Facts, Nature, Probe, SelfLoading};
+use crate::config::{BackendSpec, PoolKind, PoolPlace};
+use crate::engines::{Build, Engine, EngineFacts, Nature, Probe, SelfLoading};
 use crate::routing::Member;
 
 /// An engine that may sleep is scraped for this long after a request is sent. Long enough for the
@@ -28,7 +28,7 @@ const LONGEST_LOAD: Duration = Duration::from_secs(60);
 const PLAIN_FOR: Duration = Duration::from_secs(1);
 
 pub(super) struct Observer {
-    pub(super) client: Client,
+    pub(super) client: EngineClient,
     pub(super) host: Host,
     /// Why it has no address.
     pub(super) unresolved: Option<CallError>,
@@ -42,12 +42,12 @@ pub(super) struct Observer {
     used_at: Mutex<Option<Instant>>,
     /// Requests that come during a second look wait for it here.
     looked_again_at: tokio::sync::Mutex<Option<Instant>>,
-    seen: Mutex<Seen>,
+    seen: Mutex<Observed>,
 }
 
 #[derive(Default)]
-struct Seen {
-    facts: Option<Arc<Facts>>,
+struct Observed {
+    facts: Option<Arc<EngineFacts>>,
     /// It went away since `facts`, so another kind of engine may have the port now.
     stale: bool,
     /// Health routes are open, so a wrong key shows only in discovery.
@@ -66,7 +66,7 @@ impl Observer {
         let down = spec.down || host.pod.as_ref().is_some_and(|pod| pod.withdrawn.is_some());
         let spec = BackendSpec { id: host.id.clone(), down, ..spec.clone() };
         let addrs = unresolved.clone().map_or(Ok(host.addrs.as_slice()), Err);
-        let client = Client::new(spec, addrs, connect_timeout);
+        let client = EngineClient::new(spec, addrs, connect_timeout);
         Self {
             client,
             host,
@@ -93,7 +93,7 @@ impl Observer {
         (0..self.ranks.load(Relaxed)).map(id)
     }
 
-    pub(super) fn members(&self, places: &[Place]) -> Vec<Member> {
+    pub(super) fn members(&self, places: &[PoolPlace]) -> Vec<Member> {
         let mut addrs = self.host.addrs.clone();
         let answering = self.client.answered_last().min(addrs.len());
         addrs.rotate_left(answering);
@@ -145,7 +145,7 @@ impl Observer {
         self.engine()?.profile().self_loading.as_ref()
     }
 
-    pub(super) fn facts(&self) -> Option<Arc<Facts>> {
+    pub(super) fn facts(&self) -> Option<Arc<EngineFacts>> {
         let seen = self.seen.lock();
         let mut facts = seen.facts.clone()?;
         if facts.engine.profile().self_loading.is_some() {
@@ -266,7 +266,7 @@ impl Observer {
     pub(super) async fn inspect_builds(&self, self_loading: &SelfLoading) -> Result<(), CallError> {
         const AT_A_TIME: usize = 4;
         let mut models = {
-            let Seen { facts, builds, .. } = &mut *self.seen.lock();
+            let Observed { facts, builds, .. } = &mut *self.seen.lock();
             let models = || facts.iter().flat_map(|facts| facts.models.iter().flatten());
             let listed: HashSet<_> = models().filter_map(|model| model.digest.as_ref()).collect();
             builds.retain(|digest, _| listed.contains(digest));

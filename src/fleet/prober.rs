@@ -8,9 +8,9 @@ use http::StatusCode;
 use parking_lot::Mutex;
 
 use super::base::probe_inference;
-use super::client::{CallError, Client};
+use super::client::{CallError, EngineClient};
 use crate::config::ApiStyle;
-use crate::engines::{self, Engine, MODELS_PATH, Probe, Reply};
+use crate::engines::{self, Engine, EngineReply, MODELS_PATH, Probe};
 
 /// SGLang's recovery path generates a token, and takes at least a second.
 const RECOVER_EVERY: Duration = Duration::from_secs(5);
@@ -26,7 +26,7 @@ pub(super) struct Prober {
 
 impl Prober {
     /// `None` if the gateway could not ask.
-    pub(super) async fn probe(&self, client: &Client, engine: Engine) -> Option<Probe> {
+    pub(super) async fn probe(&self, client: &EngineClient, engine: Engine) -> Option<Probe> {
         let probe = verdict(self.first_answer(client, engine).await)?;
         if matches!(probe, Probe::Down(_) | Probe::Misconfigured(_)) {
             *self.lacking.lock() = None;
@@ -35,7 +35,7 @@ impl Prober {
     }
 
     /// Follows a probe that found the engine loading. The next probe shows whether it helped.
-    pub(super) async fn help_recover(&self, client: &Client, engine: Engine) {
+    pub(super) async fn help_recover(&self, client: &EngineClient, engine: Engine) {
         let Some(path) = engine.profile().recovery_path else { return };
         if self.recovery_asked_at.lock().is_none_or(|at| at.elapsed() >= RECOVER_EVERY) {
             let _ = client.get(path).await;
@@ -43,7 +43,11 @@ impl Prober {
         }
     }
 
-    async fn first_answer(&self, client: &Client, engine: Engine) -> Result<Probe, CallError> {
+    async fn first_answer(
+        &self,
+        client: &EngineClient,
+        engine: Engine,
+    ) -> Result<Probe, CallError> {
         let spec = client.spec();
         let (configured, is_paid) = (spec.health_path.as_deref(), spec.is_marked_paid());
         // Only its list shows that a paid API's URL and key are right.
@@ -81,7 +85,7 @@ impl Prober {
 }
 
 /// For a server that is no engine, and has no route that is known to be safe to ask.
-pub(super) async fn connect(client: &Client) -> Option<Probe> {
+pub(super) async fn connect(client: &EngineClient) -> Option<Probe> {
     verdict(client.connect().await.map(|_| Probe::Up))
 }
 
@@ -96,7 +100,7 @@ fn verdict(answer: Result<Probe, CallError>) -> Option<Probe> {
 }
 
 /// A web site may answer any path with a page, and an API's front any path with 403.
-fn proves_nothing(list: &Reply) -> bool {
+fn proves_nothing(list: &EngineReply) -> bool {
     let is_page = list.status().is_success() && engines::models(&engines::json(list)).is_none();
     is_page || list.status() == StatusCode::FORBIDDEN
 }

@@ -1,11 +1,13 @@
 //! Reads one backend's metrics, without changing what the engine does.
+//!
+//! A scrape keeps llama-server awake, so it is scraped only from a request until it is idle again.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::client::{Call, CallError, Client};
-use crate::engines::{self, Engine, Facts, Gauges};
+use super::client::{CallError, EngineCall, EngineClient};
+use crate::engines::{self, Engine, EngineFacts, Gauges};
 
 /// llama-server answers a scrape only between batches, and a prefill can be long.
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -41,9 +43,9 @@ impl Scraper {
     /// `in_use` says that the backend was sent a request a moment ago.
     pub(super) async fn scrape(
         &self,
-        client: &Client,
+        client: &EngineClient,
         engine: Engine,
-        facts: Option<&Facts>,
+        facts: Option<&EngineFacts>,
         in_use: bool,
     ) -> Scrape {
         if engine.profile().scrapes_keep_it_awake && !in_use && !self.busy.load(Relaxed) {
@@ -80,7 +82,11 @@ impl Scraper {
 }
 
 /// `None` if it has no metrics.
-fn paths(client: &Client, engine: Engine, facts: Option<&Facts>) -> Option<Vec<String>> {
+fn paths(
+    client: &EngineClient,
+    engine: Engine,
+    facts: Option<&EngineFacts>,
+) -> Option<Vec<String>> {
     if let Some(configured) = &client.spec().metrics_path {
         return Some(vec![configured.clone()]);
     }
@@ -94,12 +100,12 @@ fn paths(client: &Client, engine: Engine, facts: Option<&Facts>) -> Option<Vec<S
     }
 }
 
-fn loads_on_demand(facts: Option<&Facts>) -> bool {
+fn loads_on_demand(facts: Option<&EngineFacts>) -> bool {
     facts.iter().flat_map(|facts| facts.models.iter().flatten()).any(|m| m.loaded.is_some())
 }
 
-async fn read(client: &Client, path: &str) -> Scrape {
-    match client.call(&Call { timeout: TIMEOUT, ..Call::get(path) }).await {
+async fn read(client: &EngineClient, path: &str) -> Scrape {
+    match client.call(&EngineCall { timeout: TIMEOUT, ..EngineCall::get(path) }).await {
         Ok(reply) if reply.status().is_success() => {
             let all = engines::gauges_by_rank(&reply, client.spec().route_to_ranks);
             if all.is_empty() { Scrape::Unsupported } else { Scrape::Read(all) }

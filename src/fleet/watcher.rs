@@ -46,7 +46,7 @@ impl Watcher {
             let mut left = std::mem::take(&mut tasks);
             for observer in fleet.watched() {
                 let key = Arc::as_ptr(&observer).addr();
-                let start = || tokio::spawn(Watch::new(self.fleet.clone(), observer).run());
+                let start = || tokio::spawn(BackendWatch::new(self.fleet.clone(), observer).run());
                 tasks.insert(key, left.remove(&key).unwrap_or_else(start));
             }
             left.values().for_each(JoinHandle::abort);
@@ -123,14 +123,14 @@ impl BackgroundService for Watcher {
 }
 
 /// The three loops of one backend.
-struct Watch {
+struct BackendWatch {
     fleet: Arc<Fleet>,
     observer: Arc<Observer>,
     discover_now: Notify,
     scrape_now: Notify,
 }
 
-impl Watch {
+impl BackendWatch {
     fn new(fleet: Arc<Fleet>, observer: Arc<Observer>) -> Self {
         Self { fleet, observer, discover_now: Notify::new(), scrape_now: Notify::new() }
     }

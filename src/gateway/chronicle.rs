@@ -11,9 +11,9 @@ use pingora_core::services::background::BackgroundService;
 
 use super::Gateway;
 use crate::fleet::GpuReading;
-use crate::journal::{BackendSums, Event, Kind, Level, Point, Sighting, Sums, UnixMs};
+use crate::journal::{BackendSums, Event, EventKind, Level, Point, Sighting, Sums, UnixMs};
 use crate::model::{Instant, Millis, Totals};
-use crate::routing::{BackendView, Change};
+use crate::routing::{BackendView, LifeChange};
 
 const PERIOD: Duration = Duration::from_millis(250);
 const LOOKS_BETWEEN_JUDGEMENTS: u64 = 2;
@@ -27,11 +27,11 @@ pub(crate) struct Chronicle(pub(crate) Arc<Gateway>);
 impl BackgroundService for Chronicle {
     async fn start(&self, _shutdown: ShutdownWatch) {
         let gateway = &*self.0;
-        let mut before = Counts::of(gateway, &gateway.measured_views());
+        let mut before = CounterSample::of(gateway, &gateway.measured_views());
         for look in 0_u64.. {
             tokio::time::sleep(PERIOD).await;
             let views = gateway.measured_views();
-            let counts = Counts::of(gateway, &views);
+            let counts = CounterSample::of(gateway, &views);
             // From here on the new process keeps the journal.
             if !gateway.handing_over.load(Relaxed) {
                 gateway.look_for_events(&views);
@@ -61,7 +61,7 @@ impl Gateway {
     }
 
     /// Logs an event, and keeps it.
-    pub(crate) fn note(&self, kind: Kind, level: Level, text: &str) {
+    pub(crate) fn note(&self, kind: EventKind, level: Level, text: &str) {
         self.journal.note(Event::new(self.unix_now(), kind, level, text));
         self.save_events();
     }
@@ -73,10 +73,10 @@ impl Gateway {
     pub(crate) fn look_for_events(&self, views: &[BackendView]) {
         let fleet = Vec::from_iter(views.iter().map(|view| self.sighting(view)));
         self.journal.look(&fleet, self.unix_now());
-        for Change { at, backend, text, is_failure, .. } in self.router.take_changes() {
+        for LifeChange { at, backend, text, is_failure, .. } in self.router.take_changes() {
             let (at, level) =
                 (self.unix_ms(at) as UnixMs, if is_failure { Level::Warn } else { Level::Info });
-            self.journal.note(Event::of_backend(&backend, at, Kind::Switch, level, &text));
+            self.journal.note(Event::of_backend(&backend, at, EventKind::Switch, level, &text));
         }
     }
 
@@ -96,7 +96,7 @@ impl Gateway {
 }
 
 /// The counters at one moment.
-struct Counts {
+struct CounterSample {
     at: Instant,
     all: Totals,
     generated_tokens: u64,
@@ -107,7 +107,7 @@ struct Counts {
 /// The prompt tokens that an engine's metrics say it has looked up, and found.
 type Scraped = Option<[f64; 2]>;
 
-impl Counts {
+impl CounterSample {
     fn of(gateway: &Gateway, views: &[BackendView]) -> Self {
         let backend = |view: &BackendView| {
             let gauges = view.scrape.as_ref().map(|scrape| scrape.gauges).unwrap_or_default();

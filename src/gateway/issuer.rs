@@ -12,7 +12,7 @@ use crate::access::Issuer;
 use crate::config::{Jwt, KeySource, safe_url};
 use crate::disk;
 use crate::fleet::web;
-use crate::journal::{Kind, Level, TroubleKind};
+use crate::journal::{EventKind, Level, TroubleKind};
 
 /// A key that was withdrawn is refused within this.
 const REFRESH_EVERY: Duration = Duration::from_secs(30);
@@ -92,7 +92,7 @@ impl Gateway {
         self.credentials.issuer.store(Some(issuer.clone()));
         if before.is_some() {
             self.note(
-                Kind::Admin,
+                EventKind::Admin,
                 Level::Info,
                 &format!("{} has changed its signing keys", rule.issuer),
             );

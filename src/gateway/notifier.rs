@@ -1,4 +1,8 @@
 //! Posts events to the webhook, away from everything else.
+//!
+//!
+//! A post follows no redirect. Of gateways that share a store, only the first to notice tells,
+//! but each tells of its own `storage`, `change` and `log`.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -10,7 +14,7 @@ use tokio::time::sleep;
 
 use super::Gateway;
 use crate::fleet::web;
-use crate::journal::{Event, TroubleKind, Turn};
+use crate::journal::{EpisodeEdge, Event, TroubleKind};
 
 /// Beyond these, the oldest are dropped.
 const MOST_WAITING: usize = 1000;
@@ -46,7 +50,7 @@ impl Gateway {
         }
     }
 
-    pub(super) fn notify_of(&self, Turn { trouble, is_over, event }: Turn) {
+    pub(super) fn notify_of(&self, EpisodeEdge { trouble, is_over, event }: EpisodeEdge) {
         let kind = trouble.kind;
         // With no store to agree through, the first by name tells. The others miss one that is cut off.
         let is_anothers = |it: super::ClusterStatus| {

@@ -1,4 +1,7 @@
 //! Checking passwords, away from the threads that serve requests.
+//!
+//! Hashes are worked out on at most half of the cores. Right and wrong passwords are remembered by
+//! a digest.
 
 use std::collections::HashMap;
 use std::io;

@@ -13,8 +13,8 @@ use tokio::time::sleep;
 
 use super::Gateway;
 use crate::access::IssuedKey;
-use crate::facts::{Entry, EntryCursor, Unavailable};
-use crate::journal::{Kind, Level};
+use crate::facts::{EntryCursor, RegisterEntry, Unavailable};
+use crate::journal::{EventKind, Level};
 
 const KEY: &str = "key ";
 pub(crate) const BACKEND: &str = "backend ";
@@ -26,9 +26,9 @@ const NEWS_FOR_MS: u64 = 60_000;
 
 #[derive(Default)]
 pub(crate) struct Register {
-    entries: Mutex<HashMap<String, Entry>>,
+    entries: Mutex<HashMap<String, RegisterEntry>>,
     /// Those that the database has yet to take.
-    unsaved: Mutex<Vec<Entry>>,
+    unsaved: Mutex<Vec<RegisterEntry>>,
     cursor: Mutex<EntryCursor>,
     /// Of the store's entries, when this process had compared them with its own.
     stamp: tokio::sync::Mutex<Option<String>>,
@@ -70,7 +70,7 @@ impl Register {
     }
 }
 
-fn value<T: DeserializeOwned>(entry: &Entry) -> Option<T> {
+fn value<T: DeserializeOwned>(entry: &RegisterEntry) -> Option<T> {
     serde_json::from_str(entry.value.as_ref()?).ok()
 }
 
@@ -94,8 +94,8 @@ impl Gateway {
         let name = [kind, id].concat();
         let after = self.register.entries.lock().get(&name).map_or(0, |it| it.at_ms + 1);
         let value = value.map(|it| serde_json::json!(it).to_string());
-        let news =
-            self.take_in(vec![Entry { name, at_ms: self.unix_now().max(after), value }], true);
+        let news = self
+            .take_in(vec![RegisterEntry { name, at_ms: self.unix_now().max(after), value }], true);
         self.register.unsaved.lock().extend(news.clone());
         let saved = self.facts.save_entries(news.clone()).await;
         let mut stamp = self.register.stamp.lock().await;
@@ -106,7 +106,7 @@ impl Gateway {
     }
 
     /// Takes in what the database has that is new, which another process may have put there.
-    pub(crate) async fn load_entries(&self) -> Vec<Entry> {
+    pub(crate) async fn load_entries(&self) -> Vec<RegisterEntry> {
         let cursor = *self.register.cursor.lock();
         let Ok((entries, cursor)) = self.facts.entries_after(cursor).await else {
             return Vec::new();
@@ -135,17 +135,17 @@ impl Gateway {
     }
 
     /// Returns whether the store has all.
-    async fn compare_entries(&self, shared: &[Entry]) -> bool {
+    async fn compare_entries(&self, shared: &[RegisterEntry]) -> bool {
         let news = self.take_in(shared.into(), true);
         self.register.unsaved.lock().extend(news);
         let shared = HashMap::<_, _>::from_iter(shared.iter().map(|it| (&it.name, it)));
-        let lacks = |own: &&Entry| shared.get(&own.name).is_none_or(|it| it < own);
+        let lacks = |own: &&RegisterEntry| shared.get(&own.name).is_none_or(|it| it < own);
         let lacking = Vec::from_iter(self.register.entries.lock().values().filter(lacks).cloned());
         self.store.write_entries(&lacking).await.is_ok()
     }
 
     /// Returns those that are later than this process's own.
-    fn take_in(&self, mut entries: Vec<Entry>, are_events: bool) -> Vec<Entry> {
+    fn take_in(&self, mut entries: Vec<RegisterEntry>, are_events: bool) -> Vec<RegisterEntry> {
         let (mut texts, mut has_revoked, now) = (Vec::new(), false, self.unix_now());
         let mut all = self.register.entries.lock();
         entries.retain(|new| {
@@ -174,13 +174,13 @@ impl Gateway {
             self.review_rights();
         }
         for text in texts.iter().filter(|_| self.ready.load(Relaxed)) {
-            self.note(Kind::Admin, Level::Info, text);
+            self.note(EventKind::Admin, Level::Info, text);
         }
         entries
     }
 }
 
-fn describe(new: &Entry, old: Option<&Entry>) -> String {
+fn describe(new: &RegisterEntry, old: Option<&RegisterEntry>) -> String {
     let (name, is_made) = (&new.name, new.value.is_some());
     let subject: serde_json::Value = value(new).or_else(|| value(old?)).unwrap_or_default();
     let part = |key: &str, lead: &str| {

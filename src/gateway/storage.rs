@@ -7,8 +7,8 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::Gateway;
-use crate::facts::{Condition, Unavailable};
-use crate::journal::{Kind, Level};
+use crate::facts::{DatabaseHealth, Unavailable};
+use crate::journal::{EventKind, Level};
 use crate::routing::DrainMark;
 
 #[derive(Default)]
@@ -45,7 +45,7 @@ impl Gateway {
     }
 
     pub(crate) fn storage_status(&self) -> StorageStatus {
-        let Condition { location, trouble, set_aside, dropped } = self.facts.condition();
+        let DatabaseHealth { location, trouble, set_aside, dropped } = self.facts.condition();
         let path = location.as_ref().map(|it| it.path.clone()).unwrap_or_default();
         let problems = [
             self.storage.homeless.lock().as_ref().map(|why| {
@@ -71,10 +71,10 @@ impl Gateway {
         let problems = self.storage_status().problems;
         let before = std::mem::replace(&mut *self.storage.noted.lock(), problems.clone());
         for problem in problems.iter().filter(|it| !before.contains(it)) {
-            self.note(Kind::Storage, Level::Error, problem);
+            self.note(EventKind::Storage, Level::Error, problem);
         }
         if problems.is_empty() && !before.is_empty() && self.ready.load(Relaxed) {
-            self.note(Kind::Storage, Level::Info, "the database is in order again");
+            self.note(EventKind::Storage, Level::Info, "the database is in order again");
         }
     }
 }

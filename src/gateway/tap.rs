@@ -8,12 +8,12 @@ use parking_lot::Mutex;
 use super::Gateway;
 use crate::config::{PoolKind, SloTarget};
 use crate::routing::{BackendView, LatencyBudget, Request};
-use crate::trace::{Batch, Ended, TracedFleet, TracedReplica};
+use crate::trace::{Ended, TraceBatch, TracedFleet, TracedReplica};
 
 #[derive(Default)]
 pub(crate) struct Tap {
     is_open: AtomicBool,
-    batch: Mutex<Batch>,
+    batch: Mutex<TraceBatch>,
 }
 
 /// Dropping it closes the tap.
@@ -35,7 +35,7 @@ impl Tap {
 }
 
 impl OpenTap<'_> {
-    pub(crate) fn take(&self) -> Batch {
+    pub(crate) fn take(&self) -> TraceBatch {
         std::mem::take(&mut self.0.batch.lock())
     }
 }

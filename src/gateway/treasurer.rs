@@ -6,8 +6,8 @@ use std::time::{Duration, SystemTime};
 
 use super::Gateway;
 use super::notifier::Notice;
-use crate::clients::{Account, Day, Debt, Payer, Purse, Stake};
-use crate::journal::{Event, Kind, Level};
+use crate::clients::{Day, Debt, Payer, Purse, PurseId, Stake};
+use crate::journal::{Event, EventKind, Level};
 use crate::model::Millis;
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
@@ -18,7 +18,7 @@ const PATIENCE: Duration = Duration::from_secs(3);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(20);
 
 /// Stakes from the store, which go to the database with the next offers.
-pub(super) type Heard = Vec<(Account, Stake)>;
+pub(super) type Heard = Vec<(PurseId, Stake)>;
 
 impl Gateway {
     /// `None` for a payer with no quota.
@@ -101,9 +101,9 @@ impl Gateway {
             "{title} has used {percent}% of its quota of {quota}, which returns at {}",
             purse.returns_at()
         );
-        let event = Event::new(self.unix_now(), Kind::Quota, Level::Warn, &text);
+        let event = Event::new(self.unix_now(), EventKind::Quota, Level::Warn, &text);
         self.journal.note(event.clone());
-        let Account { id, first_day } = purse.account;
+        let PurseId { id, first_day } = purse.account;
         self.notify(Notice {
             topic: format!("quota {id} {first_day} {} {percent}", quota.most),
             state: "passed",

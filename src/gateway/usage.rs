@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use super::Gateway;
 use super::store::{SharedUsage, StoreError};
 use crate::clients::{Column, Day, Sum, Summer, UsageQuery, UsageRow};
-use crate::facts::{Grain, RunRow, Selection, Unavailable};
+use crate::facts::{Grain, RunRow, Unavailable, UsageSelection};
 
 /// The most sums that are held at once.
 const MOST_AT_ONCE: usize = 500_000;
@@ -26,7 +26,7 @@ pub(crate) enum UsageError {
 
 pub(crate) struct UsageReader<'a> {
     gateway: &'a Gateway,
-    selection: Selection,
+    selection: UsageSelection,
     /// The rest of the database's current page, and the last row of that page while more may follow.
     page: VecDeque<RunRow>,
     page_end: Option<RunRow>,
@@ -79,7 +79,7 @@ impl<'a> UsageReader<'a> {
             None if query.is_by_months(Day::of(SystemTime::now())) => Grain::Months,
             None => Grain::Runs,
         };
-        let selection = Selection { query: query.clone(), grain };
+        let selection = UsageSelection { query: query.clone(), grain };
         let page = VecDeque::from(gateway.facts.usage_after(&selection, None).await?);
         let (page_end, summer) = (page.back().cloned(), Some(Summer::new(&query.by)));
         Ok(Self { gateway, selection, page, page_end, shared, summer })

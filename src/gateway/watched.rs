@@ -5,16 +5,16 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use slab::Slab;
 
-use crate::journal::{Facts, Open};
+use crate::journal::{RequestUnderWay, StoryFacts};
 
 /// So that threads seldom meet at one lock.
 const SHELVES: usize = 16;
 
 pub(crate) trait Watchable: Send + Sync {
     /// `None` if it is about to end.
-    fn glance(&self) -> Option<Open>;
+    fn glance(&self) -> Option<RequestUnderWay>;
 
-    fn facts(&self) -> Facts;
+    fn facts(&self) -> StoryFacts;
 }
 
 #[derive(Default)]
@@ -34,7 +34,7 @@ impl Watched {
         self.0[shelf].lock().try_remove(place);
     }
 
-    pub(crate) fn glances(&self) -> Vec<(Open, Weak<dyn Watchable>)> {
+    pub(crate) fn glances(&self) -> Vec<(RequestUnderWay, Weak<dyn Watchable>)> {
         let all = self
             .0
             .iter()

@@ -1,4 +1,4 @@
-//! What a request's body and address say. It takes time that grows with the body, so a [`Reader`]
+//! What a request's body and address say. It takes time that grows with the body, so a [`ContentReader`]
 //! is a value that may be taken to another thread.
 
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use http::request::Parts;
 use ring::digest::{Context, SHA256};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Asker, Passage, defaults};
+use super::{Permissions, RequestPath, defaults};
 use crate::api::{
     self, Api, BatchInput, CacheSalt, Form, Json, Mention, NamedModel, Problem, Route, Scan,
 };
@@ -17,7 +17,7 @@ use crate::clients::{ObjectKey, Ownership, UNNAMED};
 use crate::config::{Alias, Overflow};
 use crate::memory::Charge;
 
-pub(crate) struct Reader {
+pub(crate) struct ContentReader {
     route: Route,
     path: String,
     /// How much of the path's front is known to be no id.
@@ -36,19 +36,19 @@ pub(crate) struct Reader {
     memory_cap: usize,
 }
 
-pub(crate) struct Content {
+pub(crate) struct RequestContent {
     /// What goes on, which lacks any field that the client may not set.
     pub(crate) body: Bytes,
     pub(crate) is_changed: bool,
-    pub(super) kind: Kind,
+    pub(super) kind: ContentKind,
     /// Every place where it names a model. The first is the one that counts.
     pub(super) models: Vec<NamedModel>,
     pub(super) mentions: Vec<Mention>,
 }
 
-pub(super) enum Kind {
+pub(super) enum ContentKind {
     Inference(Box<Scanned>),
-    Passed(Box<Passed>),
+    Passed(Box<PassedRequest>),
 }
 
 pub(super) struct Scanned {
@@ -58,7 +58,7 @@ pub(super) struct Scanned {
     pub(super) output_cap: Option<u64>,
 }
 
-pub(super) struct Passed {
+pub(super) struct PassedRequest {
     /// Of a body that is a JSON object.
     pub(super) scan: Option<Scan>,
     pub(super) body_bytes: usize,
@@ -73,26 +73,30 @@ pub(super) struct Passed {
     pub(super) input_file: Option<ObjectKey>,
 }
 
-impl Reader {
-    pub(crate) fn new(asker: Asker<'_>, head: &Parts, passage: &Passage) -> Self {
-        let Asker { router, settings, client, .. } = asker;
+impl ContentReader {
+    pub(crate) fn new(
+        permissions: Permissions<'_>,
+        head: &Parts,
+        request_path: &RequestPath,
+    ) -> Self {
+        let Permissions { router, settings, client, .. } = permissions;
         // Inference has one form of body, and no id in its path.
-        let is_passed = !matches!(passage.route, Route::Inference(_));
+        let is_passed = !matches!(request_path.route, Route::Inference(_));
         let kind = head.headers.get_all(CONTENT_TYPE).iter().filter(|_| is_passed);
         let kinds = Vec::from_iter(kind.map(|kind| String::from_utf8_lossy(kind.as_bytes())));
-        let is_apart = asker.is_guarded() && !settings.share_caches;
+        let is_apart = permissions.is_guarded() && !settings.share_caches;
         let cap = Some(settings.max_tokens_cap).filter(|&cap| cap > 0);
         // No reply may be longer than all that its client has in a minute.
         let limit = client.map(|client| client.tokens_per_minute).filter(|&limit| limit > 0);
         Self {
-            route: passage.route,
-            path: passage.path.clone(),
-            route_length: if is_passed { passage.route_length(settings) } else { 0 },
+            route: request_path.route,
+            path: request_path.path.clone(),
+            route_length: if is_passed { request_path.route_length(settings) } else { 0 },
             query: head.uri.query().unwrap_or_default().into(),
             content_type: kinds.join(";"),
             seed: router.seed(),
-            is_guarded: asker.is_guarded(),
-            controls_engines: asker.controls_engines(),
+            is_guarded: permissions.is_guarded(),
+            controls_engines: permissions.controls_engines(),
 
             cache_owner: is_apart.then(|| client.map_or(UNNAMED.into(), |it| it.name.clone())),
             output_cap: cap.into_iter().chain(limit).min(),
@@ -102,7 +106,7 @@ impl Reader {
     }
 
     /// `body` is decoded. `charge` is for a copy of it, which frees as much at once.
-    pub(crate) fn read(self, body: Bytes, charge: Charge) -> Result<Content, Problem> {
+    pub(crate) fn read(self, body: Bytes, charge: Charge) -> Result<RequestContent, Problem> {
         match self.route {
             Route::Inference(api) => self.inference(api, body, charge),
             _ => self.passed(body, charge),
@@ -113,11 +117,11 @@ impl Reader {
     /// so they may hold what a client may not set. `charge` is for the new body.
     pub(crate) fn add_defaults(
         self,
-        mut content: Content,
+        mut content: RequestContent,
         alias: &Alias,
         mut charge: Charge,
-    ) -> Result<Content, Problem> {
-        let Kind::Inference(scanned) = &mut content.kind else { return Ok(content) };
+    ) -> Result<RequestContent, Problem> {
+        let ContentKind::Inference(scanned) = &mut content.kind else { return Ok(content) };
         let patch = defaults::patch(&alias.defaults, scanned.api, &content.body);
         if !patch.is_empty() {
             let body = patch.applied_to(&content.body);
@@ -133,7 +137,7 @@ impl Reader {
         self.cache_owner.as_ref().map_or(0, |name| xxh3_64(name.as_bytes())) ^ self.seed
     }
 
-    fn inference(&self, api: Api, body: Bytes, charge: Charge) -> Result<Content, Problem> {
+    fn inference(&self, api: Api, body: Bytes, charge: Charge) -> Result<RequestContent, Problem> {
         let seed = self.prompt_seed();
         let mut scan = api::scan(api, &body, seed)?;
         let own_salt = scan.salt;
@@ -157,11 +161,11 @@ impl Reader {
             cache_salt: self.cache_salt(own_salt),
             output_cap: self.output_cap,
         };
-        let kind = Kind::Inference(Box::new(inference));
-        Ok(Content { body, is_changed, kind, models, mentions })
+        let kind = ContentKind::Inference(Box::new(inference));
+        Ok(RequestContent { body, is_changed, kind, models, mentions })
     }
 
-    fn passed(&self, body: Bytes, charge: Charge) -> Result<Content, Problem> {
+    fn passed(&self, body: Bytes, charge: Charge) -> Result<RequestContent, Problem> {
         let in_path = api::model_in_path(&self.path);
         // A model's name is no id, whatever it looks like.
         let path = in_path.as_ref().and_then(|model| model.renamed_path(&self.path, "_"));
@@ -223,7 +227,7 @@ impl Reader {
             scan.as_ref().and_then(|_| Json::checked_body(&body).get("input_file_id").text());
         let input_file = input_file.map(|id| ObjectKey::of(&id));
         let (body_bytes, output_cap) = (body.len(), self.output_cap);
-        let passed = Passed {
+        let passed = PassedRequest {
             scan,
             body_bytes,
             output_cap,
@@ -233,7 +237,13 @@ impl Reader {
             batch_input,
             input_file,
         };
-        Ok(Content { body, is_changed, kind: Kind::Passed(Box::new(passed)), models, mentions })
+        Ok(RequestContent {
+            body,
+            is_changed,
+            kind: ContentKind::Passed(Box::new(passed)),
+            models,
+            mentions,
+        })
     }
 
     /// The body without the fields that are the gateway's to set, if it has any.
@@ -260,7 +270,7 @@ impl Reader {
     }
 }
 
-impl Content {
+impl RequestContent {
     /// Those whose owners [`super::take_in`] needs to know.
     pub(crate) fn object_keys(&self) -> Vec<ObjectKey> {
         let mut keys = Vec::from_iter(self.mentions.iter().map(|it| ObjectKey::of(&it.id)));
@@ -272,33 +282,33 @@ impl Content {
     /// The file of the batch that it begins, of those in `owners`.
     pub(crate) fn input_file<'a>(
         &self,
-        asker: Asker<'_>,
+        permissions: Permissions<'_>,
         owners: &'a [Ownership],
     ) -> Option<&'a Ownership> {
-        let Kind::Passed(passed) = &self.kind else { return None };
+        let ContentKind::Passed(passed) = &self.kind else { return None };
         let mut own = owners
             .iter()
-            .filter(|it| Some(it.key) == passed.input_file && it.owner == asker.owner());
+            .filter(|it| Some(it.key) == passed.input_file && it.owner == permissions.owner());
         own.next().filter(|_| own.next().is_none())
     }
 
     /// Whether it cannot be judged without them.
-    pub(crate) fn needs_owners(&self, asker: Asker<'_>) -> bool {
-        asker.is_guarded() && self.mentions.iter().any(|mention| mention.is_certain)
+    pub(crate) fn needs_owners(&self, permissions: Permissions<'_>) -> bool {
+        permissions.is_guarded() && self.mentions.iter().any(|mention| mention.is_certain)
     }
 
-    /// The one for [`Reader::add_defaults`], if it goes by an alias that has any.
-    pub(crate) fn alias_with_defaults(&self, asker: Asker<'_>) -> Option<Arc<Alias>> {
-        let Kind::Inference(scanned) = &self.kind else { return None };
-        let alias = asker.router.alias(scanned.scan.model.as_deref(), asker.settings);
+    /// The one for [`ContentReader::add_defaults`], if it goes by an alias that has any.
+    pub(crate) fn alias_with_defaults(&self, permissions: Permissions<'_>) -> Option<Arc<Alias>> {
+        let ContentKind::Inference(scanned) = &self.kind else { return None };
+        let alias = permissions.router.alias(scanned.scan.model.as_deref(), permissions.settings);
         alias.filter(|alias| !alias.defaults.is_empty()).cloned()
     }
 
     /// The model that it is routed by. The inner `None` is the default one.
     pub(crate) fn model(&self) -> Option<Option<&str>> {
         match &self.kind {
-            Kind::Inference(inference) => Some(inference.scan.model.as_deref()),
-            Kind::Passed(_) => {
+            ContentKind::Inference(inference) => Some(inference.scan.model.as_deref()),
+            ContentKind::Passed(_) => {
                 self.models.iter().find(|it| it.routes()).map(|model| Some(&*model.name))
             }
         }

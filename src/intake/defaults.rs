@@ -1,6 +1,9 @@
 //! Where an alias's defaults go in a request of each API.
 //!
 //! They are written as in a chat completion. A field that only another API has goes to that alone.
+//!
+//! A default for thinking is left out where the client itself turns thinking on or off, or gives
+//! an effort. Engines' own routes, and those that are passed through, get no defaults.
 
 use std::collections::BTreeMap;
 

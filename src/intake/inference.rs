@@ -6,14 +6,14 @@ use std::sync::Arc;
 use http::{HeaderMap, HeaderName};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::asker::parsed_header;
 use super::content::Scanned;
+use super::permissions::parsed_header;
 use super::pools::Pools;
 use super::{Admitted, Case, KeyUse};
 use crate::api::{Api, Patch, Problem};
 use crate::clients::Expectation;
 use crate::config::{ClientId, Tier};
-use crate::exchange::{Fallbacks, Inference, Program, Subject};
+use crate::exchange::{ClientProgram, Fallbacks, Inference, Subject};
 use crate::model::{Instant, Tokens, Work};
 use crate::routing::{EngineSet, Request};
 
@@ -40,8 +40,8 @@ impl Case<'_> {
         Scanned { api, mut scan, cache_salt, output_cap }: Scanned,
         now: Instant,
     ) -> Result<Admitted, Problem> {
-        let Self { asker, head, passage, objects, mut rights } = self;
-        let (settings, headers) = (asker.settings, &head.headers);
+        let Self { permissions, head, request_path, objects, mut rights } = self;
+        let (settings, headers) = (permissions.settings, &head.headers);
         if settings.prompt_chars_cap > 0 && scan.prompt_bytes > settings.prompt_chars_cap as u64 {
             let message =
                 format!("the prompt is longer than the limit of {}", settings.prompt_chars_cap);
@@ -51,7 +51,7 @@ impl Case<'_> {
         // Another model's embeddings mean something else.
         let may_fall_back =
             (work == Work::Generate || api == Api::CountTokens) && !rights.is_pinned();
-        let mut pools = Pools::of(asker, scan.model.as_deref(), may_fall_back, now)?;
+        let mut pools = Pools::of(permissions, scan.model.as_deref(), may_fall_back, now)?;
         if !objects.mentioned.is_empty() {
             // Only one model has the stored things. It is a fallback if that is where they were made.
             let holder =
@@ -77,7 +77,7 @@ impl Case<'_> {
         // An agent gives its session's name to side calls too, such as one for a title. Those hold
         // no reply, and must not be taken for the conversation.
         let names_session = configured.is_some() || (name.is_some() && prompt.mid_conversation);
-        let sender = asker.sender(headers)?;
+        let sender = permissions.sender(headers)?;
         let request = Request {
             sender,
             work,
@@ -91,10 +91,10 @@ impl Case<'_> {
             tier: parsed_header(headers, &TIER, "`small` or `large`", |tier| {
                 Tier::parse(&tier.to_ascii_lowercase()).ok()
             })?,
-            budget: asker.budget(headers, sender)?,
+            budget: permissions.budget(headers, sender)?,
             ..Request::default()
         };
-        if asker.resumes_agents() {
+        if permissions.resumes_agents() {
             scan.hold_for_resuming(api);
         }
         let expectation = match work {
@@ -102,7 +102,7 @@ impl Case<'_> {
             Work::Encode => Expectation::of_prompt(scan.size),
             Work::Opaque => Expectation::Nothing,
         };
-        let is_allowed = passage.is_allowed(settings);
+        let is_allowed = request_path.is_allowed(settings);
         Ok(Admitted {
             request,
             pool: pools.first,
@@ -116,10 +116,10 @@ impl Case<'_> {
                 scan: Arc::new(scan),
                 cache_salt,
                 output_cap,
-                program: Program::of(api, headers),
+                program: ClientProgram::of(api, headers),
             }),
             edits: Patch::default(),
-            path: passage.path.clone(),
+            path: request_path.path.clone(),
             query: None,
             key_use: if is_allowed { KeyUse::Always } else { KeyUse::ForOwnModels },
         })

@@ -1,17 +1,17 @@
 //! What a request may reach, and on what terms. Nothing here does I/O.
 //!
-//! [`Passage`] judges the route from the header alone, and [`Reader`] turns the body into
-//! [`Content`]. The caller then looks up who owns the things that it mentions, and [`take_in`]
+//! [`RequestPath`] judges the route from the header alone, and [`ContentReader`] turns the body into
+//! [`RequestContent`]. The caller then looks up who owns the things that it mentions, and [`take_in`]
 //! fixes the request's [`Rights`], which nothing after it can widen.
 
-mod asker;
 mod content;
 mod defaults;
 mod inference;
 mod objects;
-mod passage;
 mod passed;
+mod permissions;
 mod pools;
+mod request_path;
 mod review;
 
 use std::sync::Arc;
@@ -20,32 +20,32 @@ use fastrand::Rng;
 use http::Method;
 use http::request::Parts;
 
-pub(crate) use self::asker::Asker;
-use self::content::Kind;
-pub(crate) use self::content::{Content, Reader};
+use self::content::ContentKind;
+pub(crate) use self::content::{ContentReader, RequestContent};
 use self::objects::Objects;
-pub(crate) use self::passage::Passage;
 pub(crate) use self::passed::KeyUse;
-pub(crate) use self::pools::{Lookup, is_listing, look_up, why_not_found};
+pub(crate) use self::permissions::Permissions;
+pub(crate) use self::pools::{ModelLookup, is_listing, look_up, why_not_found};
+pub(crate) use self::request_path::RequestPath;
 pub(crate) use self::review::review;
 use crate::api::{BatchInput, Envelope, Need, Patch, Problem, Route};
 use crate::clients::{Expectation, Meter, Ownership};
 use crate::config::Settings;
-use crate::exchange::{Fallbacks, Incoming, Inference, Subject};
+use crate::exchange::{AdmittedRequest, Fallbacks, Inference, Subject};
 use crate::memory::KeptBody;
 use crate::model::Instant;
-use crate::routing::{EngineSet, Inquiry, Pool, Request, Rights, Tried};
+use crate::routing::{BackendQuery, EngineSet, Pool, Request, Rights, Tried};
 
 /// A request that has been read.
 pub(crate) struct Arrival<'a> {
     pub(crate) head: &'a Parts,
-    pub(crate) passage: &'a Passage,
+    pub(crate) request_path: &'a RequestPath,
     /// A rule shuts the route that the request would be translated to.
     pub(crate) forbids_translation: bool,
-    pub(crate) content: Content,
-    /// All that is known of [`Content::object_keys`].
+    pub(crate) content: RequestContent,
+    /// All that is known of [`RequestContent::object_keys`].
     pub(crate) owners: &'a [Ownership],
-    /// What is known of [`Content::input_file`].
+    /// What is known of [`RequestContent::input_file`].
     pub(crate) batch_input: Option<BatchInput>,
 }
 
@@ -78,12 +78,12 @@ impl Admitted {
         method: Method,
         body: KeptBody,
         meter: Meter,
-    ) -> Incoming {
+    ) -> AdmittedRequest {
         let Self { request, pool, rights, fallbacks, inference, edits, subject, .. } = self;
         let tried = Tried { is_fallback: self.is_fallback, ..Tried::default() };
-        let inquiry = Inquiry { request: Arc::new(request), pool, settings, rights, tried };
-        Incoming {
-            inquiry,
+        let query = BackendQuery { request: Arc::new(request), pool, settings, rights, tried };
+        AdmittedRequest {
+            query,
             fallbacks,
             method,
             body,
@@ -97,29 +97,29 @@ impl Admitted {
 }
 
 pub(crate) fn take_in(
-    asker: Asker<'_>,
+    permissions: Permissions<'_>,
     arrival: Arrival<'_>,
     now: Instant,
     rng: &mut Rng,
 ) -> Result<Admitted, Problem> {
-    let Arrival { head, passage, forbids_translation, content, owners, batch_input } = arrival;
-    let Content { kind, models, mentions, .. } = content;
+    let Arrival { head, request_path, forbids_translation, content, owners, batch_input } = arrival;
+    let RequestContent { kind, models, mentions, .. } = content;
     let routed_by = match kind {
-        Kind::Inference(_) => models.iter().find(|it| it.is_in_json()),
-        Kind::Passed(_) => models.iter().find(|it| it.routes()),
+        ContentKind::Inference(_) => models.iter().find(|it| it.is_in_json()),
+        ContentKind::Passed(_) => models.iter().find(|it| it.routes()),
     };
     // Only that one is replaced by its alias's model.
     models.iter().try_for_each(|model| match Some(model) == routed_by {
-        true => asker.check_model(Some(&model.name)),
-        false => asker.check_model_as_written(&model.name),
+        true => permissions.check_model(Some(&model.name)),
+        false => permissions.check_model_as_written(&model.name),
     })?;
-    let objects = Objects::check(asker, &mentions, owners)?;
-    let without_route = match passage.route {
+    let objects = Objects::check(permissions, &mentions, owners)?;
+    let without_route = match request_path.route {
         Route::Inference(api) => Need::without_route(api),
         _ => None,
     };
-    let mut rights = Rights::new(asker.allows_paid()).on_route(without_route);
-    if let Some(backend) = &passage.only {
+    let mut rights = Rights::new(permissions.allows_paid()).on_route(without_route);
+    if let Some(backend) = &request_path.only {
         rights.pin_to(vec![backend.clone()]);
     }
     if forbids_translation && without_route.is_some() {
@@ -127,18 +127,18 @@ pub(crate) fn take_in(
     } else if forbids_translation {
         rights.narrow_to_engines(EngineSet::matching(|engine, _| engine.quirks().speaks_ollama));
     }
-    let case = Case { asker, head, passage, objects, rights };
+    let case = Case { permissions, head, request_path, objects, rights };
     match kind {
-        Kind::Inference(inference) => case.inference(*inference, now),
-        Kind::Passed(passed) => case.passed(*passed, routed_by, batch_input, now, rng),
+        ContentKind::Inference(inference) => case.inference(*inference, now),
+        ContentKind::Passed(passed) => case.passed(*passed, routed_by, batch_input, now, rng),
     }
 }
 
 /// What has been settled before it matters whether the request is inference.
 struct Case<'a> {
-    asker: Asker<'a>,
+    permissions: Permissions<'a>,
     head: &'a Parts,
-    passage: &'a Passage,
+    request_path: &'a RequestPath,
     objects: Objects<'a>,
     rights: Rights,
 }

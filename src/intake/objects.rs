@@ -4,14 +4,14 @@
 
 use std::sync::Arc;
 
-use super::Asker;
+use super::Permissions;
 use crate::api::{Mention, Problem};
 use crate::clients::{ObjectKey, Ownership};
 use crate::model::Millis;
 use crate::routing::{Backend, Pool, Rights};
 
 pub(super) struct Objects<'a> {
-    asker: Asker<'a>,
+    permissions: Permissions<'a>,
     /// One for each mention, in their order.
     pub(super) mentioned: Vec<Mentioned>,
 }
@@ -28,7 +28,7 @@ pub(super) struct Mentioned {
 impl<'a> Objects<'a> {
     /// Refuses a request for what is not the client's, as if there were no such thing.
     pub(super) fn check(
-        asker: Asker<'a>,
+        permissions: Permissions<'a>,
         mentions: &[Mention],
         owners: &[Ownership],
     ) -> Result<Self, Problem> {
@@ -39,18 +39,20 @@ impl<'a> Objects<'a> {
                 Vec::from_iter(
                     known
                         .clone()
-                        .filter(|it| (it.owner == asker.owner()) == is_own)
+                        .filter(|it| (it.owner == permissions.owner()) == is_own)
                         .map(|it| it.holder),
                 )
             };
             let (holders, others) = (held(true), held(false));
-            if holders.is_empty() && (!others.is_empty() || (is_certain && asker.is_guarded())) {
+            if holders.is_empty()
+                && (!others.is_empty() || (is_certain && permissions.is_guarded()))
+            {
                 let message = format!("this client has stored nothing with the id `{id:.200}`");
                 return Err(Problem::new(404, "not_found", message));
             }
             Ok(Mentioned { key, is_certain, holders, others })
         };
-        Ok(Self { asker, mentioned: mentions.iter().map(judge).collect::<Result<_, _>>()? })
+        Ok(Self { permissions, mentioned: mentions.iter().map(judge).collect::<Result<_, _>>()? })
     }
 
     /// Whether `pool` has a backend with the first of its things.
@@ -74,7 +76,7 @@ impl<'a> Objects<'a> {
                 |backend: &Backend| own().any(|it| it.others.contains(&backend.holder()));
             holders = holding(&|backend| first.is_on(backend) && !is_anothers(backend));
         }
-        if holders.is_empty() && !self.asker.is_guarded() {
+        if holders.is_empty() && !self.permissions.is_guarded() {
             return Ok(());
         }
         if holders.is_empty() {
@@ -85,7 +87,7 @@ impl<'a> Objects<'a> {
     }
 
     fn out_of_reach(&self) -> Problem {
-        let fleet = self.asker.router.backends();
+        let fleet = self.permissions.router.backends();
         let is_away = |it: &Mentioned| it.is_own() && !fleet.iter().any(|one| it.is_on(one));
         if self.mentioned.iter().any(is_away) {
             let message = "the backend that holds what this request names is not in the fleet";

@@ -7,8 +7,8 @@ use fastrand::Rng;
 use http::Method;
 use http::header::UPGRADE;
 
-use super::content::Passed;
-use super::{Admitted, Asker, Case};
+use super::content::PassedRequest;
+use super::{Admitted, Case, Permissions};
 use crate::api::{
     BatchInput, NamedModel, Patch, Problem, Route, is_inference_on_no_object, runs_no_model,
 };
@@ -51,25 +51,26 @@ impl Case<'_> {
     /// `model` is the one that it names, and `begun` is the input of the batch that it begins.
     pub(super) fn passed(
         mut self,
-        mut passed: Passed,
+        mut passed: PassedRequest,
         model: Option<&NamedModel>,
         begun: Option<BatchInput>,
         now: Instant,
         rng: &mut Rng,
     ) -> Result<Admitted, Problem> {
-        let Self { asker, head, passage, .. } = self;
+        let Self { permissions, head, request_path, .. } = self;
         self.check_listing(&passed)?;
         let batch = passed.batch_input.as_ref().or(begun.as_ref());
         let in_batch = batch.into_iter().flat_map(|batch| &batch.models);
-        in_batch.clone().try_for_each(|name| asker.check_model_as_written(name))?;
+        in_batch.clone().try_for_each(|name| permissions.check_model_as_written(name))?;
         let name = model.map(|model| &model.name).or(in_batch.clone().next());
         // An engine may know names that it does not list, so it judges an unknown one itself.
         // A pattern is no reason to pull or delete its model, and a batch's lines are not renamed.
-        let follows_patterns =
-            model.is_some() && passage.route != Route::Management && head.method != Method::DELETE;
+        let follows_patterns = model.is_some()
+            && request_path.route != Route::Management
+            && head.method != Method::DELETE;
         let model_pool = name.and_then(|name| self.pool_of(name, follows_patterns));
         if let Some(name) = name.filter(|_| model_pool.is_none()) {
-            asker.check_model_as_written(name)?;
+            permissions.check_model_as_written(name)?;
         }
         let naming = match (&model_pool, name) {
             (Some(_), _) => Naming::Listed,
@@ -77,7 +78,7 @@ impl Case<'_> {
             (None, None) => Naming::Nothing,
         };
         let listed = model.filter(|_| naming == Naming::Listed);
-        let pool = model_pool.unwrap_or_else(|| asker.router.everyone(asker.settings));
+        let pool = model_pool.unwrap_or_else(|| permissions.router.everyone(permissions.settings));
         self.objects.narrow(&mut self.rights, &pool)?;
 
         let (key_use, subject) = (self.key_use(listed, &passed), self.subject(&mut passed));
@@ -86,7 +87,7 @@ impl Case<'_> {
             None => self.expectation(&passed, model.is_some(), subject.key.is_some()),
         };
         let runs_model = matches!(expectation, Expectation::Work { .. });
-        let is_the_engines = matches!(passage.route, Route::Management | Route::Settings);
+        let is_the_engines = matches!(request_path.route, Route::Management | Route::Settings);
         if is_the_engines || (!runs_model && naming != Naming::Listed) {
             self.rights.forbid_waking();
         }
@@ -101,14 +102,17 @@ impl Case<'_> {
         keep_those_with_key(&mut replicas, key_use);
         keep_one_name(&mut replicas, now, rng);
         // A backend that joins later may have other models.
-        if replicas.len() < all || (asker.allowed_models().is_some() && naming != Naming::Listed) {
+        if replicas.len() < all
+            || (permissions.allowed_models().is_some() && naming != Naming::Listed)
+        {
             self.rights.narrow_to_backends(replicas.iter().map(|it| it.backend.clone()).collect());
         }
 
-        let (mut path, mut query, mut edits) = (passage.path.clone(), None, Patch::default());
+        let (mut path, mut query, mut edits) = (request_path.path.clone(), None, Patch::default());
         // To a route that pulls or deletes, a like name is another model.
-        if passage.route != Route::Management {
-            let renaming = listed.map(|model| (model, name_on(&replicas, &model.name, asker)));
+        if request_path.route != Route::Management {
+            let renaming =
+                listed.map(|model| (model, name_on(&replicas, &model.name, permissions)));
             let renaming = renaming.filter(|(model, name)| model.name != *name);
             if let Some(scan) = &passed.scan {
                 let in_json = renaming.as_ref().filter(|(model, _)| model.is_in_json());
@@ -121,7 +125,7 @@ impl Case<'_> {
                 path = model.renamed_path(&path, name).unwrap_or(path);
             }
         }
-        let (sender, session) = (asker.sender(&head.headers)?, rng.u64(..));
+        let (sender, session) = (permissions.sender(&head.headers)?, rng.u64(..));
         Ok(Admitted {
             request: Request { sender, work: Work::Opaque, session, ..Request::default() },
             pool,
@@ -138,11 +142,11 @@ impl Case<'_> {
         })
     }
 
-    fn check_listing(&self, passed: &Passed) -> Result<(), Problem> {
+    fn check_listing(&self, passed: &PassedRequest) -> Result<(), Problem> {
         let lists =
             passed.is_collection && !matches!(self.head.method, Method::POST | Method::OPTIONS);
-        let is_the_engines = matches!(self.passage.route, Route::Management | Route::Settings);
-        if lists && self.asker.is_guarded() && !is_the_engines {
+        let is_the_engines = matches!(self.request_path.route, Route::Management | Route::Settings);
+        if lists && self.permissions.is_guarded() && !is_the_engines {
             let message = "this route could show any client's things, so ask for one by its id";
             return Err(Problem::new(404, "not_found", message));
         }
@@ -151,15 +155,15 @@ impl Case<'_> {
 
     fn pool_of(&self, name: &str, follows_patterns: bool) -> Option<Arc<Pool>> {
         let pool = match follows_patterns {
-            true => self.asker.router.find(Some(name), self.asker.settings),
-            false => self.asker.pool_as_written(name),
+            true => self.permissions.router.find(Some(name), self.permissions.settings),
+            false => self.permissions.pool_as_written(name),
         }?;
         let is_in_it = |only: &Arc<Backend>| pool.replicas().iter().any(|it| it.backend.is(only));
-        self.passage.only.as_ref().is_none_or(is_in_it).then_some(pool)
+        self.request_path.only.as_ref().is_none_or(is_in_it).then_some(pool)
     }
 
-    fn subject(&self, passed: &mut Passed) -> Subject {
-        let (mentioned, path) = (&self.objects.mentioned, &self.passage.path);
+    fn subject(&self, passed: &mut PassedRequest) -> Subject {
+        let (mentioned, path) = (&self.objects.mentioned, &self.request_path.path);
         let last = mentioned[..passed.mentions_in_address].iter().rfind(|it| it.is_id());
         // Only a session is made under an id that its client has chosen.
         let echoes = mentioned.iter().filter(|_| path != "/open_session");
@@ -177,7 +181,7 @@ impl Case<'_> {
         naming: Naming,
     ) -> Result<(), Problem> {
         let had_any = !replicas.is_empty();
-        self.asker.keep_reachable(replicas, &self.rights, naming == Naming::Listed);
+        self.permissions.keep_reachable(replicas, &self.rights, naming == Naming::Listed);
         if had_any && replicas.is_empty() {
             let message = "this request could run any model of an engine, and no engine has only \
                 models that this client may use";
@@ -189,8 +193,13 @@ impl Case<'_> {
         Ok(())
     }
 
-    fn expectation(&self, passed: &Passed, names_model: bool, has_subject: bool) -> Expectation {
-        let (method, route) = (&self.head.method, self.passage.route);
+    fn expectation(
+        &self,
+        passed: &PassedRequest,
+        names_model: bool,
+        has_subject: bool,
+    ) -> Expectation {
+        let (method, route) = (&self.head.method, self.request_path.route);
         let is_session = self.head.headers.contains_key(UPGRADE);
         let orders_nothing = method.is_safe() || method == Method::DELETE;
         let has_prompt = passed.scan.as_ref().is_some_and(|scan| scan.has_prompt);
@@ -198,7 +207,7 @@ impl Case<'_> {
             || passed.scan.as_ref().is_some_and(|scan| scan.max_tokens.is_some())
             || (route == Route::OtherInference && (has_prompt || !has_subject));
         match &passed.scan {
-            _ if route == Route::Management || runs_no_model(&self.passage.path) => {
+            _ if route == Route::Management || runs_no_model(&self.request_path.path) => {
                 Expectation::Nothing
             }
             _ if orders_nothing && !is_session && (has_subject || !names_model) => {
@@ -220,19 +229,19 @@ impl Case<'_> {
         }
     }
 
-    fn key_use(&self, model: Option<&NamedModel>, passed: &Passed) -> KeyUse {
+    fn key_use(&self, model: Option<&NamedModel>, passed: &PassedRequest) -> KeyUse {
         let in_path =
             self.objects.mentioned[..passed.mentions_in_path].iter().find(|it| it.is_id());
         let is_follow_up = in_path.is_some_and(|it| it.is_own()) && self.rights.is_pinned();
-        let (head, path) = (self.head, &self.passage.path);
+        let (head, path) = (self.head, &self.request_path.path);
         // A `?model=` can be added to any request, and only a WebSocket is known to go by it.
         let runs = |model: &NamedModel| match head.method {
             Method::POST => !model.is_in_query(),
             Method::GET => head.headers.contains_key(UPGRADE) && path.contains("realtime"),
             _ => false,
         };
-        match self.passage.route {
-            _ if self.passage.is_allowed(self.asker.settings) => KeyUse::Always,
+        match self.request_path.route {
+            _ if self.request_path.is_allowed(self.permissions.settings) => KeyUse::Always,
             Route::OtherInference if is_follow_up => KeyUse::Always,
             Route::OtherInference if model.is_some_and(runs) && is_inference_on_no_object(path) => {
                 KeyUse::ForOwnModels
@@ -244,14 +253,15 @@ impl Case<'_> {
 
 /// The name by which these replicas know the model that the client calls `named`. Their names
 /// differ by `:latest` at most, which an engine that lists it adds by itself.
-fn name_on(replicas: &[Replica], named: &str, asker: Asker<'_>) -> String {
+fn name_on(replicas: &[Replica], named: &str, permissions: Permissions<'_>) -> String {
     let adds_tag = |replica: &&Replica| replica.backend.engine().quirks().adds_latest_tag;
     let as_listed = replicas.iter().filter(|it| !adds_tag(it)).find_map(|it| it.model.as_deref());
     let with_optional_tag = || {
         let listed = replicas.iter().find_map(|it| it.model.as_deref())?;
         Some(if listed.strip_suffix(":latest") == Some(named) { named } else { listed })
     };
-    let unlisted = || asker.router.unaliased(Some(named), asker.settings).unwrap_or(named);
+    let unlisted =
+        || permissions.router.unaliased(Some(named), permissions.settings).unwrap_or(named);
     as_listed.or_else(with_optional_tag).unwrap_or_else(unlisted).into()
 }
 

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use super::Asker;
+use super::Permissions;
 use crate::api::Problem;
 use crate::model::{Instant, Millis};
 use crate::routing::{Backend, Fitness, ModelError, Pool};
 
 /// Whether it is worth finding out more before a model's name is judged.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Lookup {
+pub(crate) enum ModelLookup {
     Settled,
     /// An engine may have gained it since it last listed its models.
     Unknown,
@@ -24,30 +24,39 @@ pub(super) struct Pools {
     pub(super) is_fallback: bool,
 }
 
-pub(crate) fn look_up(asker: Asker<'_>, model: Option<&str>, now: Instant) -> Lookup {
-    let is_any_listing = || asker.backends().iter().any(|backend| is_listing(backend, now));
-    match asker.router.resolve(model, asker.settings) {
-        Ok(pool) if is_too_early_for(asker, model, &pool, now) => Lookup::Listing,
-        Ok(_) => Lookup::Settled,
-        Err(ModelError::Undiscovered) if is_any_listing() => Lookup::Listing,
+pub(crate) fn look_up(
+    permissions: Permissions<'_>,
+    model: Option<&str>,
+    now: Instant,
+) -> ModelLookup {
+    let is_any_listing = || permissions.backends().iter().any(|backend| is_listing(backend, now));
+    match permissions.router.resolve(model, permissions.settings) {
+        Ok(pool) if is_too_early_for(permissions, model, &pool, now) => ModelLookup::Listing,
+        Ok(_) => ModelLookup::Settled,
+        Err(ModelError::Undiscovered) if is_any_listing() => ModelLookup::Listing,
         Err(ModelError::Undiscovered) => {
             // A backend's list is in a moment before the pools that are made of it.
-            asker.router.await_change();
-            Lookup::Settled
+            permissions.router.await_change();
+            ModelLookup::Settled
         }
-        Err(ModelError::Unknown { .. }) => Lookup::Unknown,
-        Err(_) => Lookup::Settled,
+        Err(ModelError::Unknown { .. }) => ModelLookup::Unknown,
+        Err(_) => ModelLookup::Settled,
     }
 }
 
 /// Whether a backend that is about to list its models may have a better claim to the name than
 /// this pool: a paid API's, or a pattern's.
-fn is_too_early_for(asker: Asker<'_>, model: Option<&str>, pool: &Pool, now: Instant) -> bool {
+fn is_too_early_for(
+    permissions: Permissions<'_>,
+    model: Option<&str>,
+    pool: &Pool,
+    now: Instant,
+) -> bool {
     let is_any = |holds: &dyn Fn(&Backend) -> bool| {
-        asker.backends().iter().any(|backend| is_listing(backend, now) && holds(backend))
+        permissions.backends().iter().any(|backend| is_listing(backend, now) && holds(backend))
     };
-    (is_stand_in(asker, pool) && is_any(&|_| true))
-        || (model.is_some_and(|name| asker.is_caught_by_pattern(name))
+    (is_stand_in(permissions, pool) && is_any(&|_| true))
+        || (model.is_some_and(|name| permissions.is_caught_by_pattern(name))
             && is_any(&|backend| backend.member().spec.models.is_empty()))
 }
 
@@ -59,41 +68,46 @@ pub(crate) fn is_listing(backend: &Backend, now: Instant) -> bool {
 
 /// Whether only paid backends have the model, and are there to stand in for engines of one's own.
 /// One that is a chain's fallback was never expected on those.
-fn is_stand_in(asker: Asker<'_>, pool: &Pool) -> bool {
-    let mut fallbacks = asker.settings.model_fallbacks.values().flatten();
+fn is_stand_in(permissions: Permissions<'_>, pool: &Pool) -> bool {
+    let mut fallbacks = permissions.settings.model_fallbacks.values().flatten();
     pool.is_all_paid() && !fallbacks.any(|name| **name == *pool.name)
 }
 
 impl Pools {
     pub(super) fn of(
-        asker: Asker<'_>,
+        permissions: Permissions<'_>,
         model: Option<&str>,
         may_fall_back: bool,
         now: Instant,
     ) -> Result<Self, Problem> {
-        asker.check_model(model)?;
-        let found = asker.router.resolve(model, asker.settings);
-        let mut fallbacks =
-            if may_fall_back { asker.fallbacks(model, found.as_ref().ok()) } else { Vec::new() };
+        permissions.check_model(model)?;
+        let found = permissions.router.resolve(model, permissions.settings);
+        let mut fallbacks = if may_fall_back {
+            permissions.fallbacks(model, found.as_ref().ok())
+        } else {
+            Vec::new()
+        };
         // Another model or a paid API is a last resort, and not one for a moment's ignorance.
-        let is_early = || look_up(asker, model, now) == Lookup::Listing;
+        let is_early = || look_up(permissions, model, now) == ModelLookup::Listing;
         match found {
-            Ok(pool) if !is_too_early_for(asker, model, &pool, now) => {
+            Ok(pool) if !is_too_early_for(permissions, model, &pool, now) => {
                 Ok(Self { first: pool, fallbacks, is_fallback: false })
             }
-            Ok(_) => Err(refusal(asker, model, ModelError::Undiscovered)),
-            Err(error) if fallbacks.is_empty() || is_early() => Err(refusal(asker, model, error)),
+            Ok(_) => Err(refusal(permissions, model, ModelError::Undiscovered)),
+            Err(error) if fallbacks.is_empty() || is_early() => {
+                Err(refusal(permissions, model, error))
+            }
             Err(_) => Ok(Self { first: fallbacks.remove(0), fallbacks, is_fallback: true }),
         }
     }
 }
 
-fn refusal(asker: Asker<'_>, model: Option<&str>, error: ModelError) -> Problem {
-    let Asker { router, settings, .. } = asker;
+fn refusal(permissions: Permissions<'_>, model: Option<&str>, error: ModelError) -> Problem {
+    let Permissions { router, settings, .. } = permissions;
     let name = model.unwrap_or("default");
     let listed = |mut names: Vec<String>| {
         let pool = |name: &str| router.find(Some(name), settings);
-        names.retain(|name| pool(name).is_some_and(|pool| asker.sees(name, &pool)));
+        names.retain(|name| pool(name).is_some_and(|pool| permissions.sees(name, &pool)));
         names.join(", ")
     };
     match error {
@@ -103,7 +117,7 @@ fn refusal(asker: Asker<'_>, model: Option<&str>, error: ModelError) -> Problem 
             ),
             Millis::seconds(2.0),
         ),
-        ModelError::Unknown { .. } if asker.backends().is_empty() => {
+        ModelError::Unknown { .. } if permissions.backends().is_empty() => {
             Problem::unavailable("the gateway has no backends", Millis::seconds(5.0))
         }
         ModelError::Unknown { on_offer } => Problem::new(
@@ -111,7 +125,7 @@ fn refusal(asker: Asker<'_>, model: Option<&str>, error: ModelError) -> Problem 
             "model_not_found",
             format!(
                 "model `{name:.200}` not found{}; on offer: {}",
-                why_not_found(asker, model),
+                why_not_found(permissions, model),
                 listed(on_offer)
             ),
         ),
@@ -124,7 +138,12 @@ fn refusal(asker: Asker<'_>, model: Option<&str>, error: ModelError) -> Problem 
 }
 
 /// What follows "not found" for a name that no backend serves.
-pub(crate) fn why_not_found(asker: Asker<'_>, model: Option<&str>) -> String {
-    let alias = asker.router.alias(model, asker.settings).filter(|_| asker.may_use(model, None));
-    alias.map_or_else(String::new, |it| format!(": {}", asker.settings.model_aliases.complaint(it)))
+pub(crate) fn why_not_found(permissions: Permissions<'_>, model: Option<&str>) -> String {
+    let alias = permissions
+        .router
+        .alias(model, permissions.settings)
+        .filter(|_| permissions.may_use(model, None));
+    alias.map_or_else(String::new, |it| {
+        format!(": {}", permissions.settings.model_aliases.complaint(it))
+    })
 }

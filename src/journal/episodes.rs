@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::trouble::{Trouble, TroubleKind};
 use super::words::between;
-use super::{Event, Kind, Level, UnixMs};
+use super::{Event, EventKind, Level, UnixMs};
 
 /// What is over sooner is not told.
 const BEGINS_AFTER: UnixMs = 2000;
@@ -31,14 +31,14 @@ struct Episode {
 }
 
 /// The beginning of a trouble, or its end.
-pub(crate) struct Turn {
+pub(crate) struct EpisodeEdge {
     pub(crate) trouble: Trouble,
     pub(crate) is_over: bool,
     pub(crate) event: Event,
 }
 
 impl Episodes {
-    pub(super) fn look(&mut self, troubles: &[Trouble], now: UnixMs) -> Vec<Turn> {
+    pub(super) fn look(&mut self, troubles: &[Trouble], now: UnixMs) -> Vec<EpisodeEdge> {
         for trouble in troubles {
             let is_it = |it: &&mut Episode| {
                 (it.trouble.kind, &it.trouble.subject) == (trouble.kind, &trouble.subject)
@@ -65,7 +65,7 @@ impl Episodes {
 }
 
 impl Episode {
-    fn turn(&mut self, now: UnixMs) -> Option<Turn> {
+    fn turn(&mut self, now: UnixMs) -> Option<EpisodeEdge> {
         let (since, gone_for) = (self.since?, now.saturating_sub(self.seen_at));
         let begins_after =
             if self.trouble.kind == TroubleKind::Store { STORE_BEGINS_AFTER } else { BEGINS_AFTER };
@@ -92,8 +92,8 @@ impl Episode {
             TroubleKind::BackendOut | TroubleKind::BackendSlow | TroubleKind::Stuck
         );
         let backend = is_of_backend.then(|| self.trouble.subject.clone());
-        let event = Event { backend, ..Event::new(now, Kind::Trouble, level, &text) };
-        Some(Turn { trouble: self.trouble.clone(), is_over: !self.is_told, event })
+        let event = Event { backend, ..Event::new(now, EventKind::Trouble, level, &text) };
+        Some(EpisodeEdge { trouble: self.trouble.clone(), is_over: !self.is_told, event })
     }
 }
 

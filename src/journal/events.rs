@@ -11,7 +11,7 @@ const KEPT_FOR: UnixMs = 7 * DAY;
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub(crate) struct Event {
     pub(crate) at_ms: UnixMs,
-    pub(crate) kind: Kind,
+    pub(crate) kind: EventKind,
     pub(crate) level: Level,
     pub(crate) backend: Option<String>,
     /// One line.
@@ -20,7 +20,7 @@ pub(crate) struct Event {
 
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Kind {
+pub(crate) enum EventKind {
     State,
     Speed,
     Cache,
@@ -61,12 +61,18 @@ impl From<Level> for log::Level {
 }
 
 impl Event {
-    pub(crate) fn new(at_ms: UnixMs, kind: Kind, level: Level, text: &str) -> Self {
+    pub(crate) fn new(at_ms: UnixMs, kind: EventKind, level: Level, text: &str) -> Self {
         Self { at_ms, kind, level, backend: None, text: words::one_line(text) }
     }
 
     /// `text` goes on from "backend ID".
-    pub(crate) fn of_backend(id: &str, at: UnixMs, kind: Kind, level: Level, text: &str) -> Self {
+    pub(crate) fn of_backend(
+        id: &str,
+        at: UnixMs,
+        kind: EventKind,
+        level: Level,
+        text: &str,
+    ) -> Self {
         let event = Self::new(at, kind, level, &format!("backend {id} {text}"));
         Self { backend: Some(id.into()), ..event }
     }
@@ -75,7 +81,7 @@ impl Event {
 /// Grouped by subject, so that a backend that flaps all night pushes out only its own.
 #[derive(Default)]
 pub(super) struct Events {
-    all: FairStore<(Option<String>, Kind), (u64, Event), MOST_EVENTS>,
+    all: FairStore<(Option<String>, EventKind), (u64, Event), MOST_EVENTS>,
     /// Orders those of one millisecond.
     added: u64,
     /// Those that have yet to go to the database.

@@ -1,11 +1,15 @@
 //! The event for a client whose prompts an engine keeps failing to find in its cache.
+//!
+//!
+//! A restart loses every conversation at once, and counts as one lost hit. In an hour there is at
+//! most one event for a client's program and model.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use hashlink::LruCache;
 
-use super::{Event, Kind, Level, UnixMs};
+use super::{Event, EventKind, Level, UnixMs};
 use crate::model::{ByteCount, Instant, Layout};
 use crate::routing::{CacheCheck, LostHit};
 
@@ -33,7 +37,7 @@ pub(crate) struct Checked<'a> {
 }
 
 #[derive(Clone, Eq, Hash, PartialEq)]
-struct Source {
+struct HitSource {
     client: Option<Arc<str>>,
     program: String,
     model: Arc<str>,
@@ -48,9 +52,9 @@ struct Evidence {
 
 pub(super) struct LostHits {
     /// By source and backend.
-    suspects: LruCache<(Source, Arc<str>), Evidence>,
+    suspects: LruCache<(HitSource, Arc<str>), Evidence>,
     /// The events of the last period, the oldest first.
-    told: VecDeque<(UnixMs, Source)>,
+    told: VecDeque<(UnixMs, HitSource)>,
 }
 
 impl Default for LostHits {
@@ -100,12 +104,12 @@ impl LostHits {
         }
         let text = describe(&source, request.layout, lost);
         self.told.push_back((now, source));
-        Some(Event::of_backend(request.backend, now, Kind::Cache, Level::Warn, &text))
+        Some(Event::of_backend(request.backend, now, EventKind::Cache, Level::Warn, &text))
     }
 }
 
 impl Checked<'_> {
-    fn source(&self) -> Source {
+    fn source(&self) -> HitSource {
         // The program and its version come first, and its platform follows in brackets.
         let head = self.user_agent.iter().take(LONGEST_PROGRAM).take_while(|&&byte| byte != b'(');
         let plain = |&byte: &u8| match byte.is_ascii_alphanumeric() || b" /._+-".contains(&byte) {
@@ -113,11 +117,11 @@ impl Checked<'_> {
             false => '?',
         };
         let program = String::from_iter(head.map(plain)).trim().into();
-        Source { client: self.client.cloned(), program, model: self.model.clone() }
+        HitSource { client: self.client.cloned(), program, model: self.model.clone() }
     }
 }
 
-fn describe(source: &Source, layout: &Layout, lost: LostHit) -> String {
+fn describe(source: &HitSource, layout: &Layout, lost: LostHit) -> String {
     let short = |name: &str| name[..name.floor_char_boundary(LONGEST_NAME)].to_owned();
     let program = match source.program.as_str() {
         "" => "a program with no User-Agent".into(),

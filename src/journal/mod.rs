@@ -18,18 +18,18 @@ use serde::{Deserialize, Serialize};
 
 use self::charts::Charts;
 pub(crate) use self::charts::{BackendSums, Point, Range, Sums};
+pub(crate) use self::episodes::EpisodeEdge;
 use self::episodes::Episodes;
-pub(crate) use self::episodes::Turn;
 use self::events::Events;
-pub(crate) use self::events::{Event, Kind, Level, MOST_EVENTS};
+pub(crate) use self::events::{Event, EventKind, Level, MOST_EVENTS};
 pub(crate) use self::lost_hits::Checked;
 use self::lost_hits::LostHits;
 use self::outcomes::Outcomes;
 use self::spells::Spells;
 use self::stories::Stories;
 pub(crate) use self::stories::StoryFilter;
-pub(crate) use self::story::{Facts, Story};
-pub(crate) use self::trouble::{Open, Trouble, TroubleKind};
+pub(crate) use self::story::{Story, StoryFacts};
+pub(crate) use self::trouble::{RequestUnderWay, Trouble, TroubleKind};
 pub(crate) use self::watch::Sighting;
 use self::watch::{Speeds, Watch};
 use crate::model::Lenient;
@@ -79,7 +79,7 @@ impl Journal {
         }
     }
 
-    pub(crate) fn ended(&self, request: Facts) {
+    pub(crate) fn ended(&self, request: StoryFacts) {
         let now = request.arrived + request.total.0 as UnixMs;
         self.outcomes.lock().add(&request, now);
         if let Some(kind) = spells::kind_of(request.outcome) {
@@ -107,7 +107,7 @@ impl Journal {
     }
 
     /// Notes the troubles that have begun or ended, and gives them.
-    pub(crate) fn follow(&self, troubles: &[Trouble], now: UnixMs) -> Vec<Turn> {
+    pub(crate) fn follow(&self, troubles: &[Trouble], now: UnixMs) -> Vec<EpisodeEdge> {
         let turns = self.episodes.lock().look(troubles, now);
         turns.iter().for_each(|turn| self.note(turn.event.clone()));
         turns
@@ -125,8 +125,12 @@ impl Journal {
 
     /// Whether the last process that it knows of never began to stop.
     pub(crate) fn shows_a_crash(&self) -> bool {
-        let is_telling = |it: &Event| matches!(it.kind, Kind::Start | Kind::Upgrade | Kind::Stop);
-        self.events(0).into_iter().rfind(is_telling).is_some_and(|last| last.kind != Kind::Stop)
+        let is_telling =
+            |it: &Event| matches!(it.kind, EventKind::Start | EventKind::Upgrade | EventKind::Stop);
+        self.events(0)
+            .into_iter()
+            .rfind(is_telling)
+            .is_some_and(|last| last.kind != EventKind::Stop)
     }
 
     /// Oldest first.
@@ -165,7 +169,7 @@ impl Journal {
         SavedJournal { events: self.events(0), ..self.saved_with(stories) }
     }
 
-    fn saved_with(&self, stories: Vec<stories::Entry>) -> SavedJournal {
+    fn saved_with(&self, stories: Vec<stories::KeptStory>) -> SavedJournal {
         let charts = self.charts.lock().clone();
         let speeds = self.watch.lock().speeds.clone().into();
         let spells = self.spells.lock().clone();

@@ -1,12 +1,16 @@
 //! What clients have lately got, and whether that is trouble.
 //!
 //! A few seconds show a sudden change amid much traffic, and a minute shows one amid little.
+//!
+//! One window, of all models or of one, is enough. Batch work's successes do not count, so that a
+//! night job hides nothing. Nor do spent quotas, which have their own event, or refused requests
+//! for paths that run no model, such as a scanner's.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use super::trouble::{Trouble, TroubleKind};
-use super::{Facts, UnixMs};
+use super::{StoryFacts, UnixMs};
 use crate::model::{Millis, Outcome};
 
 const STEP: UnixMs = 2000;
@@ -26,27 +30,27 @@ const RULES: [(TroubleKind, u32, f64, &str); 5] = [
 
 #[derive(Default)]
 pub(super) struct Outcomes {
-    all: Tally,
+    all: OutcomeCounts,
     /// So that one model's trouble is not lost among the others' requests.
-    by_model: HashMap<Arc<str>, Tally>,
+    by_model: HashMap<Arc<str>, OutcomeCounts>,
 }
 
 #[derive(Default)]
-struct Tally {
-    steps: VecDeque<Step>,
+struct OutcomeCounts {
+    steps: VecDeque<OutcomeBucket>,
     /// Of the last request under each rule.
     causes: [Option<String>; RULES.len()],
 }
 
 #[derive(Default)]
-struct Step {
+struct OutcomeBucket {
     since: UnixMs,
     requests: u32,
     by_rule: [u32; RULES.len()],
 }
 
 /// Batch work is meant to wait, and to run into its limits.
-fn kind_of(request: &Facts) -> Option<TroubleKind> {
+fn kind_of(request: &StoryFacts) -> Option<TroubleKind> {
     let had_nothing = request.first_token.is_none() && request.total >= GIVES_UP_AFTER;
     match request.outcome {
         Outcome::Failed | Outcome::Timeout | Outcome::NoBackend => Some(TroubleKind::Failing),
@@ -63,7 +67,7 @@ fn kind_of(request: &Facts) -> Option<TroubleKind> {
 }
 
 impl Outcomes {
-    pub(super) fn add(&mut self, request: &Facts, now: UnixMs) {
+    pub(super) fn add(&mut self, request: &StoryFacts, now: UnixMs) {
         let rule = kind_of(request).and_then(|kind| RULES.iter().position(|it| it.0 == kind));
         // A night job's successes must not hide what people get.
         if request.is_batch && rule.is_none() {
@@ -94,11 +98,11 @@ impl Outcomes {
     }
 }
 
-impl Tally {
-    fn add(&mut self, rule: Option<usize>, request: &Facts, now: UnixMs) {
+impl OutcomeCounts {
+    fn add(&mut self, rule: Option<usize>, request: &StoryFacts, now: UnixMs) {
         if self.steps.back().is_none_or(|last| now >= last.since + STEP) {
             self.steps.retain(|step| now < step.since + WINDOWS[1]);
-            self.steps.push_back(Step { since: now, ..Step::default() });
+            self.steps.push_back(OutcomeBucket { since: now, ..OutcomeBucket::default() });
         }
         let Some(step) = self.steps.back_mut() else { return };
         step.requests += 1;
@@ -139,13 +143,17 @@ mod tests {
 
     #[test]
     fn each_bad_outcome_shows_within_ten_seconds_of_a_busy_hour_and_then_ends() {
-        let ended =
-            |outcome, status| Facts { outcome, status, total: Millis(3000.0), ..Facts::default() };
+        let ended = |outcome, status| StoryFacts {
+            outcome,
+            status,
+            total: Millis(3000.0),
+            ..StoryFacts::default()
+        };
         for (bad, kind) in [
             (ended(Outcome::Timeout, 504), TroubleKind::Failing),
             (ended(Outcome::ClientLeft, 0), TroubleKind::GivingUp),
             (
-                Facts { is_over_budget: true, has_budget: true, ..ended(Outcome::Ok, 200) },
+                StoryFacts { is_over_budget: true, has_budget: true, ..ended(Outcome::Ok, 200) },
                 TroubleKind::Late,
             ),
             (ended(Outcome::ClientError, 404), TroubleKind::Refused),
@@ -166,11 +174,11 @@ mod tests {
     #[test]
     fn one_models_failures_show_among_the_others_requests_and_a_night_jobs_limits_do_not() {
         let mut outcomes = Outcomes::default();
-        let of = |model: &str, outcome, is_batch| Facts {
+        let of = |model: &str, outcome, is_batch| StoryFacts {
             model: Some(model.into()),
             outcome,
             is_batch,
-            ..Facts::default()
+            ..StoryFacts::default()
         };
         for at in 0..1000 {
             outcomes.add(&of("busy", Outcome::Ok, false), at);

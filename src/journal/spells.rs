@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::words::between;
-use super::{Event, Kind, Level, UnixMs};
+use super::{Event, EventKind, Level, UnixMs};
 use crate::model::Outcome;
 
 pub(super) const SPELL_ENDS_AFTER: UnixMs = 10_000;
@@ -13,23 +13,23 @@ pub(super) struct Spells(Vec<Spell>);
 
 #[derive(Clone, Deserialize, Serialize)]
 struct Spell {
-    kind: Kind,
+    kind: EventKind,
     since: UnixMs,
     last_at: UnixMs,
     requests: u64,
 }
 
 /// The kind of spell that a request is a part of, if any.
-pub(super) fn kind_of(outcome: Outcome) -> Option<Kind> {
+pub(super) fn kind_of(outcome: Outcome) -> Option<EventKind> {
     match outcome {
-        Outcome::Shed => Some(Kind::Shedding),
-        Outcome::Failed | Outcome::Timeout | Outcome::NoBackend => Some(Kind::Failures),
+        Outcome::Shed => Some(EventKind::Shedding),
+        Outcome::Failed | Outcome::Timeout | Outcome::NoBackend => Some(EventKind::Failures),
         Outcome::Ok | Outcome::ClientError | Outcome::ClientLeft | Outcome::Limited => None,
     }
 }
 
 impl Spells {
-    pub(super) fn count(&mut self, kind: Kind, cause: &str, now: UnixMs) -> Option<Event> {
+    pub(super) fn count(&mut self, kind: EventKind, cause: &str, now: UnixMs) -> Option<Event> {
         if let Some(spell) = self.0.iter_mut().find(|spell| spell.kind == kind) {
             (spell.last_at, spell.requests) = (now, spell.requests + 1);
             return None;
@@ -52,8 +52,8 @@ impl Spells {
     }
 }
 
-fn name(kind: Kind) -> &'static str {
-    if kind == Kind::Shedding { "shedding" } else { "a spell of failed requests" }
+fn name(kind: EventKind) -> &'static str {
+    if kind == EventKind::Shedding { "shedding" } else { "a spell of failed requests" }
 }
 
 #[cfg(test)]
@@ -63,7 +63,7 @@ mod tests {
     #[test]
     fn a_spell_has_one_start_and_one_end() {
         let mut spells = Spells::default();
-        let shed = [1000, 2000, 8000].map(|at| spells.count(Kind::Shedding, "it is full", at));
+        let shed = [1000, 2000, 8000].map(|at| spells.count(EventKind::Shedding, "it is full", at));
         let ends = [17_000, 18_000, 60_000].map(|at| spells.end(at));
         let events = shed.into_iter().flatten().chain(ends.into_iter().flatten());
         assert_eq!(

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::fair_store::FairStore;
-use super::story::{Facts, Story};
+use super::story::{Story, StoryFacts};
 use super::{DAY, UnixMs};
 use crate::model::Outcome;
 use crate::routing::is_part_of;
@@ -23,8 +23,8 @@ const SHORTEST_START: usize = 8;
 
 #[derive(Clone)]
 #[expect(clippy::large_enum_variant, reason = "nearly all are fresh, and a box costs each request")]
-pub(super) enum Entry {
-    Fresh(Facts),
+pub(super) enum KeptStory {
+    Fresh(StoryFacts),
     Told(Arc<Story>),
 }
 
@@ -54,17 +54,17 @@ impl StoryFilter {
 
 #[derive(Default)]
 pub(crate) struct Stories {
-    recent: VecDeque<Entry>,
+    recent: VecDeque<KeptStory>,
     in_trouble: FairStore<(UnixMs, Option<String>), Arc<Story>, MOST_IN_TROUBLE>,
     /// How many of the most recent have not been taken as news.
     news: usize,
 }
 
 impl Stories {
-    pub(super) fn add(&mut self, facts: Facts) {
+    pub(super) fn add(&mut self, facts: StoryFacts) {
         match facts.trouble() {
             Some(_) => self.add_told(facts.tell()),
-            None => self.push(Entry::Fresh(facts)),
+            None => self.push(KeptStory::Fresh(facts)),
         }
     }
 
@@ -73,7 +73,7 @@ impl Stories {
         if story.trouble.is_some() {
             self.in_trouble.add((story.at_ms / SPELL, story.trouble.clone()), story.clone());
         }
-        self.push(Entry::Told(story));
+        self.push(KeptStory::Told(story));
     }
 
     /// The last `most` that were slow or failed, the newest first. Those that were their own client's
@@ -102,20 +102,20 @@ impl Stories {
         let kept = self.in_trouble.iter().filter(|story| is_it(&story.id)).cloned();
         let mut kept = Vec::from_iter(kept);
         kept.sort_by_key(|story| Reverse(story.at_ms));
-        let kept = kept.into_iter().take(MOST_FOUND).map(Entry::Told);
+        let kept = kept.into_iter().take(MOST_FOUND).map(KeptStory::Told);
         told(recent.cloned().chain(kept).collect()).into_iter().rev().take(MOST_FOUND).collect()
     }
 
-    pub(super) fn all(&self) -> Vec<Entry> {
-        self.in_trouble.iter().cloned().map(Entry::Told).chain(self.recent.clone()).collect()
+    pub(super) fn all(&self) -> Vec<KeptStory> {
+        self.in_trouble.iter().cloned().map(KeptStory::Told).chain(self.recent.clone()).collect()
     }
 
-    pub(super) fn hand_over(&mut self) -> Vec<Entry> {
+    pub(super) fn hand_over(&mut self) -> Vec<KeptStory> {
         self.news = 0;
         self.all()
     }
 
-    pub(super) fn take_news(&mut self) -> Vec<Entry> {
+    pub(super) fn take_news(&mut self) -> Vec<KeptStory> {
         let known = self.recent.len().saturating_sub(std::mem::take(&mut self.news));
         self.recent.range(known..).cloned().collect()
     }
@@ -124,7 +124,7 @@ impl Stories {
         self.in_trouble.retain(|story| now.saturating_sub(story.at_ms) < DAY);
     }
 
-    fn push(&mut self, entry: Entry) {
+    fn push(&mut self, entry: KeptStory) {
         if self.recent.len() == MOST_RECENT {
             self.recent.pop_front();
         }
@@ -133,7 +133,7 @@ impl Stories {
     }
 }
 
-impl Entry {
+impl KeptStory {
     fn id(&self) -> &str {
         match self {
             Self::Fresh(facts) => &facts.id,
@@ -143,10 +143,10 @@ impl Entry {
 }
 
 /// Oldest first, and each once.
-pub(super) fn told(entries: Vec<Entry>) -> Vec<Story> {
+pub(super) fn told(entries: Vec<KeptStory>) -> Vec<Story> {
     let mut stories = Vec::from_iter(entries.into_iter().map(|entry| match entry {
-        Entry::Fresh(facts) => facts.tell(),
-        Entry::Told(story) => Arc::unwrap_or_clone(story),
+        KeptStory::Fresh(facts) => facts.tell(),
+        KeptStory::Told(story) => Arc::unwrap_or_clone(story),
     }));
     stories.sort_by(|a, b| (a.at_ms, &a.id, &a.lines).cmp(&(b.at_ms, &b.id, &b.lines)));
     stories.dedup();
@@ -157,8 +157,8 @@ pub(super) fn told(entries: Vec<Entry>) -> Vec<Story> {
 mod tests {
     use super::*;
 
-    fn ended(id: &str, arrived: UnixMs, outcome: Outcome) -> Facts {
-        Facts { id: id.into(), arrived, outcome, ..Facts::default() }
+    fn ended(id: &str, arrived: UnixMs, outcome: Outcome) -> StoryFacts {
+        StoryFacts { id: id.into(), arrived, outcome, ..StoryFacts::default() }
     }
 
     #[test]

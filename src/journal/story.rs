@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::words::{one_line, span, time};
 use super::{Event, UnixMs};
-use crate::exchange::{Exchange, Glance, Phase};
+use crate::exchange::{Exchange, Glance, RequestPhase};
 use crate::model::{Bill, Instant, Millis, Outcome};
 use crate::routing::{CostRecord, DecisionRecord};
 
@@ -19,7 +19,7 @@ const MOST_ATTEMPTS: usize = 6;
 
 /// What is known of a request at its end. Few are ever asked for, so the words come later.
 #[derive(Clone, Default)]
-pub(crate) struct Facts {
+pub(crate) struct StoryFacts {
     pub(crate) id: Arc<str>,
     pub(crate) arrived: UnixMs,
     pub(crate) route: &'static str,
@@ -38,7 +38,7 @@ pub(crate) struct Facts {
     pub(crate) queued: Millis,
     pub(crate) held: Millis,
     pub(crate) awaited_wake: bool,
-    pub(crate) attempts: SmallVec<[Attempt; 1]>,
+    pub(crate) attempts: SmallVec<[AttemptStory; 1]>,
     pub(crate) resumes: u32,
     /// Of a stream.
     pub(crate) first_token: Option<Millis>,
@@ -52,7 +52,7 @@ pub(crate) struct Facts {
 
 /// Its times count from the request's arrival.
 #[derive(Clone)]
-pub(crate) struct Attempt {
+pub(crate) struct AttemptStory {
     pub(crate) backend: Arc<str>,
     pub(crate) sent: Millis,
     /// `None` for a request with no prompt.
@@ -80,18 +80,18 @@ pub(crate) struct Story {
 
 impl Story {
     /// Of a request that has not ended. `why` is what keeps its model from waking.
-    pub(crate) fn under_way(facts: &Facts, glance: Glance, why: Option<&str>) -> Self {
+    pub(crate) fn under_way(facts: &StoryFacts, glance: Glance, why: Option<&str>) -> Self {
         let (silence, mut story) = (span(glance.silence), facts.tell_so_far());
         let state = match glance.phase {
-            Phase::Queued => format!("it has waited {silence} for a backend with room"),
-            Phase::Held => format!("it has waited {silence} for room in KV memory"),
-            Phase::Waking => format!(
+            RequestPhase::Queued => format!("it has waited {silence} for a backend with room"),
+            RequestPhase::Held => format!("it has waited {silence} for room in KV memory"),
+            RequestPhase::Waking => format!(
                 "it has waited {silence} for {}: {}",
                 facts.model.as_deref().unwrap_or("its model"),
                 why.unwrap_or("it is not awake")
             ),
-            Phase::Sent => format!("it was sent {silence} ago, and has had no output"),
-            Phase::Streaming => format!("its last output came {silence} ago"),
+            RequestPhase::Sent => format!("it was sent {silence} ago, and has had no output"),
+            RequestPhase::Streaming => format!("its last output came {silence} ago"),
         };
         story.lines.push(one_line(&format!(
             "It is still under way after {}: {state}.",
@@ -110,14 +110,14 @@ impl Story {
     }
 }
 
-impl Facts {
+impl StoryFacts {
     /// Takes in what the request's exchange knows.
     pub(crate) fn add_exchange(&mut self, exchange: &Exchange, now: Instant) {
-        let (report, settings) = (exchange.report(), &exchange.inquiry().settings);
+        let (report, settings) = (exchange.report(), &exchange.query().settings);
         self.awaited_wake = report.awaited_wake;
         self.is_over_budget = report.is_over_budget(now);
         self.has_budget = report.budget.enforced || settings.slo_ms.is_some();
-        self.attempts.extend(report.attempts.iter().map(|attempt| Attempt {
+        self.attempts.extend(report.attempts.iter().map(|attempt| AttemptStory {
             backend: attempt.backend.replica.backend.id.clone(),
             sent: attempt.sent_at - report.arrived,
             decision: attempt.backend.decision.clone(),

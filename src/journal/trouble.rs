@@ -1,4 +1,9 @@
 //! What is wrong now. The dashboard, `dio status`, the alerts and the webhook all go by this.
+//!
+//!
+//! What is meant is no trouble: a backend that is drained, disabled, full or at rest while its
+//! models have another, a request that waits for KV memory or for its model to wake, and a pause
+//! in a stream with tools, since engines hold a call back until it is whole.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::words::{one_line, span};
 use super::{Level, UnixMs};
-use crate::exchange::{Glance, Phase};
+use crate::exchange::{Glance, RequestPhase};
 use crate::model::Millis;
 
 macro_rules! kinds {
@@ -62,7 +67,7 @@ pub(crate) struct Trouble {
 }
 
 /// A request that has not ended.
-pub(crate) struct Open {
+pub(crate) struct RequestUnderWay {
     pub(crate) id: Arc<str>,
     pub(crate) arrived: UnixMs,
     pub(crate) model: Arc<str>,
@@ -76,11 +81,11 @@ impl Trouble {
     }
 
     /// One for each backend on which requests hang, and each model for which they wait.
-    pub(crate) fn of_open<'a>(open: impl Iterator<Item = &'a Open>) -> Vec<Self> {
+    pub(crate) fn of_open<'a>(open: impl Iterator<Item = &'a RequestUnderWay>) -> Vec<Self> {
         let mut groups = BTreeMap::<_, (usize, Millis, &str)>::new();
         for it in open.filter(|it| it.glance.is_overdue) {
             let key = match it.glance.phase {
-                Phase::Queued => (TroubleKind::Waiting, &it.model),
+                RequestPhase::Queued => (TroubleKind::Waiting, &it.model),
                 _ => (TroubleKind::Stuck, it.backend.as_ref().unwrap_or(&it.model)),
             };
             let (count, longest, id) = groups.entry(key).or_default();

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::spells::SPELL_ENDS_AFTER;
 use super::words::between;
-use super::{Event, Kind, Level, UnixMs};
+use super::{Event, EventKind, Level, UnixMs};
 
 /// A speed has changed at this factor, and is back within the second. The learned rate of a steady
 /// engine wanders by up to a third.
@@ -34,7 +34,7 @@ pub(crate) struct Sighting {
 #[derive(Default)]
 pub(crate) struct Watch {
     /// `None` before the first look.
-    states: Option<BTreeMap<Arc<str>, State>>,
+    states: Option<BTreeMap<Arc<str>, WatchedState>>,
     pub(super) speeds: Speeds,
 }
 
@@ -42,7 +42,7 @@ pub(crate) struct Watch {
 pub(super) type Speeds = BTreeMap<Arc<str>, BTreeMap<Arc<str>, Speed>>;
 
 #[derive(Clone, Copy)]
-struct State {
+struct WatchedState {
     name: &'static str,
     since: UnixMs,
     seen_at: UnixMs,
@@ -75,7 +75,7 @@ impl Watch {
             events.push(Event::of_backend(
                 &id,
                 now,
-                Kind::State,
+                EventKind::State,
                 Level::Info,
                 "has left the fleet",
             ));
@@ -104,7 +104,7 @@ impl Watch {
             text.extend((backend.speeds.len() > 1).then(|| format!(", for {model}")));
             let gpus = backend.gpu_note.iter().filter(|_| level == Level::Warn);
             text.extend(gpus.map(|note| format!("; {note}")));
-            Some(Event::of_backend(&backend.id, now, Kind::Speed, level, &text))
+            Some(Event::of_backend(&backend.id, now, EventKind::Speed, level, &text))
         });
         changes.collect()
     }
@@ -113,13 +113,15 @@ impl Watch {
 impl Sighting {
     fn state_after(
         &self,
-        known: Option<State>,
+        known: Option<WatchedState>,
         joins: bool,
         now: UnixMs,
-    ) -> (State, Option<Event>) {
+    ) -> (WatchedState, Option<Event>) {
         let name = self.state;
         let mut text = match known {
-            Some(known) if known.name == name => return (State { seen_at: now, ..known }, None),
+            Some(known) if known.name == name => {
+                return (WatchedState { seen_at: now, ..known }, None);
+            }
             Some(known)
                 if (known.name, name) == ("full", "up")
                     && now.saturating_sub(known.seen_at) < SPELL_ENDS_AFTER =>
@@ -134,12 +136,12 @@ impl Sighting {
         };
         text.extend((!self.reason.is_empty()).then(|| format!(": {}", self.reason)));
         let is_drain = name == "drained" || known.is_some_and(|known| known.name == "drained");
-        let kind = if is_drain { Kind::Drain } else { Kind::State };
+        let kind = if is_drain { EventKind::Drain } else { EventKind::State };
         let is_intended = matches!(name, "up" | "starting" | "drained" | "disabled");
         let level = if is_intended { Level::Info } else { Level::Warn };
         let is_news = known.is_some() || joins || !matches!(name, "up" | "starting");
         let event = is_news.then(|| Event::of_backend(&self.id, now, kind, level, &text));
-        (State { name, since: now, seen_at: now }, event)
+        (WatchedState { name, since: now, seen_at: now }, event)
     }
 }
 

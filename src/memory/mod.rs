@@ -1,4 +1,13 @@
 //! One budget for the memory that clients and engines can make the gateway hold.
+//!
+//! It counts bodies, their rewritten copies, held replies and turns, and a stream's text. Outside
+//! it are connections' buffers, the allocator's freed blocks and the windows of decoders.
+//!
+//! Before anything waits, large bodies that are kept only for a retry are dropped. Then reading
+//! pauses, and room goes to the longest waiter that fits. A large upload is read further only
+//! while all the rest of it would fit, so one can always finish. Only bytes that have arrived
+//! count, so a client that promises a large body and stalls holds up nobody. One copy at a time
+//! may go beyond the room for bodies, so that they can always get out.
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;

@@ -14,13 +14,13 @@ use parking_lot::Mutex;
 use pingora::protocols::http::HttpTask;
 use pingora_proxy::Session;
 
-use super::body::{Room, Unread, read_body};
-use super::caller::Caller;
+use super::body::{BodyError, BodyRoom, read_body};
+use super::body_intake::{AdmittedBody, Alterations, BodyIntake};
+use super::client_request::ClientRequest;
 use super::encoding::decode;
 use super::forwarding::Forwarding;
-use super::pingora::{Feed, StandIn, flush};
+use super::pingora::{ReplySource, StandIn, flush};
 use super::plain::{self, Plain};
-use super::preparation::{Alterations, Preparation, Ready};
 use super::redirect::Prefixes;
 use super::{clearance, limits, reply_headers, request_headers};
 use crate::access::{self, GateDecision};
@@ -28,9 +28,9 @@ use crate::api::{Allowance, Envelope, Problem, Route, normalise_path};
 use crate::clients::Meter;
 use crate::config::{Passthrough, Priority, StrategyName};
 use crate::engines::Nature;
-use crate::exchange::Incoming;
+use crate::exchange::AdmittedRequest;
 use crate::gateway::Gateway;
-use crate::intake::{Admitted, Asker, Passage};
+use crate::intake::{Admitted, Permissions, RequestPath};
 use crate::model::Outcome;
 use crate::telemetry::PLAIN;
 use crate::{admin, catalog};
@@ -49,7 +49,7 @@ pub(super) enum Received {
 
 /// A request that the gateway has answered itself.
 pub(super) struct Answered {
-    pub(super) caller: Caller,
+    pub(super) client_request: ClientRequest,
     pub(super) outcome: Outcome,
     pub(super) cause: Option<String>,
     /// What its story says in place of `cause`.
@@ -59,7 +59,7 @@ pub(super) struct Answered {
 enum Reception {
     Answer(Response<Bytes>),
     /// With the normalised path that the backend is asked for.
-    Forward(String, Box<Incoming>),
+    Forward(String, Box<AdmittedRequest>),
     Plain,
 }
 
@@ -69,7 +69,7 @@ struct OwnReply {
     closes_connection: bool,
 }
 
-impl Feed for OwnReply {
+impl ReplySource for OwnReply {
     fn next_write(&self) -> Option<HttpTask> {
         self.writes.lock().pop_front()
     }
@@ -81,67 +81,72 @@ impl Feed for OwnReply {
 
 pub(super) async fn receive(gateway: &Arc<Gateway>, session: &mut Session) -> Received {
     let judged_at = gateway.rights_changes.load(SeqCst);
-    let mut caller = Caller::new(gateway, session);
+    let mut client_request = ClientRequest::new(gateway, session);
     session.set_read_timeout(None);
-    let intake = judge(gateway, session, &mut caller).await;
-    if let Some(tracing) =
-        gateway.telemetry.tracing.as_ref().filter(|_| caller.route.is_some_and(|it| it != PLAIN))
+    let intake = judge(gateway, session, &mut client_request).await;
+    if let Some(tracing) = gateway
+        .telemetry
+        .tracing
+        .as_ref()
+        .filter(|_| client_request.route.is_some_and(|it| it != PLAIN))
     {
         let is_tls = session.digest().is_some_and(|digest| digest.ssl_digest.is_some());
         let span = tracing.begin(
             &session.req_header().headers,
             is_tls,
-            gateway.system_time(caller.arrived),
+            gateway.system_time(client_request.arrived),
         );
-        caller.span = Some(Box::new(span));
+        client_request.span = Some(Box::new(span));
     }
-    session.set_read_timeout(Some(caller.settings.client_timeout));
-    session.set_write_timeout(Some(caller.settings.client_timeout));
-    let allowances = caller
+    session.set_read_timeout(Some(client_request.settings.client_timeout));
+    session.set_write_timeout(Some(client_request.settings.client_timeout));
+    let allowances = client_request
         .pass
         .identity
         .accounts()
         .filter_map(|it| gateway.clients.limits.allowance(it, gateway.now()));
-    caller.allowance = allowances.reduce(Allowance::tighter);
+    client_request.allowance = allowances.reduce(Allowance::tighter);
     let detail =
-        if let Err(Unread::Refused(it)) = &intake { it.detail().map(Into::into) } else { None };
-    let is_limited = matches!(&intake, Err(Unread::Refused(problem)) if problem.is_limit());
+        if let Err(BodyError::Refused(it)) = &intake { it.detail().map(Into::into) } else { None };
+    let is_limited = matches!(&intake, Err(BodyError::Refused(problem)) if problem.is_limit());
     let (response, cause) = match intake {
-        Ok(Reception::Plain) => return Received::Plain(Box::new(Plain::new(caller))),
+        Ok(Reception::Plain) => return Received::Plain(Box::new(Plain::new(client_request))),
         Ok(Reception::Forward(path, incoming)) => {
-            let forwarding = Forwarding::new(gateway, caller, path, *incoming, judged_at);
+            let forwarding = Forwarding::new(gateway, client_request, path, *incoming, judged_at);
             StandIn::install(session, forwarding.clone());
             return Received::Forwarded(forwarding);
         }
         Ok(Reception::Answer(response)) => (Some(response), None),
-        Err(Unread::Refused(problem)) => {
-            (Some(problem.response(caller.envelope)), Some(problem.cause()))
+        Err(BodyError::Refused(problem)) => {
+            (Some(problem.response(client_request.envelope)), Some(problem.cause()))
         }
-        Err(Unread::ClientLeft) => (None, None),
+        Err(BodyError::ClientLeft) => (None, None),
     };
     let outcome = match response.as_ref().map(|response| response.status().as_u16()) {
-        Some(status) if is_limited || (status == 429 && caller.pass.identity.client.is_some()) => {
+        Some(status)
+            if is_limited || (status == 429 && client_request.pass.identity.client.is_some()) =>
+        {
             Outcome::Limited
         }
         Some(status) => Outcome::of_status(status),
         None => Outcome::ClientLeft,
     };
-    answer(gateway, session, &caller, response).await;
-    Received::Answered(Box::new(Answered { caller, outcome, cause, detail }))
+    answer(gateway, session, &client_request, response).await;
+    Received::Answered(Box::new(Answered { client_request, outcome, cause, detail }))
 }
 
 /// Writes a whole reply, or with `None` leaves the connection to be closed without one.
 pub(super) async fn answer(
     gateway: &Gateway,
     session: &mut Session,
-    caller: &Caller,
+    client_request: &ClientRequest,
     response: Option<Response<Bytes>>,
 ) {
     let mut writes = VecDeque::new();
     if let Some((head, body)) = response.map(Response::into_parts)
-        && let Ok(header) = reply_headers::own(head, body.len(), caller)
+        && let Ok(header) = reply_headers::own(head, body.len(), client_request)
     {
-        let body = Some(body).filter(|_| !caller.is_head_request);
+        let body = Some(body).filter(|_| !client_request.is_head_request);
         writes.extend([
             HttpTask::Header(Box::new(header), false),
             HttpTask::Body(body, false),
@@ -150,7 +155,8 @@ pub(super) async fn answer(
     }
     let lingers = !writes.is_empty() && !session.is_body_done();
     if lingers {
-        session.set_read_timeout(Some(LINGER_IN_SILENCE.min(caller.settings.client_timeout)));
+        session
+            .set_read_timeout(Some(LINGER_IN_SILENCE.min(client_request.settings.client_timeout)));
     }
     let closes_connection = gateway.closing.load(Relaxed);
     StandIn::install(session, Arc::new(OwnReply { writes: Mutex::new(writes), closes_connection }));
@@ -162,39 +168,41 @@ pub(super) async fn answer(
 async fn judge(
     gateway: &Arc<Gateway>,
     session: &mut Session,
-    caller: &mut Caller,
-) -> Result<Reception, Unread> {
+    client_request: &mut ClientRequest,
+) -> Result<Reception, BodyError> {
     let uri = session.req_header().uri.clone();
     let path = normalise_path(uri.path())
         .ok_or_else(|| Problem::new(400, "invalid_path", "the path cannot be decoded"))?;
-    caller.envelope = Envelope::of_path(&path);
-    let decision = clearance::decide(gateway, session, caller, &path, admin::owns(&path)).await?;
-    let has_pool = caller.pass.pool.take().map(|pool| caller.settings = pool).is_some();
+    client_request.envelope = Envelope::of_path(&path);
+    let decision =
+        clearance::decide(gateway, session, client_request, &path, admin::owns(&path)).await?;
+    let has_pool =
+        client_request.pass.pool.take().map(|pool| client_request.settings = pool).is_some();
     match decision {
-        GateDecision::Serve if caller.pass.nature == Nature::Plain => {
-            plain::admit(session, caller, &path).await.map(|()| Reception::Plain)
+        GateDecision::Serve if client_request.pass.nature == Nature::Plain => {
+            plain::admit(session, client_request, &path).await.map(|()| Reception::Plain)
         }
-        GateDecision::Serve => serve(gateway, session, caller, &path).await,
+        GateDecision::Serve => serve(gateway, session, client_request, &path).await,
         GateDecision::Challenge(file) => {
-            caller.route = Some("rule");
+            client_request.route = Some("rule");
             Ok(Reception::Answer(Box::pin(clearance::challenge(file)).await?))
         }
         GateDecision::Answer(response) => {
-            caller.route = Some("rule");
+            client_request.route = Some("rule");
             Ok(Reception::Answer(response))
         }
         GateDecision::Refuse(problem) => Err(problem.into()),
-        GateDecision::Close => Err(Unread::ClientLeft),
+        GateDecision::Close => Err(BodyError::ClientLeft),
         GateDecision::OwnRoute => {
-            caller.route = None;
+            client_request.route = None;
             let body = match access::presents_key(
                 &session.req_header().headers,
-                &caller.settings.admin_key,
+                &client_request.settings.admin_key,
             ) {
-                true => read_decoded(session, caller, gateway).await?,
+                true => read_decoded(session, client_request, gateway).await?,
                 false => Bytes::new(),
             };
-            let pool = has_pool.then_some(&*caller.settings);
+            let pool = has_pool.then_some(&*client_request.settings);
             let answer =
                 admin::answer(gateway, admin::Port::Data, session.req_header(), &path, pool, body);
             Ok(Reception::Answer(Box::pin(answer).await))
@@ -206,60 +214,74 @@ async fn judge(
 async fn serve(
     gateway: &Arc<Gateway>,
     session: &mut Session,
-    caller: &mut Caller,
+    client_request: &mut ClientRequest,
     client_path: &str,
-) -> Result<Reception, Unread> {
-    let (settings, method) = (caller.settings.clone(), session.req_header().method.clone());
-    let passage = Passage::of(caller.asker(gateway), &method, caller.pass.path())?;
-    caller.envelope = Envelope::of_path(&passage.path);
+) -> Result<Reception, BodyError> {
+    let (settings, method) = (client_request.settings.clone(), session.req_header().method.clone());
+    let request_path =
+        RequestPath::of(client_request.permissions(gateway), &method, client_request.pass.path())?;
+    client_request.envelope = Envelope::of_path(&request_path.path);
     if method == Method::GET
-        && passage.path == catalog::USAGE
-        && caller.pass.identity.client.is_some()
+        && request_path.path == catalog::USAGE
+        && client_request.pass.identity.client.is_some()
     {
-        caller.route = Some("catalog");
+        client_request.route = Some("catalog");
         return Ok(Reception::Answer(
-            Box::pin(catalog::usage(gateway, &caller.pass.identity)).await?,
+            Box::pin(catalog::usage(gateway, &client_request.pass.identity)).await?,
         ));
     }
     // The front page of what may be a web app is its own.
-    let may_be_a_page = caller.pass.nature == Nature::Unknown && passage.path == "/";
-    if is_for_catalog(session.req_header(), &passage, caller.asker(gateway)) && !may_be_a_page {
-        caller.route = Some("catalog");
-        let body = read_decoded(session, caller, gateway).await?;
+    let may_be_a_page = client_request.pass.nature == Nature::Unknown && request_path.path == "/";
+    if is_for_catalog(session.req_header(), &request_path, client_request.permissions(gateway))
+        && !may_be_a_page
+    {
+        client_request.route = Some("catalog");
+        let body = read_decoded(session, client_request, gateway).await?;
         let answer = catalog::answer(
             gateway,
-            caller.asker(gateway),
+            client_request.permissions(gateway),
             session.req_header(),
-            &passage.path,
+            &request_path.path,
             body,
         );
         return Ok(Reception::Answer(Box::pin(answer).await));
     }
-    passage.check(caller.asker(gateway), &method)?;
-    caller.route =
-        Some(if let Route::Inference(api) = passage.route { api.label() } else { "passthrough" });
-    let priority = caller.asker(gateway).sender(&session.req_header().headers)?.priority;
-    let permits = limits::admit(gateway, &caller.pass.identity).await?;
-    let room = Room::new(&gateway.memory, &settings, priority);
-    let body = match caller.body.take() {
+    request_path.check(client_request.permissions(gateway), &method)?;
+    client_request.route = Some(if let Route::Inference(api) = request_path.route {
+        api.label()
+    } else {
+        "passthrough"
+    });
+    let priority =
+        client_request.permissions(gateway).sender(&session.req_header().headers)?.priority;
+    let permits = limits::admit(gateway, &client_request.pass.identity).await?;
+    let room = BodyRoom::new(&gateway.memory, &settings, priority);
+    let body = match client_request.body.take() {
         Some(body) => body,
         None => read_body(session, room).await?,
     };
     // Intake must see the query string that the backend gets.
-    let own_query = caller.pass.query().map(Cow::into_owned);
+    let own_query = client_request.pass.query().map(Cow::into_owned);
     let changed =
         own_query.as_ref().map(|query| with_query(session.req_header(), query)).transpose()?;
     let head = changed.as_deref().unwrap_or(session.req_header());
-    let (asker, forbids_translation) = (caller.asker(gateway), caller.pass.forbids_translation);
-    let preparation =
-        Preparation { gateway, asker, room, head, passage: &passage, forbids_translation };
-    let Ready { mut admitted, body, is_decoded } = preparation.take_in(body).await?;
+    let (permissions, forbids_translation) =
+        (client_request.permissions(gateway), client_request.pass.forbids_translation);
+    let preparation = BodyIntake {
+        gateway,
+        permissions,
+        room,
+        head,
+        request_path: &request_path,
+        forbids_translation,
+    };
+    let AdmittedBody { mut admitted, body, is_decoded } = preparation.take_in(body).await?;
     let (query, key_use) = (admitted.query.take().or(own_query), admitted.key_use);
     let Admitted { pool, inference, path, .. } = &admitted;
     request_headers::check_path(head.uri.path(), path)?;
     let prefixes = Prefixes::between(client_path, path);
-    caller.alterations = Alterations { is_decoded, query, key_use, prefixes };
-    if let Some(inference) = inference.as_ref().filter(|_| passage.only.is_none())
+    client_request.alterations = Alterations { is_decoded, query, key_use, prefixes };
+    if let Some(inference) = inference.as_ref().filter(|_| request_path.only.is_none())
         && inference.api.is_load_order(inference.scan.has_prompt)
     {
         let model = inference.scan.model.as_deref().unwrap_or(&pool.name);
@@ -272,12 +294,14 @@ async fn serve(
     }
     let mut meter = Meter::new(permits, admitted.expectation);
     let price = || settings.highest_price(&pool.name);
-    if let Err(problem) = limits::reserve(gateway, &caller.pass.identity, &mut meter, price).await {
+    if let Err(problem) =
+        limits::reserve(gateway, &client_request.pass.identity, &mut meter, price).await
+    {
         meter.withdraw();
         return Err(problem.into());
     }
-    admitted.request.id = caller.request_id.clone();
-    admitted.request.hash_key = hash_key(caller, session);
+    admitted.request.id = client_request.request_id.clone();
+    admitted.request.hash_key = hash_key(client_request, session);
     let (path, body) = (admitted.path.clone(), gateway.memory.keep(body));
     Ok(Reception::Forward(path, Box::new(admitted.into_incoming(settings, method, body, meter))))
 }
@@ -290,26 +314,30 @@ fn with_query(head: &Parts, query: &str) -> Result<Box<Parts>, Problem> {
     Ok(head)
 }
 
-fn is_for_catalog(request: &Parts, passage: &Passage, asker: Asker<'_>) -> bool {
+fn is_for_catalog(
+    request: &Parts,
+    request_path: &RequestPath,
+    permissions: Permissions<'_>,
+) -> bool {
     // A browser gets the engine's own page, such as llama.cpp's chat.
     let wants_page = || {
         let accepted = request.headers.get(ACCEPT).and_then(|accept| accept.to_str().ok());
-        asker.passthrough() != Passthrough::Off
+        permissions.passthrough() != Passthrough::Off
             && accepted.is_some_and(|kinds| kinds.contains("text/html"))
     };
-    passage.only.is_none()
-        && catalog::owns(&request.method, &passage.path)
-        && !(passage.path == "/" && wants_page())
+    request_path.only.is_none()
+        && catalog::owns(&request.method, &request_path.path)
+        && !(request_path.path == "/" && wants_page())
 }
 
 /// The body of a request that the gateway answers itself.
 async fn read_decoded(
     session: &mut Session,
-    caller: &Caller,
+    client_request: &ClientRequest,
     gateway: &Gateway,
-) -> Result<Bytes, Unread> {
-    let room = Room::new(&gateway.memory, &caller.settings, Priority::Interactive);
-    let body = match &caller.body {
+) -> Result<Bytes, BodyError> {
+    let room = BodyRoom::new(&gateway.memory, &client_request.settings, Priority::Interactive);
+    let body = match &client_request.body {
         Some(body) => body.clone(),
         None => read_body(session, room).await?,
     };
@@ -317,10 +345,12 @@ async fn read_decoded(
     Ok(decoded.map_err(Problem::from)?.unwrap_or(body))
 }
 
-fn hash_key(caller: &Caller, session: &Session) -> Option<Vec<u8>> {
-    match caller.settings.strategy {
-        StrategyName::Sticky | StrategyName::Hash => caller.rendered_key(&caller.settings, session),
-        StrategyName::IpHash => Some(caller.address_key()),
+fn hash_key(client_request: &ClientRequest, session: &Session) -> Option<Vec<u8>> {
+    match client_request.settings.strategy {
+        StrategyName::Sticky | StrategyName::Hash => {
+            client_request.rendered_key(&client_request.settings, session)
+        }
+        StrategyName::IpHash => Some(client_request.address_key()),
         _ => None,
     }
 }

@@ -8,7 +8,7 @@ use pingora::upstreams::peer::HttpPeer;
 use pingora::{Error, ErrorSource, ErrorType, Result};
 use pingora_proxy::Session;
 
-use super::body::Room;
+use super::body::BodyRoom;
 use super::forwarding::{Forwarding, aborted};
 use super::limits;
 use super::pingora::flush;
@@ -69,8 +69,8 @@ async fn next_action(forwarding: &Forwarding, session: &mut Session) -> Result<A
 /// For a backend that has a quota.
 async fn pay(forwarding: &Forwarding, backend: &Backend) -> Result<(), Failure> {
     let (expectation, price) = forwarding.with_exchange(|http| {
-        let inquiry = http.exchange().inquiry();
-        let price = inquiry.settings.prices.of(&inquiry.pool.name);
+        let query = http.exchange().query();
+        let price = query.settings.prices.of(&query.pool.name);
         (http.meter().expectation(), price)
     });
     let member = backend.member();
@@ -110,14 +110,17 @@ async fn prepare(forwarding: &Forwarding) -> Result<Box<HttpPeer>, Failure> {
         draft.ok_or_else(|| Failure::Shortage("its body was dropped to free memory".into()))?;
     let peer = backend.and_then(|it| forwarding.gateway.fleet.peer(&it));
     let (mut peer, host) = peer.ok_or_else(|| Failure::Unreachable("it has no address".into()))?;
-    let room =
-        Room::new(&forwarding.gateway.memory, &forwarding.caller.settings, Priority::Interactive);
+    let room = BodyRoom::new(
+        &forwarding.gateway.memory,
+        &forwarding.client_request.settings,
+        Priority::Interactive,
+    );
     let charge = room.for_copy(draft.size()).await.map_err(Failure::Unsendable)?;
     let outgoing = off_thread_if_large(draft.size(), move || draft.write(SystemTime::now())).await;
     let outgoing = outgoing.map_err(Failure::Unsendable)?;
     forwarding.on_sending(outgoing, charge, host);
 
-    limit_connecting(&mut peer, &forwarding.caller.settings);
+    limit_connecting(&mut peer, &forwarding.client_request.settings);
     (peer.options.read_timeout, peer.options.write_timeout) = (None, None);
     if is_fresh {
         peer.group_key = fastrand::u64(..);

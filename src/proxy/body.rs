@@ -24,12 +24,12 @@ const MOST_RESERVED_ON_TRUST: usize = 1 << 20;
 /// A smaller copy costs less than its connection's buffers, and does not wait for room.
 const SMALLEST_AWAITED_COPY: usize = 64 << 10;
 
-pub(super) enum Unread {
+pub(super) enum BodyError {
     Refused(Problem),
     ClientLeft,
 }
 
-impl From<Problem> for Unread {
+impl From<Problem> for BodyError {
     fn from(problem: Problem) -> Self {
         Self::Refused(problem)
     }
@@ -37,7 +37,7 @@ impl From<Problem> for Unread {
 
 /// The memory that one request's body may take.
 #[derive(Clone, Copy)]
-pub(super) struct Room<'a> {
+pub(super) struct BodyRoom<'a> {
     pub(super) memory: &'a Arc<MemoryBudget>,
     /// It grows only while all that is held stays under this.
     pub(super) cap: usize,
@@ -45,11 +45,14 @@ pub(super) struct Room<'a> {
 }
 
 /// The bytes count in the memory budget for as long as they live.
-pub(super) async fn read_body(session: &mut Session, room: Room<'_>) -> Result<Bytes, Unread> {
-    let (Room { memory, settings, .. }, limit) = (room, room.size_limit());
+pub(super) async fn read_body(
+    session: &mut Session,
+    room: BodyRoom<'_>,
+) -> Result<Bytes, BodyError> {
+    let (BodyRoom { memory, settings, .. }, limit) = (room, room.size_limit());
     // Compressed bodies must leave room for one of them to be decoded.
     let is_compressed = matches!(Encoding::of(&session.req_header().headers), Ok(Some(_)));
-    let room = if is_compressed { Room { cap: room.cap / 4 * 3, ..room } } else { room };
+    let room = if is_compressed { BodyRoom { cap: room.cap / 4 * 3, ..room } } else { room };
     let limit = limit.min(room.cap);
     let declared = invite(session, limit).await?;
     let (mut began, mut body, mut charge) =
@@ -85,7 +88,10 @@ pub(super) async fn read_body(session: &mut Session, room: Room<'_>) -> Result<B
 
 /// Refuses a body that says it is over `limit`, and tells a client that waits to send its own.
 /// Gives the length that it says.
-pub(super) async fn invite(session: &mut Session, limit: usize) -> Result<Option<usize>, Unread> {
+pub(super) async fn invite(
+    session: &mut Session,
+    limit: usize,
+) -> Result<Option<usize>, BodyError> {
     let declared = session
         .get_header(CONTENT_LENGTH)
         .and_then(|value| value.to_str().ok()?.parse::<usize>().ok());
@@ -94,7 +100,7 @@ pub(super) async fn invite(session: &mut Session, limit: usize) -> Result<Option
     }
     let knows_100 = session.req_header().version > Version::HTTP_10;
     if knows_100 && session.get_header(EXPECT).is_some() && !session.is_body_done() {
-        Box::pin(write_continue(session)).await.map_err(|_| Unread::ClientLeft)?;
+        Box::pin(write_continue(session)).await.map_err(|_| BodyError::ClientLeft)?;
     }
     Ok(declared)
 }
@@ -118,16 +124,16 @@ async fn write_continue(session: &mut Session) -> pingora::Result<()> {
     Ok(())
 }
 
-fn unread(error: &pingora::Error) -> Unread {
+fn unread(error: &pingora::Error) -> BodyError {
     match error.etype() {
         pingora::ErrorType::Custom("InvalidChunk") => {
             Problem::invalid("the body's chunked encoding is broken").into()
         }
-        _ => Unread::ClientLeft,
+        _ => BodyError::ClientLeft,
     }
 }
 
-impl<'a> Room<'a> {
+impl<'a> BodyRoom<'a> {
     /// Batch work may wait for an hour, so it leaves half of the budget to the rest.
     pub(super) fn new(
         memory: &'a Arc<MemoryBudget>,
@@ -198,7 +204,7 @@ mod tests {
     #[tokio::test]
     async fn bodies_that_wait_get_memory_in_their_order_as_it_is_given_back_or_may_be_dropped() {
         let (memory, settings) = budget();
-        let room = Room::new(&memory, &settings, Priority::Interactive);
+        let room = BodyRoom::new(&memory, &settings, Priority::Interactive);
         let [mut shrinks, ends, sent] = [(); 3].map(|()| {
             let mut charge = memory.empty_charge();
             assert!(charge.grow(2 * MB, room.cap));
@@ -223,7 +229,7 @@ mod tests {
     async fn a_copy_beyond_the_room_is_let_in_when_the_one_before_it_ends() {
         let (memory, settings) = budget();
         let (room, mut bodies) =
-            (Room::new(&memory, &settings, Priority::Interactive), memory.empty_charge());
+            (BodyRoom::new(&memory, &settings, Priority::Interactive), memory.empty_charge());
         bodies.set(8 * MB, room.cap);
         let first = room.for_copy(MB).await.unwrap();
         let mut waiting = [Some(Box::pin(room.for_copy(MB)))];
@@ -237,7 +243,7 @@ mod tests {
         let (memory, settings) = budget();
         let settings = Settings { client_timeout: Duration::from_millis(5), ..settings };
         let (room, mut bodies) =
-            (Room::new(&memory, &settings, Priority::Interactive), memory.empty_charge());
+            (BodyRoom::new(&memory, &settings, Priority::Interactive), memory.empty_charge());
         bodies.set(8 * MB, room.cap);
         assert_eq!(room.reserve(&mut memory.empty_charge(), 1).await.unwrap_err().status, 503);
     }

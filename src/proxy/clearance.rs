@@ -7,11 +7,11 @@ use http::header::{self, HeaderValue};
 use http::{Response, StatusCode};
 use pingora_proxy::Session;
 
-use super::body::{Room, Unread, read_body};
-use super::caller::Caller;
+use super::body::{BodyError, BodyRoom, read_body};
+use super::client_request::ClientRequest;
 use super::encoding::decode;
 use super::{handshake, inner_request};
-use crate::access::{self, Entry, GateDecision, Hurdles, Page, Way};
+use crate::access::{self, ErrorPageTarget, GateDecision, Hurdles, WalkStart, Way};
 use crate::api::Problem;
 use crate::config::{AuthBasic, AuthRequest, Priority, basic_credentials, host_name};
 use crate::engines::Nature;
@@ -25,7 +25,7 @@ const FIRST_LOOK: Duration = Duration::from_secs(2);
 struct Clearance<'a> {
     gateway: &'a Gateway,
     session: &'a mut Session,
-    caller: &'a mut Caller,
+    client_request: &'a mut ClientRequest,
     /// What outside checks have set.
     granted: Vec<(String, String)>,
     /// The `WWW-Authenticate` of each check that refused.
@@ -36,30 +36,36 @@ struct Clearance<'a> {
 pub(super) async fn decide(
     gateway: &Gateway,
     session: &mut Session,
-    caller: &mut Caller,
+    client_request: &mut ClientRequest,
     path: &str,
     is_own_route: bool,
-) -> Result<GateDecision, Unread> {
-    if let Some(rule) = caller.site.verify_client.get() {
+) -> Result<GateDecision, BodyError> {
+    if let Some(rule) = client_request.site.verify_client.get() {
         let host = host_name(access::authority(session.req_header()).unwrap_or_default());
-        caller.certificate = handshake::certificate(session, &host, rule)?;
+        client_request.certificate = handshake::certificate(session, &host, rule)?;
     }
-    let entry = Entry { path, way: Way::FromOutside { is_own_route }, earlier: None };
+    let entry = WalkStart { path, way: Way::FromOutside { is_own_route }, earlier: None };
     let mut decision;
-    (decision, caller.pass) = caller.check(gateway, session, entry, &[]);
+    (decision, client_request.pass) = client_request.check(gateway, session, entry, &[]);
     if matches!(&decision, GateDecision::Refuse(problem) if problem.code == access::UNKNOWN_SIGNER)
     {
         Box::pin(gateway.refresh_signing_keys()).await;
-        (decision, caller.pass) = caller.check(gateway, session, entry, &[]);
+        (decision, client_request.pass) = client_request.check(gateway, session, entry, &[]);
     }
-    if !caller.pass.is_settled() {
-        let mut clearance =
-            Clearance { gateway, session, caller, granted: Vec::new(), challenges: Vec::new() };
+    if !client_request.pass.is_settled() {
+        let mut clearance = Clearance {
+            gateway,
+            session,
+            client_request,
+            granted: Vec::new(),
+            challenges: Vec::new(),
+        };
         decision = Box::pin(clearance.finish(entry, decision)).await?;
     }
     // Without TLS it can still be redirected to where it can show one.
     let is_let_in = matches!(decision, GateDecision::Serve | GateDecision::OwnRoute);
-    if is_let_in && caller.certificate.is_none() && caller.site.needs_certificate() {
+    if is_let_in && client_request.certificate.is_none() && client_request.site.needs_certificate()
+    {
         return Err(handshake::no_certificate().into());
     }
     Ok(decision)
@@ -68,33 +74,35 @@ pub(super) async fn decide(
 impl Clearance<'_> {
     async fn finish(
         &mut self,
-        entry: Entry<'_>,
+        entry: WalkStart<'_>,
         decision: GateDecision,
-    ) -> Result<GateDecision, Unread> {
+    ) -> Result<GateDecision, BodyError> {
         let mut decision = self.clear(entry, decision).await?;
-        let variables = self.caller.variables(self.session, "");
-        if let Some(page) = self.caller.pass.page_for(&decision, &self.caller.site, &variables) {
+        let variables = self.client_request.variables(self.session, "");
+        if let Some(page) =
+            self.client_request.pass.page_for(&decision, &self.client_request.site, &variables)
+        {
             decision = self.turn_to(&page, decision).await?;
         }
         if decision.status() == Some(401) {
-            self.caller.pass.challenge_with(std::mem::take(&mut self.challenges));
+            self.client_request.pass.challenge_with(std::mem::take(&mut self.challenges));
         }
         Ok(decision)
     }
 
-    fn check_again(&mut self, entry: Entry<'_>) -> GateDecision {
+    fn check_again(&mut self, entry: WalkStart<'_>) -> GateDecision {
         let decision;
-        (decision, self.caller.pass) =
-            self.caller.check(self.gateway, self.session, entry, &self.granted);
+        (decision, self.client_request.pass) =
+            self.client_request.check(self.gateway, self.session, entry, &self.granted);
         decision
     }
 
     /// `decision` is what becomes of the request if it clears the hurdles of its pass.
     async fn clear(
         &mut self,
-        entry: Entry<'_>,
+        entry: WalkStart<'_>,
         mut decision: GateDecision,
-    ) -> Result<GateDecision, Unread> {
+    ) -> Result<GateDecision, BodyError> {
         if self.await_look().await {
             decision = self.check_again(entry);
         }
@@ -110,7 +118,7 @@ impl Clearance<'_> {
                 refusal = self.clear_new(&mut cleared, &decision, entry.way).await?;
             }
         }
-        self.caller.pass.is_by_site |= refusal.is_some();
+        self.client_request.pass.is_by_site |= refusal.is_some();
         Ok(match refusal {
             Some(problem) if problem.status == access::NO_REPLY => GateDecision::Close,
             Some(problem) => GateDecision::Refuse(problem),
@@ -123,8 +131,8 @@ impl Clearance<'_> {
         cleared: &mut Vec<Hurdles>,
         decision: &GateDecision,
         way: Way,
-    ) -> Result<Option<Problem>, Unread> {
-        for hurdles in std::mem::take(&mut self.caller.pass.hurdles) {
+    ) -> Result<Option<Problem>, BodyError> {
+        for hurdles in std::mem::take(&mut self.client_request.pass.hurdles) {
             if cleared.contains(&hurdles) {
                 continue;
             }
@@ -161,7 +169,7 @@ impl Clearance<'_> {
 
     /// Returns whether more is known of the pool now.
     async fn await_look(&mut self) -> bool {
-        let (router, pass) = (&self.gateway.router, &self.caller.pass);
+        let (router, pass) = (&self.gateway.router, &self.client_request.pass);
         if let Some(pool) = pass.pool.as_ref().filter(|_| pass.needs_second_look) {
             let _ = tokio::time::timeout(FIRST_LOOK, self.gateway.fleet.look_again(pool)).await;
             return router.nature_of(pool) != Nature::Plain;
@@ -187,7 +195,7 @@ impl Clearance<'_> {
             tokio::time::sleep(wait.as_duration()).await;
         }
         for (limit, key) in &hurdles.connections {
-            self.caller.places.push(throttle.enter(limit, key)?);
+            self.client_request.places.push(throttle.enter(limit, key)?);
         }
         Ok(())
     }
@@ -217,13 +225,13 @@ impl Clearance<'_> {
         &mut self,
         rule: &AuthRequest,
         decision: &GateDecision,
-    ) -> Result<Option<Bytes>, Unread> {
-        let Caller { pass, settings, body, .. } = &mut *self.caller;
+    ) -> Result<Option<Bytes>, BodyError> {
+        let ClientRequest { pass, settings, body, .. } = &mut *self.client_request;
         if !rule.body || pass.nature == Nature::Plain || matches!(decision, GateDecision::OwnRoute)
         {
             return Ok(None);
         }
-        let room = Room::new(
+        let room = BodyRoom::new(
             &self.gateway.memory,
             pass.pool.as_ref().unwrap_or(settings),
             Priority::Interactive,
@@ -241,27 +249,36 @@ impl Clearance<'_> {
         let failed = |why: String| {
             log::warn!(
                 "request {}: auth_request {} failed: {why}",
-                self.caller.request_id,
+                self.client_request.request_id,
                 rule.path
             );
             Problem::new(500, "check_failed", "the check of this request has failed")
         };
-        let entry = Entry { path: &rule.path, way: Way::ToAsk, earlier: Some(&self.caller.pass) };
-        let answer = match self.caller.check(self.gateway, self.session, entry, &[]) {
+        let entry = WalkStart {
+            path: &rule.path,
+            way: Way::ToAsk,
+            earlier: Some(&self.client_request.pass),
+        };
+        let answer = match self.client_request.check(self.gateway, self.session, entry, &[]) {
             (GateDecision::Serve, pass) => {
-                let sent =
-                    inner_request::send(self.gateway, self.session, self.caller, &pass, body);
+                let sent = inner_request::send(
+                    self.gateway,
+                    self.session,
+                    self.client_request,
+                    &pass,
+                    body,
+                );
                 sent.await.map_err(|error| failed(error.to_string()))?
             }
             (GateDecision::Answer(response), _) => response,
-            (GateDecision::Refuse(problem), _) => problem.response(self.caller.envelope),
+            (GateDecision::Refuse(problem), _) => problem.response(self.client_request.envelope),
             _ => return Err(failed("its location gives no answer".into())),
         };
-        let variables = self.caller.variables(self.session, "");
-        self.granted.extend(self.caller.pass.granted_by(
+        let variables = self.client_request.variables(self.session, "");
+        self.granted.extend(self.client_request.pass.granted_by(
             rule,
             &answer,
-            &self.caller.site,
+            &self.client_request.site,
             &variables,
         ));
         match answer.status() {
@@ -280,24 +297,24 @@ impl Clearance<'_> {
     /// The refusal stands if the page leads to engines, which are for what clients ask of them.
     async fn turn_to(
         &mut self,
-        page: &Page,
+        page: &ErrorPageTarget,
         refusal: GateDecision,
-    ) -> Result<GateDecision, Unread> {
+    ) -> Result<GateDecision, BodyError> {
         if let Some(redirect) = page.redirect() {
             return Ok(GateDecision::Answer(redirect));
         }
-        let earlier = std::mem::take(&mut self.caller.pass);
-        let entry = Entry { path: &page.target, way: page.way(), earlier: Some(&earlier) };
+        let earlier = std::mem::take(&mut self.client_request.pass);
+        let entry = WalkStart { path: &page.target, way: page.way(), earlier: Some(&earlier) };
         let decision = self.check_again(entry);
         let response = match self.clear(entry, decision).await? {
             decision if entry.way == Way::Onwards => return Ok(decision),
             GateDecision::Answer(response) => response,
-            GateDecision::Serve if self.caller.pass.nature != Nature::Engine => {
+            GateDecision::Serve if self.client_request.pass.nature != Nature::Engine => {
                 let sent = inner_request::send(
                     self.gateway,
                     self.session,
-                    self.caller,
-                    &self.caller.pass,
+                    self.client_request,
+                    &self.client_request.pass,
                     None,
                 );
                 let failed = |error| {
@@ -311,7 +328,7 @@ impl Clearance<'_> {
             }
             decision @ (GateDecision::Refuse(_) | GateDecision::Close) => return Ok(decision),
             _ => {
-                self.caller.pass = earlier;
+                self.client_request.pass = earlier;
                 return Ok(refusal);
             }
         };

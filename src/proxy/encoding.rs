@@ -6,7 +6,7 @@ use bytes::Bytes;
 use http::HeaderMap;
 use tokio::sync::Semaphore;
 
-use super::body::{Room, too_large};
+use super::body::{BodyRoom, too_large};
 use crate::api::{Encoding, Problem, UnknownEncoding};
 
 /// A decoder's window is outside the memory budget: at most 16 MiB for Brotli, and for zstd no more
@@ -37,7 +37,7 @@ impl From<Undecoded> for Problem {
 pub(super) async fn decode(
     headers: &HeaderMap,
     body: &Bytes,
-    room: Room<'_>,
+    room: BodyRoom<'_>,
 ) -> Result<Option<Bytes>, Undecoded> {
     if body.is_empty() {
         return Ok(None);

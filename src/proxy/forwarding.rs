@@ -17,25 +17,25 @@ use pingora::protocols::http::HttpTask;
 use pingora::{Error, ErrorType, Result};
 use pingora_proxy::Session;
 
-use super::caller::Caller;
-use super::pingora::Feed;
+use super::client_request::ClientRequest;
+use super::pingora::ReplySource;
 use super::request_headers::{self, Addressing};
 use super::{booking, reply_headers, retelling};
 use crate::api::Outgoing;
-use crate::exchange::{Env, Flow, HttpExchange, Incoming, Payload, Write};
+use crate::exchange::{AdmittedRequest, Env, Flow, HttpExchange, Payload, Write};
 use crate::gateway::{Gateway, WatchKey, Watchable};
-use crate::intake::{self, Asker};
-use crate::journal::{Facts, Open};
+use crate::intake::{self, Permissions};
+use crate::journal::{RequestUnderWay, StoryFacts};
 use crate::memory::Charge;
 use crate::model::Instant;
 
 pub(super) struct Forwarding {
     pub(super) gateway: Arc<Gateway>,
-    pub(super) caller: Caller,
+    pub(super) client_request: ClientRequest,
     /// Normalised.
     path: String,
     /// Only the request's own task changes it.
-    state: Mutex<State>,
+    state: Mutex<ForwardingState>,
     watch_key: WatchKey,
 }
 
@@ -46,24 +46,28 @@ impl Drop for Forwarding {
 }
 
 impl Watchable for Forwarding {
-    fn glance(&self) -> Option<Open> {
+    fn glance(&self) -> Option<RequestUnderWay> {
         let state = self.state.lock();
         let exchange = state.exchange.exchange();
-        Some(Open {
+        Some(RequestUnderWay {
             glance: exchange.glance(self.gateway.now())?,
-            id: self.caller.request_id.clone(),
-            arrived: self.caller.arrived_unix_ms as u64,
-            model: exchange.inquiry().pool.name.clone(),
+            id: self.client_request.request_id.clone(),
+            arrived: self.client_request.arrived_unix_ms as u64,
+            model: exchange.query().pool.name.clone(),
             backend: exchange.backend().map(|it| it.replica.backend.id.clone()),
         })
     }
 
-    fn facts(&self) -> Facts {
-        retelling::so_far(&self.caller, self.state.lock().exchange.exchange(), self.gateway.now())
+    fn facts(&self) -> StoryFacts {
+        retelling::so_far(
+            &self.client_request,
+            self.state.lock().exchange.exchange(),
+            self.gateway.now(),
+        )
     }
 }
 
-struct State {
+struct ForwardingState {
     exchange: HttpExchange,
     rng: Rng,
     /// What the attempt under way has yet to send.
@@ -82,15 +86,15 @@ struct State {
 impl Forwarding {
     pub(super) fn new(
         gateway: &Arc<Gateway>,
-        caller: Caller,
+        client_request: ClientRequest,
         path: String,
-        incoming: Incoming,
+        incoming: AdmittedRequest,
         judged_at: u64,
     ) -> Arc<Self> {
         let mut rng = Rng::new();
         let env = Env { router: &gateway.router, now: gateway.now(), rng: &mut rng };
         let exchange = HttpExchange::new(incoming, &env);
-        let state = State {
+        let state = ForwardingState {
             exchange,
             rng,
             payload: None,
@@ -102,7 +106,7 @@ impl Forwarding {
         };
         Arc::new_cyclic(|this: &Weak<Self>| {
             let (watch_key, state) = (gateway.watched.add(this.clone()), Mutex::new(state));
-            Self { gateway: gateway.clone(), caller, path, state, watch_key }
+            Self { gateway: gateway.clone(), client_request, path, state, watch_key }
         })
     }
 
@@ -118,14 +122,14 @@ impl Forwarding {
             return;
         }
         let settings = self.gateway.settings();
-        let who = self.caller.identify_again(&self.gateway, session, &settings);
+        let who = self.client_request.identify_again(&self.gateway, session, &settings);
         let router = &self.gateway.router;
-        let own = &self.caller.settings;
+        let own = &self.client_request.settings;
         // Of a pool that is gone, its own settings still say what a model's name means.
         let pool = settings.pool(own.upstream.id).unwrap_or(own);
-        let asker = who.as_ref().map(|it| Asker::new(router, pool, it));
+        let permissions = who.as_ref().map(|it| Permissions::new(router, pool, it));
         self.drive_with(state, |parts, env| {
-            intake::review(parts.exchange, asker.map_err(Clone::clone), env)
+            intake::review(parts.exchange, permissions.map_err(Clone::clone), env)
         });
         state.judged_at = changes;
     }
@@ -166,17 +170,17 @@ impl Forwarding {
             return Err(aborted());
         };
         let addressing = Addressing {
-            caller: &self.caller,
+            client_request: &self.client_request,
             path: &self.path,
             api: state.exchange.inference().map(|inference| inference.api),
             backend,
             host,
-            is_fallback: state.exchange.exchange().inquiry().tried.is_fallback,
+            is_fallback: state.exchange.exchange().query().tried.is_fallback,
             payload,
         };
         request_headers::address(&addressing, session, request)?;
         let attempts = &state.exchange.exchange().report().attempts;
-        if let Some((span, attempt)) = self.caller.span.as_ref().zip(attempts.last())
+        if let Some((span, attempt)) = self.client_request.span.as_ref().zip(attempts.last())
             && !backend.is_paid
         {
             let headers =
@@ -210,17 +214,17 @@ impl Forwarding {
 
     fn drive_with<T>(
         &self,
-        state: &mut State,
-        event: impl FnOnce(Parts<'_>, &mut Env<'_>) -> T,
+        state: &mut ForwardingState,
+        event: impl FnOnce(ForwardingParts<'_>, &mut Env<'_>) -> T,
     ) -> T {
-        let State { exchange, rng, backend_head, ready, commits, .. } = state;
+        let ForwardingState { exchange, rng, backend_head, ready, commits, .. } = state;
         let now = self.gateway.now();
         let result = event(
-            Parts { exchange, backend_head },
+            ForwardingParts { exchange, backend_head },
             &mut Env { router: &self.gateway.router, now, rng },
         );
         let env = Env { router: &self.gateway.router, now, rng };
-        booking::keep_facts(&self.gateway, &self.caller, exchange, &env, commits);
+        booking::keep_facts(&self.gateway, &self.client_request, exchange, &env, commits);
         if let Some(news) = exchange.take_news() {
             log::info!("{news}");
         }
@@ -232,7 +236,7 @@ impl Forwarding {
                     match reply_headers::forwarded(
                         head,
                         backend_head.take(),
-                        &self.caller,
+                        &self.client_request,
                         exchange,
                         now,
                     ) {
@@ -247,12 +251,12 @@ impl Forwarding {
 }
 
 /// What an event may change.
-struct Parts<'a> {
+struct ForwardingParts<'a> {
     exchange: &'a mut HttpExchange,
     backend_head: &'a mut Option<ResponseHeader>,
 }
 
-impl Feed for Forwarding {
+impl ReplySource for Forwarding {
     fn next_write(&self) -> Option<HttpTask> {
         self.state.lock().ready.pop_front()
     }

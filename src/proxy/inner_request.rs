@@ -6,9 +6,9 @@ use http::{Method, Response, Version};
 use pingora::http::RequestHeader;
 use pingora_proxy::Session;
 
-use super::caller::Caller;
+use super::client_request::ClientRequest;
 use super::plain;
-use crate::access::Pass;
+use crate::access::SiteVerdict;
 use crate::fleet::client::CallError;
 use crate::gateway::Gateway;
 use crate::routing::Backend;
@@ -29,18 +29,18 @@ const NOT_COPIED: [HeaderName; 8] = [
 pub(super) async fn send(
     gateway: &Gateway,
     session: &Session,
-    caller: &Caller,
-    pass: &Pass,
+    client_request: &ClientRequest,
+    pass: &SiteVerdict,
     body: Option<Bytes>,
 ) -> Result<Response<Bytes>, CallError> {
-    let pool = pass.pool.as_ref().unwrap_or(&caller.settings);
-    let (key, mut tried) = (plain::hash_key(pool, caller, session), Vec::new());
+    let pool = pass.pool.as_ref().unwrap_or(&client_request.settings);
+    let (key, mut tried) = (plain::hash_key(pool, client_request, session), Vec::new());
     let mut failure = CallError::Unreachable("its pool has no backend".into());
     while let Some(visit) =
         gateway.router.visit(pool, &key, &tried, gateway.now(), &mut fastrand::Rng::new())
     {
         let backend = visit.backend();
-        let head = head(session, caller, pass, backend, body.as_ref());
+        let head = head(session, client_request, pass, backend, body.as_ref());
         let head =
             head.map_err(|_| CallError::Misconfigured("the request cannot be written".into()))?;
         let sent = gateway.fleet.send(
@@ -60,8 +60,8 @@ pub(super) async fn send(
 
 fn head(
     session: &Session,
-    caller: &Caller,
-    pass: &Pass,
+    client_request: &ClientRequest,
+    pass: &SiteVerdict,
     backend: &Backend,
     body: Option<&Bytes>,
 ) -> pingora::Result<RequestHeader> {
@@ -71,7 +71,7 @@ fn head(
     let host = backend.member().spec.address.authority().try_into();
     plain::address(
         session,
-        caller,
+        client_request,
         pass,
         backend,
         &host.unwrap_or(header::HeaderValue::from_static("localhost")),

@@ -5,7 +5,7 @@ use std::ops::ControlFlow::{Break, Continue};
 use crate::access::Identity;
 use crate::api::Problem;
 use crate::clients::{Draw, Expectation, Limited, Meter, Payer, Permit};
-use crate::config::Price;
+use crate::config::TokenPrice;
 use crate::gateway::Gateway;
 use crate::model::{Instant, Millis};
 
@@ -29,7 +29,7 @@ pub(super) async fn reserve(
     gateway: &Gateway,
     who: &Identity,
     meter: &mut Meter,
-    price: impl Fn() -> Price,
+    price: impl Fn() -> TokenPrice,
 ) -> Result<(), Problem> {
     for account in who.accounts().filter(|it| it.quota.is_some()) {
         let drawn =
@@ -44,7 +44,7 @@ pub(super) async fn draw(
     gateway: &Gateway,
     payer: Payer<'_>,
     expectation: Expectation,
-    price: Price,
+    price: TokenPrice,
 ) -> Result<Option<Draw>, Problem> {
     let Some((purse, most)) = gateway.purse(payer).zip(expectation.at_most()) else {
         return Ok(None);

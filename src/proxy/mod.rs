@@ -5,9 +5,10 @@
 mod arrival;
 mod attempt;
 mod body;
+mod body_intake;
 mod booking;
-mod caller;
 mod clearance;
+mod client_request;
 mod encoding;
 mod forwarding;
 mod handshake;
@@ -15,7 +16,6 @@ mod inner_request;
 mod limits;
 mod pingora;
 mod plain;
-mod preparation;
 mod record;
 mod redirect;
 mod reply_headers;
@@ -213,8 +213,9 @@ impl ProxyHttp for Proxy {
         let _ = match &context.received {
             Some(Received::Plain(it)) => {
                 if let Some(problem) = it.problem.as_ref().filter(|_| !plain::has_begun(session)) {
-                    let response = Some(problem.response(it.caller.envelope));
-                    Box::pin(arrival::answer(&self.gateway, session, &it.caller, response)).await;
+                    let response = Some(problem.response(it.client_request.envelope));
+                    Box::pin(arrival::answer(&self.gateway, session, &it.client_request, response))
+                        .await;
                 }
                 Ok(())
             }

@@ -1,4 +1,8 @@
 //! A request for a pool that is not made of engines. Pingora passes its bytes on as they come.
+//!
+//! A backend that is out is still tried before a request is refused. Unlike in nginx,
+//! `Proxy-Authorization` does not pass, and `TRACE` does. Such a request has no story or span, and
+//! is not recorded.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,13 +15,13 @@ use pingora::upstreams::peer::HttpPeer;
 use pingora::{Error, ErrorSource, ErrorType, Result};
 use pingora_proxy::Session;
 
-use super::body::{self, Unread};
-use super::caller::Caller;
+use super::body::{self, BodyError};
+use super::client_request::ClientRequest;
 use super::forwarding::aborted;
 use super::redirect::Prefixes;
 use super::request_headers::{self, clients_spelling};
 use super::{attempt, pingora as internals};
-use crate::access::{self, HeaderEdit, Pass};
+use crate::access::{self, HeaderEdit, SiteVerdict};
 use crate::api::{Problem, encode_path};
 use crate::config::{PlainMethod, Settings};
 use crate::exchange::Failure;
@@ -27,7 +31,7 @@ use crate::routing::{Backend, Visit};
 use crate::telemetry::PLAIN;
 
 pub(super) struct Plain {
-    pub(super) caller: Caller,
+    pub(super) client_request: ClientRequest,
     /// The attempt under way, and its backend's `Host` header.
     visit: Option<(Visit, HeaderValue)>,
     tried: Vec<Arc<Backend>>,
@@ -40,11 +44,11 @@ pub(super) struct Plain {
 /// Checks what can be before a backend is asked. `client_path` is normalised.
 pub(super) async fn admit(
     session: &mut Session,
-    caller: &mut Caller,
+    client_request: &mut ClientRequest,
     client_path: &str,
-) -> Result<(), Unread> {
-    caller.route = Some(PLAIN);
-    if caller.body.is_some() {
+) -> Result<(), BodyError> {
+    client_request.route = Some(PLAIN);
+    if client_request.body.is_some() {
         return Err(Problem::new(
             500,
             "broken_rules",
@@ -52,9 +56,10 @@ pub(super) async fn admit(
         )
         .into());
     }
-    request_headers::check_path(session.req_header().uri.path(), caller.pass.path())?;
-    caller.alterations.prefixes = Prefixes::between(client_path, caller.pass.path());
-    body::invite(session, size_limit(&caller.settings)).await.map(drop)
+    request_headers::check_path(session.req_header().uri.path(), client_request.pass.path())?;
+    client_request.alterations.prefixes =
+        Prefixes::between(client_path, client_request.pass.path());
+    body::invite(session, size_limit(&client_request.settings)).await.map(drop)
 }
 
 fn size_limit(pool: &Settings) -> usize {
@@ -62,8 +67,15 @@ fn size_limit(pool: &Settings) -> usize {
 }
 
 impl Plain {
-    pub(super) fn new(caller: Caller) -> Self {
-        Self { caller, visit: None, tried: Vec::new(), attempts: 0, body_bytes: 0, problem: None }
+    pub(super) fn new(client_request: ClientRequest) -> Self {
+        Self {
+            client_request,
+            visit: None,
+            tried: Vec::new(),
+            attempts: 0,
+            body_bytes: 0,
+            problem: None,
+        }
     }
 
     /// The last that was asked.
@@ -76,13 +88,13 @@ impl Plain {
         gateway: &Gateway,
         session: &Session,
     ) -> Result<Box<HttpPeer>> {
-        let pool = &self.caller.settings;
-        let key = hash_key(pool, &self.caller, session);
+        let pool = &self.client_request.settings;
+        let key = hash_key(pool, &self.client_request, session);
         while let Some(visit) = gateway.router.visit(
             pool,
             &key,
             &self.tried,
-            self.caller.arrived,
+            self.client_request.arrived,
             &mut fastrand::Rng::new(),
         ) {
             let Some((mut peer, host)) = gateway.fleet.peer(visit.backend()) else {
@@ -109,7 +121,14 @@ impl Plain {
         if session.req_header().headers.contains_key(header::EXPECT) {
             request.remove_header(&header::EXPECT);
         }
-        address(session, &self.caller, &self.caller.pass, visit.backend(), host, request)
+        address(
+            session,
+            &self.client_request,
+            &self.client_request.pass,
+            visit.backend(),
+            host,
+            request,
+        )
     }
 
     pub(super) fn on_request_body(
@@ -117,7 +136,7 @@ impl Plain {
         session: &Session,
         part: Option<&Bytes>,
     ) -> Result<()> {
-        let limit = size_limit(&self.caller.settings);
+        let limit = size_limit(&self.client_request.settings);
         self.body_bytes = self.body_bytes.saturating_add(part.map_or(0, Bytes::len));
         if self.body_bytes > limit && !session.was_upgraded() {
             self.problem = Some(body::too_large(limit));
@@ -148,7 +167,7 @@ impl Plain {
         for name in [header::LOCATION, header::REFRESH] {
             let own =
                 response.headers.get(&name).zip(self.backend()).and_then(|(value, backend)| {
-                    self.caller.alterations.prefixes.for_client(
+                    self.client_request.alterations.prefixes.for_client(
                         &name,
                         value,
                         &backend.member().spec.address,
@@ -156,7 +175,7 @@ impl Plain {
                 });
             own.map_or(Ok(()), |value| response.insert_header(name, value))?;
         }
-        for edit in self.caller.pass.reply_edits(response.status) {
+        for edit in self.client_request.pass.reply_edits(response.status) {
             match edit.clone() {
                 HeaderEdit::Remove(name) => drop(response.remove_header(&name)),
                 HeaderEdit::Set(name, value) => response.insert_header(name, value)?,
@@ -212,7 +231,7 @@ impl Plain {
     }
 
     fn try_another(&mut self, gateway: &Gateway, reason: &'static str) -> bool {
-        let Some((visit, _)) = self.visit.take_if(|_| self.caller.settings.retries) else {
+        let Some((visit, _)) = self.visit.take_if(|_| self.client_request.settings.retries) else {
             return false;
         };
         gateway.telemetry.retry(&visit.backend().id, reason);
@@ -242,12 +261,16 @@ fn bad_gateway(message: &str) -> Problem {
 }
 
 /// Empty under a method that hashes nothing.
-pub(super) fn hash_key(pool: &Settings, caller: &Caller, session: &Session) -> Vec<u8> {
+pub(super) fn hash_key(
+    pool: &Settings,
+    client_request: &ClientRequest,
+    session: &Session,
+) -> Vec<u8> {
     match pool.method_if_plain() {
         PlainMethod::Sticky | PlainMethod::Hash => {
-            caller.rendered_key(pool, session).unwrap_or_default()
+            client_request.rendered_key(pool, session).unwrap_or_default()
         }
-        PlainMethod::IpHash => caller.address_key(),
+        PlainMethod::IpHash => client_request.address_key(),
         _ => Vec::new(),
     }
 }
@@ -255,8 +278,8 @@ pub(super) fn hash_key(pool: &Settings, caller: &Caller, session: &Session) -> V
 /// Turns a copy of the client's header into the backend's. As nginx, it adds only what it is told to.
 pub(super) fn address(
     session: &Session,
-    caller: &Caller,
-    pass: &Pass,
+    client_request: &ClientRequest,
+    pass: &SiteVerdict,
     backend: &Backend,
     host: &HeaderValue,
     request: &mut RequestHeader,
@@ -270,9 +293,9 @@ pub(super) fn address(
     if client.version == Version::HTTP_2 {
         request_headers::join_cookies(request)?;
     }
-    if pass.sets_headers(&caller.site) || !member.spec.set_headers.is_empty() {
-        let variables = caller.variables(session, host.to_str().unwrap_or_default());
-        let edits = pass.request_edits(&caller.site, &variables).into_iter();
+    if pass.sets_headers(&client_request.site) || !member.spec.set_headers.is_empty() {
+        let variables = client_request.variables(session, host.to_str().unwrap_or_default());
+        let edits = pass.request_edits(&client_request.site, &variables).into_iter();
         request_headers::apply(
             request,
             edits.chain(access::backend_edits(&member.spec, &variables)),

@@ -4,7 +4,7 @@ use http::header::USER_AGENT;
 use pingora_proxy::Session;
 
 use super::arrival::Received;
-use super::caller::Caller;
+use super::client_request::ClientRequest;
 use super::plain::Plain;
 use super::{booking, retelling};
 use crate::api::Problem;
@@ -23,20 +23,22 @@ pub(super) fn conclude(
     match received {
         Received::Plain(plain) => record_plain(gateway, session, plain, has_failed),
         Received::Answered(answered) => {
-            let Some(record) = basics(&answered.caller, session, answered.outcome) else { return };
+            let Some(record) = basics(&answered.client_request, session, answered.outcome) else {
+                return;
+            };
             if answered.outcome == Outcome::Limited
-                && answered.caller.pass.identity.client.is_some()
+                && answered.client_request.pass.identity.client.is_some()
             {
                 let counts = Counts { limited: 1, ..Counts::default() };
-                booking::book(gateway, &answered.caller, counts);
+                booking::book(gateway, &answered.client_request, counts);
             }
-            let total_ms = gateway.now() - answered.caller.arrived;
+            let total_ms = gateway.now() - answered.client_request.arrived;
             let record = RequestRecord { total_ms, cause: answered.cause.as_deref(), ..record };
             gateway.telemetry.record(&record);
-            answered.caller.span.iter().for_each(|span| span.end(&record, &[]));
+            answered.client_request.span.iter().for_each(|span| span.end(&record, &[]));
             retelling::keep_story(
                 gateway,
-                &answered.caller,
+                &answered.client_request,
                 &record,
                 answered.detail.as_deref(),
                 None,
@@ -45,10 +47,15 @@ pub(super) fn conclude(
         Received::Forwarded(forwarding) => forwarding.drive(|exchange, env| {
             let outcome = exchange.finish(env);
 
-            if let Some(record) = basics(&forwarding.caller, session, outcome) {
+            if let Some(record) = basics(&forwarding.client_request, session, outcome) {
                 let agent = session.req_header().headers.get(USER_AGENT);
-                retelling::check_cache(gateway, &forwarding.caller, agent, exchange.exchange());
-                record_forwarded(gateway, &forwarding.caller, exchange, record, env.now);
+                retelling::check_cache(
+                    gateway,
+                    &forwarding.client_request,
+                    agent,
+                    exchange.exchange(),
+                );
+                record_forwarded(gateway, &forwarding.client_request, exchange, record, env.now);
             }
         }),
     }
@@ -56,20 +63,20 @@ pub(super) fn conclude(
 
 /// `None` for a request that is not logged.
 fn basics<'a>(
-    caller: &'a Caller,
+    client_request: &'a ClientRequest,
     session: &'a Session,
     outcome: Outcome,
 ) -> Option<RequestRecord<'a>> {
     let status = session.response_written().map(|header| header.status.as_u16());
     Some(RequestRecord {
-        id: &caller.request_id,
-        client: caller.address.map(|address| address.ip()),
-        client_name: caller.pass.identity.client.as_ref().map(|client| &*client.name),
-        user: caller.pass.identity.person.as_ref().map(|person| &*person.name),
+        id: &client_request.request_id,
+        client: client_request.address.map(|address| address.ip()),
+        client_name: client_request.pass.identity.client.as_ref().map(|client| &*client.name),
+        user: client_request.pass.identity.person.as_ref().map(|person| &*person.name),
         method: session.req_header().method.as_str(),
         path: session.req_header().uri.path(),
-        route: caller.route?,
-        pool: caller.settings.upstream.label(),
+        route: client_request.route?,
+        pool: client_request.settings.upstream.label(),
         status: status.filter(|&status| status != 100).unwrap_or(0),
         outcome,
         ..RequestRecord::default()
@@ -78,13 +85,13 @@ fn basics<'a>(
 
 /// It gets no story, which would push out those of inference.
 fn record_plain(gateway: &Gateway, session: &Session, plain: &Plain, has_failed: bool) {
-    let Some(basics) = basics(&plain.caller, session, Outcome::Ok) else { return };
+    let Some(basics) = basics(&plain.client_request, session, Outcome::Ok) else { return };
     let (backend, cause) = (plain.backend(), plain.problem.as_ref().map(Problem::cause));
     let record = RequestRecord {
         outcome: plain.outcome(basics.status, has_failed),
         backend: backend.map(|it| &*it.id),
         attempts: plain.attempts,
-        total_ms: gateway.now() - plain.caller.arrived,
+        total_ms: gateway.now() - plain.client_request.arrived,
         cause: cause.as_deref(),
         ..basics
     };
@@ -94,12 +101,12 @@ fn record_plain(gateway: &Gateway, session: &Session, plain: &Plain, has_failed:
 
 fn record_forwarded(
     gateway: &Gateway,
-    caller: &Caller,
+    client_request: &ClientRequest,
     http: &HttpExchange,
     basics: RequestRecord<'_>,
     now: Instant,
 ) {
-    let (inquiry, report) = (http.exchange().inquiry(), http.exchange().report());
+    let (query, report) = (http.exchange().query(), http.exchange().report());
     for attempt in &report.attempts {
         if let Some(reason) = attempt.retried_for {
             let backend = &attempt.backend.replica.backend.id;
@@ -109,16 +116,16 @@ fn record_forwarded(
         }
     }
     let (first, last) = (report.attempts.first(), report.attempts.last());
-    let (stream, has_prompt) = (inquiry.request.stream, inquiry.request.work != Work::Opaque);
+    let (stream, has_prompt) = (query.request.stream, query.request.work != Work::Opaque);
     let forecast = last.filter(|_| has_prompt).map(|attempt| attempt.backend.forecast);
     let cause = http.cause();
     let record = RequestRecord {
-        model: http.inference().map(|_| &*inquiry.pool.name),
+        model: http.inference().map(|_| &*query.pool.name),
         backend: last.map(|attempt| &*attempt.backend.replica.backend.id),
         attempts: report.attempts.len() as u32,
         resumes: report.resumes,
-        is_batch: inquiry.request.is_batch(),
-        is_fallback: inquiry.tried.is_fallback,
+        is_batch: query.request.is_batch(),
+        is_fallback: query.tried.is_fallback,
         bill: http.exchange().bill(),
         stream,
         queue_ms: report.queued,
@@ -136,11 +143,11 @@ fn record_forwarded(
     };
     gateway.telemetry.record(&record);
     last.inspect(|attempt| attempt.backend.replica.backend.tally(|totals| record.add_to(totals)));
-    retelling::keep_story(gateway, caller, &record, None, Some(http.exchange()));
+    retelling::keep_story(gateway, client_request, &record, None, Some(http.exchange()));
     if has_prompt && gateway.tap.is_open() {
         retelling::feed_recording(gateway, &record, http.exchange());
     }
-    if let Some(span) = &caller.span {
+    if let Some(span) = &client_request.span {
         let attempts = report.attempts.iter().map(|attempt| AttemptTrace {
             sent_at: gateway.system_time(attempt.sent_at),
             backend: &attempt.backend.replica.backend.id,

@@ -10,10 +10,10 @@ use pingora::http::ResponseHeader;
 use pingora::{Error, ErrorType, Result};
 use smallvec::SmallVec;
 
-use super::caller::Caller;
+use super::client_request::ClientRequest;
 use super::redirect::Prefixes;
 use super::request_headers::REQUEST_ID;
-use super::spelling::Spelling;
+use super::spelling::HeadSpelling;
 use crate::access::HeaderEdit;
 use crate::api::Framing;
 use crate::config::Address;
@@ -37,8 +37,12 @@ const USUALLY_ADDED: usize = 8;
 const LONGEST_WARNING: usize = 1000;
 
 /// For a reply that the gateway gives without asking a backend.
-pub(super) fn own(mut head: Parts, length: usize, caller: &Caller) -> Result<ResponseHeader> {
-    for_client(&mut head, Some(length), caller)?;
+pub(super) fn own(
+    mut head: Parts,
+    length: usize,
+    client_request: &ClientRequest,
+) -> Result<ResponseHeader> {
+    for_client(&mut head, Some(length), client_request)?;
     Ok(head.into())
 }
 
@@ -46,24 +50,25 @@ pub(super) fn own(mut head: Parts, length: usize, caller: &Caller) -> Result<Res
 pub(super) fn forwarded(
     head: Head,
     from_backend: Option<ResponseHeader>,
-    caller: &Caller,
+    client_request: &ClientRequest,
     exchange: &HttpExchange,
     now: Instant,
 ) -> Result<ResponseHeader> {
-    let blank = || (Response::new(()).into_parts().0, Spelling::default());
-    let from_backend = || from_backend.map_or_else(blank, Spelling::split);
+    let blank = || (Response::new(()).into_parts().0, HeadSpelling::default());
+    let from_backend = || from_backend.map_or_else(blank, HeadSpelling::split);
     let ((mut parts, spelling), length, framing) = match head {
         Head::Own(parts, length) => {
             // An error to `HEAD` states the length of a body that it does not have.
-            let length = Some(length).filter(|&length| length > 0 || !caller.is_head_request);
-            ((*parts, Spelling::default()), length, None)
+            let length =
+                Some(length).filter(|&length| length > 0 || !client_request.is_head_request);
+            ((*parts, HeadSpelling::default()), length, None)
         }
         Head::Whole(length) => (from_backend(), Some(length), None),
         Head::Stream(framing) => (from_backend(), None, Some(framing)),
         Head::OwnStream(framing) => (blank(), None, Some(framing)),
         Head::Flowing => {
             let (mut parts, spelling) = from_backend();
-            if framing_of(&parts).is_some() || exchange.exchange().inquiry().request.stream {
+            if framing_of(&parts).is_some() || exchange.exchange().query().request.stream {
                 set(&mut parts, BUFFERING, HeaderValue::from_static("no"))?;
             }
             ((parts, spelling), None, None)
@@ -74,9 +79,9 @@ pub(super) fn forwarded(
     framing.map_or(Ok(()), |framing| mark_as_stream(response, framing))?;
     if let Some(attempt) = exchange.exchange().report().attempts.last() {
         let backend = &attempt.backend.member.spec.address;
-        rewrite_redirects(response, &caller.alterations.prefixes, backend)?;
+        rewrite_redirects(response, &client_request.alterations.prefixes, backend)?;
     }
-    for_client(response, length, caller)?;
+    for_client(response, length, client_request)?;
     add_routing(response, exchange, length.is_some(), now)?;
     spelling.join(parts)
 }
@@ -116,12 +121,16 @@ fn mark_as_stream(response: &mut Parts, framing: Framing) -> Result<()> {
 }
 
 /// What every reply needs. `length` is `None` for a body that is still arriving.
-fn for_client(response: &mut Parts, length: Option<usize>, caller: &Caller) -> Result<()> {
+fn for_client(
+    response: &mut Parts,
+    length: Option<usize>,
+    client_request: &ClientRequest,
+) -> Result<()> {
     let is_upgrade = response.status == 101;
     if !is_upgrade {
         remove_hop_headers(response);
     }
-    for edit in caller.pass.reply_edits(response.status) {
+    for edit in client_request.pass.reply_edits(response.status) {
         match edit.clone() {
             HeaderEdit::Remove(name) => drop(response.headers.remove(&name)),
             HeaderEdit::Set(name, value) => set(response, name, value)?,
@@ -138,22 +147,22 @@ fn for_client(response: &mut Parts, length: Option<usize>, caller: &Caller) -> R
     match length {
         Some(length) if stated.eq([itoa::Buffer::new().format(length)]) => {}
         Some(length) if has_body => set(response, header::CONTENT_LENGTH, length)?,
-        None if has_body && caller.takes_chunks && !states_length => {
+        None if has_body && client_request.takes_chunks && !states_length => {
             set(response, header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"))?;
         }
         _ => {}
     }
-    if let Some(allowance) = caller.allowance {
+    if let Some(allowance) = client_request.allowance {
         // A backend's own would be about the operator's account, and not the client's.
         let theirs = response.headers.keys().filter(|name| name.as_str().contains("-ratelimit-"));
         for name in Vec::from_iter(theirs.cloned()) {
             response.headers.remove(name);
         }
-        for (name, value) in allowance.headers(caller.envelope, SystemTime::now()) {
+        for (name, value) in allowance.headers(client_request.envelope, SystemTime::now()) {
             set(response, name.try_into().map_err(unwritable)?, value)?;
         }
     }
-    set(response, REQUEST_ID, &*caller.request_id)
+    set(response, REQUEST_ID, &*client_request.request_id)
 }
 
 /// Removes the headers that were about the backend's connection.
@@ -182,11 +191,11 @@ fn add_routing(
             set(response, END_TO_END, &*tenths(now - attempt.sent_at))?;
         }
     }
-    if exchange.inquiry().tried.is_fallback {
+    if exchange.query().tried.is_fallback {
         set(
             response,
             FALLBACK,
-            utf8_percent_encode(&exchange.inquiry().pool.name, CONTROLS).to_string(),
+            utf8_percent_encode(&exchange.query().pool.name, CONTROLS).to_string(),
         )?;
     }
     if let Some(why) = exchange.why_asleep(now) {

@@ -1,4 +1,6 @@
 //! The path and headers that go to a backend.
+//!
+//! A paid API gets only its key, its `set_headers` and the few headers that its API needs.
 
 use http::header::{self, HeaderName};
 use http::{HeaderValue, Uri, Version};
@@ -6,7 +8,7 @@ use pingora::http::RequestHeader;
 use pingora::{ErrorType, OrErr, Result};
 use pingora_proxy::Session;
 
-use super::caller::{Caller, peer_address};
+use super::client_request::{ClientRequest, peer_address};
 use crate::access::{self, HeaderEdit, KEY_HEADERS, presents_key};
 use crate::api::{
     Api, Problem, encode_path, has_dot_segments, is_engine_control_header, normalise_path,
@@ -46,7 +48,7 @@ const SENT_TO_PAID: [&str; 17] = [
 
 /// One attempt, as far as its header goes.
 pub(super) struct Addressing<'a> {
-    pub(super) caller: &'a Caller,
+    pub(super) client_request: &'a ClientRequest,
     /// Normalised.
     pub(super) path: &'a str,
     /// `None` for a request that is passed through.
@@ -63,11 +65,11 @@ pub(super) fn address(
     session: &Session,
     request: &mut RequestHeader,
 ) -> Result<()> {
-    let (caller, client) = (to.caller, session.req_header());
+    let (client_request, client) = (to.client_request, session.req_header());
     set_path(to, &client.uri, request)?;
-    let variables = caller.variables(session, to.host.to_str().unwrap_or_default());
+    let variables = client_request.variables(session, to.host.to_str().unwrap_or_default());
     request.insert_header(header::HOST, to.host)?;
-    request.insert_header(ID_NAME, &*caller.request_id)?;
+    request.insert_header(ID_NAME, &*client_request.request_id)?;
     add_forwarded(request, session, variables.tls)?;
     for name in [header::EXPECT, header::TRANSFER_ENCODING] {
         request.remove_header(&name);
@@ -79,13 +81,19 @@ pub(super) fn address(
         request.remove_header(&header::ACCEPT_ENCODING);
         set_unless_so(request, header::CONTENT_TYPE, "application/json")?;
     }
-    if caller.alterations.is_decoded {
+    if client_request.alterations.is_decoded {
         request.remove_header(&header::CONTENT_ENCODING);
     }
-    if caller.pass.identity.client.as_ref().is_some_and(|client| !client.allow_engine_control) {
+    if client_request
+        .pass
+        .identity
+        .client
+        .as_ref()
+        .is_some_and(|client| !client.allow_engine_control)
+    {
         remove_headers(request, is_engine_control_header);
     }
-    if !caller.settings.clients.is_empty() {
+    if !client_request.settings.clients.is_empty() {
         // The gateway must be able to read a reply to count its tokens.
         request.remove_header(&header::ACCEPT_ENCODING);
         request.remove_header(&header::SEC_WEBSOCKET_EXTENSIONS);
@@ -101,7 +109,7 @@ pub(super) fn address(
             !(SENT_TO_PAID.contains(&name) || (keeps_keys && KEY_HEADERS[..2].contains(&name)))
         });
     }
-    let edits = caller.pass.request_edits(&caller.site, &variables).into_iter();
+    let edits = client_request.pass.request_edits(&client_request.site, &variables).into_iter();
     let edits = edits.filter(|edit| !to.backend.is_paid || matches!(edit, HeaderEdit::Remove(_)));
     let own = access::backend_edits(&to.backend.member.spec, &variables);
     apply(request, edits.chain(own))?;
@@ -174,7 +182,7 @@ fn set_path(to: &Addressing<'_>, client: &Uri, request: &mut RequestHeader) -> R
         _ => encode_path(to.path),
     };
     let address = &to.backend.member.spec.address;
-    let query = to.caller.alterations.query.as_deref().or(client.query());
+    let query = to.client_request.alterations.query.as_deref().or(client.query());
     set_target(request, &address.base_path, address.after_base(&path), query)
 }
 
@@ -221,14 +229,15 @@ fn add_forwarded(request: &mut RequestHeader, session: &Session, is_tls: bool) -
 
 /// The gateway's own keys never reach an engine. Other credentials do, if it has no key.
 fn set_credentials(to: &Addressing<'_>, request: &mut RequestHeader) -> Result<()> {
-    let (settings, backend_key) = (&to.caller.settings, to.backend.member.spec.api_key.as_ref());
+    let (settings, backend_key) =
+        (&to.client_request.settings, to.backend.member.spec.api_key.as_ref());
     let is_ours = settings.asks_for_keys()
         || (settings.admin_key.is_some() && presents_key(&request.headers, &settings.admin_key));
     if is_ours || backend_key.is_some() {
         KEY_HEADERS.iter().for_each(|name| drop(request.remove_header(*name)));
     }
     let AssignedBackend { engine, member, replica, .. } = to.backend;
-    if to.caller.alterations.key_use.withholds(*engine, &member.spec, replica) {
+    if to.client_request.alterations.key_use.withholds(*engine, &member.spec, replica) {
         return Ok(());
     }
     let token = match backend_key {

@@ -4,12 +4,12 @@ use http::HeaderValue;
 
 use http::Method;
 
-use super::caller::Caller;
+use super::client_request::ClientRequest;
 use crate::api::{Route, SPENT};
 use crate::config::Priority;
 use crate::exchange::Exchange;
 use crate::gateway::Gateway;
-use crate::journal::{Checked, Facts};
+use crate::journal::{Checked, StoryFacts};
 use crate::model::{Instant, Tokens, Work};
 use crate::routing::CacheCheck;
 use crate::telemetry::RequestRecord;
@@ -18,14 +18,18 @@ use crate::trace::Ended;
 /// `exchange` is `None` for a request that the gateway answered itself.
 pub(super) fn keep_story(
     gateway: &Gateway,
-    caller: &Caller,
+    client_request: &ClientRequest,
     record: &RequestRecord<'_>,
     detail: Option<&str>,
     exchange: Option<&Exchange>,
 ) {
-    let is_batch_client =
-        caller.pass.identity.client.as_ref().is_some_and(|it| it.priority == Priority::Batch);
-    let mut facts = Facts {
+    let is_batch_client = client_request
+        .pass
+        .identity
+        .client
+        .as_ref()
+        .is_some_and(|it| it.priority == Priority::Batch);
+    let mut facts = StoryFacts {
         is_fallback: record.is_fallback,
         is_batch: record.is_batch || is_batch_client,
         is_rightly_refused: matches!(record.status, 400..500)
@@ -40,10 +44,10 @@ pub(super) fn keep_story(
         status: record.status,
         outcome: record.outcome,
         cause: detail.or(record.cause).map(Into::into),
-        ..basics(caller)
+        ..basics(client_request)
     };
     if let Some(exchange) = exchange {
-        facts.model = record.model.map(|_| exchange.inquiry().pool.name.clone());
+        facts.model = record.model.map(|_| exchange.query().pool.name.clone());
         facts.add_exchange(exchange, exchange.report().arrived + record.total_ms);
     }
     gateway.journal.ended(facts);
@@ -59,56 +63,60 @@ fn is_stray(record: &RequestRecord<'_>) -> bool {
 }
 
 /// Of a request that has not ended.
-pub(super) fn so_far(caller: &Caller, exchange: &Exchange, now: Instant) -> Facts {
-    let (inquiry, report) = (exchange.inquiry(), exchange.report());
-    let mut facts = Facts {
-        model: Some(inquiry.pool.name.clone()),
-        is_fallback: inquiry.tried.is_fallback,
-        is_batch: inquiry.request.is_batch(),
+pub(super) fn so_far(
+    client_request: &ClientRequest,
+    exchange: &Exchange,
+    now: Instant,
+) -> StoryFacts {
+    let (query, report) = (exchange.query(), exchange.report());
+    let mut facts = StoryFacts {
+        model: Some(query.pool.name.clone()),
+        is_fallback: query.tried.is_fallback,
+        is_batch: query.request.is_batch(),
         queued: report.queued,
         held: report.held,
         total: now - report.arrived,
-        ..basics(caller)
+        ..basics(client_request)
     };
     facts.add_exchange(exchange, now);
     facts
 }
 
-fn basics(caller: &Caller) -> Facts {
-    let (who, upstream) = (&caller.pass.identity, &caller.settings.upstream);
-    Facts {
-        id: caller.request_id.clone(),
-        arrived: caller.arrived_unix_ms as u64,
-        route: caller.route.unwrap_or_default(),
+fn basics(client_request: &ClientRequest) -> StoryFacts {
+    let (who, upstream) = (&client_request.pass.identity, &client_request.settings.upstream);
+    StoryFacts {
+        id: client_request.request_id.clone(),
+        arrived: client_request.arrived_unix_ms as u64,
+        route: client_request.route.unwrap_or_default(),
         pool: upstream.label().map(|_| upstream.name.clone()),
         client: who.client.as_ref().map(|client| client.name.clone()),
         user: who.person.as_ref().map(|person| person.name.clone()),
-        ..Facts::default()
+        ..StoryFacts::default()
     }
 }
 
 pub(super) fn check_cache(
     gateway: &Gateway,
-    caller: &Caller,
+    client_request: &ClientRequest,
     user_agent: Option<&HeaderValue>,
     exchange: &Exchange,
 ) {
-    let (inquiry, report) = (exchange.inquiry(), exchange.report());
+    let (query, report) = (exchange.query(), exchange.report());
     let last = report.attempts.last().filter(|_| report.cache_check != CacheCheck::Ordinary);
     let Some(attempt) = last else { return };
     let request = Checked {
-        client: caller.pass.identity.client.as_ref().map(|client| &client.name),
+        client: client_request.pass.identity.client.as_ref().map(|client| &client.name),
         user_agent: user_agent.map_or(&[], HeaderValue::as_bytes),
-        model: &inquiry.pool.name,
+        model: &query.pool.name,
         backend: &attempt.backend.replica.backend.id,
-        layout: &inquiry.request.prompt.layout,
+        layout: &query.request.prompt.layout,
         check: report.cache_check,
     };
     gateway.journal.cache_checked(&request, gateway.unix_now());
 }
 
 pub(super) fn feed_recording(gateway: &Gateway, record: &RequestRecord<'_>, exchange: &Exchange) {
-    let (pool, request) = (&exchange.inquiry().pool, &exchange.inquiry().request);
+    let (pool, request) = (&exchange.query().pool, &exchange.query().request);
     let was_read = record.bill.prompt > 0;
     gateway.tap.add(&Ended {
         arrived: gateway.unix_ms(exchange.report().arrived),

@@ -20,12 +20,12 @@ const CAPITALISED: [&[u8]; 7] = [
 
 /// What `Parts` does not hold.
 #[derive(Default)]
-pub(super) struct Spelling {
+pub(super) struct HeadSpelling {
     names: Vec<String>,
     reason: Option<String>,
 }
 
-impl Spelling {
+impl HeadSpelling {
     pub(super) fn split(header: ResponseHeader) -> (Parts, Self) {
         let is_unusual =
             |name: &&[u8]| name.iter().any(u8::is_ascii_uppercase) && !CAPITALISED.contains(name);
@@ -70,7 +70,7 @@ mod tests {
             }
             let (mut sent, mut passed) = (Vec::new(), Vec::new());
             header.header_to_h1_wire(&mut sent);
-            let (parts, spelling) = Spelling::split(header);
+            let (parts, spelling) = HeadSpelling::split(header);
             let header = spelling.join(parts).unwrap();
             header.header_to_h1_wire(&mut passed);
             assert_eq!((passed, header.get_reason_phrase()), (sent, Some(reason)));

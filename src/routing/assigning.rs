@@ -4,13 +4,13 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use fastrand::Rng;
 
-use super::learning::assignment::Order;
+use super::learning::assignment::NewAssignment;
 use super::pool::Replicas;
 use super::pricing::decide::{Standing, decide};
-use super::pricing::estimate::{Ahead, Question};
+use super::pricing::estimate::{Ahead, PricingInput};
 use super::pricing::holding::Hold;
 use super::pricing::strategy::{Ranking, Reason};
-use super::{Assignment, Dropped, Inquiry, LatencyBudget, Refusal, Router};
+use super::{Assignment, BackendQuery, Dropped, LatencyBudget, Refusal, Router};
 use crate::config::Priority;
 use crate::model::{Instant, Millis, Work};
 
@@ -40,23 +40,23 @@ impl Router {
 
     pub(super) fn decide_and_commit(
         &self,
-        inquiry: &Inquiry,
+        query: &BackendQuery,
         standing: Standing,
         ahead: &Ahead,
         now: Instant,
         rng: &mut Rng,
     ) -> Decided {
-        let (replicas, ranking) = (inquiry.pool.replicas.load(), self.ranking(&inquiry.settings));
-        let question = self.question(inquiry, &replicas, ahead, now);
-        let decision = decide(&question, &ranking, standing, rng);
+        let (replicas, ranking) = (query.pool.replicas.load(), self.ranking(&query.settings));
+        let input = self.input(query, &replicas, ahead, now);
+        let decision = decide(&input, &ranking, standing, rng);
         if let Some(wake) = &decision.wake {
             if decision.waits_for_wake() {
                 let for_any_engine = wake.any_of.len() == replicas.all.len();
                 return Decided::AwaitsWake { for_any_engine, predicted: wake.ready_in };
             }
-            self.ask_to_wake(&inquiry.pool, inquiry.request.priority(), now);
+            self.ask_to_wake(&query.pool, query.request.priority(), now);
         }
-        if decision.waits_for_successor(&question, standing) {
+        if decision.waits_for_successor(&input, standing) {
             return Decided::MustWait {
                 whole_pool_is_full: false,
                 awaited: None,
@@ -66,26 +66,26 @@ impl Router {
         if let Some(hold) = decision.hold {
             return Decided::Held(hold);
         }
-        self.history.count_decision(&decision, standing, inquiry.tried.is_retry);
+        self.history.count_decision(&decision, standing, query.tried.is_retry);
         if let Some(refusal) = decision.refusal {
             if matches!(refusal, Refusal::Shed { .. }) {
-                inquiry.pool.latencies.lock().last_shed_at = Some(now);
+                query.pool.latencies.lock().last_shed_at = Some(now);
             }
             return Decided::Refused(refusal);
         }
         if let Some(choice) = decision.choice
             && !matches!(choice.reason, Reason::AllFull | Reason::Trial)
         {
-            ranking.chosen(&question, &decision.options, choice);
+            ranking.chosen(&input, &decision.options, choice);
         }
         let assigned = decision.winner().and_then(|(winner, reason)| {
             let queued =
                 if let Standing::Waiting(waited) = standing { waited } else { Millis::ZERO };
             let uses_slopes = ranking.uses_slopes();
-            let has_alternative = decision.has_healthy_option() || inquiry.tried.has_fallback;
-            let order = Order {
-                inquiry,
-                question: &question,
+            let has_alternative = decision.has_healthy_option() || query.tried.has_fallback;
+            let order = NewAssignment {
+                query,
+                input: &input,
                 winner,
                 reason,
                 has_alternative,
@@ -97,22 +97,21 @@ impl Router {
             let mut assignment = Assignment::start(&order)?;
             self.history.flow.attempts.fetch_add(1, Relaxed);
             if replicas.has_on_demand {
-                self.note_interest(inquiry, &winner.replica.backend, queued, now);
+                self.note_interest(query, &winner.replica.backend, queued, now);
             }
-            if inquiry.request.work != Work::Opaque {
-                let expected =
-                    self.note_in_cache(&question, winner, question.prompt - winner.cached);
+            if query.request.work != Work::Opaque {
+                let expected = self.note_in_cache(&input, winner, input.prompt - winner.cached);
                 assignment.expect(expected);
-                inquiry.pool.demand.lock().note_size(&question, winner);
+                query.pool.demand.lock().note_size(&input, winner);
                 self.outbox.sent(&order, &assignment);
                 let name = if ranking.replaces_ranking() {
                     "custom"
                 } else {
-                    inquiry.settings.strategy.name()
+                    query.settings.strategy.name()
                 };
                 let (options, choice) = (&decision.options, (winner, reason));
                 assignment.backend.decision =
-                    Some(self.history.record_dispatch(&question, options, choice, name));
+                    Some(self.history.record_dispatch(&input, options, choice, name));
             }
             Some(Decided::Assigned(assignment))
         });
@@ -123,13 +122,13 @@ impl Router {
         })
     }
 
-    pub(super) fn question<'a>(
+    pub(super) fn input<'a>(
         &'a self,
-        Inquiry { request, pool, settings, rights, tried }: &'a Inquiry,
+        BackendQuery { request, pool, settings, rights, tried }: &'a BackendQuery,
         replicas: &'a Replicas,
         ahead: &'a Ahead,
         now: Instant,
-    ) -> Question<'a> {
+    ) -> PricingInput<'a> {
         let clocks = replicas.all.iter().map(|replica| &*replica.backend.cache);
         let affinity = self.ranking(settings).affinity();
         let needs_forecast =
@@ -140,7 +139,7 @@ impl Router {
             cache.ignore_fork();
         }
         let shared = sizes.prompt_tokens(cache.shared());
-        Question {
+        PricingInput {
             canary: replicas.canaries.for_request(request, &replicas.all, &cache),
             request,
             rights,

@@ -13,7 +13,7 @@ use super::Refusal;
 use crate::config::Settings;
 use crate::model::{Instant, Millis, Tokens};
 use crate::routing::pricing::decide::{Decision, Standing};
-use crate::routing::pricing::estimate::{Estimate, Question};
+use crate::routing::pricing::estimate::{Estimate, PricingInput};
 use crate::routing::pricing::strategy::{Reason, Terms};
 
 /// The cheapest backends that are recorded beside the winner.
@@ -192,13 +192,13 @@ impl History {
     /// Records that a request was sent to `winner`, one of `options`.
     pub(super) fn record_dispatch(
         &self,
-        question: &Question<'_>,
+        input: &PricingInput<'_>,
         options: &[Estimate<'_>],
         (winner, reason): (&Estimate<'_>, Reason),
         strategy: &'static str,
     ) -> Arc<DecisionRecord> {
-        let affinity_hit = question.cache.is_hit(&winner.replica.backend.cache);
-        self.counters.admitted.fetch_add(u64::from(!question.tried.is_retry), Relaxed);
+        let affinity_hit = input.cache.is_hit(&winner.replica.backend.cache);
+        self.counters.admitted.fetch_add(u64::from(!input.tried.is_retry), Relaxed);
         self.counters.affinity_hits.fetch_add(u64::from(affinity_hit), Relaxed);
         count(&self.counters.affinity_decisions);
         let mut others = SmallVec::<[&Estimate<'_>; RUNNERS_UP + 1]>::new();
@@ -209,19 +209,19 @@ impl History {
         }
         let is_weighted = winner.price.terms.first_token_ms > Millis::ZERO;
         let record = Arc::new(DecisionRecord {
-            at: question.now,
-            request_id: question.request.id.clone(),
-            model: question.pool.name.clone(),
+            at: input.now,
+            request_id: input.request.id.clone(),
+            model: input.pool.name.clone(),
             strategy,
             reason: reason.describe(),
-            tokens: (question.prompt + question.expected_output).whole(),
-            prompt_tokens: question.prompt.whole(),
-            first_token_weight: is_weighted.then_some(question.settings.first_token_weight),
+            tokens: (input.prompt + input.expected_output).whole(),
+            prompt_tokens: input.prompt.whole(),
+            first_token_weight: is_weighted.then_some(input.settings.first_token_weight),
             affinity_hit,
             winner: CostRecord::of(winner),
             runners_up: others.into_iter().map(CostRecord::of).collect(),
         });
-        push_bounded(&self.decisions, record.clone(), question.settings.decision_log_size);
+        push_bounded(&self.decisions, record.clone(), input.settings.decision_log_size);
         record
     }
 

@@ -45,12 +45,12 @@ pub use pricing::policy::{Candidate, CostTerm, Policy, Strategy};
 pub(crate) use queue::dispatch::Routed;
 pub(crate) use queue::view::HeldView;
 pub(crate) use queue::waiting::{QueuePlace, WaitOutcome};
-pub(crate) use request::{Inquiry, Request, RequestedBudget, Sender, Tried};
+pub(crate) use request::{BackendQuery, Request, RequestedBudget, Sender, Tried};
 pub(crate) use rights::{EngineSet, Rights};
 pub(crate) use router::Router;
 pub(crate) use switching::{
-    BeingSwitched, Change, DeviceView, Lease, Sight, Switch, SwitchEnd, SwitchFailure, SwitchNews,
-    SwitchStep, SwitchingView, WaitView, Wish, WishProgress,
+    BeingSwitched, DeviceView, Lease, LifeChange, Sight, Switch, SwitchEnd, SwitchFailure,
+    SwitchNews, SwitchStep, SwitchingView, WaitView, Wish, WishProgress,
 };
 pub(crate) use views::{AdmissionView, BackendView};
 pub(crate) use visits::Visit;

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use arc_swap::ArcSwap;
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::config::{Priority, Role, Settings, Upstream};
+use crate::config::{PoolRole, Priority, Settings, Upstream};
 use crate::model::{ByteCount, Instant, Tokens};
 use crate::routing::faults::Unserved;
 use crate::routing::fleet::backend::{Rates, SharedModel, Snapshot, fast_share};
@@ -21,7 +21,7 @@ use crate::routing::queue::peer_lines::PeerLines;
 use crate::routing::queue::waiting::ModelLine;
 use crate::routing::shares::Shares;
 use crate::routing::sizes::Sizes;
-use crate::routing::{Backend, Findings, Inquiry, OTHER, Request};
+use crate::routing::{Backend, BackendQuery, Findings, OTHER, Request};
 
 /// It outlives changes to its backends.
 pub(crate) struct Pool {
@@ -68,7 +68,7 @@ pub(crate) struct Replicas {
 pub(crate) struct Replica {
     pub(crate) backend: Arc<Backend>,
     /// The backend's in this upstream.
-    pub(crate) role: Role,
+    pub(crate) role: PoolRole,
     /// The model's name on this backend, if it lists one.
     pub(crate) model: Option<Arc<str>>,
     /// The backend's `model_names` put it into a pool of another name.
@@ -210,7 +210,7 @@ impl Pool {
 
     /// About how many waiters would go before a request that joined now. While its client's own are
     /// served, each other client gets about as many turns.
-    pub(crate) fn waiting_before(&self, Inquiry { request, .. }: &Inquiry) -> usize {
+    pub(crate) fn waiting_before(&self, BackendQuery { request, .. }: &BackendQuery) -> usize {
         let line = self.line(request.priority());
         let more_urgent = if request.is_batch() {
             self.line(Priority::Interactive).len(Wait::ForRoom)

@@ -7,7 +7,7 @@ use fastrand::Rng;
 use super::fleet::membership::MembershipChange;
 use super::{Backend, FirstLook, Fitness, Member, Router};
 use crate::config::untagged;
-use crate::engines::{Facts, Gauges, Probe};
+use crate::engines::{EngineFacts, Gauges, Probe};
 use crate::model::Instant;
 
 impl Router {
@@ -56,7 +56,7 @@ impl Router {
         }
     }
 
-    pub(crate) fn report_facts(&self, backend: &Backend, facts: Facts) {
+    pub(crate) fn report_facts(&self, backend: &Backend, facts: EngineFacts) {
         let mut change = self.fleet.change();
         if backend.facts().is_some_and(|before| !facts.is_news_after(&before)) {
             let unloaded =

@@ -86,7 +86,7 @@ pub(crate) enum RequestedBudget {
 
 /// What the router is asked for one attempt.
 #[derive(Clone)]
-pub(crate) struct Inquiry {
+pub(crate) struct BackendQuery {
     pub(crate) request: Arc<Request>,
     pub(crate) pool: Arc<Pool>,
     /// As they were when the request arrived, whatever is reloaded meanwhile.
@@ -95,7 +95,7 @@ pub(crate) struct Inquiry {
     pub(crate) tried: Tried,
 }
 
-impl Inquiry {
+impl BackendQuery {
     /// For a first attempt, which may go to any backend that costs no money.
     pub(crate) fn new(request: Arc<Request>, pool: Arc<Pool>, settings: Arc<Settings>) -> Self {
         Self { request, pool, settings, rights: Rights::default(), tried: Tried::default() }

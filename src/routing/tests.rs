@@ -12,7 +12,7 @@ use fastrand::Rng;
 use super::*;
 use crate::api::PromptHasher;
 use crate::config::{Address, BackendSpec, Settings, StrategyName};
-use crate::engines::{Facts, ModelFacts, Probe};
+use crate::engines::{EngineFacts, ModelFacts, Probe};
 use crate::model::{ByteCount, Instant, Millis, Tokens, Usage};
 
 struct Rig {
@@ -58,7 +58,7 @@ impl Rig {
 
     fn describe(&self, backend: &Backend, model: ModelFacts) {
         let models = Some(vec![ModelFacts { name: "m".into(), ..model }]);
-        self.router.report_facts(backend, Facts { models, ..Facts::default() });
+        self.router.report_facts(backend, EngineFacts { models, ..EngineFacts::default() });
     }
 
     fn route(&mut self, request: Request, tried: &Tried) -> Routed {
@@ -68,8 +68,8 @@ impl Rig {
     fn route_to(&mut self, model: &str, request: Request, tried: &Tried) -> Routed {
         let (settings, tried) = (self.router.settings(), tried.clone());
         let pool = self.router.resolve(Some(model), &settings).unwrap();
-        let inquiry = Inquiry { tried, ..Inquiry::new(Arc::new(request), pool, settings) };
-        self.router.route(&inquiry, self.now, &mut self.rng)
+        let query = BackendQuery { tried, ..BackendQuery::new(Arc::new(request), pool, settings) };
+        self.router.route(&query, self.now, &mut self.rng)
     }
 
     fn send(&mut self, request: Request) -> Assignment {
@@ -311,7 +311,7 @@ fn a_flooded_model_leaves_room_in_the_queue_and_holds_no_other_up() {
     let mut rig = Rig::new(Settings { queue_size: 100, ..Settings::default() }, fleet);
     let other = rig.router.backends()[1].clone();
     let models = Some(vec![ModelFacts { name: "other".into(), ..ModelFacts::default() }]);
-    rig.router.report_facts(&other, Facts { models, ..Facts::default() });
+    rig.router.report_facts(&other, EngineFacts { models, ..EngineFacts::default() });
     let mut flood = |model| -> Vec<Routed> {
         let route = || rig.route_to(model, Request::default(), &Tried::default());
         let is_taken = |routed: &Routed| !matches!(routed, Routed::Refused(_));

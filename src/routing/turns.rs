@@ -4,24 +4,24 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::cache::{Capacity, Expected, OpenTurn, Placement, Via};
 use super::fleet::backend::BackendState;
-use super::pricing::estimate::{Estimate, Question};
+use super::pricing::estimate::{Estimate, PricingInput};
 use super::pricing::holding::latest_start;
-use super::{Backend, Inquiry, Router};
+use super::{Backend, BackendQuery, Router};
 use crate::config::{Settings, StrategyName};
 use crate::model::{Instant, Tokens, Work};
 
 impl Router {
     /// Call once for a request, before it is routed. `None` if it is no long conversation's.
-    pub(crate) fn begin_turn(&self, inquiry: &mut Inquiry, now: Instant) -> Option<OpenTurn> {
-        let Inquiry { request, pool, settings, .. } = &*inquiry;
+    pub(crate) fn begin_turn(&self, query: &mut BackendQuery, now: Instant) -> Option<OpenTurn> {
+        let BackendQuery { request, pool, settings, .. } = &*query;
         let is_long =
             || pool.prompt_tokens(request).whole() >= self.caches.shortest_followed.load(Relaxed);
         if request.work != Work::Generate || !self.follows_conversations(settings) || !is_long() {
             return None;
         }
         let open = self.caches.conversations.open(request, pool.salt, Via::Here, now);
-        inquiry.tried.turn = Some(open.turn);
-        inquiry.tried.held_until = latest_start(inquiry, now);
+        query.tried.turn = Some(open.turn);
+        query.tried.held_until = latest_start(query, now);
         Some(open)
     }
 
@@ -33,23 +33,23 @@ impl Router {
     /// The request is sent to `winner`, which has to compute `uncached` of it.
     pub(super) fn note_in_cache(
         &self,
-        question: &Question<'_>,
+        input: &PricingInput<'_>,
         winner: &Estimate<'_>,
         uncached: Tokens,
     ) -> Option<Expected> {
-        let (cache, written) = (&winner.replica.backend.cache, uncached + question.expected_output);
-        self.caches.record(&question.cache, cache, written);
-        let (speed, prompt) = (&winner.snapshot.speed, question.long_prompt()?);
+        let (cache, written) = (&winner.replica.backend.cache, uncached + input.expected_output);
+        self.caches.record(&input.cache, cache, written);
+        let (speed, prompt) = (&winner.snapshot.speed, input.long_prompt()?);
         let placement = Placement {
             cached: winner.cached,
-            prefill: speed.prefill_time(question.prompt - winner.cached, winner.cached),
-            rebuild: speed.prefill_time(question.prompt - question.shared, question.shared),
+            prefill: speed.prefill_time(input.prompt - winner.cached, winner.cached),
+            rebuild: speed.prefill_time(input.prompt - input.shared, input.shared),
             written,
-            now: question.now,
+            now: input.now,
         };
         Some(self.caches.conversations.place(
             prompt,
-            question.cache.shared_blocks(),
+            input.cache.shared_blocks(),
             cache,
             &placement,
         ))

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 use smallvec::SmallVec;
 
-use super::pricing::strategy::plain::{self, Open};
+use super::pricing::strategy::plain::{self, PlainCandidate};
 use super::{Backend, Router};
 use crate::config::{PoolKind, Settings};
 use crate::engines::Nature;
@@ -39,7 +39,7 @@ impl Router {
         let replicas = models.everyone.replicas.load();
         // One that has not answered yet may be an engine.
         let needs_proof = pool.upstream.kind == PoolKind::Auto && models.nature == Nature::Plain;
-        let (mut open, mut best) = (SmallVec::<[Open; 8]>::new(), (true, true));
+        let (mut open, mut best) = (SmallVec::<[PlainCandidate; 8]>::new(), (true, true));
         for (index, replica) in replicas.all.iter().enumerate() {
             let state = replica.backend.lock();
             let is_full = state.spec().max_conns > 0 && state.visits >= state.spec().max_conns;
@@ -57,7 +57,7 @@ impl Router {
             if std::mem::replace(&mut best, drawbacks) > drawbacks {
                 open.clear();
             }
-            open.push(Open { index, requests: state.visits });
+            open.push(PlainCandidate { index, requests: state.visits });
         }
         let backend = &replicas.all
             [plain::choose(pool.method_if_plain(), &replicas, &open, key, rng)?]

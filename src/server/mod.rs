@@ -34,7 +34,7 @@ use crate::routing::{Backend, Policy};
 use crate::telemetry::console;
 use control::ControlSocket;
 pub(crate) use control::{AdminChoice, ControlRequest, Feed, GatewayChoice, Reloaded, Upgraded};
-use listen::sockets::{self, Socket, Source};
+use listen::sockets::{self, Socket, SocketSource};
 use listen::tls::Tls;
 use listen::workers::Workers;
 use services::Listening;
@@ -99,7 +99,7 @@ async fn prepare(
     if let Some(old) = &inheritance.guards {
         settings.check_keeps(old)?;
     }
-    let sockets = sockets::open(&settings, Source::Bind(inheritance.sockets.clone()))?;
+    let sockets = sockets::open(&settings, SocketSource::Bind(inheritance.sockets.clone()))?;
     inheritance.close_unused(&sockets);
     warn_of_open_access(&settings, &sockets);
     let control = ControlSocket::prepare(&settings, &sockets)?;

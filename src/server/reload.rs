@@ -9,7 +9,7 @@ use super::listen::tls::Acceptors;
 use super::supervisor::Supervisor;
 use crate::config::{Listener, Loaded, Port, Settings, Template};
 use crate::disk;
-use crate::journal::{Kind, Level};
+use crate::journal::{EventKind, Level};
 
 pub(super) async fn run(supervisor: &Arc<Supervisor>) -> Result<Reloaded, ChangeError> {
     let _turn = supervisor.turn().await?;
@@ -18,11 +18,15 @@ pub(super) async fn run(supervisor: &Arc<Supervisor>) -> Result<Reloaded, Change
     match &result {
         Ok(Reloaded { summary, notices }) => {
             notices.iter().for_each(|notice| log::warn!("{notice}"));
-            supervisor.gateway.note(Kind::Reload, Level::Info, &format!("reloaded: {summary}"));
+            supervisor.gateway.note(
+                EventKind::Reload,
+                Level::Info,
+                &format!("reloaded: {summary}"),
+            );
         }
         Err(reason) => {
             let text = format!("reload failed, nothing changed: {reason}");
-            supervisor.gateway.note(Kind::Reload, Level::Error, &text);
+            supervisor.gateway.note(EventKind::Reload, Level::Error, &text);
         }
     }
     result

@@ -4,10 +4,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::change_error::ChangeError;
 use super::control::Upgraded;
-use super::supervisor::{Phase, Supervisor};
+use super::supervisor::{ProcessPhase, Supervisor};
 use super::systemd;
 use super::upgrade::{Handover, start_successor};
-use crate::journal::{Kind, Level};
+use crate::journal::{EventKind, Level};
 
 pub(super) async fn run(supervisor: &Supervisor) -> Result<Upgraded, ChangeError> {
     let mut phase = supervisor.turn().await?;
@@ -18,7 +18,7 @@ pub(super) async fn run(supervisor: &Supervisor) -> Result<Upgraded, ChangeError
     let handover = Handover { gateway, sockets, control };
     match start_successor(&supervisor.program, &handover).await {
         Ok((upgraded, control)) => {
-            *phase = Phase::Replaced(upgraded.pid, control);
+            *phase = ProcessPhase::Replaced(upgraded.pid, control);
             supervisor.step_down();
             systemd::succeeded_by(upgraded.pid);
             log::info!("upgraded: pid {} runs dio {}", upgraded.pid, upgraded.version);
@@ -29,7 +29,7 @@ pub(super) async fn run(supervisor: &Supervisor) -> Result<Upgraded, ChangeError
             gateway.router.stand_back(false);
             gateway.note_change("upgrade", Some(error.to_string()));
             gateway.note(
-                Kind::Upgrade,
+                EventKind::Upgrade,
                 Level::Error,
                 &format!("upgrade failed, still serving: {error}"),
             );

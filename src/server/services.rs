@@ -18,7 +18,7 @@ use tokio::sync::watch;
 
 use super::listen::descriptors::DescriptorGate;
 use super::listen::dispatch::Dispatcher;
-use super::listen::sockets::{self, Socket, Source};
+use super::listen::sockets::{self, Socket, SocketSource};
 use super::listen::tls::Tls;
 use super::listen::workers::Workers;
 use crate::admin::{self, Port};
@@ -37,7 +37,7 @@ pub(crate) fn mount(server: &mut Server, gateway: &Arc<Gateway>) -> io::Result<(
     let settings = gateway.settings();
     let tls = Tls::new(&settings)?;
     let is_upgrade = server.options.as_ref().is_some_and(|options| options.upgrade);
-    let source = if is_upgrade { Source::Server } else { Source::Bind(Vec::new()) };
+    let source = if is_upgrade { SocketSource::Server } else { SocketSource::Bind(Vec::new()) };
     let sockets = sockets::open(&settings, source)?;
     let workers = Workers::new(server.configuration.threads);
     let listening = Listening { sockets, tls, stop: None, workers };

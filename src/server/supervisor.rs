@@ -16,14 +16,14 @@ use super::change_error::ChangeError;
 use super::control::{self, ControlRequest, ControlSocket, RoundReply};
 use super::services::Listening;
 use super::state::State;
-use super::upgrade::{EarlierProcesses, Predecessor, Program};
+use super::upgrade::{CommandLine, EarlierProcesses, Predecessor};
 use super::watch::ConfigWatcher;
 use super::{commands, reload, replace, systemd};
 use crate::cluster::ROUND;
 use crate::config::{Inputs, Settings, Sources};
 use crate::disk;
 use crate::gateway::Gateway;
-use crate::journal::{Kind, Level};
+use crate::journal::{EventKind, Level};
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 const SAVE_INTERVAL: Duration = Duration::from_secs(300);
@@ -40,20 +40,20 @@ pub(super) struct Supervisor {
     pub(super) sources: Sources,
     /// Without its pools: one that a reload removes stays for as long as anything holds it.
     pub(super) started_with: Settings,
-    pub(super) program: Program,
+    pub(super) program: CommandLine,
     pub(super) listening: Listening,
     pub(super) control: Option<ControlSocket>,
     pub(super) config_watcher: Mutex<ConfigWatcher>,
     pub(super) state: State,
     pub(super) earlier: EarlierProcesses,
     /// Held by a reload, an upgrade, a drain mark or a save, so that they take turns.
-    phase: tokio::sync::Mutex<Phase>,
+    phase: tokio::sync::Mutex<ProcessPhase>,
     replaced: Notify,
     stop_accepting: watch::Sender<bool>,
 }
 
 #[derive(Clone, PartialEq)]
-pub(super) enum Phase {
+pub(super) enum ProcessPhase {
     Serving,
     Stopping,
     /// By this process, which has this control socket.
@@ -98,11 +98,11 @@ impl Supervisor {
             earlier: EarlierProcesses::default(),
             gateway,
             sources,
-            program: Program::of_this_process(),
+            program: CommandLine::of_this_process(),
             listening,
             control,
             config_watcher: Mutex::new(ConfigWatcher::new(inputs)),
-            phase: tokio::sync::Mutex::new(Phase::Serving),
+            phase: tokio::sync::Mutex::new(ProcessPhase::Serving),
             replaced: Notify::new(),
             stop_accepting,
         })
@@ -124,7 +124,7 @@ impl Supervisor {
         super::announce(&self.listening.sockets, self.control.as_ref());
         let this = format!("dio {}, pid {}", env!("CARGO_PKG_VERSION"), std::process::id());
         if let Some(predecessor) = predecessor {
-            self.gateway.note(Kind::Upgrade, Level::Info, &format!("{this}, has taken over"));
+            self.gateway.note(EventKind::Upgrade, Level::Info, &format!("{this}, has taken over"));
             predecessor.take_over(self.control.as_ref()).await;
             self.gateway.router.stand_back(false);
             let _turn = self.turn().await;
@@ -132,12 +132,12 @@ impl Supervisor {
         } else {
             if self.gateway.journal.shows_a_crash() {
                 self.gateway.note(
-                    Kind::Stop,
+                    EventKind::Stop,
                     Level::Warn,
                     "the last process crashed or was killed",
                 );
             }
-            self.gateway.note(Kind::Start, Level::Info, &format!("{this}, has started"));
+            self.gateway.note(EventKind::Start, Level::Info, &format!("{this}, has started"));
             systemd::ready();
         }
         let workers = self.listening.workers.clone();
@@ -159,18 +159,20 @@ impl Supervisor {
         };
         tokio::select! {
             () = orderly => {}
-            _ = interrupt.recv() => self.gateway.note(Kind::Stop, Level::Info, "interrupted"),
+            _ = interrupt.recv() => self.gateway.note(EventKind::Stop, Level::Info, "interrupted"),
         }
         self.finish().await
     }
 
     /// The turn to change something, which a process on its way out no longer gives.
-    pub(super) async fn turn(&self) -> Result<tokio::sync::MutexGuard<'_, Phase>, ChangeError> {
+    pub(super) async fn turn(
+        &self,
+    ) -> Result<tokio::sync::MutexGuard<'_, ProcessPhase>, ChangeError> {
         let phase = self.phase.lock().await;
         match *phase {
-            Phase::Serving => Ok(phase),
-            Phase::Stopping => Err(ChangeError::Stopping),
-            Phase::Replaced(..) => Err(ChangeError::Replaced),
+            ProcessPhase::Serving => Ok(phase),
+            ProcessPhase::Stopping => Err(ChangeError::Stopping),
+            ProcessPhase::Replaced(..) => Err(ChangeError::Replaced),
         }
     }
 
@@ -255,16 +257,16 @@ impl Supervisor {
         self.gateway.ready.store(false, Relaxed);
         match &mut *self.phase.lock().await {
             // The signal came during an upgrade, and meant the gateway as a whole.
-            Phase::Replaced(successor, _) => {
+            ProcessPhase::Replaced(successor, _) => {
                 let pid = i32::try_from(*successor).ok().and_then(Pid::from_raw);
                 let _ = pid.map(|pid| kill_process(pid, rustix::process::Signal::TERM));
                 return;
             }
-            phase => *phase = Phase::Stopping,
+            phase => *phase = ProcessPhase::Stopping,
         }
         systemd::stopping();
         self.gateway.announce_stop();
-        self.gateway.note(Kind::Stop, Level::Info, "stopping, on a signal");
+        self.gateway.note(EventKind::Stop, Level::Info, "stopping, on a signal");
         // In case the drain ends in a KILL.
         let this = self.clone();
         tokio::spawn(async move { this.state.save_caches().await });
@@ -279,7 +281,7 @@ impl Supervisor {
     async fn drain(&self) {
         let phase = self.phase.lock().await.clone();
         log::info!("draining {} open requests", self.gateway.open_requests());
-        let linger = if phase == Phase::Stopping { Duration::ZERO } else { LINGER };
+        let linger = if phase == ProcessPhase::Stopping { Duration::ZERO } else { LINGER };
         let quiet = async {
             let (start, mut last_busy) = (Instant::now(), Instant::now());
             while last_busy.elapsed() < QUIET_BEFORE_EXIT || start.elapsed() < linger {
@@ -308,8 +310,8 @@ impl Supervisor {
 
     /// With whichever process now answers on the control socket. A round that fails is like one
     /// that the store has missed: all counts are soon told again.
-    async fn trade_bulletins(&self, phase: Phase) {
-        let Phase::Replaced(successor, Some(socket)) = phase else {
+    async fn trade_bulletins(&self, phase: ProcessPhase) {
+        let ProcessPhase::Replaced(successor, Some(socket)) = phase else {
             return std::future::pending().await;
         };
         loop {
@@ -336,10 +338,10 @@ impl Supervisor {
         let gateway = &self.gateway;
         // Busy means an upgrade under way, whose new process may own the files by now.
         let phase = timeout(LINGER, self.phase.lock()).await;
-        if let Ok(Phase::Serving) = phase.as_deref() {
+        if let Ok(ProcessPhase::Serving) = phase.as_deref() {
             self.remove_listener_files();
         }
-        if let Ok(Phase::Serving) = phase.as_deref() {
+        if let Ok(ProcessPhase::Serving) = phase.as_deref() {
             gateway.announce_stop();
         }
         self.cut_requests().await;
@@ -347,7 +349,7 @@ impl Supervisor {
         gateway.save_events();
         // What fails here fails again below, and is told there.
         let _ = gateway.facts.flush().await;
-        if let Ok(Phase::Serving | Phase::Stopping) = phase.as_deref() {
+        if let Ok(ProcessPhase::Serving | ProcessPhase::Stopping) = phase.as_deref() {
             self.remove_control_files();
             let _ = gateway.save_marks().await;
             self.state.save_caches().await;

@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use prometheus::IntCounter;
 
-use super::log_writer::{LogWriter, Options};
+use super::log_writer::{LogOptions, LogWriter};
 use super::{RequestRecord, access_line, console};
 use crate::config::{LogFormat, LogTarget, Settings};
 
@@ -36,7 +36,7 @@ impl AccessLog {
         }
         let on_failure = |error: &io::Error| log::error!("cannot write the access log: {error}");
         let options =
-            Options { name: "access-log", batch_pause: BATCH_PAUSE, lost_lines, on_failure };
+            LogOptions { name: "access-log", batch_pause: BATCH_PAUSE, lost_lines, on_failure };
         let writer = open_file(&target)?.map(|file| LogWriter::start(file, options)).transpose()?;
         Ok(Self { target, format, writer: writer.map(Arc::new) })
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use prometheus::IntCounter;
 
-use super::log_writer::{LogWriter, Options};
+use super::log_writer::{LogOptions, LogWriter};
 
 static CONSOLE: OnceLock<Console> = OnceLock::new();
 
@@ -38,7 +38,7 @@ pub(crate) fn start() -> io::Result<ErrorStream> {
     let writer = |name, file| {
         let (batch_pause, lost_lines) = (Duration::ZERO, lost_lines.clone());
         // There is nowhere left to report a failure.
-        LogWriter::start(file, Options { name, batch_pause, lost_lines, on_failure: |_| {} })
+        LogWriter::start(file, LogOptions { name, batch_pause, lost_lines, on_failure: |_| {} })
     };
     let errors = writer("stderr", duplicate(io::stderr())?)?;
     let output = writer("stdout", duplicate(io::stdout())?)?;

@@ -19,9 +19,9 @@ const PIPE_BUF: usize = 4096;
 /// An appended write to a file is whole at any size; this one keeps each write short.
 const FILE_CHUNK: usize = 1 << 20;
 
-pub(super) struct LogWriter(Arc<Shared>);
+pub(super) struct LogWriter(Arc<LogShared>);
 
-struct Shared {
+struct LogShared {
     backlog: Mutex<Backlog>,
     changed: Condvar,
     lost_lines: IntCounter,
@@ -35,7 +35,7 @@ struct Backlog {
     closed: bool,
 }
 
-pub(super) struct Options {
+pub(super) struct LogOptions {
     /// Of the thread.
     pub(super) name: &'static str,
     /// Lines gather for this long, so that few of their writers pay for waking the thread.
@@ -47,7 +47,7 @@ pub(super) struct Options {
 }
 
 impl LogWriter {
-    pub(super) fn start(file: File, options: Options) -> io::Result<Self> {
+    pub(super) fn start(file: File, options: LogOptions) -> io::Result<Self> {
         let writer = Self::without_thread(file, options.lost_lines.clone());
         let shared = writer.0.clone();
         std::thread::Builder::new()
@@ -59,7 +59,7 @@ impl LogWriter {
     fn without_thread(file: File, lost_lines: IntCounter) -> Self {
         let backlog =
             Backlog { lines: Vec::new(), file: file.into(), writing_since: None, closed: false };
-        Self(Arc::new(Shared { backlog: backlog.into(), changed: Condvar::new(), lost_lines }))
+        Self(Arc::new(LogShared { backlog: backlog.into(), changed: Condvar::new(), lost_lines }))
     }
 
     pub(super) fn switch_to(&self, file: File) {
@@ -103,8 +103,8 @@ impl Drop for LogWriter {
     }
 }
 
-impl Shared {
-    fn run(&self, options: &Options) {
+impl LogShared {
+    fn run(&self, options: &LogOptions) {
         let (mut batch, mut failing, mut ends_mid_line) = (Vec::new(), false, false);
         while let Some(file) = self.next_batch(&mut batch) {
             // A line that a full disk cut short must not swallow the next.

@@ -11,7 +11,7 @@ use super::TracedFleet;
 use crate::model::{Block, ByteCount, Millis};
 
 #[derive(Default, Deserialize, Serialize)]
-pub(crate) struct Head {
+pub(crate) struct BatchHead {
     pub(crate) count: u32,
     /// Requests that were left out, as the recorder was too slow.
     pub(crate) missed: u64,
@@ -48,13 +48,13 @@ pub(crate) struct Ended<'a> {
 }
 
 #[derive(Default)]
-pub(crate) struct Batch {
+pub(crate) struct TraceBatch {
     count: u32,
     missed: u64,
     requests: Vec<u8>,
 }
 
-impl Batch {
+impl TraceBatch {
     /// About a hundred thousand small requests.
     const MOST_BYTES: usize = 16 << 20;
 
@@ -67,17 +67,19 @@ impl Batch {
     }
 
     pub(crate) fn encode(self, is_closing: bool, fleet: Option<TracedFleet>) -> Vec<u8> {
-        let head = Head { count: self.count, missed: self.missed, is_closing, fleet };
+        let head = BatchHead { count: self.count, missed: self.missed, is_closing, fleet };
         [rmp_serde::to_vec_named(&head).unwrap_or_default(), self.requests].concat()
     }
 
     pub(crate) fn is_closing(bytes: &[u8]) -> bool {
-        rmp_serde::from_slice::<Head>(bytes).is_ok_and(|head| head.is_closing)
+        rmp_serde::from_slice::<BatchHead>(bytes).is_ok_and(|head| head.is_closing)
     }
 
-    pub(crate) fn decode(bytes: &[u8]) -> Result<(Head, Vec<Ended<'_>>), rmp_serde::decode::Error> {
+    pub(crate) fn decode(
+        bytes: &[u8],
+    ) -> Result<(BatchHead, Vec<Ended<'_>>), rmp_serde::decode::Error> {
         let mut input = rmp_serde::Deserializer::from_read_ref(bytes);
-        let head = Head::deserialize(&mut input)?;
+        let head = BatchHead::deserialize(&mut input)?;
         let requests = (0..head.count).map(|_| Ended::deserialize(&mut input));
         let requests = requests.collect::<Result<_, _>>()?;
         Ok((head, requests))
@@ -99,19 +101,19 @@ mod tests {
                 ..TracedReplica::default()
             };
             let fleet = Some(TracedFleet { replicas: vec![replica], ..TracedFleet::default() });
-            let bytes = Batch::default().encode(false, fleet.clone());
-            assert_eq!(Batch::decode(&bytes).unwrap().0.fleet, fleet);
+            let bytes = TraceBatch::default().encode(false, fleet.clone());
+            assert_eq!(TraceBatch::decode(&bytes).unwrap().0.fleet, fleet);
         }
     }
 
     #[test]
     fn a_batch_that_nobody_fetches_stops_growing_and_counts_the_rest() {
         let blocks = vec![Block { hash: u64::MAX, end: ByteCount(1) }; 1 << 16];
-        let mut batch = Batch::default();
+        let mut batch = TraceBatch::default();
         (0..30).for_each(|_| batch.add(&Ended { blocks: (&blocks).into(), ..Ended::default() }));
         let bytes = batch.encode(false, None);
-        let (head, requests) = Batch::decode(&bytes).unwrap();
+        let (head, requests) = TraceBatch::decode(&bytes).unwrap();
         assert_eq!((requests.len(), head.missed), (24, 6));
-        assert!(Batch::decode(&bytes[..bytes.len() - 1]).is_err());
+        assert!(TraceBatch::decode(&bytes[..bytes.len() - 1]).is_err());
     }
 }

@@ -27,12 +27,12 @@ pub(crate) struct TraceLine<'a> {
     /// The same for the turns of one conversation.
     pub(crate) session: Option<serde_json::Value>,
     #[serde(borrow)]
-    pub(crate) dio: Option<Details<'a>>,
+    pub(crate) dio: Option<LineDetails<'a>>,
 }
 
 #[derive(Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
-pub(crate) struct Details<'a> {
+pub(crate) struct LineDetails<'a> {
     /// On the first line, with `started`, the time from which timestamps count.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) version: Option<u64>,

@@ -6,7 +6,7 @@ mod line;
 mod reader;
 mod recorder;
 
-pub(crate) use self::batch::{Batch, Ended, Head};
+pub(crate) use self::batch::{BatchHead, Ended, TraceBatch};
 #[cfg(any(test, feature = "tools"))]
 pub(crate) use self::line::{BLOCK_TOKENS, HEAD_BLOCK_TOKENS, TraceLine};
 pub(crate) use self::line::{TracedFleet, TracedReplica};

@@ -10,8 +10,8 @@ use std::hash::Hasher;
 use hashlink::LinkedHashMap;
 use siphasher::sip::SipHasher24;
 
-use super::line::{BLOCK_TOKENS, Details, HEAD_BLOCK_TOKENS, TraceLine, VERSION};
-use super::{Ended, Head, TracedFleet};
+use super::line::{BLOCK_TOKENS, HEAD_BLOCK_TOKENS, LineDetails, TraceLine, VERSION};
+use super::{BatchHead, Ended, TracedFleet};
 use crate::journal::words;
 use crate::model::{ByteCount, Millis};
 
@@ -60,7 +60,7 @@ impl Recorder {
         }
     }
 
-    pub(crate) fn note(&mut self, head: Head) {
+    pub(crate) fn note(&mut self, head: BatchHead) {
         self.missed += head.missed;
         self.unwritten_missed += head.missed;
         self.fleet = head.fleet.or(self.fleet.take());
@@ -83,7 +83,7 @@ impl Recorder {
         if fleet.is_some() {
             self.fleet_due = timestamp + timestamp.min(FLEET_EVERY.0);
         }
-        let details = Details {
+        let details = LineDetails {
             version: is_first.then_some(VERSION),
             started: is_first.then(|| words::time(self.started as u64)),
             model: request.model.into(),

@@ -15,8 +15,8 @@ use serde_json::Value;
 
 use super::events::Reading;
 use super::neutral::{Encoder, Wording};
-use super::repair::Spelling;
-use super::translate::{Carriers, Destination, Source, Translated, Untranslatable};
+use super::repair::ConversationCodec;
+use super::translate::{Carriers, Destination, SourceRequest, Translated, Untranslatable};
 use super::{Api, Choices, Framing, Json, Problem};
 use crate::config::ApiStyle;
 use crate::engines::{Engine, Quirks};
@@ -118,14 +118,14 @@ pub(super) struct Endpoint {
     /// The kinds of backend that can be told all that a body asks for.
     pub(super) carriers: fn(Api, body: &[u8]) -> Carriers,
     /// How it is written once repaired. `None` if it is never repaired, or is translated.
-    pub(super) spelling: fn(&Destination<'_>) -> Option<&'static Spelling>,
+    pub(super) spelling: fn(&Destination<'_>) -> Option<&'static ConversationCodec>,
     /// Gives `None` when the body can go out as it is.
     pub(super) translate: Translate,
 }
 
 type AnswerWithoutPrompt = fn(model: &str, unloaded: bool, now: SystemTime) -> Value;
 type Translate =
-    fn(Api, &Source<'_>, &Destination<'_>) -> Result<Option<Translated>, Untranslatable>;
+    fn(Api, &SourceRequest<'_>, &Destination<'_>) -> Result<Option<Translated>, Untranslatable>;
 
 impl Endpoint {
     /// What an endpoint is unless it says otherwise.

@@ -9,7 +9,7 @@ pub(super) const BLOCK: usize = 64;
 const EVEN_BITS: u64 = 0x5555_5555_5555_5555;
 
 /// The bytes of a block that need a closer look.
-pub(super) struct Marks {
+pub(super) struct SpecialBytes {
     /// Quotes and control characters that are not escaped.
     pub(super) ends: u64,
     /// Bytes after a backslash, other than a quote, a backslash and `n`.
@@ -18,7 +18,7 @@ pub(super) struct Marks {
     pub(super) escapes_next: bool,
 }
 
-impl Marks {
+impl SpecialBytes {
     /// Of the first block of `bytes`.
     #[inline]
     pub(super) fn of(bytes: &[u8], first_is_escaped: bool) -> Self {
@@ -44,7 +44,7 @@ impl Marks {
 }
 
 /// Whether a block is plain text whose only escapes are `\n` and `\"`, which is quicker to tell than
-/// its [`Marks`]. `bytes` begins one byte before it, and a backslash there must be an escape's first.
+/// its [`SpecialBytes`]. `bytes` begins one byte before it, and a backslash there must be an escape's first.
 #[inline]
 pub(super) fn is_usual(bytes: &[u8; BLOCK + 1]) -> bool {
     let (mut unusual, mut least) = (u8x16::splat(0), u8x16::splat(u8::MAX));

@@ -8,7 +8,7 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use super::Json;
-use super::block::{BLOCK, Marks, is_usual, short_length};
+use super::block::{BLOCK, SpecialBytes, is_usual, short_length};
 
 /// Bounds the stack. It is serde_json's limit too.
 const MAX_DEPTH: usize = 128;
@@ -30,12 +30,12 @@ pub(crate) struct Cursor<'a> {
     at: usize,
     depth: usize,
     watched_keys: &'static [&'static str],
-    pub(crate) seen: Seen,
+    pub(crate) seen: Sightings,
 }
 
 /// What a cursor has passed over, which saves a search of the text for it.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Seen {
+pub(crate) struct Sightings {
     pub(crate) watched_key: bool,
     pub(crate) unicode_escape: bool,
 }
@@ -49,7 +49,7 @@ impl<'a> Cursor<'a> {
     }
 
     pub(super) fn over(text: &'a str) -> Self {
-        Self { text, at: 0, depth: 0, watched_keys: &[], seen: Seen::default() }
+        Self { text, at: 0, depth: 0, watched_keys: &[], seen: Sightings::default() }
     }
 
     /// Looks out for these keys, at any depth and however they are escaped.
@@ -190,7 +190,8 @@ impl<'a> Cursor<'a> {
         let (bytes, mut is_escaped) = (self.text.as_bytes(), false);
         let mut base = self.at + 1;
         while base < bytes.len() {
-            let Marks { ends, rare_escapes, escapes_next } = Marks::of(&bytes[base..], is_escaped);
+            let SpecialBytes { ends, rare_escapes, escapes_next } =
+                SpecialBytes::of(&bytes[base..], is_escaped);
             let mut marks = ends | rare_escapes;
             while marks != 0 {
                 let bit = marks.trailing_zeros();

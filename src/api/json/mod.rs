@@ -13,6 +13,6 @@ pub(super) use cursor::{Cursor, Span};
 pub(super) use object::{MemberSpans, Object};
 pub(crate) use patch::Patch;
 pub(crate) use view::Json;
-pub(super) use walk::{MOST_HELD, TooMany, Walk};
+pub(super) use walk::{JsonWalk, MOST_HELD, TooMany};
 pub(crate) use writer::largest_copy;
-pub(super) use writer::{TooLarge, Writer};
+pub(super) use writer::{JsonWriter, TooLarge};

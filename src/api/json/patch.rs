@@ -1,6 +1,6 @@
 //! Changes to a JSON object that leave its other bytes as they are, and cost one copy.
 
-use super::{Json, Span, Writer};
+use super::{Json, JsonWriter, Span};
 
 #[derive(Clone, Default)]
 pub(crate) struct Patch {
@@ -81,12 +81,12 @@ impl Patch {
 pub(in crate::api) struct Settled(Patch);
 
 impl Settled {
-    pub(in crate::api) fn write_added(&self, out: &mut Writer) {
+    pub(in crate::api) fn write_added(&self, out: &mut JsonWriter) {
         self.0.added.iter().for_each(|member| _ = out.item().raw(member));
     }
 
     /// Writes a value of `body`, with the changes that lie in it.
-    pub(in crate::api) fn write_value(&self, out: &mut Writer, body: &[u8], value: Json<'_>) {
+    pub(in crate::api) fn write_value(&self, out: &mut JsonWriter, body: &[u8], value: Json<'_>) {
         let Span { start, end } = value.span_in(body).unwrap_or_default();
         let changes = &self.0.changes[self.0.changes.partition_point(|(at, _)| at.start < start)..];
         let mut copied = 0;

@@ -12,13 +12,13 @@ pub(crate) const MOST_HELD: usize = 16_384;
 #[error("has over {MOST_HELD} fields, tools, or parts in one turn")]
 pub(crate) struct TooMany;
 
-pub(crate) struct Walk<'a> {
+pub(crate) struct JsonWalk<'a> {
     cursor: Cursor<'a>,
     room: usize,
     any_case: bool,
 }
 
-impl<'a> Walk<'a> {
+impl<'a> JsonWalk<'a> {
     pub(crate) fn over(json: Json<'a>) -> Self {
         Self { cursor: Cursor::over(json.raw()), room: MOST_HELD, any_case: false }
     }
@@ -130,10 +130,10 @@ mod tests {
         #[test]
         fn a_walk_reads_what_views_read(text in crate::api::scan::tests::json_text()) {
             if let Ok(json) = Json::parse(text.as_bytes()) {
-                prop_assert_eq!(Walk::over(json).pick(["k"]), (json, json.pick(["k"])));
+                prop_assert_eq!(JsonWalk::over(json).pick(["k"]), (json, json.pick(["k"])));
                 let expected: Vec<_> = json.items().map(|it| (it, it.pick(["k"]))).collect();
-                let listed = Walk::over(json).list(|walk| Ok(walk.pick(["k"]))).unwrap();
-                let each: Vec<_> = Walk::over(json).each(|walk| walk.pick(["k"])).collect();
+                let listed = JsonWalk::over(json).list(|walk| Ok(walk.pick(["k"]))).unwrap();
+                let each: Vec<_> = JsonWalk::over(json).each(|walk| walk.pick(["k"])).collect();
                 prop_assert_eq!((&listed, &each), (&expected, &expected));
             }
         }

@@ -23,13 +23,13 @@ pub(crate) fn largest_copy(size: usize) -> usize {
 #[error("would be over 1.75 times as large once translated")]
 pub(crate) struct TooLarge;
 
-pub(crate) struct Writer {
+pub(crate) struct JsonWriter {
     bytes: Vec<u8>,
     limit: usize,
     overflowed: bool,
 }
 
-impl Writer {
+impl JsonWriter {
     pub(crate) fn for_source(size: usize) -> Self {
         let limit = largest_copy(size).max(ALWAYS_ALLOWED);
         Self { bytes: Vec::with_capacity(size + size / 4), limit, overflowed: false }
@@ -122,7 +122,7 @@ impl Writer {
     }
 }
 
-impl Write for Writer {
+impl Write for JsonWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.overflowed |= self.bytes.len() + bytes.len() > self.limit;
         if !self.overflowed {

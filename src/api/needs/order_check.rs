@@ -2,11 +2,15 @@
 //!
 //! It counts the tokens of a small chat with such messages, and of the same chat with their text at
 //! the front. A message that stays in its place has role markers of its own, so it counts for more.
+//!
+//! vLLM and SGLang do this under some versions and templates, and each new system message then
+//! loses the conversation's cache. The answer stands until the engine restarts. The check follows
+//! vLLM's source, and ran against simulated engines only.
 
 use serde_json::{Value, json};
 
 use crate::api::Api;
-use crate::engines::{self, Reply};
+use crate::engines::{self, EngineReply};
 
 /// Two calls that run no model.
 pub(crate) struct OrderCheck {
@@ -45,7 +49,7 @@ impl OrderCheck {
 
     /// `None` if the engine could not answer just now. One that refuses the chat, or cannot count
     /// it, is taken to hoist: a needless repair costs far less than a lost cache.
-    pub(crate) fn shows_hoisting(as_sent: &Reply, as_hoisted: &Reply) -> Option<bool> {
+    pub(crate) fn shows_hoisting(as_sent: &EngineReply, as_hoisted: &EngineReply) -> Option<bool> {
         let statuses = [as_sent.status(), as_hoisted.status()];
         if statuses.iter().any(|status| matches!(status.as_u16(), 429 | 502..=504)) {
             return None;

@@ -5,7 +5,7 @@
 use std::borrow::Cow;
 
 use super::{Tool, ToolName};
-use crate::api::json::{Json, TooMany, Walk, Writer};
+use crate::api::json::{Json, JsonWalk, JsonWriter, TooMany};
 
 /// Stands between texts that become one.
 pub(crate) const BLANK_LINE: &str = r"\n\n";
@@ -52,7 +52,7 @@ pub(crate) enum Content<'a> {
     /// Texts and images that were attached as one.
     Document(Vec<Part<'a>>),
     Reasoning(Reasoning<'a>),
-    Call(Box<Call<'a>>),
+    Call(Box<ToolCall<'a>>),
     Result(ToolResult<'a>),
     /// More tools that the model may call from here on.
     Tools(Vec<Tool<'a>>),
@@ -79,7 +79,7 @@ pub(crate) struct Reasoning<'a> {
     pub(crate) is_plain: bool,
 }
 
-pub(crate) struct Call<'a> {
+pub(crate) struct ToolCall<'a> {
     /// As JSON.
     pub(crate) id: Cow<'a, str>,
     pub(crate) tool: ToolName<'a>,
@@ -130,7 +130,7 @@ impl<'a> Item<'a> {
         })
     }
 
-    pub(crate) fn calls(&self) -> impl Iterator<Item = &Call<'a>> {
+    pub(crate) fn calls(&self) -> impl Iterator<Item = &ToolCall<'a>> {
         self.parts.iter().filter_map(|part| match &part.content {
             Content::Call(call) => Some(&**call),
             _ => None,
@@ -183,8 +183,8 @@ impl<'a> Part<'a> {
 
     /// Reads a string as one text, or a list with `part`.
     pub(crate) fn read_all(
-        walk: &mut Walk<'a>,
-        part: impl FnMut(&mut Walk<'a>) -> Result<Self, TooMany>,
+        walk: &mut JsonWalk<'a>,
+        part: impl FnMut(&mut JsonWalk<'a>) -> Result<Self, TooMany>,
     ) -> Result<Vec<Self>, TooMany> {
         if walk.is_at_list() {
             return walk.list(part);
@@ -230,7 +230,7 @@ impl<'a> From<Content<'a>> for Part<'a> {
     }
 }
 
-impl Call<'_> {
+impl ToolCall<'_> {
     /// As JSON. Nine letters and digits are the only form that Mistral's templates take.
     pub(crate) fn numbered_id(number: u64) -> Cow<'static, str> {
         format!("\"call{number:05}\"").into()
@@ -239,7 +239,7 @@ impl Call<'_> {
 
 impl<'a> Content<'a> {
     pub(crate) fn call(id: Cow<'a, str>, tool: ToolName<'a>, arguments: Arguments<'a>) -> Self {
-        Self::Call(Box::new(Call { id, tool, arguments, is_lowered: false }))
+        Self::Call(Box::new(ToolCall { id, tool, arguments, is_lowered: false }))
     }
 }
 
@@ -251,7 +251,7 @@ impl<'a> Reasoning<'a> {
 
 impl Arguments<'_> {
     /// As a function takes them: a string that holds an object.
-    pub(crate) fn write(self, out: &mut Writer) -> &mut Writer {
+    pub(crate) fn write(self, out: &mut JsonWriter) -> &mut JsonWriter {
         match self {
             Self::Input(input) => {
                 out.raw(r#""{\"input\":\""#).in_string(input.escaped()).raw(r#"\"}""#)
@@ -272,9 +272,9 @@ pub(crate) fn tool_reference(name: &str) -> String {
 
 /// Writes texts as one string, with blank lines between them.
 pub(crate) fn write_joined<'w, 't>(
-    out: &'w mut Writer,
+    out: &'w mut JsonWriter,
     texts: impl IntoIterator<Item = &'t str>,
-) -> &'w mut Writer {
+) -> &'w mut JsonWriter {
     out.raw("\"");
     for (index, text) in texts.into_iter().filter(|text| !text.is_empty()).enumerate() {
         out.raw(if index > 0 { BLANK_LINE } else { "" }).raw(text);

@@ -7,7 +7,7 @@ use crate::api::json::{Json, MOST_HELD, Object, TooMany};
 use crate::api::neutral::Warnings;
 
 #[derive(Default)]
-pub(crate) struct Request<'a> {
+pub(crate) struct NeutralRequest<'a> {
     pub(crate) turns: Turns<'a>,
     /// In place of turns, a prompt that passes through no chat template.
     pub(crate) plain_prompt: Option<Json<'a>>,
@@ -25,7 +25,7 @@ pub(crate) struct Request<'a> {
 #[derive(Default)]
 pub(crate) struct Sampling<'a> {
     pub(crate) max_tokens: Option<u64>,
-    pub(crate) format: Format<'a>,
+    pub(crate) format: OutputFormat<'a>,
     /// Whether the template is to let the model think.
     pub(crate) thinking: Option<bool>,
     /// Under the names that an OpenAI request to the backend would have.
@@ -33,7 +33,7 @@ pub(crate) struct Sampling<'a> {
 }
 
 #[derive(Clone, Copy, Default)]
-pub(crate) enum Format<'a> {
+pub(crate) enum OutputFormat<'a> {
     #[default]
     Text,
     AnyObject,
@@ -49,15 +49,15 @@ pub(crate) struct Schema<'a> {
 }
 
 /// The members of a request's object, in the client's order.
-pub(crate) struct Fields<'a>(pub(crate) Vec<Field<'a>>);
+pub(crate) struct RequestFields<'a>(pub(crate) Vec<RequestField<'a>>);
 
-pub(crate) struct Field<'a> {
+pub(crate) struct RequestField<'a> {
     pub(crate) name: Cow<'a, str>,
     pub(crate) key: Json<'a>,
     pub(crate) value: Json<'a>,
 }
 
-impl Request<'_> {
+impl NeutralRequest<'_> {
     /// Leaves out the other options, and warns of them.
     pub(crate) fn keep_options(&mut self, is_taken: impl Fn(&str) -> bool) {
         for (name, _) in self.sampling.options.extract_if(.., |(name, _)| !is_taken(name)) {
@@ -81,19 +81,19 @@ impl<'a> Sampling<'a> {
     }
 }
 
-impl<'a> Format<'a> {
+impl<'a> OutputFormat<'a> {
     pub(crate) fn of_schema(schema: Json<'a>) -> Self {
         Self::Schema(Schema { schema, ..Schema::default() })
     }
 }
 
-impl<'a> Fields<'a> {
+impl<'a> RequestFields<'a> {
     /// With `any_case`, the names are in lower case.
     pub(crate) fn of(request: Object<'a>, any_case: bool) -> Result<Self, TooMany> {
         let field = |(key, value): (Json<'a>, _)| {
             let name = key.name().unwrap_or_default();
             let name = if any_case { name.to_ascii_lowercase().into() } else { name };
-            Field { name, key, value }
+            RequestField { name, key, value }
         };
         let fields: Vec<_> = request.members().take(MOST_HELD + 1).map(field).collect();
         if fields.len() > MOST_HELD { Err(TooMany) } else { Ok(Self(fields)) }

@@ -3,6 +3,10 @@
 //! Only whole events pass, and no output until the first token: until then an attempt can be
 //! dropped unseen, even if the client has had filler or progress. The relay knows whether the
 //! reply was finished, since some deaths look like clean ends.
+//!
+//! A reply is whole when every choice has a finish reason, at `message_stop`, at
+//! `response.completed` or `response.incomplete`, or when Ollama says `done`. An unrecognised
+//! server may end with `[DONE]` alone. An abort, an empty answer or broken JSON is a failure.
 
 mod opening;
 mod pattern;
@@ -15,15 +19,15 @@ mod withheld;
 use std::time::Duration;
 
 use self::opening::Opening;
-use self::pattern::Pattern;
+use self::pattern::EventPattern;
 use self::transcript::Transcript;
 pub(crate) use self::withheld::Withholding;
-use self::withheld::{Verdict, Withheld};
-use super::choices::{Choices, Progress};
+use self::withheld::{Withheld, WithholdVerdict};
+use super::choices::{ChoiceProgress, Choices};
 use super::dialects::{Position, openai};
 use super::events::{Reading, UNKNOWN_EVENT_BYTES, is_cut_off, read_event};
 use super::frames::{Framer, Framing};
-use super::translate::{Output, ReplyTranslator, Spent};
+use super::translate::{EventSink, OutputSoFar, ReplyTranslator};
 use super::{Api, EngineError, Problem};
 use crate::engines::Engine;
 use crate::model::{ByteCount, Generated, Usage};
@@ -38,7 +42,7 @@ pub(crate) struct Relay {
     /// Comments and progress events from before the first token.
     early: Vec<u8>,
     started: bool,
-    choices: Progress,
+    choices: ChoiceProgress,
     /// The engine ended the stream, and was believed.
     ended: bool,
     /// Kept for as long as another engine could go on from it.
@@ -49,7 +53,7 @@ pub(crate) struct Relay {
     withheld: Option<Box<Withheld>>,
     opening: Opening,
     /// As of the last resume.
-    spent: Spent,
+    spent: OutputSoFar,
     position: Position,
     /// As the current backend counts it.
     pub(crate) usage: Usage,
@@ -79,16 +83,16 @@ struct UpstreamState {
     incomplete: bool,
     /// Since the request was sent, as of the last chunk.
     elapsed: Duration,
-    pattern: Pattern,
+    pattern: EventPattern,
 }
 
 /// Where a translator's events go.
-struct Translated<'a> {
+struct RelaySink<'a> {
     relay: &'a mut Relay,
     state: &'a mut UpstreamState,
 }
 
-impl Output for Translated<'_> {
+impl EventSink for RelaySink<'_> {
     fn take(&mut self, events: &[u8], reading: Reading<'_>) {
         self.relay.accept(self.state, events, reading);
     }
@@ -108,14 +112,14 @@ impl Relay {
             out: Vec::new(),
             early: Vec::new(),
             started: false,
-            choices: Progress::new(choices),
+            choices: ChoiceProgress::new(choices),
             ended: false,
             transcript: resumable.then(Transcript::default),
             is_resumable: resumable,
             asks_to_store: false,
             withheld: None,
             opening: Opening::new(api.dialect().has_blocks),
-            spent: Spent::default(),
+            spent: OutputSoFar::default(),
             position: Position::default(),
             usage: Usage::default(),
             output_bytes: ByteCount::ZERO,
@@ -164,7 +168,7 @@ impl Relay {
             error: None,
             incomplete: false,
             elapsed: Duration::ZERO,
-            pattern: Pattern::default(),
+            pattern: EventPattern::default(),
         };
         UpstreamStream { framer: Framer::new(framing), translator, state }
     }
@@ -223,7 +227,7 @@ impl Relay {
     pub(crate) fn end_translation(&mut self, upstream: &mut UpstreamStream, elapsed: Duration) {
         let state = &mut upstream.state;
         if let Some(translator) = upstream.translator.as_mut().filter(|_| state.error.is_none()) {
-            translator.end(elapsed, &mut Translated { relay: self, state });
+            translator.end(elapsed, &mut RelaySink { relay: self, state });
         }
     }
 
@@ -286,7 +290,7 @@ impl Relay {
         };
         self.events += 1;
         let elapsed = state.elapsed;
-        let outcome = translator.event(&payload, elapsed, &mut Translated { relay: self, state });
+        let outcome = translator.event(&payload, elapsed, &mut RelaySink { relay: self, state });
         self.usage = translator.usage().unwrap_or(self.usage);
         state.error = outcome.err().map(EngineError::from);
     }
@@ -337,9 +341,9 @@ impl Relay {
             withheld.events.extend_from_slice(events);
             match withheld.judge(&reading, is_in_first_part, state.elapsed) {
                 _ if self.ended || self.choices.is_complete() => self.release(),
-                Verdict::Release => self.release(),
-                Verdict::Flow => self.out.append(&mut withheld.events),
-                Verdict::Keep => return,
+                WithholdVerdict::Release => self.release(),
+                WithholdVerdict::Flow => self.out.append(&mut withheld.events),
+                WithholdVerdict::Keep => return,
             }
         } else {
             self.out.extend_from_slice(events);

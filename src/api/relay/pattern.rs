@@ -15,7 +15,7 @@ const LONGEST_EVENT: usize = 1024;
 const MOST_MISSES: u32 = 4;
 
 #[derive(Default)]
-pub(super) struct Pattern {
+pub(super) struct EventPattern {
     usual: Option<Usual>,
     misses: u32,
 }
@@ -29,7 +29,7 @@ struct Usual {
     incomplete: Option<bool>,
 }
 
-impl Pattern {
+impl EventPattern {
     /// `None` unless `event` is the usual one, with other words that have no escape.
     pub(super) fn read<'a>(&mut self, event: &'a [u8]) -> Option<Reading<'a>> {
         let usual = self.usual.as_ref()?;
@@ -103,8 +103,8 @@ mod tests {
         (Api::OllamaChat, r#"{"message":{"content":"WORDS"},"done":false}"#),
     ];
 
-    fn learned_from(api: Api, event: &str) -> Pattern {
-        let mut pattern = Pattern::default();
+    fn learned_from(api: Api, event: &str) -> EventPattern {
+        let mut pattern = EventPattern::default();
         pattern.learn(event.as_bytes(), &read_event(api, event.as_bytes()).unwrap());
         pattern
     }

@@ -5,7 +5,7 @@ use std::time::UNIX_EPOCH;
 use super::Relay;
 use super::withheld::{Withheld, Withholding};
 use crate::api::neutral::{LoweredTools, Wording};
-use crate::api::translate::{Decoder, Handover, ReplyTranslator, Seam, Spent, Translation};
+use crate::api::translate::{Decoder, OutputSoFar, ReplySoFar, ReplyTranslator, Seam, Translation};
 use crate::engines::Engine;
 
 impl Relay {
@@ -72,7 +72,7 @@ impl Relay {
             return 0;
         };
         let tokens = transcript.tokens(estimate).min(limit.unwrap_or(u64::MAX));
-        self.spent = Spent { tokens, is_all: limit == Some(tokens) };
+        self.spent = OutputSoFar { tokens, is_all: limit == Some(tokens) };
         tokens
     }
 
@@ -102,7 +102,7 @@ impl Relay {
             Some(withheld) => (&*withheld.reasoning, Seam::after_reasoning()),
             None => (text, Seam::in_text(text, self.spent, self.api.continues_by_template())),
         };
-        translator.take_over(Handover {
+        translator.take_over(ReplySoFar {
             opening: &self.opening.payloads(self.framing()),
             words,
             next_sequence_number: self.position.next_sequence_number,

@@ -2,6 +2,9 @@
 //!
 //! No engine can go on inside a tool call, and a client may run a call as soon as it has it. The
 //! first stretch of reasoning flows all the same, since new reasoning can follow it.
+//!
+//! With tools and several choices, or a response that may be stored, the reasoning is held too.
+//! Usage and signatures are the second engine's, which has the full output limit.
 
 use std::time::Duration;
 
@@ -23,7 +26,7 @@ pub(crate) enum Withholding {
 }
 
 #[derive(PartialEq)]
-pub(super) enum Verdict {
+pub(super) enum WithholdVerdict {
     Keep,
     /// The client may have the events so far.
     Flow,
@@ -73,7 +76,7 @@ impl Withheld {
         reading: &Reading<'_>,
         is_in_first_part: bool,
         now: Duration,
-    ) -> Verdict {
+    ) -> WithholdVerdict {
         self.is_past_reasoning |=
             !is_in_first_part || reading.output_bytes > reading.reasoning.len();
         let is_plain = self.hold == Withholding::IfItReasons
@@ -82,15 +85,15 @@ impl Withheld {
         let is_overdue =
             reading.output_bytes > 0 && now.saturating_sub(self.flowed_at) > LONGEST_SILENCE;
         if is_plain || self.size() > MOST_BYTES || (is_overdue && self.is_past_reasoning) {
-            return Verdict::Release;
+            return WithholdVerdict::Release;
         }
         if self.is_past_reasoning || reading.reasoning.is_empty() {
-            return Verdict::Keep;
+            return WithholdVerdict::Keep;
         }
         self.reasoning.push_str(&reading.reasoning);
         self.next_sequence_number =
             reading.sequence_number.map_or(0, |number| number.saturating_add(1));
         self.flowed_at = now;
-        Verdict::Flow
+        WithholdVerdict::Flow
     }
 }

@@ -1,9 +1,11 @@
 //! Gives tool calls ids that every server takes. Engines repeat theirs from turn to turn, or put a
 //! tool's name in them, and Anthropic refuses both.
+//!
+//! Mistral refuses an id of any other length than these.
 
 use std::collections::{HashMap, VecDeque};
 
-use crate::api::neutral::{Call, Content, Item};
+use crate::api::neutral::{Content, Item, ToolCall};
 
 /// `calls` counts those of the conversation so far.
 ///
@@ -15,7 +17,7 @@ pub(super) fn make_plain(turn: &mut [Item<'_>], calls: &mut u64) {
             match &mut part.content {
                 Content::Call(call) => {
                     *calls += 1;
-                    let plain = Call::numbered_id(*calls);
+                    let plain = ToolCall::numbered_id(*calls);
                     plain_ids
                         .entry(std::mem::replace(&mut call.id, plain.clone()))
                         .or_default()

@@ -2,7 +2,7 @@
 //!
 //! A field that constrains the reply, such as `grammar`, stays, for that API to refuse by name.
 
-use crate::api::neutral::{Fields, Request, is_engines_tuning};
+use crate::api::neutral::{NeutralRequest, RequestFields, is_engines_tuning};
 use crate::api::translate::Warnings;
 use crate::api::{Api, Json, Need, Needs};
 
@@ -43,7 +43,7 @@ fn is_engines_own(api: Api, field: &str) -> bool {
 }
 
 /// Of a request that is translated.
-pub(super) fn keep_standard_options(request: &mut Request<'_>) {
+pub(super) fn keep_standard_options(request: &mut NeutralRequest<'_>) {
     request.keep_options(|name| !is_engines_tuning(name));
     request.sampling.thinking = None;
 }
@@ -52,7 +52,7 @@ pub(super) fn keep_standard_options(request: &mut Request<'_>) {
 pub(super) fn repair(
     api: Api,
     needs: Needs,
-    fields: &mut Fields<'_>,
+    fields: &mut RequestFields<'_>,
     warnings: &mut Warnings,
 ) -> bool {
     let count = fields.0.len();
@@ -72,7 +72,7 @@ pub(super) fn repair(
 }
 
 /// Leaves one output limit, under `key`. Where there are both, engines go by the newer.
-fn name_limit(fields: &mut Fields<'_>, key: &'static str) -> bool {
+fn name_limit(fields: &mut RequestFields<'_>, key: &'static str) -> bool {
     let beaten = if fields.get(NEW_LIMIT).is_null() { NEW_LIMIT } else { OLD_LIMIT };
     fields.0.retain(|field| field.name != beaten);
     let mut is_renamed = false;

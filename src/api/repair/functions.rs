@@ -1,4 +1,8 @@
 //! Lowers every kind of tool to a plain function, and leaves out those that no engine can run.
+//!
+//! A custom tool becomes a function of one string, `input`, and a namespace's member becomes
+//! `NAMESPACE__NAME`. Such a name that is taken, too long or of odd characters is cut, and ends in
+//! a hash. A plain function keeps its name.
 
 use std::collections::{HashMap, HashSet};
 
@@ -8,8 +12,8 @@ use super::retain_parts;
 use crate::api::Json;
 use crate::api::json::{MOST_HELD, TooMany};
 use crate::api::neutral::{
-    Arguments, Content, Item, LoweredKind as Kind, LoweredTool, LoweredTools, Part, Request, Role,
-    Tool, ToolChoice, ToolKind, ToolName,
+    Arguments, Content, Item, LoweredKind as Kind, LoweredTool, LoweredTools, NeutralRequest, Part,
+    Role, Tool, ToolChoice, ToolKind, ToolName,
 };
 use crate::api::translate::Untranslatable;
 
@@ -42,7 +46,7 @@ pub(super) struct Functions<'a> {
 
 impl<'a> Functions<'a> {
     pub(super) fn of(
-        request: &mut Request<'a>,
+        request: &mut NeutralRequest<'a>,
         searches_the_web: bool,
     ) -> Result<Self, Untranslatable> {
         let mut functions = Self { searches_the_web, ..Self::default() };
@@ -60,7 +64,7 @@ impl<'a> Functions<'a> {
     fn define(
         &mut self,
         tools: Vec<Tool<'a>>,
-        request: &mut Request<'a>,
+        request: &mut NeutralRequest<'a>,
     ) -> Result<Vec<ToolName<'a>>, Untranslatable> {
         let is_plain = |tool: &&Tool<'_>| {
             matches!(tool.kind, ToolKind::Function) && tool.name.namespace.is_empty()
@@ -155,7 +159,7 @@ impl<'a> Functions<'a> {
     pub(super) fn lower_turn(
         &mut self,
         turn: &mut Vec<Item<'a>>,
-        request: &mut Request<'a>,
+        request: &mut NeutralRequest<'a>,
     ) -> Result<(), Untranslatable> {
         for item in turn.iter_mut() {
             item.parts.iter_mut().try_for_each(|part| self.lower_part(part, request))?;
@@ -179,7 +183,7 @@ impl<'a> Functions<'a> {
     fn lower_part(
         &mut self,
         part: &mut Part<'a>,
-        request: &mut Request<'a>,
+        request: &mut NeutralRequest<'a>,
     ) -> Result<(), Untranslatable> {
         match &mut part.content {
             Content::Call(call) => {
@@ -208,7 +212,7 @@ impl<'a> Functions<'a> {
     fn add(
         &mut self,
         tools: &mut Vec<Tool<'a>>,
-        request: &mut Request<'a>,
+        request: &mut NeutralRequest<'a>,
     ) -> Result<Vec<ToolName<'a>>, Untranslatable> {
         tools.iter_mut().for_each(|tool| tool.raw = Json::default());
         self.has_changed_tools = true;
@@ -216,7 +220,10 @@ impl<'a> Functions<'a> {
     }
 
     /// Makes the request's choice one among its functions.
-    pub(super) fn finish(self, request: &mut Request<'a>) -> Result<LoweredTools, Untranslatable> {
+    pub(super) fn finish(
+        self,
+        request: &mut NeutralRequest<'a>,
+    ) -> Result<LoweredTools, Untranslatable> {
         request.tool_choice = match std::mem::take(&mut request.tool_choice) {
             ToolChoice::Named(tool) => match self.function_of(&tool) {
                 Some(function) => ToolChoice::Named(function),

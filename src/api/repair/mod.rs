@@ -16,8 +16,8 @@ mod tests;
 
 pub(super) use self::fields::{changed_with_field, limit_field};
 use self::functions::Functions;
-pub(super) use self::own_api::{Spelling, in_own_api, write_content};
-use super::neutral::{Item, LoweredTools, Request};
+pub(super) use self::own_api::{ConversationCodec, in_own_api, write_content};
+use super::neutral::{Item, LoweredTools, NeutralRequest};
 use super::translate::{Destination, Untranslatable};
 use super::{Api, Need, Needs};
 
@@ -36,7 +36,7 @@ pub(super) struct Repairs<'a> {
 impl<'a> Repairs<'a> {
     /// Chat has plain functions alone, and reasoning only as text.
     pub(super) fn for_translation(
-        request: &mut Request<'a>,
+        request: &mut NeutralRequest<'a>,
         to: &Destination<'_>,
     ) -> Result<Self, Untranslatable> {
         if to.needs.has(Need::StandardFields) {
@@ -51,7 +51,7 @@ impl<'a> Repairs<'a> {
 
     /// `own_api` is `None` for a translation.
     fn begin(
-        request: &mut Request<'a>,
+        request: &mut NeutralRequest<'a>,
         needs: Needs,
         own_api: Option<Api>,
         to: &Destination<'_>,
@@ -75,7 +75,7 @@ impl<'a> Repairs<'a> {
     /// `None` after the last. A repair may leave a turn empty.
     pub(super) fn next_turn(
         &mut self,
-        request: &mut Request<'a>,
+        request: &mut NeutralRequest<'a>,
     ) -> Result<Option<Vec<Item<'a>>>, Untranslatable> {
         if request.turns.are_over() {
             return Ok(None);
@@ -112,7 +112,10 @@ impl<'a> Repairs<'a> {
     }
 
     /// Once the turns are read, which may bring tools of their own.
-    pub(super) fn finish(self, request: &mut Request<'a>) -> Result<LoweredTools, Untranslatable> {
+    pub(super) fn finish(
+        self,
+        request: &mut NeutralRequest<'a>,
+    ) -> Result<LoweredTools, Untranslatable> {
         self.functions.map_or_else(|| Ok(LoweredTools::default()), |it| it.finish(request))
     }
 }

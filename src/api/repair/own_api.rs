@@ -2,26 +2,26 @@
 //! touches keeps the client's bytes, so what the gateway does not know is not lost.
 
 use super::{Repairs, fields};
-use crate::api::json::{Json, Writer};
+use crate::api::json::{Json, JsonWriter};
 use crate::api::neutral::{
-    Content, Fields, Item, LoweredTools, Part, Request, Role, Tool, ToolChoice, tool_reference,
-    write_joined,
+    Content, Item, LoweredTools, NeutralRequest, Part, RequestFields, Role, Tool, ToolChoice,
+    tool_reference, write_joined,
 };
-use crate::api::translate::{Destination, Source, Untranslatable, Warnings};
+use crate::api::translate::{Destination, SourceRequest, Untranslatable, Warnings};
 use crate::api::{Api, Needs};
 
 const TOOL_KEYS: [&str; 3] = ["tools", "tool_choice", "parallel_tool_calls"];
 
 /// How a dialect reads a conversation, and writes what has changed in it.
-pub(crate) struct Spelling {
-    pub(crate) read: for<'a> fn(&Fields<'a>) -> Result<Request<'a>, Untranslatable>,
+pub(crate) struct ConversationCodec {
+    pub(crate) read: for<'a> fn(&RequestFields<'a>) -> Result<NeutralRequest<'a>, Untranslatable>,
     /// The field for a system message that stands outside the list.
     pub(crate) system_key: Option<&'static str>,
     pub(crate) items_key: &'static str,
-    pub(crate) write_item: fn(&mut Writer, &Item<'_>),
-    pub(crate) write_tool: fn(&mut Writer, &Tool<'_>),
+    pub(crate) write_item: fn(&mut JsonWriter, &Item<'_>),
+    pub(crate) write_tool: fn(&mut JsonWriter, &Tool<'_>),
     /// Writes the whole member, if there is to be one.
-    pub(crate) write_choice: fn(&mut Writer, &ToolChoice<'_>),
+    pub(crate) write_choice: fn(&mut JsonWriter, &ToolChoice<'_>),
 }
 
 pub(crate) struct Repaired {
@@ -34,8 +34,8 @@ pub(crate) struct Repaired {
 /// `None` if nothing changes, or if the request is so odd that its engine must judge it.
 pub(crate) fn in_own_api(
     api: Api,
-    spelling: &Spelling,
-    source: &Source<'_>,
+    spelling: &ConversationCodec,
+    source: &SourceRequest<'_>,
     needs: Needs,
     to: &Destination<'_>,
 ) -> Result<Option<Repaired>, Untranslatable> {
@@ -47,16 +47,16 @@ pub(crate) fn in_own_api(
 
 fn rewrite(
     api: Api,
-    spelling: &Spelling,
-    source: &Source<'_>,
+    spelling: &ConversationCodec,
+    source: &SourceRequest<'_>,
     needs: Needs,
     to: &Destination<'_>,
 ) -> Result<Option<Repaired>, Untranslatable> {
-    let mut fields = Fields::of(source.request(), api.dialect().keys_ignore_case)?;
+    let mut fields = RequestFields::of(source.request(), api.dialect().keys_ignore_case)?;
     let mut request = (spelling.read)(&fields)?;
     let has_changed_fields = fields::repair(api, needs, &mut fields, &mut request.warnings);
     let mut repairs = Repairs::begin(&mut request, needs, Some(api), to)?;
-    let mut out = Writer::for_source(source.body.len());
+    let mut out = JsonWriter::for_source(source.body.len());
     let edits = source.edits.clone().settled();
     edits.write_added(out.raw("{"));
 
@@ -95,10 +95,10 @@ fn rewrite(
 
 /// Returns the system message that stands outside the list.
 fn write_items<'a>(
-    out: &mut Writer,
-    spelling: &Spelling,
+    out: &mut JsonWriter,
+    spelling: &ConversationCodec,
     has_list: bool,
-    request: &mut Request<'a>,
+    request: &mut NeutralRequest<'a>,
     repairs: &mut Repairs<'a>,
 ) -> Result<Option<Item<'a>>, Untranslatable> {
     let mut system = None;
@@ -120,7 +120,12 @@ fn write_items<'a>(
 }
 
 /// Engines refuse an empty list of tools, and a choice among none.
-fn write_tools(out: &mut Writer, spelling: &Spelling, request: &Request<'_>, fields: &Fields<'_>) {
+fn write_tools(
+    out: &mut JsonWriter,
+    spelling: &ConversationCodec,
+    request: &NeutralRequest<'_>,
+    fields: &RequestFields<'_>,
+) {
     if request.tools.is_empty() {
         return;
     }
@@ -145,10 +150,10 @@ fn write_tools(out: &mut Writer, spelling: &Spelling, request: &Request<'_>, fie
 /// Text that was moved here joins the text before it. A client may send one message now as a string
 /// and now as a list, and engines put different things between the parts of a list.
 pub(crate) fn write_content(
-    out: &mut Writer,
+    out: &mut JsonWriter,
     parts: &[Part<'_>],
     text_type: &str,
-    write_other: impl Fn(&mut Writer, &Part<'_>),
+    write_other: impl Fn(&mut JsonWriter, &Part<'_>),
 ) {
     let is_loose = |part: &Part<'_>| part.text().is_some() && part.raw.is_null();
     if parts.iter().all(is_loose) {
@@ -158,7 +163,7 @@ pub(crate) fn write_content(
     out.raw("[");
     for run in parts.chunk_by(|before, part| before.text().is_some() && is_loose(part)) {
         let Some(first) = run.first() else { continue };
-        let open_text = |out: &mut Writer, raw: Json<'_>| {
+        let open_text = |out: &mut JsonWriter, raw: Json<'_>| {
             out.open_without(raw, &["type", "text"]).key("type").string(text_type).key("text");
         };
         out.item();

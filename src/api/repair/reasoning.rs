@@ -1,4 +1,7 @@
 //! The repairs by which a conversation moves between engines and a paid API.
+//!
+//! An engine cannot read what a paid API has sealed, and a paid API refuses reasoning that it did
+//! not seal. So on Messages, thinking is turned off in a round of calls that an engine began.
 
 use super::{has_reasoning, retain_parts};
 use crate::api::Json;

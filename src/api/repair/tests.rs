@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use crate::api::{Api, CacheSalt, Need, Needs, Outgoing, Problem, Target, outgoing, scan};
+use crate::api::{Api, AttemptTarget, CacheSalt, Need, Needs, Outgoing, Problem, outgoing, scan};
 use crate::config::ApiStyle;
 use crate::engines::Engine;
 
@@ -16,8 +16,8 @@ const BILLING: &str = "x-anthropic-billing-header: cc_version=2.1.1.abc; cc_entr
 const SEAL: &str =
     "gAAAAABpTq1x_Zk3-vQm8LrT0yWc5HnJd2SgKe7UoPa9XbYf4MiNz6VwRt1ChEl0DsOuGjIq3AxBy==";
 
-fn target(engine: Engine, needs: &[&[Need]]) -> Target {
-    Target {
+fn target(engine: Engine, needs: &[&[Need]]) -> AttemptTarget {
+    AttemptTarget {
         engine,
         style: ApiStyle::OpenAi,
         served_model: None,
@@ -31,25 +31,25 @@ fn target(engine: Engine, needs: &[&[Need]]) -> Target {
     }
 }
 
-fn chat_only() -> Target {
+fn chat_only() -> AttemptTarget {
     target(Engine::Vllm, &[&AS_CHAT])
 }
 
-fn needing(need: Need) -> Target {
+fn needing(need: Need) -> AttemptTarget {
     target(Engine::OpenAi, &[&[need]])
 }
 
-fn attempt(api: Api, body: &impl ToString, to: &Target) -> Result<Outgoing, Problem> {
+fn attempt(api: Api, body: &impl ToString, to: &AttemptTarget) -> Result<Outgoing, Problem> {
     let body = body.to_string();
     outgoing(api, &scan(api, body.as_bytes(), 0)?, body.into(), to, SystemTime::UNIX_EPOCH)
 }
 
-fn sent(api: Api, body: &Value, to: &Target) -> Value {
+fn sent(api: Api, body: &Value, to: &AttemptTarget) -> Value {
     serde_json::from_slice(&attempt(api, body, to).unwrap().body).unwrap()
 }
 
 /// What its warnings name.
-fn warned(api: Api, body: &Value, to: &Target) -> Vec<String> {
+fn warned(api: Api, body: &Value, to: &AttemptTarget) -> Vec<String> {
     let warnings = attempt(api, body, to).unwrap().warnings;
     warnings.iter().map(|line| line.split(' ').next().unwrap().into()).collect()
 }
@@ -353,7 +353,7 @@ fn a_last_message_of_the_assistant_is_continued_where_its_api_would() {
 #[test]
 fn a_translated_or_repaired_request_is_renamed_clamped_salted_and_resumed() {
     let salt = CacheSalt { value: "salt".into(), was_asked_for: false };
-    let edited = |engine, needs: &[&[Need]]| Target {
+    let edited = |engine, needs: &[&[Need]]| AttemptTarget {
         served_model: Some("served".into()),
         max_tokens_cap: Some(100),
         cache_salt: Some(salt.clone()),
@@ -366,7 +366,7 @@ fn a_translated_or_repaired_request_is_renamed_clamped_salted_and_resumed() {
         (Api::Messages, claude_code(), edited(Engine::Sglang, &[&FOR_AN_ENGINE])),
         (Api::Chat, chat, edited(Engine::Vllm, &[&FOR_AN_ENGINE])),
     ] {
-        for (to, limit) in [(Target { resume: None, ..to.clone() }, 100), (to, 95)] {
+        for (to, limit) in [(AttemptTarget { resume: None, ..to.clone() }, 100), (to, 95)] {
             let sent = sent(api, &body, &to);
             let edits = json!({"model": "served", "max_tokens": limit, "cache_salt": "salt"});
             assert_eq!(with(sent.clone(), edits), sent);
@@ -379,7 +379,7 @@ fn a_translated_or_repaired_request_is_renamed_clamped_salted_and_resumed() {
 
 #[test]
 fn text_alone_reaches_tgis_generate() {
-    let to = Target { style: ApiStyle::TgiGenerate, ..target(Engine::Tgi, &[&AS_CHAT]) };
+    let to = AttemptTarget { style: ApiStyle::TgiGenerate, ..target(Engine::Tgi, &[&AS_CHAT]) };
     let messages =
         json!({"system": "Be brief.", "max_tokens": 4, "messages": [said("user", "hi")]});
     let responses = json!({"instructions": "Be brief.", "max_output_tokens": 4, "input": "hi"});
@@ -579,7 +579,7 @@ fn each_side_is_sent_only_the_reasoning_that_it_can_read() {
 
 #[test]
 fn a_paid_api_gets_its_own_field_names() {
-    let to = Target {
+    let to = AttemptTarget {
         max_tokens_cap: Some(5),
         ..target(Engine::OpenAi, &[&AS_CHAT, &[Need::StandardFields, Need::NewLimitName]])
     };
@@ -712,7 +712,7 @@ fn ollama_keeps_its_own_search_and_its_chat_is_sent_only_what_it_reads() {
 fn an_agents_limit_that_cannot_fit_beside_its_prompt_gives_way() {
     let messages = [said("user", "word ".repeat(10_000))];
     let limit = |api, asked: u64, needs: &[Need]| {
-        let to = Target { context: Some(131_072), ..target(Engine::Vllm, &[needs]) };
+        let to = AttemptTarget { context: Some(131_072), ..target(Engine::Vllm, &[needs]) };
         sent(api, &json!({"max_tokens": asked, "messages": messages}), &to)["max_tokens"].as_u64()
     };
     assert_eq!(limit(Api::Messages, 128_000, &AS_CHAT), None);
@@ -834,8 +834,8 @@ proptest! {
     #[test]
     fn any_json_gives_json_or_a_refusal(body in misshapen()) {
         let paid: Vec<_> = Needs::REPAIRS.except(Need::PlainFunctions).iter().collect();
-        let tgi = Target { style: ApiStyle::TgiGenerate, ..chat_only() };
-        let resumed = Target { resume: Some(("a".into(), 1)), ..target(Engine::Ollama, &[&FOR_AN_ENGINE]) };
+        let tgi = AttemptTarget { style: ApiStyle::TgiGenerate, ..chat_only() };
+        let resumed = AttemptTarget { resume: Some(("a".into(), 1)), ..target(Engine::Ollama, &[&FOR_AN_ENGINE]) };
         for to in [chat_only(), target(Engine::Vllm, &[&FOR_AN_ENGINE]), target(Engine::OpenAi, &[&paid]), tgi, resumed] {
             for api in [Api::Chat, Api::Messages, Api::Responses, Api::OllamaChat] {
                 match attempt(api, &body, &to) {

@@ -22,7 +22,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 #[cfg(any(test, feature = "tools"))]
 pub(crate) use self::prompt::PromptHasher;
 use self::prompt::{digest, size};
-use self::resumable::{Obstacle, obstacle};
+use self::resumable::{ResumeObstacle, obstacle};
 use self::section::{Holds, Section, changed_by};
 use self::size::Sizer;
 use self::template::TemplateInputs;
@@ -97,7 +97,7 @@ pub(crate) struct Scan {
     /// It has `store: false`.
     declines_storing: bool,
     /// The worst that its fields give.
-    obstacle: Option<Obstacle>,
+    obstacle: Option<ResumeObstacle>,
     /// Ollama takes a request with no prompt as an order to load or unload.
     pub(crate) has_prompt: bool,
     /// The engine answers at once, and goes on working.
@@ -153,7 +153,7 @@ impl Scan {
 }
 
 #[derive(Default)]
-struct Fields<'a> {
+struct ScannedFields<'a> {
     scan: Scan,
     context: [Option<Section>; CONTEXT_KEYS.len()],
     conversation: Option<Section>,
@@ -197,7 +197,8 @@ pub(crate) fn scan_salted(
         cursor.value().and_then(|_| cursor.end()).map_err(malformed)?;
         return Err(Problem::invalid("the body must be a JSON object"));
     }
-    let mut fields = Fields { scan: Scan { salt, ..Scan::default() }, ..Fields::default() };
+    let mut fields =
+        ScannedFields { scan: Scan { salt, ..Scan::default() }, ..ScannedFields::default() };
     let mut members = Vec::new();
     let member = |cursor: &mut _, key| {
         let start = Cursor::position(cursor);
@@ -219,7 +220,7 @@ pub(crate) fn scan_salted(
     Ok(scan)
 }
 
-impl<'a> Fields<'a> {
+impl<'a> ScannedFields<'a> {
     fn member(&mut self, api: Api, cursor: &mut Cursor<'a>, key: &Span) -> Result<(), Malformed> {
         let written = cursor.json(key).name().unwrap_or_default();
         let key = canonical(&written, api.dialect().keys_ignore_case);
@@ -248,7 +249,7 @@ impl<'a> Fields<'a> {
         let value = cursor.json(&span);
         let obstacle = obstacle(api, &key, value);
         self.scan.obstacle = self.scan.obstacle.max(obstacle);
-        self.scan.constrains_reply |= obstacle == Some(Obstacle::Format);
+        self.scan.constrains_reply |= obstacle == Some(ResumeObstacle::Format);
         self.scan.has_engine_controls |=
             is_engine_control(&key, value, matches!(api, Api::Responses | Api::Native))
                 || (NESTED_KEYS.contains(&&*key) && has_engine_controls(value));

@@ -1,6 +1,6 @@
 //! Where a conversation's system prompt ends, and what a template may render anew on its last turn.
 
-use super::vocabulary::{Kind, Role};
+use super::vocabulary::{RoleTag, TypeTag};
 
 #[derive(Default)]
 pub(super) struct Outline {
@@ -24,9 +24,9 @@ pub(super) struct Outline {
 
 /// One element of a conversation.
 #[derive(Default)]
-pub(super) struct Item {
-    pub(super) role: Role,
-    pub(super) kind: Kind,
+pub(super) struct ItemOutline {
+    pub(super) role: RoleTag,
+    pub(super) kind: TypeTag,
     pub(super) has_reasoning: bool,
     pub(super) loads_tools: bool,
     pub(super) results: usize,
@@ -38,30 +38,32 @@ pub(super) struct Item {
 
 impl Outline {
     /// Whether `item` has the user speak after a message or a result of the user's own.
-    pub(super) fn is_users_again(&self, item: &Item) -> bool {
+    pub(super) fn is_users_again(&self, item: &ItemOutline) -> bool {
         match item.results {
-            0 => item.role == Role::User && self.has_user_spoken,
+            0 => item.role == RoleTag::User && self.has_user_spoken,
             _ => item.parts > 0,
         }
     }
 
     /// `item` has `before` messages before it, and `first` is its first piece.
-    pub(super) fn add(&mut self, item: &Item, before: usize, first: usize) {
-        let (is_tools, is_system) =
-            (item.kind == Kind::Tools, matches!(item.role, Role::System | Role::Developer));
+    pub(super) fn add(&mut self, item: &ItemOutline, before: usize, first: usize) {
+        let (is_tools, is_system) = (
+            item.kind == TypeTag::Tools,
+            matches!(item.role, RoleTag::System | RoleTag::Developer),
+        );
         self.has_tools |= is_tools;
         self.leading_tools += usize::from(is_tools && self.leading_tools == before);
         self.leading_system +=
             usize::from((is_tools || is_system) && self.leading_system == before);
         let is_reply =
-            item.role == Role::Assistant || item.kind == Kind::Call || item.has_reasoning;
+            item.role == RoleTag::Assistant || item.kind == TypeTag::Call || item.has_reasoning;
         self.has_new_tools = !is_reply && (self.has_new_tools || item.loads_tools);
         // A later system message may become the user's.
         self.has_user_spoken = !is_reply && self.leading_system <= before;
         if is_reply {
             (self.has_reply, self.closed_round) = (true, None);
             self.reasoning_from = self.reasoning_from.or(item.has_reasoning.then_some(first));
-        } else if item.role == Role::User && (item.results == 0 || item.parts > 0) {
+        } else if item.role == RoleTag::User && (item.results == 0 || item.parts > 0) {
             let was_sent = std::mem::take(&mut self.reasoning_was_sent);
             let round = self.reasoning_from.take().filter(|_| was_sent);
             self.closed_round = self.closed_round.or(round);

@@ -7,7 +7,7 @@
 
 use xxhash_rust::xxh3::xxh3_64_with_seed as hash;
 
-use super::section::{Holds, Piece, Section};
+use super::section::{Holds, PromptPiece, Section};
 use super::size::Sizer;
 use super::template::TemplateInputs;
 use crate::api::json::Cursor;
@@ -100,7 +100,7 @@ pub(super) fn digest(
             dropped_from = Some(digest.offset());
         }
         digest.add(cursor, piece);
-        if matches!(piece, Piece::EndOfMessage) {
+        if matches!(piece, PromptPiece::EndOfMessage) {
             layout.message_ends.push(digest.offset());
         }
     }
@@ -130,9 +130,9 @@ struct Digest {
 }
 
 impl Digest {
-    fn add(&mut self, cursor: &Cursor<'_>, piece: &Piece) {
+    fn add(&mut self, cursor: &Cursor<'_>, piece: &PromptPiece) {
         match piece {
-            Piece::Role(span) | Piece::Text(span) => {
+            PromptPiece::Role(span) | PromptPiece::Text(span) => {
                 let text = cursor.raw(span);
                 self.hasher.text(text.as_bytes());
                 if self.room > 0 {
@@ -143,12 +143,12 @@ impl Digest {
                     self.room -= chars;
                 }
             }
-            Piece::Other(span) => self.hasher.text(cursor.raw(span).as_bytes()),
-            Piece::Media(span) => {
+            PromptPiece::Other(span) => self.hasher.text(cursor.raw(span).as_bytes()),
+            PromptPiece::Media(span) => {
                 self.hasher.media(cursor.raw(span).as_bytes());
                 self.has_media = true;
             }
-            Piece::EndOfMessage => self.hasher.end_message(),
+            PromptPiece::EndOfMessage => self.hasher.end_message(),
         }
     }
 
@@ -164,10 +164,10 @@ pub(super) fn size(cursor: &Cursor<'_>, sections: &[&Section], mut sizer: Sizer)
         sizer.unread(section.uncut_bytes + section.unhashed_bytes);
         for piece in &section.pieces {
             match piece {
-                Piece::Role(span) | Piece::Text(span) => sizer.text(cursor.raw(span)),
-                Piece::Other(span) => sizer.other(cursor.raw(span)),
-                Piece::Media(span) => sizer.media(cursor.raw(span)),
-                Piece::EndOfMessage => {}
+                PromptPiece::Role(span) | PromptPiece::Text(span) => sizer.text(cursor.raw(span)),
+                PromptPiece::Other(span) => sizer.other(cursor.raw(span)),
+                PromptPiece::Media(span) => sizer.media(cursor.raw(span)),
+                PromptPiece::EndOfMessage => {}
             }
         }
     }
@@ -183,13 +183,12 @@ fn leading_chars(text: &str, most: usize) -> (&str, usize) {
     (head, head.chars().count())
 }
 
-fn session_key(cursor: &Cursor<'_>, pieces: &[Piece]) -> u64 {
-    let is_user =
-        |piece: &Piece| matches!(piece, Piece::Role(role) if cursor.raw(role) == r#""user""#);
+fn session_key(cursor: &Cursor<'_>, pieces: &[PromptPiece]) -> u64 {
+    let is_user = |piece: &PromptPiece| matches!(piece, PromptPiece::Role(role) if cursor.raw(role) == r#""user""#);
     let message = &pieces[pieces.iter().position(is_user).unwrap_or(0)..];
-    let message = message.iter().take_while(|piece| !matches!(piece, Piece::EndOfMessage));
+    let message = message.iter().take_while(|piece| !matches!(piece, PromptPiece::EndOfMessage));
     message.fold(0, |key, piece| match piece {
-        Piece::Text(span) => {
+        PromptPiece::Text(span) => {
             hash(&cursor.raw(span).as_bytes()[..span.len().min(SESSION_BYTES)], key)
         }
         _ => key,

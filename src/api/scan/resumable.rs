@@ -6,7 +6,7 @@ use crate::api::{Api, Json};
 
 /// Why a second engine could not faithfully go on from the text so far. A later one rules out more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Obstacle {
+pub(super) enum ResumeObstacle {
     /// What the client gets would not line up, but the request can be sent again.
     Mismatch,
     /// The same, for a grammar, which would start again.
@@ -17,8 +17,8 @@ pub(super) enum Obstacle {
     OneEngine,
 }
 
-pub(super) fn obstacle(api: Api, key: &str, value: Json<'_>) -> Option<Obstacle> {
-    use Obstacle::{Format, Mismatch, NoSeam, OneEngine};
+pub(super) fn obstacle(api: Api, key: &str, value: Json<'_>) -> Option<ResumeObstacle> {
+    use ResumeObstacle::{Format, Mismatch, NoSeam, OneEngine};
     let is_format = |format: Json<'_>| format.is_set() && !format.get("type").is("text");
     let is_free = |choice: Json<'_>| choice.is("auto") || choice.is("none");
     let (obstacle, applies) = match key {
@@ -63,12 +63,12 @@ impl Scan {
             _ if !self.stream || !api.has_known_replies() || api == Api::Completions => {
                 Withholding::Nothing
             }
-            Some(Obstacle::OneEngine) => Withholding::Nothing,
-            Some(Obstacle::NoSeam) if self.tools => Withholding::Everything,
-            Some(Obstacle::NoSeam) => Withholding::Nothing,
-            Some(Obstacle::Format) => Withholding::AllButReasoning,
+            Some(ResumeObstacle::OneEngine) => Withholding::Nothing,
+            Some(ResumeObstacle::NoSeam) if self.tools => Withholding::Everything,
+            Some(ResumeObstacle::NoSeam) => Withholding::Nothing,
+            Some(ResumeObstacle::Format) => Withholding::AllButReasoning,
             _ if self.tools => Withholding::AllButReasoning,
-            Some(Obstacle::Mismatch) | None => Withholding::IfItReasons,
+            Some(ResumeObstacle::Mismatch) | None => Withholding::IfItReasons,
         };
     }
 }

@@ -6,8 +6,8 @@
 
 use smallvec::SmallVec;
 
-use super::outline::{Item, Outline};
-use super::vocabulary::{Kind, Role, is_plain_type, is_rendered};
+use super::outline::{ItemOutline, Outline};
+use super::vocabulary::{RoleTag, TypeTag, is_plain_type, is_rendered};
 use crate::api::json::{Cursor, Json, Malformed, Span};
 use crate::api::{Need, Needs};
 
@@ -27,7 +27,7 @@ const REPAIRS: [Need; 7] = [
     Need::NoOpenReasoning,
 ];
 
-pub(super) enum Piece {
+pub(super) enum PromptPiece {
     Role(Span),
     Text(Span),
     /// Anything else that the engine renders, as raw JSON.
@@ -50,7 +50,7 @@ pub(super) enum Holds {
 #[derive(Default)]
 pub(super) struct Section {
     pub(super) holds: Holds,
-    pub(super) pieces: Vec<Piece>,
+    pub(super) pieces: Vec<PromptPiece>,
     /// Rendered, and beyond the bounds on pieces.
     pub(super) uncut_bytes: usize,
     /// Rendered by a few engines or templates at most.
@@ -63,19 +63,19 @@ pub(super) struct Section {
     /// Those of the elements that are objects.
     pub(super) messages: usize,
     /// The element that is being read.
-    item: Item,
+    item: ItemOutline,
 }
 
 /// How deep an object stands.
 #[derive(Clone, Copy, PartialEq)]
-enum Level {
+enum Depth {
     Item,
     Part,
     /// In a result, which an engine may render as JSON with all of its fields.
     Inner,
 }
 
-type Fields<'a> = SmallVec<[(&'a str, Span); 6]>;
+type FieldSpans<'a> = SmallVec<[(&'a str, Span); 6]>;
 
 impl Section {
     pub(super) fn read(cursor: &mut Cursor<'_>, holds: Holds) -> Result<Self, Malformed> {
@@ -106,25 +106,25 @@ impl Section {
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.pieces.iter().all(|piece| matches!(piece, Piece::Text(span) if span.is_empty()))
+        self.pieces.iter().all(|piece| matches!(piece, PromptPiece::Text(span) if span.is_empty()))
     }
 
     fn element(&mut self, cursor: &mut Cursor<'_>) -> Result<(), Malformed> {
         match self.holds {
             Holds::Images => self.media(cursor),
-            _ => self.content(cursor, Level::Item),
+            _ => self.content(cursor, Depth::Item),
         }
     }
 
     fn end_message(&mut self, first: usize) {
-        self.pieces.push(Piece::EndOfMessage);
+        self.pieces.push(PromptPiece::EndOfMessage);
         let item = std::mem::take(&mut self.item);
-        if item.role == Role::Other {
+        if item.role == RoleTag::Other {
             // Some templates render a tool's message as JSON.
             self.unhashed_bytes += item.housekeeping_bytes;
         }
-        let is_late_system = item.role == Role::System && self.messages > 0;
-        self.note(Need::OneSystemMessage, is_late_system || item.role == Role::Developer);
+        let is_late_system = item.role == RoleTag::System && self.messages > 0;
+        self.note(Need::OneSystemMessage, is_late_system || item.role == RoleTag::Developer);
         self.note(Need::AlternatingRoles, self.outline.is_users_again(&item));
         self.outline.add(&item, self.messages, first);
         self.messages += 1;
@@ -136,7 +136,7 @@ impl Section {
         }
     }
 
-    fn content(&mut self, cursor: &mut Cursor<'_>, level: Level) -> Result<(), Malformed> {
+    fn content(&mut self, cursor: &mut Cursor<'_>, level: Depth) -> Result<(), Malformed> {
         match cursor.peek() {
             _ if self.pieces.len() >= MOST_PIECES => self.uncut_bytes += cursor.value()?.len(),
             Some(b'[') => cursor.array(|cursor| self.content(cursor, level))?,
@@ -152,18 +152,18 @@ impl Section {
                     self.unhashed_bytes += line;
                     self.note(Need::NoBillingLine, true);
                 }
-                self.pieces.push(Piece::Text(text));
+                self.pieces.push(PromptPiece::Text(text));
             }
             _ => {
                 // A list of token ids is one piece.
                 let span = cursor.value()?;
                 match self.pieces.last_mut() {
-                    Some(Piece::Other(run))
+                    Some(PromptPiece::Other(run))
                         if span.start.checked_sub(run.end).is_some_and(|gap| gap <= 2) =>
                     {
                         run.end = span.end
                     }
-                    _ => self.pieces.push(Piece::Other(span)),
+                    _ => self.pieces.push(PromptPiece::Other(span)),
                 }
             }
         }
@@ -173,12 +173,12 @@ impl Section {
     /// Templates render a tool as JSON, so every field counts.
     fn tool(&mut self, cursor: &mut Cursor<'_>) -> Result<(), Malformed> {
         let start = self.mark(cursor);
-        let mut fields = Fields::new();
+        let mut fields = FieldSpans::new();
         let (mut kind, mut is_deferred, mut has_schema) = (Json::default(), false, false);
         cursor.object(|cursor, key| {
             let name = cursor.raw(&(key.start + 1..key.end - 1));
             if name == "tools" {
-                return self.content(cursor, Level::Item);
+                return self.content(cursor, Depth::Item);
             }
             let span = cursor.value()?;
             let value = cursor.json(&span);
@@ -210,20 +210,20 @@ impl Section {
         Ok(())
     }
 
-    fn object(&mut self, cursor: &mut Cursor<'_>, level: Level) -> Result<(), Malformed> {
+    fn object(&mut self, cursor: &mut Cursor<'_>, level: Depth) -> Result<(), Malformed> {
         let start = self.mark(cursor);
-        let mut fields = Fields::new();
-        let (mut kind, mut role, mut is_encrypted) = (Kind::None, Role::None, false);
-        let below = if level == Level::Item { Level::Part } else { Level::Inner };
+        let mut fields = FieldSpans::new();
+        let (mut kind, mut role, mut is_encrypted) = (TypeTag::None, RoleTag::None, false);
+        let below = if level == Depth::Item { Depth::Part } else { Depth::Inner };
         cursor.object(|cursor, key| {
             let name = cursor.raw(&(key.start + 1..key.end - 1));
             match name {
                 "content" => return self.content(cursor, below),
-                "text" | "output" => return self.content(cursor, Level::Inner),
+                "text" | "output" => return self.content(cursor, Depth::Inner),
                 "image_url" | "images" | "source" | "input_audio" | "audio_url" | "video_url"
                 | "file" | "file_data" => {
                     // A chat has it in a message of the user's, after the result.
-                    self.note(Need::AlternatingRoles, level == Level::Inner);
+                    self.note(Need::AlternatingRoles, level == Depth::Inner);
                     return self.media(cursor);
                 }
                 _ => {}
@@ -232,13 +232,13 @@ impl Section {
             let value = cursor.json(&span);
             match name {
                 _ if value.is_null() => return Ok(()),
-                "role" => role = Role::named(value.escaped()),
+                "role" => role = RoleTag::named(value.escaped()),
                 "type" => {
-                    kind = Kind::named(value.escaped());
+                    kind = TypeTag::named(value.escaped());
                     self.item.loads_tools |=
                         matches!(value.escaped(), "tool_reference" | "tool_search_output");
                     self.note(Need::PlainFunctions, !is_plain_type(value.escaped()));
-                    if kind == Kind::Text {
+                    if kind == TypeTag::Text {
                         return Ok(());
                     }
                 }
@@ -250,7 +250,7 @@ impl Section {
         })?;
         self.note_object(kind, role, level);
         let has_no_text = self.pieces.len() == start.pieces;
-        if kind == Kind::Sealed || (kind == Kind::Reasoning && is_encrypted && has_no_text) {
+        if kind == TypeTag::Sealed || (kind == TypeTag::Reasoning && is_encrypted && has_no_text) {
             // It is still sized: Ollama renders `encrypted_content` as it is.
             self.leave_out(&start, cursor);
         } else {
@@ -260,50 +260,56 @@ impl Section {
         Ok(())
     }
 
-    fn note_field(&mut self, name: &str, value: Json<'_>, level: Level) {
+    fn note_field(&mut self, name: &str, value: Json<'_>, level: Depth) {
         match name {
             "reasoning" | "reasoning_content" | "thinking" if value.is_set() => {
                 self.item.has_reasoning = true;
                 self.note(Need::NoOpenReasoning, true);
             }
             // A paid API looks up the ids of items, and knows only its own.
-            "id" => self.note(Need::NoOpenReasoning, level == Level::Item),
+            "id" => self.note(Need::NoOpenReasoning, level == Depth::Item),
             "namespace" => self.note(Need::PlainFunctions, true),
             "tool_calls" => self.note(Need::PlainCallIds, value.is_set()),
             _ => {}
         }
     }
 
-    fn note_object(&mut self, kind: Kind, role: Role, level: Level) {
-        if matches!(kind, Kind::Reasoning | Kind::Sealed) {
+    fn note_object(&mut self, kind: TypeTag, role: RoleTag, level: Depth) {
+        if matches!(kind, TypeTag::Reasoning | TypeTag::Sealed) {
             self.item.has_reasoning = true;
             self.note(Need::NoSealedReasoning, true);
             self.note(Need::NoOpenReasoning, true);
         }
-        self.note(Need::PlainCallIds, kind == Kind::Call);
+        self.note(Need::PlainCallIds, kind == TypeTag::Call);
         match level {
-            Level::Item => (self.item.kind, self.item.role) = (kind, role),
-            Level::Part if kind == Kind::Result => self.item.results += 1,
-            Level::Part => self.item.parts += 1,
-            Level::Inner => {}
+            Depth::Item => (self.item.kind, self.item.role) = (kind, role),
+            Depth::Part if kind == TypeTag::Result => self.item.results += 1,
+            Depth::Part => self.item.parts += 1,
+            Depth::Inner => {}
         }
     }
 
     /// Takes out the fields that are not hashed, and sizes those of them that might be rendered.
-    fn keep_rendered(&mut self, fields: &mut Fields<'_>, kind: Kind, role: Role, level: Level) {
-        let is_known = role != Role::None || !matches!(kind, Kind::None | Kind::Other);
+    fn keep_rendered(
+        &mut self,
+        fields: &mut FieldSpans<'_>,
+        kind: TypeTag,
+        role: RoleTag,
+        level: Depth,
+    ) {
+        let is_known = role != RoleTag::None || !matches!(kind, TypeTag::None | TypeTag::Other);
         fields.retain(|(name, span)| {
             // A few templates render the id by which a result finds its call.
-            let is_call_id = *name == "id" && kind == Kind::Call && level != Level::Item;
+            let is_call_id = *name == "id" && kind == TypeTag::Call && level != Depth::Item;
             let is_housekeeping = match *name {
                 "cache_control" => true,
                 "id" | "status" | "signature" | "annotations" | "citations" | "logprobs"
-                | "phase" => !is_call_id && (is_known || kind == Kind::Other),
+                | "phase" => !is_call_id && (is_known || kind == TypeTag::Other),
                 _ => false,
             };
             match level {
-                Level::Item if is_housekeeping => {}
-                Level::Part if is_housekeeping => self.item.housekeeping_bytes += span.len(),
+                Depth::Item if is_housekeeping => {}
+                Depth::Part if is_housekeeping => self.item.housekeeping_bytes += span.len(),
                 _ if *name != "cache_control" && (!is_known || is_call_id || is_rendered(name)) => {
                     return true;
                 }
@@ -313,7 +319,7 @@ impl Section {
         });
     }
 
-    fn add_field<'a>(&mut self, fields: &mut Fields<'a>, name: &'a str, value: Span) {
+    fn add_field<'a>(&mut self, fields: &mut FieldSpans<'a>, name: &'a str, value: Span) {
         match fields.len() {
             MOST_FIELDS => self.uncut_bytes += value.len(),
             _ => fields.push((name, value)),
@@ -321,25 +327,30 @@ impl Section {
     }
 
     /// Puts an object's fields before its text, in an order that the client's does not change.
-    fn put_first(&mut self, first: usize, mut fields: Fields<'_>) {
+    fn put_first(&mut self, first: usize, mut fields: FieldSpans<'_>) {
         if fields.is_empty() {
             return;
         }
         fields.sort_by_key(|&(name, _)| (name != "role", name));
         let piece = |(name, span)| match name {
-            "role" => Piece::Role(span),
-            _ => Piece::Other(span),
+            "role" => PromptPiece::Role(span),
+            _ => PromptPiece::Other(span),
         };
         self.pieces.splice(first..first, fields.into_iter().map(piece));
     }
 
-    fn mark(&self, cursor: &Cursor<'_>) -> Mark {
+    fn mark(&self, cursor: &Cursor<'_>) -> Checkpoint {
         let Self { uncut_bytes, unhashed_bytes, .. } = *self;
-        Mark { position: cursor.position(), pieces: self.pieces.len(), uncut_bytes, unhashed_bytes }
+        Checkpoint {
+            position: cursor.position(),
+            pieces: self.pieces.len(),
+            uncut_bytes,
+            unhashed_bytes,
+        }
     }
 
     /// All that was read since `start` is only sized.
-    fn leave_out(&mut self, start: &Mark, cursor: &Cursor<'_>) {
+    fn leave_out(&mut self, start: &Checkpoint, cursor: &Cursor<'_>) {
         self.pieces.truncate(start.pieces);
         self.uncut_bytes = start.uncut_bytes;
         self.unhashed_bytes = start.unhashed_bytes + (cursor.position() - start.position);
@@ -353,14 +364,14 @@ impl Section {
         if self.pieces.len() >= MOST_PIECES {
             self.uncut_bytes += span.len();
         } else if cursor.raw(&span) != "null" {
-            self.pieces.push(Piece::Media(span));
+            self.pieces.push(PromptPiece::Media(span));
         }
         Ok(())
     }
 }
 
 /// How far a section had been read.
-struct Mark {
+struct Checkpoint {
     position: usize,
     pieces: usize,
     uncut_bytes: usize,

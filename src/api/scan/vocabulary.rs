@@ -1,7 +1,7 @@
 //! What the roles, types and fields of a message mean, in any API.
 
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(super) enum Role {
+pub(super) enum RoleTag {
     #[default]
     None,
     System,
@@ -14,7 +14,7 @@ pub(super) enum Role {
 
 /// What an object's `type` says.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(super) enum Kind {
+pub(super) enum TypeTag {
     #[default]
     None,
     Text,
@@ -27,7 +27,7 @@ pub(super) enum Kind {
     Other,
 }
 
-impl Role {
+impl RoleTag {
     pub(super) fn named(name: &str) -> Self {
         match name {
             "system" => Self::System,
@@ -39,7 +39,7 @@ impl Role {
     }
 }
 
-impl Kind {
+impl TypeTag {
     pub(super) fn named(name: &str) -> Self {
         match name {
             "text" | "input_text" | "output_text" | "message" => Self::Text,

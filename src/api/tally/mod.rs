@@ -38,23 +38,23 @@ pub(crate) struct Tally {
     /// Each value is a reply of its own, and not a later state of one.
     adds_up: bool,
     /// The open objects and lists, up to [`MOST_DEPTH`].
-    open: Vec<Open>,
+    open: Vec<OpenValue>,
     too_deep: usize,
     token: Token,
     word: Vec<u8>,
     key: Vec<u8>,
     bytes_seen: usize,
-    current: Record,
+    current: TalliedReply,
     /// The highest counts so far, by the reply's `index`.
-    replies: BTreeMap<u64, Counts>,
-    added: Counts,
+    replies: BTreeMap<u64, TalliedCounts>,
+    added: TalliedCounts,
     generated: Generated,
-    pub(crate) things: Things,
+    pub(crate) things: ThingsNamed,
 }
 
 /// What a reply says of stored things.
 #[derive(Debug, Default, PartialEq)]
-pub(crate) struct Things {
+pub(crate) struct ThingsNamed {
     /// That of the thing that it is about.
     pub(crate) id: Option<String>,
     id_rank: usize,
@@ -65,14 +65,14 @@ pub(crate) struct Things {
 }
 
 #[derive(Clone, Copy)]
-struct Open {
-    place: Place,
+struct OpenValue {
+    place: JsonPlace,
     is_object: bool,
     expects_key: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Place {
+enum JsonPlace {
     /// A list of replies, to a list of prompts.
     Replies,
     Reply,
@@ -101,15 +101,15 @@ enum Token {
 
 /// One reply, or one event.
 #[derive(Default)]
-struct Record {
-    counts: Counts,
+struct TalliedReply {
+    counts: TalliedCounts,
     text_bytes: u64,
     index: u64,
     stands_alone: bool,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Counts {
+struct TalliedCounts {
     prompt: u64,
     /// Anthropic and llama.cpp's timings count the cached part beside the prompt, not in it.
     prompt_parts: [u64; 3],
@@ -208,7 +208,12 @@ impl Tally {
                 self.open.last_mut().into_iter().for_each(|it| it.expects_key = bytes[0] == b',');
             }
             b'\n' if self.is_by_line => (self.too_deep, _) = (0, self.open.clear()),
-            b'0'..=b'9' if matches!(place, Some(Place::Reply | Place::Wrapped | Place::Counts)) => {
+            b'0'..=b'9'
+                if matches!(
+                    place,
+                    Some(JsonPlace::Reply | JsonPlace::Wrapped | JsonPlace::Counts)
+                ) =>
+            {
                 self.word.clear();
                 self.token = Token::Number;
                 return 0;
@@ -234,26 +239,27 @@ impl Tally {
             return;
         }
         let place = match self.open.last() {
-            None if !is_object => Place::Replies,
-            None => Place::Reply,
-            Some(Open { place: Place::Replies, .. }) if is_object => Place::Reply,
-            Some(Open { place, is_object: false, .. }) => match place {
-                Place::Content | Place::Items | Place::Products => *place,
-                _ => Place::Other,
+            None if !is_object => JsonPlace::Replies,
+            None => JsonPlace::Reply,
+            Some(OpenValue { place: JsonPlace::Replies, .. }) if is_object => JsonPlace::Reply,
+            Some(OpenValue { place, is_object: false, .. }) => match place {
+                JsonPlace::Content | JsonPlace::Items | JsonPlace::Products => *place,
+                _ => JsonPlace::Other,
             },
-            Some(Open { place, .. }) => place.of_member(&self.key),
+            Some(OpenValue { place, .. }) => place.of_member(&self.key),
         };
-        if place == Place::Reply {
-            self.current = Record { stands_alone: !self.open.is_empty(), ..Record::default() };
+        if place == JsonPlace::Reply {
+            self.current =
+                TalliedReply { stands_alone: !self.open.is_empty(), ..TalliedReply::default() };
         }
-        self.open.push(Open { place, is_object, expects_key: true });
+        self.open.push(OpenValue { place, is_object, expects_key: true });
     }
 
     fn end(&mut self) {
         if self.too_deep > 0 {
             self.too_deep -= 1;
-        } else if self.open.pop().is_some_and(|open| open.place == Place::Reply) {
-            let Record { counts, text_bytes, index, stands_alone } = self.current;
+        } else if self.open.pop().is_some_and(|open| open.place == JsonPlace::Reply) {
+            let TalliedReply { counts, text_bytes, index, stands_alone } = self.current;
             if stands_alone || self.adds_up {
                 self.added = self.added.plus(counts.whole());
             } else {
@@ -269,15 +275,15 @@ impl Tally {
         let number = str::from_utf8(&self.word).ok().and_then(|digits| digits.parse().ok());
         let (Some(number), Some(open)) = (number, self.open.last()) else { return };
         match (open.place, &*self.key) {
-            (Place::Reply, b"index") => self.current.index = number,
-            (Place::Reply, key) if ID_KEYS.contains(&key) => self.note_id(number.to_string()),
+            (JsonPlace::Reply, b"index") => self.current.index = number,
+            (JsonPlace::Reply, key) if ID_KEYS.contains(&key) => self.note_id(number.to_string()),
             (place, key) => self.current.counts.note(place, key, number),
         }
     }
 
     fn end_text(&mut self, length: u64) {
         self.token = Token::None;
-        let Some(&Open { place, is_object, expects_key }) = self.open.last() else {
+        let Some(&OpenValue { place, is_object, expects_key }) = self.open.last() else {
             // SGLang's `/open_session` answers with the bare id.
             self.things.id = self.things.id.take().or(self.word().filter(|_| !self.is_by_line));
             return;
@@ -288,7 +294,7 @@ impl Tally {
         if is_object && expects_key {
             return std::mem::swap(&mut self.key, &mut self.word);
         }
-        let is_reply = matches!(place, Place::Reply | Place::Wrapped);
+        let is_reply = matches!(place, JsonPlace::Reply | JsonPlace::Wrapped);
         match &*self.key {
             b"custom_id" if is_reply => self.current.stands_alone = true,
             b"status" if is_reply => self.things.is_unfinished = UNFINISHED.contains(&&*self.word),
@@ -297,13 +303,13 @@ impl Tally {
                 self.note_product();
             }
             b"error_file_id" if is_reply => self.note_product(),
-            b"id" | b"result_files" if matches!(place, Place::Products | Place::Items) => {
+            b"id" | b"result_files" if matches!(place, JsonPlace::Products | JsonPlace::Items) => {
                 self.note_product()
             }
             key if is_reply && ID_KEYS.contains(&key) && self.open.len() <= 2 => {
                 self.word().into_iter().for_each(|id| self.note_id(id));
             }
-            key if (is_reply || matches!(place, Place::Content | Place::Items))
+            key if (is_reply || matches!(place, JsonPlace::Content | JsonPlace::Items))
                 && is_text_key(key) =>
             {
                 self.current.text_bytes += length;
@@ -320,7 +326,7 @@ impl Tally {
 
     fn note_id(&mut self, id: String) {
         let rank = ID_KEYS.iter().position(|key| *key == self.key).unwrap_or_default();
-        let is_listed = self.open.first().is_some_and(|open| open.place == Place::Replies);
+        let is_listed = self.open.first().is_some_and(|open| open.place == JsonPlace::Replies);
         if !is_listed && (self.things.id.is_none() || rank < self.things.id_rank) {
             (self.things.id, self.things.id_rank) = (Some(id), rank);
         }
@@ -333,7 +339,7 @@ impl Tally {
     }
 }
 
-impl Place {
+impl JsonPlace {
     fn of_member(self, key: &[u8]) -> Self {
         match (self, key) {
             (Self::Reply | Self::Wrapped, key) => match key {
@@ -372,12 +378,12 @@ fn is_text_key(key: &[u8]) -> bool {
     )
 }
 
-impl Counts {
-    fn note(&mut self, place: Place, key: &[u8], number: u64) {
+impl TalliedCounts {
+    fn note(&mut self, place: JsonPlace, key: &[u8], number: u64) {
         let count = match (place, key) {
             (_, b"tokens_evaluated" | b"prompt_eval_count") => &mut self.prompt,
             (_, b"tokens_predicted" | b"eval_count") => &mut self.output,
-            (Place::Counts, key) => match key {
+            (JsonPlace::Counts, key) => match key {
                 b"prompt_tokens" | b"promptTokenCount" | b"input_length" => &mut self.prompt,
                 b"input_tokens" | b"prompt_n" => &mut self.prompt_parts[0],
                 b"cache_read_input_tokens" | b"cache_n" => &mut self.prompt_parts[1],

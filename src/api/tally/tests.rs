@@ -79,7 +79,7 @@ fn the_id_is_that_of_the_reply_and_not_of_a_part() {
         assert_eq!(read(reply, 3).things.id.as_deref(), id, "{reply}");
     }
     let batch = r#"{"id":"b","status":"finalizing","output_file_id":"o","result_files":["r"]}"#;
-    let Things { products, is_unfinished, .. } = read(batch, 5).things;
+    let ThingsNamed { products, is_unfinished, .. } = read(batch, 5).things;
     assert_eq!((products, is_unfinished), (vec!["o".into(), "r".into()], true));
 }
 

@@ -16,11 +16,11 @@ use std::time::{Duration, SystemTime};
 
 pub(crate) use self::carriers::Carriers;
 pub(super) use self::echo::Echo;
-pub(crate) use self::reply::Output;
+pub(crate) use self::reply::EventSink;
 pub(super) use self::reply::{Decoder, OwnDecoder, Translation};
 pub(super) use self::restart::THINKING_TAG;
-pub(super) use self::seam::{Handover, Seam, Spent};
-pub(super) use self::settings::Known;
+pub(super) use self::seam::{OutputSoFar, ReplySoFar, Seam};
+pub(super) use self::settings::KnownFields;
 use super::events::read_error;
 use super::json::{Json, MemberSpans, Object, Patch};
 use super::limit::{Bounds, Lowered};
@@ -31,7 +31,7 @@ use crate::engines::{Engine, Quirks};
 use crate::model::Usage;
 
 /// A client's request.
-pub(super) struct Source<'a> {
+pub(super) struct SourceRequest<'a> {
     pub(super) body: &'a [u8],
     /// Where the scan found its members. Empty if that is not known.
     pub(super) members: &'a [MemberSpans],
@@ -83,15 +83,15 @@ pub(crate) trait ReplyTranslator: Send + Sync {
         &mut self,
         data: &[u8],
         elapsed: Duration,
-        out: &mut dyn Output,
+        out: &mut dyn EventSink,
     ) -> Result<(), BadReply>;
     /// The stream ended. Gives the closing events only if the engine finished its reply.
-    fn end(&mut self, elapsed: Duration, out: &mut dyn Output);
+    fn end(&mut self, elapsed: Duration, out: &mut dyn EventSink);
     /// Takes a reply that was not streamed.
     fn whole(&mut self, body: &[u8], elapsed: Duration) -> Result<Vec<u8>, BadReply>;
 
     /// Before any event: the reply is to go on from what the client has.
-    fn take_over(&mut self, _: Handover<'_>) {}
+    fn take_over(&mut self, _: ReplySoFar<'_>) {}
 
     /// What the engine has counted, which the client's API may not be able to say exactly.
     fn usage(&self) -> Option<Usage> {
@@ -108,7 +108,7 @@ pub(crate) trait ReplyTranslator: Send + Sync {
     }
 }
 
-impl<'a> Source<'a> {
+impl<'a> SourceRequest<'a> {
     pub(super) fn request(&self) -> Object<'a> {
         Object::new(self.body, self.members)
     }

@@ -6,11 +6,12 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::seam::{Handover, Seam};
-use super::{BadReply, Destination, Echo, ReplyTranslator, Source};
+use super::seam::{ReplySoFar, Seam};
+use super::{BadReply, Destination, Echo, ReplyTranslator, SourceRequest};
 use crate::api::events::{Boundary, Reading, decode, has_unfinished_choice};
 use crate::api::neutral::{
-    Change, Encoder, Event, PartKind, Reply, Step, Stop, Stream, Voice, Wording,
+    Encoder, NeutralReply, PartChange, PartKind, ReplyEvent, ReplyStep, Stop, Stream, Voice,
+    Wording,
 };
 use crate::api::{Api, Json};
 use crate::engines::Engine;
@@ -33,14 +34,14 @@ pub(in crate::api) trait OwnDecoder: Send + Sync {
 }
 
 /// Takes the client's events, each step's together with what they say.
-pub(crate) trait Output {
+pub(crate) trait EventSink {
     fn take(&mut self, events: &[u8], reading: Reading<'_>);
 }
 
 pub(in crate::api) struct Translation {
     api: Api,
     decoder: Decoder,
-    reply: Reply,
+    reply: NeutralReply,
     encoder: Box<dyn Encoder>,
     stream: Stream,
     seam: Option<Seam>,
@@ -52,7 +53,7 @@ pub(in crate::api) struct Translation {
 
 impl<'a> Wording<'a> {
     /// With no lowered tools, and no usage unless the API always has it.
-    pub(in crate::api) fn of(source: &Source<'a>, to: &Destination<'a>) -> Self {
+    pub(in crate::api) fn of(source: &SourceRequest<'a>, to: &Destination<'a>) -> Self {
         Self {
             request: Some(source.request()),
             model: to.client_model,
@@ -77,7 +78,7 @@ impl Translation {
         Self {
             api,
             decoder,
-            reply: Reply::new(wording.model, wording.sent_at, seed, wording.prompt_bytes),
+            reply: NeutralReply::new(wording.model, wording.sent_at, seed, wording.prompt_bytes),
             encoder: (api.dialect().encoder)(api, wording),
             stream: Stream::default(),
             seam: None,
@@ -107,11 +108,11 @@ impl Translation {
         reading.error.clone().map_or(Ok(reading), |error| Err(BadReply::Reported(error)))
     }
 
-    fn add(&mut self, event: Event<'_>, out: &mut dyn Output) -> Result<(), BadReply> {
+    fn add(&mut self, event: ReplyEvent<'_>, out: &mut dyn EventSink) -> Result<(), BadReply> {
         // Some servers end a stream with no finish reason.
         let has_output = self.reply.first_output.is_some();
-        if matches!(event, Event::End) && !self.needs_finish_reason && has_output {
-            self.reply.add(Event::Finish(Stop::Done))?;
+        if matches!(event, ReplyEvent::End) && !self.needs_finish_reason && has_output {
+            self.reply.add(ReplyEvent::Finish(Stop::Done))?;
         }
         self.reply.add(event)?;
         if self.reply.size() > MOST_KEPT {
@@ -123,7 +124,7 @@ impl Translation {
         Ok(())
     }
 
-    fn write(&mut self, step: Step, out: &mut dyn Output) -> Result<(), BadReply> {
+    fn write(&mut self, step: ReplyStep, out: &mut dyn EventSink) -> Result<(), BadReply> {
         self.stream.bytes.clear();
         self.encoder.step(step, &self.reply, &mut self.stream)?;
         let mut reading = reading_of(step, &self.reply)?;
@@ -131,12 +132,12 @@ impl Translation {
         if !self.stream.bytes.is_empty() {
             reading.output_bytes = std::mem::take(&mut self.unwritten_bytes);
             reading.sequence_number = self.stream.next_sequence_number.checked_sub(1);
-            if step == Step::Begin && self.api == Api::Responses {
+            if step == ReplyStep::Begin && self.api == Api::Responses {
                 reading.response_id = Json::checked(&self.reply.id("resp_")).text().map(Into::into);
             }
             out.take(&self.stream.bytes, reading);
         }
-        if let Step::Part(Change::Grown(part, _)) = step {
+        if let ReplyStep::Part(PartChange::Grown(part, _)) = step {
             if !self.stream.bytes.is_empty() {
                 self.reply.forget_remarks();
             }
@@ -153,7 +154,7 @@ impl ReplyTranslator for Translation {
         &mut self,
         data: &[u8],
         elapsed: Duration,
-        out: &mut dyn Output,
+        out: &mut dyn EventSink,
     ) -> Result<(), BadReply> {
         let data = data.trim_ascii();
         if data.is_empty() {
@@ -167,17 +168,17 @@ impl ReplyTranslator for Translation {
         };
         events.into_iter().try_for_each(|event| self.add(event, out))?;
         if self.reply.has_remarks() {
-            self.write(Step::Remark, out)?;
+            self.write(ReplyStep::Remark, out)?;
         }
         self.reply.forget_remarks();
         Ok(())
     }
 
-    fn end(&mut self, elapsed: Duration, out: &mut dyn Output) {
+    fn end(&mut self, elapsed: Duration, out: &mut dyn EventSink) {
         self.reply.elapsed = elapsed;
         if self.reply.stop.is_some() || self.reply.early_stop.is_some() {
             // A stream that cannot be closed is seen to be unfinished.
-            let _ = self.add(Event::End, out);
+            let _ = self.add(ReplyEvent::End, out);
         }
     }
 
@@ -185,8 +186,8 @@ impl ReplyTranslator for Translation {
         let mut reading = self.decode(body, true)?;
         for event in reading.take_events() {
             self.reply.add(match (event, &self.echo) {
-                (Event::Words(Voice::Text, text), Some(echo)) => {
-                    Event::Words(Voice::Text, echo.strip(&text).to_owned().into())
+                (ReplyEvent::Words(Voice::Text, text), Some(echo)) => {
+                    ReplyEvent::Words(Voice::Text, echo.strip(&text).to_owned().into())
                 }
                 (event, _) => event,
             })?;
@@ -202,7 +203,7 @@ impl ReplyTranslator for Translation {
                 return Err(BadReply::Lacks("finish reason"));
             }
             None if self.reply.parts.all.is_empty() => return Err(BadReply::Lacks("answer")),
-            None => self.reply.add(Event::Finish(Stop::Done))?,
+            None => self.reply.add(ReplyEvent::Finish(Stop::Done))?,
         }
         while self.reply.next_step().is_some() {}
         // Nothing shows when its first token came.
@@ -210,16 +211,16 @@ impl ReplyTranslator for Translation {
         self.encoder.whole(&self.reply)
     }
 
-    fn take_over(&mut self, handover: Handover<'_>) {
+    fn take_over(&mut self, handover: ReplySoFar<'_>) {
         let api = self.api;
         let opening = handover.opening.iter().filter_map(|payload| decode(api, payload, true));
         for event in opening.flat_map(|mut reading| reading.take_events()) {
             // The client has taken these events, so they hold no error.
             let _ = match event {
-                Event::Words(voice, _) => {
-                    self.add(Event::Words(voice, handover.words.into()), &mut Unseen)
+                ReplyEvent::Words(voice, _) => {
+                    self.add(ReplyEvent::Words(voice, handover.words.into()), &mut Unseen)
                 }
-                Event::Start(_) | Event::NewPart { .. } => self.add(event, &mut Unseen),
+                ReplyEvent::Start(_) | ReplyEvent::NewPart { .. } => self.add(event, &mut Unseen),
                 _ => Ok(()),
             };
         }
@@ -247,21 +248,21 @@ impl ReplyTranslator for Translation {
 /// Drops the events that the client has already.
 struct Unseen;
 
-impl Output for Unseen {
+impl EventSink for Unseen {
     fn take(&mut self, _: &[u8], _: Reading<'_>) {}
 }
 
 /// What a relay would read in the events of this step.
-fn reading_of(step: Step, reply: &Reply) -> Result<Reading<'_>, BadReply> {
+fn reading_of(step: ReplyStep, reply: &NeutralReply) -> Result<Reading<'_>, BadReply> {
     let mut reading = Reading::default();
     reading.choices_seen = 1;
     match step {
-        Step::Begin | Step::Remark => {}
-        Step::Part(Change::Opened(at)) => {
+        ReplyStep::Begin | ReplyStep::Remark => {}
+        ReplyStep::Part(PartChange::Opened(at)) => {
             reading.boundary = Some(Boundary::Opens);
             reading.output_bytes = reply.part(at)?.call.name.len();
         }
-        Step::Part(Change::Grown(at, from)) => {
+        ReplyStep::Part(PartChange::Grown(at, from)) => {
             let part = reply.part(at)?;
             let text = part.text.get(from..).unwrap_or_default();
             match part.kind {
@@ -269,15 +270,15 @@ fn reading_of(step: Step, reply: &Reply) -> Result<Reading<'_>, BadReply> {
                 PartKind::Call | PartKind::Foreign => reading.output_bytes = text.len(),
             }
         }
-        Step::Part(Change::Closed(_)) => reading.boundary = Some(Boundary::Closes),
-        Step::Finish => reading.finished.push(0),
-        Step::End => reading.end_reply(),
+        ReplyStep::Part(PartChange::Closed(_)) => reading.boundary = Some(Boundary::Closes),
+        ReplyStep::Finish => reading.finished.push(0),
+        ReplyStep::End => reading.end_reply(),
     }
     Ok(reading)
 }
 
 #[cfg(test)]
-impl Output for Vec<u8> {
+impl EventSink for Vec<u8> {
     fn take(&mut self, events: &[u8], _: Reading<'_>) {
         self.extend_from_slice(events);
     }

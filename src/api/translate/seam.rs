@@ -3,7 +3,7 @@
 use super::BadReply;
 use super::restart::{Judgement, RestartCheck};
 use crate::api::events::Reading;
-use crate::api::neutral::{Counts, Event, Voice};
+use crate::api::neutral::{ReplyCounts, ReplyEvent, Voice};
 use crate::model::Tokens;
 
 /// Between the reasoning that was cut and the new.
@@ -12,7 +12,7 @@ const BLANK_LINE: &str = "\n\n";
 const MOST_SUSPECT: usize = 256;
 
 /// What the client has of a reply, when another engine takes it over.
-pub(crate) struct Handover<'a> {
+pub(crate) struct ReplySoFar<'a> {
     /// The payloads of its events, up to the first that had words.
     pub(in crate::api) opening: &'a [Vec<u8>],
     /// All of its words, which are one part.
@@ -44,7 +44,7 @@ struct InText {
     check: Option<RestartCheck>,
     suspect: Vec<String>,
     /// As the new engine gave them.
-    counts: Counts,
+    counts: ReplyCounts,
 }
 
 impl Seam {
@@ -53,7 +53,7 @@ impl Seam {
     }
 
     /// `by_template` says that `text` reaches the model through a chat template.
-    pub(in crate::api) fn in_text(text: &str, spent: Spent, by_template: bool) -> Self {
+    pub(in crate::api) fn in_text(text: &str, spent: OutputSoFar, by_template: bool) -> Self {
         let overlap = if by_template { &text[text.trim_end().len()..] } else { "" };
         let seam = InText {
             overlap: overlap.into(),
@@ -61,7 +61,7 @@ impl Seam {
             is_muted: spent.is_all,
             check: (by_template && !spent.is_all).then(|| RestartCheck::new(text)),
             suspect: Vec::new(),
-            counts: Counts::default(),
+            counts: ReplyCounts::default(),
         };
         Self { kind: SeamKind::InText(Box::new(seam)), has_output: false }
     }
@@ -70,7 +70,7 @@ impl Seam {
     pub(super) fn join<'a>(
         &mut self,
         mut reading: Reading<'a>,
-    ) -> Result<Vec<Event<'a>>, BadReply> {
+    ) -> Result<Vec<ReplyEvent<'a>>, BadReply> {
         let mut events = reading.take_events();
         if let SeamKind::InText(seam) = &mut self.kind {
             seam.hold_if_suspect(&reading, &mut events)?;
@@ -80,29 +80,33 @@ impl Seam {
     }
 
     /// Returns whether the event is kept.
-    fn mend(&mut self, event: &mut Event<'_>) -> bool {
+    fn mend(&mut self, event: &mut ReplyEvent<'_>) -> bool {
         match (&mut self.kind, &mut *event) {
-            (_, Event::NewPart { .. }) => return self.has_output,
-            (SeamKind::InText(seam), Event::Counts(counts)) => *counts = seam.recount(*counts),
-            (SeamKind::InText(seam), Event::Words(..) | Event::Call(_)) if seam.is_muted => {
+            (_, ReplyEvent::NewPart { .. }) => return self.has_output,
+            (SeamKind::InText(seam), ReplyEvent::Counts(counts)) => *counts = seam.recount(*counts),
+            (SeamKind::InText(seam), ReplyEvent::Words(..) | ReplyEvent::Call(_))
+                if seam.is_muted =>
+            {
                 return false;
             }
-            (SeamKind::InText(seam), Event::Words(Voice::Text, text)) => seam.mend(text.to_mut()),
-            (SeamKind::AfterReasoning, Event::Words(voice, text))
+            (SeamKind::InText(seam), ReplyEvent::Words(Voice::Text, text)) => {
+                seam.mend(text.to_mut())
+            }
+            (SeamKind::AfterReasoning, ReplyEvent::Words(voice, text))
                 if voice.is_reasoning() && !self.has_output =>
             {
                 text.to_mut().insert_str(0, BLANK_LINE)
             }
             _ => {}
         }
-        self.has_output |= matches!(event, Event::Words(..) | Event::Call(_));
+        self.has_output |= matches!(event, ReplyEvent::Words(..) | ReplyEvent::Call(_));
         true
     }
 }
 
 /// The output that the client has, against the request's limit.
 #[derive(Clone, Copy, Default)]
-pub(in crate::api) struct Spent {
+pub(in crate::api) struct OutputSoFar {
     pub(in crate::api) tokens: u64,
     pub(in crate::api) is_all: bool,
 }
@@ -112,18 +116,19 @@ impl InText {
     fn hold_if_suspect(
         &mut self,
         reading: &Reading<'_>,
-        events: &mut Vec<Event<'_>>,
+        events: &mut Vec<ReplyEvent<'_>>,
     ) -> Result<(), BadReply> {
         let Some(check) = &mut self.check else { return Ok(()) };
         match check.judge(reading) {
             Judgement::Restarts => return Err(BadReply::Restarted),
             Judgement::Undecided if self.suspect.len() < MOST_SUSPECT => {
                 self.suspect.extend((!reading.text.is_empty()).then(|| reading.text.to_string()));
-                events.retain(|event| !matches!(event, Event::Words(..)));
+                events.retain(|event| !matches!(event, ReplyEvent::Words(..)));
             }
             _ => {
                 self.check = None;
-                let held = self.suspect.drain(..).map(|it| Event::Words(Voice::Text, it.into()));
+                let held =
+                    self.suspect.drain(..).map(|it| ReplyEvent::Words(Voice::Text, it.into()));
                 events.splice(..0, held);
             }
         }
@@ -142,7 +147,7 @@ impl InText {
     }
 
     /// The new engine counted the earlier text as prompt.
-    fn recount(&mut self, new: Counts) -> Counts {
+    fn recount(&mut self, new: ReplyCounts) -> ReplyCounts {
         self.counts = self.counts.updated(new);
         let (mut counts, earlier) = (self.counts, self.earlier_tokens);
         let usage = &mut counts.usage;

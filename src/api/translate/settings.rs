@@ -2,26 +2,26 @@
 
 use super::{Destination, Untranslatable};
 use crate::api::Json;
-use crate::api::neutral::{Fields, Request, carried_option};
+use crate::api::neutral::{NeutralRequest, RequestFields, carried_option};
 use crate::config::ApiStyle;
 
 /// In the order in which the scan prefers them.
 const LIMITS: [&str; 3] = ["max_completion_tokens", "max_tokens", "max_output_tokens"];
 
 /// The top-level fields of one API.
-pub(crate) struct Known {
+pub(crate) struct KnownFields {
     /// Those that its decoder reads, or that leave the reply as it is.
     pub(crate) settled: &'static [&'static str],
     /// Those that change the reply, and that a chat cannot say.
     pub(crate) refused: &'static [&'static str],
 }
 
-impl<'a> Request<'a> {
+impl<'a> NeutralRequest<'a> {
     /// An unknown field is only named in a warning, since clients add one every month.
     pub(crate) fn read_settings(
         &mut self,
-        fields: &Fields<'a>,
-        known: &Known,
+        fields: &RequestFields<'a>,
+        known: &KnownFields,
         to: &Destination<'_>,
     ) -> Result<(), Untranslatable> {
         for field in fields.0.iter().filter(|field| !field.value.is_null()) {

@@ -34,7 +34,7 @@ fn attempt(
     to: &Destination<'_>,
 ) -> Result<Option<Translated>, Untranslatable> {
     let body = body.to_string();
-    let source = Source {
+    let source = SourceRequest {
         body: body.as_bytes(),
         members: &[],
         edits: &Patch::default(),

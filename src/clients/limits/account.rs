@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::sharing::{Company, Fresh, PeerUse};
+use super::sharing::{Fresh, LimitPeers, PeerUse};
 use super::tokens::ReplyLengths;
 use crate::api::Headroom;
 use crate::config::ClientSpec;
@@ -25,8 +25,8 @@ pub(super) struct Account {
     pub(super) client: Option<Arc<ClientSpec>>,
     pub(super) open: u64,
     /// Each counts only while it has a limit.
-    pub(super) requests: Rate,
-    pub(super) tokens: Rate,
+    pub(super) requests: RateUse,
+    pub(super) tokens: RateUse,
     pub(super) peers: Vec<PeerUse>,
     freshly_opened: Fresh,
     usual_duration: Option<Millis>,
@@ -35,7 +35,7 @@ pub(super) struct Account {
 }
 
 #[derive(Default)]
-pub(super) struct Rate {
+pub(super) struct RateUse {
     pub(super) own: Window,
     pub(super) elsewhere: Window,
     /// For replies under way. It does not leave with the minute.
@@ -45,13 +45,18 @@ pub(super) struct Rate {
     fresh: Fresh,
 }
 
-pub(super) enum Verdict {
+pub(super) enum LimitVerdict {
     Within,
     Over { wait: Millis, patience: Millis },
 }
 
 impl Account {
-    pub(super) fn judge_opening(&self, most: u64, company: &Company, now: Instant) -> Verdict {
+    pub(super) fn judge_opening(
+        &self,
+        most: u64,
+        company: &LimitPeers,
+        now: Instant,
+    ) -> LimitVerdict {
         let elsewhere = self.peers.iter().map(|peer| peer.open).fold(0, u64::saturating_add);
         let wait = self.usual_duration.unwrap_or_default() / most.max(1) as f64;
         let (all, fresh) = (
@@ -60,14 +65,14 @@ impl Account {
         );
         let is_upgrading = self.peers.iter().any(|peer| peer.is_predecessor && peer.open > 0);
         let patience = match most {
-            0 => return Verdict::Within,
+            0 => return LimitVerdict::Within,
             _ if self.open >= company.part_of(most, now) => Millis::ZERO,
             _ if all >= most && is_upgrading => UNTIL_UPGRADE_IS_HEARD,
             _ if all >= most => UNTIL_END_IS_KNOWN,
             _ if company.must_hear_first(fresh, 1, most - all, now) => UNTIL_BURST_IS_IN,
-            _ => return Verdict::Within,
+            _ => return LimitVerdict::Within,
         };
-        Verdict::Over { wait, patience }
+        LimitVerdict::Over { wait, patience }
     }
 
     pub(super) fn is_idle(&self, now: Instant) -> bool {
@@ -79,7 +84,7 @@ impl Account {
             && self.peers.iter().all(|peer| peer.open == 0)
     }
 
-    pub(super) fn open(&mut self, company: &Company) {
+    pub(super) fn open(&mut self, company: &LimitPeers) {
         self.open += 1;
         self.freshly_opened.add(1, company);
     }
@@ -93,11 +98,17 @@ impl Account {
     }
 }
 
-impl Rate {
+impl RateUse {
     /// `amount` is at most `most`.
-    pub(super) fn judge(&self, amount: u64, most: u64, company: &Company, now: Instant) -> Verdict {
+    pub(super) fn judge(
+        &self,
+        amount: u64,
+        most: u64,
+        company: &LimitPeers,
+        now: Instant,
+    ) -> LimitVerdict {
         if most == 0 {
-            return Verdict::Within;
+            return LimitVerdict::Within;
         }
         let left = most.saturating_sub(self.used(now)).saturating_sub(self.set_aside);
         let own = self.taken(now);
@@ -109,13 +120,13 @@ impl Rate {
         } else if company.must_hear_first(self.fresh.amount(company), amount, left, now) {
             (Millis::ZERO, UNTIL_BURST_IS_IN)
         } else {
-            return Verdict::Within;
+            return LimitVerdict::Within;
         };
-        Verdict::Over { wait, patience }
+        LimitVerdict::Over { wait, patience }
     }
 
     /// Returns where in the window it is kept.
-    pub(super) fn add(&mut self, amount: u64, company: &Company, now: Instant) -> Instant {
+    pub(super) fn add(&mut self, amount: u64, company: &LimitPeers, now: Instant) -> Instant {
         self.total = self.total.saturating_add(amount);
         self.fresh.add(amount, company);
         self.own.add(amount, now)
@@ -125,7 +136,7 @@ impl Rate {
         self.total = self.total.saturating_sub(self.own.give_back(amount, kept_under));
     }
 
-    pub(super) fn change_set_aside(&mut self, from: u64, to: u64, company: &Company) {
+    pub(super) fn change_set_aside(&mut self, from: u64, to: u64, company: &LimitPeers) {
         self.set_aside = self.set_aside.saturating_sub(from).saturating_add(to);
         self.total = self.total.saturating_add(to).saturating_sub(from);
         self.fresh.add(to.saturating_sub(from), company);

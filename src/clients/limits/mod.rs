@@ -13,9 +13,9 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use self::account::{Account, Verdict};
+use self::account::{Account, LimitVerdict};
 pub(crate) use self::sharing::ClientUse;
-use self::sharing::Company;
+use self::sharing::LimitPeers;
 use self::tokens::Drawn;
 use crate::api::{Allowance, Problem};
 use crate::config::{ClientId, ClientSpec};
@@ -28,12 +28,12 @@ const AT_ONCE: &str = "requests at once";
 
 /// Only its waiters' locks are taken under its own.
 #[derive(Default)]
-pub(crate) struct Limits(Mutex<Books>);
+pub(crate) struct Limits(Mutex<LimitBooks>);
 
 #[derive(Default)]
-struct Books {
+struct LimitBooks {
     accounts: HashMap<ClientId, Account>,
-    company: Company,
+    company: LimitPeers,
     /// Of the clients that have had a request wait lately.
     waiting: HashMap<ClientId, Arc<Waiters>>,
 }
@@ -51,7 +51,7 @@ pub(crate) struct Permit {
 
 pub(crate) struct Limited {
     pub(crate) problem: Problem,
-    pub(crate) line: Line,
+    pub(crate) line: LimitLine,
     /// For this long it is worth asking again whenever its line's waiters are woken.
     pub(crate) patience: Millis,
     /// By then enough has left the minute, which wakes nobody.
@@ -59,7 +59,7 @@ pub(crate) struct Limited {
 }
 
 /// Where a request that is turned down may wait.
-pub(crate) enum Line {
+pub(crate) enum LimitLine {
     OfClient(ClientId),
     OfPurse(Arc<Waiters>),
 }
@@ -99,7 +99,7 @@ impl Limits {
         client: &Arc<ClientSpec>,
         now: Instant,
     ) -> Result<Permit, Limited> {
-        let Books { accounts, company, .. } = &mut *self.0.lock();
+        let LimitBooks { accounts, company, .. } = &mut *self.0.lock();
         let account = accounts.entry(client.id).or_default();
         let (most, most_open) = (client.requests_per_minute, client.max_concurrent);
         if account.client.as_ref().is_none_or(|known| !Arc::ptr_eq(known, client)) {
@@ -120,10 +120,10 @@ impl Limits {
     }
 
     /// They are woken when the client gets tokens or a place back, and by news from other gateways.
-    pub(crate) fn waiters(&self, line: Line) -> Arc<Waiters> {
+    pub(crate) fn waiters(&self, line: LimitLine) -> Arc<Waiters> {
         let client = match line {
-            Line::OfClient(client) => client,
-            Line::OfPurse(waiters) => return waiters,
+            LimitLine::OfClient(client) => client,
+            LimitLine::OfPurse(waiters) => return waiters,
         };
         let waiting = &mut self.0.lock().waiting;
         waiting.retain(|_, waiters| Arc::strong_count(waiters) > 1);
@@ -146,7 +146,7 @@ impl Limits {
     /// Work that went on in the background has turned out to be this much more than was counted.
     pub(crate) fn add_late(&self, client: &ClientSpec, tokens: u64, now: Instant) {
         if client.tokens_per_minute > 0 {
-            let Books { accounts, company, .. } = &mut *self.0.lock();
+            let LimitBooks { accounts, company, .. } = &mut *self.0.lock();
             let account = accounts.entry(client.id).or_default();
             account.tokens.add(tokens, company, now);
             account.note_debt(client.tokens_per_minute, now);
@@ -234,8 +234,8 @@ impl Permit {
         }
     }
 
-    fn change(&self, change: impl FnOnce(&mut Account, &Company)) {
-        let Books { accounts, company, waiting } = &mut *self.limits.0.lock();
+    fn change(&self, change: impl FnOnce(&mut Account, &LimitPeers)) {
+        let LimitBooks { accounts, company, waiting } = &mut *self.limits.0.lock();
         let account = accounts.entry(self.client.id).or_default();
         let set_aside = account.tokens.set_aside;
         change(account, company);
@@ -253,8 +253,8 @@ impl Drop for Permit {
     }
 }
 
-fn over(client: &ClientSpec, most: u64, of: &str, verdict: Verdict) -> Result<(), Limited> {
-    let Verdict::Over { wait, patience } = verdict else { return Ok(()) };
+fn over(client: &ClientSpec, most: u64, of: &str, verdict: LimitVerdict) -> Result<(), Limited> {
+    let LimitVerdict::Over { wait, patience } = verdict else { return Ok(()) };
     Err(Limited { patience, ..refusal(client, most, of, wait) })
 }
 
@@ -263,7 +263,7 @@ fn refusal(client: &ClientSpec, most: u64, of: &str, wait: Millis) -> Limited {
     let problem = Problem::limited(message, wait);
     Limited {
         problem,
-        line: Line::OfClient(client.id),
+        line: LimitLine::OfClient(client.id),
         patience: Millis::ZERO,
         fits_in: Millis::FOREVER,
     }

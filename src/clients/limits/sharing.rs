@@ -7,8 +7,8 @@ use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::account::Rate;
-use super::{Books, Limits};
+use super::account::RateUse;
+use super::{LimitBooks, Limits};
 use crate::config::{ClientId, ClientSpec};
 use crate::model::{Instant, Millis};
 
@@ -24,7 +24,7 @@ const MOST_HEARD_OF: usize = 200_000;
 
 /// The gateways that share the limits.
 #[derive(Default)]
-pub(super) struct Company {
+pub(super) struct LimitPeers {
     /// With this one. It is 0 while there is neither a store nor an upgrade.
     gateways: u64,
     rounds: usize,
@@ -56,7 +56,7 @@ pub(crate) struct ClientUse {
     used: [(u64, u64); 2],
 }
 
-impl Company {
+impl LimitPeers {
     pub(super) fn note_change(&mut self, client: &ClientSpec) {
         let limits = [client.requests_per_minute, client.tokens_per_minute, client.max_concurrent];
         if self.gateways > 0 && limits != [0; 3] {
@@ -83,13 +83,13 @@ impl Company {
 }
 
 impl Fresh {
-    pub(super) fn add(&mut self, amount: u64, company: &Company) {
+    pub(super) fn add(&mut self, amount: u64, company: &LimitPeers) {
         let (round, sum) = &mut self.0[company.rounds % ROUNDS_UNTIL_HEARD];
         *sum = amount.saturating_add(if *round == company.rounds { *sum } else { 0 });
         *round = company.rounds;
     }
 
-    pub(super) fn amount(&self, company: &Company) -> u64 {
+    pub(super) fn amount(&self, company: &LimitPeers) -> u64 {
         let recent = self.0.iter().filter(|(round, _)| company.rounds - round < ROUNDS_UNTIL_HEARD);
         recent.map(|(_, sum)| *sum).fold(0, u64::saturating_add)
     }
@@ -98,7 +98,7 @@ impl Fresh {
 impl Limits {
     /// A round with the store has ended, and there are so many gateways. Zero ends the sharing.
     pub(crate) fn note_round(&self, gateways: usize, now: Instant) {
-        let Books { company, waiting, .. } = &mut *self.0.lock();
+        let LimitBooks { company, waiting, .. } = &mut *self.0.lock();
         (company.gateways, company.last_round_at) = (gateways as u64, now);
         company.rounds += 1;
         waiting.values().for_each(|waiters| waiters.wake());
@@ -106,7 +106,7 @@ impl Limits {
 
     /// Has all that is in use told again, for a gateway that may have missed it.
     pub(crate) fn tell_again(&self, now: Instant) {
-        let Books { accounts, company, .. } = &mut *self.0.lock();
+        let LimitBooks { accounts, company, .. } = &mut *self.0.lock();
         let in_use = accounts.iter().filter(|(_, it)| {
             it.open > 0 || it.requests.own.used(now) > 0 || it.tokens.own.used(now) > 0
         });
@@ -114,9 +114,9 @@ impl Limits {
     }
 
     pub(crate) fn take_untold(&self, most: usize, now: Instant) -> Vec<ClientUse> {
-        let Books { accounts, company, .. } = &mut *self.0.lock();
+        let LimitBooks { accounts, company, .. } = &mut *self.0.lock();
         // What a predecessor handed over, it has told itself.
-        let told = |rate: &Rate| (rate.total, rate.taken(now).min(rate.total));
+        let told = |rate: &RateUse| (rate.total, rate.taken(now).min(rate.total));
         let of = |id: ClientId| {
             let it = accounts.get(&id)?;
             Some(ClientUse {
@@ -130,7 +130,7 @@ impl Limits {
 
     /// `is_predecessor` says that its use so far was handed over already.
     pub(crate) fn hear(&self, gateway: u64, told: &ClientUse, is_predecessor: bool, now: Instant) {
-        let Books { accounts, waiting, .. } = &mut *self.0.lock();
+        let LimitBooks { accounts, waiting, .. } = &mut *self.0.lock();
         waiting.get(&told.client()).inspect(|waiters| waiters.wake());
         if accounts.len() >= MOST_HEARD_OF && !accounts.contains_key(&told.client()) {
             return;

@@ -36,7 +36,7 @@ pub(crate) struct Stake {
 }
 
 #[derive(Debug, PartialEq)]
-pub(super) enum Verdict {
+pub(super) enum QuotaVerdict {
     Granted,
     /// A trade may bring more.
     Unsettled,
@@ -46,7 +46,7 @@ pub(super) enum Verdict {
 }
 
 #[derive(Default)]
-pub(super) struct Books {
+pub(super) struct QuotaBooks {
     pub(super) most: u64,
     pub(super) spent: u64,
     pub(super) set_aside: u64,
@@ -72,7 +72,7 @@ struct Others {
     claimed: u64,
 }
 
-impl Books {
+impl QuotaBooks {
     pub(super) fn new(most: u64, holder: u64) -> Self {
         Self {
             most,
@@ -95,18 +95,18 @@ impl Books {
     }
 
     /// The last request that gets in may take more than is left.
-    pub(super) fn take(&mut self, need: u64, now: Instant) -> Verdict {
+    pub(super) fn take(&mut self, need: u64, now: Instant) -> QuotaVerdict {
         let (in_use, is_all) =
             (self.in_use(), self.traded_at.is_some() && self.granted >= self.room());
         self.used_at = now;
         if self.used().is_some_and(|used| used >= self.most) {
-            return Verdict::Spent;
+            return QuotaVerdict::Spent;
         } else if in_use.saturating_add(need) <= self.granted || (is_all && in_use < self.granted) {
             self.set_aside = self.set_aside.saturating_add(need);
-            return Verdict::Granted;
+            return QuotaVerdict::Granted;
         }
         self.wanted = self.wanted.saturating_add(need);
-        if is_all { Verdict::Short } else { Verdict::Unsettled }
+        if is_all { QuotaVerdict::Short } else { QuotaVerdict::Unsettled }
     }
 
     /// Whether the next save should come at once, before a reply has to wait for it.

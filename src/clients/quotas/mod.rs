@@ -1,6 +1,11 @@
 //! Quotas in tokens or money, for a day, a week or a month.
 //!
 //! Requests take from a [`Purse`] in memory. The shell saves and reads its stakes, as `books` tells.
+//!
+//!
+//! A request sets aside twice its estimated prompt, and its output limit or else a long reply. A
+//! quota counts from when it was set, and a person has one in each client that they use. A
+//! backend's count starts again when its address or its `models` change.
 
 mod books;
 #[cfg(test)]
@@ -16,10 +21,10 @@ use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 pub(crate) use self::books::Stake;
-use self::books::{Books, Verdict};
+use self::books::{QuotaBooks, QuotaVerdict};
 use super::{Day, Limited, NearLimit};
 use crate::api::Problem;
-use crate::config::{BackendSpec, ClientId, ClientSpec, Price, Quota, Unit};
+use crate::config::{BackendSpec, ClientId, ClientSpec, Quota, TokenPrice, Unit};
 use crate::model::{Bill, Instant, Millis};
 use crate::waiters::Waiters;
 
@@ -36,7 +41,7 @@ const MARKS: [u64; 2] = [80, 100];
 /// No lock is taken under a purse's.
 #[derive(Default)]
 pub(crate) struct Quotas {
-    purses: Mutex<HashMap<Account, Arc<Purse>>>,
+    purses: Mutex<HashMap<PurseId, Arc<Purse>>>,
     agenda: Arc<Agenda>,
 }
 
@@ -50,7 +55,7 @@ struct Agenda {
 
 /// One payer's quota in one period. It is the same on every gateway.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
-pub(crate) struct Account {
+pub(crate) struct PurseId {
     pub(crate) id: u64,
     pub(crate) first_day: Day,
 }
@@ -63,14 +68,14 @@ pub(crate) enum Payer<'a> {
 }
 
 pub(crate) struct Purse {
-    pub(crate) account: Account,
+    pub(crate) account: PurseId,
     pub(crate) title: String,
     /// The client and the person whose usage it covers. A backend has none.
     pub(crate) covers: Option<(Arc<str>, Option<Arc<str>>)>,
     quota: Quota,
     /// The first day of the next period.
     pub(crate) until: Day,
-    books: Mutex<Books>,
+    books: Mutex<QuotaBooks>,
     is_busy: AtomicBool,
     /// The highest of the marks that it is known to have passed.
     mark: Mutex<Option<u64>>,
@@ -125,10 +130,10 @@ impl Quotas {
             };
             let (is_busy, mark, waiters) = Default::default();
             let (account, books) =
-                (Account { id, first_day }, Mutex::new(Books::new(quota.most, holder)));
+                (PurseId { id, first_day }, Mutex::new(QuotaBooks::new(quota.most, holder)));
             Arc::new(Purse { account, title, covers, quota, until, books, is_busy, mark, waiters })
         };
-        let purse = purses.entry(Account { id, first_day }).or_insert_with(new).clone();
+        let purse = purses.entry(PurseId { id, first_day }).or_insert_with(new).clone();
         drop(purses);
         purse.books.lock().set_most(quota.most);
         Some(purse)
@@ -139,7 +144,7 @@ impl Quotas {
         &self,
         purse: &Arc<Purse>,
         most: Bill,
-        price: Price,
+        price: TokenPrice,
         now: Instant,
     ) -> Result<Draw, Limited> {
         let need = purse.amount(most, price).max(1);
@@ -147,10 +152,10 @@ impl Quotas {
             let mut books = purse.books.lock();
             (books.take(need, now), books.used().is_some())
         };
-        self.agenda.add(purse, verdict == Verdict::Unsettled);
+        self.agenda.add(purse, verdict == QuotaVerdict::Unsettled);
         let (title, quota) = (&purse.title, purse.quota());
         let problem = match verdict {
-            Verdict::Granted => {
+            QuotaVerdict::Granted => {
                 return Ok(Draw {
                     purse: purse.clone(),
                     agenda: self.agenda.clone(),
@@ -158,7 +163,7 @@ impl Quotas {
                     set_aside: need,
                 });
             }
-            Verdict::Spent => Problem::spent(format!(
+            QuotaVerdict::Spent => Problem::spent(format!(
                 "{title} has spent its quota of {quota}; it returns at {}",
                 purse.returns_at()
             )),
@@ -172,10 +177,10 @@ impl Quotas {
                 PATIENCE,
             ),
         };
-        let patience = if verdict == Verdict::Spent { Millis::ZERO } else { PATIENCE };
+        let patience = if verdict == QuotaVerdict::Spent { Millis::ZERO } else { PATIENCE };
         Err(Limited {
             problem,
-            line: super::Line::OfPurse(purse.waiters.clone()),
+            line: super::LimitLine::OfPurse(purse.waiters.clone()),
             patience,
             fits_in: LOOK_AGAIN,
         })
@@ -269,7 +274,7 @@ impl Purse {
     }
 
     /// Refuses a prompt of at least `tokens` that would take it far over, even if all were cached.
-    pub(crate) fn check_prompt(&self, tokens: u64, price: Price) -> Result<(), Problem> {
+    pub(crate) fn check_prompt(&self, tokens: u64, price: TokenPrice) -> Result<(), Problem> {
         let (quota, least) =
             (self.quota(), Bill { prompt: tokens, cached: tokens, ..Bill::default() });
         let left = quota.most.saturating_sub(self.used().unwrap_or(0));
@@ -320,7 +325,7 @@ impl Purse {
         before.is_some_and(|before| mark > before).then_some(mark)
     }
 
-    fn amount(&self, bill: Bill, price: Price) -> u64 {
+    fn amount(&self, bill: Bill, price: TokenPrice) -> u64 {
         match self.quota.unit {
             Unit::Tokens => bill.total(),
             Unit::Nanos => price.of(bill.prompt, bill.cached, bill.output),
@@ -330,7 +335,7 @@ impl Purse {
 
 impl Draw {
     /// The request has taken this much in all. Gives what must be saved before the client has it.
-    pub(super) fn spend(&mut self, so_far: Bill, price: Price) -> Option<Debt> {
+    pub(super) fn spend(&mut self, so_far: Bill, price: TokenPrice) -> Option<Debt> {
         let spent = self.purse.amount(so_far, price);
         let set_aside = self.set_aside.saturating_add(self.spent).saturating_sub(spent);
         let mut books = self.purse.books.lock();

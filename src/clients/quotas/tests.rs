@@ -54,14 +54,14 @@ fn flood(gateways: usize, crashes_every: u32, rng: &mut Rng) -> (u64, u64) {
             }
             requests.retain_mut(|it| {
                 let Some(draw) = &mut it.draw else {
-                    let drawn = quotas.draw(&purse, tokens(1000), Price::default(), now);
+                    let drawn = quotas.draw(&purse, tokens(1000), TokenPrice::default(), now);
                     let goes_on = !drawn.as_ref().is_err_and(|it| it.problem.is_hopeless);
                     it.draw = drawn.ok();
                     return goes_on;
                 };
                 if it.debt.is_none() {
                     it.so_far = it.whole.min(it.so_far + 20);
-                    it.debt = draw.spend(tokens(it.so_far), Price::default());
+                    it.debt = draw.spend(tokens(it.so_far), TokenPrice::default());
                 }
                 it.debt.take_if(|debt| debt.is_saved());
                 if it.debt.is_none() {
@@ -104,10 +104,10 @@ fn a_flood_gets_its_quota_and_no_more_on_any_number_of_gateways_through_crashes(
 
 #[test]
 fn a_gateway_without_its_store_takes_only_its_part_of_the_rest() {
-    let (mut books, now) = (Books::new(1000, 1), Instant::START);
+    let (mut books, now) = (QuotaBooks::new(1000, 1), Instant::START);
     let others = [Stake { holder: 2, owed: 400, claimed: 400, at_ms: 1 }];
     for _ in 0..200 {
-        if books.take(10, now) == Verdict::Granted {
+        if books.take(10, now) == QuotaVerdict::Granted {
             (books.spent, books.set_aside) = (books.spent + 10, 0);
         }
         books.offer(false, now, 1);
@@ -125,9 +125,9 @@ fn an_idle_purse_gives_its_block_back_and_marks_are_told_once() {
     for second in 0..200 {
         let now = Instant::START + Millis::seconds(second as f64);
         if let Some(Ok(mut draw)) =
-            (second < 90).then(|| quotas.draw(&purse, tokens(10), Price::default(), now))
+            (second < 90).then(|| quotas.draw(&purse, tokens(10), TokenPrice::default(), now))
         {
-            draw.spend(tokens(10), Price::default());
+            draw.spend(tokens(10), TokenPrice::default());
         }
         for (purse, stake) in quotas.offers(false, now, second * 1000) {
             marks.extend(purse.hear(Some(&[]), None, now, second * 1000));

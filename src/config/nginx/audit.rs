@@ -4,7 +4,7 @@
 //! and a third-party module's directive may be one.
 
 use super::Lowering;
-use super::routes::{Route, all};
+use super::routes::{ProxyPass, all};
 use super::syntax::{Directive, named};
 
 /// A name that ends in `*` is a prefix.
@@ -84,7 +84,7 @@ pub(super) fn may_guard(directive: &Directive) -> bool {
 }
 
 /// Whether an `auth_request` in the route's server asks the route's location.
-fn is_asked(route: &Route<'_>) -> bool {
+fn is_asked(route: &ProxyPass<'_>) -> bool {
     let own = route.levels.last().copied().unwrap_or_default();
     let mut blocks = route.levels.first().into_iter().copied().collect::<Vec<_>>();
     let path =
@@ -103,7 +103,7 @@ fn is_asked(route: &Route<'_>) -> bool {
 
 impl Lowering<'_> {
     /// Checks the blocks that a route's requests pass through.
-    pub(super) fn audit(&mut self, route: &Route<'_>) {
+    pub(super) fn audit(&mut self, route: &ProxyPass<'_>) {
         self.audit_password(&route.levels);
         for (depth, block) in route.levels.iter().enumerate() {
             let (in_server, in_location) = (depth >= 1, depth >= 2);
@@ -194,7 +194,7 @@ impl Lowering<'_> {
         }
     }
 
-    fn audit_limit_except(&mut self, limit: &Directive, route: &Route<'_>) {
+    fn audit_limit_except(&mut self, limit: &Directive, route: &ProxyPass<'_>) {
         self.audit_password(&[&route.levels[..], &[limit.children()]].concat());
         for directive in limit.children() {
             match directive.name.as_str() {

@@ -1,9 +1,11 @@
 //! `auth_basic`, `auth_request`, `limit_req`, `limit_conn` and `error_page`, as a block's checks.
+//!
+//! An outside check gets the body only if its location says `proxy_pass_request_body on`.
 
 use super::routes::{all, one};
 use super::rules::is_url;
 use super::syntax::{Directive, named};
-use super::{Lowering, Parts, list, mapping, units};
+use super::{Lowering, MapEntries, list, mapping, units};
 use crate::config::node::Node;
 use crate::config::reader::quote;
 use crate::config::template::substitute;
@@ -46,7 +48,7 @@ fn parameter<'d>(directive: &'d Directive, name: &str) -> Option<&'d str> {
 
 impl Lowering<'_> {
     /// Each is given whole wherever a part of it changes, since nginx inherits the parts apart.
-    pub(super) fn checks(&mut self, nest: Nest<'_, '_>) -> Parts {
+    pub(super) fn checks(&mut self, nest: Nest<'_, '_>) -> MapEntries {
         type Lower<'a> = fn(&mut Lowering<'a>, Nest<'_, '_>) -> Option<Node>;
         let kinds: [(&str, &str, Lower<'_>); 7] = [
             ("address_rules", "allow deny", |this, nest| {
@@ -170,7 +172,7 @@ impl Lowering<'_> {
     }
 
     /// A limit's zone, and how much it allows.
-    fn amount<'d>(&mut self, limit: &'d Directive) -> Option<(&'d str, Parts)> {
+    fn amount<'d>(&mut self, limit: &'d Directive) -> Option<(&'d str, MapEntries)> {
         let text = |text: &str| Node::text(&limit.origin, text);
         let is_known = |it: &String| {
             it == "nodelay"

@@ -1,4 +1,7 @@
 //! A snippet's part of the `nginx.conf` that includes it.
+//!
+//! The rules of that file's `http` block hold, and those of a `server` that the snippet is part of.
+//! Hosts that its other servers get on the snippet's ports are refused.
 
 use std::collections::HashSet;
 use std::path::Path;

@@ -1,21 +1,21 @@
 //! The lines to change in an nginx that stays in front of the gateway.
 
 use super::pool::NginxPool;
-use super::routes::Route;
+use super::routes::ProxyPass;
 use crate::config::Settings;
 use crate::config::reader::{Origin, printable};
 
-pub(in crate::config) struct Handover {
+pub(in crate::config) struct NginxHandover {
     upstream: String,
     origin: Origin,
     edits: Vec<String>,
 }
 
-impl Handover {
+impl NginxHandover {
     /// `None` once nginx sends everything to the gateway.
     ///
     /// The pool's own block stays as it is, so the gateway can go on reading its backends there.
-    pub(super) fn new(pool: &NginxPool<'_>, routes: &[Route<'_>]) -> Option<Self> {
+    pub(super) fn new(pool: &NginxPool<'_>, routes: &[ProxyPass<'_>]) -> Option<Self> {
         let upstream = pool.gateway_name();
         let pending: Vec<_> =
             routes.iter().filter(|route| route.target.as_ref() != Some(&upstream)).collect();
@@ -30,7 +30,7 @@ impl Handover {
                 pool.origin
             ));
         }
-        edits.extend(pending.iter().map(|Route { pass, target, uri, .. }| match target {
+        edits.extend(pending.iter().map(|ProxyPass { pass, target, uri, .. }| match target {
             Some(_) => format!("{}: change to: proxy_pass http://{upstream}{uri};", pass.origin),
             None => {
                 format!("{}: what goes to {} must go to http://{upstream}", pass.origin, pool.name)

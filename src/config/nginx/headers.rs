@@ -1,13 +1,16 @@
 //! The headers that a file sets on requests, and adds to or hides in replies.
+//!
+//! A fixed bearer token becomes the backends' `api_key`, or their `probe_key` too if only some
+//! locations set it. A reply header with a variable that the gateway lacks is left out.
 
 use std::collections::BTreeMap;
 
 use super::audit::is_in;
-use super::routes::Route;
+use super::routes::ProxyPass;
 use super::syntax::{Directive, named};
 use super::variables::Unusable;
 use super::{Lowering, list, mapping};
-use crate::config::node::{Entry, Kind, Node};
+use crate::config::node::{Entry, Node, NodeKind};
 use crate::config::template::is_framing_header;
 
 /// By the name in lower case: the value, and where it is set.
@@ -24,7 +27,7 @@ const DESCRIPTIVE: &str = "msec time_* request request_time request_length serve
 impl Lowering<'_> {
     /// A fixed bearer token reaches probes too. It is the backends' own key if every path sets it,
     /// and their pool is the only one.
-    pub(super) fn find_backend_key(&mut self, routes: &[Route<'_>], names_pools: bool) {
+    pub(super) fn find_backend_key(&mut self, routes: &[ProxyPass<'_>], names_pools: bool) {
         let keys =
             Vec::from_iter(routes.iter().map(|route| bearer_key(&self.request_headers(route))));
         let first = keys.iter().flatten().next();
@@ -37,7 +40,7 @@ impl Lowering<'_> {
     /// The request headers on which all of a server's routes agree, and its setting for them.
     pub(super) fn common_headers<'d>(
         &mut self,
-        routes: &[Route<'d>],
+        routes: &[ProxyPass<'d>],
     ) -> (RequestHeaders<'d>, Option<Node>) {
         let each: Vec<_> = routes.iter().map(|route| self.request_headers(route)).collect();
         let mut common = each.first().cloned().unwrap_or_default();
@@ -53,7 +56,7 @@ impl Lowering<'_> {
         (common, setting)
     }
 
-    pub(super) fn request_headers<'d>(&mut self, route: &Route<'d>) -> RequestHeaders<'d> {
+    pub(super) fn request_headers<'d>(&mut self, route: &ProxyPass<'d>) -> RequestHeaders<'d> {
         let mut headers = RequestHeaders::new();
         for directive in route.all("proxy_set_header") {
             let [name, value] = directive.args.as_slice() else {
@@ -115,7 +118,7 @@ impl Lowering<'_> {
                 mapping(at, [("value", value), ("on_errors", on_errors)]),
             ))
         });
-        Some(Node::new(&first.origin, Kind::Map(entries.collect())))
+        Some(Node::new(&first.origin, NodeKind::Map(entries.collect())))
     }
 }
 
@@ -123,10 +126,10 @@ pub(super) fn headers_node(at: &Directive, headers: &RequestHeaders<'_>) -> Node
     let entries = headers
         .iter()
         .map(|(name, (value, directive))| Entry::new(name, Node::text(&directive.origin, *value)));
-    Node::new(&at.origin, Kind::Map(entries.collect()))
+    Node::new(&at.origin, NodeKind::Map(entries.collect()))
 }
 
-pub(super) fn hidden_headers(route: &Route<'_>) -> Option<Node> {
+pub(super) fn hidden_headers(route: &ProxyPass<'_>) -> Option<Node> {
     let names = route.all("proxy_hide_header").filter_map(|directive| {
         let name = http::HeaderName::try_from(directive.args.first()?).ok()?;
         Some(Node::text(&directive.origin, name.as_str()))
@@ -143,7 +146,7 @@ fn bearer_key(headers: &RequestHeaders<'_>) -> Option<Node> {
 
 /// Whether the file says itself what a web page may do there: it answers with CORS headers, or
 /// replaces the `Origin` that the engine would judge.
-pub(super) fn handles_origins(route: &Route<'_>) -> bool {
+pub(super) fn handles_origins(route: &ProxyPass<'_>) -> bool {
     let is_for = |header: &str, directive: &Directive| {
         directive.args.first().is_some_and(|name| name.eq_ignore_ascii_case(header))
     };

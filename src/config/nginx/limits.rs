@@ -1,6 +1,6 @@
 //! Timeouts, the body limit and retries. What the file does not state keeps the gateway's default.
 
-use super::routes::Route;
+use super::routes::ProxyPass;
 use super::units::BadUnit;
 use super::{Lowering, units};
 
@@ -19,11 +19,11 @@ fn bytes(text: &str) -> Result<u64, BadUnit> {
 }
 
 impl Lowering<'_> {
-    pub(super) fn client_timeout(&mut self, routes: &[Route<'_>]) {
+    pub(super) fn client_timeout(&mut self, routes: &[ProxyPass<'_>]) {
         self.timeout(routes, &["client_body_timeout", "send_timeout"], &["client_timeout"]);
     }
 
-    fn timeout(&mut self, routes: &[Route<'_>], names: &[&'static str], keys: &[&str]) {
+    fn timeout(&mut self, routes: &[ProxyPass<'_>], names: &[&'static str], keys: &[&str]) {
         if let Some((ms, origin)) = self.largest(routes, names, milliseconds, MINUTE_MS) {
             keys.iter()
                 .for_each(|key| self.set(&format!("server.{key}"), &origin, format!("{ms}ms")));
@@ -31,7 +31,7 @@ impl Lowering<'_> {
     }
 
     /// `routes` are those of one pool.
-    pub(super) fn limits(&mut self, routes: &[Route<'_>]) {
+    pub(super) fn limits(&mut self, routes: &[ProxyPass<'_>]) {
         // nginx limits the gap between two reads, which is what each of these is to its reply.
         let gaps = ["first_token_timeout", "stall_timeout", "tool_stall_timeout", "timeout"];
         self.timeout(routes, &["proxy_connect_timeout"], &["connect_timeout"]);
@@ -48,7 +48,7 @@ impl Lowering<'_> {
     /// A pool has one limit for all its paths, so it takes the most generous.
     fn largest(
         &mut self,
-        routes: &[Route<'_>],
+        routes: &[ProxyPass<'_>],
         names: &[&'static str],
         measure: Measure,
         default: u64,
@@ -73,7 +73,7 @@ impl Lowering<'_> {
         Some((largest, directive.origin.clone()))
     }
 
-    fn retries(&mut self, routes: &[Route<'_>]) {
+    fn retries(&mut self, routes: &[ProxyPass<'_>]) {
         for route in routes {
             let conditions = route.all("proxy_next_upstream").map(|d| (d, "off"));
             for (directive, off) in

@@ -6,9 +6,9 @@ use std::ptr;
 use super::audit::is_in;
 use super::checks::Nest;
 use super::headers::{self, RequestHeaders};
-use super::routes::{Route, all};
+use super::routes::{ProxyPass, all};
 use super::syntax::{Directive, named};
-use super::{Lowering, Parts, list, mapping};
+use super::{Lowering, MapEntries, list, mapping};
 use crate::config::CHALLENGES;
 use crate::config::node::Node;
 use crate::config::reader::Origin;
@@ -17,7 +17,7 @@ const ORIGINAL: &str = "$request_uri";
 
 /// What every location needs to know of its server.
 pub(super) struct Proxied<'r, 'd> {
-    pub(super) routes: &'r [Route<'d>],
+    pub(super) routes: &'r [ProxyPass<'d>],
     pub(super) common_headers: RequestHeaders<'d>,
     /// The file has several pools, or chooses one by a variable.
     pub(super) names_pools: bool,
@@ -75,7 +75,7 @@ impl Lowering<'_> {
         let (at, block) = (&location.origin, location.children());
         let mut parts = vec![("match", Node::text(at, location.args.join(" ")))];
         let mut rules = self.rules(nest.levels);
-        let is_here = |route: &&Route<'_>| block.iter().any(|d| ptr::eq(d, route.pass));
+        let is_here = |route: &&ProxyPass<'_>| block.iter().any(|d| ptr::eq(d, route.pass));
         match proxied.routes.iter().find(is_here) {
             Some(route) => {
                 let sends_original = route.pass.args.iter().any(|url| url.ends_with(ORIGINAL));
@@ -146,7 +146,7 @@ impl Lowering<'_> {
         Some(self.path(&format!("{}/{}", written.trim_end_matches('/'), rest.trim_matches('/'))))
     }
 
-    fn whole_path(&mut self, route: &Route<'_>, uri: &str) -> Option<Node> {
+    fn whole_path(&mut self, route: &ProxyPass<'_>, uri: &str) -> Option<Node> {
         let at = &route.pass.origin;
         let text = |text: &str| Node::text(at, text);
         let start = uri.strip_suffix(ORIGINAL).filter(|it| !it.contains('?'));
@@ -178,7 +178,7 @@ impl Lowering<'_> {
     }
 
     /// What nginx works out for a `proxy_pass` from all the blocks around it.
-    fn proxy_parts<'d>(&mut self, route: &Route<'d>, proxied: &Proxied<'_, 'd>) -> Parts {
+    fn proxy_parts<'d>(&mut self, route: &ProxyPass<'d>, proxied: &Proxied<'_, 'd>) -> MapEntries {
         let at = &route.pass.origin;
         // `http`, `server` and the location itself. One within another must not inherit its parts.
         let is_nested = route.levels.len() > 3;
@@ -200,7 +200,7 @@ impl Lowering<'_> {
         parts.into_iter().filter_map(|(key, node)| Some((key, node?))).collect()
     }
 
-    fn limit_except(&mut self, nest: Nest<'_, '_>) -> Parts {
+    fn limit_except(&mut self, nest: Nest<'_, '_>) -> MapEntries {
         let mut parts = Vec::new();
         for (index, limit) in named(nest.block(), "limit_except").enumerate() {
             let at = &limit.origin;

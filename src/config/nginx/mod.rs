@@ -27,24 +27,24 @@ mod variables;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use handover::Handover;
+use handover::NginxHandover;
 use pool::NginxPool;
-use routes::Route;
+use routes::ProxyPass;
 use syntax::{Directive, named};
 use variables::Definitions;
 
-use super::node::{Entry, Kind, Node};
+use super::node::{Entry, Node, NodeKind};
 use super::reader::{Origin, Reader, quote};
 
 #[derive(Default)]
-pub(super) struct Import {
+pub(super) struct NginxImport {
     pub(super) entries: Vec<Entry>,
-    pub(super) handover: Option<Handover>,
+    pub(super) handover: Option<NginxHandover>,
 }
 
-pub(super) fn import(path: &Path, upstream: Option<&str>, reader: &mut Reader) -> Import {
+pub(super) fn import(path: &Path, upstream: Option<&str>, reader: &mut Reader) -> NginxImport {
     let Some(tree) = include::read(path, upstream.is_none(), reader) else {
-        return Import::default();
+        return NginxImport::default();
     };
     lower(tree, path, upstream, reader)
 }
@@ -64,7 +64,7 @@ fn lower(
     path: &Path,
     upstream: Option<&str>,
     reader: &mut Reader,
-) -> Import {
+) -> NginxImport {
     // Behind nginx, the advice quotes the file as it is.
     if upstream.is_none() {
         excerpt::complete(&mut tree.directives, reader);
@@ -94,19 +94,19 @@ fn lower(
             None
         }
     };
-    Import { entries: lowering.finish(), handover }
+    NginxImport { entries: lowering.finish(), handover }
 }
 
 /// The keys and values of one mapping.
-type Parts = Vec<(&'static str, Node)>;
+type MapEntries = Vec<(&'static str, Node)>;
 
 fn mapping<'k>(origin: &Origin, parts: impl IntoIterator<Item = (&'k str, Node)>) -> Node {
     let entries = parts.into_iter().map(|(key, value)| Entry::new(key, value));
-    Node::new(origin, Kind::Map(entries.collect()))
+    Node::new(origin, NodeKind::Map(entries.collect()))
 }
 
 fn list(origin: &Origin, items: impl IntoIterator<Item = Node>) -> Node {
-    Node::new(origin, Kind::List(items.into_iter().collect()))
+    Node::new(origin, NodeKind::List(items.into_iter().collect()))
 }
 
 struct Lowering<'a> {
@@ -126,10 +126,10 @@ impl<'a> Lowering<'a> {
     fn one_pool(
         &mut self,
         http: &'a [Directive],
-        mut routes: Vec<Route<'a>>,
+        mut routes: Vec<ProxyPass<'a>>,
         name: &str,
         whole: &Origin,
-    ) -> Option<Handover> {
+    ) -> Option<NginxHandover> {
         let pool = pool::choose(pool::collect(http, &routes, self.reader), Some(name));
         let pool = self.reader.accept(whole, pool)?;
         let is_ours = |name: &str| pool.is_called(name) || name == pool.gateway_name();
@@ -139,13 +139,13 @@ impl<'a> Lowering<'a> {
         self.client_timeout(&routes);
         self.pool(&pool, &routes, false);
         self.set("models.unknown", pool.origin, "forward");
-        Handover::new(&pool, &routes)
+        NginxHandover::new(&pool, &routes)
     }
 
     fn whole_file(
         &mut self,
         http: &'a [Directive],
-        routes: &[Route<'a>],
+        routes: &[ProxyPass<'a>],
         whole: &Origin,
     ) -> Option<()> {
         let servers = self.servers(http, routes);
@@ -154,7 +154,7 @@ impl<'a> Lowering<'a> {
         let mut pools = Vec::new();
         for pool in pool::collect(http, &reached, self.reader) {
             let leads_there =
-                |route: &&Route<'_>| route.target.as_ref().is_some_and(|it| pool.is_called(it));
+                |route: &&ProxyPass<'_>| route.target.as_ref().is_some_and(|it| pool.is_called(it));
             let own = Vec::from_iter(reached.iter().filter(leads_there).cloned());
             if own.is_empty() && !routes.is_empty() {
                 let text =
@@ -189,7 +189,7 @@ impl<'a> Lowering<'a> {
         Some(())
     }
 
-    fn named_pools(&mut self, pools: &[(NginxPool<'_>, Vec<Route<'_>>)], whole: &Origin) {
+    fn named_pools(&mut self, pools: &[(NginxPool<'_>, Vec<ProxyPass<'_>>)], whole: &Origin) {
         let (top, mut all) = (std::mem::take(&mut self.entries), Vec::new());
         for (pool, routes) in pools {
             self.find_backend_key(routes, true);
@@ -230,9 +230,9 @@ impl Lowering<'_> {
     /// What `read` gives for the first route. A pool or a site has one `what`, so the rest must match.
     fn agreed<'r, 'd: 'r, T: PartialEq>(
         &mut self,
-        routes: impl IntoIterator<Item = &'r Route<'d>>,
+        routes: impl IntoIterator<Item = &'r ProxyPass<'d>>,
         what: &str,
-        mut read: impl FnMut(&mut Self, &Route<'d>) -> T,
+        mut read: impl FnMut(&mut Self, &ProxyPass<'d>) -> T,
     ) -> Option<T> {
         let mut routes = routes.into_iter();
         let first = routes.next()?;

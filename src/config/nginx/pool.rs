@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 
-use super::routes::{Route, split};
+use super::routes::{ProxyPass, split};
 use super::syntax::{Directive, named};
 use super::{Lowering, units};
 use crate::config::Template;
-use crate::config::node::{Entry, Kind, Node};
+use crate::config::node::{Entry, Node, NodeKind};
 use crate::config::reader::{Origin, Reader, quote};
 use crate::config::types::not_a_choice;
 
@@ -55,7 +55,7 @@ enum BadParameter {
 
 pub(super) fn collect<'a>(
     http: &'a [Directive],
-    routes: &[Route<'a>],
+    routes: &[ProxyPass<'a>],
     reader: &mut Reader,
 ) -> Vec<NginxPool<'a>> {
     let mut pools: Vec<NginxPool<'a>> = Vec::new();
@@ -100,7 +100,11 @@ pub(super) fn choose<'a>(
 
 impl Lowering<'_> {
     /// The route once for each pool that it may lead to.
-    pub(super) fn choices<'d>(&mut self, route: &Route<'d>, http: &[Directive]) -> Vec<Route<'d>> {
+    pub(super) fn choices<'d>(
+        &mut self,
+        route: &ProxyPass<'d>,
+        http: &[Directive],
+    ) -> Vec<ProxyPass<'d>> {
         if route.target.is_some() || self.require_for_decision(route.pass, route.host).is_none() {
             return Vec::from_iter(route.target.is_some().then(|| route.clone()));
         }
@@ -138,13 +142,13 @@ impl Lowering<'_> {
                 );
                 return None;
             };
-            Some(Route { tls, target: Some(host.into()), ..route.clone() })
+            Some(ProxyPass { tls, target: Some(host.into()), ..route.clone() })
         };
         values.into_iter().filter_map(choice).collect()
     }
 
     /// One that `is_named` may turn out to be a plain one.
-    pub(super) fn pool(&mut self, pool: &NginxPool<'_>, routes: &[Route<'_>], is_named: bool) {
+    pub(super) fn pool(&mut self, pool: &NginxPool<'_>, routes: &[ProxyPass<'_>], is_named: bool) {
         self.limits(routes);
         let (tls, mut shared) = self.backend_tls(pool, routes);
         shared.extend(self.backend_key.take());
@@ -184,9 +188,9 @@ impl Lowering<'_> {
             ));
             fields.push(Entry::new("url", Node::text(origin, url)));
             fields.extend_from_slice(&shared);
-            Node::new(origin, Kind::Map(fields))
+            Node::new(origin, NodeKind::Map(fields))
         });
-        let backends = Node::new(pool.origin, Kind::List(backends.collect()));
+        let backends = Node::new(pool.origin, NodeKind::List(backends.collect()));
         self.set_node("backends", backends);
     }
 
@@ -231,8 +235,12 @@ impl Lowering<'_> {
     }
 
     /// Whether the backends speak TLS, and the fields that go with it.
-    fn backend_tls(&mut self, pool: &NginxPool<'_>, routes: &[Route<'_>]) -> (bool, Vec<Entry>) {
-        let read = |this: &mut Self, route: &Route<'_>| {
+    fn backend_tls(
+        &mut self,
+        pool: &NginxPool<'_>,
+        routes: &[ProxyPass<'_>],
+    ) -> (bool, Vec<Entry>) {
+        let read = |this: &mut Self, route: &ProxyPass<'_>| {
             if !route.tls {
                 return None;
             }

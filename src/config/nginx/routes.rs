@@ -4,7 +4,7 @@ use super::syntax::{Directive, named};
 use crate::config::reader::{Reader, quote};
 
 #[derive(Clone)]
-pub(super) struct Route<'a> {
+pub(super) struct ProxyPass<'a> {
     pub(super) server: &'a Directive,
     /// The enclosing blocks, from `http` inwards.
     pub(super) levels: Vec<&'a [Directive]>,
@@ -18,7 +18,7 @@ pub(super) struct Route<'a> {
     pub(super) uri: &'a str,
 }
 
-pub(super) fn collect<'a>(http: &'a [Directive], reader: &mut Reader) -> Vec<Route<'a>> {
+pub(super) fn collect<'a>(http: &'a [Directive], reader: &mut Reader) -> Vec<ProxyPass<'a>> {
     let mut routes = Vec::new();
     for server in named(http, "server") {
         descend(server, server, vec![http], &mut routes, reader);
@@ -30,7 +30,7 @@ fn descend<'a>(
     server: &'a Directive,
     block: &'a Directive,
     mut levels: Vec<&'a [Directive]>,
-    routes: &mut Vec<Route<'a>>,
+    routes: &mut Vec<ProxyPass<'a>>,
     reader: &mut Reader,
 ) {
     levels.push(block.children());
@@ -43,7 +43,7 @@ fn descend<'a>(
             pass.argument(reader).and_then(|url| reader.accept(&pass.origin, split(url, is_pool)));
         routes.extend(url.map(|(tls, host, uri)| {
             let target = (!host.contains('$')).then(|| host.into());
-            Route { server, levels: levels.clone(), pass, tls, host, target, uri }
+            ProxyPass { server, levels: levels.clone(), pass, tls, host, target, uri }
         }));
     }
     for child in block.children() {
@@ -124,7 +124,7 @@ fn level_of<'a>(levels: &[&'a [Directive]], name: &'static str) -> &'a [Directiv
     level.copied().unwrap_or_default()
 }
 
-impl<'a> Route<'a> {
+impl<'a> ProxyPass<'a> {
     pub(super) fn all(&self, name: &'static str) -> impl Iterator<Item = &'a Directive> + use<'a> {
         all(&self.levels, name)
     }

@@ -1,7 +1,7 @@
 //! `if`, `return`, `rewrite`, `set` and `break` as rules, and `allow` and `deny` as address rules.
 
 use super::syntax::{Directive, named};
-use super::{Lowering, Parts, list, mapping, units};
+use super::{Lowering, MapEntries, list, mapping, units};
 use crate::config::node::Node;
 
 /// The words of an `if`, without the brackets around them.
@@ -36,11 +36,16 @@ impl Lowering<'_> {
         block.iter().filter_map(rule).collect()
     }
 
-    fn conditional(&mut self, directive: &Directive, levels: &[&[Directive]]) -> Option<Parts> {
+    fn conditional(
+        &mut self,
+        directive: &Directive,
+        levels: &[&[Directive]],
+    ) -> Option<MapEntries> {
         let (at, block) = (&directive.origin, directive.children());
         let mut parts = self.condition(directive)?;
         self.audit_conditional(block);
-        let mut actions: Vec<Parts> = block.iter().filter_map(|d| self.action(d, levels)).collect();
+        let mut actions: Vec<MapEntries> =
+            block.iter().filter_map(|d| self.action(d, levels)).collect();
         match actions.as_slice() {
             [_] => parts.extend(actions.pop()?),
             _ => parts.push(("rules", list(at, actions.into_iter().map(|it| mapping(at, it))))),
@@ -49,7 +54,7 @@ impl Lowering<'_> {
         Some(parts)
     }
 
-    fn condition(&mut self, directive: &Directive) -> Option<Parts> {
+    fn condition(&mut self, directive: &Directive) -> Option<MapEntries> {
         let (at, words) = (&directive.origin, condition_words(directive).unwrap_or_default());
         let (subject, test) = match words[..] {
             _ if directive.block.is_none() => (None, None),
@@ -85,7 +90,7 @@ impl Lowering<'_> {
     }
 
     /// `None` for any other directive, too.
-    fn action(&mut self, directive: &Directive, levels: &[&[Directive]]) -> Option<Parts> {
+    fn action(&mut self, directive: &Directive, levels: &[&[Directive]]) -> Option<MapEntries> {
         let at = &directive.origin;
         let words: Vec<&str> = directive.args.iter().map(String::as_str).collect();
         match (directive.name.as_str(), &words[..]) {
@@ -119,7 +124,7 @@ impl Lowering<'_> {
         status: &str,
         text: &str,
         levels: &[&[Directive]],
-    ) -> Option<Parts> {
+    ) -> Option<MapEntries> {
         let at = &directive.origin;
         let mut parts = vec![("return", Node::text(at, status))];
         if units::count(status).is_ok_and(|status| (300..400).contains(&status)) {
@@ -143,7 +148,7 @@ impl Lowering<'_> {
         pattern: &str,
         to: &str,
         flag: Option<&str>,
-    ) -> Option<Parts> {
+    ) -> Option<MapEntries> {
         self.require_for_decision(directive, to)?;
         let text = |text: &str| Node::text(&directive.origin, text);
         if is_url(to) || matches!(flag, Some("redirect" | "permanent")) {

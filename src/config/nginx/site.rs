@@ -1,13 +1,16 @@
 //! The `server` blocks that the gateway takes over, each as a site.
+//!
+//! One that only redirects, or answers a certificate authority, is taken if its port can be had.
+//! One that only serves files is left out; if it shares a port with the others, its names get 404.
 
 use std::collections::{BTreeMap, HashSet};
 use std::ptr;
 
 use super::checks::Nest;
 use super::locations::{Proxied, is_for_challenges};
-use super::routes::{Route, all, one};
+use super::routes::{ProxyPass, all, one};
 use super::syntax::{Directive, named};
-use super::{Lowering, Parts, audit, excerpt, list, mapping, units};
+use super::{Lowering, MapEntries, audit, excerpt, list, mapping, units};
 use crate::config::BadAddress;
 use crate::config::address::{listen_address, overlap};
 use crate::config::node::Node;
@@ -23,7 +26,7 @@ impl Lowering<'_> {
     pub(super) fn servers<'d>(
         &mut self,
         http: &'d [Directive],
-        routes: &[Route<'d>],
+        routes: &[ProxyPass<'d>],
     ) -> Vec<&'d Directive> {
         let proxying = HashSet::<*const Directive>::from_iter(
             routes.iter().map(|it| ptr::from_ref(it.server)),
@@ -49,14 +52,14 @@ impl Lowering<'_> {
         &mut self,
         http: &'d [Directive],
         servers: &[&'d Directive],
-        routes: &[Route<'d>],
+        routes: &[ProxyPass<'d>],
         names_pools: bool,
     ) {
         self.variables();
         let secured =
             servers.iter().flat_map(|it| addresses(it)).filter(|(_, listen)| has(listen, "ssl"));
         let secured = HashSet::<String>::from_iter(secured.filter_map(|(address, _)| address.ok()));
-        let mut by_server = BTreeMap::<*const Directive, Vec<Route<'d>>>::new();
+        let mut by_server = BTreeMap::<*const Directive, Vec<ProxyPass<'d>>>::new();
         routes.iter().for_each(|it| by_server.entry(it.server).or_default().push(it.clone()));
         let mut sites = Vec::new();
         for &server in servers {
@@ -85,7 +88,7 @@ impl Lowering<'_> {
                 field.into_iter().for_each(|field| self.set_node(field.key, value.clone()));
             }
         } else if let Some(first) = servers.first() {
-            let site = |(server, parts): (&Directive, Parts)| {
+            let site = |(server, parts): (&Directive, MapEntries)| {
                 let names = named(server.children(), "server_name");
                 let names =
                     names.flat_map(|it| it.args.iter().map(|name| Node::text(&it.origin, name)));
@@ -98,7 +101,12 @@ impl Lowering<'_> {
         }
     }
 
-    fn site<'d>(&mut self, nest: Nest<'_, 'd>, routes: &[Route<'d>], names_pools: bool) -> Parts {
+    fn site<'d>(
+        &mut self,
+        nest: Nest<'_, 'd>,
+        routes: &[ProxyPass<'d>],
+        names_pools: bool,
+    ) -> MapEntries {
         let (at, locations) = (&nest.server.origin, || named(nest.block(), "location"));
         if let Some(route) =
             routes.first().filter(|_| locations().all(Directive::is_named_location))
@@ -163,7 +171,7 @@ impl Lowering<'_> {
         true
     }
 
-    fn certificate(&mut self, nest: Nest<'_, '_>) -> Parts {
+    fn certificate(&mut self, nest: Nest<'_, '_>) -> MapEntries {
         let pair = [("ssl_certificate", "tls_cert"), ("ssl_certificate_key", "tls_key")];
         let mut parts = Vec::from_iter(
             pair.into_iter().filter_map(|(name, key)| Some((key, self.file(nest, name)?))),
@@ -210,9 +218,9 @@ impl Lowering<'_> {
     }
 
     /// A site has one way to tell a client's address, so its locations must agree.
-    fn real_ip<'d>(&mut self, nest: Nest<'_, 'd>, routes: &[Route<'d>]) -> Parts {
+    fn real_ip<'d>(&mut self, nest: Nest<'_, 'd>, routes: &[ProxyPass<'d>]) -> MapEntries {
         const NAMES: [&str; 3] = ["set_real_ip_from", "real_ip_header", "real_ip_recursive"];
-        let words = |route: &Route<'d>| {
+        let words = |route: &ProxyPass<'d>| {
             NAMES.map(|name| Vec::from_iter(route.all(name).map(|it| it.args.clone())))
         };
         self.agreed(routes, "`set_real_ip_from` or its header", |_, route| words(route));

@@ -62,7 +62,7 @@ struct Parser<'a> {
     file: Arc<Path>,
 }
 
-type Parsed<T> = Result<T, &'static str>;
+type SyntaxResult<T> = Result<T, &'static str>;
 
 /// A file from a web page has no-break spaces between its words.
 fn is_space(c: char) -> bool {
@@ -88,7 +88,7 @@ impl Parser<'_> {
         while self.next_if(|c| c != '\n').is_some() {}
     }
 
-    fn block(&mut self, depth: usize) -> Parsed<Vec<Directive>> {
+    fn block(&mut self, depth: usize) -> SyntaxResult<Vec<Directive>> {
         if depth > DEEPEST {
             return Err("blocks are nested too deeply");
         }
@@ -125,7 +125,7 @@ impl Parser<'_> {
         }
     }
 
-    fn word(&mut self, first: char) -> Parsed<String> {
+    fn word(&mut self, first: char) -> SyntaxResult<String> {
         let mut word = String::new();
         if matches!(first, '"' | '\'') {
             loop {
@@ -165,7 +165,7 @@ impl Parser<'_> {
     }
 
     /// Skips OpenResty's Lua up to the brace that closes its block.
-    fn lua(&mut self) -> Parsed<Vec<Directive>> {
+    fn lua(&mut self) -> SyntaxResult<Vec<Directive>> {
         const UNCLOSED: &str = "the file ends inside a Lua block";
         let mut depth = 1_usize;
         while depth > 0 {

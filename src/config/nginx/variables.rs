@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::audit::is_in;
 use super::syntax::Directive;
 use super::{Lowering, mapping};
-use crate::config::node::{Entry, Kind, Node};
+use crate::config::node::{Entry, Node, NodeKind};
 use crate::config::reader::{Origin, quote};
 use crate::config::request_variables::{self, is_of_answer, may_hold_credential};
 use crate::config::site::pcre::from_pcre;
@@ -222,7 +222,7 @@ impl<'a> Definitions<'a> {
             cases.push((rank, mapping(origin, [(test, operand), ("value", value)])));
         }
         cases.sort_by_key(|(rank, _)| *rank);
-        let cases = Kind::List(cases.into_iter().map(|(_, case)| case).collect());
+        let cases = NodeKind::List(cases.into_iter().map(|(_, case)| case).collect());
         let at = &table.origin;
         let fields = [("from", Node::text(at, from)), ("cases", Node::new(at, cases))];
         mapping(at, fields.into_iter().chain(default))
@@ -237,7 +237,7 @@ impl Lowering<'_> {
             .map(|(name, table)| Entry::new(name, self.definitions.lookup(name, table)))
             .collect();
         if let Some(origin) = entries.first().map(|entry| entry.origin.clone()) {
-            self.set_node("server.variables", Node::new(&origin, Kind::Map(entries)));
+            self.set_node("server.variables", Node::new(&origin, NodeKind::Map(entries)));
         }
     }
 }

@@ -10,7 +10,7 @@ use serde_json::Value as Json;
 
 use super::{AddressRules, ConnectionLimit, RateLimit};
 use crate::config::mapping::{Fields, shown};
-use crate::config::node::{Kind, Node};
+use crate::config::node::{Node, NodeKind};
 use crate::config::reader::Reader;
 use crate::config::switchable::Switched;
 use crate::config::value::{Shape, Value};
@@ -161,7 +161,7 @@ impl Value for Checks {
 
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
         Some(match node.kind {
-            Kind::Map(_) => Self::of(&Fields::of(node, &Self::KEYS, reader), reader),
+            NodeKind::Map(_) => Self::of(&Fields::of(node, &Self::KEYS, reader), reader),
             _ => Self { address_rules: Some(AddressRules::read(node, reader)?), ..Self::default() },
         })
     }

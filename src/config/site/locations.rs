@@ -10,7 +10,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::{Checks, Expression, ReplyHeaders, Rule};
 use crate::config::mapping::{Fields, shown};
-use crate::config::node::{Kind, Node};
+use crate::config::node::{Node, NodeKind};
 use crate::config::reader::Reader;
 use crate::config::value::{Shape, Value};
 use crate::config::{Template, blanks};
@@ -24,7 +24,7 @@ pub(crate) struct Locations(Vec<Location>);
 /// Of the fields from `pool` on, one that is `None` is the enclosing location's.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Location {
-    pattern: Pattern,
+    pattern: LocationPattern,
     /// Replaces the part of the path that matched.
     to: Option<String>,
     pub(crate) serve: bool,
@@ -50,7 +50,7 @@ pub(crate) struct Location {
 pub(crate) struct PoolName(pub(crate) Template);
 
 #[derive(Clone, Debug, PartialEq)]
-struct Pattern {
+struct LocationPattern {
     modifier: Modifier,
     text: String,
 }
@@ -95,7 +95,7 @@ impl<'a> Found<'a> {
 impl Locations {
     pub(in crate::config) fn serve_nothing() -> Self {
         Self(vec![Location {
-            pattern: Pattern { modifier: Modifier::Prefix, text: "/".into() },
+            pattern: LocationPattern { modifier: Modifier::Prefix, text: "/".into() },
             to: None,
             serve: false,
             internal: false,
@@ -121,7 +121,7 @@ impl Locations {
     pub(crate) fn find(&self, path: &str) -> Found<'_> {
         let (mut longest, mut with_slash) = (None::<&Location>, None);
         for location in self.0.iter().filter(|location| location.expression().is_none()) {
-            let Pattern { modifier, text } = &location.pattern;
+            let LocationPattern { modifier, text } = &location.pattern;
             let is_longer = longest.is_none_or(|other| other.pattern.text.len() < text.len());
             if location.serve && text.strip_suffix('/') == Some(path) {
                 with_slash = Some(location);
@@ -216,7 +216,7 @@ impl Value for PoolName {
     }
 }
 
-impl Value for Pattern {
+impl Value for LocationPattern {
     const HINT: &'static str = "PATH";
 
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
@@ -274,14 +274,14 @@ impl Value for Location {
 
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
         let (is_short, blank) =
-            (!matches!(node.kind, Kind::Map(_)), Node::new(&node.origin, Kind::Null));
+            (!matches!(node.kind, NodeKind::Map(_)), Node::new(&node.origin, NodeKind::Null));
         let fields = Fields::of(
             if is_short { &blank } else { node },
             &[&KEYS[..], &Checks::KEYS].concat(),
             reader,
         );
         let pattern = if is_short { node } else { fields.required("match", reader)? };
-        let pattern = Pattern::read(pattern, reader)?;
+        let pattern = LocationPattern::read(pattern, reader)?;
         let to = match fields.read::<String>("to", reader) {
             Some(_) if matches!(pattern.modifier, Modifier::Regex { .. }) => {
                 Err("a regular expression's match cannot be replaced")

@@ -32,7 +32,7 @@ pub(crate) use hosts::{Entrance, HostName, Sites};
 pub(crate) use limits::{ConnectionLimit, RateLimit, Zone};
 pub(crate) use locations::{CHALLENGES, Location, Locations, PoolName};
 pub(crate) use reply_headers::ReplyHeaders;
-pub(crate) use rule::{Action, FixedReply, Rule, Then};
+pub(crate) use rule::{FixedReply, Rule, RuleAction, Then};
 pub(crate) use variable::Lookups;
 
 use super::{Satisfy, Settings, Site};

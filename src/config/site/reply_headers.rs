@@ -6,7 +6,7 @@ use serde_json::{Value as Json, json};
 
 use crate::config::Template;
 use crate::config::mapping::Fields;
-use crate::config::node::{Kind, Node};
+use crate::config::node::{Node, NodeKind};
 use crate::config::reader::Reader;
 use crate::config::template::settable_header;
 use crate::config::value::{Shape, Value};
@@ -32,7 +32,7 @@ impl Value for ReplyValue {
 
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
         let (mut text, mut on_errors) = (node, true);
-        if let Kind::Map(_) = node.kind {
+        if let NodeKind::Map(_) = node.kind {
             let fields = Fields::of(node, &["value", "on_errors"], reader);
             text = fields.required("value", reader)?;
             on_errors = fields.read("on_errors", reader).unwrap_or(true);

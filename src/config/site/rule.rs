@@ -15,14 +15,14 @@ use crate::config::value::Value;
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Rule {
     pub(crate) condition: Option<Condition>,
-    pub(crate) action: Action,
+    pub(crate) action: RuleAction,
     /// They replace the location's, if this is the last rule whose condition holds.
     pub(crate) reply_headers: Option<ReplyHeaders>,
     pub(crate) then: Option<Then>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Action {
+pub(crate) enum RuleAction {
     Return(FixedReply),
     /// A path that matches is replaced as a whole.
     Rewrite(Expression, Template),
@@ -53,18 +53,18 @@ const DETAILS: [&str; 6] = ["if", "text", "content_type", "to", "reply_headers",
 
 impl Rule {
     pub(in crate::config) fn always_returns(&self) -> bool {
-        self.condition.is_none() && matches!(self.action, Action::Return(_))
+        self.condition.is_none() && matches!(self.action, RuleAction::Return(_))
     }
 
     /// Whether it answers some requests with an error, and lets others go on.
     pub(super) fn may_refuse(&self) -> bool {
         let refuses = |rule: &Self| match &rule.action {
-            Action::Return(reply) => reply.status.as_u16() >= 400,
+            RuleAction::Return(reply) => reply.status.as_u16() >= 400,
             _ => false,
         };
         match &self.action {
-            Action::Rules(rules) if self.condition.is_some() => rules.iter().any(refuses),
-            Action::Rules(rules) => rules.iter().any(Self::may_refuse),
+            RuleAction::Rules(rules) if self.condition.is_some() => rules.iter().any(refuses),
+            RuleAction::Rules(rules) => rules.iter().any(Self::may_refuse),
             _ => self.condition.is_some() && refuses(self),
         }
     }
@@ -81,14 +81,14 @@ impl Rule {
     pub(super) fn holds_key(&self) -> bool {
         self.condition.as_ref().is_some_and(|condition| condition.test.holds_key())
             || match &self.action {
-                Action::Set(_, value) => value.text.holds_key(),
-                Action::Rules(rules) => rules.iter().any(Self::holds_key),
-                Action::Return(_) | Action::Rewrite(..) => false,
+                RuleAction::Set(_, value) => value.text.holds_key(),
+                RuleAction::Rules(rules) => rules.iter().any(Self::holds_key),
+                RuleAction::Return(_) | RuleAction::Rewrite(..) => false,
             }
     }
 }
 
-fn read_action(fields: &Fields<'_>, reader: &mut Reader) -> Option<Action> {
+fn read_action(fields: &Fields<'_>, reader: &mut Reader) -> Option<RuleAction> {
     let action = fields.one_of(&ACTIONS, reader);
     if !matches!(action, Some(("return", _))) {
         fields.refuse(&["text", "content_type"], "`return`", reader);
@@ -97,7 +97,7 @@ fn read_action(fields: &Fields<'_>, reader: &mut Reader) -> Option<Action> {
         fields.refuse(&["to"], "`rewrite` or `set`", reader);
     }
     Some(match action {
-        Some(("return", status)) => Action::Return(read_reply(status, fields, reader)?),
+        Some(("return", status)) => RuleAction::Return(read_reply(status, fields, reader)?),
         Some(("rewrite", pattern)) => {
             let to = fields.required("to", reader)?;
             if to.verbatim(reader)?.contains('?') {
@@ -107,17 +107,17 @@ fn read_action(fields: &Fields<'_>, reader: &mut Reader) -> Option<Action> {
                 );
             }
             let to = Template::read_in_rule(to, false, reader)?;
-            Action::Rewrite(Expression::read(pattern, reader)?, to)
+            RuleAction::Rewrite(Expression::read(pattern, reader)?, to)
         }
         Some(("set", name)) => {
             let name = match name.scalar(reader)? {
                 "args" | "$args" => "args".into(),
                 written => Template::define(written, &name.origin, reader)?,
             };
-            Action::Set(name, Operand::read(fields.required("to", reader)?, false, reader)?)
+            RuleAction::Set(name, Operand::read(fields.required("to", reader)?, false, reader)?)
         }
-        Some((_, rules)) => Action::Rules(Vec::read(rules, reader)?),
-        None => Action::Rules(Vec::new()),
+        Some((_, rules)) => RuleAction::Rules(Vec::read(rules, reader)?),
+        None => RuleAction::Rules(Vec::new()),
     })
 }
 
@@ -170,7 +170,7 @@ impl Value for Rule {
             fields.extend([("if", Some(subject.show())), test.field()]);
         }
         match &self.action {
-            Action::Return(FixedReply { status, text, content_type }) => {
+            RuleAction::Return(FixedReply { status, text, content_type }) => {
                 let content_type = content_type.as_ref().map(HeaderValue::as_bytes);
                 fields.extend([
                     ("return", Some(status.as_u16().into())),
@@ -178,13 +178,13 @@ impl Value for Rule {
                     ("content_type", content_type.map(|it| String::from_utf8_lossy(it).into())),
                 ]);
             }
-            Action::Rewrite(pattern, to) => {
+            RuleAction::Rewrite(pattern, to) => {
                 fields.extend([("rewrite", Some(pattern.show())), ("to", Some(to.show()))]);
             }
-            Action::Set(name, to) => {
+            RuleAction::Set(name, to) => {
                 fields.extend([("set", Some(name.show())), ("to", Some(to.show()))]);
             }
-            Action::Rules(rules) => {
+            RuleAction::Rules(rules) => {
                 let has_other_effect = self.reply_headers.is_some() || self.then.is_some();
                 let is_needed = !rules.is_empty() || !has_other_effect;
                 fields.push(("rules", is_needed.then(|| rules.show())));

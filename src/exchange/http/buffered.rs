@@ -1,14 +1,17 @@
 //! A reply that is held until it is whole, so that one that breaks off can be asked for again.
+//!
+//! A reply with a `Content-Encoding` passes unread, or fails if it must be translated. If one that
+//! flows on breaks, the client's connection is closed with the reply unterminated.
 
 use bytes::Bytes;
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use http::response::Parts;
 use http::{HeaderMap, Response, StatusCode};
 
-use super::reply::Reply;
+use super::reply::ReplyState;
 use super::{Flow, Head, HttpExchange};
 use crate::api::{EngineError, read_whole};
-use crate::exchange::failure::Answer;
+use crate::exchange::failure::FailedAnswer;
 use crate::exchange::{Env, Failure};
 use crate::memory::Charge;
 use crate::model::{ByteCount, Generated, Work};
@@ -50,7 +53,7 @@ pub(super) fn is_encoded(headers: &HeaderMap) -> bool {
 }
 
 fn answered(error: EngineError, reply: Response<Bytes>) -> Failure {
-    Failure::Answered(Answer { error, reply: Some(Box::new(reply)) })
+    Failure::Answered(FailedAnswer { error, reply: Some(Box::new(reply)) })
 }
 
 impl BufferedReply {
@@ -95,7 +98,8 @@ impl BufferedReply {
 
 impl HttpExchange {
     pub(super) fn held_chunk(&mut self, chunk: Bytes, end: bool, env: &mut Env<'_>) -> Flow {
-        let Reply::Held(mut held) = std::mem::replace(&mut self.reply, Reply::Flowing) else {
+        let ReplyState::Held(mut held) = std::mem::replace(&mut self.reply, ReplyState::Flowing)
+        else {
             return Flow::Abort;
         };
         held.add(chunk);
@@ -109,7 +113,7 @@ impl HttpExchange {
         } else if let Err(overflow) = held.make_room(limit, self.memory_cap()) {
             self.stop_holding(held, overflow, env)
         } else {
-            self.reply = Reply::Held(held);
+            self.reply = ReplyState::Held(held);
             Ok(())
         };
         taken.map_or_else(|failure| self.fail(failure, end, env), |()| Flow::Continue)
@@ -188,7 +192,7 @@ impl HttpExchange {
         }
         let (usage, output) =
             (reading.usage, Generated::whole(ByteCount(reading.output_bytes as u64)));
-        let is_encoding = self.exchange.inquiry().request.work == Work::Encode;
+        let is_encoding = self.exchange.query().request.work == Work::Encode;
         let is_counted =
             usage.prompt_tokens.is_some() && (usage.output_tokens.is_some() || is_encoding);
         reading.response_id.inspect(|id| self.note_made(id));
@@ -208,6 +212,6 @@ impl HttpExchange {
     }
 
     fn memory_cap(&self) -> usize {
-        self.exchange.inquiry().settings.buffered_bytes_cap
+        self.exchange.query().settings.buffered_bytes_cap
     }
 }

@@ -1,11 +1,19 @@
 //! The changes that an attempt's request gets, and what its reply shows of the backend's needs.
+//!
+//! A refused request keeps its place, and is sent again at once with one more change. That needs
+//! no `retries`, spends no retry budget and blames nobody.
+//!
+//! The Messages and Responses routes of llama.cpp and Ollama carry less than their chat. So a
+//! request with structured output, a forced call, or both tools and images is translated there. So
+//! is a response with an output limit, which they call completed when it is cut, and a Responses
+//! stream from llama.cpp to OpenAI's SDKs, which need the item indexes that it leaves out.
 
 use http::header::CONTENT_TYPE;
 use http::{HeaderValue, StatusCode};
 use serde_json::json;
 
 use super::trial::{Candidates, Trial};
-use super::{Head, HttpExchange, Inference, Program};
+use super::{ClientProgram, Head, HttpExchange, Inference};
 use crate::api::{Api, Need, Needs, OrderCheck};
 use crate::config::{Overflow, Repair};
 use crate::engines::SystemOrder;
@@ -46,7 +54,7 @@ impl HttpExchange {
     pub(crate) fn take_news(&mut self) -> Option<String> {
         let news = Some(std::mem::take(&mut self.changes.news)).filter(|it| !it.is_empty())?;
         let backend = &self.exchange.report().attempts.last()?.backend.replica.backend.id;
-        Some(format!("backend {backend} needs {news} for {:?}", self.exchange.inquiry().pool.name))
+        Some(format!("backend {backend} needs {news} for {:?}", self.exchange.query().pool.name))
     }
 
     /// Calls to make before the request is written. They are wanted once for each model on an
@@ -209,7 +217,7 @@ impl HttpExchange {
     fn may_fit_limit(&self, inference: &Inference, backend: &AssignedBackend) -> bool {
         inference.api.is_for_agents()
             && inference.scan.max_tokens.is_some()
-            && self.exchange.inquiry().settings.max_tokens_overflow == Overflow::Clamp
+            && self.exchange.query().settings.max_tokens_overflow == Overflow::Clamp
             && !backend.engine.quirks().stops_at_context
             && (backend.replica.context.zip(self.sent.clamped_to))
                 .is_none_or(|(context, limit)| limit < context)
@@ -231,9 +239,8 @@ impl HttpExchange {
     /// Whether a partial route would get the request wrong, and give no error.
     fn needs_full_route(&self, inference: &Inference, backend: &AssignedBackend) -> bool {
         let Inference { api, scan, program, .. } = inference;
-        let may_have_image_in_result =
-            scan.tools && self.exchange.inquiry().request.prompt.has_media;
-        let needs_indexes = *program == Program::OfficialSdk && scan.stream;
+        let may_have_image_in_result = scan.tools && self.exchange.query().request.prompt.has_media;
+        let needs_indexes = *program == ClientProgram::OfficialSdk && scan.stream;
         // It would call a response that was cut at its limit completed.
         let may_be_cut = *api == Api::Responses && scan.max_tokens.is_some();
         scan.constrains_reply
@@ -243,7 +250,7 @@ impl HttpExchange {
     }
 
     fn may_translate(&self, backend: &AssignedBackend) -> bool {
-        let (rights, style) = (&self.exchange.inquiry().rights, backend.member.spec.api_style);
+        let (rights, style) = (&self.exchange.query().rights, backend.member.spec.api_style);
         self.is_on_agents_route() && rights.includes_engine(backend.engine, style, false)
     }
 
@@ -264,7 +271,7 @@ impl HttpExchange {
     }
 
     fn may_repair(&self) -> bool {
-        self.exchange.inquiry().settings.repair != Repair::Off
+        self.exchange.query().settings.repair != Repair::Off
     }
 }
 

@@ -1,11 +1,14 @@
 //! The end of an exchange, told to the client in the only way that is still open.
+//!
+//! Agents compact when they read `prompt is too long` or `context_length_exceeded`. Codex looks
+//! for that code in a `response.failed` event, and does not retry the code `invalid_prompt`.
 
 use bytes::Bytes;
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderValue, Response, StatusCode};
 
 use super::buffered::{LARGEST_READ, is_encoded};
-use super::{Head, HttpExchange, Program};
+use super::{ClientProgram, Head, HttpExchange};
 use crate::api::{Framing, Json, Problem};
 use crate::exchange::{End, ExchangeError};
 use crate::model::Outcome;
@@ -32,7 +35,7 @@ impl HttpExchange {
     /// Why it did not end well. Never an engine's words, which may quote the prompt.
     pub(crate) fn cause(&self) -> Option<String> {
         match self.exchange.end()? {
-            End::Failed(error) => Some(error.cause(&self.exchange.inquiry().pool.name)),
+            End::Failed(error) => Some(error.cause(&self.exchange.query().pool.name)),
             End::Served | End::ClientLeft => None,
         }
     }
@@ -49,7 +52,7 @@ impl HttpExchange {
         let is_codex_stream = self
             .inference
             .as_ref()
-            .is_some_and(|it| it.program == Program::Codex && it.scan.stream);
+            .is_some_and(|it| it.program == ClientProgram::Codex && it.scan.stream);
         if is_codex_stream && error.is_some_and(|error| self.overflow(error).is_some()) {
             self.output.head(Head::OwnStream(Framing::Sse), StatusCode::OK);
         }
@@ -78,7 +81,7 @@ impl HttpExchange {
             }
             _ => self
                 .overflow(error)
-                .unwrap_or_else(|| error.problem(&self.exchange.inquiry().pool.name)),
+                .unwrap_or_else(|| error.problem(&self.exchange.query().pool.name)),
         }
     }
 
@@ -102,7 +105,7 @@ impl HttpExchange {
         let Some((answer, reply)) =
             answer.and_then(|answer| Some((answer, answer.reply.as_deref()?)))
         else {
-            return error.problem(&self.exchange.inquiry().pool.name).response(self.envelope);
+            return error.problem(&self.exchange.query().pool.name).response(self.envelope);
         };
         let mut response = reply.clone();
         if self.inference.is_none() {

@@ -11,7 +11,7 @@ const KEPT_AFTER_SENDING: Millis = Millis::seconds(1.0);
 /// A stream's bytes are counted in steps of this size, so that few events touch the shared count.
 const STREAM_STEP: usize = 4 << 10;
 
-pub(super) struct Holdings {
+pub(super) struct MemoryCharges {
     body: KeptBody,
     /// When the body may start to give way to others.
     droppable_at: Instant,
@@ -20,7 +20,7 @@ pub(super) struct Holdings {
     cap: usize,
 }
 
-impl Holdings {
+impl MemoryCharges {
     pub(super) fn new(body: KeptBody, cap: usize) -> Self {
         Self { stream: body.budget().empty_charge(), body, droppable_at: Instant::NEVER, cap }
     }

@@ -2,14 +2,18 @@
 //!
 //! The first filler sends the header, and with it status 200. Attempts can still be dropped unseen
 //! after that, but a failure can only be told by an error event.
+//!
+//! On Responses, Codex takes comments for silence, so it gets `keepalive` events. OpenAI's own
+//! libraries get comments, since `responses.stream()` fails on an early event. Filler goes only
+//! between whole events, and extends no timeout.
 
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::StatusCode;
 
-use super::reply::Reply;
-use super::{Head, HttpExchange, Program};
+use super::reply::ReplyState;
+use super::{ClientProgram, Head, HttpExchange};
 use crate::api::Framing;
 use crate::model::{Instant, Millis};
 
@@ -65,7 +69,7 @@ impl HttpExchange {
         let attempt = self.exchange.backend().and(self.exchange.report().attempts.last());
         match (attempt, &self.reply) {
             _ if self.output.is_event_stream() => keep_alive.due(),
-            (Some(attempt), Reply::Awaited | Reply::Stream(..)) => {
+            (Some(attempt), ReplyState::Awaited | ReplyState::Stream(..)) => {
                 keep_alive.first_due(attempt.sent_at)
             }
             (None, _) if self.keeps_alive_in_queue() => keep_alive.due(),
@@ -77,19 +81,19 @@ impl HttpExchange {
     /// `Retry-After` that it would get if its wait ran out. A held request is not shed, so it does.
     /// So does one whose model may have to wake, unless that would cost it its fallback.
     fn keeps_alive_in_queue(&self) -> bool {
-        let inquiry = self.exchange.inquiry();
-        inquiry.settings.keep_alive_in_queue
-            || inquiry.tried.was_held
-            || (inquiry.pool.has_on_demand() && !self.exchange.fallbacks.are_left())
+        let query = self.exchange.query();
+        query.settings.keep_alive_in_queue
+            || query.tried.was_held
+            || (query.pool.has_on_demand() && !self.exchange.fallbacks.are_left())
     }
 
     pub(super) fn write_filler_if_due(&mut self, now: Instant) {
         let Some(relay) = self.relay.as_ref().filter(|_| now >= self.filler_due()) else { return };
         let fillers = self.keep_alive.as_ref().map_or(0, |it| it.fillers);
         let is_event = match self.inference.as_ref().map(|it| it.program) {
-            Some(Program::Codex) => true,
-            Some(Program::Other) => fillers >= COMMENTS_BEFORE_EVENTS,
-            Some(Program::OfficialSdk) | None => false,
+            Some(ClientProgram::Codex) => true,
+            Some(ClientProgram::Other) => fillers >= COMMENTS_BEFORE_EVENTS,
+            Some(ClientProgram::OfficialSdk) | None => false,
         };
         let filler = relay.filler_event().filter(|_| is_event).unwrap_or(relay.filler());
         let why = self.exchange.why_asleep(now).filter(|_| relay.framing() == Framing::Sse);
@@ -106,7 +110,7 @@ impl HttpExchange {
             return;
         };
         match (&self.reply, self.exchange.backend()) {
-            (Reply::Stream(status, _), Some(_)) => {
+            (ReplyState::Stream(status, _), Some(_)) => {
                 self.output.head(Head::Stream(relay.framing()), *status);
             }
             _ => self.output.head(Head::OwnStream(relay.framing()), StatusCode::OK),

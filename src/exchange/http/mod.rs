@@ -22,28 +22,28 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use self::changes::Changes;
-use self::holdings::Holdings;
+use self::holdings::MemoryCharges;
 use self::keep_alive::KeepAlive;
 use self::output::Output;
 pub(crate) use self::output::{Head, Write};
-pub(crate) use self::program::Program;
-use self::reply::Reply;
+pub(crate) use self::program::ClientProgram;
+use self::reply::ReplyState;
 pub(crate) use self::request::Payload;
 use self::request::Sent;
 use self::things::Things;
-pub(crate) use self::things::{Fact, Place, Subject};
-use self::unread::Unread;
+pub(crate) use self::things::{Fact, StoredThing, Subject};
+use self::unread::UnreadReply;
 use super::{Action, Env, Exchange, Failure, Fallbacks, RouteKind};
 use crate::api::{Api, CacheSalt, Envelope, Patch, Problem, Relay, Scan};
 use crate::clients::Meter;
 use crate::config::Alias;
 use crate::memory::KeptBody;
 use crate::model::{Instant, Millis, Outcome};
-use crate::routing::{Backend, EngineSet, Inquiry, Pool};
+use crate::routing::{Backend, BackendQuery, EngineSet, Pool};
 
 /// A request that has been read, and is to go to a backend.
-pub(crate) struct Incoming {
-    pub(crate) inquiry: Inquiry,
+pub(crate) struct AdmittedRequest {
+    pub(crate) query: BackendQuery,
     pub(crate) fallbacks: Fallbacks,
     pub(crate) method: http::Method,
     pub(crate) body: KeptBody,
@@ -63,21 +63,21 @@ pub(crate) struct Inference {
     pub(crate) cache_salt: Option<CacheSalt>,
     /// The most that one reply may ask for.
     pub(crate) output_cap: Option<u64>,
-    pub(crate) program: Program,
+    pub(crate) program: ClientProgram,
 }
 
 impl Inference {
     /// Rules out the engines for which a translation would lose an option. If the model has no
     /// other, they stay in, and the translation refuses that option by name.
-    fn keep_to_carriers(&self, inquiry: &mut Inquiry, now: Instant) {
-        let (carriers, pool) = (&self.scan.carriers, &inquiry.pool);
+    fn keep_to_carriers(&self, query: &mut BackendQuery, now: Instant) {
+        let (carriers, pool) = (&self.scan.carriers, &query.pool);
         let carries = |it: &Backend| carriers.include(it.engine(), it.member().spec.api_style);
         let has_carrier = || {
             pool.has_healthy(carries, now) || pool.replicas().iter().any(|it| carries(&it.backend))
         };
         if !carriers.are_all() && has_carrier() {
             let engines = EngineSet::matching(|engine, style| carriers.include(engine, style));
-            inquiry.rights.narrow_to_engines(engines);
+            query.rights.narrow_to_engines(engines);
         }
     }
 }
@@ -93,7 +93,7 @@ pub(crate) enum Flow {
 
 pub(crate) struct HttpExchange {
     exchange: Exchange,
-    holdings: Holdings,
+    holdings: MemoryCharges,
     is_head_request: bool,
     envelope: Envelope,
     inference: Option<Inference>,
@@ -107,19 +107,19 @@ pub(crate) struct HttpExchange {
     keep_alive: Option<KeepAlive>,
     changes: Changes,
     sent: Sent,
-    reply: Reply,
+    reply: ReplyState,
     edits: Patch,
     /// Of the attempt under way, if its reply needs it.
-    unread: Option<Box<Unread>>,
+    unread: Option<Box<UnreadReply>>,
     things: Things,
     facts: VecDeque<Fact>,
     output: Output,
 }
 
 impl HttpExchange {
-    pub(crate) fn new(incoming: Incoming, env: &Env<'_>) -> Self {
-        let Incoming {
-            mut inquiry,
+    pub(crate) fn new(incoming: AdmittedRequest, env: &Env<'_>) -> Self {
+        let AdmittedRequest {
+            mut query,
             fallbacks,
             method,
             body,
@@ -130,11 +130,11 @@ impl HttpExchange {
             meter,
         } = incoming;
         if let Some(inference) = &inference {
-            inference.keep_to_carriers(&mut inquiry, env.now);
+            inference.keep_to_carriers(&mut query, env.now);
         }
         // Among named clients, the items of a response need owners too.
         let makes_things = match &inference {
-            Some(it) => !inquiry.settings.clients.is_empty() && it.scan.asks_to_store(it.api),
+            Some(it) => !query.settings.clients.is_empty() && it.scan.asks_to_store(it.api),
             None => !method.is_safe(),
         };
         let route = match &inference {
@@ -144,18 +144,18 @@ impl HttpExchange {
             None => RouteKind::Once,
         };
         let relay = inference.as_ref().map(|Inference { api, scan, .. }| {
-            let resumable = scan.resumable && inquiry.settings.resume && api.may_resume();
+            let resumable = scan.resumable && query.settings.resume && api.may_resume();
             Relay::new(*api, resumable, scan.choices)
                 .holding(scan.hold)
                 .asking_to_store(scan.asks_to_store(*api))
         });
         let alias = (inference.as_ref())
-            .and_then(|it| env.router.alias(it.scan.model.as_deref(), &inquiry.settings).cloned());
-        let keep_alive = KeepAlive::new(inquiry.settings.stream_keep_alive, env.now)
-            .filter(|_| inquiry.request.stream);
-        let holdings = Holdings::new(body, inquiry.settings.buffered_bytes_cap);
+            .and_then(|it| env.router.alias(it.scan.model.as_deref(), &query.settings).cloned());
+        let keep_alive = KeepAlive::new(query.settings.stream_keep_alive, env.now)
+            .filter(|_| query.request.stream);
+        let holdings = MemoryCharges::new(body, query.settings.buffered_bytes_cap);
         let mut this = Self {
-            exchange: Exchange::new(inquiry, route, env.now)
+            exchange: Exchange::new(query, route, env.now)
                 .with_fallbacks(fallbacks)
                 .with_meter(meter),
             holdings,
@@ -172,7 +172,7 @@ impl HttpExchange {
             keep_alive,
             changes: Changes::default(),
             sent: Sent::default(),
-            reply: Reply::Awaited,
+            reply: ReplyState::Awaited,
             output: Output::default(),
         };
         if env.router.killers.has_suspects() {
@@ -194,7 +194,7 @@ impl HttpExchange {
         let is_repeat = self.exchange.is_repeating();
         let mut action = self.exchange.poll(env, waker);
         if action == Action::Send {
-            (self.reply, self.sent) = (Reply::Awaited, Sent::default());
+            (self.reply, self.sent) = (ReplyState::Awaited, Sent::default());
             self.unread = None;
             if !is_repeat {
                 self.plan_changes();

@@ -5,7 +5,7 @@ use http::HeaderMap;
 use crate::api::Api;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Program {
+pub(crate) enum ClientProgram {
     /// OpenAI's libraries fail on an event before the one that opens the reply, and on one that
     /// does not say which item it belongs to.
     OfficialSdk,
@@ -16,7 +16,7 @@ pub(crate) enum Program {
     Other,
 }
 
-impl Program {
+impl ClientProgram {
     pub(crate) fn of(api: Api, headers: &HeaderMap) -> Self {
         let names_codex =
             |name| headers.get(name).is_some_and(|it| it.as_bytes().starts_with(b"codex"));

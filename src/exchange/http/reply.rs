@@ -8,14 +8,14 @@ use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::response::Parts;
 
 use super::buffered::{BufferedReply, is_encoded, is_error};
-use super::unread::Unread;
+use super::unread::UnreadReply;
 use super::{Flow, Head, HttpExchange};
 use crate::api::{Api, Framing, UpstreamStream};
 use crate::exchange::{Delivered, Env, Failure, Progress, Stage};
 use crate::model::{ByteCount, Generated, Instant, Usage};
 use crate::routing::EngineSet;
 
-pub(super) enum Reply {
+pub(super) enum ReplyState {
     Awaited,
     /// Passed on as it comes.
     Flowing,
@@ -28,7 +28,7 @@ pub(super) enum Reply {
 impl HttpExchange {
     /// Whether the backend has yet to send a header.
     pub(crate) fn awaits_head(&self) -> bool {
-        matches!(self.reply, Reply::Awaited)
+        matches!(self.reply, ReplyState::Awaited)
     }
 
     /// The backend's final header.
@@ -45,10 +45,10 @@ impl HttpExchange {
             Err(failure) => return self.fail(failure, false, env),
         }
         let is_read = self.inference.as_ref().is_some_and(|it| it.api.has_known_replies());
-        if !is_read || self.things.may_be_made || matches!(self.reply, Reply::Flowing) {
-            self.unread = Some(Unread::new(head));
+        if !is_read || self.things.may_be_made || matches!(self.reply, ReplyState::Flowing) {
+            self.unread = Some(UnreadReply::new(head));
         }
-        if let Reply::Flowing = self.reply {
+        if let ReplyState::Flowing = self.reply {
             if head.status != StatusCode::OK && self.expects_a_known_reply() {
                 self.exchange.on_meaningless_reply(env);
             }
@@ -63,9 +63,9 @@ impl HttpExchange {
     pub(crate) fn on_chunk(&mut self, chunk: Bytes, end: bool, env: &mut Env<'_>) -> Flow {
         match self.reply {
             _ if self.exchange.backend().is_none() => Flow::Abort,
-            Reply::Stream(..) => self.stream_chunk(chunk, end, env),
-            Reply::Held(_) => self.held_chunk(chunk, end, env),
-            Reply::Flowing | Reply::Awaited => {
+            ReplyState::Stream(..) => self.stream_chunk(chunk, end, env),
+            ReplyState::Held(_) => self.held_chunk(chunk, end, env),
+            ReplyState::Flowing | ReplyState::Awaited => {
                 self.tally(&chunk, end);
                 self.output.body(chunk);
                 self.note_flowing(env);
@@ -85,7 +85,7 @@ impl HttpExchange {
     /// Lets a translator close a reply that the engine finished, however the connection ended.
     pub(super) fn end_translation(&mut self, env: &Env<'_>) {
         let elapsed = self.elapsed(env.now);
-        if let (Reply::Stream(_, upstream), Some(relay)) = (&mut self.reply, &mut self.relay)
+        if let (ReplyState::Stream(_, upstream), Some(relay)) = (&mut self.reply, &mut self.relay)
             && relay.is_started()
         {
             let events = relay.events;
@@ -94,18 +94,18 @@ impl HttpExchange {
         }
     }
 
-    fn reply_for(&mut self, head: &Parts, length: Option<usize>) -> Result<Reply, Failure> {
+    fn reply_for(&mut self, head: &Parts, length: Option<usize>) -> Result<ReplyState, Failure> {
         let (status, kind) =
             (head.status, head.headers.get(CONTENT_TYPE).map(|kind| kind.as_bytes()));
         let is_error = is_error(status);
         let held =
-            || Reply::Held(BufferedReply::new(head, length, self.holdings.charge_for(length)));
+            || ReplyState::Held(BufferedReply::new(head, length, self.holdings.charge_for(length)));
         let is_translated = self.lacks_route();
         let has_header = self.output.status().is_some();
         let (Some(inference), Some(relay), Some(backend)) =
             (&self.inference, &mut self.relay, self.exchange.backend())
         else {
-            return Ok(if is_error { held() } else { Reply::Flowing });
+            return Ok(if is_error { held() } else { ReplyState::Flowing });
         };
         match kind.and_then(Framing::of_content_type) {
             _ if is_error => Ok(held()),
@@ -116,7 +116,7 @@ impl HttpExchange {
             }
             _ if is_encoded(&head.headers) => match has_header || self.sent.translator.is_some() {
                 true => Err(Failure::Broken("it compressed its reply without being asked".into())),
-                false => Ok(Reply::Flowing),
+                false => Ok(ReplyState::Flowing),
             },
             framing
                 if status.is_success()
@@ -127,7 +127,7 @@ impl HttpExchange {
             }
             Some(framing) if status.is_success() => {
                 let (translator, hide_usage) = (self.sent.translator.take(), self.sent.asked_usage);
-                Ok(Reply::Stream(
+                Ok(ReplyState::Stream(
                     status,
                     relay.begin(backend.engine, framing, translator, hide_usage),
                 ))
@@ -148,10 +148,10 @@ impl HttpExchange {
                 && length.is_none_or(|length| length > "null\n".len())
                 && !kind.is_some_and(|kind| kind.starts_with(b"text/html")) =>
             {
-                Ok(Reply::Flowing)
+                Ok(ReplyState::Flowing)
             }
             _ if status.is_success() => Ok(held()),
-            _ => Ok(Reply::Flowing),
+            _ => Ok(ReplyState::Flowing),
         }
     }
 
@@ -160,7 +160,7 @@ impl HttpExchange {
     }
 
     pub(super) fn begin_flowing(&mut self, status: StatusCode, env: &Env<'_>) {
-        self.reply = Reply::Flowing;
+        self.reply = ReplyState::Flowing;
         self.output.head(Head::Flowing, status);
         self.note_flowing(env);
     }
@@ -175,7 +175,8 @@ impl HttpExchange {
     fn stream_chunk(&mut self, chunk: Bytes, end: bool, env: &mut Env<'_>) -> Flow {
         self.tally(&chunk, end);
         let elapsed = self.elapsed(env.now);
-        let (Reply::Stream(_, upstream), Some(relay)) = (&mut self.reply, &mut self.relay) else {
+        let (ReplyState::Stream(_, upstream), Some(relay)) = (&mut self.reply, &mut self.relay)
+        else {
             return Flow::Abort;
         };
         let events = relay.events;
@@ -213,7 +214,7 @@ impl HttpExchange {
         else {
             return;
         };
-        let (Reply::Stream(status, _), Some(relay), Some(inference)) =
+        let (ReplyState::Stream(status, _), Some(relay), Some(inference)) =
             (&self.reply, &mut self.relay, &self.inference)
         else {
             return;

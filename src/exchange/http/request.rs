@@ -6,17 +6,17 @@ use bytes::Bytes;
 
 use super::{HttpExchange, Inference};
 use crate::api::translate::ReplyTranslator;
-use crate::api::{self, Need, Needs, Outgoing, Patch, Problem, Target};
+use crate::api::{self, AttemptTarget, Need, Needs, Outgoing, Patch, Problem};
 use crate::config::{Alias, Overflow};
 use crate::memory::Charge;
 use crate::model::{ByteCount, Instant, Work};
-use crate::routing::{AssignedBackend, Inquiry, is_default};
+use crate::routing::{AssignedBackend, BackendQuery, is_default};
 
 /// All that is needed to write the request. That can take long for a large body, so it is a value
 /// that the driver may take to another thread.
-pub(crate) struct Draft {
+pub(crate) struct RequestDraft {
     body: Bytes,
-    edits: Option<(Inference, Target)>,
+    edits: Option<(Inference, AttemptTarget)>,
     /// For a request that is passed through.
     patch: Patch,
 }
@@ -38,7 +38,7 @@ pub(crate) struct Payload {
     pub(crate) body: Bytes,
 }
 
-impl Draft {
+impl RequestDraft {
     /// The bytes that writing it may copy.
     pub(crate) fn size(&self) -> usize {
         if self.edits.is_some() || !self.patch.is_empty() { self.body.len() } else { 0 }
@@ -63,25 +63,25 @@ impl Draft {
 
 impl HttpExchange {
     /// For the attempt that has just begun. `None` if the body was dropped to free memory.
-    pub(crate) fn draft(&mut self) -> Option<Draft> {
-        let (backend, inquiry) = (self.exchange.backend()?, self.exchange.inquiry());
+    pub(crate) fn draft(&mut self) -> Option<RequestDraft> {
+        let (backend, query) = (self.exchange.backend()?, self.exchange.query());
         let needs = self.needs();
         let edits = self.inference.clone().zip(self.relay.as_mut()).map(|(inference, relay)| {
-            let mut target = target(&inference, self.alias.as_deref(), backend, inquiry, needs);
+            let mut target = target(&inference, self.alias.as_deref(), backend, query, needs);
             if relay.is_started() {
                 let limit = inference
                     .scan
                     .max_tokens
                     .map(|asked| target.max_tokens_cap.map_or(asked, |cap| asked.min(cap)));
                 let estimate =
-                    |bytes: usize| inquiry.pool.output_tokens(ByteCount(bytes as u64)).whole();
+                    |bytes: usize| query.pool.output_tokens(ByteCount(bytes as u64)).whole();
                 let tokens = relay.prepare_resume(limit, estimate);
                 let text = relay.resumable_text().filter(|text| !text.is_empty());
                 target.resume = text.map(|text| (text.into(), tokens));
             }
             (inference, target)
         });
-        Some(Draft { body: self.holdings.body()?, edits, patch: self.edits.clone() })
+        Some(RequestDraft { body: self.holdings.body()?, edits, patch: self.edits.clone() })
     }
 
     /// Takes the written draft, and returns what is to be sent. `room` was set aside for writing it.
@@ -106,16 +106,16 @@ fn target(
     inference: &Inference,
     alias: Option<&Alias>,
     backend: &AssignedBackend,
-    inquiry: &Inquiry,
+    query: &BackendQuery,
     needs: Needs,
-) -> Target {
-    let settings = &inquiry.settings;
+) -> AttemptTarget {
+    let settings = &query.settings;
     let named = inference.scan.model.as_deref().filter(|name| !is_default(name));
-    let named = match inquiry.tried.is_fallback {
-        true => Some(&*inquiry.pool.name),
+    let named = match query.tried.is_fallback {
+        true => Some(&*query.pool.name),
         false => alias.map(|it| &*it.model).or(named).or(settings.default_model.as_deref()),
     };
-    Target {
+    AttemptTarget {
         engine: backend.engine,
         style: backend.member.spec.api_style,
         served_model: backend.replica.name_in_requests(),
@@ -128,7 +128,7 @@ fn target(
         cache_salt: inference
             .cache_salt
             .clone()
-            .filter(|_| !backend.is_paid && inquiry.request.work != Work::Opaque),
+            .filter(|_| !backend.is_paid && query.request.work != Work::Opaque),
         ask_usage: !needs.has(Need::NoStreamOptions),
         needs,
         resume: None,

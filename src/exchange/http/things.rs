@@ -20,17 +20,17 @@ pub(crate) enum Fact {
     Running(Counts),
     Used(Counts),
     /// An estimate for work that goes on, which stands until [`Fact::Reported`].
-    Owed(Place, Counts),
-    Reported(Place, Counts),
+    Owed(StoredThing, Counts),
+    Reported(StoredThing, Counts),
     /// A new file, and what it asks for if it is the input of a batch.
-    Uploaded(Place, Option<Box<BatchInput>>),
+    Uploaded(StoredThing, Option<Box<BatchInput>>),
     /// What is owed for a batch will be reported in its output file.
-    Moved(Place, ObjectKey),
+    Moved(StoredThing, ObjectKey),
 }
 
 /// One stored thing.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
-pub(crate) struct Place {
+pub(crate) struct StoredThing {
     pub(crate) key: ObjectKey,
     pub(crate) holder: u64,
 }
@@ -54,8 +54,8 @@ pub(super) struct Things {
     /// The reply may have new ids.
     pub(super) may_be_made: bool,
     /// Those that were told as [`Fact::Owned`].
-    told: Vec<Place>,
-    made: Option<Place>,
+    told: Vec<StoredThing>,
+    made: Option<StoredThing>,
     /// The reply has the id of the subject.
     pub(super) echoes_subject: bool,
     /// The work on it goes on.
@@ -98,10 +98,10 @@ impl HttpExchange {
 
     /// Makes the thing the client's. `None` if that has been done. Only one that `is_new` can
     /// take the place of an earlier thing with its id.
-    pub(super) fn own(&mut self, id: &str, is_new: bool) -> Option<Place> {
+    pub(super) fn own(&mut self, id: &str, is_new: bool) -> Option<StoredThing> {
         let place = self.place(ObjectKey::of(id)).filter(|it| !self.things.told.contains(it))?;
         self.things.told.push(place);
-        let request = &self.exchange.inquiry().request;
+        let request = &self.exchange.query().request;
         let is_in = |body: &[u8]| memmem::find(body, id.as_bytes()).is_some();
         // Some engines let a client choose the id, which must be no way to take a thing over.
         let may_be_chosen =
@@ -155,8 +155,8 @@ impl HttpExchange {
         }
     }
 
-    fn place(&self, key: ObjectKey) -> Option<Place> {
+    fn place(&self, key: ObjectKey) -> Option<StoredThing> {
         let attempt = self.exchange.report().attempts.last()?;
-        Some(Place { key, holder: attempt.backend.replica.backend.holder() })
+        Some(StoredThing { key, holder: attempt.backend.replica.backend.holder() })
     }
 }

@@ -15,12 +15,12 @@ use crate::model::{Generated, Usage};
 /// A compressed reply is kept until it is whole. One that describes a job or a file is shorter.
 const LARGEST_DECODED: usize = 64 << 10;
 
-pub(super) struct Unread {
+pub(super) struct UnreadReply {
     pub(super) tally: Tally,
-    form: Form,
+    form: UnreadKind,
 }
 
-enum Form {
+enum UnreadKind {
     /// It is JSON if its first byte says so.
     Undecided {
         is_text: bool,
@@ -33,7 +33,7 @@ enum Form {
     Other,
 }
 
-impl Unread {
+impl UnreadReply {
     pub(super) fn new(head: &Parts) -> Box<Self> {
         let kind = head.headers.get(CONTENT_TYPE).map(|kind| kind.as_bytes());
         let is_events = kind.and_then(Framing::of_content_type).is_some();
@@ -41,46 +41,48 @@ impl Unread {
             kind.is_some_and(|kind| kind.starts_with(b"text/") && !kind.starts_with(b"text/html"));
         let (tally, form) = match (head.status, Encoding::of(&head.headers)) {
             (StatusCode::SWITCHING_PROTOCOLS, _) => {
-                (Tally::of_messages(), Form::WebSocket(ServerFrames::default()))
+                (Tally::of_messages(), UnreadKind::WebSocket(ServerFrames::default()))
             }
-            (status, _) if !status.is_success() => (Tally::default(), Form::Other),
-            (_, Ok(Some(encoding))) => (Tally::default(), Form::Compressed(encoding, Vec::new())),
-            (_, Ok(None)) if is_events => (Tally::of_events(), Form::Plain),
-            (_, Ok(None)) => (Tally::default(), Form::Undecided { is_text }),
-            (_, Err(_)) => (Tally::default(), Form::Other),
+            (status, _) if !status.is_success() => (Tally::default(), UnreadKind::Other),
+            (_, Ok(Some(encoding))) => {
+                (Tally::default(), UnreadKind::Compressed(encoding, Vec::new()))
+            }
+            (_, Ok(None)) if is_events => (Tally::of_events(), UnreadKind::Plain),
+            (_, Ok(None)) => (Tally::default(), UnreadKind::Undecided { is_text }),
+            (_, Err(_)) => (Tally::default(), UnreadKind::Other),
         };
         Box::new(Self { tally, form })
     }
 
     /// For a reply that is known to be JSON.
     fn of_json() -> Box<Self> {
-        Box::new(Self { tally: Tally::default(), form: Form::Plain })
+        Box::new(Self { tally: Tally::default(), form: UnreadKind::Plain })
     }
 
     pub(super) fn is_session(&self) -> bool {
-        matches!(self.form, Form::WebSocket(_))
+        matches!(self.form, UnreadKind::WebSocket(_))
     }
 
     fn push(&mut self, chunk: &[u8], end: bool) {
-        if let (&Form::Undecided { is_text }, Some(first)) =
+        if let (&UnreadKind::Undecided { is_text }, Some(first)) =
             (&self.form, chunk.trim_ascii_start().first())
         {
             let is_json = b"{[\"".contains(first) || chunk.trim_ascii_start().starts_with(b"data:");
             self.form = if is_json {
-                Form::Plain
+                UnreadKind::Plain
             } else if is_text {
-                Form::Text
+                UnreadKind::Text
             } else {
-                Form::Other
+                UnreadKind::Other
             };
         }
         match &mut self.form {
-            Form::Plain => self.tally.push(chunk),
-            Form::WebSocket(frames) => frames.push(chunk, |text| self.tally.push(text)),
-            Form::Compressed(_, kept) if kept.len() + chunk.len() > LARGEST_DECODED => {
-                self.form = Form::Other;
+            UnreadKind::Plain => self.tally.push(chunk),
+            UnreadKind::WebSocket(frames) => frames.push(chunk, |text| self.tally.push(text)),
+            UnreadKind::Compressed(_, kept) if kept.len() + chunk.len() > LARGEST_DECODED => {
+                self.form = UnreadKind::Other;
             }
-            Form::Compressed(encoding, kept) => {
+            UnreadKind::Compressed(encoding, kept) => {
                 kept.extend_from_slice(chunk);
                 if let Some(reader) = end.then(|| encoding.reader(kept).ok()).flatten() {
                     let mut plain = Vec::new();
@@ -89,8 +91,8 @@ impl Unread {
                     self.tally.push(&plain);
                 }
             }
-            Form::Text => self.tally.push_text(chunk),
-            Form::Undecided { .. } | Form::Other => {}
+            UnreadKind::Text => self.tally.push_text(chunk),
+            UnreadKind::Undecided { .. } | UnreadKind::Other => {}
         }
     }
 }
@@ -106,8 +108,8 @@ impl HttpExchange {
 
     /// For a reply that is held, as far as it has come.
     pub(super) fn tally_whole(&mut self, reply: &[u8]) {
-        let unread = self.unread.get_or_insert_with(Unread::of_json);
-        unread.form = Form::Plain;
+        let unread = self.unread.get_or_insert_with(UnreadReply::of_json);
+        unread.form = UnreadKind::Plain;
         unread.tally.catch_up(reply);
         self.note_things(false);
     }
@@ -140,7 +142,9 @@ impl HttpExchange {
 
     /// The counts of the attempt so far. Those that the tally found stand in for those not read.
     pub(super) fn counts(&self, read: Usage, generated: Generated) -> (Usage, Generated) {
-        let Some(Unread { tally, .. }) = self.unread.as_deref() else { return (read, generated) };
+        let Some(UnreadReply { tally, .. }) = self.unread.as_deref() else {
+            return (read, generated);
+        };
         if self.is_follow_up() {
             return (Usage::default(), Generated::default());
         }

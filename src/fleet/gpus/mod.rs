@@ -14,7 +14,7 @@ use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::error::{Bits, NvmlError};
 use serde::{Deserialize, Serialize};
 
-use self::room::{Memory, Room};
+use self::room::{GpuRoom, Memory};
 use super::Fleet;
 use crate::routing::Backend;
 
@@ -82,7 +82,7 @@ impl Gpus {
 }
 
 pub(super) async fn watch(fleet: Arc<Fleet>) {
-    let mut reader = Reader::default();
+    let mut reader = GpuReader::default();
     loop {
         let fleet = fleet.clone();
         if fleet.groups.lock().iter().any(|it| !it.spec.gpus.is_empty()) || !reader.rooms.is_empty()
@@ -99,16 +99,16 @@ pub(super) async fn watch(fleet: Arc<Fleet>) {
 }
 
 #[derive(Default)]
-struct Reader {
+struct GpuReader {
     nvml: Option<Nvml>,
     failed_to_load_at: Option<Instant>,
     /// By backend and GPU.
-    rooms: HashMap<(Arc<str>, String), Room>,
+    rooms: HashMap<(Arc<str>, String), GpuRoom>,
     /// The GPUs whose failure has been logged.
     failing: HashSet<String>,
 }
 
-impl Reader {
+impl GpuReader {
     fn read_all(&mut self, fleet: &Fleet) {
         let (mut before, mut readings) = (std::mem::take(&mut self.rooms), HashMap::new());
         for backend in fleet.router.backends().iter() {

@@ -2,6 +2,11 @@
 //!
 //! vLLM reserves nearly all of it at its start, and is then at ease. NVML does not say which
 //! processes are the engine, so they are taken to be those that were there when it came up.
+//!
+//!
+//! A backend's `free_vram_mb` becomes its `total_vram_mb` times the part of the engine's spare room
+//! that is still free. With the default limits it costs more under 17%, and gets no long request
+//! under 10%.
 
 use std::collections::HashSet;
 
@@ -12,12 +17,12 @@ pub(super) struct Memory {
 }
 
 #[derive(Default)]
-pub(super) struct Room {
+pub(super) struct GpuRoom {
     life: Option<String>,
     engine: HashSet<u32>,
 }
 
-impl Room {
+impl GpuRoom {
     /// Returns the bytes that later processes have, and the part of the room which the engine left
     /// that is still free. `life` changes when the engine may have new processes, and is `None`
     /// while it does not run.
@@ -40,7 +45,7 @@ mod tests {
 
     #[test]
     fn only_what_others_take_after_the_engine_is_up_is_pressure() {
-        let mut room = Room::default();
+        let mut room = GpuRoom::default();
         let mut measure = |free, processes: &[(u32, u64)], life| {
             room.measure(&Memory { free, processes: processes.into() }, life)
         };

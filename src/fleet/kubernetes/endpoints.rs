@@ -17,7 +17,7 @@ const ACTIVE_PORTS: [&str; 2] =
 
 /// One address of one Pod.
 #[derive(Clone)]
-pub(super) struct Endpoint {
+pub(super) struct PodAddress {
     name: String,
     address: SocketAddr,
     pod: Pod,
@@ -31,7 +31,7 @@ pub(super) struct PodSelection {
 }
 
 /// `port` chooses among several. A slice has the Pods' own ports, and not the Service's.
-pub(super) fn of_slice(slice: &Value, port: u16) -> Result<Vec<Endpoint>, String> {
+pub(super) fn of_slice(slice: &Value, port: u16) -> Result<Vec<PodAddress>, String> {
     let ports = Vec::from_iter(items(&slice["ports"]).filter_map(|it| number(&it["port"])));
     let port = match ports[..] {
         [] => return Ok(Vec::new()),
@@ -47,7 +47,7 @@ pub(super) fn of_slice(slice: &Value, port: u16) -> Result<Vec<Endpoint>, String
             entry["conditions"]["terminating"] == true,
             entry["conditions"]["ready"] != false,
         );
-        Some(Endpoint {
+        Some(PodAddress {
             name: target["name"].as_str().map_or_else(|| format!("{ip}:{port}"), String::from),
             address: SocketAddr::new(ip, port),
             pod: Pod { uid: target["uid"].as_str().unwrap_or_default().into(), withdrawn },
@@ -69,7 +69,7 @@ pub(super) fn of_pool(pool: &Value) -> Result<PodSelection, String> {
 }
 
 /// Each of the pool's ports is an engine. One that is not active finishes its streams.
-pub(super) fn of_pod(pod: &Value, PodSelection { ports, .. }: &PodSelection) -> Vec<Endpoint> {
+pub(super) fn of_pod(pod: &Value, PodSelection { ports, .. }: &PodSelection) -> Vec<PodAddress> {
     let (metadata, status) = (&pod["metadata"], &pod["status"]);
     let has_ended = status["phase"] == "Succeeded" || status["phase"] == "Failed";
     let is_ready =
@@ -81,7 +81,7 @@ pub(super) fn of_pod(pod: &Value, PodSelection { ports, .. }: &PodSelection) -> 
             active.is_none_or(|list| list.split(',').any(|it| it.trim().parse() == Ok(port)));
         let withdrawn = withdrawn.or((!is_active).then_some(NOT_ACTIVE));
         let (name, ip) = (metadata["name"].as_str()?, status["podIP"].as_str()?.parse().ok()?);
-        Some(Endpoint {
+        Some(PodAddress {
             name: if ports.len() == 1 { name.into() } else { format!("{name}:{port}") },
             address: SocketAddr::new(ip, port),
             pod: Pod { uid: metadata["uid"].as_str()?.into(), withdrawn },
@@ -91,9 +91,9 @@ pub(super) fn of_pod(pod: &Value, PodSelection { ports, .. }: &PodSelection) -> 
 }
 
 /// A Pod is in two slices if it has two kinds of address, or while it moves between them.
-pub(super) fn hosts(id: &str, endpoints: impl Iterator<Item = Endpoint>) -> Vec<Host> {
+pub(super) fn hosts(id: &str, endpoints: impl Iterator<Item = PodAddress>) -> Vec<Host> {
     let mut hosts = BTreeMap::<String, Host>::new();
-    for Endpoint { name, address, pod } in endpoints.filter(|it| !is_forbidden(it.address.ip())) {
+    for PodAddress { name, address, pod } in endpoints.filter(|it| !is_forbidden(it.address.ip())) {
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "._:-".contains(c);
         let id = format!("{id}@{:.260}", name.replace(|c| !is_plain(c), "_"));
         let new = Host { id: id.clone(), addrs: Vec::new(), pod: Some(pod.clone()) };

@@ -1,4 +1,8 @@
 //! Follows the Pods of a Service or of an InferencePool.
+//!
+//!
+//! A new Pod starts from its siblings' rates, and inherits no cache from one that had its name or
+//! address. If a Service's Pods have several ports, the URL's port chooses among them.
 
 mod endpoints;
 
@@ -25,7 +29,7 @@ const RETRY_AFTER: Duration = Duration::from_secs(1);
 const WATCH_SECONDS: u32 = 60;
 
 /// The latest list, or why there is none. `None` until either is known.
-pub(super) type News = watch::Sender<Option<Result<Vec<Host>, CallError>>>;
+pub(super) type HostUpdates = watch::Sender<Option<Result<Vec<Host>, CallError>>>;
 
 /// Stands in the fleet for a Service that has no Pods, so that it is shown and its models are kept.
 pub(super) fn vacancy(id: &str) -> Host {
@@ -42,7 +46,7 @@ pub(super) async fn list(spec: &BackendSpec) -> Result<Vec<Host>, CallError> {
     first.unwrap_or_else(|| Err(away(&"it did not answer in time")))
 }
 
-pub(super) async fn follow(spec: &BackendSpec, news: &News) -> Infallible {
+pub(super) async fn follow(spec: &BackendSpec, news: &HostUpdates) -> Infallible {
     // Both are settled when the config is read.
     let Target::Tcp { host, port } = &spec.address.target else {
         return std::future::pending().await;
@@ -58,21 +62,21 @@ pub(super) async fn follow(spec: &BackendSpec, news: &News) -> Infallible {
     let mut labels = host.split('.');
     let name = labels.next().unwrap_or_default();
     let namespace = labels.next().unwrap_or(client.default_namespace()).to_owned();
-    let source = Source { client, namespace, spec, news };
+    let source = PodSource { client, namespace, spec, news };
     match spec.discover {
         Discover::InferencePool => source.follow_pool(name).await,
         Discover::Service | Discover::Dns => source.follow_service(name, *port).await,
     }
 }
 
-struct Source<'a> {
+struct PodSource<'a> {
     client: kube::Client,
     namespace: String,
     spec: &'a BackendSpec,
-    news: &'a News,
+    news: &'a HostUpdates,
 }
 
-impl Source<'_> {
+impl PodSource<'_> {
     async fn follow_service(&self, name: &str, port: u16) -> Infallible {
         let kind = GroupVersionKind::gvk("discovery.k8s.io", "v1", "EndpointSlice");
         let which =
@@ -184,7 +188,7 @@ impl Source<'_> {
     }
 }
 
-fn tell(spec: &BackendSpec, news: &News, found: Result<Vec<Host>, CallError>) {
+fn tell(spec: &BackendSpec, news: &HostUpdates, found: Result<Vec<Host>, CallError>) {
     let error = found.as_ref().err().cloned();
     let is_news = news.send_if_modified(|last| last.replace(found) != *last);
     if let Some(error) = error.filter(|_| is_news) {

@@ -11,7 +11,7 @@ use tokio::process::Command;
 use tokio::time::timeout;
 use url::Url;
 
-use super::output::{Output, tail};
+use super::output::{EngineOutput, tail};
 use crate::config::{BackendSpec, Hook, ShellCommand, Target};
 use crate::routing::SwitchFailure;
 
@@ -23,7 +23,7 @@ pub(super) async fn run(
     hook: &Hook,
     name: &str,
     backend: &BackendSpec,
-    output: &Arc<Output>,
+    output: &Arc<EngineOutput>,
 ) -> Result<(), SwitchFailure> {
     let (how, said) = match hook {
         Hook::Command(command) => match execute(command, backend, output).await {
@@ -73,7 +73,7 @@ pub(super) fn shell(
 async fn execute(
     command: &ShellCommand,
     backend: &BackendSpec,
-    output: &Arc<Output>,
+    output: &Arc<EngineOutput>,
 ) -> std::io::Result<std::process::ExitStatus> {
     struct Group(Option<Pid>);
     impl Drop for Group {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::processes::Mark;
+use super::processes::EngineNote;
 use super::sleep::Sleeper;
 use crate::config::OnDemand;
 use crate::engines::{MODELS_PATH, Probe};
@@ -22,7 +22,7 @@ impl Fleet {
         let (how, began) = (observer.client.spec().on_demand.as_ref()?, self.clock.now());
         let believed = self.router.before_look(&backend, began).map_err(|BeingSwitched| ()).ok()?;
         let (mut sight, probe) = self.look(observer, &backend, how, believed).await?;
-        let waking_for = || self.processes.age_of_mark(observer.client.spec(), Mark::Waking);
+        let waking_for = || self.processes.age_of_mark(observer.client.spec(), EngineNote::Waking);
         if sight == Sight::Asleep && waking_for().is_some_and(|it| it < how.start_timeout) {
             sight = Sight::Starting;
         }
@@ -50,7 +50,7 @@ impl Fleet {
         let sight = match &probe {
             Probe::Down(_) => {
                 let starting_for =
-                    self.processes.age_of_mark(observer.client.spec(), Mark::Starting);
+                    self.processes.age_of_mark(observer.client.spec(), EngineNote::Starting);
                 match process.as_ref().map(|it| (it.runs(), it.exit())) {
                     Some((true, _)) => Sight::Starting,
                     Some((false, Some(exit))) => Sight::Exited(exit),
@@ -83,7 +83,7 @@ impl Fleet {
             }
         };
         if matches!(sight, Sight::Awake | Sight::Asleep) && how.start.is_some() {
-            self.processes.set_mark(observer.client.spec(), Mark::Starting, false);
+            self.processes.set_mark(observer.client.spec(), EngineNote::Starting, false);
         }
         Some((sight, probe))
     }

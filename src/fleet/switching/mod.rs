@@ -86,7 +86,7 @@ impl Fleet {
     /// For a gateway that stops. Other gateways may have requests on the processes that it keeps.
     pub(crate) async fn withdraw_processes(&self) {
         self.router.stand_back(true);
-        let withdraw = async |(_, process): (processes::Record, Arc<processes::Process>)| {
+        let withdraw = async |(_, process): (processes::ProcessRecord, Arc<processes::Process>)| {
             while let Some(backend) = process.backend.as_ref().filter(|_| process.runs())
                 && !self.router.withdraw_engine(backend, self.clock.now())
             {
@@ -104,7 +104,7 @@ impl Fleet {
         if !self.processes.leave() {
             return;
         }
-        let end = async |(record, process): (processes::Record, Arc<processes::Process>)| {
+        let end = async |(record, process): (processes::ProcessRecord, Arc<processes::Process>)| {
             process.expect_end();
             if let Some(spec) = process.backend.as_ref().map(|it| it.member().spec.clone())
                 && let Some(stop) = spec.on_demand.as_ref().and_then(|it| it.stop.as_ref())

@@ -20,12 +20,12 @@ const BYTES_A_PERIOD: usize = 256 << 10;
 const BYTES_ADDED: usize = 64;
 
 /// Keeps an engine that prints without end from filling the disk.
-struct Allowance {
+struct LineBudget {
     since: Instant,
     used: usize,
 }
 
-impl Allowance {
+impl LineBudget {
     /// What the log gets in the line's place.
     fn pass<'a>(&mut self, line: &'a str, now: Instant) -> Option<&'a str> {
         if now - self.since >= PERIOD {
@@ -39,15 +39,15 @@ impl Allowance {
 }
 
 #[derive(Default)]
-pub(super) struct Output {
+pub(super) struct EngineOutput {
     last: Mutex<VecDeque<String>>,
 }
 
-impl Output {
+impl EngineOutput {
     /// Returns once all writers are gone.
     pub(super) async fn follow(&self, backend: &str, source: impl AsyncRead + Unpin) {
         let (mut source, mut bytes) = (BufReader::new(source), Vec::new());
-        let mut allowance = Allowance { since: Instant::now(), used: 0 };
+        let mut allowance = LineBudget { since: Instant::now(), used: 0 };
         while (&mut source)
             .take(LONGEST_LINE)
             .read_until(b'\n', &mut bytes)
@@ -97,7 +97,7 @@ mod tests {
     #[test]
     fn a_flood_is_cut_with_one_notice_until_the_next_period() {
         let (since, line) = (Instant::now(), "x".repeat(1024 - BYTES_ADDED));
-        let mut allowance = Allowance { since, used: 0 };
+        let mut allowance = LineBudget { since, used: 0 };
         let passed = Vec::from_iter((0..9999).filter_map(|_| allowance.pass(&line, since)));
         assert!(passed.len() == 257 && passed[256].contains("left out"));
         assert_eq!(allowance.pass("a", since + PERIOD), Some("a"));
@@ -110,7 +110,7 @@ mod tests {
             let mut bytes = vec![0; rng.usize(..20_000)];
             rng.fill(&mut bytes);
             bytes.extend(b"\nout of \x1b[1mmemory\r\n\n");
-            let output = Output::default();
+            let output = EngineOutput::default();
             output.follow("a", &bytes[..]).await;
             let tail = output.tail();
             assert!(tail.ends_with("out of memory") && tail.len() <= LONGEST_TAIL, "{tail}");

@@ -5,7 +5,7 @@
 //! | `.out` | A named pipe with its output. It has a writer for as long as the engine has a process. |
 //! | `.pid` | Its process group |
 //! | `.json` | The gateway that started it, its id, devices, model and recipe. Each process that may have a request there holds a shared lock on it. |
-//! | a [`Mark`] | Nothing |
+//! | a [`EngineNote`] | Nothing |
 //!
 //! The engine has the pipe open for reading too, so it outlives a gateway that crashes. Each
 //! process of a gateway holds a shared lock on `GATEWAY.lock`, and the last to leave ends them all.
@@ -31,7 +31,7 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use super::hook::shell;
-use super::output::Output;
+use super::output::EngineOutput;
 use crate::config::{BackendSpec, ShellCommand, Target};
 use crate::routing::{Backend, Sight, SwitchFailure};
 
@@ -60,7 +60,7 @@ pub(crate) struct Processes {
 pub(super) struct Process {
     /// Without an extension.
     path: PathBuf,
-    pub(super) output: Output,
+    pub(super) output: EngineOutput,
     has_ended: watch::Sender<bool>,
     /// How it ended, unless that was asked for or has been told.
     exit: Mutex<Option<SwitchFailure>>,
@@ -72,7 +72,7 @@ pub(super) struct Process {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Record {
+pub(super) struct ProcessRecord {
     gateway: String,
     pub(super) id: String,
     pub(super) devices: Vec<String>,
@@ -82,7 +82,7 @@ pub(super) struct Record {
 
 /// What only this gateway knows of an engine, and must not forget in a crash.
 #[derive(Clone, Copy)]
-pub(super) enum Mark {
+pub(super) enum EngineNote {
     /// Its `start` was run, and it has not answered yet.
     Starting,
     /// It was told to wake, and says that it sleeps until that is done.
@@ -142,14 +142,14 @@ impl Processes {
     pub(super) fn mismatch(&self, backend: &Arc<Backend>) -> Option<Sight> {
         let spec = &backend.member().spec;
         let recipe = spec.recipe()?;
-        let record = Record::read(&self.of(backend).filter(|it| it.runs())?.record_path())?;
+        let record = ProcessRecord::read(&self.of(backend).filter(|it| it.runs())?.record_path())?;
         match self.is_own(&record) {
             true => (record.recipe != Some(recipe)).then_some(Sight::Outdated),
             false => (record.model.as_ref() != spec.models.first()).then_some(Sight::OtherModel),
         }
     }
 
-    fn is_own(&self, record: &Record) -> bool {
+    fn is_own(&self, record: &ProcessRecord) -> bool {
         self.home.get().is_some_and(|(_, gateway)| *gateway == record.gateway)
     }
 
@@ -184,7 +184,7 @@ impl Processes {
         let source = AsyncReadExt::chain(io::Cursor::new(first), Receiver::from_file(pipe)?);
         let process = Arc::new(Process {
             path,
-            output: Output::default(),
+            output: EngineOutput::default(),
             has_ended: watch::Sender::new(false),
             exit: Mutex::default(),
             is_told_to_end: AtomicBool::new(false),
@@ -211,7 +211,7 @@ impl Processes {
         if self.is_closed.load(Relaxed) {
             return Err(io::Error::other("the gateway is stopping"));
         }
-        let record = Record {
+        let record = ProcessRecord {
             gateway: gateway.clone(),
             id: spec.id.clone(),
             devices: spec.devices.clone(),
@@ -234,7 +234,10 @@ impl Processes {
     }
 
     /// This gateway's that run, but for those of these backends.
-    pub(super) fn others_than(&self, backends: &[Arc<Backend>]) -> Vec<(Record, Arc<Process>)> {
+    pub(super) fn others_than(
+        &self,
+        backends: &[Arc<Backend>],
+    ) -> Vec<(ProcessRecord, Arc<Process>)> {
         let Some(folder) = self.path("") else { return Vec::new() };
         let spared = LazyCell::new(|| {
             HashSet::<_>::from_iter(backends.iter().map(|it| name_of(&it.member().spec)))
@@ -242,7 +245,7 @@ impl Processes {
         let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
         let read = |path: PathBuf| {
             let name = path.file_name()?.to_str()?.strip_suffix(".json")?.to_owned();
-            let record = (!spared.contains(&name)).then(|| Record::read(&path))??;
+            let record = (!spared.contains(&name)).then(|| ProcessRecord::read(&path))??;
             let record = Some(record).filter(|it| self.is_own(it))?;
             let process = self.find(&name, &record.id, None).filter(|it| it.runs());
             if process.is_none() {
@@ -264,7 +267,7 @@ impl Processes {
             .is_some_and(|lock| lock.unlock().is_ok() && lock.try_lock().is_ok())
     }
 
-    pub(super) fn set_mark(&self, spec: &BackendSpec, mark: Mark, is_set: bool) {
+    pub(super) fn set_mark(&self, spec: &BackendSpec, mark: EngineNote, is_set: bool) {
         if let Some(path) = self.mark_path(spec, mark) {
             // It only matters after a crash.
             let _ = if is_set { fs::write(path, "") } else { fs::remove_file(path) };
@@ -272,25 +275,25 @@ impl Processes {
     }
 
     /// `None` if it is not set.
-    pub(super) fn age_of_mark(&self, spec: &BackendSpec, mark: Mark) -> Option<Duration> {
+    pub(super) fn age_of_mark(&self, spec: &BackendSpec, mark: EngineNote) -> Option<Duration> {
         let set_at = self.mark_path(spec, mark)?.metadata().ok()?.modified().ok()?;
         Some(set_at.elapsed().unwrap_or_default())
     }
 
-    fn mark_path(&self, spec: &BackendSpec, mark: Mark) -> Option<PathBuf> {
+    fn mark_path(&self, spec: &BackendSpec, mark: EngineNote) -> Option<PathBuf> {
         let extension = match mark {
-            Mark::Starting => "starting".into(),
+            EngineNote::Starting => "starting".into(),
             // Several backends may have one model each of the same server.
-            Mark::Waking => {
+            EngineNote::Waking => {
                 format!("waking-{:08x}", crc32fast::hash(spec.models.concat().as_bytes()))
             }
-            Mark::NeedsReload => "reload".into(),
+            EngineNote::NeedsReload => "reload".into(),
         };
         Some(self.path(&name_of(spec))?.with_extension(extension))
     }
 }
 
-impl Record {
+impl ProcessRecord {
     fn read(path: &Path) -> Option<Self> {
         serde_json::from_slice(&fs::read(path).ok()?).ok()
     }

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use super::output::tail;
-use super::processes::{Mark, Processes};
+use super::processes::{EngineNote, Processes};
 use crate::config::{BackendSpec, untagged};
 use crate::engines::{self, Asking, Loading, ModelFacts, ModelSleep, Post, Sleep};
-use crate::fleet::client::{Call, CallError};
+use crate::fleet::client::{CallError, EngineCall};
 use crate::fleet::observer::Observer;
 use crate::routing::{Sight, SwitchFailure};
 
@@ -63,7 +63,10 @@ impl<'a> Sleeper<'a> {
             },
             (Asking::Trial(_), Some(is_asleep)) => sight_of(is_asleep),
             (Asking::Trial(path), None) => {
-                match client.call(&Call { timeout: TRIAL_PATIENCE, ..Call::get(path) }).await {
+                match client
+                    .call(&EngineCall { timeout: TRIAL_PATIENCE, ..EngineCall::get(path) })
+                    .await
+                {
                     Ok(reply) if reply.status().is_success() => Sight::Awake,
                     Ok(_) => Sight::Starting,
                     Err(CallError::TimedOut) => Sight::Asleep,
@@ -109,16 +112,16 @@ impl<'a> Sleeper<'a> {
         if let Some((is_deep, way_back)) = server.deep {
             let page = client.get(spec.metrics_path.as_deref().unwrap_or("/metrics")).await;
             if page.is_ok_and(|page| is_deep(&page))
-                || processes.age_of_mark(spec, Mark::NeedsReload).is_some()
+                || processes.age_of_mark(spec, EngineNote::NeedsReload).is_some()
             {
-                processes.set_mark(spec, Mark::NeedsReload, true);
+                processes.set_mark(spec, EngineNote::NeedsReload, true);
                 steps = way_back;
             }
         }
         for step in steps {
             self.post(step, step.body).await?;
         }
-        processes.set_mark(spec, Mark::NeedsReload, false);
+        processes.set_mark(spec, EngineNote::NeedsReload, false);
         Ok(())
     }
 
@@ -181,7 +184,8 @@ impl<'a> Sleeper<'a> {
 
     async fn post(&self, route: &Post, body: &str) -> Result<(), SwitchFailure> {
         // The switch as a whole has a timeout.
-        let call = Call { timeout: Duration::MAX, ..Call::post(route.path, body.as_bytes()) };
+        let call =
+            EngineCall { timeout: Duration::MAX, ..EngineCall::post(route.path, body.as_bytes()) };
         let path = route.path.split('?').next().unwrap_or_default();
         match self.observer.client.call(&call).await {
             Ok(reply) if reply.status().is_success() => Ok(()),

@@ -8,8 +8,8 @@ use futures_util::future::join_all;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::hook;
-use super::output::Output;
-use super::processes::{Mark, Process};
+use super::output::EngineOutput;
+use super::processes::{EngineNote, Process};
 use super::sleep::Sleeper;
 use crate::engines::{KEY_REJECTED, MODELS_PATH, Probe};
 use crate::fleet::Fleet;
@@ -27,16 +27,16 @@ const END_AFTER_SILENCE: Duration = Duration::from_millis(200);
 const CALL_OFF_EVERY: Duration = Duration::from_millis(100);
 const END_BY_ANOTHER: Duration = Duration::from_secs(3);
 
-struct Job<'a> {
+struct SwitchRun<'a> {
     fleet: &'a Fleet,
     switch: &'a Switch,
     began: Instant,
     /// Of its `start` or `stop`.
-    output: Arc<Output>,
+    output: Arc<EngineOutput>,
 }
 
 pub(super) async fn carry_out(fleet: &Fleet, switch: &Switch) -> SwitchEnd {
-    let job = Job { fleet, switch, began: Instant::now(), output: Arc::default() };
+    let job = SwitchRun { fleet, switch, began: Instant::now(), output: Arc::default() };
     let ended = match &switch.step {
         SwitchStep::Wake { model, is_asleep, neighbours } => {
             let wake =
@@ -48,7 +48,7 @@ pub(super) async fn carry_out(fleet: &Fleet, switch: &Switch) -> SwitchEnd {
         }
         SwitchStep::Rest { is_broken, is_by_hand } => job.rest(*is_broken, *is_by_hand).await,
     };
-    fleet.processes.set_mark(&switch.backend.member().spec, Mark::Waking, false);
+    fleet.processes.set_mark(&switch.backend.member().spec, EngineNote::Waking, false);
     job.undo_start().await;
     match ended {
         Ok(end) => end,
@@ -61,7 +61,7 @@ pub(super) async fn carry_out(fleet: &Fleet, switch: &Switch) -> SwitchEnd {
     }
 }
 
-impl Job<'_> {
+impl SwitchRun<'_> {
     async fn wake(
         &self,
         model: Option<&str>,
@@ -93,7 +93,7 @@ impl Job<'_> {
                 }
                 Sight::Awake if !is_woken && has_loaded().unwrap_or(true) => break,
                 Sight::Awake | Sight::Asleep if !is_woken => {
-                    fleet.processes.set_mark(observer.client.spec(), Mark::Waking, true);
+                    fleet.processes.set_mark(observer.client.spec(), EngineNote::Waking, true);
                     sleeper()?.wake(model, &fleet.processes).await?;
                     (believed, is_woken) = (Some(false), true);
                     continue;
@@ -146,7 +146,7 @@ impl Job<'_> {
     /// No plan will rest an engine whose backend was removed while dio started it.
     async fn undo_start(&self) {
         let (spec, how) = (&self.switch.backend.member().spec, &self.switch.how);
-        let was_started = self.fleet.processes.age_of_mark(spec, Mark::Starting).is_some();
+        let was_started = self.fleet.processes.age_of_mark(spec, EngineNote::Starting).is_some();
         if let Some(stop) = how.stop.as_ref().filter(|_| was_started && self.has_left()) {
             let stopping = hook::run(stop, "stop", spec, &self.output);
             if let Err(failure) = self.in_time("had not stopped", stopping).await {
@@ -158,7 +158,7 @@ impl Job<'_> {
 
     async fn start(&self) -> Result<(), SwitchFailure> {
         let Switch { backend, how, .. } = self.switch;
-        self.fleet.processes.set_mark(&backend.member().spec, Mark::NeedsReload, false);
+        self.fleet.processes.set_mark(&backend.member().spec, EngineNote::NeedsReload, false);
         match (&how.run, &how.start) {
             (Some(command), _) => {
                 self.fleet.processes.start(backend, command).map_err(|error| SwitchFailure {
@@ -244,8 +244,11 @@ impl Job<'_> {
             }
             // A `stop` may fail because the engine is gone already. But one that was started and has
             // never answered may be silent with its memory taken, which only the operator can tell.
-            let is_unaccounted =
-                self.fleet.processes.age_of_mark(&backend.member().spec, Mark::Starting).is_some();
+            let is_unaccounted = self
+                .fleet
+                .processes
+                .age_of_mark(&backend.member().spec, EngineNote::Starting)
+                .is_some();
             if self.answers().await? || (is_unaccounted && !is_by_hand) {
                 return Err(failure);
             }
@@ -292,7 +295,11 @@ impl Job<'_> {
     }
 
     fn set_mark(&self, is_set: bool) {
-        self.fleet.processes.set_mark(&self.switch.backend.member().spec, Mark::Starting, is_set);
+        self.fleet.processes.set_mark(
+            &self.switch.backend.member().spec,
+            EngineNote::Starting,
+            is_set,
+        );
     }
 
     fn process(&self) -> Option<Arc<Process>> {

@@ -7,7 +7,7 @@ use redis::from_redis_value;
 use super::Store;
 use super::link::{StoreError, text};
 use crate::cluster::{decode, encode};
-use crate::facts::Entry;
+use crate::facts::RegisterEntry;
 
 /// By then every gateway has noticed the same thing.
 const TOLD_FOR_SECONDS: u64 = 600;
@@ -17,7 +17,7 @@ impl Store {
     pub(in crate::gateway) async fn entries_unless(
         &self,
         stamp: &mut Option<String>,
-    ) -> Result<Option<Vec<Entry>>, StoreError> {
+    ) -> Result<Option<Vec<RegisterEntry>>, StoreError> {
         let Some(mut link) = self.link.lock().clone() else {
             *stamp = None;
             return Ok(None);
@@ -37,7 +37,7 @@ impl Store {
     /// One may overwrite a later copy. Whoever has that sees the new stamp, and writes it again.
     pub(in crate::gateway) async fn write_entries(
         &self,
-        entries: &[Entry],
+        entries: &[RegisterEntry],
     ) -> Result<(), StoreError> {
         let Some(mut link) = self.link.lock().clone().filter(|_| !entries.is_empty()) else {
             return Ok(());

@@ -40,7 +40,7 @@ fn describe(error: &RedisError) -> String {
 
 /// Which store, and which fleet in it.
 #[derive(Clone, PartialEq)]
-pub(super) struct Place {
+pub(super) struct StoreAddress {
     pub(super) url: Secret,
     pub(super) name: String,
     tls: TlsFiles,
@@ -63,7 +63,7 @@ pub(super) struct Link {
 #[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
 pub(super) struct EntryId(pub(super) u64, u64);
 
-impl Place {
+impl StoreAddress {
     pub(super) fn of(settings: &Settings) -> Option<Self> {
         let tls = TlsFiles {
             cert: settings.cluster_tls_cert.clone(),
@@ -84,7 +84,7 @@ impl TlsFiles {
 }
 
 impl Link {
-    pub(super) async fn open(place: &Place) -> Result<Self, StoreError> {
+    pub(super) async fn open(place: &StoreAddress) -> Result<Self, StoreError> {
         let _ = crate::config::crypto().install_default();
         let info = place.url.expose().into_connection_info()?;
         let info = info.set_tcp_settings(TcpSettings::default().set_nodelay(true));

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use tokio::time::sleep;
 
-use super::link::{Link, Place, text};
+use super::link::{Link, StoreAddress, text};
 use super::{owners, usage};
 use crate::gateway::{Gateway, UsageError};
-use crate::journal::{Kind, Level};
+use crate::journal::{EventKind, Level};
 
 const PASS_EVERY: Duration = Duration::from_millis(500);
 /// Catching up on old rows holds up new ones for this long at a time.
@@ -28,7 +28,7 @@ struct Mirror<'a> {
     eviction: Option<String>,
 }
 
-pub(super) async fn run(gateway: &Gateway, place: &Place) {
+pub(super) async fn run(gateway: &Gateway, place: &StoreAddress) {
     let mut mirror = None;
     loop {
         let mut pause = PASS_EVERY;
@@ -50,7 +50,7 @@ pub(super) async fn run(gateway: &Gateway, place: &Place) {
             };
             let before = std::mem::replace(&mut *gateway.store.warning.lock(), warning.clone());
             if let Some(warning) = warning.filter(|new| before.as_ref() != Some(new)) {
-                gateway.note(Kind::Store, Level::Warn, &warning);
+                gateway.note(EventKind::Store, Level::Warn, &warning);
             }
         }
         sleep(pause).await;
@@ -58,7 +58,7 @@ pub(super) async fn run(gateway: &Gateway, place: &Place) {
 }
 
 /// For a process that is about to exit.
-pub(super) async fn last_pass(gateway: &Gateway, place: &Place) -> Result<(), UsageError> {
+pub(super) async fn last_pass(gateway: &Gateway, place: &StoreAddress) -> Result<(), UsageError> {
     Mirror::open(gateway, place).await?.copy_latest().await
 }
 
@@ -66,7 +66,7 @@ pub(super) async fn last_pass(gateway: &Gateway, place: &Place) -> Result<(), Us
 async fn pass<'a>(
     mirror: &mut Option<Mirror<'a>>,
     gateway: &'a Gateway,
-    place: &Place,
+    place: &StoreAddress,
 ) -> Result<bool, UsageError> {
     let mirror = match mirror {
         Some(mirror) => mirror,
@@ -89,7 +89,7 @@ async fn pass<'a>(
 }
 
 impl<'a> Mirror<'a> {
-    async fn open(gateway: &'a Gateway, place: &Place) -> Result<Self, UsageError> {
+    async fn open(gateway: &'a Gateway, place: &StoreAddress) -> Result<Self, UsageError> {
         let (link, now) = (Link::open(place).await?, Instant::now());
         Ok(Self { gateway, link, all_days_at: now, tidy_at: now, eviction: None })
     }

@@ -11,6 +11,11 @@
 //! | `quota:DAY:ID` | Each process's stake in one quota |
 //! | `entries`, `entries:stamp` | The admin API's keys and backends |
 //! | `told:ID` | What the webhook was last told of one thing |
+//!
+//!
+//! Usage, owners and entries have no expiry, so the `volatile-*` policies spare them. In a store
+//! that is full, a gateway deletes old news and then the owners of the oldest responses. Of two
+//! changes to one entry, the later by the gateways' clocks stands.
 
 mod entries;
 mod link;
@@ -33,7 +38,7 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 pub(super) use self::link::StoreError;
-use self::link::{Link, Place};
+use self::link::{Link, StoreAddress};
 pub(crate) use self::service::StoreService;
 pub(super) use self::usage::SharedUsage;
 use super::Gateway;
@@ -146,7 +151,7 @@ impl Gateway {
 
     /// Leaves the last committed usage and owners in the store, if that answers.
     pub(crate) async fn bid_farewell(&self) {
-        if let Some(place) = Place::of(&self.settings()).filter(|_| self.store.is_shared()) {
+        if let Some(place) = StoreAddress::of(&self.settings()).filter(|_| self.store.is_shared()) {
             let _ = timeout(LONGEST_FAREWELL, mirror::last_pass(self, &place)).await;
             self.store.next_round_with_peers().await;
         }

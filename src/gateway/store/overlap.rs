@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use fastrand::Rng;
 
-use crate::cluster::{Board, Bulletins, Local, Overlap, Participant, Reader};
+use crate::cluster::{Board, BoardReader, Bulletins, Local, Overlap, Participant};
 use crate::gateway::Gateway;
 
 impl Gateway {
@@ -12,7 +12,9 @@ impl Gateway {
     pub(crate) fn news_for(&self, pid: u32) -> Bulletins {
         let unix_ms = self.unix_now();
         Bulletins(
-            self.with_board(|board, local| board.news_for(Reader::Process(pid), local, unix_ms)),
+            self.with_board(|board, local| {
+                board.news_for(BoardReader::Process(pid), local, unix_ms)
+            }),
         )
     }
 

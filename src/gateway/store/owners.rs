@@ -27,7 +27,7 @@ const MOST_LOOKED_UP: usize = 20_000;
 
 /// A claim as gateways share it. Many are kept, so the names are short.
 #[derive(Clone, Copy, Deserialize, Serialize)]
-struct Shared {
+struct SharedClaim {
     #[serde(rename = "k")]
     key: u64,
     #[serde(rename = "b")]
@@ -43,18 +43,18 @@ struct Shared {
 }
 
 /// How gateways name the backends that this one has.
-struct Names(Vec<Name>);
+struct BackendNames(Vec<BackendName>);
 
-struct Name {
+struct BackendName {
     holder: u64,
     shared: u64,
     address_hash: u64,
 }
 
-impl Names {
+impl BackendNames {
     fn of(gateway: &Gateway) -> Self {
         let backends = gateway.router.backends();
-        let names = backends.iter().map(|it| Name {
+        let names = backends.iter().map(|it| BackendName {
             holder: it.holder(),
             shared: it.key(),
             address_hash: it.address_hash,
@@ -62,18 +62,18 @@ impl Names {
         Self(names.collect())
     }
 
-    fn of_holder(&self, holder: u64) -> Option<&Name> {
+    fn of_holder(&self, holder: u64) -> Option<&BackendName> {
         self.0.iter().find(|name| name.holder == holder)
     }
 
-    fn share(&self, &Claim { ownership, made_ms }: &Claim) -> Shared {
+    fn share(&self, &Claim { ownership, made_ms }: &Claim) -> SharedClaim {
         let Ownership { key, holder, owner, is_response, is_fresh } = ownership;
         let backend = self.of_holder(holder).map_or(holder, |name| name.shared);
-        Shared { key: key.0, backend, owner: owner.0, is_response, is_fresh, made_ms }
+        SharedClaim { key: key.0, backend, owner: owner.0, is_response, is_fresh, made_ms }
     }
 
-    fn read(&self, shared: Shared) -> Claim {
-        let Shared { key, backend, owner, is_response, is_fresh, made_ms } = shared;
+    fn read(&self, shared: SharedClaim) -> Claim {
+        let SharedClaim { key, backend, owner, is_response, is_fresh, made_ms } = shared;
         let holder =
             self.0.iter().find(|name| name.shared == backend).map_or(backend, |it| it.holder);
         let (key, owner) = (ObjectKey(key), ClientId(owner));
@@ -83,7 +83,7 @@ impl Names {
 
 /// Adds the fields of a stream entry. The first is all that dio 0.6.0 reads or writes.
 pub(super) fn add_news(gateway: &Gateway, claims: &[Claim], entry: &mut Cmd) {
-    let names = Names::of(gateway);
+    let names = BackendNames::of(gateway);
     let old = |Claim { ownership: it, .. }: &Claim| -> OldClaim {
         [
             it.key.0,
@@ -96,13 +96,13 @@ pub(super) fn add_news(gateway: &Gateway, claims: &[Claim], entry: &mut Cmd) {
 }
 
 /// The entries of the stream, each with its claims.
-pub(super) fn read_news(gateway: &Gateway, answer: &Value) -> Result<Vec<News>, StoreError> {
+pub(super) fn read_news(gateway: &Gateway, answer: &Value) -> Result<Vec<OwnerNews>, StoreError> {
     let ids = entries(answer)?.into_iter().map(|(id, _)| id);
     let reply = StreamRangeReply::from_redis_value_ref(answer).map_err(|_| StoreError::Nonsense)?;
     if reply.ids.is_empty() {
         return Ok(Vec::new());
     }
-    let names = Names::of(gateway);
+    let names = BackendNames::of(gateway);
     let news = ids.zip(&reply.ids).map(|(id, entry)| {
         let value = |field| entry.map.get(field).and_then(bytes);
         let claims = match value("c") {
@@ -113,12 +113,12 @@ pub(super) fn read_news(gateway: &Gateway, answer: &Value) -> Result<Vec<News>, 
                 all.into_iter().map(|it| gateway.read_old_claim(it, id.0)).collect()
             }),
         };
-        News { id, claims }
+        OwnerNews { id, claims }
     });
     Ok(news.collect())
 }
 
-pub(super) struct News {
+pub(super) struct OwnerNews {
     pub(super) id: EntryId,
     pub(super) claims: Result<Vec<Claim>, Unreadable>,
 }
@@ -127,7 +127,7 @@ impl Gateway {
     /// Adds to the database what the store knows of these. Returns whether that was anything.
     pub(in crate::gateway) async fn fetch_owners(&self, keys: &[ObjectKey]) -> bool {
         let Some(mut link) = self.store.link.lock().clone() else { return false };
-        let (names, mut get) = (Names::of(self), link.command("HMGET", ALL));
+        let (names, mut get) = (BackendNames::of(self), link.command("HMGET", ALL));
         let fields =
             keys.iter().flat_map(|key| names.0.iter().map(|name| field(key.0, name.shared)));
         fields.take(MOST_LOOKED_UP).for_each(|field| _ = get.arg(&field));
@@ -158,7 +158,7 @@ pub(super) async fn mirror(
         if claims.is_empty() {
             return Ok(());
         }
-        let names = Names::of(gateway);
+        let names = BackendNames::of(gateway);
         let mut get = link.command("HMGET", ALL);
         claims
             .iter()
@@ -182,7 +182,7 @@ pub(super) async fn mirror(
 async fn write(
     link: &mut Link,
     mut set: Cmd,
-    names: &Names,
+    names: &BackendNames,
     claims: Vec<(Claim, Option<Claim>)>,
 ) -> Result<(), StoreError> {
     let (mut commands, mut lists) = (redis::pipe(), HashMap::new());
@@ -251,6 +251,6 @@ fn field(key: u64, backend: u64) -> Vec<u8> {
     [key.to_be_bytes(), backend.to_be_bytes()].concat()
 }
 
-fn shared(value: &Value) -> Option<Shared> {
+fn shared(value: &Value) -> Option<SharedClaim> {
     decode(bytes(value)?).ok()
 }

@@ -10,12 +10,12 @@ use pingora_core::services::background::BackgroundService;
 use redis::Value;
 use tokio::time::sleep;
 
-use super::link::{EntryId, Link, MOST_READ, Place, StoreError, bytes, entries, text};
+use super::link::{EntryId, Link, MOST_READ, StoreAddress, StoreError, bytes, entries, text};
 use super::{ClusterStatus, company_note, mirror, owners};
 use crate::clients::Claim;
-use crate::cluster::{self, ROUND, Reader, Unreadable};
+use crate::cluster::{self, BoardReader, ROUND, Unreadable};
 use crate::gateway::Gateway;
-use crate::journal::{Kind, Level};
+use crate::journal::{EventKind, Level};
 use crate::model::{Instant, Millis};
 use crate::routing::Learned;
 
@@ -43,7 +43,7 @@ impl BackgroundService for StoreService {
     /// Runs on through a shutdown, since the requests that drain are still load.
     async fn start(&self, _shutdown: ShutdownWatch) {
         loop {
-            match Place::of(&self.0.settings()) {
+            match StoreAddress::of(&self.0.settings()) {
                 Some(place) => tokio::select! {
                     () = Session::new(&self.0, place.clone()).run() => {}
                     () = mirror::run(&self.0, &place) => {}
@@ -57,7 +57,7 @@ impl BackgroundService for StoreService {
 /// This gateway's time with one store, through its outages.
 struct Session<'a> {
     gateway: &'a Arc<Gateway>,
-    place: Place,
+    place: StoreAddress,
     rng: Rng,
     status: ClusterStatus,
     contents: Contents,
@@ -82,7 +82,7 @@ struct Contents {
 }
 
 impl<'a> Session<'a> {
-    fn new(gateway: &'a Arc<Gateway>, place: Place) -> Self {
+    fn new(gateway: &'a Arc<Gateway>, place: StoreAddress) -> Self {
         gateway.with_board(|board, _| board.has_store = true);
         Self {
             status: ClusterStatus { name: place.name.clone(), ..ClusterStatus::default() },
@@ -111,7 +111,7 @@ impl<'a> Session<'a> {
             let Err(error) = self.stay_in_touch().await else { break };
             if self.status.shared || self.status.reason.is_none() {
                 let text = format!("this gateway goes on alone, as the store failed: {error}");
-                self.gateway.note(Kind::Store, Level::Warn, &text);
+                self.gateway.note(EventKind::Store, Level::Warn, &text);
             }
             (self.status.shared, self.status.reason) = (false, Some(error.to_string()));
             self.contents.checked_at = None;
@@ -159,7 +159,9 @@ impl<'a> Session<'a> {
             entry
         };
         let (mut commands, unix_ms) = (redis::pipe(), gateway.unix_ms(now) as u64);
-        for bulletin in gateway.with_board(|it, local| it.news_for(Reader::Store, local, unix_ms)) {
+        for bulletin in
+            gateway.with_board(|it, local| it.news_for(BoardReader::Store, local, unix_ms))
+        {
             commands.add_command(add_entry("news")).arg("b").arg(bulletin);
         }
         if self.unsent.is_empty()
@@ -192,7 +194,7 @@ impl<'a> Session<'a> {
             self.note(read);
         }
         let (is_all, mut heard) = (news.len() < MOST_READ && stored.len() < MOST_READ, 0);
-        for owners::News { id, claims } in stored {
+        for owners::OwnerNews { id, claims } in stored {
             self.contents.stored_read = id;
             heard += claims.as_ref().map_or(0, Vec::len);
             self.note(claims.map(|claims| gateway.facts.add_owners(&claims)));
@@ -278,7 +280,7 @@ impl<'a> Session<'a> {
             self.status.reason = None;
             *self.gateway.store.link.lock() = Some(link.clone());
             self.gateway.note(
-                Kind::Store,
+                EventKind::Store,
                 Level::Info,
                 "this gateway shares its state through the store",
             );
@@ -317,7 +319,7 @@ impl<'a> Session<'a> {
     }
 
     fn is_wanted(&self) -> bool {
-        Place::of(&self.gateway.settings()).as_ref() == Some(&self.place)
+        StoreAddress::of(&self.gateway.settings()).as_ref() == Some(&self.place)
     }
 }
 

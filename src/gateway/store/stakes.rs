@@ -6,7 +6,7 @@ use redis::from_redis_value;
 
 use super::Store;
 use super::link::{Link, StoreError};
-use crate::clients::{Account, Stake};
+use crate::clients::{PurseId, Stake};
 use crate::cluster::{decode, encode};
 use crate::facts::Kept;
 
@@ -18,7 +18,7 @@ impl Store {
     /// database has. `None` if there is no store, or it does not answer.
     pub(in crate::gateway) async fn trade_stakes(
         &self,
-        offers: &[(Account, Stake)],
+        offers: &[(PurseId, Stake)],
         kept: Option<&[Vec<Kept>]>,
     ) -> Option<Vec<Vec<Stake>>> {
         let mut link = self.link.lock().clone().filter(|_| !offers.is_empty())?;
@@ -48,7 +48,7 @@ impl Store {
 
 async fn trade(
     link: &mut Link,
-    offers: &[(Account, Stake)],
+    offers: &[(PurseId, Stake)],
 ) -> Result<Vec<Vec<Stake>>, StoreError> {
     let mut commands = redis::pipe();
     for (account, stake) in offers {
@@ -73,6 +73,6 @@ async fn trade(
     answers.ok_or(StoreError::Nonsense)?.into_iter().map(stakes).collect()
 }
 
-fn key(Account { id, first_day }: &Account) -> String {
+fn key(PurseId { id, first_day }: &PurseId) -> String {
     format!("quota:{first_day}:{id:016x}")
 }

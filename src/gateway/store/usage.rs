@@ -12,7 +12,7 @@ use redis::{Value, from_redis_value};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::link::{Link, Place, StoreError, bytes, text};
+use super::link::{Link, StoreAddress, StoreError, bytes, text};
 use crate::clients::{Counts, Day, UsageRow};
 use crate::facts::{RunRow, Sheet};
 use crate::gateway::{Gateway, UsageError};
@@ -24,7 +24,7 @@ const FIELDS_AT_ONCE: usize = 2000;
 
 /// A run, a client, a model and a person. With no person it is as dio 0.6.0 writes it.
 #[derive(Deserialize, Serialize)]
-struct Field(
+struct UsageField(
     u64,
     Arc<str>,
     Arc<str>,
@@ -45,7 +45,7 @@ impl SharedUsage {
         gateway: &Gateway,
         wanted: RangeInclusive<Day>,
     ) -> Result<Option<Self>, StoreError> {
-        let Some(place) = Place::of(&gateway.settings()) else { return Ok(None) };
+        let Some(place) = StoreAddress::of(&gateway.settings()) else { return Ok(None) };
         let (mut link, mut commands) = (Link::open(&place).await?, redis::pipe());
         let days = Vec::from_iter(latest_days().take(DAYS_KEPT).filter(|day| wanted.contains(day)));
         days.iter().for_each(|&day| _ = commands.add_command(link.command("EXISTS", &key(day))));
@@ -75,7 +75,7 @@ impl SharedUsage {
             let (next, fields): (u64, HashMap<Vec<u8>, Vec<u8>>) =
                 answer.map_err(|_| StoreError::Nonsense)?;
             rows.extend(fields.iter().filter_map(|(field, counts)| {
-                let Field(run, client, model, user) = serde_json::from_slice(field).ok()?;
+                let UsageField(run, client, model, user) = serde_json::from_slice(field).ok()?;
                 let counts = serde_json::from_slice(counts).ok()?;
                 Some(RunRow { run, row: UsageRow { day, client, user, model, counts } })
             }));
@@ -133,7 +133,8 @@ async fn write_changes(
         (gateway.facts.changes_after(since, None).await?, stored > 0);
     loop {
         let field = |RunRow { run, row }: &RunRow| {
-            json!(Field(*run, row.client.clone(), row.model.clone(), row.user.clone())).to_string()
+            json!(UsageField(*run, row.client.clone(), row.model.clone(), row.user.clone()))
+                .to_string()
         };
         let fields = Vec::from_iter(rows.iter().map(field));
         let mut get = link.command("HMGET", &key);

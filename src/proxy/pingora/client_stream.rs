@@ -37,7 +37,7 @@ const MOST_READ_AHEAD: usize = 16 << 10;
 /// A session lends its stream only as a shared reference, hence the lock and the atomics.
 #[derive(Debug)]
 pub(super) struct ClientStream {
-    socket: Mutex<Socket>,
+    socket: Mutex<ClientSocket>,
     /// Written here, and not yet to the socket.
     held: BytesMut,
     /// Whether anything has been written since the last flush.
@@ -48,7 +48,7 @@ pub(super) struct ClientStream {
 }
 
 #[derive(Debug)]
-struct Socket {
+struct ClientSocket {
     inner: Stream,
     /// Read from `inner`, and not yet from here.
     unread: BytesMut,
@@ -74,7 +74,7 @@ impl ClientStream {
     pub(super) fn wrap(inner: Stream, unread: BytesMut) -> Stream {
         let (holds_writes, holds_reads, gathers_writes) = Default::default();
         Box::new(Self {
-            socket: Mutex::new(Socket { inner, unread, is_at_body: false }),
+            socket: Mutex::new(ClientSocket { inner, unread, is_at_body: false }),
             held: BytesMut::new(),
             needs_flush: false,
             holds_writes,
@@ -132,7 +132,7 @@ impl ClientStream {
             // A client that is slow to read may still hang up.
             let _ = Pin::new(&mut *self).poll_flush(context)?;
         }
-        let Socket { inner, unread, .. } = self.socket.get_mut();
+        let ClientSocket { inner, unread, .. } = self.socket.get_mut();
         while unread.len() < MOST_READ_AHEAD {
             if ready!(pin!(inner.read_buf(unread)).poll(context))? == 0 {
                 return Poll::Ready(Ok(()));
@@ -200,7 +200,7 @@ impl AsyncRead for ClientStream {
     }
 }
 
-impl AsyncRead for Socket {
+impl AsyncRead for ClientSocket {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,

@@ -26,4 +26,4 @@ pub(super) use self::body_reader::BodyReader;
 pub(super) use self::client_stream::gather_writes;
 pub(crate) use self::connection::{ConnectionLimits, serve_connection};
 pub(crate) use self::detached::DetachedSocket;
-pub(super) use self::stand_in::{Feed, StandIn, flush};
+pub(super) use self::stand_in::{ReplySource, StandIn, flush};

@@ -1,7 +1,7 @@
 //! A session that Pingora's proxy takes for the client's, and that owns the real one.
 //!
 //! It says that the request has no body, so that Pingora calls `request_body_filter` exactly once
-//! for each attempt. It drops what Pingora writes, and writes what its [`Feed`] has ready instead.
+//! for each attempt. It drops what Pingora writes, and writes what its [`ReplySource`] has ready instead.
 //! And since Pingora watches it for a hang-up whenever the backend is silent, it can keep time.
 
 use std::future::poll_fn;
@@ -40,7 +40,7 @@ const POLLS_TO_NEXT_BATCH: usize = 3;
 type Messages = Box<dyn Stream<Item = Result<Bytes>> + Unpin + Send + Sync>;
 
 /// Where a [`StandIn`] gets the reply from.
-pub(crate) trait Feed: Send + Sync + 'static {
+pub(crate) trait ReplySource: Send + Sync + 'static {
     /// A header, a part of the body, or `Done` for its end.
     fn next_write(&self) -> Option<HttpTask>;
 
@@ -54,7 +54,7 @@ pub(crate) trait Feed: Send + Sync + 'static {
         false
     }
 
-    /// When [`Feed::on_time`] must be called next.
+    /// When [`ReplySource::on_time`] must be called next.
     fn deadline(&self) -> Option<Instant> {
         None
     }
@@ -73,9 +73,9 @@ pub(crate) trait Feed: Send + Sync + 'static {
     fn on_write_failed(&self) {}
 }
 
-struct Spent;
+struct SpentStream;
 
-impl Feed for Spent {
+impl ReplySource for SpentStream {
     fn next_write(&self) -> Option<HttpTask> {
         None
     }
@@ -83,16 +83,16 @@ impl Feed for Spent {
 
 pub(crate) struct StandIn {
     real: ServerSession,
-    feed: Arc<dyn Feed>,
+    feed: Arc<dyn ReplySource>,
     /// It outlives each wait, since most deadlines only move later.
     timer: Option<Pin<Box<Sleep>>>,
-    state: State,
+    state: WriteState,
     /// The last writes were held, to leave with those of the next batch.
     awaits_batch: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum State {
+enum WriteState {
     Open,
     /// A write is under way, or was cut off. In the second case nothing may follow it.
     Writing,
@@ -102,7 +102,7 @@ enum State {
 
 impl StandIn {
     /// Call once the request's body has been read, or will not be.
-    pub(crate) fn install(session: &mut Session, feed: Arc<dyn Feed>) {
+    pub(crate) fn install(session: &mut Session, feed: Arc<dyn ReplySource>) {
         let mut real = std::mem::replace(&mut *session.downstream_session, nothing());
         if real.is_body_done()
             && !real.is_upgrade_req()
@@ -110,7 +110,8 @@ impl StandIn {
         {
             stream.hold_reads(true);
         }
-        let stand_in = Self { real, feed, timer: None, state: State::Open, awaits_batch: false };
+        let stand_in =
+            Self { real, feed, timer: None, state: WriteState::Open, awaits_batch: false };
         *session.downstream_session = ServerSession::new_custom(Box::new(stand_in));
     }
 
@@ -118,7 +119,7 @@ impl StandIn {
     pub(crate) fn install_after_reply(session: &mut Session) {
         if session.as_http1().is_some() && !session.was_upgraded() {
             let real = std::mem::replace(&mut *session.downstream_session, nothing());
-            let (feed, state) = (Arc::new(Spent), State::Complete);
+            let (feed, state) = (Arc::new(SpentStream), WriteState::Complete);
             let stand_in = Self { real, feed, timer: None, state, awaits_batch: false };
             *session.downstream_session = ServerSession::new_custom(Box::new(stand_in));
         }
@@ -133,14 +134,14 @@ impl StandIn {
     }
 
     async fn write_all(&mut self, more_may_follow: bool) -> Result<()> {
-        if self.state == State::Writing {
+        if self.state == WriteState::Writing {
             return Err(Error::new(ErrorType::WriteError));
         }
         poll_fn(|context| self.feed.poll_ready(context)).await;
         let mut next = self.feed.next_write();
         while let Some(task) = next {
             next = self.feed.next_write();
-            self.state = State::Writing;
+            self.state = WriteState::Writing;
             let is_end = matches!(task, HttpTask::Done);
             if matches!(task, HttpTask::Header(..)) && self.feed.closes_connection() {
                 self.real.set_keepalive(None);
@@ -150,7 +151,7 @@ impl StandIn {
                 stream.hold_writes(self.awaits_batch || next.as_ref().is_some_and(reaches_socket));
             }
             self.write_patiently(task).await?;
-            self.state = if is_end { State::Complete } else { State::Open };
+            self.state = if is_end { WriteState::Complete } else { WriteState::Open };
         }
         if self.awaits_batch && !more_may_follow {
             self.stop_awaiting_batch();
@@ -232,7 +233,7 @@ fn nothing() -> ServerSession {
 
 impl Drop for StandIn {
     fn drop(&mut self) {
-        if self.state == State::Complete {
+        if self.state == WriteState::Complete {
             super::connection::give_back(Box::new(std::mem::replace(&mut self.real, nothing())));
         }
     }

@@ -20,7 +20,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{Instant, timeout};
 
-use super::{BodyReader, ConnectionLimits, DetachedSocket, Feed, StandIn, flush, serve_connection};
+use super::{
+    BodyReader, ConnectionLimits, DetachedSocket, ReplySource, StandIn, flush, serve_connection,
+};
 
 /// Long enough for a busy machine; no test passes by reaching it.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -94,7 +96,7 @@ struct Progress {
     deadline: Option<Instant>,
 }
 
-impl Feed for Mutex<Progress> {
+impl ReplySource for Mutex<Progress> {
     fn next_write(&self) -> Option<HttpTask> {
         self.lock().writes.pop_front()
     }

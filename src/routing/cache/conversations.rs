@@ -1,4 +1,7 @@
 //! Long conversations, each known by blocks near the end of its last prompt.
+//!
+//! An agent's own session header counts only on a prompt that shows a reply, so that a side call,
+//! such as one for a title, cannot take the conversation's place.
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -10,14 +10,14 @@ use super::TableUse;
 use crate::model::ByteCount;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Visit {
+pub(crate) struct LastPrompt {
     /// The backend's number.
     pub(crate) number: usize,
     pub(crate) prompt: ByteCount,
 }
 
 pub(crate) struct LastBackend {
-    visits: Mutex<LruCache<u64, Visit>>,
+    visits: Mutex<LruCache<u64, LastPrompt>>,
     evictions: AtomicU64,
 }
 
@@ -30,11 +30,11 @@ impl LastBackend {
         self.visits.lock().set_capacity(capacity);
     }
 
-    pub(crate) fn get(&self, key: u64) -> Option<Visit> {
+    pub(crate) fn get(&self, key: u64) -> Option<LastPrompt> {
         self.visits.lock().peek(&key).copied()
     }
 
-    pub(crate) fn record(&self, key: u64, visit: Visit) {
+    pub(crate) fn record(&self, key: u64, visit: LastPrompt) {
         let mut visits = self.visits.lock();
         let was_full = visits.len() == visits.capacity();
         if visits.insert(key, visit).is_none() && was_full {

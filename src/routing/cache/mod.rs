@@ -17,7 +17,7 @@ pub(crate) use self::engine::CacheUse;
 pub(super) use self::engine::{EngineCache, Expected, LongPrompt, Placement, Prospect};
 use self::index::{Matches, PrefixIndex, bytes_before};
 use self::last_backend::LastBackend;
-pub(super) use self::last_backend::Visit;
+pub(super) use self::last_backend::LastPrompt;
 pub(crate) use self::replies::{CacheCheck, LostHit};
 pub(super) use self::replies::{CountedReply, Traffic};
 pub(super) use self::size::Capacity;
@@ -64,10 +64,10 @@ pub(crate) struct CacheView<'a> {
     salt: u64,
     affinity: Affinity,
     matches: Matches,
-    opening: Option<Visit>,
+    opening: Option<LastPrompt>,
     uses_index: bool,
     /// Only without the index.
-    session: Option<Visit>,
+    session: Option<LastPrompt>,
 }
 
 impl Caches {
@@ -134,7 +134,7 @@ impl Caches {
     /// backend's cache takes in.
     pub(super) fn record(&self, view: &CacheView<'_>, cache: &EngineCache, gained: Tokens) {
         let prompt = &view.request.prompt;
-        let visit = Visit { number: cache.number(), prompt: prompt.bytes };
+        let visit = LastPrompt { number: cache.number(), prompt: prompt.bytes };
         if view.uses_index {
             self.index.record(&prompt.blocks, view.salt, &view.matches, cache, gained.whole());
         } else {

@@ -2,6 +2,8 @@
 //!
 //! It cannot if the engine had just computed the same prefix, and took in little since. Then the
 //! engine renders the prompt otherwise than it was hashed, which says nothing of the cache's size.
+//!
+//! A reply with no count means zero, once the backend has given one for that model and API.
 
 use std::collections::VecDeque;
 

@@ -1,4 +1,9 @@
 //! Whether an engine's template renders earlier turns anew, which costs them their cache.
+//!
+//! Most templates drop reasoning once the user speaks again. So the turn that closes a round of
+//! calls is expected to hit only up to that round, unless the backend found the last such round.
+//! Some put deferred tools at the front once a search finds them. That turn is expected to hit in
+//! full, unless the backend lost the last such one.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;

@@ -3,6 +3,10 @@
 //! A model is expected back if it left with its backend, while the config still has the address
 //! that the backend was found under, such as a Service whose Pod is being replaced. Clients then
 //! get 503, which SDKs retry, and not 404, which they do not.
+//!
+//! Once every backend under that address has listed its models, the model is forgotten: at once if
+//! a new backend has come, and otherwise after a wait. None of this is saved, so a gateway that
+//! starts while a Service has no ready Pod answers 503 for any model that it does not know.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;

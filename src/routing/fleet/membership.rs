@@ -7,17 +7,17 @@ use arc_swap::{ArcSwap, Guard};
 use parking_lot::Mutex;
 
 use crate::config::Settings;
-use crate::engines::{Facts, Probe};
+use crate::engines::{EngineFacts, Probe};
 use crate::model::Instant;
 use crate::routing::cache::EngineCache;
 use crate::routing::fleet::backend::identity::{self, BackendIdentity};
-use crate::routing::fleet::upstreams::Upstreams;
+use crate::routing::fleet::upstreams::UpstreamPools;
 use crate::routing::{Backend, Member};
 
 /// What a backend said before it joined.
 pub(crate) struct FirstLook {
     pub(crate) id: String,
-    pub(crate) facts: Option<Arc<Facts>>,
+    pub(crate) facts: Option<Arc<EngineFacts>>,
     pub(crate) probe: Option<Probe>,
 }
 
@@ -27,7 +27,7 @@ pub(crate) struct Membership {
     /// Stands for the host that the gateway runs on.
     pub(crate) own_host: u64,
     backends: ArcSwap<Vec<Arc<Backend>>>,
-    upstreams: ArcSwap<Upstreams>,
+    upstreams: ArcSwap<UpstreamPools>,
     /// Held while the fleet changes. The value is past every cache stamp of a removed backend.
     changing: Mutex<u64>,
     /// The latest time that it was told, for changes that bring none.
@@ -45,7 +45,7 @@ impl Membership {
         self.backends.load_full()
     }
 
-    pub(crate) fn upstreams(&self) -> Guard<Arc<Upstreams>> {
+    pub(crate) fn upstreams(&self) -> Guard<Arc<UpstreamPools>> {
         self.upstreams.load()
     }
 

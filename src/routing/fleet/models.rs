@@ -1,9 +1,13 @@
 //! Which backends serve which model, and what a name means. Never another model.
+//!
+//! A name is, in this order: a listed model, a plain alias, another spelling of a listed model, a
+//! model that the config names, or the match of the pattern with the most fixed characters and
+//! then the fewest `*`. A backend that refuses to list its models accepts any name.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use crate::config::{Alias, Place, Settings, UnknownModel, Upstream, untagged};
+use crate::config::{Alias, PoolPlace, Settings, UnknownModel, Upstream, untagged};
 use crate::engines::{ModelFacts, Nature};
 use crate::model::Instant;
 use crate::routing::fleet::absences::{Absences, FleetByAddress, address_of};
@@ -70,7 +74,7 @@ impl Models {
     /// what they have learned.
     pub(crate) fn rebuilt(
         &self,
-        members: &[(Arc<Backend>, Place)],
+        members: &[(Arc<Backend>, PoolPlace)],
         settings: &Settings,
         now: Instant,
     ) -> Self {

@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use super::models::{Models, UNNAMED, join_shares};
-use crate::config::{Place, Settings, Upstream, UpstreamId};
+use crate::config::{PoolPlace, Settings, Upstream, UpstreamId};
 use crate::model::Instant;
 use crate::routing::{Backend, Pool};
 
-pub(crate) struct Upstreams {
+pub(crate) struct UpstreamPools {
     by_id: BTreeMap<UpstreamId, Arc<Models>>,
     /// For a pool that has no backends, and has had none.
     none: Arc<Models>,
@@ -20,7 +20,7 @@ pub(crate) struct Upstreams {
     pub(crate) review_at: Option<Instant>,
 }
 
-impl Default for Upstreams {
+impl Default for UpstreamPools {
     fn default() -> Self {
         let usual = Arc::new(Models::new(Upstream::default()));
         Self::of(
@@ -30,7 +30,7 @@ impl Default for Upstreams {
     }
 }
 
-impl Upstreams {
+impl UpstreamPools {
     /// With `changed`, the pools that it is not in stay as they are.
     pub(crate) fn rebuilt(
         &self,
@@ -39,7 +39,7 @@ impl Upstreams {
         settings: &Settings,
         now: Instant,
     ) -> Self {
-        let mut members = BTreeMap::<UpstreamId, Vec<(Arc<Backend>, Place)>>::new();
+        let mut members = BTreeMap::<UpstreamId, Vec<(Arc<Backend>, PoolPlace)>>::new();
         for backend in backends {
             for place in backend.member().spec.all_places() {
                 members.entry(place.upstream.id).or_default().push((backend.clone(), place));

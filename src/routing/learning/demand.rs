@@ -9,13 +9,16 @@
 //!
 //! It is never less than what the contexts of long conversations fill. Their prefill is counted as
 //! if they were kept, so that a cache that thrashes is not counted twice.
+//!
+//!
+//! A server with several ranks is one engine. Models that share engines are each counted alone.
 
 use std::sync::Arc;
 
 use crate::config::Settings;
 use crate::model::{Instant, Millis, Tokens};
 use crate::routing::mean::Mean;
-use crate::routing::pricing::estimate::{Estimate, Question};
+use crate::routing::pricing::estimate::{Estimate, PricingInput};
 use crate::routing::{LatencyBudget, Pool, Replica, Router};
 
 /// Arrivals fade at this pace, and sizes look back on so many requests.
@@ -61,16 +64,16 @@ impl Demand {
         (self.arrivals, self.at) = (self.arrivals_at(now) + 1.0, self.at.max(now));
     }
 
-    pub(crate) fn note_size(&mut self, question: &Question<'_>, on: &Estimate<'_>) {
+    pub(crate) fn note_size(&mut self, input: &PricingInput<'_>, on: &Estimate<'_>) {
         let kept = on
             .cached
-            .max(question.long_prompt().map_or(Tokens::ZERO, |it| it.repeated()))
-            .min(question.prompt);
-        let work = on.snapshot.speed.context_cost.prefill_work(question.prompt - kept, kept);
+            .max(input.long_prompt().map_or(Tokens::ZERO, |it| it.repeated()))
+            .min(input.prompt);
+        let work = on.snapshot.speed.context_cost.prefill_work(input.prompt - kept, kept);
         self.work.add(work.0, SIZES_MEMORY);
-        self.context.add(question.prompt.0, SIZES_MEMORY);
-        self.memory.add((question.prompt - question.shared).0, SIZES_MEMORY);
-        self.output.add(question.expected_output.0, SIZES_MEMORY);
+        self.context.add(input.prompt.0, SIZES_MEMORY);
+        self.memory.add((input.prompt - input.shared).0, SIZES_MEMORY);
+        self.output.add(input.expected_output.0, SIZES_MEMORY);
     }
 
     /// Requests a second, at this gateway.

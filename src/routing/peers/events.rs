@@ -12,9 +12,9 @@ use super::Peers;
 use crate::config::{ClientId, Priority};
 use crate::model::{Block, ByteCount, Instant, Millis, Prompt, Tokens};
 use crate::routing::cache::{ConversationId, Via};
-use crate::routing::learning::assignment::{Assignment, Order};
+use crate::routing::learning::assignment::{Assignment, NewAssignment};
 use crate::routing::pricing::estimate::Ahead;
-use crate::routing::{Inquiry, Request, Rights, Router, Sender, Tried};
+use crate::routing::{BackendQuery, Request, Rights, Router, Sender, Tried};
 
 /// Beyond this many that the store has not taken, the oldest are dropped.
 const MOST_UNSENT: usize = 10_000;
@@ -80,11 +80,11 @@ impl Outbox {
         }
     }
 
-    pub(in crate::routing) fn sent(&self, order: &Order<'_>, assignment: &Assignment) {
+    pub(in crate::routing) fn sent(&self, order: &NewAssignment<'_>, assignment: &Assignment) {
         if !self.is_open.load(Relaxed) {
             return;
         }
-        let Inquiry { request, pool, tried, .. } = order.inquiry;
+        let BackendQuery { request, pool, tried, .. } = order.query;
         let (prompt, sender) = (&request.prompt, request.sender);
         let flags = [
             (request.names_session, NAMES_SESSION),
@@ -109,7 +109,7 @@ impl Outbox {
             turn: tried.turn.map(|turn| turn.conversation.0),
             charge: assignment.is_charged().then_some((sender.client.0, sender.share as f32)),
         };
-        self.push(order.question.now, PeerEvent { sent: Some(sent), ended: None });
+        self.push(order.input.now, PeerEvent { sent: Some(sent), ended: None });
     }
 
     pub(in crate::routing) fn turn_ended(&self, turn: ConversationId) {
@@ -171,7 +171,7 @@ impl Peers {
         let index = replicas.all.iter().position(|it| it.backend.key() == sent.backend)?;
         let tried = Tried { was_held: sent.flags & WAS_HELD != 0, ..Tried::default() };
         let (request, settings) = (Arc::new(sent.request()), router.settings());
-        let mut inquiry = Inquiry {
+        let mut query = BackendQuery {
             request,
             settings: settings.pool(pool.upstream.id).unwrap_or(&settings).clone(),
             pool,
@@ -181,44 +181,35 @@ impl Peers {
         if let Some((gateway, turn)) = gateway.zip(sent.turn)
             && let turns = &mut self.all.entry(gateway).or_default().turns
             && turns.len() < MOST_TURNS
-            && router.follows_conversations(&inquiry.settings)
+            && router.follows_conversations(&query.settings)
         {
             // A turn whose end was lost is over, and one that is sent again goes on as a new one.
             turns.remove(&turn);
-            let arrival = if inquiry.tried.was_held { Via::HeldElsewhere } else { Via::Elsewhere };
+            let arrival = if query.tried.was_held { Via::HeldElsewhere } else { Via::Elsewhere };
             let open =
-                router.caches.conversations.open(&inquiry.request, inquiry.pool.salt, arrival, now);
-            inquiry.tried.turn = Some(turns.entry(turn).or_insert(open).turn);
+                router.caches.conversations.open(&query.request, query.pool.salt, arrival, now);
+            query.tried.turn = Some(turns.entry(turn).or_insert(open).turn);
         }
         let (ahead, backend) = (Ahead::default(), &replicas.all[index].backend);
-        let question = router.question(&inquiry, &replicas, &ahead, now);
-        let uncached = Tokens(sent.uncached.into()).min(question.prompt * 2.0);
-        let Some(estimate) = question.estimate(index).ok().filter(|_| gateway.is_some()) else {
-            router.caches.record(
-                &question.cache,
-                &backend.cache,
-                uncached + question.expected_output,
-            );
+        let input = router.input(&query, &replicas, &ahead, now);
+        let uncached = Tokens(sent.uncached.into()).min(input.prompt * 2.0);
+        let Some(estimate) = input.estimate(index).ok().filter(|_| gateway.is_some()) else {
+            router.caches.record(&input.cache, &backend.cache, uncached + input.expected_output);
             return None;
         };
-        router.note_in_cache(&question, &estimate, uncached);
-        inquiry.pool.mark_used();
-        inquiry.pool.demand.lock().note_size(&question, &estimate);
+        router.note_in_cache(&input, &estimate, uncached);
+        query.pool.mark_used();
+        query.pool.demand.lock().note_size(&input, &estimate);
         if sent.charge.is_some() {
-            inquiry.pool.shares.load().charge(
-                inquiry.request.sender,
-                uncached,
-                question.expected_output,
-            );
+            query.pool.shares.load().charge(query.request.sender, uncached, input.expected_output);
         }
         let speed = estimate.snapshot.speed;
-        let work = speed
-            .context_cost
-            .prefill_work(uncached, (question.prompt - uncached).max(Tokens::ZERO));
+        let work =
+            speed.context_cost.prefill_work(uncached, (input.prompt - uncached).max(Tokens::ZERO));
         let mut state = backend.lock();
         state.count_towards_rate_limit(now);
         state.load.prefill.add(uncached, work, speed.rates.prefill, now);
-        if inquiry.request.is_batch() {
+        if query.request.is_batch() {
             state.load.batch.add_hidden(work, speed.rates, estimate.snapshot.load.factor, now);
         }
         self.changed_backends.insert(sent.backend);

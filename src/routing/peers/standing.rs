@@ -196,7 +196,7 @@ fn first_held(pool: &Pool, priority: Priority, now: Instant) -> Option<PeerWaite
             if wait == Wait::ForMemory {
                 first = Some(PeerWaiter::new(
                     pool.key,
-                    waiter.inquiry.request.sender.client,
+                    waiter.query.request.sender.client,
                     priority,
                     now - waiter.since,
                 ));
@@ -213,23 +213,22 @@ fn fronts_of(router: &Router, pool: &Pool, priority: Priority, now: Instant) -> 
     let serving = replicas.all.iter().map(|it| &it.backend).filter(|it| it.can_serve(now));
     let mut untold = HashSet::<u64>::from_iter(serving.map(|backend| backend.key()));
     let (mut fronts, mut looked_at) = (Vec::new(), 0);
-    let look = |waiting::Waiter { inquiry, since, .. }: &mut waiting::Waiter, wait| {
+    let look = |waiting::Waiter { query, since, .. }: &mut waiting::Waiter, wait| {
         if wait == Wait::ForMemory {
             return Served::SkipAlike;
         }
         let ahead = Ahead { waiters: looked_at, ..Ahead::default() };
-        let question = router.question(inquiry, &replicas, &ahead, now);
-        let ranking = router.ranking(&inquiry.settings);
+        let input = router.input(query, &replicas, &ahead, now);
+        let ranking = router.ranking(&query.settings);
         // Chance only breaks ties.
-        let decision =
-            decide(&question, &ranking, decide::Standing::DryRun, &mut Rng::with_seed(0));
+        let decision = decide(&input, &ranking, decide::Standing::DryRun, &mut Rng::with_seed(0));
         let keys = decision.awaited().map(|option| option.replica.backend.key());
         let mut backends = Vec::from_iter(keys.filter(|key| untold.remove(key)));
         if !backends.is_empty() {
             if backends.len() > MOST_BACKENDS {
                 backends.clear();
             }
-            let client = inquiry.request.sender.client;
+            let client = query.request.sender.client;
             fronts.push(PeerWaiter {
                 backends,
                 ..PeerWaiter::new(pool.key, client, priority, now - *since)

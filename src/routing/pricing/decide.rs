@@ -9,7 +9,7 @@ use crate::config::AdmissionMode;
 use crate::model::{Instant, Millis};
 use crate::routing::Fitness;
 use crate::routing::pricing::admission::{self, BudgetCheck, LatencyBudget};
-use crate::routing::pricing::estimate::{Estimate, Exclusion, Question};
+use crate::routing::pricing::estimate::{Estimate, Exclusion, PricingInput};
 use crate::routing::pricing::holding::{Hold, HoldReason};
 use crate::routing::pricing::strategy::{Ranking, Reason, Selection, lowest};
 use crate::routing::pricing::waking::{Wake, Waking};
@@ -80,33 +80,33 @@ pub(crate) struct Admission {
 }
 
 pub(crate) fn decide<'a>(
-    question: &Question<'a>,
+    input: &PricingInput<'a>,
     ranking: &dyn Ranking,
     standing: Standing,
     rng: &mut Rng,
 ) -> Decision<'a> {
-    let sample = (standing != Standing::DryRun).then(|| ranking.sample(question, rng)).flatten();
+    let sample = (standing != Standing::DryRun).then(|| ranking.sample(input, rng)).flatten();
     let mut decision = sample
-        .map(|indices| Decision::priced(question, ranking, indices.into_iter()))
-        .filter(|sampled| sampled.can_start_at_once(question))
-        .unwrap_or_else(|| Decision::priced(question, ranking, 0..question.replicas.all.len()));
+        .map(|indices| Decision::priced(input, ranking, indices.into_iter()))
+        .filter(|sampled| sampled.can_start_at_once(input))
+        .unwrap_or_else(|| Decision::priced(input, ranking, 0..input.replicas.all.len()));
     decision.shortlist();
-    if question.replicas.has_on_demand && decision.is_settled_by_waking(question, standing) {
+    if input.replicas.has_on_demand && decision.is_settled_by_waking(input, standing) {
         return decision;
     }
     if decision.options.is_empty() {
-        decision.refusal = Some(decision.why_none_is_left(question));
+        decision.refusal = Some(decision.why_none_is_left(input));
         return decision;
     }
-    decision.hold = decision.why_held(question);
+    decision.hold = decision.why_held(input);
     if decision.hold.is_none() {
-        decision.admit(question, standing);
+        decision.admit(input, standing);
     }
     let may_choose = decision.refusal.is_none()
         && decision.hold.is_none()
         && standing != Standing::ArrivingBehindOthers;
     if may_choose || standing == Standing::DryRun {
-        decision.choice = choose(question, ranking, &decision.options, rng);
+        decision.choice = choose(input, ranking, &decision.options, rng);
     }
     decision
 }
@@ -132,15 +132,15 @@ impl<'a> Decision<'a> {
 
     /// Whether a request keeps its place while its model's backends are away or still loading. A
     /// newcomer does not, since its client can try again at no loss.
-    pub(crate) fn waits_for_successor(&self, question: &Question<'_>, standing: Standing) -> bool {
-        let tried = question.tried;
+    pub(crate) fn waits_for_successor(&self, input: &PricingInput<'_>, standing: Standing) -> bool {
+        let tried = input.tried;
         let has_waited =
             matches!(standing, Standing::Waiting(_)) || (tried.was_held && !tried.is_retry);
         let is_expected = || match &self.refusal {
-            Some(refusal) => *refusal == Refusal::NoBackend && question.replicas.are_away,
+            Some(refusal) => *refusal == Refusal::NoBackend && input.replicas.are_away,
             None => self.options.iter().all(|it| it.snapshot.condition == Fitness::Loading),
         };
-        has_waited && !tried.has_fallback && !question.rights.is_pinned() && is_expected()
+        has_waited && !tried.has_fallback && !input.rights.is_pinned() && is_expected()
     }
 
     pub(crate) fn waits_for_wake(&self) -> bool {
@@ -149,11 +149,11 @@ impl<'a> Decision<'a> {
 
     /// Resting is no fault, so a request waits for a wake rather than go to a backup or a last resort.
     /// Only its budget changes that.
-    fn is_settled_by_waking(&mut self, question: &Question<'_>, standing: Standing) -> bool {
-        let ready_in = match question.waking(&self.options, &mut self.excluded) {
+    fn is_settled_by_waking(&mut self, input: &PricingInput<'_>, standing: Standing) -> bool {
+        let ready_in = match input.waking(&self.options, &mut self.excluded) {
             Some(Waking::Needed(wake)) => self.wake.insert(wake).ready_in,
             Some(Waking::Impossible(obstacle)) if self.options.is_empty() => {
-                let left = Some(obstacle.until - question.now).filter(|it| it.0.is_finite());
+                let left = Some(obstacle.until - input.now).filter(|it| it.0.is_finite());
                 let (cause, retry_after) = (obstacle.cause, left.unwrap_or_default());
                 self.refusal = Some(Refusal::NotAwake { cause, retry_after });
                 return true;
@@ -161,8 +161,8 @@ impl<'a> Decision<'a> {
             Some(Waking::Impossible(_)) | None => return false,
         };
         let waited = if let Standing::Waiting(waited) = standing { waited } else { Millis::ZERO };
-        let is_admitted = question.tried.is_retry || question.tried.was_held;
-        let limit = budget_of(question).enforced_limit().filter(|_| !is_admitted);
+        let is_admitted = input.tried.is_retry || input.tried.was_held;
+        let limit = budget_of(input).enforced_limit().filter(|_| !is_admitted);
         if limit.is_some_and(|limit| waited + ready_in > limit) {
             if self.has_healthy_option() {
                 return false;
@@ -173,26 +173,26 @@ impl<'a> Decision<'a> {
         true
     }
 
-    fn why_held(&self, question: &Question<'_>) -> Option<Hold> {
+    fn why_held(&self, input: &PricingInput<'_>) -> Option<Hold> {
         let is_held = self
             .options
             .iter()
             .all(|it| it.drawbacks.serious.thrashing && it.snapshot.condition.can_serve());
         // What is left of its context will be gone too, by the time that it goes.
-        let memory = question.prompt - question.shared + question.expected_output;
+        let memory = input.prompt - input.shared + input.expected_output;
         let reason =
-            if question.ahead.has_held { HoldReason::BehindOthers } else { HoldReason::MemoryFull };
+            if input.ahead.has_held { HoldReason::BehindOthers } else { HoldReason::MemoryFull };
         is_held.then_some(Hold { reason, memory })
     }
 
-    fn why_none_is_left(&self, question: &Question<'_>) -> Refusal {
+    fn why_none_is_left(&self, input: &PricingInput<'_>) -> Refusal {
         let count = |reason| self.excluded.iter().filter(|(_, why)| *why == reason).count();
         match self.excluded.len() {
             0 => Refusal::NoBackend,
             all if all == count(Exclusion::RouteNotServed) => Refusal::RouteNotServed,
             all if all == count(Exclusion::PaidNotAllowed) => Refusal::PaidNotAllowed,
             _ if count(Exclusion::AtRateLimit) > 0 => Refusal::AtRateLimit,
-            _ if count(Exclusion::Resting) > 0 && !question.rights.may_wake() => {
+            _ if count(Exclusion::Resting) > 0 && !input.rights.may_wake() => {
                 Refusal::NothingToWake
             }
             _ => Refusal::NoBackend,
@@ -209,26 +209,26 @@ impl<'a> Decision<'a> {
     }
 
     fn priced(
-        question: &Question<'a>,
+        input: &PricingInput<'a>,
         ranking: &dyn Ranking,
         indices: impl ExactSizeIterator<Item = usize>,
     ) -> Self {
         let (mut options, mut excluded) = (Vec::with_capacity(indices.len()), Vec::new());
         for index in indices {
-            match question.estimate(index) {
+            match input.estimate(index) {
                 Ok(estimate) => options.push(estimate),
                 Err(exclusion) => excluded.push((index, exclusion)),
             }
         }
         for estimate in &mut options {
-            estimate.price = ranking.price(question, estimate);
+            estimate.price = ranking.price(input, estimate);
             estimate.drawbacks.serious.blocked = estimate.price.blocked;
         }
-        if options.len() + excluded.len() == question.replicas.all.len() {
+        if options.len() + excluded.len() == input.replicas.all.len() {
             excuse_translation(&mut options);
         }
         spare_backups(&mut options);
-        mark_those_that_lose_replies(&mut options, question.now);
+        mark_those_that_lose_replies(&mut options, input.now);
         Self {
             options,
             passed_over: Vec::new(),
@@ -241,9 +241,9 @@ impl<'a> Decision<'a> {
         }
     }
 
-    fn can_start_at_once(&self, question: &Question<'_>) -> bool {
-        let check = budget_of(question).enforced_limit().map(|limit| budget_check(question, limit));
-        let mode = admission::mode(question.settings);
+    fn can_start_at_once(&self, input: &PricingInput<'_>) -> bool {
+        let check = budget_of(input).enforced_limit().map(|limit| budget_check(input, limit));
+        let mode = admission::mode(input.settings);
         self.options.iter().any(|option| {
             option.drawbacks.are_none()
                 && !option.full
@@ -272,9 +272,9 @@ impl<'a> Decision<'a> {
     }
 
     /// Refuses the request, or keeps the options that meet its budget.
-    fn admit(&mut self, question: &Question<'_>, standing: Standing) {
-        let (budget, mode) = (budget_of(question), admission::mode(question.settings));
-        let is_admitted = question.tried.is_retry || question.tried.was_held;
+    fn admit(&mut self, input: &PricingInput<'_>, standing: Standing) {
+        let (budget, mode) = (budget_of(input), admission::mode(input.settings));
+        let is_admitted = input.tried.is_retry || input.tried.was_held;
         let Some(limit) = budget.limit.filter(|_| !is_admitted) else { return };
         let waited = match standing {
             // Only this mode judges a waiter again, on what is left of its budget.
@@ -292,7 +292,7 @@ impl<'a> Decision<'a> {
             self.admission = Some(Admission { excess: None, enforced: false });
             return;
         }
-        let check = budget_check(question, left);
+        let check = budget_check(input, left);
         let mut excesses = self.options.iter().map(|option| excess(&check, mode, option));
         let least = excesses.try_fold(Millis::FOREVER, |least, excess| Some(excess?.min(least)));
         let admission = Admission { excess: least, enforced: budget.enforced };
@@ -341,7 +341,7 @@ fn mark_those_that_lose_replies(options: &mut [Estimate<'_>], now: Instant) {
 
 /// The rules that come before any strategy's, and then the strategy's.
 fn choose(
-    question: &Question<'_>,
+    input: &PricingInput<'_>,
     ranking: &dyn Ranking,
     options: &[Estimate<'_>],
     rng: &mut Rng,
@@ -352,21 +352,21 @@ fn choose(
     }
     let on_trial = options.iter().position(|it| it.snapshot.due_a_trial && it.may_be_tested());
     match on_trial {
-        Some(option) if !question.tried.is_retry && question.has_no_cache_to_lose() => {
+        Some(option) if !input.tried.is_retry && input.has_no_cache_to_lose() => {
             Some(Selection { option, reason: Reason::Trial })
         }
-        _ => ranking.choose(question, options, rng),
+        _ => ranking.choose(input, options, rng),
     }
 }
 
-pub(crate) fn budget_of(question: &Question<'_>) -> LatencyBudget {
-    LatencyBudget::of(question.request, &question.pool.name, question.settings)
+pub(crate) fn budget_of(input: &PricingInput<'_>) -> LatencyBudget {
+    LatencyBudget::of(input.request, &input.pool.name, input.settings)
 }
 
-fn budget_check<'a>(question: &Question<'a>, left: Millis) -> BudgetCheck<'a> {
-    let period = LatencyBudget::configured(&question.pool.name, question.settings);
-    let recent = question.pool.latencies.lock();
-    BudgetCheck::new(&recent, question.request, left, period, question.settings, question.now)
+fn budget_check<'a>(input: &PricingInput<'a>, left: Millis) -> BudgetCheck<'a> {
+    let period = LatencyBudget::configured(&input.pool.name, input.settings);
+    let recent = input.pool.latencies.lock();
+    BudgetCheck::new(&recent, input.request, left, period, input.settings, input.now)
 }
 
 fn excess(check: &BudgetCheck<'_>, mode: AdmissionMode, option: &Estimate<'_>) -> Option<Millis> {

@@ -16,7 +16,7 @@ use crate::routing::pool::Replicas;
 use crate::routing::pricing::pacing;
 use crate::routing::pricing::strategy::Price;
 use crate::routing::sizes::Sizes;
-use crate::routing::{Fitness, Inquiry, Pool, Replica, Request, Rights, Tried};
+use crate::routing::{BackendQuery, Fitness, Pool, Replica, Request, Rights, Tried};
 
 /// Our count of KV memory misses what the engine shares between requests, so a backend is out of
 /// memory only if its own gauge is above this too.
@@ -25,7 +25,7 @@ const GAUGE_CONFIRMS_FULL: f64 = 0.7;
 const FEW: Tokens = Tokens(16.0);
 
 /// One request at one moment: all that is the same for every backend.
-pub(crate) struct Question<'a> {
+pub(crate) struct PricingInput<'a> {
     pub(crate) request: &'a Request,
     pub(crate) rights: &'a Rights,
     pub(crate) tried: &'a Tried,
@@ -59,9 +59,11 @@ pub(crate) struct Ahead {
 }
 
 impl Ahead {
-    pub(crate) fn of_newcomer(inquiry @ Inquiry { request, pool, tried, .. }: &Inquiry) -> Self {
+    pub(crate) fn of_newcomer(
+        query @ BackendQuery { request, pool, tried, .. }: &BackendQuery,
+    ) -> Self {
         Self {
-            waiters: if tried.is_retry { 0 } else { pool.waiting_before(inquiry) },
+            waiters: if tried.is_retry { 0 } else { pool.waiting_before(query) },
             has_held: tried.turn.is_some() && pool.has_held_before(request.priority()),
             ..Self::default()
         }
@@ -227,7 +229,7 @@ struct Vacancy {
     wait: Option<Millis>,
 }
 
-impl<'a> Question<'a> {
+impl<'a> PricingInput<'a> {
     /// The strategy has yet to fill in the price.
     pub(crate) fn estimate(&self, index: usize) -> Result<Estimate<'a>, Exclusion> {
         let replica = &self.replicas.all[index];

@@ -11,7 +11,7 @@ use crate::routing::history::CostRecord;
 use crate::routing::pricing::decide::{Standing, budget_of, decide};
 use crate::routing::pricing::estimate::Ahead;
 use crate::routing::pricing::holding::latest_start;
-use crate::routing::{Fitness, Inquiry, Router};
+use crate::routing::{BackendQuery, Fitness, Router};
 
 #[derive(Debug, Serialize)]
 pub(crate) struct Explanation {
@@ -50,18 +50,17 @@ pub(crate) struct ExcludedBackend {
 
 pub(crate) fn explain(
     router: &Router,
-    inquiry: &Inquiry,
+    query: &BackendQuery,
     now: Instant,
     rng: &mut Rng,
 ) -> Explanation {
-    let inquiry = &mut inquiry.clone();
-    inquiry.tried.turn =
-        router.caches.conversations.preview(&inquiry.request, inquiry.pool.salt, now);
-    inquiry.tried.held_until = latest_start(inquiry, now);
-    let (replicas, ranking) = (inquiry.pool.replicas.load(), router.ranking(&inquiry.settings));
-    let ahead = Ahead::of_newcomer(inquiry);
-    let question = router.question(inquiry, &replicas, &ahead, now);
-    let decision = decide(&question, &ranking, Standing::DryRun, rng);
+    let query = &mut query.clone();
+    query.tried.turn = router.caches.conversations.preview(&query.request, query.pool.salt, now);
+    query.tried.held_until = latest_start(query, now);
+    let (replicas, ranking) = (query.pool.replicas.load(), router.ranking(&query.settings));
+    let ahead = Ahead::of_newcomer(query);
+    let input = router.input(query, &replicas, &ahead, now);
+    let decision = decide(&input, &ranking, Standing::DryRun, rng);
     let priced = decision.options.iter().chain(&decision.passed_over).map(|one| PricedBackend {
         cost: CostRecord::of(one),
         rates: one.snapshot.speed.rates,
@@ -76,12 +75,12 @@ pub(crate) fn explain(
         reason: why.describe(),
     });
     let chosen = decision.choice.map(|choice| &decision.options[choice.option]);
-    let budget = budget_of(&question);
+    let budget = budget_of(&input);
     Explanation {
-        model: inquiry.pool.name.clone(),
-        strategy: inquiry.settings.strategy.name(),
-        prompt_tokens: question.prompt.whole(),
-        expected_output_tokens: question.expected_output.whole(),
+        model: query.pool.name.clone(),
+        strategy: query.settings.strategy.name(),
+        prompt_tokens: input.prompt.whole(),
+        expected_output_tokens: input.expected_output.whole(),
         chosen: chosen.map(|one| one.replica.backend.id.clone()),
         reason: decision.choice.map(|choice| choice.reason.describe()),
         would_queue: chosen.is_some_and(|one| one.full) || decision.waits_for_wake(),

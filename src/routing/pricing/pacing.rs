@@ -17,7 +17,7 @@
 use crate::config::ClientId;
 use crate::model::{Millis, Work};
 use crate::routing::fleet::backend::Snapshot;
-use crate::routing::pricing::estimate::Question;
+use crate::routing::pricing::estimate::PricingInput;
 
 /// The prefill that may be left to do when the next prompt is sent: for batch work beside
 /// interactive work; for batch work alone, behind which the first chat will wait; and otherwise
@@ -35,9 +35,9 @@ const USEFUL_SHARE_UNPROVEN: f64 = 0.75;
 const QUICK_TURNOVER: Millis = Millis(250.0);
 
 /// Whether the request must wait for this backend. `own` is its prefill there.
-pub(crate) fn must_wait(question: &Question<'_>, snapshot: &Snapshot, own: Millis) -> bool {
+pub(crate) fn must_wait(input: &PricingInput<'_>, snapshot: &Snapshot, own: Millis) -> bool {
     let (load, batch) = (&snapshot.load, snapshot.batch);
-    let request = question.request;
+    let request = input.request;
     let is_named = request.sender.client != ClientId::UNNAMED && request.work != Work::Opaque;
     let is_exempt = if request.is_batch() { batch.is_owed } else { !is_named };
     if load.all_requests == 0 || is_exempt {
@@ -51,11 +51,11 @@ pub(crate) fn must_wait(question: &Question<'_>, snapshot: &Snapshot, own: Milli
         (slots.wanted + 1) as f64 > (1.0 - FREE_SHARE_OF_SLOTS) * slots.count as f64
     });
     // The requests in flight will grow by their replies.
-    let replies = question.expected_output * (load.requests + 1) as f64;
+    let replies = input.expected_output * (load.requests + 1) as f64;
     let takes_last_memory = snapshot.kv_capacity.is_some_and(|all| {
-        question.memory_needed(snapshot) + replies > (1.0 - FREE_SHARE_OF_MEMORY) * all
+        input.memory_needed(snapshot) + replies > (1.0 - FREE_SHARE_OF_MEMORY) * all
     });
-    let is_enough = |share| batch.requests as f64 >= enough(question, snapshot, own, share);
+    let is_enough = |share| batch.requests as f64 >= enough(input, snapshot, own, share);
     let has_its_fill = match batch.is_shared {
         false => {
             let may_hit_unknown_limit = load.slots.is_none_or(|slots| slots.is_on_trust)
@@ -72,9 +72,9 @@ pub(crate) fn must_wait(question: &Question<'_>, snapshot: &Snapshot, own: Milli
     has_its_fill || takes_last_slots || takes_last_memory
 }
 
-fn enough(question: &Question<'_>, snapshot: &Snapshot, own: Millis, share: f64) -> f64 {
-    let steps = snapshot.speed.rates.decode * question.expected_output;
-    let work = own + steps * snapshot.speed.context_cost.added_load(1, question.prompt);
+fn enough(input: &PricingInput<'_>, snapshot: &Snapshot, own: Millis, share: f64) -> f64 {
+    let steps = snapshot.speed.rates.decode * input.expected_output;
+    let work = own + steps * snapshot.speed.context_cost.added_load(1, input.prompt);
     // An embedding has no steps to share, and is paced by its prefill alone.
     if steps <= Millis::ZERO { f64::INFINITY } else { share / (1.0 - share) * (steps / work) }
 }

@@ -1,13 +1,13 @@
 //! Whether a request must wait for an engine to be woken, and which engines would do.
 
-use super::estimate::{Estimate, Exclusion, Question};
+use super::estimate::{Estimate, Exclusion, PricingInput};
 use crate::model::Millis;
 use crate::routing::Fitness;
-use crate::routing::fleet::backend::Obstacle;
+use crate::routing::fleet::backend::WakeObstacle;
 
 pub(crate) enum Waking {
     Needed(Wake),
-    Impossible(Obstacle),
+    Impossible(WakeObstacle),
 }
 
 pub(crate) struct Wake {
@@ -16,7 +16,7 @@ pub(crate) struct Wake {
     pub(crate) ready_in: Millis,
 }
 
-impl Question<'_> {
+impl PricingInput<'_> {
     /// `None` if no engine that rests would suit the request better than one of the `options`. It
     /// corrects the exclusion of those that have a further one.
     pub(super) fn waking(

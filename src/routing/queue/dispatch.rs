@@ -15,7 +15,7 @@ use crate::routing::assigning::Decided;
 use crate::routing::pricing::decide::Standing;
 use crate::routing::pricing::estimate::Ahead;
 use crate::routing::pricing::holding::HoldReason;
-use crate::routing::{Assignment, Backend, Inquiry, Pool, Refusal, Router, Sender};
+use crate::routing::{Assignment, Backend, BackendQuery, Pool, Refusal, Router, Sender};
 
 /// Waiters that may decline a free backend, in one pass, before the rest are left for later. It
 /// bounds the time for which a line is locked.
@@ -28,25 +28,25 @@ pub(crate) enum Routed {
 }
 
 impl Router {
-    pub(crate) fn route(&self, inquiry: &Inquiry, now: Instant, rng: &mut Rng) -> Routed {
-        let (pool, tried) = (&inquiry.pool, &inquiry.tried);
+    pub(crate) fn route(&self, query: &BackendQuery, now: Instant, rng: &mut Rng) -> Routed {
+        let (pool, tried) = (&query.pool, &query.tried);
         pool.mark_used();
-        if !tried.is_retry && !tried.has_waited && inquiry.request.work != Work::Opaque {
+        if !tried.is_retry && !tried.has_waited && query.request.work != Work::Opaque {
             pool.demand.lock().arrive(now);
         }
-        self.start_or_join(inquiry, now, rng)
+        self.start_or_join(query, now, rng)
     }
 
-    fn start_or_join(&self, inquiry: &Inquiry, now: Instant, rng: &mut Rng) -> Routed {
-        let (pool, priority) = (&inquiry.pool, inquiry.request.priority());
-        let ahead = Ahead::of_newcomer(inquiry);
+    fn start_or_join(&self, query: &BackendQuery, now: Instant, rng: &mut Rng) -> Routed {
+        let (pool, priority) = (&query.pool, query.request.priority());
+        let ahead = Ahead::of_newcomer(query);
         // Room for batch work opens as time passes, and is for whoever waits on any model.
         let is_behind = pool.peer_lines.has_waiters()
             || pool.line(priority).len(Wait::ForRoom) > 0
             || ahead.has_held
             || (priority == Priority::Batch && self.queue.depth(Wait::ForRoom) > 0);
         let standing = if is_behind { Standing::ArrivingBehindOthers } else { Standing::Arriving };
-        let (hold, predicted) = match self.decide_and_commit(inquiry, standing, &ahead, now, rng) {
+        let (hold, predicted) = match self.decide_and_commit(query, standing, &ahead, now, rng) {
             Decided::Assigned(assignment) => return Routed::Go(assignment),
             Decided::Refused(refusal) => return Routed::Refused(refusal),
             Decided::Held(hold) => (Some(hold), Default::default()),
@@ -55,11 +55,11 @@ impl Router {
             }
         };
         let has_other_models = self.fleet.upstreams().count > 1;
-        let place = match self.queue.join(inquiry, hold, has_other_models, now) {
+        let place = match self.queue.join(query, hold, has_other_models, now) {
             Some(place) => place,
             // Holding is only a gain, and no reason to refuse.
             None if hold.is_some() => {
-                let mut unheld = inquiry.clone();
+                let mut unheld = query.clone();
                 unheld.tried.held_until = None;
                 return self.start_or_join(&unheld, now, rng);
             }
@@ -79,7 +79,7 @@ impl Router {
         match place.poll(Waker::noop()) {
             Some(WaitOutcome::Go(assignment)) => Routed::Go(assignment),
             Some(WaitOutcome::Refused(refusal)) => Routed::Refused(refusal),
-            Some(WaitOutcome::AskAgain) => self.start_or_join(inquiry, now, rng),
+            Some(WaitOutcome::AskAgain) => self.start_or_join(query, now, rng),
             None => Routed::Queued(place),
         }
     }
@@ -140,15 +140,15 @@ impl Router {
             has_held: priority == Priority::Batch && pool.has_held_before(Priority::Interactive),
             ..Ahead::default()
         };
-        pool.line(priority).serve(served, |Waiter { inquiry, since, hold }, wait| {
-            let sender = Sender { priority, ..inquiry.request.sender };
+        pool.line(priority).serve(served, |Waiter { query, since, hold }, wait| {
+            let sender = Sender { priority, ..query.request.sender };
             if answered == most {
                 return Served::Stop;
             }
-            if inquiry.tried.turn.is_some() {
+            if query.tried.turn.is_some() {
                 ahead.has_held |= pool.peer_lines.has_held_before(sender, *since, &shares);
             }
-            if wait == Wait::ForRoom && answered + declined == 0 && !inquiry.tried.is_retry {
+            if wait == Wait::ForRoom && answered + declined == 0 && !query.tried.is_retry {
                 match pool.peer_lines.yields(sender, *since, &shares, now) {
                     Yield::Only(keys) if !pool.is_within(&keys) => ahead.left_to_peers = keys,
                     _ => return Served::Stop,
@@ -156,7 +156,7 @@ impl Router {
             }
             ahead.waiters = declined;
             let decided =
-                self.decide_and_commit(inquiry, Standing::Waiting(now - *since), &ahead, now, rng);
+                self.decide_and_commit(query, Standing::Waiting(now - *since), &ahead, now, rng);
             let answer = match (decided, hold) {
                 (Decided::Assigned(assignment), _) => WaitOutcome::Go(assignment),
                 (Decided::Refused(refusal), _) => WaitOutcome::Refused(refusal),

@@ -29,9 +29,9 @@ impl Pool {
                     return Served::SkipAlike;
                 };
                 held.push(HeldView {
-                    request: waiter.inquiry.request.id.clone(),
+                    request: waiter.query.request.id.clone(),
                     model: self.name.clone(),
-                    prompt: self.prompt_tokens(&waiter.inquiry.request),
+                    prompt: self.prompt_tokens(&waiter.query.request),
                     memory: hold.memory,
                     waited: now - waiter.since,
                     reason: if held.is_empty() { hold.reason } else { HoldReason::BehindOthers },

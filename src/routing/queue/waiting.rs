@@ -11,10 +11,10 @@ use super::line::{Line, SharedRoom, Ticket, Wait};
 use crate::config::Priority;
 use crate::model::Instant;
 use crate::routing::pricing::holding::Hold;
-use crate::routing::{Assignment, Backend, Inquiry, Pool, Refusal};
+use crate::routing::{Assignment, Backend, BackendQuery, Pool, Refusal};
 
 pub(crate) struct Waiter {
-    pub(crate) inquiry: Inquiry,
+    pub(crate) query: BackendQuery,
     pub(crate) since: Instant,
     /// If it waits for memory.
     pub(crate) hold: Option<Hold>,
@@ -56,12 +56,12 @@ impl Queue {
     /// `None` if there is no room. `has_other_models` is said of the fleet.
     pub(crate) fn join(
         &self,
-        inquiry: &Inquiry,
+        query: &BackendQuery,
         hold: Option<Hold>,
         has_other_models: bool,
         now: Instant,
     ) -> Option<QueuePlace> {
-        let Inquiry { request, pool, settings, tried, .. } = inquiry;
+        let BackendQuery { request, pool, settings, tried, .. } = query;
         let (client, priority) = (request.sender.client, request.priority());
         let (line, wait) = (pool.line(priority), hold.map_or(Wait::ForRoom, |_| Wait::ForMemory));
         let since = tried.turn.filter(|_| hold.is_some()).map_or(now, |turn| turn.waiting_since);
@@ -81,9 +81,9 @@ impl Queue {
         if !line.has_any_of(client) {
             pool.shares.load().begin_waiting(client, priority);
         }
-        let mut inquiry = inquiry.clone();
-        inquiry.tried.was_held |= hold.is_some();
-        let place = line.join(client, wait, Waiter { inquiry, since, hold }, room);
+        let mut query = query.clone();
+        query.tried.was_held |= hold.is_some();
+        let place = line.join(client, wait, Waiter { query, since, hold }, room);
         let mut pools = self.pools.lock();
         if !pools.iter().any(|other| Arc::ptr_eq(other, pool)) {
             pools.push(pool.clone());

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::SwitchState;
-use super::life::{Managed, Motive, Phase};
-use super::roster::Source;
+use super::life::{EnginePhase, Managed, Motive};
+use super::roster::ChangeSource;
 use super::wants::{Urgency, Want};
 use crate::model::Instant;
 use crate::routing::{Pool, Router};
@@ -61,7 +61,7 @@ impl SwitchState {
     ) -> WishProgress {
         let (roster, model) = (&mut self.roster, &pool.name);
         let serves = |&&at: &&usize| {
-            roster.phase(at) == Phase::Awake && roster.engines[at].backend.can_serve(now)
+            roster.phase(at) == EnginePhase::Awake && roster.engines[at].backend.can_serve(now)
         };
         if let Some(&at) = engines.iter().find(serves) {
             return WishProgress::Done(format!(
@@ -80,7 +80,13 @@ impl SwitchState {
                 {
                     setback.pause = Default::default();
                     if !roster.phase(at).is_switch() {
-                        roster.enter(at, roster.phase(at), String::new(), Source::Decision, now);
+                        roster.enter(
+                            at,
+                            roster.phase(at),
+                            String::new(),
+                            ChangeSource::Decision,
+                            now,
+                        );
                     }
                 }
             }
@@ -107,11 +113,11 @@ impl SwitchState {
 
     fn rest(&mut self, pool: &Pool, engines: &[usize], begins: bool, now: Instant) -> WishProgress {
         let (roster, model) = (&mut self.roster, &pool.name);
-        let find = |roster: &super::Roster, phases: &[Phase]| {
+        let find = |roster: &super::Roster, phases: &[EnginePhase]| {
             engines.iter().copied().find(|&at| phases.contains(&roster.phase(at)))
         };
         if begins {
-            if let Some(at) = find(roster, &[Phase::Unknown]) {
+            if let Some(at) = find(roster, &[EnginePhase::Unknown]) {
                 let id = &roster.engines[at].backend.id;
                 return WishProgress::Failed(format!(
                     "{id} has not been looked at yet; ask again in a moment"
@@ -119,12 +125,12 @@ impl SwitchState {
             }
             self.wants.standing.retain(|(want, _)| want.pool.key != pool.key);
             for &at in engines {
-                if roster.phase(at) == Phase::Waking {
+                if roster.phase(at) == EnginePhase::Waking {
                     roster.call_off(at, "by hand", now);
-                } else if matches!(roster.phase(at), Phase::Awake | Phase::Draining) {
+                } else if matches!(roster.phase(at), EnginePhase::Awake | EnginePhase::Draining) {
                     roster.decide(
                         at,
-                        Phase::Draining,
+                        EnginePhase::Draining,
                         Motive::ByHand,
                         "is to rest, by hand".into(),
                         now,
@@ -132,7 +138,7 @@ impl SwitchState {
                 }
             }
         }
-        if let Some(at) = find(roster, &[Phase::Draining, Phase::Stopping]) {
+        if let Some(at) = find(roster, &[EnginePhase::Draining, EnginePhase::Stopping]) {
             let backend = &roster.engines[at].backend;
             return WishProgress::UnderWay(match backend.lock().load.all_requests() {
                 0 => format!("{} is stopping", backend.id),
@@ -145,7 +151,12 @@ impl SwitchState {
             .find_map(|it| Some(format!("{}: {}", it.id, it.lock().stuck.as_ref()?)))
         {
             Some(why) => WishProgress::Failed(why),
-            None if find(roster, &[Phase::Booked, Phase::Waking, Phase::Awake]).is_some() => {
+            None if find(
+                roster,
+                &[EnginePhase::Booked, EnginePhase::Waking, EnginePhase::Awake],
+            )
+            .is_some() =>
+            {
                 WishProgress::Done(format!(
                     "{model} has rested, but requests are waking it again; `dio drain` keeps them away"
                 ))

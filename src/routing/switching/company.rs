@@ -4,12 +4,15 @@
 //! their wants, take over its decisions, and tell it back their versions: it rests an engine only
 //! once all have shut that. With a store, the right to decide is a lease that each round renews, and
 //! that ends before the others would take its holder for gone.
+//!
+//! While the store is away nothing is switched, except by hand, for an engine that shares no
+//! device, or by a gateway that was the only one.
 
 use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::life::{Life, Managed, Phase};
+use super::life::{EnginePhase, Life, Managed};
 use super::roster::Roster;
 use super::wants::{Urgency, Want};
 use crate::config::{Priority, Settings};
@@ -23,7 +26,7 @@ pub(super) const MOST_SENT: usize = 1024;
 const LONGEST_TEXT: usize = 2000;
 
 #[derive(Default)]
-pub(super) struct Company {
+pub(super) struct SwitchPeers {
     /// When this process first spoke, and its id.
     seniority: Option<(u64, u64)>,
     /// It is starting or handing over, and another process of the gateway decides.
@@ -88,7 +91,7 @@ pub(super) struct SentNote(
     pub(super) bool,
 );
 
-impl Company {
+impl SwitchPeers {
     pub(super) fn is_cut_off(&self, settings: &Settings, now: Instant) -> bool {
         self.lease.map_or(settings.cluster_url.is_some(), |it| !it.is_sole && now >= it.until)
     }
@@ -235,8 +238,8 @@ impl Roster {
         let own = &engine.life;
         // Two gateways decide at once only by hand, and then the one that shuts the engine wins.
         let wins_tie = life.version == own.version
-            && life.phase == Phase::Draining
-            && own.phase == Phase::Awake;
+            && life.phase == EnginePhase::Draining
+            && own.phase == EnginePhase::Awake;
         if life.version <= own.version && !wins_tie {
             return;
         }
@@ -250,14 +253,16 @@ impl Roster {
             engine.setback_at = now;
         }
         // A process that joins is told of the past, which is no news.
-        if own.phase == Phase::Unknown && matches!(life.phase, Phase::Awake | Phase::Resting) {
+        if own.phase == EnginePhase::Unknown
+            && matches!(life.phase, EnginePhase::Awake | EnginePhase::Resting)
+        {
             life.change.clear();
         }
         life.times = life.times.sound();
         engine.needs_look |= engine.backend.facts().is_none() && !engine.backend.member().spec.down;
         engine.needs_look |= engine.recipe.is_some()
-            && life.phase != Phase::Draining
-            && engine.life.phase != Phase::Draining;
+            && life.phase != EnginePhase::Draining
+            && engine.life.phase != EnginePhase::Draining;
         let before = std::mem::replace(&mut engine.life, life);
         self.entered(at, before.phase, now);
         if before.times != self.engines[at].life.times {

@@ -4,6 +4,9 @@
 //! Unknown ─> Resting ─> Booked ─> Waking ─> Awake ─> Draining ─> Stopping ─> Resting
 //!                                    └────────── it failed ─────────┘
 //! ```
+//!
+//! After a failed wake it pauses for `fail_timeout`, or for as long as the attempt took. The pause
+//! doubles, up to `start_timeout`. One that dies is started again at once the first time.
 
 use std::sync::Arc;
 
@@ -12,11 +15,11 @@ use serde::{Deserialize, Serialize};
 use crate::config::OnDemand;
 use crate::engines::Probe;
 use crate::model::{Instant, Millis};
-use crate::routing::fleet::backend::{Away, Obstacle, SwitchTimes};
+use crate::routing::fleet::backend::{Away, SwitchTimes, WakeObstacle};
 use crate::routing::{Backend, Fitness, Pool};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) enum Phase {
+pub(super) enum EnginePhase {
     #[default]
     Unknown,
     Resting,
@@ -51,7 +54,7 @@ pub(super) enum Motive {
 pub(super) struct Life {
     /// Counts the decisions. What a look finds, each gateway finds for itself.
     pub(super) version: u64,
-    pub(super) phase: Phase,
+    pub(super) phase: EnginePhase,
     /// Its process was there when it last rested.
     pub(super) is_asleep: bool,
     pub(super) motive: Motive,
@@ -101,14 +104,14 @@ pub(super) struct Managed {
     /// Another has woken it or its recipe has changed, so this gateway cannot tell yet what runs there.
     pub(super) needs_look: bool,
     /// It has no room, for a neighbour that would not stop.
-    pub(super) blocked_by: Option<Obstacle>,
+    pub(super) blocked_by: Option<WakeObstacle>,
     /// Its version, and whether it was being switched, as the other gateways last heard.
     pub(super) told: Option<(u64, bool)>,
     /// The last decision on it was made here, and they have yet to hear.
     pub(super) has_news: bool,
 }
 
-impl Phase {
+impl EnginePhase {
     /// Whether it takes memory now.
     pub(super) fn holds(self) -> bool {
         !matches!(self, Self::Resting | Self::Booked)
@@ -143,7 +146,7 @@ impl Managed {
         let (phase, times) = {
             let state = backend.lock();
             let is_up = state.away.is_none() && state.health.condition(now).is_running();
-            (if is_up { Phase::Awake } else { Phase::Unknown }, state.switch_times)
+            (if is_up { EnginePhase::Awake } else { EnginePhase::Unknown }, state.switch_times)
         };
         let recipe = backend.member().spec.recipe();
         Self {
@@ -168,7 +171,7 @@ impl Managed {
     }
 
     pub(super) fn is_dead(&self, now: Instant) -> bool {
-        self.life.phase == Phase::Awake && self.backend.condition(now) == Fitness::Dead
+        self.life.phase == EnginePhase::Awake && self.backend.condition(now) == Fitness::Dead
     }
 
     pub(super) fn retry_at(&self) -> Instant {
@@ -182,7 +185,10 @@ impl Managed {
 
     /// From where it is now, or would be once it has rested.
     pub(super) fn wake_time(&self) -> Option<Millis> {
-        let has_rested = matches!(self.life.phase, Phase::Resting | Phase::Booked | Phase::Waking);
+        let has_rested = matches!(
+            self.life.phase,
+            EnginePhase::Resting | EnginePhase::Booked | EnginePhase::Waking
+        );
         let is_asleep = if has_rested { self.life.is_asleep } else { self.how.sleep };
         if is_asleep { self.life.times.from_sleep } else { self.life.times.from_stop }
     }
@@ -198,27 +204,31 @@ impl Managed {
         let doubled = 2_f64.powi(self.life.failures.min(30) as i32);
         // An engine that ran well until it exited is started again at once, the first time.
         let pause = (cost.max(least) * (doubled - f64::from(is_exit))).min(longest);
-        let is_of_rest = self.life.phase == Phase::Stopping && !is_exit;
+        let is_of_rest = self.life.phase == EnginePhase::Stopping && !is_exit;
         self.life.failures = self.life.failures.saturating_add(1);
         (self.life.setback, self.setback_at) = (Some(Setback { is_of_rest, failure, pause }), now);
     }
 
     /// Has the backend's health and cache follow a change from the phase `before`.
-    pub(super) fn follow(&mut self, before: Phase, now: Instant) {
+    pub(super) fn follow(&mut self, before: EnginePhase, now: Instant) {
         let (phase, is_asleep) = (self.life.phase, self.life.is_asleep);
         let mut state = self.backend.lock();
         state.switch_times = self.life.times;
         match phase {
-            Phase::Unknown | Phase::Draining => {}
-            Phase::Awake if matches!(before, Phase::Awake | Phase::Draining) => {}
-            Phase::Awake => {
+            EnginePhase::Unknown | EnginePhase::Draining => {}
+            EnginePhase::Awake if matches!(before, EnginePhase::Awake | EnginePhase::Draining) => {}
+            EnginePhase::Awake => {
                 state.health.probed(Probe::Up, now);
-                (self.woke_at, self.used_at, self.has_served) = (now, now, before != Phase::Waking);
+                (self.woke_at, self.used_at, self.has_served) =
+                    (now, now, before != EnginePhase::Waking);
             }
-            Phase::Resting | Phase::Booked | Phase::Waking | Phase::Stopping => state.health.rest(),
+            EnginePhase::Resting
+            | EnginePhase::Booked
+            | EnginePhase::Waking
+            | EnginePhase::Stopping => state.health.rest(),
         }
         // A gateway that was not listening may have missed the rest, and hears only of the wake.
-        let has_rested = !phase.holds() || phase == Phase::Waking;
+        let has_rested = !phase.holds() || phase == EnginePhase::Waking;
         if has_rested && !is_asleep {
             state.forget_process();
         }
@@ -239,30 +249,31 @@ impl Managed {
 
     pub(super) fn state(&self) -> &'static str {
         match self.life.phase {
-            Phase::Unknown => "starting",
-            Phase::Resting if self.life.setback.is_some() => "failed",
-            Phase::Resting if self.life.is_asleep => "asleep",
-            Phase::Resting if self.how.can_start() => "stopped",
-            Phase::Resting => "dead",
-            Phase::Booked | Phase::Waking => "waking",
-            Phase::Awake => "awake",
-            Phase::Draining => "draining",
-            Phase::Stopping => "stopping",
+            EnginePhase::Unknown => "starting",
+            EnginePhase::Resting if self.life.setback.is_some() => "failed",
+            EnginePhase::Resting if self.life.is_asleep => "asleep",
+            EnginePhase::Resting if self.how.can_start() => "stopped",
+            EnginePhase::Resting => "dead",
+            EnginePhase::Booked | EnginePhase::Waking => "waking",
+            EnginePhase::Awake => "awake",
+            EnginePhase::Draining => "draining",
+            EnginePhase::Stopping => "stopping",
         }
     }
 
     /// Why no request should wait for it.
-    pub(super) fn obstacle(&self, now: Instant) -> Option<Obstacle> {
+    pub(super) fn obstacle(&self, now: Instant) -> Option<WakeObstacle> {
         let (id, life) = (&self.backend.id, &self.life);
-        if matches!(life.phase, Phase::Unknown | Phase::Booked | Phase::Waking) {
+        if matches!(life.phase, EnginePhase::Unknown | EnginePhase::Booked | EnginePhase::Waking) {
             return None;
         }
-        let own = life.setback.as_ref().filter(|_| now < self.retry_at()).map(|it| Obstacle {
+        let own = life.setback.as_ref().filter(|_| now < self.retry_at()).map(|it| WakeObstacle {
             cause: format!("backend `{id}` failed: {}", it.failure.cause).into(),
             until: self.retry_at(),
         });
-        let is_gone = life.phase == Phase::Resting && !life.is_asleep && !self.how.can_start();
-        let gone = is_gone.then(|| Obstacle {
+        let is_gone =
+            life.phase == EnginePhase::Resting && !life.is_asleep && !self.how.can_start();
+        let gone = is_gone.then(|| WakeObstacle {
             cause: format!("backend `{id}` does not answer, and has no `start`").into(),
             until: Instant::NEVER,
         });
@@ -271,18 +282,18 @@ impl Managed {
 
     fn away(&self, is_frozen: bool, now: Instant) -> Option<Away> {
         let why_wait = match self.life.phase {
-            Phase::Unknown => return Some(Away::unknown()),
-            Phase::Awake if self.needs_look => return Some(Away::unknown()),
-            Phase::Awake if !(self.is_stuck(now) && self.is_dead(now)) => return None,
-            Phase::Waking => "the model is being loaded",
+            EnginePhase::Unknown => return Some(Away::unknown()),
+            EnginePhase::Awake if self.needs_look => return Some(Away::unknown()),
+            EnginePhase::Awake if !(self.is_stuck(now) && self.is_dead(now)) => return None,
+            EnginePhase::Waking => "the model is being loaded",
             _ if is_frozen => "the model rests, and no engine is woken while the store is away",
-            Phase::Booked => "other models are making room for this one",
+            EnginePhase::Booked => "other models are making room for this one",
             _ => "the model rests, and waits for its turn in memory",
         };
         let obstacle = self.obstacle(now);
         let reason = match (&self.life.setback, &obstacle, self.life.phase) {
-            (_, _, Phase::Waking) if self.life.change.is_empty() => String::new(),
-            (_, _, Phase::Booked | Phase::Waking | Phase::Draining) => {
+            (_, _, EnginePhase::Waking) if self.life.change.is_empty() => String::new(),
+            (_, _, EnginePhase::Booked | EnginePhase::Waking | EnginePhase::Draining) => {
                 format!("it {}", self.life.change)
             }
             (Some(setback), ..) => setback.failure.describe(),
@@ -290,12 +301,12 @@ impl Managed {
             (None, None, _) => String::new(),
         };
         Some(Away {
-            state: if self.life.phase == Phase::Awake { "failed" } else { self.state() },
+            state: if self.life.phase == EnginePhase::Awake { "failed" } else { self.state() },
             reason,
             why_wait,
             obstacle,
             takes: self.wake_time().unwrap_or_default(),
-            waking_since: (self.life.phase == Phase::Waking).then_some(self.since),
+            waking_since: (self.life.phase == EnginePhase::Waking).then_some(self.since),
         })
     }
 }

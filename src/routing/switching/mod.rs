@@ -24,18 +24,18 @@ use fastrand::Rng;
 use parking_lot::Mutex;
 
 pub(crate) use self::by_hand::{Wish, WishProgress};
-use self::company::{Company, MOST_SENT, SentNote};
 pub(crate) use self::company::{Lease, SwitchNews};
+use self::company::{MOST_SENT, SentNote, SwitchPeers};
 pub(crate) use self::life::SwitchFailure;
-use self::life::{Motive, Phase};
-use self::plan::{Plan, Planner};
+use self::life::{EnginePhase, Motive};
+use self::plan::{Planner, SwitchPlan};
 pub(crate) use self::plan::{Switch, SwitchStep};
 pub(crate) use self::reports::{Sight, SwitchEnd};
-pub(crate) use self::roster::Change;
+pub(crate) use self::roster::LifeChange;
 use self::roster::Roster;
 pub(crate) use self::view::{DeviceView, SwitchingView, WaitView};
 use self::wants::{Want, Wants};
-use super::{Backend, Inquiry, Pool, Router};
+use super::{Backend, BackendQuery, Pool, Router};
 use crate::config::Priority;
 use crate::model::{Instant, Millis};
 
@@ -46,19 +46,19 @@ pub(crate) struct Switchboard {
     /// Taken before any line's lock.
     state: Mutex<SwitchState>,
     /// Nothing is taken under this lock.
-    inbox: Mutex<Inbox>,
+    inbox: Mutex<SwitchInbox>,
 }
 
 #[derive(Default)]
 struct SwitchState {
     roster: Roster,
     wants: Wants,
-    company: Company,
+    company: SwitchPeers,
 }
 
 /// What requests leave for the next plan and the next bulletin.
 #[derive(Default)]
-struct Inbox {
+struct SwitchInbox {
     is_plan_due: bool,
     waker: Option<Waker>,
     /// At most one for each pool and priority.
@@ -97,7 +97,7 @@ impl Router {
         inbox.is_plan_due
     }
 
-    pub(crate) fn plan_switches(&self, now: Instant, rng: &mut Rng) -> Plan {
+    pub(crate) fn plan_switches(&self, now: Instant, rng: &mut Rng) -> SwitchPlan {
         self.switchboard.inbox.lock().is_plan_due = false;
         let (mut guard, settings) = (self.switchboard.state.lock(), self.settings());
         self.take_in(&mut guard, now);
@@ -156,8 +156,8 @@ impl Router {
         };
         match engine.life.phase {
             _ if engine.is_switching || company.is_switching(engine) => Err(BeingSwitched),
-            Phase::Awake | Phase::Draining => Ok(Some(false)),
-            Phase::Resting | Phase::Booked if engine.life.is_asleep => Ok(Some(true)),
+            EnginePhase::Awake | EnginePhase::Draining => Ok(Some(false)),
+            EnginePhase::Resting | EnginePhase::Booked if engine.life.is_asleep => Ok(Some(true)),
             _ => Ok(None),
         }
     }
@@ -172,7 +172,7 @@ impl Router {
     pub(crate) fn is_called_off(&self, switch: &Switch) -> bool {
         let roster = &self.switchboard.state.lock().roster;
         let life = roster.index_of(switch.backend.key()).map(|at| &roster.engines[at].life);
-        life.is_some_and(|it| it.version != switch.version && it.phase == Phase::Stopping)
+        life.is_some_and(|it| it.version != switch.version && it.phase == EnginePhase::Stopping)
     }
 
     pub(crate) fn end_switch(&self, switch: &Switch, end: SwitchEnd, now: Instant, rng: &mut Rng) {
@@ -192,12 +192,12 @@ impl Router {
             let Some(at) = roster.index_of(backend.key()).filter(is_shared) else { return true };
             let engine = &roster.engines[at];
             match engine.life.phase {
-                Phase::Draining if engine.life.motive == Motive::EndOfProcess => {
+                EnginePhase::Draining if engine.life.motive == Motive::EndOfProcess => {
                     company.have_heard(engine) && backend.lock().load.all_requests() == 0
                 }
-                Phase::Awake | Phase::Draining => {
+                EnginePhase::Awake | EnginePhase::Draining => {
                     let change = "is to stop, with the gateway that runs it".into();
-                    roster.decide(at, Phase::Draining, Motive::EndOfProcess, change, now);
+                    roster.decide(at, EnginePhase::Draining, Motive::EndOfProcess, change, now);
                     false
                 }
                 _ => !engine.is_switching,
@@ -280,12 +280,12 @@ impl Router {
     /// A request is sent to a backend of a pool that has engines on demand.
     pub(super) fn note_interest(
         &self,
-        inquiry: &Inquiry,
+        query: &BackendQuery,
         to: &Backend,
         queued: Millis,
         now: Instant,
     ) {
-        let Inquiry { request, pool, .. } = inquiry;
+        let BackendQuery { request, pool, .. } = query;
         pool.interest.lock()[request.priority() as usize].note(request.session, queued, now);
         if self.outbox.is_open() {
             let sent = &mut self.switchboard.inbox.lock().sent;

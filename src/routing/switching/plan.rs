@@ -1,12 +1,16 @@
 //! One pass over the engines on demand: take back what is no longer needed, book what is wanted, and
 //! begin the switches that can begin.
+//!
+//! Engines on one device are switched one at a time. If a reload or somebody else overfills a
+//! device, those that were used longest ago rest. A gateway that starts changes nothing until a
+//! request needs it.
 
 use std::sync::Arc;
 
-use super::company::Company;
-use super::life::{Managed, Motive, Phase};
-use super::roster::{Roster, Source};
-use super::rule::{Place, Rule};
+use super::company::SwitchPeers;
+use super::life::{EnginePhase, Managed, Motive};
+use super::roster::{ChangeSource, Roster};
+use super::rule::{SwitchRule, WakeOption};
 use super::wants::{Urgency, Want, Wants};
 use crate::config::{OnDemand, Settings};
 use crate::model::{Instant, Millis};
@@ -15,7 +19,7 @@ use crate::routing::{Backend, Router};
 /// While anybody waits, the plan is made again so many times in the time of one switch.
 const PLANS_A_SWITCH: f64 = 20.0;
 
-pub(crate) struct Plan {
+pub(crate) struct SwitchPlan {
     pub(crate) switches: Vec<Switch>,
     /// The backends whose phase has changed, here or at another gateway.
     pub(crate) changed: Vec<Arc<Backend>>,
@@ -53,14 +57,14 @@ pub(crate) enum SwitchStep {
 pub(super) struct Planner<'a> {
     pub(super) roster: &'a mut Roster,
     pub(super) wants: &'a mut Wants,
-    pub(super) company: &'a Company,
+    pub(super) company: &'a SwitchPeers,
     pub(super) settings: &'a Settings,
     pub(super) now: Instant,
     pub(super) next_at: Instant,
 }
 
 impl Planner<'_> {
-    pub(super) fn plan(mut self, router: &Router) -> Plan {
+    pub(super) fn plan(mut self, router: &Router) -> SwitchPlan {
         let now = self.now;
         let is_frozen = self.company.is_cut_off(self.settings, now);
         if std::mem::replace(&mut self.roster.is_frozen, is_frozen) != is_frozen {
@@ -84,11 +88,16 @@ impl Planner<'_> {
         self.rest_the_idle(&wants, &may_switch);
         let ours = (0..may_switch.len()).filter(|&at| may_switch[at]);
         let switches = Vec::from_iter(ours.filter_map(|at| self.begin(at, &wants)));
-        let is_draining = self.roster.engines.iter().any(|it| it.life.phase == Phase::Draining);
+        let is_draining =
+            self.roster.engines.iter().any(|it| it.life.phase == EnginePhase::Draining);
         if !wants.is_empty() || is_draining || self.wants.is_any_short() {
             self.next_at = self.next_at.min(now + (usual.0 + usual.1) / PLANS_A_SWITCH);
         }
-        Plan { switches, changed: std::mem::take(&mut self.roster.changed), next_at: self.next_at }
+        SwitchPlan {
+            switches,
+            changed: std::mem::take(&mut self.roster.changed),
+            next_at: self.next_at,
+        }
     }
 
     fn gather_wants(&mut self, router: &Router, switch: Millis) -> Vec<Want> {
@@ -114,7 +123,7 @@ impl Planner<'_> {
         for backend in &self.roster.changed {
             let engine = self.roster.index_of(backend.key()).map(|at| &self.roster.engines[at]);
             engine
-                .filter(|it| it.life.phase == Phase::Awake)
+                .filter(|it| it.life.phase == EnginePhase::Awake)
                 .inspect(|it| self.wants.met(&it.pools));
         }
         let mut wants = self.wants.in_order(all, switch, now);
@@ -126,7 +135,7 @@ impl Planner<'_> {
     fn decides(&self, group: &[usize], wants: &[Want]) -> bool {
         let engines = || group.iter().map(|&at| &self.roster.engines[at]);
         let is_asked = |it: &Managed| {
-            let is_under_way = !matches!(it.life.phase, Phase::Resting | Phase::Awake);
+            let is_under_way = !matches!(it.life.phase, EnginePhase::Resting | EnginePhase::Awake);
             let names_it = |want: &Want| {
                 want.urgency == Urgency::ByHand && want.any_of.contains(&it.backend.key())
             };
@@ -143,14 +152,17 @@ impl Planner<'_> {
             Vec::from_iter(want.any_of.iter().filter_map(|&key| roster.index_of(key)))
         };
         let is_up = |roster: &Roster, at: usize| {
-            roster.phase(at) == Phase::Awake && !roster.engines[at].is_dead(now)
+            roster.phase(at) == EnginePhase::Awake && !roster.engines[at].is_dead(now)
         };
         let awaited = wants.iter().flat_map(|want| engines_of(self.roster, want));
         let awaited = Vec::from_iter(awaited.filter(|&at| is_up(self.roster, at)));
         for want in wants {
             let mut engines = engines_of(self.roster, want);
             let is_coming = |at: usize| {
-                matches!(self.roster.phase(at), Phase::Booked | Phase::Waking | Phase::Unknown)
+                matches!(
+                    self.roster.phase(at),
+                    EnginePhase::Booked | EnginePhase::Waking | EnginePhase::Unknown
+                )
             };
             if engines.iter().any(|&at| is_coming(at) || is_up(self.roster, at)) {
                 continue;
@@ -165,11 +177,11 @@ impl Planner<'_> {
             });
             if let Some(&dead) = engines.iter().find(|&&at| self.roster.engines[at].is_dead(now)) {
                 let change = "does not answer, and is stopped to be started again".into();
-                self.roster.decide(dead, Phase::Draining, Motive::Restart, change, now);
+                self.roster.decide(dead, EnginePhase::Draining, Motive::Restart, change, now);
                 continue;
             }
             let roster = &*self.roster;
-            let rule = Rule {
+            let rule = SwitchRule {
                 roster,
                 wants: self.wants,
                 settings: self.settings,
@@ -179,7 +191,7 @@ impl Planner<'_> {
             };
             let devices_of = |at: usize| roster.engines[at].needs.iter().map(|&(device, _)| device);
             let is_open = |&at: &usize| {
-                roster.phase(at) == Phase::Resting && !devices_of(at).any(|it| claimed[it])
+                roster.phase(at) == EnginePhase::Resting && !devices_of(at).any(|it| claimed[it])
             };
             match rule.best_place(want, engines.iter().copied().filter(is_open)) {
                 Some(place) if place.due <= now => self.take(&place, want),
@@ -198,7 +210,7 @@ impl Planner<'_> {
         }
     }
 
-    fn take(&mut self, place: &Place, want: &Want) {
+    fn take(&mut self, place: &WakeOption, want: &Want) {
         let (model, now) = (&want.pool.name, self.now);
         let (motive, why) = match (want.urgency, want.requests) {
             (Urgency::ByHand, _) => (Motive::ByHand, "by hand".into()),
@@ -211,9 +223,21 @@ impl Planner<'_> {
         let backend = self.roster.engines[place.engine].backend.clone();
         for &other in &place.displaced {
             let change = format!("is to rest, to make room for {}", backend.id);
-            self.roster.decide(other, Phase::Draining, Motive::RoomFor(backend.key()), change, now);
+            self.roster.decide(
+                other,
+                EnginePhase::Draining,
+                Motive::RoomFor(backend.key()),
+                change,
+                now,
+            );
         }
-        self.roster.decide(place.engine, Phase::Booked, motive, format!("is to wake, {why}"), now);
+        self.roster.decide(
+            place.engine,
+            EnginePhase::Booked,
+            motive,
+            format!("is to wake, {why}"),
+            now,
+        );
     }
 
     /// After a reload, or a wake by somebody else. The engine that was used longest ago goes first.
@@ -225,7 +249,7 @@ impl Planner<'_> {
                 let there = roster.devices[device].engines.iter().map(|&(at, _)| at);
                 let may_rest = |&at: &usize| {
                     may_switch[at]
-                        && roster.phase(at) == Phase::Awake
+                        && roster.phase(at) == EnginePhase::Awake
                         && !roster.engines[at].is_stuck(now)
                 };
                 let unused_for = |&at: &usize| (now - roster.engines[at].used_at).0;
@@ -234,7 +258,7 @@ impl Planner<'_> {
                 let Some(at) = first else { break };
                 let change =
                     format!("is to rest, as {} is overfilled", roster.devices[device].name);
-                roster.decide(at, Phase::Draining, Motive::Overfill, change, now);
+                roster.decide(at, EnginePhase::Draining, Motive::Overfill, change, now);
             }
         }
     }
@@ -242,13 +266,13 @@ impl Planner<'_> {
     fn rest_the_idle(&mut self, wants: &[Want], may_switch: &[bool]) {
         for at in (0..may_switch.len()).filter(|&at| may_switch[at]) {
             let engine = &self.roster.engines[at];
-            let is_open = engine.life.phase == Phase::Awake && !self.roster.is_frozen;
+            let is_open = engine.life.phase == EnginePhase::Awake && !self.roster.is_frozen;
             let Some(timeout) = engine.how.idle_timeout.filter(|_| is_open) else { continue };
             let due = (engine.used_at + timeout.into()).max(engine.retry_at());
             let has_waiters = || engine.pools.iter().any(|it| it.has_waiters());
             if due <= self.now && !is_wanted(engine, wants) && !has_waiters() {
                 let change = "is to rest, as its idle_timeout has passed".into();
-                self.roster.decide(at, Phase::Draining, Motive::Idleness, change, self.now);
+                self.roster.decide(at, EnginePhase::Draining, Motive::Idleness, change, self.now);
             } else if due > self.now {
                 self.next_at = self.next_at.min(due);
             }
@@ -259,21 +283,24 @@ impl Planner<'_> {
     /// devices is switched meanwhile.
     fn begin(&mut self, at: usize, wants: &[Want]) -> Option<Switch> {
         let (roster, engine, now) = (&*self.roster, &self.roster.engines[at], self.now);
-        let is_beside =
-            |phases: &[Phase]| roster.neighbours(at).any(|it| phases.contains(&roster.phase(it)));
+        let is_beside = |phases: &[EnginePhase]| {
+            roster.neighbours(at).any(|it| phases.contains(&roster.phase(it)))
+        };
         let (phase, is_new) = match engine.life.phase {
             _ if engine.is_switching => return None,
-            Phase::Booked
-                if !is_beside(&[Phase::Waking, Phase::Stopping])
+            EnginePhase::Booked
+                if !is_beside(&[EnginePhase::Waking, EnginePhase::Stopping])
                     && roster.fits(at, |it| roster.phase(it).holds()) =>
             {
-                (Phase::Waking, true)
+                (EnginePhase::Waking, true)
             }
-            Phase::Draining if !is_beside(&[Phase::Waking]) && self.is_drained(engine) => {
-                (Phase::Stopping, true)
+            EnginePhase::Draining
+                if !is_beside(&[EnginePhase::Waking]) && self.is_drained(engine) =>
+            {
+                (EnginePhase::Stopping, true)
             }
             // Whoever began it may be cut off too, and have woken the engine again.
-            Phase::Stopping
+            EnginePhase::Stopping
                 if roster.is_frozen
                     && engine.life.setback.is_none()
                     && engine.life.motive != Motive::EndOfProcess =>
@@ -285,7 +312,7 @@ impl Planner<'_> {
             _ => return None,
         };
         let step = match phase {
-            Phase::Waking => SwitchStep::Wake {
+            EnginePhase::Waking => SwitchStep::Wake {
                 model: wanted_model(engine, wants),
                 is_asleep: engine.life.is_asleep,
                 neighbours: (roster
@@ -301,7 +328,7 @@ impl Planner<'_> {
             },
         };
         if is_new {
-            self.roster.enter(at, phase, String::new(), Source::Decision, now);
+            self.roster.enter(at, phase, String::new(), ChangeSource::Decision, now);
         }
         let engine = &mut self.roster.engines[at];
         if !is_new {

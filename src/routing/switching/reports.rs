@@ -1,8 +1,8 @@
 //! What the shell reports: how an engine looks, and how a switch has ended.
 
-use super::life::{Motive, Phase, SwitchFailure};
+use super::life::{EnginePhase, Motive, SwitchFailure};
 use super::plan::{Switch, SwitchStep};
-use super::roster::{Roster, Source};
+use super::roster::{ChangeSource, Roster};
 use crate::engines::Probe;
 use crate::model::Instant;
 use crate::routing::fleet::backend::SwitchTimes;
@@ -48,49 +48,49 @@ impl Roster {
     pub(super) fn see(&mut self, at: usize, sight: Sight, is_abandoned: bool, now: Instant) {
         let engine = &mut self.engines[at];
         let (phase, was_asleep) = (engine.life.phase, engine.life.is_asleep);
-        let is_in_use = matches!(phase, Phase::Awake | Phase::Draining);
+        let is_in_use = matches!(phase, EnginePhase::Awake | EnginePhase::Draining);
         let was_a_strangers = engine.is_stuck(now) && engine.how.stop.is_none();
         // The first look is no news.
         let found = |text: &str| {
-            if phase == Phase::Unknown { String::new() } else { format!("was found {text}") }
+            if phase == EnginePhase::Unknown { String::new() } else { format!("was found {text}") }
         };
-        let rested = if phase == Phase::Booked { phase } else { Phase::Resting };
+        let rested = if phase == EnginePhase::Booked { phase } else { EnginePhase::Resting };
         let (next, is_asleep, change) = match sight {
             _ if engine.is_switching || (phase.is_switch() && !is_abandoned) => return,
             Sight::Outdated if phase.is_switch() => return,
             Sight::Outdated
-                if phase == Phase::Draining && engine.life.motive == Motive::EndOfProcess =>
+                if phase == EnginePhase::Draining && engine.life.motive == Motive::EndOfProcess =>
             {
                 return;
             }
             Sight::Outdated => {
                 let change = "is to stop, as its command or its model has changed".into();
-                return self.decide(at, Phase::Draining, Motive::EndOfProcess, change, now);
+                return self.decide(at, EnginePhase::Draining, Motive::EndOfProcess, change, now);
             }
-            Sight::Awake if !is_in_use => (Phase::Awake, false, found("awake")),
-            Sight::Unclear | Sight::OtherModel if phase == Phase::Unknown => {
-                (Phase::Awake, false, String::new())
+            Sight::Awake if !is_in_use => (EnginePhase::Awake, false, found("awake")),
+            Sight::Unclear | Sight::OtherModel if phase == EnginePhase::Unknown => {
+                (EnginePhase::Awake, false, String::new())
             }
             Sight::Starting if !is_in_use && !phase.is_switch() => {
-                (Phase::Waking, false, "was found starting".into())
+                (EnginePhase::Waking, false, "was found starting".into())
             }
             Sight::Awake | Sight::Unclear | Sight::Starting | Sight::OtherModel => return,
-            _ if phase == Phase::Waking => return,
+            _ if phase == EnginePhase::Waking => return,
             Sight::Asleep => (rested, true, found("asleep")),
             Sight::Exited(failure) if is_in_use || was_asleep => {
                 let change = format!("has exited: {}", failure.describe());
                 engine.set_back(failure, None, now);
                 engine.life.is_asleep = false;
-                return self.enter(at, Phase::Resting, change, Source::Decision, now);
+                return self.enter(at, EnginePhase::Resting, change, ChangeSource::Decision, now);
             }
             // Only its `stop` makes sure that its memory is free.
             Sight::Silent if is_in_use && engine.how.can_stop() && !was_a_strangers => return,
             Sight::Silent | Sight::Exited(_) => (rested, false, found("stopped")),
         };
         if (next, is_asleep) != (phase, was_asleep) {
-            engine.life.setback.take_if(|it| it.is_of_rest || next == Phase::Awake);
+            engine.life.setback.take_if(|it| it.is_of_rest || next == EnginePhase::Awake);
             engine.life.is_asleep = is_asleep;
-            self.enter(at, next, change, Source::Look, now);
+            self.enter(at, next, change, ChangeSource::Look, now);
         }
     }
 
@@ -117,7 +117,7 @@ impl Roster {
                 let change = format!("has exited: {}", failure.describe());
                 engine.set_back(failure, None, now);
                 engine.life.is_asleep = false;
-                (Phase::Resting, change)
+                (EnginePhase::Resting, change)
             }
             SwitchEnd::Awake => {
                 let times = &mut engine.life.times;
@@ -128,7 +128,7 @@ impl Roster {
                 };
                 took.into_iter().for_each(|took| SwitchTimes::learn(time, took));
                 (engine.life.setback, engine.life.is_asleep) = (None, false);
-                (Phase::Awake, format!("is awake{after}"))
+                (EnginePhase::Awake, format!("is awake{after}"))
             }
             SwitchEnd::Asleep | SwitchEnd::Stopped => {
                 let life = &mut engine.life;
@@ -140,28 +140,28 @@ impl Roster {
                     life.failures = 0;
                 }
                 (
-                    Phase::Resting,
+                    EnginePhase::Resting,
                     format!("is {}{after}", if life.is_asleep { "asleep" } else { "stopped" }),
                 )
             }
             SwitchEnd::CalledOff => return,
             SwitchEnd::NoRoom => {
-                (Phase::Resting, "is not woken yet, as another engine was found awake".into())
+                (EnginePhase::Resting, "is not woken yet, as another engine was found awake".into())
             }
             SwitchEnd::Failed { failure, still_serves } => {
                 let (text, cause) = (failure.describe(), failure.cause.clone());
                 engine.set_back(failure, Some(took.unwrap_or_default()), now);
                 is_dead = (!is_wake && !still_serves).then_some(cause);
                 match is_wake {
-                    true => (Phase::Stopping, format!("failed to wake: {text}")),
+                    true => (EnginePhase::Stopping, format!("failed to wake: {text}")),
                     false => (
-                        Phase::Awake,
+                        EnginePhase::Awake,
                         format!("would not rest, and still fills its devices: {text}"),
                     ),
                 }
             }
         };
-        self.enter(at, phase, change, Source::Decision, now);
+        self.enter(at, phase, change, ChangeSource::Decision, now);
         if let Some(cause) = is_dead {
             self.engines[at].backend.lock().health.probed(Probe::Down(cause), now);
         }

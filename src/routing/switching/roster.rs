@@ -3,16 +3,16 @@
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 
-use super::life::{Managed, Motive, Phase};
+use super::life::{EnginePhase, Managed, Motive};
 use crate::config::{MemorySize, Settings};
 use crate::model::{Instant, Millis};
-use crate::routing::fleet::backend::Obstacle;
-use crate::routing::fleet::upstreams::Upstreams;
+use crate::routing::fleet::backend::WakeObstacle;
+use crate::routing::fleet::upstreams::UpstreamPools;
 use crate::routing::{Backend, Router};
 
 const MOST_CHANGES: usize = 300;
 
-type Sources = (Arc<Vec<Arc<Backend>>>, Arc<Upstreams>, Arc<Settings>);
+type RosterInputs = (Arc<Vec<Arc<Backend>>>, Arc<UpstreamPools>, Arc<Settings>);
 
 #[derive(Default)]
 pub(super) struct Roster {
@@ -21,10 +21,10 @@ pub(super) struct Roster {
     /// Engines that share a device, be it by way of others. One gateway decides for each group.
     pub(super) groups: Vec<Vec<usize>>,
     by_key: HashMap<u64, usize>,
-    built_from: Option<Sources>,
+    built_from: Option<RosterInputs>,
     /// The store is away, and with it the right to switch.
     pub(super) is_frozen: bool,
-    pub(super) timeline: VecDeque<Change>,
+    pub(super) timeline: VecDeque<LifeChange>,
     /// The newest so many of those are not in the journal yet.
     pub(super) unjournalled: usize,
     /// The engines whose phase has changed since the last plan.
@@ -43,7 +43,7 @@ pub(super) struct Device {
 }
 
 #[derive(Clone)]
-pub(crate) struct Change {
+pub(crate) struct LifeChange {
     pub(crate) at: Instant,
     pub(crate) backend: Arc<str>,
     pub(crate) state: &'static str,
@@ -54,7 +54,7 @@ pub(crate) struct Change {
 
 /// Whether a change is told to the other gateways.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Source {
+pub(super) enum ChangeSource {
     Decision,
     Look,
 }
@@ -87,7 +87,7 @@ impl Roster {
     fn lay_out(&mut self, backends: &[Arc<Backend>], settings: &Settings, now: Instant) {
         let found_full = self.devices.iter().filter(|it| it.was_found_full);
         let found_full = HashSet::<_>::from_iter(found_full.map(|it| it.name.clone()));
-        let came_later = self.engines.iter().any(|it| it.life.phase != Phase::Unknown);
+        let came_later = self.engines.iter().any(|it| it.life.phase != EnginePhase::Unknown);
         let before = std::mem::take(&mut self.engines).into_iter();
         let mut before = HashMap::<_, _>::from_iter(before.map(|it| (it.backend.number(), it)));
         let (mut devices, mut outdated) = (BTreeMap::<String, Device>::new(), Vec::new());
@@ -112,7 +112,7 @@ impl Roster {
                     old.life.times = backend.lock().switch_times;
                     let recipe = spec.recipe();
                     old.needs_look |= recipe != old.recipe;
-                    let is_waking = old.life.phase == Phase::Waking && old.is_switching;
+                    let is_waking = old.life.phase == EnginePhase::Waking && old.is_switching;
                     outdated.extend((is_waking && recipe != old.recipe).then_some(index));
                     Managed { backend, how, recipe, needs: Vec::new(), ..old }
                 }
@@ -135,7 +135,7 @@ impl Roster {
 
     /// By the engines that are known to be awake.
     pub(super) fn is_overfilled(&self, device: usize) -> bool {
-        self.devices[device].lacks_room(|at| self.phase(at) == Phase::Awake)
+        self.devices[device].lacks_room(|at| self.phase(at) == EnginePhase::Awake)
     }
 
     fn find_groups(&self) -> Vec<Vec<usize>> {
@@ -157,7 +157,7 @@ impl Roster {
         self.by_key.get(&key).copied()
     }
 
-    pub(super) fn phase(&self, at: usize) -> Phase {
+    pub(super) fn phase(&self, at: usize) -> EnginePhase {
         self.engines[at].life.phase
     }
 
@@ -206,15 +206,15 @@ impl Roster {
     pub(super) fn enter(
         &mut self,
         at: usize,
-        phase: Phase,
+        phase: EnginePhase,
         change: String,
-        source: Source,
+        source: ChangeSource,
         now: Instant,
     ) {
         let engine = &mut self.engines[at];
         let before = std::mem::replace(&mut engine.life.phase, phase);
         engine.life.change = change;
-        if source == Source::Decision {
+        if source == ChangeSource::Decision {
             (engine.life.version, engine.has_news) = (engine.life.version.saturating_add(1), true);
         }
         self.entered(at, before, now);
@@ -223,37 +223,37 @@ impl Roster {
     pub(super) fn decide(
         &mut self,
         at: usize,
-        phase: Phase,
+        phase: EnginePhase,
         motive: Motive,
         change: String,
         now: Instant,
     ) {
         self.engines[at].life.motive = motive;
-        self.enter(at, phase, change, Source::Decision, now);
+        self.enter(at, phase, change, ChangeSource::Decision, now);
     }
 
     /// Gives up a wake that is under way. `why` goes on from a comma.
     pub(super) fn call_off(&mut self, at: usize, why: &str, now: Instant) {
         let change = format!("is not woken after all, {why}");
-        self.decide(at, Phase::Stopping, Motive::EndOfProcess, change, now);
+        self.decide(at, EnginePhase::Stopping, Motive::EndOfProcess, change, now);
     }
 
     /// Call once an engine's life has changed.
-    pub(super) fn entered(&mut self, at: usize, before: Phase, now: Instant) {
-        let is_first_look = before == Phase::Unknown && !self.engines[at].came_later;
+    pub(super) fn entered(&mut self, at: usize, before: EnginePhase, now: Instant) {
+        let is_first_look = before == EnginePhase::Unknown && !self.engines[at].came_later;
         for &(device, _) in self.engines[at].needs.iter().filter(|_| is_first_look) {
             self.devices[device].was_found_full |= self.is_overfilled(device);
         }
         let engine = &mut self.engines[at];
         engine.since = now;
         // A backend that is about to serve is healthy first, and one that is not is shut first.
-        if engine.life.phase != Phase::Awake {
+        if engine.life.phase != EnginePhase::Awake {
             engine.publish(self.is_frozen, now);
         }
         engine.follow(before, now);
         engine.publish(self.is_frozen, now);
         self.changed.push(engine.backend.clone());
-        self.timeline.push_back(Change {
+        self.timeline.push_back(LifeChange {
             at: now,
             backend: engine.backend.id.clone(),
             state: engine.state(),
@@ -281,7 +281,7 @@ impl Roster {
                 |other: usize| self.phase(other).holds() && self.engines[other].is_stuck(now);
             let stuck =
                 self.neighbours(at).find(|&other| is_stuck(other) && !self.fits(at, is_stuck));
-            let blocked_by = stuck.map(|other| &self.engines[other]).map(|it| Obstacle {
+            let blocked_by = stuck.map(|other| &self.engines[other]).map(|it| WakeObstacle {
                 cause: format!("there is no room, as backend `{}` would not rest", it.backend.id)
                     .into(),
                 until: it.retry_at(),

@@ -12,7 +12,7 @@
 //! use rests at once, and a busy one only once the others have waited about as long as its own
 //! clients will. The constants were tuned in virtual time.
 
-use super::life::{Managed, Phase};
+use super::life::{EnginePhase, Managed};
 use super::roster::Roster;
 use super::wants::{Urgency, Want, Wants, serving};
 use crate::config::{Priority, Settings};
@@ -34,7 +34,7 @@ const IN_USE: f64 = 0.2;
 /// Beside a person's request, where it is people who wait.
 const BATCH_WEIGHT: f64 = 0.01;
 
-pub(super) struct Rule<'a> {
+pub(super) struct SwitchRule<'a> {
     pub(super) roster: &'a Roster,
     pub(super) wants: &'a Wants,
     pub(super) settings: &'a Settings,
@@ -46,7 +46,7 @@ pub(super) struct Rule<'a> {
 }
 
 /// One way to meet a want.
-pub(super) struct Place {
+pub(super) struct WakeOption {
     pub(super) engine: usize,
     /// Those that must rest for it.
     pub(super) displaced: Vec<usize>,
@@ -89,12 +89,12 @@ impl Want {
     }
 }
 
-impl Rule<'_> {
+impl SwitchRule<'_> {
     pub(super) fn best_place(
         &self,
         want: &Want,
         engines: impl Iterator<Item = usize>,
-    ) -> Option<Place> {
+    ) -> Option<WakeOption> {
         let places = engines.filter_map(|engine| self.place(want, engine));
         places.min_by(|a, b| a.cost.0.total_cmp(&b.cost.0))
     }
@@ -103,13 +103,13 @@ impl Rule<'_> {
         (engine.wake_time().unwrap_or(self.usual.0), engine.life.times.rest.unwrap_or(self.usual.1))
     }
 
-    fn place(&self, want: &Want, engine: usize) -> Option<Place> {
+    fn place(&self, want: &Want, engine: usize) -> Option<WakeOption> {
         let (roster, (wake, rest)) = (self.roster, self.times(&self.roster.engines[engine]));
         let will_hold = |other: usize| roster.phase(other).will_hold();
         let mut losses = Vec::new();
         if !roster.fits(engine, will_hold) {
             let mut awake = Vec::from_iter(
-                roster.neighbours(engine).filter(|&it| roster.phase(it) == Phase::Awake),
+                roster.neighbours(engine).filter(|&it| roster.phase(it) == EnginePhase::Awake),
             );
             awake.sort_unstable();
             awake.dedup();
@@ -139,7 +139,7 @@ impl Rule<'_> {
         // Engines on one device are switched one at a time.
         let in_line = roster.neighbours(engine).map(|other| self.time_left(other)).sum::<Millis>();
         let until_up = (due - self.now) + until_free + in_line + wake;
-        Some(Place {
+        Some(WakeOption {
             engine,
             due,
             cost: want.requests as f64 * until_up + losses.iter().map(|it| it.harm).sum(),
@@ -151,9 +151,9 @@ impl Rule<'_> {
         let engine = &self.roster.engines[at];
         let ((wake, rest), spent) = (self.times(engine), self.now - engine.since);
         match engine.life.phase {
-            Phase::Booked => wake,
-            Phase::Waking => (wake - spent).max(Millis::ZERO),
-            Phase::Stopping => (rest - spent).max(Millis::ZERO),
+            EnginePhase::Booked => wake,
+            EnginePhase::Waking => (wake - spent).max(Millis::ZERO),
+            EnginePhase::Stopping => (rest - spent).max(Millis::ZERO),
             _ => Millis::ZERO,
         }
     }

@@ -1,8 +1,11 @@
 //! The part of a plan that undoes decisions whose cause has gone.
+//!
+//! A late wake whose clients have left is called off once a waiter for that device has had a third
+//! of `queue_timeout`.
 
-use super::life::{Motive, Phase};
+use super::life::{EnginePhase, Motive};
 use super::plan::{Planner, is_wanted};
-use super::roster::Source;
+use super::roster::ChangeSource;
 use super::wants::{Urgency, Want};
 
 impl Planner<'_> {
@@ -12,14 +15,14 @@ impl Planner<'_> {
         for (at, &decides) in may_switch.iter().enumerate() {
             let (roster, engine) = (&*self.roster, &self.roster.engines[at]);
             let is_ours = decides || (roster.is_frozen && self.company.leads([engine].into_iter()));
-            if engine.life.phase == Phase::Booked && is_ours {
+            if engine.life.phase == EnginePhase::Booked && is_ours {
                 let has_room = roster.fits(at, |other| roster.phase(other).will_hold());
                 if !(decides && is_wanted(engine, wants) && has_room) {
                     self.roster.enter(
                         at,
-                        Phase::Resting,
+                        EnginePhase::Resting,
                         "is not woken after all".into(),
-                        Source::Decision,
+                        ChangeSource::Decision,
                         now,
                     );
                 }
@@ -29,27 +32,28 @@ impl Planner<'_> {
             let (roster, engine) = (&*self.roster, &self.roster.engines[at]);
             let is_ours = decides || (roster.is_frozen && self.company.leads([engine].into_iter()));
             let must_end = engine.life.motive == Motive::EndOfProcess;
-            if engine.life.phase != Phase::Draining || must_end || !is_ours {
+            if engine.life.phase != EnginePhase::Draining || must_end || !is_ours {
                 continue;
             }
             let is_needless = match engine.life.motive {
-                Motive::RoomFor(key) => roster
-                    .index_of(key)
-                    .is_none_or(|it| !matches!(roster.phase(it), Phase::Booked | Phase::Waking)),
+                Motive::RoomFor(key) => roster.index_of(key).is_none_or(|it| {
+                    !matches!(roster.phase(it), EnginePhase::Booked | EnginePhase::Waking)
+                }),
                 Motive::Idleness => is_wanted(engine, wants) || roster.is_frozen,
                 _ => false,
             };
             // Another may have been booked on the memory that it was to free.
-            let booked = roster.neighbours(at).filter(|&it| roster.phase(it) == Phase::Booked);
+            let booked =
+                roster.neighbours(at).filter(|&it| roster.phase(it) == EnginePhase::Booked);
             let stays = |other: usize| other == at || roster.phase(other).will_hold();
             let is_counted_on =
                 Vec::from_iter(booked).into_iter().any(|it| !roster.fits(it, stays));
             if (is_needless && !is_counted_on) || !decides {
                 self.roster.enter(
                     at,
-                    Phase::Awake,
+                    EnginePhase::Awake,
                     "stays awake after all".into(),
-                    Source::Decision,
+                    ChangeSource::Decision,
                     now,
                 );
             }
@@ -62,8 +66,8 @@ impl Planner<'_> {
         for want in wants.iter().filter(|it| it.urgency <= Urgency::People) {
             let roster = &*self.roster;
             let engines = || want.any_of.iter().filter_map(|&key| roster.index_of(key));
-            let is_served =
-                engines().any(|at| matches!(roster.phase(at), Phase::Waking | Phase::Awake));
+            let is_served = engines()
+                .any(|at| matches!(roster.phase(at), EnginePhase::Waking | EnginePhase::Awake));
             if is_served || !want.is_overdue(self.settings, now) {
                 continue;
             }
@@ -72,7 +76,7 @@ impl Planner<'_> {
                 // One that was timed is given twice as long.
                 let is_late = engine.wake_time().is_none_or(|it| now - engine.since > 2.0 * it);
                 may_switch[at]
-                    && roster.phase(at) == Phase::Waking
+                    && roster.phase(at) == EnginePhase::Waking
                     && is_late
                     && !is_wanted(engine, wants)
             };

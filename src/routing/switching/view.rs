@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::life::Phase;
-use super::roster::Change;
+use super::life::EnginePhase;
+use super::roster::LifeChange;
 use super::wants::Urgency;
 use crate::config::{MemorySize, Priority};
 use crate::model::{Instant, Millis};
@@ -16,7 +16,7 @@ pub(crate) struct SwitchingView {
     /// At this gateway, the longest first.
     pub(crate) waits: Vec<WaitView>,
     /// The earliest first.
-    pub(crate) timeline: Vec<Change>,
+    pub(crate) timeline: Vec<LifeChange>,
     /// The store is away, so nothing is switched.
     pub(crate) is_frozen: bool,
 }
@@ -59,7 +59,7 @@ impl Router {
             EngineView {
                 backend: it.backend.clone(),
                 state: it.state(),
-                is_active: it.life.phase != Phase::Resting,
+                is_active: it.life.phase != EnginePhase::Resting,
                 models: it.pools.iter().map(|pool| pool.name.clone()).collect(),
             }
         };
@@ -127,7 +127,7 @@ impl Router {
     }
 
     /// Those that the journal has not had.
-    pub(crate) fn take_changes(&self) -> Vec<Change> {
+    pub(crate) fn take_changes(&self) -> Vec<LifeChange> {
         let roster = &mut self.switchboard.state.lock().roster;
         let first = roster.timeline.len() - std::mem::take(&mut roster.unjournalled);
         roster.timeline.range(first..).filter(|it| !it.text.is_empty()).cloned().collect()
@@ -142,7 +142,7 @@ impl Router {
                 pool.line(priority).serve(
                     |_| 0,
                     |waiter, _| {
-                        if *waiter.inquiry.request.id != *id {
+                        if *waiter.query.request.id != *id {
                             return Served::Skipped;
                         }
                         let (model, is_batch) = (pool.name.clone(), priority == Priority::Batch);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 use serde::{Deserialize, Serialize};
 
-use super::life::Phase;
+use super::life::EnginePhase;
 use super::roster::Roster;
 use crate::config::{Priority, Settings};
 use crate::model::{Instant, Millis};
@@ -109,10 +109,11 @@ impl Wants {
             let engines = || {
                 want.any_of.iter().filter_map(|&key| Some(&roster.engines[roster.index_of(key)?]))
             };
-            let is_met = engines().any(|it| it.life.phase == Phase::Awake && !it.is_dead(now));
+            let is_met =
+                engines().any(|it| it.life.phase == EnginePhase::Awake && !it.is_dead(now));
             // A wake goes on by itself, and is not to be held up for a client that has been refused.
             let is_begun = want.urgency != Urgency::ByHand
-                && engines().any(|it| it.life.phase == Phase::Waking);
+                && engines().any(|it| it.life.phase == EnginePhase::Waking);
             now < *lapses_at
                 && !is_met
                 && !is_begun
@@ -156,7 +157,7 @@ impl Wants {
     pub(super) fn crowded(&mut self, router: &Router, roster: &Roster, now: Instant) -> Vec<Want> {
         let (mut wants, mut crowds) = (Vec::new(), HashMap::new());
         let (settings, usual) = (router.settings(), roster.usual(|it| it.wake_time()));
-        for engine in roster.engines.iter().filter(|it| it.life.phase != Phase::Resting) {
+        for engine in roster.engines.iter().filter(|it| it.life.phase != EnginePhase::Resting) {
             let wake = engine.wake_time().or(usual).unwrap_or_default();
             for pool in engine.pools.iter().filter(|it| it.replicas.load().all.len() > 1) {
                 if crowds.contains_key(&pool.key) || !pool.is_measured() {
@@ -174,7 +175,9 @@ impl Wants {
                 if let Some(since) = crowd.since.filter(|&since| now - since >= wake) {
                     let mut want = Want::for_pool(pool, Urgency::Crowding, since);
                     want.any_of.retain(|&key| {
-                        roster.index_of(key).is_some_and(|at| roster.phase(at) != Phase::Awake)
+                        roster
+                            .index_of(key)
+                            .is_some_and(|at| roster.phase(at) != EnginePhase::Awake)
                     });
                     wants.extend((serving(pool, now) < crowd.needed).then_some(want));
                 }
@@ -220,12 +223,12 @@ fn of_line(router: &Router, pool: &Arc<Pool>, priority: Priority, now: Instant) 
     line.serve(
         |client| shares.served(client, priority),
         |waiter, _| {
-            let (inquiry, ahead) = (&waiter.inquiry, Ahead::default());
-            let question = router.question(inquiry, &replicas, &ahead, now);
-            let ranking = router.ranking(&inquiry.settings);
+            let (query, ahead) = (&waiter.query, Ahead::default());
+            let input = router.input(query, &replicas, &ahead, now);
+            let ranking = router.ranking(&query.settings);
             // Chance only breaks ties.
             let decision =
-                decide(&question, &ranking, Standing::ArrivingBehindOthers, &mut Rng::with_seed(0));
+                decide(&input, &ranking, Standing::ArrivingBehindOthers, &mut Rng::with_seed(0));
             let is_as_all =
                 decision.wake.as_ref().is_some_and(|it| it.any_of.len() == replicas.all.len());
             let behind = line.len(Wait::ForRoom).saturating_sub(looked_at + 1);

@@ -12,9 +12,9 @@ fn pod(name: &str, is_ready: bool) -> Member {
     member
 }
 
-fn listing<S: AsRef<str>>(names: impl IntoIterator<Item = S>) -> Facts {
+fn listing<S: AsRef<str>>(names: impl IntoIterator<Item = S>) -> EngineFacts {
     let model = |name: S| ModelFacts { name: name.as_ref().into(), ..ModelFacts::default() };
-    Facts { models: Some(names.into_iter().map(model).collect()), ..Facts::default() }
+    EngineFacts { models: Some(names.into_iter().map(model).collect()), ..EngineFacts::default() }
 }
 
 impl Rig {

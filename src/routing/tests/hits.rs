@@ -31,9 +31,9 @@ fn hit(messages: u64) -> Option<f64> {
 impl Rig {
     fn answer(&mut self, request: Request, cached: Option<f64>) -> CacheCheck {
         let tokens = Tokens(request.prompt.bytes.as_f64() / 4.0);
-        let mut inquiry = self.inquire(request);
-        let turn = self.router.begin_turn(&mut inquiry, self.now);
-        let Routed::Go(sent) = self.router.route(&inquiry, self.now, &mut self.rng) else {
+        let mut query = self.inquire(request);
+        let turn = self.router.begin_turn(&mut query, self.now);
+        let Routed::Go(sent) = self.router.route(&query, self.now, &mut self.rng) else {
             panic!("not sent")
         };
         self.now += Millis(1000.0);
@@ -47,10 +47,10 @@ impl Rig {
         check
     }
 
-    fn inquire(&self, request: Request) -> Inquiry {
+    fn inquire(&self, request: Request) -> BackendQuery {
         let settings = self.router.settings();
         let pool = self.router.resolve(Some("m"), &settings).unwrap();
-        Inquiry::new(Arc::new(request), pool, settings)
+        BackendQuery::new(Arc::new(request), pool, settings)
     }
 
     fn expected(&mut self, request: Request) -> u64 {

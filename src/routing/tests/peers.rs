@@ -33,19 +33,19 @@ fn batch_starts_after(told: Value) -> bool {
 
 #[test]
 fn a_waiter_holds_back_no_work_for_a_backend_that_it_cannot_use() {
-    type Restriction = fn(&mut Inquiry, &[Arc<Backend>]);
+    type Restriction = fn(&mut BackendQuery, &[Arc<Backend>]);
     let restrictions: [Restriction; 3] = [
-        |inquiry, _| inquiry.request = Arc::new(large()),
-        |inquiry, all| inquiry.rights.narrow_to_backends(vec![all[0].clone()]),
-        |inquiry, all| inquiry.tried.never.push(all[1].clone()),
+        |query, _| query.request = Arc::new(large()),
+        |query, all| query.rights.narrow_to_backends(vec![all[0].clone()]),
+        |query, all| query.tried.never.push(all[1].clone()),
     ];
     for restrict in restrictions {
         let mut rig = gateway();
         let _open = rig.send(large());
         let pool = rig.router.models().remove(0);
-        let mut inquiry = Inquiry::new(Arc::default(), pool, rig.router.settings());
-        restrict(&mut inquiry, &rig.router.backends());
-        let waiter = rig.router.route(&inquiry, rig.now, &mut rig.rng);
+        let mut query = BackendQuery::new(Arc::default(), pool, rig.router.settings());
+        restrict(&mut query, &rig.router.backends());
+        let waiter = rig.router.route(&query, rig.now, &mut rig.rng);
         assert!(matches!(waiter, Routed::Queued(_)));
         assert!(batch_starts_after(told_by(&rig)));
     }

@@ -27,12 +27,12 @@ pub(crate) struct GatewayChoice {
     socket: Option<PathBuf>,
 }
 
-pub(crate) struct Client(pub(super) PathBuf);
+pub(crate) struct ControlClient(pub(super) PathBuf);
 
 impl GatewayChoice {
-    pub(crate) fn find(&self) -> io::Result<Client> {
+    pub(crate) fn find(&self) -> io::Result<ControlClient> {
         if let Some(socket) = &self.socket {
-            return Ok(Client(socket.clone()));
+            return Ok(ControlClient(socket.clone()));
         }
         let dirs = runtime_dir::searched(self.runtime_dir.as_deref());
         let (mut live, mut denied) = (Vec::new(), None);
@@ -52,7 +52,7 @@ impl GatewayChoice {
         }
         live.sort();
         Err(io::Error::other(match (live.as_slice(), denied) {
-            ([only], _) => return Ok(Client(only.clone())),
+            ([only], _) => return Ok(ControlClient(only.clone())),
             ([], Some(path)) => {
                 format!(
                     "no permission for {}; run this as root or as the gateway's user",
@@ -80,7 +80,7 @@ fn list(paths: &[PathBuf]) -> String {
     paths.iter().map(|path| path.display().to_string()).collect::<Vec<_>>().join(", ")
 }
 
-impl Client {
+impl ControlClient {
     pub(crate) fn ask<T: DeserializeOwned>(&self, request: &ControlRequest) -> io::Result<T> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         runtime.block_on(ask(&self.0, request, PATIENCE))

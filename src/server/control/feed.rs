@@ -8,9 +8,9 @@ use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
 use super::channel::Channel;
-use super::client::Client;
+use super::client::ControlClient;
 use super::messages::{ControlError, ControlRequest};
-use crate::trace::Batch;
+use crate::trace::TraceBatch;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 /// A successor has its control socket before the old process closes its listeners.
@@ -19,7 +19,7 @@ const TRIES_FOR_SUCCESSOR: usize = 10;
 pub(crate) struct Feed(mpsc::Receiver<Vec<u8>>);
 
 impl Feed {
-    pub(crate) async fn open(Client(socket): Client) -> io::Result<Self> {
+    pub(crate) async fn open(ControlClient(socket): ControlClient) -> io::Result<Self> {
         let (sender, receiver) = mpsc::channel(1);
         follow(connect(&socket).await?, socket, sender);
         Ok(Self(receiver))
@@ -45,7 +45,7 @@ fn follow(mut channel: Channel, socket: PathBuf, batches: mpsc::Sender<Vec<u8>>)
     tokio::spawn(async move {
         let mut socket = Some(socket);
         while let Ok(bytes) = channel.receive_bytes().await {
-            if let Some(socket) = socket.take_if(|_| Batch::is_closing(&bytes)) {
+            if let Some(socket) = socket.take_if(|_| TraceBatch::is_closing(&bytes)) {
                 tokio::spawn(follow_successor(socket, batches.clone()));
             }
             if batches.send(bytes).await.is_err() {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::clients::{UsageQuery, UsageRow};
 use crate::cluster::Bulletins;
-use crate::facts::Location;
+use crate::facts::DatabasePath;
 use crate::gateway::OldClaim;
 use crate::journal::{Story, StoryFilter};
 use crate::routing::Wish;
@@ -71,7 +71,7 @@ pub(crate) struct AdminCall {
 #[derive(Deserialize, Serialize)]
 pub(in crate::server) struct RoundReply {
     pub(in crate::server) bulletins: Bulletins,
-    pub(in crate::server) database: Option<Location>,
+    pub(in crate::server) database: Option<DatabasePath>,
 }
 
 /// From a dio 0.6.0 that still drains: what it has counted and stored since it last told.

@@ -20,13 +20,13 @@ const BACKLOG: i32 = 65_535;
 pub(in crate::server) struct Socket {
     pub(in crate::server) port: Port,
     pub(in crate::server) tls: bool,
-    pub(in crate::server) name: Name,
+    pub(in crate::server) name: SocketName,
     /// `None` leaves it to the Pingora server to find the socket.
     pub(in crate::server) fd: Option<RawFd>,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
-pub(in crate::server) struct Name {
+pub(in crate::server) struct SocketName {
     /// As configured: `host:port` or `unix:PATH`.
     pub(in crate::server) wanted: String,
     /// With the host resolved and port 0 replaced.
@@ -69,22 +69,25 @@ impl Socket {
 }
 
 /// Where sockets come from.
-pub(in crate::server) enum Source {
+pub(in crate::server) enum SocketSource {
     /// These, handed over by the process that this one replaces, and otherwise new ones.
-    Bind(Vec<(Name, RawFd)>),
+    Bind(Vec<(SocketName, RawFd)>),
     /// The table of a Pingora server that is itself being upgraded.
     Server,
 }
 
 /// Every socket that `settings` ask for, those of the data port first.
-pub(in crate::server) fn open(settings: &Settings, mut source: Source) -> io::Result<Vec<Socket>> {
+pub(in crate::server) fn open(
+    settings: &Settings,
+    mut source: SocketSource,
+) -> io::Result<Vec<Socket>> {
     let listeners = settings.listeners();
     let data: Vec<&str> = listeners.iter().map(|listener| listener.address.as_str()).collect();
     let mut take = |port, wanted: &str, tls| {
         let (bound, fd) = source.take(wanted, &data).map_err(|error| {
             io::Error::new(error.kind(), format!("cannot listen on {wanted}: {error}"))
         })?;
-        io::Result::Ok(Socket { port, tls, name: Name { wanted: wanted.into(), bound }, fd })
+        io::Result::Ok(Socket { port, tls, name: SocketName { wanted: wanted.into(), bound }, fd })
     };
     let mut sockets = Vec::new();
     for listener in &listeners {
@@ -111,7 +114,7 @@ pub(in crate::server) fn open(settings: &Settings, mut source: Source) -> io::Re
     Ok(sockets)
 }
 
-impl Source {
+impl SocketSource {
     fn take(&mut self, wanted: &str, data: &[&str]) -> io::Result<(String, Option<RawFd>)> {
         let Self::Bind(inherited) = self else {
             let bound = match wanted.starts_with("unix:") {
@@ -120,7 +123,8 @@ impl Source {
             };
             return Ok((bound, None));
         };
-        let is_same = |(name, _): &(Name, RawFd)| name.wanted == wanted || name.bound == wanted;
+        let is_same =
+            |(name, _): &(SocketName, RawFd)| name.wanted == wanted || name.bound == wanted;
         if let Some(index) = inherited.iter().position(is_same) {
             let (name, fd) = inherited.remove(index);
             return Ok((name.bound, Some(fd)));

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::file::{Damage, Format};
+use super::file::{Damage, FileFormat};
 use crate::disk;
 use crate::gateway::Gateway;
 use crate::journal::SavedJournal;
@@ -20,11 +20,11 @@ pub(in crate::server) struct SavedState {
     router: Saved,
 }
 
-impl Format for SavedState {
+impl FileFormat for SavedState {
     const KIND: &str = "dio-state";
 }
 
-impl Format for SavedJournal {
+impl FileFormat for SavedJournal {
     const KIND: &str = "dio-history";
 }
 
@@ -92,7 +92,7 @@ fn files(state_file: &Path) -> [PathBuf; 2] {
     ["cache", "charts"].map(|suffix| state_file.with_added_extension(suffix))
 }
 
-fn read_later<T: Format + Default>(paths: [PathBuf; 2]) -> T {
+fn read_later<T: FileFormat + Default>(paths: [PathBuf; 2]) -> T {
     let written = |path: &PathBuf| path.metadata().and_then(|file| file.modified()).ok();
     let path = paths.into_iter().max_by_key(written).unwrap_or_default();
     or_empty(T::read(&path).map(Option::unwrap_or_default), &path.display().to_string())

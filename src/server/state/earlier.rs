@@ -9,33 +9,33 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::file::Format;
+use super::file::FileFormat;
 use crate::clients::{Claim, ObjectKey, UsageRow};
 use crate::config::ClientId;
 use crate::disk;
 use crate::facts::{Import, Unavailable};
 use crate::gateway::{AddedBackend, BACKEND, Gateway};
-use crate::journal::{Event, Kind, Level};
+use crate::journal::{Event, EventKind, Level};
 use crate::routing::DrainMark;
 
 const LONGEST_HEADER: u64 = 100;
 
 #[derive(Deserialize)]
-pub(super) struct State {
+pub(super) struct EarlierState {
     #[serde(default)]
     added: Vec<AddedBackend>,
-    router: Router,
+    router: EarlierRouter,
 }
 
 #[derive(Deserialize)]
-struct Router {
+struct EarlierRouter {
     #[serde(default)]
-    backends: Vec<Backend>,
+    backends: Vec<EarlierBackend>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Backend {
+struct EarlierBackend {
     id: String,
     address: String,
     drained: bool,
@@ -46,34 +46,34 @@ struct Backend {
 }
 
 #[derive(Deserialize, Serialize)]
-pub(in crate::server) struct Usage {
+pub(in crate::server) struct EarlierUsage {
     /// The same in all copies of one gateway's usage, and in the store.
     pub(super) record: u64,
     pub(super) rows: Vec<UsageRow>,
 }
 
 #[derive(Deserialize)]
-struct History {
+struct EarlierHistory {
     #[serde(default)]
     events: Vec<Event>,
 }
 
-impl Format for State {
+impl FileFormat for EarlierState {
     const KIND: &str = "dio-state";
 }
 
-impl Format for Usage {
+impl FileFormat for EarlierUsage {
     const KIND: &str = "dio-usage";
 }
 
-impl Format for History {
+impl FileFormat for EarlierHistory {
     const KIND: &str = "dio-history";
 }
 
-impl State {
+impl EarlierState {
     /// One for each backend, drained or not.
     pub(super) fn marks(&self) -> Vec<DrainMark> {
-        self.router.backends.iter().map(Backend::mark).collect()
+        self.router.backends.iter().map(EarlierBackend::mark).collect()
     }
 
     pub(super) fn owners(&self) -> Vec<Claim> {
@@ -89,7 +89,7 @@ impl State {
     }
 }
 
-impl Backend {
+impl EarlierBackend {
     fn mark(&self) -> DrainMark {
         DrainMark { address: self.address.clone(), id: self.id.clone(), drained: self.drained }
     }
@@ -97,7 +97,7 @@ impl Backend {
 
 /// Takes in what is new in the files. They stay as they are.
 pub(super) async fn import(gateway: &Gateway, state_file: &Path) -> Result<(), Unavailable> {
-    let of_state = |state: State| Import {
+    let of_state = |state: EarlierState| Import {
         marks: Some(DrainMark::telling(state.marks())),
         backends: Some(
             state
@@ -109,14 +109,15 @@ pub(super) async fn import(gateway: &Gateway, state_file: &Path) -> Result<(), U
         owners: state.owners(),
         ..Import::default()
     };
-    let of_usage = |it: Usage| Import { usage: Some((it.record, it.rows)), ..Import::default() };
-    let of_history = |it: History| Import { events: it.events, ..Import::default() };
+    let of_usage =
+        |it: EarlierUsage| Import { usage: Some((it.record, it.rows)), ..Import::default() };
+    let of_history = |it: EarlierHistory| Import { events: it.events, ..Import::default() };
     import_file(gateway, state_file.into(), of_state).await?;
     import_file(gateway, usage_file(state_file), of_usage).await?;
     import_file(gateway, state_file.with_added_extension("history"), of_history).await
 }
 
-async fn import_file<T: Format + Send + 'static>(
+async fn import_file<T: FileFormat + Send + 'static>(
     gateway: &Gateway,
     path: PathBuf,
     facts_of: impl FnOnce(T) -> Import,
@@ -134,7 +135,7 @@ async fn import_file<T: Format + Send + 'static>(
         }
         Ok(Err(why)) => {
             gateway.note(
-                Kind::Storage,
+                EventKind::Storage,
                 Level::Error,
                 &format!("{shown} is left out, because {why}"),
             );
@@ -148,11 +149,12 @@ async fn import_file<T: Format + Send + 'static>(
 pub(super) async fn rewind(
     gateway: &Gateway,
     state_file: PathBuf,
-    handed: Usage,
+    handed: EarlierUsage,
 ) -> Result<(), Unavailable> {
     let record = handed.record;
     let differences = move || {
-        let file = Usage::read(&usage_file(&state_file)).ok()?.filter(|it| it.record == record)?;
+        let file =
+            EarlierUsage::read(&usage_file(&state_file)).ok()?.filter(|it| it.record == record)?;
         let place = |row: &UsageRow| (row.day, row.client.clone(), row.model.clone());
         let in_file =
             HashMap::<_, _>::from_iter(file.rows.iter().map(|row| (place(row), row.counts)));

@@ -28,7 +28,7 @@ pub(in crate::server) enum Damage {
     Io(#[from] io::Error),
 }
 
-pub(in crate::server) trait Format: DeserializeOwned {
+pub(in crate::server) trait FileFormat: DeserializeOwned {
     const KIND: &str;
 
     fn encode(&self) -> io::Result<String>

@@ -9,7 +9,7 @@ use rustix::fs::{Access, access};
 
 use crate::config::Settings;
 use crate::disk;
-use crate::facts::Location;
+use crate::facts::DatabasePath;
 use crate::server::listen::sockets::Socket;
 
 const EXTENSION: &str = "db";
@@ -74,13 +74,13 @@ pub(super) fn check_writable(state_file: &Path) -> io::Result<()> {
     Ok(access(disk::folder_of(state_file), Access::WRITE_OK | Access::EXEC_OK)?)
 }
 
-pub(super) fn location(state_file: &Path) -> Location {
+pub(super) fn location(state_file: &Path) -> DatabasePath {
     let path = state_file.with_added_extension(EXTENSION);
-    Location { path: std::path::absolute(&path).unwrap_or(path), lasts: true }
+    DatabasePath { path: std::path::absolute(&path).unwrap_or(path), lasts: true }
 }
 
 /// The inverse of [`location`].
-pub(super) fn state_file_at(location: &Location) -> Option<PathBuf> {
+pub(super) fn state_file_at(location: &DatabasePath) -> Option<PathBuf> {
     location.lasts.then(|| location.path.with_extension(""))
 }
 

@@ -15,14 +15,14 @@ use parking_lot::Mutex;
 
 use self::caches::CacheFile;
 pub(super) use self::caches::SavedState;
-pub(super) use self::earlier::Usage as OldUsage;
-pub(super) use self::file::Format;
+pub(super) use self::earlier::EarlierUsage as OldUsage;
+pub(super) use self::file::FileFormat;
 use super::listen::sockets::Socket;
 use crate::config::Settings;
 use crate::disk;
-use crate::facts::{self, Import, Location};
+use crate::facts::{self, DatabasePath, Import};
 use crate::gateway::{AddedBackend, Gateway};
-use crate::journal::{Kind, Level};
+use crate::journal::{EventKind, Level};
 use crate::routing::DrainMark;
 
 pub(super) struct State {
@@ -30,7 +30,7 @@ pub(super) struct State {
     /// The first, after which default files are named.
     listener: Option<Socket>,
     /// For the facts while they need not last. `None` leaves them in memory.
-    passing: Option<Location>,
+    passing: Option<DatabasePath>,
     /// The `state_file` beside which dio 0.6.0's files have been taken in.
     imported: Mutex<Option<PathBuf>>,
     /// What a running 0.6.0 has handed over, until it has stepped down.
@@ -39,7 +39,7 @@ pub(super) struct State {
 
 /// What the old process of an upgrade has passed on.
 pub(super) struct Handed {
-    pub(super) database: Option<Location>,
+    pub(super) database: Option<DatabasePath>,
     pub(super) state: String,
     pub(super) history: String,
     /// From dio 0.6.0, whose facts are in no database.
@@ -57,7 +57,7 @@ impl State {
         Ok(Self {
             gateway: gateway.clone(),
             listener: listener.cloned(),
-            passing: passing.map(|path| Location { path, lasts: false }),
+            passing: passing.map(|path| DatabasePath { path, lasts: false }),
             imported: Mutex::default(),
             handed_usage: Mutex::default(),
         })
@@ -88,7 +88,7 @@ impl State {
                 "this address has no usage or owners yet; if the gateway has only moved, set state_file to {}",
                 other.display()
             );
-            gateway.note(Kind::Storage, Level::Warn, &text);
+            gateway.note(EventKind::Storage, Level::Warn, &text);
         }
         *gateway.storage.saved_marks.lock().await = marks;
     }
@@ -102,7 +102,7 @@ impl State {
             None => self.remove_passing(),
         }
         self.place().await;
-        let facts = earlier::State::decode(state.as_bytes()).map_err(|reason| {
+        let facts = earlier::EarlierState::decode(state.as_bytes()).map_err(|reason| {
             io::Error::other(format!("cannot take over the state ({reason}); restart instead"))
         })?;
         if let Some(OldUsage { record, rows }) = &usage {

@@ -7,10 +7,10 @@ use serde::{Deserialize, Serialize};
 use crate::clients::RecentUse;
 use crate::cluster::Bulletins;
 use crate::config::Guards;
-use crate::facts::Location;
+use crate::facts::DatabasePath;
 use crate::gateway::AddedBackend;
 use crate::server::control::ReleasedLoad;
-use crate::server::listen::sockets::Name;
+use crate::server::listen::sockets::SocketName;
 use crate::server::state::OldUsage;
 
 /// Set for the new process, to the path on which it receives the sockets.
@@ -18,7 +18,7 @@ pub(super) const TRANSFER_VARIABLE: &str = "DIO_INTERNAL_UPGRADE";
 
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "snake_case", tag = "step")]
-pub(super) enum Step {
+pub(super) enum UpgradeStep {
     Hello {
         /// False from a release that could not take its facts over.
         #[serde(default)]
@@ -37,7 +37,7 @@ pub(super) enum Step {
 #[derive(Deserialize, Serialize)]
 pub(super) struct Offer {
     /// The transfer names each socket by its index here.
-    pub(super) sockets: Vec<Name>,
+    pub(super) sockets: Vec<SocketName>,
     pub(super) added: Vec<AddedBackend>,
     /// dio 0.6.0 sends none.
     pub(super) guards: Option<Guards>,
@@ -55,7 +55,7 @@ pub(in crate::server) struct HandedState {
     pub(in crate::server) loads: Vec<(u32, ReleasedLoad)>,
     #[serde(alias = "clients")]
     pub(in crate::server) limits: LimitsSoFar,
-    pub(in crate::server) database: Option<Location>,
+    pub(in crate::server) database: Option<DatabasePath>,
 }
 
 #[derive(Deserialize, Serialize)]

@@ -21,4 +21,4 @@ pub(super) use earlier::{EarlierProcesses, ask_for_company};
 pub(super) use messages::HandedState;
 pub(super) use new_process::{Inheritance, Predecessor};
 pub(super) use old_process::{Handover, start_successor};
-pub(super) use program::Program;
+pub(super) use program::CommandLine;

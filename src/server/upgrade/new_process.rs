@@ -6,11 +6,11 @@ use std::os::fd::{AsFd, RawFd};
 
 use pingora::server::Fds;
 
-use super::messages::{HandedState, Offer, Step, TRANSFER_VARIABLE};
+use super::messages::{HandedState, Offer, TRANSFER_VARIABLE, UpgradeStep};
 use crate::config::Guards;
 use crate::gateway::AddedBackend;
 use crate::server::control::{Channel, ControlSocket};
-use crate::server::listen::sockets::{Name, Socket};
+use crate::server::listen::sockets::{Socket, SocketName};
 
 /// The process that this one replaces.
 pub(in crate::server) struct Predecessor {
@@ -20,7 +20,7 @@ pub(in crate::server) struct Predecessor {
 
 #[derive(Default)]
 pub(in crate::server) struct Inheritance {
-    pub(in crate::server) sockets: Vec<(Name, RawFd)>,
+    pub(in crate::server) sockets: Vec<(SocketName, RawFd)>,
     pub(in crate::server) added: Vec<AddedBackend>,
     pub(in crate::server) guards: Option<Guards>,
 }
@@ -33,7 +33,7 @@ impl Predecessor {
     }
 
     pub(in crate::server) async fn inherit(&mut self) -> io::Result<Inheritance> {
-        self.channel.send(&Step::Hello { has_database: true }).await?;
+        self.channel.send(&UpgradeStep::Hello { has_database: true }).await?;
         let mut fds = Fds::new();
         fds.get_from_sock(self.transfer.as_str())
             .map_err(|error| io::Error::other(format!("cannot receive the sockets: {error}")))?;
@@ -44,7 +44,7 @@ impl Predecessor {
     }
 
     pub(in crate::server) async fn state(&mut self) -> io::Result<HandedState> {
-        self.channel.send(&Step::WantState).await?;
+        self.channel.send(&UpgradeStep::WantState).await?;
         self.channel.receive().await.map_err(|error| {
             io::Error::other(format!("cannot take over the state ({error}); restart instead"))
         })
@@ -53,13 +53,13 @@ impl Predecessor {
     pub(in crate::server) async fn take_over(mut self, control: Option<&ControlSocket>) {
         let version = env!("CARGO_PKG_VERSION").into();
         let control = control.map(|socket| socket.path().to_owned());
-        if self.channel.send(&Step::Ready { version, control }).await.is_err() {
+        if self.channel.send(&UpgradeStep::Ready { version, control }).await.is_err() {
             log::warn!("the old process is gone already");
         }
     }
 
     pub(in crate::server) async fn report_failure(&mut self, reason: &str) {
-        let _ = self.channel.send(&Step::Failed { reason: reason.into() }).await;
+        let _ = self.channel.send(&UpgradeStep::Failed { reason: reason.into() }).await;
     }
 }
 

@@ -10,12 +10,12 @@ use pingora::server::Fds;
 use tokio::task::{block_in_place, spawn_blocking};
 use tokio::time::{sleep, timeout};
 
-use super::messages::{HandedState, LimitsSoFar, Offer, Step};
-use super::program::Program;
+use super::messages::{HandedState, LimitsSoFar, Offer, UpgradeStep};
+use super::program::CommandLine;
 use crate::gateway::Gateway;
 use crate::server::control::{Channel, ControlSocket, Upgraded};
 use crate::server::listen::sockets::Socket;
-use crate::server::state::{Format, SavedState};
+use crate::server::state::{FileFormat, SavedState};
 
 const TIME_LIMIT: Duration = Duration::from_secs(60);
 /// Pingora's transfer has room for no more.
@@ -30,7 +30,7 @@ pub(in crate::server) struct Handover<'a> {
 
 /// Returns once the new process is ready, with its control socket.
 pub(in crate::server) async fn start_successor(
-    program: &Program,
+    program: &CommandLine,
     handover: &Handover<'_>,
 ) -> io::Result<(Upgraded, Option<PathBuf>)> {
     let old_pid = std::process::id();
@@ -78,19 +78,19 @@ async fn hand_over(
     let Handover { gateway, sockets, .. } = *handover;
     loop {
         match channel.receive().await? {
-            Step::Hello { has_database: false } => {
+            UpgradeStep::Hello { has_database: false } => {
                 let message = "that release cannot read the database; to go back, stop the gateway and start it";
                 return Err(io::Error::other(message));
             }
-            Step::Hello { .. } => {
+            UpgradeStep::Hello { .. } => {
                 send_sockets(sockets, transfer).await?;
                 let sockets = sockets.iter().map(|socket| socket.name.clone()).collect();
                 let (added, guards) = (gateway.added_backends(), Some(gateway.settings().guards()));
                 channel.send(&Offer { sockets, added, guards }).await?;
             }
-            Step::WantState => channel.send(&snapshot(gateway, pid).await?).await?,
-            Step::Ready { version, control } => return Ok((version, control)),
-            Step::Failed { reason } => return Err(io::Error::other(reason)),
+            UpgradeStep::WantState => channel.send(&snapshot(gateway, pid).await?).await?,
+            UpgradeStep::Ready { version, control } => return Ok((version, control)),
+            UpgradeStep::Failed { reason } => return Err(io::Error::other(reason)),
         }
     }
 }

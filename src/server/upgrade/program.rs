@@ -11,12 +11,12 @@ use std::process::{Child, Command};
 use super::messages::TRANSFER_VARIABLE;
 
 /// How this process was started.
-pub(in crate::server) struct Program {
+pub(in crate::server) struct CommandLine {
     path: PathBuf,
     args: Vec<OsString>,
 }
 
-impl Program {
+impl CommandLine {
     /// Keeps a link unresolved, so that pointing it at a new release is an upgrade too.
     pub(in crate::server) fn of_this_process() -> Self {
         let args: Vec<_> = std::env::args_os().collect();

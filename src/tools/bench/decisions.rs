@@ -47,9 +47,9 @@ fn microseconds(backends: usize, bytes: usize) -> Result<Spread, BenchError> {
         hasher.text(&text[..bytes - (TURNS - 1 - turn) * bytes / 50]);
         let request = Arc::new(Request { prompt: hasher.finish(), ..Request::default() });
         let (pool, settings) = (pool.clone(), router.settings());
-        let inquiry = Inquiry::new(request, pool, settings);
+        let query = BackendQuery::new(request, pool, settings);
         let began = Instant::now();
-        let routed = router.route(&inquiry, now, &mut rng);
+        let routed = router.route(&query, now, &mut rng);
         times.push(began.elapsed().as_secs_f64() * 1e6);
         let Routed::Go(assignment) = routed else { return Err(BenchError::NotRouted) };
         open.push_back(assignment);

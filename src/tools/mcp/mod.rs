@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 pub(crate) use self::remote::Remote;
 use self::remote::ToolError;
-use crate::fleet::client::Call;
+use crate::fleet::client::EngineCall;
 
 /// As long as the gateway waits for a reply by default.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(900);
@@ -87,7 +87,7 @@ impl Tools {
     }
 
     async fn models(&self) -> Result<Value, ToolError> {
-        let list = self.remote.data.json(&Call::get("/v1/models")).await?;
+        let list = self.remote.data.json(&EngineCall::get("/v1/models")).await?;
         let names: Vec<_> =
             list["data"].as_array().into_iter().flatten().map(|m| &m["id"]).collect();
         Ok(json!({
@@ -105,7 +105,7 @@ impl Tools {
         // Only the admin may see whether a prompt is in a cache; others are quoted by its size.
         let dry_run = if admin.key.is_some() && ask.tokens.is_none() {
             let body = chat(model, &ask.prompt, ask.max_tokens).to_string();
-            admin.json(&Call::post("/debug/explain", body.as_bytes())).await?
+            admin.json(&EngineCall::post("/debug/explain", body.as_bytes())).await?
         } else {
             let bytes =
                 ask.tokens.map_or(ask.prompt.len() as u64, |n| n.saturating_mul(BYTES_PER_TOKEN));
@@ -115,7 +115,7 @@ impl Tools {
                 query.extend_pairs(ask.max_tokens.map(|budget| ("max_tokens", budget.to_string())));
                 format!("/debug/explain?{}", query.finish())
             };
-            admin.json(&Call::get(&path)).await?
+            admin.json(&EngineCall::get(&path)).await?
         };
         let quotes = || dry_run["candidates"].as_array().into_iter().flatten();
         let chosen =
@@ -138,8 +138,10 @@ impl Tools {
         let mut body = chat(model, &ask.prompt, ask.max_tokens.or(Some(256)));
         body["temperature"] = ask.temperature.unwrap_or(0.7).into();
         let body = body.to_string();
-        let call =
-            Call { timeout: REPLY_TIMEOUT, ..Call::post("/v1/chat/completions", body.as_bytes()) };
+        let call = EngineCall {
+            timeout: REPLY_TIMEOUT,
+            ..EngineCall::post("/v1/chat/completions", body.as_bytes())
+        };
         let sent_at = Instant::now();
         let reply = self.remote.data.send(&call).await?;
         let answer = self.remote.data.success(&reply)?;
@@ -154,7 +156,7 @@ impl Tools {
 
     async fn status(&self) -> Result<Value, ToolError> {
         let gateway = self.health().await?;
-        let mut scheduler = self.remote.admin.json(&Call::get("/debug/metrics")).await?;
+        let mut scheduler = self.remote.admin.json(&EngineCall::get("/debug/metrics")).await?;
         // Hundreds of past decisions would fill a model's context.
         if let Some(scheduler) = scheduler.as_object_mut() {
             scheduler.shift_remove("decisions");
@@ -170,7 +172,7 @@ impl Tools {
 
     /// Its body is the answer even when the status is 503.
     async fn health(&self) -> Result<Value, ToolError> {
-        Ok(remote::body(&self.remote.data.send(&Call::get("/health")).await?))
+        Ok(remote::body(&self.remote.data.send(&EngineCall::get("/health")).await?))
     }
 }
 

@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use crate::config::{Address, ApiRoot, Secret, Target};
-use crate::engines::Reply;
-use crate::fleet::client::{Call, Client};
+use crate::engines::EngineReply;
+use crate::fleet::client::{EngineCall, EngineClient};
 
 /// What a tool tells its caller when it fails.
 pub(super) type ToolError = Value;
@@ -57,9 +57,10 @@ fn default_admin(gateway: &Address) -> Address {
 
 impl Port {
     /// Any reply, whatever its status.
-    pub(super) async fn send(&self, call: &Call<'_>) -> Result<Reply, ToolError> {
-        let sent =
-            async { Client::to(self.address.clone(), self.key.clone()).await?.call(call).await };
+    pub(super) async fn send(&self, call: &EngineCall<'_>) -> Result<EngineReply, ToolError> {
+        let sent = async {
+            EngineClient::to(self.address.clone(), self.key.clone()).await?.call(call).await
+        };
         sent.await.map_err(|cause| {
             json!({
                 "status": "offline",
@@ -69,11 +70,11 @@ impl Port {
         })
     }
 
-    pub(super) async fn json(&self, call: &Call<'_>) -> Result<Value, ToolError> {
+    pub(super) async fn json(&self, call: &EngineCall<'_>) -> Result<Value, ToolError> {
         self.success(&self.send(call).await?)
     }
 
-    pub(super) fn success(&self, reply: &Reply) -> Result<Value, ToolError> {
+    pub(super) fn success(&self, reply: &EngineReply) -> Result<Value, ToolError> {
         let (status, body) = (reply.status(), body(reply));
         if status.is_success() && body.is_object() {
             return Ok(body);
@@ -87,7 +88,7 @@ impl Port {
     }
 }
 
-pub(super) fn body(reply: &Reply) -> Value {
+pub(super) fn body(reply: &EngineReply) -> Value {
     let as_text = |_| format!("{:.500}", String::from_utf8_lossy(reply.body())).into();
     serde_json::from_slice(reply.body()).unwrap_or_else(as_text)
 }

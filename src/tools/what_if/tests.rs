@@ -10,7 +10,7 @@ use crate::tools::bench::contender::Contender;
 use crate::tools::bench::measure::{Sample, Spread};
 use crate::tools::bench::scenario::{Becomes, Change, Scenario, Variant, Workload};
 use crate::tools::bench::sim::{self, Place, Script};
-use crate::trace::{Ended, Head, Recorder, TracedFleet, TracedReplica};
+use crate::trace::{BatchHead, Ended, Recorder, TracedFleet, TracedReplica};
 
 fn agents(workload: Workload, profile: Profile, load: f64) -> Scenario {
     let engine = SpecFlags { profile: Some(profile), ..SpecFlags::default() };
@@ -39,7 +39,7 @@ fn record(scenario: &Scenario, model: &str) -> Vec<u8> {
     let fleet =
         Some(TracedFleet { strategy: "least_loaded".into(), replicas, ..TracedFleet::default() });
     let (mut recorder, mut text) = (Recorder::new(&[7; 16], 0.0), Vec::new());
-    recorder.note(Head { fleet, ..Head::default() });
+    recorder.note(BatchHead { fleet, ..BatchHead::default() });
     let mut samples = run(scenario, "least_loaded");
     samples.sort_by(|a, b| (a.sent + a.total).total_cmp(&(b.sent + b.total)));
     for sample in &samples {

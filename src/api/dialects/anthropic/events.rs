@@ -5,12 +5,12 @@ use serde_json::value::RawValue;
 
 use crate::api::Json;
 use crate::api::events::{Boundary, Reading, Text, UsageFields, json, nested, parsed};
-use crate::api::neutral::{Event, Fragment, Identity, Stop, Voice};
+use crate::api::neutral::{Fragment, ReplyEvent, ReplyIdentity, Stop, Voice};
 
 /// An event, or a whole message.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Payload<'a> {
+struct MessagesPayload<'a> {
     #[serde(borrow, rename = "type")]
     kind: Option<Text<'a>>,
     index: Option<u64>,
@@ -33,15 +33,17 @@ struct BlockDelta<'a> {
 }
 
 pub(super) fn read<'a>(payload: &'a [u8], reading: &mut Reading<'a>) -> Option<()> {
-    let event: Payload<'_> = parsed(payload)?;
+    let event: MessagesPayload<'_> = parsed(payload)?;
     event.usage.iter().for_each(|usage| reading.count(usage.counts()));
     match event.kind.as_ref().map_or("", |kind| &kind.0) {
         "message_start" => {
             if reading.is_for_own_dialect() {
                 let [id, model] = json(event.message).pick(["id", "model"]);
-                reading.tell(|| Event::Start(Identity { id, model, ..Identity::default() }));
+                reading.tell(|| {
+                    ReplyEvent::Start(ReplyIdentity { id, model, ..ReplyIdentity::default() })
+                });
             }
-            let message: Payload<'_> = nested(event.message).unwrap_or_default();
+            let message: MessagesPayload<'_> = nested(event.message).unwrap_or_default();
             message.usage.iter().for_each(|usage| reading.count(usage.counts()));
         }
         "content_block_start" => {
@@ -56,11 +58,11 @@ pub(super) fn read<'a>(payload: &'a [u8], reading: &mut Reading<'a>) -> Option<(
         // vLLM reports an abort as a message with no stop reason.
         "message" => reading.incomplete = Some(event.stop_reason.is_none()),
         "message_delta" => {
-            let delta: Payload<'_> = nested(event.delta).unwrap_or_default();
+            let delta: MessagesPayload<'_> = nested(event.delta).unwrap_or_default();
             reading.incomplete = Some(delta.stop_reason.is_none());
             reading.boundary = Some(Boundary::Closes);
             if let Some(Text(reason)) = delta.stop_reason {
-                reading.tell(|| Event::Finish(stop(&reason, json(delta.stop_sequence))));
+                reading.tell(|| ReplyEvent::Finish(stop(&reason, json(delta.stop_sequence))));
             }
         }
         "message_stop" => reading.end_reply(),
@@ -72,15 +74,17 @@ pub(super) fn read<'a>(payload: &'a [u8], reading: &mut Reading<'a>) -> Option<(
 
 fn read_block<'a>(index: Option<u64>, block: Json<'a>, reading: &mut Reading<'a>) {
     let [kind, id, name, input] = block.pick(["type", "id", "name", "input"]);
-    reading.tell(|| Event::NewPart { id: Json::default() });
+    reading.tell(|| ReplyEvent::NewPart { id: Json::default() });
     match kind.name().as_deref() {
         Some("text" | "thinking") => {}
         Some("tool_use") => reading.tell(|| {
             let [id, name] = [id, name].map(|it| it.text().unwrap_or_default());
             let arguments = if input.is_set() { input.raw() } else { "" }.into();
-            Event::Call(Fragment { index, id, name, arguments, ..Fragment::default() })
+            ReplyEvent::Call(Fragment { index, id, name, arguments, ..Fragment::default() })
         }),
-        _ if reading.is_for_own_dialect() => reading.tell(|| Event::Foreign { index, part: block }),
+        _ if reading.is_for_own_dialect() => {
+            reading.tell(|| ReplyEvent::Foreign { index, part: block })
+        }
         _ => {}
     }
 }
@@ -91,12 +95,12 @@ fn read_delta<'a>(index: Option<u64>, delta: BlockDelta<'a>, reading: &mut Readi
         BlockDelta { thinking: Some(Text(text)), .. } => reading.say(Voice::Reasoning, text),
         BlockDelta { partial_json: Some(Text(arguments)), .. } => {
             reading.output_bytes += arguments.len();
-            reading.tell(|| Event::Call(Fragment { index, arguments, ..Fragment::default() }));
+            reading.tell(|| ReplyEvent::Call(Fragment { index, arguments, ..Fragment::default() }));
         }
         BlockDelta { signature, .. } => {
             reading.boundary = Some(Boundary::Closes);
             if let Some(Text(seal)) = signature.filter(|it| !it.0.is_empty()) {
-                reading.tell(|| Event::Seal(seal));
+                reading.tell(|| ReplyEvent::Seal(seal));
             }
         }
     }

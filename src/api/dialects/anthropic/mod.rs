@@ -10,8 +10,8 @@ use super::openai::resume::Extension;
 use super::{Api, Dialect, Endpoint, Envelope, openai};
 use crate::api::allowance::ANTHROPIC_HEADERS;
 use crate::api::frames::SSE_COMMENT;
-use crate::api::neutral::{Fields, Wording};
-use crate::api::translate::{Destination, Source, Translated, Untranslatable};
+use crate::api::neutral::{RequestFields, Wording};
+use crate::api::translate::{Destination, SourceRequest, Translated, Untranslatable};
 use crate::api::{Framing, Json, Need, Problem};
 
 const DIALECT: Dialect = Dialect {
@@ -48,19 +48,19 @@ pub(super) const MESSAGES: Endpoint = Endpoint {
 
 fn translate(
     api: Api,
-    source: &Source<'_>,
+    source: &SourceRequest<'_>,
     to: &Destination<'_>,
 ) -> Result<Option<Translated>, Untranslatable> {
     if to.takes_without(Need::MessagesAsChat) {
         return ask_for_rest(api, source, to);
     }
-    let request = request::decode(&Fields::of(source.request(), false)?, to)?;
+    let request = request::decode(&RequestFields::of(source.request(), false)?, to)?;
     openai::request::send(request, api, Wording::of(source, to), source, to).map(Some)
 }
 
 fn ask_for_rest(
     api: Api,
-    source: &Source<'_>,
+    source: &SourceRequest<'_>,
     to: &Destination<'_>,
 ) -> Result<Option<Translated>, Untranslatable> {
     let Some(resume) = to.resume else { return Ok(None) };

@@ -1,9 +1,10 @@
 //! Writes a reply as a message.
 
 use crate::api::Api;
-use crate::api::json::Writer;
+use crate::api::json::JsonWriter;
 use crate::api::neutral::{
-    Change, Encoder, PartKind, Reply, ReplyPart, Step, Stop, Stream, Wording, writer,
+    Encoder, NeutralReply, PartChange, PartKind, ReplyPart, ReplyStep, Stop, Stream, Wording,
+    writer,
 };
 use crate::api::translate::BadReply;
 
@@ -14,17 +15,22 @@ pub(super) fn encoder(_: Api, _: Wording<'_>) -> Box<dyn Encoder> {
 }
 
 impl Encoder for MessagesEncoder {
-    fn step(&mut self, step: Step, reply: &Reply, out: &mut Stream) -> Result<(), BadReply> {
+    fn step(
+        &mut self,
+        step: ReplyStep,
+        reply: &NeutralReply,
+        out: &mut Stream,
+    ) -> Result<(), BadReply> {
         match step {
-            Step::Begin => out.named("message_start", 0, |event| {
+            ReplyStep::Begin => out.named("message_start", 0, |event| {
                 open_message(event.key("message"), reply);
                 event.raw(r#"],"stop_reason":null,"stop_sequence":null"#);
                 write_usage(event, reply).raw("}");
             }),
-            Step::Part(change) => write_change(change, reply, out),
-            Step::Remark | Step::Finish => Ok(()),
+            ReplyStep::Part(change) => write_change(change, reply, out),
+            ReplyStep::Remark | ReplyStep::Finish => Ok(()),
             // The counts come after the finish reason, and belong in the same event.
-            Step::End => {
+            ReplyStep::End => {
                 out.named("message_delta", 0, |event| {
                     write_stop(event.key("delta").raw("{"), reply).raw("}");
                     write_usage(event, reply);
@@ -34,7 +40,7 @@ impl Encoder for MessagesEncoder {
         }
     }
 
-    fn whole(&mut self, reply: &Reply) -> Result<Vec<u8>, BadReply> {
+    fn whole(&mut self, reply: &NeutralReply) -> Result<Vec<u8>, BadReply> {
         let mut out = writer(reply.size());
         open_message(&mut out, reply);
         for part in &reply.parts.all {
@@ -47,7 +53,11 @@ impl Encoder for MessagesEncoder {
     }
 }
 
-fn write_change(change: Change, reply: &Reply, out: &mut Stream) -> Result<(), BadReply> {
+fn write_change(
+    change: PartChange,
+    reply: &NeutralReply,
+    out: &mut Stream,
+) -> Result<(), BadReply> {
     let mut delta = |index: usize, kind: &str, key: &str, text: &str| {
         out.named("content_block_delta", text.len(), |event| {
             event.field("index", index).key("delta").raw("{").key("type").string(kind);
@@ -55,13 +65,13 @@ fn write_change(change: Change, reply: &Reply, out: &mut Stream) -> Result<(), B
         })
     };
     match change {
-        Change::Opened(at) => {
+        PartChange::Opened(at) => {
             let part = reply.part(at)?;
             out.named("content_block_start", part.foreign.len(), |event| {
                 write_block(event.field("index", at).key("content_block"), part, false)
             })
         }
-        Change::Grown(at, from) => {
+        PartChange::Grown(at, from) => {
             let part = reply.part(at)?;
             let (kind, key) = match part.kind {
                 PartKind::Words(voice) if voice.is_reasoning() => ("thinking_delta", "thinking"),
@@ -70,7 +80,7 @@ fn write_change(change: Change, reply: &Reply, out: &mut Stream) -> Result<(), B
             };
             delta(at, kind, key, part.text.get(from..).unwrap_or_default())
         }
-        Change::Closed(at) => {
+        PartChange::Closed(at) => {
             let part = reply.part(at)?;
             if part.kind == PartKind::Call {
                 reply.can_give_as_object(part)?;
@@ -85,13 +95,13 @@ fn write_change(change: Change, reply: &Reply, out: &mut Stream) -> Result<(), B
 }
 
 /// Up to the inside of its list of blocks.
-fn open_message(out: &mut Writer, reply: &Reply) {
+fn open_message(out: &mut JsonWriter, reply: &NeutralReply) {
     out.raw("{").field("id", reply.id("msg_")).raw(r#","type":"message","role":"assistant""#);
     out.field("model", &reply.model).key("content").raw("[");
 }
 
 /// One that is not whole is as a stream opens it.
-fn write_block(out: &mut Writer, part: &ReplyPart, is_whole: bool) {
+fn write_block(out: &mut JsonWriter, part: &ReplyPart, is_whole: bool) {
     let (text, seal) = if is_whole { (&*part.text, &*part.seal) } else { ("", "") };
     match part.kind {
         PartKind::Words(voice) if voice.is_reasoning() => {
@@ -108,7 +118,7 @@ fn write_block(out: &mut Writer, part: &ReplyPart, is_whole: bool) {
     };
 }
 
-fn write_stop<'w>(out: &'w mut Writer, reply: &Reply) -> &'w mut Writer {
+fn write_stop<'w>(out: &'w mut JsonWriter, reply: &NeutralReply) -> &'w mut JsonWriter {
     let (reason, sequence) = match &reply.stop {
         Some(Stop::Length) => ("max_tokens", None),
         Some(Stop::Filtered) => ("refusal", None),
@@ -124,7 +134,7 @@ fn write_stop<'w>(out: &'w mut Writer, reply: &Reply) -> &'w mut Writer {
 }
 
 /// `input_tokens` leaves out what came from the cache.
-fn write_usage<'w>(out: &'w mut Writer, reply: &Reply) -> &'w mut Writer {
+fn write_usage<'w>(out: &'w mut JsonWriter, reply: &NeutralReply) -> &'w mut JsonWriter {
     let ((prompt, output), cached) = (reply.tokens_or_estimate(), reply.cached_tokens());
     out.key("usage").raw("{").field("input_tokens", prompt - cached.unwrap_or(0));
     out.field_if_some("cache_creation_input_tokens", cached.map(|_| 0));

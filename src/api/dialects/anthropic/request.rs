@@ -1,14 +1,14 @@
 //! A Messages request, from and to the neutral one.
 
-use crate::api::json::{Json, TooMany, Walk, Writer};
+use crate::api::json::{Json, JsonWalk, JsonWriter, TooMany};
 use crate::api::neutral::{
-    Arguments, Content, Fields, Format, Image, Item, Part, Reasoning, Request, Role, Tool,
-    ToolChoice, ToolKind, ToolName, ToolResult, Turns, write_joined,
+    Arguments, Content, Image, Item, NeutralRequest, OutputFormat, Part, Reasoning, RequestFields,
+    Role, Tool, ToolChoice, ToolKind, ToolName, ToolResult, Turns, write_joined,
 };
-use crate::api::repair::{Spelling, write_content};
-use crate::api::translate::{Destination, Known, Untranslatable, list};
+use crate::api::repair::{ConversationCodec, write_content};
+use crate::api::translate::{Destination, KnownFields, Untranslatable, list};
 
-pub(crate) const SPELLING: Spelling = Spelling {
+pub(crate) const SPELLING: ConversationCodec = ConversationCodec {
     read,
     system_key: Some("system"),
     items_key: "messages",
@@ -18,7 +18,7 @@ pub(crate) const SPELLING: Spelling = Spelling {
     write_choice: |_, _| {},
 };
 
-const KNOWN: Known = Known {
+const KNOWN: KnownFields = KnownFields {
     settled: &[
         "messages",
         "system",
@@ -41,9 +41,9 @@ const KNOWN: Known = Known {
 
 /// All of it, for a translation.
 pub(super) fn decode<'a>(
-    fields: &Fields<'a>,
+    fields: &RequestFields<'a>,
     to: &Destination<'_>,
-) -> Result<Request<'a>, Untranslatable> {
+) -> Result<NeutralRequest<'a>, Untranslatable> {
     if !fields.get("messages").is_array() {
         return Err(Untranslatable::WrongType { field: "messages", expected: "an array" });
     }
@@ -64,21 +64,24 @@ pub(super) fn decode<'a>(
     }
     let format = if format.is_null() { fields.get("output_format") } else { format };
     request.sampling.format = match format.pick(["type", "schema"]) {
-        _ if format.is_null() => Format::Text,
-        [kind, schema] if kind.is("json_schema") && schema.is_object() => Format::of_schema(schema),
+        _ if format.is_null() => OutputFormat::Text,
+        [kind, schema] if kind.is("json_schema") && schema.is_object() => {
+            OutputFormat::of_schema(schema)
+        }
         _ => return Err(Untranslatable::NotInChat("output_config.format".into())),
     };
     Ok(request)
 }
 
-fn read<'a>(fields: &Fields<'a>) -> Result<Request<'a>, Untranslatable> {
-    let system = read_blocks(&mut Walk::over(fields.get("system")))?;
-    let messages = Walk::over(list("messages", fields.get("messages"))?).each(read_message);
+fn read<'a>(fields: &RequestFields<'a>) -> Result<NeutralRequest<'a>, Untranslatable> {
+    let system = read_blocks(&mut JsonWalk::over(fields.get("system")))?;
+    let messages = JsonWalk::over(list("messages", fields.get("messages"))?).each(read_message);
     let choice = fields.get("tool_choice");
     let [kind, name, one_call] = choice.pick(["type", "name", "disable_parallel_tool_use"]);
-    Ok(Request {
+    Ok(NeutralRequest {
         turns: Turns::new(Item::of_field(Role::System, system), messages),
-        tools: Walk::over(list("tools", fields.get("tools"))?).list(|walk| Ok(read_tool(walk)))?,
+        tools: JsonWalk::over(list("tools", fields.get("tools"))?)
+            .list(|walk| Ok(read_tool(walk)))?,
         tool_choice: match kind.name().as_deref() {
             _ if choice.is_null() => ToolChoice::Unsaid,
             Some("auto") => ToolChoice::Auto,
@@ -92,11 +95,11 @@ fn read<'a>(fields: &Fields<'a>) -> Result<Request<'a>, Untranslatable> {
             }
         },
         parallel_calls: one_call.as_bool().map(|one_call| !one_call),
-        ..Request::default()
+        ..NeutralRequest::default()
     })
 }
 
-fn read_tool<'a>(walk: &mut Walk<'a>) -> Tool<'a> {
+fn read_tool<'a>(walk: &mut JsonWalk<'a>) -> Tool<'a> {
     let (raw, [kind, name, description, schema, strict, defer]) =
         walk.pick(["type", "name", "description", "input_schema", "strict", "defer_loading"]);
     let is_function = kind.is_null() || kind.is("custom") || schema.is_object();
@@ -108,7 +111,7 @@ fn read_tool<'a>(walk: &mut Walk<'a>) -> Tool<'a> {
     }
 }
 
-fn read_message<'a>(walk: &mut Walk<'a>) -> Result<Item<'a>, TooMany> {
+fn read_message<'a>(walk: &mut JsonWalk<'a>) -> Result<Item<'a>, TooMany> {
     let mut parts = Vec::new();
     let (raw, [role]) = walk.object(["role"], |walk, name| {
         if name == "content" {
@@ -119,12 +122,12 @@ fn read_message<'a>(walk: &mut Walk<'a>) -> Result<Item<'a>, TooMany> {
     Ok(Item::new(Role::named(&role.name().unwrap_or_default()), parts, raw))
 }
 
-fn read_blocks<'a>(walk: &mut Walk<'a>) -> Result<Vec<Part<'a>>, TooMany> {
+fn read_blocks<'a>(walk: &mut JsonWalk<'a>) -> Result<Vec<Part<'a>>, TooMany> {
     Part::read_all(walk, read_block)
 }
 
-fn read_block<'a>(walk: &mut Walk<'a>) -> Result<Part<'a>, TooMany> {
-    let (mut parts, mut source) = (Vec::new(), Source::default());
+fn read_block<'a>(walk: &mut JsonWalk<'a>) -> Result<Part<'a>, TooMany> {
+    let (mut parts, mut source) = (Vec::new(), MediaSource::default());
     let names = [
         "type",
         "text",
@@ -142,7 +145,7 @@ fn read_block<'a>(walk: &mut Walk<'a>) -> Result<Part<'a>, TooMany> {
     let (raw, found) = walk.object(names, |walk, name| {
         match name {
             "content" => parts = read_blocks(walk)?,
-            "source" => source = Source::read(walk)?,
+            "source" => source = MediaSource::read(walk)?,
             _ => {}
         }
         Ok(())
@@ -189,7 +192,7 @@ fn read_block<'a>(walk: &mut Walk<'a>) -> Result<Part<'a>, TooMany> {
 
 /// Where an image or a document comes from.
 #[derive(Default)]
-struct Source<'a> {
+struct MediaSource<'a> {
     raw: Json<'a>,
     kind: Json<'a>,
     media_type: Json<'a>,
@@ -198,8 +201,8 @@ struct Source<'a> {
     parts: Vec<Part<'a>>,
 }
 
-impl<'a> Source<'a> {
-    fn read(walk: &mut Walk<'a>) -> Result<Self, TooMany> {
+impl<'a> MediaSource<'a> {
+    fn read(walk: &mut JsonWalk<'a>) -> Result<Self, TooMany> {
         let mut parts = Vec::new();
         let names = ["type", "media_type", "data", "url"];
         let (raw, [kind, media_type, data, url]) = walk.object(names, |walk, name| {
@@ -224,14 +227,14 @@ impl<'a> Source<'a> {
     }
 }
 
-fn write_message(out: &mut Writer, item: &Item<'_>) {
+fn write_message(out: &mut JsonWriter, item: &Item<'_>) {
     out.open_without(item.raw, &["role", "content"]);
     out.key("role").string(&item.role_name().unwrap_or_default());
     write_content(out.key("content"), &item.parts, "text", write_block);
     out.raw("}");
 }
 
-fn write_block(out: &mut Writer, part: &Part<'_>) {
+fn write_block(out: &mut JsonWriter, part: &Part<'_>) {
     match &part.content {
         Content::Call(call) => _ = out.open_without(part.raw, &["id"]).field("id", &call.id),
         Content::Result(result) => {

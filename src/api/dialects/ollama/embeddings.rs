@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use crate::api::Api;
-use crate::api::json::{Json, Writer};
-use crate::api::translate::{BadReply, Output, ReplyTranslator, reply_json};
+use crate::api::json::{Json, JsonWriter};
+use crate::api::translate::{BadReply, EventSink, ReplyTranslator, reply_json};
 
 /// A vector whose length is this near to 1 keeps its exact numbers. Above the rounding of 32-bit
 /// floats.
@@ -19,11 +19,11 @@ pub(super) struct EmbeddingsReply {
 }
 
 impl ReplyTranslator for EmbeddingsReply {
-    fn event(&mut self, _: &[u8], _: Duration, _: &mut dyn Output) -> Result<(), BadReply> {
+    fn event(&mut self, _: &[u8], _: Duration, _: &mut dyn EventSink) -> Result<(), BadReply> {
         Err(NO_EMBEDDINGS)
     }
 
-    fn end(&mut self, _: Duration, _: &mut dyn Output) {}
+    fn end(&mut self, _: Duration, _: &mut dyn EventSink) {}
 
     fn whole(&mut self, body: &[u8], elapsed: Duration) -> Result<Vec<u8>, BadReply> {
         let [data, usage] = reply_json(body)?.pick(["data", "usage"]);
@@ -34,7 +34,7 @@ impl ReplyTranslator for EmbeddingsReply {
         let mut rows: Vec<_> = data.items().map(row).collect::<Option<_>>().ok_or(NO_EMBEDDINGS)?;
         rows.sort_by_key(|(index, _)| *index);
         let (_, first) = rows.first().ok_or(NO_EMBEDDINGS)?;
-        let mut out = Writer::for_source(body.len());
+        let mut out = JsonWriter::for_source(body.len());
         if self.api == Api::OllamaEmbeddings {
             length(first.items())?;
             out.raw("{").field("embedding", first).raw("}");
@@ -52,7 +52,7 @@ impl ReplyTranslator for EmbeddingsReply {
 
 /// `/api/embed` promises unit vectors, of 32-bit floats.
 fn write_unit_vector(
-    out: &mut Writer,
+    out: &mut JsonWriter,
     vector: Json<'_>,
     dimensions: usize,
 ) -> Result<(), BadReply> {

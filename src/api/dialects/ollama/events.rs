@@ -7,7 +7,7 @@ use serde_json::value::RawValue;
 
 use crate::api::Json;
 use crate::api::events::{Delta, Reading, Text, nested, parsed};
-use crate::api::neutral::{Event, Identity, Stop, Timings};
+use crate::api::neutral::{ReplyEvent, ReplyIdentity, Stop, Timings};
 use crate::model::{Millis, Tokens, Usage};
 
 /// A longer load, of about three hours, is taken for a wrong figure.
@@ -40,9 +40,11 @@ pub(super) fn read<'a>(payload: &'a [u8], reading: &mut Reading<'a>) -> Option<(
         false => Default::default(),
     };
     if reading.is_for_own_dialect() {
-        reading.tell(|| Event::Start(Identity { model, created, ..Identity::default() }));
+        reading.tell(|| {
+            ReplyEvent::Start(ReplyIdentity { model, created, ..ReplyIdentity::default() })
+        });
     }
-    reading.tell(|| Event::Logprobs(logprobs));
+    reading.tell(|| ReplyEvent::Logprobs(logprobs));
     reading.add(match (line.message, line.response) {
         (None, None) => Delta::default(),
         (None, text) => Delta::of_text(Some(nested(text)?), line.thinking),
@@ -57,8 +59,10 @@ pub(super) fn read<'a>(payload: &'a [u8], reading: &mut Reading<'a>) -> Option<(
     reading.incomplete = line.done.map(|done| !done);
     if line.done == Some(true) {
         let [prompt, output] = times.map(|nanos| nanos.as_u64().map(Duration::from_nanos));
-        reading.tell(|| Event::Timings(Timings { prompt, output }));
-        reading.tell(|| Event::Finish(if reason.is("length") { Stop::Length } else { Stop::Done }));
+        reading.tell(|| ReplyEvent::Timings(Timings { prompt, output }));
+        reading.tell(|| {
+            ReplyEvent::Finish(if reason.is("length") { Stop::Length } else { Stop::Done })
+        });
         reading.end_reply();
     }
     Some(())

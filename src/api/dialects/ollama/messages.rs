@@ -4,12 +4,12 @@ use std::borrow::Cow;
 use std::collections::VecDeque;
 
 use crate::api::dialects::openai;
-use crate::api::json::{Json, MOST_HELD, TooMany, Walk, Writer};
+use crate::api::json::{Json, JsonWalk, JsonWriter, MOST_HELD, TooMany};
 use crate::api::neutral::{
-    Arguments, Call, Content, Image, Item, Part, Reasoning, Request, Role, Tool, ToolKind,
-    ToolName, ToolResult, Turns, write_joined,
+    Arguments, Content, Image, Item, NeutralRequest, Part, Reasoning, Role, Tool, ToolCall,
+    ToolKind, ToolName, ToolResult, Turns, write_joined,
 };
-use crate::api::repair::Spelling;
+use crate::api::repair::ConversationCodec;
 use crate::api::translate::{Untranslatable, list, text};
 
 /// Bounds the calls of one message that are paired with results.
@@ -17,9 +17,12 @@ const MOST_OPEN_CALLS: usize = 4096;
 /// Results come in about the order of their calls, so a short look keeps pairing linear.
 const LOOK_AHEAD: usize = 256;
 
-pub(super) const SPELLING: Spelling = Spelling {
+pub(super) const SPELLING: ConversationCodec = ConversationCodec {
     read: |fields| {
-        Ok(Request { turns: read_messages(fields.get("messages"))?, ..Request::default() })
+        Ok(NeutralRequest {
+            turns: read_messages(fields.get("messages"))?,
+            ..NeutralRequest::default()
+        })
     },
     write_item: write_message,
     ..openai::request::SPELLING
@@ -27,12 +30,12 @@ pub(super) const SPELLING: Spelling = Spelling {
 
 pub(super) fn read_messages(messages: Json<'_>) -> Result<Turns<'_>, Untranslatable> {
     let mut calls = OpenCalls::default();
-    let messages = Walk::over(list("messages", messages)?).in_any_case();
+    let messages = JsonWalk::over(list("messages", messages)?).in_any_case();
     Ok(Turns::new(None, messages.each(move |walk| read_message(walk, &mut calls))))
 }
 
 fn read_message<'a>(
-    walk: &mut Walk<'a>,
+    walk: &mut JsonWalk<'a>,
     calls: &mut OpenCalls<'a>,
 ) -> Result<Item<'a>, Untranslatable> {
     let names =
@@ -89,7 +92,7 @@ fn read_content<'a>(text: Json<'a>, images: Json<'a>) -> Result<Vec<Part<'a>>, U
 
 /// Ollama lets a tool leave its `type` out.
 pub(super) fn read_tools(tools: Json<'_>) -> Result<Vec<Tool<'_>>, Untranslatable> {
-    Ok(Walk::over(list("tools", tools)?).in_any_case().list(|walk| {
+    Ok(JsonWalk::over(list("tools", tools)?).in_any_case().list(|walk| {
         let (raw, [function]) = walk.pick(["function"]);
         let [name, description, parameters, strict] =
             function.pick_in_any_case(["name", "description", "parameters", "strict"]);
@@ -99,7 +102,7 @@ pub(super) fn read_tools(tools: Json<'_>) -> Result<Vec<Tool<'_>>, Untranslatabl
 }
 
 /// Its role, text and images are written anew, and the rest is as the client wrote it.
-pub(super) fn write_message(out: &mut Writer, item: &Item<'_>) {
+pub(super) fn write_message(out: &mut JsonWriter, item: &Item<'_>) {
     let (role, parts) = match item.results().next() {
         Some(result) => ("tool".into(), &result.parts),
         None => (item.role_name().unwrap_or_default(), &item.parts),
@@ -126,7 +129,7 @@ struct OpenCalls<'a> {
 impl<'a> OpenCalls<'a> {
     fn open(&mut self, calls: Json<'a>) -> Result<Vec<Part<'a>>, TooMany> {
         self.waiting.clear();
-        Walk::over(calls).in_any_case().list(|walk| {
+        JsonWalk::over(calls).in_any_case().list(|walk| {
             let (raw, [id, function]) = walk.pick(["id", "function"]);
             let [name, arguments] = function.pick_in_any_case(["name", "arguments"]);
             let id = if id.is_set() { id.raw().into() } else { self.new_id() };
@@ -151,6 +154,6 @@ impl<'a> OpenCalls<'a> {
 
     fn new_id(&mut self) -> Cow<'a, str> {
         self.ids_made += 1;
-        Call::numbered_id(self.ids_made)
+        ToolCall::numbered_id(self.ids_made)
     }
 }

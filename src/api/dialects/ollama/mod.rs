@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use self::request::OllamaRequest;
 use super::{Api, Dialect, Endpoint, Envelope, openai};
 use crate::api::allowance::OPENAI_HEADERS;
-use crate::api::translate::{Carriers, Destination, Source, Translated, Untranslatable};
+use crate::api::translate::{Carriers, Destination, SourceRequest, Translated, Untranslatable};
 use crate::api::{Framing, Json, Problem};
 use crate::config::ApiStyle;
 use crate::model::Work;
@@ -101,7 +101,7 @@ fn carriers(api: Api, body: &[u8]) -> Carriers {
 
 fn translate(
     api: Api,
-    source: &Source<'_>,
+    source: &SourceRequest<'_>,
     to: &Destination<'_>,
 ) -> Result<Option<Translated>, Untranslatable> {
     let generates = api.endpoint().work == Work::Generate;

@@ -3,7 +3,7 @@
 use super::request::OllamaRequest;
 use crate::api::Json;
 use crate::api::dialects::tgi;
-use crate::api::neutral::{Format, Sampling};
+use crate::api::neutral::{OutputFormat, Sampling};
 use crate::api::translate::{Destination, Untranslatable, Warnings};
 use crate::config::ApiStyle;
 
@@ -34,12 +34,12 @@ const RUNNER_OPTIONS: [&str; 10] = [
 const AS_IN_OPENAI: [&str; 6] =
     ["temperature", "top_p", "seed", "stop", "presence_penalty", "frequency_penalty"];
 
-pub(super) struct Options<'a> {
+pub(super) struct OllamaOptions<'a> {
     pub(super) sampling: Sampling<'a>,
     pub(super) warnings: Warnings,
 }
 
-impl<'a> Options<'a> {
+impl<'a> OllamaOptions<'a> {
     pub(super) fn read(
         request: &OllamaRequest<'a>,
         is_chat: bool,
@@ -133,12 +133,12 @@ fn name_on(option: &str, to: &Destination<'_>) -> Option<&'static str> {
     shared.or_else(|| own.find(|(ollamas, _)| *ollamas == option).map(|(_, name)| *name))
 }
 
-fn format(format: Json<'_>) -> Result<Format<'_>, Untranslatable> {
+fn format(format: Json<'_>) -> Result<OutputFormat<'_>, Untranslatable> {
     match format.name().as_deref() {
-        _ if format.is_null() => Ok(Format::Text),
-        _ if format.is_object() => Ok(Format::of_schema(format)),
-        Some("") => Ok(Format::Text),
-        Some("json") => Ok(Format::AnyObject),
+        _ if format.is_null() => Ok(OutputFormat::Text),
+        _ if format.is_object() => Ok(OutputFormat::of_schema(format)),
+        Some("") => Ok(OutputFormat::Text),
+        Some("json") => Ok(OutputFormat::AnyObject),
         _ => Err(Untranslatable::WrongType {
             field: "format",
             expected: "\"json\" or a JSON schema",

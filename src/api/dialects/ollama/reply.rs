@@ -2,9 +2,10 @@
 
 use std::time::SystemTime;
 
-use crate::api::json::Writer;
+use crate::api::json::JsonWriter;
 use crate::api::neutral::{
-    Change, Encoder, PartKind, Reply, ReplyPart, Step, Stop, Stream, Wording, writer,
+    Encoder, NeutralReply, PartChange, PartKind, ReplyPart, ReplyStep, Stop, Stream, Wording,
+    writer,
 };
 use crate::api::translate::BadReply;
 use crate::api::{Api, Json};
@@ -16,7 +17,7 @@ struct OllamaEncoder {
 
 /// What one line, or a whole reply, says.
 #[derive(Default)]
-struct Piece<'a> {
+struct LineContent<'a> {
     text: &'a str,
     thinking: &'a str,
     calls: &'a [&'a ReplyPart],
@@ -27,45 +28,54 @@ pub(super) fn encoder(api: Api, _: Wording<'_>) -> Box<dyn Encoder> {
 }
 
 impl Encoder for OllamaEncoder {
-    fn step(&mut self, step: Step, reply: &Reply, out: &mut Stream) -> Result<(), BadReply> {
+    fn step(
+        &mut self,
+        step: ReplyStep,
+        reply: &NeutralReply,
+        out: &mut Stream,
+    ) -> Result<(), BadReply> {
         let mut line = match step {
-            Step::Part(Change::Grown(at, from)) => {
+            ReplyStep::Part(PartChange::Grown(at, from)) => {
                 let part = reply.part(at)?;
                 let text = part.text.get(from..).unwrap_or_default();
                 match part.kind {
                     PartKind::Words(voice) if voice.is_reasoning() => {
-                        self.begin(reply, Piece { thinking: text, ..Piece::default() })
+                        self.begin(reply, LineContent { thinking: text, ..LineContent::default() })
                     }
-                    PartKind::Words(_) => self.begin(reply, Piece { text, ..Piece::default() }),
+                    PartKind::Words(_) => {
+                        self.begin(reply, LineContent { text, ..LineContent::default() })
+                    }
                     PartKind::Call | PartKind::Foreign => return Ok(()),
                 }
             }
             // A call is sent once, whole.
-            Step::Part(Change::Closed(at)) => {
+            ReplyStep::Part(PartChange::Closed(at)) => {
                 let part = reply.part(at)?;
                 if part.kind != PartKind::Call || !reply.can_give_as_object(part)? {
                     return Ok(());
                 }
-                self.begin(reply, Piece { calls: &[part], ..Piece::default() })
+                self.begin(reply, LineContent { calls: &[part], ..LineContent::default() })
             }
-            Step::Remark | Step::End => self.begin(reply, Piece::default()),
-            Step::Begin | Step::Part(Change::Opened(_)) | Step::Finish => return Ok(()),
+            ReplyStep::Remark | ReplyStep::End => self.begin(reply, LineContent::default()),
+            ReplyStep::Begin | ReplyStep::Part(PartChange::Opened(_)) | ReplyStep::Finish => {
+                return Ok(());
+            }
         };
         match step {
-            Step::End => close(&mut line, reply).raw("\n"),
+            ReplyStep::End => close(&mut line, reply).raw("\n"),
             _ => line.field("done", false).raw("}\n"),
         };
         out.push(line)
     }
 
-    fn whole(&mut self, reply: &Reply) -> Result<Vec<u8>, BadReply> {
+    fn whole(&mut self, reply: &NeutralReply) -> Result<Vec<u8>, BadReply> {
         let mut calls = Vec::new();
         for call in reply.calls() {
             calls.extend(reply.can_give_as_object(call)?.then_some(call));
         }
         let text = &reply.words(|voice| !voice.is_reasoning());
         let thinking = &reply.words(|voice| voice.is_reasoning());
-        let mut out = self.begin(reply, Piece { text, thinking, calls: &calls });
+        let mut out = self.begin(reply, LineContent { text, thinking, calls: &calls });
         close(&mut out, reply);
         Ok(out.finish()?)
     }
@@ -73,7 +83,11 @@ impl Encoder for OllamaEncoder {
 
 impl OllamaEncoder {
     /// Writes all of a line but its closing fields.
-    fn begin(&self, reply: &Reply, Piece { text, thinking, calls }: Piece<'_>) -> Writer {
+    fn begin(
+        &self,
+        reply: &NeutralReply,
+        LineContent { text, thinking, calls }: LineContent<'_>,
+    ) -> JsonWriter {
         let arguments: usize = calls.iter().map(|call| call.text.len()).sum();
         let mut out = writer(text.len() + thinking.len() + arguments + reply.remarks_size());
         let at = humantime::format_rfc3339_nanos(began(reply) + reply.elapsed);
@@ -106,7 +120,7 @@ impl OllamaEncoder {
 }
 
 /// A reply that is resumed takes its time from the line that the client has.
-fn began(reply: &Reply) -> SystemTime {
+fn began(reply: &NeutralReply) -> SystemTime {
     // The parser takes nothing but UTC, and a formatter fails after the year 9999.
     let given = reply.given.as_ref().map(|given| Json::checked(&given.created).escaped());
     let given = given.filter(|time| time.starts_with('2'));
@@ -114,7 +128,7 @@ fn began(reply: &Reply) -> SystemTime {
 }
 
 /// The closing fields. What the engine did not say and the gateway could not measure is left out.
-fn close<'w>(out: &'w mut Writer, reply: &Reply) -> &'w mut Writer {
+fn close<'w>(out: &'w mut JsonWriter, reply: &NeutralReply) -> &'w mut JsonWriter {
     let (usage, first_output) = (reply.counts.usage, reply.first_output);
     let prompt_time = reply.timings.prompt.or(first_output);
     let output_time =

@@ -2,11 +2,11 @@
 
 use super::embeddings::EmbeddingsReply;
 use super::messages::{read_messages, read_prompt, read_tools};
-use super::options::Options;
+use super::options::OllamaOptions;
 use crate::api::dialects::openai::request::{begin, send};
 use crate::api::dialects::{openai, tgi};
-use crate::api::neutral::{Request, Turns, Wording};
-use crate::api::translate::{Destination, Source, Translated, Untranslatable, text};
+use crate::api::neutral::{NeutralRequest, Turns, Wording};
+use crate::api::translate::{Destination, SourceRequest, Translated, Untranslatable, text};
 use crate::api::{Api, Json};
 use crate::config::ApiStyle;
 use crate::engines::Quirks;
@@ -37,11 +37,12 @@ impl<'a> OllamaRequest<'a> {
     pub(super) fn generation(
         &self,
         api: Api,
-        source: &Source<'_>,
+        source: &SourceRequest<'_>,
         to: &Destination<'_>,
     ) -> Result<Translated, Untranslatable> {
         let plain_prompt = self.plain_prompt(api, to.quirks())?;
-        let Options { mut sampling, warnings } = Options::read(self, plain_prompt.is_none(), to)?;
+        let OllamaOptions { mut sampling, warnings } =
+            OllamaOptions::read(self, plain_prompt.is_none(), to)?;
         // Ollama generates until the model stops. Most completions stop after a few tokens.
         if plain_prompt.is_some() && !to.quirks().completes_without_limit {
             let spent = to.resume.map_or(0, |resume| resume.tokens);
@@ -62,14 +63,14 @@ impl<'a> OllamaRequest<'a> {
                 (Turns::new::<Untranslatable>(None, items.into_iter().map(Ok)), Vec::new())
             }
         };
-        let request = Request {
+        let request = NeutralRequest {
             turns,
             plain_prompt,
             tools,
             sampling,
             stream: self.stream.as_bool() != Some(false),
             warnings,
-            ..Request::default()
+            ..NeutralRequest::default()
         };
         send(request, api, Wording::of(source, to), source, to)
     }
@@ -77,8 +78,8 @@ impl<'a> OllamaRequest<'a> {
     /// Whether [`Self::generation`] could say all that shapes the reply. It writes nothing.
     pub(super) fn is_carried_to(&self, api: Api, to: &Destination<'_>) -> bool {
         self.plain_prompt(api, to.quirks()).is_ok_and(|plain_prompt| {
-            let options = Options::read(self, plain_prompt.is_none(), to);
-            options.is_ok_and(|Options { sampling, .. }| {
+            let options = OllamaOptions::read(self, plain_prompt.is_none(), to);
+            options.is_ok_and(|OllamaOptions { sampling, .. }| {
                 let fields =
                     [("tools", self.tools), ("suffix", self.suffix), ("images", self.images)];
                 let mut fields = fields.into_iter().chain(sampling.options);
@@ -92,7 +93,7 @@ impl<'a> OllamaRequest<'a> {
     pub(super) fn embedding(
         &self,
         api: Api,
-        source: &Source<'_>,
+        source: &SourceRequest<'_>,
         to: &Destination<'_>,
     ) -> Result<Translated, Untranslatable> {
         // Ollama cuts a long input to the context unless told not to. Other engines refuse it.

@@ -8,12 +8,12 @@ use crate::api::dialects::openai::resume::{Extension, refuse_any};
 use crate::api::json::{Json, Patch};
 use crate::api::neutral::Wording;
 use crate::api::translate::{
-    Decoder, Destination, Resume, Source, Translated, Translation, Untranslatable,
+    Decoder, Destination, Resume, SourceRequest, Translated, Translation, Untranslatable,
 };
 
 pub(super) fn request(
     api: Api,
-    source: &Source<'_>,
+    source: &SourceRequest<'_>,
     to: &Destination<'_>,
     resume: Resume<'_>,
 ) -> Result<Translated, Untranslatable> {
@@ -38,7 +38,7 @@ pub(super) fn request(
 fn generate_as_chat(
     json: Json<'_>,
     request: &OllamaRequest<'_>,
-    source: &Source<'_>,
+    source: &SourceRequest<'_>,
     to: &Destination<'_>,
     resume: Resume<'_>,
 ) -> Result<Translated, Untranslatable> {

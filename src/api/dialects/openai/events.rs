@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use crate::api::events::{Delta, Reading, Text, UsageFields, json, nested, parsed};
-use crate::api::neutral::{Event, Identity, Place, Stop, Timings};
+use crate::api::neutral::{FieldParent, ReplyEvent, ReplyIdentity, Stop, Timings};
 use crate::api::{EngineError, Json};
 use crate::model::{Tokens, Usage};
 
@@ -58,7 +58,7 @@ pub(super) fn read<'a>(payload: &'a [u8], reading: &mut Reading<'a>) -> Option<(
         reading.tell(|| {
             let [prompt, output] =
                 json(chunk.timings).pick(["prompt_ms", "predicted_ms"]).map(span);
-            Event::Timings(Timings { prompt, output })
+            ReplyEvent::Timings(Timings { prompt, output })
         });
     }
     reading.choices_listed = chunk.choices.as_ref().map(Vec::len);
@@ -74,7 +74,7 @@ fn read_choice<'a>(choice: Choice<'a>, reading: &mut Reading<'a>) {
     let index = choice.index.unwrap_or(0);
     reading.choices_seen = reading.choices_seen.max(index.saturating_add(1));
     if choice.logprobs.is_some() {
-        reading.tell(|| Event::Logprobs(json(choice.logprobs).get("content")));
+        reading.tell(|| ReplyEvent::Logprobs(json(choice.logprobs).get("content")));
     }
     reading.add(choice.delta.unwrap_or(Delta::of_text(choice.text, None)));
     let sequence = || json(choice.stop_reason.or(choice.matched_stop)).text();
@@ -86,7 +86,7 @@ fn read_choice<'a>(choice: Choice<'a>, reading: &mut Reading<'a>) {
         Some(reason) => {
             reading.finished.push(index);
             reading.tell(|| {
-                Event::Finish(match reason {
+                ReplyEvent::Finish(match reason {
                     "length" | "model_length" | "max_tokens" => Stop::Length,
                     "content_filter" => Stop::Filtered,
                     _ => sequence().map_or(Stop::Done, |it| Stop::Sequence(it.into())),
@@ -98,15 +98,17 @@ fn read_choice<'a>(choice: Choice<'a>, reading: &mut Reading<'a>) {
 
 fn read_own_fields<'a>(chunk: Json<'a>, reading: &mut Reading<'a>) {
     let [id, created, model, choices] = chunk.pick(["id", "created", "model", "choices"]);
-    reading.tell(|| Event::Start(Identity { id, created, model, ..Identity::default() }));
+    reading.tell(|| {
+        ReplyEvent::Start(ReplyIdentity { id, created, model, ..ReplyIdentity::default() })
+    });
     let choice = choices.items().next().unwrap_or_default();
     // `timings` describe one engine's part alone.
     let known = ["id", "object", "created", "model", "choices", "usage", "timings"];
-    reading.tell_asides(Place::Event, chunk, &known);
+    reading.tell_asides(FieldParent::Event, chunk, &known);
     let known = ["index", "delta", "text", "logprobs", "finish_reason"];
-    reading.tell_asides(Place::Choice, choice, &known);
+    reading.tell_asides(FieldParent::Choice, choice, &known);
     let known = ["role", "content", "reasoning", "reasoning_content", "refusal", "tool_calls"];
-    reading.tell_asides(Place::Message, choice.get("delta"), &known);
+    reading.tell_asides(FieldParent::Message, choice.get("delta"), &known);
 }
 
 fn counts_in(timings: CountsInTimings) -> Usage {

@@ -4,10 +4,10 @@ use base64::Engine as _;
 use base64::prelude::BASE64_STANDARD;
 
 use crate::api::Need;
-use crate::api::json::{Json, Span, TooMany, Walk, Writer};
+use crate::api::json::{Json, JsonWalk, JsonWriter, Span, TooMany};
 use crate::api::neutral::{
-    Arguments, BLANK_LINE, Call, Content, Image, Item, Part, Reasoning, Role, ToolName, ToolResult,
-    tool_reference, write_joined,
+    Arguments, BLANK_LINE, Content, Image, Item, Part, Reasoning, Role, ToolCall, ToolName,
+    ToolResult, tool_reference, write_joined,
 };
 use crate::api::repair::write_content;
 use crate::api::translate::{Destination, Untranslatable};
@@ -16,7 +16,7 @@ use crate::api::translate::{Destination, Untranslatable};
 const IMAGE_FOLLOWS: &str = "(The image follows.)";
 const REASONING_KEYS: [&str; 2] = ["reasoning", "reasoning_content"];
 
-pub(super) fn read_message<'a>(walk: &mut Walk<'a>) -> Result<Item<'a>, TooMany> {
+pub(super) fn read_message<'a>(walk: &mut JsonWalk<'a>) -> Result<Item<'a>, TooMany> {
     let (mut parts, mut calls) = (Vec::new(), Vec::new());
     let names = ["role", "tool_call_id", REASONING_KEYS[0], REASONING_KEYS[1]];
     let (raw, [role, call_id, thoughts @ ..]) = walk.object(names, |walk, name| {
@@ -44,20 +44,20 @@ pub(super) fn read_message<'a>(walk: &mut Walk<'a>) -> Result<Item<'a>, TooMany>
 }
 
 /// Only text is ever taken out of a chat.
-fn read_part<'a>(walk: &mut Walk<'a>) -> Part<'a> {
+fn read_part<'a>(walk: &mut JsonWalk<'a>) -> Part<'a> {
     let (raw, [kind, text]) = walk.pick(["type", "text"]);
     let is_text = text.is_string();
     Part::new(if is_text { Content::Text(text.escaped()) } else { Content::Other(kind) }, raw)
 }
 
-fn read_call<'a>(walk: &mut Walk<'a>) -> Part<'a> {
+fn read_call<'a>(walk: &mut JsonWalk<'a>) -> Part<'a> {
     let (raw, [id, function]) = walk.pick(["id", "function"]);
     let [name, arguments] = function.pick(["name", "arguments"]);
     Part::new(Content::call(id.raw().into(), ToolName::of(name), Arguments::Json(arguments)), raw)
 }
 
 /// A chat's own message that a repair has changed. The assistant's keeps its words.
-pub(super) fn write_repaired(out: &mut Writer, item: &Item<'_>) {
+pub(super) fn write_repaired(out: &mut JsonWriter, item: &Item<'_>) {
     if let Some(result) = item.results().next() {
         out.open_without(item.raw, &["tool_call_id", "content"]);
         out.field_if_some("tool_call_id", Some(&result.call_id).filter(|id| *id != "null"));
@@ -86,7 +86,7 @@ pub(super) fn write_repaired(out: &mut Writer, item: &Item<'_>) {
 
 /// Writes the items of another API into a list of messages.
 pub(super) struct MessageWriter<'w> {
-    out: &'w mut Writer,
+    out: &'w mut JsonWriter,
     reasoning_field: &'static str,
     alternates_roles: bool,
     /// Where the last message's content lies, if the model could go on with it.
@@ -94,7 +94,7 @@ pub(super) struct MessageWriter<'w> {
 }
 
 impl<'w> MessageWriter<'w> {
-    pub(super) fn new(out: &'w mut Writer, to: &Destination<'_>) -> Self {
+    pub(super) fn new(out: &'w mut JsonWriter, to: &Destination<'_>) -> Self {
         let (reasoning_field, alternates_roles) =
             (to.quirks().reasoning_field, to.needs.has(Need::AlternatingRoles));
         Self { out, reasoning_field, alternates_roles, open_content: None }
@@ -150,7 +150,7 @@ impl<'w> MessageWriter<'w> {
         if items.clone().flat_map(parts).any(|part| image(part).is_some()) {
             write_parts(out, items.clone().flat_map(parts))?;
         } else {
-            let mut text = Text::open(out);
+            let mut text = Paragraphs::open(out);
             for item in items.clone() {
                 text.end_paragraph();
                 for part in parts(item) {
@@ -182,7 +182,7 @@ impl<'w> MessageWriter<'w> {
     }
 
     fn write_result(&mut self, result: &ToolResult<'_>) -> Result<(), Untranslatable> {
-        let mut text = Text::open(self.out.item().raw(r#"{"role":"tool","content":"#));
+        let mut text = Paragraphs::open(self.out.item().raw(r#"{"role":"tool","content":"#));
         if result.is_error {
             text.add("Error: ");
         }
@@ -208,13 +208,13 @@ fn image<'a>(part: &Part<'a>) -> Option<Image<'a>> {
     }
 }
 
-fn write_call(out: &mut Writer, call: &Call<'_>) {
+fn write_call(out: &mut JsonWriter, call: &ToolCall<'_>) {
     out.raw(r#"{"id":"#).raw(&call.id).raw(r#","type":"function","function":{"name":"#);
     call.arguments.write(out.string(&call.tool.name).key("arguments")).raw("}}");
 }
 
 fn write_parts<'p, 'a: 'p>(
-    out: &mut Writer,
+    out: &mut JsonWriter,
     parts: impl Iterator<Item = &'p Part<'a>>,
 ) -> Result<(), Untranslatable> {
     out.raw("[");
@@ -222,7 +222,7 @@ fn write_parts<'p, 'a: 'p>(
         if let Some(image) = image(part) {
             write_image(out, image);
         } else {
-            let mut text = Text::open(out.item().raw(r#"{"type":"text","text":"#));
+            let mut text = Paragraphs::open(out.item().raw(r#"{"type":"text","text":"#));
             text.add_part(part)?;
             text.close();
             out.raw("}");
@@ -232,7 +232,7 @@ fn write_parts<'p, 'a: 'p>(
     Ok(())
 }
 
-fn write_image(out: &mut Writer, image: Image<'_>) {
+fn write_image(out: &mut JsonWriter, image: Image<'_>) {
     out.item().raw(r#"{"type":"image_url","image_url":{"url":""#);
     match image {
         Image::Url { url, detail } => {
@@ -258,14 +258,14 @@ fn write_image(out: &mut Writer, image: Image<'_>) {
 }
 
 /// A string that is being written, of paragraphs. Every template takes a string, and not all a list.
-struct Text<'w> {
-    out: &'w mut Writer,
+struct Paragraphs<'w> {
+    out: &'w mut JsonWriter,
     is_empty: bool,
     owes_blank_line: bool,
 }
 
-impl<'w> Text<'w> {
-    fn open(out: &'w mut Writer) -> Self {
+impl<'w> Paragraphs<'w> {
+    fn open(out: &'w mut JsonWriter) -> Self {
         Self { out: out.raw("\""), is_empty: true, owes_blank_line: false }
     }
 
@@ -275,7 +275,7 @@ impl<'w> Text<'w> {
         }
     }
 
-    fn go_on(&mut self) -> &mut Writer {
+    fn go_on(&mut self) -> &mut JsonWriter {
         self.is_empty = false;
         self.out.raw(if std::mem::take(&mut self.owes_blank_line) { BLANK_LINE } else { "" })
     }

@@ -13,9 +13,9 @@ use super::{Api, Dialect, Endpoint, Envelope, tgi};
 use crate::api::allowance::OPENAI_HEADERS;
 use crate::api::edit::ASK_FOR_USAGE;
 use crate::api::frames::SSE_COMMENT;
-use crate::api::neutral::{Fields, Request, Wording};
-use crate::api::repair::Spelling;
-use crate::api::translate::{Destination, Source, Translated, Untranslatable};
+use crate::api::neutral::{NeutralRequest, RequestFields, Wording};
+use crate::api::repair::ConversationCodec;
+use crate::api::translate::{Destination, SourceRequest, Translated, Untranslatable};
 use crate::api::{Choices, Framing, Json, Problem};
 use crate::config::ApiStyle;
 use crate::engines::{ChatContinuation, Quirks};
@@ -100,13 +100,13 @@ pub(super) fn path(api: Api) -> &'static str {
     api.endpoint().paths.first().unwrap_or(&"/")
 }
 
-fn spelling(to: &Destination<'_>) -> Option<&'static Spelling> {
+fn spelling(to: &Destination<'_>) -> Option<&'static ConversationCodec> {
     (to.style == ApiStyle::OpenAi).then_some(&request::SPELLING)
 }
 
 fn translate(
     api: Api,
-    source: &Source<'_>,
+    source: &SourceRequest<'_>,
     to: &Destination<'_>,
 ) -> Result<Option<Translated>, Untranslatable> {
     if to.style == ApiStyle::TgiGenerate {
@@ -128,16 +128,18 @@ fn translate(
 
 fn for_tgi(
     api: Api,
-    source: &Source<'_>,
+    source: &SourceRequest<'_>,
     to: &Destination<'_>,
 ) -> Result<Translated, Untranslatable> {
-    let fields = Fields::of(source.request(), false)?;
+    let fields = RequestFields::of(source.request(), false)?;
     if tgi::request::lacks("n", fields.get("n")) {
         return Err(Untranslatable::NotOnTgi("`n` above 1"));
     }
     let mut request = match api {
         Api::Chat => request::read(&fields)?,
-        _ => Request { plain_prompt: Some(fields.get("prompt")), ..Request::default() },
+        _ => {
+            NeutralRequest { plain_prompt: Some(fields.get("prompt")), ..NeutralRequest::default() }
+        }
     };
     request.sampling = request::read_sampling(&fields, tgi::request::options(), to);
     request.stream = fields.get("stream").as_bool() == Some(true);

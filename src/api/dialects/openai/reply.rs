@@ -2,9 +2,10 @@
 
 use super::DONE;
 use crate::api::Api;
-use crate::api::json::Writer;
+use crate::api::json::JsonWriter;
 use crate::api::neutral::{
-    Change, Encoder, PartKind, Place, Reply, ReplyPart, Step, Stop, Stream, Voice, Wording, writer,
+    Encoder, FieldParent, NeutralReply, PartChange, PartKind, ReplyPart, ReplyStep, Stop, Stream,
+    Voice, Wording, writer,
 };
 use crate::api::translate::BadReply;
 
@@ -20,38 +21,43 @@ pub(super) fn encoder(api: Api, wording: Wording<'_>) -> Box<dyn Encoder> {
 }
 
 impl Encoder for OpenAiEncoder {
-    fn step(&mut self, step: Step, reply: &Reply, out: &mut Stream) -> Result<(), BadReply> {
+    fn step(
+        &mut self,
+        step: ReplyStep,
+        reply: &NeutralReply,
+        out: &mut Stream,
+    ) -> Result<(), BadReply> {
         let (part, text) = match step {
-            Step::Begin | Step::Part(Change::Closed(_)) => return Ok(()),
-            Step::Part(Change::Opened(at)) if reply.part(at)?.kind != PartKind::Call => {
+            ReplyStep::Begin | ReplyStep::Part(PartChange::Closed(_)) => return Ok(()),
+            ReplyStep::Part(PartChange::Opened(at)) if reply.part(at)?.kind != PartKind::Call => {
                 return Ok(());
             }
-            Step::Part(Change::Opened(at)) => (Some(reply.part(at)?), None),
-            Step::Part(Change::Grown(at, from)) => {
+            ReplyStep::Part(PartChange::Opened(at)) => (Some(reply.part(at)?), None),
+            ReplyStep::Part(PartChange::Grown(at, from)) => {
                 let part = reply.part(at)?;
                 (Some(part), part.text.get(from..))
             }
-            Step::Remark | Step::Finish => (None, None),
-            Step::End => return self.end(reply, out),
+            ReplyStep::Remark | ReplyStep::Finish => (None, None),
+            ReplyStep::End => return self.end(reply, out),
         };
         let mut event = writer(text.map_or(0, str::len) + reply.remarks_size());
         self.open(event.raw("data: "), reply, "chat.completion.chunk");
-        reply.write_asides(Place::Event, &mut event).key("choices").raw(r#"[{"index":0"#);
+        reply.write_asides(FieldParent::Event, &mut event).key("choices").raw(r#"[{"index":0"#);
         if self.is_chat {
             event.key("delta").raw("{");
             if !std::mem::replace(&mut self.has_sent_role, true) {
                 event.field("role", r#""assistant""#);
             }
             part.inspect(|part| write_delta(&mut event, part, text));
-            reply.write_asides(Place::Message, &mut event).raw("}");
+            reply.write_asides(FieldParent::Message, &mut event).raw("}");
         } else {
             event.key("text").string(text.unwrap_or_default());
         }
-        close_choice(&mut event, reply, step == Step::Finish).raw("}\n\n");
+        close_choice(&mut event, reply, step == ReplyStep::Finish).raw("}\n\n");
         out.push(event)
     }
 
-    fn whole(&mut self, reply: &Reply) -> Result<Vec<u8>, BadReply> {
+    fn whole(&mut self, reply: &NeutralReply) -> Result<Vec<u8>, BadReply> {
         let mut out = writer(reply.size());
         self.open(&mut out, reply, "chat.completion").key("choices").raw(r#"[{"index":0"#);
         let text = reply.words(|voice| voice == Voice::Text);
@@ -78,14 +84,19 @@ impl Encoder for OpenAiEncoder {
 }
 
 impl OpenAiEncoder {
-    fn open<'w>(&self, out: &'w mut Writer, reply: &Reply, chat_object: &str) -> &'w mut Writer {
+    fn open<'w>(
+        &self,
+        out: &'w mut JsonWriter,
+        reply: &NeutralReply,
+        chat_object: &str,
+    ) -> &'w mut JsonWriter {
         let (prefix, object) =
             if self.is_chat { ("chatcmpl-", chat_object) } else { ("cmpl-", "text_completion") };
         out.raw("{").field("id", reply.id(prefix)).key("object").string(object);
         out.field("created", reply.created()).field("model", &reply.model)
     }
 
-    fn end(&self, reply: &Reply, out: &mut Stream) -> Result<(), BadReply> {
+    fn end(&self, reply: &NeutralReply, out: &mut Stream) -> Result<(), BadReply> {
         let mut events = writer(0);
         if self.wants_usage && reply.counts.usage.output_tokens.is_some() {
             self.open(events.raw("data: "), reply, "chat.completion.chunk").field("choices", "[]");
@@ -97,7 +108,7 @@ impl OpenAiEncoder {
 }
 
 /// With no text, it opens a call.
-fn write_delta(out: &mut Writer, part: &ReplyPart, text: Option<&str>) {
+fn write_delta(out: &mut JsonWriter, part: &ReplyPart, text: Option<&str>) {
     match (part.kind, text) {
         (PartKind::Words(voice), Some(text)) => write_words(out, voice, text),
         (PartKind::Call, Some(text)) => {
@@ -112,7 +123,7 @@ fn write_delta(out: &mut Writer, part: &ReplyPart, text: Option<&str>) {
     }
 }
 
-fn write_words(out: &mut Writer, voice: Voice, words: &str) {
+fn write_words(out: &mut JsonWriter, voice: Voice, words: &str) {
     match voice {
         Voice::Text => out.key("content").string(words),
         Voice::Refusal => out.key("refusal").string(words),
@@ -121,13 +132,17 @@ fn write_words(out: &mut Writer, voice: Voice, words: &str) {
     };
 }
 
-fn write_call(out: &mut Writer, ReplyPart { call, .. }: &ReplyPart, arguments: &str) {
+fn write_call(out: &mut JsonWriter, ReplyPart { call, .. }: &ReplyPart, arguments: &str) {
     out.raw("{").field("index", call.number).key("id").string(&call.id);
     out.raw(r#","type":"function","function":{"#).key("name").string(&call.name);
     out.key("arguments").string(arguments).raw("}}");
 }
 
-fn close_choice<'w>(out: &'w mut Writer, reply: &Reply, is_last: bool) -> &'w mut Writer {
+fn close_choice<'w>(
+    out: &'w mut JsonWriter,
+    reply: &NeutralReply,
+    is_last: bool,
+) -> &'w mut JsonWriter {
     if !reply.logprobs.is_empty() {
         out.key("logprobs").raw(r#"{"content":["#).on_one_line(&reply.logprobs).raw("]}");
     }
@@ -138,10 +153,10 @@ fn close_choice<'w>(out: &'w mut Writer, reply: &Reply, is_last: bool) -> &'w mu
         _ if reply.parts.has_calls() => r#""tool_calls""#,
         _ => r#""stop""#,
     };
-    reply.write_asides(Place::Choice, out).field("finish_reason", reason).raw("}]")
+    reply.write_asides(FieldParent::Choice, out).field("finish_reason", reason).raw("}]")
 }
 
-fn write_usage<'w>(out: &'w mut Writer, reply: &Reply) -> &'w mut Writer {
+fn write_usage<'w>(out: &'w mut JsonWriter, reply: &NeutralReply) -> &'w mut JsonWriter {
     let (prompt, output) = reply.tokens();
     if reply.counts.usage.output_tokens.is_none() {
         return out;

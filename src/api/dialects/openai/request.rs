@@ -5,13 +5,14 @@ use super::resume::{self, Extension};
 use crate::api::Api;
 use crate::api::dialects::tgi;
 use crate::api::edit::ASK_FOR_USAGE;
-use crate::api::json::{Json, Patch, Walk, Writer};
+use crate::api::json::{Json, JsonWalk, JsonWriter, Patch};
 use crate::api::neutral::{
-    Fields, Format, Request, Sampling, Tool, ToolChoice, Turns, Wording, write_joined,
+    NeutralRequest, OutputFormat, RequestFields, Sampling, Tool, ToolChoice, Turns, Wording,
+    write_joined,
 };
-use crate::api::repair::{Repairs, Spelling, limit_field};
+use crate::api::repair::{ConversationCodec, Repairs, limit_field};
 use crate::api::translate::{
-    Decoder, Destination, Echo, Source, Translated, Translation, Untranslatable, list,
+    Decoder, Destination, Echo, SourceRequest, Translated, Translation, Untranslatable, list,
 };
 use crate::config::ApiStyle;
 use crate::engines::{ChatContinuation, ToolChoices};
@@ -21,7 +22,7 @@ const TEMPLATE_ARGUMENTS: &str = "chat_template_kwargs";
 const NO_PARAMETERS: &str = r#"{"type":"object","properties":{}}"#;
 
 /// A chat's tools are never read, and so never changed.
-pub(crate) const SPELLING: Spelling = Spelling {
+pub(crate) const SPELLING: ConversationCodec = ConversationCodec {
     read,
     system_key: None,
     items_key: "messages",
@@ -31,14 +32,17 @@ pub(crate) const SPELLING: Spelling = Spelling {
 };
 
 /// A chat's messages.
-pub(super) fn read<'a>(fields: &Fields<'a>) -> Result<Request<'a>, Untranslatable> {
-    let messages = Walk::over(list("messages", fields.get("messages"))?);
-    Ok(Request { turns: Turns::new(None, messages.each(read_message)), ..Request::default() })
+pub(super) fn read<'a>(fields: &RequestFields<'a>) -> Result<NeutralRequest<'a>, Untranslatable> {
+    let messages = JsonWalk::over(list("messages", fields.get("messages"))?);
+    Ok(NeutralRequest {
+        turns: Turns::new(None, messages.each(read_message)),
+        ..NeutralRequest::default()
+    })
 }
 
 /// `kept` names the options that are of use.
 pub(super) fn read_sampling<'a>(
-    fields: &Fields<'a>,
+    fields: &RequestFields<'a>,
     kept: impl Iterator<Item = &'static str>,
     to: &Destination<'_>,
 ) -> Sampling<'a> {
@@ -47,9 +51,9 @@ pub(super) fn read_sampling<'a>(
     Sampling {
         max_tokens: limits.into_iter().find_map(|name| to.output_limit(fields.get(name))),
         format: match kind.name().as_deref() {
-            Some("json_schema") => Format::of_schema(schema.get("schema")),
-            Some("json_object") => Format::AnyObject,
-            _ => Format::Text,
+            Some("json_schema") => OutputFormat::of_schema(schema.get("schema")),
+            Some("json_object") => OutputFormat::AnyObject,
+            _ => OutputFormat::Text,
         },
         thinking: None,
         options: kept.map(|name| (name, fields.get(name))).collect(),
@@ -58,10 +62,10 @@ pub(super) fn read_sampling<'a>(
 
 /// Makes a request of another API one that the backend takes. `api` is the client's.
 pub(crate) fn send(
-    mut request: Request<'_>,
+    mut request: NeutralRequest<'_>,
     api: Api,
     wording: Wording<'_>,
-    source: &Source<'_>,
+    source: &SourceRequest<'_>,
     to: &Destination<'_>,
 ) -> Result<Translated, Untranslatable> {
     if to.style == ApiStyle::TgiGenerate {
@@ -126,8 +130,8 @@ pub(crate) fn send(
 }
 
 /// Opens a new request's object, and names the model.
-pub(crate) fn begin(source: &Source<'_>, to: &Destination<'_>) -> Writer {
-    let mut out = Writer::for_source(source.body.len());
+pub(crate) fn begin(source: &SourceRequest<'_>, to: &Destination<'_>) -> JsonWriter {
+    let mut out = JsonWriter::for_source(source.body.len());
     out.raw("{");
     if let Some(model) = to.model {
         out.key("model").string(model);
@@ -136,7 +140,7 @@ pub(crate) fn begin(source: &Source<'_>, to: &Destination<'_>) -> Writer {
 }
 
 /// Where an engine would pass over the choice, its list of tools comes as near to it as it can.
-fn fit_choice(request: &mut Request<'_>, obeyed: ToolChoices) {
+fn fit_choice(request: &mut NeutralRequest<'_>, obeyed: ToolChoices) {
     if let ToolChoice::Named(name) = &request.tool_choice
         && obeyed != ToolChoices::All
     {
@@ -151,7 +155,7 @@ fn fit_choice(request: &mut Request<'_>, obeyed: ToolChoices) {
     }
 }
 
-fn write_tools(out: &mut Writer, request: &Request<'_>) {
+fn write_tools(out: &mut JsonWriter, request: &NeutralRequest<'_>) {
     if request.tools.is_empty() {
         return;
     }
@@ -165,12 +169,12 @@ fn write_tools(out: &mut Writer, request: &Request<'_>) {
     write_choice(out, &request.tool_choice);
 }
 
-fn write_tool(out: &mut Writer, tool: &Tool<'_>) {
+fn write_tool(out: &mut JsonWriter, tool: &Tool<'_>) {
     write_function(out.raw(r#"{"type":"function","function":{"#), tool).raw("}}");
 }
 
 /// The members that define a function, which the Responses API has too.
-pub(crate) fn write_function<'w>(out: &'w mut Writer, tool: &Tool<'_>) -> &'w mut Writer {
+pub(crate) fn write_function<'w>(out: &'w mut JsonWriter, tool: &Tool<'_>) -> &'w mut JsonWriter {
     out.key("name").string(&tool.name.name);
     if !tool.description.is_empty() {
         write_joined(out.key("description"), tool.description.iter().copied());
@@ -179,7 +183,7 @@ pub(crate) fn write_function<'w>(out: &'w mut Writer, tool: &Tool<'_>) -> &'w mu
     out.key("parameters").raw(parameters).field_if_some("strict", tool.strict)
 }
 
-fn write_choice(out: &mut Writer, choice: &ToolChoice<'_>) {
+fn write_choice(out: &mut JsonWriter, choice: &ToolChoice<'_>) {
     match choice {
         ToolChoice::Named(tool) => {
             out.field("tool_choice", r#"{"type":"function","function":{"name":"#);
@@ -189,7 +193,7 @@ fn write_choice(out: &mut Writer, choice: &ToolChoice<'_>) {
     }
 }
 
-pub(crate) fn write_mode(out: &mut Writer, choice: &ToolChoice<'_>) {
+pub(crate) fn write_mode(out: &mut JsonWriter, choice: &ToolChoice<'_>) {
     let mode = match choice {
         ToolChoice::Auto => "auto",
         ToolChoice::Never => "none",
@@ -199,15 +203,15 @@ pub(crate) fn write_mode(out: &mut Writer, choice: &ToolChoice<'_>) {
     out.key("tool_choice").string(mode);
 }
 
-fn write_sampling(out: &mut Writer, sampling: &Sampling<'_>, to: &Destination<'_>) {
+fn write_sampling(out: &mut JsonWriter, sampling: &Sampling<'_>, to: &Destination<'_>) {
     write_template_arguments(out, sampling, to);
     for (name, value) in sampling.options.iter().filter(|(name, _)| *name != TEMPLATE_ARGUMENTS) {
         out.field(name, value);
     }
     match sampling.format {
-        Format::Text => {}
-        Format::AnyObject => _ = out.field("response_format", r#"{"type":"json_object"}"#),
-        Format::Schema(format) => {
+        OutputFormat::Text => {}
+        OutputFormat::AnyObject => _ = out.field("response_format", r#"{"type":"json_object"}"#),
+        OutputFormat::Schema(format) => {
             let name = if format.name.is_set() { format.name.raw() } else { r#""format""# };
             out.field("response_format", r#"{"type":"json_schema","json_schema":{"#)
                 .field("name", name)
@@ -220,7 +224,7 @@ fn write_sampling(out: &mut Writer, sampling: &Sampling<'_>, to: &Destination<'_
 }
 
 /// The client's own arguments win over those that say how to think.
-fn write_template_arguments(out: &mut Writer, sampling: &Sampling<'_>, to: &Destination<'_>) {
+fn write_template_arguments(out: &mut JsonWriter, sampling: &Sampling<'_>, to: &Destination<'_>) {
     let given = sampling.get(TEMPLATE_ARGUMENTS);
     let thinking = sampling.thinking.filter(|_| to.quirks().takes_template_arguments);
     if thinking.is_none() && !given.is_set() {

@@ -1,4 +1,7 @@
 //! The request for the rest of a reply: the text so far, as each engine wants it.
+//!
+//! A chat's text goes without its trailing whitespace, which some templates drop. The output limit
+//! and `min_tokens` are lowered by the tokens so far, as is a completion's default limit of 16.
 
 use serde_json::{Value, json};
 

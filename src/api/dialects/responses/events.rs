@@ -4,13 +4,13 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use crate::api::events::{Boundary, Reading, Text, UsageFields, json, nested, parsed};
-use crate::api::neutral::{Event, Fragment, Identity, Stop, Voice};
+use crate::api::neutral::{Fragment, ReplyEvent, ReplyIdentity, Stop, Voice};
 use crate::api::{EngineError, Json};
 
 /// An event, or a whole response.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Payload<'a> {
+struct ResponsesPayload<'a> {
     #[serde(borrow)]
     id: Option<&'a RawValue>,
     #[serde(rename = "type")]
@@ -30,8 +30,8 @@ struct Payload<'a> {
 }
 
 pub(super) fn read<'a>(payload: &'a [u8], reading: &mut Reading<'a>) -> Option<()> {
-    let event: Payload<'_> = parsed(payload)?;
-    let inner = nested::<Payload<'_>>(event.response);
+    let event: ResponsesPayload<'_> = parsed(payload)?;
+    let inner = nested::<ResponsesPayload<'_>>(event.response);
     let response = inner.as_ref().unwrap_or(&event);
     let usage = response.usage.as_ref().or(event.usage.as_ref());
     let (kind, status) = (text(&event.kind), text(&response.status));
@@ -39,7 +39,7 @@ pub(super) fn read<'a>(payload: &'a [u8], reading: &mut Reading<'a>) -> Option<(
         let object =
             event.response.map_or_else(|| Json::checked_body(payload), |it| json(Some(it)));
         let [id, created, model] = object.pick(["id", "created_at", "model"]);
-        reading.tell(|| Event::Start(Identity { id, created, model, object }));
+        reading.tell(|| ReplyEvent::Start(ReplyIdentity { id, created, model, object }));
     }
     usage.into_iter().for_each(|usage| reading.count(usage.counts()));
     reading.response_id = nested(response.id);
@@ -50,7 +50,7 @@ pub(super) fn read<'a>(payload: &'a [u8], reading: &mut Reading<'a>) -> Option<(
     }
     match kind.strip_prefix("response.").unwrap_or(kind) {
         "completed" | "incomplete" | "cancelled" => {
-            reading.tell(|| Event::Finish(stop(response)));
+            reading.tell(|| ReplyEvent::Finish(stop(response)));
             reading.end_reply();
         }
         "failed" => {
@@ -58,22 +58,24 @@ pub(super) fn read<'a>(payload: &'a [u8], reading: &mut Reading<'a>) -> Option<(
         }
         "output_item.added" => {
             reading.boundary = Some(Boundary::Opens);
-            read_item(json(event.item), event.output_index, Seen::Added, reading);
+            read_item(json(event.item), event.output_index, ItemSource::Added, reading);
         }
         "output_item.done" => {
             reading.boundary = Some(Boundary::Closes);
-            read_item(json(event.item), event.output_index, Seen::Done, reading);
+            read_item(json(event.item), event.output_index, ItemSource::Done, reading);
         }
         "reasoning_summary_part.added" if event.summary_index > Some(0) => {
-            reading.tell(|| Event::Words(Voice::Summary, BLANK_LINE.into()))
+            reading.tell(|| ReplyEvent::Words(Voice::Summary, BLANK_LINE.into()))
         }
         "" => {
             if event.background == Some(false) && !status.is_empty() {
                 reading.incomplete = Some(status == "in_progress");
             }
             if reading.is_decoding() && matches!(status, "completed" | "incomplete") {
-                json(event.output).items().for_each(|it| read_item(it, None, Seen::Whole, reading));
-                reading.tell(|| Event::Finish(stop(response)));
+                json(event.output)
+                    .items()
+                    .for_each(|it| read_item(it, None, ItemSource::Whole, reading));
+                reading.tell(|| ReplyEvent::Finish(stop(response)));
             }
         }
         "created" | "in_progress" | "queued" | "keepalive" => {}
@@ -91,7 +93,7 @@ const BLANK_LINE: &str = "\n\n";
 
 /// Where an item was met.
 #[derive(Clone, Copy, PartialEq)]
-enum Seen {
+enum ItemSource {
     Added,
     Done,
     /// In a reply that is not streamed.
@@ -102,10 +104,10 @@ fn text<'t>(text: &'t Option<Text<'_>>) -> &'t str {
     text.as_ref().map_or("", |text| &text.0)
 }
 
-fn read_delta<'a>(subject: &str, event: &Payload<'a>, reading: &mut Reading<'a>) {
+fn read_delta<'a>(subject: &str, event: &ResponsesPayload<'a>, reading: &mut Reading<'a>) {
     let Some(Text(delta)) = nested(event.delta) else { return };
     if event.logprobs.is_some() {
-        reading.tell(|| Event::Logprobs(json(event.logprobs)));
+        reading.tell(|| ReplyEvent::Logprobs(json(event.logprobs)));
     }
     match subject {
         "output_text" => reading.say(Voice::Text, delta),
@@ -116,28 +118,31 @@ fn read_delta<'a>(subject: &str, event: &Payload<'a>, reading: &mut Reading<'a>)
             reading.output_bytes += delta.len();
             if matches!(subject, "function_call_arguments" | "custom_tool_call_input") {
                 let (index, arguments) = (event.output_index, delta);
-                reading.tell(|| Event::Call(Fragment { index, arguments, ..Fragment::default() }));
+                reading.tell(|| {
+                    ReplyEvent::Call(Fragment { index, arguments, ..Fragment::default() })
+                });
             }
         }
     }
 }
 
-fn read_item<'a>(item: Json<'a>, index: Option<u64>, seen: Seen, reading: &mut Reading<'a>) {
+fn read_item<'a>(item: Json<'a>, index: Option<u64>, seen: ItemSource, reading: &mut Reading<'a>) {
     if !reading.is_decoding() {
         return;
     }
     let [kind, id, seal] = item.pick(["type", "id", "encrypted_content"]);
-    if seen != Seen::Done {
+    if seen != ItemSource::Done {
         let id = if reading.is_for_own_dialect() { id } else { Json::default() };
-        reading.tell(|| Event::NewPart { id });
+        reading.tell(|| ReplyEvent::NewPart { id });
     }
     match &*kind.name().unwrap_or_default() {
         "message" | "reasoning" => {
-            if seen == Seen::Whole {
+            if seen == ItemSource::Whole {
                 read_words(item, reading);
             }
-            if let Some(seal) = seal.text().filter(|it| seen != Seen::Added && !it.is_empty()) {
-                reading.tell(|| Event::Seal(seal));
+            if let Some(seal) = seal.text().filter(|it| seen != ItemSource::Added && !it.is_empty())
+            {
+                reading.tell(|| ReplyEvent::Seal(seal));
             }
         }
         kind @ ("function_call" | "custom_tool_call") => {
@@ -146,13 +151,13 @@ fn read_item<'a>(item: Json<'a>, index: Option<u64>, seen: Seen, reading: &mut R
                 ["call_id", "name", "namespace", if is_custom { "input" } else { "arguments" }];
             let [id, name, namespace, all] =
                 item.pick(keys).map(|it| it.text().unwrap_or_default());
-            let arguments = if seen == Seen::Added { "".into() } else { all };
-            let is_repeat = seen == Seen::Done;
+            let arguments = if seen == ItemSource::Added { "".into() } else { all };
+            let is_repeat = seen == ItemSource::Done;
             let call = Fragment { index, id, name, namespace, arguments, is_custom, is_repeat };
-            reading.tell(|| Event::Call(call));
+            reading.tell(|| ReplyEvent::Call(call));
         }
-        _ if seen != Seen::Added && reading.is_for_own_dialect() => {
-            reading.tell(|| Event::Foreign { index, part: item })
+        _ if seen != ItemSource::Added && reading.is_for_own_dialect() => {
+            reading.tell(|| ReplyEvent::Foreign { index, part: item })
         }
         _ => {}
     }
@@ -171,7 +176,7 @@ fn read_words<'a>(item: Json<'a>, reading: &mut Reading<'a>) {
     }
 }
 
-fn stop(response: &Payload<'_>) -> Stop {
+fn stop(response: &ResponsesPayload<'_>) -> Stop {
     match text(&response.status) {
         _ if json(response.incomplete_details).get("reason").is("content_filter") => Stop::Filtered,
         "incomplete" => Stop::Length,

@@ -1,7 +1,7 @@
 //! The items of a Responses request's `input`, from and to neutral ones.
 
 use super::request::{TOOL_SEARCH, read_tools};
-use crate::api::json::{Json, TooMany, Walk, Writer};
+use crate::api::json::{Json, JsonWalk, JsonWriter, TooMany};
 use crate::api::neutral::{
     Arguments, Content, Image, Item, Part, Reasoning, Role, ToolName, ToolResult, write_joined,
 };
@@ -11,7 +11,7 @@ use crate::api::repair::write_content;
 const TELLING_BYTES: usize = 64;
 
 /// `is_stored` is false if the request says that nothing of its conversation is stored.
-pub(super) fn read_item<'a>(walk: &mut Walk<'a>, is_stored: bool) -> Result<Item<'a>, TooMany> {
+pub(super) fn read_item<'a>(walk: &mut JsonWalk<'a>, is_stored: bool) -> Result<Item<'a>, TooMany> {
     let (mut parts, mut summary, mut tools) = (Vec::new(), Vec::new(), Vec::new());
     let names = [
         "type",
@@ -84,7 +84,7 @@ pub(super) fn read_item<'a>(walk: &mut Walk<'a>, is_stored: bool) -> Result<Item
     })
 }
 
-fn read_part<'a>(walk: &mut Walk<'a>) -> Part<'a> {
+fn read_part<'a>(walk: &mut JsonWalk<'a>) -> Part<'a> {
     let names = [
         "type",
         "text",
@@ -149,7 +149,7 @@ fn is_cipher(text: Json<'_>) -> bool {
 
 /// An item that has changed is not the one that its id names, so only reasoning, which engines
 /// refuse without one, keeps it.
-pub(super) fn write_item(out: &mut Writer, item: &Item<'_>) {
+pub(super) fn write_item(out: &mut JsonWriter, item: &Item<'_>) {
     let changed = item.parts.first().filter(|part| part.is_changed).map(|part| &part.content);
     match changed {
         Some(Content::Reasoning(reasoning)) => {

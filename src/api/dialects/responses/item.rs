@@ -3,10 +3,12 @@
 use std::borrow::Cow;
 
 use super::custom_input::whole_input;
-use crate::api::json::Writer;
-use crate::api::neutral::{LoweredKind, LoweredTools, PartKind, Reply, ReplyPart, Stop, Voice};
+use crate::api::json::JsonWriter;
+use crate::api::neutral::{
+    LoweredKind, LoweredTools, NeutralReply, PartKind, ReplyPart, Stop, Voice,
+};
 
-pub(super) struct Item<'a> {
+pub(super) struct OutputItem<'a> {
     pub(super) part: &'a ReplyPart,
     pub(super) index: usize,
     pub(super) id: Cow<'a, str>,
@@ -21,7 +23,7 @@ pub(super) struct Item<'a> {
 }
 
 /// The names of an item's events and fields.
-pub(super) struct Names {
+pub(super) struct ItemNames {
     /// Followed by `.delta` and `.done`.
     pub(super) event: &'static str,
     /// The field that has all of the text.
@@ -38,9 +40,9 @@ pub(super) struct InnerNames {
     kind: &'static str,
 }
 
-impl<'a> Item<'a> {
+impl<'a> OutputItem<'a> {
     pub(super) fn new(
-        reply: &Reply,
+        reply: &NeutralReply,
         index: usize,
         part: &'a ReplyPart,
         tools: &'a LoweredTools,
@@ -74,7 +76,7 @@ impl<'a> Item<'a> {
         }
     }
 
-    pub(super) fn names(&self) -> Names {
+    pub(super) fn names(&self) -> ItemNames {
         let content = |kind| {
             Some(InnerNames { event: "response.content_part", index: "content_index", kind })
         };
@@ -95,7 +97,7 @@ impl<'a> Item<'a> {
             _ if self.is_custom => ("response.custom_tool_call_input", "input", None),
             _ => ("response.function_call_arguments", "arguments", None),
         };
-        Names { event, text, inner }
+        ItemNames { event, text, inner }
     }
 
     /// Whether it has events for its text, and not only those of the item.
@@ -109,17 +111,17 @@ impl<'a> Item<'a> {
     }
 
     /// With no text, it is as a stream opens it.
-    pub(super) fn write(&self, out: &mut Writer, text: Option<&str>) {
+    pub(super) fn write(&self, out: &mut JsonWriter, text: Option<&str>) {
         let status = match text {
             None => "in_progress",
             Some(_) if self.is_cut => "incomplete",
             Some(_) => "completed",
         };
-        let open = |out: &mut Writer, kind: &str| {
+        let open = |out: &mut JsonWriter, kind: &str| {
             out.raw("{").key("type").string(kind).key("id").string(&self.id);
             out.key("status").string(status);
         };
-        let list = |out: &mut Writer, key: &str, text: Option<&str>| {
+        let list = |out: &mut JsonWriter, key: &str, text: Option<&str>| {
             out.key(key).raw("[");
             text.inspect(|text| self.write_inner(out, text));
             out.raw("]");
@@ -159,8 +161,8 @@ impl<'a> Item<'a> {
         out.raw("}");
     }
 
-    pub(super) fn write_inner(&self, out: &mut Writer, text: &str) {
-        let Names { text: key, inner: Some(inner), .. } = self.names() else { return };
+    pub(super) fn write_inner(&self, out: &mut JsonWriter, text: &str) {
+        let ItemNames { text: key, inner: Some(inner), .. } = self.names() else { return };
         out.raw("{").key("type").string(inner.kind).key(key).string(text);
         if self.part.kind == PartKind::Words(Voice::Text) {
             out.raw(r#","annotations":[],"logprobs":[]"#);
@@ -169,7 +171,7 @@ impl<'a> Item<'a> {
     }
 
     /// The fields by which an event names the item, and the part inside it.
-    pub(super) fn write_place<'w>(&self, out: &'w mut Writer) -> &'w mut Writer {
+    pub(super) fn write_place<'w>(&self, out: &'w mut JsonWriter) -> &'w mut JsonWriter {
         out.key("item_id").string(&self.id).field("output_index", self.index);
         self.names().inner.into_iter().fold(out, |out, inner| out.field(inner.index, 0))
     }

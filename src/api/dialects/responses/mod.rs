@@ -12,8 +12,8 @@ use serde_json::json;
 
 use super::openai::resume::{Extension, is_open_turn};
 use super::{Api, Dialect, Endpoint, Position, openai};
-use crate::api::neutral::{Fields, Wording};
-use crate::api::translate::{Destination, Source, Translated, Untranslatable};
+use crate::api::neutral::{RequestFields, Wording};
+use crate::api::translate::{Destination, SourceRequest, Translated, Untranslatable};
 use crate::api::{Json, Need, Problem};
 use crate::config::ApiStyle;
 
@@ -46,19 +46,19 @@ pub(super) const RESPONSES: Endpoint = Endpoint {
 
 fn translate(
     api: Api,
-    source: &Source<'_>,
+    source: &SourceRequest<'_>,
     to: &Destination<'_>,
 ) -> Result<Option<Translated>, Untranslatable> {
     if to.takes_without(Need::ResponsesAsChat) {
         return ask_for_rest(api, source, to);
     }
-    let request = request::decode(&Fields::of(source.request(), false)?, to)?;
+    let request = request::decode(&RequestFields::of(source.request(), false)?, to)?;
     openai::request::send(request, api, Wording::of(source, to), source, to).map(Some)
 }
 
 fn ask_for_rest(
     api: Api,
-    source: &Source<'_>,
+    source: &SourceRequest<'_>,
     to: &Destination<'_>,
 ) -> Result<Option<Translated>, Untranslatable> {
     let Some(resume) = to.resume else { return Ok(None) };

@@ -3,11 +3,12 @@
 use std::time::UNIX_EPOCH;
 
 use super::custom_input::CustomInput;
-use super::item::Item;
+use super::item::OutputItem;
 use super::settings;
-use crate::api::json::Writer;
+use crate::api::json::JsonWriter;
 use crate::api::neutral::{
-    Change, Encoder, LoweredTools, PartKind, Reply, Step, Stop, Stream, Voice, Wording, writer,
+    Encoder, LoweredTools, NeutralReply, PartChange, PartKind, ReplyStep, Stop, Stream, Voice,
+    Wording, writer,
 };
 use crate::api::translate::BadReply;
 use crate::api::{Api, Json};
@@ -26,13 +27,18 @@ pub(super) fn encoder(_: Api, wording: Wording<'_>) -> Box<dyn Encoder> {
 }
 
 impl Encoder for ResponsesEncoder {
-    fn step(&mut self, step: Step, reply: &Reply, out: &mut Stream) -> Result<(), BadReply> {
+    fn step(
+        &mut self,
+        step: ReplyStep,
+        reply: &NeutralReply,
+        out: &mut Stream,
+    ) -> Result<(), BadReply> {
         let (events, is_whole): (&[&str], _) = match step {
-            Step::Begin => (&["response.created", "response.in_progress"], false),
-            Step::Part(change) => return self.change(change, reply, out),
-            Step::Remark | Step::Finish => return Ok(()),
-            Step::End if why_incomplete(reply).is_some() => (&["response.incomplete"], true),
-            Step::End => (&["response.completed"], true),
+            ReplyStep::Begin => (&["response.created", "response.in_progress"], false),
+            ReplyStep::Part(change) => return self.change(change, reply, out),
+            ReplyStep::Remark | ReplyStep::Finish => return Ok(()),
+            ReplyStep::End if why_incomplete(reply).is_some() => (&["response.incomplete"], true),
+            ReplyStep::End => (&["response.completed"], true),
         };
         let size = self.size(reply);
         events.iter().try_for_each(|kind| {
@@ -40,7 +46,7 @@ impl Encoder for ResponsesEncoder {
         })
     }
 
-    fn whole(&mut self, reply: &Reply) -> Result<Vec<u8>, BadReply> {
+    fn whole(&mut self, reply: &NeutralReply) -> Result<Vec<u8>, BadReply> {
         let mut out = writer(self.size(reply));
         self.write(&mut out, reply, true);
         Ok(out.finish()?)
@@ -56,26 +62,31 @@ impl Encoder for ResponsesEncoder {
 }
 
 impl ResponsesEncoder {
-    fn size(&self, reply: &Reply) -> usize {
+    fn size(&self, reply: &NeutralReply) -> usize {
         self.held_bytes() + reply.size()
     }
 
-    fn change(&mut self, change: Change, reply: &Reply, out: &mut Stream) -> Result<(), BadReply> {
-        let (Change::Opened(at) | Change::Grown(at, _) | Change::Closed(at)) = change;
-        let item = Item::new(reply, at, reply.part(at)?, &self.tools);
+    fn change(
+        &mut self,
+        change: PartChange,
+        reply: &NeutralReply,
+        out: &mut Stream,
+    ) -> Result<(), BadReply> {
+        let (PartChange::Opened(at) | PartChange::Grown(at, _) | PartChange::Closed(at)) = change;
+        let item = OutputItem::new(reply, at, reply.part(at)?, &self.tools);
         match change {
-            Change::Opened(_) => {
+            PartChange::Opened(_) => {
                 self.input = CustomInput::default();
                 write_item(&item, "added", None, out)?;
                 write_inner(&item, "added", "", out)
             }
-            Change::Grown(..) if item.is_wrapped => {
+            PartChange::Grown(..) if item.is_wrapped => {
                 write_delta(&item, &self.input.next(&item.part.text), reply, out)
             }
-            Change::Grown(_, from) => {
+            PartChange::Grown(_, from) => {
                 write_delta(&item, item.part.text.get(from..).unwrap_or_default(), reply, out)
             }
-            Change::Closed(_) => {
+            PartChange::Closed(_) => {
                 let text = item.text();
                 if item.is_wrapped && !self.input.has_begun() {
                     write_delta(&item, &text, reply, out)?;
@@ -87,7 +98,7 @@ impl ResponsesEncoder {
         }
     }
 
-    fn write(&mut self, out: &mut Writer, reply: &Reply, is_whole: bool) {
+    fn write(&mut self, out: &mut JsonWriter, reply: &NeutralReply, is_whole: bool) {
         let reason = why_incomplete(reply).filter(|_| is_whole);
         let status = match reason {
             _ if !is_whole => "in_progress",
@@ -107,7 +118,7 @@ impl ResponsesEncoder {
         };
         out.field("model", &reply.model).key("output").raw("[");
         for (index, part) in reply.parts.all.iter().enumerate().filter(|_| is_whole) {
-            let item = Item::new(reply, index, part, &self.tools);
+            let item = OutputItem::new(reply, index, part, &self.tools);
             item.write(out.item(), Some(&item.text()));
         }
         match is_whole {
@@ -124,7 +135,7 @@ impl ResponsesEncoder {
 }
 
 fn write_item(
-    item: &Item<'_>,
+    item: &OutputItem<'_>,
     stage: &str,
     text: Option<&str>,
     out: &mut Stream,
@@ -135,7 +146,12 @@ fn write_item(
     })
 }
 
-fn write_inner(item: &Item<'_>, stage: &str, text: &str, out: &mut Stream) -> Result<(), BadReply> {
+fn write_inner(
+    item: &OutputItem<'_>,
+    stage: &str,
+    text: &str,
+    out: &mut Stream,
+) -> Result<(), BadReply> {
     let Some(inner) = item.names().inner else { return Ok(()) };
     out.numbered(&format!("{}.{stage}", inner.event), text.len(), |event| {
         item.write_inner(item.write_place(event).key("part"), text)
@@ -143,9 +159,9 @@ fn write_inner(item: &Item<'_>, stage: &str, text: &str, out: &mut Stream) -> Re
 }
 
 fn write_delta(
-    item: &Item<'_>,
+    item: &OutputItem<'_>,
     text: &str,
-    reply: &Reply,
+    reply: &NeutralReply,
     out: &mut Stream,
 ) -> Result<(), BadReply> {
     if text.is_empty() || !item.has_deltas() {
@@ -160,7 +176,7 @@ fn write_delta(
     })
 }
 
-fn write_done(item: &Item<'_>, text: &str, out: &mut Stream) -> Result<(), BadReply> {
+fn write_done(item: &OutputItem<'_>, text: &str, out: &mut Stream) -> Result<(), BadReply> {
     if !item.has_deltas() {
         return Ok(());
     }
@@ -175,7 +191,7 @@ fn write_done(item: &Item<'_>, text: &str, out: &mut Stream) -> Result<(), BadRe
     })
 }
 
-fn why_incomplete(reply: &Reply) -> Option<&'static str> {
+fn why_incomplete(reply: &NeutralReply) -> Option<&'static str> {
     match reply.stop {
         Some(Stop::Length) => Some("max_output_tokens"),
         Some(Stop::Filtered) => Some("content_filter"),
@@ -183,13 +199,13 @@ fn why_incomplete(reply: &Reply) -> Option<&'static str> {
     }
 }
 
-fn completed_at(reply: &Reply) -> u64 {
+fn completed_at(reply: &NeutralReply) -> u64 {
     let sent_at = reply.sent_at.duration_since(UNIX_EPOCH).unwrap_or_default();
     let created: f64 = reply.created().parse().unwrap_or_default();
     (sent_at.as_secs_f64().max(created) + reply.elapsed.as_secs_f64()) as u64
 }
 
-fn write_usage(out: &mut Writer, reply: &Reply) {
+fn write_usage(out: &mut JsonWriter, reply: &NeutralReply) {
     let (prompt, output) = reply.tokens_or_estimate();
     out.raw("{").field("input_tokens", prompt).key("input_tokens_details").raw("{");
     out.field("cached_tokens", reply.cached_tokens().unwrap_or(0));

@@ -2,18 +2,18 @@
 
 use super::input::{read_item, write_item};
 use crate::api::dialects::openai::request::{write_function, write_mode};
-use crate::api::json::{Json, TooMany, Walk, Writer};
+use crate::api::json::{Json, JsonWalk, JsonWriter, TooMany};
 use crate::api::neutral::{
-    Content, Fields, Format, Item, Request, Role, Schema, Tool, ToolChoice, ToolKind, ToolName,
-    Turns,
+    Content, Item, NeutralRequest, OutputFormat, RequestFields, Role, Schema, Tool, ToolChoice,
+    ToolKind, ToolName, Turns,
 };
-use crate::api::repair::Spelling;
-use crate::api::translate::{Destination, Known, Untranslatable, list, text};
+use crate::api::repair::ConversationCodec;
+use crate::api::translate::{Destination, KnownFields, Untranslatable, list, text};
 
 /// The name of the function for the client's search among its tools, which has none.
 pub(super) const TOOL_SEARCH: &str = r#""tool_search""#;
 
-pub(crate) const SPELLING: Spelling = Spelling {
+pub(crate) const SPELLING: ConversationCodec = ConversationCodec {
     read,
     system_key: Some("instructions"),
     items_key: "input",
@@ -22,7 +22,7 @@ pub(crate) const SPELLING: Spelling = Spelling {
     write_choice,
 };
 
-const KNOWN: Known = Known {
+const KNOWN: KnownFields = KnownFields {
     settled: &[
         "input",
         "instructions",
@@ -51,9 +51,9 @@ const KNOWN: Known = Known {
 
 /// All of it, for a translation.
 pub(super) fn decode<'a>(
-    fields: &Fields<'a>,
+    fields: &RequestFields<'a>,
     to: &Destination<'_>,
-) -> Result<Request<'a>, Untranslatable> {
+) -> Result<NeutralRequest<'a>, Untranslatable> {
     const LOGPROBS: &str = "message.output_text.logprobs";
     let mut request = read(fields)?;
     let effort = fields.get("reasoning").get("effort");
@@ -72,10 +72,10 @@ pub(super) fn decode<'a>(
     let [kind, schema, name, description, strict] =
         format.pick(["type", "schema", "name", "description", "strict"]);
     request.sampling.format = match kind.name().as_deref() {
-        None | Some("text") => Format::Text,
-        Some("json_object") => Format::AnyObject,
+        None | Some("text") => OutputFormat::Text,
+        Some("json_object") => OutputFormat::AnyObject,
         Some("json_schema") if schema.is_object() => {
-            Format::Schema(Schema { schema, name, description, strict: strict.as_bool() })
+            OutputFormat::Schema(Schema { schema, name, description, strict: strict.as_bool() })
         }
         Some(_) => return Err(Untranslatable::NotInChat("text.format".into())),
     };
@@ -85,7 +85,7 @@ pub(super) fn decode<'a>(
 const NO_INPUT: Untranslatable =
     Untranslatable::WrongType { field: "input", expected: "a string or an array" };
 
-fn read<'a>(fields: &Fields<'a>) -> Result<Request<'a>, Untranslatable> {
+fn read<'a>(fields: &RequestFields<'a>) -> Result<NeutralRequest<'a>, Untranslatable> {
     let as_parts = |text: Json<'a>| vec![Content::Text(text.escaped()).into()];
     let system = as_parts(text("instructions", fields.get("instructions"))?);
     let system = Item::of_field(Role::System, system);
@@ -94,27 +94,27 @@ fn read<'a>(fields: &Fields<'a>) -> Result<Request<'a>, Untranslatable> {
         let user = Item::new(Role::User, as_parts(input), Json::default());
         Turns::new::<TooMany>(system, std::iter::once(Ok(user)))
     } else {
-        let items = Walk::over(list("input", input).map_err(|_| NO_INPUT)?);
+        let items = JsonWalk::over(list("input", input).map_err(|_| NO_INPUT)?);
         Turns::new(system, items.each(move |walk| read_item(walk, is_stored)))
     };
-    Ok(Request {
+    Ok(NeutralRequest {
         turns,
         follows_stored: ["previous_response_id", "conversation"]
             .iter()
             .any(|it| fields.get(it).is_set()),
-        tools: read_tools(&mut Walk::over(list("tools", fields.get("tools"))?))?,
+        tools: read_tools(&mut JsonWalk::over(list("tools", fields.get("tools"))?))?,
         tool_choice: read_choice(fields.get("tool_choice"))?,
         parallel_calls: fields.get("parallel_tool_calls").as_bool(),
-        ..Request::default()
+        ..NeutralRequest::default()
     })
 }
 
 /// A namespace gives way to its members.
-pub(super) fn read_tools<'a>(walk: &mut Walk<'a>) -> Result<Vec<Tool<'a>>, TooMany> {
+pub(super) fn read_tools<'a>(walk: &mut JsonWalk<'a>) -> Result<Vec<Tool<'a>>, TooMany> {
     Ok(walk.list(read_tool)?.into_iter().flatten().collect())
 }
 
-fn read_tool<'a>(walk: &mut Walk<'a>) -> Result<Vec<Tool<'a>>, TooMany> {
+fn read_tool<'a>(walk: &mut JsonWalk<'a>) -> Result<Vec<Tool<'a>>, TooMany> {
     let mut members = Vec::new();
     let names = [
         "type",
@@ -167,7 +167,7 @@ fn read_choice(choice: Json<'_>) -> Result<ToolChoice<'_>, TooMany> {
         Some("function" | "custom" | "tool_search") => ToolChoice::Named(named(choice)),
         Some("allowed_tools") if mode.is("none") => ToolChoice::Never,
         Some("allowed_tools") => ToolChoice::Among {
-            tools: Walk::over(tools).list(|walk| Ok(named(walk.value())))?,
+            tools: JsonWalk::over(tools).list(|walk| Ok(named(walk.value())))?,
             is_required: mode.is("required"),
         },
         Some(_) => ToolChoice::Other(kind),
@@ -181,7 +181,7 @@ fn read_choice(choice: Json<'_>) -> Result<ToolChoice<'_>, TooMany> {
     })
 }
 
-fn write_choice(out: &mut Writer, choice: &ToolChoice<'_>) {
+fn write_choice(out: &mut JsonWriter, choice: &ToolChoice<'_>) {
     match choice {
         ToolChoice::Named(tool) => {
             out.field("tool_choice", r#"{"type":"function","name":"#).string(&tool.name).raw("}");

@@ -1,6 +1,6 @@
 //! The fields in which a response repeats its request. Strict clients need every one of them.
 
-use crate::api::json::{Json, Object, Walk, Writer};
+use crate::api::json::{Json, JsonWalk, JsonWriter, Object};
 use crate::api::neutral::writer;
 
 /// Each with the value that it has if the request leaves it out.
@@ -81,14 +81,14 @@ pub(super) fn of_response(response: Json<'_>) -> String {
 }
 
 /// Settings that are too large to repeat are left out.
-fn finished(out: Writer) -> String {
+fn finished(out: JsonWriter) -> String {
     out.finish().ok().and_then(|bytes| String::from_utf8(bytes).ok()).unwrap_or(FIXED.into())
 }
 
-fn write_tools(out: &mut Writer, tools: Json<'_>) {
+fn write_tools(out: &mut JsonWriter, tools: Json<'_>) {
     const NAMES: [&str; 4] = ["type", "description", "parameters", "strict"];
     out.raw("[");
-    for (tool, [kind, given @ ..]) in Walk::over(tools).each(|walk| walk.pick(NAMES)) {
+    for (tool, [kind, given @ ..]) in JsonWalk::over(tools).each(|walk| walk.pick(NAMES)) {
         let members = tool.raw().strip_suffix('}').unwrap_or("{");
         out.item().on_one_line(members.trim_ascii_end());
         for (name, value) in NAMES[1..].iter().zip(given).filter(|_| kind.is("function")) {
@@ -101,7 +101,7 @@ fn write_tools(out: &mut Writer, tools: Json<'_>) {
     out.raw("]");
 }
 
-fn write_text(out: &mut Writer, text: Json<'_>) {
+fn write_text(out: &mut JsonWriter, text: Json<'_>) {
     let [format, verbosity] = text.pick(["format", "verbosity"]);
     let usual: &[_] = match format.get("type").is("json_schema") {
         true => &[("description", "null"), ("strict", "false")],
@@ -112,7 +112,7 @@ fn write_text(out: &mut Writer, text: Json<'_>) {
 }
 
 /// An object, with these members too where it lacks them.
-fn write_with(out: &mut Writer, object: Json<'_>, usual: &[(&str, &str)]) {
+fn write_with(out: &mut JsonWriter, object: Json<'_>, usual: &[(&str, &str)]) {
     let mut lacking = Vec::from(usual);
     out.raw("{");
     for (key, value) in object.members() {

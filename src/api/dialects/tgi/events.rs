@@ -2,7 +2,7 @@
 
 use crate::api::Json;
 use crate::api::events::Reading;
-use crate::api::neutral::{Event, Stop, Voice};
+use crate::api::neutral::{ReplyEvent, Stop, Voice};
 use crate::api::translate::{BadReply, OwnDecoder, reply_json};
 use crate::model::{Tokens, Usage};
 
@@ -67,7 +67,7 @@ impl TgiDecoder {
             output_tokens: output.as_u64().map(Tokens::from),
             ..Usage::default()
         });
-        reading.tell(|| Event::Finish(stop));
+        reading.tell(|| ReplyEvent::Finish(stop));
         reading.end_reply();
         reading
     }

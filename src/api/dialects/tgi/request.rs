@@ -1,15 +1,20 @@
 //! A request for TGI's `/generate`.
+//!
+//! That route applies no chat template, so a chat becomes `role: text` lines. A reply that is not
+//! streamed reports 0 prompt tokens, since TGI leaves them out.
 
 use serde_json::{Value, json};
 
 use super::events::TgiDecoder;
 use crate::api::Api;
 use crate::api::dialects::openai::resume::only_prompt;
-use crate::api::json::{Json, Writer};
-use crate::api::neutral::{Content, Format, Item, Part, Request, Role, Sampling, Wording};
+use crate::api::json::{Json, JsonWriter};
+use crate::api::neutral::{
+    Content, Item, NeutralRequest, OutputFormat, Part, Role, Sampling, Wording,
+};
 use crate::api::repair::Repairs;
 use crate::api::translate::{
-    Decoder, Destination, Source, Translated, Translation, Untranslatable,
+    Decoder, Destination, SourceRequest, Translated, Translation, Untranslatable,
 };
 
 /// TGI's default for `--max-stop-sequences`.
@@ -56,10 +61,10 @@ pub(crate) fn options() -> impl Iterator<Item = &'static str> {
 
 /// `api` is the client's.
 pub(crate) fn send(
-    mut request: Request<'_>,
+    mut request: NeutralRequest<'_>,
     api: Api,
     wording: Wording<'_>,
-    source: &Source<'_>,
+    source: &SourceRequest<'_>,
     to: &Destination<'_>,
 ) -> Result<Translated, Untranslatable> {
     let is_set = |name: &&str| request.sampling.get(name).is_set();
@@ -72,7 +77,7 @@ pub(crate) fn send(
     if is_chat && stops.len() < USUAL_MOST_STOPS {
         stops.push("\nuser:".into());
     }
-    let mut out = Writer::for_source(source.body.len());
+    let mut out = JsonWriter::for_source(source.body.len());
     out.raw(r#"{"inputs":""#);
     let partial = Value::from(to.resume.map_or("", |resume| resume.text)).to_string();
     write_inputs(&mut out, &mut request, &mut repairs, Json::checked(&partial).escaped())?;
@@ -105,8 +110,8 @@ fn stops(given: Json<'_>) -> Result<Vec<String>, Untranslatable> {
 
 /// `/generate` applies no chat template, so the turns become lines. `partial` is the reply so far.
 fn write_inputs<'a>(
-    out: &mut Writer,
-    request: &mut Request<'a>,
+    out: &mut JsonWriter,
+    request: &mut NeutralRequest<'a>,
     repairs: &mut Repairs<'a>,
     partial: &str,
 ) -> Result<(), Untranslatable> {
@@ -134,7 +139,7 @@ fn write_inputs<'a>(
     Ok(())
 }
 
-fn write_item(out: &mut Writer, item: &Item<'_>) -> Result<(), Untranslatable> {
+fn write_item(out: &mut JsonWriter, item: &Item<'_>) -> Result<(), Untranslatable> {
     for result in item.results() {
         write_texts(out.raw("tool: "), &texts(&result.parts)?).raw("\\n");
     }
@@ -155,14 +160,14 @@ fn texts<'a>(parts: &[Part<'a>]) -> Result<Vec<&'a str>, Untranslatable> {
     parts.iter().flat_map(Part::leaves).filter_map(text).collect()
 }
 
-fn write_texts<'w>(out: &'w mut Writer, texts: &[&str]) -> &'w mut Writer {
+fn write_texts<'w>(out: &'w mut JsonWriter, texts: &[&str]) -> &'w mut JsonWriter {
     for (index, text) in texts.iter().enumerate() {
         out.raw(if index > 0 { "\\n" } else { "" }).raw(text);
     }
     out
 }
 
-fn write_parameters(out: &mut Writer, sampling: &Sampling<'_>) {
+fn write_parameters(out: &mut JsonWriter, sampling: &Sampling<'_>) {
     let number = |name: &str| sampling.get(name).as_f64().filter(|number| number.is_finite());
     let samples = number("temperature").is_none_or(|temperature| temperature > 0.0);
     // TGI refuses the values that mean "off", and any of these four turns sampling on.
@@ -177,9 +182,11 @@ fn write_parameters(out: &mut Writer, sampling: &Sampling<'_>) {
         .field_if_some("frequency_penalty", number("frequency_penalty"))
         .field_if_some("seed", sampling.get("seed").as_u64());
     let schema = match sampling.format {
-        Format::Text => return,
-        Format::AnyObject => r#"{"type":"object","properties":{},"additionalProperties":true}"#,
-        Format::Schema(format) => format.schema.raw(),
+        OutputFormat::Text => return,
+        OutputFormat::AnyObject => {
+            r#"{"type":"object","properties":{},"additionalProperties":true}"#
+        }
+        OutputFormat::Schema(format) => format.schema.raw(),
     };
     out.key("grammar").raw(r#"{"type":"json","value":"#).raw(schema).raw("}");
 }

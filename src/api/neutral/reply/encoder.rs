@@ -2,8 +2,8 @@
 
 use std::time::SystemTime;
 
-use super::{Reply, Step};
-use crate::api::json::{Object, Writer};
+use super::{NeutralReply, ReplyStep};
+use crate::api::json::{JsonWriter, Object};
 use crate::api::neutral::BadReply;
 use crate::api::neutral::LoweredTools;
 
@@ -12,10 +12,15 @@ const WRAPPING_BYTES: usize = 320;
 
 pub(crate) trait Encoder: Send + Sync {
     /// Appends the stream's events for one step, if it has any.
-    fn step(&mut self, step: Step, reply: &Reply, out: &mut Stream) -> Result<(), BadReply>;
+    fn step(
+        &mut self,
+        step: ReplyStep,
+        reply: &NeutralReply,
+        out: &mut Stream,
+    ) -> Result<(), BadReply>;
 
     /// A reply that is not streamed.
-    fn whole(&mut self, reply: &Reply) -> Result<Vec<u8>, BadReply>;
+    fn whole(&mut self, reply: &NeutralReply) -> Result<Vec<u8>, BadReply>;
 
     /// Whether a later event says the words again, so that they must be kept.
     fn repeats_words(&self) -> bool {
@@ -49,12 +54,12 @@ pub(crate) struct Stream {
 }
 
 /// For JSON that says about `size` bytes.
-pub(crate) fn writer(size: usize) -> Writer {
-    Writer::for_source(size + WRAPPING_BYTES)
+pub(crate) fn writer(size: usize) -> JsonWriter {
+    JsonWriter::for_source(size + WRAPPING_BYTES)
 }
 
 impl Stream {
-    pub(crate) fn push(&mut self, event: Writer) -> Result<(), BadReply> {
+    pub(crate) fn push(&mut self, event: JsonWriter) -> Result<(), BadReply> {
         match self.bytes.is_empty() {
             true => self.bytes = event.finish()?,
             false => self.bytes.extend(event.finish()?),
@@ -67,7 +72,7 @@ impl Stream {
         &mut self,
         kind: &str,
         size: usize,
-        fields: impl FnOnce(&mut Writer),
+        fields: impl FnOnce(&mut JsonWriter),
     ) -> Result<(), BadReply> {
         let mut event = writer(size);
         event.raw("event: ").raw(kind).raw("\ndata: {\"type\":\"").raw(kind).raw("\"");
@@ -81,7 +86,7 @@ impl Stream {
         &mut self,
         kind: &str,
         size: usize,
-        fields: impl FnOnce(&mut Writer),
+        fields: impl FnOnce(&mut JsonWriter),
     ) -> Result<(), BadReply> {
         let number = self.next_sequence_number;
         self.next_sequence_number = number.saturating_add(1);

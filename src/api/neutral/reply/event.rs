@@ -6,9 +6,9 @@ use std::time::Duration;
 use crate::api::Json;
 use crate::model::Usage;
 
-pub(crate) enum Event<'a> {
+pub(crate) enum ReplyEvent<'a> {
     /// It counts the first time only.
-    Start(Identity<'a>),
+    Start(ReplyIdentity<'a>),
     /// The next output begins a part, even if it is of the same kind as the last.
     NewPart {
         id: Json<'a>,
@@ -26,12 +26,12 @@ pub(crate) enum Event<'a> {
     },
     /// A field that only its own dialect can say, for the next words.
     Aside {
-        place: Place,
+        place: FieldParent,
         key: Json<'a>,
         value: Json<'a>,
     },
     /// What it leaves unset stays as it was.
-    Counts(Counts),
+    Counts(ReplyCounts),
     Timings(Timings),
     /// There is no more output. Counts may follow.
     Finish(Stop),
@@ -40,7 +40,7 @@ pub(crate) enum Event<'a> {
 
 /// Each is null if the event does not have it.
 #[derive(Default)]
-pub(crate) struct Identity<'a> {
+pub(crate) struct ReplyIdentity<'a> {
     pub(crate) id: Json<'a>,
     pub(crate) created: Json<'a>,
     pub(crate) model: Json<'a>,
@@ -74,14 +74,14 @@ pub(crate) struct Fragment<'a> {
 
 /// The object of an event in which a field stands.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Place {
+pub(crate) enum FieldParent {
     Event,
     Choice,
     Message,
 }
 
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Counts {
+pub(crate) struct ReplyCounts {
     pub(crate) usage: Usage,
     /// They are part of the output.
     pub(crate) reasoning_tokens: Option<u64>,
@@ -110,13 +110,13 @@ impl Voice {
     }
 }
 
-impl From<Usage> for Counts {
+impl From<Usage> for ReplyCounts {
     fn from(usage: Usage) -> Self {
         Self { usage, reasoning_tokens: None }
     }
 }
 
-impl Counts {
+impl ReplyCounts {
     pub(crate) fn updated(self, new: Self) -> Self {
         Self {
             usage: self.usage.updated(new.usage),

@@ -7,18 +7,20 @@ mod parts;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 pub(crate) use self::encoder::{Encoder, Stream, Wording, writer};
-pub(crate) use self::event::{Counts, Event, Fragment, Identity, Place, Stop, Timings, Voice};
-use self::parts::Parts;
-pub(crate) use self::parts::{Change, PartKind, ReplyPart};
-use crate::api::json::Writer;
+pub(crate) use self::event::{
+    FieldParent, Fragment, ReplyCounts, ReplyEvent, ReplyIdentity, Stop, Timings, Voice,
+};
+use self::parts::ReplyParts;
+pub(crate) use self::parts::{PartChange, PartKind, ReplyPart};
+use crate::api::json::JsonWriter;
 use crate::api::neutral::BadReply;
 use crate::model::Tokens;
 
 /// In this order, with any number of changes and remarks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Step {
+pub(crate) enum ReplyStep {
     Begin,
-    Part(Change),
+    Part(PartChange),
     /// There are asides or log probabilities, and no words came to take them.
     Remark,
     Finish,
@@ -26,14 +28,14 @@ pub(crate) enum Step {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Stage {
+enum ReplyStage {
     Unbegun,
     Open,
     Finished,
     Ended,
 }
 
-pub(crate) struct Reply {
+pub(crate) struct NeutralReply {
     /// What the client knows the reply by. The engine's own, if it speaks the client's dialect.
     pub(crate) given: Option<GivenIdentity>,
     /// As JSON.
@@ -42,10 +44,10 @@ pub(crate) struct Reply {
     /// Makes the ids that no engine gave.
     pub(crate) seed: u64,
     prompt_bytes: u64,
-    pub(crate) parts: Parts,
+    pub(crate) parts: ReplyParts,
     /// The items of a JSON list, for the next words.
     pub(crate) logprobs: String,
-    pub(crate) counts: Counts,
+    pub(crate) counts: ReplyCounts,
     pub(crate) timings: Timings,
     pub(crate) stop: Option<Stop>,
     /// One after which more output came.
@@ -54,9 +56,9 @@ pub(crate) struct Reply {
     pub(crate) elapsed: Duration,
     pub(crate) first_output: Option<Duration>,
     /// Each is a member of a JSON object, for the next words.
-    asides: Vec<(Place, String)>,
+    asides: Vec<(FieldParent, String)>,
     is_over: bool,
-    stage: Stage,
+    stage: ReplyStage,
 }
 
 /// Each is JSON, and may be null.
@@ -66,7 +68,7 @@ pub(crate) struct GivenIdentity {
     pub(crate) object: String,
 }
 
-impl Reply {
+impl NeutralReply {
     pub(crate) fn new(model: &str, sent_at: SystemTime, seed: u64, prompt_bytes: u64) -> Self {
         Self {
             given: None,
@@ -74,9 +76,9 @@ impl Reply {
             sent_at,
             seed,
             prompt_bytes,
-            parts: Parts::default(),
+            parts: ReplyParts::default(),
             logprobs: String::new(),
-            counts: Counts::default(),
+            counts: ReplyCounts::default(),
             timings: Timings::default(),
             stop: None,
             early_stop: None,
@@ -84,29 +86,29 @@ impl Reply {
             first_output: None,
             asides: Vec::new(),
             is_over: false,
-            stage: Stage::Unbegun,
+            stage: ReplyStage::Unbegun,
         }
     }
 
-    pub(crate) fn add(&mut self, event: Event<'_>) -> Result<(), BadReply> {
+    pub(crate) fn add(&mut self, event: ReplyEvent<'_>) -> Result<(), BadReply> {
         // Some servers give a finish reason after each call.
         let says_more = match &event {
-            Event::Words(_, words) => !words.trim().is_empty(),
-            Event::Call(fragment) => !fragment.is_repeat && !fragment.name.is_empty(),
+            ReplyEvent::Words(_, words) => !words.trim().is_empty(),
+            ReplyEvent::Call(fragment) => !fragment.is_repeat && !fragment.name.is_empty(),
             _ => false,
         };
-        if says_more && self.stage == Stage::Finished && !self.is_over {
-            (self.stage, self.early_stop) = (Stage::Open, self.stop.take());
+        if says_more && self.stage == ReplyStage::Finished && !self.is_over {
+            (self.stage, self.early_stop) = (ReplyStage::Open, self.stop.take());
             self.parts.announce("");
         }
-        if matches!(event, Event::End)
+        if matches!(event, ReplyEvent::End)
             && let Some(stop) = self.early_stop.take()
         {
-            self.add(Event::Finish(stop))?;
+            self.add(ReplyEvent::Finish(stop))?;
         }
         match event {
-            Event::Start(_) if self.stage > Stage::Unbegun => {}
-            Event::Start(identity) => {
+            ReplyEvent::Start(_) if self.stage > ReplyStage::Unbegun => {}
+            ReplyEvent::Start(identity) => {
                 if identity.model.is_string() {
                     self.model = identity.model.raw().into();
                 }
@@ -114,25 +116,25 @@ impl Reply {
                     [identity.id, identity.created, identity.object].map(|it| it.raw().into());
                 self.given = Some(GivenIdentity { id, created, object });
             }
-            Event::Counts(counts) => self.counts = self.counts.updated(counts),
-            Event::Timings(timings) => self.timings = timings,
-            Event::End => self.is_over = self.stop.is_some(),
+            ReplyEvent::Counts(counts) => self.counts = self.counts.updated(counts),
+            ReplyEvent::Timings(timings) => self.timings = timings,
+            ReplyEvent::End => self.is_over = self.stop.is_some(),
             _ if self.stop.is_some() => {}
-            Event::NewPart { id } => self.parts.announce(&id.text().unwrap_or_default()),
-            Event::Words(voice, words) => self.parts.add_words(voice, &words),
-            Event::Seal(seal) => self.parts.seal(&seal),
-            Event::Call(fragment) => self.parts.add_call(&fragment)?,
-            Event::Foreign { index, part } => self.parts.add_foreign(index, part.raw()),
-            Event::Logprobs(list) => {
+            ReplyEvent::NewPart { id } => self.parts.announce(&id.text().unwrap_or_default()),
+            ReplyEvent::Words(voice, words) => self.parts.add_words(voice, &words),
+            ReplyEvent::Seal(seal) => self.parts.seal(&seal),
+            ReplyEvent::Call(fragment) => self.parts.add_call(&fragment)?,
+            ReplyEvent::Foreign { index, part } => self.parts.add_foreign(index, part.raw()),
+            ReplyEvent::Logprobs(list) => {
                 for item in list.items() {
                     self.logprobs.extend((!self.logprobs.is_empty()).then_some(","));
                     self.logprobs.push_str(item.raw());
                 }
             }
-            Event::Aside { place, key, value } => {
+            ReplyEvent::Aside { place, key, value } => {
                 self.asides.push((place, format!("{key}:{value}")))
             }
-            Event::Finish(stop) => {
+            ReplyEvent::Finish(stop) => {
                 self.parts.finish(stop == Stop::Length)?;
                 self.stop = Some(stop);
             }
@@ -143,24 +145,24 @@ impl Reply {
         Ok(())
     }
 
-    pub(crate) fn next_step(&mut self) -> Option<Step> {
+    pub(crate) fn next_step(&mut self) -> Option<ReplyStep> {
         let (stage, step) = match self.stage {
-            Stage::Unbegun => (Stage::Open, Step::Begin),
-            Stage::Open => match self.parts.next_change(self.stop.is_some(), self.seed) {
-                Some(change) => (Stage::Open, Step::Part(change)),
-                None => self.stop.as_ref().map(|_| (Stage::Finished, Step::Finish))?,
+            ReplyStage::Unbegun => (ReplyStage::Open, ReplyStep::Begin),
+            ReplyStage::Open => match self.parts.next_change(self.stop.is_some(), self.seed) {
+                Some(change) => (ReplyStage::Open, ReplyStep::Part(change)),
+                None => self.stop.as_ref().map(|_| (ReplyStage::Finished, ReplyStep::Finish))?,
             },
-            Stage::Finished if self.is_over => (Stage::Ended, Step::End),
-            Stage::Finished | Stage::Ended => return None,
+            ReplyStage::Finished if self.is_over => (ReplyStage::Ended, ReplyStep::End),
+            ReplyStage::Finished | ReplyStage::Ended => return None,
         };
         self.stage = stage;
         Some(step)
     }
 
-    /// Whether [`Step::Remark`] is due, once all events of an engine's event are in.
+    /// Whether [`ReplyStep::Remark`] is due, once all events of an engine's event are in.
     pub(crate) fn has_remarks(&self) -> bool {
-        let is_of_choice = |(place, _): &(Place, String)| *place != Place::Event;
-        self.stage == Stage::Open
+        let is_of_choice = |(place, _): &(FieldParent, String)| *place != FieldParent::Event;
+        self.stage == ReplyStage::Open
             && (!self.logprobs.is_empty() || self.asides.iter().any(is_of_choice))
     }
 
@@ -250,7 +252,11 @@ impl Reply {
         self.counts.usage.cached_tokens.map(|cached| cached.whole().min(self.tokens().0))
     }
 
-    pub(crate) fn write_asides<'w>(&self, place: Place, out: &'w mut Writer) -> &'w mut Writer {
+    pub(crate) fn write_asides<'w>(
+        &self,
+        place: FieldParent,
+        out: &'w mut JsonWriter,
+    ) -> &'w mut JsonWriter {
         let here = self.asides.iter().filter(|(at, _)| *at == place);
         here.fold(out, |out, (_, member)| out.item().on_one_line(member))
     }

@@ -46,7 +46,7 @@ pub(crate) struct CallHead {
 
 /// What has become of the part with this number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Change {
+pub(crate) enum PartChange {
     Opened(usize),
     /// Its text from this offset on is new.
     Grown(usize, usize),
@@ -54,7 +54,7 @@ pub(crate) enum Change {
 }
 
 #[derive(Default)]
-pub(crate) struct Parts {
+pub(crate) struct ReplyParts {
     pub(crate) all: Vec<ReplyPart>,
     /// The id of a part that was announced, and has no output yet.
     announced: Option<String>,
@@ -88,7 +88,7 @@ impl ReplyPart {
     }
 }
 
-impl Parts {
+impl ReplyParts {
     pub(crate) fn bytes(&self) -> usize {
         self.bytes
     }
@@ -188,7 +188,7 @@ impl Parts {
     }
 
     /// The next thing to tell the client. `seed` makes the ids that are missing.
-    pub(super) fn next_change(&mut self, is_finished: bool, seed: u64) -> Option<Change> {
+    pub(super) fn next_change(&mut self, is_finished: bool, seed: u64) -> Option<PartChange> {
         let (at, is_last) = (self.current, self.current + 1 == self.all.len());
         let part = self.all.get(at)?;
         let Some(told) = self.told else {
@@ -196,11 +196,11 @@ impl Parts {
                 self.name_call(at, seed)?;
             }
             self.told = Some(0);
-            return Some(Change::Opened(at));
+            return Some(PartChange::Opened(at));
         };
         if told < part.text.len() {
             self.told = Some(part.text.len());
-            return Some(Change::Grown(at, told));
+            return Some(PartChange::Grown(at, told));
         }
         if !is_finished && !is_last && !self.is_interleaved {
             self.is_interleaved =
@@ -210,7 +210,7 @@ impl Parts {
             return None;
         }
         (self.current, self.told, self.is_interleaved) = (at + 1, None, false);
-        Some(Change::Closed(at))
+        Some(PartChange::Closed(at))
     }
 
     /// Frees the words that the client has, where no later event repeats them.

@@ -110,7 +110,7 @@ fn all_that_a_death_cuts_off_is_sent_again_however_much_it_is() {
         Vec::from_iter((0..2015).map(|index| fleet.call(Api::Chat, chat(index % 4 > 0))));
     spare.set_drained(false);
     dying.set_drained(true);
-    for call in calls.iter_mut().filter(|call| call.http.exchange().inquiry().request.stream) {
+    for call in calls.iter_mut().filter(|call| call.http.exchange().query().request.stream) {
         call.head(200, &[SSE]);
         call.chunk(&token("one"));
     }

@@ -22,13 +22,13 @@ use http::request::Parts;
 use serde_json::{Value, json};
 
 use super::{Fact, Flow, Head, HttpExchange, Payload, Write};
-use crate::access::{self, Credentials, Entry, Gate, GateDecision, Pass, Way};
+use crate::access::{self, Credentials, Gate, GateDecision, SiteVerdict, WalkStart, Way};
 use crate::api::{Api, Problem};
 use crate::clients::{Limits, Meter, Ownership};
 use crate::config::{Address, BackendSpec, Settings, Variables};
-use crate::engines::{Engine, Facts, ModelFacts, Probe};
+use crate::engines::{Engine, EngineFacts, ModelFacts, Probe};
 use crate::exchange::{Action, Env, Failure};
-use crate::intake::{self, Arrival, Asker, Passage, Reader};
+use crate::intake::{self, Arrival, ContentReader, Permissions, RequestPath};
 use crate::memory::MemoryBudget;
 use crate::model::{Instant, Millis, Outcome};
 use crate::routing::{Member, Policy, Router};
@@ -114,7 +114,7 @@ impl Fleet {
 
     fn describe(&self, backend: usize, model: ModelFacts) {
         let models = Some(vec![ModelFacts { name: "m".into(), ..model }]);
-        let facts = Facts { engine: Engine::Vllm, models, ..Facts::default() };
+        let facts = EngineFacts { engine: Engine::Vllm, models, ..EngineFacts::default() };
         self.router.report_facts(&self.router.backends()[backend], facts);
     }
 
@@ -142,20 +142,20 @@ impl Fleet {
     ) -> Result<Call<'_>, Problem> {
         let (router, settings, mut rng) = (&self.router, self.router.settings(), Rng::with_seed(1));
         let pass = pass(&settings, head)?;
-        let asker = Asker::new(router, &settings, &pass.identity);
-        let passage = &Passage::of(asker, &head.method, pass.path())?;
-        passage.check(asker, &head.method)?;
+        let permissions = Permissions::new(router, &settings, &pass.identity);
+        let request_path = &RequestPath::of(permissions, &head.method, pass.path())?;
+        request_path.check(permissions, &head.method)?;
         let permits =
             pass.identity.accounts().map(|it| self.limits.admit(it, now).unwrap()).collect();
         let mut charge = self.memory.empty_charge();
         assert!(charge.grow(body.len(), settings.buffered_bytes_cap));
-        let content = Reader::new(asker, head, passage)
+        let content = ContentReader::new(permissions, head, request_path)
             .read(charge.attach(body.into()), self.memory.empty_charge())?;
         let (body, forbids_translation) =
             (self.memory.keep(content.body.clone()), pass.forbids_translation);
         let arrival =
-            Arrival { head, passage, forbids_translation, content, owners, batch_input: None };
-        let admitted = intake::take_in(asker, arrival, now, &mut rng)?;
+            Arrival { head, request_path, forbids_translation, content, owners, batch_input: None };
+        let admitted = intake::take_in(permissions, arrival, now, &mut rng)?;
 
         let (mut meter, path) = (Meter::new(permits, admitted.expectation), admitted.path.clone());
         meter.reserve(now).map_err(|limited| limited.problem)?;
@@ -210,11 +210,11 @@ impl Call<'_> {
     fn review(&mut self, head: &Parts) {
         let (router, settings) = (self.router, self.router.settings());
         if self.http.has_delivered_nothing()
-            && !Arc::ptr_eq(&settings, &self.http.exchange().inquiry().settings)
+            && !Arc::ptr_eq(&settings, &self.http.exchange().query().settings)
         {
             let identity = pass(&settings, head).map(|pass| pass.identity);
-            let asker = identity.as_ref().map(|it| Asker::new(router, &settings, it));
-            self.drive(|http, env| intake::review(http, asker.map_err(Clone::clone), env));
+            let permissions = identity.as_ref().map(|it| Permissions::new(router, &settings, it));
+            self.drive(|http, env| intake::review(http, permissions.map_err(Clone::clone), env));
         }
     }
 
@@ -277,7 +277,7 @@ impl Call<'_> {
 }
 
 /// Every request comes through a trusted proxy.
-fn pass(settings: &Arc<Settings>, head: &Parts) -> Result<Pass, Problem> {
+fn pass(settings: &Arc<Settings>, head: &Parts) -> Result<SiteVerdict, Problem> {
     let gate = Gate {
         settings,
         site: &settings.sites.all()[0],
@@ -288,7 +288,7 @@ fn pass(settings: &Arc<Settings>, head: &Parts) -> Result<Pass, Problem> {
         unix_s: 0.0,
     };
     let way = Way::FromOutside { is_own_route: false };
-    match gate.check(Entry { path: head.uri.path(), way, earlier: None }, &[]) {
+    match gate.check(WalkStart { path: head.uri.path(), way, earlier: None }, &[]) {
         (GateDecision::Serve, pass) => Ok(pass),
         (GateDecision::Refuse(problem), _) => Err(problem),
         (other, _) => panic!("{other:?}"),

@@ -209,7 +209,8 @@ fn needs_are_forgotten_after_a_restart_an_upgrade_or_a_while() {
     };
     let upgrade = |fleet: &Fleet| {
         let backend = &fleet.router.backends()[0];
-        let facts = Facts { version: Some("2".into()), ..(*backend.facts().unwrap()).clone() };
+        let facts =
+            EngineFacts { version: Some("2".into()), ..(*backend.facts().unwrap()).clone() };
         fleet.router.report_facts(backend, facts);
     };
     let cases = [

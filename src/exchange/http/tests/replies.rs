@@ -136,7 +136,7 @@ fn a_reply_with_no_answer_is_tried_elsewhere_and_is_a_502_in_the_end() {
         {
             let fleet = Fleet::of(2);
             let models = Some(vec![ModelFacts { name: "m".into(), ..ModelFacts::default() }]);
-            let facts = Facts { engine, models, ..Facts::default() };
+            let facts = EngineFacts { engine, models, ..EngineFacts::default() };
             for backend in fleet.router.backends().iter() {
                 fleet.router.report_facts(backend, facts.clone());
             }

@@ -18,7 +18,7 @@ pub(crate) struct Away {
     pub(crate) reason: String,
     /// For a client that waits.
     pub(crate) why_wait: &'static str,
-    pub(crate) obstacle: Option<Obstacle>,
+    pub(crate) obstacle: Option<WakeObstacle>,
     /// What a wake has taken before, and when the one under way began.
     pub(crate) takes: Millis,
     pub(crate) waking_since: Option<Instant>,
@@ -26,7 +26,7 @@ pub(crate) struct Away {
 
 /// Why an engine cannot be woken.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Obstacle {
+pub(crate) struct WakeObstacle {
     pub(crate) cause: Arc<str>,
     pub(crate) until: Instant,
 }
@@ -69,7 +69,7 @@ impl Away {
         }
     }
 
-    pub(crate) fn obstacle_at(&self, now: Instant) -> Option<&Obstacle> {
+    pub(crate) fn obstacle_at(&self, now: Instant) -> Option<&WakeObstacle> {
         self.obstacle.as_ref().filter(|it| now < it.until)
     }
 

@@ -5,6 +5,9 @@
 //! row. So backends are compared by this share, which bad requests raise on all of them alike.
 //!
 //! The constants are checked by the tests with faults.
+//!
+//! A loss is a failure that the client saw and that was not shown to be the request's, a timeout,
+//! a stalled stream that its client left, or a redirect or empty 202 in reply to inference.
 
 use crate::model::{Instant, Millis};
 

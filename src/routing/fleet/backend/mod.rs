@@ -27,7 +27,7 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
 
-pub(crate) use self::away::{Away, Obstacle, SwitchTimes};
+pub(crate) use self::away::{Away, SwitchTimes, WakeObstacle};
 pub(crate) use self::context::ContextCost;
 pub(crate) use self::findings::{Findings, Shown};
 pub(crate) use self::health::Fitness;
@@ -40,7 +40,7 @@ pub(crate) use self::speed::Rates;
 pub(crate) use self::speed::{Learner, Workload};
 pub(crate) use self::state::BackendState;
 use crate::config::{BackendSpec, Target};
-use crate::engines::{Engine, Facts};
+use crate::engines::{Engine, EngineFacts};
 use crate::model::{Instant, Totals};
 use crate::routing::cache::{CacheUse, EngineCache};
 
@@ -188,7 +188,7 @@ impl Backend {
         self.lock().member().clone()
     }
 
-    pub(crate) fn facts(&self) -> Option<Arc<Facts>> {
+    pub(crate) fn facts(&self) -> Option<Arc<EngineFacts>> {
         self.lock().facts().cloned()
     }
 

@@ -2,6 +2,10 @@
 //!
 //! An engine can hang while its health route stays green, and clients may give up long before a
 //! timeout. Counting what it leaves unanswered bounds how many it can swallow.
+//!
+//! A silent backend gets work only if the others are full. It is hung if all its clients then
+//! leave while others serve, if a request stays overdue, or if one times out there that another
+//! backend could have served.
 
 use crate::model::Instant;
 

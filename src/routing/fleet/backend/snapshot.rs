@@ -9,7 +9,7 @@ use super::predictors::{Coefficients, fast_share};
 use super::speed::Rates;
 use super::state::BackendState;
 use crate::api::Needs;
-use crate::config::{ApiStyle, Role, Settings, Tier};
+use crate::config::{ApiStyle, PoolRole, Settings, Tier};
 use crate::engines::Engine;
 use crate::model::{Instant, Millis, Pace, Tokens};
 
@@ -125,7 +125,7 @@ impl Snapshot {
     pub(crate) fn of(
         backend: &BackendState,
         model: &ModelState,
-        role: Role,
+        role: PoolRole,
         settings: &Settings,
         now: Instant,
     ) -> Self {

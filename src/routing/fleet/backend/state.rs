@@ -12,7 +12,7 @@ use super::load::Load;
 use super::model::{ModelState, SharedModel};
 use super::scrape::LastScrape;
 use crate::config::{BackendSpec, Settings};
-use crate::engines::{Engine, Facts, Gauges, Nature};
+use crate::engines::{Engine, EngineFacts, Gauges, Nature};
 use crate::model::{Instant, Millis, Tokens, Totals, Window};
 
 /// Requests must be at least this overdue before their backend is called hung.
@@ -28,7 +28,7 @@ const RUNNING_COUNT_LASTS: Millis = Millis::seconds(5.0);
 
 pub(crate) struct BackendState {
     member: Arc<Member>,
-    facts: Option<Arc<Facts>>,
+    facts: Option<Arc<EngineFacts>>,
     scrape: Option<LastScrape>,
     models: BTreeMap<Arc<str>, SharedModel>,
     pub(in crate::routing) health: Health,
@@ -92,13 +92,13 @@ impl BackendState {
         self.member = Arc::new(member);
     }
 
-    pub(crate) fn facts(&self) -> Option<&Arc<Facts>> {
+    pub(crate) fn facts(&self) -> Option<&Arc<EngineFacts>> {
         self.facts.as_ref()
     }
 
-    pub(crate) fn set_facts(&mut self, facts: Arc<Facts>) {
+    pub(crate) fn set_facts(&mut self, facts: Arc<EngineFacts>) {
         let is_same =
-            |old: &Arc<Facts>| (old.engine, &old.version) == (facts.engine, &facts.version);
+            |old: &Arc<EngineFacts>| (old.engine, &old.version) == (facts.engine, &facts.version);
         if !self.facts.as_ref().is_some_and(is_same) {
             self.forget_needs();
         }

@@ -2,12 +2,15 @@
 //!
 //! It is measured, and the backend's place is freed, as soon as the engine has sent all of it.
 //! The learning can wait until the client has it too.
+//!
+//! A stream teaches while it runs, so that a throttled GPU shows before its replies end. Time
+//! spent waiting for a slot, for memory or for a slow client teaches nothing.
 
 use std::sync::Arc;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::plan::Plan;
+use super::plan::Expectations;
 use super::stream::{COLD_LOAD_MEMORY, Timing};
 use super::{Assignment, Circumstances};
 use crate::config::SloTarget;
@@ -42,7 +45,7 @@ pub(crate) enum Dropped {
 pub(crate) struct Lesson {
     replica: Replica,
     context: Circumstances,
-    plan: Plan,
+    plan: Expectations,
     usage: Usage,
     output: ByteCount,
     generated: Tokens,

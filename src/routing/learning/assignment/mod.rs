@@ -8,7 +8,7 @@ mod stream;
 use std::sync::Arc;
 
 pub(crate) use self::lesson::{Dropped, Lesson};
-use self::plan::Plan;
+use self::plan::Expectations;
 use self::stream::StreamProgress;
 use crate::api::Needs;
 use crate::config::Settings;
@@ -16,10 +16,12 @@ use crate::engines::Engine;
 use crate::model::{Instant, Millis, Tokens, Work};
 use crate::routing::cache::Expected;
 use crate::routing::fleet::backend::InFlight;
-use crate::routing::pricing::estimate::{Estimate, Forecast, Question};
+use crate::routing::pricing::estimate::{Estimate, Forecast, PricingInput};
 use crate::routing::pricing::strategy::Reason;
 use crate::routing::shares::ShareCharge;
-use crate::routing::{DecisionRecord, Findings, Fitness, Inquiry, Member, Pool, Replica, Request};
+use crate::routing::{
+    BackendQuery, DecisionRecord, Findings, Fitness, Member, Pool, Replica, Request,
+};
 
 /// A request that says nothing for this many times its forecast is overdue.
 const PATIENCE: f64 = 3.0;
@@ -43,7 +45,7 @@ const LONGEST_TRIAL: Millis = Millis::seconds(30.0);
 pub(crate) struct Assignment {
     pub(crate) backend: AssignedBackend,
     context: Circumstances,
-    plan: Plan,
+    plan: Expectations,
     stream: StreamProgress,
     late_at: Instant,
     client_slow: bool,
@@ -91,9 +93,9 @@ struct Counted {
 }
 
 /// A decision that is to be carried out.
-pub(crate) struct Order<'a> {
-    pub(crate) inquiry: &'a Inquiry,
-    pub(crate) question: &'a Question<'a>,
+pub(crate) struct NewAssignment<'a> {
+    pub(crate) query: &'a BackendQuery,
+    pub(crate) input: &'a PricingInput<'a>,
     pub(crate) winner: &'a Estimate<'a>,
     pub(crate) reason: Reason,
     /// A healthy backend could have had the request.
@@ -108,21 +110,25 @@ pub(crate) struct Order<'a> {
 
 impl Assignment {
     /// `None` if another thread took the last place meanwhile, or has shut the engine to rest it.
-    pub(crate) fn start(order: &Order<'_>) -> Option<Box<Self>> {
-        let Order { inquiry: Inquiry { request, pool, settings, .. }, question, winner, .. } =
-            *order;
-        let (replica, now) = (winner.replica, question.now);
+    pub(crate) fn start(order: &NewAssignment<'_>) -> Option<Box<Self>> {
+        let NewAssignment {
+            query: BackendQuery { request, pool, settings, .. },
+            input,
+            winner,
+            ..
+        } = *order;
+        let (replica, now) = (winner.replica, input.now);
         let (mut backend, mut model) = (replica.backend.lock(), replica.state.lock());
         let has_prompt = request.work != Work::Opaque;
         let out_of_slots = backend.slots(&model, now).is_some_and(|slots| slots.are_exhausted());
         if backend.is_at_max_conns()
             || backend.is_at_rate_limit(now)
             || (has_prompt && out_of_slots)
-            || (backend.away.is_some() && !order.inquiry.rights.takes_it_as_it_is())
+            || (backend.away.is_some() && !order.query.rights.takes_it_as_it_is())
         {
             return None;
         }
-        let mut plan = Plan::new(order, &backend, &model);
+        let mut plan = Expectations::new(order, &backend, &model);
         let patience = if pool.is_measured() { PATIENCE } else { PATIENCE_WITH_A_GUESS };
         let entry = InFlight {
             request: request.clone(),
@@ -130,20 +136,19 @@ impl Assignment {
             sent_at: now,
             started: false,
             client_slow: false,
-            due: now + patience * longest_silence(question, &winner.forecast),
+            due: now + patience * longest_silence(input, &winner.forecast),
             ends_at: now + winner.forecast.total(),
-            context: question.prompt,
-            memory: question.prompt - question.shared,
+            context: input.prompt,
+            memory: input.prompt - input.shared,
             prefill_from: backend.load.prefill.sent(),
             shown_work: if request.shows_first_token() { plan.work } else { Tokens::ZERO },
         };
         backend.count_towards_rate_limit(now);
         backend.load.batch.note_turn(request, order.batch_waits);
-        let charge =
-            (order.is_from_line && has_prompt && !order.inquiry.tried.is_retry).then(|| {
-                pool.shares.load().charge(request.sender, plan.uncached, plan.expected_output)
-            });
-        let affinity_hit = question.cache.is_hit(&replica.backend.cache);
+        let charge = (order.is_from_line && has_prompt && !order.query.tried.is_retry).then(|| {
+            pool.shares.load().charge(request.sender, plan.uncached, plan.expected_output)
+        });
+        let affinity_hit = input.cache.is_hit(&replica.backend.cache);
         let key = backend.load.add(entry, affinity_hit);
         backend.load.prefill.add(plan.uncached, plan.work, plan.rates.prefill, now);
         backend.health.dispatched(now);
@@ -175,7 +180,7 @@ impl Assignment {
                 trial_patience: is_trial
                     .then(|| trial_patience(first_sign, backend.health.failed_trials())),
                 serves_others: backend.health.serves_others(now),
-                context_too_small: !question.fits(replica),
+                context_too_small: !input.fits(replica),
                 affinity_hit,
                 forecast: winner.forecast,
                 score: order.uses_slopes.then_some(winner.price.terms.total_ms),
@@ -256,8 +261,8 @@ fn trial_patience(first_sign: Millis, failed_trials: u32) -> Millis {
 }
 
 /// How long the request should take to show that the engine works on it.
-fn longest_silence(question: &Question<'_>, forecast: &Forecast) -> Millis {
-    let (request, usual) = (question.request, question.expected_output);
+fn longest_silence(input: &PricingInput<'_>, forecast: &Forecast) -> Millis {
+    let (request, usual) = (input.request, input.expected_output);
     if request.work == Work::Opaque {
         return Millis::FOREVER;
     }

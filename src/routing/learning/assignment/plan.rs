@@ -1,6 +1,6 @@
 //! What was believed when a request was sent, to hold its timings against.
 
-use super::{Circumstances, Order};
+use super::{Circumstances, NewAssignment};
 use crate::model::{Instant, Millis, Tokens, Work};
 use crate::routing::LatencyBudget;
 use crate::routing::cache::Expected;
@@ -17,7 +17,7 @@ const NEGLIGIBLE_SHARE_OF_BUDGET: f64 = 0.1;
 const ERROR_OF_CACHED: f64 = 0.06;
 
 #[derive(Clone, Copy)]
-pub(super) struct Plan {
+pub(super) struct Expectations {
     pub(super) sent_at: Instant,
     /// Time in the gateway's queue.
     pub(super) queued: Millis,
@@ -55,32 +55,36 @@ pub(super) struct Plan {
     pub(super) is_measurement: bool,
 }
 
-impl Plan {
+impl Expectations {
     /// Before the request is added to the backend's load.
-    pub(super) fn new(order: &Order<'_>, backend: &BackendState, model: &ModelState) -> Self {
-        let Order { question, winner, .. } = *order;
+    pub(super) fn new(
+        order: &NewAssignment<'_>,
+        backend: &BackendState,
+        model: &ModelState,
+    ) -> Self {
+        let NewAssignment { input, winner, .. } = *order;
         let (rates, context_cost) =
             (winner.snapshot.speed.rates, winner.snapshot.speed.context_cost);
-        let uncached = match question.request.work {
+        let uncached = match input.request.work {
             Work::Opaque => Tokens::ZERO,
-            _ => (question.prompt - winner.cached).max(Tokens::ZERO),
+            _ => (input.prompt - winner.cached).max(Tokens::ZERO),
         };
         Self {
-            sent_at: question.now,
+            sent_at: input.now,
             queued: order.queued,
             rates,
             context_cost,
-            sizes: question.sizes,
+            sizes: input.sizes,
             forecast: winner.forecast,
             predicted: winner.price.predicted,
-            cached_blocks: question.cache.depth(&winner.replica.backend.cache),
+            cached_blocks: input.cache.depth(&winner.replica.backend.cache),
             cached: winner.cached,
             expected: None,
             restore: winner.prospect.map_or(Millis::ZERO, |it| it.restore),
             uncached,
             work: context_cost.prefill_work(uncached, winner.cached),
-            backlog: backend.load.prefill.backlog(rates.prefill, question.now),
-            expected_output: question.expected_output,
+            backlog: backend.load.prefill.backlog(rates.prefill, input.now),
+            expected_output: input.expected_output,
             load_factor: backend.load.factor(context_cost),
             prefill_until: backend.load.prefill.sent(),
             contended: backend.load.all_requests() > 0,

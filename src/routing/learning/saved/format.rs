@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::DrainMark;
-use crate::engines::{Engine, Facts, ModelFacts, Nature};
+use crate::engines::{Engine, EngineFacts, ModelFacts, Nature};
 use crate::model::{Lenient, Millis, Pace, Tokens};
 use crate::routing::fleet::backend::{
     Coefficients, ContextCost, Learner, ModelState, Predictors, Rates,
@@ -133,7 +133,7 @@ pub(super) struct SavedSizes {
 }
 
 impl SavedFacts {
-    pub(super) fn of(facts: &Facts) -> Self {
+    pub(super) fn of(facts: &EngineFacts) -> Self {
         let model = |model: &ModelFacts| SavedModelFacts {
             name: model.name.clone(),
             send_as: model.send_as.clone(),
@@ -155,7 +155,7 @@ impl SavedFacts {
         }
     }
 
-    pub(super) fn restore(self) -> Facts {
+    pub(super) fn restore(self) -> EngineFacts {
         let model = |saved: SavedModelFacts| ModelFacts {
             name: saved.name,
             send_as: saved.send_as,
@@ -168,7 +168,7 @@ impl SavedFacts {
             size_bytes: saved.size_bytes,
             listing: saved.listing,
         };
-        Facts {
+        EngineFacts {
             engine: Engine::named(&self.engine).unwrap_or_default(),
             version: self.version,
             models: self.models.map(|models| models.into_iter().map(model).collect()),

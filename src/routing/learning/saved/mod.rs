@@ -17,10 +17,10 @@ use self::format::{SavedBackend, SavedFacts, SavedModel, SavedSizes};
 pub(crate) use self::learned::Learned;
 pub(crate) use self::marks::DrainMark;
 use crate::model::{ByteCount, Instant, Millis};
-use crate::routing::cache::Visit;
+use crate::routing::cache::LastPrompt;
 use crate::routing::fleet::backend::SwitchTimes;
 use crate::routing::fleet::backend::identity::{self, BackendIdentity};
-use crate::routing::fleet::upstreams::Upstreams;
+use crate::routing::fleet::upstreams::UpstreamPools;
 use crate::routing::{Backend, Fitness, Router};
 
 /// Changes whenever prompts are cut into blocks or hashed differently.
@@ -116,7 +116,7 @@ impl Unclaimed {
         DrainMark::give_to_backends(&mut saved.marks, router);
     }
 
-    pub(crate) fn give_to_pools(&self, upstreams: &Upstreams) {
+    pub(crate) fn give_to_pools(&self, upstreams: &UpstreamPools) {
         let mut saved = self.0.lock();
         if saved.models.is_empty() {
             return;
@@ -186,7 +186,7 @@ fn restore_backend(router: &Router, backend: &Backend, saved: SavedBackend, now:
         router
             .caches
             .openings
-            .record(key, Visit { number: cache.number(), prompt: ByteCount::ZERO });
+            .record(key, LastPrompt { number: cache.number(), prompt: ByteCount::ZERO });
     }
 }
 

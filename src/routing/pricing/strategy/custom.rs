@@ -5,7 +5,7 @@ use fastrand::Rng;
 use super::{Price, Ranking, Reason, Selection, lowest, requests_per_weight, with_room};
 use crate::model::{Millis, Work};
 use crate::routing::cache::Affinity;
-use crate::routing::pricing::estimate::{Estimate, Question};
+use crate::routing::pricing::estimate::{Estimate, PricingInput};
 use crate::routing::{Candidate, Policy};
 
 /// What a policy's infinite or undefined number becomes, so that scores can still be compared.
@@ -36,9 +36,9 @@ impl Ranking for Customised<'_> {
         self.built_in.uses_slopes()
     }
 
-    fn price(&self, question: &Question<'_>, estimate: &Estimate<'_>) -> Price {
-        let mut price = self.built_in.price(question, estimate);
-        if question.request.work == Work::Opaque {
+    fn price(&self, input: &PricingInput<'_>, estimate: &Estimate<'_>) -> Price {
+        let mut price = self.built_in.price(input, estimate);
+        if input.request.work == Work::Opaque {
             price.score = requests_per_weight(estimate);
         }
         if !self.is_changed() {
@@ -46,9 +46,9 @@ impl Ranking for Customised<'_> {
         }
         let mut candidate = Candidate {
             backend: &estimate.replica.backend.id,
-            model: &question.pool.name,
+            model: &input.pool.name,
             in_flight: estimate.snapshot.load.all_requests,
-            prompt_tokens: question.prompt.0,
+            prompt_tokens: input.prompt.0,
             cached_tokens: estimate.cached.0,
             queued_tokens: estimate.snapshot.load.backlog.0
                 * estimate.snapshot.load.tokens_per_work,
@@ -69,25 +69,25 @@ impl Ranking for Customised<'_> {
 
     fn choose(
         &self,
-        question: &Question<'_>,
+        input: &PricingInput<'_>,
         options: &[Estimate<'_>],
         rng: &mut Rng,
     ) -> Option<Selection> {
         if self.replaces_ranking() {
             return Some(Reason::LowestScore.of(lowest(with_room(options), rng)?));
         }
-        self.built_in.choose(question, options, rng)
+        self.built_in.choose(input, options, rng)
     }
 
-    fn chosen(&self, question: &Question<'_>, options: &[Estimate<'_>], choice: Selection) {
+    fn chosen(&self, input: &PricingInput<'_>, options: &[Estimate<'_>], choice: Selection) {
         if !self.replaces_ranking() {
-            self.built_in.chosen(question, options, choice);
+            self.built_in.chosen(input, options, choice);
         }
     }
 
     /// A policy may want one backend in particular, so it sees all.
-    fn sample(&self, question: &Question<'_>, rng: &mut Rng) -> Option<Vec<usize>> {
-        if self.is_changed() { None } else { self.built_in.sample(question, rng) }
+    fn sample(&self, input: &PricingInput<'_>, rng: &mut Rng) -> Option<Vec<usize>> {
+        if self.is_changed() { None } else { self.built_in.sample(input, rng) }
     }
 }
 

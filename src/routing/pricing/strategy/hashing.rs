@@ -1,4 +1,7 @@
 //! Choosing a backend by a key.
+//!
+//! A key goes to the next backend if its own has no free slot, and waits if that is only short of
+//! memory.
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::{Ipv6Addr, SocketAddr};

@@ -21,7 +21,7 @@ pub(crate) use self::terms::Terms;
 use crate::config::StrategyName;
 use crate::model::Millis;
 use crate::routing::cache::Affinity;
-use crate::routing::pricing::estimate::{Estimate, Question};
+use crate::routing::pricing::estimate::{Estimate, PricingInput};
 
 pub(crate) trait Ranking: Sync {
     /// The table of cached prompts that it needs.
@@ -34,22 +34,22 @@ pub(crate) trait Ranking: Sync {
         false
     }
 
-    fn price(&self, question: &Question<'_>, estimate: &Estimate<'_>) -> Price;
+    fn price(&self, input: &PricingInput<'_>, estimate: &Estimate<'_>) -> Price;
 
     /// Picks one of `options`, of which at least one is not full. To pick a full one is to wait
     /// for it. It changes nothing, so that a decision can be explained without being made.
     fn choose(
         &self,
-        question: &Question<'_>,
+        input: &PricingInput<'_>,
         options: &[Estimate<'_>],
         rng: &mut Rng,
     ) -> Option<Selection>;
 
     /// Remembers a choice that was really made.
-    fn chosen(&self, _question: &Question<'_>, _options: &[Estimate<'_>], _choice: Selection) {}
+    fn chosen(&self, _question: &PricingInput<'_>, _options: &[Estimate<'_>], _choice: Selection) {}
 
     /// In a large fleet, the replicas that are worth pricing first. `None` is all.
-    fn sample(&self, _question: &Question<'_>, _rng: &mut Rng) -> Option<Vec<usize>> {
+    fn sample(&self, _question: &PricingInput<'_>, _rng: &mut Rng) -> Option<Vec<usize>> {
         None
     }
 }

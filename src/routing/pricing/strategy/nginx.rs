@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use super::hashing::{self, Ring};
 use super::{Price, Ranking, Reason, Selection, lowest, phased, requests_per_weight, with_room};
 use crate::routing::pool::Replicas;
-use crate::routing::pricing::estimate::{Estimate, Question};
+use crate::routing::pricing::estimate::{Estimate, PricingInput};
 
 /// Smooth weighted round robin.
 pub(super) struct RoundRobin;
@@ -71,24 +71,24 @@ fn pass_turn(
 }
 
 impl Ranking for RoundRobin {
-    fn price(&self, question: &Question<'_>, estimate: &Estimate<'_>) -> Price {
-        for_reports(question, estimate)
+    fn price(&self, input: &PricingInput<'_>, estimate: &Estimate<'_>) -> Price {
+        for_reports(input, estimate)
     }
 
     fn choose(
         &self,
-        question: &Question<'_>,
+        input: &PricingInput<'_>,
         options: &[Estimate<'_>],
         _: &mut Rng,
     ) -> Option<Selection> {
-        let credit = question.replicas.rotation.credit.lock();
+        let credit = input.replicas.rotation.credit.lock();
         let next =
-            next_in_turn(&credit, question.replicas, with_room(options).map(|(_, it)| it.index))?;
+            next_in_turn(&credit, input.replicas, with_room(options).map(|(_, it)| it.index))?;
         Some(Reason::ItsTurn.of(options.iter().position(|it| it.index == next)?))
     }
 
-    fn chosen(&self, question: &Question<'_>, options: &[Estimate<'_>], choice: Selection) {
-        let (replicas, open) = (question.replicas, with_room(options).map(|(_, it)| it.index));
+    fn chosen(&self, input: &PricingInput<'_>, options: &[Estimate<'_>], choice: Selection) {
+        let (replicas, open) = (input.replicas, with_room(options).map(|(_, it)| it.index));
         pass_turn(
             &mut replicas.rotation.credit.lock(),
             replicas,
@@ -99,14 +99,14 @@ impl Ranking for RoundRobin {
 }
 
 impl Ranking for LeastLoaded {
-    fn price(&self, question: &Question<'_>, estimate: &Estimate<'_>) -> Price {
+    fn price(&self, input: &PricingInput<'_>, estimate: &Estimate<'_>) -> Price {
         let score = requests_per_weight(estimate);
-        Price { score, counts_requests: true, ..for_reports(question, estimate) }
+        Price { score, counts_requests: true, ..for_reports(input, estimate) }
     }
 
     fn choose(
         &self,
-        _: &Question<'_>,
+        _: &PricingInput<'_>,
         options: &[Estimate<'_>],
         rng: &mut Rng,
     ) -> Option<Selection> {
@@ -115,29 +115,29 @@ impl Ranking for LeastLoaded {
 }
 
 impl Ranking for Hashed {
-    fn price(&self, question: &Question<'_>, estimate: &Estimate<'_>) -> Price {
-        for_reports(question, estimate)
+    fn price(&self, input: &PricingInput<'_>, estimate: &Estimate<'_>) -> Price {
+        for_reports(input, estimate)
     }
 
     fn choose(
         &self,
-        question: &Question<'_>,
+        input: &PricingInput<'_>,
         options: &[Estimate<'_>],
         rng: &mut Rng,
     ) -> Option<Selection> {
-        self.by_key(question, options).or_else(|| RoundRobin.choose(question, options, rng))
+        self.by_key(input, options).or_else(|| RoundRobin.choose(input, options, rng))
     }
 
-    fn chosen(&self, question: &Question<'_>, options: &[Estimate<'_>], choice: Selection) {
+    fn chosen(&self, input: &PricingInput<'_>, options: &[Estimate<'_>], choice: Selection) {
         if choice.reason == Reason::ItsTurn {
-            RoundRobin.chosen(question, options, choice);
+            RoundRobin.chosen(input, options, choice);
         }
     }
 }
 
 impl Hashed {
-    fn by_key(&self, question: &Question<'_>, options: &[Estimate<'_>]) -> Option<Selection> {
-        let (request, replicas) = (question.request, question.replicas);
+    fn by_key(&self, input: &PricingInput<'_>, options: &[Estimate<'_>]) -> Option<Selection> {
+        let (request, replicas) = (input.request, input.replicas);
         let session = request.session.to_le_bytes();
         let key = request.hash_key.as_deref().unwrap_or(&session);
         // A key waits while its backend is short of memory, which may still have its context on the host.
@@ -171,8 +171,8 @@ impl Hashed {
     }
 }
 
-fn for_reports(question: &Question<'_>, estimate: &Estimate<'_>) -> Price {
-    let terms = phased::terms(question, estimate);
+fn for_reports(input: &PricingInput<'_>, estimate: &Estimate<'_>) -> Price {
+    let terms = phased::terms(input, estimate);
     Price {
         terms,
         score: terms.total_ms.0,

@@ -8,7 +8,7 @@ use crate::config::{Ablation, Settings};
 use crate::model::Millis;
 use crate::routing::cache::Affinity;
 use crate::routing::fleet::backend::{Snapshot, token_feature};
-use crate::routing::pricing::estimate::{Estimate, Question};
+use crate::routing::pricing::estimate::{Estimate, PricingInput};
 
 // Both as in the paper's implementation.
 const DEFAULT_BATCH_SIZE: f64 = 8.0;
@@ -35,9 +35,9 @@ impl Ranking for Paper {
         true
     }
 
-    fn price(&self, question: &Question<'_>, estimate: &Estimate<'_>) -> Price {
-        let (settings, snapshot) = (question.settings, &estimate.snapshot);
-        let (paper, size) = (&snapshot.speed.paper, token_feature(question.request, settings));
+    fn price(&self, input: &PricingInput<'_>, estimate: &Estimate<'_>) -> Price {
+        let (settings, snapshot) = (input.settings, &estimate.snapshot);
+        let (paper, size) = (&snapshot.speed.paper, token_feature(input.request, settings));
         let exec_ms = match self {
             Self::Nlms => paper.nlms(size, settings),
             Self::Rls => paper.rls(size),
@@ -51,14 +51,14 @@ impl Ranking for Paper {
         let (mut opening_bonus, mut prefix_bonus) = (Millis::ZERO, Millis::ZERO);
         if settings.ablation != Ablation::NoCache {
             prefix_bonus = Millis(settings.engine_prefix_hit_bonus_ms) * snapshot.reported.hit_rate;
-            if question.cache.is_hit(&estimate.replica.backend.cache) {
+            if input.cache.is_hit(&estimate.replica.backend.cache) {
                 opening_bonus = Millis(settings.cache_bonus_ms);
             }
         }
         let bonus = opening_bonus + prefix_bonus;
         let applied = bonus.min(wait_ms + exec_ms);
         let applied_share = if bonus > Millis::ZERO { applied / bonus } else { 0.0 };
-        let penalties = Penalties { question, snapshot, free_vram_mb: free_vram_mb(snapshot) };
+        let penalties = Penalties { input, snapshot, free_vram_mb: free_vram_mb(snapshot) };
         let terms = Terms {
             wait_ms,
             exec_ms,
@@ -72,23 +72,33 @@ impl Ranking for Paper {
         Price { terms, score: terms.total_ms.0, blocked, predicted: exec_ms, ..Price::default() }
     }
 
-    fn choose(&self, _: &Question<'_>, options: &[Estimate<'_>], _: &mut Rng) -> Option<Selection> {
+    fn choose(
+        &self,
+        _: &PricingInput<'_>,
+        options: &[Estimate<'_>],
+        _: &mut Rng,
+    ) -> Option<Selection> {
         first_of_the_lowest(options)
     }
 }
 
 impl Ranking for Ewma {
-    fn price(&self, question: &Question<'_>, estimate: &Estimate<'_>) -> Price {
+    fn price(&self, input: &PricingInput<'_>, estimate: &Estimate<'_>) -> Price {
         let (mean, in_flight) =
             (estimate.snapshot.speed.paper.ewma, estimate.snapshot.load.all_requests as f64);
         let exec_ms = mean.unwrap_or(UNKNOWN_LATENCY);
-        let wait_ms = exec_ms * in_flight / batch_size(question.settings);
+        let wait_ms = exec_ms * in_flight / batch_size(input.settings);
         let terms = Terms { exec_ms, wait_ms, ..Terms::default() }.summed();
         let score = if mean.is_some() { terms.total_ms.0 } else { in_flight + UNTRIED_FIRST };
         Price { terms, score, predicted: exec_ms, ..Price::default() }
     }
 
-    fn choose(&self, _: &Question<'_>, options: &[Estimate<'_>], _: &mut Rng) -> Option<Selection> {
+    fn choose(
+        &self,
+        _: &PricingInput<'_>,
+        options: &[Estimate<'_>],
+        _: &mut Rng,
+    ) -> Option<Selection> {
         first_of_the_lowest(options)
     }
 }

@@ -13,6 +13,21 @@
 //! measured, and a session prefers its home, which is the same on every gateway.
 //!
 //! The constants were tuned in virtual time on the workloads of `dio bench`, unless they say more.
+//!
+//! One slope, as in the paper, cannot fit an LLM: a prompt token costs a few hundred times less
+//! than an output token, `max_tokens` says little about the reply, and all users of one system
+//! prompt share its opening. The exceptions take only a request that has no cache to lose.
+//!
+//! The example in docs/routing.md has a fixed time of 5 ms, the guessed doublings and KV memory
+//! for 200,000 tokens. A has 13,000 tokens of context in flight, and has spent a tenth of its time
+//! on prompts. The request adds (6,000 + 1,000) / 160,000 = 0.044 to the load. So on A:
+//!
+//! ```text
+//! own    = 0.1 × 1,000 × (1 + 5,500 / 40,000)                              =   114
+//! load   = 1 + (13,000 + 3 × 1,000) / 160,000 + 0.044                      = 1.144
+//! reply  = 200 × 20 × load × 1.1                                           = 5,033
+//! caused = 3 × (2 × own + ½ × 200 × 20 × 0.044) + 8 × 7 × own × 0.095²     = 1,002
+//! ```
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -27,7 +42,7 @@ use crate::config::Ablation;
 use crate::model::{Millis, Tokens, Work};
 use crate::routing::cache::{Affinity, Prospect, Turn};
 use crate::routing::mean::Mean;
-use crate::routing::pricing::estimate::{Estimate, Question};
+use crate::routing::pricing::estimate::{Estimate, PricingInput};
 
 /// A backend that was never tried looks a little better than the median, so that it is tried.
 const UNTRIED_DISCOUNT: f64 = 0.9;
@@ -91,70 +106,70 @@ impl Ranking for Phased {
         Affinity::Prefixes
     }
 
-    fn price(&self, question: &Question<'_>, estimate: &Estimate<'_>) -> Price {
-        let (terms, snapshot) = (terms(question, estimate), &estimate.snapshot);
+    fn price(&self, input: &PricingInput<'_>, estimate: &Estimate<'_>) -> Price {
+        let (terms, snapshot) = (terms(input, estimate), &estimate.snapshot);
         let kv_is_priced =
             snapshot.kv_capacity.is_some_and(|all| snapshot.load.memory > all * MEMORY_IS_OURS);
         // A gauge lags, and must not drive a resident away from its context.
         let is_home = estimate.prospect.is_some_and(|prospect| prospect.is_home);
-        let size = question.prompt + question.expected_output;
+        let size = input.prompt + input.expected_output;
         let is_worth_a_try = !snapshot.speed.measured && snapshot.speed.loaded;
         Price {
             terms,
             score: terms.total_ms.0 * if is_worth_a_try { UNTRIED_DISCOUNT } else { 1.0 },
             counts_requests: false,
-            blocked: penalties(question, estimate).block(size, kv_is_priced || is_home),
+            blocked: penalties(input, estimate).block(size, kv_is_priced || is_home),
             predicted: estimate.forecast.total(),
         }
     }
 
     fn choose(
         &self,
-        question: &Question<'_>,
+        input: &PricingInput<'_>,
         options: &[Estimate<'_>],
         rng: &mut Rng,
     ) -> Option<Selection> {
-        if question.request.work == Work::Opaque {
+        if input.request.work == Work::Opaque {
             return Some(Reason::FewestInFlight.of(lowest(with_room(options), rng)?));
         }
         let best = lowest(options.iter().enumerate(), rng)?;
-        let exception = match question.tried.is_retry {
+        let exception = match input.tried.is_retry {
             true => None,
-            false => to_measure(question, options, best).or_else(|| home(question, options, best)),
+            false => to_measure(input, options, best).or_else(|| home(input, options, best)),
         };
         let exception = exception.filter(|choice| choice.option != best);
         Some(exception.unwrap_or(Reason::LowestCost.of(best)))
     }
 
-    fn chosen(&self, question: &Question<'_>, _: &[Estimate<'_>], choice: Selection) {
-        if question.request.work == Work::Opaque {
+    fn chosen(&self, input: &PricingInput<'_>, _: &[Estimate<'_>], choice: Selection) {
+        if input.request.work == Work::Opaque {
             return;
         }
-        let memory = &question.pool.phased;
+        let memory = &input.pool.phased;
         match choice.reason {
             Reason::Measurement => memory.requests_since_measurement.store(0, Relaxed),
             _ => _ = memory.requests_since_measurement.fetch_add(1, Relaxed),
         }
-        if !question.tried.is_retry {
-            count_unseen(question, &mut memory.unseen_conversations.lock());
+        if !input.tried.is_retry {
+            count_unseen(input, &mut memory.unseen_conversations.lock());
         }
     }
 
-    fn sample(&self, question: &Question<'_>, rng: &mut Rng) -> Option<Vec<usize>> {
-        sample::draw(question, rng)
+    fn sample(&self, input: &PricingInput<'_>, rng: &mut Rng) -> Option<Vec<usize>> {
+        sample::draw(input, rng)
     }
 }
 
-pub(super) fn terms(question: &Question<'_>, estimate: &Estimate<'_>) -> Terms {
-    let (settings, snapshot) = (question.settings, &estimate.snapshot);
+pub(super) fn terms(input: &PricingInput<'_>, estimate: &Estimate<'_>) -> Terms {
+    let (settings, snapshot) = (input.settings, &estimate.snapshot);
     let (rates, weight) = (snapshot.speed.rates, settings.first_token_weight);
-    let uncharged_bytes = question.cache.uncharged_bytes(&estimate.replica.backend.cache);
-    let uncharged = Tokens(uncharged_bytes / question.sizes.prompt_bytes_per_token.value);
+    let uncharged_bytes = input.cache.uncharged_bytes(&estimate.replica.backend.cache);
+    let uncharged = Tokens(uncharged_bytes / input.sizes.prompt_bytes_per_token.value);
     let charged = match settings.ablation {
-        Ablation::NoCache => question.prompt,
-        _ => question.prompt - estimate.cached - uncharged,
+        Ablation::NoCache => input.prompt,
+        _ => input.prompt - estimate.cached - uncharged,
     };
-    let own = snapshot.speed.prefill_time(charged, question.prompt - charged);
+    let own = snapshot.speed.prefill_time(charged, input.prompt - charged);
     let others = snapshot.reported.others;
     let in_flight = snapshot.load.all_requests as f64 + others;
     let restore = estimate.prospect.map_or(Millis::ZERO, |it| it.restore);
@@ -165,22 +180,21 @@ pub(super) fn terms(question: &Question<'_>, estimate: &Estimate<'_>) -> Terms {
         exec_ms: first_token_ms + estimate.forecast.reply,
         cold_load_ms: snapshot.speed.cold_load,
         // The gauges count only for load that this gateway cannot see for itself.
-        ..penalties(question, estimate).terms(others / in_flight.max(1.0))
+        ..penalties(input, estimate).terms(others / in_flight.max(1.0))
     };
     if settings.ablation != Ablation::NoQueue {
         let slowdown = rates.decode
-            * question.expected_output
-            * snapshot.speed.context_cost.added_load(1, question.prompt);
+            * input.expected_output
+            * snapshot.speed.context_cost.added_load(1, input.prompt);
         let delays = in_flight * (STALL_WEIGHT * own + OVERLAP * slowdown);
-        let pressure =
-            snapshot.kv_capacity.map_or(0.0, |all| question.memory_needed(snapshot) / all);
+        let pressure = snapshot.kv_capacity.map_or(0.0, |all| input.memory_needed(snapshot) / all);
         let evictions =
             EVICTION_WEIGHT * (weight + in_flight) * own * pressure.min(HIGHEST_PRESSURE).powi(2);
         terms.wait_ms = weight * estimate.forecast.wait;
         terms.caused_ms = delays + evictions;
-        if let Some((turn, prospect)) = question.tried.turn.as_ref().zip(estimate.prospect) {
+        if let Some((turn, prospect)) = input.tried.turn.as_ref().zip(estimate.prospect) {
             let stall = weight + STALL_WEIGHT * in_flight;
-            terms.later_ms = later_turns(question, estimate, turn, prospect, own, stall);
+            terms.later_ms = later_turns(input, estimate, turn, prospect, own, stall);
         }
     }
     terms.summed()
@@ -188,7 +202,7 @@ pub(super) fn terms(question: &Question<'_>, estimate: &Estimate<'_>) -> Terms {
 
 /// What the choice costs after this turn. `stall` weighs a millisecond of prefill on the backend.
 fn later_turns(
-    question: &Question<'_>,
+    input: &PricingInput<'_>,
     estimate: &Estimate<'_>,
     turn: &Turn,
     prospect: Prospect,
@@ -199,31 +213,35 @@ fn later_turns(
     let is_move = turn.last.is_some_and(|last| last.backend != estimate.replica.backend.number());
     let moved = if is_move { MOVE_WEIGHT * own } else { Millis::ZERO };
     let turns = (turn.goes_on / (1.0 - turn.goes_on)).min(TURNS_AHEAD);
-    let context = question.prompt + NEIGHBOUR_WEIGHT * prospect.neighbours;
+    let context = input.prompt + NEIGHBOUR_WEIGHT * prospect.neighbours;
     let reply = speed.rates.decode
-        * question.expected_output
+        * input.expected_output
         * (1.0 + speed.context_cost.added_load(1, context));
     turns * reply + stall * (moved + DISPLACEMENT_WEIGHT * prospect.displaced)
 }
 
 /// Unlike the paper, this does not take KV use for VRAM use, which would charge it twice.
-fn penalties<'a>(question: &'a Question<'a>, estimate: &'a Estimate<'a>) -> Penalties<'a> {
+fn penalties<'a>(input: &'a PricingInput<'a>, estimate: &'a Estimate<'a>) -> Penalties<'a> {
     let snapshot = &estimate.snapshot;
-    Penalties { question, snapshot, free_vram_mb: snapshot.free_vram_mb }
+    Penalties { input, snapshot, free_vram_mb: snapshot.free_vram_mb }
 }
 
 /// A backend that looks expensive gets no work, and so would never show that it is not.
-fn to_measure(question: &Question<'_>, options: &[Estimate<'_>], best: usize) -> Option<Selection> {
-    if !question.has_no_cache_to_lose() {
+fn to_measure(
+    input: &PricingInput<'_>,
+    options: &[Estimate<'_>],
+    best: usize,
+) -> Option<Selection> {
+    if !input.has_no_cache_to_lose() {
         return None;
     }
-    let requests = question.pool.phased.requests_since_measurement.load(Relaxed);
+    let requests = input.pool.phased.requests_since_measurement.load(Relaxed);
     let unused_for = |option: &Estimate<'_>| option.snapshot.speed.unused_for;
     let is_due = |option: &Estimate<'_>| {
         let is_stale = requests >= REQUESTS_PER_MEASUREMENT && unused_for(option) > MEASURE_AFTER;
         match unused_for(option) < Millis::FOREVER {
             true => option.snapshot.speed.measure_again || is_stale,
-            false => requests >= REQUESTS_PER_FIRST_TRY && question.pool.is_measured(),
+            false => requests >= REQUESTS_PER_FIRST_TRY && input.pool.is_measured(),
         }
     };
     // No speed makes up for a policy's term that outweighs the best backend's whole cost.
@@ -237,20 +255,20 @@ fn to_measure(question: &Question<'_>, options: &[Estimate<'_>], best: usize) ->
 }
 
 /// The session's home, if going there is worth its cost.
-fn home(question: &Question<'_>, options: &[Estimate<'_>], best: usize) -> Option<Selection> {
-    let (request, best_score) = (question.request, options[best].price.score);
+fn home(input: &PricingInput<'_>, options: &[Estimate<'_>], best: usize) -> Option<Selection> {
+    let (request, best_score) = (input.request, options[best].price.score);
     if request.session == 0 {
         return None;
     }
     let rank = |(_, option): &(usize, &Estimate<'_>)| {
         rendezvous_rank(request.session, option.replica.backend.address_hash)
     };
-    if other_gateways_take_turns(question, options) {
+    if other_gateways_take_turns(input, options) {
         let near =
             with_room(options).filter(|(_, o)| o.price.score <= best_score * SHARED_HOME_MARGIN);
         return near.max_by_key(rank).map(|(index, _)| Reason::SessionHome.of(index));
     }
-    if !question.has_no_cache_to_lose() {
+    if !input.has_no_cache_to_lose() {
         return None;
     }
     let (index, home) = options.iter().enumerate().max_by_key(rank)?;
@@ -261,16 +279,16 @@ fn home(question: &Question<'_>, options: &[Estimate<'_>], best: usize) -> Optio
     (is_near && !home.full).then(|| Reason::SessionHome.of(index))
 }
 
-fn other_gateways_take_turns(question: &Question<'_>, options: &[Estimate<'_>]) -> bool {
+fn other_gateways_take_turns(input: &PricingInput<'_>, options: &[Estimate<'_>]) -> bool {
     let others: f64 = options.iter().map(|option| option.snapshot.reported.others).sum();
     let ours: usize = options.iter().map(|option| option.snapshot.load.all_requests).sum();
-    let mut unseen = *question.pool.phased.unseen_conversations.lock();
-    count_unseen(question, &mut unseen);
+    let mut unseen = *input.pool.phased.unseen_conversations.lock();
+    count_unseen(input, &mut unseen);
     unseen.value > UNSEEN_SHARE_WHEN_SHARED && others > OTHERS_SHARE_WHEN_SHARED * ours as f64
 }
 
-fn count_unseen(question: &Question<'_>, unseen: &mut Mean) {
-    if question.request.prompt.mid_conversation {
-        unseen.add(f64::from(question.has_no_cache_to_lose()), UNSEEN_MEMORY);
+fn count_unseen(input: &PricingInput<'_>, unseen: &mut Mean) {
+    if input.request.prompt.mid_conversation {
+        unseen.add(f64::from(input.has_no_cache_to_lose()), UNSEEN_MEMORY);
     }
 }

@@ -8,7 +8,7 @@ use crate::routing::pool::Replicas;
 
 /// A backend that may get the request.
 #[derive(Clone, Copy)]
-pub(crate) struct Open {
+pub(crate) struct PlainCandidate {
     /// Among the replicas.
     pub(crate) index: usize,
     pub(crate) requests: usize,
@@ -18,14 +18,14 @@ pub(crate) struct Open {
 pub(crate) fn choose(
     method: PlainMethod,
     replicas: &Replicas,
-    open: &[Open],
+    open: &[PlainCandidate],
     key: &[u8],
     rng: &mut Rng,
 ) -> Option<usize> {
     if let [only] = open {
         return Some(only.index);
     }
-    let weight = |one: &Open| replicas.all[one.index].role.weight.max(1) as usize;
+    let weight = |one: &PlainCandidate| replicas.all[one.index].role.weight.max(1) as usize;
     let by_key = |hashed: Hashed| {
         hashed.find(replicas, key, |index| open.iter().any(|it| it.index == index))
     };
@@ -47,8 +47,9 @@ pub(crate) fn choose(
                 .map(|it| it.index)
         }
     };
-    let is_tied =
-        |one: &&Open| least.is_none_or(|it| one.requests * weight(it) == it.requests * weight(one));
+    let is_tied = |one: &&PlainCandidate| {
+        least.is_none_or(|it| one.requests * weight(it) == it.requests * weight(one))
+    };
     chosen.or_else(|| {
         replicas.rotation.take_turn(replicas, open.iter().filter(is_tied).map(|it| it.index))
     })

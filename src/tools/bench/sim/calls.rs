@@ -11,7 +11,7 @@ use super::{Ask, Event, Place, World};
 use crate::api::EngineError;
 use crate::exchange::{Action, Delivered, End, Env, Exchange, Failure, Progress, RouteKind, Stage};
 use crate::model::{ByteCount, Generated, Outcome, Tokens, Usage};
-use crate::routing::{EngineSet, Inquiry, Request, Router, Sender};
+use crate::routing::{BackendQuery, EngineSet, Request, Router, Sender};
 use crate::tools::bench::Ms;
 use crate::tools::bench::measure::{Fate, Sample};
 use crate::tools::bench::models::Swapping;
@@ -59,7 +59,7 @@ impl Calls {
             call.sample.first_token = Some(env.now.since_start().0 - call.sample.sent);
             call.sample.cached_tokens = Some(token.cached_tokens);
         }
-        if let Some(exchange) = call.exchange.as_mut().filter(|it| it.inquiry().request.stream) {
+        if let Some(exchange) = call.exchange.as_mut().filter(|it| it.query().request.stream) {
             call.delivered += 1;
             let progress = Progress {
                 output: text_of(token),
@@ -86,8 +86,8 @@ impl<'a> World<'a> {
         let name = model.map_or(MODEL.into(), Swapping::model_name);
         let pool =
             router.resolve(Some(&name), &settings).unwrap_or_else(|_| router.everyone(&settings));
-        let inquiry = Inquiry::new(request, pool, settings);
-        let exchange = Some(Box::new(Exchange::new(inquiry, RouteKind::Main, self.instant())));
+        let query = BackendQuery::new(request, pool, settings);
+        let exchange = Some(Box::new(Exchange::new(query, RouteKind::Main, self.instant())));
         let sample =
             Sample { conversation, turn, output_tokens, sent: self.now, ..Sample::default() };
         self.calls.all.push(Call {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use dio_mock::{Engine, Spec};
 
 use crate::config::{Address, BackendSpec, BadAddress, OnDemand};
-use crate::engines::{self, Facts, Gauges, ModelFacts, Probe};
+use crate::engines::{self, EngineFacts, Gauges, ModelFacts, Probe};
 use crate::model::Instant;
 use crate::routing::{Backend, Member, Router, Sight};
 use crate::tools::bench::Ms;
@@ -136,11 +136,11 @@ impl Node {
         })
     }
 
-    pub(super) fn facts(&self) -> Facts {
-        Facts {
+    pub(super) fn facts(&self) -> EngineFacts {
+        EngineFacts {
             engine: self.habits.engine,
             models: Some(vec![ModelFacts { name: self.model.clone(), ..ModelFacts::default() }]),
-            ..Facts::default()
+            ..EngineFacts::default()
         }
     }
 }

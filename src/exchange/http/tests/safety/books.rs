@@ -4,14 +4,14 @@ use std::collections::HashMap;
 
 use super::*;
 use crate::clients::{Claim, Counts, Day, ObjectKey, Ownership, UsageQuery, UsageRow};
-use crate::exchange::{Fact, Place};
-use crate::facts::{Database, Grain, Location, Selection};
+use crate::exchange::{Fact, StoredThing};
+use crate::facts::{Database, DatabasePath, Grain, UsageSelection};
 
 #[derive(Default)]
 pub(super) struct Books {
     pub(super) owners: Vec<Ownership>,
     used: Counts,
-    open_bills: HashMap<Place, Counts>,
+    open_bills: HashMap<StoredThing, Counts>,
 }
 
 impl Books {
@@ -38,7 +38,7 @@ impl Books {
     }
 
     pub(super) fn is_owed(&self, id: &str, holder: u64) -> bool {
-        self.open_bills.contains_key(&Place { key: ObjectKey::of(id), holder })
+        self.open_bills.contains_key(&StoredThing { key: ObjectKey::of(id), holder })
     }
 
     /// Writes them to a real file, which is never closed, and reads them from it again.
@@ -47,7 +47,7 @@ impl Books {
         let open = async || {
             let database = Database::start().unwrap();
             database
-                .move_to(Location { path: folder.path().join("db"), lasts: true })
+                .move_to(DatabasePath { path: folder.path().join("db"), lasts: true })
                 .await
                 .unwrap();
             database
@@ -71,7 +71,7 @@ impl Books {
         before.committed().await;
 
         let (after, mut found) = (open().await, Counts::default());
-        let selection = Selection { query: UsageQuery::default(), grain: Grain::Runs };
+        let selection = UsageSelection { query: UsageQuery::default(), grain: Grain::Runs };
         let rows = after.usage_after(&selection, None).await.unwrap();
         rows.iter().for_each(|it| found.add(it.row.counts));
         assert_eq!(found, all);

@@ -263,7 +263,7 @@ impl World {
         let is_estimated = booked.estimated_prompt_tokens + booked.estimated_output_tokens > 0;
         assert_eq!(booked.estimated_requests, u64::from(is_estimated), "{ask:?}");
         let words = visit.call.text().matches('#').count() as u64;
-        if visit.call.http.exchange().inquiry().tried.resuming && outcome == Outcome::Ok {
+        if visit.call.http.exchange().query().tried.resuming && outcome == Outcome::Ok {
             // The second engine's prompt has the first one's words, which count once, as output.
             assert_eq!(
                 (exact.output, booked.output_tokens),

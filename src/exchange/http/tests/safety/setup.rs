@@ -119,9 +119,10 @@ pub(super) fn fleet(hosts: &[Host], config: &Config) -> Fleet {
     for (backend, host) in fleet.router.backends().iter().zip(hosts) {
         let model = |name: &&str| ModelFacts { name: (*name).into(), ..ModelFacts::default() };
         let models = Some(host.models.iter().map(model).collect());
-        fleet
-            .router
-            .report_facts(backend, Facts { engine: host.engine, models, ..Facts::default() });
+        fleet.router.report_facts(
+            backend,
+            EngineFacts { engine: host.engine, models, ..EngineFacts::default() },
+        );
     }
     fleet
 }

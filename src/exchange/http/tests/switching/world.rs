@@ -9,11 +9,11 @@ use fastrand::Rng;
 use crate::clients::Limits;
 use crate::cluster::{Local, Participant};
 use crate::config::{Priority, Settings};
-use crate::engines::{Engine, Facts, Probe};
+use crate::engines::{Engine, EngineFacts, Probe};
 use crate::exchange::{Action, End, Env, Exchange, Failure, RouteKind};
 use crate::model::{ByteCount, Generated, Instant, Millis, Outcome, Usage};
 use crate::routing::{
-    Inquiry, Member, Policy, Request, Router, Sender, Sight, Switch, SwitchEnd, SwitchFailure,
+    BackendQuery, Member, Policy, Request, Router, Sender, Sight, Switch, SwitchEnd, SwitchFailure,
     SwitchStep,
 };
 
@@ -118,7 +118,10 @@ impl World {
         let members = self.settings.backends.iter().map(|it| Member::new(it.clone(), Vec::new()));
         router.set_backends(members.collect(), self.now());
         for (at, backend) in router.backends().iter().enumerate() {
-            router.report_facts(backend, Facts { engine: Engine::Vllm, ..Facts::default() });
+            router.report_facts(
+                backend,
+                EngineFacts { engine: Engine::Vllm, ..EngineFacts::default() },
+            );
             self.look(&router, at);
         }
         let (id, local) =
@@ -176,7 +179,7 @@ impl World {
         };
         let pool = router.resolve(Some(model), &self.settings).unwrap();
         let exchange = Exchange::new(
-            Inquiry::new(Arc::new(request), pool, self.settings.clone()),
+            BackendQuery::new(Arc::new(request), pool, self.settings.clone()),
             RouteKind::Main,
             now,
         );

@@ -10,7 +10,7 @@ pub(super) use self::client::{Ask, Nature, Received, Shape};
 pub(super) use self::engine::Habit;
 use self::engine::{Script, Step};
 use super::*;
-use crate::journal::{self, Journal, Open, Trouble};
+use crate::journal::{self, Journal, RequestUnderWay, Trouble};
 use crate::routing::{BackendView, Fitness};
 
 /// The router's tick. An engine does one thing in each.
@@ -98,7 +98,7 @@ impl<'a> World<'a> {
         let open = Vec::from_iter(self.visits.iter().filter_map(|visit| {
             let glance = visit.call.http.exchange().glance(self.now())?;
             let id = visit.ask.id.to_string().into();
-            Some(Open { id, arrived: 0, model: "m".into(), backend: None, glance })
+            Some(RequestUnderWay { id, arrived: 0, model: "m".into(), backend: None, glance })
         }));
         let ended = self.journal.troubles_of_requests(unix_ms(self.now()));
         [ended, Trouble::of_open(open.iter())].concat()
@@ -246,17 +246,17 @@ fn unix_ms(moment: Instant) -> u64 {
 }
 
 impl Visit<'_> {
-    fn facts(&self, outcome: Outcome) -> journal::Facts {
+    fn facts(&self, outcome: Outcome) -> journal::StoryFacts {
         let (exchange, now) = (self.call.http.exchange(), self.call.now);
         let arrived = exchange.report().arrived;
-        let mut facts = journal::Facts {
+        let mut facts = journal::StoryFacts {
             arrived: unix_ms(arrived),
             total: now - arrived,
             model: Some("m".into()),
             is_batch: self.ask.is_batch,
             status: self.call.client.status.unwrap_or(0),
             outcome,
-            ..journal::Facts::default()
+            ..journal::StoryFacts::default()
         };
         facts.add_exchange(exchange, now);
         facts

@@ -5,13 +5,15 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::request::Parts;
 
-use super::body::Room;
+use super::body::BodyRoom;
 use super::encoding::{Undecoded, decode};
 use super::redirect::Prefixes;
 use crate::api::{Problem, Route};
 use crate::clients::Ownership;
 use crate::gateway::{Gateway, off_thread_if_large};
-use crate::intake::{self, Admitted, Arrival, Asker, KeyUse, Lookup, Passage, Reader};
+use crate::intake::{
+    self, Admitted, Arrival, ContentReader, KeyUse, ModelLookup, Permissions, RequestPath,
+};
 use crate::model::Millis;
 use crate::routing::Backend;
 
@@ -31,26 +33,27 @@ pub(super) struct Alterations {
     pub(super) prefixes: Prefixes,
 }
 
-pub(super) struct Ready {
+pub(super) struct AdmittedBody {
     pub(super) admitted: Admitted,
     pub(super) body: Bytes,
     pub(super) is_decoded: bool,
 }
 
-pub(super) struct Preparation<'a> {
+pub(super) struct BodyIntake<'a> {
     pub(super) gateway: &'a Gateway,
-    pub(super) asker: Asker<'a>,
-    pub(super) room: Room<'a>,
+    pub(super) permissions: Permissions<'a>,
+    pub(super) room: BodyRoom<'a>,
     pub(super) head: &'a Parts,
-    pub(super) passage: &'a Passage,
+    pub(super) request_path: &'a RequestPath,
     pub(super) forbids_translation: bool,
 }
 
-impl Preparation<'_> {
-    pub(super) async fn take_in(self, body: Bytes) -> Result<Ready, Problem> {
-        let Self { gateway, asker, room, head, passage, forbids_translation } = self;
+impl BodyIntake<'_> {
+    pub(super) async fn take_in(self, body: Bytes) -> Result<AdmittedBody, Problem> {
+        let Self { gateway, permissions, room, head, request_path, forbids_translation } = self;
         // Engines read no compressed bodies, and no client may hide what it asks for.
-        let must_decode = matches!(passage.route, Route::Inference(_)) || asker.is_guarded();
+        let must_decode =
+            matches!(request_path.route, Route::Inference(_)) || permissions.is_guarded();
         let decoded = match decode(&head.headers, &body, room).await {
             Err(Undecoded::Unknown(_) | Undecoded::Damaged(_)) if !must_decode => None,
             decoded => decoded?,
@@ -60,9 +63,11 @@ impl Preparation<'_> {
             Some(plain) => (plain, Some(body).filter(|_| !must_decode)),
             None => (body, None),
         };
-        let (reader, charge) = (Reader::new(asker, head, passage), gateway.memory.empty_charge());
+        let (reader, charge) =
+            (ContentReader::new(permissions, head, request_path), gateway.memory.empty_charge());
         // Only among named clients are fields taken out, which takes a copy for a moment.
-        let room_for_copy = room.for_copy(if asker.is_guarded() { plain.len() } else { 0 }).await?;
+        let room_for_copy =
+            room.for_copy(if permissions.is_guarded() { plain.len() } else { 0 }).await?;
         let mut content =
             off_thread_if_large(plain.len(), move || reader.read(plain, charge)).await?;
         drop(room_for_copy);
@@ -73,54 +78,63 @@ impl Preparation<'_> {
             false => Box::pin(gateway.owners_of(&keys)).await,
         };
         let owners = match owners {
-            Err(why) if content.needs_owners(asker) => {
+            Err(why) if content.needs_owners(permissions) => {
                 let message = format!("the gateway cannot tell whose stored things are: {why}");
                 return Err(Problem::unavailable(message, Millis::seconds(5.0)));
             }
             owners => owners.unwrap_or_default(),
         };
         if let Some(model) = content.model() {
-            await_model(gateway, asker, model, &owners).await;
+            await_model(gateway, permissions, model, &owners).await;
         }
         // Which alias applies is known only once the models are.
-        if let Some(alias) = content.alias_with_defaults(asker) {
-            let (reader, size) = (Reader::new(asker, head, passage), content.body.len());
+        if let Some(alias) = content.alias_with_defaults(permissions) {
+            let (reader, size) =
+                (ContentReader::new(permissions, head, request_path), content.body.len());
             let (_room, charge) = (room.for_copy(size).await?, gateway.memory.empty_charge());
             let add = move || reader.add_defaults(content, &alias, charge);
             content = Box::pin(off_thread_if_large(size, add)).await?;
         }
         let batch_input = content
-            .input_file(asker, &owners)
+            .input_file(permissions, &owners)
             .and_then(|file| gateway.clients.batch_inputs.of(file));
         let (plain, is_changed) = (content.body.clone(), content.is_changed);
-        let arrival =
-            Arrival { head, passage, forbids_translation, content, owners: &owners, batch_input };
-        let admitted = intake::take_in(asker, arrival, gateway.now(), &mut fastrand::Rng::new())?;
+        let arrival = Arrival {
+            head,
+            request_path,
+            forbids_translation,
+            content,
+            owners: &owners,
+            batch_input,
+        };
+        let admitted =
+            intake::take_in(permissions, arrival, gateway.now(), &mut fastrand::Rng::new())?;
         // What is passed through goes on as it came, unless it must be changed.
         Ok(match encoded.filter(|_| !is_changed && admitted.edits.is_empty()) {
-            Some(body) => Ready { admitted, body, is_decoded: false },
-            None => Ready { admitted, body: plain, is_decoded: was_encoded },
+            Some(body) => AdmittedBody { admitted, body, is_decoded: false },
+            None => AdmittedBody { admitted, body: plain, is_decoded: was_encoded },
         })
     }
 }
 
 async fn await_model(
     gateway: &Gateway,
-    asker: Asker<'_>,
+    permissions: Permissions<'_>,
     model: Option<&str>,
     owners: &[Ownership],
 ) {
-    let look_up = || intake::look_up(asker, model, gateway.now());
+    let look_up = || intake::look_up(permissions, model, gateway.now());
     let is_any_listing = |counts: &(dyn Fn(&Backend) -> bool + Sync)| {
-        let backends = asker.backends();
+        let backends = permissions.backends();
         backends.iter().any(|backend| intake::is_listing(backend, gateway.now()) && counts(backend))
     };
     // Until it has listed the model, the backend that holds a stored thing seems to lack it.
     let is_holder = |backend: &Backend| owners.iter().any(|it| it.holder == backend.holder());
-    let is_early =
-        |lookup| lookup == Lookup::Listing || (!owners.is_empty() && is_any_listing(&is_holder));
+    let is_early = |lookup| {
+        lookup == ModelLookup::Listing || (!owners.is_empty() && is_any_listing(&is_holder))
+    };
     let mut lookup = look_up();
-    if lookup == Lookup::Unknown {
+    if lookup == ModelLookup::Unknown {
         Box::pin(gateway.fleet.refresh_models()).await;
         lookup = look_up();
     }
@@ -155,8 +169,12 @@ mod tests {
         let known = BackendSpec { id: "b".into(), models: vec!["known".into()], ..silent.clone() };
         let settings = Arc::new(Settings { backends: vec![silent, known], ..Settings::default() });
         gateway.fleet.apply(&settings).await;
-        let asker =
-            Asker { router: &gateway.router, settings: &settings, client: None, person: None };
+        let permissions = Permissions {
+            router: &gateway.router,
+            settings: &settings,
+            client: None,
+            person: None,
+        };
         let holder = gateway.router.backends()[0].holder();
         let stored = [Ownership {
             key: ObjectKey(1),
@@ -165,7 +183,8 @@ mod tests {
             is_response: true,
             is_fresh: true,
         }];
-        let wait = |model, owners| Box::pin(await_model(&gateway, asker, Some(model), owners));
+        let wait =
+            |model, owners| Box::pin(await_model(&gateway, permissions, Some(model), owners));
         assert!(wait("known", &[]).now_or_never().is_some());
         let mut waiting = [wait("mock-model", &[]), wait("known", &stored)].map(|mut wait| {
             assert!((&mut wait).now_or_never().is_none());

@@ -16,7 +16,7 @@ const PRIORITY: HeaderName = HeaderName::from_static("x-dio-priority");
 const BUDGET: HeaderName = HeaderName::from_static("x-dio-budget-ms");
 
 #[derive(Clone, Copy)]
-pub(crate) struct Asker<'a> {
+pub(crate) struct Permissions<'a> {
     pub(crate) router: &'a Router,
     /// Those of the pool that is asked.
     pub(crate) settings: &'a Settings,
@@ -25,13 +25,13 @@ pub(crate) struct Asker<'a> {
     pub(crate) person: Option<&'a Person>,
 }
 
-impl<'a> Asker<'a> {
+impl<'a> Permissions<'a> {
     pub(crate) fn new(router: &'a Router, settings: &'a Settings, who: &'a Identity) -> Self {
         Self { router, settings, client: who.client.as_deref(), person: who.person.as_deref() }
     }
 }
 
-impl Asker<'_> {
+impl Permissions<'_> {
     pub(super) fn owner(self) -> ClientId {
         self.person.map_or(Sender::of(self.client).owner, |person| person.owner)
     }

@@ -4,35 +4,39 @@ use std::sync::Arc;
 
 use http::Method;
 
-use super::Asker;
+use super::Permissions;
 use crate::api::{Problem, Route, is_inference_on_no_object};
 use crate::config::{Passthrough, Settings};
 use crate::routing::Backend;
 
 /// A normalised path, with any `/backends/ID` taken off its front.
-pub(crate) struct Passage {
+pub(crate) struct RequestPath {
     /// The backend that it named.
     pub(crate) only: Option<Arc<Backend>>,
     pub(crate) path: String,
     pub(crate) route: Route,
 }
 
-impl Passage {
-    pub(crate) fn of(asker: Asker<'_>, method: &Method, path: &str) -> Result<Self, Problem> {
+impl RequestPath {
+    pub(crate) fn of(
+        permissions: Permissions<'_>,
+        method: &Method,
+        path: &str,
+    ) -> Result<Self, Problem> {
         let to =
             |only, path: &str| Self { only, path: path.into(), route: Route::of(method, path) };
         let Some(rest) = path.strip_prefix("/backends/") else { return Ok(to(None, path)) };
-        if !asker.settings.backend_routes {
+        if !permissions.settings.backend_routes {
             return Err(not_found("/backends/ID/ is off; turn it on with backend_routes".into()));
         }
-        if !asker.controls_engines() {
+        if !permissions.controls_engines() {
             let message = "/backends/ID/ is for clients with allow_engine_control";
             return Err(Problem::new(403, "engine_control_not_allowed", message));
         }
         let (id, path) = rest.find('/').map_or((rest, "/"), |at| rest.split_at(at));
         let missing = || not_found(format!("there is no backend `{id}`"));
         Ok(to(
-            Some(asker.backends().into_iter().find(|it| &*it.id == id).ok_or_else(missing)?),
+            Some(permissions.backends().into_iter().find(|it| &*it.id == id).ok_or_else(missing)?),
             path,
         ))
     }
@@ -51,12 +55,16 @@ impl Passage {
     }
 
     /// Refuses a route that may not reach a backend.
-    pub(crate) fn check(&self, asker: Asker<'_>, method: &Method) -> Result<(), Problem> {
-        let (path, settings) = (&self.path, asker.settings);
+    pub(crate) fn check(
+        &self,
+        permissions: Permissions<'_>,
+        method: &Method,
+    ) -> Result<(), Problem> {
+        let (path, settings) = (&self.path, permissions.settings);
         // The gateway would add a backend's key, which the page is there to be kept behind.
         let keeps_secrets = || {
-            let mut backends = asker.backends().into_iter();
-            asker.is_guarded() || backends.any(|it| it.member().spec.api_key.is_some())
+            let mut backends = permissions.backends().into_iter();
+            permissions.is_guarded() || backends.any(|it| it.member().spec.api_key.is_some())
         };
         let for_one_engine = |what: &str| {
             let message = format!(
@@ -65,9 +73,11 @@ impl Passage {
             );
             Err(Problem::new(403, "management_route", message))
         };
-        match (self.route, asker.passthrough()) {
+        match (self.route, permissions.passthrough()) {
             (Route::Inference(_), _) => Ok(()),
-            _ if asker.allowed_models().is_some_and(<[_]>::is_empty) => asker.check_model(None),
+            _ if permissions.allowed_models().is_some_and(<[_]>::is_empty) => {
+                permissions.check_model(None)
+            }
             _ if self.only.is_some() || self.is_allowed(settings) => Ok(()),
             (Route::Management, _) => for_one_engine("manages one engine"),
             (Route::UnknownWrite, Passthrough::Known) => {

@@ -7,20 +7,20 @@ use bytes::Bytes;
 use http::{HeaderMap, Method, Version};
 use pingora_proxy::Session;
 
-use super::preparation::Alterations;
+use super::body_intake::Alterations;
 use super::request_headers::REQUEST_ID;
-use crate::access::{self, Entry, Gate, GateDecision, Identity, OpenPlace, Pass, Way};
+use crate::access::{self, Gate, GateDecision, Identity, OpenPlace, SiteVerdict, WalkStart, Way};
 use crate::api::{Allowance, Envelope, Problem, normalise_path};
 use crate::config::{ClientCertificate, Settings, Site, Variables, host_name};
 use crate::engines::Nature;
 use crate::gateway::Gateway;
-use crate::intake::Asker;
+use crate::intake::Permissions;
 use crate::model::Instant;
 use crate::telemetry::RequestSpan;
 
 const LONGEST_ID: usize = 128;
 
-pub(super) struct Caller {
+pub(super) struct ClientRequest {
     pub(super) request_id: Arc<str>,
     /// As they were on arrival, whatever is reloaded meanwhile. Once it has a pool, that one's.
     pub(super) settings: Arc<Settings>,
@@ -33,7 +33,7 @@ pub(super) struct Caller {
     pub(super) arrived: Instant,
     pub(super) arrived_unix_ms: f64,
     /// What the access rules left to do to the request and its reply.
-    pub(super) pass: Pass,
+    pub(super) pass: SiteVerdict,
     /// As trusted proxies tell it.
     pub(super) address: Option<SocketAddr>,
     /// What was left of a named client's limits once they had judged the request.
@@ -47,7 +47,7 @@ pub(super) struct Caller {
     pub(super) takes_chunks: bool,
 }
 
-impl Caller {
+impl ClientRequest {
     pub(super) fn new(gateway: &Gateway, session: &Session) -> Self {
         let (request, settings) = (session.req_header(), gateway.settings());
         let site = site_of(gateway, session, &settings).cloned().unwrap_or_else(Site::closed);
@@ -64,7 +64,7 @@ impl Caller {
             arrived: gateway.now(),
             arrived_unix_ms: std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
                 * 1e3,
-            pass: Pass::default(),
+            pass: SiteVerdict::default(),
             alterations: Alterations::default(),
             envelope: Envelope::default(),
             route: Some("rejected"),
@@ -73,8 +73,8 @@ impl Caller {
         }
     }
 
-    pub(super) fn asker<'a>(&'a self, gateway: &'a Gateway) -> Asker<'a> {
-        Asker::new(&gateway.router, &self.settings, &self.pass.identity)
+    pub(super) fn permissions<'a>(&'a self, gateway: &'a Gateway) -> Permissions<'a> {
+        Permissions::new(&gateway.router, &self.settings, &self.pass.identity)
     }
 
     /// Call it while `settings` are those of all pools.
@@ -82,9 +82,9 @@ impl Caller {
         &self,
         gateway: &Gateway,
         session: &Session,
-        entry: Entry<'_>,
+        entry: WalkStart<'_>,
         granted: &[(String, String)],
-    ) -> (GateDecision, Pass) {
+    ) -> (GateDecision, SiteVerdict) {
         let (request, variables) = (session.req_header(), &self.variables(session, ""));
         let nature_of = &|pool: &Settings| gateway.router.nature_of(pool);
         let (credentials, unix_s) = (&gateway.credentials, self.arrived_unix_ms / 1e3);
@@ -119,7 +119,8 @@ impl Caller {
             ..self.variables(session, "")
         };
         let path = &normalise_path(request.uri.path()).unwrap_or_default();
-        let entry = Entry { path, way: Way::FromOutside { is_own_route: false }, earlier: None };
+        let entry =
+            WalkStart { path, way: Way::FromOutside { is_own_route: false }, earlier: None };
         let (credentials, unix_s) = (&gateway.credentials, self.arrived_unix_ms / 1e3);
         let gate = Gate {
             settings,
