@@ -66,7 +66,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: dio
-          image: dio:0.6.0
+          image: dio:0.7.0
           args: [serve, --config, /etc/dio/dio.yaml]
           env:
             - name: CLIENT_KEY

@@ -3,14 +3,15 @@
 #
 #   deploy/deb/build.sh [BINARY [FOLDER]]
 #
-# BINARY defaults to a fresh release build, and FOLDER to target/deb. Needs dpkg-dev.
+# BINARY defaults to a fresh release build, and FOLDER to target/deb. Needs dpkg-deb and readelf.
+# For a BINARY of another architecture, $NATIVE names one that runs here, to write the manual pages.
 set -eu
 umask 022
 
 repository=$(cd "$(dirname "$0")/../.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-root=$work/debian/dio
+root=$work/root
 output=${2:-$repository/target/deb}
 
 if [ $# -ge 1 ]; then
@@ -23,14 +24,12 @@ fi
 
 add() { install -D -m 644 "$1" "$root/$2"; }
 
-dio=$root/usr/bin/dio
-install -D -m 755 --strip "$binary" "$dio"
+dio=${NATIVE:-$binary}
+install -D -m 755 "$binary" "$root/usr/bin/dio"
 ln -s dio "$root/usr/bin/dio-serve"
 add "$repository/deploy/dio.service" usr/lib/systemd/system/dio.service
 add "$repository/LICENSE" usr/share/doc/dio/copyright
-for page in "$repository"/docs/*; do
-    add "$page" "usr/share/doc/dio/${page##*/}"
-done
+"$repository/deploy/manual.sh" "$root/usr/share/doc/dio"
 sed 's/#state_file:/state_file:/' "$repository/conf/dio.yaml" >"$work/dio.yaml"
 add "$work/dio.yaml" etc/dio/dio.yaml
 
@@ -44,20 +43,26 @@ mkdir -p "$manual"
 "$dio" man "$manual"
 gzip -9n "$manual"/*.1
 
-# dpkg-shlibdeps insists on a source tree's control file.
-echo 'Source: dio' >"$work/debian/control"
+# Read from the binary, since dpkg-shlibdeps knows only this machine's libraries.
+elf=$(LC_ALL=C readelf --file-header --dynamic --version-info "$binary")
+depends="libc6 (>= $(echo "$elf" | grep -o 'GLIBC_[0-9.]*' | cut -d_ -f2 | sort -V | tail -n 1))"
+case $elf in *libgcc_s*) depends="$depends, libgcc-s1" ;; esac
+case $elf in
+*AArch64*) architecture=arm64 ;;
+*X86-64*) architecture=amd64 ;;
+*) architecture=$(dpkg --print-architecture) ;;
+esac
+
 mkdir "$root/DEBIAN"
-depends=$(cd "$work" && dpkg-shlibdeps -O "$dio")
 version=$("$dio" version)
 version=${version#dio }
-architecture=$(dpkg --print-architecture)
 cat >"$root/DEBIAN/control" <<CONTROL
 Package: dio
 Version: $version
 Architecture: $architecture
 Maintainer: The dio project
 Installed-Size: $(du -sk "$root" | cut -f1)
-Depends: ${depends#*=}
+Depends: $depends
 Recommends: ca-certificates
 Section: httpd
 Priority: optional

@@ -1,6 +1,6 @@
 apiVersion: v2
 name: dio
 description: A load balancer for LLM serving
-version: 0.6.0
-appVersion: 0.6.0
+version: 0.7.0
+appVersion: 0.7.0
 kubeVersion: ">=1.26.0-0"
