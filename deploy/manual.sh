@@ -9,3 +9,4 @@ folder=$(cd "$1" && pwd)
 cd "$(dirname "$0")/.."
 cp -R --parents --no-preserve=mode README.md CHANGELOG.md CONTRIBUTING.md LICENSE docs conf examples \
     deploy/dio.service deploy/*.yaml deploy/helm deploy/monitoring "$folder"
+deploy/notices.py >"$folder/LICENSE-THIRD-PARTY"

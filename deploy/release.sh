@@ -33,6 +33,7 @@ PATH=$tools/bin:$PATH
 binary_for() { echo "$CARGO_TARGET_DIR/$1-unknown-linux-gnu/release/dio"; }
 
 rm -rf "$output"
+"$deploy/notices.py" >"$deploy/wheel/LICENSE-THIRD-PARTY"
 for architecture in $architectures; do
     (cd "$deploy/wheel" && maturin build --release --locked --zig --compatibility "$oldest" \
         --target "$architecture-unknown-linux-gnu" --out "$output")

@@ -2,7 +2,7 @@
 # Builds the Debian package and installs it under a temporary root. Serves a request through it,
 # installs it again while a stream is open, and purges it. The host's own packages are not touched.
 #
-#   tests/deb.sh [BINARY]
+#   tests/deb.sh [BINARY | PACKAGE.deb]
 set -eu
 
 repository=$(cd "$(dirname "$0")/.." && pwd)
@@ -48,16 +48,17 @@ engine_faults() {
     curl -sS --noproxy '*' --fail "$engine/mock" -d '{"faults": ['"$1"']}' >/dev/null
 }
 
-if [ $# -ge 1 ]; then
-    package=$("$repository/deploy/deb/build.sh" "$1" "$work")
-else
-    package=$("$repository/deploy/deb/build.sh")
-fi
+case ${1:-} in
+'') package=$("$repository/deploy/deb/build.sh") ;;
+*.deb) package=$(realpath -e "$1") ;;
+*) package=$("$repository/deploy/deb/build.sh" "$1" "$work") ;;
+esac
 cd "$work"
 mkdir -p "$root/var/lib/dpkg" "$root/var/lib/dio"
 package_manager --install "$package"
 for file in usr/lib/systemd/system/dio.service usr/share/man/man1/dio.1.gz \
-    usr/share/man/man1/dio-serve.1.gz usr/share/bash-completion/completions/dio; do
+    usr/share/man/man1/dio-serve.1.gz usr/share/bash-completion/completions/dio \
+    usr/share/doc/dio/docs/production.md usr/share/doc/dio/conf/production.yaml; do
     [ -s "$root/$file" ] || fail "$file is not installed"
 done
 "$root/usr/bin/dio" check-config "$root/etc/dio/dio.yaml"

@@ -3,7 +3,7 @@
 #
 #   deploy/deb/build.sh [BINARY [FOLDER]]
 #
-# BINARY defaults to a fresh release build, and FOLDER to target/deb. Needs dpkg-deb and readelf.
+# BINARY defaults to a fresh release build, and FOLDER to target/deb. Needs dpkg-deb, readelf and python3.
 # For a BINARY of another architecture, $NATIVE names one that runs here, to write the manual pages.
 set -eu
 umask 022

@@ -57,20 +57,20 @@ fn gauges(gateway: &Gateway) -> prometheus::Result<Registry> {
     router.backends_by_model(gateway.now()).iter().for_each(|(model, count)| set(&serving, &[&model.name, label(model.upstream.id)], *count as f64));
     let in_pool = gauge("dio_pool_backends", "Backends that may get the pool's requests.", &["pool", "kind"])?;
     PoolStatus::all(gateway).iter().for_each(|pool| set(&in_pool, &[&pool.name, &pool.kind], pool.serving as f64));
-    let shared = gauge("dio_cluster_shared", "1 while the store answers, and 0 while the gateway is alone.", &[])?;
-    let gateways = gauge("dio_cluster_gateways", "Gateways that act as one, with this one.", &[])?;
+    let shared = gauge("dio_cluster_shared", "1 while the store answers. 0 while it is away, or if there is none.", &[])?;
+    let gateways = gauge("dio_cluster_gateways", "Gateways that act as one, with this one. 0 with no store.", &[])?;
     let cluster = gateway.store.status().unwrap_or_default();
     set(&shared, &[], f64::from(cluster.shared));
     set(&gateways, &[], cluster.gateways.len() as f64);
 
-    let up = gauge("dio_backend_up", "1 when the backend may get new requests.", by_backend)?;
+    let up = gauge("dio_backend_up", "1 when the backend may get new requests, or rests and can be woken.", by_backend)?;
     let state = gauge("dio_backend_state", "1 for the state that the backend is in.", &["backend", "state"])?;
-    let in_flight = gauge("dio_in_flight", "Requests that the backend is serving.", by_backend)?;
-    let kv_usage = gauge("dio_engine_kv_usage_ratio", "KV cache in use, as the engine reports it.", by_backend)?;
-    let waiting = gauge("dio_engine_waiting", "Requests that wait inside the engine.", by_backend)?;
+    let in_flight = gauge("dio_in_flight", "Requests that the backend is serving for this gateway.", by_backend)?;
+    let kv_usage = gauge("dio_engine_kv_usage_ratio", "KV cache in use, while the engine's report is fresh.", by_backend)?;
+    let waiting = gauge("dio_engine_waiting", "Requests that wait inside the engine, while its report is fresh.", by_backend)?;
     let fixed = gauge("dio_learned_fixed_seconds", "Learned time per request.", by_model)?;
-    let prefill = gauge("dio_learned_prefill_seconds", "Learned time per uncached prompt token.", by_model)?;
-    let decode = gauge("dio_learned_decode_seconds", "Learned time per output token.", by_model)?;
+    let prefill = gauge("dio_learned_prefill_seconds", "Learned time per uncached prompt token, with no context.", by_model)?;
+    let decode = gauge("dio_learned_decode_seconds", "Learned time per output token, with no context.", by_model)?;
     let error = gauge("dio_prediction_error_ratio", "Mean relative error of the predictions.", by_model)?;
 
     let (overlap, views) = (gateway.overlap(), BackendView::measured(router, gateway.now()));
@@ -106,20 +106,20 @@ fn gauges(gateway: &Gateway) -> prometheus::Result<Registry> {
     let turns = router.held_turns(gateway.now());
     let residents = gauge("dio_residents", "Long conversations that the engine has in KV memory.", by_backend)?;
     let used = gauge("dio_resident_tokens", "KV memory that long conversations take.", by_backend)?;
-    let size = gauge("dio_resident_capacity_tokens", "KV memory that they may take.", by_backend)?;
+    let size = gauge("dio_resident_capacity_tokens", "KV memory that long conversations may take.", by_backend)?;
     for backend in router.backends().iter() {
         let (id, Some(memory)) = (&backend.id, backend.cache_use(gateway.now())) else { continue };
         set(&residents, &[id], memory.live.count as f64);
         set(&used, &[id], memory.used.0.round());
         set(&size, &[id], memory.size.0.round());
     }
-    let held = gauge("dio_held_requests", "Requests that wait for a place in KV memory.", &["reason"])?;
+    let held = gauge("dio_held_requests", "Requests that wait for KV memory: `memory_full`, `residents_busy` or `behind_others`.", &["reason"])?;
     for reason in HoldReason::ALL {
         set(&held, &[reason.name()], turns.iter().filter(|one| one.reason == reason).count() as f64);
     }
     let longest = turns.iter().map(|one| one.waited.as_seconds()).fold(0.0, f64::max);
-    set(&gauge("dio_longest_hold_seconds", "How long the oldest of them has waited.", &[])?, &[], longest);
-    let shortfall = gauge("dio_kv_shortfall_tokens", "The further KV memory in which they would fit.", &[])?;
+    set(&gauge("dio_longest_hold_seconds", "The longest present wait for KV memory.", &[])?, &[], longest);
+    let shortfall = gauge("dio_kv_shortfall_tokens", "The further KV memory in which no request would wait.", &[])?;
     set(&shortfall, &[], turns.iter().fold(0.0, |sum, one| sum + one.memory.0).round());
     Ok(registry)
 }

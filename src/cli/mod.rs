@@ -173,4 +173,25 @@ mod tests {
     fn no_two_flags_collide() {
         super::Cli::command().debug_assert();
     }
+
+    /// `UPDATE_DOCS=1 cargo test the_manual` rewrites the table.
+    #[test]
+    #[cfg(feature = "tools")]
+    fn the_manual_lists_every_command() {
+        fn rows(parent: &str, command: &clap::Command) -> String {
+            let name = format!("{parent}{}", command.get_name());
+            let shown = command.get_subcommands().filter(|it| !it.is_hide_set());
+            let own = format!("| `{name}` | {} |\n", command.get_about().unwrap());
+            let own = if parent.is_empty() { String::new() } else { own };
+            own + &shown.map(|it| rows(&format!("{name} "), it)).collect::<String>()
+        }
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/commands.md");
+        let manual = std::fs::read_to_string(path).unwrap();
+        let (prose, _) = manual.split_once("|---|---|\n").unwrap();
+        let expected = format!("{prose}|---|---|\n{}", rows("", &super::Cli::command()));
+        if std::env::var_os("UPDATE_DOCS").is_some() {
+            return std::fs::write(path, expected).unwrap();
+        }
+        assert_eq!(manual, expected, "run this test with UPDATE_DOCS=1");
+    }
 }

@@ -46,10 +46,16 @@ impl ByClient {
         let (pair, by_kind) =
             (["client_name", "model"], ["client_name", "model", "kind", "source"]);
         let requests = counter("dio_client_requests_total", "Requests sent to a backend.", &pair)?;
-        let limited =
-            counter("dio_client_limited_total", "Requests that a limit refused.", &pair[..1])?;
-        let tokens =
-            counter("dio_client_tokens_total", "Prompt, cached and output tokens.", &by_kind)?;
+        let limited = counter(
+            "dio_client_limited_total",
+            "Requests that a limit or a quota refused.",
+            &pair[..1],
+        )?;
+        let tokens = counter(
+            "dio_client_tokens_total",
+            "Tokens (`prompt`, `cached`, `output`), from the `engine` or an `estimate`.",
+            &by_kind,
+        )?;
         let cost = CounterVec::new(
             Opts::new("dio_client_cost_total", "Cost, at the models' prices."),
             &pair,

@@ -49,22 +49,24 @@ impl Metrics {
         let metrics = Self {
             requests: counter(
                 "dio_requests_total",
-                "Requests that ended.",
+                "Requests that ended: `ok`, `client_error`, `client_left`, `shed`, `limited`, \
+                 `no_backend`, `failed` or `timeout`.",
                 &["backend", "model", "pool", "route", "outcome"],
             )?,
             tokens: counter(
                 "dio_tokens_total",
-                "Prompt, cached and output tokens.",
+                "Tokens: `prompt`, `cached` or `output`.",
                 &["backend", "model", "pool", "kind"],
             )?,
             affinity: counter(
                 "dio_affinity_total",
-                "Requests by whether their backend had seen their prefix.",
+                "Requests whose backend had seen their prefix (`hit`), or had not (`miss`).",
                 &["backend", "result"],
             )?,
             retries: counter(
                 "dio_retries_total",
-                "Failed attempts that were followed by another.",
+                "Failed attempts after which another was allowed: `connect`, `stale_connection`, \
+                 `busy`, `status`, `timeout` or `broken`.",
                 &["backend", "reason"],
             )?,
             resumes: counter(
@@ -82,7 +84,11 @@ impl Metrics {
                 "Requests that went to this model for want of another.",
                 &["model", "pool"],
             )?,
-            changes: counter("dio_changes_total", "Reloads and upgrades.", &["kind", "result"])?,
+            changes: counter(
+                "dio_changes_total",
+                "Each `reload` and `upgrade`: `ok` or `failed`.",
+                &["kind", "result"],
+            )?,
             dropped_lines: registered(
                 &registry,
                 IntCounter::new(

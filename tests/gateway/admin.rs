@@ -373,7 +373,7 @@ async fn a_night_jobs_queue_fires_no_shipped_alert() {
 }
 
 #[tokio::test]
-async fn the_shipped_dashboard_alerts_and_manual_name_real_metrics() {
+async fn the_manual_lists_every_metric_and_the_shipped_monitoring_names_real_ones() {
     let [first, second] = mocks(Config::instant());
     let backends = [&first, &second].map(|mock| format!("{};max_conns=1", mock.url()));
     let config = "security: {client_keys: [old]}\n\
@@ -427,15 +427,12 @@ async fn the_shipped_dashboard_alerts_and_manual_name_real_metrics() {
     let names = |text: &str| {
         name.find_iter(text).map(|found| found.as_str().to_owned()).collect::<BTreeSet<_>>()
     };
-    let manual = names(include_str!("../../docs/observability.md"));
     let alerts = names(include_str!("../../deploy/monitoring/alerts.yml"));
     let grafana: Value =
         serde_json::from_str(include_str!("../../deploy/monitoring/grafana.json")).unwrap();
-    for used in [&alerts, &names(&grafana.to_string()), &manual] {
+    for used in [&alerts, &names(&grafana.to_string())] {
         assert!(!used.is_empty());
         assert_eq!(used.difference(&names(&page)).collect::<Vec<_>>(), [""; 0]);
     }
-    for family in page.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()) {
-        assert!(manual.contains(family), "{family} is not in the manual");
-    }
+    crate::manual::assert_table_of_metrics(&page);
 }

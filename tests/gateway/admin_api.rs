@@ -135,7 +135,7 @@ async fn the_last_backend_is_drained_only_by_force_and_a_dead_one_does_not_retur
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn the_manuals_rolling_script_loses_no_request() {
-    let manual = Path::new(env!("CARGO_MANIFEST_DIR")).join("docs/admin-api.md");
+    let manual = Path::new(env!("CARGO_MANIFEST_DIR")).join("docs/operations.md");
     let manual = std::fs::read_to_string(manual).unwrap();
     let section = manual.split_once("# Upgrade the engines one by one").unwrap().1;
     let script = section.split_once("```sh\n").unwrap().1.split_once("```").unwrap().0;

@@ -29,6 +29,7 @@ mod lifecycle;
 mod listeners;
 mod load;
 mod logs;
+mod manual;
 mod mcp;
 mod meter;
 mod needs;

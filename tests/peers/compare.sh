@@ -7,7 +7,8 @@
 # PEERS names the rivals, from: round-robin least-conn smg vllm-router. The default is all.
 # For crowds of agents there are by-session, smg-balanced and vllm-scheduler, which are set up as
 # docs/benchmarks.md says.
-# It may also name three-gateways or three-alone: three of dio behind nginx, with Valkey or without.
+# With --speed, dio's max_hold and queue_timeout and vllm-router's timers run that much faster too.
+# PEERS may also name three-gateways or three-alone: three of dio behind nginx, with Valkey or without.
 # tests/cluster/run.sh installs that.
 set -eu
 

@@ -34,7 +34,7 @@ fn table<T>(fields: &[field::Field<T>], defaults: &T, section: &str, of_paper: b
     )
 }
 
-/// `UPDATE_DOCS=1 cargo test --lib the_manual` rewrites the tables.
+/// `UPDATE_DOCS=1 cargo test the_manual` rewrites the tables.
 #[test]
 fn the_manual_lists_every_setting() {
     let backend = BackendSpec::new("", Address::parse("a").unwrap());
@@ -53,7 +53,7 @@ fn the_manual_lists_every_setting() {
         let table = table(FIELDS, &Settings::default(), &format!("{section}."), false);
         expected += &format!("\n### `{section}`\n\n{table}");
     }
-    expected += "\n### The paper's score\n\nThese keys of `scheduler` tune the score of DIO 0.4.2, which the strategy \
+    expected += "\n### The paper's score\n\nThese keys of `scheduler` tune the DIO paper's score, which the strategy \
         `nlms` and its variants use. `phased`, the default, does not.\n\n";
     expected += &table(FIELDS, &Settings::default(), "scheduler.", true);
     let path = repository("docs/configuration.md");

@@ -1,9 +1,9 @@
-//! The shape of the source: no import cycle between folders, and no clock or I/O in the core.
+//! The shape of the source: no import cycle, no name for two types, no clock or I/O in the core.
 
 mod rules;
 mod sources;
 
-use self::rules::{CORE, cycles, impurities};
+use self::rules::{CORE, cycles, impurities, shared_names};
 use self::sources::Sources;
 
 fn the_crate() -> Sources {
@@ -16,9 +16,16 @@ fn made_up(files: &[(&str, &str)]) -> Sources {
 }
 
 #[test]
-fn no_folders_import_each_other() {
+fn no_files_or_folders_import_each_other() {
     let found = cycles(&the_crate());
     assert!(found.is_empty(), "import cycles: {found:#?}");
+}
+
+#[test]
+fn no_two_types_share_a_name() {
+    let twins = made_up(&[("lib.rs", "mod a; struct T;"), ("a.rs", "enum T {} struct U;")]);
+    assert_eq!(Vec::from_iter(shared_names(&twins).into_keys()), ["T"]);
+    assert_eq!(shared_names(&the_crate()), Default::default());
 }
 
 #[test]

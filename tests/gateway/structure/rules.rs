@@ -1,4 +1,4 @@
-//! The two rules on what a module may use.
+//! The rules on what a module may use and define.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -56,21 +56,15 @@ fn describe(module: &[String], used: &[String]) -> String {
 /// For each module, the siblings that it uses, each with one such use.
 type Graph = BTreeMap<Path, BTreeMap<Path, String>>;
 
-/// Each pair of sibling folders that use each other, be it by way of other folders, with the uses
-/// that close the cycle. It looks at the top of the crate, where a file counts as a folder, and
-/// inside each folder there.
+/// Each pair of sibling files or folders that use each other, be it by way of others, with the uses
+/// that close the cycle.
 pub fn cycles(sources: &Sources) -> Vec<Vec<String>> {
-    let counts = |path: &[String]| match path.len() {
-        2 => sources.is_module(path),
-        3 => sources.is_folder(path),
-        _ => false,
-    };
     let mut graph = Graph::new();
     for (module, used) in sources.uses() {
         let shared = module.iter().zip(&used).take_while(|(ours, theirs)| ours == theirs).count();
         if let (Some(from), Some(to)) = (module.get(..=shared), used.get(..=shared))
-            && counts(from)
-            && counts(to)
+            && sources.is_module(from)
+            && sources.is_module(to)
         {
             let edges = graph.entry(from.to_vec()).or_default();
             edges.entry(to.to_vec()).or_insert_with(|| describe(module, &used));
@@ -96,4 +90,17 @@ fn chain(graph: &Graph, from: &Path, to: &Path) -> Option<Vec<String>> {
         }
     }
     None
+}
+
+/// Each name that stands for several types, with their modules. Commands and tools are left out:
+/// each command has its own `Args`.
+pub fn shared_names(sources: &Sources) -> BTreeMap<&str, Vec<String>> {
+    let mut modules = BTreeMap::<_, Vec<_>>::new();
+    for (module, name) in sources.types() {
+        if module.get(1).is_none_or(|top| top != "cli" && top != "tools") {
+            modules.entry(name).or_default().push(module.join("::"));
+        }
+    }
+    modules.retain(|_, modules| modules.len() > 1);
+    modules
 }

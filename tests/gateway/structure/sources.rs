@@ -22,6 +22,8 @@ pub struct Sources {
 #[derive(Default)]
 struct Module {
     is_folder: bool,
+    /// Without those inside functions.
+    types: Vec<String>,
     /// With those inside functions.
     imports: BTreeMap<String, Path>,
     globs: Vec<Path>,
@@ -43,7 +45,9 @@ impl Sources {
                 .or_else(|| parse(&format!("{stem}.rs")))
                 .or_else(|| parse(&format!("{stem}/mod.rs")));
             let mut module = Module::default();
-            items.expect(&stem).iter().for_each(|item| module.visit_item(item));
+            let items = items.expect(&stem);
+            items.iter().for_each(|item| module.visit_item(item));
+            module.types.extend(items.iter().filter_map(type_name));
             module.is_folder = read(&format!("{stem}/mod.rs")).is_some()
                 || module.children.iter().any(|(_, items)| items.is_none());
             unread.extend(module.children.drain(..).map(|(name, it)| (join(&path, &[name]), it)));
@@ -58,6 +62,10 @@ impl Sources {
 
     pub fn is_folder(&self, path: &[String]) -> bool {
         self.modules.get(path).is_some_and(|module| module.is_folder)
+    }
+
+    pub fn types(&self) -> impl Iterator<Item = (&Path, &str)> {
+        self.modules.iter().flat_map(|(at, it)| it.types.iter().map(move |name| (at, &**name)))
     }
 
     /// Each module with each thing that it names, by the path at which that is defined.
@@ -98,6 +106,18 @@ impl Sources {
             }
         };
         Some(self.find(&start, rest, hops).unwrap_or_else(|| join(&start, rest)))
+    }
+}
+
+fn type_name(item: &Item) -> Option<String> {
+    match item {
+        Item::Struct(syn::ItemStruct { attrs, ident, .. })
+        | Item::Enum(syn::ItemEnum { attrs, ident, .. })
+        | Item::Trait(syn::ItemTrait { attrs, ident, .. })
+        | Item::Type(syn::ItemType { attrs, ident, .. }) => {
+            (!is_test_code(attrs)).then(|| ident.to_string())
+        }
+        _ => None,
     }
 }
 
