@@ -2,7 +2,6 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use super::Envelope;
 use crate::model::Millis;
 
 #[derive(Clone, Copy, Debug)]
@@ -32,12 +31,6 @@ impl Allowance {
             requests: less(self.requests, other.requests),
             tokens: less(self.tokens, other.tokens),
         }
-    }
-
-    pub(crate) fn headers(self, envelope: Envelope, now: SystemTime) -> Vec<(String, String)> {
-        let quotas = [("requests", self.requests), ("tokens", self.tokens)].into_iter();
-        let headers = |(of, quota)| Some((envelope.quota_headers)(of, Option::clone(&quota)?, now));
-        quotas.filter_map(headers).flatten().collect()
     }
 }
 

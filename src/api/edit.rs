@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
+use super::dialects::openai::ASK_FOR_USAGE;
 use super::json::Patch;
 use super::limit::{Bounds, Lowered};
 use super::{Problem, Scan};
 use crate::engines::Engine;
-
-pub(super) const ASK_FOR_USAGE: &str = r#"{"include_usage":true}"#;
 
 #[derive(Default)]
 pub(super) struct Edits<'a> {

@@ -1,8 +1,9 @@
 //! Fields and headers by which a client could steer an engine past the gateway's own rules.
 
 use super::json::Json;
-use super::scan::SALT_KEYS;
 
+/// Engines keep a separate cache for each value of these.
+pub(super) const SALT_KEYS: [&str; 2] = ["cache_salt", "extra_key"];
 /// A `*` stands for any ending.
 const KEYS: &[&str] = &[
     // The order of service, and which rank or slot serves.

@@ -1,10 +1,5 @@
-//! Errors that the gateway makes, in the shape of the API that was called.
+//! Errors that the gateway makes, whichever API was called.
 
-use bytes::Bytes;
-use http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
-use http::{HeaderValue, Response, StatusCode};
-
-use super::Envelope;
 use crate::model::Millis;
 
 /// The OpenAI SDK does not retry after more than 120 s, and Anthropic's sleeps for all of it.
@@ -74,24 +69,6 @@ impl Problem {
     /// For the access log. A 4xx message can quote the request, so it gives only the code.
     pub(crate) fn cause(&self) -> String {
         if self.status < 500 { self.code.into() } else { self.message.clone() }
-    }
-
-    pub(crate) fn response(&self, envelope: Envelope) -> Response<Bytes> {
-        let mut response = Response::new(Bytes::from((envelope.write)(self).to_string()));
-        *response.status_mut() =
-            StatusCode::from_u16(self.status).unwrap_or(StatusCode::BAD_GATEWAY);
-        let headers = response.headers_mut();
-        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        if let Some(seconds) = self.retry_after {
-            headers.insert(RETRY_AFTER, seconds.into());
-        }
-        if self.is_hopeless {
-            headers.insert("x-should-retry", HeaderValue::from_static("false"));
-        }
-        if self.status == 401 {
-            headers.insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
-        }
-        response
     }
 }
 

@@ -17,8 +17,9 @@
 //! nobody, nor does an error on a route that is passed through. A paid API is not asked for a
 //! second opinion, and a 400, 413 or 422 never takes a backend out in its favour.
 
+use super::Env;
 use super::failure::{Failure, FailureKind};
-use super::{Env, RouteKind};
+use super::route_kind::RouteKind;
 use crate::model::{Instant, Millis, Work};
 use crate::routing::{AssignedBackend, Backend, BackendQuery, Fitness, ModelFailure};
 

@@ -19,6 +19,7 @@ mod glance;
 mod http;
 mod report;
 mod retry;
+mod route_kind;
 mod waiting;
 
 use std::sync::Arc;
@@ -41,7 +42,7 @@ pub(crate) use self::http::{
 use self::report::AttemptRecord;
 pub(crate) use self::report::Report;
 use self::retry::Retries;
-pub(crate) use self::retry::RouteKind;
+pub(crate) use self::route_kind::RouteKind;
 use crate::api::Problem;
 use crate::clients::Meter;
 use crate::model::{Bill, Generated, Instant, Millis, Outcome, Usage, Work};

@@ -8,6 +8,7 @@
 
 use super::blame::{Blame, FailedAttempt, MOST_COMPARED};
 use super::failure::{Failure, FailureKind};
+use super::route_kind::RouteKind;
 use super::{Delivered, Env};
 use crate::config::ApiStyle;
 use crate::model::{Instant, Millis};
@@ -22,19 +23,6 @@ const MOST_SEARCHED: u8 = 7;
 /// When the gateway is short of descriptors, a request tries again this often, and this many times.
 const SHORTAGE_PAUSE: Millis = Millis(100.0);
 const MOST_PAUSES: u8 = 100;
-
-/// What a request's route says about sending it again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum RouteKind {
-    /// Inference on a route that every engine has.
-    Main,
-    /// Inference on a route that an engine may lack.
-    Side,
-    /// Passed through, with an idempotent method.
-    Repeatable,
-    /// Passed through. Doing it twice might do harm.
-    Once,
-}
 
 /// What can follow a failure.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -17,7 +17,7 @@ use super::events::Reading;
 use super::neutral::{Encoder, Wording};
 use super::repair::ConversationCodec;
 use super::translate::{Carriers, Destination, SourceRequest, Translated, Untranslatable};
-use super::{Api, Choices, Framing, Json, Problem};
+use super::{Api, Choices, Envelope, Framing, Json, Problem};
 use crate::config::ApiStyle;
 use crate::engines::{Engine, Quirks};
 use crate::model::Work;
@@ -250,24 +250,10 @@ impl Api {
     }
 }
 
-/// The shape in which a client expects errors.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Envelope {
-    pub(super) write: fn(&Problem) -> Value,
-    /// Whether an engine's error already has this shape.
-    fits: fn(&Value) -> bool,
-    pub(super) quota_headers: super::allowance::QuotaHeaders,
-}
-
 impl Envelope {
     pub(crate) fn of_path(path: &str) -> Self {
         let owns = |api: &&Api| api.dialect().path_prefix.is_some_and(|p| path.starts_with(p));
         Api::ALL.iter().find(owns).map_or_else(Self::default, |api| api.envelope())
-    }
-
-    /// Whether the client can read this error of an engine as it is.
-    pub(crate) fn fits(self, error: &[u8]) -> bool {
-        (self.fits)(&serde_json::from_slice(error).unwrap_or_default())
     }
 }
 

@@ -7,8 +7,8 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use super::Json;
 use super::block::{BLOCK, SpecialBytes, is_usual, short_length};
+use super::string;
 
 /// Bounds the stack. It is serde_json's limit too.
 const MAX_DEPTH: usize = 128;
@@ -66,17 +66,12 @@ impl<'a> Cursor<'a> {
         self.text.get(span.clone()).unwrap_or_default()
     }
 
-    /// `span` is that of a value that was passed over.
-    pub(crate) fn json(&self, span: &Span) -> Json<'a> {
-        Json::checked(self.raw(span))
-    }
-
     /// Inside a list or an object that is known to be well formed: the next element, key or value.
-    pub(super) fn next_value(&mut self) -> Option<Json<'a>> {
+    pub(super) fn next_value(&mut self) -> Option<&'a str> {
         if matches!(self.peek(), Some(b',' | b':')) {
             self.at += 1;
         }
-        self.value().ok().map(|span| self.json(&span))
+        self.value().ok().map(|span| self.raw(&span))
     }
 
     /// At a key of checked JSON: passes over it, and gives its name.
@@ -84,7 +79,9 @@ impl<'a> Cursor<'a> {
         let start = self.at;
         match self.short_string() {
             true => self.raw(&(start + 1..self.at - 1)).into(),
-            false => self.value().ok().and_then(|span| self.json(&span).name()).unwrap_or_default(),
+            false => {
+                self.value().ok().and_then(|span| string::name(self.raw(&span))).unwrap_or_default()
+            }
         }
     }
 
@@ -155,7 +152,7 @@ impl<'a> Cursor<'a> {
         let is_watched = |name: &[u8]| self.watched_keys.iter().any(|it| it.as_bytes() == name);
         self.seen.watched_key |= match is_short {
             true => is_watched(&self.text.as_bytes()[key.start + 1..key.end - 1]),
-            false => self.json(key).name().is_some_and(|name| is_watched(name.as_bytes())),
+            false => string::name(self.raw(key)).is_some_and(|name| is_watched(name.as_bytes())),
         };
     }
 

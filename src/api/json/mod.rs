@@ -4,6 +4,7 @@ mod block;
 mod cursor;
 mod object;
 mod patch;
+mod string;
 mod view;
 mod walk;
 mod writer;

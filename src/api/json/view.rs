@@ -3,10 +3,8 @@
 
 use std::borrow::Cow;
 
-use super::{Cursor, Malformed, Span};
-
-/// No longer string is a name or a number that the gateway looks for, however it is escaped.
-const LONGEST_NAME: usize = 256;
+use super::cursor::{Cursor, Malformed, Span};
+use super::string::{self, Unescaped};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Json<'a>(&'a str);
@@ -102,7 +100,7 @@ impl<'a> Json<'a> {
 
     /// What stands between a string's quotes, with its escapes left in. Empty for another type.
     pub(crate) fn escaped(self) -> &'a str {
-        self.0.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).unwrap_or_default()
+        string::between_quotes(self.0)
     }
 
     pub(crate) fn chars(self) -> Unescaped<'a> {
@@ -115,14 +113,12 @@ impl<'a> Json<'a> {
     }
 
     pub(crate) fn text(self) -> Option<Cow<'a, str>> {
-        let escaped = self.is_string().then(|| self.escaped())?;
-        let has_escape = escaped.bytes().fold(false, |found, byte| found | (byte == b'\\'));
-        Some(if has_escape { self.chars().collect() } else { escaped.into() })
+        string::text(self.0)
     }
 
     /// The text of a short string, so that a huge one is not copied only to be compared.
     pub(crate) fn name(self) -> Option<Cow<'a, str>> {
-        (self.0.len() <= LONGEST_NAME).then(|| self.text())?
+        string::name(self.0)
     }
 
     pub(crate) fn is(self, text: &str) -> bool {
@@ -166,45 +162,14 @@ impl<'a> Json<'a> {
 
     fn values_after(self, bracket: char) -> impl Iterator<Item = Self> + Clone {
         let mut cursor = Cursor::over(self.0.strip_prefix(bracket).unwrap_or_default());
-        std::iter::from_fn(move || cursor.next_value())
+        std::iter::from_fn(move || cursor.next_value().map(Self))
     }
 }
 
-/// The characters of a string. Half of a surrogate pair reads as U+FFFD.
-#[derive(Clone)]
-pub(crate) struct Unescaped<'a>(&'a str);
-
-impl<'a> Unescaped<'a> {
-    /// What is left, still escaped.
-    pub(crate) fn rest(&self) -> &'a str {
-        self.0
-    }
-}
-
-impl Iterator for Unescaped<'_> {
-    type Item = char;
-
-    fn next(&mut self) -> Option<char> {
-        let unit =
-            |at: usize| u16::from_str_radix(self.0.get(at..at + 6)?.strip_prefix("\\u")?, 16).ok();
-        let mut chars = self.0.chars();
-        let (next, length) = match (chars.next()?, chars.next()) {
-            ('\\', Some('u')) => {
-                match char::decode_utf16(unit(0).into_iter().chain(unit(6))).next()? {
-                    Ok(decoded) => (decoded, 6 * decoded.len_utf16()),
-                    Err(_) => (char::REPLACEMENT_CHARACTER, 6),
-                }
-            }
-            ('\\', Some('b')) => ('\u{8}', 2),
-            ('\\', Some('f')) => ('\u{c}', 2),
-            ('\\', Some('n')) => ('\n', 2),
-            ('\\', Some('r')) => ('\r', 2),
-            ('\\', Some('t')) => ('\t', 2),
-            ('\\', Some(itself)) => (itself, 2),
-            (plain, _) => (plain, plain.len_utf8()),
-        };
-        self.0 = self.0.get(length..)?;
-        Some(next)
+impl<'a> Cursor<'a> {
+    /// `span` is that of a value that was passed over.
+    pub(crate) fn json(&self, span: &Span) -> Json<'a> {
+        Json::checked(self.raw(span))
     }
 }
 

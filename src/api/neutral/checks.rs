@@ -1,6 +1,6 @@
 //! Checks of a request's fields, and warnings of what is left out.
 
-use super::Untranslatable;
+use super::errors::{Untranslatable, plain};
 use crate::api::Json;
 
 /// A field that is a string, which null is read as.
@@ -16,6 +16,13 @@ pub(crate) fn text<'a>(field: &'static str, value: Json<'a>) -> Result<Json<'a>,
 pub(crate) fn list<'a>(field: &'static str, value: Json<'a>) -> Result<Json<'a>, Untranslatable> {
     let is_list = value.is_array() || value.is_null();
     is_list.then_some(value).ok_or(Untranslatable::WrongType { field, expected: "an array" })
+}
+
+/// A completion's prompt, if it is one string, alone or in a list.
+pub(crate) fn only_prompt(prompt: Json<'_>) -> Option<Json<'_>> {
+    let mut listed = prompt.items();
+    let only = listed.next().unwrap_or(prompt);
+    (only.is_string() && listed.next().is_none()).then_some(only)
 }
 
 /// Lines for a response header: few, short and plain, whatever the client sent.
@@ -40,11 +47,4 @@ impl Warnings {
             self.0.push(line);
         }
     }
-}
-
-/// A name that a client gave, fit for a header or a message.
-pub(super) fn plain(name: &str) -> String {
-    const LONGEST: usize = 40;
-    let plain = |c: char| if c.is_ascii_alphanumeric() || "_.".contains(c) { c } else { '?' };
-    name.chars().take(LONGEST).map(plain).collect()
 }

@@ -1,6 +1,5 @@
 //! Why a translation fails.
 
-use super::checks::plain;
 use crate::api::json::{Json, Malformed, TooLarge, TooMany};
 use crate::api::{EngineError, Problem};
 
@@ -86,4 +85,11 @@ impl From<BadReply> for EngineError {
             _ => Self::broken(error),
         }
     }
+}
+
+/// A name that a client gave, fit for a header or a message.
+pub(super) fn plain(name: &str) -> String {
+    const LONGEST: usize = 40;
+    let plain = |c: char| if c.is_ascii_alphanumeric() || "_.".contains(c) { c } else { '?' };
+    name.chars().take(LONGEST).map(plain).collect()
 }

@@ -10,7 +10,7 @@ mod request;
 mod tool;
 mod turns;
 
-pub(crate) use self::checks::{Warnings, list, text};
+pub(crate) use self::checks::{Warnings, list, only_prompt, text};
 pub(crate) use self::errors::{BadReply, Untranslatable};
 pub(crate) use self::item::{
     Arguments, BLANK_LINE, Content, Image, Item, Part, Reasoning, Role, ToolCall, ToolResult,

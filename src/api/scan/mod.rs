@@ -27,7 +27,7 @@ use self::section::{Holds, Section, changed_by};
 use self::size::Sizer;
 use self::template::TemplateInputs;
 use super::dialects::tgi;
-use super::engine_controls::{NESTED_KEYS, has_engine_controls, is_engine_control};
+use super::engine_controls::{NESTED_KEYS, SALT_KEYS, has_engine_controls, is_engine_control};
 use super::json::{Cursor, Json, Malformed, MemberSpans, Span};
 use super::objects::{ATTACHING_KEYS, CONTINUING_KEYS};
 use super::relay::Withholding;
@@ -60,8 +60,6 @@ const CONTEXT_KEYS: [(&str, Holds); 6] = [
     ("images", Holds::Images),
     ("query", Holds::Messages),
 ];
-/// Engines keep a separate cache for each value of these.
-pub(super) const SALT_KEYS: [&str; 2] = ["cache_salt", "extra_key"];
 /// These choose an adapter, which is a model of its own.
 const ADAPTER_KEYS: [&str; 2] = ["lora_path", "adapter_id"];
 /// Bounds the places that are edited. A batch may have a limit for each prompt.

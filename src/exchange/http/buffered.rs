@@ -8,8 +8,7 @@ use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use http::response::Parts;
 use http::{HeaderMap, Response, StatusCode};
 
-use super::reply::ReplyState;
-use super::{Flow, Head, HttpExchange};
+use super::{Head, HttpExchange};
 use crate::api::{EngineError, read_whole};
 use crate::exchange::failure::FailedAnswer;
 use crate::exchange::{Env, Failure};
@@ -97,26 +96,27 @@ impl BufferedReply {
 }
 
 impl HttpExchange {
-    pub(super) fn held_chunk(&mut self, chunk: Bytes, end: bool, env: &mut Env<'_>) -> Flow {
-        let ReplyState::Held(mut held) = std::mem::replace(&mut self.reply, ReplyState::Flowing)
-        else {
-            return Flow::Abort;
-        };
+    /// Adds a chunk, and gives the reply back if it is to stay buffered.
+    pub(super) fn buffer(
+        &mut self,
+        mut held: BufferedReply,
+        chunk: Bytes,
+        end: bool,
+        env: &mut Env<'_>,
+    ) -> Result<Option<BufferedReply>, Failure> {
         held.add(chunk);
         let is_translated = self.sent.translator.is_some() && held.head.is_none();
         if held.body.len() > LARGEST_READ && held.head.is_none() && !is_translated {
             self.tally_whole(&held.body);
         }
         let limit = if is_translated { LARGEST_TRANSLATED } else { LARGEST_HELD };
-        let taken = if end {
-            self.whole_reply(held, env)
+        if end {
+            self.whole_reply(held, env).map(|()| None)
         } else if let Err(overflow) = held.make_room(limit, self.memory_cap()) {
-            self.stop_holding(held, overflow, env)
+            self.stop_holding(held, overflow, env).map(|()| None)
         } else {
-            self.reply = ReplyState::Held(held);
-            Ok(())
-        };
-        taken.map_or_else(|failure| self.fail(failure, end, env), |()| Flow::Continue)
+            Ok(Some(held))
+        }
     }
 
     /// Lets the reply flow on, if the client can take it as it is.

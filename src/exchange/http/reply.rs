@@ -172,6 +172,18 @@ impl HttpExchange {
         self.exchange.on_progress(progress, env);
     }
 
+    fn held_chunk(&mut self, chunk: Bytes, end: bool, env: &mut Env<'_>) -> Flow {
+        let ReplyState::Held(held) = std::mem::replace(&mut self.reply, ReplyState::Flowing) else {
+            return Flow::Abort;
+        };
+        match self.buffer(held, chunk, end, env) {
+            Ok(Some(held)) => self.reply = ReplyState::Held(held),
+            Ok(None) => {}
+            Err(failure) => return self.fail(failure, end, env),
+        }
+        Flow::Continue
+    }
+
     fn stream_chunk(&mut self, chunk: Bytes, end: bool, env: &mut Env<'_>) -> Flow {
         self.tally(&chunk, end);
         let elapsed = self.elapsed(env.now);

@@ -2,6 +2,7 @@
 
 mod embeddings;
 mod events;
+mod fields;
 mod messages;
 mod options;
 mod reply;
@@ -12,7 +13,7 @@ use std::time::SystemTime;
 
 use serde_json::{Value, json};
 
-use self::request::OllamaRequest;
+use self::fields::OllamaRequest;
 use super::{Api, Dialect, Endpoint, Envelope, openai};
 use crate::api::allowance::OPENAI_HEADERS;
 use crate::api::translate::{Carriers, Destination, SourceRequest, Translated, Untranslatable};

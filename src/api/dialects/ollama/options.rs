@@ -1,6 +1,6 @@
 //! Ollama's `options`, `format`, `think` and `logprobs`, under each engine's own names.
 
-use super::request::OllamaRequest;
+use super::fields::OllamaRequest;
 use crate::api::Json;
 use crate::api::dialects::tgi;
 use crate::api::neutral::{OutputFormat, Sampling};

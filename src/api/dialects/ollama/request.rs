@@ -1,6 +1,7 @@
 //! An Ollama request for a backend of another kind.
 
 use super::embeddings::EmbeddingsReply;
+use super::fields::OllamaRequest;
 use super::messages::{read_messages, read_prompt, read_tools};
 use super::options::OllamaOptions;
 use crate::api::dialects::openai::request::{begin, send};
@@ -10,27 +11,6 @@ use crate::api::translate::{Destination, SourceRequest, Translated, Untranslatab
 use crate::api::{Api, Json};
 use crate::config::ApiStyle;
 use crate::engines::Quirks;
-
-macro_rules! request {
-    ($($field:ident)*) => {
-        /// The fields that a translation reads.
-        pub(super) struct OllamaRequest<'a> { $(pub(super) $field: Json<'a>,)* }
-
-        impl<'a> OllamaRequest<'a> {
-            pub(super) fn read(request: Json<'a>) -> Self {
-                let [$($field),*] = request.pick_in_any_case([$(stringify!($field)),*]);
-                Self { $($field),* }
-            }
-        }
-    };
-}
-
-request! {
-    messages tools prompt system images suffix raw template context
-    stream options format think logprobs top_logprobs
-    input dimensions truncate
-    cache_salt extra_key
-}
 
 impl<'a> OllamaRequest<'a> {
     /// For `/api/chat` or `/api/generate`.

@@ -1,7 +1,7 @@
 //! The request for the rest of a reply, for Ollama itself.
 
+use super::fields::OllamaRequest;
 use super::messages::{read_prompt, write_message};
-use super::request::OllamaRequest;
 use crate::api::Api;
 use crate::api::dialects::openai::request::begin;
 use crate::api::dialects::openai::resume::{Extension, refuse_any};

@@ -11,7 +11,6 @@ use serde_json::{Value, json};
 use self::resume::Extension;
 use super::{Api, Dialect, Endpoint, Envelope, tgi};
 use crate::api::allowance::OPENAI_HEADERS;
-use crate::api::edit::ASK_FOR_USAGE;
 use crate::api::frames::SSE_COMMENT;
 use crate::api::neutral::{NeutralRequest, RequestFields, Wording};
 use crate::api::repair::ConversationCodec;
@@ -20,6 +19,9 @@ use crate::api::{Choices, Framing, Json, Problem};
 use crate::config::ApiStyle;
 use crate::engines::{ChatContinuation, Quirks};
 use crate::model::Work;
+
+/// The `stream_options` that make a stream report its usage.
+pub(in crate::api) const ASK_FOR_USAGE: &str = r#"{"include_usage":true}"#;
 
 pub(crate) const DONE: &str = "data: [DONE]\n\n";
 

@@ -1,10 +1,10 @@
 //! Chat completions and completions, from and to the neutral request.
 
+use super::ASK_FOR_USAGE;
 use super::messages::{MessageWriter, read_message, write_repaired};
 use super::resume::{self, Extension};
 use crate::api::Api;
 use crate::api::dialects::tgi;
-use crate::api::edit::ASK_FOR_USAGE;
 use crate::api::json::{Json, JsonWalk, JsonWriter, Patch};
 use crate::api::neutral::{
     NeutralRequest, OutputFormat, RequestFields, Sampling, Tool, ToolChoice, Turns, Wording,

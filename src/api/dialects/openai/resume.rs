@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use crate::api::Api;
 use crate::api::json::{Json, Patch};
+use crate::api::neutral::only_prompt;
 use crate::api::translate::{Resume, Untranslatable};
 use crate::engines::{ChatContinuation, Quirks};
 
@@ -140,13 +141,6 @@ impl Extension<'_> {
             self.patch.replace(span.end - 1..span.end - 1, text);
         }
     }
-}
-
-/// A completion's prompt, if it is one string, alone or in a list.
-pub(crate) fn only_prompt(prompt: Json<'_>) -> Option<Json<'_>> {
-    let mut listed = prompt.items();
-    let only = listed.next().unwrap_or(prompt);
-    (only.is_string() && listed.next().is_none()).then_some(only)
 }
 
 /// Whether the model is meant to go on with this message, if it is the last.

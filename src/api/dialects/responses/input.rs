@@ -1,6 +1,6 @@
 //! The items of a Responses request's `input`, from and to neutral ones.
 
-use super::request::{TOOL_SEARCH, read_tools};
+use super::tools::{TOOL_SEARCH, read_tools};
 use crate::api::json::{Json, JsonWalk, JsonWriter, TooMany};
 use crate::api::neutral::{
     Arguments, Content, Image, Item, Part, Reasoning, Role, ToolName, ToolResult, write_joined,

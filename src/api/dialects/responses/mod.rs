@@ -7,6 +7,7 @@ mod item;
 mod reply;
 mod request;
 mod settings;
+mod tools;
 
 use serde_json::json;
 

@@ -7,10 +7,9 @@ use serde_json::{Value, json};
 
 use super::events::TgiDecoder;
 use crate::api::Api;
-use crate::api::dialects::openai::resume::only_prompt;
 use crate::api::json::{Json, JsonWriter};
 use crate::api::neutral::{
-    Content, Item, NeutralRequest, OutputFormat, Part, Role, Sampling, Wording,
+    Content, Item, NeutralRequest, OutputFormat, Part, Role, Sampling, Wording, only_prompt,
 };
 use crate::api::repair::Repairs;
 use crate::api::translate::{
