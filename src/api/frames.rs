@@ -85,7 +85,7 @@ impl Framer {
         self.framing
     }
 
-    pub(super) fn held_bytes(&self) -> usize {
+    pub(super) fn buffered_bytes(&self) -> usize {
         self.partial.len()
     }
 

@@ -94,8 +94,8 @@ pub(crate) fn outgoing(
     };
     let source = SourceRequest { body: &body, members: &scan.members, edits: &patch, now };
     let repairs = scan.changed_by.among(target.needs);
-    let repaired = match (endpoint.spelling)(&destination).filter(|_| !repairs.is_empty()) {
-        Some(spelling) => repair::in_own_api(api, spelling, &source, repairs, &destination)?,
+    let repaired = match (endpoint.codec)(&destination).filter(|_| !repairs.is_empty()) {
+        Some(codec) => repair::in_own_api(api, codec, &source, repairs, &destination)?,
         None => None,
     };
     let no_edits = Patch::default();

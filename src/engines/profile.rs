@@ -55,8 +55,7 @@ pub(crate) struct Profile {
     /// Errors of its own, and the status that each stands for.
     pub(super) errors: &'static [(ErrorSign, u16)],
     pub(crate) routes: Routes,
-    /// A series that each data-parallel rank has, and the label that holds the rank.
-    pub(super) rank_label: Option<(&'static str, &'static str)>,
+    pub(super) rank_label: Option<RankLabel>,
     pub(super) quirks: Quirks,
 }
 
@@ -112,6 +111,14 @@ pub(crate) struct OwnList {
     pub(crate) path: &'static str,
     /// `None` when the reply is no model list.
     pub(crate) read: fn(&Value) -> Option<Vec<ModelFacts>>,
+}
+
+/// Where an engine's metrics tell its data-parallel ranks apart.
+#[derive(Clone, Copy)]
+pub(super) struct RankLabel {
+    /// One that each rank has.
+    pub(super) series: &'static str,
+    pub(super) label: &'static str,
 }
 
 /// A page with the version, slots or context.

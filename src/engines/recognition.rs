@@ -62,7 +62,7 @@ pub(crate) fn gauges_by_rank(reply: &EngineReply, splits: bool) -> Vec<Gauges> {
         return Vec::new();
     };
     let ranks =
-        profile.rank_label.and_then(|(name, label)| Some((label, page.ranks(name, label)?)));
+        profile.rank_label.and_then(|it| Some((it.label, page.ranks(it.series, it.label)?)));
     let mut all = match ranks.filter(|_| splits) {
         Some((label, count @ 2..=MOST_RANKS)) => {
             let kv_capacity_tokens = whole.kv_capacity_tokens.map(|all| all / count as f64);

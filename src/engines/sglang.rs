@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::profile::RankLabel;
 use super::prometheus::{MetricsPage, Sample, sum};
 use super::text::name;
 use super::{
@@ -28,7 +29,7 @@ pub(super) const PROFILE: Profile = Profile {
         options: "--enable-memory-saver and --enable-weights-cpu-backup",
     })),
     gauges,
-    rank_label: Some(("sglang:max_total_num_tokens", "dp_rank")),
+    rank_label: Some(RankLabel { series: "sglang:max_total_num_tokens", label: "dp_rank" }),
     quirks: Quirks {
         system_order: SystemOrder::MayBeHoisted,
         chat_continuation: ChatContinuation::WhenAsked(&[("continue_final_message", true)]),

@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::profile::RankLabel;
 use super::prometheus::{MetricsPage, sum};
 use super::text::{text, version};
 use super::{
@@ -15,7 +16,7 @@ pub(super) const PROFILE: Profile = Profile {
     details: Some(DetailsPage { path: "/version", checks_key: true, read: describe }),
     sleep: Some(SLEEP),
     gauges,
-    rank_label: Some(("vllm:num_requests_running", "engine")),
+    rank_label: Some(RankLabel { series: "vllm:num_requests_running", label: "engine" }),
     quirks: Quirks {
         system_order: SystemOrder::MayBeHoisted,
         drops_billing_line: true,

@@ -9,7 +9,7 @@ use crate::api::{EngineError, Problem};
 pub(crate) enum Failure {
     /// The gateway lacked something of its own, such as a file descriptor.
     Shortage(String),
-    /// The reply must be held whole and there is no memory for it. Asking again would only make
+    /// The reply must be buffered whole and there is no memory for it. Asking again would only make
     /// the engine do the work twice.
     NoMemoryForReply,
     /// The request cannot be put in the form that this backend needs.

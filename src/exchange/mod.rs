@@ -113,13 +113,19 @@ pub(crate) struct Exchange {
     retries: Retries,
     blame: Blame,
     fallbacks: Fallbacks,
-    /// What the client is told if no further attempt works, and whether the backend that said it
-    /// was serving others.
-    error: Option<(ExchangeError, bool)>,
+    /// What the client is told if no further attempt works.
+    error: Option<KeptError>,
     /// From the attempt that was served, until [`Exchange::finish`].
     lesson: Option<Box<Lesson>>,
     meter: Meter,
     report: Report,
+}
+
+/// Of the failed attempts so far, the error that says most.
+struct KeptError {
+    error: ExchangeError,
+    /// The backend that gave it was serving others.
+    serves_others: bool,
 }
 
 impl Exchange {
@@ -356,15 +362,17 @@ impl Exchange {
         let next =
             self.retries.next(&failed, self.delivered, &mut self.blame, &mut self.query, env);
         self.report.note_failure(&failure, next.is_some(), env.now);
-        let error = match self.error.take() {
-            Some(earlier) if earlier.0.says_more_than(&failure, earlier.1) => earlier,
-            _ => (
-                ExchangeError::Attempt { backend: on.replica.backend.id.clone(), failure },
-                on.serves_others,
-            ),
+        let kept = match self.error.take() {
+            Some(earlier) if earlier.error.says_more_than(&failure, earlier.serves_others) => {
+                earlier
+            }
+            _ => KeptError {
+                error: ExchangeError::Attempt { backend: on.replica.backend.id.clone(), failure },
+                serves_others: on.serves_others,
+            },
         };
-        let Some(until) = next else { return self.give_up(error.0, env) };
-        self.error = Some(error);
+        let Some(until) = next else { return self.give_up(kept.error, env) };
+        self.error = Some(kept);
         if until > env.now {
             self.state = ExchangeState::Pausing { until };
         }
@@ -503,8 +511,12 @@ impl Exchange {
     fn refuse(&mut self, refusal: Refusal, env: &Env<'_>) {
         self.report.note_refusal(&refusal);
         // After a failed attempt, that failure says more than "no other backend".
-        let error = self.error.take().filter(|(error, _)| error.says_more_than_refusal(&refusal));
-        let error = error.map_or(ExchangeError::Refused(refusal), |(error, _)| error);
+        let error = self
+            .error
+            .take()
+            .map(|kept| kept.error)
+            .filter(|error| error.says_more_than_refusal(&refusal));
+        let error = error.unwrap_or(ExchangeError::Refused(refusal));
         self.give_up(error, env);
     }
 

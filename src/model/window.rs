@@ -9,12 +9,12 @@ use super::{Instant, Millis};
 
 const LENGTH: Millis = Millis::seconds(60.0);
 /// Amounts this close together are summed, and leave with the last of them.
-const SLOT: Millis = Millis::seconds(1.0);
+const BUCKET_WIDTH: Millis = Millis::seconds(1.0);
 
 #[derive(Debug, Default)]
 pub(crate) struct Window {
     /// The oldest first.
-    slots: VecDeque<Bucket>,
+    buckets: VecDeque<Bucket>,
     used: u64,
 }
 
@@ -27,44 +27,45 @@ struct Bucket {
 
 impl Window {
     pub(crate) fn used(&self, now: Instant) -> u64 {
-        let gone = self.slots.iter().take_while(|slot| slot.has_left(now));
-        self.used - gone.map(|slot| slot.amount).sum::<u64>()
+        let gone = self.buckets.iter().take_while(|bucket| bucket.has_left(now));
+        self.used - gone.map(|bucket| bucket.amount).sum::<u64>()
     }
 
     /// Returns the moment under which it is kept, for [`Window::give_back`].
     pub(crate) fn add(&mut self, amount: u64, now: Instant) -> Instant {
-        while let Some(gone) = self.slots.pop_front_if(|slot| slot.has_left(now)) {
+        while let Some(gone) = self.buckets.pop_front_if(|bucket| bucket.has_left(now)) {
             self.used -= gone.amount;
         }
         let amount = amount.min(u64::MAX - self.used);
         self.used += amount;
-        match self.slots.back_mut().filter(|slot| now - slot.first_at < SLOT) {
-            Some(slot) => {
-                (slot.last_at, slot.amount) = (slot.last_at.max(now), slot.amount + amount);
-                slot.first_at
+        match self.buckets.back_mut().filter(|bucket| now - bucket.first_at < BUCKET_WIDTH) {
+            Some(bucket) => {
+                (bucket.last_at, bucket.amount) = (bucket.last_at.max(now), bucket.amount + amount);
+                bucket.first_at
             }
             None => {
-                self.slots.push_back_mut(Bucket { first_at: now, last_at: now, amount }).first_at
+                self.buckets.push_back_mut(Bucket { first_at: now, last_at: now, amount }).first_at
             }
         }
     }
 
     /// Takes back some of what was added, unless it has left already. Returns how much.
     pub(crate) fn give_back(&mut self, amount: u64, kept_under: Instant) -> u64 {
-        let Some(slot) = self.slots.iter_mut().rfind(|slot| slot.first_at == kept_under) else {
+        let Some(bucket) = self.buckets.iter_mut().rfind(|bucket| bucket.first_at == kept_under)
+        else {
             return 0;
         };
-        let amount = amount.min(slot.amount);
-        (slot.amount, self.used) = (slot.amount - amount, self.used - amount);
+        let amount = amount.min(bucket.amount);
+        (bucket.amount, self.used) = (bucket.amount - amount, self.used - amount);
         amount
     }
 
     /// The same, where it is not known when it was added.
     pub(crate) fn give_back_latest(&mut self, mut amount: u64) {
-        for slot in self.slots.iter_mut().rev() {
-            let part = amount.min(slot.amount);
-            (slot.amount, self.used, amount) =
-                (slot.amount - part, self.used - part, amount - part);
+        for bucket in self.buckets.iter_mut().rev() {
+            let part = amount.min(bucket.amount);
+            (bucket.amount, self.used, amount) =
+                (bucket.amount - part, self.used - part, amount - part);
         }
     }
 
@@ -76,21 +77,21 @@ impl Window {
     /// The time until no more than `most` is used in the two.
     pub(crate) fn time_until_together(&self, other: &Self, most: u64, now: Instant) -> Millis {
         let (mut left, mut wait) = (self.used.saturating_add(other.used), Millis::ZERO);
-        let mut slots = Vec::from_iter(self.slots.iter().chain(&other.slots));
-        slots.sort_by(|a, b| (a.last_at - b.last_at).0.total_cmp(&0.0));
-        for slot in slots {
+        let mut buckets = Vec::from_iter(self.buckets.iter().chain(&other.buckets));
+        buckets.sort_by(|a, b| (a.last_at - b.last_at).0.total_cmp(&0.0));
+        for bucket in buckets {
             if left <= most {
                 break;
             }
-            (left, wait) = (left.saturating_sub(slot.amount), slot.last_at + LENGTH - now);
+            (left, wait) = (left.saturating_sub(bucket.amount), bucket.last_at + LENGTH - now);
         }
         wait.max(Millis::ZERO).min(LENGTH)
     }
 
     /// Each amount with its age, the oldest first. Adding them to another window makes a copy.
     pub(crate) fn amounts(&self, now: Instant) -> Vec<(Millis, u64)> {
-        let live = self.slots.iter().filter(|slot| !slot.has_left(now));
-        live.map(|slot| (now - slot.last_at, slot.amount)).collect()
+        let live = self.buckets.iter().filter(|bucket| !bucket.has_left(now));
+        live.map(|bucket| (now - bucket.last_at, bucket.amount)).collect()
     }
 }
 
@@ -119,7 +120,7 @@ mod tests {
                     assert!(window.used(now + wait) < limit);
                     assert!(window.used(now + wait - Millis(1.0)) >= limit);
                 }
-                assert!(window.slots.len() <= 62);
+                assert!(window.buckets.len() <= 62);
             }
             let most_at_once = taken.windows(limit as usize + 1);
             assert!(most_at_once.clone().all(|run| run[limit as usize] - run[0] >= LENGTH));

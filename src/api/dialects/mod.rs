@@ -118,7 +118,7 @@ pub(super) struct Endpoint {
     /// The kinds of backend that can be told all that a body asks for.
     pub(super) carriers: fn(Api, body: &[u8]) -> Carriers,
     /// How it is written once repaired. `None` if it is never repaired, or is translated.
-    pub(super) spelling: fn(&Destination<'_>) -> Option<&'static ConversationCodec>,
+    pub(super) codec: fn(&Destination<'_>) -> Option<&'static ConversationCodec>,
     /// Gives `None` when the body can go out as it is.
     pub(super) translate: Translate,
 }
@@ -158,7 +158,7 @@ impl Endpoint {
         translated_to: &[],
         continued_by: None,
         carriers: |_, _| Carriers::default(),
-        spelling: |_| None,
+        codec: |_| None,
         translate: |_, _, _| Ok(None),
     };
 }

@@ -55,7 +55,7 @@ pub(super) const RERANK: Endpoint = Endpoint {
 pub(super) const COUNT_TOKENS: Endpoint = Endpoint {
     paths: &["/v1/messages/count_tokens"],
     served_by: |_, _| true,
-    spelling: |_| Some(&anthropic::request::SPELLING),
+    codec: |_| Some(&anthropic::request::CODEC),
     ..TOKENIZE
 };
 

@@ -14,6 +14,6 @@ pub(super) use cursor::{Cursor, Span};
 pub(super) use object::{MemberSpans, Object};
 pub(crate) use patch::Patch;
 pub(crate) use view::Json;
-pub(super) use walk::{JsonWalk, MOST_HELD, TooMany};
+pub(super) use walk::{JsonWalk, MOST_ELEMENTS, TooMany};
 pub(crate) use writer::largest_copy;
 pub(super) use writer::{JsonWriter, TooLarge};

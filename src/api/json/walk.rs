@@ -4,12 +4,12 @@ use std::borrow::Cow;
 
 use super::{Cursor, Json};
 
-/// Bounds the elements that are held at once, and so the memory, to a few MiB. It is far more than
+/// Bounds the elements that are kept at once, and so the memory, to a few MiB. It is far more than
 /// the parts of any real message, or the tools of any real request.
-pub(crate) const MOST_HELD: usize = 16_384;
+pub(crate) const MOST_ELEMENTS: usize = 16_384;
 
 #[derive(Debug, thiserror::Error)]
-#[error("has over {MOST_HELD} fields, tools, or parts in one turn")]
+#[error("has over {MOST_ELEMENTS} fields, tools, or parts in one turn")]
 pub(crate) struct TooMany;
 
 pub(crate) struct JsonWalk<'a> {
@@ -20,7 +20,7 @@ pub(crate) struct JsonWalk<'a> {
 
 impl<'a> JsonWalk<'a> {
     pub(crate) fn over(json: Json<'a>) -> Self {
-        Self { cursor: Cursor::over(json.raw()), room: MOST_HELD, any_case: false }
+        Self { cursor: Cursor::over(json.raw()), room: MOST_ELEMENTS, any_case: false }
     }
 
     /// As Go reads an object.
@@ -43,7 +43,7 @@ impl<'a> JsonWalk<'a> {
     ) -> impl Iterator<Item = T> {
         let mut has_more = self.enter_list();
         std::iter::from_fn(move || {
-            self.room = MOST_HELD;
+            self.room = MOST_ELEMENTS;
             let read = has_more.then(|| element(&mut self))?;
             has_more = self.cursor.eat(b',');
             Some(read)

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use super::{Tool, ToolChoice, Turns};
-use crate::api::json::{Json, MOST_HELD, Object, TooMany};
+use crate::api::json::{Json, MOST_ELEMENTS, Object, TooMany};
 use crate::api::neutral::Warnings;
 
 #[derive(Default)]
@@ -95,8 +95,8 @@ impl<'a> RequestFields<'a> {
             let name = if any_case { name.to_ascii_lowercase().into() } else { name };
             RequestField { name, key, value }
         };
-        let fields: Vec<_> = request.members().take(MOST_HELD + 1).map(field).collect();
-        if fields.len() > MOST_HELD { Err(TooMany) } else { Ok(Self(fields)) }
+        let fields: Vec<_> = request.members().take(MOST_ELEMENTS + 1).map(field).collect();
+        if fields.len() > MOST_ELEMENTS { Err(TooMany) } else { Ok(Self(fields)) }
     }
 
     pub(crate) fn get(&self, name: &str) -> Json<'a> {

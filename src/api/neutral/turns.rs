@@ -3,7 +3,7 @@
 use std::iter::Peekable;
 
 use super::{Item, Part, Role};
-use crate::api::json::{MOST_HELD, TooMany};
+use crate::api::json::{MOST_ELEMENTS, TooMany};
 use crate::api::neutral::Untranslatable;
 
 type Items<'a> = Box<dyn Iterator<Item = Result<Item<'a>, Untranslatable>> + 'a>;
@@ -48,7 +48,7 @@ impl<'a> Turns<'a> {
         }) {
             let item = item?;
             weight += item.parts.iter().map(Part::weight).sum::<usize>().max(1);
-            if weight > MOST_HELD {
+            if weight > MOST_ELEMENTS {
                 return Err(TooMany.into());
             }
             has_calls |= item.has_calls();

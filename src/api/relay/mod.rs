@@ -32,12 +32,12 @@ use super::{Api, EngineError, Problem};
 use crate::engines::Engine;
 use crate::model::{ByteCount, Generated, Usage};
 
-/// The most that is held back from the client. Real preambles are a few kilobytes.
-const MOST_HELD: usize = 1 << 20;
+/// The most that is buffered before the first token. Real preambles are a few kilobytes.
+const MOST_BUFFERED: usize = 1 << 20;
 
 pub(crate) struct Relay {
     api: Api,
-    /// Events that are ready for the client, or held until the first token.
+    /// Events that are ready for the client, or buffered until the first token.
     out: Vec<u8>,
     /// Comments and progress events from before the first token.
     early: Vec<u8>,
@@ -100,8 +100,8 @@ impl EventSink for RelaySink<'_> {
 
 impl UpstreamStream {
     /// The size of an event that is not whole yet, and of what a translator keeps.
-    pub(crate) fn held_bytes(&self) -> usize {
-        self.framer.held_bytes() + self.translator.as_ref().map_or(0, |it| it.held_bytes())
+    pub(crate) fn buffered_bytes(&self) -> usize {
+        self.framer.buffered_bytes() + self.translator.as_ref().map_or(0, |it| it.buffered_bytes())
     }
 }
 
@@ -178,7 +178,7 @@ impl Relay {
     pub(crate) fn pass_unchanged(&mut self, upstream: &mut UpstreamStream, chunk: &[u8]) -> bool {
         let UpstreamStream { framer, state, .. } = upstream;
         let is_flowing = self.started && self.withheld.is_none() && state.error.is_none();
-        let is_next = framer.held_bytes() == 0 && self.out.is_empty() && self.early.is_empty();
+        let is_next = framer.buffered_bytes() == 0 && self.out.is_empty() && self.early.is_empty();
         let reading = (is_flowing && is_next).then(|| state.pattern.read(chunk)).flatten();
         let Some(mut reading) = reading else { return false };
         self.events += 1;
@@ -349,7 +349,7 @@ impl Relay {
             self.out.extend_from_slice(events);
         }
         self.started |=
-            reading.output_bytes > 0 || self.is_finished() || self.out.len() > MOST_HELD;
+            reading.output_bytes > 0 || self.is_finished() || self.out.len() > MOST_BUFFERED;
     }
 
     fn read<'a>(&self, payload: &'a [u8]) -> Reading<'a> {
@@ -373,7 +373,7 @@ impl Relay {
     fn pass_at_once(&mut self, event: &[u8]) {
         if self.started {
             self.out.extend_from_slice(event);
-        } else if self.early.len() < MOST_HELD {
+        } else if self.early.len() < MOST_BUFFERED {
             self.early.extend_from_slice(event);
         }
     }

@@ -9,8 +9,8 @@ use crate::api::translate::{Decoder, OutputSoFar, ReplySoFar, ReplyTranslator, S
 use crate::engines::Engine;
 
 impl Relay {
-    pub(crate) fn holding(self, hold: Withholding) -> Self {
-        Self { withheld: Withheld::new(hold), ..self }
+    pub(crate) fn withholding(self, extent: Withholding) -> Self {
+        Self { withheld: Withheld::new(extent), ..self }
     }
 
     /// `asks` says that the request leaves the engine free to keep the response.
@@ -22,30 +22,30 @@ impl Relay {
     pub(super) fn start_over(&mut self, engine_stores: bool) {
         // The id that the client gets must be that of the engine which finishes the response.
         let is_stored = self.asks_to_store && engine_stores;
-        let hold = match self.withheld.as_ref().map_or(Withholding::Nothing, |it| it.hold) {
+        let extent = match self.withheld.as_ref().map_or(Withholding::Nothing, |it| it.extent) {
             Withholding::IfItReasons if is_stored => Withholding::Nothing,
             Withholding::AllButReasoning if is_stored => Withholding::Everything,
-            hold => hold,
+            extent => extent,
         };
         *self = Self::new(self.api, self.is_resumable, self.choices.asked)
-            .holding(hold)
+            .withholding(extent)
             .asking_to_store(self.asks_to_store);
         self.transcript.take_if(|_| is_stored);
     }
 
     /// Whether the request can be sent again as it is: the client has reasoning at most.
-    pub(crate) fn is_holding(&self) -> bool {
+    pub(crate) fn is_withholding(&self) -> bool {
         self.withheld.is_some()
     }
 
     pub(crate) fn resumable_text(&self) -> Option<&str> {
         self.transcript
             .as_ref()
-            .filter(|_| !self.is_holding())
+            .filter(|_| !self.is_withholding())
             .map(|transcript| transcript.text.as_str())
     }
 
-    /// Frees the text that a resume would need, and lets the client have what was held.
+    /// Frees the text that a resume would need, and lets the client have what was withheld.
     pub(crate) fn give_up_resuming(&mut self) {
         self.transcript = None;
         self.opening.forget();
@@ -53,7 +53,7 @@ impl Relay {
     }
 
     /// The size of the text that a resume would need, and of the events that the client cannot have yet.
-    pub(crate) fn held_bytes(&self) -> usize {
+    pub(crate) fn buffered_bytes(&self) -> usize {
         let waiting = if self.started { 0 } else { self.out.len() + self.early.len() };
         waiting
             + self.opening.size()
@@ -68,7 +68,7 @@ impl Relay {
         limit: Option<u64>,
         estimate: impl Fn(usize) -> u64,
     ) -> u64 {
-        let Some(transcript) = self.transcript.as_ref().filter(|_| !self.is_holding()) else {
+        let Some(transcript) = self.transcript.as_ref().filter(|_| !self.is_withholding()) else {
             return 0;
         };
         let tokens = transcript.tokens(estimate).min(limit.unwrap_or(u64::MAX));

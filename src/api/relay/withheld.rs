@@ -3,7 +3,7 @@
 //! No engine can go on inside a tool call, and a client may run a call as soon as it has it. The
 //! first stretch of reasoning flows all the same, since new reasoning can follow it.
 //!
-//! With tools and several choices, or a response that may be stored, the reasoning is held too.
+//! With tools and several choices, or a response that may be stored, the reasoning is withheld too.
 //! Usage and signatures are the second engine's, which has the full output limit.
 
 use std::time::Duration;
@@ -14,7 +14,7 @@ use crate::api::events::Reading;
 const LONGEST_SILENCE: Duration = Duration::from_secs(120);
 const MOST_BYTES: usize = 4 << 20;
 
-/// How much of a reply is held.
+/// How much of a reply is withheld.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Withholding {
     #[default]
@@ -35,7 +35,7 @@ pub(super) enum WithholdVerdict {
 }
 
 pub(super) struct Withheld {
-    pub(super) hold: Withholding,
+    pub(super) extent: Withholding,
     pub(super) events: Vec<u8>,
     /// What the client has.
     pub(super) reasoning: String,
@@ -47,14 +47,14 @@ pub(super) struct Withheld {
 }
 
 impl Withheld {
-    pub(super) fn new(hold: Withholding) -> Option<Box<Self>> {
-        (hold != Withholding::Nothing).then(|| {
+    pub(super) fn new(extent: Withholding) -> Option<Box<Self>> {
+        (extent != Withholding::Nothing).then(|| {
             Box::new(Self {
-                hold,
+                extent,
                 events: Vec::new(),
                 reasoning: String::new(),
                 next_sequence_number: 0,
-                is_past_reasoning: hold == Withholding::Everything,
+                is_past_reasoning: extent == Withholding::Everything,
                 flowed_at: Duration::ZERO,
             })
         })
@@ -69,7 +69,7 @@ impl Withheld {
         (self.events, self.is_past_reasoning, self.flowed_at) = (Vec::new(), false, Duration::ZERO);
     }
 
-    /// Call after adding the event. Only an event with output ends the hold for its length, so an
+    /// Call after adding the event. Only an event with output ends the withholding for its length, so an
     /// engine that has gone silent can still be replaced.
     pub(super) fn judge(
         &mut self,
@@ -79,7 +79,7 @@ impl Withheld {
     ) -> WithholdVerdict {
         self.is_past_reasoning |=
             !is_in_first_part || reading.output_bytes > reading.reasoning.len();
-        let is_plain = self.hold == Withholding::IfItReasons
+        let is_plain = self.extent == Withholding::IfItReasons
             && self.reasoning.is_empty()
             && self.is_past_reasoning;
         let is_overdue =

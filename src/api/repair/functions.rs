@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::retain_parts;
 use crate::api::Json;
-use crate::api::json::{MOST_HELD, TooMany};
+use crate::api::json::{MOST_ELEMENTS, TooMany};
 use crate::api::neutral::{
     Arguments, Content, Item, LoweredKind as Kind, LoweredTool, LoweredTools, NeutralRequest, Part,
     Role, Tool, ToolChoice, ToolKind, ToolName,
@@ -97,7 +97,7 @@ impl<'a> Functions<'a> {
             let place = *self.places.entry(tool.name.clone()).or_insert(request.tools.len());
             match request.tools.get_mut(place) {
                 Some(earlier) => *earlier = tool,
-                None if place < MOST_HELD => request.tools.push(tool),
+                None if place < MOST_ELEMENTS => request.tools.push(tool),
                 None => return Err(TooMany.into()),
             }
         }

@@ -34,12 +34,12 @@ pub(crate) struct Repaired {
 /// `None` if nothing changes, or if the request is so odd that its engine must judge it.
 pub(crate) fn in_own_api(
     api: Api,
-    spelling: &ConversationCodec,
+    codec: &ConversationCodec,
     source: &SourceRequest<'_>,
     needs: Needs,
     to: &Destination<'_>,
 ) -> Result<Option<Repaired>, Untranslatable> {
-    match rewrite(api, spelling, source, needs, to) {
+    match rewrite(api, codec, source, needs, to) {
         Err(refusal @ Untranslatable::Demands(_)) => Err(refusal),
         repaired => Ok(repaired.ok().flatten()),
     }
@@ -47,22 +47,22 @@ pub(crate) fn in_own_api(
 
 fn rewrite(
     api: Api,
-    spelling: &ConversationCodec,
+    codec: &ConversationCodec,
     source: &SourceRequest<'_>,
     needs: Needs,
     to: &Destination<'_>,
 ) -> Result<Option<Repaired>, Untranslatable> {
     let mut fields = RequestFields::of(source.request(), api.dialect().keys_ignore_case)?;
-    let mut request = (spelling.read)(&fields)?;
+    let mut request = (codec.read)(&fields)?;
     let has_changed_fields = fields::repair(api, needs, &mut fields, &mut request.warnings);
     let mut repairs = Repairs::begin(&mut request, needs, Some(api), to)?;
     let mut out = JsonWriter::for_source(source.body.len());
     let edits = source.edits.clone().settled();
     edits.write_added(out.raw("{"));
 
-    let has_list = fields.get(spelling.items_key).is_array();
-    let system = write_items(&mut out, spelling, has_list, &mut request, &mut repairs)?;
-    if let Some((key, system)) = spelling.system_key.zip(system) {
+    let has_list = fields.get(codec.items_key).is_array();
+    let system = write_items(&mut out, codec, has_list, &mut request, &mut repairs)?;
+    if let Some((key, system)) = codec.system_key.zip(system) {
         match system.is_changed {
             true => write_content(out.key(key), &system.parts, "text", |_, _| {}),
             false => _ = out.field(key, fields.get(key)),
@@ -79,11 +79,11 @@ fn rewrite(
     let mut lowered = LoweredTools::default();
     if has_changed_tools {
         lowered = repairs.finish(&mut request)?;
-        write_tools(&mut out, spelling, &request, &fields);
+        write_tools(&mut out, codec, &request, &fields);
     }
     for field in &fields.0 {
-        let is_written = (has_list && field.name == spelling.items_key)
-            || spelling.system_key == Some(&field.name)
+        let is_written = (has_list && field.name == codec.items_key)
+            || codec.system_key == Some(&field.name)
             || (has_changed_tools && TOOL_KEYS.contains(&&*field.name));
         if !is_written {
             edits.write_value(out.item().raw(field.key.raw()).raw(":"), source.body, field.value);
@@ -96,21 +96,21 @@ fn rewrite(
 /// Returns the system message that stands outside the list.
 fn write_items<'a>(
     out: &mut JsonWriter,
-    spelling: &ConversationCodec,
+    codec: &ConversationCodec,
     has_list: bool,
     request: &mut NeutralRequest<'a>,
     repairs: &mut Repairs<'a>,
 ) -> Result<Option<Item<'a>>, Untranslatable> {
     let mut system = None;
     if has_list {
-        out.key(spelling.items_key).raw("[");
+        out.key(codec.items_key).raw("[");
     }
     while let Some(turn) = repairs.next_turn(request)? {
         for item in turn {
             match item.is_changed {
                 _ if item.role == Role::System && item.raw.is_null() => system = Some(item),
                 _ if !has_list => {}
-                true => (spelling.write_item)(out.item(), &item),
+                true => (codec.write_item)(out.item(), &item),
                 false => _ = out.item().raw(item.raw.raw()),
             }
         }
@@ -122,7 +122,7 @@ fn write_items<'a>(
 /// Engines refuse an empty list of tools, and a choice among none.
 fn write_tools(
     out: &mut JsonWriter,
-    spelling: &ConversationCodec,
+    codec: &ConversationCodec,
     request: &NeutralRequest<'_>,
     fields: &RequestFields<'_>,
 ) {
@@ -132,14 +132,14 @@ fn write_tools(
     out.key("tools").raw("[");
     for tool in &request.tools {
         match tool.raw.is_null() {
-            true => (spelling.write_tool)(out.item(), tool),
+            true => (codec.write_tool)(out.item(), tool),
             false => _ = out.item().raw(tool.raw.raw()),
         }
     }
     let given = |key| Some(fields.get(key)).filter(|value| !value.is_null());
     out.raw("]").field_if_some("parallel_tool_calls", given("parallel_tool_calls"));
     let before = out.position();
-    (spelling.write_choice)(out, &request.tool_choice);
+    (codec.write_choice)(out, &request.tool_choice);
     if out.position() == before {
         out.field_if_some("tool_choice", given("tool_choice"));
     }

@@ -77,8 +77,13 @@ pub(crate) struct Scan {
     pub(crate) model: Option<String>,
     /// Named in a second `model`, or as adapters.
     pub(super) other_models: Vec<String>,
+    /// The output limit that the client asks for, from the most specific field that gives one.
+    /// `None` is no limit. An engine may heed another field or none, so this bounds nothing.
     pub(crate) max_tokens: Option<u64>,
-    /// The limit that holds whichever of the fields an engine heeds: the greatest, if the API's own is given.
+    /// The output that no reply exceeds, whichever field its engine heeds: the greatest limit
+    /// given. `None` if one is endless, or if none is in the API's own field. Quotas and routing
+    /// count on this. A chat with `max_completion_tokens: 1` and `max_tokens: 600` asks for 1, and
+    /// has a sure limit of 600.
     pub(crate) sure_limit: Option<u64>,
     pub(crate) choices: Choices,
     /// The replies that an engine makes for each prompt, where `choices` does not tell.
@@ -88,7 +93,7 @@ pub(crate) struct Scan {
     /// It asks for a format, or forces a tool call.
     pub(crate) constrains_reply: bool,
     pub(crate) resumable: bool,
-    pub(crate) hold: Withholding,
+    pub(crate) withholding: Withholding,
     pub(crate) carriers: Carriers,
     /// The needs that would change this request, if its backend had them.
     pub(crate) changed_by: Needs,
@@ -156,8 +161,10 @@ struct ScannedFields<'a> {
     context: [Option<Section>; CONTEXT_KEYS.len()],
     conversation: Option<Section>,
     model: Json<'a>,
-    /// Whether each of the API's own limit fields is given.
-    own_limits: [bool; 2],
+    /// The limit is given in the field that the API itself defines for it.
+    has_own_limit: bool,
+    /// A chat gives it in its second such field.
+    has_max_completion_tokens: bool,
     limits: Vec<(&'static str, Span)>,
     salts: [Json<'a>; SALT_KEYS.len()],
     stream: Option<bool>,
@@ -235,7 +242,7 @@ impl<'a> ScannedFields<'a> {
             let start = cursor.position();
             self.options(cursor)?;
             if key == "options" && matches!(api, Api::OllamaChat | Api::OllamaGenerate) {
-                self.own_limits[0] =
+                self.has_own_limit =
                     !cursor.json(&(start..cursor.position())).get("num_predict").is_null();
             }
             let is_nested = NESTED_KEYS.contains(&&*key);
@@ -263,8 +270,10 @@ impl<'a> ScannedFields<'a> {
         }
         match (api, &*written) {
             (Api::Chat | Api::Completions | Api::Messages, "max_tokens")
-            | (Api::Responses, "max_output_tokens") => self.own_limits[0] = !value.is_null(),
-            (Api::Chat, "max_completion_tokens") => self.own_limits[1] = !value.is_null(),
+            | (Api::Responses, "max_output_tokens") => self.has_own_limit = !value.is_null(),
+            (Api::Chat, "max_completion_tokens") => {
+                self.has_max_completion_tokens = !value.is_null()
+            }
             _ => {}
         }
         let count = || value.lenient_number().map(|count| count as u32);
@@ -389,7 +398,8 @@ impl<'a> ScannedFields<'a> {
         scan.limits = limits.iter().filter_map(read).collect();
         scan.max_tokens =
             LIMIT_KEYS.iter().filter_map(last_given).find_map(read).and_then(|limit| limit.tokens);
-        if scan.max_tokens.is_some() && (api == Api::Native || self.own_limits.contains(&true)) {
+        let is_heeded = api == Api::Native || self.has_own_limit || self.has_max_completion_tokens;
+        if scan.max_tokens.is_some() && is_heeded {
             scan.sure_limit = scan.limits.iter().try_fold(0, |most, it| Some(it.tokens?.max(most)));
         }
         scan.stream = self.stream.unwrap_or(api.endpoint().streams_by_default);

@@ -57,9 +57,9 @@ impl Scan {
         api == Api::Responses && !self.declines_storing
     }
 
-    /// Has as much of the reply held back as it takes to send the request again.
+    /// Has as much of the reply withheld as it takes to send the request again.
     pub(crate) fn hold_for_resuming(&mut self, api: Api) {
-        self.hold = match self.obstacle {
+        self.withholding = match self.obstacle {
             _ if !self.stream || !api.has_known_replies() || api == Api::Completions => {
                 Withholding::Nothing
             }

@@ -112,10 +112,17 @@ struct TalliedReply {
 struct TalliedCounts {
     prompt: u64,
     /// Anthropic and llama.cpp's timings count the cached part beside the prompt, not in it.
-    prompt_parts: [u64; 3],
+    prompt_parts: PromptParts,
     cached: u64,
     output: u64,
     total: u64,
+}
+
+#[derive(Clone, Copy, Default)]
+struct PromptParts {
+    uncached: u64,
+    cache_read: u64,
+    cache_written: u64,
 }
 
 impl Tally {
@@ -385,9 +392,9 @@ impl TalliedCounts {
             (_, b"tokens_predicted" | b"eval_count") => &mut self.output,
             (JsonPlace::Counts, key) => match key {
                 b"prompt_tokens" | b"promptTokenCount" | b"input_length" => &mut self.prompt,
-                b"input_tokens" | b"prompt_n" => &mut self.prompt_parts[0],
-                b"cache_read_input_tokens" | b"cache_n" => &mut self.prompt_parts[1],
-                b"cache_creation_input_tokens" => &mut self.prompt_parts[2],
+                b"input_tokens" | b"prompt_n" => &mut self.prompt_parts.uncached,
+                b"cache_read_input_tokens" | b"cache_n" => &mut self.prompt_parts.cache_read,
+                b"cache_creation_input_tokens" => &mut self.prompt_parts.cache_written,
                 b"cached_tokens" => &mut self.cached,
                 b"completion_tokens"
                 | b"output_tokens"
@@ -404,8 +411,10 @@ impl TalliedCounts {
     }
 
     fn whole(self) -> Self {
-        let prompt = self.prompt.max(self.prompt_parts.into_iter().fold(0, u64::saturating_add));
-        Self { prompt, cached: self.cached.max(self.prompt_parts[1]), ..self }
+        let PromptParts { uncached, cache_read, cache_written } = self.prompt_parts;
+        let prompt =
+            self.prompt.max(uncached.saturating_add(cache_read).saturating_add(cache_written));
+        Self { prompt, cached: self.cached.max(cache_read), ..self }
     }
 
     fn plus(self, other: Self) -> Self {
@@ -419,7 +428,7 @@ impl TalliedCounts {
     fn merged(self, other: Self, merge: fn(u64, u64) -> u64) -> Self {
         Self {
             prompt: merge(self.prompt, other.prompt),
-            prompt_parts: [0; 3],
+            prompt_parts: PromptParts::default(),
             cached: merge(self.cached, other.cached),
             output: merge(self.output, other.output),
             total: merge(self.total, other.total),

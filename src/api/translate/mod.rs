@@ -103,7 +103,7 @@ pub(crate) trait ReplyTranslator: Send + Sync {
         false
     }
 
-    fn held_bytes(&self) -> usize {
+    fn buffered_bytes(&self) -> usize {
         0
     }
 }

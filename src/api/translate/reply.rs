@@ -240,8 +240,8 @@ impl ReplyTranslator for Translation {
         matches!(self.decoder, Decoder::Of(api) if is_own(api))
     }
 
-    fn held_bytes(&self) -> usize {
-        self.reply.size() + self.encoder.held_bytes()
+    fn buffered_bytes(&self) -> usize {
+        self.reply.size() + self.encoder.buffered_bytes()
     }
 }
 

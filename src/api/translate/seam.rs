@@ -8,7 +8,7 @@ use crate::model::Tokens;
 
 /// Between the reasoning that was cut and the new.
 const BLANK_LINE: &str = "\n\n";
-/// Text that may be a restart is held for at most this many events.
+/// Text that may be a restart is withheld for at most this many events.
 const MOST_SUSPECT: usize = 256;
 
 /// What the client has of a reply, when another engine takes it over.
@@ -127,9 +127,9 @@ impl InText {
             }
             _ => {
                 self.check = None;
-                let held =
+                let withheld =
                     self.suspect.drain(..).map(|it| ReplyEvent::Words(Voice::Text, it.into()));
-                events.splice(..0, held);
+                events.splice(..0, withheld);
             }
         }
         Ok(())

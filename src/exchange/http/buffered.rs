@@ -1,4 +1,4 @@
-//! A reply that is held until it is whole, so that one that breaks off can be asked for again.
+//! A reply that is buffered until it is whole, so that one that breaks off can be asked for again.
 //!
 //! A reply with a `Content-Encoding` passes unread, or fails if it must be translated. If one that
 //! flows on breaks, the client's connection is closed with the reply unterminated.
@@ -16,7 +16,7 @@ use crate::memory::Charge;
 use crate::model::{ByteCount, Generated, Work};
 
 /// A larger reply flows on unread, and can no longer be retried.
-const LARGEST_HELD: usize = 16 << 20;
+const LARGEST_BUFFERED: usize = 16 << 20;
 /// A reply that is translated cannot flow on, so a larger one fails.
 const LARGEST_TRANSLATED: usize = 128 << 20;
 /// A larger reply is only tallied, as it arrives, so that it never holds up its thread.
@@ -34,7 +34,7 @@ pub(super) struct BufferedReply {
     charge: Charge,
 }
 
-/// Why a reply cannot be held any longer.
+/// Why a reply cannot be buffered any longer.
 #[derive(Clone, Copy)]
 enum Overflow {
     TooLarge,
@@ -99,48 +99,48 @@ impl HttpExchange {
     /// Adds a chunk, and gives the reply back if it is to stay buffered.
     pub(super) fn buffer(
         &mut self,
-        mut held: BufferedReply,
+        mut buffered: BufferedReply,
         chunk: Bytes,
         end: bool,
         env: &mut Env<'_>,
     ) -> Result<Option<BufferedReply>, Failure> {
-        held.add(chunk);
-        let is_translated = self.sent.translator.is_some() && held.head.is_none();
-        if held.body.len() > LARGEST_READ && held.head.is_none() && !is_translated {
-            self.tally_whole(&held.body);
+        buffered.add(chunk);
+        let is_translated = self.sent.translator.is_some() && buffered.head.is_none();
+        if buffered.body.len() > LARGEST_READ && buffered.head.is_none() && !is_translated {
+            self.tally_whole(&buffered.body);
         }
-        let limit = if is_translated { LARGEST_TRANSLATED } else { LARGEST_HELD };
+        let limit = if is_translated { LARGEST_TRANSLATED } else { LARGEST_BUFFERED };
         if end {
-            self.whole_reply(held, env).map(|()| None)
-        } else if let Err(overflow) = held.make_room(limit, self.memory_cap()) {
-            self.stop_holding(held, overflow, env).map(|()| None)
+            self.whole_reply(buffered, env).map(|()| None)
+        } else if let Err(overflow) = buffered.make_room(limit, self.memory_cap()) {
+            self.stop_buffering(buffered, overflow, env).map(|()| None)
         } else {
-            Ok(Some(held))
+            Ok(Some(buffered))
         }
     }
 
     /// Lets the reply flow on, if the client can take it as it is.
-    fn stop_holding(
+    fn stop_buffering(
         &mut self,
-        mut held: BufferedReply,
+        mut buffered: BufferedReply,
         overflow: Overflow,
         env: &mut Env<'_>,
     ) -> Result<(), Failure> {
-        let status = held.status;
+        let status = buffered.status;
         // Another backend may do better than one that failed or is busy.
         let is_worth_a_retry = self.inference.is_some()
             && (status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS);
         if self.sent.translator.is_none() && self.output.status().is_none() && !is_worth_a_retry {
-            if held.head.is_none() {
-                self.tally_whole(&held.body);
+            if buffered.head.is_none() {
+                self.tally_whole(&buffered.body);
             }
             self.begin_flowing(status, env);
-            self.output.body(held.into_body(self.memory_cap()));
+            self.output.body(buffered.into_body(self.memory_cap()));
             return Ok(());
         }
-        Err(match (held.head.take(), overflow) {
+        Err(match (buffered.head.take(), overflow) {
             (Some(mut head), _) => {
-                let error = self.read_error(&head, &held.body);
+                let error = self.read_error(&head, &buffered.body);
                 // With no body, the client gets the message in an error of the gateway's making.
                 head.headers.remove(CONTENT_ENCODING);
                 answered(error, Response::from_parts(*head, Bytes::new()))
@@ -150,19 +150,23 @@ impl HttpExchange {
         })
     }
 
-    fn whole_reply(&mut self, mut held: BufferedReply, env: &mut Env<'_>) -> Result<(), Failure> {
-        if let Some(head) = held.head.take() {
-            let error = self.read_error(&head, &held.body);
-            let reply = Response::from_parts(*head, held.into_body(self.memory_cap()));
+    fn whole_reply(
+        &mut self,
+        mut buffered: BufferedReply,
+        env: &mut Env<'_>,
+    ) -> Result<(), Failure> {
+        if let Some(head) = buffered.head.take() {
+            let error = self.read_error(&head, &buffered.body);
+            let reply = Response::from_parts(*head, buffered.into_body(self.memory_cap()));
             return Err(answered(error, reply));
         }
         let elapsed = self.elapsed(env.now);
         if let Some(translator) = &mut self.sent.translator {
-            let translated = translator.whole(&held.body, elapsed);
-            held.body = translated.map_err(|error| Failure::in_band(error.into()))?;
+            let translated = translator.whole(&buffered.body, elapsed);
+            buffered.body = translated.map_err(|error| Failure::in_band(error.into()))?;
         }
-        let BufferedReply { status, is_json, is_text, .. } = held;
-        let body = held.into_body(self.memory_cap());
+        let BufferedReply { status, is_json, is_text, .. } = buffered;
+        let body = buffered.into_body(self.memory_cap());
         let readable = self.inference.as_ref().zip(self.exchange.backend());
         let read = readable.filter(|_| body.len() <= LARGEST_READ).map(|(inference, backend)| {
             read_whole(inference.api, &body, inference.scan.choices, backend.engine)

@@ -1,11 +1,11 @@
 //! An [`Exchange`] over HTTP: a backend's header, chunks and end go in, and writes to the client
-//! come out. A reply's header is held until its first token, and a JSON reply until it is whole, so
+//! come out. A reply's header is buffered until its first token, and a JSON reply until it is whole, so
 //! that up to then an attempt can be dropped unseen.
 
 mod buffered;
 mod changes;
+mod charges;
 mod closing;
-mod holdings;
 mod keep_alive;
 mod output;
 mod program;
@@ -22,7 +22,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use self::changes::Changes;
-use self::holdings::MemoryCharges;
+use self::charges::MemoryCharges;
 use self::keep_alive::KeepAlive;
 use self::output::Output;
 pub(crate) use self::output::{Head, Write};
@@ -93,7 +93,7 @@ pub(crate) enum Flow {
 
 pub(crate) struct HttpExchange {
     exchange: Exchange,
-    holdings: MemoryCharges,
+    charges: MemoryCharges,
     is_head_request: bool,
     envelope: Envelope,
     inference: Option<Inference>,
@@ -146,19 +146,19 @@ impl HttpExchange {
         let relay = inference.as_ref().map(|Inference { api, scan, .. }| {
             let resumable = scan.resumable && query.settings.resume && api.may_resume();
             Relay::new(*api, resumable, scan.choices)
-                .holding(scan.hold)
+                .withholding(scan.withholding)
                 .asking_to_store(scan.asks_to_store(*api))
         });
         let alias = (inference.as_ref())
             .and_then(|it| env.router.alias(it.scan.model.as_deref(), &query.settings).cloned());
         let keep_alive = KeepAlive::new(query.settings.stream_keep_alive, env.now)
             .filter(|_| query.request.stream);
-        let holdings = MemoryCharges::new(body, query.settings.buffered_bytes_cap);
+        let charges = MemoryCharges::new(body, query.settings.buffered_bytes_cap);
         let mut this = Self {
             exchange: Exchange::new(query, route, env.now)
                 .with_fallbacks(fallbacks)
                 .with_meter(meter),
-            holdings,
+            charges,
             is_head_request: method == http::Method::HEAD,
             edits,
             unread: None,
@@ -214,12 +214,12 @@ impl HttpExchange {
     }
 
     pub(crate) fn deadline(&self) -> Instant {
-        self.exchange.deadline().min(self.filler_due()).min(self.holdings.deadline())
+        self.exchange.deadline().min(self.filler_due()).min(self.charges.deadline())
     }
 
     /// Acts on a deadline, if one has passed. [`Flow::Abort`] also ends a wait in the queue.
     pub(crate) fn on_time(&mut self, env: &mut Env<'_>) -> Flow {
-        self.holdings.on_time(env.now);
+        self.charges.on_time(env.now);
         if env.now <= self.exchange.deadline() {
             self.write_filler_if_due(env.now);
             return Flow::Continue;
@@ -297,14 +297,14 @@ impl HttpExchange {
     fn before_failure(&mut self, env: &mut Env<'_>) {
         self.end_translation(env);
         self.identify(env);
-        if self.holdings.body().is_none() {
+        if self.charges.body().is_none() {
             self.exchange.on_body_dropped();
         }
     }
 
     /// Hashing a body takes time, so it is done only when the hash may be needed.
     fn identify(&mut self, env: &Env<'_>) {
-        let body = self.holdings.body().filter(|_| self.inference.is_some());
+        let body = self.charges.body().filter(|_| self.inference.is_some());
         self.exchange.identify(|| Some(xxhash_rust::xxh3::xxh3_64(&body?)), env);
     }
 }

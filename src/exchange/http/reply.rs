@@ -19,8 +19,8 @@ pub(super) enum ReplyState {
     Awaited,
     /// Passed on as it comes.
     Flowing,
-    /// Held until it is complete.
-    Held(BufferedReply),
+    /// Buffered until it is complete.
+    Buffered(BufferedReply),
     /// Passed on event by event, from its first token.
     Stream(StatusCode, UpstreamStream),
 }
@@ -36,7 +36,7 @@ impl HttpExchange {
         if self.exchange.backend().is_none() {
             return Flow::Abort;
         }
-        self.holdings.allow_dropping_body();
+        self.charges.allow_dropping_body();
 
         let length: Option<usize> =
             head.headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
@@ -64,7 +64,7 @@ impl HttpExchange {
         match self.reply {
             _ if self.exchange.backend().is_none() => Flow::Abort,
             ReplyState::Stream(..) => self.stream_chunk(chunk, end, env),
-            ReplyState::Held(_) => self.held_chunk(chunk, end, env),
+            ReplyState::Buffered(_) => self.buffered_chunk(chunk, end, env),
             ReplyState::Flowing | ReplyState::Awaited => {
                 self.tally(&chunk, end);
                 self.output.body(chunk);
@@ -98,17 +98,18 @@ impl HttpExchange {
         let (status, kind) =
             (head.status, head.headers.get(CONTENT_TYPE).map(|kind| kind.as_bytes()));
         let is_error = is_error(status);
-        let held =
-            || ReplyState::Held(BufferedReply::new(head, length, self.holdings.charge_for(length)));
+        let buffered = || {
+            ReplyState::Buffered(BufferedReply::new(head, length, self.charges.charge_for(length)))
+        };
         let is_translated = self.lacks_route();
         let has_header = self.output.status().is_some();
         let (Some(inference), Some(relay), Some(backend)) =
             (&self.inference, &mut self.relay, self.exchange.backend())
         else {
-            return Ok(if is_error { held() } else { ReplyState::Flowing });
+            return Ok(if is_error { buffered() } else { ReplyState::Flowing });
         };
         match kind.and_then(Framing::of_content_type) {
-            _ if is_error => Ok(held()),
+            _ if is_error => Ok(buffered()),
             _ if status == StatusCode::NO_CONTENT
                 || (status == StatusCode::OK && length == Some(0)) =>
             {
@@ -137,7 +138,7 @@ impl HttpExchange {
                 && relay.framing() == Framing::Ndjson
                 && !relay.is_started() =>
             {
-                Ok(held())
+                Ok(buffered())
             }
             _ if has_header => {
                 Err(Failure::Broken("it answered a request for a stream with no stream".into()))
@@ -150,7 +151,7 @@ impl HttpExchange {
             {
                 Ok(ReplyState::Flowing)
             }
-            _ if status.is_success() => Ok(held()),
+            _ if status.is_success() => Ok(buffered()),
             _ => Ok(ReplyState::Flowing),
         }
     }
@@ -172,12 +173,14 @@ impl HttpExchange {
         self.exchange.on_progress(progress, env);
     }
 
-    fn held_chunk(&mut self, chunk: Bytes, end: bool, env: &mut Env<'_>) -> Flow {
-        let ReplyState::Held(held) = std::mem::replace(&mut self.reply, ReplyState::Flowing) else {
+    fn buffered_chunk(&mut self, chunk: Bytes, end: bool, env: &mut Env<'_>) -> Flow {
+        let ReplyState::Buffered(buffered) =
+            std::mem::replace(&mut self.reply, ReplyState::Flowing)
+        else {
             return Flow::Abort;
         };
-        match self.buffer(held, chunk, end, env) {
-            Ok(Some(held)) => self.reply = ReplyState::Held(held),
+        match self.buffer(buffered, chunk, end, env) {
+            Ok(Some(buffered)) => self.reply = ReplyState::Buffered(buffered),
             Ok(None) => {}
             Err(failure) => return self.fail(failure, end, env),
         }
@@ -196,7 +199,7 @@ impl HttpExchange {
         let pushed = if is_unchanged { Ok(()) } else { relay.push(upstream, &chunk, end, elapsed) };
         // Progress that comes with a failure is not worth giving up the status for.
         let progress = if pushed.is_ok() { relay.take_progress() } else { Vec::new() };
-        if !self.holdings.count_stream(relay.held_bytes() + upstream.held_bytes()) {
+        if !self.charges.count_stream(relay.buffered_bytes() + upstream.buffered_bytes()) {
             relay.give_up_resuming();
         }
         let (usage, output, is_started) = (relay.usage, relay.generated, relay.is_started());
@@ -236,7 +239,7 @@ impl HttpExchange {
         }
         let delivered = match relay.resumable_text() {
             _ if !relay.is_started() => Delivered::Nothing,
-            _ if relay.is_holding() => Delivered::Reasoning,
+            _ if relay.is_withholding() => Delivered::Reasoning,
             Some(_) => Delivered::Resumable(*self.continued_by.get_or_insert_with(|| {
                 EngineSet::by_route(|engine, style, has_route| {
                     (if has_route { inference.api } else { Api::Chat })

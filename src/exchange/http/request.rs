@@ -81,7 +81,7 @@ impl HttpExchange {
             }
             (inference, target)
         });
-        Some(RequestDraft { body: self.holdings.body()?, edits, patch: self.edits.clone() })
+        Some(RequestDraft { body: self.charges.body()?, edits, patch: self.edits.clone() })
     }
 
     /// Takes the written draft, and returns what is to be sent. `room` was set aside for writing it.
@@ -89,12 +89,12 @@ impl HttpExchange {
         let Outgoing { path, body, clamped_to, is_rewritten, asked_usage, warnings, translator } =
             outgoing;
         self.sent = Sent { clamped_to, warnings, is_rewritten, asked_usage, translator };
-        Payload { path, body: self.holdings.count_if_copy(body, room) }
+        Payload { path, body: self.charges.count_if_copy(body, room) }
     }
 
     /// The backend is connected, and the payload is on its way.
     pub(crate) fn on_body_sent(&mut self, now: Instant) {
-        self.holdings.on_body_sent(now);
+        self.charges.on_body_sent(now);
     }
 
     pub(crate) fn sent(&self) -> &Sent {

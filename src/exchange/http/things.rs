@@ -105,7 +105,7 @@ impl HttpExchange {
         let is_in = |body: &[u8]| memmem::find(body, id.as_bytes()).is_some();
         // Some engines let a client choose the id, which must be no way to take a thing over.
         let may_be_chosen =
-            id.contains(&*request.id) || self.holdings.body().is_none_or(|it| is_in(&it));
+            id.contains(&*request.id) || self.charges.body().is_none_or(|it| is_in(&it));
         self.facts.push_back(Fact::Owned(Ownership {
             key: place.key,
             holder: place.holder,

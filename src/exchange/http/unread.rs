@@ -106,7 +106,7 @@ impl HttpExchange {
         }
     }
 
-    /// For a reply that is held, as far as it has come.
+    /// For a reply that is buffered, as far as it has come.
     pub(super) fn tally_whole(&mut self, reply: &[u8]) {
         let unread = self.unread.get_or_insert_with(UnreadReply::of_json);
         unread.form = UnreadKind::Plain;

@@ -41,7 +41,7 @@ pub(super) const MESSAGES: Endpoint = Endpoint {
     served_by: |_, _| true,
     translated_to: &[Api::Chat],
     continued_by: Some(openai::continues_any_api),
-    spelling: |to| to.takes_without(Need::MessagesAsChat).then_some(&request::SPELLING),
+    codec: |to| to.takes_without(Need::MessagesAsChat).then_some(&request::CODEC),
     translate,
     ..Endpoint::USUAL
 };

@@ -8,7 +8,7 @@ use crate::api::neutral::{
 use crate::api::repair::{ConversationCodec, write_content};
 use crate::api::translate::{Destination, KnownFields, Untranslatable, list};
 
-pub(crate) const SPELLING: ConversationCodec = ConversationCodec {
+pub(crate) const CODEC: ConversationCodec = ConversationCodec {
     read,
     system_key: Some("system"),
     items_key: "messages",

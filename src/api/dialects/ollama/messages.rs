@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::VecDeque;
 
 use crate::api::dialects::openai;
-use crate::api::json::{Json, JsonWalk, JsonWriter, MOST_HELD, TooMany};
+use crate::api::json::{Json, JsonWalk, JsonWriter, MOST_ELEMENTS, TooMany};
 use crate::api::neutral::{
     Arguments, Content, Image, Item, NeutralRequest, Part, Reasoning, Role, Tool, ToolCall,
     ToolKind, ToolName, ToolResult, Turns, write_joined,
@@ -17,7 +17,7 @@ const MOST_OPEN_CALLS: usize = 4096;
 /// Results come in about the order of their calls, so a short look keeps pairing linear.
 const LOOK_AHEAD: usize = 256;
 
-pub(super) const SPELLING: ConversationCodec = ConversationCodec {
+pub(super) const CODEC: ConversationCodec = ConversationCodec {
     read: |fields| {
         Ok(NeutralRequest {
             turns: read_messages(fields.get("messages"))?,
@@ -25,7 +25,7 @@ pub(super) const SPELLING: ConversationCodec = ConversationCodec {
         })
     },
     write_item: write_message,
-    ..openai::request::SPELLING
+    ..openai::request::CODEC
 };
 
 pub(super) fn read_messages(messages: Json<'_>) -> Result<Turns<'_>, Untranslatable> {
@@ -78,7 +78,7 @@ fn read_content<'a>(text: Json<'a>, images: Json<'a>) -> Result<Vec<Part<'a>>, U
         if !image.is_string() {
             return Err(Untranslatable::WrongType { field: "images", expected: "base64 strings" });
         }
-        if parts.len() == MOST_HELD {
+        if parts.len() == MOST_ELEMENTS {
             return Err(TooMany.into());
         }
         let data = image.escaped();

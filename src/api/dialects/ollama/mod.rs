@@ -49,7 +49,7 @@ pub(super) const CHAT: Endpoint = Endpoint {
     answer_without_prompt: Some(|model, unloaded, now| {
         loaded(model, unloaded, now, ("message", json!({"role": "assistant", "content": ""})))
     }),
-    spelling: |to| is_native(to).then_some(&messages::SPELLING),
+    codec: |to| is_native(to).then_some(&messages::CODEC),
     ..GENERATE
 };
 

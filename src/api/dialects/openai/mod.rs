@@ -54,7 +54,7 @@ pub(super) const CHAT: Endpoint = Endpoint {
     is_universal: true,
     served_by: |_, _| true,
     continued_by: Some(continues_chat),
-    spelling,
+    codec,
     translate,
     ..Endpoint::USUAL
 };
@@ -67,7 +67,7 @@ pub(super) const COMPLETIONS: Endpoint = Endpoint {
     usage_on_request: true,
     served_by: |_, _| true,
     continued_by: Some(|quirks, _| quirks.continues_completions),
-    spelling,
+    codec,
     translate,
     ..Endpoint::USUAL
 };
@@ -102,8 +102,8 @@ pub(super) fn path(api: Api) -> &'static str {
     api.endpoint().paths.first().unwrap_or(&"/")
 }
 
-fn spelling(to: &Destination<'_>) -> Option<&'static ConversationCodec> {
-    (to.style == ApiStyle::OpenAi).then_some(&request::SPELLING)
+fn codec(to: &Destination<'_>) -> Option<&'static ConversationCodec> {
+    (to.style == ApiStyle::OpenAi).then_some(&request::CODEC)
 }
 
 fn translate(

@@ -22,7 +22,7 @@ const TEMPLATE_ARGUMENTS: &str = "chat_template_kwargs";
 const NO_PARAMETERS: &str = r#"{"type":"object","properties":{}}"#;
 
 /// A chat's tools are never read, and so never changed.
-pub(crate) const SPELLING: ConversationCodec = ConversationCodec {
+pub(crate) const CODEC: ConversationCodec = ConversationCodec {
     read,
     system_key: None,
     items_key: "messages",

@@ -40,7 +40,7 @@ pub(super) const RESPONSES: Endpoint = Endpoint {
         openai::continues_any_api(quirks, style)
             || (quirks.continues_incomplete_item && style == ApiStyle::OpenAi)
     }),
-    spelling: |to| to.takes_without(Need::ResponsesAsChat).then_some(&request::SPELLING),
+    codec: |to| to.takes_without(Need::ResponsesAsChat).then_some(&request::CODEC),
     translate,
     ..Endpoint::USUAL
 };

@@ -56,14 +56,14 @@ impl Encoder for ResponsesEncoder {
         true
     }
 
-    fn held_bytes(&self) -> usize {
+    fn buffered_bytes(&self) -> usize {
         self.settings.as_ref().map_or(0, String::len)
     }
 }
 
 impl ResponsesEncoder {
     fn size(&self, reply: &NeutralReply) -> usize {
-        self.held_bytes() + reply.size()
+        self.buffered_bytes() + reply.size()
     }
 
     fn change(

@@ -11,7 +11,7 @@ use crate::api::neutral::{
 use crate::api::repair::ConversationCodec;
 use crate::api::translate::{Destination, KnownFields, Untranslatable, list, text};
 
-pub(crate) const SPELLING: ConversationCodec = ConversationCodec {
+pub(crate) const CODEC: ConversationCodec = ConversationCodec {
     read,
     system_key: Some("instructions"),
     items_key: "input",

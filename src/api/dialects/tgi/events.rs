@@ -10,7 +10,7 @@ use crate::model::{Tokens, Usage};
 pub(super) struct TgiDecoder {
     stops: Vec<String>,
     /// Text that may be the start of one.
-    held: String,
+    withheld: String,
 }
 
 impl OwnDecoder for TgiDecoder {
@@ -21,16 +21,17 @@ impl OwnDecoder for TgiDecoder {
         let [token, details, whole_text] =
             reply_json(data)?.pick(["token", "details", "generated_text"]);
         if token.get("special").as_bool() != Some(true) {
-            self.held.extend(token.get("text").chars());
+            self.withheld.extend(token.get("text").chars());
         }
         if !details.is_null() || !whole_text.is_null() {
             return Ok(self.last(details));
         }
         let could_stop =
-            |at: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[*at..]));
-        let at = self.held.char_indices().map(|(at, _)| at).find(could_stop);
+            |at: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.withheld[*at..]));
+        let at = self.withheld.char_indices().map(|(at, _)| at).find(could_stop);
         let mut reading = Reading::decoding(false);
-        reading.say(Voice::Text, self.held.drain(..at.unwrap_or(self.held.len())).collect());
+        reading
+            .say(Voice::Text, self.withheld.drain(..at.unwrap_or(self.withheld.len())).collect());
         Ok(reading)
     }
 
@@ -38,18 +39,18 @@ impl OwnDecoder for TgiDecoder {
         let reply = reply_json(body)?;
         let [text, details] =
             reply.items().next().unwrap_or(reply).pick(["generated_text", "details"]);
-        self.held = text.text().ok_or(BadReply::Lacks("text"))?.into();
+        self.withheld = text.text().ok_or(BadReply::Lacks("text"))?.into();
         Ok(self.last(details))
     }
 }
 
 impl TgiDecoder {
     pub(super) fn new(stops: Vec<String>) -> Self {
-        Self { stops, held: String::new() }
+        Self { stops, withheld: String::new() }
     }
 
     fn last(&mut self, details: Json<'_>) -> Reading<'static> {
-        let mut text = std::mem::take(&mut self.held);
+        let mut text = std::mem::take(&mut self.withheld);
         let found = self.stops.iter().filter_map(|stop| Some((text.find(stop)?, stop))).min();
         text.truncate(found.map_or(text.len(), |(at, _)| at));
         let [reason, output, prompt, prefill] =

@@ -28,7 +28,7 @@ pub(crate) trait Encoder: Send + Sync {
     }
 
     /// What it keeps of the request.
-    fn held_bytes(&self) -> usize {
+    fn buffered_bytes(&self) -> usize {
         0
     }
 }

@@ -59,12 +59,12 @@ pub(super) fn read(path: &str, stream: &[u8]) -> Turn {
 }
 
 /// What the client gets from one engine after another, and an error if none finishes.
-fn relayed(path: &str, hold: Withholding, attempts: &[&[u8]], size: usize) -> Turn {
-    let (mut relay, mut all) = (relay_of(api_at(path), true).holding(hold), Vec::new());
+fn relayed(path: &str, extent: Withholding, attempts: &[&[u8]], size: usize) -> Turn {
+    let (mut relay, mut all) = (relay_of(api_at(path), true).withholding(extent), Vec::new());
     for (number, stream) in attempts.iter().enumerate() {
         if number > 0
             && relay.is_started()
-            && !relay.is_holding()
+            && !relay.is_withholding()
             && relay.resumable_text().is_none()
         {
             break;
@@ -97,12 +97,12 @@ fn check_whole(path: &str, attempts: &[&[u8]], wholes: &[&[u8]], size: usize) {
 }
 
 #[test]
-fn a_held_turn_that_is_cut_anywhere_arrives_whole_or_ends_with_no_part_of_a_call() {
+fn a_withheld_turn_that_is_cut_anywhere_arrives_whole_or_ends_with_no_part_of_a_call() {
     for path in PATHS.into_iter().chain(["/api/chat"]) {
         let streams = streams(path);
         for (number, first) in streams.iter().enumerate() {
             let whole = feed(
-                &mut relay_of(api_at(path), true).holding(Withholding::AllButReasoning),
+                &mut relay_of(api_at(path), true).withholding(Withholding::AllButReasoning),
                 first,
                 50,
                 false,
@@ -138,7 +138,7 @@ proptest! {
 }
 
 #[test]
-fn plain_text_goes_on_in_its_block_and_a_stream_that_is_not_held_ends_well() {
+fn plain_text_goes_on_in_its_block_and_a_stream_that_is_not_withheld_ends_well() {
     for path in &PATHS[1..] {
         let (streams, mut resumed) = (streams(path), 0);
         let rest =
@@ -166,11 +166,11 @@ fn plain_text_goes_on_in_its_block_and_a_stream_that_is_not_held_ends_well() {
 }
 
 #[test]
-fn a_hold_ends_at_its_limits_and_plain_text_is_never_held() {
+fn withholding_ends_at_its_limits_and_plain_text_is_never_withheld() {
     let text = |text: &str| chunk("a", json!({"content": text}), None);
     let (small, large, thought) =
         (text("a"), text(&"a".repeat(5 << 20)), chunk("a", json!({"reasoning": "a"}), None));
-    for (hold, events, is_holding, is_started) in [
+    for (extent, events, is_withholding, is_started) in [
         (Withholding::AllButReasoning, vec![(&small, 1), (&small, 120)], true, false),
         (Withholding::AllButReasoning, vec![(&small, 1), (&small, 121)], false, true),
         (Withholding::AllButReasoning, vec![(&thought, 500), (&small, 600)], true, true),
@@ -179,14 +179,18 @@ fn a_hold_ends_at_its_limits_and_plain_text_is_never_held() {
         (Withholding::IfItReasons, vec![(&thought, 1), (&small, 1)], true, true),
         (Withholding::Everything, vec![(&thought, 1)], true, false),
     ] {
-        let mut relay = relay_of(Api::Chat, true).holding(hold);
+        let mut relay = relay_of(Api::Chat, true).withholding(extent);
         let mut upstream = relay.begin(Engine::Vllm, Framing::Sse, None, false);
         for (event, at) in &events {
             relay.push(&mut upstream, event.as_bytes(), false, Duration::from_secs(*at)).unwrap();
         }
-        assert_eq!((relay.is_holding(), relay.is_started()), (is_holding, is_started), "{hold:?}");
+        assert_eq!(
+            (relay.is_withholding(), relay.is_started()),
+            (is_withholding, is_started),
+            "{extent:?}"
+        );
         let had = relay.take().len();
-        assert!(relay.held_bytes() > 0 || !is_holding);
+        assert!(relay.buffered_bytes() > 0 || !is_withholding);
         relay.give_up_resuming();
         assert_eq!(
             had + relay.take().len(),

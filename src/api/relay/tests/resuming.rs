@@ -98,8 +98,9 @@ fn a_response_that_its_engine_may_store_has_no_seam() {
         assert!(feed_from(engine, &mut relay, cut, 64, false).1.is_err());
         assert_eq!(relay.resumable_text().is_some(), has_seam, "{engine:?}");
     }
-    let mut turn =
-        relay_of(Api::Responses, true).holding(Withholding::AllButReasoning).asking_to_store(true);
+    let mut turn = relay_of(Api::Responses, true)
+        .withholding(Withholding::AllButReasoning)
+        .asking_to_store(true);
     feed(&mut turn, cut, 64, false).1.unwrap_err();
-    assert_eq!(turn.withheld.unwrap().hold, Withholding::Everything);
+    assert_eq!(turn.withheld.unwrap().extent, Withholding::Everything);
 }

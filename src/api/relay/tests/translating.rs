@@ -41,13 +41,14 @@ fn translation(from: &str, to: &str) -> Box<dyn ReplyTranslator> {
 /// What the client at `to` gets from one engine after another, each with the API that it speaks.
 fn relayed(
     to: &str,
-    hold: Withholding,
+    extent: Withholding,
     attempts: &[(&str, &[u8])],
     size: usize,
 ) -> (Vec<u8>, Relay) {
-    let (mut relay, mut all) = (relay_of(Api::at(to).unwrap(), true).holding(hold), Vec::new());
+    let (mut relay, mut all) =
+        (relay_of(Api::at(to).unwrap(), true).withholding(extent), Vec::new());
     for (from, stream) in attempts {
-        if relay.is_started() && !relay.is_holding() && relay.resumable_text().is_none() {
+        if relay.is_started() && !relay.is_withholding() && relay.resumable_text().is_none() {
             break;
         }
         relay.prepare_resume(None, |_| 0);
@@ -310,7 +311,7 @@ fn a_cached_count_that_the_engine_did_not_give_is_not_learned_as_zero() {
 
 #[test]
 fn a_second_engines_own_fields_and_signature_survive_a_seam() {
-    let mut relay = relay_of(Api::Chat, true).holding(Withholding::IfItReasons);
+    let mut relay = relay_of(Api::Chat, true).withholding(Withholding::IfItReasons);
     feed(&mut relay, chunk("a", json!({"reasoning": "So"}), None).as_bytes(), 9, false)
         .1
         .unwrap_err();
@@ -325,7 +326,7 @@ fn a_second_engines_own_fields_and_signature_survive_a_seam() {
 
     let stream = streams(MESSAGES).remove(4);
     let at = memchr::memmem::find(&stream, b"signature_delta").unwrap();
-    let mut relay = relay_of(Api::Messages, true).holding(Withholding::AllButReasoning);
+    let mut relay = relay_of(Api::Messages, true).withholding(Withholding::AllButReasoning);
     feed(&mut relay, &stream[..at], 99, false).1.unwrap_err();
     let signature = |stream: &[u8]| {
         events(stream).iter().find_map(|it| it["delta"]["signature"].as_str().map(String::from))

@@ -12,7 +12,7 @@ fn padded(mut body: Value, bytes: usize) -> Value {
 }
 
 #[test]
-fn a_held_reply_counts_until_the_client_has_it() {
+fn a_buffered_reply_counts_until_the_client_has_it() {
     let (fleet, reply) = (Fleet::of(1), answer(&"x".repeat(100_000)));
     let mut call = fleet.call(Api::Chat, chat(false));
     let before = fleet.memory.used();
@@ -31,12 +31,12 @@ fn a_held_reply_counts_until_the_client_has_it() {
 fn a_reply_flows_on_when_there_is_no_memory_to_hold_it() {
     let reply = answer(&"x".repeat(2 * CAP));
     let length = reply.len().to_string();
-    for (headers, held) in [(&[JSON][..], 1000), (&[JSON, ("content-length", &length)], 0)] {
+    for (headers, buffered) in [(&[JSON][..], 1000), (&[JSON, ("content-length", &length)], 0)] {
         let fleet = short_of_memory();
         let mut call = fleet.call(Api::Chat, chat(false));
         call.head(200, headers);
         call.chunk(&reply[..1000]);
-        assert_eq!(call.text().len(), 1000 - held);
+        assert_eq!(call.text().len(), 1000 - buffered);
         call.chunk(&reply[1000..CAP]);
         assert_eq!(call.text().len(), CAP);
         call.last_chunk(&reply[CAP..]);

@@ -224,7 +224,7 @@ impl Call<'_> {
 
     fn try_writing_request(&mut self) -> Result<Payload, Problem> {
         let outgoing = self.http.draft().unwrap().write(SystemTime::UNIX_EPOCH)?;
-        let payload = self.http.on_sending(outgoing, self.http.holdings.charge_for(None));
+        let payload = self.http.on_sending(outgoing, self.http.charges.charge_for(None));
         self.http.on_body_sent(self.now);
         Ok(payload)
     }

@@ -15,7 +15,7 @@ pub(super) struct MemoryCharges {
     body: KeptBody,
     /// When the body may start to give way to others.
     droppable_at: Instant,
-    /// For the text that a resume needs, and for events that are held back.
+    /// For the text that a resume needs, and for events that are withheld.
     stream: Charge,
     cap: usize,
 }
