@@ -1,6 +1,5 @@
-//! How many choices a request asks for, and whether a reply has finished them all.
-//!
-//! Only vLLM, SGLang and llama.cpp are held to `n`, since others may ignore it.
+//! How many choices a request asks for, and whether a reply has finished them all. Only vLLM,
+//! SGLang and llama.cpp must give all `n`, since other engines may ignore it.
 
 use std::collections::BTreeSet;
 

@@ -1,12 +1,10 @@
-//! The ids by which a request refers to things that one engine holds: a stored response, a file, a
-//! job, a conversation.
+//! The ids by which a request refers to things that one engine stores: a response, a file, a job, a
+//! conversation.
 //!
 //! No list of such routes is needed. Whatever id a write returns is recorded with its owner and its
-//! backend, and what follows here finds it in a later request.
-//!
-//!
-//! Ids are looked for in the path, the query, a form and the body. In a path, an id is what follows
-//! a plural name or has a digit in it; `passthrough_allow` opens a path that only looks so.
+//! backend, and this module finds it in a later request's path, query, form or body. In a path, an
+//! id is what follows a plural name or has a digit in it; `passthrough_allow` opens a path that
+//! only looks so.
 
 use std::borrow::Cow;
 use std::sync::LazyLock;

@@ -7,15 +7,15 @@
 //! - A request that fails alike on two backends, while they serve others, is at fault.
 //! - A fleet that serves none of many different requests is at fault.
 //!
-//! A failure stays open until a comparison decides it, or the request ends. What needs no comparing
-//! is told to the router at once: a refused connection is the backend's, a busy backend is not at
-//! fault, and the gateway's own shortage or a client that leaves is nobody else's.
+//! A failure stays undecided until a comparison decides it, or the request ends. One in mid-reply
+//! counts only once another backend has finished that reply. A paid API is not asked for a second
+//! opinion, and a 400, 413 or 422 never takes a backend out in its favour. Where no comparison
+//! decides, a failure counts against a backend that timed out or failed several different requests
+//! in a row, if a sound one could take its work.
 //!
-//! Where no comparison decides, a failure counts against a backend that timed out or failed
-//! several different requests in a row, if a sound one could take its work. A failure in mid-reply
-//! counts only once another has finished that reply. A prompt that is too long counts against
-//! nobody, nor does an error on a route that is passed through. A paid API is not asked for a
-//! second opinion, and a 400, 413 or 422 never takes a backend out in its favour.
+//! What needs no comparing is told to the router at once. A refused connection is the backend's
+//! fault. Being busy is not, nor is the gateway's own shortage, a client that leaves, a prompt that
+//! is too long, or an error on a route that is passed through.
 
 use super::Env;
 use super::failure::{Failure, FailureKind};

@@ -1,8 +1,7 @@
 //! Other models to try when the one that was asked for cannot serve.
 //!
-//!
-//! One that refuses the request or has too little context is skipped. A request that names a stored
-//! thing falls back only to a model that made it.
+//! A fallback that refuses the request or has too little context is skipped. A request that names a
+//! stored thing falls back only to a model that made it.
 
 use std::collections::VecDeque;
 use std::sync::Arc;

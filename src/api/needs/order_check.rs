@@ -1,11 +1,11 @@
-//! Finds out whether an engine moves later system messages to the front, which it does not say.
+//! Finds out whether an engine moves later system messages to the front. vLLM and SGLang do so
+//! under some versions and templates without saying it, and each new system message then loses the
+//! conversation's cache.
 //!
-//! It counts the tokens of a small chat with such messages, and of the same chat with their text at
-//! the front. A message that stays in its place has role markers of its own, so it counts for more.
-//!
-//! vLLM and SGLang do this under some versions and templates, and each new system message then
-//! loses the conversation's cache. The answer stands until the engine restarts. The check follows
-//! vLLM's source, and ran against simulated engines only.
+//! The check counts the tokens of a small chat with such messages, and of the same chat with their
+//! text at the front. A message that stays in its place has role markers of its own, so it counts
+//! for more. The answer stands until the engine restarts. The check follows vLLM's source, and is
+//! tested against simulated engines only.
 
 use serde_json::{Value, json};
 

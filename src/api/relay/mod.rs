@@ -1,12 +1,12 @@
 //! One stream to a client, fed by one backend after another.
 //!
 //! Only whole events pass, and no output until the first token: until then an attempt can be
-//! dropped unseen, even if the client has had filler or progress. The relay knows whether the
-//! reply was finished, since some deaths look like clean ends.
+//! dropped unseen, even if the client has had filler or progress.
 //!
-//! A reply is whole when every choice has a finish reason, at `message_stop`, at
-//! `response.completed` or `response.incomplete`, or when Ollama says `done`. An unrecognised
-//! server may end with `[DONE]` alone. An abort, an empty answer or broken JSON is a failure.
+//! Some deaths look like clean ends, so the relay checks that the reply is whole. It is when every
+//! choice has a finish reason, at `message_stop`, at `response.completed` or `response.incomplete`,
+//! or when Ollama says `done`. An unrecognised server may end with `[DONE]` alone. An abort, an
+//! empty answer or broken JSON is a failure.
 
 mod opening;
 mod pattern;

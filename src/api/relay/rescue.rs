@@ -52,7 +52,8 @@ impl Relay {
         self.release();
     }
 
-    /// The size of the text that a resume would need, and of the events that the client cannot have yet.
+    /// The size of the text that a resume would need, and of the events that the client cannot have
+    /// yet.
     pub(crate) fn buffered_bytes(&self) -> usize {
         let waiting = if self.started { 0 } else { self.out.len() + self.early.len() };
         waiting

@@ -1,10 +1,9 @@
-//! Holds an agent's turn back until it is whole, so that another engine can make it anew.
+//! Withholds an agent's turn until it is whole, so that another engine can make it anew. That
+//! engine has the full output limit, and the client gets its usage and signatures.
 //!
 //! No engine can go on inside a tool call, and a client may run a call as soon as it has it. The
-//! first stretch of reasoning flows all the same, since new reasoning can follow it.
-//!
-//! With tools and several choices, or a response that may be stored, the reasoning is withheld too.
-//! Usage and signatures are the second engine's, which has the full output limit.
+//! first stretch of reasoning flows all the same, since new reasoning can follow it. It does not
+//! when a request with tools has several choices, or asks for a response that may be stored.
 
 use std::time::Duration;
 
@@ -69,8 +68,8 @@ impl Withheld {
         (self.events, self.is_past_reasoning, self.flowed_at) = (Vec::new(), false, Duration::ZERO);
     }
 
-    /// Call after adding the event. Only an event with output ends the withholding for its length, so an
-    /// engine that has gone silent can still be replaced.
+    /// Call after adding the event. Only an event with output ends the withholding for its length,
+    /// so an engine that has gone silent can still be replaced.
     pub(super) fn judge(
         &mut self,
         reading: &Reading<'_>,

@@ -1,7 +1,5 @@
 //! Gives tool calls ids that every server takes. Engines repeat theirs from turn to turn, or put a
-//! tool's name in them, and Anthropic refuses both.
-//!
-//! Mistral refuses an id of any other length than these.
+//! tool's name in them. Anthropic refuses both, and Mistral takes only nine letters and digits.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -9,7 +7,8 @@ use crate::api::neutral::{Content, Item, ToolCall};
 
 /// `calls` counts those of the conversation so far.
 ///
-/// Calls of one id get their results in order. A result whose call is not in the turn keeps its id, since the server may have stored that call.
+/// Calls of one id get their results in order. A result whose call is not in the turn keeps its
+/// id, since the server may have stored that call.
 pub(super) fn make_plain(turn: &mut [Item<'_>], calls: &mut u64) {
     let mut plain_ids = HashMap::<_, VecDeque<_>>::new();
     for item in turn {

@@ -1,7 +1,8 @@
 //! The repairs for templates that take their roles in one order alone.
 //!
 //! A late system message joins the user's message or tool result before it. Between a call and its
-//! result it joins that result, and with nothing to join it becomes a user message.
+//! result it joins that result, and with nothing to join it becomes a user message. Where roles
+//! must take turns, a user's messages in a row become one.
 
 use crate::api::Json;
 use crate::api::neutral::{Content, Item, Part, Role};

@@ -1,7 +1,8 @@
 //! A reply that is buffered until it is whole, so that one that breaks off can be asked for again.
 //!
-//! A reply with a `Content-Encoding` passes unread, or fails if it must be translated. If one that
-//! flows on breaks, the client's connection is closed with the reply unterminated.
+//! One that outgrows its buffer flows on, and if it then breaks, the client's connection is closed
+//! with the reply unterminated. A reply with a `Content-Encoding` passes unread. Either fails if it
+//! must be translated.
 
 use bytes::Bytes;
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};

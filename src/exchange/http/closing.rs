@@ -1,7 +1,8 @@
 //! The end of an exchange, told to the client in the only way that is still open.
 //!
-//! Agents compact when they read `prompt is too long` or `context_length_exceeded`. Codex looks
-//! for that code in a `response.failed` event, and does not retry the code `invalid_prompt`.
+//! The wording matters to agents, which compact when they read `prompt is too long` or
+//! `context_length_exceeded`. Codex looks for that code in a `response.failed` event, and does not
+//! retry the code `invalid_prompt`.
 
 use bytes::Bytes;
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};

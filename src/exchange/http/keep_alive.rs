@@ -1,11 +1,11 @@
-//! Filler for a silent stream, so that a proxy in front does not take it for dead.
+//! Filler for a silent stream, so that a proxy in front does not take it for dead. It goes only
+//! between whole events, and extends no timeout.
 //!
 //! The first filler sends the header, and with it status 200. Attempts can still be dropped unseen
 //! after that, but a failure can only be told by an error event.
 //!
 //! On Responses, Codex takes comments for silence, so it gets `keepalive` events. OpenAI's own
-//! libraries get comments, since `responses.stream()` fails on an early event. Filler goes only
-//! between whole events, and extends no timeout.
+//! libraries get comments, since `responses.stream()` fails on an early event.
 
 use std::time::Duration;
 

@@ -1,6 +1,6 @@
 //! An [`Exchange`] over HTTP: a backend's header, chunks and end go in, and writes to the client
-//! come out. A reply's header is buffered until its first token, and a JSON reply until it is whole, so
-//! that up to then an attempt can be dropped unseen.
+//! come out. A reply's header is withheld until its first token, and a JSON reply is buffered until
+//! it is whole, so that up to then an attempt can be dropped unseen.
 
 mod buffered;
 mod changes;

@@ -1,7 +1,5 @@
-//! A request for TGI's `/generate`.
-//!
-//! That route applies no chat template, so a chat becomes `role: text` lines. A reply that is not
-//! streamed reports 0 prompt tokens, since TGI leaves them out.
+//! A request for TGI's `/generate`, which applies no chat template: a chat becomes `role: text`
+//! lines. TGI does not count the prompt of a reply that is not streamed, so that reports 0.
 
 use serde_json::{Value, json};
 
