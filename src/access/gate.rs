@@ -13,8 +13,9 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use super::evaluation::Evaluation;
 use super::hurdles::Hurdles;
 use super::keys::{Credentials, unauthorized};
-use super::pass::{SiteVerdict, header_value};
-use super::walk::{WalkEnd, WalkScope, WalkStart, Way, walk};
+use super::scope::WalkScope;
+use super::verdict::{SiteVerdict, header_value};
+use super::walk::{WalkEnd, WalkStart, Way, walk};
 use super::web::{WebOrigin, web_origin};
 use crate::api::{Problem, Route, encode_path};
 use crate::config::{
@@ -66,15 +67,15 @@ pub(crate) struct Gate<'a> {
 }
 
 impl<'a> Gate<'a> {
-    /// The decision holds once the request has cleared the pass's hurdles. `granted` are the
+    /// The decision holds once the request has cleared the verdict's hurdles. `granted` are the
     /// variables that those have set, which the rules do not see, since they come first.
     pub(crate) fn check(
         self,
-        entry: WalkStart<'_>,
+        start: WalkStart<'_>,
         granted: &[(String, String)],
     ) -> (GateDecision, SiteVerdict) {
-        let mut evaluation = Evaluation::new(self.variables, &self.site.variables, entry.values());
-        let (mut end, scope) = walk(self.site, entry, &mut evaluation);
+        let mut evaluation = Evaluation::new(self.variables, &self.site.variables, start.values());
+        let (mut end, scope) = walk(self.site, start, &mut evaluation);
         granted.iter().for_each(|(name, value)| evaluation.set(name, value.clone()));
         let has_pool = matches!(end, WalkEnd::Backend(_) | WalkEnd::Redirect);
         let pool = has_pool.then(|| self.pool(scope.pool, &mut evaluation));
@@ -84,52 +85,53 @@ impl<'a> Gate<'a> {
         let found = pool.as_ref().and_then(|it| it.as_ref().ok().copied());
         let nature = found.map(|pool| (self.nature_of)(pool)).unwrap_or_default();
         let is_own_route =
-            entry.way == Way::FromOutside { is_own_route: true } && nature != Nature::Plain;
+            start.way == Way::FromOutside { is_own_route: true } && nature != Nature::Plain;
         let by_rule = self.by_rule(&end, is_own_route, &mut evaluation);
-        let mut pass = SiteVerdict::new(scope, evaluation);
-        (pass.pool, pass.nature, pass.is_by_site) = (found.cloned(), nature, true);
+        let mut verdict = SiteVerdict::new(scope, evaluation);
+        (verdict.pool, verdict.nature, verdict.is_by_site) = (found.cloned(), nature, true);
         if let WalkEnd::Backend(replaced) = &mut end {
-            pass.replaced_path = replaced.take();
+            verdict.replaced_path = replaced.take();
         }
-        pass.needs_second_look = nature == Nature::Plain
+        verdict.needs_second_look = nature == Nature::Plain
             && found.is_some_and(|pool| pool.upstream.kind == PoolKind::Auto)
-            && is_for_an_engine(&self.request.method, pass.path());
+            && is_for_an_engine(&self.request.method, verdict.path());
         let unserved = match (&end, pool) {
-            (WalkEnd::NotFound | WalkEnd::Internal, _) => Some(not_found(entry.path)),
+            (WalkEnd::NotFound | WalkEnd::Internal, _) => Some(not_found(start.path)),
             (_, pool) => pool.and_then(Result::err),
         };
         // Origins and keys are for the engines. Any other server has its own.
-        if nature == Nature::Plain || matches!(entry.way, Way::ToAsk | Way::ToPage) {
-            pass.engine_judges_origin = true;
+        if nature == Nature::Plain || matches!(start.way, Way::ToAsk | Way::ToPage) {
+            verdict.engine_judges_origin = true;
             return (
                 by_rule.or(unserved.map(GateDecision::Refuse)).unwrap_or(GateDecision::Serve),
-                pass,
+                verdict,
             );
         }
         // Where nothing is served, there is nothing to keep from a web page.
         let is_served = is_own_route || !matches!(end, WalkEnd::NotFound | WalkEnd::Internal);
-        let by_origin = judge_origin(self.settings, self.request, &mut pass).filter(|_| is_served);
+        let by_origin =
+            judge_origin(self.settings, self.request, &mut verdict).filter(|_| is_served);
         let by_gateway = match (by_rule, by_origin) {
             // A preflight carries no key, so a rule that asks for one must not stop a listed origin's.
             (_, Some(preflight @ GateDecision::Answer(_))) if asks_for_key(&end) => preflight,
-            (Some(decision), _) => return (decision, pass),
+            (Some(decision), _) => return (decision, verdict),
             (None, Some(decision)) => decision,
-            _ if is_own_route => return (GateDecision::OwnRoute, pass),
+            _ if is_own_route => return (GateDecision::OwnRoute, verdict),
             _ => match (
                 self.credentials.identify(self.settings, self.variables, self.unix_s),
                 unserved,
             ) {
                 (Err(problem), _) => GateDecision::Refuse(problem),
-                (Ok(_), Some(problem)) => return (GateDecision::Refuse(problem), pass),
+                (Ok(_), Some(problem)) => return (GateDecision::Refuse(problem), verdict),
                 (Ok(identity), None) => {
-                    pass.identity = identity;
-                    return (self.check_equivalents(entry.client_path(), &mut pass), pass);
+                    verdict.identity = identity;
+                    return (self.check_equivalents(start.client_path(), &mut verdict), verdict);
                 }
             },
         };
-        pass.hurdles.iter_mut().for_each(Hurdles::keep_limits);
-        pass.is_by_site = false;
-        (by_gateway, pass)
+        verdict.hurdles.iter_mut().for_each(Hurdles::keep_limits);
+        verdict.is_by_site = false;
+        (by_gateway, verdict)
     }
 
     fn by_rule(
@@ -189,19 +191,19 @@ impl<'a> Gate<'a> {
     }
 
     /// The gateway serves some paths as others, which nginx did not. That must be no way round a rule.
-    fn check_equivalents(self, path: Option<&str>, pass: &mut SiteVerdict) -> GateDecision {
-        let Route::Inference(api) = Route::of(self.variables.method, pass.path()) else {
+    fn check_equivalents(self, path: Option<&str>, verdict: &mut SiteVerdict) -> GateDecision {
+        let Route::Inference(api) = Route::of(self.variables.method, verdict.path()) else {
             return GateDecision::Serve;
         };
         // It is forwarded without a `/` at its end, and perhaps under another name.
-        let path = path.unwrap_or(&pass.values.path);
-        let (asked, served) = (path.trim_end_matches('/'), pass.path().trim_end_matches('/'));
+        let path = path.unwrap_or(&verdict.values.path);
+        let (asked, served) = (path.trim_end_matches('/'), verdict.path().trim_end_matches('/'));
         let prefix = asked.strip_suffix(served).filter(|_| FORWARDED_UNDER_V1.contains(&served));
         let renamed = prefix.map(|prefix| format!("{prefix}/v1{served}"));
         let spellings = [Some(asked), renamed.as_deref()].into_iter().flatten();
         let mut further = Vec::new();
         for spelling in spellings.filter(|it| *it != path && !it.is_empty()) {
-            match self.in_the_way_at(spelling, pass) {
+            match self.in_the_way_at(spelling, verdict) {
                 Ok(hurdles) => further.extend(hurdles),
                 Err(decision) => return *decision,
             }
@@ -209,10 +211,10 @@ impl<'a> Gate<'a> {
         let is_shut = |prefix| {
             let mut others =
                 api.translated_to().iter().map(|other| format!("{prefix}{}", other.path()));
-            others.any(|other| !matches!(self.in_the_way_at(&other, pass), Ok(None)))
+            others.any(|other| !matches!(self.in_the_way_at(&other, verdict), Ok(None)))
         };
-        pass.forbids_translation = asked.strip_suffix(served).is_some_and(is_shut);
-        pass.hurdles.extend(further);
+        verdict.forbids_translation = asked.strip_suffix(served).is_some_and(is_shut);
+        verdict.hurdles.extend(further);
         GateDecision::Serve
     }
 
@@ -220,17 +222,17 @@ impl<'a> Gate<'a> {
     fn in_the_way_at(
         self,
         path: &str,
-        pass: &SiteVerdict,
+        verdict: &SiteVerdict,
     ) -> Result<Option<Hurdles>, Box<GateDecision>> {
-        let entry =
+        let start =
             WalkStart { path, way: Way::FromOutside { is_own_route: false }, earlier: None };
-        let mut evaluation = Evaluation::new(self.variables, &self.site.variables, entry.values());
-        let (end, scope) = walk(self.site, entry, &mut evaluation);
+        let mut evaluation = Evaluation::new(self.variables, &self.site.variables, start.values());
+        let (end, scope) = walk(self.site, start, &mut evaluation);
         let fixed_pool = scope
             .pool
             .and_then(|pool| pool.0.as_text())
             .filter(|_| matches!(end, WalkEnd::Backend(_)));
-        let own = pass.pool.as_ref().map(|pool| pool.upstream.id);
+        let own = verdict.pool.as_ref().map(|pool| pool.upstream.id);
         match end {
             WalkEnd::Forbidden => Err(forbidden().into()),
             WalkEnd::Internal => Err(GateDecision::Refuse(not_found(path)).into()),
@@ -239,7 +241,7 @@ impl<'a> Gate<'a> {
             }
             // Another pool's checks keep nobody from this one's engines.
             _ if fixed_pool.is_some_and(|name| Some(UpstreamId::of(name)) != own) => Ok(None),
-            _ => Ok(scope.hurdles.and_then(|it| it.beyond(pass.hurdles.first()))),
+            _ => Ok(scope.hurdles.and_then(|it| it.beyond(verdict.hurdles.first()))),
         }
     }
 }
@@ -263,13 +265,13 @@ fn challenge(folder: &Path, path: &str) -> GateDecision {
 fn judge_origin(
     settings: &Settings,
     request: &Parts,
-    pass: &mut SiteVerdict,
+    verdict: &mut SiteVerdict,
 ) -> Option<GateDecision> {
     match web_origin(request, settings) {
-        WebOrigin::Listed(origin) => pass.share_with(origin),
-        _ if pass.engine_judges_origin => return None,
+        WebOrigin::Listed(origin) => verdict.share_with(origin),
+        _ if verdict.engine_judges_origin => return None,
         WebOrigin::Own => return None,
-        WebOrigin::DesktopApp(origin) => pass.share_with(origin),
+        WebOrigin::DesktopApp(origin) => verdict.share_with(origin),
         WebOrigin::Foreign => {
             let message = "this web origin is not in allowed_origins";
             return Some(GateDecision::Refuse(Problem::new(403, "forbidden_origin", message)));

@@ -1,7 +1,6 @@
 //! Who a request is from: by its key, its token, or a trusted proxy's word.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use arc_swap::ArcSwapOption;
 use http::header::AUTHORIZATION;
@@ -10,19 +9,13 @@ use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 use subtle::{Choice, ConstantTimeEq};
 
+use super::identity::{Identity, no_client};
 use super::tokens::{Issuer, UNKNOWN_SIGNER, is_token};
 use crate::api::Problem;
-use crate::config::{ClientSpec, KeyHash, Person, Secret, Settings, Variables, check_user_name};
+use crate::config::{KeyHash, Person, Secret, Settings, Variables, check_user_name};
 
 /// Every header in which a client may present a key.
 pub(crate) const KEY_HEADERS: [&str; 3] = ["authorization", "x-api-key", "x-dio-api-key"];
-
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Identity {
-    /// `None` is the unnamed one.
-    pub(crate) client: Option<Arc<ClientSpec>>,
-    pub(crate) person: Option<Arc<Person>>,
-}
 
 /// What proves who somebody is, beside the settings.
 #[derive(Default)]
@@ -39,19 +32,6 @@ pub(crate) struct IssuedKey {
     pub(crate) user: Option<String>,
     pub(crate) created_s: u64,
     pub(crate) expires_s: Option<u64>,
-}
-
-impl Identity {
-    /// Those whose limits hold, the person's first.
-    pub(crate) fn accounts(&self) -> impl Iterator<Item = &Arc<ClientSpec>> {
-        self.person.iter().filter_map(|person| person.limits.as_ref()).chain(&self.client)
-    }
-
-    pub(super) fn of_person(name: &str, client: Option<&Arc<ClientSpec>>) -> Result<Self, Problem> {
-        let client =
-            client.ok_or_else(|| no_client(format!("`{name}` is in no client's group")))?;
-        Ok(Self { client: Some(client.clone()), person: Some(Person::new(name, client)) })
-    }
 }
 
 impl Credentials {
@@ -149,10 +129,6 @@ impl IssuedKey {
         let person = self.user.as_ref().map(|name| Person::new(name, client));
         Ok(Identity { client: Some(client.clone()), person })
     }
-}
-
-fn no_client(message: String) -> Problem {
-    Problem::new(403, "unknown_client", message)
 }
 
 pub(super) fn unauthorized() -> Problem {

@@ -3,15 +3,17 @@
 use bytes::Bytes;
 use http::{Response, StatusCode};
 
-use super::gate::redirect;
+use super::evaluation::Evaluation;
+use super::gate::{GateDecision, redirect};
+use super::verdict::SiteVerdict;
 use super::walk::Way;
-use crate::config::PageStatus;
+use crate::config::{PageStatus, Site, Variables};
 
 pub(crate) struct ErrorPageTarget {
     /// A path, a location's `@name` or a URL.
     pub(crate) target: String,
-    pub(super) status: PageStatus,
-    pub(super) refusal: StatusCode,
+    status: PageStatus,
+    refusal: StatusCode,
 }
 
 impl ErrorPageTarget {
@@ -40,5 +42,26 @@ impl ErrorPageTarget {
             _ => page.status(),
         };
         page
+    }
+}
+
+impl SiteVerdict {
+    /// As in nginx, a fixed reply with a text of its own needs none.
+    pub(crate) fn page_for(
+        &self,
+        decision: &GateDecision,
+        site: &Site,
+        request: &Variables<'_>,
+    ) -> Option<ErrorPageTarget> {
+        let GateDecision::Refuse(problem) = decision else { return None };
+        let page = self.error_pages.as_ref()?.get(problem.status).filter(|_| self.is_by_site)?;
+        let target =
+            Evaluation::new(request, &site.variables, self.values.clone()).render(&page.to);
+        // Which location answers is the file's to say, and not a request's.
+        let is_chosen = target.starts_with('@') && page.to.as_text().is_none();
+        let refusal = StatusCode::from_u16(problem.status)
+            .ok()
+            .filter(|_| !target.is_empty() && !is_chosen)?;
+        Some(ErrorPageTarget { target, status: page.status, refusal })
     }
 }

@@ -63,7 +63,7 @@ pub(crate) fn variables(parts: &http::request::Parts) -> Variables<'_> {
 
 fn outcome(settings: &Settings, line: &str, headers: &[(&str, &str)]) -> String {
     match ask(settings, line, headers) {
-        (GateDecision::Serve, pass) => pass.path().into(),
+        (GateDecision::Serve, verdict) => verdict.path().into(),
         (GateDecision::OwnRoute, _) => "own".into(),
         (GateDecision::Answer(response), _) => response.status().as_str().into(),
         (GateDecision::Refuse(problem), _) => problem.status.to_string(),
@@ -150,11 +150,11 @@ fn desktop_apps_are_admitted_and_web_pages_are_not() {
     let settings = Settings::default();
     for origin in ["vscode-file://vscode-app", "app://obsidian.md", "tauri://localhost", "file://"]
     {
-        let (decision, pass) = ask(&settings, "POST /api/chat", &[("origin", origin)]);
+        let (decision, verdict) = ask(&settings, "POST /api/chat", &[("origin", origin)]);
         let shared =
             HeaderEdit::Set(http::header::ACCESS_CONTROL_ALLOW_ORIGIN, origin.parse().unwrap());
         assert!(matches!(decision, GateDecision::Serve), "{origin}");
-        assert!(pass.reply_edits(StatusCode::OK).any(|edit| *edit == shared));
+        assert!(verdict.reply_edits(StatusCode::OK).any(|edit| *edit == shared));
     }
     for origin in ["null", "https://app", "http://tauri.example", "chrome-extension://a"] {
         assert_eq!(outcome(&settings, "POST /api/chat", &[("origin", origin)]), "403", "{origin}");

@@ -1,6 +1,5 @@
 //! Signed tokens (JWT) of one issuer.
 //!
-//!
 //! A token is refused if it is unsigned, signed with a shared secret, or lacks `exp` or the user's
 //! claim. With `user_claim: email`, so is one that has `email_verified: false`.
 
@@ -15,7 +14,7 @@ use jsonwebtoken::{AlgorithmFamily, DecodingKey, Validation};
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use super::keys::Identity;
+use super::identity::Identity;
 use crate::api::Problem;
 use crate::config::{Clients, ClientsStamp, Jwt, KeyHash, check_user_name};
 
@@ -34,7 +33,7 @@ pub(crate) struct Issuer {
     /// A JSON Web Key Set.
     pub(crate) published: String,
     keys: Vec<(Option<String>, DecodingKey)>,
-    known: Mutex<LruCache<KeyHash, CheckedToken>>,
+    checked: Mutex<LruCache<KeyHash, CheckedToken>>,
 }
 
 struct CheckedToken {
@@ -71,7 +70,7 @@ impl Issuer {
         if keys.is_empty() {
             return Err("they have no RSA, EC or Ed25519 key for signing");
         }
-        Ok(Self { rule, published, keys, known: Mutex::new(LruCache::new(REMEMBERED)) })
+        Ok(Self { rule, published, keys, checked: Mutex::new(LruCache::new(REMEMBERED)) })
     }
 
     pub(super) fn identify(
@@ -81,11 +80,11 @@ impl Issuer {
         clients: &Clients,
         unix_s: f64,
     ) -> Result<Identity, Problem> {
-        if let Some(known) = self.known.lock().get(&hash)
-            && unix_s < known.expires_s
-            && clients.bears(&known.clients)
+        if let Some(checked) = self.checked.lock().get(&hash)
+            && unix_s < checked.expires_s
+            && clients.bears(&checked.clients)
         {
-            return Ok(known.identity.clone());
+            return Ok(checked.identity.clone());
         }
         let claims = self.verify(token)?;
         let expires_s = claims["exp"].as_f64().ok_or_else(|| refused("it has no `exp`"))?;
@@ -101,7 +100,7 @@ impl Issuer {
         let groups = groups.as_array().map_or(std::slice::from_ref(groups), Vec::as_slice);
         let client = clients.of_groups(groups.iter().filter_map(Value::as_str));
         let identity = Identity::of_person(&self.user(&claims)?, client)?;
-        self.known.lock().insert(
+        self.checked.lock().insert(
             hash,
             CheckedToken { identity: identity.clone(), expires_s, clients: clients.stamp() },
         );

@@ -5,20 +5,17 @@
 //! see the path that the engine sees. A fixed reply in the location `/` leaves the gateway's own
 //! routes alone, unless it is 401, 403 or 444.
 
-use std::collections::BTreeMap;
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::path::Path;
-use std::sync::Arc;
 
-use http::{HeaderName, Method};
+use http::Method;
 
 use super::evaluation::{Evaluation, Values};
 use super::hurdles::Hurdles;
-use super::pass::SiteVerdict;
+use super::scope::WalkScope;
+use super::verdict::SiteVerdict;
 use crate::api::{encode_path, normalise_path};
-use crate::config::{
-    FixedReply, InForce, Location, PoolName, ReplyHeaders, Rule, RuleAction, Site, Template, Then,
-};
+use crate::config::{FixedReply, Location, ReplyHeaders, Rule, RuleAction, Site, Then};
 
 /// nginx's `NGX_HTTP_MAX_URI_CHANGES`.
 const MOST_PATH_CHANGES: usize = 10;
@@ -79,49 +76,22 @@ pub(super) enum WalkEnd<'a> {
     Broken,
 }
 
-/// The settings in force where the walk ended.
-pub(super) struct WalkScope<'a> {
-    pub(super) checks: InForce<'a>,
-    pub(super) hurdles: Option<Box<Hurdles>>,
-    pub(super) pool: Option<&'a PoolName>,
-    pub(super) set_headers: Option<&'a Arc<BTreeMap<String, Template>>>,
-    pub(super) reply_headers: &'a ReplyHeaders,
-    pub(super) hide_headers: &'a [HeaderName],
-    pub(super) check_origin: bool,
-}
-
-impl<'a> WalkScope<'a> {
-    fn of(site: &'a Site, chain: &[&'a Location]) -> Self {
-        let inner_first = || chain.iter().rev();
-        let reply_headers = inner_first().find_map(|it| it.reply_headers.as_ref());
-        Self {
-            checks: site.checks_at(chain),
-            hurdles: None,
-            pool: site.pool_at(chain),
-            set_headers: inner_first().find_map(|it| it.set_headers.as_ref()),
-            reply_headers: reply_headers.unwrap_or(&site.reply_headers),
-            hide_headers: inner_first().find_map(|it| it.hide_headers.as_deref()).unwrap_or(&[]),
-            check_origin: inner_first().find_map(|it| it.check_origin).unwrap_or(true),
-        }
-    }
-}
-
 pub(super) fn walk<'a>(
     site: &'a Site,
-    entry: WalkStart<'_>,
+    start: WalkStart<'_>,
     evaluation: &mut Evaluation<'_>,
 ) -> (WalkEnd<'a>, WalkScope<'a>) {
     let mut walk = Walk {
         site,
         evaluation,
         scope: WalkScope::of(site, &[]),
-        is_inside: !matches!(entry.way, Way::FromOutside { .. }),
-        meets_checks: entry.way != Way::ToAsk,
+        is_inside: !matches!(start.way, Way::FromOutside { .. }),
+        meets_checks: start.way != Way::ToAsk,
         conditional_headers: None,
         path_changed: false,
         path_is_final: false,
     };
-    let end = walk.finish(Some(entry.path).filter(|it| it.starts_with('@')));
+    let end = walk.finish(Some(start.path).filter(|it| it.starts_with('@')));
     let mut scope = walk.scope;
     scope.reply_headers = walk.conditional_headers.unwrap_or(scope.reply_headers);
     (if evaluation.overflowed { WalkEnd::Broken } else { end }, scope)
@@ -134,7 +104,7 @@ struct Walk<'a, 'w, 'e> {
     meets_checks: bool,
     evaluation: &'w mut Evaluation<'e>,
     scope: WalkScope<'a>,
-    /// Of the last rule whose condition held.
+    /// Of the last rule whose condition was met.
     conditional_headers: Option<&'a ReplyHeaders>,
     /// Since the location was found.
     path_changed: bool,

@@ -9,11 +9,9 @@ use http::header::{self, HeaderName, HeaderValue};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use super::evaluation::{Evaluation, Values};
-use super::gate::GateDecision;
 use super::hurdles::Hurdles;
-use super::keys::Identity;
-use super::page::ErrorPageTarget;
-use super::walk::WalkScope;
+use super::identity::Identity;
+use super::scope::WalkScope;
 use crate::config::{AuthRequest, BackendSpec, ErrorPages, Settings, Site, Template, Variables};
 use crate::engines::{EngineReply, Nature};
 
@@ -34,7 +32,7 @@ pub(crate) struct SiteVerdict {
     pub(crate) needs_second_look: bool,
     /// Its own, and those of the paths that it is served as.
     pub(crate) hurdles: Vec<Hurdles>,
-    error_pages: Option<ErrorPages>,
+    pub(super) error_pages: Option<ErrorPages>,
     /// If it is refused, that is by its site, and not for its key or its origin.
     pub(crate) is_by_site: bool,
     pub(super) values: Values,
@@ -99,25 +97,6 @@ impl SiteVerdict {
             (name.clone(), value)
         };
         rule.set.iter().map(set).collect()
-    }
-
-    /// As in nginx, a fixed reply with a text of its own needs none.
-    pub(crate) fn page_for(
-        &self,
-        decision: &GateDecision,
-        site: &Site,
-        request: &Variables<'_>,
-    ) -> Option<ErrorPageTarget> {
-        let GateDecision::Refuse(problem) = decision else { return None };
-        let page = self.error_pages.as_ref()?.get(problem.status).filter(|_| self.is_by_site)?;
-        let target =
-            Evaluation::new(request, &site.variables, self.values.clone()).render(&page.to);
-        // Which location answers is the file's to say, and not a request's.
-        let is_chosen = target.starts_with('@') && page.to.as_text().is_none();
-        let refusal = StatusCode::from_u16(problem.status)
-            .ok()
-            .filter(|_| !target.is_empty() && !is_chosen)?;
-        Some(ErrorPageTarget { target, status: page.status, refusal })
     }
 
     /// In place of the gateway's own.
