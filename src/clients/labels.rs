@@ -25,15 +25,15 @@ struct DayLabels {
 impl Labels {
     /// In parentheses, which no person's name begins with.
     pub(crate) fn label(&self, client: &Arc<str>, user: &str, today: Day) -> Arc<str> {
-        let (label, seen) = (Arc::<str>::from(["(", user, ")"].concat()), &mut *self.0.lock());
-        if seen.day < Some(today) {
-            *seen = DayLabels { day: Some(today), ..DayLabels::default() };
+        let (label, labels) = (Arc::<str>::from(["(", user, ")"].concat()), &mut *self.0.lock());
+        if labels.day < Some(today) {
+            *labels = DayLabels { day: Some(today), ..DayLabels::default() };
         }
-        let own = seen.by_client.entry(client.clone()).or_default();
-        if !own.contains(&label) && (own.len() >= MOST_OF_A_CLIENT || seen.count >= MOST_IN_ALL) {
+        let own = labels.by_client.entry(client.clone()).or_default();
+        if !own.contains(&label) && (own.len() >= MOST_OF_A_CLIENT || labels.count >= MOST_IN_ALL) {
             return OTHER.into();
         }
-        seen.count += usize::from(own.insert(label.clone()));
+        labels.count += usize::from(own.insert(label.clone()));
         label
     }
 }

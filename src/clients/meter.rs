@@ -3,44 +3,22 @@
 //! What an engine reports is taken as it is. The rest is estimated from the request and the reply
 //! alone, so that no other client's traffic bears on a bill.
 //!
-//!
 //! A client that hangs up on a JSON reply pays for what the engine should have made by then. A
 //! background response or a batch is booked as an estimate, which the engine's counts replace if
 //! the client fetches the result through the same gateway within two days.
 
-use super::{Debt, Draw, Limited, Permit};
-use crate::api::{BatchInput, Problem, Scan};
+use super::{Debt, Draw, Expectation, Limited, Permit};
+use crate::api::Problem;
 use crate::config::TokenPrice;
-use crate::model::{Bill, Instant, Millis, PromptSize, Tokens, Usage};
+use crate::model::{Bill, Instant, Millis, Tokens, Usage};
 
 /// With the time until the next commit, this is what a crash loses of a stream.
 const TOLD_EVERY: Millis = Millis(500.0);
 /// No request takes so many, so an engine that says so is wrong.
 const MOST_TOKENS: Tokens = Tokens(1e10);
 
-/// What a quota sets aside for a reply with no limit, and for a stored context.
-const LONG_TEXT: u64 = 16_384;
 /// A stream's tokens are taken from its quotas this far ahead, so that few events take their locks.
 const DRAWN_AHEAD: u64 = 32;
-
-/// What a request will have an engine do.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) enum Expectation {
-    /// It runs no model.
-    #[default]
-    Nothing,
-    /// It may run one, which only its reply can tell.
-    Unknown,
-    Work {
-        prompt: PromptSize,
-        /// How many it asks for.
-        replies: u64,
-        /// Of each.
-        longest_reply: Option<u64>,
-        /// The work goes on unseen, after the request has ended.
-        is_background: bool,
-    },
-}
 
 #[derive(Default)]
 pub(crate) struct Meter {
@@ -60,67 +38,6 @@ pub(crate) struct Meter {
     is_closed: bool,
     told_at: Instant,
     untold: Option<Bill>,
-}
-
-impl Expectation {
-    /// `cap` is the most that the gateway lets one reply ask for.
-    pub(crate) fn of(scan: &Scan, prompt: PromptSize, cap: Option<u64>) -> Self {
-        let longest_reply = scan.sure_limit.map(|asked| cap.map_or(asked, |cap| asked.min(cap)));
-        Self::Work {
-            prompt,
-            replies: scan.replies(),
-            longest_reply,
-            is_background: scan.is_background,
-        }
-    }
-
-    /// A batch whose input is not known may take anything.
-    pub(crate) fn of_batch(input: Option<&BatchInput>) -> Self {
-        let prompt = input.map(|it| it.prompts).unwrap_or_default();
-        Self::Work {
-            prompt,
-            replies: 1,
-            longest_reply: input.map(|it| it.output),
-            is_background: true,
-        }
-    }
-
-    pub(crate) fn of_prompt(prompt: PromptSize) -> Self {
-        Self::Work { prompt, replies: 0, longest_reply: None, is_background: false }
-    }
-
-    /// The most that it is likely to take. A prompt's size is an estimate, so it counts twice.
-    pub(crate) fn at_most(self) -> Option<Bill> {
-        let (prompt, output) = match self {
-            Self::Nothing => return None,
-            Self::Unknown => (LONG_TEXT, LONG_TEXT),
-            Self::Work { prompt, replies, longest_reply, .. } => (
-                prompt
-                    .likely
-                    .saturating_mul(2)
-                    .saturating_add(LONG_TEXT * u64::from(prompt.is_partial)),
-                longest_reply.unwrap_or(LONG_TEXT).saturating_mul(replies),
-            ),
-        };
-        Some(Bill { prompt, output, ..Bill::default() })
-    }
-
-    fn prompt(self) -> Tokens {
-        match self {
-            Self::Work { prompt, .. } => prompt.likely.into(),
-            _ => Tokens::ZERO,
-        }
-    }
-
-    /// An estimate of the output, kept to what was asked for.
-    fn bounded(self, output: Tokens) -> Tokens {
-        match self {
-            Self::Work { replies: 0, .. } | Self::Nothing | Self::Unknown => Tokens::ZERO,
-            Self::Work { replies, longest_reply, .. } => {
-                longest_reply.map_or(output, |each| output.min(each.saturating_mul(replies).into()))
-            }
-        }
-    }
 }
 
 impl Meter {
@@ -286,6 +203,7 @@ mod tests {
     use super::*;
     use crate::clients::Limits;
     use crate::config::ClientSpec;
+    use crate::model::PromptSize;
 
     struct Rig(Arc<Limits>, Arc<ClientSpec>);
 

@@ -1,6 +1,7 @@
 //! What each client may use, and what it has used. No I/O: the time and the date are handed in.
 
 mod batch_inputs;
+mod expectation;
 mod labels;
 mod limits;
 mod meter;
@@ -12,9 +13,10 @@ mod usage;
 use std::sync::Arc;
 
 use batch_inputs::BatchInputs;
+pub(crate) use expectation::Expectation;
 use labels::Labels;
 pub(crate) use limits::{ClientUse, LimitLine, Limited, Limits, NearLimit, Permit, RecentUse};
-pub(crate) use meter::{Expectation, Meter};
+pub(crate) use meter::Meter;
 pub(crate) use owners::{Claim, ObjectKey, Ownership};
 pub(crate) use quotas::{Debt, Draw, Payer, Purse, PurseId, Quotas, Stake};
 pub(crate) use report::{Column, Sum, Summer, UsageQuery};

@@ -4,6 +4,7 @@
 //! minute, so no failure can lock a client out.
 
 mod account;
+mod peers;
 mod sharing;
 mod tokens;
 
@@ -14,8 +15,8 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use self::account::{Account, LimitVerdict};
+use self::peers::LimitPeers;
 pub(crate) use self::sharing::ClientUse;
-use self::sharing::LimitPeers;
 use self::tokens::Drawn;
 use crate::api::{Allowance, Problem};
 use crate::config::{ClientId, ClientSpec};
@@ -33,7 +34,7 @@ pub(crate) struct Limits(Mutex<LimitBooks>);
 #[derive(Default)]
 struct LimitBooks {
     accounts: HashMap<ClientId, Account>,
-    company: LimitPeers,
+    peers: LimitPeers,
     /// Of the clients that have had a request wait lately.
     waiting: HashMap<ClientId, Arc<Waiters>>,
 }
@@ -99,21 +100,21 @@ impl Limits {
         client: &Arc<ClientSpec>,
         now: Instant,
     ) -> Result<Permit, Limited> {
-        let LimitBooks { accounts, company, .. } = &mut *self.0.lock();
+        let LimitBooks { accounts, peers, .. } = &mut *self.0.lock();
         let account = accounts.entry(client.id).or_default();
         let (most, most_open) = (client.requests_per_minute, client.max_concurrent);
         if account.client.as_ref().is_none_or(|known| !Arc::ptr_eq(known, client)) {
             account.client = Some(client.clone());
         }
-        over(client, most, REQUESTS, account.requests.judge(1, most, company, now))?;
-        over(client, most_open, AT_ONCE, account.judge_opening(most_open, company, now))?;
-        account.open(company);
-        company.note_change(client);
+        over(client, most, REQUESTS, account.requests.judge(1, most, peers, now))?;
+        over(client, most_open, AT_ONCE, account.judge_opening(most_open, peers, now))?;
+        account.open(peers);
+        peers.note_change(client);
         Ok(Permit {
             limits: self.clone(),
             client: client.clone(),
             began: now,
-            counted_at: (most > 0).then(|| account.requests.add(1, company, now)),
+            counted_at: (most > 0).then(|| account.requests.add(1, peers, now)),
             drawn: Drawn::default(),
             is_open: true,
         })
@@ -146,11 +147,11 @@ impl Limits {
     /// Work that went on in the background has turned out to be this much more than was counted.
     pub(crate) fn add_late(&self, client: &ClientSpec, tokens: u64, now: Instant) {
         if client.tokens_per_minute > 0 {
-            let LimitBooks { accounts, company, .. } = &mut *self.0.lock();
+            let LimitBooks { accounts, peers, .. } = &mut *self.0.lock();
             let account = accounts.entry(client.id).or_default();
-            account.tokens.add(tokens, company, now);
+            account.tokens.add(tokens, peers, now);
             account.note_debt(client.tokens_per_minute, now);
-            company.note_change(client);
+            peers.note_change(client);
         }
     }
 
@@ -235,11 +236,11 @@ impl Permit {
     }
 
     fn change(&self, change: impl FnOnce(&mut Account, &LimitPeers)) {
-        let LimitBooks { accounts, company, waiting } = &mut *self.limits.0.lock();
+        let LimitBooks { accounts, peers, waiting } = &mut *self.limits.0.lock();
         let account = accounts.entry(self.client.id).or_default();
         let set_aside = account.tokens.set_aside;
-        change(account, company);
-        company.note_change(&self.client);
+        change(account, peers);
+        peers.note_change(&self.client);
         if account.tokens.set_aside < set_aside || self.client.max_concurrent > 0 {
             waiting.get(&self.client.id).inspect(|waiters| waiters.wake());
         }

@@ -4,7 +4,6 @@
 //! set aside, so that a burst cannot pass the limit before any of it has been seen. A request that
 //! lacks room only for that reason waits, since most replies are far shorter.
 
-use super::account::Account;
 use super::{Limited, Permit, TOKENS, over, refusal};
 use crate::clients::Expectation;
 use crate::model::{Bill, Instant, Millis, Tokens};
@@ -18,23 +17,8 @@ const LEAST_SET_ASIDE: u64 = 2048;
 /// Set aside before any of its replies has been seen, unless that is over half of the limit.
 const FIRST_SET_ASIDE: u64 = 16_384;
 const FIRST_USUAL_REPLY: f64 = 128.0;
-/// What is left of a long reply's weight after each later one.
-const FADING: f64 = 0.97;
-/// The weight of the newest reply in the usual length.
-const STEP: f64 = 0.25;
 /// Flowing tokens are counted in steps of this size, so that few events take the lock.
 const FLOW_STEP: u64 = 32;
-/// The longest that a client is made to wait for having gone over its limit.
-const LONGEST_DEBT: Millis = Millis::seconds(3600.0);
-
-/// The lengths of one client's replies, in tokens.
-#[derive(Clone, Copy)]
-pub(super) struct ReplyLengths {
-    usual: f64,
-    longest: f64,
-    /// Of a prompt and its reply together, which the next turn may go on from.
-    longest_context: f64,
-}
 
 /// What one request has of its client's tokens.
 #[derive(Default)]
@@ -75,7 +59,7 @@ impl Permit {
             return Err(limited);
         }
         let books = &mut *self.limits.0.lock();
-        let (account, company) = (books.accounts.entry(client.id).or_default(), &mut books.company);
+        let (account, peers) = (books.accounts.entry(client.id).or_default(), &mut books.peers);
         let all =
             |each: u64| each.min(longest.unwrap_or(u64::MAX)).saturating_mul(replies).min(most);
         let usual = account.replies.map_or(FIRST_USUAL_REPLY, |it| it.usual);
@@ -85,7 +69,7 @@ impl Permit {
         }
         let may_come_back = account.tokens.fits_but_for_set_aside(needed, most, now);
         let patience = if may_come_back { UNTIL_REPLIES_END } else { UNTIL_SETTLED };
-        over(client, most, TOKENS, account.tokens.judge(needed, most, company, now)).map_err(
+        over(client, most, TOKENS, account.tokens.judge(needed, most, peers, now)).map_err(
             |it| Limited {
                 patience: it.patience.max(patience),
                 fits_in: account.tokens.fits_in(needed, most, now),
@@ -105,9 +89,9 @@ impl Permit {
         };
         let (spent, set_aside) =
             (prompt.likely.min(most), likely_output.saturating_add(stored).min(most));
-        let prompt_at = Some(account.tokens.add(spent, company, now));
-        account.tokens.change_set_aside(0, set_aside, company);
-        company.note_change(client);
+        let prompt_at = Some(account.tokens.add(spent, peers, now));
+        account.tokens.change_set_aside(0, set_aside, peers);
+        peers.note_change(client);
         let replies = if is_background { 0 } else { replies };
         self.drawn = Drawn { spent, prompt_at, set_aside, likely_output, replies };
         Ok(())
@@ -122,9 +106,9 @@ impl Permit {
         // A reply that has outgrown what was set aside will go on for a while yet.
         let ahead = self.drawn.likely_output.min(LEAST_SET_ASIDE) / 4;
         let left = set_aside.saturating_sub(so_far - spent).max(ahead);
-        self.change(|account, company| {
-            account.tokens.add(so_far - spent, company, now);
-            account.tokens.change_set_aside(set_aside, left, company);
+        self.change(|account, peers| {
+            account.tokens.add(so_far - spent, peers, now);
+            account.tokens.change_set_aside(set_aside, left, peers);
         });
         (self.drawn.spent, self.drawn.set_aside) = (so_far, left);
     }
@@ -138,10 +122,10 @@ impl Permit {
             return;
         };
         let most = self.client.tokens_per_minute;
-        self.change(|account, company| {
-            account.tokens.change_set_aside(set_aside, 0, company);
+        self.change(|account, peers| {
+            account.tokens.change_set_aside(set_aside, 0, peers);
             match bill.total().checked_sub(spent) {
-                Some(more) => _ = account.tokens.add(more, company, now),
+                Some(more) => _ = account.tokens.add(more, peers, now),
                 None => account.tokens.give_back(spent - bill.total(), prompt_at),
             }
             if let Some(each) = bill.output.checked_div(replies).filter(|_| bill.total() > 0) {
@@ -154,7 +138,7 @@ impl Permit {
     pub(super) fn return_set_aside(&mut self) {
         let set_aside = std::mem::take(&mut self.drawn.set_aside);
         if set_aside > 0 {
-            self.change(|account, company| account.tokens.change_set_aside(set_aside, 0, company));
+            self.change(|account, peers| account.tokens.change_set_aside(set_aside, 0, peers));
         }
     }
 
@@ -177,28 +161,5 @@ impl Permit {
     pub(in crate::clients) fn overdraft(&self, now: Instant) -> Option<Limited> {
         let quota = self.limits.allowance(&self.client, now)?.tokens?;
         (quota.remaining == 0).then(|| refusal(&self.client, quota.limit, TOKENS, quota.full_in))
-    }
-}
-
-impl Account {
-    fn learn_lengths(&mut self, tokens: f64, context: f64) {
-        let lengths = self.replies.get_or_insert(ReplyLengths {
-            usual: tokens,
-            longest: tokens,
-            longest_context: context,
-        });
-        lengths.usual += STEP * (tokens - lengths.usual);
-        lengths.longest = tokens.max(lengths.longest * FADING);
-        lengths.longest_context = context.max(lengths.longest_context * FADING);
-    }
-
-    /// A reply that has begun is finished, so it can pass the limit. The client then waits for as
-    /// long as the limit would have taken to allow the excess.
-    pub(super) fn note_debt(&mut self, most: u64, now: Instant) {
-        let minutes = self.tokens.own.used(now).saturating_sub(most) as f64 / most.max(1) as f64;
-        if minutes > 1.0 {
-            let until = now + Millis::seconds(60.0 * minutes).min(LONGEST_DEBT);
-            self.in_debt_until = self.in_debt_until.max(until);
-        }
     }
 }

@@ -169,11 +169,11 @@ impl QuotaBooks {
                 None => others.stakes.push(*new),
             }
         }
-        let held = |it: &Stake| {
+        let claim = |it: &Stake| {
             if unix_ms.saturating_sub(it.at_ms) < HOLDS_FOR_MS { it.claimed } else { it.owed }
         };
         others.owed = others.stakes.iter().map(|it| it.owed).fold(0, u64::saturating_add);
-        others.claimed = others.stakes.iter().map(held).fold(0, u64::saturating_add);
+        others.claimed = others.stakes.iter().map(claim).fold(0, u64::saturating_add);
         let left =
             self.most.saturating_sub(others.claimed).saturating_sub(self.granted.max(self.spent));
         let part = |gateways: u64| self.granted.max(self.spent) + left / gateways.max(1);

@@ -2,7 +2,6 @@
 //!
 //! Requests take from a [`Purse`] in memory. The shell saves and reads its stakes, as `books` tells.
 //!
-//!
 //! A request sets aside twice its estimated prompt, and its output limit or else a long reply. A
 //! quota counts from when it was set, and a person has one in each client that they use. A
 //! backend's count starts again when its address or its `models` change.
