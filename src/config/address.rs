@@ -1,5 +1,6 @@
 //! Where a backend is, and where the gateway listens.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
@@ -7,7 +8,7 @@ use std::path::PathBuf;
 use super::node::Node;
 use super::reader::Reader;
 use super::value::{Value, parsed};
-use super::{BadAddress, Entrance};
+use super::{BadAddress, BadValue};
 
 /// `sun_path` holds 108 bytes with the terminator.
 const LONGEST_SOCKET_PATH: usize = 107;
@@ -62,7 +63,7 @@ impl Address {
                 let path = if path.is_empty() { "/" } else { path };
                 (
                     Target::Unix(socket_path(socket)?.into()),
-                    super::rules::url_path(path.into()).map_err(BadAddress::Path)?,
+                    url_path(path.into()).map_err(BadAddress::Path)?,
                 )
             }
             None => tcp_target(&scheme, rest)?,
@@ -238,6 +239,14 @@ pub(crate) struct Listener {
     pub(crate) is_default: bool,
 }
 
+/// Where a connection came in.
+#[derive(Default)]
+pub(crate) struct Entrance<'a> {
+    pub(crate) address: Option<SocketAddr>,
+    /// Its listener as the settings write it, if that is not the address.
+    pub(crate) written: Option<Cow<'a, str>>,
+}
+
 impl Listener {
     /// What a connection to it would tell of where it came in.
     pub(crate) fn entrance(&self) -> Entrance<'_> {
@@ -324,4 +333,12 @@ impl Value for Listener {
             (if self.tls { " tls" } else { "" }, if self.is_default { " default" } else { "" });
         format!("{}{tls}{default}", self.address).into()
     }
+}
+
+pub(super) fn url_path(text: String) -> Result<String, BadValue> {
+    let is_path = text.is_ascii() && http::uri::PathAndQuery::try_from(text.as_str()).is_ok();
+    if !is_path || !text.starts_with('/') {
+        return Err(BadValue::NotPath(text));
+    }
+    Ok(text)
 }

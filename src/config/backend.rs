@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use serde_json::Value as Json;
 
+use super::address::url_path;
 use super::field::{Field, field};
 use super::node::Node;
-use super::reader::Reader;
-use super::rules::{amount, each, host, if_set, scale, url_path, within};
+use super::reader::{Reader, not_a_choice};
+use super::rules::{amount, each, host, if_set, scale, within};
 use super::template::Template;
-use super::types::not_a_choice;
 use super::value::{Fraction, Value, parsed};
 use super::{
     Address, ApiStyle, BadValue, Discover, MemorySize, OnDemand, PoolKind, PoolPlace, Quota,
@@ -104,7 +104,7 @@ backend! {
     paid: Option<bool> = None, "paid";
     /// Most requests sent to it in any 60 seconds; 0 is no limit. Unset, 60 if it is `paid`.
     requests_per_minute: Option<u64> = None, "requests_per_minute";
-    /// The [budget](people.md#budgets) for all that is sent to it.
+    /// The [budget](teams.md#budgets) for all that is sent to it.
     quota: Option<Quota> = None, "quota";
     /// Never use it.
     down: bool = false, "down";
@@ -120,6 +120,13 @@ backend! {
 const PAID_REQUESTS_PER_MINUTE: u64 = 60;
 
 impl BackendSpec {
+    /// Stands for what its `run` starts. A process of another recipe must not answer for it.
+    pub(crate) fn recipe(&self) -> Option<u64> {
+        let run = self.on_demand.as_ref()?.run.as_ref()?;
+        let text = format!("{}\0{}", run.text, self.models.first().unwrap_or(&self.id));
+        Some(xxhash_rust::xxh3::xxh3_64(text.as_bytes()))
+    }
+
     pub(crate) fn is_marked_paid(&self) -> bool {
         self.paid == Some(true)
     }

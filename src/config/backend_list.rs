@@ -8,7 +8,7 @@ use super::node::{Entry, Node, NodeKind};
 use super::on_demand::ON_DEMAND_FIELDS;
 use super::reader::{Origin, Reader, unknown_key};
 use super::value::Value;
-use super::{Address, BackendSpec, blanks, migration, valid_backend_id};
+use super::{Address, BackendSpec, migration, valid_backend_id};
 
 /// Fields that hold something back. Shutting a backend for a blank one would take it from everybody.
 const LIMITS: [&str; 2] = ["max_conns", "requests_per_minute"];
@@ -139,14 +139,14 @@ fn set(backend: &mut BackendSpec, Entry { key, origin, value }: &Entry, reader: 
     match BACKEND_FIELDS.iter().find(|field| field.key == key) {
         Some(_) if key == "paid" && (value.is_null() || value.as_text() == Some("")) => {
             backend.paid = Some(true);
-            blanks::notice(key, origin, "this backend is taken to be paid", reader);
+            reader.notice_blank(key, origin, "this backend is taken to be paid");
         }
         Some(_) if key == "quota" && value.is_null() => {
             reader.error(origin, "`quota` is empty; give it a value, or delete the line");
         }
         Some(field) if !value.is_null() => field.apply(backend, value, reader),
         Some(field) if LIMITS.contains(&field.key) => {
-            blanks::notice(key, origin, "its default applies", reader);
+            reader.notice_blank(key, origin, "its default applies");
         }
         Some(_) => {}
         None if ON_DEMAND_FIELDS.iter().any(|field| field.key == key) => {

@@ -1,19 +1,20 @@
 //! Guards that were left without a value, as when every entry is commented out or a template had
-//! nothing to put there. Taken as unset they would let everyone in, so they are read as shut.
+//! nothing to put there. Taken as unset they would let everyone in, so they are read as shut. Where
+//! nothing can stand in (a password, an outside check, `verify_client`, `jwt`), that is an error.
 //!
-//! An empty limit or `models` leaves a client no model, an empty `priority` is `batch`, and an
-//! empty `paid` is paid. An empty password, outside check, `verify_client` or `jwt` is an error.
+//! A client's and a backend's keys follow the same rule where they are read: an empty limit or
+//! `models` leaves a client no model, an empty `priority` is `batch`, and an empty `paid` is paid.
 
 use std::sync::Arc;
 
 use super::node::{Entry, Node, NodeKind};
-use super::reader::{Origin, Reader};
+use super::reader::Reader;
 use super::{AddressRules, Locations, Secret, Settings};
 
 /// Returns whether the key guards anything.
 pub(super) fn shut(entry: &Entry, settings: &mut Settings, reader: &mut Reader) -> bool {
     let effect = shut_one(entry, settings, reader);
-    effect.inspect(|effect| notice(&entry.key, &entry.origin, effect, reader)).is_some()
+    effect.inspect(|effect| reader.notice_blank(&entry.key, &entry.origin, effect)).is_some()
 }
 
 /// `clients` is not among them: the example file has it with every entry commented out.
@@ -54,11 +55,4 @@ fn shut_one(entry: &Entry, settings: &mut Settings, reader: &mut Reader) -> Opti
 
 fn is_written_null(value: &Node) -> bool {
     matches!(value.kind, NodeKind::Null)
-}
-
-pub(super) fn notice(key: &str, origin: &Origin, effect: &str, reader: &mut Reader) {
-    reader.notice(
-        origin,
-        format!("`{key}` is empty, so {effect}; give it a value, or delete the line"),
-    );
 }

@@ -8,16 +8,16 @@ use serde_json::Value as Json;
 
 use super::client_key::{ClientKey, KeyHash};
 use super::field::{Field, field};
+use super::mapping::Fields;
 use super::node::{Entry, Node};
 use super::reader::{Origin, Reader, unknown_key};
 use super::rules::within;
 use super::value::{Shape, Value};
-use super::{EachUser, Priority, Quota, blanks};
+use super::{Priority, Quota};
 
 const LONGEST_NAME: usize = 128;
 /// One that is left blank must not mean that there is none.
-pub(super) const LIMITS: [&str; 4] =
-    ["requests_per_minute", "tokens_per_minute", "max_concurrent", "quota"];
+const LIMITS: [&str; 4] = ["requests_per_minute", "tokens_per_minute", "max_concurrent", "quota"];
 /// The group of anybody who is signed in.
 const ANYBODY: &str = "*";
 
@@ -49,7 +49,7 @@ macro_rules! client {
 client! {
     /// Its keys: in place, or as `env:NAME`, `file:PATH` or `sha256:HEX`.
     keys: Vec<ClientKey> = Vec::new(), "keys";
-    /// The [people](people.md) who are this client: those in one of these groups, or with `*` anybody who is signed in.
+    /// The [people](teams.md#people) who are this client: those in one of these groups, or with `*` anybody who is signed in.
     groups: Vec<String> = Vec::new(), "groups";
     /// Batch work waits in the gateway while interactive work needs the engines.
     priority: Priority = Priority::Interactive, "priority";
@@ -63,7 +63,7 @@ client! {
     tokens_per_minute: u64 = 0, "tokens_per_minute";
     /// Most requests that run or wait at once; 0 is no limit.
     max_concurrent: u64 = 0, "max_concurrent";
-    /// Its [budget](people.md#budgets), such as `{cost: 400, per: month}` or `{tokens: 5000000, per: day}`.
+    /// Its [budget](teams.md#budgets), such as `{cost: 400, per: month}` or `{tokens: 5000000, per: day}`.
     quota: Option<Quota> = None, "quota";
     /// Any of the four limits above, for each of its people.
     each_user: Option<EachUser> = None, "each_user";
@@ -90,6 +90,26 @@ impl ClientSpec {
         let plain = Self::new("");
         let changed = CLIENT_FIELDS.iter().filter(move |field| !(field.is_same)(self, &plain));
         changed.map(|field| (field.key, (field.show)(self)))
+    }
+}
+
+/// A client that has nothing but limits.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct EachUser(pub(crate) Arc<ClientSpec>);
+
+impl Value for EachUser {
+    const HINT: &'static str = "YAML";
+
+    fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
+        let (fields, mut limits) = (Fields::of(node, &LIMITS, reader), ClientSpec::new(""));
+        for field in CLIENT_FIELDS.iter().filter(|field| LIMITS.contains(&field.key)) {
+            fields.node(field.key).inspect(|value| field.apply(&mut limits, value, reader));
+        }
+        Some(Self(limits.into()))
+    }
+
+    fn show(&self) -> Json {
+        self.0.changed_fields().collect()
     }
 }
 
@@ -241,11 +261,11 @@ fn read_one(node: &Node, reader: &mut Reader) -> Option<ClientSpec> {
                 if key == "models" && is_empty
                     || (LIMITS.contains(&&**key) || key == "each_user") && value.is_null() =>
             {
-                blanks::notice(key, origin, "this client may use no model", reader);
+                reader.notice_blank(key, origin, "this client may use no model");
                 is_shut = true;
             }
             Some(_) if key == "priority" && value.is_null() => {
-                blanks::notice(key, origin, "this client's work is batch work", reader);
+                reader.notice_blank(key, origin, "this client's work is batch work");
                 client.priority = Priority::Batch;
             }
             Some(_) if value.is_null() => {}

@@ -9,10 +9,9 @@ use super::address::overlap;
 use super::certificate::{check_authorities, parse_pair};
 use super::client_key::HASH_PREFIX;
 use super::draft::Draft;
-use super::reader::Origin;
 use super::{
     AdminListen, BackendSpec, ClientSpec, Discover, PlainMethod, Prices, Quota, Secret,
-    StrategyName, Target, Unit, UnknownModel, devices, on_demand, untagged,
+    StrategyName, Target, Unit, UnknownModel, devices, untagged,
 };
 
 pub(super) fn check(draft: &mut Draft) {
@@ -25,24 +24,23 @@ pub(super) fn check(draft: &mut Draft) {
     paid_backends(draft);
     kubernetes_names(draft);
     aliases(draft);
-    devices::check(draft);
-    on_demand::check(draft);
+    devices::check(
+        &draft.settings.devices,
+        &draft.settings.backends,
+        &draft.backend_origins,
+        &mut draft.reader,
+    );
+    engines_on_demand(draft);
     hash_keys(draft);
     if draft.settings.body_size_cap_bytes > draft.settings.buffered_bytes_cap {
-        let origin = origin(draft, &["body_size_cap_bytes", "buffered_bytes_cap"]);
+        let origin = draft.origin_of(&["body_size_cap_bytes", "buffered_bytes_cap"]);
         draft.reader.notice(&origin, "no body can be larger than `buffered_bytes_cap`");
     }
 }
 
-/// Where the first of `names` that was set was set.
-pub(super) fn origin(draft: &Draft, names: &[&str]) -> Origin {
-    let origin = names.iter().find_map(|name| draft.origins.get(name));
-    origin.cloned().unwrap_or_else(|| Origin::Named("settings".into()))
-}
-
 fn hash_keys(draft: &mut Draft) {
     let (at, pools) =
-        (origin(draft, &["strategy", "plain_method"]), draft.settings.upstreams.listed());
+        (draft.origin_of(&["strategy", "plain_method"]), draft.settings.upstreams.listed());
     let each = pools.iter().zip(&draft.pools).map(|(pool, layer)| (&**pool, &layer.origin));
     for (pool, at) in each.chain(pools.is_empty().then_some((&draft.settings, &at))) {
         if (pool.strategy == StrategyName::Hash || pool.plain_method == Some(PlainMethod::Hash))
@@ -54,7 +52,7 @@ fn hash_keys(draft: &mut Draft) {
 }
 
 fn store_certificate(draft: &mut Draft) {
-    let at = origin(draft, &["cluster_tls_cert", "cluster_tls_key", "cluster_tls_ca"]);
+    let at = draft.origin_of(&["cluster_tls_cert", "cluster_tls_key", "cluster_tls_ca"]);
     let Draft { settings, reader, .. } = draft;
     let files = [&settings.cluster_tls_cert, &settings.cluster_tls_key, &settings.cluster_tls_ca];
     if files.iter().any(|file| file.is_some())
@@ -92,7 +90,7 @@ fn distinct_ports(draft: &mut Draft) {
         let Some(address) = address else { continue };
         if let Some(other) = taken.iter().find(|other| overlap(other, &address)) {
             let message = format!("cannot listen on both {other} and {address}");
-            draft.reader.error(&origin(draft, &[name]), message);
+            draft.reader.error(&draft.origin_of(&[name]), message);
         }
         taken.push(address);
     }
@@ -115,12 +113,12 @@ fn clients(draft: &mut Draft) {
     {
         let message =
             "`client_header` needs `clients`, and `trusted_proxies` to say who may send it";
-        draft.reader.error(&origin(draft, &["client_header"]), message);
+        draft.reader.error(&draft.origin_of(&["client_header"]), message);
     }
     if settings.client_keys.iter().any(|key| key.expose().starts_with(HASH_PREFIX)) {
         let message =
             "`client_keys` takes `sha256:...` as the key itself; only `clients` has hashes";
-        draft.reader.notice(&origin(draft, &["client_keys"]), message);
+        draft.reader.notice(&draft.origin_of(&["client_keys"]), message);
     }
 }
 
@@ -146,7 +144,7 @@ fn people(draft: &mut Draft) {
         ),
     ];
     for (_, name, why) in mistakes.into_iter().filter(|(applies, ..)| *applies) {
-        draft.reader.error(&origin(draft, &[name]), format!("`{name}` {why}"));
+        draft.reader.error(&draft.origin_of(&[name]), format!("`{name}` {why}"));
     }
 }
 
@@ -156,7 +154,7 @@ fn quotas(draft: &mut Draft) {
     if draft.reader.failed() {
         return;
     }
-    let at = origin(draft, &["clients"]);
+    let at = draft.origin_of(&["clients"]);
     let Draft { settings, reader, backend_origins, .. } = draft;
     let is_in_money = |quota: Option<Quota>| quota.is_some_and(|it| it.unit == Unit::Nanos);
     let all_prices =
@@ -212,7 +210,7 @@ fn paid_backends(draft: &mut Draft) {
 
 /// These are notices, since a backend may have more names than the settings show.
 fn aliases(draft: &mut Draft) {
-    let at = origin(draft, &["model_aliases"]);
+    let at = draft.origin_of(&["model_aliases"]);
     let Draft { settings, reader, .. } = draft;
     let (aliases, backends) = (&settings.model_aliases, &settings.backends);
     let names_all = |backend: &BackendSpec| !backend.models.is_empty() || backend.is_marked_paid();
@@ -240,6 +238,29 @@ fn aliases(draft: &mut Draft) {
                  one alias does not lead on to another"
             );
             reader.notice(&at, message);
+        }
+    }
+}
+
+fn engines_on_demand(Draft { settings, reader, backend_origins, .. }: &mut Draft) {
+    for (backend, origin) in settings.backends.iter().zip(&*backend_origins) {
+        let Some(on_demand) = &backend.on_demand else { continue };
+        if backend.discover != Discover::Dns || backend.is_marked_paid() {
+            reader.error(origin, "`on_demand` is for one engine, and not for Pods or a paid API");
+        }
+        if backend.models.is_empty() && backend.model_names.is_empty() {
+            let why = "it has no `models`, so while it is stopped no request can start it";
+            if on_demand.run.is_some() {
+                reader.error(origin, why);
+            } else if on_demand.start.is_some() {
+                reader.notice(origin, why);
+            }
+        }
+        let shares_address = |other: &&BackendSpec| {
+            other.id != backend.id && other.address.target == backend.address.target
+        };
+        if on_demand.can_start() && settings.backends.iter().any(|it| shares_address(&it)) {
+            reader.error(origin, "an engine that dio starts needs a port of its own");
         }
     }
 }

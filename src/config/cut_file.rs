@@ -2,31 +2,11 @@
 //!
 //! Half a key is an easier one, and a client without its last lines has no limits.
 
-use super::{ClientSpec, Secret, Settings};
-
-/// The text of the `dio.yaml` that settings came from. It is no part of what they mean.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct FileText(Option<Secret>);
+use super::{ClientSpec, Settings};
 
 #[derive(Debug, thiserror::Error)]
 #[error("the file has lost its end, in line {0}; if it is whole, end it with a comment line")]
 pub(crate) struct LostEnd(usize);
-
-impl FileText {
-    pub(super) fn new(text: &str) -> Self {
-        Self(Some(Secret::new(text)))
-    }
-
-    fn as_str(&self) -> &str {
-        self.0.as_ref().map_or("", Secret::expose)
-    }
-}
-
-impl PartialEq for FileText {
-    fn eq(&self, _: &Self) -> bool {
-        true
-    }
-}
 
 impl Settings {
     /// Deleting the last lines is an ordinary edit, so that alone is no loss.

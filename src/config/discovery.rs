@@ -1,9 +1,8 @@
 //! The search for a `dio.yaml` that nobody named.
 //!
-//! A config decides where prompts and keys go, and anyone can leave one in `/tmp`.
-//!
-//! So above the working folder, a file that another user than root owns or may change is passed
-//! over. So is another user's file in a working folder where anyone may write.
+//! A config decides where prompts and keys go, and anyone can leave one in `/tmp`. So above the
+//! working folder, a file is passed over if anyone but this user and root owns it or may change it.
+//! So is such an owner's file in a working folder where anyone may write.
 
 use std::fs::Metadata;
 use std::io;

@@ -4,16 +4,15 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::cut_file::FileText;
-use super::layers::Layer;
+use super::file_text::FileText;
+use super::layers::{self, Layer};
 use super::migration::{self, Migration};
 use super::node::{self, Entry, Node, NodeKind};
-use super::reader::{ConfigErrors, Environment, Origin, Reader, nearest, unknown_key};
+use super::reader::{Environment, Origin, Reader, nearest, unknown_key};
+use super::sections::{SECTIONS, with_sections};
 use super::settings::FIELDS;
 use super::value::Shape;
-use super::{Loaded, Settings, backend_list, blanks, consistency, site_checks};
-
-const SECTIONS: [&str; 6] = ["server", "models", "scheduler", "admission", "cluster", "security"];
+use super::{Settings, Site, backend_list};
 
 const LISTS: [&str; 3] = ["backends", "pools", "sites"];
 
@@ -28,7 +27,7 @@ pub(super) struct Draft {
     pub(super) backend_origins: Vec<Origin>,
     /// The keys that were written with no value.
     pub(super) blanks: Vec<Entry>,
-    migration: Migration,
+    pub(super) migration: Migration,
     pub(super) takes_nginxs_place: bool,
     pub(super) pools: Vec<Layer>,
     pub(super) sites: Vec<Layer>,
@@ -119,6 +118,26 @@ impl Draft {
         }
     }
 
+    /// The sites as the sources so far have them, each with its layer. Without `sites` there is one.
+    pub(super) fn layered_sites(&self) -> Vec<(Site, Option<&Layer>)> {
+        if self.sites.is_empty() {
+            return vec![((*self.settings.site).clone(), None)];
+        }
+        let top = Settings { site: self.settings.site.clone(), ..Settings::default() };
+        let site = |layer: &Layer| {
+            let Site { names, tls_reject, .. } = &*layer.values.site;
+            let site = Arc::unwrap_or_clone(layer.over(&top, &self.sources).site);
+            Site { names: names.clone(), tls_reject: *tls_reject, ..site }
+        };
+        self.sites.iter().map(|layer| (site(layer), Some(layer))).collect()
+    }
+
+    /// Where the first of `names` that was set was set.
+    pub(super) fn origin_of(&self, names: &[&str]) -> Origin {
+        let origin = names.iter().find_map(|name| self.origins.get(name));
+        origin.cloned().unwrap_or_else(|| Origin::Named("settings".into()))
+    }
+
     fn set(&mut self, entry: &Entry) {
         let Entry { key, origin, value } = entry;
         let field = FIELDS.iter().find(|field| field.key == key);
@@ -137,9 +156,9 @@ impl Draft {
             self.origins.insert(field.name, origin.clone());
             self.sources.insert(field.name, self.source);
         } else if key == "pools" {
-            self.read_pools(value);
+            layers::read_pools(value, self.source, &mut self.pools, &mut self.reader);
         } else if key == "sites" {
-            self.read_sites(value);
+            self.sites = layers::read_sites(value, self.source, &mut self.reader);
             self.origins.insert("sites", origin.clone());
         } else {
             let backends = backend_list::read(value, None, &mut self.reader);
@@ -147,44 +166,6 @@ impl Draft {
             self.origins.insert("backends", origin.clone());
         }
     }
-
-    pub(super) fn finish(mut self) -> Result<Loaded, ConfigErrors> {
-        std::mem::take(&mut self.migration).finish(&mut self.settings, &mut self.reader);
-        // Only now, since any source may give the value.
-        for entry in &self.blanks {
-            blanks::shut(entry, &mut self.settings, &mut self.reader);
-        }
-        self.reader.check_variables();
-        let mut sites = self.finish_sites();
-        site_checks::read_certificates(&mut sites, &mut self);
-        self.set_sites(sites);
-        self.finish_pools();
-        site_checks::check(&mut self);
-        consistency::check(&mut self);
-        self.reader.verdict()?;
-        Ok(Loaded {
-            settings: self.settings,
-            notices: self.reader.notices,
-            inputs: self.reader.inputs,
-        })
-    }
-}
-
-/// A mapping's entries, with those in sections under keys such as `server.port`.
-pub(super) fn with_sections(mapping: &Node, reader: &mut Reader) -> Vec<Entry> {
-    let mut entries = Vec::new();
-    for top in mapping.entries(reader) {
-        if SECTIONS.contains(&top.key.as_str()) {
-            let inside = |entry: &Entry| Entry {
-                key: format!("{}.{}", top.key, entry.key),
-                ..entry.clone()
-            };
-            entries.extend(top.value.entries(reader).iter().map(inside));
-        } else if !top.key.starts_with("x-") {
-            entries.push(top.clone());
-        }
-    }
-    entries
 }
 
 fn is_nginx_directive(line: &str) -> bool {

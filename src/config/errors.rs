@@ -3,8 +3,7 @@
 
 use serde_json::Value as Json;
 
-use super::reader::quote;
-use super::types::not_a_choice;
+use super::reader::{not_a_choice, quote};
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub(crate) enum BadValue {

@@ -1,12 +1,12 @@
 //! Old spellings, most of them DIO 0.4.2's. This module alone knows them: it turns each into
-//! today's before anything else reads it, with a notice that names the new one.
+//! today's before anything else reads it, with a notice that names the new one. So
+//! `dio config --changed` prints such a file in today's spellings.
 //!
-//! `dio config --changed` prints such a file in today's spellings. Two defaults differ: 0.4.2
-//! listened on `0.0.0.0` and routed by `nlms`. Its `slo_ms` is today's `slo_target: total`.
+//! Defaults are not carried over: 0.4.2 listened on `0.0.0.0`, routed by `nlms`, and meant `slo_ms`
+//! as `slo_target: total` does.
 
 use super::node::{Entry, Node, NodeKind};
-use super::reader::{Origin, Reader, quote};
-use super::types::not_a_choice;
+use super::reader::{Origin, Reader, not_a_choice, quote};
 use super::value::Value;
 use super::{Secret, Settings, Tier};
 use crate::engines::Engine;

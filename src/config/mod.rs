@@ -2,9 +2,11 @@
 //!
 //! Each source becomes a tree of [`node::Node`]s that know where they were written. A
 //! [`draft::Draft`] reads the trees, weakest source first, through the table in [`settings`].
+//! Then [`assembly`] makes its sites and pools, and checks the whole.
 
 mod address;
 mod aliases;
+mod assembly;
 mod backend;
 mod backend_list;
 mod blanks;
@@ -15,14 +17,18 @@ mod consistency;
 mod cut_file;
 mod devices;
 mod discovery;
+mod document;
 mod draft;
 mod errors;
 mod field;
+mod file_text;
 mod flags;
+mod guards;
 mod inputs;
 mod jwt;
 mod layers;
 mod mapping;
+mod memory_size;
 mod migration;
 mod nginx;
 mod node;
@@ -30,15 +36,19 @@ mod on_demand;
 mod operand;
 mod passwords;
 mod person;
+mod pools;
 mod quota;
 mod reader;
 mod request_defaults;
 mod request_variables;
 mod rules;
 mod secret;
+mod sections;
 mod settings;
 mod site;
+mod site_access;
 mod site_checks;
+mod sites;
 mod sources;
 mod switchable;
 mod template;
@@ -52,22 +62,24 @@ mod web_origin;
 
 use std::path::Path;
 
-pub(crate) use address::{Address, ApiRoot, Listener, Port, Target};
+pub(crate) use address::{Address, ApiRoot, Entrance, Listener, Port, Target};
 pub(crate) use aliases::{Alias, Aliases, untagged};
-pub(crate) use backend::*;
+pub(crate) use backend::{BackendSpec, valid_backend_id};
 pub(crate) use backend_list::from_json as backend_from_json;
 pub(crate) use certificate::read_pem;
-pub(crate) use client::{ClientId, ClientSpec, Clients, ClientsStamp, check_client_name};
+pub(crate) use client::{ClientId, ClientSpec, Clients, ClientsStamp, EachUser, check_client_name};
 pub(crate) use client_key::{KeyHash, new_client_key};
-pub(crate) use devices::{Devices, MemorySize};
+pub(crate) use devices::Devices;
 pub(crate) use errors::{BadAddress, BadValue};
+pub(crate) use guards::Guards;
 pub(crate) use inputs::Inputs;
 pub(crate) use jwt::{Jwt, KeySource, safe_url};
+pub(crate) use memory_size::MemorySize;
 #[cfg(any(test, fuzzing))]
 pub(crate) use nginx::lower_text;
 pub(crate) use on_demand::{Hook, OnDemand, ShellCommand};
 pub(crate) use passwords::{PasswordHash, Passwords};
-pub(crate) use person::{EachUser, Person, check_user_name};
+pub(crate) use person::{Person, check_user_name};
 pub(crate) use quota::{NANOS, Prices, Quota, TokenPrice, Unit};
 pub(crate) use reader::ConfigErrors;
 pub(crate) use request_defaults::{OUTPUT_LIMITS, RequestDefaults};
@@ -75,7 +87,7 @@ pub(crate) use request_variables::{
     ClientCertificate, Variables, basic_credentials, host_name, is_of_answer,
 };
 pub(crate) use secret::{Secret, unguessable};
-pub(crate) use settings::{Settings, Site};
+pub(crate) use settings::{Settings, Site, Sites};
 pub(crate) use site::*;
 pub(crate) use sources::Sources;
 pub(crate) use switchable::{AdminListen, LogTarget, Passthrough, Repair};

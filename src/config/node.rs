@@ -105,19 +105,33 @@ impl Node {
             }
         }
     }
+}
 
-    /// Bytes of memory, roughly, and levels of nesting.
-    fn extent(&self) -> (usize, usize) {
-        let add = |sum: (usize, usize), part: (usize, usize)| (sum.0 + part.0, sum.1.max(part.1));
-        let (bytes, depth) = match &self.kind {
-            NodeKind::Blank | NodeKind::Null => (0, 0),
-            NodeKind::Text(text) => (text.len(), 0),
-            NodeKind::List(items) => items.iter().map(Self::extent).fold((0, 0), add),
+/// How large a tree is.
+#[derive(Default)]
+struct Extent {
+    /// Of memory, roughly.
+    bytes: usize,
+    levels: usize,
+}
+
+impl Extent {
+    fn of(node: &Node) -> Self {
+        let flat = |text: &str| Self { bytes: text.len(), levels: 0 };
+        let inside = match &node.kind {
+            NodeKind::Blank | NodeKind::Null => Self::default(),
+            NodeKind::Text(text) => flat(text),
+            NodeKind::List(items) => items.iter().map(Self::of).fold(Self::default(), Self::beside),
             NodeKind::Map(entries) => {
-                entries.iter().map(|e| add(e.value.extent(), (e.key.len(), 0))).fold((0, 0), add)
+                let each = entries.iter().map(|it| Self::of(&it.value).beside(flat(&it.key)));
+                each.fold(Self::default(), Self::beside)
             }
         };
-        (bytes + size_of::<Entry>(), depth + 1)
+        Self { bytes: inside.bytes + size_of::<Entry>(), levels: inside.levels + 1 }
+    }
+
+    fn beside(self, other: Self) -> Self {
+        Self { bytes: self.bytes + other.bytes, levels: self.levels.max(other.levels) }
     }
 }
 
@@ -303,7 +317,7 @@ impl<'a> Builder<'a> {
         let Some(node) = self.anchors.get(&anchor) else {
             return self.fail(origin, "an alias inside its own anchor");
         };
-        let (bytes, levels) = node.extent();
+        let Extent { bytes, levels } = Extent::of(node);
         self.copied_bytes += bytes;
         if self.copied_bytes > MOST_COPIED_BYTES || depth + levels > DEEPEST {
             return self.fail(origin, "the aliases expand to too much");

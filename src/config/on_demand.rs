@@ -11,14 +11,13 @@ use std::time::Duration;
 use serde_json::Value as Json;
 use url::Url;
 
-use super::draft::Draft;
 use super::field::{Field, field};
 use super::node::Node;
 use super::reader::{Origin, Reader, unknown_key};
 use super::rules::{if_set, timeout};
 use super::secret::HIDDEN;
 use super::value::{Shape, Value};
-use super::{BackendSpec, BadAddress, BadValue, Discover};
+use super::{BadAddress, BadValue};
 
 macro_rules! on_demand {
     ($(
@@ -89,15 +88,6 @@ impl OnDemand {
             }
             _ => return None,
         })
-    }
-}
-
-impl BackendSpec {
-    /// Stands for what its `run` starts. A process of another recipe must not answer for it.
-    pub(crate) fn recipe(&self) -> Option<u64> {
-        let run = self.on_demand.as_ref()?.run.as_ref()?;
-        let text = format!("{}\0{}", run.text, self.models.first().unwrap_or(&self.id));
-        Some(xxhash_rust::xxh3::xxh3_64(text.as_bytes()))
     }
 }
 
@@ -228,29 +218,6 @@ fn start_of_last_comment(script: &str) -> usize {
         before = c;
     }
     comment.unwrap_or(script.len())
-}
-
-pub(super) fn check(Draft { settings, reader, backend_origins, .. }: &mut Draft) {
-    for (backend, origin) in settings.backends.iter().zip(&*backend_origins) {
-        let Some(on_demand) = &backend.on_demand else { continue };
-        if backend.discover != Discover::Dns || backend.is_marked_paid() {
-            reader.error(origin, "`on_demand` is for one engine, and not for Pods or a paid API");
-        }
-        if backend.models.is_empty() && backend.model_names.is_empty() {
-            let why = "it has no `models`, so while it is stopped no request can start it";
-            if on_demand.run.is_some() {
-                reader.error(origin, why);
-            } else if on_demand.start.is_some() {
-                reader.notice(origin, why);
-            }
-        }
-        let shares_address = |other: &&BackendSpec| {
-            other.id != backend.id && other.address.target == backend.address.target
-        };
-        if on_demand.can_start() && settings.backends.iter().any(|it| shares_address(&it)) {
-            reader.error(origin, "an engine that dio starts needs a port of its own");
-        }
-    }
 }
 
 #[cfg(test)]

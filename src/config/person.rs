@@ -2,14 +2,7 @@
 
 use std::sync::Arc;
 
-use serde_json::Value as Json;
-
-use super::client::{CLIENT_FIELDS, LIMITS};
-use super::mapping::Fields;
-use super::node::Node;
-use super::reader::Reader;
-use super::value::Value;
-use super::{ClientId, ClientSpec};
+use super::{ClientId, ClientSpec, EachUser};
 
 const LONGEST_NAME: usize = 200;
 
@@ -21,10 +14,6 @@ pub(crate) struct Person {
     /// Their own limits, if their client has `each_user`.
     pub(crate) limits: Option<Arc<ClientSpec>>,
 }
-
-/// A client that has nothing but limits.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct EachUser(pub(crate) Arc<ClientSpec>);
 
 /// Parentheses are kept for the labels that requests give themselves.
 pub(crate) fn check_user_name(name: &str) -> Result<(), &'static str> {
@@ -54,21 +43,5 @@ impl Person {
             })
         });
         Arc::new(Self { name, owner, limits })
-    }
-}
-
-impl Value for EachUser {
-    const HINT: &'static str = "YAML";
-
-    fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
-        let (fields, mut limits) = (Fields::of(node, &LIMITS, reader), ClientSpec::new(""));
-        for field in CLIENT_FIELDS.iter().filter(|field| LIMITS.contains(&field.key)) {
-            fields.node(field.key).inspect(|value| field.apply(&mut limits, value, reader));
-        }
-        Some(Self(limits.into()))
-    }
-
-    fn show(&self) -> Json {
-        self.0.changed_fields().collect()
     }
 }

@@ -10,7 +10,7 @@ use super::node::Node;
 use super::reader::Reader;
 use super::rules::amount;
 use super::value::{Shape, Value};
-use super::{Period, Settings, untagged};
+use super::{Period, untagged};
 
 /// Money is counted in billionths, so that sums are exact.
 pub(crate) const NANOS: f64 = 1e9;
@@ -70,7 +70,7 @@ impl TokenPrice {
         (all * (NANOS / 1e6)).round() as u64
     }
 
-    fn max(self, other: Self) -> Self {
+    pub(super) fn max(self, other: Self) -> Self {
         let (input, cached) = (self.input.max(other.input), self.cached.max(other.cached));
         Self { input, cached, output: self.output.max(other.output) }
     }
@@ -92,15 +92,6 @@ impl Prices {
 
     pub(crate) fn find(&self, model: &str) -> Option<TokenPrice> {
         self.0.get(untagged(model)).copied()
-    }
-}
-
-impl Settings {
-    /// The most that a request for the model can be charged, wherever it falls back to.
-    pub(crate) fn highest_price(&self, model: &str) -> TokenPrice {
-        let chains = self.model_fallbacks.iter().filter(|(it, _)| untagged(it) == untagged(model));
-        let others = chains.flat_map(|(_, next)| next).map(|it| self.prices.of(it));
-        others.fold(self.prices.of(model), TokenPrice::max)
     }
 }
 

@@ -72,8 +72,14 @@ impl std::error::Error for ConfigErrors {}
 #[derive(Default)]
 pub(super) struct VariableNames {
     defined: BTreeSet<String>,
-    /// Each use, with where it is and what to say if the variable is never defined.
-    used: Vec<(String, Origin, String)>,
+    used: Vec<VariableUse>,
+}
+
+struct VariableUse {
+    name: String,
+    origin: Origin,
+    /// What to say if the variable is never defined.
+    complaint: String,
 }
 
 impl VariableNames {
@@ -82,9 +88,8 @@ impl VariableNames {
     }
 
     fn undefined(self) -> impl Iterator<Item = (Origin, String)> {
-        let undefined =
-            self.used.into_iter().filter(move |(name, ..)| !self.defined.contains(name));
-        undefined.map(|(_, origin, complaint)| (origin, complaint))
+        let undefined = self.used.into_iter().filter(move |it| !self.defined.contains(&it.name));
+        undefined.map(|it| (it.origin, it.complaint))
     }
 }
 
@@ -126,6 +131,14 @@ impl Reader {
         }
     }
 
+    /// Says what follows from a key that was written with no value.
+    pub(super) fn notice_blank(&mut self, key: &str, origin: &Origin, effect: &str) {
+        self.notice(
+            origin,
+            format!("`{key}` is empty, so {effect}; give it a value, or delete the line"),
+        );
+    }
+
     pub(super) fn accept<T>(
         &mut self,
         origin: &Origin,
@@ -144,8 +157,12 @@ impl Reader {
     }
 
     pub(super) fn expect_variable(&mut self, name: &str, origin: &Origin, complaint: String) {
-        let line = self.line(origin, complaint);
-        self.variable_names.used.push((name.into(), origin.clone(), line));
+        let complaint = self.line(origin, complaint);
+        self.variable_names.used.push(VariableUse {
+            name: name.into(),
+            origin: origin.clone(),
+            complaint,
+        });
     }
 
     /// Call it once every source is read.
@@ -217,4 +234,10 @@ pub(super) fn unknown_key<'a>(written: &str, names: impl Iterator<Item = &'a str
         None if written.chars().all(is_name) => format!("unknown key `{written}`"),
         None => "unknown key".into(),
     }
+}
+
+pub(super) fn not_a_choice(text: &str, choices: &[&str]) -> String {
+    let guess = nearest(text, choices.iter().copied());
+    let guess = guess.map(|name| format!("; did you mean `{name}`?")).unwrap_or_default();
+    format!("{} is not one of {}{guess}", quote(text), choices.join(", "))
 }

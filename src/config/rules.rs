@@ -107,11 +107,3 @@ pub(super) fn header_name(text: String) -> ValueResult<String> {
         Err(_) => Err(BadValue::NotHeaderName(text)),
     }
 }
-
-pub(super) fn url_path(text: String) -> ValueResult<String> {
-    let is_path = text.is_ascii() && http::uri::PathAndQuery::try_from(text.as_str()).is_ok();
-    if !is_path || !text.starts_with('/') {
-        return Err(BadValue::NotPath(text));
-    }
-    Ok(text)
-}

@@ -2,17 +2,19 @@
 //!
 //! A field's name also gives its variable and its flag: `slo_ms` is `DIO_SLO_MS` and `--slo-ms`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::address::url_path;
 use super::certificate::Certificate;
-use super::cut_file::FileText;
 use super::field::{Field, field};
+use super::file_text::FileText;
 use super::rules::*;
+use super::site::Hosts;
 use super::switchable::Switched;
-use super::upstream::Upstreams;
 use super::value::Value;
 use super::*;
 
@@ -50,7 +52,7 @@ macro_rules! settings {
             pub(crate) names: Vec<HostName>,
             /// No TLS handshake is made for its names.
             pub(crate) tls_reject: bool,
-            /// What `tls_cert` and `tls_key` held when they were read.
+            /// What `tls_cert` and `tls_key` contained when they were read.
             pub(crate) certificate: Certificate,
             $($(#[doc = $site_doc])* pub(crate) $site: $site_ty,)*
         }
@@ -85,6 +87,45 @@ macro_rules! settings {
             $(field!($pool, $pool_ty, [$($pool_doc)*], $pool_key $(, $pool_rule)?),)*
         ];
     };
+}
+
+/// Empty where the only pool is the default one.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Upstreams {
+    pub(super) all: Vec<Arc<Settings>>,
+    pub(super) by_id: HashMap<UpstreamId, usize>,
+}
+
+impl PartialEq for Upstreams {
+    fn eq(&self, other: &Self) -> bool {
+        self.all == other.all
+    }
+}
+
+/// Every site, and those on each listener.
+#[derive(Clone, Debug)]
+pub(crate) struct Sites {
+    pub(super) all: Vec<Arc<Site>>,
+    /// The settings have `sites`.
+    pub(crate) are_listed: bool,
+    /// There is one, which gets every request.
+    pub(super) is_lone: bool,
+    pub(super) by_address: HashMap<SocketAddr, Hosts>,
+    /// For a unix socket, a host name or port 0.
+    pub(super) by_text: HashMap<String, Hosts>,
+}
+
+impl Default for Sites {
+    fn default() -> Self {
+        let (by_address, by_text) = Default::default();
+        Self { all: vec![Arc::default()], are_listed: false, is_lone: true, by_address, by_text }
+    }
+}
+
+impl PartialEq for Sites {
+    fn eq(&self, other: &Self) -> bool {
+        self.all == other.all
+    }
 }
 
 fn top_site(settings: &Settings) -> &Site {
@@ -127,7 +168,7 @@ settings! {
         access_log: LogTarget = LogTarget::Stderr, "server.access_log";
         /// Format of the access log.
         access_log_format: LogFormat = LogFormat::Text, "server.access_log_format";
-        /// Memory for all request bodies, their copies, held replies and resume text together.
+        /// Memory for all request bodies, their copies, buffered replies and resume text together.
         buffered_bytes_cap: usize = 1 << 30, "server.buffered_bytes_cap", within(1024..=1 << 40);
         /// Longest that a client may stall while it sends or reads.
         client_timeout: Duration = secs(60), "server.client_timeout", timeout;
@@ -223,13 +264,13 @@ settings! {
         allow_paid: bool = false, "security.allow_paid";
         /// A request header in which a trusted proxy names the client, in place of a key.
         client_header: Option<String> = None, "security.client_header", if_set(header_name);
-        /// A request header in which a trusted proxy names the [person](people.md).
+        /// A request header in which a trusted proxy names the [person](teams.md#people).
         user_header: Option<String> = None, "security.user_header", if_set(header_name);
         /// The same for that person's groups, with commas between them.
         groups_header: Option<String> = None, "security.groups_header", if_set(header_name);
-        /// The issuer whose [signed tokens](people.md#signed-tokens) name people.
+        /// The issuer whose [signed tokens](teams.md#signed-tokens) name people.
         jwt: Option<Arc<Jwt>> = None, "security.jwt";
-        /// The secret under which the keys of [added backends](admin-api.md#backends) are stored. Unset, `admin_key`.
+        /// The secret under which the keys of [added backends](operations.md#backends) are stored. Unset, `admin_key`.
         storage_key: Option<Secret> = None, "security.storage_key";
         /// Key for the dashboard, `/metrics`, the admin API and the debug routes, on `admin_listen` too.
         admin_key: Option<Secret> = None, "security.admin_key";
@@ -327,7 +368,7 @@ settings! {
         unknown_model: UnknownModel = UnknownModel::Reject, "models.unknown";
         /// For a model, the others to try in order when it has no backend or would shed the request.
         model_fallbacks: BTreeMap<String, Vec<String>> = BTreeMap::new(), "models.fallbacks";
-        /// For a model, what a million tokens [cost](people.md#budgets): `input`, `output`, and `cached` if that is not `input`.
+        /// For a model, what a million tokens [cost](teams.md#budgets): `input`, `output`, and `cached` if that is not `input`.
         prices: Prices = Prices::default(), "models.prices";
         /// How a backend is chosen.
         strategy: StrategyName = StrategyName::Phased, "scheduler.strategy";
@@ -351,7 +392,7 @@ settings! {
         admission_mode: Option<AdmissionMode> = None, "admission.mode";
         /// Shed nothing, whatever else is set.
         admission_off: bool = false, "admission.disabled";
-        /// The tail that is held to the budget.
+        /// The tail that must meet the budget.
         admission_percentile: f64 = 95.0, "admission.percentile", within(1.0..=100.0);
         /// Requests of each priority that may wait in the gateway.
         queue_size: usize = 10_000, "admission.queue_size", within(0..=10_000_000);
@@ -369,6 +410,13 @@ impl Settings {
         let of_aliases = self.model_aliases.iter().map(|alias| &alias.model);
         let mut all = self.default_model.iter().chain(of_aliases).chain(in_chains);
         all.any(|model| untagged(model) == untagged(name))
+    }
+
+    /// The most that a request for the model can be charged, wherever it falls back to.
+    pub(crate) fn highest_price(&self, model: &str) -> TokenPrice {
+        let chains = self.model_fallbacks.iter().filter(|(it, _)| untagged(it) == untagged(model));
+        let others = chains.flat_map(|(_, next)| next).map(|it| self.prices.of(it));
+        others.fold(self.prices.of(model), TokenPrice::max)
     }
 
     /// Whether there may be facts that must outlast a restart.

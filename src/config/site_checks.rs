@@ -4,10 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::certificate::{Certificate, parse_pair};
-use super::consistency::origin;
 use super::draft::Draft;
-use super::reader::{Origin, quote};
-use super::types::not_a_choice;
+use super::reader::{Origin, not_a_choice, quote};
 use super::upstream::DEFAULT_POOL;
 use super::{Listener, Location, PoolKind, Settings, Site, Template, UpstreamId};
 
@@ -16,7 +14,7 @@ pub(super) fn read_certificates(sites: &mut [(Site, Origin)], draft: &mut Draft)
     let mut known = HashMap::new();
     for (site, at) in sites {
         let at =
-            if draft.sites.is_empty() { &origin(draft, &["tls_cert", "tls_key"]) } else { &*at };
+            if draft.sites.is_empty() { &draft.origin_of(&["tls_cert", "tls_key"]) } else { &*at };
         let key_at = draft.origins.get("tls_key").filter(|_| draft.sites.is_empty()).unwrap_or(at);
         let reader = &mut draft.reader;
         let Some(paths) = site.tls_cert.clone().zip(site.tls_key.clone()) else { continue };
@@ -42,7 +40,7 @@ pub(super) fn check(draft: &mut Draft) {
 }
 
 fn tls(draft: &mut Draft) {
-    let lone = origin(draft, &["tls_cert", "tls_key", "verify_client", "listen"]);
+    let lone = draft.origin_of(&["tls_cert", "tls_key", "verify_client", "listen"]);
     let Draft { settings, reader, site_origins, .. } = draft;
     let (sockets, sites) = (settings.listeners(), settings.sites.all());
     let speaks_tls = |own: &Listener| {
@@ -131,7 +129,7 @@ fn lent_keys(site: &Site, at: &Origin, draft: &mut Draft) {
         backend.api_key.is_some()
             && backend.all_places().iter().any(|it| is_reached(it.upstream.id))
     });
-    let own = |name| if settings.sites.are_listed { at.clone() } else { origin(draft, &[name]) };
+    let own = |name| if settings.sites.are_listed { at.clone() } else { draft.origin_of(&[name]) };
     let origin = match keyed.and_then(|index| draft.backend_origins.get(index)) {
         Some(origin) => origin.clone(),
         None if site.set_headers.values().any(Template::holds_key) => own("set_headers"),

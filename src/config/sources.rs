@@ -10,7 +10,7 @@ use super::node::Entry;
 use super::reader::{ConfigErrors, Environment, Origin, printable};
 use super::settings::FIELDS;
 use super::value::Shape;
-use super::{Loaded, Satisfy, Settings, Site, nginx};
+use super::{Checks, Loaded, Satisfy, Settings, Site, nginx};
 
 #[derive(clap::Args, Clone, Default)]
 pub(crate) struct Sources {
@@ -105,16 +105,11 @@ impl Sources {
 
 /// A stronger source replaces a whole setting, and would so drop the nginx file's access rules.
 fn keep_access_rules(imported: Vec<Site>, draft: &mut Draft) {
-    const GUARDS: [&str; 13] = [
+    /// Beside the checks, these decide which rules a request meets, and whose address they see.
+    const GUARDS: [&str; 7] = [
         "locations",
         "rules",
         "variables",
-        "address_rules",
-        "auth_basic",
-        "auth_request",
-        "satisfy",
-        "limit_req",
-        "limit_conn",
         "verify_client",
         "trusted_proxies",
         "address_header",
@@ -139,7 +134,8 @@ fn keep_access_rules(imported: Vec<Site>, draft: &mut Draft) {
             let was_set = !(field.is_same)(&before, &unset)
                 || field.name == "satisfy"
                 || (field.name == "address_rules" && before.site.satisfy == Satisfy::Any);
-            GUARDS.contains(&field.name) && was_set && !(field.is_same)(&before, &now)
+            let is_guard = GUARDS.contains(&field.name) || Checks::keeps_out(field.name);
+            is_guard && was_set && !(field.is_same)(&before, &now)
         };
         replaced.extend(FIELDS.iter().filter(is_replaced).map(|field| field.name));
     }

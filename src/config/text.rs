@@ -1,6 +1,4 @@
-//! Text files as editors save them.
-//!
-//! A file is UTF-8, or UTF-16 with a byte order mark.
+//! Text files as editors save them: UTF-8, or UTF-16 with a byte order mark, with any line ends.
 
 use std::io::{self, Read};
 use std::path::Path;

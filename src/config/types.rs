@@ -2,7 +2,7 @@
 
 use super::BadValue;
 use super::node::Node;
-use super::reader::{Reader, nearest, quote};
+use super::reader::Reader;
 use super::value::{Value, parsed};
 
 macro_rules! choices {
@@ -58,10 +58,4 @@ choices! {
     Satisfy { All = "all", Any = "any" }
     Tier { Small = "small", Large = "large" }
     ApiStyle { OpenAi = "openai", TgiGenerate = "tgi_generate" }
-}
-
-pub(super) fn not_a_choice(text: &str, choices: &[&str]) -> String {
-    let guess = nearest(text, choices.iter().copied());
-    let guess = guess.map(|name| format!("; did you mean `{name}`?")).unwrap_or_default();
-    format!("{} is not one of {}{guess}", quote(text), choices.join(", "))
 }

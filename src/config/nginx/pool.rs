@@ -7,8 +7,7 @@ use super::syntax::{Directive, named};
 use super::{Lowering, units};
 use crate::config::Template;
 use crate::config::node::{Entry, Node, NodeKind};
-use crate::config::reader::{Origin, Reader, quote};
-use crate::config::types::not_a_choice;
+use crate::config::reader::{Origin, Reader, not_a_choice, quote};
 
 pub(super) struct NginxPool<'a> {
     pub(super) name: String,

@@ -80,11 +80,11 @@ impl AddressRules {
     }
 
     /// Whether it lets in only those whom it lists, rather than barring a few.
-    pub(super) fn denies_strangers(&self) -> bool {
+    pub(in crate::config) fn denies_strangers(&self) -> bool {
         self.for_everyone() == Some(false)
     }
 
-    pub(super) fn allows_everyone(&self) -> bool {
+    pub(in crate::config) fn allows_everyone(&self) -> bool {
         self.for_everyone() == Some(true)
     }
 
@@ -97,11 +97,11 @@ impl AddressRules {
         self.0.iter().find(is_everyone).map(|rule| rule.allows)
     }
 
-    pub(super) fn allows_any(&self) -> bool {
+    pub(in crate::config) fn allows_any(&self) -> bool {
         self.0.iter().any(|rule| rule.allows)
     }
 
-    pub(super) fn denies_any(&self) -> bool {
+    pub(in crate::config) fn denies_any(&self) -> bool {
         self.0.iter().any(|rule| !rule.allows)
     }
 }

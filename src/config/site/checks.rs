@@ -14,7 +14,7 @@ use crate::config::node::{Node, NodeKind};
 use crate::config::reader::Reader;
 use crate::config::switchable::Switched;
 use crate::config::value::{Shape, Value};
-use crate::config::{Passwords, Satisfy, Site, Template, blanks};
+use crate::config::{Passwords, Satisfy, Template};
 
 /// Of a location. One that is `None` is the enclosing location's, and in the end the site's.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -75,20 +75,6 @@ pub(crate) enum PageStatus {
     Fixed(StatusCode),
 }
 
-impl Site {
-    pub(crate) fn checks(&self) -> InForce<'_> {
-        InForce {
-            address_rules: &self.address_rules,
-            auth_basic: self.auth_basic.get(),
-            auth_request: self.auth_request.get(),
-            satisfy: self.satisfy,
-            limit_req: &self.limit_req,
-            limit_conn: &self.limit_conn,
-            error_pages: &self.error_pages,
-        }
-    }
-}
-
 impl<'a> InForce<'a> {
     /// What is in force inside a location that has `own`.
     pub(crate) fn with(self, own: &'a Checks) -> Self {
@@ -123,10 +109,16 @@ impl Checks {
         "error_pages",
     ];
 
+    /// Whether a key is of a check that refuses requests. An error page only answers for a refusal,
+    /// which stands without it.
+    pub(in crate::config) fn keeps_out(key: &str) -> bool {
+        Self::KEYS.contains(&key) && key != "error_pages"
+    }
+
     pub(super) fn of(fields: &Fields<'_>, reader: &mut Reader) -> Self {
         let address_rules = match fields.node("address_rules") {
             Some(blank) if blank.is_null() => {
-                blanks::notice("address_rules", &blank.origin, "no address gets in", reader);
+                reader.notice_blank("address_rules", &blank.origin, "no address gets in");
                 Some(AddressRules::deny_all())
             }
             _ => fields.read("address_rules", reader),

@@ -9,11 +9,11 @@ use serde_json::Value as Json;
 use smallvec::{SmallVec, smallvec};
 
 use super::{Checks, Expression, ReplyHeaders, Rule};
+use crate::config::Template;
 use crate::config::mapping::{Fields, shown};
 use crate::config::node::{Node, NodeKind};
 use crate::config::reader::Reader;
 use crate::config::value::{Shape, Value};
-use crate::config::{Template, blanks};
 
 /// Where a certificate authority asks for its challenges (RFC 8555, 8.3).
 pub(crate) const CHALLENGES: &str = "/.well-known/acme-challenge/";
@@ -167,7 +167,7 @@ impl Locations {
     }
 
     /// Each location, nested ones too, after those around it.
-    pub(super) fn chains(&self) -> Vec<Vec<&Location>> {
+    pub(in crate::config) fn chains(&self) -> Vec<Vec<&Location>> {
         let mut chains = Vec::new();
         for location in &self.0 {
             chains.push(vec![location]);
@@ -296,7 +296,7 @@ impl Value for Location {
         }
         let challenges = fields.read::<PathBuf>("challenges", reader);
         if let Some(blank) = fields.node("rules").filter(|rules| rules.is_null()) {
-            blanks::notice("rules", &blank.origin, "no rule applies", reader);
+            reader.notice_blank("rules", &blank.origin, "no rule applies");
         }
         Some(Self {
             to: reader.accept(&node.origin, to)?,

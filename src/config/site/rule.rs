@@ -57,7 +57,7 @@ impl Rule {
     }
 
     /// Whether it answers some requests with an error, and lets others go on.
-    pub(super) fn may_refuse(&self) -> bool {
+    pub(in crate::config) fn may_refuse(&self) -> bool {
         let refuses = |rule: &Self| match &rule.action {
             RuleAction::Return(reply) => reply.status.as_u16() >= 400,
             _ => false,
@@ -70,7 +70,7 @@ impl Rule {
     }
 
     /// Whether it refuses by a key. If `keys_elsewhere`, a variable may stand for that check.
-    pub(super) fn checks_key(&self, keys_elsewhere: bool) -> bool {
+    pub(in crate::config) fn checks_key(&self, keys_elsewhere: bool) -> bool {
         let is_about_keys = |Condition { subject, test }: &Condition| {
             test.holds_key()
                 || keys_elsewhere && (subject.has_own_variable() || subject.names_credential())
@@ -78,7 +78,7 @@ impl Rule {
         self.may_refuse() && self.condition.as_ref().is_some_and(is_about_keys)
     }
 
-    pub(super) fn holds_key(&self) -> bool {
+    pub(in crate::config) fn holds_key(&self) -> bool {
         self.condition.as_ref().is_some_and(|condition| condition.test.holds_key())
             || match &self.action {
                 RuleAction::Set(_, value) => value.text.holds_key(),

@@ -33,7 +33,7 @@ impl Lookups {
         self.0.values().flat_map(|lookup| &lookup.cases).any(|(test, _)| test.is_placeholder())
     }
 
-    pub(super) fn compare_keys(&self) -> bool {
+    pub(in crate::config) fn compare_keys(&self) -> bool {
         let mut cases = self.0.values().flat_map(|lookup| &lookup.cases);
         cases.any(|(test, value)| test.holds_key() || value.text.holds_key())
     }

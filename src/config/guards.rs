@@ -7,8 +7,7 @@ use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{InForce, Location};
-use crate::config::{PoolKind, Satisfy, Settings, Site, Template, UpstreamId};
+use super::{InForce, Location, PoolKind, Satisfy, Settings, Site, Template, UpstreamId};
 
 /// What a request must get past, weakest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
