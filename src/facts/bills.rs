@@ -8,7 +8,7 @@ use rusqlite::{Connection, OptionalExtension, Result, Row, params};
 use serde_json::json;
 
 use super::Database;
-use super::usage::Adder;
+use super::adder::Adder;
 use crate::clients::{Counts, Day, ObjectKey, UsageRow};
 use crate::config::Prices;
 use crate::disk;
@@ -19,14 +19,12 @@ pub(super) const MOST_OPEN: usize = 100_000;
 
 /// The thing whose output is owed for, and its backend.
 #[derive(Clone, Copy)]
-struct BillKey {
+pub(super) struct BillKey {
     key: i64,
     holder: i64,
 }
 
-pub(super) struct BillChange(BillEdit);
-
-enum BillEdit {
+pub(super) enum BillChange {
     Open(BillKey, UsageRow),
     Move { from: BillKey, to: BillKey },
 }
@@ -40,13 +38,13 @@ impl BillKey {
 impl Database {
     /// Until it is settled, usage shows the estimate.
     pub(crate) fn open_bill(&self, key: ObjectKey, holder: u64, estimate: UsageRow) {
-        let change = BillChange(BillEdit::Open(BillKey::new(key, holder), estimate));
+        let change = BillChange::Open(BillKey::new(key, holder), estimate);
         self.shared.inbox.lock().batch.add_bill_change(change);
     }
 
     pub(crate) fn move_bill(&self, from: ObjectKey, to: ObjectKey, holder: u64) {
         let (from, to) = (BillKey::new(from, holder), BillKey::new(to, holder));
-        self.shared.inbox.lock().batch.add_bill_change(BillChange(BillEdit::Move { from, to }));
+        self.shared.inbox.lock().batch.add_bill_change(BillChange::Move { from, to });
     }
 
     /// If the bill is open, books `reported` in its place and gives what that is beyond its estimate. That happens even
@@ -84,13 +82,13 @@ impl Database {
 impl BillChange {
     /// The estimate of a bill that it opens.
     pub(super) fn estimate(&self) -> Option<&UsageRow> {
-        if let BillEdit::Open(_, estimate) = &self.0 { Some(estimate) } else { None }
+        if let Self::Open(_, estimate) = self { Some(estimate) } else { None }
     }
 
     pub(super) fn apply(&self, connection: &Connection, run: u64) -> Result<()> {
-        let (bill, estimate) = match &self.0 {
-            BillEdit::Open(bill, estimate) => (*bill, Some(estimate.clone())),
-            BillEdit::Move { from, to } => (*to, take(connection, *from)?),
+        let (bill, estimate) = match self {
+            Self::Open(bill, estimate) => (*bill, Some(estimate.clone())),
+            Self::Move { from, to } => (*to, take(connection, *from)?),
         };
         let Some(UsageRow { day, client, user, model, counts }) = estimate else { return Ok(()) };
         // The engine has given the id out again, so nobody will fetch the earlier output.

@@ -6,7 +6,7 @@
 use rusqlite::{Connection, OptionalExtension, Result, params};
 use serde_json::json;
 
-use super::usage::Adder;
+use super::adder::Adder;
 use super::{
     Database, LONG_PATIENCE, RegisterEntry, Unavailable, entries, events, marks, notes, owners,
 };

@@ -8,6 +8,7 @@
 //! address points out the databases of other ones. While the default folder cannot be written, the
 //! database lies beside the control socket, and it moves once the folder can be.
 
+mod adder;
 mod batch;
 mod bills;
 mod entries;

@@ -9,9 +9,9 @@ use rusqlite::{Connection, Result, params};
 use serde_json::json;
 
 use super::Database;
+use super::adder::Adder;
 use super::batch::FactBatch;
 use super::bills::{estimate, now};
-use super::usage::Adder;
 use crate::clients::UsageRow;
 
 /// Five times as long as a living process may take to renew its rows.

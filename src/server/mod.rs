@@ -9,6 +9,7 @@
 mod change_error;
 mod commands;
 mod control;
+mod duties;
 mod listen;
 mod recording;
 mod reload;
@@ -34,6 +35,7 @@ use crate::routing::{Backend, Policy};
 use crate::telemetry::console;
 use control::ControlSocket;
 pub(crate) use control::{AdminChoice, ControlRequest, Feed, GatewayChoice, Reloaded, Upgraded};
+use duties::Signals;
 use listen::sockets::{self, Socket, SocketSource};
 use listen::tls::Tls;
 use listen::workers::Workers;
@@ -41,7 +43,7 @@ use services::Listening;
 pub(crate) use services::mount;
 pub(crate) use state::check_state_file;
 use state::{Handed, State};
-use supervisor::{Signals, Supervisor};
+use supervisor::Supervisor;
 use upgrade::{HandedState, Inheritance, Predecessor};
 
 /// Runs a gateway until a signal ends the process. It returns only when the gateway cannot start.

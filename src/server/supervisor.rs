@@ -1,4 +1,4 @@
-//! Answers signals and commands while the gateway runs, and drains it at the end.
+//! The phases of a process: whose turn it is to change it, and how it stops and drains.
 
 use std::io;
 use std::path::PathBuf;
@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustix::process::{Pid, kill_process};
-use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 
@@ -16,17 +15,14 @@ use super::change_error::ChangeError;
 use super::control::{self, ControlRequest, ControlSocket, RoundReply};
 use super::services::Listening;
 use super::state::State;
-use super::upgrade::{CommandLine, EarlierProcesses, Predecessor};
+use super::systemd;
+use super::upgrade::{CommandLine, EarlierProcesses};
 use super::watch::ConfigWatcher;
-use super::{commands, reload, replace, systemd};
 use crate::cluster::ROUND;
 use crate::config::{Inputs, Settings, Sources};
-use crate::disk;
 use crate::gateway::Gateway;
 use crate::journal::{EventKind, Level};
 
-const LOOK_INTERVAL: Duration = Duration::from_millis(500);
-const SAVE_INTERVAL: Duration = Duration::from_secs(300);
 /// A client that has just been answered is the one most likely to reuse its connection.
 const QUIET_BEFORE_EXIT: Duration = Duration::from_millis(250);
 /// By then a replaced process has had word of the engines from its successor.
@@ -46,10 +42,10 @@ pub(super) struct Supervisor {
     pub(super) config_watcher: Mutex<ConfigWatcher>,
     pub(super) state: State,
     pub(super) earlier: EarlierProcesses,
-    /// Held by a reload, an upgrade, a drain mark or a save, so that they take turns.
+    /// Locked by a reload, an upgrade, a drain mark or a save, so that they take turns.
     phase: tokio::sync::Mutex<ProcessPhase>,
-    replaced: Notify,
-    stop_accepting: watch::Sender<bool>,
+    pub(super) replaced: Notify,
+    pub(super) stop_accepting: watch::Sender<bool>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -58,25 +54,6 @@ pub(super) enum ProcessPhase {
     Stopping,
     /// By this process, which has this control socket.
     Replaced(u32, Option<PathBuf>),
-}
-
-/// Signals that would otherwise kill a process that is still starting.
-pub(super) struct Signals {
-    reload: Signal,
-    reopen: Signal,
-    upgrade: Signal,
-}
-
-impl Signals {
-    pub(super) fn catch() -> io::Result<Self> {
-        // With this caught, a write beyond the limit on a file's size fails as on a full disk.
-        let _ = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;
-        Ok(Self {
-            reload: signal(SignalKind::hangup())?,
-            reopen: signal(SignalKind::user_defined1())?,
-            upgrade: signal(SignalKind::user_defined2())?,
-        })
-    }
 }
 
 impl Supervisor {
@@ -108,62 +85,6 @@ impl Supervisor {
         })
     }
 
-    /// Returns when the process should exit.
-    pub(super) async fn run(
-        self: Arc<Self>,
-        signals: Signals,
-        predecessor: Option<Predecessor>,
-    ) -> io::Result<()> {
-        let mut interrupt = signal(SignalKind::interrupt())?;
-        let (mut terminate, mut quit) =
-            (signal(SignalKind::terminate())?, signal(SignalKind::quit())?);
-        self.gateway.ready.store(true, Relaxed);
-        if let Some(socket) = &self.control {
-            tokio::spawn(commands::serve(self.clone(), socket.publish()?));
-        }
-        super::announce(&self.listening.sockets, self.control.as_ref());
-        let this = format!("dio {}, pid {}", env!("CARGO_PKG_VERSION"), std::process::id());
-        if let Some(predecessor) = predecessor {
-            self.gateway.note(EventKind::Upgrade, Level::Info, &format!("{this}, has taken over"));
-            predecessor.take_over(self.control.as_ref()).await;
-            self.gateway.router.stand_back(false);
-            let _turn = self.turn().await;
-            self.state.finish_take_over().await;
-        } else {
-            if self.gateway.journal.shows_a_crash() {
-                self.gateway.note(
-                    EventKind::Stop,
-                    Level::Warn,
-                    "the last process crashed or was killed",
-                );
-            }
-            self.gateway.note(EventKind::Start, Level::Info, &format!("{this}, has started"));
-            systemd::ready();
-        }
-        let workers = self.listening.workers.clone();
-        let watchdog = tokio::spawn(systemd::feed_watchdog(self.gateway.clone(), workers));
-        tokio::spawn(self.clone().answer_signals(signals));
-        tokio::spawn(self.clone().forget_the_silent());
-        tokio::spawn(self.clone().watch_files());
-        tokio::spawn(self.clone().save_regularly());
-        tokio::spawn(self.clone().keep_facts_saved());
-
-        let orderly = async {
-            tokio::select! {
-                biased;
-                () = self.replaced.notified() => watchdog.abort(),
-                _ = terminate.recv() => self.stop().await,
-                _ = quit.recv() => self.stop().await,
-            }
-            self.drain().await;
-        };
-        tokio::select! {
-            () = orderly => {}
-            _ = interrupt.recv() => self.gateway.note(EventKind::Stop, Level::Info, "interrupted"),
-        }
-        self.finish().await
-    }
-
     /// The turn to change something, which a process on its way out no longer gives.
     pub(super) async fn turn(
         &self,
@@ -187,73 +108,7 @@ impl Supervisor {
         self.stop_accepting.send_replace(true);
     }
 
-    async fn answer_signals(self: Arc<Self>, mut signals: Signals) {
-        loop {
-            // Both log their own results.
-            tokio::select! {
-                _ = signals.reload.recv() => drop(reload::run(&self).await),
-                _ = signals.upgrade.recv() => drop(replace::run(&self).await),
-                _ = signals.reopen.recv() => {
-                    let gateway = self.gateway.clone();
-                    let reopened = disk::run(move || gateway.telemetry.reopen_logs()).await;
-                    if let Err(error) = reopened.flatten() {
-                        log::error!("cannot reopen the log: {error}");
-                    }
-                }
-            }
-        }
-    }
-
-    async fn forget_the_silent(self: Arc<Self>) {
-        loop {
-            sleep(LOOK_INTERVAL).await;
-            self.gateway.forget_the_silent();
-        }
-    }
-
-    async fn watch_files(self: Arc<Self>) {
-        loop {
-            sleep(LOOK_INTERVAL).await;
-            if self.gateway.settings().watch && !*self.stop_accepting.borrow() {
-                let changed =
-                    tokio::task::block_in_place(|| self.config_watcher.lock().has_changed());
-                if changed {
-                    let _ = reload::run(&self).await;
-                }
-            }
-        }
-    }
-
-    async fn save_regularly(self: Arc<Self>) {
-        loop {
-            sleep(SAVE_INTERVAL).await;
-            // A scrape does this too, but there may be none.
-            self.gateway.drop_stale_series();
-            if let Ok(_turn) = self.turn().await {
-                self.state.save_caches().await;
-            }
-        }
-    }
-
-    /// Marks also come from other gateways, and go with a backend. And what could not be saved is
-    /// tried again.
-    async fn keep_facts_saved(self: Arc<Self>) {
-        loop {
-            sleep(LOOK_INTERVAL).await;
-            // It takes no turn, since a slow disk must not hold up a reload.
-            if !self.gateway.handing_over.load(Relaxed) {
-                // A failure shows in the status.
-                let _ = self.gateway.save_marks().await;
-            }
-            if self.state.is_unsettled()
-                && let Ok(_turn) = self.turn().await
-            {
-                self.state.place().await;
-            }
-        }
-    }
-
-    async fn stop(self: &Arc<Self>) {
+    pub(super) async fn stop(self: &Arc<Self>) {
         self.gateway.ready.store(false, Relaxed);
         match &mut *self.phase.lock().await {
             // The signal came during an upgrade, and meant the gateway as a whole.
@@ -278,7 +133,7 @@ impl Supervisor {
         self.close_listeners();
     }
 
-    async fn drain(&self) {
+    pub(super) async fn drain(&self) {
         let phase = self.phase.lock().await.clone();
         log::info!("draining {} open requests", self.gateway.open_requests());
         let linger = if phase == ProcessPhase::Stopping { Duration::ZERO } else { LINGER };
@@ -334,14 +189,12 @@ impl Supervisor {
     }
 
     /// Fails if facts that were to last are lost.
-    async fn finish(&self) -> io::Result<()> {
+    pub(super) async fn finish(&self) -> io::Result<()> {
         let gateway = &self.gateway;
         // Busy means an upgrade under way, whose new process may own the files by now.
         let phase = timeout(LINGER, self.phase.lock()).await;
         if let Ok(ProcessPhase::Serving) = phase.as_deref() {
             self.remove_listener_files();
-        }
-        if let Ok(ProcessPhase::Serving) = phase.as_deref() {
             gateway.announce_stop();
         }
         self.cut_requests().await;

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::error::BadContender;
-use super::models::rivals::Rival;
+use super::rivals::Rival;
 use crate::config::{self, Settings, StrategyName};
 use crate::routing::{self, Candidate, Policy};
 

@@ -11,7 +11,6 @@ use dio_mock::Spec;
 use fastrand::Rng;
 
 use super::Ms;
-use super::scenario::Scenario;
 use super::traffic::{Conversation, MAX_TOKENS, Piece, Turn, exponential};
 
 /// The share of a run in which contexts still grow from nothing, and turns are not counted.
@@ -29,13 +28,13 @@ pub(crate) struct Crowd {
 
 impl Crowd {
     /// `session` draws a conversation. Each agent gets more of them than it can play in `duration`.
-    pub(crate) fn scenario(
+    pub(super) fn draw(
         seed: u64,
         agents: usize,
         duration: Ms,
-        engines: Vec<Spec>,
+        engines: &[Spec],
         mut session: impl FnMut(&mut Rng) -> Conversation,
-    ) -> Scenario {
+    ) -> (Crowd, Vec<Conversation>) {
         let fastest_token = engines.iter().map(|spec| spec.step_ms * spec.slowdown);
         let fastest_token = fastest_token.fold(Ms::MAX, Ms::min);
         let shortest = |turn: &Turn| {
@@ -55,7 +54,7 @@ impl Crowd {
             first..conversations.len()
         };
         let crowd = Crowd { agents: (0..agents).map(&mut agent).collect(), until: duration };
-        Scenario { crowd: Some(crowd), ..Scenario::new(seed, conversations, engines) }
+        (crowd, conversations)
     }
 
     /// Turns that end within this count towards the turns a second.

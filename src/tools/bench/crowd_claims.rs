@@ -4,7 +4,7 @@ use dio_mock::{Profile, Spec};
 use fastrand::Rng;
 
 use super::contender::{Contender, Kind};
-use super::crowd::{Crowd, made_up_session};
+use super::crowd::made_up_session;
 use super::measure::{Fate, Sample, Summary};
 use super::scenario::{Becomes, Change, Scenario, Variant, Workload};
 use super::sim::{Ask, Habits, Place, Script};
@@ -17,7 +17,7 @@ const ENGINE: Spec = Profile::TwoH100With32B.spec();
 
 /// Replies are short, since a run's time goes on their tokens.
 fn crowd(agents: usize, engines: &[Spec], pace: f64) -> Scenario {
-    Crowd::scenario(1, agents, DURATION * pace, engines.into(), |rng| {
+    Scenario::of_crowd(1, agents, DURATION * pace, engines.into(), |rng| {
         let mut session = made_up_session(1, rng);
         for turn in &mut session.turns {
             (turn.pause, turn.reply.tokens) = (turn.pause * pace, turn.reply.tokens.div_ceil(16));
@@ -34,7 +34,7 @@ fn crowded() -> Scenario {
 /// Agents that all arrive at once with a context of `tokens`, as after an upgrade, and add little.
 fn built_up(seed: u64, agents: usize, tokens: usize, pause: Ms, engine: Spec) -> Scenario {
     let mut scenario =
-        Crowd::scenario(seed, agents, DURATION + 20.0 * pause, vec![engine], |rng| {
+        Scenario::of_crowd(seed, agents, DURATION + 20.0 * pause, vec![engine], |rng| {
             let turn = |index| Turn {
                 pause: pause * (0.5 + rng.f64()),
                 question: vec![Piece {

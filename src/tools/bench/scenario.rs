@@ -11,7 +11,7 @@ use dio_mock::{Profile, Spec, SpecFlags};
 use fastrand::Rng;
 
 use super::crowd::{Crowd, made_up_session};
-use super::models::Swapping;
+use super::swapping::Swapping;
 use super::trace::Trace;
 use super::traffic::{Conversation, MAX_TOKENS, Shape, mix};
 use crate::tools::bench::Ms;
@@ -190,7 +190,7 @@ impl Workload {
             let agents = variant.agents.map_or(usual, |count| count as f64) * variant.load;
             let (seed, agents) = (variant.seed, agents.ceil() as usize);
             let recorded = trace.filter(|_| self.needs_trace()).and_then(Trace::sessions);
-            return Crowd::scenario(seed, agents, duration, engines, |rng| match &recorded {
+            return Scenario::of_crowd(seed, agents, duration, engines, |rng| match &recorded {
                 Some(sessions) => sessions.draw(seed, rng),
                 None => made_up_session(seed, rng),
             });
@@ -289,6 +289,18 @@ impl Scenario {
             changes,
             patience: Ms::INFINITY,
         }
+    }
+
+    /// The same for a crowd of agents, whose conversations `session` draws.
+    pub(crate) fn of_crowd(
+        seed: u64,
+        agents: usize,
+        duration: Ms,
+        engines: Vec<Spec>,
+        session: impl FnMut(&mut Rng) -> Conversation,
+    ) -> Scenario {
+        let (crowd, conversations) = Crowd::draw(seed, agents, duration, &engines, session);
+        Scenario { crowd: Some(crowd), ..Scenario::new(seed, conversations, engines) }
     }
 
     /// `None` if there is only one.

@@ -11,9 +11,10 @@ use crate::config::Settings;
 use crate::tools::bench::Ms;
 use crate::tools::bench::contender::Contender;
 use crate::tools::bench::live::{Live, MODEL, Stack};
-use crate::tools::bench::models::{self, Cast, Swapping};
+use crate::tools::bench::models::{self, Cast};
 use crate::tools::bench::report::{self, Report};
 use crate::tools::bench::scenario::{AGENTS, Becomes, Change, Scenario, Variant, Workload};
+use crate::tools::bench::swapping::Swapping;
 use crate::tools::bench::traffic::Shape;
 use crate::tools::bench::{Row, Runner, progress_bar, suite};
 

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use tokio::sync::oneshot;
 
 use super::client::Client;
-use crate::tools::bench::models::rivals::{Move, Swapper};
+use crate::tools::bench::rivals::{Move, Swapper};
 
 pub(super) struct Gate {
     swapper: RefCell<Swapper>,

@@ -16,9 +16,9 @@ use crate::tools::bench::Ms;
 use crate::tools::bench::contender::{self, Kind};
 use crate::tools::bench::error::BenchError;
 use crate::tools::bench::measure::Fate;
-use crate::tools::bench::models::Swapping;
-use crate::tools::bench::models::rivals::{Rival, Swapper};
+use crate::tools::bench::rivals::{Rival, Swapper};
 use crate::tools::bench::scenario::{Becomes, Scenario};
+use crate::tools::bench::swapping::Swapping;
 
 pub(crate) const MODEL: &str = "mock-model";
 

@@ -5,7 +5,6 @@
 //! other seeds than the published 21 to 41.
 
 mod placement;
-pub(crate) mod rivals;
 #[cfg(test)]
 mod tests;
 
@@ -15,33 +14,19 @@ use dio_mock::Spec;
 use fastrand::Rng;
 use indicatif::ProgressBar;
 
-use self::rivals::Rival;
 use super::contender::Kind;
-use super::crowd::{Crowd, made_up_session};
+use super::crowd::made_up_session;
 use super::error::BenchError;
 use super::live::Live;
 use super::measure::{Fate, Sample, Spread, quantile};
+use super::rivals::Rival;
 use super::scenario::Scenario;
+use super::swapping::Swapping;
 use super::trace::Sessions;
 use super::traffic::{Conversation, Piece, Turn, exponential};
 use super::{Ms, parallel, sim};
 
 const HOUR: Ms = 3600e3;
-/// Of a switch. The rest is the wake.
-const SHARE_OF_SLEEP: f64 = 0.2;
-
-/// Each model is installed on every device, and a device holds one at a time.
-#[derive(Clone, Debug)]
-pub(crate) struct Swapping {
-    pub(crate) models: usize,
-    pub(crate) devices: usize,
-    pub(crate) switch: Ms,
-    /// By conversation.
-    pub(crate) model_of: Vec<usize>,
-    /// The conversations of agents, which come first.
-    agents: usize,
-    until: Ms,
-}
 
 pub(crate) struct Row {
     pub(crate) label: &'static str,
@@ -62,29 +47,6 @@ pub(crate) struct Figures {
     longest: Ms,
     agent_turns: f64,
     unserved: f64,
-}
-
-impl Swapping {
-    pub(crate) fn model_name(model: usize) -> String {
-        format!("model-{model}")
-    }
-
-    /// The model and the device of each engine.
-    pub(crate) fn engines(&self) -> impl Iterator<Item = (usize, usize)> {
-        (0..self.devices).flat_map(|device| (0..self.models).map(move |model| (model, device)))
-    }
-
-    pub(crate) fn engine_of(&self, model: usize, device: usize) -> usize {
-        device * self.models + model
-    }
-
-    pub(crate) fn sleep_time(&self) -> Ms {
-        SHARE_OF_SLEEP * self.switch
-    }
-
-    pub(crate) fn wake_time(&self) -> Ms {
-        self.switch - self.sleep_time()
-    }
 }
 
 /// The traffic of one run, as it is put together.
@@ -117,8 +79,13 @@ impl Cast {
         models: Range<usize>,
         session: impl FnMut(&mut Rng) -> Conversation,
     ) -> Self {
-        self.scenario =
-            Crowd::scenario(self.seed, count, self.swapping.until, self.scenario.engines, session);
+        self.scenario = Scenario::of_crowd(
+            self.seed,
+            count,
+            self.swapping.until,
+            self.scenario.engines,
+            session,
+        );
         for (agent, model) in self.scenario.clients().into_iter().zip(models.cycle()) {
             self.swapping.model_of.extend(agent.map(|_| model));
         }

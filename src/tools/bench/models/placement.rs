@@ -3,11 +3,12 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use super::rivals::{Move, Rival, Swapper};
-use super::{Figures, Swapping};
+use super::Figures;
 use crate::tools::bench::contender::Kind;
 use crate::tools::bench::error::BenchError;
+use crate::tools::bench::rivals::{Move, Rival, Swapper};
 use crate::tools::bench::scenario::Scenario;
+use crate::tools::bench::swapping::Swapping;
 use crate::tools::bench::{Ms, sim};
 
 /// Every placement is played with replies of a fixed speed, and so many of the best in full.

@@ -2,8 +2,8 @@
 
 use dio_mock::Profile;
 
-use super::rivals::{Move, Swapper};
 use super::*;
+use crate::tools::bench::rivals::{Move, Swapper};
 
 const ENGINE: Spec = Profile::H100With8B.spec();
 

@@ -14,7 +14,7 @@ use crate::model::{ByteCount, Generated, Outcome, Tokens, Usage};
 use crate::routing::{BackendQuery, EngineSet, Request, Router, Sender};
 use crate::tools::bench::Ms;
 use crate::tools::bench::measure::{Fate, Sample};
-use crate::tools::bench::models::Swapping;
+use crate::tools::bench::swapping::Swapping;
 use crate::tools::bench::traffic::{Piece, blocks, mix};
 
 /// Deadlines are checked at every tick up to this many open requests, and less often beyond.

@@ -26,7 +26,7 @@ use super::Ms;
 use super::contender::{self, Kind};
 use super::error::BenchError;
 use super::measure::Sample;
-use super::models::rivals::Swapper;
+use super::rivals::Swapper;
 use super::scenario::{Becomes, Scenario};
 use crate::cluster::ROUND;
 use crate::config::Settings;

@@ -9,8 +9,8 @@ use crate::engines::{self, EngineFacts, Gauges, ModelFacts, Probe};
 use crate::model::Instant;
 use crate::routing::{Backend, Member, Router, Sight};
 use crate::tools::bench::Ms;
-use crate::tools::bench::models::Swapping;
 use crate::tools::bench::scenario::Scenario;
+use crate::tools::bench::swapping::Swapping;
 
 pub(super) const MODEL: &str = "model";
 

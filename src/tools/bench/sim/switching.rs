@@ -5,7 +5,7 @@ use std::task::Waker;
 use super::{Event, World};
 use crate::routing::{SwitchEnd, SwitchStep};
 use crate::tools::bench::Ms;
-use crate::tools::bench::models::rivals::Move;
+use crate::tools::bench::rivals::Move;
 
 /// As the shell has them: plans come no closer than this.
 const SHORTEST_GAP: Ms = 2.0;
