@@ -145,13 +145,14 @@ impl Status {
         let has_budget = settings.slo_ms.is_some() || settings.admission_mode.is_some();
         let budget_ms = (admission.enforced && has_budget).then_some(admission.budget);
         let sent = router.history.flow.attempts.load(Relaxed);
+        let alias_problems = gateway.alias_problems(&settings);
         let decisions = router.history.decisions();
         Self {
             version: env!("CARGO_PKG_VERSION").into(),
             pid: std::process::id(),
             uptime_s: now.since_start().as_seconds(),
             ready: gateway.ready.load(Relaxed),
-            troubles: gateway.troubles(&views),
+            troubles: gateway.troubles_with(&views, &alias_problems),
             strategy: settings.strategy.name().into(),
             budget_ms,
             sheds: sheds(&settings, budget_ms, admission.enforced),
@@ -161,7 +162,7 @@ impl Status {
             switching: SwitchingStatus::of(gateway),
             clients: ClientsStatus::default(),
             storage: gateway.storage_status(),
-            alias_problems: gateway.alias_problems(&settings),
+            alias_problems,
             cluster,
             totals: Totals { sent, ..gateway.telemetry.totals() },
             pools: PoolStatus::all(gateway),

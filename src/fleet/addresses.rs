@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
-use super::client::CallError;
+use super::call_error::CallError;
 use crate::config::{Address, Target};
 use crate::routing::Pod;
 

@@ -10,22 +10,22 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use bytes::BytesMut;
-use http::{HeaderMap, HeaderValue, Method, header};
+use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use pingora::connectors::http::v1::Connector;
 use pingora::http::RequestHeader;
 use pingora::protocols::http::v1::client::HttpSession;
 use pingora::protocols::tls::CaType;
 use pingora::upstreams::peer::HttpPeer;
 use pingora::utils::tls::WrappedX509;
-use pingora::{Error, ErrorType};
-use rustix::io::Errno;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use tokio::sync::OnceCell;
 use x509_parser::parse_x509_certificate;
 
-use crate::config::{Address, BackendSpec, Secret, Target};
-use crate::engines::EngineReply;
+use super::addresses::resolve;
+use super::call_error::CallError;
+use crate::config::{Address, ApiRoot, BackendSpec, Secret, Target};
+use crate::engines::{self, EngineReply, MODELS_PATH};
 
 const MOST_REPLY_BYTES: usize = 8 << 20;
 const REPLY_TIMEOUT: Duration = Duration::from_secs(4);
@@ -33,22 +33,6 @@ const REPLY_TIMEOUT: Duration = Duration::from_secs(4);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(3);
 
 static CONNECTOR: LazyLock<Connector> = LazyLock::new(|| Connector::new(None));
-
-#[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub(crate) enum CallError {
-    #[error("{0}")]
-    Unreachable(String),
-    /// No call can work until the operator changes something.
-    #[error("{0}")]
-    Misconfigured(String),
-    #[error("connected, but gave no answer in time")]
-    TimedOut,
-    #[error("its reply is over 8 MiB")]
-    TooLarge,
-    /// The gateway itself lacks descriptors or memory, which says nothing about the backend.
-    #[error("the gateway cannot make the call: {0}")]
-    Shortage(String),
-}
 
 pub(crate) struct EngineClient {
     spec: BackendSpec,
@@ -108,7 +92,7 @@ impl EngineClient {
 
     /// For a server outside the fleet.
     pub(crate) async fn to(address: Address, key: Option<Secret>) -> Result<Self, CallError> {
-        let addrs = super::addresses::resolve(&address, REPLY_TIMEOUT).await?;
+        let addrs = resolve(&address, REPLY_TIMEOUT).await?;
         let spec = BackendSpec { api_key: key, ..BackendSpec::new("", address) };
         let client = Self::new(spec, Ok(&addrs), REPLY_TIMEOUT);
         client.check_address().await;
@@ -127,7 +111,7 @@ impl EngineClient {
     pub(super) async fn check_address(&self) {
         let guess = &self.spec.address;
         let find = async || {
-            let root = super::base::find_api_root(self, guess).await?;
+            let root = find_api_root(self, guess).await?;
             let is_right = root == guess.api_root;
             self.has_moved.store(!is_right, Ordering::Relaxed);
             Ok::<_, CallError>(if is_right { guess.clone() } else { guess.with_api_root(root) })
@@ -166,7 +150,7 @@ impl EngineClient {
     }
 
     /// `address` may differ from its own only in where the API is.
-    pub(super) async fn call_at(
+    async fn call_at(
         &self,
         address: &Address,
         call: &EngineCall<'_>,
@@ -239,6 +223,29 @@ impl EngineClient {
     }
 }
 
+/// A version in a URL may be the API's own, or a part of a prefix, as in `/llm/v2`. The model list,
+/// asked for in both places, shows which.
+async fn find_api_root(client: &EngineClient, guess: &Address) -> Result<ApiRoot, CallError> {
+    let call = EngineCall::get(MODELS_PATH);
+    let under_v1 = client.call_at(&guess.with_api_root(ApiRoot::UnderV1), &call).await?;
+    let at_base = client.call_at(&guess.with_api_root(ApiRoot::AtBase), &call).await?;
+    let models = engines::models(&engines::json(&under_v1));
+    // llama.cpp has its list in both places, and other routes only under /v1.
+    let is_engine =
+        models.is_some() && engines::by_model_list(&under_v1, models.as_deref()).is_some();
+    let statuses = [under_v1.status(), at_base.status()];
+    match statuses.map(|status| status == StatusCode::NOT_FOUND) {
+        _ if is_engine => Ok(ApiRoot::UnderV1),
+        // A proxy whose engine is away says nothing about the engine's routes.
+        _ if statuses.iter().all(StatusCode::is_server_error) => {
+            Err(CallError::Unreachable(format!("{MODELS_PATH} answers {}", under_v1.status())))
+        }
+        [true, false] => Ok(ApiRoot::AtBase),
+        [false, true] => Ok(ApiRoot::UnderV1),
+        _ => Ok(guess.api_root),
+    }
+}
+
 async fn exchange(
     session: &mut HttpSession,
     head: RequestHeader,
@@ -261,45 +268,6 @@ async fn exchange(
         body.extend_from_slice(piece);
     }
     Ok(EngineReply::from_parts(head.as_owned_parts(), body.freeze()))
-}
-
-impl From<Box<Error>> for CallError {
-    fn from(error: Box<Error>) -> Self {
-        let unreachable = |reason: &str| Self::Unreachable(reason.into());
-        let cause = error.root_cause().downcast_ref::<std::io::Error>();
-        if let Some(cause) = cause.filter(|cause| is_shortage(cause)) {
-            return Self::Shortage(cause.to_string());
-        }
-        match error.root_etype() {
-            ErrorType::ConnectRefused => unreachable("connection refused"),
-            ErrorType::ConnectTimedout => unreachable("connecting timed out"),
-            ErrorType::ConnectionClosed => unreachable("it closed the connection"),
-            ErrorType::InvalidHTTPHeader => Self::Misconfigured("its reply is not HTTP".into()),
-            ErrorType::TLSHandshakeFailure => {
-                // Pingora keeps rustls's error only as text.
-                let text = error.to_string();
-                let cause =
-                    text.split_once("tls connect error cause: ").map_or("", |parts| parts.1);
-                let cause = cause.split_once(", SNI: ").map_or(cause, |parts| parts.0);
-                let reason =
-                    format!("TLS handshake failed: {}", cause.replace(char::is_control, " "));
-                if cause.contains("certificate") {
-                    Self::Misconfigured(reason)
-                } else {
-                    Self::Unreachable(reason)
-                }
-            }
-            kind => match cause {
-                Some(cause) => unreachable(&cause.to_string()),
-                None => unreachable(kind.as_str()),
-            },
-        }
-    }
-}
-
-fn is_shortage(error: &std::io::Error) -> bool {
-    let errno = Errno::from_io_error(error);
-    matches!(errno, Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS))
 }
 
 fn no_address() -> CallError {
@@ -346,14 +314,4 @@ fn authorities(path: &Path) -> Result<Arc<CaType>, CallError> {
         return Err(bad(&"it holds no PEM certificate"));
     }
     Ok(certificates.into())
-}
-
-#[test]
-fn the_gateways_own_shortage_is_not_the_backends_failure() {
-    let failed = |errno: Errno| {
-        CallError::from(Error::because(ErrorType::SocketError, "", std::io::Error::from(errno)))
-    };
-    assert!(matches!(failed(Errno::MFILE), CallError::Shortage(_)));
-    assert!(matches!(failed(Errno::NOMEM), CallError::Shortage(_)));
-    assert!(matches!(failed(Errno::HOSTUNREACH), CallError::Unreachable(_)));
 }

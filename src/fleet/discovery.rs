@@ -3,7 +3,8 @@
 use http::StatusCode;
 use serde_json::{Value, json};
 
-use super::client::{CallError, EngineCall, EngineClient};
+use super::call_error::CallError;
+use super::client::{EngineCall, EngineClient};
 use crate::config::PoolKind;
 use crate::engines::{
     self, Build, DetailsPage, Engine, EngineFacts, EngineReply, KEY_REJECTED, MODELS_PATH,

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::addresses::{self, Host};
-use super::client::CallError;
+use super::call_error::CallError;
 use super::kubernetes;
 use super::observer::Observer;
 use crate::config::{BackendSpec, Discover, PoolPlace, Target};

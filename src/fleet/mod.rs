@@ -4,11 +4,12 @@
 //! not. Here each backend has tasks of its own, and the router hears why one is out.
 
 mod addresses;
-mod base;
+mod call_error;
 pub(crate) mod client;
 mod discovery;
 mod gpus;
 mod group;
+mod inference_probe;
 mod kubernetes;
 mod leaving;
 mod observer;
@@ -32,7 +33,8 @@ use pingora::upstreams::peer::HttpPeer;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
-use self::client::{CallError, EngineCall, EngineClient};
+pub(crate) use self::call_error::CallError;
+use self::client::{EngineCall, EngineClient};
 pub(crate) use self::gpus::GpuReading;
 use self::gpus::Gpus;
 use self::group::Group;

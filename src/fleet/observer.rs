@@ -10,7 +10,8 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::addresses::Host;
-use super::client::{CallError, EngineClient};
+use super::call_error::CallError;
+use super::client::EngineClient;
 use super::discovery;
 use super::prober::{self, Prober};
 use super::scraper::{Scrape, Scraper};

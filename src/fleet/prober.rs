@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use http::StatusCode;
 use parking_lot::Mutex;
 
-use super::base::probe_inference;
-use super::client::{CallError, EngineClient};
+use super::call_error::CallError;
+use super::client::EngineClient;
+use super::inference_probe::probe_inference;
 use crate::config::ApiStyle;
 use crate::engines::{self, Engine, EngineReply, MODELS_PATH, Probe};
 

@@ -6,7 +6,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::client::{CallError, EngineCall, EngineClient};
+use super::call_error::CallError;
+use super::client::{EngineCall, EngineClient};
 use crate::engines::{self, Engine, EngineFacts, Gauges};
 
 /// llama-server answers a scrape only between batches, and a prefill can be long.

@@ -49,6 +49,15 @@ impl Gateway {
 
     /// The worst first.
     pub(crate) fn troubles(&self, backends: &[BackendView]) -> Vec<Trouble> {
+        self.troubles_with(backends, &self.alias_problems(&self.settings()))
+    }
+
+    /// The same, for a caller that has the aliases' problems already.
+    pub(crate) fn troubles_with(
+        &self,
+        backends: &[BackendView],
+        alias_problems: &[String],
+    ) -> Vec<Trouble> {
         let (settings, mut all) =
             (self.settings(), self.journal.troubles_of_requests(self.unix_now()));
         all.extend(Trouble::of_open(self.watched.glances().iter().map(|(open, _)| open)));
@@ -60,10 +69,8 @@ impl Gateway {
             (!of_storage.is_empty())
                 .then(|| Trouble::new(TroubleKind::Storage, "", &of_storage.join("; "))),
         );
-        let of_config = self
-            .alias_problems(&settings)
-            .into_iter()
-            .chain(self.unknown_pools(&settings, backends));
+        let of_config =
+            alias_problems.iter().cloned().chain(self.unknown_pools(&settings, backends));
         all.extend(
             of_config
                 .chain(self.register.problems())

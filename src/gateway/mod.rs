@@ -5,6 +5,7 @@ mod chronicle;
 mod clerk;
 mod diagnosis;
 mod issuer;
+mod listeners;
 mod notifier;
 mod off_thread;
 mod owners;
@@ -20,7 +21,6 @@ mod usage;
 mod watched;
 
 use std::collections::HashSet;
-use std::net::SocketAddr;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
@@ -30,11 +30,11 @@ pub(crate) use added::AddedBackend;
 pub(crate) use chronicle::Chronicle;
 pub(crate) use clerk::Clerk;
 use diagnosis::Complaints;
+pub(crate) use listeners::BoundListener;
 use notifier::Notifier;
 pub(crate) use off_thread::off_thread_if_large;
 pub(crate) use owners::OldClaim;
 use passwords::PasswordChecker;
-use pingora::protocols::l4::socket;
 pub(crate) use register::BACKEND;
 use register::Register;
 use storage::Storage;
@@ -52,7 +52,7 @@ pub(crate) use watched::{WatchKey, Watchable};
 use crate::access::{Credentials, Throttle};
 use crate::clients::{Accounts, UNNAMED};
 use crate::clock::Clock;
-use crate::config::{Entrance, Settings, UpstreamId};
+use crate::config::{Settings, UpstreamId};
 use crate::facts::Database;
 use crate::fleet::Fleet;
 use crate::journal::Journal;
@@ -77,10 +77,7 @@ pub(crate) struct Gateway {
     pub(crate) watched: Watched,
     pub(crate) throttle: Throttle,
     pub(crate) passwords: PasswordChecker,
-    /// By the address that each is bound to, the listeners that the settings write otherwise.
-    pub(crate) written_listeners: OnceLock<Vec<(SocketAddr, String)>>,
-    /// Of all its listeners, as they are bound.
-    pub(crate) own_addresses: OnceLock<Vec<String>>,
+    pub(crate) listeners: OnceLock<Vec<BoundListener>>,
     pub(crate) facts: Database,
     pub(crate) storage: Storage,
     pub(crate) store: Store,
@@ -122,8 +119,7 @@ impl Gateway {
             watched: Watched::default(),
             throttle: Throttle::default(),
             passwords: PasswordChecker::default(),
-            written_listeners: OnceLock::new(),
-            own_addresses: OnceLock::new(),
+            listeners: OnceLock::new(),
             storage: Storage::default(),
             facts: Database::start()?,
             store: Store::new(),
@@ -161,21 +157,6 @@ impl Gateway {
         let found = settings.pools().iter().filter_map(|pool| self.router.find(Some(model), pool));
         // One pool may have its engines on demand, and another not.
         found.filter(|it| it.is_listed).min_by_key(|it| !it.has_on_demand())
-    }
-
-    /// Where a connection came in, from the address of the gateway's end.
-    pub(crate) fn entrance(&self, own: &socket::SocketAddr) -> Entrance<'_> {
-        let address = own.as_inet().copied();
-        let is_bound_to = |(bound, _): &&(SocketAddr, String)| {
-            address.is_some_and(|it| {
-                it.port() == bound.port() && (it.ip() == bound.ip() || bound.ip().is_unspecified())
-            })
-        };
-        let listener = self.written_listeners.get().and_then(|all| all.iter().find(is_bound_to));
-        let path = own
-            .as_unix()
-            .and_then(|it| Some(format!("unix:{}", it.as_pathname()?.display()).into()));
-        Entrance { address, written: path.or(listener.map(|(_, written)| written.into())) }
     }
 
     /// Drops the metric series of backends, models, pools and clients that are gone.

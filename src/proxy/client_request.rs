@@ -4,11 +4,10 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::{HeaderMap, Method, Version};
+use http::{HeaderMap, HeaderName, Method, Version};
 use pingora_proxy::Session;
 
 use super::body_intake::Alterations;
-use super::request_headers::REQUEST_ID;
 use crate::access::{self, Gate, GateDecision, Identity, OpenPlace, SiteVerdict, WalkStart, Way};
 use crate::api::{Allowance, Envelope, Problem, normalise_path};
 use crate::config::{ClientCertificate, Settings, Site, Variables, host_name};
@@ -18,6 +17,9 @@ use crate::intake::Permissions;
 use crate::model::Instant;
 use crate::telemetry::RequestSpan;
 
+/// Pingora takes a name that it is to write as it is if it is text, and copies a `HeaderName`.
+pub(super) const REQUEST_ID_NAME: &str = "x-request-id";
+pub(super) const REQUEST_ID: HeaderName = HeaderName::from_static(REQUEST_ID_NAME);
 const LONGEST_ID: usize = 128;
 
 pub(super) struct ClientRequest {

@@ -9,7 +9,7 @@ use pingora_proxy::Session;
 use super::client_request::ClientRequest;
 use super::plain;
 use crate::access::SiteVerdict;
-use crate::fleet::client::CallError;
+use crate::fleet::CallError;
 use crate::gateway::Gateway;
 use crate::routing::Backend;
 

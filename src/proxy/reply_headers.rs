@@ -10,9 +10,8 @@ use pingora::http::ResponseHeader;
 use pingora::{Error, ErrorType, Result};
 use smallvec::SmallVec;
 
-use super::client_request::ClientRequest;
+use super::client_request::{ClientRequest, REQUEST_ID};
 use super::redirect::Prefixes;
-use super::request_headers::REQUEST_ID;
 use super::spelling::HeadSpelling;
 use crate::access::HeaderEdit;
 use crate::api::Framing;

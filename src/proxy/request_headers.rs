@@ -8,7 +8,7 @@ use pingora::http::RequestHeader;
 use pingora::{ErrorType, OrErr, Result};
 use pingora_proxy::Session;
 
-use super::client_request::{ClientRequest, peer_address};
+use super::client_request::{ClientRequest, REQUEST_ID_NAME, peer_address};
 use crate::access::{self, HeaderEdit, KEY_HEADERS, presents_key};
 use crate::api::{
     Api, Problem, encode_path, has_dot_segments, is_engine_control_header, normalise_path,
@@ -17,13 +17,10 @@ use crate::exchange::Payload;
 use crate::routing::AssignedBackend;
 use crate::telemetry::push_ip;
 
-/// Pingora takes a name that it is to write as it is if it is text, and copies a `HeaderName`.
-const ID_NAME: &str = "x-request-id";
 const RANK: &str = "x-data-parallel-rank";
 const FORWARDED_FOR: &str = "x-forwarded-for";
 const FORWARDED_HOST: &str = "x-forwarded-host";
 const FORWARDED_PROTO: &str = "x-forwarded-proto";
-pub(super) const REQUEST_ID: HeaderName = HeaderName::from_static(ID_NAME);
 
 /// All that leaves the house. Any other may have a cookie, a team's name or an inner address.
 const SENT_TO_PAID: [&str; 17] = [
@@ -69,7 +66,7 @@ pub(super) fn address(
     set_path(to, &client.uri, request)?;
     let variables = client_request.variables(session, to.host.to_str().unwrap_or_default());
     request.insert_header(header::HOST, to.host)?;
-    request.insert_header(ID_NAME, &*client_request.request_id)?;
+    request.insert_header(REQUEST_ID_NAME, &*client_request.request_id)?;
     add_forwarded(request, session, variables.tls)?;
     for name in [header::EXPECT, header::TRANSFER_ENCODING] {
         request.remove_header(&name);

@@ -24,7 +24,7 @@ use super::listen::workers::Workers;
 use crate::admin::{self, Port};
 use crate::config::Settings;
 use crate::fleet::Watcher;
-use crate::gateway::{Chronicle, Clerk, Gateway, StoreService, Ticker};
+use crate::gateway::{BoundListener, Chronicle, Clerk, Gateway, StoreService, Ticker};
 
 /// The gateway's own retry rules end a request long before this.
 const MAX_ATTEMPTS: usize = 100_000;
@@ -76,13 +76,13 @@ pub(super) fn assemble(
     let conf = ServerConf::from_yaml(&server.configuration.to_yaml()).map_err(io::Error::other)?;
     let conf = Arc::new(ServerConf { max_retries: MAX_ATTEMPTS, threads: 1, ..conf });
     on.workers.services().for_each(|worker| drop(server.add_service(worker)));
-    let renamed =
-        on.sockets.iter().filter(|it| it.port == Port::Data && it.name.bound != it.name.wanted);
-    let renamed = renamed.filter_map(|socket| Some((socket.inet()?, socket.name.wanted.clone())));
-    gateway.written_listeners.get_or_init(|| renamed.collect());
-    gateway
-        .own_addresses
-        .get_or_init(|| on.sockets.iter().map(|it| it.name.bound.clone()).collect());
+    let listener = |it: &Socket| BoundListener {
+        bound: it.name.bound.clone(),
+        inet: it.inet(),
+        written: (it.port == Port::Data && it.name.bound != it.name.wanted)
+            .then(|| it.name.wanted.clone()),
+    };
+    gateway.listeners.get_or_init(|| on.sockets.iter().map(listener).collect());
     let shortage = watch::Sender::new(false);
     let plain = Dispatcher::new(gateway, &on.workers, &conf, shortage.clone());
     let secure = plain.with_tls(on.tls.clone());

@@ -19,7 +19,7 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use super::addresses::Host;
-use super::client::CallError;
+use super::call_error::CallError;
 use crate::config::{BackendSpec, Discover, Target};
 use crate::routing::Pod;
 

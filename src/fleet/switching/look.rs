@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::processes::EngineNote;
+use super::notes::EngineNote;
 use super::sleep::Sleeper;
 use crate::config::OnDemand;
 use crate::engines::{MODELS_PATH, Probe};
+use crate::fleet::CallError;
 use crate::fleet::Fleet;
-use crate::fleet::client::CallError;
 use crate::fleet::observer::Observer;
 use crate::routing::{Backend, BeingSwitched, Sight};
 
@@ -22,7 +22,7 @@ impl Fleet {
         let (how, began) = (observer.client.spec().on_demand.as_ref()?, self.clock.now());
         let believed = self.router.before_look(&backend, began).map_err(|BeingSwitched| ()).ok()?;
         let (mut sight, probe) = self.look(observer, &backend, how, believed).await?;
-        let waking_for = || self.processes.age_of_mark(observer.client.spec(), EngineNote::Waking);
+        let waking_for = || self.processes.age_of_note(observer.client.spec(), EngineNote::Waking);
         if sight == Sight::Asleep && waking_for().is_some_and(|it| it < how.start_timeout) {
             sight = Sight::Starting;
         }
@@ -50,7 +50,7 @@ impl Fleet {
         let sight = match &probe {
             Probe::Down(_) => {
                 let starting_for =
-                    self.processes.age_of_mark(observer.client.spec(), EngineNote::Starting);
+                    self.processes.age_of_note(observer.client.spec(), EngineNote::Starting);
                 match process.as_ref().map(|it| (it.runs(), it.exit())) {
                     Some((true, _)) => Sight::Starting,
                     Some((false, Some(exit))) => Sight::Exited(exit),
@@ -83,7 +83,7 @@ impl Fleet {
             }
         };
         if matches!(sight, Sight::Awake | Sight::Asleep) && how.start.is_some() {
-            self.processes.set_mark(observer.client.spec(), EngineNote::Starting, false);
+            self.processes.set_note(observer.client.spec(), EngineNote::Starting, false);
         }
         Some((sight, probe))
     }

@@ -2,7 +2,9 @@
 
 mod hook;
 mod look;
+mod notes;
 mod output;
+mod process;
 mod processes;
 mod sleep;
 mod switch;
@@ -16,6 +18,7 @@ use fastrand::Rng;
 use futures_util::future::{join, join_all};
 use tokio::time::{sleep, timeout};
 
+use self::process::{Process, ProcessRecord};
 pub(crate) use self::processes::Processes;
 use super::Fleet;
 use crate::model::Millis;
@@ -86,7 +89,7 @@ impl Fleet {
     /// For a gateway that stops. Other gateways may have requests on the processes that it keeps.
     pub(crate) async fn withdraw_processes(&self) {
         self.router.stand_back(true);
-        let withdraw = async |(_, process): (processes::ProcessRecord, Arc<processes::Process>)| {
+        let withdraw = async |(_, process): (ProcessRecord, Arc<Process>)| {
             while let Some(backend) = process.backend.as_ref().filter(|_| process.runs())
                 && !self.router.withdraw_engine(backend, self.clock.now())
             {
@@ -104,7 +107,7 @@ impl Fleet {
         if !self.processes.leave() {
             return;
         }
-        let end = async |(record, process): (processes::ProcessRecord, Arc<processes::Process>)| {
+        let end = async |(record, process): (ProcessRecord, Arc<Process>)| {
             process.expect_end();
             if let Some(spec) = process.backend.as_ref().map(|it| it.member().spec.clone())
                 && let Some(stop) = spec.on_demand.as_ref().and_then(|it| it.stop.as_ref())

@@ -5,7 +5,7 @@
 //! | `.out` | A named pipe with its output. It has a writer for as long as the engine has a process. |
 //! | `.pid` | Its process group |
 //! | `.json` | The gateway that started it, its id, devices, model and recipe. Each process that may have a request there holds a shared lock on it. |
-//! | a [`EngineNote`] | Nothing |
+//! | `.starting`, `.waking-*`, `.reload` | Nothing: each is an [`EngineNote`](super::notes::EngineNote) |
 //!
 //! The engine has the pipe open for reading too, so it outlives a gateway that crashes. Each
 //! process of a gateway holds a shared lock on `GATEWAY.lock`, and the last to leave ends them all.
@@ -15,25 +15,20 @@ use std::collections::{HashMap, HashSet};
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::fs::{CWD, Mode, OFlags, mkfifoat};
-use rustix::process::{Pid, Signal, kill_process_group};
-use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe::Receiver;
-use tokio::sync::watch;
-use tokio::time::timeout;
 
 use super::hook::shell;
-use super::output::EngineOutput;
+use super::process::{Process, ProcessRecord};
 use crate::config::{BackendSpec, ShellCommand, Target};
-use crate::routing::{Backend, Sight, SwitchFailure};
+use crate::routing::{Backend, Sight};
 
 /// Runs `$1` and outlasts it, to tell how it ended and to end what it has left behind. The further
 /// descriptor keeps the pipe open for a command that sends its output elsewhere.
@@ -43,8 +38,6 @@ trap 'printf "\nexit status %s\n" $? >&3; kill -KILL 0' EXIT
 trap 'status=$?; wait; exit $status' TERM
 dio_run=$1; set --
 eval "$dio_run" && wait"#;
-/// From TERM to KILL.
-const GRACE: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(crate) struct Processes {
@@ -55,40 +48,6 @@ pub(crate) struct Processes {
     is_closed: AtomicBool,
     /// By the name of their files.
     known: Mutex<HashMap<String, Arc<Process>>>,
-}
-
-pub(super) struct Process {
-    /// Without an extension.
-    path: PathBuf,
-    pub(super) output: EngineOutput,
-    has_ended: watch::Sender<bool>,
-    /// How it ended, unless that was asked for or has been told.
-    exit: Mutex<Option<SwitchFailure>>,
-    is_told_to_end: AtomicBool,
-    /// `None` for one that an earlier process of the gateway had a backend for.
-    pub(super) backend: Option<Arc<Backend>>,
-    /// The lock on its record, and the backend for which that is held.
-    claim: Mutex<Option<(File, Arc<Backend>)>>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub(super) struct ProcessRecord {
-    gateway: String,
-    pub(super) id: String,
-    pub(super) devices: Vec<String>,
-    model: Option<String>,
-    recipe: Option<u64>,
-}
-
-/// What only this gateway knows of an engine, and must not forget in a crash.
-#[derive(Clone, Copy)]
-pub(super) enum EngineNote {
-    /// Its `start` was run, and it has not answered yet.
-    Starting,
-    /// It was told to wake, and says that it sleeps until that is done.
-    Waking,
-    /// It has dropped its weights, whatever it says once it is half awake.
-    NeedsReload,
 }
 
 impl Processes {
@@ -113,7 +72,7 @@ impl Processes {
         Ok(())
     }
 
-    fn path(&self, name: &str) -> Option<PathBuf> {
+    pub(super) fn path(&self, name: &str) -> Option<PathBuf> {
         self.lock.lock().as_ref().and(self.home.get()).map(|(folder, _)| folder.join(name))
     }
 
@@ -127,9 +86,7 @@ impl Processes {
     /// Gives up the claims of backends that have left, once their requests have ended.
     pub(super) fn release_others_than(&self, backends: &[Arc<Backend>]) {
         for process in self.known.lock().values() {
-            process.claim.lock().take_if(|(_, backend)| {
-                backend.own_requests() == 0 && !backends.iter().any(|it| it.is(backend))
-            });
+            process.release_unless_among(backends);
         }
     }
 
@@ -182,21 +139,8 @@ impl Processes {
             Err(error) => return Err(error),
         }
         let source = AsyncReadExt::chain(io::Cursor::new(first), Receiver::from_file(pipe)?);
-        let process = Arc::new(Process {
-            path,
-            output: EngineOutput::default(),
-            has_ended: watch::Sender::new(false),
-            exit: Mutex::default(),
-            is_told_to_end: AtomicBool::new(false),
-            backend: backend.cloned(),
-            claim: Mutex::default(),
-        });
+        let process = Process::follow(path, id, backend, source);
         self.known.lock().insert(name.into(), process.clone());
-        let (followed, id) = (process.clone(), id.to_owned());
-        tokio::spawn(async move {
-            followed.output.follow(&id, source).await;
-            followed.note_end();
-        });
         Ok(Some(process))
     }
 
@@ -226,9 +170,7 @@ impl Processes {
         let process = self.adopt(&name, &spec.id, Some(backend))?;
         let keeper = shell(KEEPER, command, spec, pipe.into())
             .and_then(|mut it| it.args(["sh", &command.text]).arg(pid).spawn());
-        let mut keeper = keeper.inspect_err(|_| {
-            process.iter().for_each(|it| it.is_told_to_end.store(true, Relaxed))
-        })?;
+        let mut keeper = keeper.inspect_err(|_| process.iter().for_each(|it| it.expect_end()))?;
         tokio::spawn(async move { keeper.wait().await });
         Ok(())
     }
@@ -266,112 +208,10 @@ impl Processes {
             .as_ref()
             .is_some_and(|lock| lock.unlock().is_ok() && lock.try_lock().is_ok())
     }
-
-    pub(super) fn set_mark(&self, spec: &BackendSpec, mark: EngineNote, is_set: bool) {
-        if let Some(path) = self.mark_path(spec, mark) {
-            // It only matters after a crash.
-            let _ = if is_set { fs::write(path, "") } else { fs::remove_file(path) };
-        }
-    }
-
-    /// `None` if it is not set.
-    pub(super) fn age_of_mark(&self, spec: &BackendSpec, mark: EngineNote) -> Option<Duration> {
-        let set_at = self.mark_path(spec, mark)?.metadata().ok()?.modified().ok()?;
-        Some(set_at.elapsed().unwrap_or_default())
-    }
-
-    fn mark_path(&self, spec: &BackendSpec, mark: EngineNote) -> Option<PathBuf> {
-        let extension = match mark {
-            EngineNote::Starting => "starting".into(),
-            // Several backends may have one model each of the same server.
-            EngineNote::Waking => {
-                format!("waking-{:08x}", crc32fast::hash(spec.models.concat().as_bytes()))
-            }
-            EngineNote::NeedsReload => "reload".into(),
-        };
-        Some(self.path(&name_of(spec))?.with_extension(extension))
-    }
 }
 
-impl ProcessRecord {
-    fn read(path: &Path) -> Option<Self> {
-        serde_json::from_slice(&fs::read(path).ok()?).ok()
-    }
-}
-
-impl Process {
-    fn record_path(&self) -> PathBuf {
-        self.path.with_extension("json")
-    }
-
-    fn claim(&self, backend: &Arc<Backend>) {
-        let mut claim = self.claim.lock();
-        let lock = || File::open(self.record_path()).ok().filter(|it| it.try_lock_shared().is_ok());
-        let file = claim.take().map(|(file, _)| file).or_else(lock);
-        *claim = file.map(|file| (file, backend.clone()));
-    }
-
-    /// Whether any process of any gateway has a backend for it, or still a request there.
-    pub(super) fn is_claimed(&self) -> bool {
-        File::open(self.record_path()).is_ok_and(|it| it.try_lock().is_err())
-    }
-
-    pub(super) fn runs(&self) -> bool {
-        !*self.has_ended.borrow()
-    }
-
-    pub(super) fn exit(&self) -> Option<SwitchFailure> {
-        self.exit.lock().clone()
-    }
-
-    pub(super) fn take_exit(&self) -> Option<SwitchFailure> {
-        self.exit.lock().take()
-    }
-
-    /// Returns whether it has ended by then.
-    pub(super) async fn ends_within(&self, limit: Duration) -> bool {
-        timeout(limit, self.has_ended.subscribe().wait_for(|has_ended| *has_ended)).await.is_ok()
-    }
-
-    pub(super) fn is_ending(&self) -> bool {
-        self.is_told_to_end.load(Relaxed)
-    }
-
-    pub(super) fn expect_end(&self) {
-        self.is_told_to_end.store(true, Relaxed);
-    }
-
-    /// Returns whether it has ended.
-    pub(super) async fn end(&self) -> bool {
-        self.expect_end();
-        for signal in [Signal::TERM, Signal::KILL] {
-            let pid = fs::read_to_string(self.path.with_extension("pid")).unwrap_or_default();
-            // To `kill`, a group of 1 is every process.
-            let group =
-                pid.trim().parse().ok().filter(|&pid: &i32| pid > 1).and_then(Pid::from_raw);
-            if let Some(group) = group.filter(|_| self.runs()) {
-                let _ = kill_process_group(group, signal);
-            }
-            if self.ends_within(GRACE).await {
-                return true;
-            }
-        }
-        false
-    }
-
-    fn note_end(&self) {
-        let status = self.output.take_last("exit status ").filter(|it| it.parse::<u8>().is_ok());
-        let cause = status.map_or("its process has ended".into(), |it| {
-            format!("its process ended with status {it}")
-        });
-        if !self.is_told_to_end.load(Relaxed) {
-            *self.exit.lock() = Some(SwitchFailure { cause, output: self.output.tail() });
-        }
-        self.has_ended.send_replace(true);
-    }
-}
-
-fn name_of(spec: &BackendSpec) -> String {
+/// What the files of its engine are called.
+pub(super) fn name_of(spec: &BackendSpec) -> String {
     let place = match &spec.address.target {
         Target::Tcp { host, port } => format!("{host}:{port}"),
         Target::Unix(path) => path.display().to_string(),

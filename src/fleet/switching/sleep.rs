@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
+use super::notes::EngineNote;
 use super::output::tail;
-use super::processes::{EngineNote, Processes};
+use super::processes::Processes;
 use crate::config::{BackendSpec, untagged};
 use crate::engines::{self, Asking, Loading, ModelFacts, ModelSleep, Post, Sleep};
-use crate::fleet::client::{CallError, EngineCall};
+use crate::fleet::CallError;
+use crate::fleet::client::EngineCall;
 use crate::fleet::observer::Observer;
 use crate::routing::{Sight, SwitchFailure};
 
@@ -112,16 +114,16 @@ impl<'a> Sleeper<'a> {
         if let Some((is_deep, way_back)) = server.deep {
             let page = client.get(spec.metrics_path.as_deref().unwrap_or("/metrics")).await;
             if page.is_ok_and(|page| is_deep(&page))
-                || processes.age_of_mark(spec, EngineNote::NeedsReload).is_some()
+                || processes.age_of_note(spec, EngineNote::NeedsReload).is_some()
             {
-                processes.set_mark(spec, EngineNote::NeedsReload, true);
+                processes.set_note(spec, EngineNote::NeedsReload, true);
                 steps = way_back;
             }
         }
         for step in steps {
             self.post(step, step.body).await?;
         }
-        processes.set_mark(spec, EngineNote::NeedsReload, false);
+        processes.set_note(spec, EngineNote::NeedsReload, false);
         Ok(())
     }
 

@@ -8,12 +8,13 @@ use futures_util::future::join_all;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::hook;
+use super::notes::EngineNote;
 use super::output::EngineOutput;
-use super::processes::{EngineNote, Process};
+use super::process::Process;
 use super::sleep::Sleeper;
 use crate::engines::{KEY_REJECTED, MODELS_PATH, Probe};
+use crate::fleet::CallError;
 use crate::fleet::Fleet;
-use crate::fleet::client::CallError;
 use crate::fleet::observer::Observer;
 use crate::routing::{Backend, Sight, Switch, SwitchEnd, SwitchFailure, SwitchStep};
 
@@ -48,7 +49,7 @@ pub(super) async fn carry_out(fleet: &Fleet, switch: &Switch) -> SwitchEnd {
         }
         SwitchStep::Rest { is_broken, is_by_hand } => job.rest(*is_broken, *is_by_hand).await,
     };
-    fleet.processes.set_mark(&switch.backend.member().spec, EngineNote::Waking, false);
+    fleet.processes.set_note(&switch.backend.member().spec, EngineNote::Waking, false);
     job.undo_start().await;
     match ended {
         Ok(end) => end,
@@ -93,7 +94,7 @@ impl SwitchRun<'_> {
                 }
                 Sight::Awake if !is_woken && has_loaded().unwrap_or(true) => break,
                 Sight::Awake | Sight::Asleep if !is_woken => {
-                    fleet.processes.set_mark(observer.client.spec(), EngineNote::Waking, true);
+                    fleet.processes.set_note(observer.client.spec(), EngineNote::Waking, true);
                     sleeper()?.wake(model, &fleet.processes).await?;
                     (believed, is_woken) = (Some(false), true);
                     continue;
@@ -116,7 +117,7 @@ impl SwitchRun<'_> {
                     if !is_started && how.start.is_some() && matches!(probe, Probe::Down(_)) =>
                 {
                     let _ = self.start().await;
-                    self.set_mark(true);
+                    self.note_starting(true);
                     is_started = true;
                 }
                 _ if probe == Probe::Misconfigured(KEY_REJECTED.into()) => {
@@ -146,19 +147,19 @@ impl SwitchRun<'_> {
     /// No plan will rest an engine whose backend was removed while dio started it.
     async fn undo_start(&self) {
         let (spec, how) = (&self.switch.backend.member().spec, &self.switch.how);
-        let was_started = self.fleet.processes.age_of_mark(spec, EngineNote::Starting).is_some();
+        let was_started = self.fleet.processes.age_of_note(spec, EngineNote::Starting).is_some();
         if let Some(stop) = how.stop.as_ref().filter(|_| was_started && self.has_left()) {
             let stopping = hook::run(stop, "stop", spec, &self.output);
             if let Err(failure) = self.in_time("had not stopped", stopping).await {
                 log::warn!("backend {} was removed as it started; {}", spec.id, failure.cause);
             }
-            self.set_mark(false);
+            self.note_starting(false);
         }
     }
 
     async fn start(&self) -> Result<(), SwitchFailure> {
         let Switch { backend, how, .. } = self.switch;
-        self.fleet.processes.set_mark(&backend.member().spec, EngineNote::NeedsReload, false);
+        self.fleet.processes.set_note(&backend.member().spec, EngineNote::NeedsReload, false);
         match (&how.run, &how.start) {
             (Some(command), _) => {
                 self.fleet.processes.start(backend, command).map_err(|error| SwitchFailure {
@@ -167,10 +168,10 @@ impl SwitchRun<'_> {
                 })
             }
             (None, Some(start)) => {
-                self.set_mark(true);
+                self.note_starting(true);
                 hook::run(start, "start", &backend.member().spec, &self.output)
                     .await
-                    .inspect_err(|_| self.set_mark(false))
+                    .inspect_err(|_| self.note_starting(false))
             }
             (None, None) => Err(SwitchFailure::new("it does not answer, and has no `start`")),
         }
@@ -247,7 +248,7 @@ impl SwitchRun<'_> {
             let is_unaccounted = self
                 .fleet
                 .processes
-                .age_of_mark(&backend.member().spec, EngineNote::Starting)
+                .age_of_note(&backend.member().spec, EngineNote::Starting)
                 .is_some();
             if self.answers().await? || (is_unaccounted && !is_by_hand) {
                 return Err(failure);
@@ -256,7 +257,7 @@ impl SwitchRun<'_> {
         while self.answers().await? {
             self.pause().await;
         }
-        self.set_mark(false);
+        self.note_starting(false);
         self.observer()?.note_stopped();
         Ok(exit.map_or(SwitchEnd::Stopped, SwitchEnd::Exited))
     }
@@ -294,8 +295,8 @@ impl SwitchRun<'_> {
         sleep((self.began.elapsed() / POLLS_A_SWITCH).max(SHORTEST_POLL)).await;
     }
 
-    fn set_mark(&self, is_set: bool) {
-        self.fleet.processes.set_mark(
+    fn note_starting(&self, is_set: bool) {
+        self.fleet.processes.set_note(
             &self.switch.backend.member().spec,
             EngineNote::Starting,
             is_set,

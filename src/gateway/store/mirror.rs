@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use tokio::time::sleep;
 
 use super::link::{Link, StoreAddress, text};
+use super::mirror_error::MirrorError;
 use super::{owners, usage};
-use crate::gateway::{Gateway, UsageError};
+use crate::gateway::Gateway;
 use crate::journal::{EventKind, Level};
 
 const PASS_EVERY: Duration = Duration::from_millis(500);
@@ -39,7 +40,7 @@ pub(super) async fn run(gateway: &Gateway, place: &StoreAddress) {
                     pause *= u32::from(is_done);
                     mirror.as_ref().and_then(|it| it.eviction.clone())
                 }
-                Err(UsageError::Store(error)) => {
+                Err(MirrorError::Store(error)) => {
                     mirror = None;
                     // By then the rounds have found out if it is the whole store that has failed.
                     sleep(PASS_EVERY).await;
@@ -58,7 +59,7 @@ pub(super) async fn run(gateway: &Gateway, place: &StoreAddress) {
 }
 
 /// For a process that is about to exit.
-pub(super) async fn last_pass(gateway: &Gateway, place: &StoreAddress) -> Result<(), UsageError> {
+pub(super) async fn last_pass(gateway: &Gateway, place: &StoreAddress) -> Result<(), MirrorError> {
     Mirror::open(gateway, place).await?.copy_latest().await
 }
 
@@ -67,7 +68,7 @@ async fn pass<'a>(
     mirror: &mut Option<Mirror<'a>>,
     gateway: &'a Gateway,
     place: &StoreAddress,
-) -> Result<bool, UsageError> {
+) -> Result<bool, MirrorError> {
     let mirror = match mirror {
         Some(mirror) => mirror,
         None => mirror.insert(Mirror::open(gateway, place).await?),
@@ -89,12 +90,12 @@ async fn pass<'a>(
 }
 
 impl<'a> Mirror<'a> {
-    async fn open(gateway: &'a Gateway, place: &StoreAddress) -> Result<Self, UsageError> {
+    async fn open(gateway: &'a Gateway, place: &StoreAddress) -> Result<Self, MirrorError> {
         let (link, now) = (Link::open(place).await?, Instant::now());
         Ok(Self { gateway, link, all_days_at: now, tidy_at: now, eviction: None })
     }
 
-    async fn copy_latest(&mut self) -> Result<(), UsageError> {
+    async fn copy_latest(&mut self) -> Result<(), MirrorError> {
         let (Self { gateway, link, .. }, deadline) = (self, || Instant::now() + LONGEST_TURN);
         usage::mirror(gateway, link, DAYS_THAT_CHANGE, deadline()).await?;
         // With its name, as two gateways may have begun with copies of one database.

@@ -20,6 +20,7 @@
 mod entries;
 mod link;
 mod mirror;
+mod mirror_error;
 mod overlap;
 mod owners;
 mod service;

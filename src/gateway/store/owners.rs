@@ -12,11 +12,12 @@ use redis::{Cmd, FromRedisValue, Value};
 use serde::{Deserialize, Serialize};
 
 use super::link::{EntryId, Link, StoreError, bytes, entries};
+use super::mirror_error::MirrorError;
 use crate::clients::{Claim, ObjectKey, Ownership};
 use crate::cluster::{Unreadable, decode, encode};
 use crate::config::ClientId;
 use crate::facts::{OwnerCursor, most_owned};
-use crate::gateway::{Gateway, OldClaim, UsageError};
+use crate::gateway::{Gateway, OldClaim};
 
 const ALL: &str = "owners";
 const WRITTEN_AT_ONCE: u32 = 1000;
@@ -147,7 +148,7 @@ pub(super) async fn mirror(
     link: &mut Link,
     name: &str,
     deadline: Instant,
-) -> Result<(), UsageError> {
+) -> Result<(), MirrorError> {
     let cursor_field = format!("cursor {name}");
     loop {
         let mut get = link.command("HGET", ALL);

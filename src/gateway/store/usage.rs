@@ -13,9 +13,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::link::{Link, StoreAddress, StoreError, bytes, text};
+use super::mirror_error::MirrorError;
 use crate::clients::{Counts, Day, UsageRow};
 use crate::facts::{RunRow, Sheet};
-use crate::gateway::{Gateway, UsageError};
+use crate::gateway::Gateway;
 
 pub(super) const DAYS_KEPT: usize = 400;
 /// So many days before those are deleted, which leaves none behind while some gateway runs.
@@ -97,7 +98,7 @@ pub(super) async fn mirror(
     link: &mut Link,
     days: usize,
     deadline: Instant,
-) -> Result<bool, UsageError> {
+) -> Result<bool, MirrorError> {
     let sheets =
         gateway.facts.sheets(latest_days().take(days).last().unwrap_or(Day::FIRST)).await?;
     for sheets in sheets.chunks(FIELDS_AT_ONCE) {
@@ -126,7 +127,7 @@ async fn write_changes(
     link: &mut Link,
     sheet: Sheet,
     stored: i64,
-) -> Result<(), UsageError> {
+) -> Result<(), MirrorError> {
     let (key, version_field) = (key(sheet.day), version_field(sheet.run));
     let since = Sheet { version: stored, ..sheet };
     let (mut rows, mut expects_version) =

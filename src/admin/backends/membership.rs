@@ -1,21 +1,18 @@
-//! `/admin/backends`, and the original DIO's `/debug/backends`.
-
-use std::time::Duration;
+//! Adding and removing backends.
 
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
-use tokio::time::{Instant, sleep};
 
-use super::changes::{check_not_handed_over, check_room, parse, unsaved};
-use super::{BackendStatus, Query, Rejection};
+use super::draining::check_not_last;
+use super::showing::{BackendReply, one};
+use crate::admin::changes::{check_not_handed_over, check_room, parse, unsaved};
+use crate::admin::{Query, Rejection, pool_named};
 use crate::config::{Address, BackendSpec, Secret, Tier};
-use crate::fleet::client::CallError;
-use crate::gateway::{AddedBackend, BACKEND, ClusterStatus, Gateway};
+use crate::fleet::CallError;
+use crate::gateway::{AddedBackend, BACKEND, Gateway};
 use crate::routing::is_part_of;
 
-const LONGEST_WAIT_S: u64 = 600;
-const LOOK_EVERY: Duration = Duration::from_millis(100);
 const ORIGINAL_FIELDS: [&str; 5] = ["model", "models", "tier", "total_vram_mb", "free_vram_mb"];
 
 #[derive(Deserialize, Serialize)]
@@ -44,80 +41,10 @@ struct NewQuota {
     per: String,
 }
 
-/// One backend, with all its addresses and ranks together.
-#[derive(Deserialize, Serialize)]
-pub(crate) struct BackendReply {
-    pub(crate) id: String,
-    url: String,
-    source: String,
-    pub(crate) state: String,
-    pub(crate) reason: Option<String>,
-    pub(crate) serving: bool,
-    pub(crate) drained: bool,
-    in_flight: usize,
-    models: Vec<String>,
-    /// What keeps it from being idle if it is drained, or else from serving, on every gateway.
-    pub(crate) waits_for: Option<String>,
-    /// Gateways that have fallen silent, and may still use it.
-    pub(crate) silent_gateways: Vec<String>,
-}
-
-impl BackendReply {
-    fn of(
-        gateway: &Gateway,
-        id: &str,
-        all: &[BackendStatus],
-        cluster: Option<&ClusterStatus>,
-    ) -> Option<Self> {
-        let parts = Vec::from_iter(all.iter().filter(|it| is_part_of(&it.id, id)));
-        let worst = parts.iter().min_by_key(|it| it.serving)?;
-        let drained = parts.iter().all(|it| it.drained);
-        let in_flight = parts.iter().map(|it| it.in_flight).sum();
-        let is_alone = cluster.is_some_and(|it| !it.shared);
-        let waits_for = match drained {
-            true if in_flight > 0 => Some(format!("{in_flight} in flight")),
-            true if is_alone => Some("the store, to hear from the other gateways".into()),
-            false if !worst.serving => Some(format!("it to serve, as it is {}", worst.state)),
-            _ => parts.iter().any(|it| it.drain_unconfirmed).then(|| "the other gateways".into()),
-        };
-        Some(Self {
-            id: id.into(),
-            url: worst.url.clone(),
-            source: if gateway.register.has(BACKEND, id) { "api" } else { "file" }.into(),
-            state: worst.state.clone(),
-            reason: worst.reason.clone(),
-            serving: worst.serving,
-            models: worst.models.clone(),
-            silent_gateways: cluster.map(|it| it.silent.clone()).unwrap_or_default(),
-            drained,
-            in_flight,
-            waits_for,
-        })
-    }
-}
-
-fn statuses(gateway: &Gateway) -> (Vec<BackendStatus>, Option<ClusterStatus>) {
-    let cluster = gateway.store.status();
-    (BackendStatus::all(gateway, &gateway.backend_views(), cluster.as_ref()), cluster)
-}
-
-pub(super) fn list(gateway: &Gateway) -> Value {
-    let (all, cluster) = statuses(gateway);
-    let (settings, added) = (gateway.settings(), gateway.fleet.added());
-    let ids = settings.backends.iter().chain(&added).map(|it| &it.id);
-    let replies = ids.filter_map(|id| BackendReply::of(gateway, id, &all, cluster.as_ref()));
-    json!({"backends": Vec::from_iter(replies)})
-}
-
-pub(super) fn one(gateway: &Gateway, id: &str) -> Result<BackendReply, Rejection> {
-    let (all, cluster) = statuses(gateway);
-    BackendReply::of(gateway, id, &all, cluster.as_ref()).ok_or_else(|| {
-        let known = Vec::from_iter(all.iter().map(|it| &*it.id)).join(", ");
-        Rejection::not_found(format!("no backend {id:?}; there are: {known}"))
-    })
-}
-
-pub(super) async fn add(gateway: &Gateway, body: &[u8]) -> Result<BackendReply, Rejection> {
+pub(in crate::admin) async fn add(
+    gateway: &Gateway,
+    body: &[u8],
+) -> Result<BackendReply, Rejection> {
     let (mut new, settings) = (parse::<NewBackend>(body)?, gateway.settings());
     let address =
         Address::parse(&new.url).map_err(|error| Rejection::bad(format!("url: {error}")))?;
@@ -167,7 +94,10 @@ pub(super) async fn add(gateway: &Gateway, body: &[u8]) -> Result<BackendReply, 
 }
 
 /// It replaces a backend of the same id: one of the file's, until the next reload.
-pub(super) async fn add_as_original(gateway: &Gateway, body: &[u8]) -> Result<Value, Rejection> {
+pub(in crate::admin) async fn add_as_original(
+    gateway: &Gateway,
+    body: &[u8],
+) -> Result<Value, Rejection> {
     let backend: AddedBackend = parse(body)?;
     let unknown =
         backend.fields.keys().map(String::as_str).find(|it| !ORIGINAL_FIELDS.contains(it));
@@ -203,10 +133,9 @@ fn id_for(address: &Address) -> String {
 fn spec_of(gateway: &Gateway, backend: &AddedBackend) -> Result<BackendSpec, Rejection> {
     let settings = gateway.settings();
     let spec = backend.spec(&settings).map_err(Rejection::bad)?;
-    super::pool_named(&settings, backend.pool.as_deref())
+    pool_named(&settings, backend.pool.as_deref())
         .map_err(|it| Rejection::not_found(it.message))?;
-    if gateway.own_addresses.get().is_some_and(|all| all.iter().any(|it| spec.address.reaches(it)))
-    {
+    if gateway.listens_at(&spec.address) {
         return Err(Rejection::new(
             StatusCode::FORBIDDEN,
             format!("{} is the gateway's own address", spec.address),
@@ -236,7 +165,7 @@ fn is_of_file(gateway: &Gateway, id: &str) -> bool {
     gateway.settings().backends.iter().any(|it| is_part_of(id, &it.id))
 }
 
-pub(super) async fn remove(
+pub(in crate::admin) async fn remove(
     gateway: &Gateway,
     id: &str,
     query: &Query<'_>,
@@ -254,7 +183,10 @@ pub(super) async fn remove(
 }
 
 /// One of the file's comes back at the next reload.
-pub(super) async fn remove_as_original(gateway: &Gateway, id: &str) -> Result<Value, Rejection> {
+pub(in crate::admin) async fn remove_as_original(
+    gateway: &Gateway,
+    id: &str,
+) -> Result<Value, Rejection> {
     let _turn = gateway.register.applying.lock().await;
     leave(gateway, id).await?;
     Ok(json!({"status": "ok", "id": id}))
@@ -266,59 +198,5 @@ async fn leave(gateway: &Gateway, id: &str) -> Result<(), Rejection> {
         (_, true) => gateway.enter(BACKEND, id, None::<()>).await.map_err(unsaved),
         (true, false) => Ok(()),
         (false, false) => Err(Rejection::not_found(format!("no backend {id:?}"))),
-    }
-}
-
-fn check_not_last(gateway: &Gateway, id: &str) -> Result<(), Rejection> {
-    match gateway.router.served_only_by(id, gateway.now()).join(", ") {
-        none if none.is_empty() => Ok(()),
-        what => Err(Rejection::conflict(format!(
-            "{id} is the last backend that serves {what}; --force, or force=true, takes it all the same"
-        ))),
-    }
-}
-
-pub(super) async fn drain(
-    gateway: &Gateway,
-    id: &str,
-    drained: bool,
-    query: &Query<'_>,
-) -> Result<BackendReply, Rejection> {
-    let (is_forced, wait) = (query.flag("force")?, query.number::<u64>("wait")?);
-    if wait.is_some_and(|seconds| seconds > LONGEST_WAIT_S) {
-        return Err(Rejection::bad(format!("wait is at most {LONGEST_WAIT_S} seconds")));
-    }
-    one(gateway, id)?;
-    if !drained {
-        gateway.fleet.probe(id).await;
-    }
-    // Of two drains at once, the second must see the first.
-    let turn = gateway.register.applying.lock().await;
-    check_not_handed_over(gateway)?;
-    if drained && !is_forced {
-        check_not_last(gateway, id)?;
-    }
-    gateway.router.set_drained(id, drained);
-    drop(turn);
-    gateway.look_for_events(&gateway.measured_views());
-    gateway.save_events();
-    gateway.save_marks().await.map_err(unsaved)?;
-    let until = wait.map(|seconds| Instant::now() + Duration::from_secs(seconds));
-    loop {
-        let backend = one(gateway, id)?;
-        match (until, &backend.waits_for) {
-            (Some(_), _) if backend.drained != drained => {
-                return Err(Rejection::conflict(format!(
-                    "somebody else changed the drain of {id} meanwhile"
-                )));
-            }
-            (Some(until), Some(_)) if Instant::now() < until => sleep(LOOK_EVERY).await,
-            (Some(_), Some(what)) => {
-                return Err(Rejection::conflict(format!(
-                    "it is done, but {id} still waits for {what}"
-                )));
-            }
-            _ => return Ok(backend),
-        }
     }
 }
