@@ -13,7 +13,7 @@ use crate::fleet::CallError;
 use crate::gateway::{AddedBackend, BACKEND, Gateway};
 use crate::routing::is_part_of;
 
-const ORIGINAL_FIELDS: [&str; 5] = ["model", "models", "tier", "total_vram_mb", "free_vram_mb"];
+const ORIGINAL_FIELDS: [&str; 4] = ["model", "tier", "total_vram_mb", "free_vram_mb"];
 
 #[derive(Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
