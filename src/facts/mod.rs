@@ -3,9 +3,8 @@
 //! One thread has the connection, so no other waits for a disk. Several processes may have the same
 //! file open, as the two of an upgrade do. While it cannot be written, facts wait in memory.
 //!
-//!
-//! With no `state_file`, the place is named after the first listening address, so a start on a new
-//! address points out the databases of other ones. While the default folder cannot be written, the
+//! With no `state_file`, the database is named after the first listening address, and a start on a
+//! new address points out those of other addresses. While the default folder cannot be written, the
 //! database lies beside the control socket, and it moves once the folder can be.
 
 mod adder;
@@ -137,7 +136,7 @@ impl Database {
             // It only wakes the thread, which a full queue does too.
             let _ = self.jobs.try_send(Box::new(|_| ()));
         }
-        let is_hopeless = self.is_stalled() || self.shared.condition.lock().trouble.is_some();
+        let is_hopeless = self.is_stalled() || self.shared.health.lock().trouble.is_some();
         let mut ended = self.shared.commits_ended.subscribe();
         async move {
             if !is_hopeless {
@@ -146,12 +145,12 @@ impl Database {
         }
     }
 
-    pub(crate) fn condition(&self) -> DatabaseHealth {
-        let mut condition = self.shared.condition.lock().clone();
+    pub(crate) fn health(&self) -> DatabaseHealth {
+        let mut health = self.shared.health.lock().clone();
         if self.is_stalled() {
-            condition.trouble = Some(no_answer().0);
+            health.trouble = Some(no_answer().0);
         }
-        condition
+        health
     }
 
     fn is_stalled(&self) -> bool {

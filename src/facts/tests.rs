@@ -221,7 +221,7 @@ async fn of_a_damaged_file_the_rest_is_kept_and_the_file_set_aside() {
     database.owners_after(OwnerCursor::default(), 20_000).await.unwrap();
     assert!(found > 9000, "{found}");
     database.assert_is_filled().await;
-    let aside = database.condition().set_aside.unwrap();
+    let aside = database.health().set_aside.unwrap();
     assert!(fs::read(aside).unwrap() == bytes);
 }
 
@@ -263,8 +263,8 @@ async fn trouble_lasts_until_what_waits_is_saved_though_other_writes_succeed() {
     database.add_events(vec![event()]);
     assert!(database.flush().await.is_err());
     database.set_note("small", 1).await.unwrap();
-    assert!(database.condition().trouble.is_some());
+    assert!(database.health().trouble.is_some());
     other.execute_batch("DROP TRIGGER full").unwrap();
     database.flush().await.unwrap();
-    assert_eq!(database.condition().trouble, None);
+    assert_eq!(database.health().trouble, None);
 }

@@ -53,8 +53,15 @@ pub(crate) struct UsageSelection {
     pub(crate) grain: Grain,
 }
 
-/// A row's place in its table: its day, client, user, model and run.
-type RowKey = (Day, Arc<str>, Arc<str>, Arc<str>, i64);
+/// A row's place in its table. The fields are in the order of the table's key.
+#[derive(Eq, Ord, PartialEq, PartialOrd)]
+struct RowKey {
+    day: Day,
+    client: Arc<str>,
+    user: Arc<str>,
+    model: Arc<str>,
+    run: i64,
+}
 
 impl Grain {
     fn table(self) -> &'static str {
@@ -64,9 +71,11 @@ impl Grain {
     fn place(self, row: UsageRow, run: u64) -> RowKey {
         let UsageRow { day, client, user, model, .. } = row;
         match self {
-            Self::Runs => (day, client, user, model, run as i64),
-            Self::Days => (day, client, Arc::default(), model, 0),
-            Self::Months => (day.period(Period::Month).0, client, user, model, 0),
+            Self::Runs => RowKey { day, client, user, model, run: run as i64 },
+            Self::Days => RowKey { day, client, user: Arc::default(), model, run: 0 },
+            Self::Months => {
+                RowKey { day: day.period(Period::Month).0, client, user, model, run: 0 }
+            }
         }
     }
 }
@@ -94,11 +103,11 @@ impl Database {
                 grain.table()
             ))?;
             let values = params![
-                after.0,
-                after.1,
-                after.2,
-                after.3,
-                after.4,
+                after.day,
+                after.client,
+                after.user,
+                after.model,
+                after.run,
                 to,
                 query.client,
                 query.user,
@@ -107,8 +116,8 @@ impl Database {
             let saved = select.query_map(values, run_row)?.collect::<Result<Vec<_>>>()?;
             let last = saved.get(PAGE as usize - 1).map(RunRow::place);
             let last_day =
-                last.as_ref().filter(|_| grain != Grain::Months).map_or(to, |last| last.0);
-            let mut unbooked = bills::open_between(view.connection, after.0, last_day)?;
+                last.as_ref().filter(|_| grain != Grain::Months).map_or(to, |last| last.day);
+            let mut unbooked = bills::open_between(view.connection, after.day, last_day)?;
             unbooked.extend(view.unsaved.bills.iter().filter_map(BillChange::estimate).cloned());
             unbooked.extend(view.unsaved.usage.iter().map(|(key, &counts)| key.with(counts)));
             unbooked.retain(|row| (from..=to).contains(&row.day) && query.wants(row));
@@ -123,7 +132,7 @@ impl Database {
                     all.entry(place).or_default().add(counts);
                 }
             }
-            let row = |((day, client, user, model, run), counts): (RowKey, Counts)| RunRow {
+            let row = |(RowKey { day, client, user, model, run }, counts)| RunRow {
                 run: run as u64,
                 row: UsageRow { day, client, user, model, counts },
             };
@@ -155,7 +164,8 @@ impl Database {
         after: Option<&RunRow>,
     ) -> Result<Vec<RunRow>, Unavailable> {
         let Sheet { day, run, version } = since;
-        let (_, client, user, model, last_run) = after.map_or_else(|| before(day), RunRow::place);
+        let RowKey { client, user, model, run: last_run, .. } =
+            after.map_or_else(|| before(day), RunRow::place);
         self.read(move |view| {
             let mut select = view.connection.prepare_cached(
                 "SELECT * FROM usage WHERE day = ? AND (client, user, model, run) > (?, ?, ?, ?)
@@ -188,7 +198,7 @@ impl RunRow {
 
 /// No row has this place, since a client has a name.
 fn before(day: Day) -> RowKey {
-    (day, "".into(), "".into(), "".into(), i64::MIN)
+    RowKey { day, client: "".into(), user: "".into(), model: "".into(), run: i64::MIN }
 }
 
 pub(super) fn add_batch(connection: &Connection, run: u64, batch: &FactBatch) -> Result<()> {

@@ -32,7 +32,7 @@ pub(super) struct WriterShared {
     pub(super) inbox: Mutex<Inbox>,
     /// The commits that have ended, well or not.
     pub(super) commits_ended: watch::Sender<u64>,
-    pub(super) condition: Mutex<DatabaseHealth>,
+    pub(super) health: Mutex<DatabaseHealth>,
     /// When the thread last waited for work, while it is at some.
     pub(super) busy_since: Mutex<Option<Instant>>,
 }
@@ -97,7 +97,7 @@ impl FactWriter {
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return drop(self.close()),
             }
-            // A failure shows in the condition.
+            // A failure shows in the health.
             if Instant::now() >= self.commit_due() {
                 let _ = self.commit();
             }
@@ -304,7 +304,7 @@ impl FactWriter {
     }
 
     fn publish(&self) {
-        *self.shared.condition.lock() = DatabaseHealth {
+        *self.shared.health.lock() = DatabaseHealth {
             location: self.wanted.clone(),
             trouble: self.misplaced.clone().or_else(|| self.refused.clone()),
             set_aside: self.set_aside.clone(),

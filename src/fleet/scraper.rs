@@ -1,6 +1,5 @@
-//! Reads one backend's metrics, without changing what the engine does.
-//!
-//! A scrape keeps llama-server awake, so it is scraped only from a request until it is idle again.
+//! Reads one backend's metrics, without changing what the engine does: a scrape keeps llama-server
+//! awake, so that is scraped only from a request until it is idle again.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;

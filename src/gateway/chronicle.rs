@@ -11,12 +11,14 @@ use pingora_core::services::background::BackgroundService;
 
 use super::Gateway;
 use crate::fleet::GpuReading;
-use crate::journal::{BackendSums, Event, EventKind, Level, Point, Sighting, Sums, UnixMs};
+use crate::journal::{
+    BackendSums, Event, EventKind, Level, ModelSpeed, Point, Sighting, Sums, UnixMs,
+};
 use crate::model::{Instant, Millis, Totals};
 use crate::routing::{BackendView, LifeChange};
 
 const PERIOD: Duration = Duration::from_millis(250);
-const LOOKS_BETWEEN_JUDGEMENTS: u64 = 2;
+const LOOKS_BETWEEN_DIAGNOSES: u64 = 2;
 const LOOKS_BETWEEN_FORGETTING: u64 = 240;
 /// A longer silence means that the process stood still, which the charts show as a gap.
 const LONGEST_SAMPLE: Millis = Millis::seconds(3.0);
@@ -35,7 +37,7 @@ impl BackgroundService for Chronicle {
             // From here on the new process keeps the journal.
             if !gateway.handing_over.load(Relaxed) {
                 gateway.look_for_events(&views);
-                if look % LOOKS_BETWEEN_JUDGEMENTS == 0 && gateway.ready.load(Relaxed) {
+                if look % LOOKS_BETWEEN_DIAGNOSES == 0 && gateway.ready.load(Relaxed) {
                     let turns =
                         gateway.journal.follow(&gateway.troubles(&views), gateway.unix_now());
                     turns.into_iter().for_each(|turn| gateway.notify_of(turn));
@@ -81,7 +83,11 @@ impl Gateway {
     }
 
     fn sighting(&self, view: &BackendView) -> Sighting {
-        let speeds = view.models.iter().map(|it| (it.name.clone(), it.speed(), it.samples));
+        let speeds = view.models.iter().map(|it| ModelSpeed {
+            model: it.name.clone(),
+            speed: it.speed(),
+            samples: it.samples,
+        });
         // Switches are events of their own, and none is missed between two looks.
         let is_switched =
             view.away == Some(view.state()) && !matches!(view.state(), "starting" | "dead");
@@ -101,17 +107,24 @@ struct CounterSample {
     all: Totals,
     generated_tokens: u64,
     /// By a backend's key and id.
-    backends: HashMap<(u64, Arc<str>), (Totals, Scraped)>,
+    backends: HashMap<(u64, Arc<str>), (Totals, Option<PrefixTokens>)>,
 }
 
 /// The prompt tokens that an engine's metrics say it has looked up, and found.
-type Scraped = Option<[f64; 2]>;
+#[derive(Clone, Copy)]
+struct PrefixTokens {
+    queried: f64,
+    found: f64,
+}
 
 impl CounterSample {
     fn of(gateway: &Gateway, views: &[BackendView]) -> Self {
         let backend = |view: &BackendView| {
             let gauges = view.scrape.as_ref().map(|scrape| scrape.gauges).unwrap_or_default();
-            let scraped = gauges.prefix_queries.zip(gauges.prefix_hits).map(Into::into);
+            let scraped = gauges
+                .prefix_queries
+                .zip(gauges.prefix_hits)
+                .map(|(queried, found)| PrefixTokens { queried, found });
             ((view.key, view.id.clone()), (view.totals, scraped))
         };
         Self {
@@ -150,7 +163,9 @@ impl CounterSample {
                 gain(now.reported_tokens, then.reported_tokens),
                 gain(now.cached_tokens, then.cached_tokens),
             ],
-            (Some((now, then)), _) => [0, 1].map(|at| (now[at] - then[at]).max(0.0) as f32),
+            (Some((now, then)), _) => {
+                [now.queried - then.queried, now.found - then.found].map(|it| it.max(0.0) as f32)
+            }
             (None, Some(scrape)) if scrape.fresh && scrape.gauges.prefix_hit_rate.is_some() => {
                 let prompts = gain(now.prompt_tokens, then.prompt_tokens);
                 [prompts, prompts * scrape.hit_rate as f32]

@@ -63,7 +63,7 @@ impl Gateway {
         let published = published(&rule).await;
         let fetched = published.and_then(|text| self.use_keys(&rule, text));
         match &fetched {
-            // A failure shows in the database's condition.
+            // A failure shows in the database's health.
             Ok(Some(new)) => drop(self.facts.set_note(&note, &new.published).await),
             Err(_) if self.credentials.issuer.load().as_ref().is_none_or(|it| it.rule != rule) => {
                 if let Ok(Some(saved)) = self.facts.note(&note).await {

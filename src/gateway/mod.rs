@@ -67,7 +67,7 @@ pub(crate) struct Gateway {
     pub(crate) clients: Accounts,
     pub(crate) credentials: Credentials,
     last_fetch: tokio::sync::Mutex<Option<issuer::Fetch>>,
-    /// Held during a trade of stakes.
+    /// Locked during a trade of stakes.
     heard_stakes: tokio::sync::Mutex<treasurer::Heard>,
     /// Clients that ask for their usage take turns, since the store is slow to give it.
     pub(crate) usage_turn: tokio::sync::Mutex<()>,

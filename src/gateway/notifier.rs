@@ -1,6 +1,5 @@
 //! Posts events to the webhook, away from everything else.
 //!
-//!
 //! A post follows no redirect. Of gateways that share a store, only the first to notice tells,
 //! but each tells of its own `storage`, `change` and `log`.
 

@@ -33,7 +33,7 @@ pub(crate) struct Register {
     /// Of the store's entries, when this process had compared them with its own.
     stamp: tokio::sync::Mutex<Option<String>>,
     pub(super) backends_changed: Notify,
-    /// Held while the fleet is made to agree.
+    /// Locked while the fleet is made to agree.
     pub(crate) applying: tokio::sync::Mutex<()>,
     /// Why some backends are not in the fleet.
     pub(super) problems: Mutex<Vec<String>>,

@@ -45,7 +45,7 @@ impl Gateway {
     }
 
     pub(crate) fn storage_status(&self) -> StorageStatus {
-        let DatabaseHealth { location, trouble, set_aside, dropped } = self.facts.condition();
+        let DatabaseHealth { location, trouble, set_aside, dropped } = self.facts.health();
         let path = location.as_ref().map(|it| it.path.clone()).unwrap_or_default();
         let problems = [
             self.storage.homeless.lock().as_ref().map(|why| {

@@ -66,8 +66,8 @@ impl Gateway {
         let kept = self.facts.trade_stakes(offers.clone(), std::mem::take(&mut *heard)).await.ok();
         let accounts = offers.iter().map(|(purse, stake)| (purse.account, *stake));
         let shared = self.store.trade_stakes(&Vec::from_iter(accounts), kept.as_deref()).await;
-        let alone_among =
-            (shared.is_none() && self.settings().cluster_url.is_some()).then(|| self.company());
+        let alone_among = (shared.is_none() && self.settings().cluster_url.is_some())
+            .then(|| self.gateway_count());
         for (at, (purse, own)) in offers.iter().enumerate() {
             let mut known =
                 kept.as_ref().map(|all| Vec::from_iter(all[at].iter().map(|(it, _)| *it)));

@@ -9,7 +9,7 @@ use super::store::{SharedUsage, StoreError};
 use crate::clients::{Column, Day, Sum, Summer, UsageQuery, UsageRow};
 use crate::facts::{Grain, RunRow, Unavailable, UsageSelection};
 
-/// The most sums that are held at once.
+/// The most sums that are in memory at once.
 const MOST_AT_ONCE: usize = 500_000;
 
 #[derive(Debug, thiserror::Error)]

@@ -35,7 +35,7 @@ impl<'a> Objects<'a> {
         let judge = |&Mention { ref id, is_certain }: &Mention| {
             let key = ObjectKey::of(id);
             let known = owners.iter().filter(|it| it.key == key);
-            let held = |is_own| {
+            let holders_where = |is_own| {
                 Vec::from_iter(
                     known
                         .clone()
@@ -43,7 +43,7 @@ impl<'a> Objects<'a> {
                         .map(|it| it.holder),
                 )
             };
-            let (holders, others) = (held(true), held(false));
+            let (holders, others) = (holders_where(true), holders_where(false));
             if holders.is_empty()
                 && (!others.is_empty() || (is_certain && permissions.is_guarded()))
             {

@@ -1,6 +1,5 @@
 //! The event for a client whose prompts an engine keeps failing to find in its cache.
 //!
-//!
 //! A restart loses every conversation at once, and counts as one lost hit. In an hour there is at
 //! most one event for a client's program and model.
 

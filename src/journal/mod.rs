@@ -30,7 +30,7 @@ use self::stories::Stories;
 pub(crate) use self::stories::StoryFilter;
 pub(crate) use self::story::{Story, StoryFacts};
 pub(crate) use self::trouble::{RequestUnderWay, Trouble, TroubleKind};
-pub(crate) use self::watch::Sighting;
+pub(crate) use self::watch::{ModelSpeed, Sighting};
 use self::watch::{Speeds, Watch};
 use crate::model::Lenient;
 

@@ -1,10 +1,10 @@
 //! What clients have lately got, and whether that is trouble.
 //!
-//! A few seconds show a sudden change amid much traffic, and a minute shows one amid little.
+//! A few seconds show a sudden change amid much traffic, and a minute shows one amid little. Either
+//! window is enough, for all models together or for one.
 //!
-//! One window, of all models or of one, is enough. Batch work's successes do not count, so that a
-//! night job hides nothing. Nor do spent quotas, which have their own event, or refused requests
-//! for paths that run no model, such as a scanner's.
+//! Batch work's successes do not count, so that a night job hides nothing. Nor do spent quotas,
+//! which have their own event, or refused requests for paths that run no model, such as a scanner's.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;

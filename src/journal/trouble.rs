@@ -1,7 +1,6 @@
 //! What is wrong now. The dashboard, `dio status`, the alerts and the webhook all go by this.
 //!
-//!
-//! What is meant is no trouble: a backend that is drained, disabled, full or at rest while its
+//! What is intended is no trouble: a backend that is drained, disabled, full or at rest while its
 //! models have another, a request that waits for KV memory or for its model to wake, and a pause
 //! in a stream with tools, since engines hold a call back until it is whole.
 

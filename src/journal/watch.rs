@@ -25,10 +25,18 @@ pub(crate) struct Sighting {
     pub(crate) id: Arc<str>,
     pub(crate) state: &'static str,
     pub(crate) reason: String,
-    /// For each model, its learned output tokens a second, and its count of samples.
-    pub(crate) speeds: Vec<(Arc<str>, f64, u64)>,
+    pub(crate) speeds: Vec<ModelSpeed>,
     /// What its GPUs say that could make it slow.
     pub(crate) gpu_note: Option<String>,
+}
+
+#[derive(Clone)]
+pub(crate) struct ModelSpeed {
+    pub(crate) model: Arc<str>,
+    /// Output tokens a second, as learned.
+    pub(crate) speed: f64,
+    /// The replies that it was learned from.
+    pub(crate) samples: u64,
 }
 
 #[derive(Default)]
@@ -95,17 +103,18 @@ impl Watch {
         let speeds = self.speeds.entry(backend.id.clone()).or_default();
         // A backend that is out may list no model.
         if !backend.speeds.is_empty() {
-            let listed = HashSet::<_>::from_iter(backend.speeds.iter().map(|(name, ..)| name));
+            let listed = HashSet::<_>::from_iter(backend.speeds.iter().map(|it| &it.model));
             speeds.retain(|model, _| listed.contains(model));
         }
-        let changes = backend.speeds.iter().filter_map(|(model, reading, samples)| {
-            let speed = speeds.entry(model.clone()).or_default();
-            let (level, mut text) = speed.read(*reading, *samples, now)?;
-            text.extend((backend.speeds.len() > 1).then(|| format!(", for {model}")));
-            let gpus = backend.gpu_note.iter().filter(|_| level == Level::Warn);
-            text.extend(gpus.map(|note| format!("; {note}")));
-            Some(Event::of_backend(&backend.id, now, EventKind::Speed, level, &text))
-        });
+        let changes =
+            backend.speeds.iter().filter_map(|ModelSpeed { model, speed: reading, samples }| {
+                let speed = speeds.entry(model.clone()).or_default();
+                let (level, mut text) = speed.read(*reading, *samples, now)?;
+                text.extend((backend.speeds.len() > 1).then(|| format!(", for {model}")));
+                let gpus = backend.gpu_note.iter().filter(|_| level == Level::Warn);
+                text.extend(gpus.map(|note| format!("; {note}")));
+                Some(Event::of_backend(&backend.id, now, EventKind::Speed, level, &text))
+            });
         changes.collect()
     }
 }
@@ -226,7 +235,8 @@ mod tests {
     #[test]
     fn a_slowdown_is_an_event_but_an_outlier_and_an_idle_drift_are_none() {
         let at = |(speed, samples)| {
-            let (speeds, gpu_note) = (vec![("m".into(), speed, samples)], Some("it is hot".into()));
+            let (speeds, gpu_note) =
+                (vec![ModelSpeed { model: "m".into(), speed, samples }], Some("it is hot".into()));
             vec![Sighting { speeds, gpu_note, ..backend("up", "").remove(0) }]
         };
         let start = [(5.0, 1), (80.0, 40), (10.0, 41), (80.0, 42), (10.0, 43), (10.0, 44)];

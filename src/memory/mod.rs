@@ -1,6 +1,6 @@
 //! One budget for the memory that clients and engines can make the gateway hold.
 //!
-//! It counts bodies, their rewritten copies, held replies and turns, and a stream's text. Outside
+//! It counts bodies, their rewritten copies, buffered replies, held turns, and a stream's text. Outside
 //! it are connections' buffers, the allocator's freed blocks and the windows of decoders.
 //!
 //! Before anything waits, large bodies that are kept only for a retry are dropped. Then reading
@@ -59,7 +59,7 @@ pub(crate) struct Charge {
 /// A request's body, kept for further attempts for as long as memory allows.
 pub(crate) struct KeptBody {
     budget: Arc<MemoryBudget>,
-    slot: Arc<BodyCopy>,
+    copy: Arc<BodyCopy>,
     is_droppable: bool,
 }
 
@@ -100,7 +100,7 @@ impl MemoryBudget {
     pub(crate) fn keep(self: &Arc<Self>, body: Bytes) -> KeptBody {
         KeptBody {
             budget: self.clone(),
-            slot: Arc::new(Mutex::new(Some(body))),
+            copy: Arc::new(Mutex::new(Some(body))),
             is_droppable: false,
         }
     }
@@ -110,9 +110,9 @@ impl MemoryBudget {
     fn take(&self, bytes: usize, needed: usize, ceiling: usize) -> bool {
         let within = |used: usize| (used.saturating_add(needed) <= ceiling).then(|| used + bytes);
         while self.used.fetch_update(SeqCst, SeqCst, within).is_err() {
-            let (slot, wanted) = (self.droppable.lock().pop(), ceiling.saturating_sub(needed) + 1);
-            match slot {
-                Some(slot) => drop(slot.upgrade().and_then(|slot| slot.lock().take())),
+            let (copy, wanted) = (self.droppable.lock().pop(), ceiling.saturating_sub(needed) + 1);
+            match copy {
+                Some(copy) => drop(copy.upgrade().and_then(|copy| copy.lock().take())),
                 None if self.wanted_below.fetch_max(wanted, SeqCst) >= wanted => return false,
                 // What was given back before that was noted has woken nobody.
                 None => {}
@@ -200,7 +200,7 @@ impl AsRef<[u8]> for Charged {
 impl KeptBody {
     /// `None` once it was dropped to make room.
     pub(crate) fn get(&self) -> Option<Bytes> {
-        self.slot.lock().clone()
+        self.copy.lock().clone()
     }
 
     pub(crate) fn budget(&self) -> &Arc<MemoryBudget> {
@@ -208,7 +208,7 @@ impl KeptBody {
     }
 
     pub(crate) fn is_worth_dropping(&self) -> bool {
-        self.slot.lock().as_ref().is_some_and(|body| body.len() >= WORTH_DROPPING)
+        self.copy.lock().as_ref().is_some_and(|body| body.len() >= WORTH_DROPPING)
     }
 
     /// A backend has the body, so this copy may go when memory is short.
@@ -216,9 +216,9 @@ impl KeptBody {
         if self.is_worth_dropping() && !std::mem::replace(&mut self.is_droppable, true) {
             let mut droppable = self.budget.droppable.lock();
             if droppable.len() == droppable.capacity() {
-                droppable.retain(|slot| slot.strong_count() > 0);
+                droppable.retain(|copy| copy.strong_count() > 0);
             }
-            droppable.push(Arc::downgrade(&self.slot));
+            droppable.push(Arc::downgrade(&self.copy));
             drop(droppable);
             self.budget.waiters.wake();
         }

@@ -111,8 +111,8 @@ pub(super) async fn receive(gateway: &Arc<Gateway>, session: &mut Session) -> Re
     let is_limited = matches!(&intake, Err(BodyError::Refused(problem)) if problem.is_limit());
     let (response, cause) = match intake {
         Ok(Reception::Plain) => return Received::Plain(Box::new(Plain::new(client_request))),
-        Ok(Reception::Forward(path, incoming)) => {
-            let forwarding = Forwarding::new(gateway, client_request, path, *incoming, judged_at);
+        Ok(Reception::Forward(path, admitted)) => {
+            let forwarding = Forwarding::new(gateway, client_request, path, *admitted, judged_at);
             StandIn::install(session, forwarding.clone());
             return Received::Forwarded(forwarding);
         }

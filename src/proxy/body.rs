@@ -39,7 +39,7 @@ impl From<Problem> for BodyError {
 #[derive(Clone, Copy)]
 pub(super) struct BodyRoom<'a> {
     pub(super) memory: &'a Arc<MemoryBudget>,
-    /// It grows only while all that is held stays under this.
+    /// It grows only while all that is charged stays under this.
     pub(super) cap: usize,
     settings: &'a Settings,
 }

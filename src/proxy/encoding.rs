@@ -44,7 +44,7 @@ pub(super) async fn decode(
     }
     let Some(encoding) = Encoding::of(headers)? else { return Ok(None) };
     let limit = room.size_limit().min(room.cap.saturating_sub(body.len()));
-    // It is measured first, so that a body that is too large is never held.
+    // It is measured first, so that a body that is too large is never buffered.
     let measure =
         move |reader: &mut dyn Read| io::copy(&mut reader.take(limit as u64 + 1), &mut io::sink());
     let size = Box::pin(read(encoding, body.clone(), measure)).await? as usize;

@@ -88,12 +88,12 @@ impl Forwarding {
         gateway: &Arc<Gateway>,
         client_request: ClientRequest,
         path: String,
-        incoming: AdmittedRequest,
+        admitted: AdmittedRequest,
         judged_at: u64,
     ) -> Arc<Self> {
         let mut rng = Rng::new();
         let env = Env { router: &gateway.router, now: gateway.now(), rng: &mut rng };
-        let exchange = HttpExchange::new(incoming, &env);
+        let exchange = HttpExchange::new(admitted, &env);
         let state = ForwardingState {
             exchange,
             rng,

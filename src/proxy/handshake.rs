@@ -32,11 +32,15 @@ pub(crate) struct HandshakeKeeper;
 struct Handshake {
     server_name: Option<String>,
     chain: Vec<CertificateDer<'static>>,
-    last: Mutex<Option<Judged>>,
+    last: Mutex<Option<JudgedChain>>,
 }
 
-/// By which rule and when the chain was judged, and what was found.
-type Judged = (Weak<VerifyClient>, Instant, Arc<ClientCertificate>);
+/// A chain that a rule has accepted.
+struct JudgedChain {
+    by: Weak<VerifyClient>,
+    at: Instant,
+    certificate: Arc<ClientCertificate>,
+}
 
 #[async_trait]
 impl TlsAccept for HandshakeKeeper {
@@ -73,7 +77,7 @@ pub(super) fn certificate(
         return if rule.optional { Ok(None) } else { Err(no_certificate()) };
     };
     let mut last = last.lock();
-    if let Some((by, at, certificate)) = &*last
+    if let Some(JudgedChain { by, at, certificate }) = &*last
         && by.as_ptr() == Arc::as_ptr(rule)
         && at.elapsed() < JUDGED_FOR
     {
@@ -86,7 +90,11 @@ pub(super) fn certificate(
         Problem::new(400, "bad_certificate", format!("the client's certificate is refused: {why}"))
     };
     let certificate = Arc::new(described.map_err(refused)?);
-    *last = Some((Arc::downgrade(rule), Instant::now(), certificate.clone()));
+    *last = Some(JudgedChain {
+        by: Arc::downgrade(rule),
+        at: Instant::now(),
+        certificate: certificate.clone(),
+    });
     Ok(Some(certificate))
 }
 

@@ -80,7 +80,7 @@ async fn converse(supervisor: Arc<Supervisor>, mut channel: Channel) -> io::Resu
             let gateway = &supervisor.gateway;
             gateway.hear(bulletins, Some(pid));
             gateway.journal.add_stories(stories);
-            let (bulletins, database) = (gateway.news_for(pid), gateway.facts.condition().location);
+            let (bulletins, database) = (gateway.news_for(pid), gateway.facts.health().location);
             reply(channel, Ok(RoundReply { bulletins, database })).await
         }
         ControlRequest::Leftovers(leftovers) => {

@@ -160,7 +160,7 @@ async fn succeed(
     }
     gateway.clients.limits.restore(limits.recent, gateway.now());
     if has_no_database && let Some(control) = &supervisor.control {
-        upgrade::ask_for_company(gateway, control.path()).await;
+        upgrade::ask_for_gateways(gateway, control.path()).await;
     }
     Ok(())
 }

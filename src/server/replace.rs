@@ -16,7 +16,7 @@ pub(super) async fn run(supervisor: &Supervisor) -> Result<Upgraded, ChangeError
     gateway.router.stand_back(true);
     let (sockets, control) = (&supervisor.listening.sockets, supervisor.control.as_ref());
     let handover = Handover { gateway, sockets, control };
-    match start_successor(&supervisor.program, &handover).await {
+    match start_successor(&supervisor.command_line, &handover).await {
         Ok((upgraded, control)) => {
             *phase = ProcessPhase::Replaced(upgraded.pid, control);
             supervisor.step_down();

@@ -36,7 +36,7 @@ pub(super) struct Supervisor {
     pub(super) sources: Sources,
     /// Without its pools: one that a reload removes stays for as long as anything holds it.
     pub(super) started_with: Settings,
-    pub(super) program: CommandLine,
+    pub(super) command_line: CommandLine,
     pub(super) listening: Listening,
     pub(super) control: Option<ControlSocket>,
     pub(super) config_watcher: Mutex<ConfigWatcher>,
@@ -75,7 +75,7 @@ impl Supervisor {
             earlier: EarlierProcesses::default(),
             gateway,
             sources,
-            program: CommandLine::of_this_process(),
+            command_line: CommandLine::of_this_process(),
             listening,
             control,
             config_watcher: Mutex::new(ConfigWatcher::new(inputs)),
@@ -177,8 +177,8 @@ impl Supervisor {
                 control::ask(&socket, &request, LINGER).await
             {
                 self.gateway.hear(bulletins, None);
-                if let Some(location) = database
-                    .filter(|it| self.gateway.facts.condition().location.as_ref() != Some(it))
+                if let Some(location) =
+                    database.filter(|it| self.gateway.facts.health().location.as_ref() != Some(it))
                 {
                     // A failure is tried again, and told at the exit.
                     let _ = self.gateway.facts.move_to(location).await;
@@ -208,7 +208,7 @@ impl Supervisor {
             self.state.save_caches().await;
         }
         gateway.bid_farewell().await;
-        let lasting = gateway.facts.condition().location.filter(|it| it.lasts);
+        let lasting = gateway.facts.health().location.filter(|it| it.lasts);
         let closed = gateway.facts.close().await;
         gateway.fleet.end_processes().await;
         gateway.telemetry.flush();

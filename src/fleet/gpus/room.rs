@@ -3,10 +3,9 @@
 //! vLLM reserves nearly all of it at its start, and is then at ease. NVML does not say which
 //! processes are the engine, so they are taken to be those that were there when it came up.
 //!
-//!
 //! A backend's `free_vram_mb` becomes its `total_vram_mb` times the part of the engine's spare room
-//! that is still free. With the default limits it costs more under 17%, and gets no long request
-//! under 10%.
+//! that is still free. With the default limits, the backend costs more once that part is under
+//! 17%, and gets no long request under 10%.
 
 use std::collections::HashSet;
 

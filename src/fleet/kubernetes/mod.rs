@@ -1,6 +1,5 @@
 //! Follows the Pods of a Service or of an InferencePool.
 //!
-//!
 //! A new Pod starts from its siblings' rates, and inherits no cache from one that had its name or
 //! address. If a Service's Pods have several ports, the URL's port chooses among them.
 
@@ -38,15 +37,15 @@ pub(super) fn vacancy(id: &str) -> Host {
 }
 
 pub(super) async fn list(spec: &BackendSpec) -> Result<Vec<Host>, CallError> {
-    let (news, mut latest) = watch::channel(None);
+    let (updates, mut latest) = watch::channel(None);
     let first = tokio::select! {
-        never = follow(spec, &news) => match never {},
+        never = follow(spec, &updates) => match never {},
         first = timeout(FIRST_LIST_LIMIT, latest.wait_for(Option::is_some)) => first.ok().and_then(|it| it.ok()?.clone()),
     };
     first.unwrap_or_else(|| Err(away(&"it did not answer in time")))
 }
 
-pub(super) async fn follow(spec: &BackendSpec, news: &HostUpdates) -> Infallible {
+pub(super) async fn follow(spec: &BackendSpec, updates: &HostUpdates) -> Infallible {
     // Both are settled when the config is read.
     let Target::Tcp { host, port } = &spec.address.target else {
         return std::future::pending().await;
@@ -55,14 +54,14 @@ pub(super) async fn follow(spec: &BackendSpec, news: &HostUpdates) -> Infallible
     let client = loop {
         match kube::Client::try_default().await {
             Ok(client) => break client,
-            Err(error) => tell(spec, news, Err(away(&error))),
+            Err(error) => tell(spec, updates, Err(away(&error))),
         }
         sleep(RETRY_AFTER).await;
     };
     let mut labels = host.split('.');
     let name = labels.next().unwrap_or_default();
     let namespace = labels.next().unwrap_or(client.default_namespace()).to_owned();
-    let source = PodSource { client, namespace, spec, news };
+    let source = PodSource { client, namespace, spec, updates };
     match spec.discover {
         Discover::InferencePool => source.follow_pool(name).await,
         Discover::Service | Discover::Dns => source.follow_service(name, *port).await,
@@ -73,7 +72,7 @@ struct PodSource<'a> {
     client: kube::Client,
     namespace: String,
     spec: &'a BackendSpec,
-    news: &'a HostUpdates,
+    updates: &'a HostUpdates,
 }
 
 impl PodSource<'_> {
@@ -96,7 +95,7 @@ impl PodSource<'_> {
                         slices.values().flatten().flatten().cloned(),
                     )),
                 };
-                tell(self.spec, self.news, found.map_err(CallError::Misconfigured));
+                tell(self.spec, self.updates, found.map_err(CallError::Misconfigured));
             },
         )
         .await
@@ -120,7 +119,7 @@ impl PodSource<'_> {
                         _ = latest.changed() => continue,
                     },
                     Some(Err(why)) => {
-                        tell(self.spec, self.news, Err(CallError::Misconfigured(why)))
+                        tell(self.spec, self.updates, Err(CallError::Misconfigured(why)))
                     }
                     None => {}
                 }
@@ -138,7 +137,7 @@ impl PodSource<'_> {
         let read = |pod: &Value| endpoints::of_pod(pod, selection);
         self.watch(GroupVersionKind::gvk("", "v1", "Pod"), which, read, |pods| {
             let hosts = endpoints::hosts(&self.spec.id, pods.values().flatten().cloned());
-            tell(self.spec, self.news, Ok(hosts));
+            tell(self.spec, self.updates, Ok(hosts));
         })
         .await
     }
@@ -176,8 +175,8 @@ impl PodSource<'_> {
                 failure => {
                     let error = failure.and_then(Result::err).map(|error| error.to_string());
                     let error = away(&error.unwrap_or_default());
-                    if self.news.borrow().as_ref().is_none_or(Result::is_err) {
-                        tell(self.spec, self.news, Err(error));
+                    if self.updates.borrow().as_ref().is_none_or(Result::is_err) {
+                        tell(self.spec, self.updates, Err(error));
                     } else if !std::mem::replace(&mut is_away, true) {
                         log::warn!("backend {} keeps its last list of Pods: {error}", self.spec.id);
                     }
@@ -188,9 +187,9 @@ impl PodSource<'_> {
     }
 }
 
-fn tell(spec: &BackendSpec, news: &HostUpdates, found: Result<Vec<Host>, CallError>) {
+fn tell(spec: &BackendSpec, updates: &HostUpdates, found: Result<Vec<Host>, CallError>) {
     let error = found.as_ref().err().cloned();
-    let is_news = news.send_if_modified(|last| last.replace(found) != *last);
+    let is_news = updates.send_if_modified(|last| last.replace(found) != *last);
     if let Some(error) = error.filter(|_| is_news) {
         log::warn!("backend {}: {error}", spec.id);
     }

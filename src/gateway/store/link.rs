@@ -84,15 +84,15 @@ impl TlsFiles {
 }
 
 impl Link {
-    pub(super) async fn open(place: &StoreAddress) -> Result<Self, StoreError> {
+    pub(super) async fn open(address: &StoreAddress) -> Result<Self, StoreError> {
         let _ = crate::config::crypto().install_default();
-        let info = place.url.expose().into_connection_info()?;
+        let info = address.url.expose().into_connection_info()?;
         let info = info.set_tcp_settings(TcpSettings::default().set_nodelay(true));
-        let client = if place.tls == TlsFiles::default() {
+        let client = if address.tls == TlsFiles::default() {
             redis::Client::open(info)?
         } else {
             // Read for each connection, since certificates are renewed in place.
-            let files = place.tls.clone();
+            let files = address.tls.clone();
             let certificates = disk::run(|| files.read()).await.flatten();
             redis::Client::build_with_tls(info, certificates.map_err(RedisError::from)?)?
         };
@@ -100,7 +100,7 @@ impl Link {
             .set_connection_timeout(Some(PATIENCE))
             .set_response_timeout(Some(PATIENCE));
         let connection = client.get_multiplexed_async_connection_with_config(&config).await?;
-        Ok(Self { connection, prefix: format!("dio:{}:", place.name) })
+        Ok(Self { connection, prefix: format!("dio:{}:", address.name) })
     }
 
     /// A command on one of this fleet's keys.

@@ -29,13 +29,13 @@ struct Mirror<'a> {
     eviction: Option<String>,
 }
 
-pub(super) async fn run(gateway: &Gateway, place: &StoreAddress) {
+pub(super) async fn run(gateway: &Gateway, address: &StoreAddress) {
     let mut mirror = None;
     loop {
         let mut pause = PASS_EVERY;
         // The rounds tell of a store that is away.
         if gateway.store.is_shared() {
-            let warning = match pass(&mut mirror, gateway, place).await {
+            let warning = match pass(&mut mirror, gateway, address).await {
                 Ok(is_done) => {
                     pause *= u32::from(is_done);
                     mirror.as_ref().and_then(|it| it.eviction.clone())
@@ -59,19 +59,22 @@ pub(super) async fn run(gateway: &Gateway, place: &StoreAddress) {
 }
 
 /// For a process that is about to exit.
-pub(super) async fn last_pass(gateway: &Gateway, place: &StoreAddress) -> Result<(), MirrorError> {
-    Mirror::open(gateway, place).await?.copy_latest().await
+pub(super) async fn last_pass(
+    gateway: &Gateway,
+    address: &StoreAddress,
+) -> Result<(), MirrorError> {
+    Mirror::open(gateway, address).await?.copy_latest().await
 }
 
 /// Returns whether the store has all.
 async fn pass<'a>(
     mirror: &mut Option<Mirror<'a>>,
     gateway: &'a Gateway,
-    place: &StoreAddress,
+    address: &StoreAddress,
 ) -> Result<bool, MirrorError> {
     let mirror = match mirror {
         Some(mirror) => mirror,
-        None => mirror.insert(Mirror::open(gateway, place).await?),
+        None => mirror.insert(Mirror::open(gateway, address).await?),
     };
     mirror.copy_latest().await?;
     if Instant::now() >= mirror.tidy_at {
@@ -90,8 +93,8 @@ async fn pass<'a>(
 }
 
 impl<'a> Mirror<'a> {
-    async fn open(gateway: &'a Gateway, place: &StoreAddress) -> Result<Self, MirrorError> {
-        let (link, now) = (Link::open(place).await?, Instant::now());
+    async fn open(gateway: &'a Gateway, address: &StoreAddress) -> Result<Self, MirrorError> {
+        let (link, now) = (Link::open(address).await?, Instant::now());
         Ok(Self { gateway, link, all_days_at: now, tidy_at: now, eviction: None })
     }
 

@@ -12,7 +12,6 @@
 //! | `entries`, `entries:stamp` | The admin API's keys and backends |
 //! | `told:ID` | What the webhook was last told of one thing |
 //!
-//!
 //! Usage, owners and entries have no expiry, so the `volatile-*` policies spare them. In a store
 //! that is full, a gateway deletes old news and then the owners of the oldest responses. Of two
 //! changes to one entry, the later by the gateways' clocks stands.
@@ -141,7 +140,7 @@ impl Store {
 
 impl Gateway {
     /// The gateways among which limits are divided.
-    pub(super) fn company(&self) -> u64 {
+    pub(super) fn gateway_count(&self) -> u64 {
         self.store.board.lock().as_ref().map_or(1, |board| board.member.company() as u64)
     }
 
@@ -152,16 +151,17 @@ impl Gateway {
 
     /// Leaves the last committed usage and owners in the store, if that answers.
     pub(crate) async fn bid_farewell(&self) {
-        if let Some(place) = StoreAddress::of(&self.settings()).filter(|_| self.store.is_shared()) {
-            let _ = timeout(LONGEST_FAREWELL, mirror::last_pass(self, &place)).await;
+        if let Some(address) = StoreAddress::of(&self.settings()).filter(|_| self.store.is_shared())
+        {
+            let _ = timeout(LONGEST_FAREWELL, mirror::last_pass(self, &address)).await;
             self.store.next_round_with_peers().await;
         }
     }
 
     /// Keeps the number of gateways that share the limits, for a process that starts while the
-    /// store is away. A failure shows in the database's condition.
-    pub(crate) async fn remember_company(&self, cluster: &str, gateways: usize) {
-        let _ = self.facts.set_note(&company_note(cluster), gateways).await;
+    /// store is away. A failure shows in the database's health.
+    pub(crate) async fn remember_gateways(&self, cluster: &str, gateways: usize) {
+        let _ = self.facts.set_note(&gateways_note(cluster), gateways).await;
     }
 }
 
@@ -178,7 +178,7 @@ pub(super) fn address_of(url: &Secret) -> String {
         .unwrap_or_default()
 }
 
-fn company_note(cluster: &str) -> String {
+fn gateways_note(cluster: &str) -> String {
     format!("gateways in {cluster}")
 }
 

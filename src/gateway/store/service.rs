@@ -11,7 +11,7 @@ use redis::Value;
 use tokio::time::sleep;
 
 use super::link::{EntryId, Link, MOST_READ, StoreAddress, StoreError, bytes, entries, text};
-use super::{ClusterStatus, company_note, mirror, owners};
+use super::{ClusterStatus, gateways_note, mirror, owners};
 use crate::clients::Claim;
 use crate::cluster::{self, BoardReader, ROUND, Unreadable};
 use crate::gateway::Gateway;
@@ -44,9 +44,9 @@ impl BackgroundService for StoreService {
     async fn start(&self, _shutdown: ShutdownWatch) {
         loop {
             match StoreAddress::of(&self.0.settings()) {
-                Some(place) => tokio::select! {
-                    () = Session::new(&self.0, place.clone()).run() => {}
-                    () = mirror::run(&self.0, &place) => {}
+                Some(address) => tokio::select! {
+                    () = Session::new(&self.0, address.clone()).run() => {}
+                    () = mirror::run(&self.0, &address) => {}
                 },
                 None => sleep(RECONNECT_AFTER).await,
             }
@@ -57,7 +57,7 @@ impl BackgroundService for StoreService {
 /// This gateway's time with one store, through its outages.
 struct Session<'a> {
     gateway: &'a Arc<Gateway>,
-    place: StoreAddress,
+    address: StoreAddress,
     rng: Rng,
     status: ClusterStatus,
     contents: Contents,
@@ -66,7 +66,7 @@ struct Session<'a> {
     /// The store's time at a moment here, from the id that it gave the last bulletin.
     store_clock: Option<(u64, Instant)>,
     /// The number of gateways that the database has.
-    remembered_company: usize,
+    remembered_gateways: usize,
     shown_at: Instant,
 }
 
@@ -82,17 +82,17 @@ struct Contents {
 }
 
 impl<'a> Session<'a> {
-    fn new(gateway: &'a Arc<Gateway>, place: StoreAddress) -> Self {
+    fn new(gateway: &'a Arc<Gateway>, address: StoreAddress) -> Self {
         gateway.with_board(|board, _| board.has_store = true);
         Self {
-            status: ClusterStatus { name: place.name.clone(), ..ClusterStatus::default() },
+            status: ClusterStatus { name: address.name.clone(), ..ClusterStatus::default() },
             gateway,
-            place,
+            address,
             rng: Rng::new(),
             contents: Contents::default(),
             unsent: Vec::new(),
             store_clock: None,
-            remembered_company: 1,
+            remembered_gateways: 1,
             shown_at: Instant::LONG_AGO,
         }
     }
@@ -101,10 +101,10 @@ impl<'a> Session<'a> {
     async fn run(mut self) {
         let (store, facts) = (&self.gateway.store, &self.gateway.facts);
         *store.untold.lock() = Some(Default::default());
-        if let Ok(Some(company)) = facts.note(&company_note(&self.place.name)).await {
+        if let Ok(Some(gateways)) = facts.note(&gateways_note(&self.address.name)).await {
             self.gateway
-                .with_board(|board, local| board.member.assume_company(company, local.limits));
-            self.remembered_company = company;
+                .with_board(|board, local| board.member.assume_company(gateways, local.limits));
+            self.remembered_gateways = gateways;
         }
         while self.is_wanted() {
             self.show();
@@ -131,7 +131,7 @@ impl<'a> Session<'a> {
     }
 
     async fn stay_in_touch(&mut self) -> Result<(), StoreError> {
-        let mut link = Link::open(&self.place).await?;
+        let mut link = Link::open(&self.address).await?;
         while self.is_wanted() {
             let began = self.gateway.now();
             match self.round(&mut link).await {
@@ -271,7 +271,7 @@ impl<'a> Session<'a> {
     }
 
     fn end_round(&mut self, link: &Link) {
-        let company = self.gateway.with_board(|board, local| {
+        let gateways = self.gateway.with_board(|board, local| {
             board.member.end_round(local, &mut self.rng);
             board.member.company()
         });
@@ -288,9 +288,9 @@ impl<'a> Session<'a> {
         if !was_shared || self.gateway.now() - self.shown_at >= STATUS_EVERY {
             self.show();
         }
-        if std::mem::replace(&mut self.remembered_company, company) != company {
-            let (gateway, name) = (self.gateway.clone(), self.place.name.clone());
-            tokio::spawn(async move { gateway.remember_company(&name, company).await });
+        if std::mem::replace(&mut self.remembered_gateways, gateways) != gateways {
+            let (gateway, name) = (self.gateway.clone(), self.address.name.clone());
+            tokio::spawn(async move { gateway.remember_gateways(&name, gateways).await });
         }
         self.gateway.store.rounds.send_modify(|rounds| *rounds += 1);
     }
@@ -319,7 +319,7 @@ impl<'a> Session<'a> {
     }
 
     fn is_wanted(&self) -> bool {
-        StoreAddress::of(&self.gateway.settings()).as_ref() == Some(&self.place)
+        StoreAddress::of(&self.gateway.settings()).as_ref() == Some(&self.address)
     }
 }
 

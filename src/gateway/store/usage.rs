@@ -46,8 +46,8 @@ impl SharedUsage {
         gateway: &Gateway,
         wanted: RangeInclusive<Day>,
     ) -> Result<Option<Self>, StoreError> {
-        let Some(place) = StoreAddress::of(&gateway.settings()) else { return Ok(None) };
-        let (mut link, mut commands) = (Link::open(&place).await?, redis::pipe());
+        let Some(address) = StoreAddress::of(&gateway.settings()) else { return Ok(None) };
+        let (mut link, mut commands) = (Link::open(&address).await?, redis::pipe());
         let days = Vec::from_iter(latest_days().take(DAYS_KEPT).filter(|day| wanted.contains(day)));
         days.iter().for_each(|&day| _ = commands.add_command(link.command("EXISTS", &key(day))));
         let found = if days.is_empty() { Vec::new() } else { link.run(&commands).await? };

@@ -26,9 +26,9 @@ use smallvec::SmallVec;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 
 /// More than this is written at once: copying it would cost about as much.
-const MOST_HELD: usize = 16 << 10;
+const MOST_WITHHELD: usize = 16 << 10;
 /// Room for a header and a short reply.
-const USUALLY_HELD: usize = 2 << 10;
+const USUALLY_WITHHELD: usize = 2 << 10;
 /// Room for a stream's usual event.
 const MOST_GATHERED: usize = 1 << 10;
 /// Past this much of the next requests, a hang-up shows only when a write fails.
@@ -39,11 +39,11 @@ const MOST_READ_AHEAD: usize = 16 << 10;
 pub(super) struct ClientStream {
     socket: Mutex<ClientSocket>,
     /// Written here, and not yet to the socket.
-    held: BytesMut,
+    withheld: BytesMut,
     /// Whether anything has been written since the last flush.
     needs_flush: bool,
-    holds_writes: AtomicBool,
-    holds_reads: AtomicBool,
+    withholds_writes: AtomicBool,
+    reads_are_paused: AtomicBool,
     gathers_writes: AtomicBool,
 }
 
@@ -67,18 +67,18 @@ pub(crate) fn gather_writes(session: &Session) {
 impl ClientStream {
     /// Undoes what the last request has set.
     pub(super) fn reset(&self) {
-        self.hold_reads(false);
+        self.pause_reads(false);
         self.gathers_writes.store(false, Relaxed);
     }
 
     pub(super) fn wrap(inner: Stream, unread: BytesMut) -> Stream {
-        let (holds_writes, holds_reads, gathers_writes) = Default::default();
+        let (withholds_writes, reads_are_paused, gathers_writes) = Default::default();
         Box::new(Self {
             socket: Mutex::new(ClientSocket { inner, unread, is_at_body: false }),
-            held: BytesMut::new(),
+            withheld: BytesMut::new(),
             needs_flush: false,
-            holds_writes,
-            holds_reads,
+            withholds_writes,
+            reads_are_paused,
             gathers_writes,
         })
     }
@@ -88,18 +88,18 @@ impl ClientStream {
     }
 
     /// While set, small writes are kept, to leave with the first write or flush after it, or
-    /// else with the first held read.
-    pub(super) fn hold_writes(&self, hold: bool) {
-        self.holds_writes.store(hold, Relaxed);
+    /// else with the first paused read.
+    pub(super) fn withhold_writes(&self, withholds: bool) {
+        self.withholds_writes.store(withholds, Relaxed);
     }
 
     /// While set, a read ends only on a hang-up, and what arrives is kept for later.
-    pub(super) fn hold_reads(&self, hold: bool) {
-        self.holds_reads.store(hold, Relaxed);
+    pub(super) fn pause_reads(&self, is_paused: bool) {
+        self.reads_are_paused.store(is_paused, Relaxed);
     }
 
-    pub(super) fn holds_reads(&self) -> bool {
-        self.holds_reads.load(Relaxed)
+    pub(super) fn reads_are_paused(&self) -> bool {
+        self.reads_are_paused.load(Relaxed)
     }
 
     /// Takes back what was read beyond a request's header.
@@ -141,27 +141,27 @@ impl ClientStream {
         Poll::Pending
     }
 
-    /// Writes all that is held, with as much of `parts` as fits. Returns how much that was.
+    /// Writes all that is withheld, with as much of `parts` as fits. Returns how much that was.
     fn poll_release(
         &mut self,
         context: &mut Context<'_>,
         parts: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         let mut of_parts = 0;
-        while !self.held.is_empty() {
+        while !self.withheld.is_empty() {
             let all: SmallVec<[_; 4]> =
-                [IoSlice::new(&self.held)].into_iter().chain(parts.iter().copied()).collect();
+                [IoSlice::new(&self.withheld)].into_iter().chain(parts.iter().copied()).collect();
             let inner = Pin::new(&mut self.socket.get_mut().inner);
             let written = ready!(poll_write_parts(inner, context, &all))?;
             drop(all);
             if written == 0 {
                 return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
             }
-            of_parts = written.saturating_sub(self.held.len());
-            self.held.advance(written - of_parts);
+            of_parts = written.saturating_sub(self.withheld.len());
+            self.withheld.advance(written - of_parts);
         }
         // A stream may be open for minutes, and needs no buffer meanwhile.
-        self.held = BytesMut::new();
+        self.withheld = BytesMut::new();
         Poll::Ready(Ok(of_parts))
     }
 }
@@ -190,10 +190,10 @@ impl AsyncRead for ClientStream {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        if self.holds_reads() {
+        if self.reads_are_paused() {
             return self.poll_hang_up(context);
         }
-        if !self.held.is_empty() {
+        if !self.withheld.is_empty() {
             let _ = self.as_mut().poll_flush(context)?;
         }
         Pin::new(self.socket.get_mut()).poll_read(context, buffer)
@@ -236,12 +236,12 @@ impl AsyncWrite for ClientStream {
     ) -> Poll<io::Result<usize>> {
         self.needs_flush = true;
         let size: usize = parts.iter().map(|part| part.len()).sum();
-        let may_wait = self.holds_writes.load(Relaxed) || self.gathers_writes.load(Relaxed);
-        if may_wait && self.held.len() + size <= MOST_HELD {
-            if self.held.is_empty() {
-                self.held.reserve(size.max(USUALLY_HELD));
+        let may_wait = self.withholds_writes.load(Relaxed) || self.gathers_writes.load(Relaxed);
+        if may_wait && self.withheld.len() + size <= MOST_WITHHELD {
+            if self.withheld.is_empty() {
+                self.withheld.reserve(size.max(USUALLY_WITHHELD));
             }
-            parts.iter().for_each(|part| self.held.extend_from_slice(part));
+            parts.iter().for_each(|part| self.withheld.extend_from_slice(part));
             return Poll::Ready(Ok(size));
         }
         match ready!(self.poll_release(context, parts))? {
@@ -255,7 +255,7 @@ impl AsyncWrite for ClientStream {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if self.holds_writes.load(Relaxed) {
+        if self.withholds_writes.load(Relaxed) {
             return Poll::Ready(Ok(()));
         }
         ready!(self.poll_release(context, &[]))?;

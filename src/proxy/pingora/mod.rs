@@ -5,7 +5,7 @@
 //! | Need | How |
 //! |---|---|
 //! | Send a body that was already read, on every attempt | [`StandIn`] |
-//! | Hold a reply's header, and lose no byte when an attempt fails | [`StandIn`] |
+//! | Withhold a reply's header, and lose no byte when an attempt fails | [`StandIn`] |
 //! | End an attempt at its deadline, while the backend is silent | [`StandIn`] |
 //! | Keep the client's connection after an attempt has failed | [`serve_connection`] |
 //! | Send a burst of events in one write | [`client_stream::ClientStream`] |

@@ -29,7 +29,7 @@ use super::client_stream::ClientStream;
 /// Pingora's write timeout covers one whole write. In pieces of this size it limits a stall, and
 /// not the time that a slow but steady client takes.
 const LARGEST_WRITE: usize = 64 << 10;
-/// A write that takes longer is held up by the client.
+/// A write that takes longer is delayed by the client.
 const SLOW_WRITE: Duration = Duration::from_millis(500);
 /// Pingora hands over at most this many parts at once, so after as many, more have often arrived.
 const FULL_BATCH: usize = 4;
@@ -64,7 +64,7 @@ pub(crate) trait ReplySource: Send + Sync + 'static {
         Ok(())
     }
 
-    /// The client has held up a write for `waited` more.
+    /// The client has delayed a write for `waited` more.
     fn on_slow_client(&self, _waited: Duration) {}
 
     fn on_client_left(&self) {}
@@ -87,7 +87,7 @@ pub(crate) struct StandIn {
     /// It outlives each wait, since most deadlines only move later.
     timer: Option<Pin<Box<Sleep>>>,
     state: WriteState,
-    /// The last writes were held, to leave with those of the next batch.
+    /// The last writes were withheld, to leave with those of the next batch.
     awaits_batch: bool,
 }
 
@@ -108,7 +108,7 @@ impl StandIn {
             && !real.is_upgrade_req()
             && let Some(stream) = client_stream(&real)
         {
-            stream.hold_reads(true);
+            stream.pause_reads(true);
         }
         let stand_in =
             Self { real, feed, timer: None, state: WriteState::Open, awaits_batch: false };
@@ -125,7 +125,7 @@ impl StandIn {
         }
     }
 
-    /// With `more_may_follow`, the writes may be held until Pingora has nothing more.
+    /// With `more_may_follow`, the writes may be withheld until Pingora has nothing more.
     async fn flush(&mut self, more_may_follow: bool) -> Result<()> {
         let written = self.write_all(more_may_follow).await;
         written
@@ -147,15 +147,17 @@ impl StandIn {
                 self.real.set_keepalive(None);
             }
             if let Some(stream) = client_stream(&self.real) {
-                self.awaits_batch = more_may_follow && !is_end && stream.holds_reads();
-                stream.hold_writes(self.awaits_batch || next.as_ref().is_some_and(reaches_socket));
+                self.awaits_batch = more_may_follow && !is_end && stream.reads_are_paused();
+                stream.withhold_writes(
+                    self.awaits_batch || next.as_ref().is_some_and(reaches_socket),
+                );
             }
             self.write_patiently(task).await?;
             self.state = if is_end { WriteState::Complete } else { WriteState::Open };
         }
         if self.awaits_batch && !more_may_follow {
             self.stop_awaiting_batch();
-            // A read sends what was held. If it finds a hang-up, so will the next.
+            // A read sends what was withheld. If it finds a hang-up, so will the next.
             self.real.read_body_or_idle(true).now_or_never();
         }
         Ok(())
@@ -181,7 +183,7 @@ impl StandIn {
 
     fn stop_awaiting_batch(&mut self) {
         self.awaits_batch = false;
-        client_stream(&self.real).inspect(|stream| stream.hold_writes(false));
+        client_stream(&self.real).inspect(|stream| stream.withhold_writes(false));
     }
 
     fn client_left(&self, error: Box<Error>) -> Box<Error> {
@@ -213,7 +215,7 @@ async fn write(real: &mut ServerSession, task: HttpTask) -> Result<()> {
     }
 }
 
-/// Whether writing `task` is sure to take along what was held before it.
+/// Whether writing `task` is sure to take along what was withheld before it.
 fn reaches_socket(task: &HttpTask) -> bool {
     match task {
         HttpTask::Body(body, _) => body.as_ref().is_some_and(|body| !body.is_empty()),

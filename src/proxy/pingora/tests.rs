@@ -85,12 +85,12 @@ async fn play(socket: TcpStream, script: &[Step], bodies: &Mutex<Vec<Vec<u8>>>) 
     Some(())
 }
 
-/// One request. The header is held until the first byte of a body.
+/// One request. The header is withheld until the first byte of a body.
 #[derive(Default)]
 struct Progress {
     body: Bytes,
     attempt: usize,
-    held: Option<ResponseHeader>,
+    withheld: Option<ResponseHeader>,
     has_begun: bool,
     writes: VecDeque<HttpTask>,
     deadline: Option<Instant>,
@@ -116,7 +116,7 @@ impl ReplySource for Mutex<Progress> {
 impl Progress {
     fn write(&mut self, chunk: Bytes) {
         if !std::mem::replace(&mut self.has_begun, true) {
-            self.writes.push_back(HttpTask::Header(Box::new(self.held.take().unwrap()), false));
+            self.writes.push_back(HttpTask::Header(Box::new(self.withheld.take().unwrap()), false));
         }
         self.writes.push_back(HttpTask::Body(Some(chunk), false));
     }
@@ -196,7 +196,7 @@ impl ProxyHttp for BareProxy {
     ) -> Result<()> {
         let mut header = response.clone();
         header.remove_header("connection");
-        it.lock().held = Some(header);
+        it.lock().withheld = Some(header);
         Ok(())
     }
 
@@ -383,7 +383,7 @@ async fn a_body_is_read_past_the_session_and_the_next_request_begins_after_it() 
 }
 
 #[tokio::test]
-async fn the_header_is_held_and_no_byte_is_lost_when_an_attempt_fails() {
+async fn the_header_is_withheld_and_no_byte_is_lost_when_an_attempt_fails() {
     let script = &[Step::DiesAfter(&[]), Step::DiesAfter(&["a", "b", "c"]), Step::Answers(&["d"])];
     for sent in EVERY_WAY {
         assert_eq!(run(script, sent, &[b"hi"]).await.0, [(2, "abcd".into())], "{sent:?}");
@@ -391,7 +391,7 @@ async fn the_header_is_held_and_no_byte_is_lost_when_an_attempt_fails() {
 }
 
 #[tokio::test]
-async fn no_part_of_a_burst_is_held_through_the_silence_after_it() {
+async fn no_part_of_a_burst_is_withheld_through_the_silence_after_it() {
     for chunks in 1..=12 {
         let (mut socket, _) = start(vec![Step::Pauses(chunks)].leak()).await;
         socket.write_all(b"GET / HTTP/1.1\r\nhost: a\r\n\r\n").await.unwrap();

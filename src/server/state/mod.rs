@@ -148,7 +148,7 @@ impl State {
         let (listener, configured) = (self.listener.clone(), settings.state_file.clone());
         let wanted =
             disk::run(move || home::state_file(&settings, listener.as_ref())).await.flatten();
-        let current = gateway.facts.condition().location;
+        let current = gateway.facts.health().location;
         let lasting = current.clone().filter(|it| it.lasts);
         *gateway.storage.homeless.lock() =
             wanted.as_ref().err().filter(|_| lasting.is_none()).map(io::Error::to_string);
@@ -172,7 +172,7 @@ impl State {
         self.gateway.storage.homeless.lock().is_some()
             || (configured.is_some()
                 && configured != *self.imported.lock()
-                && self.gateway.facts.condition().trouble.is_none())
+                && self.gateway.facts.health().trouble.is_none())
     }
 
     /// A failure is logged.
@@ -188,7 +188,7 @@ impl State {
     }
 
     fn state_file(&self) -> Option<PathBuf> {
-        home::state_file_at(&self.gateway.facts.condition().location?)
+        home::state_file_at(&self.gateway.facts.health().location?)
     }
 }
 

@@ -78,13 +78,13 @@ impl EarlierProcesses {
 }
 
 /// The number of gateways that share the limits is not in its hand-over, but in its status.
-pub(in crate::server) async fn ask_for_company(gateway: &Gateway, control: &Path) {
+pub(in crate::server) async fn ask_for_gateways(gateway: &Gateway, control: &Path) {
     #[derive(Deserialize)]
     struct Status {
         cluster: ClusterStatus,
     }
     if let Ok(Status { cluster }) = control::ask(control, &ControlRequest::Status, PATIENCE).await {
         let unheard = if cluster.shared { 0 } else { cluster.silent.len() };
-        gateway.remember_company(&cluster.name, cluster.gateways.len() + unheard).await;
+        gateway.remember_gateways(&cluster.name, cluster.gateways.len() + unheard).await;
     }
 }

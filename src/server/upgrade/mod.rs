@@ -17,7 +17,7 @@ mod new_process;
 mod old_process;
 mod program;
 
-pub(super) use earlier::{EarlierProcesses, ask_for_company};
+pub(super) use earlier::{EarlierProcesses, ask_for_gateways};
 pub(super) use messages::HandedState;
 pub(super) use new_process::{Inheritance, Predecessor};
 pub(super) use old_process::{Handover, start_successor};

@@ -96,7 +96,7 @@ async fn hand_over(
 }
 
 async fn snapshot(gateway: &Gateway, pid: u32) -> io::Result<HandedState> {
-    let database = gateway.facts.condition().location;
+    let database = gateway.facts.health().location;
     if let Some(location) = database.clone() {
         // Its file may have been deleted. A place that cannot be used shows in the status.
         let _ = gateway.facts.move_to(location).await;

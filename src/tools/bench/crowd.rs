@@ -1,7 +1,6 @@
 //! A closed loop: each agent of a fixed crowd sends its next turn a pause after its last reply, and
 //! starts another session when one is over.
 //!
-//!
 //! In a recorded session, a pause is the recorded gap, less 1 s and 20 ms for each token of the
 //! recorded reply.
 

@@ -1,6 +1,5 @@
 //! Gateways that take requests in turn, with a store and without, beside one. In virtual time.
 //!
-//!
 //! Each gateway reads all that is written, so the store's traffic grows with their number.
 
 use super::contender::Kind;

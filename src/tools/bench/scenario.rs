@@ -1,6 +1,5 @@
 //! The named workloads: traffic, and the simulated fleet that it meets.
 //!
-//!
 //! Outside crowds, arrivals are Poisson and sizes exponential. Every request has `max_tokens` 2048,
 //! so no router knows a reply's length. As in vLLM on its defaults, the engines count cache hits in
 //! their metrics and report none in `usage`.

@@ -21,6 +21,12 @@ const LOADS: [(&str, Shape); 3] = [
     ("4 new agent conversations a second", Shape { rate: 4.0, ..AGENTS }),
 ];
 
+struct FleetTrial {
+    first_token_p95: Ms,
+    /// Its median over the last two thirds of the arrivals.
+    gauge: f64,
+}
+
 /// A Markdown table. The gauge is read on the right fleet, and on one that is too small or too large.
 pub(crate) fn table() -> Result<String, BenchError> {
     let mut table =
@@ -41,7 +47,6 @@ pub(crate) fn table() -> Result<String, BenchError> {
 
 fn figures(engine: Spec, shape: Shape, seed: u64) -> Result<[f64; 4], BenchError> {
     let conversations = shape.draw(0.0..DURATION, &mut Rng::with_seed(seed));
-    // The first token's p95, and the gauge's median over the last two thirds of the arrivals.
     let on = |engines: usize| {
         let scenario = Scenario::new(seed, conversations.clone(), vec![engine; engines]);
         let scenario = Scenario { patience: DURATION, ..scenario };
@@ -49,19 +54,24 @@ fn figures(engine: Spec, shape: Shape, seed: u64) -> Result<[f64; 4], BenchError
         let first_tokens = run.samples.iter().map(|it| it.first_token.unwrap_or(Ms::INFINITY));
         let seconds = (DURATION / 1e3) as usize;
         let gauge = run.engines_needed.into_iter().take(seconds).skip(seconds / 3);
-        Ok::<_, BenchError>((
-            quantile(first_tokens.collect(), 0.95),
-            quantile(gauge.collect(), 0.5),
-        ))
+        Ok::<_, BenchError>(FleetTrial {
+            first_token_p95: quantile(first_tokens.collect(), 0.95),
+            gauge: quantile(gauge.collect(), 0.5),
+        })
     };
-    let mut fewest = (on(MOST_ENGINES / 4)?.1 as usize).clamp(1, MOST_ENGINES);
-    while fewest < MOST_ENGINES && on(fewest)?.0 > BUDGET {
+    let mut fewest = (on(MOST_ENGINES / 4)?.gauge as usize).clamp(1, MOST_ENGINES);
+    while fewest < MOST_ENGINES && on(fewest)?.first_token_p95 > BUDGET {
         fewest += 1;
     }
-    while fewest > 1 && on(fewest - 1)?.0 <= BUDGET {
+    while fewest > 1 && on(fewest - 1)?.first_token_p95 <= BUDGET {
         fewest -= 1;
     }
-    Ok([fewest as f64, on(fewest)?.1, on((fewest * 2 / 3).max(1))?.1, on(2 * fewest)?.1])
+    Ok([
+        fewest as f64,
+        on(fewest)?.gauge,
+        on((fewest * 2 / 3).max(1))?.gauge,
+        on(2 * fewest)?.gauge,
+    ])
 }
 
 #[cfg(test)]

@@ -93,15 +93,14 @@ impl Flood {
             (self.scenario(engine, seed, true), self.scenario(engine, seed, false));
         let (with, without) = (play(&mixed, NIGHT_AND_DESK)?, play(&mixed, NO_CLIENTS)?);
         let best = self.throughput(&alone, &play(&alone, NO_CLIENTS)?);
-        let ([earliest, first, pace], [_, first_before, pace_before]) =
-            (chat_figures(&mixed, &with), chat_figures(&mixed, &without));
+        let (chats, before) = (chat_figures(&mixed, &with), chat_figures(&mixed, &without));
         let by_itself = self.throughput(&alone, &play(&alone, NIGHT_AND_DESK)?);
         Ok([
-            earliest,
-            first,
-            first_before,
-            pace,
-            pace_before,
+            chats.earliest,
+            chats.p95,
+            before.p95,
+            chats.pace,
+            before.pace,
             self.throughput(&mixed, &with) / best,
             by_itself / best,
         ])
@@ -227,15 +226,28 @@ fn tokens_within(scenario: &Scenario, samples: &[Sample], team: &str, span: &Ran
         .sum()
 }
 
-/// Of the chats that came during the flood: the earliest's first token, its p95, and the mean time a token.
-fn chat_figures(scenario: &Scenario, samples: &[Sample]) -> [f64; 3] {
+/// Of the chats that came during the flood.
+struct ChatFigures {
+    /// The earliest's first token.
+    earliest: Ms,
+    /// Of their first tokens.
+    p95: Ms,
+    /// The mean time a token.
+    pace: Ms,
+}
+
+fn chat_figures(scenario: &Scenario, samples: &[Sample]) -> ChatFigures {
     let flood = flood_span(scenario, samples);
     let chats = || of_team(scenario, samples, "desk").filter(|chat| flood.contains(&chat.sent));
     let first_token = |chat: &Sample| chat.first_token.unwrap_or(Ms::INFINITY);
     let decoding: Ms = chats().map(|chat| chat.total - first_token(chat)).sum();
     let tokens: usize = chats().map(|chat| chat.output_tokens - 1).sum();
     let earliest = chats().next().map_or(0.0, first_token);
-    [earliest, quantile(chats().map(first_token).collect(), 0.95), decoding / tokens as f64]
+    ChatFigures {
+        earliest,
+        p95: quantile(chats().map(first_token).collect(), 0.95),
+        pace: decoding / tokens as f64,
+    }
 }
 
 #[cfg(test)]

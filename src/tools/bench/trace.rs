@@ -1,7 +1,6 @@
 //! Mooncake-format traces: a JSON object a line, with a hash id for each 512-token block.
 //! A further field, `session`, lets a trace be replayed turn by turn.
 //!
-//!
 //! The published rows use kv-cache-tester's sessions (Apache-2.0). They were converted with
 //! sub-agents flattened, gaps cut at 60 s, and each session ended before 131,072 tokens.
 

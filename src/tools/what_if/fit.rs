@@ -255,7 +255,7 @@ impl Evidence {
         let times = self.requests.iter().zip(self.play(spec, as_reported));
         let judged = times.skip((WARM_UP * self.requests.len() as f64) as usize);
         let judged = judged.filter(|((request, _), _)| request.ending == Ending::Served);
-        let pairs = judged.flat_map(|((request, _), [first, end])| {
+        let pairs = judged.flat_map(|((request, _), TokenTimes { first, end })| {
             let error = move |simulated: Ms, recorded: f32| {
                 let recorded = f64::from(recorded - request.queued).max(0.0);
                 ((simulated - sent_at(request) + overhead + NOISE) / (recorded + NOISE)).ln()
@@ -269,10 +269,10 @@ impl Evidence {
         pairs.collect()
     }
 
-    /// When each request had its first token, and its last. With `as_reported`, the engine has
-    /// just that of a prompt which the real one said that it had.
-    fn play(&self, spec: Spec, as_reported: bool) -> Vec<[Ms; 2]> {
-        let (mut engine, mut times) = (Engine::new(spec), vec![[0.0; 2]; self.requests.len()]);
+    /// With `as_reported`, the engine has just that of a prompt which the real one said that it had.
+    fn play(&self, spec: Spec, as_reported: bool) -> Vec<TokenTimes> {
+        let (mut engine, mut times) =
+            (Engine::new(spec), vec![TokenTimes::default(); self.requests.len()]);
         let (mut unsent, mut now) = (self.requests.iter().zip(0..).peekable(), 0.0);
         loop {
             while let Some(((request, blocks), id)) =
@@ -294,11 +294,18 @@ impl Evidence {
                 (None, None) => return times,
             }
             engine.finish_step(|token| {
-                let [first, end] = &mut times[token.job as usize];
+                let TokenTimes { first, end } = &mut times[token.job as usize];
                 (*first, *end) = (if token.count == 1 { now } else { *first }, now);
             });
         }
     }
+}
+
+/// When a request had its first token, and its last.
+#[derive(Clone, Copy, Default)]
+struct TokenTimes {
+    first: Ms,
+    end: Ms,
 }
 
 /// Huber's.

@@ -1,7 +1,6 @@
 //! One model's recorded traffic, as a script for the simulator. A turn follows the last reply of its
 //! conversation by the recorded pause, so a faster fleet gets the next turn sooner.
 //!
-//!
 //! A request that was shed or failed is replayed with a reply of the mean length. Copies of the
 //! traffic share only what different conversations did.
 

@@ -31,7 +31,9 @@ const LARGEST_FIRST_TOKEN_ERROR: f64 = 0.4;
 /// A first token that is off by less is near enough, whatever the ratio.
 const NEAR_ENOUGH: Ms = 50.0;
 /// The requests that all backends together are fitted to, and the bounds for one.
-const FITTED_TO: (usize, usize, usize) = (12_000, 300, 2000);
+const FITTED_TOGETHER: usize = 12_000;
+const FEWEST_FITTED: usize = 300;
+const MOST_FITTED: usize = 2000;
 const MOST_GROWTH: usize = 8;
 /// Each replay holds all its requests' figures.
 const MOST_AT_ONCE: usize = 4;
@@ -188,8 +190,7 @@ fn fit_fleet(traffic: &Traffic<'_>, model: &str) -> Result<Vec<Fitted>, StudyErr
     let mut used = Vec::from_iter(recording.backends.iter().zip(sent));
     used.retain(|(_, sent)| sent.len() >= FEWEST_ON_A_BACKEND);
     used.sort();
-    let (together, fewest, most) = FITTED_TO;
-    let each = (together / used.len().max(1)).clamp(fewest, most);
+    let each = (FITTED_TOGETHER / used.len().max(1)).clamp(FEWEST_FITTED, MOST_FITTED);
     let Ok(fleet) = parallel::each(&used, parallel::cores(), |(name, sent)| {
         // A backend that came and went between two writings of the fleet is taken to be like another.
         let known = recording.replicas.get(&(model.to_owned(), name.to_string()));

@@ -1,6 +1,5 @@
 //! More models than the devices hold: dio beside two other rules, each with its best fixed placement.
 //!
-//!
 //! A switch drops the engine's cache. dio may wake a model on any device. Its rule was tuned on
 //! other seeds than the published 21 to 41.
 

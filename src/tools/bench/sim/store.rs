@@ -12,11 +12,18 @@ use crate::routing::Router;
 pub(super) struct Store {
     /// From a gateway's call to the moment when others can read it.
     delay: Millis,
-    gateways: Vec<(Participant, Limits, usize)>,
+    gateways: Vec<StoreUser>,
     /// Those that some gateway has yet to read, after `dropped` that all have.
     log: VecDeque<(Instant, Vec<u8>)>,
     dropped: usize,
     pub(super) written_bytes: usize,
+}
+
+struct StoreUser {
+    member: Participant,
+    limits: Limits,
+    /// The bulletins that it has read.
+    read: usize,
 }
 
 impl Store {
@@ -24,14 +31,14 @@ impl Store {
         let gateway = |(router, id): (&Router, u64)| {
             let limits = Limits::default();
             let local = Local { router, limits: &limits, now: Instant::START };
-            (Participant::new(id, id, String::new(), local), limits, 0)
+            StoreUser { member: Participant::new(id, id, String::new(), local), limits, read: 0 }
         };
         let gateways = routers.iter().zip(0..).map(gateway).collect();
         Self { delay, gateways, log: VecDeque::new(), dropped: 0, written_bytes: 0 }
     }
 
     pub(super) fn round(&mut self, gateway: usize, router: &Router, now: Instant, rng: &mut Rng) {
-        let (member, limits, read) = &mut self.gateways[gateway];
+        let StoreUser { member, limits, read } = &mut self.gateways[gateway];
         let local = Local { router, limits, now };
         if let Some(bulletin) = member.compose(local, now.since_start().0 as u64) {
             self.written_bytes += bulletin.len();
@@ -45,7 +52,7 @@ impl Store {
             *read += 1;
         }
         member.end_round(local, rng);
-        let least = self.gateways.iter().map(|(.., read)| *read).min().unwrap_or(0);
+        let least = self.gateways.iter().map(|it| it.read).min().unwrap_or(0);
         self.log.drain(..least - std::mem::replace(&mut self.dropped, least));
     }
 }
