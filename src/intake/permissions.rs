@@ -192,7 +192,7 @@ impl Permissions<'_> {
         }))
     }
 
-    pub(super) fn forbidden_model(self, name: Option<&str>) -> Problem {
+    fn forbidden_model(self, name: Option<&str>) -> Problem {
         let allowed = match self.allowed_models().unwrap_or_default() {
             [] => "none".into(),
             names => names.join(", "),
@@ -250,7 +250,7 @@ impl Reach {
         self.0.as_ref().is_none_or(|reach| reach.contains_key(&backend.number()))
     }
 
-    pub(super) fn has_all_of(&self, backend: &Backend) -> bool {
+    fn has_all_of(&self, backend: &Backend) -> bool {
         self.0.as_ref().is_none_or(|reach| reach.get(&backend.number()) == Some(&true))
     }
 }

@@ -58,7 +58,7 @@ pub(super) async fn draw(
 }
 
 /// Asks again for as long as a refusal may change.
-pub(super) async fn within_limits<T>(
+async fn within_limits<T>(
     gateway: &Gateway,
     mut ask: impl FnMut(Instant) -> Result<T, Limited>,
 ) -> Result<T, Problem> {

@@ -7,7 +7,7 @@ use super::replay::Traffic;
 use crate::tools::bench::Ms;
 use crate::tools::bench::measure::{Fate, Sample, quantile};
 
-pub(super) const TIMELINE_STEPS: usize = 40;
+const TIMELINE_STEPS: usize = 40;
 
 /// Of the requests that people waited for. Times are of those that were served.
 #[derive(Clone, Debug, Default, Serialize)]
