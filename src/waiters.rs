@@ -44,14 +44,14 @@ impl Waiters {
 
     /// Looks at once, and then in its turn, or after the time that the last look gave.
     pub(crate) async fn wait<T>(&self, mut look: impl FnMut() -> ControlFlow<T, Duration>) -> T {
-        let mut waiter = self.join();
+        let mut place = self.join();
         loop {
             let longest = match look() {
                 Break(result) => return result,
                 Continue(longest) => longest,
             };
-            waiter.call_next();
-            waiter.has_turn = timeout(longest, waiter.call.notified()).await.is_ok();
+            place.call_next();
+            place.has_turn = timeout(longest, place.call.notified()).await.is_ok();
         }
     }
 

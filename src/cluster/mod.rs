@@ -64,7 +64,7 @@ pub(crate) struct Participant {
     /// after the round's loads, or an engine could be taken for idle too early.
     switch_news: Vec<((u64, bool), SwitchNews)>,
     /// The gateways among which limits are divided, and since when the store has answered.
-    company: usize,
+    gateways: usize,
     in_touch_since: Option<Instant>,
 }
 
@@ -122,20 +122,20 @@ impl Participant {
             peers: Peers::default(),
             marks: Marks::default(),
             switch_news: Vec::new(),
-            company: 1,
+            gateways: 1,
             in_touch_since: None,
         }
     }
 
     /// The gateways among which limits are divided.
     pub(crate) fn company(&self) -> usize {
-        self.company
+        self.gateways
     }
 
     /// Until the store says otherwise, there are as many as an earlier process knew of.
     pub(crate) fn assume_company(&mut self, gateways: usize, limits: &Limits) {
-        self.company = gateways.clamp(1, MOST_GATEWAYS + 1);
-        limits.note_round(self.company, Instant::LONG_AGO);
+        self.gateways = gateways.clamp(1, MOST_GATEWAYS + 1);
+        limits.note_round(self.gateways, Instant::LONG_AGO);
     }
 
     /// The bulletin for this round, if there is anything to tell.
@@ -216,13 +216,13 @@ impl Participant {
     pub(crate) fn end_round(&mut self, local: Local<'_>, rng: &mut Rng) {
         self.let_time_pass(local, rng);
         let lineages = self.others.values().map(|other| other.lineage).chain([self.lineage]);
-        let company = HashSet::<u64>::from_iter(lineages).len();
+        let gateways = HashSet::<u64>::from_iter(lineages).len();
         // After an outage the others may take a moment to be back.
         let is_settled = local.now - *self.in_touch_since.get_or_insert(local.now) >= EXPIRY;
-        self.company = if is_settled { company } else { self.company.max(company) };
-        local.limits.note_round(self.company, local.now);
+        self.gateways = if is_settled { gateways } else { self.gateways.max(gateways) };
+        local.limits.note_round(self.gateways, local.now);
         if is_settled {
-            let (is_sole, has_silent) = (self.company == 1, !self.silent.is_empty());
+            let (is_sole, has_silent) = (self.gateways == 1, !self.silent.is_empty());
             let lease =
                 Lease { until: local.now + LEASE, is_sole: is_sole && !has_silent, has_silent };
             local.router.set_lease(Some(lease), local.now);

@@ -9,12 +9,13 @@ use parking_lot::Mutex;
 use serde::{Serialize, Serializer};
 use smallvec::SmallVec;
 
-use super::Refusal;
 use crate::config::Settings;
 use crate::model::{Instant, Millis, Tokens};
-use crate::routing::pricing::decide::{Decision, Standing};
-use crate::routing::pricing::estimate::{Estimate, PricingInput};
-use crate::routing::pricing::strategy::{Reason, Terms};
+use crate::routing::pricing::decide::{Decision, Refusal, Standing};
+use crate::routing::pricing::estimate::Estimate;
+use crate::routing::pricing::input::PricingInput;
+use crate::routing::pricing::price::Terms;
+use crate::routing::pricing::strategy::Reason;
 
 /// The cheapest backends that are recorded beside the winner.
 const RUNNERS_UP: usize = 3;
@@ -211,7 +212,7 @@ impl History {
         let record = Arc::new(DecisionRecord {
             at: input.now,
             request_id: input.request.id.clone(),
-            model: input.pool.name.clone(),
+            model: input.profile.name.clone(),
             strategy,
             reason: reason.describe(),
             tokens: (input.prompt + input.expected_output).whole(),

@@ -1,4 +1,7 @@
 //! The backends of one model, and what is known of its traffic.
+//!
+//! A pool has its lines, a line has waiters, and a waiter's query names its pool. These types contain
+//! each other, and so are defined together.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -7,21 +10,29 @@ use std::sync::atomic::Ordering::Relaxed;
 use arc_swap::ArcSwap;
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::config::{PoolRole, Priority, Settings, Upstream};
+use crate::config::{Priority, Settings, Upstream};
 use crate::model::{ByteCount, Instant, Tokens};
 use crate::routing::faults::Unserved;
-use crate::routing::fleet::backend::{Rates, SharedModel, Snapshot, fast_share};
+use crate::routing::fleet::backend::{Backend, Rates, fast_share};
 use crate::routing::fleet::canary::Canaries;
+use crate::routing::fleet::replica::Replica;
+use crate::routing::fleet::replicas::Replicas;
+use crate::routing::fleet::rotation::Rotation;
+use crate::routing::learning::assignment::Assignment;
 use crate::routing::learning::demand::Demand;
 use crate::routing::learning::interest::Interest;
-use crate::routing::pricing::admission::RecentLatencies;
-use crate::routing::pricing::strategy::{PhasedMemory, Rotation};
-use crate::routing::queue::line::Wait;
-use crate::routing::queue::peer_lines::PeerLines;
-use crate::routing::queue::waiting::ModelLine;
+use crate::routing::line::{Line, Ticket, Wait};
+use crate::routing::peer_lines::PeerLines;
+use crate::routing::pricing::decide::Refusal;
+use crate::routing::pricing::holding::Hold;
+use crate::routing::pricing::profile::TrafficProfile;
+use crate::routing::request::Request;
+use crate::routing::rights::Rights;
 use crate::routing::shares::Shares;
-use crate::routing::sizes::Sizes;
-use crate::routing::{Backend, BackendQuery, Findings, OTHER, Request};
+use crate::routing::tried::Tried;
+
+/// The name under which models that no backend lists are counted.
+pub(crate) const OTHER: &str = "other";
 
 /// It outlives changes to its backends.
 pub(crate) struct Pool {
@@ -30,13 +41,10 @@ pub(crate) struct Pool {
     pub(crate) upstream: Upstream,
     /// The same on every gateway, and no other's.
     pub(crate) key: u64,
-    /// Keeps its prompts apart from other models' in the caches, which all upstreams share.
-    pub(crate) salt: u64,
     /// It is one model's, and not the one for any name that no backend lists.
     pub(crate) is_listed: bool,
     pub(crate) replicas: ArcSwap<Replicas>,
-    pub(crate) sizes: Mutex<Sizes>,
-    pub(crate) latencies: Mutex<RecentLatencies>,
+    pub(crate) profile: Arc<TrafficProfile>,
     lines: [Arc<ModelLine>; 2],
     /// Common to the pools that share backends.
     pub(crate) shares: ArcSwap<Shares>,
@@ -44,85 +52,65 @@ pub(crate) struct Pool {
     pub(crate) demand: Mutex<Demand>,
     /// By priority. It is kept only where there are engines on demand.
     pub(crate) interest: Mutex<[Interest; 2]>,
-    pub(crate) phased: PhasedMemory,
     unserved: Mutex<Unserved>,
-    /// Some backend has taught its speed, so forecasts are more than a guess.
-    measured: AtomicBool,
     /// It has had a request. Of thousands of adapters most have not, and cost no upkeep.
     used: AtomicBool,
 }
 
-/// A pool's backends at one time.
-#[derive(Default)]
-pub(crate) struct Replicas {
-    pub(crate) all: Vec<Replica>,
-    pub(crate) rotation: Rotation,
-    pub(crate) canaries: Canaries,
-    /// None is there to serve, but a successor is expected, so requests that wait go on waiting.
-    pub(crate) are_away: bool,
-    pub(crate) has_on_demand: bool,
-}
-
-/// One model on one backend.
+/// What the router is asked for one attempt.
 #[derive(Clone)]
-pub(crate) struct Replica {
-    pub(crate) backend: Arc<Backend>,
-    /// The backend's in this upstream.
-    pub(crate) role: PoolRole,
-    /// The model's name on this backend, if it lists one.
-    pub(crate) model: Option<Arc<str>>,
-    /// The backend's `model_names` put it into a pool of another name.
-    pub(crate) is_renamed: bool,
-    /// The name to put in a request, if that is not `model`.
-    pub(crate) send_as: Option<Arc<str>>,
-    /// Longest prompt and reply together, in tokens.
-    pub(crate) context: Option<u64>,
-    pub(crate) digest: Option<Arc<str>>,
-    pub(crate) cannot_continue: bool,
-    pub(crate) ignores_case: bool,
-    pub(crate) state: SharedModel,
+pub(crate) struct BackendQuery {
+    pub(crate) request: Arc<Request>,
+    pub(crate) pool: Arc<Pool>,
+    /// As they were when the request arrived, whatever is reloaded meanwhile.
+    pub(crate) settings: Arc<Settings>,
+    pub(crate) rights: Rights,
+    pub(crate) tried: Tried,
 }
 
-impl Replica {
-    pub(crate) fn is_serving(&self, now: Instant) -> bool {
-        !self.role.down && self.backend.is_available(now)
-    }
-
-    /// The name by which a request must ask this backend for the model.
-    pub(crate) fn name_in_requests(&self) -> Option<Arc<str>> {
-        self.send_as.clone().or_else(|| self.model.clone())
-    }
-
-    pub(crate) fn with_findings<T>(&self, act: impl FnOnce(&mut Findings) -> T) -> T {
-        act(&mut self.state.lock().findings)
-    }
-
-    pub(crate) fn snapshot(&self, settings: &Settings, now: Instant) -> Snapshot {
-        Snapshot::of(&self.backend.lock(), &self.state.lock(), self.role, settings, now)
+impl BackendQuery {
+    /// For a first attempt, which may go to any backend that costs no money.
+    pub(crate) fn new(request: Arc<Request>, pool: Arc<Pool>, settings: Arc<Settings>) -> Self {
+        Self { request, pool, settings, rights: Rights::default(), tried: Tried::default() }
     }
 }
+
+pub(crate) struct Waiter {
+    pub(crate) query: BackendQuery,
+    pub(crate) since: Instant,
+    /// If it waits for memory.
+    pub(crate) hold: Option<Hold>,
+}
+
+pub(crate) enum WaitOutcome {
+    Go(Box<Assignment>),
+    Refused(Refusal),
+    /// It lost its context while it waited for room, or its engine while it was held, and is to be
+    /// routed anew.
+    AskAgain,
+}
+
+pub(crate) type ModelLine = Line<Waiter, WaitOutcome>;
+
+pub(crate) type QueuePlace = Ticket<Waiter, WaitOutcome>;
 
 impl Pool {
     /// Without a name it is for those that no backend lists.
     pub(crate) fn new(name: Option<&str>, upstream: &Upstream) -> Arc<Self> {
-        let salt = xxhash_rust::xxh3::xxh3_64(name.unwrap_or(OTHER).as_bytes());
+        let profile = Arc::new(TrafficProfile::new(name.unwrap_or(OTHER).into()));
         Arc::new(Self {
-            name: name.unwrap_or(OTHER).into(),
+            name: profile.name.clone(),
             upstream: upstream.clone(),
-            key: salt ^ upstream.id.0.rotate_left(1),
-            salt,
+            key: profile.salt ^ upstream.id.0.rotate_left(1),
             is_listed: name.is_some(),
             replicas: ArcSwap::default(),
-            sizes: Mutex::default(),
-            latencies: Mutex::default(),
+            profile,
             lines: Default::default(),
             shares: ArcSwap::default(),
             peer_lines: PeerLines::default(),
             demand: Mutex::default(),
             interest: Mutex::default(),
-            phased: PhasedMemory::default(),
             unserved: Mutex::default(),
-            measured: AtomicBool::new(false),
             used: AtomicBool::new(false),
         })
     }
@@ -136,27 +124,23 @@ impl Pool {
         self.replicas.load().all.clone()
     }
 
-    /// No other lock may be taken while this is held.
+    /// Nothing is taken under this lock.
     pub(crate) fn unserved(&self) -> MutexGuard<'_, Unserved> {
         self.unserved.lock()
     }
 
     /// Whether a backend that `counts` may get new work.
     pub(crate) fn has_healthy(&self, counts: impl Fn(&Backend) -> bool, now: Instant) -> bool {
-        self.replicas
-            .load()
-            .all
-            .iter()
-            .any(|one| counts(&one.backend) && !one.role.down && one.backend.can_serve(now))
+        self.has_one_not_down(|it| counts(it) && it.can_serve(now))
     }
 
-    /// The same, or would for a request that needed it.
+    /// The same, or would once a request had woken it.
     pub(crate) fn has_available(&self, counts: impl Fn(&Backend) -> bool, now: Instant) -> bool {
-        self.replicas
-            .load()
-            .all
-            .iter()
-            .any(|it| counts(&it.backend) && !it.role.down && it.backend.is_available(now))
+        self.has_one_not_down(|it| counts(it) && it.is_available(now))
+    }
+
+    fn has_one_not_down(&self, counts: impl Fn(&Backend) -> bool) -> bool {
+        self.replicas.load().all.iter().any(|it| !it.role.down && counts(&it.backend))
     }
 
     pub(crate) fn has_on_demand(&self) -> bool {
@@ -181,12 +165,12 @@ impl Pool {
 
     /// Estimates the tokens in this much generated text, rounding up.
     pub(crate) fn output_tokens(&self, text: ByteCount) -> Tokens {
-        Tokens(self.sizes.lock().output_tokens(text).0.ceil())
+        Tokens(self.profile.sizes.lock().output_tokens(text).0.ceil())
     }
 
     /// Estimates the tokens of a request's prompt.
     pub(crate) fn prompt_tokens(&self, request: &Request) -> Tokens {
-        self.sizes.lock().prompt_tokens(request.prompt.bytes)
+        self.profile.sizes.lock().prompt_tokens(request.prompt.bytes)
     }
 
     pub(crate) fn line(&self, priority: Priority) -> &Arc<ModelLine> {
@@ -239,10 +223,6 @@ impl Pool {
         !keys.is_empty() && !self.is_empty() && self.replicas.load().all.iter().all(is_among)
     }
 
-    pub(crate) fn is_measured(&self) -> bool {
-        self.measured.load(Relaxed)
-    }
-
     pub(crate) fn is_used(&self) -> bool {
         self.used.load(Relaxed)
     }
@@ -288,7 +268,7 @@ impl Pool {
                 _ => measured.push(learner.rates(fast_share(settings)).slowed(weight)),
             }
         }
-        self.measured.store(!measured.is_empty(), Relaxed);
+        self.profile.set_measured(!measured.is_empty());
         let typical = Rates::median(&measured).unwrap_or(Rates::PRIOR);
         for (replica, weight) in unmeasured {
             replica.state.lock().learner.assume(typical.slowed(1.0 / weight));

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::Backend;
 use crate::api::Need;
 use crate::config::ApiStyle;
 use crate::engines::Engine;
+use crate::routing::fleet::backend::Backend;
 
 /// The default is every backend that costs no money.
 #[derive(Clone, Default)]

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use crate::config::{ClientId, Priority};
 use crate::model::Tokens;
-use crate::routing::Sender;
+use crate::routing::request::Sender;
 
 /// An output token takes a busy engine about this many times as long as a prompt token. It is
 /// 3 to 10 on the GPU profiles of `dio mock`.

@@ -1,8 +1,8 @@
 //! What a model's traffic looks like: how bytes turn into tokens, and how long replies are.
 
 use crate::model::{ByteCount, Tokens, Usage, Work};
-use crate::routing::Request;
 use crate::routing::mean::Mean;
+use crate::routing::request::Request;
 
 /// Until the first reply tells. About right for English text and for chat.
 const BYTES_PER_TOKEN_GUESS: f64 = 4.0;

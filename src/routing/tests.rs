@@ -337,7 +337,7 @@ fn turns_for_long_prompts_come_at_the_same_times_whatever_is_left_of_a_budget() 
         let forecast = pricing::estimate::Forecast { wait, first_token: wait, reply: Millis::ZERO };
         let is_refused = |&second: &u32| {
             let now = Instant::START + Millis::seconds(f64::from(second) + 0.25);
-            let recent = pricing::admission::RecentLatencies {
+            let recent = pricing::latencies::RecentLatencies {
                 last_shed_at: Some(now),
                 ..Default::default()
             };

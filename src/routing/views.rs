@@ -2,14 +2,18 @@
 
 use std::sync::Arc;
 
-use super::{Backend, Fitness, Member, OTHER, Request, Router};
 use crate::api::Needs;
 use crate::config::{AdmissionMode, Settings, untagged};
 use crate::engines::{Engine, Gauges, Nature};
 use crate::model::{Instant, Millis, Totals};
-use crate::routing::fleet::backend::{ContextCost, ModelState, Rates, fast_share};
-use crate::routing::fleet::models::UNNAMED;
+use crate::routing::catalog::models::UNNAMED;
+use crate::routing::fleet::backend::{
+    Backend, ContextCost, Fitness, Member, ModelState, Rates, fast_share,
+};
+use crate::routing::pool::OTHER;
 use crate::routing::pricing::admission::{self, LatencyBudget};
+use crate::routing::request::Request;
+use crate::routing::router::Router;
 
 pub(crate) struct BackendView {
     pub(crate) id: Arc<str>,
@@ -121,7 +125,7 @@ impl BackendView {
             slots = slots.max(state.slots(&model, now).map(|slots| slots.count));
             if shows(&model) && (pools.lists(name) || model.paper.updates > 0) {
                 let name = if &**name == UNNAMED { OTHER.into() } else { name.clone() };
-                let needs = model.findings.needs(&state, &settings, now).and(found);
+                let needs = state.needs(&model.findings, &settings, now).and(found);
                 models.push(ModelView::of(name, &model, needs, &settings));
             }
         }
@@ -197,7 +201,7 @@ impl AdmissionView {
         for pool in router.fleet.upstreams().pools() {
             let settings = settings.of_pool(pool.upstream.id);
             view.enforced |= LatencyBudget::of(&Request::default(), &pool.name, settings).enforced;
-            let recent = pool.latencies.lock();
+            let recent = pool.profile.latencies.lock();
             let tail = recent.observed.percentile(settings.admission_percentile).map(Millis);
             view.latency_tail = view.latency_tail.into_iter().chain(tail).reduce(Millis::max);
             view.samples += recent.observed.len();

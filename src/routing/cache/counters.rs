@@ -1,6 +1,6 @@
 //! What an engine's hit counters show of its cache, where its replies report no cached tokens.
 //!
-//! The counters do not say which request hit. So they are held against a run of long turns, and all
+//! The counters do not say which request hit. So they are compared with a run of long turns, and all
 //! other traffic is taken to have hit or missed, whichever surprises less.
 
 use super::size::SizeEvidence;

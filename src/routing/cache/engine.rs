@@ -9,16 +9,17 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 
-use super::conversations::{LastTurn, Turn};
+use super::Templates;
+use super::blocks::bytes_before;
 use super::counters::Counters;
 use super::rebuilding::Rebuilding;
 use super::replies::{CacheCheck, CountedReply, Replies, falls_short};
 use super::residents::{Live, ResidentId, Residents, TurnContext};
 use super::size::{Capacity, Size, SizeEvidence};
-use super::{Templates, bytes_before};
+use super::turn::{LastTurn, Turn};
 use crate::engines::Gauges;
 use crate::model::{Instant, Millis, Pace, Tokens};
-use crate::routing::Request;
+use crate::routing::request::Request;
 use crate::routing::sizes::Sizes;
 
 const MOST_WRITTEN_AT_ONCE: u64 = 1 << 28;

@@ -14,6 +14,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 
+use super::blocks::bytes_before;
 use super::engine::EngineCache;
 use crate::model::{Block, ByteCount};
 
@@ -37,7 +38,7 @@ pub(crate) struct PrefixIndex {
 /// What one walk found.
 #[derive(Default)]
 pub(crate) struct Matches {
-    /// Blocks held, by backend number.
+    /// Blocks cached, by backend number.
     depths: Vec<u32>,
     /// By depth: the bytes beyond it that a backend is not charged for lacking.
     uncharged: Vec<f64>,
@@ -96,11 +97,11 @@ impl PrefixIndex {
             let (start, shard) = (forks.len(), self.shard(first.hash ^ salt));
             let run = shard.get(first.hash ^ salt);
             let known = &run[..common_length(run, &blocks[start..], salt)];
-            let held = known.iter().take_while(|entry| entry.holders.iter().any(is_live)).count();
+            let cached = known.iter().take_while(|entry| entry.holders.iter().any(is_live)).count();
             // Who holds a block holds those before it. So from the end, a block that has no more
             // holders than were found tells nothing new, as with most of a system prompt.
             let mut found = 0;
-            for (at, entry) in known[..held].iter().enumerate().rev() {
+            for (at, entry) in known[..cached].iter().enumerate().rev() {
                 let holders = if entry.holders.len() > found { &entry.holders[..] } else { &[] };
                 for &holder in holders.iter().filter(|holder| is_live(holder)) {
                     let depth = &mut matches.depths[number_of(holder)];
@@ -109,9 +110,9 @@ impl PrefixIndex {
                     }
                 }
             }
-            forks.extend(known[..held].iter().map(|entry| entry.forks));
-            successor = known[..held].last().map_or(successor, |entry| entry.successor);
-            if held < known.len().max(1) {
+            forks.extend(known[..cached].iter().map(|entry| entry.forks));
+            successor = known[..cached].last().map_or(successor, |entry| entry.successor);
+            if cached < known.len().max(1) {
                 break;
             }
         }
@@ -322,13 +323,6 @@ impl Matches {
     }
 }
 
-pub(crate) fn bytes_before(blocks: &[Block], depth: usize) -> ByteCount {
-    depth
-        .checked_sub(1)
-        .and_then(|last| blocks.get(last))
-        .map_or(ByteCount::ZERO, |block| block.end)
-}
-
 impl BlockEntry {
     fn hold(&mut self, holder: u64) {
         match self.holders.binary_search_by_key(&number_of(holder), |&other| number_of(other)) {
@@ -400,7 +394,7 @@ mod tests {
         ) {
             let (index, caches) = (PrefixIndex::new(500_000), [0, 1, 2].map(|number| EngineCache::new(number, 0)));
             let mut prompts = vec![Vec::new()];
-            let mut held = std::collections::HashSet::new();
+            let mut cached = std::collections::HashSet::new();
             for (number, earlier, kept, added, word) in steps {
                 let mut words: Vec<u8> = prompts[earlier % prompts.len()].clone();
                 words.truncate(kept);
@@ -408,13 +402,13 @@ mod tests {
                 let prompt = blocks(&words);
                 let matches = index.lookup(&prompt, 7, &[0; 3]);
                 for cache in &caches {
-                    let known = prompt.iter().take_while(|it| held.contains(&(cache.number(), it.hash)));
+                    let known = prompt.iter().take_while(|it| cached.contains(&(cache.number(), it.hash)));
                     prop_assert_eq!(matches.depth(cache), known.count());
                 }
                 index.record(&prompt, 7, &matches, &caches[number], 1);
                 match word {
                     0 => index.forget(&prompt, matches.depth(&caches[number]), 7, &caches[number]),
-                    _ => held.extend(prompt.iter().map(|block| (number, block.hash))),
+                    _ => cached.extend(prompt.iter().map(|block| (number, block.hash))),
                 }
                 prompts.push(words);
             }

@@ -17,44 +17,44 @@ pub(crate) struct LastPrompt {
 }
 
 pub(crate) struct LastBackend {
-    visits: Mutex<LruCache<u64, LastPrompt>>,
+    by_key: Mutex<LruCache<u64, LastPrompt>>,
     evictions: AtomicU64,
 }
 
 impl LastBackend {
     pub(super) fn new(capacity: usize) -> Self {
-        Self { visits: Mutex::new(LruCache::new(capacity)), evictions: AtomicU64::new(0) }
+        Self { by_key: Mutex::new(LruCache::new(capacity)), evictions: AtomicU64::new(0) }
     }
 
     pub(super) fn resize(&self, capacity: usize) {
-        self.visits.lock().set_capacity(capacity);
+        self.by_key.lock().set_capacity(capacity);
     }
 
     pub(crate) fn get(&self, key: u64) -> Option<LastPrompt> {
-        self.visits.lock().peek(&key).copied()
+        self.by_key.lock().peek(&key).copied()
     }
 
-    pub(crate) fn record(&self, key: u64, visit: LastPrompt) {
-        let mut visits = self.visits.lock();
-        let was_full = visits.len() == visits.capacity();
-        if visits.insert(key, visit).is_none() && was_full {
+    pub(crate) fn record(&self, key: u64, last: LastPrompt) {
+        let mut by_key = self.by_key.lock();
+        let was_full = by_key.len() == by_key.capacity();
+        if by_key.insert(key, last).is_none() && was_full {
             self.evictions.fetch_add(1, Relaxed);
         }
     }
 
     /// The oldest first.
     pub(crate) fn keys_of(&self, number: usize) -> Vec<u64> {
-        let visits = self.visits.lock();
-        visits.iter().filter(|(_, visit)| visit.number == number).map(|(&key, _)| key).collect()
+        let by_key = self.by_key.lock();
+        by_key.iter().filter(|(_, last)| last.number == number).map(|(&key, _)| key).collect()
     }
 
     pub(super) fn clear(&self) {
-        self.visits.lock().clear();
+        self.by_key.lock().clear();
         self.evictions.store(0, Relaxed);
     }
 
     pub(super) fn usage(&self) -> TableUse {
-        let (visits, evictions) = (self.visits.lock(), self.evictions.load(Relaxed));
-        TableUse { entries: visits.len(), capacity: visits.capacity(), evictions }
+        let (by_key, evictions) = (self.by_key.lock(), self.evictions.load(Relaxed));
+        TableUse { entries: by_key.len(), capacity: by_key.capacity(), evictions }
     }
 }

@@ -1,5 +1,6 @@
 //! What the engines probably have in their caches.
 
+mod blocks;
 mod conversations;
 mod counters;
 mod engine;
@@ -10,23 +11,26 @@ mod replies;
 mod residents;
 mod size;
 mod templates;
+mod turn;
 
+use std::sync::atomic::AtomicU64;
+
+use self::blocks::bytes_before;
 pub(crate) use self::conversations::OpenTurn;
-pub(super) use self::conversations::{ConversationId, Conversations, Turn, Via};
+pub(super) use self::conversations::{Conversations, Via};
 pub(crate) use self::engine::CacheUse;
 pub(super) use self::engine::{EngineCache, Expected, LongPrompt, Placement, Prospect};
-use self::index::{Matches, PrefixIndex, bytes_before};
+use self::index::{Matches, PrefixIndex};
 use self::last_backend::LastBackend;
 pub(super) use self::last_backend::LastPrompt;
 pub(crate) use self::replies::{CacheCheck, LostHit};
 pub(super) use self::replies::{CountedReply, Traffic};
 pub(super) use self::size::Capacity;
 use self::templates::Templates;
-use std::sync::atomic::AtomicU64;
-
-use super::Request;
+pub(super) use self::turn::{ConversationId, Turn};
 use crate::config::Settings;
 use crate::model::{Block, ByteCount, Tokens, Work};
+use crate::routing::request::Request;
 
 /// The table that a strategy ranks by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -134,14 +138,14 @@ impl Caches {
     /// backend's cache takes in.
     pub(super) fn record(&self, view: &CacheView<'_>, cache: &EngineCache, gained: Tokens) {
         let prompt = &view.request.prompt;
-        let visit = LastPrompt { number: cache.number(), prompt: prompt.bytes };
+        let last = LastPrompt { number: cache.number(), prompt: prompt.bytes };
         if view.uses_index {
             self.index.record(&prompt.blocks, view.salt, &view.matches, cache, gained.whole());
         } else {
-            self.sessions.record(view.request.session ^ view.salt, visit);
+            self.sessions.record(view.request.session ^ view.salt, last);
         }
         if view.affinity == Affinity::Openings {
-            self.openings.record(prompt.opening ^ view.salt, visit);
+            self.openings.record(prompt.opening ^ view.salt, last);
         }
     }
 }
@@ -158,8 +162,8 @@ impl CacheView<'_> {
     }
 
     pub(crate) fn cached(&self, cache: &EngineCache) -> ByteCount {
-        match self.session.filter(|visit| visit.number == cache.number()) {
-            Some(visit) => visit.prompt.min(self.request.prompt.bytes),
+        match self.session.filter(|last| last.number == cache.number()) {
+            Some(last) => last.prompt.min(self.request.prompt.bytes),
             None => bytes_before(self.blocks(), self.depth(cache)),
         }
     }
@@ -191,10 +195,8 @@ impl CacheView<'_> {
     /// Whether this backend has seen the conversation, by the table that the strategy uses.
     pub(crate) fn is_hit(&self, cache: &EngineCache) -> bool {
         match self.affinity {
-            Affinity::Openings => self.opening.is_some_and(|visit| visit.number == cache.number()),
-            _ if !self.uses_index => {
-                self.session.is_some_and(|visit| visit.number == cache.number())
-            }
+            Affinity::Openings => self.opening.is_some_and(|last| last.number == cache.number()),
+            _ if !self.uses_index => self.session.is_some_and(|last| last.number == cache.number()),
             Affinity::Prefixes | Affinity::None => self.depth(cache) > self.matches.shared,
         }
     }

@@ -6,8 +6,9 @@
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::replica::Replica;
 use crate::routing::cache::CacheView;
-use crate::routing::{Replica, Request};
+use crate::routing::request::Request;
 
 /// A pool's canaries: the index of each, and the end of its part of the lots from 0 to 1.
 #[derive(Default)]
@@ -49,10 +50,10 @@ impl Canaries {
         }
         // A conversation that began under other shares stays where it is.
         let holders = (0..all.len()).filter(|&index| cache.is_hit(&all[index].backend.cache));
-        let held = |&index: &usize| {
+        let claim = |&index: &usize| {
             (cache.cached(&all[index].backend.cache), self.side_of(index) == drawn)
         };
-        holders.max_by_key(held).map_or(drawn, |index| self.side_of(index))
+        holders.max_by_key(claim).map_or(drawn, |index| self.side_of(index))
     }
 
     /// Whether the replica is on another side than the request.

@@ -1,8 +1,7 @@
-//! The backends, their models, and the pool of each model.
+//! The backends, and the models on them.
 
-pub(super) mod absences;
 pub(super) mod backend;
 pub(super) mod canary;
-pub(super) mod membership;
-pub(super) mod models;
-pub(super) mod upstreams;
+pub(super) mod replica;
+pub(super) mod replicas;
+pub(super) mod rotation;

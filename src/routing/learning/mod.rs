@@ -1,6 +1,5 @@
-//! What replies teach, and how that outlasts a restart.
+//! A request on a backend, and what requests and replies teach.
 
 pub(super) mod assignment;
 pub(super) mod demand;
 pub(super) mod interest;
-pub(super) mod saved;

@@ -11,12 +11,14 @@ mod standing;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-pub(crate) use self::events::{Outbox, PeerEvent};
 pub(crate) use self::standing::{PeerState, Told};
-use super::{Backend, OpenTurn, Pool, Router};
 use crate::model::Instant;
-use crate::routing::fleet::backend::PeerLoad;
-use crate::routing::queue::peer_lines::Front;
+use crate::routing::cache::OpenTurn;
+use crate::routing::fleet::backend::{Backend, PeerLoad};
+use crate::routing::learning::demand::PeerDemand;
+use crate::routing::peer_lines::Front;
+use crate::routing::pool::Pool;
+use crate::routing::router::Router;
 
 /// What the other gateways have told, by their ids.
 #[derive(Default)]
@@ -33,8 +35,7 @@ struct Peer {
     loads: HashMap<u64, PeerLoad>,
     /// These two by the pool's key.
     fronts: Vec<(u64, Front)>,
-    /// Requests a second, and those that wait.
-    demand: HashMap<u64, (f64, usize)>,
+    demand: HashMap<u64, PeerDemand>,
     /// By its own number for the conversation.
     turns: HashMap<u64, OpenTurn>,
 }
@@ -59,7 +60,7 @@ impl Peers {
             router.backends().iter().filter(|it| self.changed_backends.contains(&it.key()))
         {
             self.apply_load(backend, now);
-            router.note_freed(backend);
+            router.switchboard.note_freed(backend);
         }
         if !self.changed_pools.is_empty() {
             let models = router.fleet.upstreams();
@@ -81,8 +82,10 @@ impl Peers {
             self.all.values().flat_map(|peer| &peer.fronts).filter(|(of, _)| *of == pool.key);
         pool.peer_lines.set(fronts.map(|(_, front)| front.clone()).collect());
         let demands = self.all.values().filter_map(|peer| peer.demand.get(&pool.key));
-        pool.demand.lock().elsewhere =
-            demands.fold((0.0, 0), |sum, it| (sum.0 + it.0, sum.1 + it.1));
+        pool.demand.lock().elsewhere = demands.fold(PeerDemand::default(), |sum, it| PeerDemand {
+            rate: sum.rate + it.rate,
+            waiting: sum.waiting + it.waiting,
+        });
     }
 }
 

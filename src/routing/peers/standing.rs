@@ -9,12 +9,13 @@ use super::Peers;
 use crate::config::{ClientId, Priority};
 use crate::model::{Instant, Millis};
 use crate::routing::fleet::backend::PeerLoad;
+use crate::routing::learning::demand::PeerDemand;
+use crate::routing::line::{Served, Wait};
+use crate::routing::peer_lines::Front;
+use crate::routing::pool::{Pool, Waiter};
 use crate::routing::pricing::decide::{self, decide};
-use crate::routing::pricing::estimate::Ahead;
-use crate::routing::queue::line::{Served, Wait};
-use crate::routing::queue::peer_lines::Front;
-use crate::routing::queue::waiting;
-use crate::routing::{Pool, Router};
+use crate::routing::pricing::input::Ahead;
+use crate::routing::router::Router;
 
 /// Bounds each list of pools, and a gateway's backends and open turns.
 const MOST_POOLS: usize = 1024;
@@ -104,7 +105,9 @@ impl Peers {
             peer.turns.retain(|turn, _| open.contains(turn));
             let demand = demand.into_iter().take(MOST_POOLS);
             peer.demand = demand
-                .map(|(pool, rate, waiting)| (pool, (f64::from(rate) / 1e3, waiting as usize)))
+                .map(|(pool, rate, waiting)| {
+                    (pool, PeerDemand { rate: f64::from(rate) / 1e3, waiting: waiting as usize })
+                })
                 .collect();
             self.changed_pools.extend(peer.demand.keys());
         }
@@ -213,13 +216,13 @@ fn fronts_of(router: &Router, pool: &Pool, priority: Priority, now: Instant) -> 
     let serving = replicas.all.iter().map(|it| &it.backend).filter(|it| it.can_serve(now));
     let mut untold = HashSet::<u64>::from_iter(serving.map(|backend| backend.key()));
     let (mut fronts, mut looked_at) = (Vec::new(), 0);
-    let look = |waiting::Waiter { query, since, .. }: &mut waiting::Waiter, wait| {
+    let look = |Waiter { query, since, .. }: &mut Waiter, wait| {
         if wait == Wait::ForMemory {
             return Served::SkipAlike;
         }
         let ahead = Ahead { waiters: looked_at, ..Ahead::default() };
-        let input = router.input(query, &replicas, &ahead, now);
-        let ranking = router.ranking(&query.settings);
+        let input = router.pricer().input(query, &replicas, &ahead, now);
+        let ranking = router.pricer().ranking(&query.settings);
         // Chance only breaks ties.
         let decision = decide(&input, &ranking, decide::Standing::DryRun, &mut Rng::with_seed(0));
         let keys = decision.awaited().map(|option| option.replica.backend.key());

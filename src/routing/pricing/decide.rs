@@ -5,14 +5,15 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
+use super::admission::{self, BudgetCheck, LatencyBudget};
+use super::estimate::{Estimate, Exclusion};
+use super::holding::{Hold, HoldReason};
+use super::input::PricingInput;
+use super::strategy::{Ranking, Reason, Selection, lowest};
+use super::waking::{Wake, Waking};
 use crate::config::AdmissionMode;
 use crate::model::{Instant, Millis};
-use crate::routing::Fitness;
-use crate::routing::pricing::admission::{self, BudgetCheck, LatencyBudget};
-use crate::routing::pricing::estimate::{Estimate, Exclusion, PricingInput};
-use crate::routing::pricing::holding::{Hold, HoldReason};
-use crate::routing::pricing::strategy::{Ranking, Reason, Selection, lowest};
-use crate::routing::pricing::waking::{Wake, Waking};
+use crate::routing::fleet::backend::Fitness;
 
 /// A budget that is all but spent is still checked, and is never zero.
 const LEAST_BUDGET: Millis = Millis(1.0);
@@ -360,12 +361,12 @@ fn choose(
 }
 
 pub(crate) fn budget_of(input: &PricingInput<'_>) -> LatencyBudget {
-    LatencyBudget::of(input.request, &input.pool.name, input.settings)
+    LatencyBudget::of(input.request, &input.profile.name, input.settings)
 }
 
 fn budget_check<'a>(input: &PricingInput<'a>, left: Millis) -> BudgetCheck<'a> {
-    let period = LatencyBudget::configured(&input.pool.name, input.settings);
-    let recent = input.pool.latencies.lock();
+    let period = LatencyBudget::configured(&input.profile.name, input.settings);
+    let recent = input.profile.latencies.lock();
     BudgetCheck::new(&recent, input.request, left, period, input.settings, input.now)
 }
 

@@ -7,68 +7,19 @@
 //! reply       = expected output × decode × load × (1 + share of time in prefill)
 //! ```
 
-use crate::config::Settings;
-use crate::model::{Instant, Millis, Tokens, Work};
-use crate::routing::cache::{CacheView, LongPrompt, Prospect};
-use crate::routing::fleet::backend::Snapshot;
-use crate::routing::fleet::canary::Side;
-use crate::routing::pool::Replicas;
-use crate::routing::pricing::pacing;
-use crate::routing::pricing::strategy::Price;
-use crate::routing::sizes::Sizes;
-use crate::routing::{BackendQuery, Fitness, Pool, Replica, Request, Rights, Tried};
+use super::input::PricingInput;
+use super::pacing;
+use super::price::Price;
+use crate::model::{Millis, Tokens, Work};
+use crate::routing::cache::Prospect;
+use crate::routing::fleet::backend::{Fitness, Snapshot};
+use crate::routing::fleet::replica::Replica;
 
 /// Our count of KV memory misses what the engine shares between requests, so a backend is out of
 /// memory only if its own gauge is above this too.
 const GAUGE_CONFIRMS_FULL: f64 = 0.7;
 /// Fewer cached tokens of a conversation's own are not worth keeping.
 const FEW: Tokens = Tokens(16.0);
-
-/// One request at one moment: all that is the same for every backend.
-pub(crate) struct PricingInput<'a> {
-    pub(crate) request: &'a Request,
-    pub(crate) rights: &'a Rights,
-    pub(crate) tried: &'a Tried,
-    pub(crate) settings: &'a Settings,
-    pub(crate) pool: &'a Pool,
-    pub(crate) replicas: &'a Replicas,
-    pub(crate) canary: Side,
-    pub(crate) sizes: Sizes,
-    pub(crate) cache: CacheView<'a>,
-    pub(crate) prompt: Tokens,
-    /// The start of the prompt that many conversations share.
-    pub(crate) shared: Tokens,
-    pub(crate) expected_output: Tokens,
-    /// Requests ahead in the gateway's queue, for each backend.
-    pub(crate) queued_ahead: f64,
-    pub(crate) ahead: &'a Ahead,
-    pub(crate) now: Instant,
-}
-
-/// What goes before a request.
-#[derive(Default)]
-pub(crate) struct Ahead {
-    /// In its line, for room.
-    pub(crate) waiters: usize,
-    /// A turn is held, which has the first claim on time and room for rebuilding.
-    pub(crate) has_held: bool,
-    /// The keys of the backends whose next place is for a waiter at another gateway.
-    pub(crate) left_to_peers: Vec<u64>,
-    /// The key of one that is making room for a held turn, and takes no other long one till then.
-    pub(crate) reserved: Option<u64>,
-}
-
-impl Ahead {
-    pub(crate) fn of_newcomer(
-        query @ BackendQuery { request, pool, tried, .. }: &BackendQuery,
-    ) -> Self {
-        Self {
-            waiters: if tried.is_retry { 0 } else { pool.waiting_before(query) },
-            has_held: tried.turn.is_some() && pool.has_held_before(request.priority()),
-            ..Self::default()
-        }
-    }
-}
 
 /// The answer for one backend.
 pub(crate) struct Estimate<'a> {
@@ -295,23 +246,8 @@ impl<'a> PricingInput<'a> {
         })
     }
 
-    pub(crate) fn long_prompt(&self) -> Option<LongPrompt<'a>> {
-        let (request, salt, sizes) = (self.request, self.pool.salt, self.sizes);
-        Some(LongPrompt { turn: self.tried.turn.as_ref()?, request, salt, sizes })
-    }
-
     fn may_be_held(&self) -> bool {
         !self.tried.is_retry && self.tried.held_until.is_some_and(|until| self.now < until)
-    }
-
-    /// The KV memory in use there, with this request.
-    pub(crate) fn memory_needed(&self, snapshot: &Snapshot) -> Tokens {
-        snapshot.load.memory + self.prompt - self.shared
-    }
-
-    /// Whether the prompt, by its estimated size, fits the replica's context.
-    pub(crate) fn fits(&self, replica: &Replica) -> bool {
-        replica.context.is_none_or(|context| self.prompt < context.into())
     }
 
     fn has_route(&self, snapshot: &Snapshot) -> bool {

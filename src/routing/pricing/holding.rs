@@ -12,11 +12,7 @@
 //! turn after its hold, but the hold counts towards `queue_timeout`. Up to `queue_size` turns of
 //! each priority are held beside those that wait for room, and further ones pass.
 
-use crate::model::{Instant, Millis, Tokens};
-use crate::routing::{BackendQuery, LatencyBudget};
-
-/// Of a deadline, the share that holding and the rebuilding after it may use.
-const SHARE_OF_DEADLINE: f64 = 0.8;
+use crate::model::Tokens;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum HoldReason {
@@ -43,15 +39,4 @@ impl HoldReason {
             Self::ResidentsBusy => "residents_busy",
         }
     }
-}
-
-/// When a turn that has just arrived goes through, if it is held. `None` if it may not be.
-pub(crate) fn latest_start(query: &BackendQuery, now: Instant) -> Option<Instant> {
-    let BackendQuery { request, pool, settings, rights, tried } = query;
-    let turn = tried.turn.filter(|turn| turn.is_returning && !rights.is_pinned())?;
-    let timeouts = settings.queue_timeout_of(request.priority()).min(settings.first_token_timeout);
-    let budget = LatencyBudget::of(request, &pool.name, settings).enforced_limit();
-    let deadline = budget.unwrap_or(Millis::FOREVER).min(timeouts.into());
-    let by_deadline = now + (SHARE_OF_DEADLINE * deadline - turn.last?.rebuild);
-    Some(by_deadline.min(turn.waiting_since + settings.max_hold.into()))
 }

@@ -3,9 +3,13 @@
 pub(super) mod admission;
 pub(super) mod decide;
 pub(super) mod estimate;
-pub(super) mod explain;
 pub(super) mod holding;
-pub(super) mod pacing;
+pub(super) mod input;
+pub(super) mod latencies;
+mod pacing;
+mod phased_memory;
 pub(super) mod policy;
+pub(super) mod price;
+pub(super) mod profile;
 pub(super) mod strategy;
 pub(super) mod waking;

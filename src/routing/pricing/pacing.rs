@@ -14,10 +14,10 @@
 //!
 //! The constants were tuned in virtual time, on `dio bench --teams`.
 
+use super::input::PricingInput;
 use crate::config::ClientId;
 use crate::model::{Millis, Work};
 use crate::routing::fleet::backend::Snapshot;
-use crate::routing::pricing::estimate::PricingInput;
 
 /// The prefill that may be left to do when the next prompt is sent: for batch work beside
 /// interactive work; for batch work alone, behind which the first chat will wait; and otherwise

@@ -1,9 +1,9 @@
 //! Whether a request must wait for an engine to be woken, and which engines would do.
 
-use super::estimate::{Estimate, Exclusion, PricingInput};
+use super::estimate::{Estimate, Exclusion};
+use super::input::PricingInput;
 use crate::model::Millis;
-use crate::routing::Fitness;
-use crate::routing::fleet::backend::WakeObstacle;
+use crate::routing::fleet::backend::{Fitness, WakeObstacle};
 
 pub(crate) enum Waking {
     Needed(Wake),

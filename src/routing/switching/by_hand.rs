@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::SwitchState;
+use super::board::SwitchState;
 use super::life::{EnginePhase, Managed, Motive};
-use super::roster::ChangeSource;
+use super::roster::{ChangeSource, Roster};
+use super::switcher::Switcher;
 use super::wants::{Urgency, Want};
 use crate::model::Instant;
-use crate::routing::{Pool, Router};
+use crate::routing::pool::Pool;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -27,7 +28,7 @@ pub(crate) enum WishProgress {
     Failed(String),
 }
 
-impl Router {
+impl Switcher<'_> {
     /// With `begins` it makes the wish. Without, it only says how far that has come.
     pub(crate) fn wish(
         &self,
@@ -113,7 +114,7 @@ impl SwitchState {
 
     fn rest(&mut self, pool: &Pool, engines: &[usize], begins: bool, now: Instant) -> WishProgress {
         let (roster, model) = (&mut self.roster, &pool.name);
-        let find = |roster: &super::Roster, phases: &[EnginePhase]| {
+        let find = |roster: &Roster, phases: &[EnginePhase]| {
             engines.iter().copied().find(|&at| phases.contains(&roster.phase(at)))
         };
         if begins {

@@ -15,8 +15,8 @@ use serde::{Deserialize, Serialize};
 use crate::config::OnDemand;
 use crate::engines::Probe;
 use crate::model::{Instant, Millis};
-use crate::routing::fleet::backend::{Away, SwitchTimes, WakeObstacle};
-use crate::routing::{Backend, Fitness, Pool};
+use crate::routing::fleet::backend::{Away, Backend, Fitness, SwitchTimes, WakeObstacle};
+use crate::routing::pool::Pool;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) enum EnginePhase {

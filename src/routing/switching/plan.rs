@@ -7,14 +7,16 @@
 
 use std::sync::Arc;
 
-use super::company::SwitchPeers;
 use super::life::{EnginePhase, Managed, Motive};
+use super::peers::SwitchPeers;
 use super::roster::{ChangeSource, Roster};
 use super::rule::{SwitchRule, WakeOption};
-use super::wants::{Urgency, Want, Wants};
+use super::wants::{Urgency, Want, Wants, of_lines};
 use crate::config::{OnDemand, Settings};
 use crate::model::{Instant, Millis};
-use crate::routing::{Backend, Router};
+use crate::routing::fleet::backend::Backend;
+use crate::routing::pricer::Pricer;
+use crate::routing::queue::Queue;
 
 /// While anybody waits, the plan is made again so many times in the time of one switch.
 const PLANS_A_SWITCH: f64 = 20.0;
@@ -27,7 +29,7 @@ pub(crate) struct SwitchPlan {
     pub(crate) next_at: Instant,
 }
 
-/// What the shell is to do, and then to report to [`Router::end_switch`].
+/// What the shell is to do, and then to report to `Router::end_switch`.
 #[derive(Clone)]
 pub(crate) struct Switch {
     pub(crate) backend: Arc<Backend>,
@@ -57,16 +59,16 @@ pub(crate) enum SwitchStep {
 pub(super) struct Planner<'a> {
     pub(super) roster: &'a mut Roster,
     pub(super) wants: &'a mut Wants,
-    pub(super) company: &'a SwitchPeers,
+    pub(super) peers: &'a SwitchPeers,
     pub(super) settings: &'a Settings,
     pub(super) now: Instant,
     pub(super) next_at: Instant,
 }
 
 impl Planner<'_> {
-    pub(super) fn plan(mut self, router: &Router) -> SwitchPlan {
+    pub(super) fn plan(mut self, queue: &Queue, pricer: Pricer<'_>) -> SwitchPlan {
         let now = self.now;
-        let is_frozen = self.company.is_cut_off(self.settings, now);
+        let is_frozen = self.peers.is_cut_off(self.settings, now);
         if std::mem::replace(&mut self.roster.is_frozen, is_frozen) != is_frozen {
             self.roster.publish_all(now);
         }
@@ -75,7 +77,7 @@ impl Planner<'_> {
             self.roster.usual(Managed::wake_time).unwrap_or_default(),
             self.roster.usual(|it| it.life.times.rest).unwrap_or_default(),
         );
-        let wants = self.gather_wants(router, usual.0 + usual.1);
+        let wants = self.gather_wants(of_lines(queue, pricer, now), usual.0 + usual.1);
         let mut may_switch = vec![false; self.roster.engines.len()];
         for group in &self.roster.groups {
             let decides = self.decides(group, &wants);
@@ -100,10 +102,10 @@ impl Planner<'_> {
         }
     }
 
-    fn gather_wants(&mut self, router: &Router, switch: Millis) -> Vec<Want> {
+    fn gather_wants(&mut self, of_lines: Vec<Want>, switch: Millis) -> Vec<Want> {
         let now = self.now;
-        let mut all = self.wants.own(router, self.roster, now);
-        all.extend(self.company.wants().cloned());
+        let mut all = self.wants.own(of_lines, self.roster, now);
+        all.extend(self.peers.wants().cloned());
         for engine in &mut self.roster.engines {
             let (requests, sent_at, ended_at) = {
                 let load = &engine.backend.lock().load;
@@ -127,7 +129,7 @@ impl Planner<'_> {
                 .inspect(|it| self.wants.met(&it.pools));
         }
         let mut wants = self.wants.in_order(all, switch, now);
-        wants.extend(self.wants.crowded(router, self.roster, now));
+        wants.extend(self.wants.crowded(self.settings, self.roster, now));
         wants
     }
 
@@ -142,7 +144,7 @@ impl Planner<'_> {
             (matches!(it.life.motive, Motive::ByHand | Motive::EndOfProcess) && is_under_way)
                 || wants.iter().any(names_it)
         };
-        self.company.leads(engines())
+        self.peers.leads(engines())
             && (!self.roster.is_frozen || group.len() == 1 || engines().any(is_asked))
     }
 
@@ -308,7 +310,7 @@ impl Planner<'_> {
                 return None;
             }
             // Whoever began it is gone, or it is a wake that failed and must be undone.
-            phase if phase.is_switch() && !self.company.is_switching(engine) => (phase, false),
+            phase if phase.is_switch() && !self.peers.is_switching(engine) => (phase, false),
             _ => return None,
         };
         let step = match phase {
@@ -345,8 +347,8 @@ impl Planner<'_> {
         let state = engine.backend.lock();
         // A gateway that has lost the store may still have some, which only the engine can tell.
         let scrape = state.fresh_scrape(self.settings, self.now);
-        let has_strangers = self.company.has_silent() && scrape.is_some_and(|it| it.others > 0.0);
-        state.load.all_requests() == 0 && self.company.have_heard(engine) && !has_strangers
+        let has_strangers = self.peers.has_silent() && scrape.is_some_and(|it| it.others > 0.0);
+        state.load.all_requests() == 0 && self.peers.have_heard(engine) && !has_strangers
     }
 }
 

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use super::life::{EnginePhase, Managed, Motive};
 use crate::config::{MemorySize, Settings};
 use crate::model::{Instant, Millis};
-use crate::routing::fleet::backend::WakeObstacle;
-use crate::routing::fleet::upstreams::UpstreamPools;
-use crate::routing::{Backend, Router};
+use crate::routing::catalog::membership::Membership;
+use crate::routing::catalog::upstreams::UpstreamPools;
+use crate::routing::fleet::backend::{Backend, WakeObstacle};
 
 const MOST_CHANGES: usize = 300;
 
@@ -61,9 +61,9 @@ pub(super) enum ChangeSource {
 
 impl Roster {
     /// Follows the fleet, its models and the settings.
-    pub(super) fn sync(&mut self, router: &Router, now: Instant) {
-        let (backends, settings) = (router.backends(), router.settings());
-        let models = Arc::clone(&router.fleet.upstreams());
+    pub(super) fn sync(&mut self, fleet: &Membership, settings: Arc<Settings>, now: Instant) {
+        let backends = fleet.backends();
+        let models = Arc::clone(&fleet.upstreams());
         let before = self.built_from.replace((backends.clone(), models.clone(), settings.clone()));
         let is_same = before.as_ref().map_or([false; 2], |(a, b, c)| {
             [Arc::ptr_eq(a, &backends) && Arc::ptr_eq(c, &settings), Arc::ptr_eq(b, &models)]

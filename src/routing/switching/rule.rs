@@ -17,7 +17,7 @@ use super::roster::Roster;
 use super::wants::{Urgency, Want, Wants, serving};
 use crate::config::{Priority, Settings};
 use crate::model::{Instant, Millis};
-use crate::routing::queue::line::Wait;
+use crate::routing::line::Wait;
 
 /// Up to so many hits, an engine rests at once. Beyond, each adds this share of the gap to the wait.
 const FREE_HITS: f64 = 1.5;

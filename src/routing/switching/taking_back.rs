@@ -14,7 +14,7 @@ impl Planner<'_> {
         let now = self.now;
         for (at, &decides) in may_switch.iter().enumerate() {
             let (roster, engine) = (&*self.roster, &self.roster.engines[at]);
-            let is_ours = decides || (roster.is_frozen && self.company.leads([engine].into_iter()));
+            let is_ours = decides || (roster.is_frozen && self.peers.leads([engine].into_iter()));
             if engine.life.phase == EnginePhase::Booked && is_ours {
                 let has_room = roster.fits(at, |other| roster.phase(other).will_hold());
                 if !(decides && is_wanted(engine, wants) && has_room) {
@@ -30,7 +30,7 @@ impl Planner<'_> {
         }
         for (at, &decides) in may_switch.iter().enumerate() {
             let (roster, engine) = (&*self.roster, &self.roster.engines[at]);
-            let is_ours = decides || (roster.is_frozen && self.company.leads([engine].into_iter()));
+            let is_ours = decides || (roster.is_frozen && self.peers.leads([engine].into_iter()));
             let must_end = engine.life.motive == Motive::EndOfProcess;
             if engine.life.phase != EnginePhase::Draining || must_end || !is_ours {
                 continue;

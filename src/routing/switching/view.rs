@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use super::life::EnginePhase;
 use super::roster::LifeChange;
-use super::wants::Urgency;
+use super::switcher::Switcher;
+use super::wants::{Urgency, of_lines};
 use crate::config::{MemorySize, Priority};
 use crate::model::{Instant, Millis};
-use crate::routing::queue::line::Served;
-use crate::routing::{Backend, Router};
+use crate::routing::fleet::backend::Backend;
+use crate::routing::line::Served;
 
 #[derive(Default)]
 pub(crate) struct SwitchingView {
@@ -46,13 +47,13 @@ pub(crate) struct WaitView {
     pub(crate) why: &'static str,
 }
 
-impl Router {
+impl Switcher<'_> {
     pub(crate) fn switching_view(&self, now: Instant) -> SwitchingView {
         if !self.switchboard.is_used() {
             return SwitchingView::default();
         }
         let state = &mut *self.switchboard.state.lock();
-        state.roster.sync(self, now);
+        state.roster.sync(self.fleet, self.settings(), now);
         let roster = &state.roster;
         let engine = |at: usize| {
             let it = &roster.engines[at];
@@ -75,8 +76,8 @@ impl Router {
                 .collect(),
         };
         let mut devices = Vec::from_iter(roster.devices.iter().map(|device| {
-            let held = device.engines.iter().filter(|&&(at, _)| roster.phase(at).holds());
-            let used = held.map(|it| it.1).chain(device.fixed.iter().map(|it| it.1));
+            let active = device.engines.iter().filter(|&&(at, _)| roster.phase(at).holds());
+            let used = active.map(|it| it.1).chain(device.fixed.iter().map(|it| it.1));
             DeviceView {
                 name: Some(device.name.clone()),
                 size: device.size,
@@ -99,7 +100,7 @@ impl Router {
             engines,
         }));
         let mut waits = Vec::<WaitView>::new();
-        for want in super::wants::of_lines(self, now) {
+        for want in of_lines(self.queue, self.pricer, now) {
             let (is_batch, longest) = (want.urgency == Urgency::Batch, now - want.since);
             match waits
                 .iter_mut()

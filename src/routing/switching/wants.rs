@@ -10,10 +10,13 @@ use super::life::EnginePhase;
 use super::roster::Roster;
 use crate::config::{Priority, Settings};
 use crate::model::{Instant, Millis};
+use crate::routing::fleet::replica::Replica;
+use crate::routing::line::{Served, Wait};
+use crate::routing::pool::Pool;
+use crate::routing::pricer::Pricer;
 use crate::routing::pricing::decide::{Standing, decide};
-use crate::routing::pricing::estimate::Ahead;
-use crate::routing::queue::line::{Served, Wait};
-use crate::routing::{Pool, Replica, Router};
+use crate::routing::pricing::input::Ahead;
+use crate::routing::queue::Queue;
 
 /// How far down a line to look for waiters that need other engines than those before them.
 const MOST_LOOKED_AT: usize = 16;
@@ -104,14 +107,14 @@ impl Wants {
     }
 
     /// Those of this gateway, but for crowding.
-    pub(super) fn own(&mut self, router: &Router, roster: &Roster, now: Instant) -> Vec<Want> {
+    pub(super) fn own(&mut self, of_lines: Vec<Want>, roster: &Roster, now: Instant) -> Vec<Want> {
         self.standing.retain(|(want, lapses_at)| {
             let engines = || {
                 want.any_of.iter().filter_map(|&key| Some(&roster.engines[roster.index_of(key)?]))
             };
             let is_met =
                 engines().any(|it| it.life.phase == EnginePhase::Awake && !it.is_dead(now));
-            // A wake goes on by itself, and is not to be held up for a client that has been refused.
+            // A wake goes on by itself, and is not to be delayed for a client that has been refused.
             let is_begun = want.urgency != Urgency::ByHand
                 && engines().any(|it| it.life.phase == EnginePhase::Waking);
             now < *lapses_at
@@ -119,7 +122,7 @@ impl Wants {
                 && !is_begun
                 && engines().any(|it| it.obstacle(now).is_none())
         });
-        self.standing.iter().map(|(want, _)| want.clone()).chain(of_lines(router, now)).collect()
+        self.standing.iter().map(|(want, _)| want.clone()).chain(of_lines).collect()
     }
 
     /// Joins those that are alike, gives them their age, and puts the first to be served first.
@@ -154,20 +157,25 @@ impl Wants {
     }
 
     /// The models that have had too few engines for as long as it takes to wake another.
-    pub(super) fn crowded(&mut self, router: &Router, roster: &Roster, now: Instant) -> Vec<Want> {
+    pub(super) fn crowded(
+        &mut self,
+        settings: &Settings,
+        roster: &Roster,
+        now: Instant,
+    ) -> Vec<Want> {
         let (mut wants, mut crowds) = (Vec::new(), HashMap::new());
-        let (settings, usual) = (router.settings(), roster.usual(|it| it.wake_time()));
+        let usual = roster.usual(|it| it.wake_time());
         for engine in roster.engines.iter().filter(|it| it.life.phase != EnginePhase::Resting) {
             let wake = engine.wake_time().or(usual).unwrap_or_default();
             for pool in engine.pools.iter().filter(|it| it.replicas.load().all.len() > 1) {
-                if crowds.contains_key(&pool.key) || !pool.is_measured() {
+                if crowds.contains_key(&pool.key) || !pool.profile.is_measured() {
                     continue;
                 }
                 let known = self.crowds.get(&pool.key).copied();
                 let crowd = known
                     .filter(|it| now - it.checked_at < wake / CHECKS_A_WAKE)
                     .unwrap_or_else(|| {
-                        let needed = router.needed_by(pool, &settings, now) as usize;
+                        let needed = pool.engines_needed(settings, now) as usize;
                         let is_short = (1..needed).contains(&serving(pool, now));
                         let since = is_short.then(|| known.and_then(|it| it.since).unwrap_or(now));
                         Crowd { needed, checked_at: now, since }
@@ -206,26 +214,26 @@ pub(super) fn serving(pool: &Pool, now: Instant) -> usize {
     pool.replicas.load().all.iter().filter(serves).count()
 }
 
-pub(super) fn of_lines(router: &Router, now: Instant) -> Vec<Want> {
+pub(super) fn of_lines(queue: &Queue, pricer: Pricer<'_>, now: Instant) -> Vec<Want> {
     let mut wants = Vec::new();
     for priority in [Priority::Interactive, Priority::Batch] {
-        let pools = router.queue.pools_waiting_for(None, priority);
+        let pools = queue.pools_waiting_for(None, priority);
         for pool in pools.iter().filter(|it| it.has_on_demand()) {
-            wants.extend(of_line(router, pool, priority, now));
+            wants.extend(of_line(pricer, pool, priority, now));
         }
     }
     wants
 }
 
-fn of_line(router: &Router, pool: &Arc<Pool>, priority: Priority, now: Instant) -> Vec<Want> {
+fn of_line(pricer: Pricer<'_>, pool: &Arc<Pool>, priority: Priority, now: Instant) -> Vec<Want> {
     let (shares, replicas, line) = (pool.shares.load(), pool.replicas.load(), pool.line(priority));
     let (mut wants, mut looked_at) = (Vec::<Want>::new(), 0);
     line.serve(
         |client| shares.served(client, priority),
         |waiter, _| {
             let (query, ahead) = (&waiter.query, Ahead::default());
-            let input = router.input(query, &replicas, &ahead, now);
-            let ranking = router.ranking(&query.settings);
+            let input = pricer.input(query, &replicas, &ahead, now);
+            let ranking = pricer.ranking(&query.settings);
             // Chance only breaks ties.
             let decision =
                 decide(&input, &ranking, Standing::ArrivingBehindOthers, &mut Rng::with_seed(0));

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Backend, BackendState, Fitness};
 use crate::model::{Instant, Millis};
 
 /// A new time of a switch counts for this part of what is believed.
@@ -81,34 +80,5 @@ impl Away {
     /// At the least.
     pub(crate) fn ready_in(&self, now: Instant) -> Millis {
         (self.takes - (now - self.waking_since.unwrap_or(now))).max(Millis::ZERO)
-    }
-}
-
-impl BackendState {
-    /// Whether a request has to wait for it to be woken, or to be started again.
-    pub(crate) fn needs_waking(&self, now: Instant) -> bool {
-        let Some(on_demand) = &self.spec().on_demand else { return false };
-        let is_dead = || self.health.condition(now) == Fitness::Dead;
-        self.away.is_some() || (on_demand.can_start() && on_demand.can_stop() && is_dead())
-    }
-
-    /// Whether it serves, or would for a request that needed it.
-    pub(crate) fn is_available(&self, now: Instant) -> bool {
-        let may_wake = |away: &Arc<Away>| away.obstacle_at(now).is_none() && !self.is_withdrawn();
-        self.away.as_ref().map_or_else(|| self.can_serve(now), may_wake)
-    }
-}
-
-impl Backend {
-    pub(crate) fn away(&self) -> Option<Arc<Away>> {
-        self.lock().away.clone()
-    }
-
-    pub(crate) fn needs_waking(&self, now: Instant) -> bool {
-        self.lock().needs_waking(now)
-    }
-
-    pub(crate) fn is_available(&self, now: Instant) -> bool {
-        self.lock().is_available(now)
     }
 }

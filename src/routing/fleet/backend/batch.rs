@@ -2,7 +2,7 @@
 
 use super::{PeerLoad, Rates};
 use crate::model::{Instant, Millis, Tokens, Work};
-use crate::routing::Request;
+use crate::routing::request::Request;
 
 /// Interactive clients count as being about for this long after their last request. Longer than
 /// most pauses in a chat.

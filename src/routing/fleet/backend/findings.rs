@@ -4,9 +4,7 @@
 //! changed request was served, and where the evidence is weak, only when that happens twice in a row.
 //! While the replica serves such requests as they are, the odd ones change nothing for the others.
 
-use super::state::BackendState;
 use crate::api::{Api, Need, Needs};
-use crate::config::{Repair, Settings};
 use crate::model::{Instant, Millis};
 
 /// An engine behind a proxy can be upgraded unseen, and finding a need again costs one refusal.
@@ -38,18 +36,6 @@ pub(crate) struct Shown {
 }
 
 impl Findings {
-    /// With what is known of its kind of engine, and what the operator says.
-    pub(crate) fn needs(&self, backend: &BackendState, settings: &Settings, now: Instant) -> Needs {
-        let is_paid = backend.is_paid();
-        let known = Needs::of_engine(backend.engine(), backend.spec().api_style, is_paid);
-        let needs = known.and(self.current(now));
-        match settings.repair {
-            Repair::Off => needs.except(Needs::REPAIRS),
-            Repair::Always if !is_paid => needs.and(Needs::HARMLESS),
-            Repair::Always | Repair::Auto => needs,
-        }
-    }
-
     /// Most requests show nothing new, and need take no lock.
     pub(crate) fn are_changed_by(&self, evidence: Shown) -> bool {
         let settled = self.done_without.except(self.suspected);
@@ -96,7 +82,7 @@ impl Findings {
         current.and(Needs::from_iter(hoists.then_some(Need::OneSystemMessage)))
     }
 
-    fn current(&self, now: Instant) -> Needs {
+    pub(super) fn current(&self, now: Instant) -> Needs {
         let is_current = self.found_at.is_some_and(|at| now - at < RECHECK_AFTER);
         if is_current { self.needed } else { Needs::default() }
     }

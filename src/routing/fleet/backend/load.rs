@@ -12,7 +12,7 @@ use super::prefill::PrefillClock;
 use super::silence::Silence;
 use crate::config::Priority;
 use crate::model::{Instant, Millis, Tokens, Work};
-use crate::routing::Request;
+use crate::routing::request::Request;
 
 /// Fewer waiting requests than this are a passing moment, not a queue. Tuned in virtual time.
 const SHORTEST_QUEUE: usize = 3;

@@ -146,7 +146,7 @@ impl Backend {
         self.key ^ if self.has_twin { xxhash_rust::xxh3::xxh3_64(self.id.as_bytes()) } else { 0 }
     }
 
-    pub(in crate::routing::fleet) fn mark_twins(all: &mut [Arc<Self>]) {
+    pub(in crate::routing) fn mark_twins(all: &mut [Arc<Self>]) {
         let mut at_address = HashMap::<u64, usize>::new();
         all.iter().for_each(|backend| *at_address.entry(backend.key).or_default() += 1);
         for backend in all.iter_mut().filter(|it| it.has_twin != (at_address[&it.key] > 1)) {
@@ -216,6 +216,18 @@ impl Backend {
 
     pub(crate) fn set_free_vram(&self, megabytes: f64) {
         self.lock().free_vram_mb = megabytes;
+    }
+
+    pub(crate) fn away(&self) -> Option<Arc<Away>> {
+        self.lock().away.clone()
+    }
+
+    pub(crate) fn needs_waking(&self, now: Instant) -> bool {
+        self.lock().needs_waking(now)
+    }
+
+    pub(crate) fn is_available(&self, now: Instant) -> bool {
+        self.lock().is_available(now)
     }
 }
 

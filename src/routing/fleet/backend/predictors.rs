@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use crate::config::{Ablation, NlmsMode, Settings, StrategyName};
 use crate::model::{Millis, Tokens};
-use crate::routing::Request;
+use crate::routing::request::Request;
 
 // These values are those of the paper's own implementation.
 const FLOOR: f64 = 0.1;

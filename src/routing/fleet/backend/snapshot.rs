@@ -152,7 +152,7 @@ impl Snapshot {
                 tier: spec.tier,
                 total_vram_mb: spec.total_vram_mb,
             },
-            needs: model.findings.needs(backend, settings, now),
+            needs: backend.needs(&model.findings, settings, now),
             condition: backend.health.condition(now),
             due_a_trial: backend.health.is_due_a_trial(now) && load.requests() == 0,
             at_warm_up_limit: backend.health.is_at_warm_up_limit(load.requests(), now),

@@ -11,7 +11,8 @@ use super::health::{Fitness, Health};
 use super::load::Load;
 use super::model::{ModelState, SharedModel};
 use super::scrape::LastScrape;
-use crate::config::{BackendSpec, Settings};
+use crate::api::Needs;
+use crate::config::{BackendSpec, Repair, Settings};
 use crate::engines::{Engine, EngineFacts, Gauges, Nature};
 use crate::model::{Instant, Millis, Tokens, Totals, Window};
 
@@ -290,5 +291,30 @@ impl BackendState {
     pub(crate) fn take_out(&mut self, condition: Fitness, reason: String, now: Instant) {
         let longest_rest = self.spec().fail_timeout.into();
         self.health.take_out(condition, reason, longest_rest, now);
+    }
+
+    /// Whether a request has to wait for it to be woken, or to be started again.
+    pub(crate) fn needs_waking(&self, now: Instant) -> bool {
+        let Some(on_demand) = &self.spec().on_demand else { return false };
+        let is_dead = || self.health.condition(now) == Fitness::Dead;
+        self.away.is_some() || (on_demand.can_start() && on_demand.can_stop() && is_dead())
+    }
+
+    /// Whether it serves, or would for a request that needed it.
+    pub(crate) fn is_available(&self, now: Instant) -> bool {
+        let may_wake = |away: &Arc<Away>| away.obstacle_at(now).is_none() && !self.is_withdrawn();
+        self.away.as_ref().map_or_else(|| self.can_serve(now), may_wake)
+    }
+
+    /// A model's findings, with what is known of its kind of engine, and what the operator says.
+    pub(crate) fn needs(&self, findings: &Findings, settings: &Settings, now: Instant) -> Needs {
+        let is_paid = self.is_paid();
+        let known = Needs::of_engine(self.engine(), self.spec().api_style, is_paid);
+        let needs = known.and(findings.current(now));
+        match settings.repair {
+            Repair::Off => needs.except(Needs::REPAIRS),
+            Repair::Always if !is_paid => needs.and(Needs::HARMLESS),
+            Repair::Always | Repair::Auto => needs,
+        }
     }
 }

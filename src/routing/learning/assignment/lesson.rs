@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::plan::Expectations;
+use super::expectations::Expectations;
 use super::stream::{COLD_LOAD_MEMORY, Timing};
 use super::{Assignment, Circumstances};
 use crate::config::SloTarget;
@@ -19,9 +19,9 @@ use crate::routing::cache::{CacheCheck, Caches, CountedReply, Traffic};
 use crate::routing::fleet::backend::{
     BackendState, ModelState, Workload, fast_share, token_feature,
 };
-use crate::routing::history::History;
+use crate::routing::fleet::replica::Replica;
+use crate::routing::history::{History, PredictionRecord};
 use crate::routing::mean::Mean;
-use crate::routing::{PredictionRecord, Replica};
 
 /// Fewer tokens at a stream's end are too few to time.
 const FEWEST_TIMED_TOKENS: Tokens = Tokens(4.0);
@@ -54,7 +54,7 @@ pub(crate) struct Lesson {
     /// If it was streamed.
     first_output_at: Option<Instant>,
     next_in_line_at: Option<Instant>,
-    /// `None` if the client held the engine up.
+    /// `None` if the client slowed the engine down.
     speed: Option<SpeedSample>,
 }
 
@@ -126,17 +126,17 @@ impl Assignment {
         drop(backend);
         if why != Dropped::ClientLeft || !has_started {
             let (blocks, kept) = (&request.prompt.blocks, self.plan.cached_blocks);
-            caches.index.forget(blocks, kept, self.context.pool.salt, &replica.backend.cache);
+            caches.index.forget(blocks, kept, self.context.profile.salt, &replica.backend.cache);
         }
     }
 
     fn with_cached_count(&self, usage: Usage) -> Usage {
-        let Circumstances { request, pool, .. } = &self.context;
+        let Circumstances { request, profile, .. } = &self.context;
         if request.work != Work::Generate || usage.prompt_tokens.is_none() {
             return usage;
         }
         let route =
-            xxh3_64_with_seed(request.api.as_bytes(), pool.salt ^ u64::from(request.stream));
+            xxh3_64_with_seed(request.api.as_bytes(), profile.salt ^ u64::from(request.stream));
         let cached_tokens = self.backend.replica.backend.cache.count(route, usage.cached_tokens);
         Usage { cached_tokens, ..usage }
     }
@@ -222,7 +222,7 @@ impl Lesson {
     }
 
     pub(crate) fn learn(self, history: &History) -> CacheCheck {
-        let (Circumstances { request, pool, settings }, plan) = (&self.context, &self.plan);
+        let (Circumstances { request, profile, settings }, plan) = (&self.context, &self.plan);
         if request.work == Work::Opaque {
             return CacheCheck::default();
         }
@@ -247,7 +247,7 @@ impl Lesson {
                 plan.report_latency(&self.context, self.inferred_first_token(), None, self.ended_at)
             }
         }
-        pool.sizes.lock().learn(request, self.usage, self.output, self.generated);
+        profile.sizes.lock().learn(request, self.usage, self.output, self.generated);
         let record = PredictionRecord {
             at: self.ended_at,
             backend: self.replica.backend.id.clone(),
@@ -263,14 +263,14 @@ impl Lesson {
     }
 
     fn check_cache(&self) -> CacheCheck {
-        let (Circumstances { request, pool, .. }, plan) = (&self.context, &self.plan);
+        let (Circumstances { request, profile, .. }, plan) = (&self.context, &self.plan);
         let Some((tokens, found)) = self.usage.prompt_tokens.zip(self.usage.cached_tokens) else {
             return CacheCheck::default();
         };
         self.replica.backend.cache.correct(
             &CountedReply {
                 prompt: &request.prompt,
-                salt: pool.salt,
+                salt: profile.salt,
                 tokens,
                 expected: plan.cached / (plan.cached + plan.uncached).max(Tokens(1.0)) * tokens,
                 found,
@@ -318,7 +318,7 @@ impl Lesson {
             None => return,
         };
         let rest = rates.fixed + plan.restore + plan.decoding(Tokens(1.0));
-        // A tool parser may have held the whole reply back.
+        // A tool parser may have withheld the whole reply.
         let unseen = if self.context.request.tools { plan.decoding(self.generated) } else { rest };
         let stands_out = rates.prefill * plan.context_cost.prefill_work(new, cached) > unseen * 2.0;
         let began_at = match plan.prefills_alone {

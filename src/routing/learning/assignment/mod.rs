@@ -1,27 +1,31 @@
 //! One request on one backend. While it lives the backend counts it as load, and it reports what
 //! the reply shows of the backend.
 
+mod expectations;
 mod lesson;
-mod plan;
 mod stream;
 
 use std::sync::Arc;
 
+use arc_swap::ArcSwap;
+
+use self::expectations::Expectations;
 pub(crate) use self::lesson::{Dropped, Lesson};
-use self::plan::Expectations;
 use self::stream::StreamProgress;
 use crate::api::Needs;
 use crate::config::Settings;
 use crate::engines::Engine;
 use crate::model::{Instant, Millis, Tokens, Work};
 use crate::routing::cache::Expected;
-use crate::routing::fleet::backend::InFlight;
-use crate::routing::pricing::estimate::{Estimate, Forecast, PricingInput};
+use crate::routing::fleet::backend::{Findings, Fitness, InFlight, Member};
+use crate::routing::fleet::replica::Replica;
+use crate::routing::history::DecisionRecord;
+use crate::routing::pricing::estimate::{Estimate, Forecast};
+use crate::routing::pricing::input::PricingInput;
+use crate::routing::pricing::profile::TrafficProfile;
 use crate::routing::pricing::strategy::Reason;
-use crate::routing::shares::ShareCharge;
-use crate::routing::{
-    BackendQuery, DecisionRecord, Findings, Fitness, Member, Pool, Replica, Request,
-};
+use crate::routing::request::Request;
+use crate::routing::shares::{ShareCharge, Shares};
 
 /// A request that says nothing for this many times its forecast is overdue.
 const PATIENCE: f64 = 3.0;
@@ -81,7 +85,7 @@ pub(crate) struct AssignedBackend {
 
 struct Circumstances {
     request: Arc<Request>,
-    pool: Arc<Pool>,
+    profile: Arc<TrafficProfile>,
     settings: Arc<Settings>,
 }
 
@@ -94,7 +98,10 @@ struct Counted {
 
 /// A decision that is to be carried out.
 pub(crate) struct NewAssignment<'a> {
-    pub(crate) query: &'a BackendQuery,
+    pub(crate) request: &'a Arc<Request>,
+    pub(crate) settings: &'a Arc<Settings>,
+    pub(crate) profile: &'a Arc<TrafficProfile>,
+    pub(crate) shares: &'a ArcSwap<Shares>,
     pub(crate) input: &'a PricingInput<'a>,
     pub(crate) winner: &'a Estimate<'a>,
     pub(crate) reason: Reason,
@@ -110,13 +117,8 @@ pub(crate) struct NewAssignment<'a> {
 
 impl Assignment {
     /// `None` if another thread took the last place meanwhile, or has shut the engine to rest it.
-    pub(crate) fn start(order: &NewAssignment<'_>) -> Option<Box<Self>> {
-        let NewAssignment {
-            query: BackendQuery { request, pool, settings, .. },
-            input,
-            winner,
-            ..
-        } = *order;
+    pub(crate) fn start(new: &NewAssignment<'_>) -> Option<Box<Self>> {
+        let NewAssignment { request, settings, profile, shares, input, winner, .. } = *new;
         let (replica, now) = (winner.replica, input.now);
         let (mut backend, mut model) = (replica.backend.lock(), replica.state.lock());
         let has_prompt = request.work != Work::Opaque;
@@ -124,12 +126,12 @@ impl Assignment {
         if backend.is_at_max_conns()
             || backend.is_at_rate_limit(now)
             || (has_prompt && out_of_slots)
-            || (backend.away.is_some() && !order.query.rights.takes_it_as_it_is())
+            || (backend.away.is_some() && !input.rights.takes_it_as_it_is())
         {
             return None;
         }
-        let mut plan = Expectations::new(order, &backend, &model);
-        let patience = if pool.is_measured() { PATIENCE } else { PATIENCE_WITH_A_GUESS };
+        let mut plan = Expectations::new(new, &backend, &model);
+        let patience = if profile.is_measured() { PATIENCE } else { PATIENCE_WITH_A_GUESS };
         let entry = InFlight {
             request: request.clone(),
             model: replica.state.clone(),
@@ -144,10 +146,9 @@ impl Assignment {
             shown_work: if request.shows_first_token() { plan.work } else { Tokens::ZERO },
         };
         backend.count_towards_rate_limit(now);
-        backend.load.batch.note_turn(request, order.batch_waits);
-        let charge = (order.is_from_line && has_prompt && !order.query.tried.is_retry).then(|| {
-            pool.shares.load().charge(request.sender, plan.uncached, plan.expected_output)
-        });
+        backend.load.batch.note_turn(request, new.batch_waits);
+        let charge = (new.is_from_line && has_prompt && !input.tried.is_retry)
+            .then(|| shares.load().charge(request.sender, plan.uncached, plan.expected_output));
         let affinity_hit = input.cache.is_hit(&replica.backend.cache);
         let key = backend.load.add(entry, affinity_hit);
         backend.load.prefill.add(plan.uncached, plan.work, plan.rates.prefill, now);
@@ -156,7 +157,7 @@ impl Assignment {
         let first_sign =
             if request.shows_first_token() { forecast.first_token } else { forecast.total() };
         let late_at = now + LATE_AFTER_FORECASTS * first_sign + LATE_MARGIN;
-        let is_trial = has_prompt && condition == Fitness::Hung && order.has_alternative;
+        let is_trial = has_prompt && condition == Fitness::Hung && new.has_alternative;
         (plan.load_factor, plan.prefill_until) =
             (backend.load.factor(plan.context_cost), backend.load.prefill.sent());
         if request.is_batch() && !request.shows_first_token() {
@@ -183,12 +184,12 @@ impl Assignment {
                 context_too_small: !input.fits(replica),
                 affinity_hit,
                 forecast: winner.forecast,
-                score: order.uses_slopes.then_some(winner.price.terms.total_ms),
+                score: new.uses_slopes.then_some(winner.price.terms.total_ms),
                 decision: None,
             },
             context: Circumstances {
                 request: request.clone(),
-                pool: pool.clone(),
+                profile: profile.clone(),
                 settings: settings.clone(),
             },
             plan,

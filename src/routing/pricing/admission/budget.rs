@@ -2,7 +2,7 @@
 
 use crate::config::{AdmissionMode, Settings};
 use crate::model::{Millis, Work};
-use crate::routing::{Request, RequestedBudget};
+use crate::routing::request::{Request, RequestedBudget};
 
 /// Reported against when none is set, as in the DIO paper's implementation.
 const DEFAULT_BUDGET: Millis = Millis(5000.0);

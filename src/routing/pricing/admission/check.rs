@@ -6,11 +6,11 @@
 //! With too few samples k is 1. Under `empirical` and `strict` an idle backend always admits, so
 //! that the gate cannot lock shut. A waiter is refused once the rest of its budget cannot be met.
 
-use super::RecentLatencies;
 use crate::config::{AdmissionMode, Settings, SloTarget};
 use crate::model::{Instant, Millis};
-use crate::routing::Request;
 use crate::routing::pricing::estimate::Forecast;
+use crate::routing::pricing::latencies::RecentLatencies;
+use crate::routing::request::Request;
 
 /// The error that is assumed where whole replies hide their first token, and no stream shows it.
 const UNSEEN_ERROR: f64 = 1.6;

@@ -5,9 +5,7 @@
 
 mod budget;
 mod check;
-mod latencies;
 
 pub(crate) use self::budget::LatencyBudget;
 pub(crate) use self::budget::{configured_budget, mode};
 pub(crate) use self::check::BudgetCheck;
-pub(crate) use self::latencies::RecentLatencies;

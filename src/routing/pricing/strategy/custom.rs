@@ -2,11 +2,13 @@
 
 use fastrand::Rng;
 
-use super::{Price, Ranking, Reason, Selection, lowest, requests_per_weight, with_room};
+use super::{Ranking, Reason, Selection, lowest, requests_per_weight, with_room};
 use crate::model::{Millis, Work};
 use crate::routing::cache::Affinity;
-use crate::routing::pricing::estimate::{Estimate, PricingInput};
-use crate::routing::{Candidate, Policy};
+use crate::routing::pricing::estimate::Estimate;
+use crate::routing::pricing::input::PricingInput;
+use crate::routing::pricing::policy::{Candidate, Policy};
+use crate::routing::pricing::price::Price;
 
 /// What a policy's infinite or undefined number becomes, so that scores can still be compared.
 const HUGE: f64 = 1e18;
@@ -46,7 +48,7 @@ impl Ranking for Customised<'_> {
         }
         let mut candidate = Candidate {
             backend: &estimate.replica.backend.id,
-            model: &input.pool.name,
+            model: &input.profile.name,
             in_flight: estimate.snapshot.load.all_requests,
             prompt_tokens: input.prompt.0,
             cached_tokens: estimate.cached.0,

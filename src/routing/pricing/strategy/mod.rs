@@ -10,18 +10,15 @@ mod penalties;
 mod phased;
 pub(crate) mod plain;
 mod sample;
-mod terms;
 
 use fastrand::Rng;
 
 pub(crate) use self::custom::Customised;
-pub(crate) use self::nginx::Rotation;
-pub(crate) use self::phased::PhasedMemory;
-pub(crate) use self::terms::Terms;
+use super::estimate::Estimate;
+use super::input::PricingInput;
+use super::price::Price;
 use crate::config::StrategyName;
-use crate::model::Millis;
 use crate::routing::cache::Affinity;
-use crate::routing::pricing::estimate::{Estimate, PricingInput};
 
 pub(crate) trait Ranking: Sync {
     /// The table of cached prompts that it needs.
@@ -46,10 +43,10 @@ pub(crate) trait Ranking: Sync {
     ) -> Option<Selection>;
 
     /// Remembers a choice that was really made.
-    fn chosen(&self, _question: &PricingInput<'_>, _options: &[Estimate<'_>], _choice: Selection) {}
+    fn chosen(&self, _input: &PricingInput<'_>, _options: &[Estimate<'_>], _choice: Selection) {}
 
     /// In a large fleet, the replicas that are worth pricing first. `None` is all.
-    fn sample(&self, _question: &PricingInput<'_>, _rng: &mut Rng) -> Option<Vec<usize>> {
+    fn sample(&self, _input: &PricingInput<'_>, _rng: &mut Rng) -> Option<Vec<usize>> {
         None
     }
 }
@@ -67,19 +64,6 @@ pub(crate) fn of(name: StrategyName) -> &'static dyn Ranking {
         StrategyName::Hash => &nginx::Hashed::Plain,
         StrategyName::IpHash => &nginx::Hashed::ByAddress,
     }
-}
-
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Price {
-    pub(crate) terms: Terms,
-    /// The lowest is the best.
-    pub(crate) score: f64,
-    /// `score` is a count of requests, so that milliseconds cannot be added to it.
-    pub(crate) counts_requests: bool,
-    /// A hard limit of the strategy rules the backend out, unless it rules out all.
-    pub(crate) blocked: bool,
-    /// The strategy's own prediction of the whole request.
-    pub(crate) predicted: Millis,
 }
 
 #[derive(Clone, Copy)]

@@ -1,13 +1,13 @@
 //! nginx's methods. None chooses by cost, but reports still show what `phased` would charge.
 
 use fastrand::Rng;
-use once_cell::sync::OnceCell;
-use parking_lot::Mutex;
 
-use super::hashing::{self, Ring};
-use super::{Price, Ranking, Reason, Selection, lowest, phased, requests_per_weight, with_room};
-use crate::routing::pool::Replicas;
-use crate::routing::pricing::estimate::{Estimate, PricingInput};
+use super::{Ranking, Reason, Selection, hashing, lowest, phased, requests_per_weight, with_room};
+use crate::routing::fleet::replicas::Replicas;
+use crate::routing::fleet::rotation::{Ring, Rotation};
+use crate::routing::pricing::estimate::Estimate;
+use crate::routing::pricing::input::PricingInput;
+use crate::routing::pricing::price::Price;
 
 /// Smooth weighted round robin.
 pub(super) struct RoundRobin;
@@ -22,20 +22,7 @@ pub(super) enum Hashed {
     ByAddress,
 }
 
-/// What these methods remember about one list of replicas.
-#[derive(Default)]
-pub(crate) struct Rotation {
-    /// Round robin's running scores, by replica.
-    credit: Mutex<Vec<i64>>,
-    ring: OnceCell<Ring>,
-}
-
 impl Rotation {
-    /// For the same backends, whose weights may have changed.
-    pub(crate) fn carried_on(&self) -> Self {
-        Self { credit: Mutex::new(self.credit.lock().clone()), ring: OnceCell::new() }
-    }
-
     /// Chooses among the replicas at `open`, and remembers that.
     pub(super) fn take_turn(
         &self,

@@ -3,12 +3,14 @@
 use fastrand::Rng;
 
 use super::penalties::Penalties;
-use super::{Price, Ranking, Reason, Selection, Terms, with_room};
+use super::{Ranking, Reason, Selection, with_room};
 use crate::config::{Ablation, Settings};
 use crate::model::Millis;
 use crate::routing::cache::Affinity;
 use crate::routing::fleet::backend::{Snapshot, token_feature};
-use crate::routing::pricing::estimate::{Estimate, PricingInput};
+use crate::routing::pricing::estimate::Estimate;
+use crate::routing::pricing::input::PricingInput;
+use crate::routing::pricing::price::{Price, Terms};
 
 // Both as in the paper's implementation.
 const DEFAULT_BATCH_SIZE: f64 = 8.0;

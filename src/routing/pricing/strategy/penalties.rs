@@ -2,11 +2,11 @@
 //!
 //! The KV and queue terms count only for load that does not come from this gateway.
 
-use super::Terms;
 use crate::config::{Ablation, Tier};
 use crate::model::{Millis, Tokens};
 use crate::routing::fleet::backend::Snapshot;
-use crate::routing::pricing::estimate::PricingInput;
+use crate::routing::pricing::input::PricingInput;
+use crate::routing::pricing::price::Terms;
 
 /// The cost of VRAM that is all in use.
 const FULL_VRAM_COST: Millis = Millis(1000.0);

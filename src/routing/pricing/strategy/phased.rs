@@ -29,20 +29,21 @@
 //! caused = 3 × (2 × own + ½ × 200 × 20 × 0.044) + 8 × 7 × own × 0.095²     = 1,002
 //! ```
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use fastrand::Rng;
-use parking_lot::Mutex;
 
 use super::hashing::rendezvous_rank;
 use super::penalties::Penalties;
-use super::{Price, Ranking, Reason, Selection, Terms, lowest, sample, with_room};
+use super::{Ranking, Reason, Selection, lowest, sample, with_room};
 use crate::config::Ablation;
 use crate::model::{Millis, Tokens, Work};
 use crate::routing::cache::{Affinity, Prospect, Turn};
 use crate::routing::mean::Mean;
-use crate::routing::pricing::estimate::{Estimate, PricingInput};
+use crate::routing::pricing::estimate::Estimate;
+use crate::routing::pricing::input::PricingInput;
+use crate::routing::pricing::phased_memory::REQUESTS_PER_MEASUREMENT;
+use crate::routing::pricing::price::{Price, Terms};
 
 /// A backend that was never tried looks a little better than the median, so that it is tried.
 const UNTRIED_DISCOUNT: f64 = 0.9;
@@ -66,11 +67,9 @@ const MOVE_WEIGHT: f64 = 16.0;
 /// A displaced resident displaces another when it returns.
 const DISPLACEMENT_WEIGHT: f64 = 3.0;
 
-/// A backend unused for this long may have become faster, so it is measured again, but by no more
-/// than one request in so many.
+/// A backend unused for this long may have become faster, so it is measured again.
 const MEASURE_AFTER: Millis = Millis::seconds(20.0);
-const REQUESTS_PER_MEASUREMENT: u64 = 200;
-/// One that was never used has only a guessed speed, so it is measured sooner.
+/// One that was never used has only a guessed speed, so one request in so many may measure it.
 const REQUESTS_PER_FIRST_TRY: u64 = 20;
 
 /// A session goes to its home unless that costs this much more.
@@ -84,22 +83,6 @@ const UNSEEN_MEMORY: u32 = 64;
 const OTHERS_SHARE_WHEN_SHARED: f64 = 0.1;
 
 pub(super) struct Phased;
-
-/// What this strategy remembers about one pool.
-pub(crate) struct PhasedMemory {
-    requests_since_measurement: AtomicU64,
-    /// The recent share of requests that go on with a conversation which this gateway never saw.
-    unseen_conversations: Mutex<Mean>,
-}
-
-impl Default for PhasedMemory {
-    fn default() -> Self {
-        Self {
-            requests_since_measurement: AtomicU64::new(REQUESTS_PER_MEASUREMENT),
-            unseen_conversations: Mutex::new(Mean::guess(0.0)),
-        }
-    }
-}
 
 impl Ranking for Phased {
     fn affinity(&self) -> Affinity {
@@ -145,7 +128,7 @@ impl Ranking for Phased {
         if input.request.work == Work::Opaque {
             return;
         }
-        let memory = &input.pool.phased;
+        let memory = &input.profile.phased;
         match choice.reason {
             Reason::Measurement => memory.requests_since_measurement.store(0, Relaxed),
             _ => _ = memory.requests_since_measurement.fetch_add(1, Relaxed),
@@ -235,13 +218,13 @@ fn to_measure(
     if !input.has_no_cache_to_lose() {
         return None;
     }
-    let requests = input.pool.phased.requests_since_measurement.load(Relaxed);
+    let requests = input.profile.phased.requests_since_measurement.load(Relaxed);
     let unused_for = |option: &Estimate<'_>| option.snapshot.speed.unused_for;
     let is_due = |option: &Estimate<'_>| {
         let is_stale = requests >= REQUESTS_PER_MEASUREMENT && unused_for(option) > MEASURE_AFTER;
         match unused_for(option) < Millis::FOREVER {
             true => option.snapshot.speed.measure_again || is_stale,
-            false => requests >= REQUESTS_PER_FIRST_TRY && input.pool.is_measured(),
+            false => requests >= REQUESTS_PER_FIRST_TRY && input.profile.is_measured(),
         }
     };
     // No speed makes up for a policy's term that outweighs the best backend's whole cost.
@@ -282,7 +265,7 @@ fn home(input: &PricingInput<'_>, options: &[Estimate<'_>], best: usize) -> Opti
 fn other_gateways_take_turns(input: &PricingInput<'_>, options: &[Estimate<'_>]) -> bool {
     let others: f64 = options.iter().map(|option| option.snapshot.reported.others).sum();
     let ours: usize = options.iter().map(|option| option.snapshot.load.all_requests).sum();
-    let mut unseen = *input.pool.phased.unseen_conversations.lock();
+    let mut unseen = *input.profile.phased.unseen_conversations.lock();
     count_unseen(input, &mut unseen);
     unseen.value > UNSEEN_SHARE_WHEN_SHARED && others > OTHERS_SHARE_WHEN_SHARED * ours as f64
 }

@@ -4,7 +4,7 @@ use fastrand::Rng;
 
 use super::nginx::Hashed;
 use crate::config::PlainMethod;
-use crate::routing::pool::Replicas;
+use crate::routing::fleet::replicas::Replicas;
 
 /// A backend that may get the request.
 #[derive(Clone, Copy)]

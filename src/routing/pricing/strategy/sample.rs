@@ -8,7 +8,7 @@
 use fastrand::Rng;
 
 use super::hashing::rendezvous_rank;
-use crate::routing::pricing::estimate::PricingInput;
+use crate::routing::pricing::input::PricingInput;
 
 /// Up to this size, every backend is priced.
 const LARGEST_PRICED_IN_FULL: usize = 96;

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::line::{Served, Wait};
 use crate::config::Priority;
 use crate::model::{Instant, Millis, Tokens};
-use crate::routing::Pool;
+use crate::routing::line::{Served, Wait};
+use crate::routing::pool::Pool;
 use crate::routing::pricing::holding::HoldReason;
 
 pub(crate) struct HeldView {

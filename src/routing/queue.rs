@@ -7,35 +7,18 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::line::{Line, SharedRoom, Ticket, Wait};
 use crate::config::Priority;
 use crate::model::Instant;
+use crate::routing::fleet::backend::Backend;
+use crate::routing::line::{SharedRoom, Wait};
+use crate::routing::pool::{BackendQuery, Pool, QueuePlace, Waiter};
 use crate::routing::pricing::holding::Hold;
-use crate::routing::{Assignment, Backend, BackendQuery, Pool, Refusal};
-
-pub(crate) struct Waiter {
-    pub(crate) query: BackendQuery,
-    pub(crate) since: Instant,
-    /// If it waits for memory.
-    pub(crate) hold: Option<Hold>,
-}
-
-pub(crate) enum WaitOutcome {
-    Go(Box<Assignment>),
-    Refused(Refusal),
-    /// It lost its context while it waited for room, or its engine while it was held, and is to be
-    /// routed anew.
-    AskAgain,
-}
-
-pub(crate) type ModelLine = Line<Waiter, WaitOutcome>;
-pub(crate) type QueuePlace = Ticket<Waiter, WaitOutcome>;
 
 #[derive(Default)]
 pub(crate) struct Queue {
     /// By priority and kind of wait, so that none can take the places of another.
     rooms: [[Arc<SharedRoom>; 2]; 2],
-    /// The pools that may have waiters. No other lock is taken while this one is held.
+    /// The pools that may have waiters. Nothing is taken under this lock.
     pools: Mutex<Vec<Arc<Pool>>>,
 }
 

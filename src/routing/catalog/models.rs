@@ -7,16 +7,15 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
+use super::absences::{Absences, FleetByAddress, address_of};
 use crate::config::{Alias, PoolPlace, Settings, UnknownModel, Upstream, untagged};
 use crate::engines::{ModelFacts, Nature};
 use crate::model::Instant;
-use crate::routing::fleet::absences::{Absences, FleetByAddress, address_of};
-use crate::routing::fleet::backend::BackendState;
-use crate::routing::{Backend, Pool, Replica};
+use crate::routing::fleet::backend::{Backend, BackendState};
+use crate::routing::fleet::replica::Replica;
+use crate::routing::pool::Pool;
 
-/// The name under which models that no backend lists are counted.
-pub(crate) const OTHER: &str = "other";
-/// The name under which a backend keeps what it learns from them.
+/// The name under which a backend keeps what it learns from models that it does not list.
 pub(crate) const UNNAMED: &str = "";
 
 #[derive(Debug, PartialEq)]

@@ -17,7 +17,7 @@ use super::roster::Roster;
 use super::wants::{Urgency, Want};
 use crate::config::{Priority, Settings};
 use crate::model::{Instant, Millis};
-use crate::routing::Router;
+use crate::routing::catalog::membership::Membership;
 
 /// These bound a bulletin, and what is kept of one.
 const MOST_WANTS: usize = 1024;
@@ -189,10 +189,10 @@ impl SwitchPeers {
         from: (u64, bool),
         news: SwitchNews,
         roster: &mut Roster,
-        router: &Router,
+        fleet: &Membership,
         now: Instant,
     ) {
-        let (other, models) = (self.others.entry(from.0).or_default(), router.fleet.upstreams());
+        let (other, models) = (self.others.entry(from.0).or_default(), fleet.upstreams());
         (other.seniority, other.stands_back, other.is_of_this_gateway) =
             (news.seniority, news.stands_back, from.1);
         if news.is_whole {

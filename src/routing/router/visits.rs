@@ -5,11 +5,12 @@ use std::sync::Arc;
 use fastrand::Rng;
 use smallvec::SmallVec;
 
-use super::pricing::strategy::plain::{self, PlainCandidate};
-use super::{Backend, Router};
+use super::Router;
 use crate::config::{PoolKind, Settings};
 use crate::engines::Nature;
 use crate::model::Instant;
+use crate::routing::fleet::backend::Backend;
+use crate::routing::pricing::strategy::plain::{self, PlainCandidate};
 
 /// One request on one backend, which counts as its load until it is dropped.
 pub(crate) struct Visit(Arc<Backend>);

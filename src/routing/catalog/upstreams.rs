@@ -6,7 +6,8 @@ use std::sync::Arc;
 use super::models::{Models, UNNAMED, join_shares};
 use crate::config::{PoolPlace, Settings, Upstream, UpstreamId};
 use crate::model::Instant;
-use crate::routing::{Backend, Pool};
+use crate::routing::fleet::backend::Backend;
+use crate::routing::pool::Pool;
 
 pub(crate) struct UpstreamPools {
     by_id: BTreeMap<UpstreamId, Arc<Models>>,

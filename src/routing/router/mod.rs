@@ -1,23 +1,38 @@
-//! The router: the state that decisions read, and lookups in it.
+//! The router: the state that decisions read, and lookups in it. The modules here are the
+//! operations that need several parts of that state.
+
+mod assigning;
+pub(super) mod dispatch;
+pub(super) mod explain;
+mod reports;
+mod saving;
+mod switches;
+mod turns;
+pub(super) mod visits;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use arc_swap::ArcSwap;
 
-use super::cache::{Caches, TableUse};
-use super::faults::{Killers, RetryBudget};
-use super::fleet::membership::Membership;
-use super::history::History;
-use super::learning::saved::Unclaimed;
-use super::peers::Outbox;
-use super::pricing::strategy::{self, Customised, Ranking};
-use super::queue::line::Wait;
-use super::queue::waiting::Queue;
-use super::switching::Switchboard;
-use super::{Backend, HeldView, ModelError, Policy, Pool, is_part_of};
 use crate::config::{Alias, Priority, Settings};
 use crate::model::Instant;
+use crate::routing::cache::{Caches, TableUse};
+use crate::routing::catalog::membership::Membership;
+use crate::routing::catalog::models::ModelError;
+use crate::routing::faults::{Killers, RetryBudget};
+use crate::routing::fleet::backend::{Backend, is_part_of};
+use crate::routing::held::HeldView;
+use crate::routing::history::History;
+use crate::routing::line::Wait;
+use crate::routing::outbox::Outbox;
+use crate::routing::pool::Pool;
+use crate::routing::pricer::Pricer;
+use crate::routing::pricing::policy::Policy;
+use crate::routing::pricing::strategy::Ranking;
+use crate::routing::queue::Queue;
+use crate::routing::saved::Unclaimed;
+use crate::routing::switching::Switchboard;
 
 pub(crate) struct Router {
     pub(crate) history: History,
@@ -27,9 +42,9 @@ pub(crate) struct Router {
     pub(super) fleet: Membership,
     pub(super) caches: Caches,
     /// Saved state that waits for its backends and models to appear.
-    pub(super) unclaimed: Unclaimed,
+    unclaimed: Unclaimed,
     settings: ArcSwap<Settings>,
-    pub(super) policy: Policy,
+    policy: Policy,
     pub(super) queue: Queue,
     pub(super) switchboard: Switchboard,
 }
@@ -153,6 +168,16 @@ impl Router {
         self.models().iter().map(|pool| (pool.clone(), count(pool))).collect()
     }
 
+    /// For each model, in servers like those that it has now.
+    pub(crate) fn engines_needed(&self, now: Instant) -> Vec<(Arc<Pool>, f64)> {
+        let settings = self.settings();
+        let needed =
+            |pool: &Pool| if pool.is_used() { pool.engines_needed(&settings, now) } else { 0.0 };
+        // With no engine to measure by, zero would tell an autoscaler that there is no demand.
+        let pools = self.models().into_iter().filter(|pool| !pool.is_empty());
+        pools.map(|pool| (pool.clone(), needed(&pool))).collect()
+    }
+
     /// The pool for requests that name no model.
     pub(crate) fn everyone(&self, settings: &Settings) -> Arc<Pool> {
         self.fleet.upstreams().of_pool(settings).everyone.clone()
@@ -203,14 +228,14 @@ impl Router {
         self.queue.depth_of(priority, Wait::ForRoom)
     }
 
-    pub(super) fn ranking(&self, settings: &Settings) -> Customised<'_> {
-        Customised { built_in: strategy::of(settings.strategy), policy: &self.policy }
+    pub(super) fn pricer(&self) -> Pricer<'_> {
+        Pricer { caches: &self.caches, policy: &self.policy }
     }
 
     /// The table that the active strategy uses.
     pub(crate) fn affinity(&self) -> TableUse {
         let settings = self.settings();
-        self.caches.usage(self.ranking(&settings).affinity(), &settings)
+        self.caches.usage(self.pricer().ranking(&settings).affinity(), &settings)
     }
 
     /// Clears counters, histories, affinity and failure streaks. Learned rates stay.

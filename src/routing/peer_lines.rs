@@ -9,10 +9,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 
-use super::line::Wait;
 use crate::config::{ClientId, Priority};
 use crate::model::{Instant, Millis};
-use crate::routing::Sender;
+use crate::routing::line::Wait;
+use crate::routing::request::Sender;
 use crate::routing::shares::Shares;
 
 /// Another gateway takes a place within two rounds of the store. A closer order is not worth a

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
-use super::fleet::membership::MembershipChange;
-use super::{Backend, FirstLook, Fitness, Member, Router};
+use super::Router;
 use crate::config::untagged;
 use crate::engines::{EngineFacts, Gauges, Probe};
 use crate::model::Instant;
+use crate::routing::catalog::membership::{FirstLook, MembershipChange};
+use crate::routing::fleet::backend::{Backend, Fitness, Member};
 
 impl Router {
     pub(crate) fn set_backends(&self, members: Vec<Member>, now: Instant) {
@@ -21,7 +22,7 @@ impl Router {
         self.fleet.set_time(now);
         let mut change = self.fleet.change();
         change.set_backends(members);
-        self.unclaimed.give_to_backends(self, now);
+        self.unclaimed.give_to_backends(&self.fleet, &self.caches, &self.settings(), now);
         for FirstLook { id, facts, probe } in looks {
             let Some(backend) = self.backend(&id) else { continue };
             facts.into_iter().for_each(|facts| backend.lock().set_facts(facts));
@@ -95,7 +96,7 @@ impl Router {
         backends.iter().for_each(|backend| backend.lock().tick(progress_at, now));
         let settings = self.settings();
         for pool in self.fleet.upstreams().pools().filter(|pool| pool.is_used()) {
-            pool.latencies.lock().tick(settings.of_pool(pool.upstream.id), now);
+            pool.profile.latencies.lock().tick(settings.of_pool(pool.upstream.id), now);
             pool.assume_rates(&settings);
             if self.queue_depth() + self.held() == 0 && pool.peer_lines.is_empty() {
                 pool.shares.load().forget();

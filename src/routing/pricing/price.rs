@@ -1,8 +1,21 @@
-//! The parts of a cost, as reports show them.
+//! What a strategy charges for a backend, and the parts of that as reports show them.
 
 use serde::Serialize;
 
 use crate::model::Millis;
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Price {
+    pub(crate) terms: Terms,
+    /// The lowest is the best.
+    pub(crate) score: f64,
+    /// `score` is a count of requests, so that milliseconds cannot be added to it.
+    pub(crate) counts_requests: bool,
+    /// A hard limit of the strategy rules the backend out, unless it rules out all.
+    pub(crate) blocked: bool,
+    /// The strategy's own prediction of the whole request.
+    pub(crate) predicted: Millis,
+}
 
 /// Under DIO's field names where it has them. They add up to `total_ms`, with `cache_bonus_ms`
 /// subtracted. The last four only explain the others.

@@ -4,15 +4,15 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use fastrand::Rng;
 
-use super::learning::assignment::NewAssignment;
-use super::pool::Replicas;
-use super::pricing::decide::{Standing, decide};
-use super::pricing::estimate::{Ahead, PricingInput};
-use super::pricing::holding::Hold;
-use super::pricing::strategy::{Ranking, Reason};
-use super::{Assignment, BackendQuery, Dropped, LatencyBudget, Refusal, Router};
+use super::Router;
 use crate::config::Priority;
 use crate::model::{Instant, Millis, Work};
+use crate::routing::learning::assignment::{Assignment, Dropped, NewAssignment};
+use crate::routing::pool::BackendQuery;
+use crate::routing::pricing::decide::{Refusal, Standing, decide};
+use crate::routing::pricing::holding::Hold;
+use crate::routing::pricing::input::Ahead;
+use crate::routing::pricing::strategy::{Ranking, Reason};
 
 /// What came of one decision.
 pub(super) enum Decided {
@@ -46,8 +46,9 @@ impl Router {
         now: Instant,
         rng: &mut Rng,
     ) -> Decided {
-        let (replicas, ranking) = (query.pool.replicas.load(), self.ranking(&query.settings));
-        let input = self.input(query, &replicas, ahead, now);
+        let (replicas, ranking) =
+            (query.pool.replicas.load(), self.pricer().ranking(&query.settings));
+        let input = self.pricer().input(query, &replicas, ahead, now);
         let decision = decide(&input, &ranking, standing, rng);
         if let Some(wake) = &decision.wake {
             if decision.waits_for_wake() {
@@ -69,7 +70,7 @@ impl Router {
         self.history.count_decision(&decision, standing, query.tried.is_retry);
         if let Some(refusal) = decision.refusal {
             if matches!(refusal, Refusal::Shed { .. }) {
-                query.pool.latencies.lock().last_shed_at = Some(now);
+                query.pool.profile.latencies.lock().last_shed_at = Some(now);
             }
             return Decided::Refused(refusal);
         }
@@ -83,8 +84,11 @@ impl Router {
                 if let Standing::Waiting(waited) = standing { waited } else { Millis::ZERO };
             let uses_slopes = ranking.uses_slopes();
             let has_alternative = decision.has_healthy_option() || query.tried.has_fallback;
-            let order = NewAssignment {
-                query,
+            let new = NewAssignment {
+                request: &query.request,
+                settings: &query.settings,
+                profile: &query.pool.profile,
+                shares: &query.pool.shares,
                 input: &input,
                 winner,
                 reason,
@@ -94,16 +98,22 @@ impl Router {
                 batch_waits: self.queue.has_any(Priority::Batch),
                 uses_slopes,
             };
-            let mut assignment = Assignment::start(&order)?;
+            let mut assignment = Assignment::start(&new)?;
             self.history.flow.attempts.fetch_add(1, Relaxed);
             if replicas.has_on_demand {
-                self.note_interest(query, &winner.replica.backend, queued, now);
+                self.switchboard.note_interest(
+                    query,
+                    &winner.replica.backend,
+                    queued,
+                    self.outbox.is_open(),
+                    now,
+                );
             }
             if query.request.work != Work::Opaque {
                 let expected = self.note_in_cache(&input, winner, input.prompt - winner.cached);
                 assignment.expect(expected);
                 query.pool.demand.lock().note_size(&input, winner);
-                self.outbox.sent(&order, &assignment);
+                self.outbox.sent(query, &assignment, now);
                 let name = if ranking.replaces_ranking() {
                     "custom"
                 } else {
@@ -120,41 +130,5 @@ impl Router {
             awaited: decision.choice.map(|it| decision.options[it.option].replica.backend.key()),
             predicted: decision.earliest_first_token(),
         })
-    }
-
-    pub(super) fn input<'a>(
-        &'a self,
-        BackendQuery { request, pool, settings, rights, tried }: &'a BackendQuery,
-        replicas: &'a Replicas,
-        ahead: &'a Ahead,
-        now: Instant,
-    ) -> PricingInput<'a> {
-        let clocks = replicas.all.iter().map(|replica| &*replica.backend.cache);
-        let affinity = self.ranking(settings).affinity();
-        let needs_forecast =
-            LatencyBudget::of(request, &pool.name, settings).enforced || !self.policy.is_empty();
-        let mut cache = self.caches.look_up(request, pool.salt, affinity, needs_forecast, clocks);
-        let sizes = *pool.sizes.lock();
-        if tried.turn.is_some_and(|turn| turn.extends(&request.prompt, cache.longest())) {
-            cache.ignore_fork();
-        }
-        let shared = sizes.prompt_tokens(cache.shared());
-        PricingInput {
-            canary: replicas.canaries.for_request(request, &replicas.all, &cache),
-            request,
-            rights,
-            tried,
-            settings,
-            pool,
-            replicas,
-            sizes,
-            prompt: sizes.prompt_tokens(request.prompt.bytes),
-            shared,
-            expected_output: sizes.expected_output(request),
-            cache,
-            ahead,
-            queued_ahead: ahead.waiters as f64 / replicas.all.len().max(1) as f64,
-            now,
-        }
     }
 }

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use arc_swap::{ArcSwap, Guard};
 use parking_lot::Mutex;
 
+use super::upstreams::UpstreamPools;
 use crate::config::Settings;
 use crate::engines::{EngineFacts, Probe};
 use crate::model::Instant;
 use crate::routing::cache::EngineCache;
 use crate::routing::fleet::backend::identity::{self, BackendIdentity};
-use crate::routing::fleet::upstreams::UpstreamPools;
-use crate::routing::{Backend, Member};
+use crate::routing::fleet::backend::{Backend, Member};
 
 /// What a backend said before it joined.
 pub(crate) struct FirstLook {
@@ -28,7 +28,7 @@ pub(crate) struct Membership {
     pub(crate) own_host: u64,
     backends: ArcSwap<Vec<Arc<Backend>>>,
     upstreams: ArcSwap<UpstreamPools>,
-    /// Held while the fleet changes. The value is past every cache stamp of a removed backend.
+    /// Locked while the fleet changes. The value is past every cache stamp of a removed backend.
     changing: Mutex<u64>,
     /// The latest time that it was told, for changes that bring none.
     now: Mutex<Instant>,

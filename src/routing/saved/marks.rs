@@ -3,8 +3,10 @@
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::Unclaimed;
+use crate::routing::catalog::membership::Membership;
+use crate::routing::fleet::backend::Backend;
 use crate::routing::fleet::backend::identity::{self, BackendIdentity};
-use crate::routing::{Backend, Router};
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub(crate) struct DrainMark {
@@ -17,14 +19,14 @@ pub(crate) struct DrainMark {
 
 impl DrainMark {
     /// Those of the backends, and those that still wait for theirs.
-    pub(crate) fn all(router: &Router) -> Vec<Self> {
+    pub(in crate::routing) fn among(fleet: &Membership, unclaimed: &Unclaimed) -> Vec<Self> {
         // Under this lock no mark is on its way from the one list to the other.
-        let unclaimed = router.unclaimed.0.lock();
+        let unclaimed = unclaimed.0.lock();
         let of = |backend: &Backend| {
             let BackendIdentity { id, address } = BackendIdentity::of(&backend.member());
             Self { address, id, drained: backend.is_drained() }
         };
-        let backends = router.backends();
+        let backends = fleet.backends();
         Self::telling(backends.iter().map(|it| of(it)).chain(unclaimed.marks.clone()).collect())
     }
 
@@ -41,8 +43,8 @@ impl DrainMark {
     }
 
     /// Leaves in `marks` those whose backend has not come yet.
-    pub(super) fn give_to_backends(marks: &mut Vec<Self>, router: &Router) {
-        let backends = router.backends();
+    pub(super) fn give_to_backends(marks: &mut Vec<Self>, fleet: &Membership) {
+        let backends = fleet.backends();
         let places = identity::pair(
             &Vec::from_iter(marks.iter().map(Self::identity)),
             &Vec::from_iter(backends.iter().map(|backend| BackendIdentity::of(&backend.member()))),

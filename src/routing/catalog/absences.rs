@@ -12,7 +12,8 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use crate::model::{Instant, Millis};
-use crate::routing::{Backend, Pool};
+use crate::routing::fleet::backend::Backend;
+use crate::routing::pool::Pool;
 
 /// For this long the requests that wait for a model keep their places, whatever made it leave.
 const SWAP_TIME: Millis = Millis::seconds(10.0);

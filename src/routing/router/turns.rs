@@ -2,13 +2,15 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::cache::{Capacity, Expected, OpenTurn, Placement, Via};
-use super::fleet::backend::BackendState;
-use super::pricing::estimate::{Estimate, PricingInput};
-use super::pricing::holding::latest_start;
-use super::{Backend, BackendQuery, Router};
+use super::Router;
 use crate::config::{Settings, StrategyName};
 use crate::model::{Instant, Tokens, Work};
+use crate::routing::cache::{Capacity, Expected, OpenTurn, Placement, Via};
+use crate::routing::fleet::backend::{Backend, BackendState};
+use crate::routing::pool::BackendQuery;
+use crate::routing::pricer::latest_start;
+use crate::routing::pricing::estimate::Estimate;
+use crate::routing::pricing::input::PricingInput;
 
 impl Router {
     /// Call once for a request, before it is routed. `None` if it is no long conversation's.
@@ -19,7 +21,7 @@ impl Router {
         if request.work != Work::Generate || !self.follows_conversations(settings) || !is_long() {
             return None;
         }
-        let open = self.caches.conversations.open(request, pool.salt, Via::Here, now);
+        let open = self.caches.conversations.open(request, pool.profile.salt, Via::Here, now);
         query.tried.turn = Some(open.turn);
         query.tried.held_until = latest_start(query, now);
         Some(open)
@@ -31,7 +33,7 @@ impl Router {
     }
 
     /// The request is sent to `winner`, which has to compute `uncached` of it.
-    pub(super) fn note_in_cache(
+    pub(in crate::routing) fn note_in_cache(
         &self,
         input: &PricingInput<'_>,
         winner: &Estimate<'_>,
@@ -72,10 +74,10 @@ impl Router {
         self.caches.shortest_followed.store(shortest.unwrap_or(u64::MAX), Relaxed);
     }
 
-    pub(super) fn follows_conversations(&self, settings: &Settings) -> bool {
+    pub(in crate::routing) fn follows_conversations(&self, settings: &Settings) -> bool {
         settings.strategy == StrategyName::Phased
             && settings.engine_metrics
-            && !self.ranking(settings).replaces_ranking()
+            && !self.pricer().ranking(settings).replaces_ranking()
     }
 }
 

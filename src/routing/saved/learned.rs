@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::Unclaimed;
 use super::format::{SavedModel, SavedSizes};
+use crate::config::Settings;
 use crate::model::Lenient;
-use crate::routing::Router;
+use crate::routing::catalog::membership::Membership;
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -18,9 +20,9 @@ pub(crate) struct Learned {
 
 impl Learned {
     /// `None` if nothing was.
-    pub(crate) fn of(router: &Router) -> Option<Self> {
+    pub(in crate::routing) fn taken_from(fleet: &Membership) -> Option<Self> {
         let mut learned = Self::default();
-        for backend in router.backends().iter() {
+        for backend in fleet.backends().iter() {
             for (name, model) in backend.lock().models() {
                 let model = model.lock();
                 if model.learner.samples() > 0 {
@@ -29,31 +31,37 @@ impl Learned {
                 }
             }
         }
-        for pool in router.models().iter().filter(|pool| pool.is_used()) {
-            learned.models.insert(pool.full_name(), SavedSizes::of(*pool.sizes.lock()).into());
+        for pool in fleet.upstreams().listed().filter(|pool| pool.is_used()) {
+            learned
+                .models
+                .insert(pool.full_name(), SavedSizes::of(*pool.profile.sizes.lock()).into());
         }
         (!learned.backends.is_empty()).then_some(learned)
     }
 
     /// Fills in what this gateway has not measured itself.
-    pub(crate) fn lend(mut self, router: &Router) {
-        let settings = router.settings();
-        for backend in router.backends().iter() {
+    pub(in crate::routing) fn give_to(
+        mut self,
+        fleet: &Membership,
+        unclaimed: &Unclaimed,
+        settings: &Settings,
+    ) {
+        for backend in fleet.backends().iter() {
             let mut state = backend.lock();
             for (name, saved) in self.backends.remove(&backend.key()).unwrap_or_default() {
-                let model = state.model(&name, &settings);
+                let model = state.model(&name, settings);
                 let mut model = model.lock();
                 if model.learner.samples() == 0 {
                     saved.restore(&mut model);
                 }
             }
         }
-        let models = router.fleet.upstreams();
-        for pool in models.listed().filter(|it| it.sizes.lock().reply_tokens.samples > 0) {
+        let models = fleet.upstreams();
+        for pool in models.listed().filter(|it| it.profile.sizes.lock().reply_tokens.samples > 0) {
             self.models.remove(&pool.full_name());
         }
-        router.unclaimed.0.lock().models.extend(self.models);
-        router.unclaimed.give_to_pools(&models);
-        models.pools().for_each(|pool| pool.assume_rates(&settings));
+        unclaimed.0.lock().models.extend(self.models);
+        unclaimed.give_to_pools(&models);
+        models.pools().for_each(|pool| pool.assume_rates(settings));
     }
 }

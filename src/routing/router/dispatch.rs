@@ -6,16 +6,19 @@ use std::task::Waker;
 
 use fastrand::Rng;
 
-use super::line::{Served, Wait};
-use super::peer_lines::Yield;
-use super::waiting::{QueuePlace, WaitOutcome, Waiter};
+use super::Router;
+use super::assigning::Decided;
 use crate::config::Priority;
 use crate::model::{Instant, Work};
-use crate::routing::assigning::Decided;
-use crate::routing::pricing::decide::Standing;
-use crate::routing::pricing::estimate::Ahead;
+use crate::routing::fleet::backend::Backend;
+use crate::routing::learning::assignment::Assignment;
+use crate::routing::line::{Served, Wait};
+use crate::routing::peer_lines::Yield;
+use crate::routing::pool::{BackendQuery, Pool, QueuePlace, WaitOutcome, Waiter};
+use crate::routing::pricing::decide::{Refusal, Standing};
 use crate::routing::pricing::holding::HoldReason;
-use crate::routing::{Assignment, Backend, BackendQuery, Pool, Refusal, Router, Sender};
+use crate::routing::pricing::input::Ahead;
+use crate::routing::request::Sender;
 
 /// Waiters that may decline a free backend, in one pass, before the rest are left for later. It
 /// bounds the time for which a line is locked.
@@ -86,7 +89,7 @@ impl Router {
 
     /// Hands free places to waiting requests: those on `backend`, or on all.
     pub(crate) fn serve_waiters(&self, backend: Option<&Backend>, now: Instant, rng: &mut Rng) {
-        backend.into_iter().for_each(|backend| self.note_freed(backend));
+        backend.into_iter().for_each(|backend| self.switchboard.note_freed(backend));
         let batch_waits = self.queue.has_any(Priority::Batch);
         if batch_waits && backend.is_some_and(|backend| backend.lock().load.batch.is_owed()) {
             self.serve_lines(backend, Priority::Batch, now, rng);

@@ -1,10 +1,10 @@
-//! What was believed when a request was sent, to hold its timings against.
+//! What was believed when a request was sent, to compare its timings with.
 
 use super::{Circumstances, NewAssignment};
 use crate::model::{Instant, Millis, Tokens, Work};
-use crate::routing::LatencyBudget;
 use crate::routing::cache::Expected;
 use crate::routing::fleet::backend::{BackendState, ContextCost, ModelState, Rates};
+use crate::routing::pricing::admission::LatencyBudget;
 use crate::routing::pricing::estimate::Forecast;
 use crate::routing::pricing::strategy::Reason;
 use crate::routing::sizes::Sizes;
@@ -27,7 +27,7 @@ pub(super) struct Expectations {
     pub(super) forecast: Forecast,
     /// The strategy's own prediction of the whole request.
     pub(super) predicted: Millis,
-    /// The blocks of the prompt that the backend held before.
+    /// The blocks of the prompt that the backend had before.
     pub(super) cached_blocks: usize,
     pub(super) cached: Tokens,
     pub(super) expected: Option<Expected>,
@@ -57,12 +57,8 @@ pub(super) struct Expectations {
 
 impl Expectations {
     /// Before the request is added to the backend's load.
-    pub(super) fn new(
-        order: &NewAssignment<'_>,
-        backend: &BackendState,
-        model: &ModelState,
-    ) -> Self {
-        let NewAssignment { input, winner, .. } = *order;
+    pub(super) fn new(new: &NewAssignment<'_>, backend: &BackendState, model: &ModelState) -> Self {
+        let NewAssignment { input, winner, .. } = *new;
         let (rates, context_cost) =
             (winner.snapshot.speed.rates, winner.snapshot.speed.context_cost);
         let uncached = match input.request.work {
@@ -71,7 +67,7 @@ impl Expectations {
         };
         Self {
             sent_at: input.now,
-            queued: order.queued,
+            queued: new.queued,
             rates,
             context_cost,
             sizes: input.sizes,
@@ -93,7 +89,7 @@ impl Expectations {
                 && model.loaded,
             crowded: winner.crowded,
             cold: !model.loaded,
-            is_measurement: order.reason == Reason::Measurement,
+            is_measurement: new.reason == Reason::Measurement,
         }
     }
 
@@ -116,7 +112,7 @@ impl Expectations {
     /// Tells admission how long the part that the budget covers took, beside its prediction.
     pub(super) fn report_latency(
         &self,
-        Circumstances { request, pool, settings }: &Circumstances,
+        Circumstances { request, profile, settings }: &Circumstances,
         elapsed: Millis,
         predicted: Option<Millis>,
         now: Instant,
@@ -125,8 +121,8 @@ impl Expectations {
         if request.is_batch() {
             return;
         }
-        let budget = LatencyBudget::of(request, &pool.name, settings).limit;
-        let mut recent = pool.latencies.lock();
+        let budget = LatencyBudget::of(request, &profile.name, settings).limit;
+        let mut recent = profile.latencies.lock();
         recent.observed.add((self.queued + elapsed).0, self.sent_at + elapsed, settings, now);
         if let Some((predicted, budget)) = predicted.zip(budget).filter(|_| !self.cold) {
             let predicted = predicted * settings.prediction_scale;

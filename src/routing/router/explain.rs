@@ -5,13 +5,14 @@ use std::sync::Arc;
 use fastrand::Rng;
 use serde::Serialize;
 
+use super::Router;
 use crate::model::{Instant, Millis};
-use crate::routing::fleet::backend::Rates;
+use crate::routing::fleet::backend::{Fitness, Rates};
 use crate::routing::history::CostRecord;
+use crate::routing::pool::BackendQuery;
+use crate::routing::pricer::latest_start;
 use crate::routing::pricing::decide::{Standing, budget_of, decide};
-use crate::routing::pricing::estimate::Ahead;
-use crate::routing::pricing::holding::latest_start;
-use crate::routing::{BackendQuery, Fitness, Router};
+use crate::routing::pricing::input::Ahead;
 
 #[derive(Debug, Serialize)]
 pub(crate) struct Explanation {
@@ -55,11 +56,13 @@ pub(crate) fn explain(
     rng: &mut Rng,
 ) -> Explanation {
     let query = &mut query.clone();
-    query.tried.turn = router.caches.conversations.preview(&query.request, query.pool.salt, now);
+    query.tried.turn =
+        router.caches.conversations.preview(&query.request, query.pool.profile.salt, now);
     query.tried.held_until = latest_start(query, now);
-    let (replicas, ranking) = (query.pool.replicas.load(), router.ranking(&query.settings));
+    let (replicas, ranking) =
+        (query.pool.replicas.load(), router.pricer().ranking(&query.settings));
     let ahead = Ahead::of_newcomer(query);
-    let input = router.input(query, &replicas, &ahead, now);
+    let input = router.pricer().input(query, &replicas, &ahead, now);
     let decision = decide(&input, &ranking, Standing::DryRun, rng);
     let priced = decision.options.iter().chain(&decision.passed_over).map(|one| PricedBackend {
         cost: CostRecord::of(one),

@@ -16,12 +16,13 @@ pub(crate) use self::format::Saved;
 use self::format::{SavedBackend, SavedFacts, SavedModel, SavedSizes};
 pub(crate) use self::learned::Learned;
 pub(crate) use self::marks::DrainMark;
+use crate::config::Settings;
 use crate::model::{ByteCount, Instant, Millis};
-use crate::routing::cache::LastPrompt;
-use crate::routing::fleet::backend::SwitchTimes;
+use crate::routing::cache::{Caches, LastPrompt};
+use crate::routing::catalog::membership::Membership;
+use crate::routing::catalog::upstreams::UpstreamPools;
 use crate::routing::fleet::backend::identity::{self, BackendIdentity};
-use crate::routing::fleet::upstreams::UpstreamPools;
-use crate::routing::{Backend, Fitness, Router};
+use crate::routing::fleet::backend::{Backend, Fitness, SwitchTimes};
 
 /// Changes whenever prompts are cut into blocks or hashed differently.
 const INDEX_SCHEME: u32 = 2;
@@ -36,13 +37,17 @@ const RECORD_BYTES: usize = 20;
 pub(crate) struct Unclaimed(Mutex<Saved>);
 
 impl Saved {
-    pub(crate) fn of(router: &Router, now: Instant) -> Self {
-        let backends = router.backends();
+    pub(in crate::routing) fn taken_from(
+        fleet: &Membership,
+        caches: &Caches,
+        now: Instant,
+    ) -> Self {
+        let backends = fleet.backends();
         let mut records: HashMap<usize, (&Backend, Vec<u8>)> = backends
             .iter()
             .map(|backend| (backend.cache.number(), (&**backend, Vec::new())))
             .collect();
-        router.caches.index.export(|key, successor, forks, holders| {
+        caches.index.export(|key, successor, forks, holders| {
             for (number, stamp) in holders {
                 let Some((backend, records)) = records.get_mut(&number) else { continue };
                 if stamp >= backend.cache.oldest() {
@@ -55,16 +60,17 @@ impl Saved {
         let save = |backend: &Arc<Backend>| {
             let records =
                 records.get(&backend.cache.number()).map_or(&[][..], |(_, records)| records);
-            save_backend(router, backend, records, now)
+            save_backend(caches, backend, records, now)
         };
-        let pools = router.models().into_iter();
+        let pools = fleet.upstreams();
         Self {
             marks: Vec::new(),
             index_scheme: INDEX_SCHEME,
-            seed: router.seed(),
+            seed: caches.seed.load(Relaxed),
             backends: backends.iter().map(save).collect(),
             models: pools
-                .map(|pool| (pool.full_name(), SavedSizes::of(*pool.sizes.lock()).into()))
+                .listed()
+                .map(|pool| (pool.full_name(), SavedSizes::of(*pool.profile.sizes.lock()).into()))
                 .collect(),
         }
     }
@@ -75,11 +81,15 @@ impl Saved {
         self.marks = marks;
     }
 
-    /// Call before any request, and before or after the backends are set. Returns notices.
-    pub(crate) fn restore(mut self, router: &Router, now: Instant) -> Vec<String> {
+    /// Takes its seed, and leaves the rest to be claimed. Returns notices.
+    pub(in crate::routing) fn leave_in(
+        mut self,
+        unclaimed: &Unclaimed,
+        caches: &Caches,
+    ) -> Vec<String> {
         let mut notices = Vec::new();
         if (OLDEST_USEFUL_SCHEME..=INDEX_SCHEME).contains(&self.index_scheme) {
-            router.caches.seed.store(self.seed, Relaxed);
+            caches.seed.store(self.seed, Relaxed);
         } else if !self.backends.is_empty() {
             notices.push(
                 "the saved prefix index has another scheme and is dropped; the rest is loaded"
@@ -89,16 +99,20 @@ impl Saved {
                 (backend.blocks, backend.openings) = Default::default();
             }
         }
-        *router.unclaimed.0.lock() = self;
-        let members = router.backends().iter().map(|backend| (*backend.member()).clone()).collect();
-        router.set_backends(members, now);
+        *unclaimed.0.lock() = self;
         notices
     }
 }
 
 impl Unclaimed {
-    pub(crate) fn give_to_backends(&self, router: &Router, now: Instant) {
-        let (mut saved, backends) = (self.0.lock(), router.backends());
+    pub(crate) fn give_to_backends(
+        &self,
+        fleet: &Membership,
+        caches: &Caches,
+        settings: &Settings,
+        now: Instant,
+    ) {
+        let (mut saved, backends) = (self.0.lock(), fleet.backends());
         let identity = |one: &SavedBackend| BackendIdentity {
             id: one.id.clone(),
             address: one.address.clone(),
@@ -109,11 +123,11 @@ impl Unclaimed {
         );
         for (one, place) in std::mem::take(&mut saved.backends).into_iter().zip(places) {
             match place {
-                Some(at) => restore_backend(router, &backends[at], one, now),
+                Some(at) => restore_backend(caches, settings, &backends[at], one, now),
                 None => saved.backends.push(one),
             }
         }
-        DrainMark::give_to_backends(&mut saved.marks, router);
+        DrainMark::give_to_backends(&mut saved.marks, fleet);
     }
 
     pub(crate) fn give_to_pools(&self, upstreams: &UpstreamPools) {
@@ -125,14 +139,14 @@ impl Unclaimed {
             if let Some(sizes) =
                 saved.models.remove(&pool.full_name()).and_then(|saved| saved.0?.restore())
             {
-                *pool.sizes.lock() = sizes;
+                *pool.profile.sizes.lock() = sizes;
             }
         }
     }
 }
 
-fn save_backend(router: &Router, backend: &Backend, records: &[u8], now: Instant) -> SavedBackend {
-    let openings = router.caches.openings.keys_of(backend.cache.number());
+fn save_backend(caches: &Caches, backend: &Backend, records: &[u8], now: Instant) -> SavedBackend {
+    let openings = caches.openings.keys_of(backend.cache.number());
     let blocks = BASE64_STANDARD.encode(records);
     let state = backend.lock();
     SavedBackend {
@@ -156,8 +170,14 @@ fn save_backend(router: &Router, backend: &Backend, records: &[u8], now: Instant
     }
 }
 
-fn restore_backend(router: &Router, backend: &Backend, saved: SavedBackend, now: Instant) {
-    let (settings, cache) = (router.settings(), &backend.cache);
+fn restore_backend(
+    caches: &Caches,
+    settings: &Settings,
+    backend: &Backend,
+    saved: SavedBackend,
+    now: Instant,
+) {
+    let cache = &backend.cache;
     let mut state = backend.lock();
     state.drained |= saved.drained;
     if let Some(times) = saved.switch_ms {
@@ -169,7 +189,7 @@ fn restore_backend(router: &Router, backend: &Backend, saved: SavedBackend, now:
         state.set_facts(Arc::new(facts.restore()));
     }
     for (name, model) in saved.models.into_iter().filter_map(|(name, it)| Some((name, it.0?))) {
-        model.restore(&mut state.model(&name, &settings).lock());
+        model.restore(&mut state.model(&name, settings).lock());
     }
     drop(state);
     if saved.cache_tokens > 0 {
@@ -180,13 +200,10 @@ fn restore_backend(router: &Router, backend: &Backend, saved: SavedBackend, now:
     for record in records.as_chunks::<RECORD_BYTES>().0 {
         let word = |index: usize| u32::from_le_bytes(record.as_chunks().0[index]);
         let key = u64::from(word(0)) | u64::from(word(1)) << 32;
-        router.caches.index.import(key, word(2), word(3), cache, word(4).into());
+        caches.index.import(key, word(2), word(3), cache, word(4).into());
     }
     for key in saved.openings {
-        router
-            .caches
-            .openings
-            .record(key, LastPrompt { number: cache.number(), prompt: ByteCount::ZERO });
+        caches.openings.record(key, LastPrompt { number: cache.number(), prompt: ByteCount::ZERO });
     }
 }
 
