@@ -9,10 +9,18 @@ const MOST_KEPT: usize = 4096;
 
 #[derive(Default)]
 pub(super) struct Marks {
-    /// By the backend's key: when it was set, and whether it is drained.
-    all: HashMap<u64, (u64, bool)>,
+    /// By the backend's key.
+    all: HashMap<u64, DatedMark>,
     /// What each backend here was last seen to be, so that a change shows.
     seen: HashMap<u64, bool>,
+}
+
+/// Of two, the greater stands.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct DatedMark {
+    /// In Unix milliseconds.
+    at: u64,
+    is_drained: bool,
 }
 
 impl Marks {
@@ -25,17 +33,17 @@ impl Marks {
             let seen = self.seen.get(&key).copied();
             match self.all.get(&key).copied() {
                 mark if seen.is_some_and(|seen| seen != is_drained) => {
-                    let after = mark.map_or(0, |(at, _)| at.saturating_add(1));
-                    self.all.insert(key, (unix_ms.max(after), is_drained));
+                    let after = mark.map_or(0, |it| it.at.saturating_add(1));
+                    self.all.insert(key, DatedMark { at: unix_ms.max(after), is_drained });
                 }
-                Some((_, marked)) if marked != is_drained => backend.set_drained(marked),
+                Some(mark) if mark.is_drained != is_drained => backend.set_drained(mark.is_drained),
                 // From a state file, and so older than any other.
-                None if is_drained => _ = self.all.insert(key, (0, true)),
+                None if is_drained => _ = self.all.insert(key, DatedMark { at: 0, is_drained }),
                 _ if seen.is_some() => continue,
                 _ => {}
             }
             has_changed |= self.all.contains_key(&key);
-            self.seen.insert(key, self.all.get(&key).is_some_and(|&(_, marked)| marked));
+            self.seen.insert(key, self.all.get(&key).is_some_and(|it| it.is_drained));
         }
         if self.seen.len() > backends.len() || self.all.len() > MOST_KEPT + backends.len() {
             let present = HashSet::<u64>::from_iter(backends.iter().map(|backend| backend.key()));
@@ -47,14 +55,15 @@ impl Marks {
 
     pub(super) fn hear(&mut self, marks: &[(u64, u64, bool)]) {
         for &(key, at, is_drained) in marks.iter().take(MOST_KEPT) {
-            let mark = self.all.entry(key).or_insert((at, is_drained));
-            *mark = (at, is_drained).max(*mark);
+            let heard = DatedMark { at, is_drained };
+            let mark = self.all.entry(key).or_insert(heard);
+            *mark = heard.max(*mark);
         }
     }
 
     /// Those on this gateway's backends.
     pub(super) fn told(&self) -> Vec<(u64, u64, bool)> {
         let own = self.all.iter().filter(|(key, _)| self.seen.contains_key(key));
-        own.map(|(&key, &(at, is_drained))| (key, at, is_drained)).collect()
+        own.map(|(&key, it)| (key, it.at, it.is_drained)).collect()
     }
 }

@@ -22,7 +22,7 @@ pub(crate) use self::bulletin::{Bulletins, Unreadable, decode, encode};
 use self::marks::Marks;
 use crate::clients::Limits;
 use crate::model::{Instant, Millis};
-use crate::routing::{Backend, BackendView, Lease, Peers, Router, SwitchNews, Told};
+use crate::routing::{Backend, BackendView, Lease, NewsSource, Peers, Router, SwitchNews, Told};
 
 pub(crate) const ROUND: Millis = Millis(20.0);
 /// All counts are told this often, whether or not they have changed.
@@ -56,16 +56,22 @@ pub(crate) struct Participant {
     told_whole_at: Instant,
     others: BTreeMap<u64, Other>,
     is_stopping: bool,
-    /// By name, when each was last heard, and whether it had said that it stops.
-    silent: BTreeMap<String, (Instant, bool)>,
+    /// By name.
+    silent: BTreeMap<String, SilentGateway>,
     peers: Peers,
     marks: Marks,
-    /// Heard in this round, each with its process and whether that is of this gateway. They count
-    /// after the round's loads, or an engine could be taken for idle too early.
-    switch_news: Vec<((u64, bool), SwitchNews)>,
+    /// Heard in this round. They count after the round's loads, or an engine could be taken for idle
+    /// too early.
+    switch_news: Vec<(NewsSource, SwitchNews)>,
     /// The gateways among which limits are divided, and since when the store has answered.
     gateways: usize,
     in_touch_since: Option<Instant>,
+}
+
+struct SilentGateway {
+    heard_at: Instant,
+    /// It had said that it stops.
+    is_meant: bool,
 }
 
 struct Other {
@@ -208,7 +214,8 @@ impl Participant {
         if let Some(standing) = standing {
             self.peers.hear(from, standing, router, now - age);
         }
-        self.switch_news.extend(switching.map(|news| ((from, lineage == self.lineage), news)));
+        let source = NewsSource { process: from, is_of_this_gateway: lineage == self.lineage };
+        self.switch_news.extend(switching.map(|news| (source, news)));
         clients.iter().for_each(|told| limits.hear(from, told, lineage == self.lineage, now));
     }
 
@@ -283,7 +290,11 @@ impl Participant {
             this,
             in_flight,
             queued: about.queued as usize,
-            drained: about.marks.iter().filter(|mark| mark.2).map(|mark| mark.0).collect(),
+            drained: about
+                .marks
+                .iter()
+                .filter_map(|&(key, _, is_drained)| is_drained.then_some(key))
+                .collect(),
         };
         let others =
             self.others.iter().map(|(&id, it)| view(&it.about, self.peers.in_flight(id), false));
@@ -297,7 +308,7 @@ impl Participant {
     pub(crate) fn silent(&self) -> Vec<(String, bool)> {
         let is_back = |name: &String| self.others.values().any(|other| other.about.name == *name);
         let all = self.silent.iter().filter(|(name, _)| !name.is_empty() && !is_back(name));
-        all.map(|(name, &(_, is_meant))| (name.clone(), is_meant)).collect()
+        all.map(|(name, it)| (name.clone(), it.is_meant)).collect()
     }
 
     pub(crate) fn begin_stopping(&mut self) {
@@ -332,11 +343,14 @@ impl Participant {
         Local { router, limits, now }: Local<'_>,
         rng: &mut Rng,
     ) {
-        self.silent.retain(|_, (heard_at, _)| now - *heard_at < SILENT_NAMED_FOR);
+        self.silent.retain(|_, it| now - it.heard_at < SILENT_NAMED_FOR);
         let mut gone = Vec::new();
         for (id, other) in self.others.extract_if(.., |_, other| now - other.heard_at >= EXPIRY) {
             if self.silent.len() < MOST_GATEWAYS && other.lineage != self.lineage {
-                self.silent.insert(other.about.name, (other.heard_at, other.about.is_stopping));
+                self.silent.insert(
+                    other.about.name,
+                    SilentGateway { heard_at: other.heard_at, is_meant: other.about.is_stopping },
+                );
             }
             self.peers.forget(id);
             limits.forget_gateway(id);

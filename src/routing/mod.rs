@@ -65,8 +65,8 @@ pub(crate) use router::explain::explain;
 pub(crate) use router::visits::Visit;
 pub(crate) use saved::{DrainMark, Learned, Saved};
 pub(crate) use switching::{
-    BeingSwitched, DeviceView, Lease, LifeChange, Sight, Switch, SwitchEnd, SwitchFailure,
-    SwitchNews, SwitchStep, SwitchingView, WaitView, Wish, WishProgress,
+    BeingSwitched, DeviceView, Lease, LifeChange, NewsSource, Sight, Switch, SwitchEnd,
+    SwitchFailure, SwitchNews, SwitchStep, SwitchingView, WaitView, Wish, WishProgress,
 };
 pub(crate) use tried::Tried;
 pub(crate) use views::{AdmissionView, BackendView};

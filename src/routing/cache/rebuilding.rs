@@ -2,11 +2,12 @@
 //!
 //! When agents' contexts together outgrow a cache, each returns to find its own evicted, and
 //! rebuilding it evicts the next one's. So rebuilding gets only a share of the engine's time.
-//! The constants were tuned in virtual time, for the mean turn.
 //!
 //! Idle time is used too. Where most pauses are longer than it takes to fill the memory, residents
 //! ask for fewer turns than rebuilding would serve, so it has no limit. Every time here comes from
 //! the engine's learned speed, so the rules are the same on a CPU and a GPU.
+//!
+//! The constants were tuned in virtual time, for the mean turn.
 
 use crate::model::Millis;
 use crate::routing::mean::Mean;

@@ -1,11 +1,11 @@
 //! How much one engine's cache holds: what the engine says, corrected by what it is seen to find.
 //!
+//! The stated size is the KV tokens of vLLM or SGLang, those of host memory if it has more than
+//! the GPU, or the slots of llama.cpp. No turn is held for a model on an engine that states none.
+//!
 //! A miss shrinks the size a little. A find of what should have been gone grows it by more, since a
 //! find is proof and a miss has other causes. The constants were tuned in virtual time, on engines
 //! that hold more and less than they say.
-//!
-//! The stated size is the KV tokens of vLLM or SGLang, those of host memory if it has more than
-//! the GPU, or the slots of llama.cpp. Nobody is held for a model on an engine that states none.
 
 use crate::model::Tokens;
 use crate::routing::mean::Mean;

@@ -1,7 +1,6 @@
 //! Which conversations go to a canary.
 //!
 //! The session's hash draws the lot, so every turn, every process and every gateway draws the same.
-//!
 //! Each side takes the other's work only while that has no healthy backend.
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;

@@ -11,8 +11,8 @@ use crate::model::Instant;
 use crate::routing::fleet::backend::Backend;
 use crate::routing::pool::Pool;
 use crate::routing::switching::{
-    BeingSwitched, Lease, LifeChange, Sight, Switch, SwitchEnd, SwitchNews, SwitchPlan, Switcher,
-    SwitchingView, WaitView, Wish, WishProgress,
+    BeingSwitched, Lease, LifeChange, NewsSource, Sight, Switch, SwitchEnd, SwitchNews, SwitchPlan,
+    Switcher, SwitchingView, WaitView, Wish, WishProgress,
 };
 
 impl Router {
@@ -99,7 +99,7 @@ impl Router {
         self.switcher().switch_news(seniority, is_whole, now)
     }
 
-    pub(crate) fn hear_switch_news(&self, from: (u64, bool), news: SwitchNews, now: Instant) {
+    pub(crate) fn hear_switch_news(&self, from: NewsSource, news: SwitchNews, now: Instant) {
         self.switcher().hear_switch_news(from, news, now);
     }
 

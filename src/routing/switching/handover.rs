@@ -2,7 +2,7 @@
 
 use super::board::SwitchState;
 use super::life::{EnginePhase, Motive};
-use super::peers::{Lease, SwitchNews};
+use super::peers::{Lease, NewsSource, SwitchNews};
 use super::switcher::Switcher;
 use super::wants::of_lines;
 use crate::model::Instant;
@@ -67,9 +67,8 @@ impl Switcher<'_> {
         state.peers.compose(&mut state.roster, (wants, sent), seniority, is_whole, now)
     }
 
-    /// Call once the loads of the same bulletin count. `from` is the process's id, and whether it is
-    /// one of this gateway.
-    pub(crate) fn hear_switch_news(&self, from: (u64, bool), news: SwitchNews, now: Instant) {
+    /// Call once the loads of the same bulletin count.
+    pub(crate) fn hear_switch_news(&self, from: NewsSource, news: SwitchNews, now: Instant) {
         self.change_switching(now, |state| {
             state.peers.hear(from, news, &mut state.roster, self.fleet, now)
         });

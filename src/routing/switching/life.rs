@@ -106,9 +106,17 @@ pub(super) struct Managed {
     /// It has no room, for a neighbour that would not stop.
     pub(super) blocked_by: Option<WakeObstacle>,
     /// Its version, and whether it was being switched, as the other gateways last heard.
-    pub(super) told: Option<(u64, bool)>,
+    pub(super) told: Option<LifeVersion>,
     /// The last decision on it was made here, and they have yet to hear.
     pub(super) has_news: bool,
+}
+
+/// How far one process is with an engine.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct LifeVersion {
+    pub(super) version: u64,
+    /// That process is switching it.
+    pub(super) is_switching: bool,
 }
 
 impl EnginePhase {

@@ -23,7 +23,7 @@ pub(super) use self::board::Switchboard;
 pub(crate) use self::by_hand::{Wish, WishProgress};
 pub(crate) use self::life::SwitchFailure;
 pub(crate) use self::looks::BeingSwitched;
-pub(crate) use self::peers::{Lease, SwitchNews};
+pub(crate) use self::peers::{Lease, NewsSource, SwitchNews};
 pub(crate) use self::plan::SwitchPlan;
 pub(crate) use self::plan::{Switch, SwitchStep};
 pub(crate) use self::reports::{Sight, SwitchEnd};

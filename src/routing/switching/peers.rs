@@ -12,7 +12,7 @@ use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::life::{EnginePhase, Life, Managed};
+use super::life::{EnginePhase, Life, LifeVersion, Managed};
 use super::roster::Roster;
 use super::wants::{Urgency, Want};
 use crate::config::{Priority, Settings};
@@ -33,8 +33,20 @@ pub(super) struct SwitchPeers {
     pub(super) stands_back: bool,
     pub(super) lease: Option<Lease>,
     others: HashMap<u64, Colleague>,
-    /// What the last bulletin said of `stands_back`, and whether it had wants.
-    told: (bool, bool),
+    told: LastNews,
+}
+
+/// What the last bulletin said.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct LastNews {
+    stands_back: bool,
+    had_wants: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct NewsSource {
+    pub(crate) process: u64,
+    pub(crate) is_of_this_gateway: bool,
 }
 
 /// What a round with the store has shown.
@@ -52,8 +64,8 @@ struct Colleague {
     seniority: (u64, u64),
     stands_back: bool,
     is_of_this_gateway: bool,
-    /// By the engine's key: its version, and whether that process is switching it.
-    versions: HashMap<u64, (u64, bool)>,
+    /// By the engine's key.
+    versions: HashMap<u64, LifeVersion>,
     wants: Vec<Want>,
 }
 
@@ -111,12 +123,12 @@ impl SwitchPeers {
         };
         let objects = |other: &Colleague, engine: &Managed| {
             let version = other.versions.get(&engine.backend.key());
-            version.is_some_and(|&(version, _)| is_elder(other) || version > engine.life.version)
+            version.is_some_and(|it| is_elder(other) || it.version > engine.life.version)
         };
         !self.stands_back && !engines.any(|it| self.others.values().any(|other| objects(other, it)))
     }
 
-    fn versions_of(&self, engine: &Managed) -> impl Iterator<Item = (u64, bool)> {
+    fn versions_of(&self, engine: &Managed) -> impl Iterator<Item = LifeVersion> {
         let key = engine.backend.key();
         self.others.values().filter_map(move |other| other.versions.get(&key).copied())
     }
@@ -126,11 +138,11 @@ impl SwitchPeers {
     }
 
     pub(super) fn have_heard(&self, engine: &Managed) -> bool {
-        self.versions_of(engine).all(|(version, _)| version >= engine.life.version)
+        self.versions_of(engine).all(|it| it.version >= engine.life.version)
     }
 
     pub(super) fn is_switching(&self, engine: &Managed) -> bool {
-        self.versions_of(engine).any(|(_, is_switching)| is_switching)
+        self.versions_of(engine).any(|it| it.is_switching)
     }
 
     pub(super) fn wants(&self) -> impl Iterator<Item = &Want> {
@@ -166,43 +178,46 @@ impl SwitchPeers {
             ..SwitchNews::default()
         };
         for engine in &mut roster.engines {
-            let (key, told) = (engine.backend.key(), (engine.life.version, engine.is_switching));
+            let key = engine.backend.key();
+            let told =
+                LifeVersion { version: engine.life.version, is_switching: engine.is_switching };
             if engine.told.replace(told) != Some(told) || is_whole {
-                news.versions.push((key, told.0, told.1));
+                news.versions.push((key, told.version, told.is_switching));
             }
             // The new process of an upgrade is told before it has spoken.
-            let steps_back = self.stands_back && !self.told.0;
+            let steps_back = self.stands_back && !self.told.stands_back;
             let may_be_missed =
-                told.0 > 0 && (steps_back || (is_whole && !self.have_heard(engine)));
+                told.version > 0 && (steps_back || (is_whole && !self.have_heard(engine)));
             if std::mem::take(&mut engine.has_news) || may_be_missed {
                 news.lives.push((key, engine.life.clone()));
             }
         }
-        let before = std::mem::replace(&mut self.told, (self.stands_back, !news.wants.is_empty()));
-        let is_news = is_whole || before != self.told || self.told.1;
+        let told = LastNews { stands_back: self.stands_back, had_wants: !news.wants.is_empty() };
+        let before = std::mem::replace(&mut self.told, told);
+        let is_news = is_whole || before != self.told || self.told.had_wants;
         (is_news || !news.versions.is_empty() || !news.sent.is_empty()).then_some(news)
     }
 
-    /// `from` is the process's id, and whether it is one of this gateway.
     pub(super) fn hear(
         &mut self,
-        from: (u64, bool),
+        from: NewsSource,
         news: SwitchNews,
         roster: &mut Roster,
         fleet: &Membership,
         now: Instant,
     ) {
-        let (other, models) = (self.others.entry(from.0).or_default(), fleet.upstreams());
+        let (other, models) = (self.others.entry(from.process).or_default(), fleet.upstreams());
         (other.seniority, other.stands_back, other.is_of_this_gateway) =
-            (news.seniority, news.stands_back, from.1);
+            (news.seniority, news.stands_back, from.is_of_this_gateway);
         if news.is_whole {
             other.versions.clear();
         }
         let versions =
             news.versions.into_iter().take(MOST_ENGINES.saturating_sub(other.versions.len()));
-        other
-            .versions
-            .extend(versions.map(|(key, version, is_switching)| (key, (version, is_switching))));
+        other.versions.extend(
+            versions
+                .map(|(key, version, is_switching)| (key, LifeVersion { version, is_switching })),
+        );
         let want = |told: ToldWant| {
             Some(Want {
                 pool: models.with_key(told.pool)?.clone(),

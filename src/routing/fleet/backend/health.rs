@@ -1,9 +1,9 @@
 //! Whether a backend should get new work, and why not. One that is only busy is healthy.
 //!
-//! The constants are checked by the tests with faults.
-//!
 //! A good probe does not clear what requests found, unless the engine has restarted. Only a trial
 //! does: one real request with no cache to lose, which keeps its re-send if it fails.
+//!
+//! The constants are checked by the tests with faults.
 
 use super::losses::Losses;
 use super::record::TrackRecord;

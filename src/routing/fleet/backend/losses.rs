@@ -1,13 +1,13 @@
 //! The share of its recent replies that a backend has lost.
 //!
+//! A loss is a failure that the client saw and that was not shown to be the request's, a timeout,
+//! a stalled stream that its client left, or a redirect or empty 202 in reply to inference.
+//!
 //! A reply that breaks off after it has begun can often not be tried elsewhere, so no comparison
 //! says whose fault that was. And a backend that loses every second reply never fails several in a
 //! row. So backends are compared by this share, which bad requests raise on all of them alike.
 //!
 //! The constants are checked by the tests with faults.
-//!
-//! A loss is a failure that the client saw and that was not shown to be the request's, a timeout,
-//! a stalled stream that its client left, or a redirect or empty 202 in reply to inference.
 
 use crate::model::{Instant, Millis};
 

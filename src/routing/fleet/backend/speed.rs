@@ -6,10 +6,11 @@
 //!
 //! The fast copy's step is small while errors cancel out, so that equal engines look equal, and
 //! grows when they lean one way, so that a throttled engine is noticed within a few samples.
-//! The steps and memories were tuned in virtual time, on equal and on throttled engines.
 //!
 //! The fast copy fades to the slow one while the backend is idle. A new backend starts from the
 //! fleet's median, scaled by its `weight`.
+//!
+//! The steps and memories were tuned in virtual time, on equal and on throttled engines.
 
 use serde::Serialize;
 

@@ -1,10 +1,10 @@
 //! Whether a request would keep its latency budget on a backend.
 //!
-//! The constants were tuned in virtual time, on the overload workloads of `dio bench admission`.
-//!
 //! `empirical` multiplies the prediction by k, the `percentile` of observed over predicted time.
 //! With too few samples k is 1. Under `empirical` and `strict` an idle backend always admits, so
 //! that the gate cannot lock shut. A waiter is refused once the rest of its budget cannot be met.
+//!
+//! The constants were tuned in virtual time, on the overload workloads of `dio bench admission`.
 
 use crate::config::{AdmissionMode, Settings, SloTarget};
 use crate::model::{Instant, Millis};

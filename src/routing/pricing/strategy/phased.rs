@@ -9,14 +9,15 @@
 //! cost   = weight × (fixed + wait + restore + own) + reply + caused + later + cold load + the paper's penalties
 //! ```
 //!
-//! The cheapest backend wins, but for two exceptions: now and then a backend that gets no work is
-//! measured, and a session prefers its home, which is the same on every gateway.
-//!
-//! The constants were tuned in virtual time on the workloads of `dio bench`, unless they say more.
-//!
 //! One slope, as in the paper, cannot fit an LLM: a prompt token costs a few hundred times less
 //! than an output token, `max_tokens` says little about the reply, and all users of one system
-//! prompt share its opening. The exceptions take only a request that has no cache to lose.
+//! prompt share its opening.
+//!
+//! The cheapest backend wins, but for two exceptions, which take only a request that has no cache to
+//! lose: now and then a backend that gets no work is measured, and a session prefers its home, which
+//! is the same on every gateway. While gateways take turns, the home is preferred whatever is cached.
+//!
+//! The constants were tuned in virtual time on the workloads of `dio bench`, unless they say more.
 //!
 //! The example in docs/routing.md has a fixed time of 5 ms, the guessed doublings and KV memory
 //! for 200,000 tokens. A has 13,000 tokens of context in flight, and has spent a tenth of its time
