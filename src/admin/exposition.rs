@@ -39,7 +39,7 @@ fn gauges(gateway: &Gateway) -> prometheus::Result<Registry> {
         ("dio_uptime_seconds", "Age of this process.", gateway.now().since_start().as_seconds()),
         ("dio_open_requests", "Requests that have begun and not ended.", gateway.open_requests() as f64),
         ("dio_queue_depth", "Requests that wait in the gateway.", router.queue_depth() as f64),
-        ("dio_buffered_bytes", "Request bodies, replies and resume text held in memory.", gateway.memory.used() as f64),
+        ("dio_buffered_bytes", "Request bodies, replies and resume text that are in memory.", gateway.memory.used() as f64),
         ("dio_prefix_index_entries", "Entries in the prefix index.", router.affinity().entries as f64),
     ] {
         set(&gauge(name, help, &[])?, &[], value);

@@ -14,7 +14,7 @@ use crate::fleet::GpuReading;
 use crate::gateway::{ClusterStatus, Gateway, StorageStatus};
 use crate::journal::{Trouble, words};
 use crate::model::{Millis, Pace, Totals};
-use crate::routing::{AdmissionView, BackendView, DecisionRecord, HeldView};
+use crate::routing::{AdmissionView, BackendView, DecisionRecord, HeldView, LatencyBudget};
 
 const RECENT_DECISIONS: usize = 8;
 const HELD_LISTED: usize = 20;
@@ -186,6 +186,10 @@ fn sheds(settings: &Settings, budget: Option<Millis>, budgets_hold: bool) -> Str
     }
     if let more @ 1.. = of_models.count().saturating_sub(BUDGETS_LISTED) {
         rules.push(format!("those of {more} more models"));
+    }
+    let mut own = settings.clients.all().iter().filter_map(|client| client.slo_ms);
+    if LatencyBudget::can_be_enforced(settings) && own.any(|budget| !budget.is_zero()) {
+        rules.push("a client's own budget".into());
     }
     rules.push(format!("a queue of {}", settings.queue_size));
     format!("sheds beyond {}", rules.join(", or "))

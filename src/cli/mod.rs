@@ -174,6 +174,13 @@ mod tests {
         super::Cli::command().debug_assert();
     }
 
+    #[test]
+    fn help_has_the_words_of_a_link_and_not_its_page() {
+        let mut command = super::Cli::command();
+        let help = command.find_subcommand_mut("serve").unwrap().render_long_help().to_string();
+        assert!(help.contains("--storage-key") && !help.contains("]("), "{help}");
+    }
+
     /// `UPDATE_DOCS=1 cargo test the_manual` rewrites the table.
     #[test]
     #[cfg(feature = "tools")]

@@ -56,8 +56,10 @@ fn describe(status: &Status) -> String {
     let mut lines = vec![
         format!("dio {version}, pid {pid}, up {uptime}, {strategy} routing, {sheds}{stopping}"),
         format!(
-            "{} requests, {} failed, {} shed, {queue_depth} queued",
-            totals.requests, totals.failed, totals.shed
+            "{}, {} failed, {} shed, {queue_depth} queued",
+            words::count(totals.requests, "request"),
+            totals.failed,
+            totals.shed
         ),
     ];
     lines.extend(status.troubles.iter().map(|it| {

@@ -134,12 +134,12 @@ impl Participant {
     }
 
     /// The gateways among which limits are divided.
-    pub(crate) fn company(&self) -> usize {
+    pub(crate) fn gateway_count(&self) -> usize {
         self.gateways
     }
 
     /// Until the store says otherwise, there are as many as an earlier process knew of.
-    pub(crate) fn assume_company(&mut self, gateways: usize, limits: &Limits) {
+    pub(crate) fn assume_gateways(&mut self, gateways: usize, limits: &Limits) {
         self.gateways = gateways.clamp(1, MOST_GATEWAYS + 1);
         limits.note_round(self.gateways, Instant::LONG_AGO);
     }
@@ -254,7 +254,7 @@ impl Participant {
         if self.others.is_empty() {
             self.marks = Marks::default();
         }
-        self.assume_company(1, local.limits);
+        self.assume_gateways(1, local.limits);
     }
 
     /// Whether requests leave news for the bulletins.

@@ -35,8 +35,18 @@ fn negation(field: &Field<Settings>) -> String {
     format!("no-{}", field.flag())
 }
 
+/// A setting's help is also the manual's Markdown, in which `[words](page)` is a link.
+fn without_links(help: &str) -> String {
+    let link = || {
+        let (before, after) = help.split_once("](")?;
+        let (before, words) = before.rsplit_once('[')?;
+        Some(format!("{before}{words}{}", without_links(after.split_once(')')?.1)))
+    };
+    link().unwrap_or_else(|| help.to_owned())
+}
+
 fn flag(field: &Field<Settings>, defaults: &Settings) -> Arg {
-    let mut help = field.help.trim_end_matches('.').to_owned();
+    let mut help = without_links(field.help.trim_end_matches('.'));
     if !field.choices.is_empty() {
         help += &format!(": {}", field.choices.join(", "));
     }

@@ -95,7 +95,7 @@ impl Case<'_> {
             ..Request::default()
         };
         if permissions.resumes_agents() {
-            scan.hold_for_resuming(api);
+            scan.withhold_for_resuming(api);
         }
         let expectation = match work {
             Work::Generate => Expectation::of(&scan, scan.size, output_cap),

@@ -72,7 +72,7 @@ pub(crate) struct Admitted {
 
 impl Admitted {
     /// `meter` has reserved its [`Admitted::expectation`].
-    pub(crate) fn into_incoming(
+    pub(crate) fn into_request(
         self,
         settings: Arc<Settings>,
         method: Method,

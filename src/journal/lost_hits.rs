@@ -83,7 +83,7 @@ impl LostHits {
         let key = (request.source(), request.backend.clone());
         let before = self.suspects.peek(&key).filter(|it| now.saturating_sub(it.last_at) < PERIOD);
         // A restart that nobody saw loses every conversation once. That is one loss.
-        if before.is_some_and(|before| lost.held_at < before.last_end) {
+        if before.is_some_and(|before| lost.cached_at < before.last_end) {
             return None;
         }
         let weight = before.map_or(0.0, |before| before.weight) + 1.0;
@@ -170,10 +170,10 @@ mod tests {
     }
 
     /// In seconds.
-    fn lost(held_at: u64, at: u64) -> CacheCheck {
-        let [held_at, at] = [held_at, at].map(|it| Instant::START + Millis::seconds(it as f64));
+    fn lost(cached_at: u64, at: u64) -> CacheCheck {
+        let [cached_at, at] = [cached_at, at].map(|it| Instant::START + Millis::seconds(it as f64));
         let (expected, found) = (Tokens(1200.0), Tokens(800.0));
-        CacheCheck::Lost(LostHit { expected, found, offset: ByteCount(3200), held_at, at })
+        CacheCheck::Lost(LostHit { expected, found, offset: ByteCount(3200), cached_at, at })
     }
 
     impl LostHits {

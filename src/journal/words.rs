@@ -20,6 +20,10 @@ pub(crate) fn span(Millis(ms): Millis) -> String {
     }
 }
 
+pub(crate) fn count(number: u64, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
 pub(super) fn between(earlier: UnixMs, later: UnixMs) -> String {
     span(Millis(later.saturating_sub(earlier) as f64))
 }

@@ -1,6 +1,6 @@
 //! One budget for the memory that clients and engines can make the gateway hold.
 //!
-//! It counts bodies, their rewritten copies, buffered replies, held turns, and a stream's text. Outside
+//! It counts bodies, their rewritten copies, buffered replies, withheld events, and a stream's text. Outside
 //! it are connections' buffers, the allocator's freed blocks and the windows of decoders.
 //!
 //! Before anything waits, large bodies that are kept only for a retry are dropped. Then reading

@@ -303,7 +303,7 @@ async fn serve(
     admitted.request.id = client_request.request_id.clone();
     admitted.request.hash_key = hash_key(client_request, session);
     let (path, body) = (admitted.path.clone(), gateway.memory.keep(body));
-    Ok(Reception::Forward(path, Box::new(admitted.into_incoming(settings, method, body, meter))))
+    Ok(Reception::Forward(path, Box::new(admitted.into_request(settings, method, body, meter))))
 }
 
 fn with_query(head: &Parts, query: &str) -> Result<Box<Parts>, Problem> {

@@ -112,7 +112,7 @@ fn opens_old_listeners(supervisor: &Supervisor, old: &Settings, new: &Settings) 
 }
 
 fn summary(old: &Arc<Settings>, new: &Arc<Settings>) -> String {
-    let count = |count: usize, what| format!("{count} {what}{}", if count == 1 { "" } else { "s" });
+    let count = |number: usize, noun| crate::journal::words::count(number as u64, noun);
     let backends = |it: &Settings| Vec::from_iter(it.backends.iter().map(|spec| spec.id.clone()));
     let pools = |it: &Arc<Settings>| {
         Vec::from_iter(it.pools().iter().map(|pool| pool.upstream.name.to_string()))

@@ -197,6 +197,7 @@ async fn an_added_backend_serves_without_a_key_and_can_be_removed() {
         json!({"id": "a", "base_url": "ftp://127.0.0.1"}),
         json!({"id": "a", "base_url": added.url(), "tier": "huge"}),
         json!({"id": "a", "base_url": added.url(), "api_key": "k"}),
+        json!({"id": "a", "base_url": added.url(), "models": ["m"]}),
     ] {
         let reply = post_as_admin(&gateway, "/debug/backends", &bad).await;
         assert_eq!(

@@ -107,7 +107,9 @@ async fn the_production_set_up_serves_its_clients_and_nobody_else() {
     assert_eq!(gateway.send_as("secret-ADMIN_KEY", CHAT, &request).await.status, 401);
     let report = gateway.client.get(format!("{}/debug/status", gateway.admin_url));
     assert_eq!(Reply::of(report).await.status, 401);
-    assert!(gateway.command(&["status"]).status.success(), "{}", gateway.log());
+    let status = gateway.command(&["status"]);
+    assert!(status.status.success(), "{}", gateway.log());
+    assert!(String::from_utf8_lossy(&status.stdout).contains("sheds beyond a client's own budget"));
 
     drop(first);
     assert!(gateway.send_as("secret-CHAT_KEY", CHAT, &request).await.answers(&request));

@@ -58,7 +58,7 @@ impl Scan {
     }
 
     /// Has as much of the reply withheld as it takes to send the request again.
-    pub(crate) fn hold_for_resuming(&mut self, api: Api) {
+    pub(crate) fn withhold_for_resuming(&mut self, api: Api) {
         self.withholding = match self.obstacle {
             _ if !self.stream || !api.has_known_replies() || api == Api::Completions => {
                 Withholding::Nothing

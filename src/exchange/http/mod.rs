@@ -117,7 +117,7 @@ pub(crate) struct HttpExchange {
 }
 
 impl HttpExchange {
-    pub(crate) fn new(incoming: AdmittedRequest, env: &Env<'_>) -> Self {
+    pub(crate) fn new(admitted: AdmittedRequest, env: &Env<'_>) -> Self {
         let AdmittedRequest {
             mut query,
             fallbacks,
@@ -128,7 +128,7 @@ impl HttpExchange {
             edits,
             subject,
             meter,
-        } = incoming;
+        } = admitted;
         if let Some(inference) = &inference {
             inference.keep_to_carriers(&mut query, env.now);
         }

@@ -141,7 +141,7 @@ impl Store {
 impl Gateway {
     /// The gateways among which limits are divided.
     pub(super) fn gateway_count(&self) -> u64 {
-        self.store.board.lock().as_ref().map_or(1, |board| board.member.company() as u64)
+        self.store.board.lock().as_ref().map_or(1, |board| board.member.gateway_count() as u64)
     }
 
     /// So that the other gateways do not take it for lost.

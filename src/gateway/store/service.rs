@@ -103,7 +103,7 @@ impl<'a> Session<'a> {
         *store.untold.lock() = Some(Default::default());
         if let Ok(Some(gateways)) = facts.note(&gateways_note(&self.address.name)).await {
             self.gateway
-                .with_board(|board, local| board.member.assume_company(gateways, local.limits));
+                .with_board(|board, local| board.member.assume_gateways(gateways, local.limits));
             self.remembered_gateways = gateways;
         }
         while self.is_wanted() {
@@ -273,7 +273,7 @@ impl<'a> Session<'a> {
     fn end_round(&mut self, link: &Link) {
         let gateways = self.gateway.with_board(|board, local| {
             board.member.end_round(local, &mut self.rng);
-            board.member.company()
+            board.member.gateway_count()
         });
         let was_shared = std::mem::replace(&mut self.status.shared, true);
         if !was_shared {

@@ -44,7 +44,7 @@ pub(crate) struct LostHit {
     /// Where in the prompt `found` ends.
     pub(crate) offset: ByteCount,
     /// When the engine last had what it lacked.
-    pub(crate) held_at: Instant,
+    pub(crate) cached_at: Instant,
     pub(crate) at: Instant,
 }
 
@@ -186,7 +186,7 @@ impl Replies {
             expected,
             found: reply.found,
             offset: reply.offset_of(reply.found),
-            held_at: holder.end.at,
+            cached_at: holder.end.at,
             at: reply.end.at,
         })
     }

@@ -159,8 +159,8 @@ impl Fleet {
 
         let (mut meter, path) = (Meter::new(permits, admitted.expectation), admitted.path.clone());
         meter.reserve(now).map_err(|limited| limited.problem)?;
-        let incoming = admitted.into_incoming(settings, head.method.clone(), body, meter);
-        let http = HttpExchange::new(incoming, &Env { router, now, rng: &mut rng });
+        let request = admitted.into_request(settings, head.method.clone(), body, meter);
+        let http = HttpExchange::new(request, &Env { router, now, rng: &mut rng });
         Ok(Call { router, http, path, rng, now, facts: Vec::new(), client: Client::default() })
     }
 

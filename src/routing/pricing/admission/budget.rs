@@ -28,8 +28,11 @@ impl LatencyBudget {
             RequestedBudget::AtMost(budget) => (Some(budget), true),
             RequestedBudget::Configured => (Some(usual), is_set),
         };
-        let sheds = !settings.admission_off && mode(settings) != AdmissionMode::RankOnly;
-        Self { limit, enforced: asked && sheds }
+        Self { limit, enforced: asked && Self::can_be_enforced(settings) }
+    }
+
+    pub(crate) fn can_be_enforced(settings: &Settings) -> bool {
+        !settings.admission_off && mode(settings) != AdmissionMode::RankOnly
     }
 
     /// The model's budget, whatever a request asks for.
