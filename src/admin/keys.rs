@@ -86,6 +86,8 @@ pub(super) async fn add(gateway: &Gateway, body: &[u8]) -> Result<Value, Rejecti
 
 pub(super) async fn revoke(gateway: &Gateway, id: &str) -> Result<Value, Rejection> {
     check_not_handed_over(gateway)?;
+    let keys = if id.contains(':') { gateway.register.keys() } else { Vec::new() };
+    let id = keys.iter().find(|(_, key)| key.hash.to_string() == id).map_or(id, |(id, _)| id);
     let revoked = gateway.revoke_key(id).await;
     revoked
         .ok_or_else(|| Rejection::not_found("no key has that id; `dio key list` shows the ids"))?

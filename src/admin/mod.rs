@@ -90,6 +90,10 @@ fn authorize(
             return Err(Rejection::new(StatusCode::NOT_FOUND, "this port serves /metrics alone"));
         }
         _ if is_health => return Ok(()),
+        Port::Admin if request.uri.path().starts_with("/v1/") => {
+            let why = "this is the admin port; clients use the port that dio is `listening on`";
+            return Err(Rejection::new(StatusCode::NOT_FOUND, why));
+        }
         _ if !only_reads => "this method needs the admin key",
         Port::Admin
             if settings.admin_key.is_some() || endpoint.is_some_and(AdminEndpoint::needs_key) =>

@@ -18,6 +18,7 @@ use crate::routing::{AdmissionView, BackendView, DecisionRecord, HeldView, Laten
 
 const RECENT_DECISIONS: usize = 8;
 const HELD_LISTED: usize = 20;
+const LACKS_KEY: &str = "it wants a key and has no `api_key`, so its models are not known";
 const BUDGETS_LISTED: usize = 4;
 
 #[derive(Default, Deserialize, Serialize)]
@@ -224,19 +225,22 @@ impl BackendStatus {
     fn of(view: &BackendView, residents: Option<ResidentsStatus>, overlap: &Overlap) -> Self {
         let spec = &view.member.spec;
         let rates = view.models.iter().find(|model| model.samples > 0).map(|model| model.rates);
+        let served = view.models.iter().filter(|it| !view.takes_any_model() || it.updates > 0);
         let scrape = view.scrape.as_ref().filter(|scrape| scrape.fresh);
         Self {
             id: view.id.to_string(),
             url: spec.address.to_string(),
             engine: if view.nature == Nature::Plain { "plain" } else { view.engine.name() }.into(),
             state: view.state().into(),
-            reason: Some(view.reason.clone()).filter(|reason| !reason.is_empty()),
+            reason: Some(view.reason.clone())
+                .filter(|reason| !reason.is_empty())
+                .or_else(|| view.lacks_key().then(|| LACKS_KEY.into())),
             slow: None,
             gpus: Vec::new(),
             serving: view.can_serve,
             drained: view.drained,
             drain_unconfirmed: false,
-            models: view.models.iter().map(|model| view.pool_name(&model.name).into()).collect(),
+            models: served.map(|model| view.pool_name(&model.name).into()).collect(),
             needs: view.found_needs.names().map(String::from).collect(),
             traffic_share: spec.traffic_share.map(|share| share.0),
             in_flight: view.in_flight + view.of_peers.max(overlap.misses_mark_on(view).into()),

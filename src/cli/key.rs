@@ -44,6 +44,7 @@ enum Action {
         admin: AdminChoice,
     },
     /// List the keys that were added
+    #[command(alias = "ls")]
     List {
         /// Print JSON, as /admin/keys does
         #[arg(long)]
@@ -52,8 +53,9 @@ enum Action {
         admin: AdminChoice,
     },
     /// Revoke a key that was added
+    #[command(aliases = ["delete", "remove", "rm"])]
     Revoke {
-        /// As `dio key list` shows it
+        /// As `dio key list` shows it, or the key itself
         id: String,
         #[command(flatten)]
         admin: AdminChoice,
@@ -65,7 +67,11 @@ pub(crate) fn run(Args { name, action }: Args) -> Result<(), Box<dyn Error>> {
         None => return for_the_file(&name.unwrap_or_default()),
         Some(Action::Add { client, user, expires, admin }) => {
             let body = json!({"client": client, "user": user, "expires_in": expires.map(|it| it.as_secs())});
-            let KeyReply { id, key, .. } = admin.call(Method::POST, "keys", "", body)?;
+            let KeyReply { id, key, expires_at, .. } =
+                admin.call(Method::POST, "keys", "", body)?;
+            if let Some(time) = expires_at {
+                writeln!(stderr(), "It expires at {}.", printable(&time, 64))?;
+            }
             writeln!(stderr(), "The key is not shown again. Its id is {}", printable(&id, 64))?;
             printable(&key.unwrap_or_default(), 200)
         }
@@ -78,8 +84,11 @@ pub(crate) fn run(Args { name, action }: Args) -> Result<(), Box<dyn Error>> {
             }
         }
         Some(Action::Revoke { id, admin }) => {
-            admin.call::<Value>(Method::DELETE, "keys/{}", &id, Value::Null)?;
-            format!("{id} was revoked")
+            // A key must not be part of a path, which gets logged.
+            let id =
+                if id.starts_with("dio-") { KeyHash::of(id.as_bytes()).to_string() } else { id };
+            let reply: Value = admin.call(Method::DELETE, "keys/{}", &id, Value::Null)?;
+            format!("{} was revoked", printable(reply["id"].as_str().unwrap_or(&id), 80))
         }
     };
     Ok(writeln!(stdout(), "{text}")?)
@@ -111,6 +120,7 @@ fn for_the_file(name: &str) -> Result<(), Box<dyn Error>> {
     Ok(writeln!(
         stderr(),
         "\n# Give that key to the client: it is not shown again.\n\
+         # Nothing was stored: see `dio key --help` for `add`, `list` and `revoke`.\n\
          # Add this to dio.yaml, and run `dio reload`.\n\
          clients:\n  - name: {}\n    keys: [\"{hash}\"]",
         name.trim_end()

@@ -147,8 +147,11 @@ fn start_logging() -> io::Result<()> {
     };
     // It logs each second of an upgrade's ordinary wait as an error; real ones are returned too.
     // The same goes for `kube`, each time that it tries an API server that is away.
-    let filter =
-        format!("pingora_core::server::transfer_fd=off,kube_client=off,kube_runtime=off,{filter}");
+    // A refused certificate is told by whoever made the call.
+    let filter = format!(
+        "pingora_core::server::transfer_fd=off,kube_client=off,kube_runtime=off,\
+         rustls_platform_verifier=off,{filter}"
+    );
     let target = env_logger::Target::Pipe(Box::new(console::start()?));
     env_logger::Builder::new().parse_filters(&filter).format_target(false).target(target).init();
     Ok(())

@@ -71,6 +71,7 @@ fn flag(field: &Field<Settings>, defaults: &Settings) -> Arg {
         Some("scheduler") => "Scheduler",
         Some("admission") => "Admission",
         Some("cluster") => "Cluster",
+        Some("devices") => "Models",
         _ => "Security",
     })
 }

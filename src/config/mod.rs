@@ -66,7 +66,7 @@ pub(crate) use address::{Address, ApiRoot, Entrance, Listener, Port, Target};
 pub(crate) use aliases::{Alias, Aliases, untagged};
 pub(crate) use backend::{BackendSpec, valid_backend_id};
 pub(crate) use backend_list::from_json as backend_from_json;
-pub(crate) use certificate::read_pem;
+pub(crate) use certificate::{plain_tls_error, read_pem};
 pub(crate) use client::{ClientId, ClientSpec, Clients, ClientsStamp, EachUser, check_client_name};
 pub(crate) use client_key::{KeyHash, new_client_key};
 pub(crate) use devices::Devices;

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use super::backend::BACKEND_FIELDS;
 use super::reader::{Origin, Reader};
 use super::settings::Upstreams;
+use super::untagged;
 use super::{BackendSpec, PoolKind, PoolPlace, PoolRole, Settings, Target, Upstream, UpstreamId};
 use crate::engines::{EngineFacts, Nature};
 
@@ -79,6 +80,22 @@ impl BackendSpec {
             true => vec![self.place_in(&Upstream::default(), 0)],
             false => self.places.clone(),
         }
+    }
+
+    /// If the server lists models, and none of the configured ones: the first of each.
+    pub(crate) fn lists_other_models<'a>(
+        &'a self,
+        facts: &'a EngineFacts,
+    ) -> Option<(&'a str, &'a str)> {
+        let listed = facts.models.as_deref()?;
+        let own_name = |name: &'a String| self.model_names.get(name).unwrap_or(name);
+        let is_listed = |name: &String| {
+            let all =
+                listed.iter().flat_map(|it| it.aliases.iter().chain([&it.name]).chain(&it.send_as));
+            all.map(|it| untagged(it)).any(|it| it.eq_ignore_ascii_case(untagged(name)))
+        };
+        let (wanted, found) = (own_name(self.models.first()?), &listed.first()?.name);
+        (!self.models.iter().map(own_name).any(is_listed)).then_some((wanted, found))
     }
 
     /// As its pools say, or else as it was found to be.

@@ -224,6 +224,9 @@ pub(super) fn unknown_key<'a>(written: &str, names: impl Iterator<Item = &'a str
     // A stray secret also parses as a key, so only what looks like a name is repeated.
     let is_name = |c: char| c.is_ascii_lowercase() || "_.".contains(c);
     match nearest(written, names) {
+        _ if written == "model_list" => {
+            "`model_list` is LiteLLM's; docs/litellm.md says how to move it".into()
+        }
         _ if ["cmd", "cmdStop", "ttl"].contains(&written) => {
             format!("`{written}` is llama-swap's; docs/llama-swap.md has dio's key for it")
         }

@@ -1,6 +1,6 @@
 //! Keys: written in place, or taken from a file or a variable, and never shown.
 //!
-//! `$NAME`, `$(NAME)` and `%NAME%` are read as variables too, with a notice. If there is no such
+//! `$NAME`, `%NAME%`, `os.environ/NAME` and the like are read as variables too, with a notice. If there is no such
 //! variable, or the text is a placeholder such as `<hidden>`, it is a key that nobody holds.
 
 use std::fmt;
@@ -105,10 +105,12 @@ impl Value for Secret {
     }
 }
 
-/// A variable as a shell, Kubernetes, PowerShell or cmd names one, or what a template or a command
-/// should have replaced. Each group is a variable's name.
+/// A variable as a shell, Kubernetes, PowerShell, cmd, LiteLLM or opencode names one; what a template
+/// or a command should have replaced; or a file without its `file:`. Each group is a variable's name.
 const UNFILLED: &str = r"(?x)
     ^\$(?:env:)?([A-Za-z_]\w*)$ | ^\$\((\w+)\)$ | ^%([A-Za-z_]\w*)%$ | \$\{(\w+)\}
+    | ^os\.environ/(\w+)$ | ^\{env:(\w+)\}$ | ^(?i:env)[:.](\w+)$
+    | ^(?i:file):.+$ | ^\{file:.+\}$ | ^(?:~|\.|/etc|/run|/var|/home|/root|/opt|/srv)/.+$
     | \$(?<inner>[A-Z][A-Z0-9_]{2,})\b
     | ^\$\(.+\)$ | ^`.+`$ | \{\{.+\}\} | ^<.+>$";
 
@@ -119,10 +121,13 @@ fn with_variables(
     reader: &mut Reader,
 ) -> Option<(String, Option<String>)> {
     static PATTERN: LazyLock<Result<Regex, regex::Error>> = LazyLock::new(|| Regex::new(UNFILLED));
-    if !text.contains(['$', '%', '`', '{', '<']) {
+    if !text.contains(['$', '%', '`', '{', '<', '/', '.', ':']) {
         return Some((text.into(), None));
     }
     let pattern = reader.accept(origin, PATTERN.as_ref())?;
+    if !pattern.is_match(text) {
+        return Some((text.into(), None));
+    }
     let (random, mut reference) = (reader.accept(origin, unguessable())?, None);
     let key = pattern.replace_all(text, |found: &Captures<'_>| {
         let name = found.iter().skip(1).flatten().next().map(|name| name.as_str());
@@ -139,7 +144,7 @@ fn with_variables(
         // Any other name may be the rest of such a password, so it is not repeated.
         let cause = match name.filter(|name| !name.contains(char::is_lowercase)) {
             Some(name) => format!("the variable {name} is not set"),
-            None => "this looks like a placeholder, or a variable that is not set".into(),
+            None => "this looks like a placeholder, a path, or a variable that is not set".into(),
         };
         let advice = "a key that is spelled so can come from `env:NAME` or `file:PATH`";
         reader.notice(origin, format!("{cause}, so it loads as a key that nobody holds; {advice}"));

@@ -1,7 +1,6 @@
 //! The rules that span a site's settings, or a site and the pools.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use super::certificate::{Certificate, parse_pair};
 use super::draft::Draft;
@@ -20,9 +19,9 @@ pub(super) fn read_certificates(sites: &mut [(Site, Origin)], draft: &mut Draft)
         let Some(paths) = site.tls_cert.clone().zip(site.tls_key.clone()) else { continue };
         let pair = known.entry(paths).or_insert_with_key(|(chain, key)| {
             let (chain, key) = (reader.read_file(chain, at), reader.read_file(key, key_at));
-            reader.accept(at, parse_pair(&chain?, &key?)).map(Arc::new)
+            reader.accept(at, parse_pair(&chain?, &key?)).map(Certificate::of)
         });
-        site.certificate = Certificate(pair.clone());
+        site.certificate = pair.clone().unwrap_or_default();
     }
 }
 

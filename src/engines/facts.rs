@@ -30,6 +30,8 @@ pub(crate) struct EngineFacts {
     pub(crate) slots: Option<usize>,
     /// Asked only of a backend whose pools do not say.
     pub(crate) nature: Nature,
+    /// It answers 401 for its list, and no key is configured.
+    pub(crate) wants_key: bool,
 }
 
 /// Whether a server is an engine at all. A pool is the last of these that any of its backends is.
@@ -79,7 +81,7 @@ impl Nature {
 impl EngineFacts {
     /// Whether they differ in more than the fields that an engine fills afresh for every list.
     pub(crate) fn is_news_after(&self, before: &Self) -> bool {
-        let Self { engine, version, models, slots, nature } = self;
+        let Self { engine, version, models, slots, nature, wants_key } = self;
         let same_models = match (models, &before.models) {
             (Some(now), Some(then)) => {
                 now.len() == then.len() && now.iter().zip(then).all(|(a, b)| a.is_same_as(b))
@@ -87,6 +89,7 @@ impl EngineFacts {
             (now, then) => now == then,
         };
         !same_models
+            || *wants_key != before.wants_key
             || (engine, version, slots, nature)
                 != (&before.engine, &before.version, &before.slots, &before.nature)
     }

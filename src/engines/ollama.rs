@@ -44,6 +44,7 @@ pub(super) const PROFILE: Profile = Profile {
     })),
     metrics_path: None,
     quirks: Quirks {
+        checks_model_name: true,
         system_order: SystemOrder::Hoisted,
         has_partial_routes: true,
         searches_the_web: true,

@@ -4,6 +4,8 @@
 pub(crate) struct Quirks {
     /// Each loaded model has slots of its own, and their number is not told.
     pub(crate) slots_per_model: bool,
+    /// It refuses a model that it does not list.
+    pub(crate) checks_model_name: bool,
     pub(crate) model_names_ignore_case: bool,
     /// It takes `NAME` for `NAME:latest`, and echoes the name as the client wrote it.
     pub(crate) adds_latest_tag: bool,
@@ -107,6 +109,7 @@ pub(crate) enum SystemOrder {
 impl Quirks {
     pub(super) const USUAL: Self = Self {
         slots_per_model: false,
+        checks_model_name: false,
         model_names_ignore_case: false,
         adds_latest_tag: false,
         loads_on_request: false,

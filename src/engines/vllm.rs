@@ -18,6 +18,7 @@ pub(super) const PROFILE: Profile = Profile {
     gauges,
     rank_label: Some(RankLabel { series: "vllm:num_requests_running", label: "engine" }),
     quirks: Quirks {
+        checks_model_name: true,
         system_order: SystemOrder::MayBeHoisted,
         drops_billing_line: true,
         continues_incomplete_item: true,

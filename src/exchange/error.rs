@@ -114,6 +114,9 @@ impl ExchangeError {
 
 fn refused(refusal: &Refusal, model: &str) -> Problem {
     match *refusal {
+        Refusal::NoBackend if model == crate::routing::OTHER => {
+            Problem::unavailable("no backend can take requests", RETRY_WHEN_DOWN)
+        }
         Refusal::NoBackend => Problem::unavailable(
             format!("no backend of `{model}` can take requests"),
             RETRY_WHEN_DOWN,

@@ -37,8 +37,8 @@ impl From<Box<Error>> for CallError {
                 let cause =
                     text.split_once("tls connect error cause: ").map_or("", |parts| parts.1);
                 let cause = cause.split_once(", SNI: ").map_or(cause, |parts| parts.0);
-                let reason =
-                    format!("TLS handshake failed: {}", cause.replace(char::is_control, " "));
+                let words = crate::config::plain_tls_error(cause).replace(char::is_control, " ");
+                let reason = format!("TLS handshake failed: {words}");
                 if cause.contains("certificate") {
                     Self::Misconfigured(reason)
                 } else {

@@ -47,7 +47,8 @@ pub(super) async fn discover(
         Some(engine) => engine,
         None => recognise(client, models.is_some()).await?,
     };
-    let mut facts = EngineFacts { engine, models, ..EngineFacts::default() };
+    let wants_key = status == StatusCode::UNAUTHORIZED;
+    let mut facts = EngineFacts { engine, models, wants_key, ..EngineFacts::default() };
     if client.spec().kind == PoolKind::Auto && client.spec().nature(Some(&facts)) == Nature::Unknown
     {
         facts.nature = nature(client, &reply).await?;

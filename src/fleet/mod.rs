@@ -423,6 +423,8 @@ pub(crate) enum Unidentified {
     Call(#[from] CallError),
     #[error("it answers, but lists no models and is no engine that dio knows")]
     NoEngine,
+    #[error("it wants a key; name a variable that holds it with --api-key-env")]
+    WantsKey,
 }
 
 /// What runs at `address`, for `dio init`. An engine that is still loading has no models yet.
@@ -433,6 +435,7 @@ pub(crate) async fn identify(
     let client = EngineClient::to(address, key).await?;
     match discovery::discover(&client, None).await {
         Ok(facts) if facts.models.is_some() || facts.engine.is_recognised() => Ok(facts),
+        Ok(facts) if facts.wants_key => Err(Unidentified::WantsKey),
         Ok(_) => Err(Unidentified::NoEngine),
         Err(CallError::Unreachable(_))
             if Prober::default().probe(&client, Engine::default()).await

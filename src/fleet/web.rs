@@ -17,5 +17,6 @@ pub(crate) fn client_for(url: &Url) -> ClientBuilder {
 pub(crate) fn describe(error: reqwest::Error) -> String {
     let error = error.without_url();
     let causes = std::iter::successors(Some(&error as &dyn Error), |&it| it.source());
-    causes.last().map(ToString::to_string).unwrap_or_default()
+    crate::config::plain_tls_error(&causes.last().map(ToString::to_string).unwrap_or_default())
+        .into()
 }

@@ -64,6 +64,7 @@ impl Gateway {
         all.extend(self.unserved(&settings, backends));
         all.extend(backends.iter().filter_map(|it| self.trouble_of(it)));
         all.extend(self.troubles_of_store());
+        all.extend(Trouble::of_certificates(&settings.sites, self.unix_now()));
         let of_storage = self.storage_status().problems;
         all.extend(
             (!of_storage.is_empty())
@@ -73,6 +74,7 @@ impl Gateway {
             alias_problems.iter().cloned().chain(self.unknown_pools(&settings, backends));
         all.extend(
             of_config
+                .chain(backends.iter().filter_map(|it| mismatch(it, &settings)))
                 .chain(self.register.problems())
                 .chain(self.idle_price(&settings))
                 .map(|text| Trouble::new(TroubleKind::Config, &text, &text)),
@@ -232,4 +234,17 @@ impl Gateway {
         }
         problems
     }
+}
+
+/// A backend that is up, and whose settings keep it from serving.
+fn mismatch(backend: &BackendView, settings: &Settings) -> Option<String> {
+    let (id, facts) = (&backend.id, backend.facts.as_ref().filter(|_| backend.state() == "up")?);
+    // Where dio asks for no key, a client may send the engine's.
+    if backend.lacks_key() && settings.asks_for_keys() {
+        return Some(format!("backend {id} wants a key, and has no `api_key`"));
+    }
+    let (wanted, found) = backend.member.spec.lists_other_models(facts)?;
+    facts.engine.quirks().checks_model_name.then(|| {
+        format!("backend {id} is to serve `{wanted}`, but lists `{found}`; mend its `models`")
+    })
 }

@@ -89,6 +89,16 @@ impl Outcomes {
             let of_a_model = || {
                 self.by_model
                     .iter()
+                    .map(|(model, it)| {
+                        (
+                            if &**model == crate::routing::OTHER {
+                                "unlisted models"
+                            } else {
+                                model
+                            },
+                            it,
+                        )
+                    })
                     .filter_map(|(model, it)| it.judge(rule, &format!(" for {model}"), now))
                     .min()
             };

@@ -4,15 +4,20 @@
 //! models have another, a request that waits for KV memory or for its model to wake, and a pause
 //! in a stream with tools, since engines hold a call back until it is whole.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::words::{one_line, span};
+use super::words::{one_line, span, time};
 use super::{Level, UnixMs};
+use crate::config::{Site, Sites};
 use crate::exchange::{Glance, RequestPhase};
 use crate::model::Millis;
+
+/// A certificate is trouble for this long before its end, or for the last tenth of a short life.
+/// Tools renew one when a third is left.
+const CERTIFICATE_NOTICE_MS: UnixMs = 14 * 24 * 3_600_000;
 
 macro_rules! kinds {
     ($($(#[$doc:meta])* $variant:ident = $name:literal, $level:ident;)*) => {
@@ -39,6 +44,7 @@ kinds! {
     Failing = "failing", Error;
     GivingUp = "giving_up", Error;
     Storage = "storage", Error;
+    CertificateExpired = "certificate_expired", Error;
     Stuck = "stuck", Warn;
     Late = "late", Warn;
     Refused = "refused", Warn;
@@ -50,6 +56,7 @@ kinds! {
     Store = "store", Warn;
     GatewayLost = "gateway_lost", Warn;
     Issuer = "issuer", Warn;
+    Certificate = "certificate", Warn;
     Config = "config", Warn;
     Log = "log", Warn;
     Webhook = "webhook", Warn;
@@ -77,6 +84,24 @@ pub(crate) struct RequestUnderWay {
 impl Trouble {
     pub(crate) fn new(kind: TroubleKind, subject: &str, text: &str) -> Self {
         Self { kind, level: kind.level(), subject: one_line(subject), text: one_line(text) }
+    }
+
+    /// One for each file of a certificate that has ended, or soon will.
+    pub(crate) fn of_certificates(sites: &Sites, now: UnixMs) -> Vec<Self> {
+        let mut told = BTreeSet::new();
+        let trouble = |site: &Arc<Site>| {
+            let (file, valid) = (site.tls_cert.as_ref()?, site.certificate.valid_ms.as_ref()?);
+            let notice = CERTIFICATE_NOTICE_MS.min(valid.end.saturating_sub(valid.start) / 10);
+            let (kind, verb) = match valid.end.checked_sub(now) {
+                None => (TroubleKind::CertificateExpired, "expired"),
+                Some(left) if left < notice => (TroubleKind::Certificate, "expires"),
+                Some(_) => return None,
+            };
+            let (file, end) = (file.display().to_string(), time(valid.end));
+            let text = format!("the certificate {file} {verb} at {end}; renew it, and reload");
+            told.insert(file.clone()).then(|| Self::new(kind, &file, &text))
+        };
+        sites.all().iter().filter_map(trouble).collect()
     }
 
     /// One for each backend on which requests hang, and each model for which they wait.
@@ -113,6 +138,9 @@ impl Trouble {
 impl TroubleKind {
     /// Whether each gateway has its own, where several share a store.
     pub(crate) fn is_of_one_gateway(self) -> bool {
-        matches!(self, Self::Storage | Self::Change | Self::Log)
+        matches!(
+            self,
+            Self::Storage | Self::Change | Self::Log | Self::Certificate | Self::CertificateExpired
+        )
     }
 }

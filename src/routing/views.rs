@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::api::Needs;
 use crate::config::{AdmissionMode, Settings, untagged};
-use crate::engines::{Engine, Gauges, Nature};
+use crate::engines::{Engine, EngineFacts, Gauges, Nature};
 use crate::model::{Instant, Millis, Totals};
 use crate::routing::catalog::models::UNNAMED;
 use crate::routing::fleet::backend::{
@@ -21,6 +21,7 @@ pub(crate) struct BackendView {
     pub(crate) member: Arc<Member>,
     pub(crate) engine: Engine,
     pub(crate) nature: Nature,
+    pub(crate) facts: Option<Arc<EngineFacts>>,
     pub(crate) condition: Fitness,
     /// Why it gets no new work; empty when it does.
     pub(crate) reason: String,
@@ -102,6 +103,21 @@ impl BackendView {
         }
     }
 
+    /// An engine that then works only for clients who send it its own key.
+    pub(crate) fn lacks_key(&self) -> bool {
+        self.nature == Nature::Engine
+            && self.member.spec.set_headers.is_empty()
+            && self.facts.as_ref().is_some_and(|facts| facts.wants_key)
+    }
+
+    /// Neither it nor the config names its models, so it is offered every request.
+    pub(crate) fn takes_any_model(&self) -> bool {
+        let spec = &self.member.spec;
+        spec.models.is_empty()
+            && spec.model_names.is_empty()
+            && self.facts.as_ref().is_some_and(|facts| facts.models.is_none())
+    }
+
     /// What clients call a model that it lists as `own`.
     pub(crate) fn pool_name<'a>(&'a self, own: &'a str) -> &'a str {
         let renamed = self.member.spec.model_names.iter().find(|(_, name)| untagged(name) == own);
@@ -123,7 +139,8 @@ impl BackendView {
             let found = model.findings.found(now);
             found_needs = found_needs.and(found);
             slots = slots.max(state.slots(&model, now).map(|slots| slots.count));
-            if shows(&model) && (pools.lists(name) || model.paper.updates > 0) {
+            let is_renamed = || state.spec().model_names.values().any(|it| untagged(it) == &**name);
+            if shows(&model) && (pools.lists(name) || is_renamed() || model.paper.updates > 0) {
                 let name = if &**name == UNNAMED { OTHER.into() } else { name.clone() };
                 let needs = state.needs(&model.findings, &settings, now).and(found);
                 models.push(ModelView::of(name, &model, needs, &settings));
@@ -136,6 +153,7 @@ impl BackendView {
             member: state.member().clone(),
             engine: state.engine(),
             nature: state.nature(),
+            facts: state.facts().cloned(),
             condition: state.health.condition(now),
             reason: state.reason(now),
             away: state.away.as_ref().map(|it| it.state),

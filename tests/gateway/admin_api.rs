@@ -201,3 +201,15 @@ async fn commands_reach_a_gateway_over_http_with_its_key() {
     assert!(String::from_utf8_lossy(&add(ADMIN_KEY).stdout).starts_with("far was added"));
     assert!(gateway.status(&[]).contains("far"));
 }
+
+#[tokio::test]
+async fn a_key_that_has_leaked_is_revoked_without_its_id() {
+    let [mock] = mocks(Config::instant());
+    let config = format!("backends: ['{}']\nclients: [{{name: desk, keys: [desk]}}]", mock.url());
+    let dio = Dio::with_yaml(&config).await;
+    let [leaked, other] = [(); 2].map(|()| dio.ok(&["key", "add", "desk"]).trim().to_owned());
+    assert!(!dio.ok(&["key", "revoke", &leaked]).contains(&leaked));
+    assert_eq!(dio.send_as(&leaked, CHAT, &chat("hi")).await.status, 401);
+    assert_eq!(dio.send_as(&other, CHAT, &chat("hi")).await.status, 200);
+    assert_eq!(dio.ok(&["key", "ls"]).lines().count(), 2);
+}

@@ -303,6 +303,9 @@ server: {{pool: {app}, locations: [{{match: /v1/, pool: {chat}}}, /]}}",
     };
     let (sent, ()) = tokio::join!(load, changes);
     assert!(sent.iter().all(|&count| count > 1), "{sent:?}");
+    // Not on an idle connection to the old process, which is ending just now.
+    let mut gateway = gateway;
+    gateway.client = client().build().unwrap();
     until("the removed pools' backends are gone", async || gateway.backends().await.len() == 2)
         .await;
 }

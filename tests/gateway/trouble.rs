@@ -183,3 +183,59 @@ fn a_state_file_in_a_missing_folder_fails_the_check() {
         assert_eq!(output.status.success(), is_good, "{output:?}");
     }
 }
+
+#[tokio::test]
+async fn a_certificate_that_ends_is_trouble_until_a_new_one_is_loaded() {
+    let ([mock], dir) = (mocks(Config::instant()), tempfile::tempdir().unwrap());
+    let [cert, key] = ["cert", "key"].map(|name| dir.path().join(name).display().to_string());
+    let day = Duration::from_secs(24 * 3600);
+    let now = rcgen::date_time_ymd(1970, 1, 1) + std::time::UNIX_EPOCH.elapsed().unwrap();
+    let issue = |from, until| {
+        let mut params = rcgen::CertificateParams::new(["127.0.0.1".into()]).unwrap();
+        (params.not_before, params.not_after) = (from, until);
+        let pair = rcgen::KeyPair::generate().unwrap();
+        std::fs::write(&cert, params.self_signed(&pair).unwrap().pem()).unwrap();
+        std::fs::write(&key, pair.serialize_pem()).unwrap();
+    };
+    issue(now - 90 * day, now - day);
+    let dio = Dio::start(&[&mock], &["--tls-cert", &cert, "--tls-key", &key]).await;
+    let kinds = async || {
+        let troubles = dio.admin("/debug/status").await.json()["troubles"].clone();
+        Value::from_iter(troubles.as_array().unwrap().iter().map(|it| it["kind"].clone()))
+    };
+    assert_eq!(kinds().await, json!(["certificate_expired"]));
+    for (days_old, days_left, expected) in
+        [(85, 5, json!(["certificate"])), (1, 5, json!([])), (340, 25, json!([]))]
+    {
+        issue(now - days_old * day, now + days_left * day);
+        dio.ok(&["reload"]);
+        assert_eq!(kinds().await, expected, "{days_old} days old, {days_left} left");
+    }
+}
+
+#[tokio::test]
+async fn the_status_shows_each_backends_own_models_and_settings_that_cannot_work() {
+    let [renamed, mistaken] = mocks(Config::instant());
+    let [keyed] = mocks(Config { api_key: Some("z".into()), ..Config::instant() });
+    let backends = json!([
+        {"id": "renamed", "url": renamed.url(), "model_names": {"coder": "mock-model"}},
+        {"id": "mistaken", "url": mistaken.url(), "models": ["vision"]},
+        {"id": "keyed", "url": keyed.url()},
+    ]);
+    let dio = Dio::with_yaml(&format!("backends: {backends}\nclients: [{TEAM}]")).await;
+    let status = || String::from_utf8(dio.command(&["status"]).stdout).unwrap();
+    for words in [
+        "WARNING: backend keyed wants a key, and has no `api_key`",
+        "WARNING: backend mistaken is to serve `vision`, but lists `mock-model`",
+    ] {
+        until(words, async || status().contains(words)).await;
+    }
+    let models = Value::from_iter(dio.backends().await.iter().map(|it| it["models"].clone()));
+    assert_eq!(models, json!([["coder"], ["vision"], []]));
+    let init = crate::support::dio()
+        .current_dir(&dio.dir)
+        .args(["init", &keyed.url(), "--output=new.yaml"])
+        .output()
+        .unwrap();
+    assert!(String::from_utf8_lossy(&init.stdout).contains("--api-key-env"), "{init:?}");
+}

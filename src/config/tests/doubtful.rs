@@ -26,7 +26,17 @@ fn entries_that_were_appended_each_under_its_own_heading_all_count() {
 
 #[test]
 fn a_variable_is_never_a_key_as_it_is_written() {
-    for written in ["$DESK_KEY", "${DESK_KEY}", "$(DESK_KEY)", "%DESK_KEY%", "$env:DESK_KEY"] {
+    for written in [
+        "os.environ/DESK_KEY",
+        "{env:DESK_KEY}",
+        "ENV:DESK_KEY",
+        "env.DESK_KEY",
+        "$DESK_KEY",
+        "${DESK_KEY}",
+        "$(DESK_KEY)",
+        "%DESK_KEY%",
+        "$env:DESK_KEY",
+    ] {
         let (clients, _) = client(&format!("keys: ['{written}']"));
         assert!(clients.with_key(crate::config::KeyHash::of(b"real")).is_some(), "{written}");
         assert!(
@@ -34,9 +44,18 @@ fn a_variable_is_never_a_key_as_it_is_written() {
             "{written}"
         );
     }
-    for written in
-        ["$UNSET", "$unset", "$EMPTY", "$(cat key)", "{{ key }}", "sk-${UNSET}", "<your key>"]
-    {
+    for written in [
+        "$UNSET",
+        "$unset",
+        "$EMPTY",
+        "$(cat key)",
+        "{{ key }}",
+        "sk-${UNSET}",
+        "<your key>",
+        "os.environ/UNSET",
+        "/etc/dio/desk.key",
+        "FILE:desk.key",
+    ] {
         let (clients, notices) = client(&format!("keys: ['{written}']"));
         assert!(
             clients.with_key(crate::config::KeyHash::of(written.as_bytes())).is_none(),
@@ -51,7 +70,9 @@ fn a_variable_is_never_a_key_as_it_is_written() {
         );
         assert_has(&notices, &["dio.yaml:4: ", "nobody holds"]);
     }
-    for literal in ["$2b$12$abc", "pa$$WORD", "a$OTHERwise", "50%off", "a,b"] {
+    for literal in
+        ["$2b$12$abc", "pa$$WORD", "a$OTHERwise", "50%off", "a,b", "/x7+Qp/9w==", "eyJh.eyJz.c2ln"]
+    {
         let (clients, notices) = client(&format!("keys: '{literal}'"));
         assert!(
             clients.with_key(crate::config::KeyHash::of(literal.as_bytes())).is_some()

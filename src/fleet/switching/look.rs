@@ -74,6 +74,12 @@ impl Fleet {
                         Ok(()) => {}
                     }
                 }
+                if how.run.is_some()
+                    && process.as_ref().is_none_or(|it| !it.runs())
+                    && let Some(why) = taken_port(observer)
+                {
+                    return Some((Sight::Unclear, Probe::Misconfigured(why)));
+                }
                 match (if how.sleep { ask(observer, believed).await } else { Sight::Awake }, &probe)
                 {
                     (Sight::Awake, Probe::Loading) => Sight::Starting,
@@ -87,6 +93,13 @@ impl Fleet {
         }
         Some((sight, probe))
     }
+}
+
+/// Of a server that dio did not start. Some engines answer for any name, with the wrong model.
+fn taken_port(observer: &Observer) -> Option<String> {
+    let facts = observer.facts()?;
+    let (_, found) = observer.client.spec().lists_other_models(&facts)?;
+    Some(format!("its port is taken by another server, which lists `{found}`"))
 }
 
 /// One that cannot sleep is awake, and the operator should know before its memory is needed.

@@ -16,7 +16,7 @@ use smallvec::SmallVec;
 
 use super::blocks::bytes_before;
 use super::engine::EngineCache;
-use crate::model::{Block, ByteCount};
+use crate::model::Block;
 
 const SHARDS: usize = 64;
 /// In blocks. A run is also at most this part of a shard's generation, which it leaves as one.
@@ -376,7 +376,7 @@ mod tests {
     fn blocks(words: &[u8]) -> Vec<Block> {
         let block = |length: usize| Block {
             hash: xxhash_rust::xxh3::xxh3_64(&words[..length]),
-            end: ByteCount(length as u64),
+            end: crate::model::ByteCount(length as u64),
         };
         (1..=words.len()).map(block).collect()
     }

@@ -169,6 +169,7 @@ impl SavedFacts {
             listing: saved.listing,
         };
         EngineFacts {
+            wants_key: false,
             engine: Engine::named(&self.engine).unwrap_or_default(),
             version: self.version,
             models: self.models.map(|models| models.into_iter().map(model).collect()),

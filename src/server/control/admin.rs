@@ -17,14 +17,21 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub(crate) struct AdminChoice {
-    /// The gateway's admin or data address, in place of its control socket
-    #[arg(long = "url", id = "admin_url", value_name = "URL", conflicts_with_all = ["port", "socket"])]
+    /// The gateway's admin or data address, in place of its control socket. For https, the
+    /// variable SSL_CERT_FILE can name the authority to trust
+    #[arg(long = "url", id = "admin_url", value_name = "URL", value_parser = parse_url, conflicts_with_all = ["port", "socket"])]
     url: Option<Url>,
     /// The admin key, for --url
     #[arg(long, env = "DIO_ADMIN_KEY", value_name = "KEY", hide_env_values = true)]
     admin_key: Option<String>,
     #[command(flatten)]
     gateway: GatewayChoice,
+}
+
+/// No scheme is guessed, since `http` would send the admin key in the clear.
+fn parse_url(text: &str) -> Result<Url, &'static str> {
+    let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    url.ok_or("write it as http://HOST:PORT or https://HOST:PORT")
 }
 
 impl AdminChoice {

@@ -33,14 +33,14 @@ impl Acceptors {
     pub(in crate::server) fn of(settings: &Settings) -> io::Result<Self> {
         let sites = &settings.sites;
         let acceptor = |site: &Arc<Site>| {
-            let default = |at: Option<usize>| sites.all().get(at?)?.certificate.0.clone();
+            let default = |at: Option<usize>| sites.all().get(at?)?.certificate.pair.clone();
             let borrowed = || {
                 settings
                     .listeners_of(site)
                     .iter()
                     .find_map(|it| default(sites.find(&it.entrance(), None)))
             };
-            let pair = site.certificate.0.clone().or_else(borrowed).filter(|_| !site.tls_reject);
+            let pair = site.certificate.pair.clone().or_else(borrowed).filter(|_| !site.tls_reject);
             pair.map(|pair| acceptor(pair, site.verify_client.get())).transpose()
         };
         Ok(Self {
