@@ -207,7 +207,8 @@ async fn a_key_that_has_leaked_is_revoked_without_its_id() {
     let [mock] = mocks(Config::instant());
     let config = format!("backends: ['{}']\nclients: [{{name: desk, keys: [desk]}}]", mock.url());
     let dio = Dio::with_yaml(&config).await;
-    let [leaked, other] = [(); 2].map(|()| dio.ok(&["key", "add", "desk"]).trim().to_owned());
+    let [leaked, other] =
+        [(); 2].map(|()| dio.ok(&["key", "add", "desk"]).lines().next().unwrap().to_owned());
     assert!(!dio.ok(&["key", "revoke", &leaked]).contains(&leaked));
     assert_eq!(dio.send_as(&leaked, CHAT, &chat("hi")).await.status, 401);
     assert_eq!(dio.send_as(&other, CHAT, &chat("hi")).await.status, 200);

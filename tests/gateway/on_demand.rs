@@ -396,9 +396,9 @@ async fn a_start_is_undone_when_its_backend_is_removed() {
 async fn a_stranger_on_the_port_of_a_process_gets_no_request() {
     let [stranger] = mocks(Config::instant());
     let ours = backend("ours", &stranger.url(), json!({"run": "sleep 60"}));
-    let dio = Dio::spawn(Some(&config([ours], "admission: {queue_timeout: 1s}")), &[]);
-    dio.until_states(&["misconfigured"]).await;
-    assert!(dio.backends().await[0]["reason"].as_str().unwrap().contains("lists `mock-model`"));
-    assert_eq!(dio.chat(&asking("ours")).await.status, 503);
+    let dio = Dio::spawn(Some(&config([ours], "")), &[]);
+    dio.until_states(&["stopped"]).await;
+    let why = dio.is_refused("ours").await;
+    assert!(why.contains("its port is taken by another server"), "{why}");
     assert_eq!(stranger.stats().requests, 0);
 }

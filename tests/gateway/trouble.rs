@@ -222,7 +222,7 @@ async fn the_status_shows_each_backends_own_models_and_settings_that_cannot_work
         {"id": "mistaken", "url": mistaken.url(), "models": ["vision"]},
         {"id": "keyed", "url": keyed.url()},
     ]);
-    let dio = Dio::with_yaml(&format!("backends: {backends}\nclients: [{TEAM}]")).await;
+    let dio = Dio::spawn(Some(&format!("backends: {backends}\nclients: [{TEAM}]")), &[]);
     let status = || String::from_utf8(dio.command(&["status"]).stdout).unwrap();
     for words in [
         "WARNING: backend keyed wants a key, and has no `api_key`",
@@ -230,8 +230,11 @@ async fn the_status_shows_each_backends_own_models_and_settings_that_cannot_work
     ] {
         until(words, async || status().contains(words)).await;
     }
-    let models = Value::from_iter(dio.backends().await.iter().map(|it| it["models"].clone()));
-    assert_eq!(models, json!([["coder"], ["vision"], []]));
+    until("each shows its own models", async || {
+        let models = Value::from_iter(dio.backends().await.iter().map(|it| it["models"].clone()));
+        models == json!([["coder"], ["vision"], []])
+    })
+    .await;
     let init = crate::support::dio()
         .current_dir(&dio.dir)
         .args(["init", &keyed.url(), "--output=new.yaml"])

@@ -78,7 +78,7 @@ impl Fleet {
                     && process.as_ref().is_none_or(|it| !it.runs())
                     && let Some(why) = taken_port(observer)
                 {
-                    return Some((Sight::Unclear, Probe::Misconfigured(why)));
+                    return Some((Sight::Silent, Probe::Misconfigured(why)));
                 }
                 match (if how.sleep { ask(observer, believed).await } else { Sight::Awake }, &probe)
                 {

@@ -85,6 +85,9 @@ impl SwitchRun<'_> {
             let sleeper = || Sleeper::of(&observer);
             let has_loaded =
                 || sleeper().ok().filter(|_| how.sleep).map_or(Ok(true), |it| it.has_loaded(model));
+            if let (Sight::Silent, Probe::Misconfigured(taken)) = (&sight, &probe) {
+                return Err(SwitchFailure::new(taken));
+            }
             let is_untouched = !is_started && !is_woken;
             match sight {
                 Sight::Asleep | Sight::Silent | Sight::Exited(_)

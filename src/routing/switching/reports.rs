@@ -14,7 +14,7 @@ pub(crate) enum Sight {
     Asleep,
     /// It takes memory, and cannot serve yet.
     Starting,
-    /// Nothing answers. It may still have a process.
+    /// Nothing answers, or a stranger does. It may still have a process.
     Silent,
     /// The process that dio kept has ended.
     Exited(SwitchFailure),
