@@ -63,7 +63,7 @@ pub(crate) struct ChangeStatus {
 impl SwitchingStatus {
     pub(super) fn of(gateway: &Gateway) -> Self {
         let SwitchingView { devices, waits, timeline, is_frozen } =
-            gateway.router.switching_view(gateway.now());
+            gateway.router.switcher().switching_view(gateway.now());
         let wait = |it: WaitView| WaitStatus {
             model: it.model.to_string(),
             batch: it.is_batch,

@@ -97,7 +97,7 @@ fn gauges(gateway: &Gateway) -> prometheus::Result<Registry> {
         }
     }
 
-    let switching = router.switching_view(gateway.now());
+    let switching = router.switcher().switching_view(gateway.now());
     let used = gauge("dio_device_used_ratio", "The part of the device that its backends take.", &["device"])?;
     switching.devices.iter().for_each(|it| it.name.iter().for_each(|name| set(&used, &[name], it.used_share)));
     let awaiting = gauge("dio_wake_queue_depth", "The part of the queue that waits for a model to wake.", &[])?;

@@ -55,7 +55,8 @@ pub(crate) fn list_stories(gateway: &Gateway, filter: &StoryFilter) -> Vec<Story
 
 /// The newest first.
 pub(crate) fn explain(gateway: &Gateway, id: &str) -> Vec<Story> {
-    let (open, wait) = (gateway.watched.glances(), gateway.router.wait_of(id, gateway.now()));
+    let (open, wait) =
+        (gateway.watched.glances(), gateway.router.switcher().wait_of(id, gateway.now()));
     let open = open.iter().filter(|(it, _)| *it.id == *id).take(STORIES_LISTED);
     let open = open.filter_map(|it| story_so_far(it, wait.as_ref().map(|wait| wait.why)));
     open.chain(gateway.journal.explain(id)).collect()

@@ -154,7 +154,7 @@ impl Participant {
             self.told_whole_at = now;
             self.about(router)
         });
-        let switching = router.switch_news((unix_ms, self.id), is_whole, now);
+        let switching = router.switcher().switch_news((unix_ms, self.id), is_whole, now);
         let events = router.outbox.take_events(MOST_BLOCKS, now);
         let (standing, clients) =
             (self.told.next(router, is_whole, now), limits.take_untold(MOST_CLIENTS, now));
@@ -232,7 +232,7 @@ impl Participant {
             let (is_sole, has_silent) = (self.gateways == 1, !self.silent.is_empty());
             let lease =
                 Lease { until: local.now + LEASE, is_sole: is_sole && !has_silent, has_silent };
-            local.router.set_lease(Some(lease), local.now);
+            local.router.switcher().set_lease(Some(lease), local.now);
         }
     }
 
@@ -250,7 +250,7 @@ impl Participant {
         self.let_time_pass(local, rng);
         self.in_touch_since = None;
         self.silent.clear();
-        local.router.set_lease(None, local.now);
+        local.router.switcher().set_lease(None, local.now);
         if self.others.is_empty() {
             self.marks = Marks::default();
         }
@@ -359,8 +359,8 @@ impl Participant {
         let has_changed = self.peers.apply(router, now);
         self.switch_news
             .drain(..)
-            .for_each(|(from, news)| router.hear_switch_news(from, news, now));
-        gone.into_iter().for_each(|id| router.forget_process(id, now));
+            .for_each(|(from, news)| router.switcher().hear_switch_news(from, news, now));
+        gone.into_iter().for_each(|id| router.switcher().forget_process(id, now));
         if has_changed {
             router.serve_waiters(None, now, rng);
         }

@@ -75,7 +75,9 @@ impl Gateway {
     pub(crate) fn look_for_events(&self, views: &[BackendView]) {
         let fleet = Vec::from_iter(views.iter().map(|view| self.sighting(view)));
         self.journal.look(&fleet, self.unix_now());
-        for LifeChange { at, backend, text, is_failure, .. } in self.router.take_changes() {
+        for LifeChange { at, backend, text, is_failure, .. } in
+            self.router.switcher().take_changes()
+        {
             let (at, level) =
                 (self.unix_ms(at) as UnixMs, if is_failure { Level::Warn } else { Level::Info });
             self.journal.note(Event::of_backend(&backend, at, EventKind::Switch, level, &text));

@@ -53,7 +53,8 @@ async fn converse(supervisor: Arc<Supervisor>, mut channel: Channel) -> io::Resu
         ControlRequest::Switch { model, wish, begins } => {
             let gateway = &supervisor.gateway;
             let pool = gateway.listed_model(&model);
-            let progress = pool.map(|pool| gateway.router.wish(&pool, wish, begins, gateway.now()));
+            let progress =
+                pool.map(|pool| gateway.router.switcher().wish(&pool, wish, begins, gateway.now()));
             let known = || gateway.router.models().iter().map(|it| it.name.to_string()).collect();
             reply(channel, progress.ok_or_else(|| ChangeError::NoModel { model, known: known() }))
                 .await

@@ -55,7 +55,7 @@ impl Supervisor {
         if let Some(predecessor) = predecessor {
             self.gateway.note(EventKind::Upgrade, Level::Info, &format!("{this}, has taken over"));
             predecessor.take_over(self.control.as_ref()).await;
-            self.gateway.router.stand_back(false);
+            self.gateway.router.switcher().stand_back(false);
             let _turn = self.turn().await;
             self.state.finish_take_over().await;
         } else {

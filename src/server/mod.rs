@@ -111,7 +111,7 @@ async fn prepare(
     if let Some((folder, name)) = control.as_ref().and_then(ControlSocket::engines_home) {
         gateway.fleet.processes.set_home(folder, name);
     }
-    gateway.router.stand_back(predecessor.is_some());
+    gateway.router.switcher().stand_back(predecessor.is_some());
     let (stop, stopped) = tokio::sync::watch::channel(false);
     let workers = Workers::new(server.configuration.threads);
     let listening = Listening { sockets, tls, stop: Some(stopped), workers };

@@ -13,7 +13,7 @@ pub(super) async fn run(supervisor: &Supervisor) -> Result<Upgraded, ChangeError
     let mut phase = supervisor.turn().await?;
     let gateway = &supervisor.gateway;
     gateway.handing_over.store(true, Relaxed);
-    gateway.router.stand_back(true);
+    gateway.router.switcher().stand_back(true);
     let (sockets, control) = (&supervisor.listening.sockets, supervisor.control.as_ref());
     let handover = Handover { gateway, sockets, control };
     match start_successor(&supervisor.command_line, &handover).await {
@@ -26,7 +26,7 @@ pub(super) async fn run(supervisor: &Supervisor) -> Result<Upgraded, ChangeError
         }
         Err(error) => {
             gateway.handing_over.store(false, Relaxed);
-            gateway.router.stand_back(false);
+            gateway.router.switcher().stand_back(false);
             gateway.note_change("upgrade", Some(error.to_string()));
             gateway.note(
                 EventKind::Upgrade,

@@ -142,9 +142,10 @@ impl Supervisor {
             while last_busy.elapsed() < QUIET_BEFORE_EXIT || start.elapsed() < linger {
                 sleep(Duration::from_millis(10)).await;
                 if linger > Duration::ZERO && start.elapsed() > SUCCESSOR_HEARD {
-                    self.gateway.router.stand_back_for_successor();
+                    self.gateway.router.switcher().stand_back_for_successor();
                 }
-                let owes_a_switch = linger > Duration::ZERO && self.gateway.router.is_switching();
+                let owes_a_switch =
+                    linger > Duration::ZERO && self.gateway.router.switcher().is_switching();
                 if self.gateway.open_requests() > 0 || self.earlier.is_awaited() || owes_a_switch {
                     last_busy = Instant::now();
                 }

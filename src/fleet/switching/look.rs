@@ -20,14 +20,16 @@ impl Fleet {
     ) -> Option<Probe> {
         let backend = self.router.backend(observer.id())?;
         let (how, began) = (observer.client.spec().on_demand.as_ref()?, self.clock.now());
-        let believed = self.router.before_look(&backend, began).map_err(|BeingSwitched| ()).ok()?;
+        let believed =
+            self.router.switcher().before_look(&backend, began).map_err(|BeingSwitched| ()).ok()?;
         let (mut sight, probe) = self.look(observer, &backend, how, believed).await?;
         let waking_for = || self.processes.age_of_note(observer.client.spec(), EngineNote::Waking);
         if sight == Sight::Asleep && waking_for().is_some_and(|it| it < how.start_timeout) {
             sight = Sight::Starting;
         }
         let sight = self.processes.mismatch(&backend).unwrap_or(sight);
-        let is_current = self.router.report_sight(&backend, sight, began, self.clock.now());
+        let is_current =
+            self.router.switcher().report_sight(&backend, sight, began, self.clock.now());
         is_current.then_some(probe)
     }
 

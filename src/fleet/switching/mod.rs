@@ -57,7 +57,11 @@ async fn follow_plans(fleet: &Arc<Fleet>) {
         }
         sleep(SHORTEST_GAP).await;
         let is_due = poll_fn(|context| {
-            if router.is_plan_due(context.waker()) { Poll::Ready(()) } else { Poll::Pending }
+            if router.switcher().is_plan_due(context.waker()) {
+                Poll::Ready(())
+            } else {
+                Poll::Pending
+            }
         });
         let _ = timeout((plan.next_at - fleet.clock.now()).min(LONGEST_GAP).as_duration(), is_due)
             .await;
@@ -88,10 +92,10 @@ impl Fleet {
 
     /// For a gateway that stops. Other gateways may have requests on the processes that it keeps.
     pub(crate) async fn withdraw_processes(&self) {
-        self.router.stand_back(true);
+        self.router.switcher().stand_back(true);
         let withdraw = async |(_, process): (ProcessRecord, Arc<Process>)| {
             while let Some(backend) = process.backend.as_ref().filter(|_| process.runs())
-                && !self.router.withdraw_engine(backend, self.clock.now())
+                && !self.router.switcher().withdraw_engine(backend, self.clock.now())
             {
                 // Another gateway may be the one to end it.
                 process.expect_end();
@@ -103,7 +107,7 @@ impl Fleet {
 
     /// For a process that is about to exit. If it is the gateway's last, the engines end with it.
     pub(crate) async fn end_processes(&self) {
-        self.router.stand_back(true);
+        self.router.switcher().stand_back(true);
         if !self.processes.leave() {
             return;
         }

@@ -91,7 +91,7 @@ impl SwitchRun<'_> {
             let is_untouched = !is_started && !is_woken;
             match sight {
                 Sight::Asleep | Sight::Silent | Sight::Exited(_)
-                    if is_untouched && !fleet.router.has_room_for(self.switch) =>
+                    if is_untouched && !fleet.router.switcher().has_room_for(self.switch) =>
                 {
                     return Ok(SwitchEnd::NoRoom);
                 }
@@ -138,7 +138,7 @@ impl SwitchRun<'_> {
     }
 
     async fn called_off(&self) {
-        while !self.fleet.router.is_called_off(self.switch) && !self.has_left() {
+        while !self.fleet.router.switcher().is_called_off(self.switch) && !self.has_left() {
             sleep(CALL_OFF_EVERY).await;
         }
     }

@@ -96,7 +96,7 @@ impl Node {
     /// As a probe, or a look, would find it.
     pub(super) fn report_to(&self, router: &Router, backend: &Backend, now: Instant) {
         if self.member.spec.on_demand.is_some() {
-            router.report_sight(
+            router.switcher().report_sight(
                 backend,
                 if self.is_asleep { Sight::Asleep } else { Sight::Awake },
                 now,

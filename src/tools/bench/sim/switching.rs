@@ -14,7 +14,7 @@ impl World<'_> {
     /// Call after each event.
     pub(super) fn ask_for_plans(&mut self) {
         if self.scenario.swapping.is_some()
-            && self.routers.iter().any(|it| it.is_plan_due(Waker::noop()))
+            && self.routers.iter().any(|it| it.switcher().is_plan_due(Waker::noop()))
         {
             self.plan_in(SHORTEST_GAP);
         }

@@ -82,7 +82,7 @@ fn play(schedule: u64) {
             14 if gateways == 1 || !(store_fails || one_is_cut_off || gateways_crash) => {
                 let router = &world.gateways[gateway].router;
                 let pool = router.resolve(Some(model), &world.settings).unwrap();
-                router.wish(
+                router.switcher().wish(
                     &pool,
                     rng.choice([Wish::Wake, Wish::Rest]).unwrap(),
                     true,
@@ -285,7 +285,7 @@ fn gateways_make_one_decision_and_none_while_the_store_is_away_but_by_hand() {
 
     let wish = |world: &World, begins| {
         let router = &world.gateways[2].router;
-        router.wish(
+        router.switcher().wish(
             &router.resolve(Some("b"), &world.settings).unwrap(),
             Wish::Wake,
             begins,

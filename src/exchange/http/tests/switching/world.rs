@@ -213,7 +213,7 @@ impl World {
     /// What each gateway has seen, for a failure's message.
     pub(super) fn timelines(&self) -> String {
         let of_gateway = |it: &Gateway| {
-            let view = it.router.switching_view(self.now());
+            let view = it.router.switcher().switching_view(self.now());
             let changes = view.timeline.iter().map(|it| {
                 format!("{:?} {} {}: {}\n", it.at.since_start(), it.backend, it.state, it.text)
             });
@@ -293,7 +293,8 @@ impl World {
             State::Waking(_) => (Sight::Starting, down()),
             State::Awake | State::Stopping(_) => (Sight::Awake, Probe::Up),
         };
-        if router.before_look(backend, now).is_ok() && router.report_sight(backend, sight, now, now)
+        if router.switcher().before_look(backend, now).is_ok()
+            && router.switcher().report_sight(backend, sight, now, now)
         {
             router.report_probe(backend, probe, now);
         }
@@ -312,7 +313,7 @@ impl World {
         };
         let Machine { state, flaw, takes, .. } = self.machines[at];
         match (&switch.step, state) {
-            (SwitchStep::Wake { .. }, _) if router.is_called_off(switch) => {
+            (SwitchStep::Wake { .. }, _) if router.switcher().is_called_off(switch) => {
                 return Some(SwitchEnd::CalledOff);
             }
             _ if now - *began > switch.how.start_timeout.into() => {
@@ -324,7 +325,7 @@ impl World {
             }
             (SwitchStep::Wake { neighbours, .. }, State::Rested) => {
                 neighbours.iter().for_each(|it| self.look(router, index_of(&it.id)));
-                if !router.has_room_for(switch) {
+                if !router.switcher().has_room_for(switch) {
                     return Some(SwitchEnd::NoRoom);
                 }
                 self.machines[at].wakes += 1;
