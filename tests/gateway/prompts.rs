@@ -93,8 +93,9 @@ async fn a_program_whose_hits_are_lost_is_named_in_one_event_that_outlasts_a_res
             let request = dio.post(MESSAGES).bearer_auth("secret").header("user-agent", program);
             assert_eq!(Reply::of(request.json(&body)).await.status, 200);
             answered += 1.0;
-            until("it is counted", async || dio.metric("dio_requests_total", "").await == answered)
-                .await;
+            // Another test's gateway may probe this port, which its dead engine had.
+            let counted = async || dio.metric("dio_requests_total", r#"outcome="ok""#).await;
+            until("it is counted", async || counted().await == answered).await;
         }
     }
     let told = |dio: &Dio| {
