@@ -24,16 +24,17 @@ with() { env -i HOME="$work" XDG_RUNTIME_DIR="$work" PATH="$1:/usr/bin:/bin" "${
 
 # The README's lines that start engines and a gateway, then its request, then the lines in $2.
 first_request() {
-    local readme=$repository/README.md reply
-    reply=$(with "$1" bash -euc "
+    local readme=$repository/README.md
+    with "$1" bash -euc "
         trap 'kill \$(jobs -p) 2>/dev/null; wait' EXIT
-        exec 3>&1 >log 2>&1
+        exec >log 2>&1
         $(grep -E '^dio (mock|serve) .*&' "$readme")
         curl -sf --retry 120 --retry-delay 1 --retry-all-errors 127.0.0.1:8085/readyz
-        $(sed -n 's/^\$ curl/curl/; /^curl/,/[^\\]$/p' "$readme") >&3
-        ${2:-}") || { cat log >&2 && return 1; }
-    grep -qi '^x-dio-backend: ' <<<"$reply"
-    grep -q '"finish_reason"' <<<"$reply"
+        $(sed -n 's/^\$ curl/curl/; /^curl/,/[^\\]$/p' "$readme") >reply
+        ${2:-}" || { cat log >&2 && return 1; }
+    grep -qi '^x-dio-backend: ' reply
+    grep -q '"finish_reason"' reply
+    rm reply
 }
 
 (cd "$files" && sha256sum --check --quiet SHA256SUMS)
@@ -51,8 +52,9 @@ install="UV_TOOL_BIN_DIR=$work/by-uv $work/by-pip/bin/uv tool install --offline 
 install+=" --python $work/by-pip/bin/python"
 with "$work/by-uv" bash -c "$install"
 # The new process is no job of this shell, so it is stopped by its pid.
-first_request "$work/by-uv" "$install; pid=\$(dio upgrade | grep -oP 'pid \K\d+' | tail -n 1)
-    dio status; kill \$pid; tail --pid \$pid -f /dev/null"
+first_request "$work/by-uv" "$install; dio upgrade
+    pid=\$(dio status --json | grep -m 1 -oP 'pid.: \K\d+')
+    kill \$pid; tail --pid \$pid -f /dev/null"
 echo "ok: uv installs the wheel, and dio upgrade moves to a reinstalled one"
 
 tar -xzf "$files"/*"-$native-linux.tar.gz"

@@ -273,7 +273,7 @@ server: {{pool: {app}, locations: [{{match: /v1/, pool: {chat}}}, /]}}",
             apps[step % 2]
         )
     };
-    let gateway = start(&yaml(0), &["engines", "plain"]).await;
+    let mut gateway = start(&yaml(0), &["engines", "plain"]).await;
     let (_successors, is_over) = (gateway.successors(), AtomicBool::new(false));
     let load = join_all((0..8).map(async |client| {
         let mut sent = 0;
@@ -304,7 +304,6 @@ server: {{pool: {app}, locations: [{{match: /v1/, pool: {chat}}}, /]}}",
     let (sent, ()) = tokio::join!(load, changes);
     assert!(sent.iter().all(|&count| count > 1), "{sent:?}");
     // Not on an idle connection to the old process, which is ending just now.
-    let mut gateway = gateway;
     gateway.client = client().build().unwrap();
     until("the removed pools' backends are gone", async || gateway.backends().await.len() == 2)
         .await;
