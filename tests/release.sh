@@ -22,18 +22,18 @@ esac
 # Runs a command as on a new machine that has the folder $1 on its PATH.
 with() { env -i HOME="$work" XDG_RUNTIME_DIR="$work" PATH="$1:/usr/bin:/bin" "${@:2}"; }
 
-# The README's lines that start engines and a gateway, then its request, then the lines in $2.
+# The README's lines that start engines and a gateway (or $start), its request, and the lines in $2.
 first_request() {
     local readme=$repository/README.md
-    with "$1" bash -euc "
+    with "$1" timeout 300 bash -euc "
         trap 'kill \$(jobs -p) 2>/dev/null; wait' EXIT
         exec >log 2>&1
-        $(grep -E '^dio (mock|serve) .*&' "$readme")
+        ${start:-$(grep -E '^dio (mock|serve) .*&' "$readme")}
         curl -sf --retry 120 --retry-delay 1 --retry-all-errors 127.0.0.1:8085/readyz
         $(sed -n 's/^\$ curl/curl/; /^curl/,/[^\\]$/p' "$readme") >reply
         ${2:-}" || { cat log >&2 && return 1; }
-    grep -qi '^x-dio-backend: ' reply
-    grep -q '"finish_reason"' reply
+    { grep -qi '^x-dio-backend: ' reply && grep -q '"finish_reason"' reply; } ||
+        { cat reply log >&2 && return 1; }
     rm reply
 }
 
@@ -66,8 +66,15 @@ mkdir emulated
 printf '#!/bin/sh\nexec qemu-%s -L /usr/%s-linux-gnu %s "$@"\n' "$other" "$other" \
     "$work"/dio-*"-$other-linux/dio" >emulated/dio
 chmod +x emulated/dio
-first_request "$work/emulated"
-with "$work/emulated" dio bench-smoke
+# qemu lacks a socket option that Pingora sets on each TCP connection that it makes. So the emulated
+# gateway reaches the engine through a Unix socket, on which a native one listens.
+start="dio mock -p 8001 &
+    $work/by-pip/bin/dio serve -b 127.0.0.1:8001 --listen unix:$work/engine --admin-listen off &
+    until curl -sf --unix-socket engine localhost/v1/models | grep mock-model; do sleep 1; done
+    dio serve -b unix:$work/engine &" first_request "$work/emulated"
+routes() { with "$1" dio bench -w agents -r phased --seeds 1; }
+routes "$work/emulated" >emulated.txt
+routes "$work/by-pip/bin" | diff - emulated.txt
 echo "ok: the tarballs serve, and that for $other under emulation"
 
 for file in "$files"/*.deb; do dpkg-deb --extract "$file" "$(basename "$file")"; done
