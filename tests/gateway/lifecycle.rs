@@ -150,12 +150,17 @@ async fn a_request_that_waits_in_the_old_process_goes_before_the_new_ones() {
     let held = gateway.hold_stream(&mock).await;
     let send = |text| tokio::spawn(Reply::of(gateway.post(CHAT).json(&chat(text))));
     let is_queued = async || gateway.metric("dio_queue_depth", "").await == 1.0;
-    gateway.ok(&["upgrade"]);
+    // The old process may accept for a moment longer, and the gauge is the new one's alone.
+    let upgrade = async || {
+        gateway.ok(&["upgrade"]);
+        tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+    };
+    upgrade().await;
     let older = send("older");
     until("it waits", is_queued).await;
     // Between processes, waits that begin within half a second count as equal.
     tokio::time::sleep(std::time::Duration::from_secs(1)).await;
-    gateway.ok(&["upgrade"]);
+    upgrade().await;
     let newer = send("newer");
     until("it waits", is_queued).await;
     assert_eq!(gateway.metric("dio_in_flight", "b0").await, 1.0);
