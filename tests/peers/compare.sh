@@ -12,7 +12,8 @@
 # tests/cluster/run.sh installs that.
 set -eu
 
-venv=${DIO_TEST_CACHE:-$HOME/.cache/dio-tests}/peers
+cache=${DIO_TEST_CACHE:-$HOME/.cache/dio-tests}
+venv=$cache/peers
 PATH=$PATH:/usr/sbin
 
 # `dio bench` sets PORT, BACKENDS and SCRATCH for the commands that it runs.
@@ -80,12 +81,18 @@ start_gateways() {
 
 start_store() {
     store=$((26000 + PORT % 6000))
-    "$venv/../cluster/bin/valkey-server" --bind 127.0.0.1 --port "$store" --save '' &
+    "$cache/cluster/bin/valkey-server" --bind 127.0.0.1 --port "$store" --save '' &
+    # Gateways go on without a store, and would be measured as if they had one.
+    sleep 1
+    "$cache/cluster/bin/valkey-cli" -p "$store" ping
 }
 
 case ${1:-} in
 start-three-alone) start_gateways ;;
-start-three-gateways) start_store && start_gateways --cluster-url "redis://127.0.0.1:$store" ;;
+start-three-gateways)
+    start_store
+    start_gateways --cluster-url "redis://127.0.0.1:$store"
+    ;;
 start-round-robin) start_nginx '' ;;
 start-least-conn) start_nginx 'least_conn;' ;;
 start-by-session) start_nginx "hash \$http_x_claude_code_session_id consistent;" ;;
