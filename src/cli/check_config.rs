@@ -39,5 +39,5 @@ pub(crate) fn run(Args { file, mut sources }: Args) -> Result<(), Box<dyn Error>
 }
 
 fn counted(count: usize, what: &str) -> String {
-    format!("{count} {what}{}", if count == 1 { "" } else { "s" })
+    crate::journal::words::count(count as u64, what)
 }

@@ -243,8 +243,9 @@ fn mismatch(backend: &BackendView, settings: &Settings) -> Option<String> {
     if backend.lacks_key() && settings.asks_for_keys() {
         return Some(format!("backend {id} wants a key, and has no `api_key`"));
     }
+    if !facts.engine.quirks().checks_model_name {
+        return None;
+    }
     let (wanted, found) = backend.member.spec.lists_other_models(facts)?;
-    facts.engine.quirks().checks_model_name.then(|| {
-        format!("backend {id} is to serve `{wanted}`, but lists `{found}`; mend its `models`")
-    })
+    Some(format!("backend {id} is to serve `{wanted}`, but lists `{found}`; mend its `models`"))
 }

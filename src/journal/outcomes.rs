@@ -89,23 +89,17 @@ impl Outcomes {
             let of_a_model = || {
                 self.by_model
                     .iter()
-                    .map(|(model, it)| {
-                        (
-                            if &**model == crate::routing::OTHER {
-                                "unlisted models"
-                            } else {
-                                model
-                            },
-                            it,
-                        )
-                    })
-                    .filter_map(|(model, it)| it.judge(rule, &format!(" for {model}"), now))
+                    .filter_map(|(model, it)| it.judge(rule, &whose(model), now))
                     .min()
             };
             Some(Trouble::new(kind, "", &self.all.judge(rule, "", now).or_else(of_a_model)?))
         };
         RULES.iter().map(|it| it.0).enumerate().filter_map(of_rule).collect()
     }
+}
+
+fn whose(model: &str) -> String {
+    format!(" for {}", if model == crate::routing::OTHER { "unlisted models" } else { model })
 }
 
 impl OutcomeCounts {

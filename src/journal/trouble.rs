@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::words::{one_line, span, time};
+use super::words::{self, one_line, span, time};
 use super::{Level, UnixMs};
 use crate::config::{Site, Sites};
 use crate::exchange::{Glance, RequestPhase};
@@ -119,15 +119,12 @@ impl Trouble {
             }
         }
         let trouble = |((kind, subject), (count, longest, id)): ((_, &Arc<str>), _)| {
-            let (requests, longest) =
-                (if count == 1 { "request" } else { "requests" }, span(longest));
+            let (requests, longest) = (words::count(count as u64, "request"), span(longest));
             let text = match kind {
                 TroubleKind::Waiting => format!(
-                    "{count} {requests} for {subject} found no backend with room; {id} has waited {longest}"
+                    "{requests} for {subject} found no backend with room; {id} has waited {longest}"
                 ),
-                _ => format!(
-                    "backend {subject} is silent on {count} {requests}; on {id} for {longest}"
-                ),
+                _ => format!("backend {subject} is silent on {requests}; on {id} for {longest}"),
             };
             Self::new(kind, subject, &text)
         };

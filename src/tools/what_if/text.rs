@@ -181,5 +181,5 @@ fn smallest(fleet: &SmallestFleet) -> String {
 }
 
 fn engines(count: usize) -> String {
-    format!("{count} engine{}", if count == 1 { "" } else { "s" })
+    crate::journal::words::count(count as u64, "engine")
 }
