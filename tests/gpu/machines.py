@@ -1,6 +1,7 @@
 """Where engines run: vLLM on a GPU or a CPU, or `dio mock`. Each says how it starts one."""
 
 import json
+import math
 import os
 import re
 import shutil
@@ -224,15 +225,16 @@ def plan_for_gpu(layout: Layout, memory: int, spare_host: int) -> Plan:
     plan = Plan(layout, shape, min(kv_tokens, PAIR_KV_TOKENS))
     if layout is Layout.PAIR:
         return plan
-    # Three times the GPU's, as in the benchmarks. Little more than the GPU's would add nothing.
-    host_tokens = min(3 * plan.kv_tokens, spare_host // layout.count // shape.kv_bytes)
-    if host_tokens < 1.5 * plan.kv_tokens:
-        needed = 1.5 * plan.kv_tokens * shape.kv_bytes * layout.count / GIB
-        raise Skipped(
-            f"it needs {needed:.0f} GiB to spare in RAM and in /dev/shm, "
-            f"and has {spare_host / GIB:.0f}"
-        )
-    return replace(plan, host_tokens=host_tokens)
+    # A power of two, since PyTorch rounds pinned memory up to one. Under 1.5 times the GPU's would
+    # add little, and the benchmarks have three times.
+    least = 1 << math.ceil(math.log2(1.5 * plan.kv_tokens * shape.kv_bytes))
+    for host_bytes in (2 * least, least):
+        if host_bytes * layout.count <= spare_host:
+            return replace(plan, host_tokens=host_bytes // shape.kv_bytes)
+    raise Skipped(
+        f"it needs {least * layout.count / GIB:.0f} GiB to spare in RAM and in /dev/shm, "
+        f"and has {spare_host / GIB:.0f}"
+    )
 
 
 def spare_host_bytes() -> int:

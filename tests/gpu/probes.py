@@ -52,6 +52,15 @@ async def fit(port: int, long: int, words: int) -> Costs:
     return Costs(*(max(cost, 1e-12) for cost in (step, prefill, attention, decode, context)))
 
 
+async def restore_ms(port: int, long: int, kv_tokens: int) -> float:
+    """For a token to come back from host memory."""
+    text = prose(long)
+    await first_token_ms(port, 0, text)
+    on_the_gpu = await first_token_ms(port, 1, text)
+    await ask_all(port, [chat_on(prose(kv_tokens // 8), 1) for _ in range(8)])
+    return (await first_token_ms(port, 1, text) - on_the_gpu) / long
+
+
 async def requests_a_second(port: int, prompt: int, words: int) -> float:
     """What the engine serves of such requests, so that a load can be sized to overload any."""
     rng = random.Random(0)

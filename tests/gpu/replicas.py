@@ -66,12 +66,12 @@ class Fleet:
 
     async def _start(self, plan: Plan) -> None:
         began = time.monotonic()
-        # One after the other, since vLLM measures the GPU's free memory as it starts.
         for name in "ab"[: plan.layout.count]:
             port = self._launcher.port()
             child = self._machine.start(f"engine-{port}", plan, port, [MODEL, name])
             self._engines.append(Engine(name, port, plan, child))
-            await _warm_up(self._engines[-1])
+        for engine in self._engines:
+            await _warm_up(engine)
         self._report.say(
             f"Started {plan.layout.value} in {time.monotonic() - began:.0f} s, shaped as "
             f"{plan.shape.name}, with {self._engines[0].kv_tokens:,} tokens of KV memory"

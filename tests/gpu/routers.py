@@ -22,8 +22,8 @@ PEERS = Path(os.environ.get("DIO_TEST_CACHE", Path.home() / ".cache/dio-tests"))
 # The entry point in `compare.sh` that sets each up as in the benchmarks.
 RIVALS = {
     "nginx": "start-by-session",
-    "smg": "start-smg-balanced",
     "vllm-router": "start-vllm-scheduler",
+    "smg": "start-smg-balanced",
 }
 
 

@@ -55,6 +55,9 @@ async def compare(rig: Rig, step: str, layout: Layout) -> None:
     costs, *_ = await asyncio.gather(
         *(probes.fit(engine.port, rig.tokens(32_000), rig.tokens(REPLY)) for engine in engines)
     )
+    if plan.host_tokens:
+        ms = await probes.restore_ms(engines[0].port, rig.tokens(32_000), kv_tokens)
+        rig.report.say(f"A token comes back from host memory in {ms:.3g} ms.")
     crowd = Crowd(rig, len(engines), kv_tokens, plan.context, costs)
     rig.report.say(
         f"{crowd.agents} agents with {crowd.mean_context:,.0f} tokens of their own on average. "
@@ -124,7 +127,10 @@ class Crowd:
             if drain:
                 await asyncio.wait(agents, timeout=LONGEST_DRAIN_S)
         keep(chats, self._rig.report.folder / f"{name}.jsonl")
-        return chats, summary(chats, start, end)
+        row = summary(chats, start, end)
+        # The table is minutes away.
+        self._rig.report.say(f"{name}: {row['turns a second']:.2f} turns a second.")
+        return chats, row
 
     def _session(self, rng: random.Random) -> list[Turn]:
         turns, context = [], 0
