@@ -1,12 +1,11 @@
 """The same probes go to the engine and to the simulated one that dio's benchmarks rest on."""
 
-import asyncio
 from dataclasses import asdict
 
 import probes
 from asking import MODEL
 from loopback import is_healthy
-from machines import PROFILE, Layout, Plan
+from machines import PROFILE, Layout
 from rig import Rig
 from shapes import LLAMA_8B, prose
 from verdicts import Row
@@ -18,12 +17,18 @@ WORDS = 200
 
 async def run(rig: Rig) -> None:
     """The engine's speed, beside the simulated profile's."""
-    plan = rig.machine.plan(Layout.ONE)
-    if plan.shape != LLAMA_8B:
+    [engine] = await rig.fleet.get(Layout.ONE)
+    if engine.plan.shape != LLAMA_8B:
         rig.report.say(f"The profile is for {LLAMA_8B.name}, so the two will differ.")
-    # The mock is timed while the engine starts.
-    [engine], simulated = await asyncio.gather(rig.fleet.get(Layout.ONE), measure_mock(rig, plan))
-    real = await measure(rig, engine.port, plan)
+    port = rig.launcher.port()
+    command = [rig.launcher.dio, "mock", "--port", port, "--model", MODEL]
+    mock = rig.launcher.start("timings-mock", command + rig.machine.mock_flags())
+    try:
+        await mock.until("it was healthy", lambda: is_healthy(port), within=30)
+        real = await measure(rig, engine.port, engine.plan.context, engine.kv_tokens)
+        simulated = await measure(rig, port, engine.plan.context, engine.kv_tokens)
+    finally:
+        mock.stop()
     rows: list[Row] = [
         {
             "milliseconds": probe,
@@ -37,26 +42,15 @@ async def run(rig: Rig) -> None:
     rig.report.table("timings", rows)
 
 
-async def measure_mock(rig: Rig, plan: Plan) -> dict[str, float]:
-    port = rig.launcher.port()
-    command = [rig.launcher.dio, "mock", "--port", port, "--model", MODEL]
-    mock = rig.launcher.start("timings-mock", command + rig.machine.mock_flags())
-    try:
-        await mock.until("it was healthy", lambda: is_healthy(port), within=30)
-        return await measure(rig, port, plan)
-    finally:
-        mock.stop()
-
-
-async def measure(rig: Rig, port: int, plan: Plan) -> dict[str, float]:
+async def measure(rig: Rig, port: int, longest: int, kv_tokens: int) -> dict[str, float]:
     """Leaves out the probes that the engine has no room for."""
     times, words = await first_tokens(rig, port, 0), rig.tokens(WORDS)
     for cached in map(rig.tokens, CACHED):
-        if cached + rig.tokens(max(NEW)) < 0.9 * plan.context:
+        if cached + rig.tokens(max(NEW)) < 0.9 * longest:
             times |= await first_tokens(rig, port, cached)
     for batch, on_a_gpu in BATCHES_AND_CONTEXTS:
         context = rig.tokens(on_a_gpu)
-        if batch * (context + words) < 0.9 * plan.kv_tokens:
+        if batch * (context + words) < 0.9 * kv_tokens:
             probe = f"a token, for {batch} at once with {context:,} each"
             times[probe] = await probes.token_ms(port, batch, context, words)
     costs = await probes.fit(port, rig.tokens(32_000), words)
