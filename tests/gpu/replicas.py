@@ -43,9 +43,10 @@ class Fleet:
         self._failed: dict[Layout, Failed] = {}
 
     async def get(self, layout: Layout) -> list[Engine]:
-        """Idle engines."""
-        fit = [each.plan.layout is layout and each.child.is_alive() for each in self._engines]
-        if not fit or not all(fit):
+        """Idle engines. One of a pair will do for a step that needs one."""
+        alive = [each for each in self._engines if each.child.is_alive()]
+        fit = [each for each in alive if layout in (Layout.ONE, each.plan.layout)]
+        if len(fit) < layout.count:
             if layout in self._failed:
                 raise self._failed[layout]
             self.stop()
@@ -56,9 +57,10 @@ class Fleet:
                 if isinstance(error, Failed):
                     self._failed[layout] = error
                 raise
-        for engine in self._engines:
+            fit = self._engines
+        for engine in fit:
             await engine.child.until("it was idle", engine.is_idle, within=120)
-        return self._engines
+        return fit[: layout.count]
 
     def stop(self) -> None:
         while self._engines:

@@ -14,6 +14,7 @@ class Rig:
     machine: Machine
     fleet: Fleet
     report: Report
+    is_short: bool
 
     def tokens(self, on_a_gpu: int) -> int:
         """A size that suits this machine. Steps are written in a GPU's sizes and times."""
@@ -21,3 +22,7 @@ class Rig:
 
     def seconds(self, on_a_gpu: float) -> float:
         return on_a_gpu * self.machine.pace
+
+    def duration(self, on_a_gpu: float) -> float:
+        """For how many seconds a load is kept up."""
+        return self.seconds(on_a_gpu) * (0.6 if self.is_short else 1)

@@ -30,7 +30,7 @@ async def run(rig: Rig) -> None:
 async def overload(rig: Rig, engine: Engine, rate: float, sheds: bool) -> Row:
     await rig.fleet.get(Layout.ONE)
     setting = "on" if sheds else "off"
-    budget, seconds, rng = rig.seconds(BUDGET_S), rig.seconds(SECONDS), random.Random(2)
+    budget, seconds, rng = rig.seconds(BUDGET_S), rig.duration(SECONDS), random.Random(2)
     chats = [one_off(rng, *map(rig.tokens, SIZES)) for _ in range(round(rate * seconds))]
     flags = ["--slo-ms", round(1000 * budget)] if sheds else []
     async with gateway(rig, f"admission-{setting}", {"backends": [backend(engine)]}, *flags) as dio:

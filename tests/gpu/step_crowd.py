@@ -102,8 +102,9 @@ class Crowd:
         self.agents = round(engines * each)
         # On a slow GPU it takes longer than the least warm-up to compute every context once.
         token_ms = costs.prefill_ms + costs.attention_ms * (self._system + self.mean_context / 2)
-        self.warm_up = max(rig.seconds(WARM_UP_S), 1.2 * each * self.mean_context * token_ms / 1000)
-        self.counted = max(rig.seconds(COUNTED_S), 1.5 * self.warm_up)
+        computed_s = each * self.mean_context * token_ms / 1000
+        self.warm_up = max(rig.duration(WARM_UP_S), 1.2 * computed_s)
+        self.counted = max(rig.duration(COUNTED_S), 1.5 * self.warm_up)
 
     async def play(self, port: int, name: str, drain: bool) -> tuple[list[Chat], Row]:
         """With `drain`, the turns that are open at the end may finish, to show that they do."""

@@ -40,7 +40,7 @@ async def flood(rig: Rig, engine: Engine, jobs: int, priorities: bool) -> Row:
     config = {"backends": [backend(engine)], "clients": CLIENTS if priorities else []}
     rng = random.Random(1)
     chats = [signed(one_off(rng, *map(rig.tokens, CHAT)), "desk") for _ in range(CHATS)]
-    delays = [rig.seconds(rng.uniform(CHATS_FROM_S, CHATS_UNTIL_S)) for _ in chats]
+    delays = [rig.duration(rng.uniform(CHATS_FROM_S, CHATS_UNTIL_S)) for _ in chats]
     batch: list[Chat] = []
 
     async def job(port: int) -> None:

@@ -48,8 +48,9 @@ def arguments() -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("dio", type=Path, help="the binary; a release build, for true timings")
-    parser.add_argument("steps", nargs="*", metavar="STEP", help="[all]")
+    parser.add_argument("steps", nargs="*", metavar="STEP", help="in the order given [all]")
     parser.add_argument("--simulated", action="store_true", help="use `dio mock` in place of vLLM")
+    parser.add_argument("--short", action="store_true", help="keep up each load for 3/5 as long")
     parser.add_argument(
         "--results",
         type=Path,
@@ -83,8 +84,8 @@ async def main(given: argparse.Namespace, scratch: Path) -> int:
     try:
         machine: Machine = Simulated(launcher) if given.simulated else await find_machine(launcher)
         report.say(f"{(await launcher.output(launcher.dio, '--version')).strip()}, {machine.title}")
-        rig = Rig(launcher, machine, Fleet(launcher, machine, report), report)
-        await run_steps(rig, [name for name in STEPS if name in (given.steps or STEPS)])
+        rig = Rig(launcher, machine, Fleet(launcher, machine, report), report, given.short)
+        await run_steps(rig, given.steps or list(STEPS))
     except Failed as error:
         print(error, file=sys.stderr)
         return 2
