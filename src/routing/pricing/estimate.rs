@@ -12,7 +12,7 @@ use super::pacing;
 use super::price::Price;
 use crate::model::{Millis, Tokens, Work};
 use crate::routing::cache::Prospect;
-use crate::routing::fleet::backend::{Fitness, Snapshot};
+use crate::routing::fleet::backend::{Fitness, Reliability, Snapshot};
 use crate::routing::fleet::replica::Replica;
 
 /// Our count of KV memory misses what the engine shares between requests, so a backend is out of
@@ -135,9 +135,14 @@ pub(crate) struct Minor {
     pub(crate) loses_replies: bool,
     /// It is out, and a request that has failed once should not be the one to test it.
     unproven: bool,
+    /// Even a backup is better for a retry.
+    keeps_failing: bool,
     says_it_is_full: bool,
     backup: bool,
     on_failed_host: bool,
+    /// For a retry. Broken backends are idle and so look cheap. A request that went from one to the
+    /// next would take the blame, and they would never be found out.
+    reliability: Reliability,
     warming_up: bool,
     /// The request would be translated, and its conversation has nothing cached there.
     pub(crate) lacks_route: bool,
@@ -163,9 +168,12 @@ impl Drawbacks {
             (minor.silent, "silent"),
             (minor.loses_replies, "loses more replies than others"),
             (minor.unproven, "not yet seen to work again"),
+            (minor.keeps_failing, "failed its last requests"),
             (minor.says_it_is_full, "full"),
             (minor.backup, "backup"),
             (minor.on_failed_host, "on the host that just failed"),
+            (minor.reliability == Reliability::NeverServed, "has served nothing yet"),
+            (minor.reliability >= Reliability::Failed, "failed its last request"),
             (minor.warming_up, "warming up"),
             (minor.lacks_route, "it lacks this route, which another has"),
         ];
@@ -290,6 +298,8 @@ impl<'a> PricingInput<'a> {
         let (failed, condition) = (self.tried.just_failed.as_deref(), snapshot.condition);
         let resting = failed.is_some() && condition == Fitness::Failing && !snapshot.due_a_trial;
         let usable = condition.can_serve() || snapshot.due_a_trial || resting;
+        let reliability =
+            if self.tried.is_retry { snapshot.reliability } else { Reliability::Served };
         Drawbacks {
             serious: Serious {
                 condition: if usable { Fitness::Up } else { condition },
@@ -305,9 +315,11 @@ impl<'a> PricingInput<'a> {
                 silent: snapshot.is_silent,
                 loses_replies: false,
                 unproven: self.tried.is_retry && !condition.can_serve(),
+                keeps_failing: reliability == Reliability::FailedVariedRequests,
                 says_it_is_full: condition == Fitness::Full,
                 backup: snapshot.setup.backup,
                 on_failed_host: failed.is_some_and(|b| b.host_hash == replica.backend.host_hash),
+                reliability,
                 warming_up: snapshot.at_warm_up_limit,
                 lacks_route: false,
             },

@@ -40,6 +40,40 @@ fn an_engine_that_fails_everything_is_found_out_and_loses_nothing() {
 }
 
 #[test]
+fn many_engines_that_fail_alike_do_not_hide_a_sound_one() {
+    for (status, is_backup) in [(401, false), (404, false), (500, false), (401, true), (500, true)]
+    {
+        for (broken, seed) in [(3, 1), (3, 2), (6, 1), (6, 2)] {
+            let fleet = Fleet::with(broken + 1, Settings::default(), |index, spec| {
+                spec.backup = is_backup && index == broken;
+            });
+            let mut world = World::new(&fleet, seed);
+            world.habits[..broken].fill(Habit::Answers(status));
+            let case = format!("{broken} answer {status}, backup: {is_backup}, seed {seed}");
+            let at_first = lost(&mut world, 0..50, |id| Ask::new(id, Shape::Json));
+            assert!(
+                at_first <= if is_backup { 2 * broken } else { broken / 3 },
+                "{case}: {at_first}"
+            );
+            assert_eq!(lost(&mut world, 50..150, |id| Ask::new(id, Shape::Json)), 0, "{case}");
+            assert!(!world.was_out[broken], "{case}");
+        }
+    }
+}
+
+#[test]
+fn a_retry_goes_to_an_engine_that_has_served_before_those_that_never_have() {
+    let fleet = unlimited(5);
+    let mut world = World::new(&fleet, 1);
+    world.habits[1..].fill(Habit::Dead);
+    assert_eq!(lost(&mut world, 0..10, |id| Ask::new(id, Shape::Json)), 0);
+    world.habits[1..].fill(Habit::Answers(401));
+    world.run(2.0);
+    assert_eq!(lost(&mut world, 0..100, |_| Ask::new(100, Shape::Json)), 0);
+    assert!(world.attempts[1..].iter().sum::<usize>() > 0);
+}
+
+#[test]
 fn a_request_that_all_refuse_gets_their_answer_and_takes_no_backend_out() {
     for (status, is_varied) in [(400, false), (400, true), (500, false), (500, true)] {
         let fleet = unlimited(4);

@@ -6,7 +6,7 @@
 //! The constants are checked by the tests with faults.
 
 use super::losses::Losses;
-use super::record::TrackRecord;
+use super::record::{Reliability, TrackRecord};
 use crate::engines::Probe;
 use crate::model::{Instant, Millis};
 
@@ -130,6 +130,18 @@ impl Health {
     /// Whether it works for requests in general, so that one which it fails stands out.
     pub(crate) fn serves_others(&self, now: Instant) -> bool {
         now - self.progress_at < PROGRESS_COUNTS_FOR && !self.record.has_failed_several()
+    }
+
+    pub(super) fn reliability(&self) -> Reliability {
+        if self.record.has_failed_varied_requests() {
+            Reliability::FailedVariedRequests
+        } else if self.record.has_failed() {
+            Reliability::Failed
+        } else if self.progress_at == Instant::LONG_AGO {
+            Reliability::NeverServed
+        } else {
+            Reliability::Served
+        }
     }
 
     pub(super) fn is_out(&self) -> bool {

@@ -35,6 +35,7 @@ pub(crate) use self::load::InFlight;
 pub(crate) use self::model::{ModelState, SharedModel};
 pub(crate) use self::peers::PeerLoad;
 pub(crate) use self::predictors::{Coefficients, Predictors, fast_share, token_feature};
+pub(crate) use self::record::Reliability;
 pub(crate) use self::snapshot::Snapshot;
 pub(crate) use self::speed::Rates;
 pub(crate) use self::speed::{Learner, Workload};

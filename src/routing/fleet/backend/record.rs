@@ -8,6 +8,16 @@ const VARIED_REQUESTS: usize = 3;
 /// A failure may be a death, so for this long after one the backend is probed often.
 const IN_DOUBT_FOR: Millis = Millis::seconds(1.0);
 
+/// What its last requests say of the next, from best to worst.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Reliability {
+    #[default]
+    Served,
+    NeverServed,
+    Failed,
+    FailedVariedRequests,
+}
+
 pub(crate) struct TrackRecord {
     since: Instant,
     /// Failures that were shown to be its fault.

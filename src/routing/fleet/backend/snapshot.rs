@@ -6,6 +6,7 @@ use super::health::Fitness;
 use super::losses::Losses;
 use super::model::ModelState;
 use super::predictors::{Coefficients, fast_share};
+use super::record::Reliability;
 use super::speed::Rates;
 use super::state::BackendState;
 use crate::api::Needs;
@@ -25,6 +26,7 @@ pub(crate) struct Snapshot {
     /// It leaves requests unanswered that are due.
     pub(crate) is_silent: bool,
     pub(crate) losses: Losses,
+    pub(crate) reliability: Reliability,
     pub(crate) speed: LearnedSpeed,
     pub(crate) load: LoadNow,
     pub(crate) batch: BatchNow,
@@ -158,6 +160,7 @@ impl Snapshot {
             at_warm_up_limit: backend.health.is_at_warm_up_limit(load.requests(), now),
             is_silent: load.silence.since(now).is_some(),
             losses: backend.health.losses,
+            reliability: backend.health.reliability(),
             speed: LearnedSpeed {
                 rates,
                 context_cost,
