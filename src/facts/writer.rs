@@ -273,6 +273,13 @@ impl FactWriter {
                 }
                 return Err(failure);
             }
+            if !self.is_damaged && self.open.file.as_ref().is_some_and(|(old, _)| old == wanted) {
+                log::warn!(
+                    "{} was removed or replaced while in use, and what it held is written back; \
+                     to restore a backup, stop every dio process first",
+                    wanted.path.display()
+                );
+            }
         }
         let old = std::mem::replace(&mut self.open, new);
         if let Some((DatabasePath { path, lasts: false }, _)) = &old.file

@@ -223,6 +223,20 @@ async fn a_database_that_is_gone_or_empty_or_has_a_bad_log_is_pointed_out() {
     }
 }
 
+#[tokio::test]
+async fn a_restore_under_a_running_gateway_is_pointed_out() {
+    let (fleet, folder) = (mocks::<1>(Config::instant()), tempfile::tempdir().unwrap());
+    let (config, file) = (stored_in(folder.path(), &fleet, ""), |name| folder.path().join(name));
+    Dio::with_yaml(&config).await.stop().await;
+    fs::copy(file("state.db"), file("backup")).unwrap();
+    let dio = Dio::with_yaml(&config).await;
+    for companion in ["state.db-wal", "state.db-shm"] {
+        fs::remove_file(file(companion)).unwrap();
+    }
+    fs::rename(file("backup"), file("state.db")).unwrap();
+    until("it is logged", async || dio.log().contains("stop every dio process first")).await;
+}
+
 /// On a port of its own choice, with `home` as the user's state folder.
 async fn at_home(home: &Path, port: u16, config: &str) -> Dio {
     let mut command = dio();
