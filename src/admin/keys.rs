@@ -9,9 +9,10 @@ use serde_json::{Value, json};
 use super::Rejection;
 use super::changes::{check_not_handed_over, check_room, parse, unsaved};
 use crate::access::IssuedKey;
-use crate::config::{KeyHash, check_user_name, new_client_key};
+use crate::config::{KeyHash, Secret, Settings, check_user_name, new_client_key};
 use crate::gateway::Gateway;
 
+pub(crate) const KEY_ID_DIGITS: usize = 16;
 /// A hundred years.
 const LONGEST_LIFE_S: u64 = 3_155_760_000;
 
@@ -70,7 +71,7 @@ pub(super) async fn add(gateway: &Gateway, body: &[u8]) -> Result<Value, Rejecti
     let (hash, now) = (KeyHash::of(key.as_bytes()), gateway.unix_now());
     let expires_s = expires_in.map(|it| now.div_ceil(1000) + it);
     let (id, issued) = (
-        format!("{:016x}", fastrand::u64(..)),
+        format!("{:0KEY_ID_DIGITS$x}", fastrand::u64(..)),
         IssuedKey { hash, client, user, created_s: now / 1000, expires_s },
     );
     if let Err(cause) = gateway.issue_key(&id, &issued).await {
@@ -86,11 +87,20 @@ pub(super) async fn add(gateway: &Gateway, body: &[u8]) -> Result<Value, Rejecti
 
 pub(super) async fn revoke(gateway: &Gateway, id: &str) -> Result<Value, Rejection> {
     check_not_handed_over(gateway)?;
-    let keys = if id.contains(':') { gateway.register.keys() } else { Vec::new() };
-    let id = keys.iter().find(|(_, key)| key.hash.to_string() == id).map_or(id, |(id, _)| id);
+    let hash = id.parse::<KeyHash>().ok();
+    let keys = if hash.is_some() { gateway.register.keys() } else { Vec::new() };
+    let id = keys.iter().find(|(_, key)| Some(key.hash) == hash).map_or(id, |(id, _)| id);
     let revoked = gateway.revoke_key(id).await;
-    revoked
-        .ok_or_else(|| Rejection::not_found("no key has that id; `dio key list` shows the ids"))?
-        .map_err(unsaved)?;
+    revoked.ok_or_else(|| why_not_revoked(&gateway.settings(), hash))?.map_err(unsaved)?;
     Ok(json!({"id": id}))
+}
+
+fn why_not_revoked(settings: &Settings, hash: Option<KeyHash>) -> Rejection {
+    let is_it = |key: &Secret| Some(KeyHash::of(key.expose().as_bytes())) == hash;
+    let place = match hash.and_then(|hash| settings.clients.with_key(hash)) {
+        Some(client) => format!("the client {:?}", client.name),
+        None if settings.client_keys.iter().any(is_it) => "`client_keys`".into(),
+        None => return Rejection::not_found("no key has that id; `dio key list` shows the ids"),
+    };
+    Rejection::conflict(format!("that key is in the config: remove it from {place}, and reload"))
 }

@@ -32,7 +32,7 @@ use crate::gateway::{Gateway, UsageError};
 pub(crate) use app::App;
 pub(crate) use backends::BackendReply;
 pub(crate) use history::{explain, list_stories};
-pub(crate) use keys::KeyReply;
+pub(crate) use keys::{KEY_ID_DIGITS, KeyReply};
 pub(crate) use pools::PoolStatus;
 use query::Query;
 use reports::Reports;

@@ -1,5 +1,6 @@
 //! `dio init`: finds engines and writes a `dio.yaml` for them.
 
+use std::collections::HashSet;
 use std::error::Error;
 use std::fmt::Write as _;
 use std::fs::{self, OpenOptions};
@@ -8,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use futures_util::future::join_all;
 
-use crate::config::{Address, Secret};
+use crate::config::{Address, Secret, unset_variable};
 use crate::engines::EngineFacts;
 use crate::fleet;
 
@@ -75,9 +76,11 @@ pub(crate) fn run(args: Args) -> Result<(), Box<dyn Error>> {
 
 /// An engine that the user named is kept even if it is down.
 fn find(args: &Args) -> Result<Vec<Found>, Box<dyn Error>> {
-    let read = |name: &String| std::env::var(name).map_err(|_| format!("{name} is not set"));
+    let read = |name: &String| std::env::var(name).map_err(|_| unset_variable(name));
     let key = args.api_key_env.as_ref().map(read).transpose()?.map(|key| Secret::new(key.trim()));
     let mut addresses = args.urls.clone();
+    let mut seen = HashSet::new();
+    addresses.retain(|address| seen.insert(address.to_string()));
     if addresses.is_empty() {
         let usual = USUAL_PORTS.iter().map(|port| Address::parse(&format!("127.0.0.1:{port}")));
         addresses = usual.collect::<Result<_, _>>()?;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use http::Method;
 use serde_json::{Value, json};
 
-use crate::admin::KeyReply;
+use crate::admin::{KEY_ID_DIGITS, KeyReply};
 use crate::config::{KeyHash, check_client_name, new_client_key};
 use crate::server::AdminChoice;
 use crate::table::{printable, table};
@@ -84,14 +84,21 @@ pub(crate) fn run(Args { name, action }: Args) -> Result<(), Box<dyn Error>> {
             }
         }
         Some(Action::Revoke { id, admin }) => {
-            // A key must not be part of a path, which gets logged.
-            let id =
-                if id.starts_with("dio-") { KeyHash::of(id.as_bytes()).to_string() } else { id };
+            let id = without_key(id.trim());
             let reply: Value = admin.call(Method::DELETE, "keys/{}", &id, Value::Null)?;
             format!("{} was revoked", printable(reply["id"].as_str().unwrap_or(&id), 80))
         }
     };
     Ok(writeln!(stdout(), "{text}")?)
+}
+
+/// A key must not be part of a path, which gets logged, so all but an id or a hash is hashed.
+fn without_key(given: &str) -> String {
+    let is_id = given.len() == KEY_ID_DIGITS && given.bytes().all(|it| it.is_ascii_hexdigit());
+    match is_id || given.parse::<KeyHash>().is_ok() {
+        true => given.into(),
+        false => KeyHash::of(given.as_bytes()).to_string(),
+    }
 }
 
 fn list(keys: Vec<KeyReply>) -> String {

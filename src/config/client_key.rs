@@ -1,6 +1,7 @@
 //! A named client's key, of which only the hash is kept.
 
 use std::fmt;
+use std::str::FromStr;
 
 use ring::digest::{SHA256, digest};
 
@@ -34,6 +35,17 @@ impl fmt::Display for KeyHash {
     }
 }
 
+impl FromStr for KeyHash {
+    type Err = &'static str;
+
+    /// Also with a misspelt prefix.
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let mut hash = Self::default();
+        let decoded = digits_of(text).map(|digits| hex::decode_to_slice(digits, &mut hash.0));
+        decoded.and_then(Result::ok).map(|()| hash).ok_or("`sha256:` takes 64 hexadecimal digits")
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct ClientKey {
     pub(super) hash: KeyHash,
@@ -46,14 +58,10 @@ impl Value for ClientKey {
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
         let secret = Secret::read(node, reader)?;
         let (key, shown) = (secret.expose(), secret.shown());
-        // A misspelt hash must not become a key that anyone who reads the file holds.
-        let Some((_, digits)) = key.split_once(':').filter(|(kind, _)| is_sha_256(kind)) else {
+        if digits_of(key).is_none() {
             return Some(Self { hash: KeyHash::of(key.as_bytes()), shown: shown.into() });
-        };
-        let mut hash = KeyHash::default();
-        let decoded = hex::decode_to_slice(digits, &mut hash.0);
-        reader
-            .accept(&node.origin, decoded.map_err(|_| "`sha256:` takes 64 hexadecimal digits"))?;
+        }
+        let hash: KeyHash = reader.accept(&node.origin, key.parse())?;
         Some(Self { hash, shown: if shown == HIDDEN { hash.to_string() } else { shown.into() } })
     }
 
@@ -66,6 +74,9 @@ impl Value for ClientKey {
     }
 }
 
-fn is_sha_256(kind: &str) -> bool {
-    kind.replace('-', "").eq_ignore_ascii_case("sha256")
+/// A misspelt hash must not become a key that anyone who reads the file holds.
+fn digits_of(hash: &str) -> Option<&str> {
+    let (kind, digits) = hash.split_once(':')?;
+    let kind = kind.replace('-', "").to_ascii_lowercase();
+    (strsim::damerau_levenshtein(&kind, "sha256") <= 1).then_some(digits)
 }

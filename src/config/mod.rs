@@ -86,7 +86,7 @@ pub(crate) use request_defaults::{OUTPUT_LIMITS, RequestDefaults};
 pub(crate) use request_variables::{
     ClientCertificate, Variables, basic_credentials, host_name, is_of_answer,
 };
-pub(crate) use secret::{Secret, unguessable};
+pub(crate) use secret::{Secret, unguessable, unset_variable};
 pub(crate) use settings::{Settings, Site, Sites};
 pub(crate) use site::*;
 pub(crate) use sources::Sources;

@@ -1,7 +1,7 @@
 //! Keys: written in place, or taken from a file or a variable, and never shown.
 //!
-//! `$NAME`, `%NAME%`, `os.environ/NAME` and the like are read as variables too, with a notice. If there is no such
-//! variable, or the text is a placeholder such as `<hidden>`, it is a key that nobody holds.
+//! `$NAME`, `%NAME%`, `evn:NAME` and the like are read as variables too, with a notice. If there is
+//! no such variable, or the text is a placeholder such as `<hidden>`, it is a key that nobody holds.
 
 use std::fmt;
 use std::sync::LazyLock;
@@ -73,7 +73,7 @@ impl Value for Secret {
         let braced = braced.filter(|name| !name.contains('}'));
         let (key, reference) = if let Some(name) = braced.or(text.strip_prefix("env:")) {
             let key = reader.environment.get(name).cloned();
-            let key = key.ok_or_else(|| format!("the variable {name} is not set"));
+            let key = key.ok_or_else(|| unset_variable(name));
             (reader.accept(origin, key)?, Some(format!("env:{name}")))
         } else if let Some(path) = text.strip_prefix("file:") {
             let path = origin.resolve(path);
@@ -106,11 +106,14 @@ impl Value for Secret {
 }
 
 /// A variable as a shell, Kubernetes, PowerShell, cmd, LiteLLM or opencode names one; what a template
-/// or a command should have replaced; or a file without its `file:`. Each group is a variable's name.
+/// or a command should have replaced; or a variable or a file whose prefix is misspelt or missing.
+/// Each group is a variable's name.
 const UNFILLED: &str = r"(?x)
     ^\$(?:env:)?([A-Za-z_]\w*)$ | ^\$\((\w+)\)$ | ^%([A-Za-z_]\w*)%$ | \$\{(\w+)\}
     | ^os\.environ/(\w+)$ | ^\{env:(\w+)\}$ | ^(?i:env)[:.](\w+)$
-    | ^(?i:file):.+$ | ^\{file:.+\}$ | ^(?:~|\.|/etc|/run|/var|/home|/root|/opt|/srv)/.+$
+    | ^(?i:[env]{2,4})[:.=]\s?([A-Z][A-Z0-9_]*)$ | ^(?<bare>[A-Z][A-Z0-9]*_[A-Z0-9_]+)$
+    | ^(?i:file):.+$ | ^\{file:.+\}$
+    | ^(?i:[file]{3,5}[:=]\s?)?(?:~|\.|/etc|/run|/var|/home|/root|/opt|/srv)/.+$
     | \$(?<inner>[A-Z][A-Z0-9_]{2,})\b
     | ^\$\(.+\)$ | ^`.+`$ | \{\{.+\}\} | ^<.+>$";
 
@@ -121,7 +124,7 @@ fn with_variables(
     reader: &mut Reader,
 ) -> Option<(String, Option<String>)> {
     static PATTERN: LazyLock<Result<Regex, regex::Error>> = LazyLock::new(|| Regex::new(UNFILLED));
-    if !text.contains(['$', '%', '`', '{', '<', '/', '.', ':']) {
+    if !text.contains(['$', '%', '`', '{', '<', '/', '.', ':', '=', '_']) {
         return Some((text.into(), None));
     }
     let pattern = reader.accept(origin, PATTERN.as_ref())?;
@@ -137,20 +140,27 @@ fn with_variables(
             reference = (&found[0] == text).then(|| format!("env:{name}"));
             return value;
         }
-        // A password may hold a `$`.
-        if found.name("inner").is_some() {
+        // A password may hold a `$`, or be in capitals.
+        if found.name("inner").or(found.name("bare")).is_some() {
             return found[0].into();
         }
-        // Any other name may be the rest of such a password, so it is not repeated.
-        let cause = match name.filter(|name| !name.contains(char::is_lowercase)) {
-            Some(name) => format!("the variable {name} is not set"),
-            None => "this looks like a placeholder, a path, or a variable that is not set".into(),
+        let cause = match name {
+            Some(name) => unset_variable(name),
+            None => "this looks like a placeholder or a path".into(),
         };
         let advice = "a key that is spelled so can come from `env:NAME` or `file:PATH`";
         reader.notice(origin, format!("{cause}, so it loads as a key that nobody holds; {advice}"));
         random.clone()
     });
     Some((key.into_owned(), reference))
+}
+
+/// A name with small letters may be a key that was pasted in its place, so it is not repeated.
+pub(crate) fn unset_variable(name: &str) -> String {
+    match name.contains(char::is_lowercase) {
+        true => "the variable that is named here is not set".into(),
+        false => format!("the variable {name} is not set"),
+    }
 }
 
 /// 192 random bits, in hexadecimal.

@@ -209,7 +209,9 @@ async fn a_key_that_has_leaked_is_revoked_without_its_id() {
     let dio = Dio::with_yaml(&config).await;
     let [leaked, other] =
         [(); 2].map(|()| dio.ok(&["key", "add", "desk"]).lines().next().unwrap().to_owned());
-    assert!(!dio.ok(&["key", "revoke", &leaked]).contains(&leaked));
+    assert!(!dio.ok(&["key", "revoke", &format!("{leaked} ")]).contains(&leaked));
+    let refusal = String::from_utf8(dio.command(&["key", "revoke", "desk"]).stderr).unwrap();
+    assert!(refusal.contains("remove it from the client \"desk\""), "{refusal}");
     assert_eq!(dio.send_as(&leaked, CHAT, &chat("hi")).await.status, 401);
     assert_eq!(dio.send_as(&other, CHAT, &chat("hi")).await.status, 200);
     assert_eq!(dio.ok(&["key", "ls"]).lines().count(), 2);

@@ -63,6 +63,13 @@ fn a_key_is_used_but_not_written() {
 }
 
 #[test]
+fn an_engine_that_is_named_twice_is_written_once() {
+    let folder = tempfile::tempdir().unwrap();
+    assert!(init(folder.path(), &["--no-detect", "a:1", "b:1", "http://a:1/v1"]).status.success());
+    assert_eq!(written(folder.path()).matches(" url: ").count(), 2);
+}
+
+#[test]
 fn only_force_replaces_a_file() {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("dio.yaml"), "mine").unwrap();
