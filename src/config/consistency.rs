@@ -1,7 +1,9 @@
 //! The rules that span several settings.
 
+use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use redis::{ConnectionAddr, IntoConnectionInfo};
 
@@ -10,17 +12,23 @@ use super::certificate::{check_authorities, parse_pair};
 use super::client_key::HASH_PREFIX;
 use super::draft::Draft;
 use super::{
-    AdminListen, BackendSpec, ClientSpec, Discover, PlainMethod, Prices, Quota, Secret,
+    AdminListen, BackendSpec, ClientSpec, Discover, PlainMethod, Prices, Quota, Secret, Settings,
     StrategyName, Target, Unit, UnknownModel, devices, untagged,
 };
+
+/// Hardly an engine gives a first token sooner, so a smaller budget is likely meant in seconds.
+const LEAST_LIKELY_BUDGET: Duration = Duration::from_millis(50);
 
 pub(super) fn check(draft: &mut Draft) {
     store_certificate(draft);
     distinct_ports(draft);
     no_loop(draft);
+    repeated_engines(draft);
+    budget_in_seconds(draft);
     clients(draft);
     people(draft);
     quotas(draft);
+    prices_of_renamed_models(draft);
     paid_backends(draft);
     kubernetes_names(draft);
     aliases(draft);
@@ -105,6 +113,32 @@ fn no_loop(draft: &mut Draft) {
     }
 }
 
+/// Its load would be counted in two halves, and a drain of one would not empty it.
+fn repeated_engines(Draft { settings, reader, backend_origins, .. }: &mut Draft) {
+    let mut by_address: HashMap<String, Vec<&BackendSpec>> = HashMap::new();
+    for (backend, origin) in settings.backends.iter().zip(&*backend_origins) {
+        let earlier = by_address.entry(backend.address.to_string()).or_default();
+        let is_same = |other: &&&BackendSpec| {
+            BackendSpec { id: other.id.clone(), places: other.places.clone(), ..backend.clone() }
+                == ***other
+        };
+        if let Some(other) = earlier.iter().find(is_same) {
+            let message =
+                format!("the same engine as `{}`, so a drain would not empty it", other.id);
+            reader.notice(origin, message);
+        }
+        earlier.push(backend);
+    }
+}
+
+fn budget_in_seconds(draft: &mut Draft) {
+    if let Some(budget) = draft.settings.slo_ms.filter(|it| *it < LEAST_LIKELY_BUDGET) {
+        let ms = budget.as_millis();
+        let message = format!("`slo_ms` is {ms} milliseconds; for seconds, write `{ms}s`");
+        draft.reader.notice(&draft.origin_of(&["slo_ms"]), message);
+    }
+}
+
 fn clients(draft: &mut Draft) {
     let settings = &draft.settings;
     if settings.client_header.is_some()
@@ -157,13 +191,11 @@ fn quotas(draft: &mut Draft) {
     let at = draft.origin_of(&["clients"]);
     let Draft { settings, reader, backend_origins, .. } = draft;
     let is_in_money = |quota: Option<Quota>| quota.is_some_and(|it| it.unit == Unit::Nanos);
-    let all_prices =
-        || settings.upstreams.listed().iter().map(|it| &it.prices).chain([&settings.prices]);
     let has_one = |it: &Arc<ClientSpec>| {
         is_in_money(it.quota) || is_in_money(it.each_user.as_ref().and_then(|it| it.0.quota))
     };
     if let Some(client) = settings.clients.all().iter().find(|it| has_one(it))
-        && all_prices().all(Prices::is_empty)
+        && all_prices(settings).all(Prices::is_empty)
     {
         reader.error(
             &at,
@@ -174,15 +206,34 @@ fn quotas(draft: &mut Draft) {
         settings.backends.iter().zip(&*backend_origins).filter(|(it, _)| is_in_money(it.quota))
     {
         let mut models = backend.models.iter().chain(backend.model_names.keys());
-        if let Some(model) = models.find(|model| all_prices().all(|it| it.find(model).is_none())) {
+        if let Some(model) =
+            models.find(|model| all_prices(settings).all(|it| it.find(model).is_none()))
+        {
             reader.error(
                 at,
                 format!("its quota is a `cost`, so `{model}` needs a price in `models.prices`"),
             );
-        } else if all_prices().all(Prices::is_empty) {
+        } else if all_prices(settings).all(Prices::is_empty) {
             reader.error(at, "its quota is a `cost`, which needs `models.prices`");
         }
     }
+}
+
+fn prices_of_renamed_models(Draft { settings, reader, backend_origins, .. }: &mut Draft) {
+    let has_price = |model: &str| all_prices(settings).any(|it| it.find(model).is_some());
+    for (backend, origin) in settings.backends.iter().zip(&*backend_origins) {
+        for (name, own) in &backend.model_names {
+            if has_price(own) && !has_price(name) {
+                let message =
+                    format!("`{name}` is free; a price goes by that name, and not by `{own}`");
+                reader.notice(origin, message);
+            }
+        }
+    }
+}
+
+fn all_prices(settings: &Settings) -> impl Iterator<Item = &Prices> {
+    settings.upstreams.listed().iter().map(|it| &it.prices).chain([&settings.prices])
 }
 
 fn kubernetes_names(draft: &mut Draft) {

@@ -31,6 +31,9 @@ fn a_variable_is_never_a_key_as_it_is_written() {
         "{env:DESK_KEY}",
         "ENV:DESK_KEY",
         "env.DESK_KEY",
+        "evn:DESK_KEY",
+        "env=DESK_KEY",
+        "DESK_KEY",
         "$DESK_KEY",
         "${DESK_KEY}",
         "$(DESK_KEY)",
@@ -55,6 +58,8 @@ fn a_variable_is_never_a_key_as_it_is_written() {
         "os.environ/UNSET",
         "/etc/dio/desk.key",
         "FILE:desk.key",
+        "flie:/etc/dio/desk.key",
+        "evn:UNSET",
     ] {
         let (clients, notices) = client(&format!("keys: ['{written}']"));
         assert!(
@@ -70,9 +75,18 @@ fn a_variable_is_never_a_key_as_it_is_written() {
         );
         assert_has(&notices, &["dio.yaml:4: ", "nobody holds"]);
     }
-    for literal in
-        ["$2b$12$abc", "pa$$WORD", "a$OTHERwise", "50%off", "a,b", "/x7+Qp/9w==", "eyJh.eyJz.c2ln"]
-    {
+    for literal in [
+        "$2b$12$abc",
+        "pa$$WORD",
+        "a$OTHERwise",
+        "50%off",
+        "a,b",
+        "/x7+Qp/9w==",
+        "eyJh.eyJz.c2ln",
+        "eve:secret",
+        "unix:/run/store",
+        "MY_KEY",
+    ] {
         let (clients, notices) = client(&format!("keys: '{literal}'"));
         assert!(
             clients.with_key(crate::config::KeyHash::of(literal.as_bytes())).is_some()
@@ -81,6 +95,41 @@ fn a_variable_is_never_a_key_as_it_is_written() {
         );
     }
     assert_has(&errors("security: {client_keys: [${DESK_KEY}]}"), &["put `${NAME}` in quotes"]);
+}
+
+#[test]
+fn a_misspelt_hash_is_never_a_key_as_it_is_written() {
+    let hash = crate::config::KeyHash::of(b"real");
+    for kind in ["sha265", "sha25", "SHA-256"] {
+        let (clients, _) =
+            client(&format!("keys: ['{}']", hash.to_string().replace("sha256", kind)));
+        assert!(clients.with_key(hash).is_some(), "{kind}");
+    }
+}
+
+#[test]
+fn a_key_in_place_of_a_variables_name_is_not_repeated() {
+    let said = errors("security: {admin_key: 'env:dio-7654c98a'}");
+    assert!(said.contains("is not set") && !said.contains("7654c98a"), "{said}");
+}
+
+#[test]
+fn settings_that_load_but_are_hardly_meant_get_a_notice() {
+    let notices = |text: &str| load_file(text, &[], &[]).unwrap().notices.join("\n");
+    let renamed = "backends: [{url: a, model_names: {coder: qwen}}]\nmodels: {prices: ";
+    assert_has(&notices("backends: ['a:1', 'b:1', 'http://a:1/']"), &["same engine as `b0`"]);
+    assert_has(
+        &notices(&format!("{renamed}{{qwen: {{input: 1, output: 1}}}}}}")),
+        &["`coder` is free"],
+    );
+    assert_has(&notices("backends: [a]\nadmission: {slo_ms: 5}"), &["dio.yaml:2: ", "`5s`"]);
+    for meant in [
+        "backends: [{url: a, models: [m]}, {url: a, models: [n]}]",
+        &format!("{renamed}{{coder: {{input: 1, output: 1}}}}}}"),
+        "backends: [a]\nadmission: {slo_ms: 500}",
+    ] {
+        assert_eq!(notices(meant), "");
+    }
 }
 
 #[test]

@@ -31,10 +31,10 @@ fn each_old_spelling_means_the_new_one_and_names_it() {
             "`models`",
         ),
         ("server: {request_timeout_s: 3}", "server: {timeout: 3}", "`server.timeout`"),
-        ("scheduler: {slo_ms: 3}", "admission: {slo_ms: 3}", "`admission.slo_ms`"),
+        ("scheduler: {slo_ms: 300}", "admission: {slo_ms: 300}", "`admission.slo_ms`"),
         (
-            "{admission: {slo_ms: 4}, scheduler: {slo_ms: 3}}",
-            "admission: {slo_ms: 4}",
+            "{admission: {slo_ms: 400}, scheduler: {slo_ms: 300}}",
+            "admission: {slo_ms: 400}",
             "old spelling",
         ),
         ("admission: {off: yes}", "admission: {disabled: true}", "`admission.disabled`"),
