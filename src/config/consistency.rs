@@ -115,19 +115,17 @@ fn no_loop(draft: &mut Draft) {
 
 /// Its load would be counted in two halves, and a drain of one would not empty it.
 fn repeated_engines(Draft { settings, reader, backend_origins, .. }: &mut Draft) {
-    let mut by_address: HashMap<String, Vec<&BackendSpec>> = HashMap::new();
+    let mut by_server: HashMap<String, Vec<(&str, BackendSpec)>> = HashMap::new();
     for (backend, origin) in settings.backends.iter().zip(&*backend_origins) {
-        let earlier = by_address.entry(backend.address.to_string()).or_default();
-        let is_same = |other: &&&BackendSpec| {
-            BackendSpec { id: other.id.clone(), places: other.places.clone(), ..backend.clone() }
-                == ***other
-        };
-        if let Some(other) = earlier.iter().find(is_same) {
-            let message =
-                format!("the same engine as `{}`, so a drain would not empty it", other.id);
-            reader.notice(origin, message);
+        let nameless = BackendSpec { id: String::new(), places: Vec::new(), ..backend.clone() };
+        let earlier = by_server.entry(backend.server()).or_default();
+        if let Some((id, _)) = earlier.iter().find(|(_, other)| *other == nameless) {
+            reader.notice(
+                origin,
+                format!("the same engine as `{id}`, so a drain would not empty it"),
+            );
         }
-        earlier.push(backend);
+        earlier.push((&backend.id, nameless));
     }
 }
 
