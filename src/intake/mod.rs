@@ -25,7 +25,7 @@ pub(crate) use self::content::{ContentReader, RequestContent};
 use self::objects::Objects;
 pub(crate) use self::passed::KeyUse;
 pub(crate) use self::permissions::Permissions;
-pub(crate) use self::pools::{ModelLookup, is_listing, look_up, why_not_found};
+pub(crate) use self::pools::{ModelLookup, look_up, why_not_found};
 pub(crate) use self::request_path::RequestPath;
 pub(crate) use self::review::review;
 use crate::api::{BatchInput, Envelope, Need, Patch, Problem, Route};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Permissions;
 use crate::api::Problem;
 use crate::model::{Instant, Millis};
-use crate::routing::{Backend, Fitness, ModelError, Pool};
+use crate::routing::{ModelError, Pool, Undescribed};
 
 /// Whether it is worth finding out more before a model's name is judged.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -29,19 +29,25 @@ pub(crate) fn look_up(
     model: Option<&str>,
     now: Instant,
 ) -> ModelLookup {
-    let is_any_listing = || permissions.backends().iter().any(|backend| is_listing(backend, now));
-    match permissions.router.resolve(model, permissions.settings) {
-        Ok(pool) if is_too_early_for(permissions, model, &pool, now) => ModelLookup::Listing,
-        Ok(_) => ModelLookup::Settled,
-        Err(ModelError::Undiscovered) if is_any_listing() => ModelLookup::Listing,
-        Err(ModelError::Undiscovered) => {
-            // A backend's list is in a moment before the pools that are made of it.
-            permissions.router.await_change();
-            ModelLookup::Settled
+    resolve(permissions, model, now).1
+}
+
+fn resolve(
+    permissions: Permissions<'_>,
+    model: Option<&str>,
+    now: Instant,
+) -> (Result<Arc<Pool>, ModelError>, ModelLookup) {
+    let undescribed = permissions.router.undescribed(permissions.settings);
+    let found = permissions.router.resolve(model, permissions.settings);
+    let lookup = match &found {
+        Ok(pool) if is_too_early_for(permissions, model, pool, &undescribed, now) => {
+            ModelLookup::Listing
         }
+        Err(ModelError::Undiscovered) if undescribed.is_any_listing(now) => ModelLookup::Listing,
         Err(ModelError::Unknown { .. }) => ModelLookup::Unknown,
-        Err(_) => ModelLookup::Settled,
-    }
+        _ => ModelLookup::Settled,
+    };
+    (found, lookup)
 }
 
 /// Whether a backend that is about to list its models may have a better claim to the name than
@@ -50,20 +56,12 @@ fn is_too_early_for(
     permissions: Permissions<'_>,
     model: Option<&str>,
     pool: &Pool,
+    undescribed: &Undescribed,
     now: Instant,
 ) -> bool {
-    let is_any = |holds: &dyn Fn(&Backend) -> bool| {
-        permissions.backends().iter().any(|backend| is_listing(backend, now) && holds(backend))
-    };
-    (is_stand_in(permissions, pool) && is_any(&|_| true))
+    (is_stand_in(permissions, pool) && undescribed.is_any_listing(now))
         || (model.is_some_and(|name| permissions.is_caught_by_pattern(name))
-            && is_any(&|backend| backend.member().spec.models.is_empty()))
-}
-
-pub(crate) fn is_listing(backend: &Backend, now: Instant) -> bool {
-    let is_alive = matches!(backend.condition(now), Fitness::Up | Fitness::Starting);
-    let is_for_use = !backend.is_drained() && !backend.member().spec.down;
-    backend.facts().is_none() && is_alive && is_for_use && !backend.member().spec.is_marked_paid()
+            && undescribed.listing(now).any(|backend| backend.member().spec.models.is_empty()))
 }
 
 /// Whether only paid backends have the model, and are there to stand in for engines of one's own.
@@ -81,20 +79,18 @@ impl Pools {
         now: Instant,
     ) -> Result<Self, Problem> {
         permissions.check_model(model)?;
-        let found = permissions.router.resolve(model, permissions.settings);
+        let (found, lookup) = resolve(permissions, model, now);
         let mut fallbacks = if may_fall_back {
             permissions.fallbacks(model, found.as_ref().ok())
         } else {
             Vec::new()
         };
         // Another model or a paid API is a last resort, and not one for a moment's ignorance.
-        let is_early = || look_up(permissions, model, now) == ModelLookup::Listing;
+        let is_early = lookup == ModelLookup::Listing;
         match found {
-            Ok(pool) if !is_too_early_for(permissions, model, &pool, now) => {
-                Ok(Self { first: pool, fallbacks, is_fallback: false })
-            }
-            Ok(_) => Err(refusal(permissions, model, ModelError::Undiscovered)),
-            Err(error) if fallbacks.is_empty() || is_early() => {
+            Ok(_) if is_early => Err(refusal(permissions, model, ModelError::Undiscovered)),
+            Ok(pool) => Ok(Self { first: pool, fallbacks, is_fallback: false }),
+            Err(error) if fallbacks.is_empty() || is_early => {
                 Err(refusal(permissions, model, error))
             }
             Err(_) => Ok(Self { first: fallbacks.remove(0), fallbacks, is_fallback: true }),

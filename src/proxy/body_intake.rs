@@ -124,14 +124,12 @@ async fn await_model(
     owners: &[Ownership],
 ) {
     let look_up = || intake::look_up(permissions, model, gateway.now());
-    let is_any_listing = |counts: &(dyn Fn(&Backend) -> bool + Sync)| {
-        let backends = permissions.backends();
-        backends.iter().any(|backend| intake::is_listing(backend, gateway.now()) && counts(backend))
-    };
+    let undescribed = || gateway.router.undescribed(permissions.settings);
     // Until it has listed the model, the backend that holds a stored thing seems to lack it.
     let is_holder = |backend: &Backend| owners.iter().any(|it| it.holder == backend.holder());
     let is_early = |lookup| {
-        lookup == ModelLookup::Listing || (!owners.is_empty() && is_any_listing(&is_holder))
+        lookup == ModelLookup::Listing
+            || (!owners.is_empty() && undescribed().listing(gateway.now()).any(|it| is_holder(it)))
     };
     let mut lookup = look_up();
     if lookup == ModelLookup::Unknown {
@@ -141,7 +139,8 @@ async fn await_model(
     if is_early(lookup) {
         let waiters = &gateway.fleet.waiters;
         Box::pin(waiters.until(DISCOVERY_WAIT, || !is_early(look_up()))).await;
-        Box::pin(waiters.until(WAIT_FOR_THE_REST, || !is_any_listing(&|_| true))).await;
+        let have_all_listed = || !undescribed().is_any_listing(gateway.now());
+        Box::pin(waiters.until(WAIT_FOR_THE_REST, have_all_listed)).await;
     }
 }
 

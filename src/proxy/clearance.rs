@@ -16,7 +16,6 @@ use crate::api::Problem;
 use crate::config::{AuthBasic, AuthRequest, Priority, basic_credentials, host_name};
 use crate::engines::Nature;
 use crate::gateway::Gateway;
-use crate::intake;
 use crate::model::Millis;
 
 /// How long a request waits for a pool's first answer, which shows what it is made of.
@@ -179,10 +178,7 @@ impl Clearance<'_> {
         };
         let is_over = || {
             router.nature_of(pool) != Nature::Unknown
-                || !router
-                    .backends_of(pool)
-                    .iter()
-                    .any(|it| intake::is_listing(it, self.gateway.now()))
+                || !router.undescribed(pool).is_any_listing(self.gateway.now())
         };
         self.gateway.fleet.waiters.until(FIRST_LOOK, is_over).await;
         router.nature_of(pool) != Nature::Unknown

@@ -44,6 +44,7 @@ mod views;
 pub(crate) use cache::{CacheCheck, LostHit, OpenTurn};
 pub(crate) use catalog::membership::FirstLook;
 pub(crate) use catalog::models::{ModelError, is_default};
+pub(crate) use catalog::undescribed::Undescribed;
 pub(crate) use faults::{ModelFailure, Purpose};
 pub(crate) use fleet::backend::{Backend, Fitness, Member, Pod, Shown, is_part_of};
 pub(crate) use fleet::replica::Replica;

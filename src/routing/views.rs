@@ -84,14 +84,21 @@ pub(crate) struct AdmissionView {
 
 impl BackendView {
     pub(crate) fn all(router: &Router, now: Instant) -> Vec<Self> {
-        router.backends().iter().map(|backend| Self::of(router, backend, |_| true, now)).collect()
+        Self::of_each(router, |_| true, now)
     }
 
     /// With only the models that have served. Of thousands of adapters most have not, so this is
     /// the one to take several times a second.
     pub(crate) fn measured(router: &Router, now: Instant) -> Vec<Self> {
-        let has_served = |model: &ModelState| model.learner.samples() > 0;
-        router.backends().iter().map(|backend| Self::of(router, backend, has_served, now)).collect()
+        Self::of_each(router, |model| model.learner.samples() > 0, now)
+    }
+
+    fn of_each(router: &Router, shows: fn(&ModelState) -> bool, now: Instant) -> Vec<Self> {
+        let views = router.backends().iter().map(|it| Self::of(router, it, shows, now)).collect();
+        // Whoever is shown a backend may send a request for it next, so a change that is under
+        // way must have reached the pools.
+        drop(router.fleet.change());
+        views
     }
 
     /// Its condition, unless the operator has taken it out.

@@ -173,7 +173,7 @@ async fn a_backup_serves_only_when_the_socket_backend_is_gone_and_a_down_one_nev
         primary.url()
     );
     let (gateway, _file) = serve(&text, &[]);
-    let is_up = |backend: &&Value| backend["state"] == "up";
+    let is_up = |backend: &&Value| backend["state"] == "up" && backend["engine"] != "openai";
     until("both are up", async || gateway.backends().await.iter().filter(is_up).count() >= 2).await;
 
     for expected in ["primary", "b0"] {

@@ -130,6 +130,7 @@ async fn sleepers_take_turns_and_resting_is_no_fault() {
 async fn a_stream_ends_before_its_engine_rests_and_a_waiter_is_told_why() {
     let (mocks, backends) = sleepers(["mock-model", "b"]);
     let dio = Dio::spawn(Some(&config(backends, "server: {stream_keep_alive: 100ms}")), &[]);
+    dio.until_states(&["asleep"; 2]).await;
     let held = dio.hold_stream(&mocks[0]).await;
     let request = with(asking("b"), json!({"stream": true}));
     let waiting = dio.post(CHAT).header("x-request-id", "w").json(&request).send().await.unwrap();

@@ -3,4 +3,5 @@
 mod absences;
 pub(super) mod membership;
 pub(super) mod models;
+pub(super) mod undescribed;
 pub(super) mod upstreams;

@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use super::absences::{Absences, FleetByAddress, address_of};
+use super::undescribed::Undescribed;
 use crate::config::{Alias, PoolPlace, Settings, UnknownModel, Upstream, untagged};
 use crate::engines::{ModelFacts, Nature};
 use crate::model::Instant;
@@ -49,6 +50,7 @@ pub(crate) struct Models {
     /// Backends that do not list their models.
     pub(super) unlisted: Arc<Pool>,
     pub(crate) everyone: Arc<Pool>,
+    pub(crate) undescribed: Undescribed,
     undiscovered: bool,
 }
 
@@ -64,6 +66,7 @@ impl Models {
             engine_aliases: HashMap::new(),
             unlisted: Pool::new(None, &upstream),
             everyone: Pool::new(None, &upstream),
+            undescribed: Undescribed::default(),
             undiscovered: false,
             upstream,
         }
@@ -82,10 +85,11 @@ impl Models {
         let (mut sources, mut unready) = (FleetByAddress::default(), Vec::new());
         let before = self.everyone.replicas.load();
         let before = HashSet::<usize>::from_iter(before.all.iter().map(|it| it.backend.number()));
-        let mut nature = Nature::Unknown;
+        let (mut nature, mut undescribed) = (Nature::Unknown, Vec::new());
         for (backend, place) in members {
             let (mut state, mut is_described) = (backend.lock(), true);
             nature = nature.max(state.nature());
+            undescribed.extend(state.facts().is_none().then(|| backend.clone()));
             let any = Replica {
                 backend: backend.clone(),
                 role: place.role,
@@ -161,6 +165,7 @@ impl Models {
             engine_aliases: engine_aliases(members.iter().map(|(backend, _)| backend)),
             unlisted: self.unlisted.clone(),
             everyone: self.everyone.clone(),
+            undescribed: Undescribed(undescribed.into()),
             undiscovered,
         }
     }

@@ -20,6 +20,7 @@ use crate::model::Instant;
 use crate::routing::cache::{Caches, TableUse};
 use crate::routing::catalog::membership::Membership;
 use crate::routing::catalog::models::ModelError;
+use crate::routing::catalog::undescribed::Undescribed;
 use crate::routing::faults::{Killers, RetryBudget};
 use crate::routing::fleet::backend::{Backend, is_part_of};
 use crate::routing::held::HeldView;
@@ -121,6 +122,10 @@ impl Router {
 
     pub(crate) fn backends_of(&self, settings: &Settings) -> Vec<Arc<Backend>> {
         self.everyone(settings).replicas.load().all.iter().map(|it| it.backend.clone()).collect()
+    }
+
+    pub(crate) fn undescribed(&self, settings: &Settings) -> Undescribed {
+        self.fleet.upstreams().of_pool(settings).undescribed.clone()
     }
 
     pub(crate) fn resolve(

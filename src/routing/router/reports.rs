@@ -69,11 +69,6 @@ impl Router {
         self.rebuild_pools(&mut change, Some(backend));
     }
 
-    /// Returns once a change of backends or models that is under way is whole.
-    pub(crate) fn await_change(&self) {
-        drop(self.fleet.change());
-    }
-
     pub(crate) fn report_gauges(&self, backend: &Backend, gauges: Gauges, now: Instant) {
         let mut state = backend.lock();
         if state.scraped(gauges, now) {

@@ -163,6 +163,24 @@ fn pods_that_were_never_ready_may_have_any_model() {
 }
 
 #[test]
+fn a_backend_is_waited_for_until_the_pools_hold_what_it_has_told() {
+    let mut rig = Rig::new(Settings::default(), Vec::new());
+    rig.swap(&[(member("a", "here"), None)]);
+    let (router, backend) = (&rig.router, rig.router.backend("a").unwrap());
+    let undescribed = || router.undescribed(&router.settings());
+    // Halfway through a report.
+    backend.lock().set_facts(Arc::new(listing(["m"])));
+    let halfway = undescribed();
+    assert!(halfway.is_any_listing(rig.now));
+    assert_eq!(rig.error_for("m"), Some(ModelError::Undiscovered));
+    router.report_facts(&backend, listing(["m", "n"]));
+    assert_eq!(rig.error_for("m"), None);
+    assert!(!undescribed().is_any_listing(rig.now));
+    // One who asked earlier may have seen the earlier pools.
+    assert!(halfway.is_any_listing(rig.now));
+}
+
+#[test]
 fn no_more_than_ten_thousand_absent_models_are_kept() {
     let mut rig = Rig::with_a_pod();
     for (round, name) in ["b", "c"].into_iter().enumerate() {
