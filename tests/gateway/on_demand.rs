@@ -207,6 +207,17 @@ async fn one_that_will_not_sleep_keeps_its_device_and_serves() {
 }
 
 #[tokio::test]
+async fn one_that_agrees_to_sleep_and_stays_awake_is_found_out_and_serves() {
+    let ([first, second], backends) = sleepers(["a", "b"]);
+    let dio = Dio::spawn(Some(&config(backends, "")), &[]);
+    dio.is_served("a").await;
+    first.stub("/sleep", 200, "text/plain", "");
+    assert!(dio.is_refused("b").await.contains("`a` would not rest") && second.is_asleep());
+    assert!(dio.status(&[]).contains("still awake"));
+    dio.is_served("a").await;
+}
+
+#[tokio::test]
 async fn commands_and_urls_start_and_stop_engines() {
     let (folder, [webhook]) = (tempfile::tempdir().unwrap(), mocks(Config::instant()));
     let [a, b] = ["a", "b"].map(|model| Program { folder: folder.path(), model });

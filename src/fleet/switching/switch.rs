@@ -26,6 +26,8 @@ const POLLS_BETWEEN_LOOKUPS: u32 = 10;
 /// A process's sockets close a moment before its end is known.
 const END_AFTER_SILENCE: Duration = Duration::from_millis(200);
 const CALL_OFF_EVERY: Duration = Duration::from_millis(100);
+/// A server that sleeps whole answers the call when it is done, or just before.
+const SLEEP_AFTER_ANSWER: Duration = Duration::from_secs(10);
 const END_BY_ANOTHER: Duration = Duration::from_secs(3);
 
 struct SwitchRun<'a> {
@@ -204,12 +206,20 @@ impl SwitchRun<'_> {
             (_, Probe::Down(_)) => return Ok(false),
             // A wake that failed may hold memory, whatever the engine says.
             (Sight::Asleep, _) if !is_broken => return Ok(true),
-            _ => Sleeper::of(&*self.observer()?)?.sleep().await?,
+            _ => {}
         }
+        let observer = self.observer()?;
+        let sleeper = Sleeper::of(&observer)?;
+        sleeper.sleep().await?;
+        let answered = Instant::now();
+        let is_overdue = || !sleeper.goes_by_its_list() && answered.elapsed() > SLEEP_AFTER_ANSWER;
         loop {
             match self.look(Some(true)).await? {
                 (Sight::Asleep, _) => return Ok(true),
                 (_, Probe::Down(_)) => return Ok(false),
+                (Sight::Awake, _) if is_overdue() => {
+                    return Err(SwitchFailure::new("it agreed to sleep, but is still awake"));
+                }
                 _ => self.pause().await,
             }
         }
