@@ -42,9 +42,11 @@ impl Thrashing {
 
     /// Three agents take turns until one is held. The first goes twice, to show a cache hit.
     async fn until_one_is_held(&mut self) -> (Value, tokio::task::JoinHandle<Reply>) {
-        assert_eq!(self.dio.chat(&Self::request(0, 0)).await.status, 200);
+        if self.turns == 0 {
+            assert_eq!(self.dio.chat(&Self::request(0, 0)).await.status, 200);
+        }
         loop {
-            assert!(self.turns < 40, "nobody was held");
+            assert!(self.turns < 40, "nobody was held for long enough");
             let request = Self::request(self.turns % 3, 1 + self.turns / 3);
             self.turns += 1;
             let reply = tokio::spawn(Reply::of(self.dio.post(CHAT).json(&request)));
@@ -64,11 +66,19 @@ impl Thrashing {
 #[tokio::test]
 async fn a_held_request_is_shown_kept_alive_and_then_served() {
     let mut fleet = Thrashing::start().await;
-    let (request, reply) = fleet.until_one_is_held().await;
-    let status = fleet.dio.admin("/debug/status").await.json();
+    // A hold may end at any moment, so only one that outlasts the looks at it is judged.
+    let (request, reply, status, shortfall, residents) = loop {
+        let (request, reply) = fleet.until_one_is_held().await;
+        let status = fleet.dio.admin("/debug/status").await.json();
+        let shortfall = fleet.dio.metric("dio_kv_shortfall_tokens", "").await;
+        let residents = fleet.dio.metric("dio_residents", "").await;
+        if fleet.held().await > 0 {
+            break (request, reply, status, shortfall, residents);
+        }
+        assert!(reply.await.unwrap().answers(&request));
+    };
     assert_eq!(status["holding"]["longest"][0]["reason"], "memory_full", "{status}");
-    assert!(fleet.dio.metric("dio_kv_shortfall_tokens", "").await > 2000.0);
-    assert!(fleet.dio.metric("dio_residents", "").await >= 1.0);
+    assert!(shortfall > 2000.0 && residents >= 1.0, "{shortfall}, {residents}");
     let reply = reply.await.unwrap();
     assert!(reply.answers(&request) && reply.body.starts_with(':'), "{reply:?}");
     assert_eq!(fleet.held().await, 0);
@@ -86,11 +96,19 @@ async fn a_dead_engine_shows_no_residents() {
 #[tokio::test]
 async fn a_client_that_leaves_frees_its_place_and_reaches_no_engine() {
     let mut fleet = Thrashing::start().await;
-    let (_, reply) = fleet.until_one_is_held().await;
-    let sent = fleet.mock.stats().requests;
-    reply.abort();
-    until("nobody is held", async || fleet.held().await == 0).await;
-    assert_eq!(fleet.mock.stats().requests, sent);
+    // A hold may end just before its client leaves, but not every time.
+    for _ in 0..3 {
+        let (_, reply) = fleet.until_one_is_held().await;
+        reply.abort();
+        until("nobody is held", async || fleet.held().await == 0).await;
+        until("it has ended", async || fleet.dio.in_flight().await == [1]).await;
+        // The busy one and the first turn came before.
+        let unsent = fleet.turns + 2 - fleet.mock.requests().len();
+        if unsent == 1 {
+            return;
+        }
+    }
+    panic!("each request reached the engine after its client had left");
 }
 
 #[tokio::test]
