@@ -351,7 +351,7 @@ async fn a_night_jobs_queue_fires_no_shipped_alert() {
     let rules = include_str!("../../deploy/monitoring/alerts.yml");
     let name = regex::Regex::new(r"\bdio_[a-z_]+").unwrap();
     assert!(name.find_iter(rules).all(|found| found.as_str() == "dio_trouble"));
-    let [mock] = mocks(Config::instant());
+    let [mut mock] = mocks(Config::instant());
     let backends = format!("backends: [{{url: '{}', max_conns: 1}}]", mock.url());
     let clients = "clients: [{name: night, keys: [night], priority: batch}]";
     let gateway =
@@ -366,7 +366,7 @@ async fn a_night_jobs_queue_fires_no_shipped_alert() {
     .await;
     assert_eq!(gateway.metric("dio_trouble", "").await, 0.0);
 
-    drop(mock);
+    mock.kill();
     until("an outage fires", async || {
         gateway.metric("dio_trouble", r#"level="error""#).await > 0.0
     })

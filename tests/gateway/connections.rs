@@ -95,7 +95,8 @@ async fn short_of_descriptors_clients_wait_and_idle_ones_are_closed() {
         busy.push(connect(&gateway, &post(&streamed("a", 3), "close")).await);
     }
     for socket in busy {
-        assert!(read_until_closed(socket).await.contains("data: [DONE]"));
+        let text = read_until_closed(socket).await;
+        assert!(text.contains("data: [DONE]"), "{text:?}");
     }
     assert_eq!(read_until_closed(idle.remove(0)).await, "");
     assert_eq!(gateway.metric("dio_retries_total", "").await, 0.0);

@@ -39,8 +39,10 @@ async fn a_mounted_gateway_routes_by_an_added_term() {
     });
 
     let client = client().unix_socket(socket).build().unwrap();
-    until("both are up", async || {
-        Reply::of(client.get("http://dio/health")).await.json()["status"] == "ok"
+    let get = async |path| Reply::of(client.get(format!("http://dio{path}"))).await.json();
+    until("both are up, and the model is not one backend's alone", async || {
+        get("/health").await["status"] == "ok"
+            && get("/v1/models").await["data"][0]["owned_by"] == "dio/config"
     })
     .await;
     let ask = async |prompt: &str| {

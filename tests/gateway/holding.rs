@@ -86,10 +86,10 @@ async fn a_held_request_is_shown_kept_alive_and_then_served() {
 
 #[tokio::test]
 async fn a_dead_engine_shows_no_residents() {
-    let Thrashing { dio, mock, .. } = Thrashing::start().await;
+    let Thrashing { dio, mut mock, .. } = Thrashing::start().await;
     assert_eq!(dio.chat(&Thrashing::request(0, 0)).await.status, 200);
     assert!(dio.backends().await[0]["residents"].is_object());
-    drop(mock);
+    mock.kill();
     until("they are gone", async || dio.backends().await[0]["residents"].is_null()).await;
 }
 

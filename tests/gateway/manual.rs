@@ -75,7 +75,7 @@ async fn the_production_set_up_serves_its_clients_and_nobody_else() {
     let guide = fs::read_to_string(repository("docs/production.md")).unwrap();
     assert!(guide.contains(&format!("```yaml\n{config}```")), "the guide shows another file");
 
-    let [first, second, webhook] = mocks(Config::instant());
+    let [mut first, second, webhook] = mocks(Config::instant());
     let files = tempfile::tempdir().unwrap();
     let issued = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
     fs::write(files.path().join("fullchain.pem"), issued.cert.pem()).unwrap();
@@ -111,7 +111,7 @@ async fn the_production_set_up_serves_its_clients_and_nobody_else() {
     assert!(status.status.success(), "{}", gateway.log());
     assert!(String::from_utf8_lossy(&status.stdout).contains("sheds beyond a client's own budget"));
 
-    drop(first);
+    first.kill();
     assert!(gateway.send_as("secret-CHAT_KEY", CHAT, &request).await.answers(&request));
     let log = || fs::read_to_string(files.path().join("access.log")).unwrap_or_default();
     until("each request is logged", async || log().lines().count() == 6).await;

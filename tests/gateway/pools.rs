@@ -198,7 +198,7 @@ async fn an_engine_that_appears_behind_a_plain_server_is_guarded_at_once() {
 
 #[tokio::test]
 async fn an_engine_in_two_pools_is_one_and_no_request_leaves_its_pool() {
-    let [shared, own] = mocks(Config::instant());
+    let [mut shared, own] = mocks(Config::instant());
     let yaml = format!(
         "pools: {{one: ['{0}'], both: ['{0}', '{1}']}}
 server: {{locations: [{{match: /one/, to: /, pool: one}}, {{match: /, pool: both}}]}}",
@@ -213,7 +213,7 @@ server: {{locations: [{{match: /one/, to: /, pool: one}}, {{match: /, pool: both
         assert_eq!(first.header("x-mock-name"), "b0");
         assert_eq!(gateway.chat(&request).await.header("x-mock-name"), "b0", "its cache is known");
     }
-    drop(shared);
+    shared.kill();
     assert!(gateway.send(&format!("/one{CHAT}"), &chat("hi")).await.status >= 500);
     assert!(own.requests().is_empty());
     assert_eq!(gateway.chat(&chat("hi")).await.header("x-mock-name"), "b1");

@@ -34,6 +34,8 @@ pub struct Mock {
     shared: Arc<Shared>,
     address: Address,
     running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
+    /// Keeps a killed one's port from the OS, which could hand it to a stranger. Nobody listens.
+    reserved: Option<TcpSocket>,
 }
 
 #[derive(Clone)]
@@ -82,12 +84,16 @@ impl Mock {
         if let Some((stop, thread)) = self.running.take() {
             drop(stop);
             let _ = thread.join();
+            if let Address::Tcp(address) = self.address {
+                self.reserved = bound_socket(address).ok();
+            }
         }
     }
 
     /// Kills it and starts afresh at the same address: no cache, faults or counts.
     pub fn restart(&mut self) -> io::Result<()> {
         self.kill();
+        self.reserved = None;
         *self = Mock::launch(self.shared.config.clone(), self.address.clone())?;
         Ok(())
     }
@@ -160,7 +166,7 @@ impl Mock {
             }
         })?;
         let address = bound.recv().map_err(io::Error::other)??;
-        Ok(Mock { shared, address, running: Some((stop, thread)) })
+        Ok(Mock { shared, address, running: Some((stop, thread)), reserved: None })
     }
 }
 
@@ -173,9 +179,7 @@ impl Drop for Mock {
 fn bind(address: Address) -> io::Result<(Listener, Address)> {
     match address {
         Address::Tcp(address) => {
-            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-            socket.set_reuseaddr(true)?;
-            socket.bind(address)?;
+            let socket = bound_socket(address)?;
             let address = Address::Tcp(socket.local_addr()?);
             Ok((Listener::Tcp(socket.listen(4096)?), address))
         }
@@ -187,6 +191,13 @@ fn bind(address: Address) -> io::Result<(Listener, Address)> {
             Ok((Listener::Unix(UnixListener::bind(&path)?), Address::Unix(path)))
         }
     }
+}
+
+fn bound_socket(address: SocketAddr) -> io::Result<TcpSocket> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    Ok(socket)
 }
 
 async fn accept(listener: Listener, shared: Arc<Shared>) {
