@@ -17,8 +17,8 @@ pub(crate) struct DetachedSocket {
 }
 
 impl DetachedSocket {
-    /// `stream` comes from a listener without TLS, and nothing has been read from it.
-    pub(crate) fn take(stream: Stream) -> io::Result<Self> {
+    /// `stream` comes from a listener without TLS, and nothing has been read from it. Drop it next.
+    pub(crate) fn copy_of(stream: &Stream) -> io::Result<Self> {
         let client = stream.get_socket_digest().and_then(|digest| digest.peer_addr().cloned());
         let socket = stream.as_any().downcast_ref::<l4::stream::Stream>();
         let fd = socket.map(AsRawFd::as_raw_fd).filter(|&fd| fd >= 0);

@@ -428,7 +428,7 @@ fn a_detached_connection_outlives_the_runtime_that_accepted_it() {
         let (listener, address) = listen().await;
         let client = std::net::TcpStream::connect(address).unwrap();
         let accepted = l4::listener::Listener::from(listener).accept().await.unwrap();
-        (client, DetachedSocket::take(Box::new(accepted)).unwrap())
+        (client, DetachedSocket::copy_of(&(Box::new(accepted) as _)).unwrap())
     });
     std::io::Write::write_all(&mut client, b"?").unwrap();
     runtime().block_on(async {

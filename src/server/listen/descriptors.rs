@@ -2,6 +2,7 @@
 //! already in can still reach their backends.
 
 use std::fmt;
+use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use pingora::listeners::ConnectionFilter;
 use pingora::server::ShutdownWatch;
+use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::watch;
 
@@ -51,11 +53,23 @@ fn most_clients(limit: u64) -> u64 {
 
 /// The kernel hands out the lowest free number, so all below it are in use.
 fn lowest_free() -> u64 {
-    let copy = rustix::io::fcntl_dupfd_cloexec(std::io::stderr(), 0);
+    let copy = rustix::io::fcntl_dupfd_cloexec(io::stderr(), 0);
     match copy {
         Ok(copy) => copy.as_raw_fd() as u64,
-        Err(rustix::io::Errno::MFILE) => u64::MAX,
+        Err(Errno::MFILE) => u64::MAX,
         Err(_) => 0,
+    }
+}
+
+/// Tries `open` until it gets its descriptor. The last ones can go after a client has passed the
+/// gate, when many requests leave the queue at once.
+pub(super) async fn when_one_is_free<T>(mut open: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    loop {
+        let opened = open();
+        if opened.as_ref().err().and_then(Errno::from_io_error) != Some(Errno::MFILE) {
+            return opened;
+        }
+        tokio::time::sleep(LOOK_INTERVAL).await;
     }
 }
 
@@ -161,6 +175,15 @@ mod tests {
         assert!(!*stops_later.borrow() && accepted.await);
         stops_later.changed().await.unwrap();
         assert_eq!(gate.should_accept(None).now_or_never(), Some(true));
+    }
+
+    #[tokio::test]
+    async fn a_shortage_is_waited_out_and_no_other_error_is() {
+        let mut results =
+            [Err(Errno::MFILE), Err(Errno::MFILE), Ok(7), Err(Errno::BADF), Ok(8)].into_iter();
+        let mut open = || results.next().unwrap().map_err(io::Error::from);
+        assert_eq!(when_one_is_free(&mut open).await.unwrap(), 7);
+        assert!(when_one_is_free(&mut open).await.is_err());
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! Moves each accepted connection to a worker, which does its TLS handshake and serves it.
 
+use std::io;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -11,6 +12,7 @@ use pingora_proxy::HttpProxy;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
+use super::descriptors::when_one_is_free;
 use super::tls::Tls;
 use super::workers::Workers;
 use crate::gateway::Gateway;
@@ -45,16 +47,19 @@ impl Dispatcher {
 #[async_trait]
 impl ServerApp for Dispatcher {
     async fn process_new(self: &Arc<Self>, stream: Stream, stop: &ShutdownWatch) -> Option<Stream> {
-        let socket = DetachedSocket::take(stream)
+        let (worker, client_timeout) =
+            (self.workers.least_busy(), self.gateway.settings().client_timeout);
+        let copy = when_one_is_free(move || DetachedSocket::copy_of(&stream));
+        let socket = (timeout(client_timeout, copy).await)
+            .unwrap_or_else(|_| Err(io::Error::other("no file descriptor came free")))
             .inspect_err(|error| log::warn!("a new connection was dropped: {error}"))
             .ok()?;
-        let worker = self.workers.least_busy();
         let (proxy, tls) = (
             self.proxies[worker.index].clone(),
             self.tls.clone().map(|tls| (tls, self.gateway.clone())),
         );
         let limits = ConnectionLimits {
-            client_timeout: self.gateway.settings().client_timeout,
+            client_timeout,
             shortage: self.shortage.subscribe(),
             stop: stop.clone(),
         };
