@@ -151,6 +151,8 @@ async fn work(dio: Arc<Dio>, name: &str, told: Arc<Told>, stop: Arc<AtomicBool>)
             Reply::of(http.post(format!("{}{CHAT}", dio.url)).bearer_auth(name).json(&request));
         if name == "impatient" {
             drop(tokio::time::timeout(Duration::from_millis(rng.u64(5..40)), asked).await);
+            // On a busy machine, a backend would get only these, and be taken for hung.
+            sleep(Duration::from_millis(200)).await;
             continue;
         }
         let reply = asked.await;
